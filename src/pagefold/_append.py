@@ -1,0 +1,30 @@
+"""Writing new tokens into a cache."""
+
+from torch import Tensor
+
+from pagefold import _ops, _validate
+from pagefold._cache import Cache
+from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES
+
+
+def append(cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    """Writes each token to its slot. An FP8 cache gets `value / scale`, rounded to nearest and saturated.
+
+    Args:
+        cache: Paged or ragged.
+        k: `[tokens, kv_heads, dim]` in the cache's dtype; float32, float16 or bfloat16 for an FP8 cache.
+        v: `[tokens, kv_heads, v_dim]`, likewise.
+        slots: `[tokens]`, each `page * page_size + offset` (the row, in a ragged cache). -1 writes nothing.
+            A slot named twice ends up with unspecified contents.
+    """
+    _validate.instance("cache", cache, Cache)
+    dtype, device = cache.k.dtype, cache.k.device
+    _validate.tensor("slots", slots, INDEX_DTYPES, ("tokens",))
+    _validate.tensor("k", k, FLOAT_DTYPES if dtype in FP8_DTYPES else (dtype,))
+    _validate.tensor("v", v, (k.dtype,))
+    for name, new, side in (("k", k, cache.k), ("v", v, cache.v)):
+        _validate.shape(name, new, (slots.shape[0], *side.shape[-2:]), "the cache's [kv_heads, dim] for each of slots")
+        _validate.on_device(name, new, device, "the cache")
+    _validate.on_device("slots", slots, device, "the cache")
+    _validate.no_gradient(k=k, v=v, cache=cache.k if cache.k.requires_grad else cache.v)
+    _ops.append(cache, _validate.with_unit_stride(k), _validate.with_unit_stride(v), slots)

@@ -1,0 +1,103 @@
+"""One layer's attention."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from pagefold import _ops, _validate
+from pagefold._backends.interface import Scoring
+from pagefold._cache import Cache
+from pagefold._plan import Plan, check_geometry, geometry_of
+
+
+@overload
+def attention(
+    q: Tensor,
+    cache: Cache,
+    plan: Plan,
+    *,
+    scale: float | None = ...,
+    sink_logits: Tensor | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    out: Tensor | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    q: Tensor,
+    cache: Cache,
+    plan: Plan,
+    *,
+    scale: float | None = ...,
+    sink_logits: Tensor | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    out: Tensor | None = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    q: Tensor,
+    cache: Cache,
+    plan: Plan,
+    *,
+    scale: float | None = None,
+    sink_logits: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attends from `q` to the keys that `plan` makes visible. A row that sees nothing gives 0, with an LSE of -inf.
+
+    A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then less `slope * |position - key|`.
+
+    Args:
+        q: `[tokens, heads, dim]`, with at most as many rows as were planned.
+        cache: This layer's keys and values, the new tokens' included.
+        plan: From `pagefold.plan`, for this geometry.
+        scale: The default is `dim ** -0.5`.
+        sink_logits: `[heads]`, one more term in each softmax's denominator, neither scaled nor capped.
+        softcap: Bounds the scores.
+        alibi_slopes: `[heads]`.
+        out: Where to write the result.
+        return_lse: Return `(out, lse)`. The LSE is float32 `[tokens, heads]`, a natural log, without sink logits.
+
+    Returns:
+        `[tokens, heads, v_dim]` in the dtype of `q`.
+    """
+    geometry = geometry_of(q, cache)
+    check_geometry("plan", plan, geometry)
+    tokens, device = q.shape[0], plan._device
+    if tokens > plan._capacity.tokens:
+        raise ValueError(f"q has {tokens} rows but the plan was made for {plan._capacity.tokens}: plan with this q")
+    _validate.on_device("q", q, device, "the plan's batch")
+    _validate.on_device("cache", cache.k, device, "the plan's batch")
+    _validate.flag("return_lse", return_lse)
+    scoring = scoring_of(q, scale, sink_logits, softcap, alibi_slopes)
+    shape = (tokens, geometry.heads, geometry.value_dim)
+    if out is not None:
+        _validate.output(out, shape, q, "q")
+    _validate.no_gradient(q=q, k=cache.k, v=cache.v, sink_logits=sink_logits, alibi_slopes=alibi_slopes, out=out)
+
+    result = q.new_empty(shape) if out is None else out
+    lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
+    _ops.attend(plan._schedule, _validate.with_unit_stride(q), cache, scoring, result, lse, out is not None)
+    return result if lse is None else (result, lse)
+
+
+def scoring_of(
+    q: Tensor, scale: float | None, sink_logits: Tensor | None, softcap: float | None, alibi_slopes: Tensor | None
+) -> Scoring:
+    _, heads, dim = q.shape
+    return Scoring(
+        dim**-0.5 if scale is None else _validate.real("scale", scale),
+        None if softcap is None else _validate.real("softcap", softcap, positive=True),
+        _validate.per_head("sink_logits", sink_logits, heads, q.device),
+        _validate.per_head("alibi_slopes", alibi_slopes, heads, q.device),
+    )

@@ -1,0 +1,141 @@
+"""What the public API hands to a back end, and what a back end provides. Shapes and dtypes are already checked."""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+MAX_KEY_DIM = 576
+MAX_VALUE_DIM = 512
+MAX_LENGTH = 2**30  # keys of a request and tokens of a step, so that the difference of two positions fits int32
+MAX_TREE_TOKENS = 64
+
+
+class Row(IntEnum):
+    """The int32 columns of `Schedule.rows`: the whole visibility rule, as data, one row for each planned token.
+
+    A token sees `key` if `SINK_LO <= key < SINK_HI`, or if `LO <= key < HI` and either `key < TREE_START` or bit
+    `key - TREE_START` of its tree word is set. Keys count from the start of the request.
+
+    An empty range is (0, 0). A sink range ends at or before `LO`, and is empty if `[LO, HI)` is. The `[LO, HI)` of
+    consecutive tokens of a request join without a gap, and some token of the request sees each key of that union;
+    the same holds for their sink ranges. So a tile of tokens may load both unions whole, and nothing else.
+
+    Tokens past `query_offsets[-1]` form a request -1 of their own, which has no keys.
+    """
+
+    REQUEST = 0
+    INDEX = 1  # among the request's new tokens
+    QUERY_LEN = 2  # the request's new tokens
+    POSITION = 3  # for ALiBi; a key at or past TREE_START has the POSITION of new token `key - TREE_START`
+    LO = 4
+    HI = 5
+    SINK_LO = 6
+    SINK_HI = 7
+    KEY_OFFSET = 8  # ragged caches: the row of the request's key 0. Else 0
+    TREE_START = 9  # the request's first new key; MAX_LENGTH without a tree
+    TREE_LOW = 10  # the halves of the tree word, less the ancestors that the mask hides; 0 without a tree
+    TREE_HIGH = 11
+
+
+class Geometry(NamedTuple):
+    """What the layers that share a plan have in common."""
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    q_dtype: torch.dtype
+    kv_dtype: torch.dtype
+    page_size: int | None  # None if ragged
+
+
+class Capacity(NamedTuple):
+    tokens: int
+    requests: int
+    table_width: int
+
+
+class Hints(NamedTuple):
+    """Upper bounds that may be wrong."""
+
+    max_query_len: int | None
+    max_seq_len: int | None
+
+
+class Rule(NamedTuple):
+    """A mask as distances in keys, each at most MAX_LENGTH, which stands for no limit."""
+
+    back: int
+    ahead: int
+    chunk: int  # 0 without chunks
+    sink_tokens: int
+    span_back: int
+    span_ahead: int
+
+
+class Step(NamedTuple):
+    """What a planner reads: the tensors of a `Batch`, and the mask."""
+
+    query_offsets: Tensor
+    seq_lens: Tensor
+    page_table: Tensor | None
+    spans: Tensor | None
+    first_key: Tensor | None
+    tree: Tensor | None
+    rule: Rule
+
+
+class Schedule(NamedTuple):
+    """A plan as back ends see it: tensors and constants, so that it can pass through a torch operator."""
+
+    backend: str
+    variant: tuple[int, ...]  # the back end's kernel choices. No lengths: torch.compile specialises on these
+    rows: Tensor  # int32 [planned tokens, len(Row)], contiguous
+    buffers: tuple[Tensor, ...]  # the back end's work lists and scratch
+    page_table: Tensor | None  # borrowed; None if ragged, and before the first fill
+
+
+class Pool(NamedTuple):
+    """A cache. `k` and `v` are 4-D if paged and 3-D if ragged, with a last stride of 1."""
+
+    k: Tensor
+    v: Tensor
+    k_scale: Tensor | None  # float32 [kv_heads] with any stride, 0 included; None unless FP8
+    v_scale: Tensor | None
+
+
+class Scoring(NamedTuple):
+    scale: float  # finite; may be 0 or negative
+    softcap: float | None
+    sink_logits: Tensor | None  # float32 [heads], contiguous
+    alibi_slopes: Tensor | None
+
+
+class Backend(Protocol):
+    """The functions of a back end's package. Float tensors have a last stride of 1; a result `lse` is contiguous."""
+
+    def prepare(
+        self, geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
+    ) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
+        """Chooses kernels and allocates: a schedule's `variant` and `buffers`."""
+
+    def describe(self, schedule: Schedule, geometry: Geometry) -> str:
+        """The kernels that will run, in one line."""
+
+    def fill(self, schedule: Schedule, geometry: Geometry, step: Step) -> Tensor | None:
+        """Rewrites all of `rows`, and `buffers`, in place. Returns the page table that `attend` is to be given."""
+
+    def attend(
+        self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
+    ) -> None:
+        """Writes every row of `out` and `lse`. `q` has from none to as many rows as `schedule.rows`."""
+
+    def append(self, pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        """There is at least one token."""
+
+    def merge(
+        self, outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor
+    ) -> None:
+        """`lses` have any strides. `out` may be one of `outs`. There is at least one row."""

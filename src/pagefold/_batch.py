@@ -1,0 +1,52 @@
+"""The requests of one engine step."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from pagefold import _validate
+from pagefold._validate import INDEX_DTYPES
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Any mix of prefill, decode and padding. Index tensors are int32 or int64, with any strides, on one device.
+
+    Args:
+        query_offsets: `[requests + 1]`, from 0. Request `r` owns rows `query_offsets[r]:query_offsets[r + 1]` of `q`.
+        seq_lens: `[requests]`, the keys of each request, its new tokens included.
+        page_table: `[requests, width]`. Without it the cache is ragged: requests' keys lie one after another.
+        spans: `[requests, spans, 2]`, half-open position ranges seen both ways (images). `start == end` is padding.
+        first_key: `[requests]`. No key below it is seen (left padding, bounded replay).
+        tree: `[tokens]` int64. Bit `i` says that the token sees its request's `i`-th new token, of at most 64.
+    """
+
+    query_offsets: Tensor
+    seq_lens: Tensor
+    page_table: Tensor | None = None
+    _: KW_ONLY
+    spans: Tensor | None = None
+    first_key: Tensor | None = None
+    tree: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        _validate.tensor("query_offsets", self.query_offsets, INDEX_DTYPES, ("requests + 1",))
+        _validate.tensor("seq_lens", self.seq_lens, INDEX_DTYPES, ("requests",))
+        requests, device = self.seq_lens.shape[0], self.seq_lens.device
+        _validate.shape("query_offsets", self.query_offsets, (requests + 1,), "one entry more than seq_lens")
+        _validate.on_device("query_offsets", self.query_offsets, device, "seq_lens")
+        for name, value, axes in (
+            ("page_table", self.page_table, ("requests", "width")),
+            ("spans", self.spans, ("requests", "spans", "2")),
+            ("first_key", self.first_key, ("requests",)),
+        ):
+            if value is not None:
+                _validate.tensor(name, value, INDEX_DTYPES, axes)
+                _validate.shape(name, value, (requests, *value.shape[1:]), "one row for each entry of seq_lens")
+                _validate.on_device(name, value, device, "seq_lens")
+        if self.spans is not None:
+            _validate.shape("spans", self.spans, (*self.spans.shape[:2], 2), "a start and an end for each span")
+        if self.tree is not None:
+            _validate.tensor("tree", self.tree, (torch.int64,), ("tokens",))
+            _validate.on_device("tree", self.tree, device, "seq_lens")

@@ -1,0 +1,25 @@
+"""Parses the command line. A command is a module with `configure(parser)` and `run(arguments) -> exit status`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from pagefold._cli import bench, demo, generate
+
+_COMMANDS = {"generate": generate, "bench": bench, "demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="pagefold", description="Attention over a paged KV cache.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        module.configure(commands.add_parser(name, help=summary, description=summary))
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command].run(arguments)
+    except (ValueError, OSError) as error:  # bad input: the message names the remedy, and a traceback would bury it
+        print(f"pagefold {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

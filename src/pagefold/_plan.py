@@ -1,0 +1,138 @@
+"""The work of one step, prepared once for all layers of a kind."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pagefold import _validate
+from pagefold._backends import dispatch
+from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, Rule, Schedule, Step
+from pagefold._batch import Batch
+from pagefold._cache import Cache
+from pagefold._mask import CAUSAL, Mask
+from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
+
+
+@dataclass(eq=False, repr=False)
+class Plan:
+    """What `plan` returns and `attention` takes. It borrows the page table, and serves one stream at a time."""
+
+    _geometry: Geometry
+    _capacity: Capacity
+    _device: torch.device
+    _schedule: Schedule
+    _declined: dict[str, str]
+
+    def explain(self) -> str:
+        """Which kernel runs, on the first line, then why each other back end does not."""
+        chosen = f"{self._schedule.backend}: {dispatch.describe(self._schedule, self._geometry)}"
+        return "\n".join([chosen, *(f"{name} declined: {reason}" for name, reason in self._declined.items())])
+
+    def __repr__(self) -> str:
+        return f"Plan(backend={self._schedule.backend!r}, device={self._device}, {self._geometry}, {self._capacity})"
+
+
+def plan(
+    q: Tensor,
+    cache: Cache,
+    batch: Batch,
+    mask: Mask = CAUSAL,
+    *,
+    max_query_len: int | None = None,
+    max_seq_len: int | None = None,
+    reuse: Plan | None = None,
+) -> Plan:
+    """Prepares a step on the batch's device, without synchronising, for every layer of this geometry and mask.
+
+    Args:
+        q: `[tokens, heads, dim]`. Only its shape and dtype are read, so a meta tensor will do.
+        cache: Likewise.
+        batch: The requests. Their lengths are copied; the page table is borrowed.
+        mask: The layers' visibility rule.
+        max_query_len: An upper bound on a request's new tokens. Hints choose the kernel and its grid: a missing or
+            wrong one may cost time, never the right result.
+        max_seq_len: An upper bound on `seq_lens`.
+        reuse: A plan to refill in place and return. It keeps its kernel, grid and addresses, so a captured graph
+            stays valid. The first call fixed how many tokens, requests and table columns it holds.
+    """
+    geometry = geometry_of(q, cache)
+    check_batch(batch, cache, mask)
+    hints = Hints(_hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len))
+    table, device = batch.page_table, batch.seq_lens.device
+    needed = Capacity(q.shape[0], batch.seq_lens.shape[0], 0 if table is None else table.shape[1])
+    if needed.tokens > MAX_LENGTH:
+        raise ValueError(f"q has {needed.tokens} rows: plan at most {MAX_LENGTH} at a time")
+
+    if reuse is None:
+        schedule, declined = dispatch.prepare(geometry, needed, hints, device)
+        result = Plan(geometry, needed, device, schedule, declined)
+    else:
+        _check_reuse(reuse, geometry, needed, device)
+        result = reuse
+    step = Step(batch.query_offsets, batch.seq_lens, table, batch.spans, batch.first_key, batch.tree, _rule(mask))
+    result._schedule = dispatch.fill(result._schedule, geometry, step)
+    return result
+
+
+def geometry_of(q: Tensor, cache: Cache) -> Geometry:
+    """Checks that `q` suits `cache`."""
+    _validate.instance("cache", cache, Cache)
+    k = cache.k
+    _validate.tensor("q", q, FLOAT_DTYPES if k.dtype in FP8_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
+    (_, heads, dim), (*outer, kv_heads, key_dim) = q.shape, k.shape
+    if dim != key_dim:
+        raise ValueError(f"q has head size {dim} but the cache's keys have {key_dim}: make them equal")
+    if heads == 0 or heads % kv_heads:
+        raise ValueError(f"q has {heads} heads: pass a positive multiple of the cache's {kv_heads} KV heads")
+    return Geometry(heads, kv_heads, key_dim, cache.v.shape[-1], q.dtype, k.dtype, outer[1] if k.ndim == 4 else None)
+
+
+def check_batch(batch: Batch, cache: Cache, mask: Mask) -> None:
+    _validate.instance("batch", batch, Batch)
+    _validate.instance("mask", mask, Mask)
+    if batch.page_table is None and cache.k.ndim == 4:
+        raise ValueError(f"page_table is None but the cache is paged, {list(cache.k.shape)}: give the Batch a table")
+    if batch.page_table is not None and cache.k.ndim == 3:
+        raise ValueError(
+            f"page_table is given but the cache is ragged, {list(cache.k.shape)}: "
+            "leave the table out, or view the cache as [pages, page_size, kv_heads, dim]"
+        )
+
+
+def check_geometry(name: str, planned: Plan, geometry: Geometry) -> None:
+    _validate.instance(name, planned, Plan)
+    if geometry != planned._geometry:
+        fields = zip(Geometry._fields, planned._geometry, geometry, strict=True)
+        changes = "; ".join(f"{field}={old}, not {new}" for field, old, new in fields if old != new)
+        raise ValueError(f"{name} was made for a q and cache of another geometry ({changes}): make a plan for these")
+
+
+def _check_reuse(reuse: Plan, geometry: Geometry, needed: Capacity, device: torch.device) -> None:
+    check_geometry("reuse", reuse, geometry)
+    if device != reuse._device:
+        raise ValueError(f"reuse is on {reuse._device} but the batch is on {device}: keep a plan for each device")
+    for field, held, wanted in zip(Capacity._fields, reuse._capacity, needed, strict=True):
+        if wanted > held:
+            raise ValueError(
+                f"reuse has a capacity of {field}={held}, but this step needs {wanted}: "
+                "make the first plan with the largest shapes, or plan without reuse"
+            )
+
+
+def _hint(name: str, value: int | None) -> int | None:
+    return None if value is None else _validate.integer(name, value, 0)
+
+
+def _rule(mask: Mask) -> Rule:
+    def bounded(limit: int | None) -> int:
+        return MAX_LENGTH if limit is None else min(limit, MAX_LENGTH)
+
+    return Rule(
+        back=bounded(None if mask.window is None else mask.window - 1),
+        ahead=0 if mask.causal else bounded(mask.lookahead),
+        chunk=0 if mask.chunk is None else bounded(mask.chunk),
+        sink_tokens=bounded(mask.sink_tokens),
+        span_back=bounded(mask.span_reach[0]),
+        span_ahead=bounded(mask.span_reach[1]),
+    )

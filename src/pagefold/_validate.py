@@ -1,0 +1,103 @@
+"""Argument checks that the host can make. Every message names the argument, its value and the remedy."""
+
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_FLOAT32_TINY = torch.finfo(torch.float32).tiny
+
+
+def instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {type(value).__name__}: pass a pagefold.{kind.__name__}")
+
+
+def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], axes: tuple[str, ...] | None = None) -> None:
+    """`value` is a dense tensor of one of `dtypes`, with one dimension for each of `axes`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}: pass a torch.Tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}: convert it to {' or '.join(map(str, dtypes))}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}: pass a dense tensor")
+    if axes is not None and value.ndim != len(axes):
+        raise ValueError(f"{name} has shape {list(value.shape)}: pass [{', '.join(axes)}]")
+
+
+def shape(name: str, value: Tensor, expected: tuple[int, ...], meaning: str) -> None:
+    if value.shape != expected:
+        raise ValueError(f"{name} has shape {list(value.shape)}: pass {list(expected)}, {meaning}")
+
+
+def on_device(name: str, value: Tensor, device: torch.device, owner: str) -> None:
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device} but {owner} is on {device}: move them to one device")
+
+
+def no_gradient(**tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled():
+        for name, value in tensors.items():
+            if value is not None and value.requires_grad:
+                raise ValueError(
+                    f"{name} has requires_grad=True, but pagefold computes no gradients: "
+                    "call it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
+                )
+
+
+def flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}={value!r}: pass True or False")
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    # A tensor is refused because reading it would synchronise with its device.
+    if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r}: pass an int")
+    if value < minimum:
+        raise ValueError(f"{name}={value}: pass at least {minimum}")
+    return value if isinstance(value, int) else operator.index(value)
+
+
+def real(name: str, value: Any, *, positive: bool = False) -> float:
+    """A number that float32, in which kernels use it, can hold."""
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise TypeError(f"{name}={value!r}: pass a float")
+    if not (_FLOAT32_TINY if positive else -_FLOAT32_MAX) <= value <= _FLOAT32_MAX:
+        raise ValueError(f"{name}={value}: pass a finite{', positive' if positive else ''} float32 number")
+    return float(value)
+
+
+def per_head(name: str, value: Tensor | None, heads: int, device: torch.device) -> Tensor | None:
+    """One number for each query head, as kernels read it: float32 and contiguous."""
+    if value is None:
+        return None
+    tensor(name, value, (*FLOAT_DTYPES, torch.float64))
+    shape(name, value, (heads,), "one value for each query head")
+    on_device(name, value, device, "the input")
+    return value.to(torch.float32).contiguous()
+
+
+def unit_stride(name: str, value: Tensor) -> None:
+    if value.stride(-1) != 1 and value.shape[-1] > 1 and value.numel():
+        raise ValueError(f"{name} has strides {value.stride()}: the last must be 1, so lay it out with dim innermost")
+
+
+def output(out: Tensor, expected: tuple[int, ...], like: Tensor, owner: str) -> None:
+    """`out` can take a result of shape `expected` with the dtype and device of `like`."""
+    tensor("out", out, (like.dtype,))
+    shape("out", out, expected, "which is [tokens, heads, v_dim]")
+    on_device("out", out, like.device, owner)
+    unit_stride("out", out)
+
+
+def with_unit_stride(value: Tensor) -> Tensor:
+    """An input as kernels read it. Inputs are small beside the cache, so an unusual one is copied."""
+    return value if value.stride(-1) == 1 else value.contiguous()

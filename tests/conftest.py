@@ -1,0 +1,61 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
+
+from support import TARGETS, Target
+
+from pagefold._backends import cpu, settings
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def default_settings(monkeypatch):
+    for variable in ("PAGEFOLD_BACKEND", "PAGEFOLD_CPU_ISA", "PAGEFOLD_CHECK"):
+        monkeypatch.delenv(variable, raising=False)
+
+
+def activate(target: Target, monkeypatch) -> Target:
+    if target.isa and target.isa not in cpu.supported_isas():
+        pytest.skip(f"this CPU lacks {target.isa}")
+    if target.interpreted and torch.cuda.is_available():
+        pytest.skip("the Triton kernels run on the GPU here, not under the interpreter")
+    monkeypatch.setenv("PAGEFOLD_BACKEND", target.backend)
+    if target.isa:
+        monkeypatch.setenv("PAGEFOLD_CPU_ISA", target.isa)
+    return target
+
+
+def parameters(targets):
+    return [pytest.param(t, id=t.name, marks=[pytest.mark.gpu] if t.device == "cuda" else []) for t in targets]
+
+
+@pytest.fixture(params=parameters(TARGETS))
+def target(request, monkeypatch):
+    """Every kernel: each instruction set, Triton under the interpreter, and the GPU."""
+    return activate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=parameters([Target("cpu", "cpu", "cpu"), *(t for t in TARGETS if not t.isa)]))
+def backend(request, monkeypatch):
+    """Every back end, the CPU's with its best instruction set alone."""
+    return activate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each device, with the back end that dispatch picks."""
+    return request.param
+
+
+@pytest.fixture
+def force_splits(monkeypatch):
+    return lambda count: monkeypatch.setattr(settings, "forced_splits", count)

@@ -1,0 +1,197 @@
+"""Hostile batches and an earned tolerance, for all tests."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+
+import pagefold as pf
+from pagefold import reference
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Target(NamedTuple):
+    name: str
+    backend: str
+    device: str
+    isa: str | None = None
+
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device == "cpu"
+
+
+TARGETS = [
+    *(Target(isa, "cpu", "cpu", isa) for isa in ("avx512_bf16", "avx512", "avx2", "portable")),
+    Target("interpreter", "triton", "cpu"),
+    Target("gpu", "triton", "cuda"),
+]
+
+
+@dataclass
+class Case:
+    q: torch.Tensor
+    cache: pf.Cache
+    batch: pf.Batch
+    mask: pf.Mask
+    options: dict = field(default_factory=dict)
+
+    def plan(self, **keywords):
+        return pf.plan(self.q, self.cache, self.batch, self.mask, **keywords)
+
+    def run(self, plan=None):
+        """`(out, lse)`, written over NaN so that an unwritten row shows."""
+        out = self.q.new_full((*self.q.shape[:2], self.cache.v.shape[-1]), math.nan)
+        return pf.attention(self.q, self.cache, plan or self.plan(), out=out, return_lse=True, **self.options)
+
+    def exact(self):
+        return reference.attention(self.q, self.cache, self.batch, self.mask, return_lse=True, **self.options)
+
+    def check(self, result=None):
+        """Compares `result`, by default a fresh run, with the reference, element by element.
+
+        A kernel may round each softmax weight and the result to the dtype of q, which moves an element by at most
+        half an epsilon of the weighted mean of |v| each time. Scores are float32 sums, whose error grows with their
+        terms and passes into the weights.
+        """
+        out, lse = result or self.run()
+        exact, exact_lse = self.exact()
+        absolute = replace(self.cache, v=self.cache.v.float().abs().to(self.cache.v.dtype))
+        magnitude, _ = replace(self, cache=absolute).exact()
+        score_error = 2**-20 * (8 + exact_lse.abs().nan_to_num(posinf=0.0))
+        info = torch.finfo(self.q.dtype)
+        underflow = 4 * info.tiny * info.eps  # float16 loses weights and results below its smallest subnormal
+        allowed = magnitude * (info.eps + score_error[..., None]) + underflow
+        assert out.dtype == self.q.dtype and lse.dtype == torch.float32
+        excess = (out.double() - exact).abs() / allowed
+        assert (excess <= 1).all(), f"{excess.max():.3g} times the allowed error, first at {first(~(excess <= 1))}"
+        empty = exact_lse == -math.inf
+        assert (out[empty] == 0).all() and (lse[empty] == -math.inf).all()
+        wrong = ~((lse.double() - exact_lse).abs() <= score_error) & ~empty
+        assert not wrong.any(), f"LSE {lse[wrong][0]} should be {exact_lse[wrong][0]}, first at {first(wrong)}"
+
+
+def first(flags):
+    return flags.nonzero()[0].tolist()
+
+
+def make_case(
+    requests,
+    device="cpu",
+    *,
+    heads=(8, 2),
+    dims=(64, 64),
+    dtype=torch.float16,
+    kv_dtype=None,
+    page_size=16,
+    mask=None,
+    spans=None,
+    first_key=None,
+    tree=None,
+    padding=0,
+    index_dtype=torch.int32,
+    probe=False,
+    poison=math.nan,
+    seed=0,
+    **options,
+):
+    """A batch of `(query_len, seq_len)` requests on shuffled pages (ragged if `page_size` is None).
+
+    Slots that no token sees hold `poison`, table entries with no seen slot hold garbage, and `padding` rows of NaN
+    follow q. With `probe`, q is zero and V at position j is j, so a result is the mean of the visible positions.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    mask, kv_dtype, (q_heads, kv_heads) = mask or pf.Mask(), kv_dtype or dtype, heads
+    offsets = [0, *itertools.accumulate(query_len for query_len, _ in requests)]
+    seq_lens = [seq_len for _, seq_len in requests]
+
+    def indices(values, dtype=index_dtype):
+        return None if values is None else torch.as_tensor(values, dtype=dtype)
+
+    extras = {"spans": indices(spans), "first_key": indices(first_key), "tree": indices(tree, torch.int64)}
+    batch = pf.Batch(indices(offsets), indices(seq_lens), **extras)
+    size = page_size or 1
+    counts = [-(-seq_len // size) for seq_len in seq_lens]
+    pages = sum(counts) + 2
+    order = torch.randperm(pages, generator=generator) if page_size else torch.arange(pages)
+    table = torch.tensor([-7, 2**31 - 1]).repeat(len(requests), max(counts, default=0) // 2 + 1)
+    k, v = (torch.full((pages * size, kv_heads, dim), poison) for dim in dims)
+    for request, own in enumerate(order[: sum(counts)].split(counts) if requests else []):
+        tokens = range(offsets[request], offsets[request + 1])
+        if not tokens or not seq_lens[request]:
+            continue
+        seen, _ = reference._visibility(batch, mask, request, tokens, seq_lens[request], slice(None))
+        keys = seen.any(0).nonzero()[:, 0]
+        table[request, keys // size] = own[keys // size]
+        slots = own[keys // size] * size + keys % size
+        k[slots] = torch.randn((len(keys), kv_heads, dims[0]), generator=generator)
+        v[slots] = torch.randn((len(keys), kv_heads, dims[1]), generator=generator)
+        if probe:
+            v[slots] = keys[:, None, None].float()
+
+    q = torch.randn((offsets[-1] + padding, q_heads, dims[0]), generator=generator) * (not probe)
+    q[offsets[-1] :] = math.nan
+    scales = {}
+    if kv_dtype in FP8:
+        scales = {"k_scale": (0.5 + torch.rand(kv_heads, generator=generator)).to(device), "v_scale": 0.75}
+    k, v = (side.unflatten(0, (pages, size)) if page_size else side for side in (k, v))
+    moved = {name: value.to(device) for name, value in vars(batch).items() if value is not None}
+    return Case(
+        q.to(device, dtype),
+        pf.Cache(k.to(kv_dtype).to(device), v.to(kv_dtype).to(device), **scales),
+        pf.Batch(**moved, page_table=table.to(device, index_dtype) if page_size else None),
+        mask,
+        {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()},
+    )
+
+
+def random_tree(rng, count):
+    """Ancestor words of a random forest of `count` tokens, as signed 64-bit values."""
+    words = []
+    for token in range(count):
+        parent = rng.randrange(-1, token)
+        words.append(1 << token | (words[parent] if parent >= 0 else 0))
+    return [word - 2**64 if word >= 2**63 else word for word in words]
+
+
+def random_step(seed, longest=150):
+    """Arguments of `make_case` that mix every kind of request under a random visibility rule."""
+    rng = random.Random(seed)
+
+    def sometimes(value, chance=0.3):
+        return value if rng.random() < chance else None
+
+    def length():
+        return rng.choice([rng.randint(1, longest), rng.choice([16, 32, 64, 128]) + rng.randint(-1, 1)])
+
+    with_tree = rng.random() < 0.2
+    requests = []
+    for _ in range(rng.randint(1, 4)):
+        seq_len = length()
+        query_len = rng.choice([1, 1, rng.randint(2, 5), seq_len, rng.randint(0, seq_len), seq_len + 3])
+        if with_tree:
+            query_len = min(query_len, seq_len, 64)
+        requests.append((query_len, 0 if rng.random() < 0.08 else seq_len))
+    causal = rng.random() < 0.7
+    mask = pf.Mask(
+        causal,
+        sometimes(rng.choice([1, 2, length()]), 0.5),
+        lookahead=None if causal else sometimes(rng.randint(0, 40), 0.5),
+        chunk=sometimes(rng.randint(1, longest), 0.2),
+        sink_tokens=sometimes(rng.choice([1, 4, length()])) or 0,
+        span_reach=(sometimes(rng.randint(0, 20)), sometimes(rng.randint(0, 20))),
+    )
+    starts = [[rng.randint(0, seq_len) for _ in range(3)] for _, seq_len in requests]
+    return {
+        "requests": requests,
+        "mask": mask,
+        "spans": sometimes([[(start, start + rng.choice([0, 5, 40])) for start in row] for row in starts]),
+        "first_key": sometimes([rng.randint(0, seq_len + 1) for _, seq_len in requests]),
+        "tree": [word for count, _ in requests for word in random_tree(rng, count)] if with_tree else None,
+        "padding": rng.choice([0, 0, 1, 7]),
+        "seed": seed,
+    }
