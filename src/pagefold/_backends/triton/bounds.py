@@ -1,0 +1,166 @@
+"""The planner's first kernel: the visibility rule becomes a row of bounds for each token.
+
+Index values are not trusted. Whatever they are, loads stay inside their tensors and ranges inside the page table.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagefold._backends.interface import Step
+from pagefold._backends.triton.launch import kernel
+from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW
+
+_TOKENS = 128
+
+
+def write_rows(rows: Tensor, step: Step, page_size: int | None) -> None:
+    def strided(value: Tensor | None, axes: int) -> tuple[Tensor | int | None, ...]:
+        return (None, *[0] * axes) if value is None else (value, *value.stride())
+
+    if step.page_table is not None and page_size is not None:
+        key_ends, key_limit = None, min(step.page_table.shape[1] * page_size, MAX_LENGTH.value)
+    else:
+        key_ends, key_limit = step.seq_lens.cumsum(0, dtype=torch.int64), MAX_LENGTH.value
+    tokens, requests = rows.shape[0], step.seq_lens.shape[0]
+    _write_rows[(triton.cdiv(tokens, _TOKENS),)](
+        rows,
+        tokens,
+        requests,
+        requests.bit_length(),
+        *strided(step.query_offsets, 1),
+        *strided(step.seq_lens, 1),
+        *strided(step.first_key, 1),
+        *strided(step.spans, 3),
+        0 if step.spans is None else step.spans.shape[1],
+        *strided(step.tree, 1),
+        0 if step.tree is None else step.tree.shape[0],
+        key_ends,
+        key_limit,
+        *step.rule,
+        TOKENS=_TOKENS,
+    )
+
+
+@triton.jit
+def _load_index(values: tl.tensor, index: tl.tensor, stride: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    value = tl.load(values + index * stride, mask=valid, other=0).to(tl.int64)
+    return tl.minimum(tl.maximum(value, 0), MAX_LENGTH)
+
+
+@triton.jit
+def _depth(word: tl.tensor) -> tl.tensor:
+    """A token's ancestors: its word's set bits, less its own."""
+    count = word - ((word >> 1) & 0x5555555555555555)
+    count = (count & 0x3333333333333333) + ((count >> 2) & 0x3333333333333333)
+    count = (count + (count >> 4)) & 0x0F0F0F0F0F0F0F0F
+    count += count >> 8
+    count += count >> 16
+    return ((count + (count >> 32)) & 0x7F) - 1
+
+
+@kernel("rows")
+def _write_rows(
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    requests: tl.tensor,
+    search_steps: tl.tensor,
+    offsets: tl.tensor,
+    offsets_stride: tl.tensor,
+    seq_lens: tl.tensor,
+    seq_lens_stride: tl.tensor,
+    first_key: tl.tensor,
+    first_key_stride: tl.tensor,
+    spans: tl.tensor,
+    spans_request_stride: tl.tensor,
+    spans_span_stride: tl.tensor,
+    spans_end_stride: tl.tensor,
+    span_count: tl.tensor,
+    tree: tl.tensor,
+    tree_stride: tl.tensor,
+    tree_len: tl.tensor,
+    key_ends: tl.tensor,
+    key_limit: tl.tensor,
+    max_back: tl.tensor,
+    max_ahead: tl.tensor,
+    chunk: tl.tensor,
+    sink_tokens: tl.tensor,
+    span_back: tl.tensor,
+    span_ahead: tl.tensor,
+    TOKENS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    zero = tl.zeros([TOKENS], tl.int64)
+
+    # The last request that starts at or before the token; `requests` stands for the padding after them all.
+    request = zero
+    for step in range(search_steps):
+        later = request + (1 << (search_steps - 1 - step))
+        exists = later <= requests
+        request = tl.where(exists & (_load_index(offsets, later, offsets_stride, exists) <= token), later, request)
+    start = tl.minimum(_load_index(offsets, request, offsets_stride, request <= requests), token)
+    real = request < requests
+    end = tl.where(real, _load_index(offsets, request + 1, offsets_stride, real), tokens)
+    query_len = tl.maximum(end, token + 1) - start
+    seq_len = _load_index(seq_lens, request, seq_lens_stride, real)
+    first = zero if first_key is None else _load_index(first_key, request, first_key_stride, real)
+    cached = seq_len - query_len
+
+    position = cached + token - start
+    word, tree_start = zero, zero + MAX_LENGTH
+    if tree is not None:
+        in_tree = (seq_len > 0) & (token < tree_len)
+        word = tl.load(tree + token * tree_stride, mask=in_tree, other=0)
+        position = tl.where(in_tree, cached + _depth(word), position)
+        tree_start = tl.where(in_tree, cached, tree_start)
+
+    back, ahead = zero + max_back, zero + max_ahead
+    if chunk > 0:
+        into_chunk = (position % chunk + chunk) % chunk  # Triton's remainder has the dividend's sign
+        back, ahead = tl.minimum(back, into_chunk), tl.minimum(ahead, chunk - 1 - into_chunk)
+    if spans is not None:
+        span = spans + request * spans_request_stride
+        for _ in range(span_count):
+            span_start = _load_index(span, zero, spans_end_stride, real)
+            span_end = _load_index(span, zero + 1, spans_end_stride, real)
+            inside = (span_start <= position) & (position < span_end)
+            back = tl.where(inside, tl.maximum(back, tl.minimum(position - span_start, span_back)), back)
+            ahead = tl.where(inside, tl.maximum(ahead, tl.minimum(span_end - 1 - position, span_ahead)), ahead)
+            span += spans_span_stride
+    floor = position - back
+    lo = tl.maximum(tl.minimum(floor, tree_start), first)
+    hi = tl.minimum(position + ahead + 1, seq_len)
+
+    if tree is not None:
+        hi = tl.where(in_tree, seq_len, hi)
+        kept = zero
+        for bit in range(tl.minimum(tl.max(tl.where(in_tree, query_len, 0)), MAX_TREE_TOKENS)):
+            other = start + bit
+            other_position = cached + _depth(tl.load(tree + other * tree_stride, mask=other < tree_len, other=0))
+            visible = (cached + bit >= first) & ((other_position >= floor) | (other_position < sink_tokens))
+            kept |= visible.to(tl.int64) << bit
+        word &= kept
+
+    hi = tl.minimum(hi, key_limit)
+    sees = lo < hi
+    sink_hi = tl.minimum(lo, sink_tokens)
+    sees_sinks = sees & (first < sink_hi)
+    key_offset = zero
+    if key_ends is not None:
+        key_offset = tl.load(key_ends + request - 1, mask=real & (request > 0), other=0)
+        key_offset = tl.minimum(tl.maximum(key_offset, 0), 2**31 - 1)
+
+    row, planned = rows + token * ROW.WIDTH, token < tokens
+    tl.store(row + ROW.REQUEST, tl.where(real, request, -1), mask=planned)
+    tl.store(row + ROW.INDEX, token - start, mask=planned)
+    tl.store(row + ROW.QUERY_LEN, query_len, mask=planned)
+    tl.store(row + ROW.POSITION, position, mask=planned)
+    tl.store(row + ROW.LO, tl.where(sees, lo, 0), mask=planned)
+    tl.store(row + ROW.HI, tl.where(sees, hi, 0), mask=planned)
+    tl.store(row + ROW.SINK_LO, tl.where(sees_sinks, first, 0), mask=planned)
+    tl.store(row + ROW.SINK_HI, tl.where(sees_sinks, sink_hi, 0), mask=planned)
+    tl.store(row + ROW.KEY_OFFSET, key_offset, mask=planned)
+    tl.store(row + ROW.TREE_START, tree_start, mask=planned)
+    tl.store(row + ROW.TREE_LOW, word, mask=planned)
+    tl.store(row + ROW.TREE_HIGH, word >> 32, mask=planned)

@@ -1,0 +1,293 @@
+"""The attention kernel. A program takes one piece of the work for one lane; see `scheduler` and `tuning.Packing`."""
+
+import functools
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagefold._backends.interface import Geometry, Pool, Schedule, Scoring
+from pagefold._backends.triton import formats, softmax, tuning
+from pagefold._backends.triton.launch import as_pages, kernel, outer_strides, padded
+from pagefold._backends.triton.records import CUT, TILE, field
+from pagefold._backends.triton.scheduler import Work
+from pagefold._backends.triton.sweep import sweep
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """The constants that a kernel is compiled for."""
+
+    rows: tl.constexpr
+    keys: tl.constexpr
+    group: tl.constexpr
+    tile_heads: tl.constexpr
+    key_dim: tl.constexpr
+    key_head: tl.constexpr  # see `tuning.key_parts`
+    key_tail: tl.constexpr
+    value_dim: tl.constexpr
+    value_width: tl.constexpr
+    page_size: tl.constexpr
+    fp8: tl.constexpr
+    native_fp8: tl.constexpr
+    unmasked_inner: tl.constexpr  # a second loop, without masks: worth its start-up where arithmetic is the limit
+    prefetch: tl.constexpr
+    fold_rows: tl.constexpr  # partial results are folded in slabs of [fold_parts, fold_rows, value_width]
+    fold_parts: tl.constexpr
+
+
+@functools.cache
+def _shape(gpu: tuning.Gpu, geometry: Geometry, wide: int) -> Shape:
+    tile = tuning.tiling(gpu, geometry, wide)
+    heads, width = tuning.packing(tile, geometry).heads, padded(geometry.value_dim)
+    slab = max(1, tile.warps * 1024 // width)
+    fold_rows = min(slab, tile.rows if wide else triton.next_power_of_2(heads))
+    constants = (
+        tile.rows,
+        tile.keys,
+        geometry.heads // geometry.kv_heads,
+        heads,
+        geometry.key_dim,
+        *tuning.key_parts(geometry.key_dim),
+        geometry.value_dim,
+        width,
+        geometry.page_size or 1,
+        formats.mantissa_bits(geometry.kv_dtype),
+        gpu.arch >= 89,
+        bool(wide),
+        True,
+        fold_rows,
+        min(slab // fold_rows, 16),
+    )
+    return Shape(*map(tl.constexpr, constants))
+
+
+def run_pass(
+    schedule: Schedule,
+    work: Work,
+    wide: int,
+    geometry: Geometry,
+    q: Tensor,
+    pool: Pool,
+    scoring: Scoring,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    gpu = tuning.gpu_of(q.device)
+    tile, lanes = tuning.tiling(gpu, geometry, wide), work.arrivals.shape[1]
+    k, v = as_pages(pool.k), as_pages(pool.v)
+    q_unit, (q_strides, out_strides) = outer_strides(q, out)
+    kv_unit, (k_strides, v_strides) = outer_strides(k, v)
+    absent = (
+        work.partials
+    )  # a float32 pointer that is never followed, so that these options need no kernel of their own
+    _attend[((work.cuts.shape[0] - 1) * lanes,)](
+        *work,
+        schedule.rows,
+        schedule.page_table,
+        lanes,
+        q.shape[0],
+        k.shape[0],
+        *(q, *q_strides),
+        *(k, *k_strides),
+        *(v, *v_strides),
+        *(out, *out_strides),
+        *((None, 0) if pool.k_scale is None else (pool.k_scale, pool.k_scale.stride(0))),
+        *((None, 0) if pool.v_scale is None else (pool.v_scale, pool.v_scale.stride(0))),
+        *((absent, 0) if lse is None else (lse, geometry.heads)),
+        *((absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)),
+        scoring.scale,
+        scoring.softcap,
+        scoring.alibi_slopes,
+        S=_shape(gpu, geometry, wide),
+        Q_UNIT=q_unit,
+        KV_UNIT=kv_unit,
+        RAW_SCORES=scoring.scale > 1e-30 and scoring.softcap is None and scoring.alibi_slopes is None,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
+    )
+
+
+@kernel("tiles", "cuts", "arrivals", "partials", "rows", "q", "k", "v", "out")
+def _attend(
+    tiles: tl.tensor,
+    cuts: tl.tensor,
+    arrivals: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,  # for its type alone: tiles hold the address
+    lanes: tl.tensor,
+    tokens: tl.tensor,
+    pages: tl.tensor,
+    q: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k: tl.tensor,
+    k_page_stride: tl.tensor,
+    k_slot_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v: tl.tensor,
+    v_page_stride: tl.tensor,
+    v_slot_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    out: tl.tensor,
+    out_token_stride: tl.tensor,
+    out_head_stride: tl.tensor,
+    k_scales: tl.tensor,
+    k_scales_stride: tl.tensor,
+    v_scales: tl.tensor,
+    v_scales_stride: tl.tensor,
+    lse: tl.tensor,
+    lse_heads: tl.tensor,  # 0 if there is no LSE to write
+    sink_logits: tl.tensor,
+    sink_heads: tl.tensor,  # 0 without sink logits
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    slopes: tl.tensor,
+    S: tl.constexpr,
+    Q_UNIT: tl.constexpr,
+    KV_UNIT: tl.constexpr,
+    RAW_SCORES: tl.constexpr,
+) -> None:
+    # Lanes vary fastest, so that a page's heads are read together. Later tiles see more keys, so they start first.
+    lane = tl.program_id(0) % lanes
+    piece = (tl.num_programs(0) - 1 - tl.program_id(0)) // lanes
+    LANES_A_HEAD: tl.constexpr = (S.group + S.tile_heads - 1) // S.tile_heads
+    kv_head = (lane // LANES_A_HEAD).to(tl.int64)
+    first_head = kv_head.to(tl.int32) * S.group + lane % LANES_A_HEAD * S.tile_heads
+    head_count = tl.minimum(S.group - lane % LANES_A_HEAD * S.tile_heads, S.tile_heads)
+    keys = (k + kv_head * k_head_stride * KV_UNIT, k_page_stride, k_slot_stride)
+    values = (v + kv_head * v_head_stride * KV_UNIT, v_page_stride, v_slot_stride)
+
+    v_scale = 1.0
+    if S.fp8:
+        scale *= tl.load(k_scales + kv_head * k_scales_stride)
+        v_scale = tl.load(v_scales + kv_head * v_scales_stride)
+    rate = scale if RAW_SCORES else 1.0
+    results = (out, out_token_stride, out_head_stride, lse, lse_heads, sink_logits, sink_heads, v_scale)
+
+    cut = cuts + piece.to(tl.int64) * CUT.WIDTH
+    first_tile, first_block = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
+    last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
+    for number in range(first_tile, last_tile + (last_block > 0)):
+        tile = tiles + tl.cast(number, tl.int64) * TILE.WIDTH
+        blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
+        begin = tl.where(number == first_tile, first_block, 0)
+        end = tl.where(number == last_tile, last_block, blocks)
+        token_count = tl.minimum(field(tile, TILE.COUNT), tokens - first_token.to(tl.int32))
+        members = (first_token, token_count, first_head, head_count)
+
+        token, head, live = _members(tl.arange(0, S.rows), members, S)
+        q_rows = q + (token * q_token_stride + head.to(tl.int64) * q_head_stride) * Q_UNIT
+        query = _load_query(q_rows, live, 0, S.key_head, S)
+        query_tail = _load_query(q_rows, live, S.key_head, S.key_tail, S) if S.key_tail else query
+        slope = None if slopes is None else tl.load(slopes + head, mask=live, other=0.0)
+        # What a sweep works on: the queries, the cache, the tokens' rows of bounds, and how products become scores.
+        task = (tile, query, query_tail, keys, values, pages, rows, token, live, tokens, scale, rate)
+
+        state = softmax.start(S.rows, S.value_width)
+        if S.unmasked_inner:
+            inner_begin = tl.minimum(tl.maximum(field(tile, TILE.INNER_BEGIN), begin), end)
+            inner_end = tl.minimum(tl.maximum(field(tile, TILE.INNER_END), inner_begin), end)
+            edges, inner = (begin, inner_begin, inner_end, end), (inner_begin, inner_end, inner_end, inner_end)
+            state = sweep(state, edges, task, q, table, softcap, slope, S, KV_UNIT, RAW_SCORES, True)
+            state = sweep(state, inner, task, q, table, softcap, slope, S, KV_UNIT, RAW_SCORES, False)
+        else:
+            state = sweep(state, (begin, end, end, end), task, q, table, softcap, slope, S, KV_UNIT, RAW_SCORES, True)
+        top, total, weighted = state
+
+        if end - begin == blocks:
+            _store(top, total, weighted, rate, token, head, live, results, S, Q_UNIT)
+        else:
+            share, start = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START)
+            parts = ((start // share).to(tl.int32), ((start + blocks - 1) // share).to(tl.int32), lane, lanes)
+            partial = _partial(partials, piece, tl.arange(0, S.rows), parts, S)
+            tl.store(partial[:, None] + tl.arange(0, S.value_width)[None, :], weighted, mask=live[:, None])
+            tl.store(partial + S.value_width, top, mask=live)
+            tl.store(partial + S.value_width + 1, total, mask=live)
+            # The barrier and the atomic's release publish every thread's stores. The last part to arrive folds.
+            tl.debug_barrier()
+            arrived = arrivals + parts[0] * lanes + lane
+            if tl.atomic_add(arrived, 1, sem="acq_rel") == parts[1] - parts[0]:
+                tl.store(arrived, 0)
+                _fold(partials, parts, members, rate, results, S, Q_UNIT)
+
+
+@triton.jit
+def _members(tile_row: tl.tensor, members: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The token and the query head of a tile's rows, and which rows are in use."""
+    first_token, token_count, first_head, head_count = members
+    token, head = tile_row // S.tile_heads, tile_row % S.tile_heads
+    return first_token + token, first_head + head, (token < token_count) & (head < head_count)
+
+
+@triton.jit
+def _load_query(
+    q_rows: tl.tensor, live: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    column = FIRST + tl.arange(0, WIDTH)[None, :]
+    query = tl.load(q_rows[:, None] + column, mask=live[:, None] & (column < S.key_dim), other=0.0)
+    return formats.to_operand(query, query.dtype)
+
+
+@triton.jit
+def _partial(partials: tl.tensor, piece: tl.tensor, tile_row: tl.tensor, parts: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """Where a piece leaves a row of a split tile: in its second slot if the tile begins in it."""
+    first_piece, _, lane, lanes = parts
+    slot = (2 * piece + (piece == first_piece)) * lanes + lane
+    return partials + (slot.to(tl.int64) * S.rows + tile_row) * (S.value_width + 4)
+
+
+@triton.jit
+def _fold(
+    partials: tl.tensor,
+    parts: tl.tuple,
+    members: tl.tuple,
+    rate: tl.tensor,
+    results: tl.tuple,
+    S: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    """Folds a split tile's parts in their own order, whichever arrived last, so that runs repeat bit for bit."""
+    for first_row in range(0, members[1] * S.tile_heads, S.fold_rows):
+        tile_row = first_row + tl.arange(0, S.fold_rows)
+        token, head, live = _members(tile_row, members, S)
+        top, total, weighted = softmax.start(S.fold_rows, S.value_width)
+        for first_piece in tl.range(parts[0], parts[1] + 1, S.fold_parts, num_stages=1):
+            piece = first_piece + tl.arange(0, S.fold_parts)[:, None]
+            partial, exists = _partial(partials, piece, tile_row[None, :], parts, S), (piece <= parts[1]) & live
+            # ".cg" reads past L1, which other processors' stores do not reach.
+            tops = tl.load(partial + S.value_width, mask=exists, other=float("-inf"), cache_modifier=".cg")
+            totals = tl.load(partial + S.value_width + 1, mask=exists, other=0.0, cache_modifier=".cg")
+            columns = partial[:, :, None] + tl.arange(0, S.value_width)
+            sums = tl.load(columns, mask=exists[:, :, None], other=0.0, cache_modifier=".cg")
+            new_top = tl.maximum(top, tl.max(tops, 0))
+            weights, decay = softmax.weight(tops, new_top[None, :], rate), softmax.weight(top, new_top, rate)
+            top, total = new_top, total * decay + tl.sum(totals * weights, 0)
+            weighted = weighted * decay[:, None] + tl.sum(sums * weights[:, :, None], 0)
+        _store(top, total, weighted, rate, token, head, live, results, S, UNIT)
+
+
+@triton.jit
+def _store(
+    top: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    rate: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    results: tl.tuple,
+    S: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    out, token_stride, head_stride, lse, lse_heads, sink_logits, sink_heads, v_scale = results
+    sink_logit = tl.load(sink_logits + head, mask=live & (head < sink_heads), other=float("-inf"))
+    result, log_total = softmax.finish(top, total, weighted * v_scale, rate, sink_logit)
+    column = tl.arange(0, S.value_width)[None, :]
+    out_rows = out + (token * token_stride + head.to(tl.int64) * head_stride) * UNIT
+    result = formats.to_result(result, out.dtype.element_ty)
+    tl.store(out_rows[:, None] + column, result, mask=live[:, None] & (column < S.value_dim))
+    tl.store(lse + token * lse_heads + head, log_total, mask=live & (head < lse_heads))

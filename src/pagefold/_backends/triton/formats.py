@@ -1,0 +1,58 @@
+"""Number formats. FP8 travels as bytes and is named by its mantissa bits: 3 for e4m3, 2 for e5m2, 0 for no FP8."""
+
+import torch
+import triton
+import triton.language as tl
+
+from pagefold._backends.triton import launch
+
+_INTERPRETED = tl.constexpr(launch.INTERPRETED)
+
+
+def mantissa_bits(dtype: torch.dtype) -> int:
+    return {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}.get(dtype, 0)
+
+
+@triton.jit
+def to_operand(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x` as a matrix product takes it. The interpreter's bfloat16 arithmetic is wrong, so there it is float32."""
+    return x.to(tl.float32 if _INTERPRETED and tl.bfloat16 == DTYPE else DTYPE)
+
+
+@triton.jit
+def to_result(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """float32 rounded to the nearest `DTYPE`. The interpreter would round bfloat16 otherwise."""
+    if _INTERPRETED and tl.bfloat16 == DTYPE:
+        bits = tl.where(x == x, x, float("nan")).to(tl.uint32, bitcast=True)
+        result = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(DTYPE)
+    return result
+
+
+@triton.jit
+def decode_fp8(codes: tl.tensor, MANTISSA: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Bytes to float16, which holds every FP8 value. GPUs before sm_89 have no instruction for it."""
+    if MANTISSA == 2:
+        values = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif NATIVE:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = codes.to(tl.uint16)
+        magnitude = tl.where((bits & 0x7F) == 0x7F, 0x7E00, (bits & 0x7F) << 7).to(tl.uint16)  # 0x7F is NaN
+        values = ((bits & 0x80) << 8 | magnitude).to(tl.float16, bitcast=True) * 256.0  # exponent bias 7, not 15
+    return values
+
+
+@triton.jit
+def encode_fp8(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    """float32 to bytes, saturating, with ties to even. Integer arithmetic gives the same bytes on every GPU."""
+    BIAS: tl.constexpr = 7 if MANTISSA == 3 else 15
+    DROPPED: tl.constexpr = 23 - MANTISSA
+    magnitude = tl.minimum(tl.abs(x), 448.0 if MANTISSA == 3 else 57344.0)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    normal = ((bits + (1 << (DROPPED - 1)) - 1 + ((bits >> DROPPED) & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA)
+    # Adding a number whose last place is the smallest subnormal rounds to a count of those.
+    subnormal = (magnitude + 2.0 ** (24 - BIAS - MANTISSA)).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(x != x, 0x7F, tl.where(magnitude < 2.0 ** (1 - BIAS), subnormal, normal))
+    return (code | (x.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)

@@ -1,0 +1,58 @@
+"""The records that the planner's kernels write and the attention kernel reads."""
+
+from enum import IntEnum
+from types import SimpleNamespace
+
+import triton
+import triton.language as tl
+
+from pagefold._backends import interface
+
+
+class Tile(IntEnum):
+    """int64 columns: consecutive tokens of one request, and the blocks of keys that they need.
+
+    Blocks lie at multiples of the block size. A tile's first `SINK_BLOCKS` cover its sink range; the rest, `[LO, HI)`.
+    """
+
+    TOKEN = 0
+    COUNT = 1
+    LO = 2
+    HI = 3
+    SINK_LO = 4
+    SINK_HI = 5
+    SINK_BLOCKS = 6
+    BLOCKS = 7
+    INNER_BEGIN = 8  # every token sees every key of these blocks, so they need no mask
+    INNER_END = 9
+    START = 10  # the work ahead of the first block, in blocks
+    # The address of the request's table row, or its first row in a ragged cache. An address in the plan, rather than
+    # a kernel argument, lets a captured graph follow a refill that brings another table.
+    SOURCE = 11
+    TABLE_STRIDE = 12
+
+
+class Cut(IntEnum):
+    """int64 columns: where a piece of the work begins. It ends where the next begins."""
+
+    TILE = 0
+    BLOCK = 1
+    SHARE = 2  # the work of one piece, in blocks
+
+
+def _columns(record: type[IntEnum]) -> tl.constexpr:
+    """A constant whose attributes kernels can read, and whose value enters the key of Triton's compile cache."""
+    columns = {"WIDTH": len(record), **{column.name: column.value for column in record}}
+    constant = tl.constexpr(SimpleNamespace(**columns))
+    vars(constant).update(columns)  # the pass that finds a kernel's globals looks here, and the compiler in the value
+    return constant
+
+
+ROW, TILE, CUT = _columns(interface.Row), _columns(Tile), _columns(Cut)
+MAX_LENGTH = tl.constexpr(interface.MAX_LENGTH)
+MAX_TREE_TOKENS = tl.constexpr(interface.MAX_TREE_TOKENS)
+
+
+@triton.jit
+def field(record: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    return tl.load(record + COLUMN).to(tl.int32)

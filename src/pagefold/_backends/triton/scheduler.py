@@ -1,0 +1,206 @@
+"""The planner's second kernel: tokens form tiles, and the tiles' blocks, laid end to end, are cut into equal pieces.
+
+A piece shares at most its first and its last tile with other pieces. So it leaves at most two partial results, and
+scratch memory depends on the number of pieces alone.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagefold._backends.interface import Capacity, Geometry
+from pagefold._backends.triton import tuning
+from pagefold._backends.triton.launch import kernel, padded
+from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, TILE, Cut, Tile
+
+_TILE_OVERHEAD = tl.constexpr(1)  # what starting and finishing a tile costs, in blocks
+_AT_ONCE = 1024
+
+
+class Work(NamedTuple):
+    """The buffers of one pass."""
+
+    tiles: Tensor  # int64 [most tiles, len(Tile)]
+    cuts: Tensor  # int64 [most pieces + 1, len(Cut)]
+    arrivals: Tensor  # int32 [pieces, lanes]: how many parts of the split tile that begins in a piece are done
+    partials: Tensor  # float32 [pieces, 2, lanes, rows, value width + 4]: weighted values, then maximum and sum
+
+
+def allocate(
+    launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry, capacity: Capacity, device: torch.device
+) -> Work:
+    packing = tuning.packing(tile, geometry)
+    # Each request, and the padding, may end in a tile that is not full.
+    tiles = capacity.tokens // packing.tokens + min(capacity.requests + 1, capacity.tokens // launch.fewest)
+    tiles = min(tiles, capacity.tokens)
+    pieces = max(launch.pieces, tiles) if launch.wide and not launch.forced else launch.pieces
+    partials = (launch.pieces, 2, packing.lanes, tile.rows, padded(geometry.value_dim) + 4)
+    return Work(
+        torch.empty((tiles, len(Tile)), dtype=torch.int64, device=device),
+        torch.empty((pieces + 1, len(Cut)), dtype=torch.int64, device=device),
+        torch.empty((launch.pieces, packing.lanes), dtype=torch.int32, device=device),
+        torch.empty(partials, dtype=torch.float32, device=device),
+    )
+
+
+def write_work(
+    work: Work, rows: Tensor, table: Tensor | None, launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry
+) -> None:
+    packing = tuning.packing(tile, geometry)
+    token_slots = triton.next_power_of_2(packing.tokens)
+    # Folding one partial row reads as many bytes as this share of a block.
+    block_bytes = tile.keys * (geometry.key_dim + geometry.value_dim) * geometry.kv_dtype.itemsize
+    fold_cost = 0.0 if launch.forced else packing.heads * 4 * padded(geometry.value_dim) / block_bytes
+    _write_work[(1,)](
+        *work[:3],
+        work.tiles.shape[0],
+        work.cuts.shape[0],
+        work.arrivals.numel(),
+        rows,
+        rows.shape[0],
+        table,
+        *((0, 0) if table is None else table.stride()),
+        launch.fewest,
+        launch.most,
+        launch.pieces,
+        int(launch.wide and not launch.forced),
+        fold_cost,
+        packing.tokens,
+        KEYS=tile.keys,
+        TOKEN_SLOTS=token_slots,
+        AT_ONCE=_AT_ONCE,
+        num_warps=8,
+    )
+
+
+@triton.jit
+def _union(row: tl.tensor, member: tl.tensor, LO: tl.constexpr, HI: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Over each tile's tokens: the union of a range, then its intersection."""
+    lo, hi = tl.load(row + LO, mask=member, other=0), tl.load(row + HI, mask=member, other=0)
+    union_hi = tl.max(hi, 1)
+    union_lo = tl.minimum(tl.min(tl.where(lo < hi, lo, MAX_LENGTH), 1), union_hi)
+    return union_lo, union_hi, tl.max(lo, 1), tl.min(tl.where(member, hi, MAX_LENGTH), 1)
+
+
+@triton.jit
+def _blocks(lo: tl.tensor, hi: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    return tl.where(lo < hi, tl.cdiv(hi, KEYS) - lo // KEYS, 0)
+
+
+@kernel("tiles", "cuts", "arrivals", "rows")
+def _write_work(
+    tiles: tl.tensor,
+    cuts: tl.tensor,
+    arrivals: tl.tensor,
+    tile_capacity: tl.tensor,
+    cut_count: tl.tensor,
+    arrival_count: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    table: tl.tensor,
+    table_row_stride: tl.tensor,
+    table_stride: tl.tensor,
+    fewest: tl.tensor,
+    most: tl.tensor,
+    pieces: tl.tensor,
+    may_keep_whole: tl.tensor,
+    fold_cost: tl.tensor,
+    tile_tokens: tl.tensor,
+    KEYS: tl.constexpr,
+    TOKEN_SLOTS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, AT_ONCE).to(tl.int64)
+    for base in range(0, arrival_count, AT_ONCE):
+        tl.store(arrivals + base + lane, 0, mask=base + lane < arrival_count)
+
+    # List the tokens that begin a tile of this pass.
+    tile_count = 0
+    for base in range(0, tokens, AT_ONCE):
+        token = base + lane
+        index = tl.load(rows + token * ROW.WIDTH + ROW.INDEX, mask=token < tokens, other=0)
+        query_len = tl.load(rows + token * ROW.WIDTH + ROW.QUERY_LEN, mask=token < tokens, other=0)
+        begins = (index % tile_tokens == 0) & (fewest <= query_len) & (query_len <= most)
+        place = (tile_count + tl.cumsum(begins.to(tl.int32), 0) - 1).to(tl.int64)
+        tl.store(tiles + place * TILE.WIDTH + TILE.TOKEN, token, mask=begins & (place < tile_capacity))
+        tile_count += tl.sum(begins.to(tl.int32))
+    tile_count = tl.minimum(tile_count, tile_capacity)
+    tl.debug_barrier()
+
+    # Describe each tile, and lay their blocks end to end.
+    TILES: tl.constexpr = AT_ONCE // TOKEN_SLOTS
+    slot = tl.arange(0, TOKEN_SLOTS)[None, :]
+    total = tl.zeros([], tl.int64)
+    longest, heaviest_fold = 0, 0.0
+    for base in range(0, tile_count, TILES):
+        number = base + tl.arange(0, TILES).to(tl.int64)
+        tile, exists = tiles + number * TILE.WIDTH, number < tile_count
+        first = tl.load(tile + TILE.TOKEN, mask=exists, other=0)
+        request = tl.load(rows + first * ROW.WIDTH + ROW.REQUEST, mask=exists, other=0)
+        row = rows + (first[:, None] + slot) * ROW.WIDTH
+        member = exists[:, None] & (slot < tile_tokens) & (first[:, None] + slot < tokens)
+        member &= tl.load(row + ROW.REQUEST, mask=member, other=0) == request[:, None]
+        count = tl.sum(member.to(tl.int32), 1)
+        lo, hi, inner_lo, inner_hi = _union(row, member, ROW.LO, ROW.HI)
+        sink_lo, sink_hi, _, _ = _union(row, member, ROW.SINK_LO, ROW.SINK_HI)
+        tree_start = tl.min(tl.load(row + ROW.TREE_START, mask=member, other=MAX_LENGTH), 1)
+        sink_blocks = _blocks(sink_lo, tl.minimum(sink_hi, lo), KEYS)
+        blocks = sink_blocks + _blocks(lo, hi, KEYS)
+        cost = tl.where(exists, _TILE_OVERHEAD + tl.maximum(blocks, 1), 0).to(tl.int64)
+        if table is None:
+            source = tl.load(rows + first * ROW.WIDTH + ROW.KEY_OFFSET, mask=exists, other=0)
+        else:
+            source = (table + request.to(tl.int64) * table_row_stride).to(tl.int64)
+
+        tl.store(tile + TILE.COUNT, count, mask=exists)
+        tl.store(tile + TILE.LO, lo, mask=exists)
+        tl.store(tile + TILE.HI, hi, mask=exists)
+        tl.store(tile + TILE.SINK_LO, sink_lo, mask=exists)
+        tl.store(tile + TILE.SINK_HI, tl.minimum(sink_hi, lo), mask=exists)
+        tl.store(tile + TILE.INNER_BEGIN, sink_blocks - lo // KEYS + tl.cdiv(inner_lo, KEYS), mask=exists)
+        tl.store(
+            tile + TILE.INNER_END, sink_blocks - lo // KEYS + tl.minimum(inner_hi, tree_start) // KEYS, mask=exists
+        )
+        tl.store(tile + TILE.SINK_BLOCKS, sink_blocks, mask=exists)
+        tl.store(tile + TILE.BLOCKS, blocks, mask=exists)
+        tl.store(tile + TILE.START, total + tl.cumsum(cost, 0) - cost + _TILE_OVERHEAD, mask=exists)
+        tl.store(tile + TILE.SOURCE, source, mask=exists)
+        tl.store(tile + TILE.TABLE_STRIDE, table_stride, mask=exists)
+        total += tl.sum(cost)
+        longest = tl.maximum(longest, tl.max(blocks))
+        heaviest_fold = tl.maximum(heaviest_fold, tl.max(blocks.to(tl.float32) * count * fold_cost))
+    tl.debug_barrier()
+
+    # One program folds all parts of a tile. Below this share, that would take longer than computing a part.
+    share = tl.maximum(tl.cdiv(total, pieces), tl.sqrt(heaviest_fold).to(tl.int64) + 1)
+    # Many short tiles balance well enough whole, and then neighbours read the same keys at the same time, from L2.
+    keep_whole = (may_keep_whole != 0) & (2 * longest <= share)
+    for base in range(0, cut_count, AT_ONCE):
+        piece = base + lane
+        number, block = tl.minimum(piece, tile_count), tl.zeros([AT_ONCE], tl.int64)
+        if not keep_whole:
+            number, block = _locate(tiles, tile_count, piece * share)
+        cut, exists = cuts + piece * CUT.WIDTH, piece < cut_count
+        tl.store(cut + CUT.TILE, number, mask=exists)
+        tl.store(cut + CUT.BLOCK, block, mask=exists)
+        tl.store(cut + CUT.SHARE, share, mask=exists)
+
+
+@triton.jit
+def _locate(tiles: tl.tensor, tile_count: tl.tensor, work: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first tile that is unfinished after `work`, and how many of its blocks are done."""
+    finished = tl.zeros_like(work)
+    step = 1
+    while 2 * step <= tile_count:
+        step *= 2
+    while step > 0:
+        exists = finished + step <= tile_count
+        last = tiles + (finished + step - 1) * TILE.WIDTH
+        end = tl.load(last + TILE.START, mask=exists) + tl.maximum(tl.load(last + TILE.BLOCKS, mask=exists), 1)
+        finished += tl.where(exists & (end <= work), step, 0)
+        step //= 2
+    start = tl.load(tiles + finished * TILE.WIDTH + TILE.START, mask=finished < tile_count, other=0)
+    return finished, tl.where(finished < tile_count, tl.maximum(work - start, 0), 0)

@@ -1,0 +1,41 @@
+"""Online softmax. A state is each row's top score, its sum of weights, and its weighted sum of values.
+
+Scores keep their own unit, in which `rate` times a difference is a natural log. Subtracting before scaling costs one
+more instruction than a fused multiply-add, but gives the top score a weight of exactly 1 however large it is.
+"""
+
+import triton
+import triton.language as tl
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def start(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    return tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def weight(score: tl.tensor, top: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    """exp(rate * (score - top)), and 0 where both are -inf."""
+    return tl.exp2((score - tl.where(top == float("-inf"), 0.0, top)) * (rate * _LOG2_E))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """To about 1e-7 of its value, which a soft cap multiplies. The series serves where the quotient cancels."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp2(x * (2 * _LOG2_E)) + 1.0))
+
+
+@triton.jit
+def finish(
+    top: tl.tensor, total: tl.tensor, values: tl.tensor, rate: tl.tensor, sink_logit: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """`(out, lse)` of a state. A row that saw nothing gives 0 and -inf."""
+    empty = total == 0.0
+    peak = tl.where(empty, 0.0, top) * rate
+    share = 1.0 / tl.where(empty, 1.0, total + tl.exp(sink_logit - peak))
+    lse = tl.where(empty, float("-inf"), peak + tl.log(tl.where(empty, 1.0, total)))
+    return tl.where(empty[:, None], 0.0, values * share[:, None]), lse

@@ -1,0 +1,126 @@
+"""Tile shapes and grids, as pure functions of the GPU, the geometry and the host's knowledge of the batch."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints
+from pagefold._backends.triton.launch import padded
+
+
+class Gpu(NamedTuple):
+    arch: int  # 90 for sm_90; 0 if not NVIDIA's
+    processors: int
+    shared_bytes: int  # of one processor, as far as one program may use them
+
+
+class Tiling(NamedTuple):
+    rows: int  # (token, query head) pairs of one KV head
+    keys: int  # in a block, which is one trip of the main loop
+    warps: int
+    stages: int
+    resident: int  # programs that one processor runs at once
+
+
+class Pass(NamedTuple):
+    """One launch of the attention kernel, for the requests whose new tokens number `fewest` to `most`."""
+
+    wide: int  # 0: a tile for decoding, bound by memory. 1: one for prefill, bound by arithmetic
+    fewest: int
+    most: int
+    pieces: int  # equal shares of the work, each run by one program for each lane
+    forced: int  # 1 if a test chose `pieces`
+
+
+class Packing(NamedTuple):
+    """How tokens and heads fill a tile. A lane is the query heads of one KV head that share a tile."""
+
+    tokens: int
+    heads: int
+    lanes: int
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type == "cpu":  # the interpreter
+        return Gpu(arch=80, processors=2, shared_bytes=163 * 1024)
+    properties = torch.cuda.get_device_properties(device)
+    shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
+    return Gpu(arch, properties.multi_processor_count, shared_bytes)
+
+
+def key_parts(key_dim: int) -> tuple[int, int]:
+    """Two powers of two that cover a key, the second perhaps 0, so that 192 costs 128 + 64 and not 256."""
+    head = padded(key_dim) // 2
+    return (head, padded(key_dim - head)) if padded(key_dim - head) < head else (2 * head, 0)
+
+
+def shared_bytes(tiling: Tiling, geometry: Geometry) -> int:
+    """An upper estimate: the query, the weights, the blocks in flight, and FP8 blocks once more when widened."""
+    key_width, item = sum(key_parts(geometry.key_dim)), geometry.q_dtype.itemsize
+    block = tiling.keys * (key_width + padded(geometry.value_dim))
+    widened = block * item if geometry.kv_dtype.itemsize == 1 else 0
+    in_flight = block * geometry.kv_dtype.itemsize * buffers(tiling.stages)
+    return tiling.rows * (key_width + tiling.keys) * item + in_flight + widened + 2048
+
+
+def registers(tile: Tiling) -> int:
+    """What a thread may use for `resident` programs to fit."""
+    return min(255, 65536 // (tile.resident * tile.warps * 32) // 8 * 8)
+
+
+def buffers(stages: int) -> int:
+    return max(1, stages - 1)
+
+
+@functools.cache
+def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
+    """The fastest shape for heads of 128 on an H100, shrunk until registers and shared memory hold it."""
+    group, value_width = geometry.heads // geometry.kv_heads, padded(geometry.value_dim)
+    width = max(value_width, sum(key_parts(geometry.key_dim)))
+    if geometry.q_dtype == torch.float32:  # no tensor cores: a product is unrolled into scalar multiply-adds
+        best = Tiling(32 if wide and width <= 128 else 16, 32 if width <= 128 else 16, 4 if width <= 256 else 8, 2, 2)
+    elif wide:
+        best = Tiling(128 if value_width <= 256 else 32, 64 if width <= 192 else 32, 8, 3, 1)
+    else:
+        best = Tiling(min(padded(group), 64, 8192 // value_width), 64 if width <= 128 else 32, 4, 3, 3)
+    while shared_bytes(best, geometry) > gpu.shared_bytes:
+        if best.keys > 32 or (best.keys > 16 and best.stages <= 2):
+            best = best._replace(keys=best.keys // 2)
+        elif best.stages > 2 or (best.stages > 1 and best.rows == 16):
+            best = best._replace(stages=best.stages - 1)
+        elif best.rows > 16:
+            best = best._replace(rows=best.rows // 2)
+        else:
+            break  # nothing is smaller; should it not fit after all, the launch says so
+    return best._replace(resident=max(1, min(best.resident, gpu.shared_bytes // shared_bytes(best, geometry))))
+
+
+def packing(tile: Tiling, geometry: Geometry) -> Packing:
+    group = geometry.heads // geometry.kv_heads
+    heads = min(group, tile.rows)
+    return Packing(tile.rows // heads, heads, geometry.kv_heads * -(-group // heads))
+
+
+def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, forced_pieces: int | None) -> list[Pass]:
+    """One pass, or two that share the requests. Either tile serves any request, so a wrong guess costs only time."""
+    narrow, wide = tiling(gpu, geometry, 0), tiling(gpu, geometry, 1)
+    fits_narrow = packing(narrow, geometry).tokens
+    longest = hints.max_query_len
+    if longest is None:
+        longest = 1 if capacity.tokens <= capacity.requests else capacity.tokens
+    if longest <= fits_narrow or wide.rows <= narrow.rows:
+        ranges = [(0, 1, MAX_LENGTH)]
+    elif capacity.tokens >= capacity.requests * longest:  # all requests are long
+        ranges = [(1, 1, MAX_LENGTH)]
+    else:
+        ranges = [(0, 1, fits_narrow), (1, fits_narrow + 1, MAX_LENGTH)]
+
+    def pieces(tile: Tiling) -> int:
+        return forced_pieces or max(1, gpu.processors * tile.resident // packing(tile, geometry).lanes)
+
+    forced = int(forced_pieces is not None)
+    return [Pass(kind, fewest, most, pieces(wide if kind else narrow), forced) for kind, fewest, most in ranges]
