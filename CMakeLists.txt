@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.18)
+project(pagefold LANGUAGES CXX)
+
+option(PAGEFOLD_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Kernels ask for each fused multiply-add, so that rounding does not depend on what the compiler inlines.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-strict-aliasing -fno-math-errno)
+if(PAGEFOLD_WERROR)
+  add_compile_options(-Werror)
+endif()
+include_directories(csrc)
+
+add_library(pagefold_cpu MODULE
+  csrc/api.cpp csrc/checks.cpp csrc/isa.cpp csrc/rows.cpp csrc/run.cpp csrc/schedule.cpp)
+set_target_properties(pagefold_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
+install(TARGETS pagefold_cpu LIBRARY DESTINATION pagefold/_backends/cpu)
+
+# Compiles the one kernel source into the namespace pagefold::<isa>. Further arguments are compiler flags.
+function(add_kernels isa vector_bits)
+  add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_definitions(${isa} PRIVATE PAGEFOLD_ISA=${isa} PAGEFOLD_VECTOR_BITS=${vector_bits})
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_link_libraries(pagefold_cpu PRIVATE ${isa})
+endfunction()
+
+add_kernels(portable 128)
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" PAGEFOLD_X86)
+if(PAGEFOLD_X86)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 256 ${avx2_flags})
+  add_kernels(avx512 512 ${avx512_flags})
+  add_kernels(avx512_bf16 512 ${avx512_flags} -mavx512bf16 -DPAGEFOLD_BF16_DOT)
+endif()

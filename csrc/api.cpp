@@ -1,0 +1,84 @@
+// The C interface. Calls return a `Status`, and leave the reason for a failure in `pagefold_last_error`.
+#include <cstdio>
+#include <iterator>
+#include <new>
+#include <stdexcept>
+
+#include "checks.h"
+#include "isa.h"
+#include "rows.h"
+#include "run.h"
+
+#define PAGEFOLD_EXPORT extern "C" [[gnu::visibility("default")]]
+
+using namespace pagefold;
+
+namespace {
+
+enum Status : int { kOk, kBadValue, kOutOfMemory, kInternalError };
+
+thread_local char last_error[512];
+
+Status fail(Status status, const char* reason) {
+  std::snprintf(last_error, sizeof last_error, "%s", reason);
+  return status;
+}
+
+template <class Call>
+Status guarded(const Call& call) noexcept {
+  try {
+    call();
+    return kOk;
+  } catch (const std::invalid_argument& error) {
+    return fail(kBadValue, error.what());
+  } catch (const std::bad_alloc&) {
+    return fail(kOutOfMemory, "no memory is left for the CPU back end's scratch: free some, or use fewer threads");
+  } catch (const std::exception& error) {
+    return fail(kInternalError, error.what());
+  }
+}
+
+}  // namespace
+
+PAGEFOLD_EXPORT const char* pagefold_last_error() { return last_error; }
+
+// Null past the last instruction set.
+PAGEFOLD_EXPORT const char* pagefold_isa_name(int isa) {
+  return isa >= 0 && isa < std::ssize(instruction_sets()) ? instruction_sets()[isa].name : nullptr;
+}
+
+PAGEFOLD_EXPORT int pagefold_isa_supported(int isa) { return pagefold_isa_name(isa) && instruction_sets()[isa].kernels; }
+
+// The most query rows per KV head that go to the narrow kernel, or 0 if the instruction set is not supported.
+PAGEFOLD_EXPORT int pagefold_narrow_rows(int isa) { return pagefold_isa_supported(isa) ? kernels_of(isa).narrow_rows : 0; }
+
+PAGEFOLD_EXPORT int pagefold_check_step(const Step* step) {
+  return guarded([&] { check_step(*step); });
+}
+
+PAGEFOLD_EXPORT int pagefold_check_reads(const Reads* reads, const Extent* cache) {
+  return guarded([&] { check_reads(*reads, *cache); });
+}
+
+PAGEFOLD_EXPORT int pagefold_check_slots(const Slots* slots, const Extent* cache) {
+  return guarded([&] { check_slots(*slots, *cache); });
+}
+
+PAGEFOLD_EXPORT int pagefold_fill(const Step* step, Row* rows) {
+  return guarded([&] {
+    check_step(*step);
+    fill_rows(*step, rows);
+  });
+}
+
+PAGEFOLD_EXPORT int pagefold_attend(const Attention* call) {
+  return guarded([&] { attend(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_append(const Append* call) {
+  return guarded([&] { append(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_merge(const Merge* call, const Part* parts) {
+  return guarded([&] { merge(*call, parts); });
+}

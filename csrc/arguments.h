@@ -1,0 +1,165 @@
+// What callers pass. Every field of an argument block is 8 bytes wide, and `_backends/cpu/arguments.py` packs them
+// in this order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Kernels are compiled with wider instruction sets than the rest, and the linker keeps any one copy of an inline
+// function. So a function in a header that kernels include must leave no copy behind.
+#define PAGEFOLD_INLINE [[gnu::always_inline]] inline
+
+namespace pagefold {
+
+using std::int32_t;
+using std::int64_t;
+
+constexpr int32_t kMaxLength = 1 << 30;
+constexpr int kMaxTreeTokens = 64;
+
+enum class Dtype : int64_t { fp32, fp16, bf16, e4m3, e5m2 };
+
+// A tensor, or none if `item_size` is 0.
+template <int Rank>
+struct View {
+  std::byte* data;
+  int64_t item_size;
+  int64_t strides[Rank];  // in items
+
+  PAGEFOLD_INLINE explicit operator bool() const { return item_size != 0; }
+
+  // Trailing indices that are left out are 0.
+  template <class... Index>
+  PAGEFOLD_INLINE std::byte* address(Index... indices) const {
+    int64_t offset = 0;
+    int axis = 0;
+    ((offset += indices * strides[axis++]), ...);
+    return data + offset * item_size;
+  }
+
+  template <class... Index>
+  PAGEFOLD_INLINE int64_t integer(Index... indices) const {
+    const void* item = address(indices...);
+    return item_size == 4 ? *static_cast<const int32_t*>(item) : *static_cast<const int64_t*>(item);
+  }
+
+  template <class... Index>
+  PAGEFOLD_INLINE float real(Index... indices) const {
+    return *reinterpret_cast<const float*>(address(indices...));
+  }
+};
+
+// Half-open.
+struct Range {
+  int32_t begin, end;
+
+  PAGEFOLD_INLINE bool empty() const { return begin >= end; }
+  PAGEFOLD_INLINE int32_t size() const { return empty() ? 0 : end - begin; }
+
+  PAGEFOLD_INLINE Range within(Range other) const {
+    return {begin > other.begin ? begin : other.begin, end < other.end ? end : other.end};
+  }
+
+  // The smallest range that holds both.
+  PAGEFOLD_INLINE Range joined(Range other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {begin < other.begin ? begin : other.begin, end > other.end ? end : other.end};
+  }
+};
+
+// What one token sees. `Row` in `_backends/interface.py` defines the columns.
+struct Row {
+  int32_t request, index, query_len, position;
+  Range keys, sinks;
+  int32_t key_offset, tree_start;
+  std::uint32_t tree_low, tree_high;
+};
+
+struct Rule {
+  int64_t back, ahead, chunk, sink_tokens, span_back, span_ahead;
+};
+
+struct Step {
+  int64_t tokens;     // planned
+  int64_t page_size;  // 0 if ragged
+  int64_t requests, table_width, span_count, tree_tokens;
+  View<1> query_offsets, seq_lens;
+  View<3> spans;
+  View<1> first_key, tree;
+  Rule rule;
+};
+
+// How many slots a cache has. A ragged one is a single page that holds every token.
+struct Extent {
+  int64_t pages, page_size;
+};
+
+struct Pool {
+  Dtype dtype;
+  Extent extent;
+  int64_t kv_heads, key_dim, value_dim;
+  View<4> k, v;
+  View<1> k_scale, v_scale;
+};
+
+// A filled plan, and how much of it a call uses.
+struct Reads {
+  const Row* rows;
+  int64_t planned_tokens, tokens;
+  int64_t table_rows, table_width;
+  View<2> page_table;
+};
+
+// The caller's thread pool. `parallel_for` has the signature of `torch_parallel_for`, and may be null.
+struct Threads {
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*job)(int64_t, int64_t, void*), void*);
+  int64_t count;
+};
+
+struct Attention {
+  int64_t isa;
+  Threads threads;
+  int64_t forced_splits;  // 0 leaves splitting to the scheduler
+  Reads reads;
+  Pool pool;
+  Dtype dtype;  // of q and out
+  int64_t heads;
+  View<3> q, out;
+  float* lse;
+  double scale, softcap;  // a cap of 0 is none
+  const float* sink_logits;
+  const float* alibi_slopes;
+
+  PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
+};
+
+struct Slots {
+  int64_t tokens;
+  View<1> values;
+};
+
+struct Append {
+  int64_t isa;
+  Threads threads;
+  Pool pool;
+  Slots slots;
+  Dtype dtype;  // of k and v
+  View<3> k, v;
+};
+
+struct Part {
+  View<3> out;
+  View<2> lse;
+};
+
+struct Merge {
+  int64_t isa;
+  Threads threads;
+  Dtype dtype;
+  int64_t tokens, heads, value_dim, part_count;
+  const float* sink_logits;
+  View<3> out;
+  float* lse;
+};
+
+}  // namespace pagefold

@@ -1,0 +1,165 @@
+#include "checks.h"
+
+#include <cmath>
+#include <limits>
+
+#include "errors.h"
+#include "rows.h"
+
+namespace pagefold {
+namespace {
+
+void check_offsets(const Step& step) {
+  int64_t previous = step.query_offsets.integer(0);
+  if (previous != 0) refuse("query_offsets[0] is ", previous, ": start the offsets at 0");
+  for (int64_t index = 1; index <= step.requests; ++index) {
+    const int64_t offset = step.query_offsets.integer(index);
+    if (offset < previous) {
+      refuse("query_offsets[", index, "] is ", offset, ", below the ", previous,
+             " before it: pass the running sum of the query lengths");
+    }
+    previous = offset;
+  }
+  if (previous > step.tokens) {
+    refuse("query_offsets[", step.requests, "] is ", previous, " but the plan holds ", step.tokens,
+           " tokens: plan with a q that has a row for every token");
+  }
+}
+
+void check_lengths(const Step& step) {
+  constexpr int64_t kMaxRaggedKeys = std::numeric_limits<int32_t>::max();
+  int64_t total = 0;
+  for (int64_t request = 0; request < step.requests; ++request) {
+    const int64_t length = step.seq_lens.integer(request);
+    if (length < 0 || length > kMaxLength) {
+      refuse("seq_lens[", request, "] is ", length, ": pass a length from 0 to ", kMaxLength);
+    }
+    if (step.page_size && length && (length - 1) / step.page_size >= step.table_width) {
+      refuse("seq_lens[", request, "] is ", length, " but page_table has ", step.table_width, " columns for pages of ",
+             step.page_size, ": widen the table, or correct the length");
+    }
+    total += length;
+    if (!step.page_size && total > kMaxRaggedKeys) {
+      refuse("seq_lens[", request, "] is ", length, ", which brings a ragged batch to ", total, " keys: pass at most ",
+             kMaxRaggedKeys, " at a time");
+    }
+  }
+}
+
+void check_first_key(const Step& step, int64_t request) {
+  const int64_t key = step.first_key.integer(request);
+  if (key < 0) refuse("first_key[", request, "] is ", key, ": pass at least 0, which hides no key");
+}
+
+void check_spans(const Step& step, int64_t request) {
+  for (int64_t span = 0; span < step.span_count; ++span) {
+    const int64_t start = step.spans.integer(request, span, 0), end = step.spans.integer(request, span, 1);
+    if (start > end || (start < 0 && start != end)) {
+      refuse("spans[", request, ", ", span, "] is (", start, ", ", end,
+             "): pass 0 <= start <= end, or start == end for padding");
+    }
+  }
+}
+
+void check_tree(const Step& step, int64_t request) {
+  const int64_t first = step.query_offsets.integer(request), end = step.query_offsets.integer(request + 1);
+  const int64_t count = end - first, length = step.seq_lens.integer(request);
+  if (!length || !count) return;
+  if (end > step.tree_tokens) {
+    refuse("tree has ", step.tree_tokens, " words but request ", request, " ends at token ", end,
+           ": pass a word for every token");
+  }
+  if (count > kMaxTreeTokens) {
+    refuse("tree is given but request ", request, " has ", count, " new tokens: pass at most ", kMaxTreeTokens,
+           " in a batch with a tree");
+  }
+  if (count > length) {
+    refuse("tree is given but request ", request, " has ", count, " new tokens and seq_lens[", request, "] is ", length,
+           ": count the new tokens in seq_lens");
+  }
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t word = step.tree.integer(first + index);
+    const auto bits = static_cast<std::uint64_t>(word);
+    if (!(bits >> index & 1)) {
+      refuse("tree[", first + index, "] is ", word, ": set bit ", index, ", since a token sees itself");
+    }
+    if (bits >> (count - 1) > 1) {
+      refuse("tree[", first + index, "] is ", word, " but request ", request, " has ", count,
+             " new tokens: clear the bits from ", count, " on");
+    }
+  }
+}
+
+void check_pages(const Reads& reads, int64_t request, Range keys, Extent cache) {
+  const int64_t last = (keys.end - 1) / cache.page_size;
+  if (request >= reads.table_rows || last >= reads.table_width) {
+    refuse("page_table has shape [", reads.table_rows, ", ", reads.table_width, "] but the plan reads entry [", request,
+           ", ", last, "]: plan again after resizing the table");
+  }
+  for (int64_t column = keys.begin / cache.page_size; column <= last; ++column) {
+    const int64_t page = reads.page_table.integer(request, column);
+    if (page < 0 || page >= cache.pages) {
+      refuse("page_table[", request, ", ", column, "] is ", page, " but the cache has ", cache.pages,
+             " pages: name one of them wherever a key is seen");
+    }
+  }
+}
+
+void check_ragged(const Row& row, Range keys, Extent cache) {
+  const int64_t end = int64_t{row.key_offset} + keys.end;
+  if (end > cache.page_size) {
+    refuse("seq_lens[", row.request, "] takes the keys up to row ", end, " but the ragged cache has ", cache.page_size,
+           " rows: correct the lengths, or pass the whole cache");
+  }
+}
+
+void check_scale(const char* name, const View<1>& scale, int64_t kv_heads) {
+  for (int64_t head = 0; scale && head < kv_heads; ++head) {
+    const float value = scale.real(head);
+    if (!(std::isfinite(value) && value > 0)) refuse(name, "[", head, "] is ", value, ": pass a finite, positive scale");
+  }
+}
+
+}  // namespace
+
+void check_step(const Step& step) {
+  check_offsets(step);
+  check_lengths(step);
+  for (int64_t request = 0; request < step.requests; ++request) {
+    if (step.first_key) check_first_key(step, request);
+    if (step.spans) check_spans(step, request);
+    if (step.tree) check_tree(step, request);
+  }
+}
+
+void check_reads(const Reads& reads, Extent cache) {
+  int64_t token = 0;
+  for (; token < reads.planned_tokens && reads.rows[token].request >= 0; token += reads.rows[token].query_len) {
+    const Row& row = reads.rows[token];
+    for (const Range keys : keys_seen(reads.rows + token, row.query_len)) {
+      if (keys.empty()) continue;
+      reads.page_table ? check_pages(reads, row.request, keys, cache) : check_ragged(row, keys, cache);
+    }
+  }
+  if (token > reads.tokens) {
+    refuse("q has ", reads.tokens, " rows but the plan's query_offsets end at ", token, ": pass a row for every token");
+  }
+}
+
+void check_slots(const Slots& slots, Extent cache) {
+  const int64_t capacity = cache.pages * cache.page_size;
+  for (int64_t token = 0; token < slots.tokens; ++token) {
+    const int64_t slot = slots.values.integer(token);
+    if (slot < -1 || slot >= capacity) {
+      refuse("slots[", token, "] is ", slot, " but the cache has ", capacity,
+             " slots: name one of them, or pass -1 to write nothing");
+    }
+  }
+}
+
+void check_scales(const Pool& pool) {
+  check_scale("k_scale", pool.k_scale, pool.kv_heads);
+  check_scale("v_scale", pool.v_scale, pool.kv_heads);
+}
+
+}  // namespace pagefold

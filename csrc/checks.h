@@ -1,0 +1,13 @@
+// Checks of the values in tensors. They write nothing, and throw through `refuse`.
+#pragma once
+
+#include "arguments.h"
+
+namespace pagefold {
+
+void check_step(const Step& step);
+void check_reads(const Reads& reads, Extent cache);
+void check_slots(const Slots& slots, Extent cache);
+void check_scales(const Pool& pool);
+
+}  // namespace pagefold

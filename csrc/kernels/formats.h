@@ -1,0 +1,105 @@
+// How numbers are stored. A format turns a `Raw` vector into floats and back; a stored number is `decode` x `kUnit`.
+#pragma once
+
+#include "vector.h"
+
+namespace pagefold::PAGEFOLD_ISA {
+
+struct Fp32 {
+  using Raw = Floats;
+  static constexpr float kUnit = 1;
+  PAGEFOLD_INLINE static Floats decode(Raw raw) { return raw; }
+  PAGEFOLD_INLINE static Raw encode(Floats x) { return x; }
+};
+
+struct Fp16 {
+  using Raw = Halves;
+  static constexpr float kUnit = 1;
+  PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(raw); }
+  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp16(x); }
+};
+
+struct Bf16 {
+  using Raw = Halves;
+  static constexpr float kUnit = 1;
+  PAGEFOLD_INLINE static Floats decode(Raw raw) { return Floats(widen(raw) << 16); }
+
+  PAGEFOLD_INLINE static Raw encode(Floats x) {
+    const Words bits = Words(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Raw);
+  }
+};
+
+// Saturates at `most`, and keeps NaN.
+template <int Mantissa, int Bias>
+PAGEFOLD_INLINE Bytes to_fp8(Floats x, float most) {
+  const Words size = round_to_format<Mantissa, Bias>(min(abs(x), splat(most)));
+  return __builtin_convertvector((x == x ? size : Words{} + 0x7f) | (Words(x) >> 24 & 0x80), Bytes);
+}
+
+struct E4m3 {
+  using Raw = Bytes;
+  static constexpr float kUnit = 256;  // the difference between its exponent bias and that of fp16
+
+  PAGEFOLD_INLINE static Floats decode(Raw raw) {
+    // The shift leaves a copy of the sign in the top bit of the exponent. The sum carries into that bit only for the
+    // NaN code, so the exclusive or clears it for numbers and sets it for NaN.
+    const Halves bits = widen(raw) << 7;
+    return from_fp16(bits ^ ((bits + 0x80) & 0x4000));
+  }
+
+  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<3, 7>(x, 448); }
+};
+
+struct E5m2 {
+  using Raw = Bytes;
+  static constexpr float kUnit = 1;
+  PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(widen(raw) << 8); }
+  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<2, 15>(x, 57344); }
+};
+
+template <class Format>
+constexpr int kItemSize = sizeof(typename Format::Raw) / kLanes;
+
+// A vector of a row's elements from `column` on. The row has `left` more; lanes past them are 0, and are not read.
+template <class Format>
+PAGEFOLD_INLINE Floats load(const std::byte* row, int64_t column, int left) {
+  return Format::decode(read<typename Format::Raw>(row + column * kItemSize<Format>, left * kItemSize<Format>));
+}
+
+template <class Format>
+PAGEFOLD_INLINE void store(std::byte* row, int64_t column, int left, Floats x) {
+  write(row + column * kItemSize<Format>, Format::encode(x), left * kItemSize<Format>);
+}
+
+// Calls `visit(column, left)` for each step of `Width` through a row. `left` is a constant in all but a last, short one.
+template <int Width = kLanes, class Index, class Visit>
+PAGEFOLD_INLINE void for_each_chunk(Index columns, Visit visit) {
+  Index column = 0;
+  for (; column + Width <= columns; column += Width) visit(column, Width);
+  if (column < columns) visit(column, int(columns - column));
+}
+
+// Calls `visit<Format>()` for the dtype of a query or a result.
+template <class Visit>
+PAGEFOLD_INLINE auto with_float_format(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::bf16) return visit.template operator()<Bf16>();
+  if (dtype == Dtype::fp16) return visit.template operator()<Fp16>();
+  return visit.template operator()<Fp32>();
+}
+
+// Likewise for the dtype of a cache.
+template <class Visit>
+PAGEFOLD_INLINE auto with_cache_format(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::e4m3) return visit.template operator()<E4m3>();
+  if (dtype == Dtype::e5m2) return visit.template operator()<E5m2>();
+  return with_float_format(dtype, visit);
+}
+
+// What a decoded element of one head of K or V is to be multiplied by.
+inline double unit_of(Dtype dtype, const View<1>& scale, int kv_head) {
+  if (!scale) return 1;
+  return double{scale.real(kv_head)} * with_cache_format(dtype, []<class Format>() { return Format::kUnit; });
+}
+
+}  // namespace pagefold::PAGEFOLD_ISA

@@ -1,0 +1,55 @@
+// Compiled once for each instruction set, into the namespace that PAGEFOLD_ISA names.
+#include "append.h"
+#include "merge.h"
+#include "narrow.h"
+#include "wide.h"
+
+namespace pagefold::PAGEFOLD_ISA {
+namespace {
+
+// Calls `visit<Arithmetic>()` with the fastest arithmetic that holds the queries exactly.
+template <class Visit>
+void with_arithmetic([[maybe_unused]] const Attention& call, Visit visit) {
+#ifdef PAGEFOLD_BF16_DOT
+  if (call.dtype == Dtype::bf16) return visit.template operator()<Bf16Arithmetic>();
+#endif
+  visit.template operator()<Fp32Arithmetic>();
+}
+
+std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
+  Arena arena(nullptr);
+  if (tile.wide) {
+    with_arithmetic(call, [&]<class Arithmetic>() { WideScratch(call.pool, tile, Arithmetic::kDepth, arena); });
+  } else {
+    NarrowScratch(call.pool, tile, arena);
+  }
+  return arena.used();
+}
+
+void attend(const Attention& call, const Task& task, std::byte* scratch) {
+  [[maybe_unused]] const FlushToZero flush;
+  const Arena arena(scratch);
+  with_arithmetic(call, [&]<class Arithmetic>() {
+    if (task.tile.wide) return Wide<Arithmetic>(call, task, arena).run();
+    // Each element serves too few rows here to repay converting it to anything but a float.
+    if (call.pool.dtype == Dtype::bf16) return Narrow<Arithmetic, Bf16>(call, task, arena).run();
+    with_cache_format(call.pool.dtype, [&]<class Format>() { Narrow<Fp32Arithmetic, Format>(call, task, arena).run(); });
+  });
+}
+
+}  // namespace
+
+extern const Kernels kernels{
+    .lanes = kLanes,
+    .narrow_rows = kNarrowRows,
+    .panel_rows = kPanelRows,
+    .narrow_block = kNarrowBlock,
+    .wide_block = kWideBlock,
+    .scratch_bytes = scratch_bytes,
+    .attend = attend,
+    .fold = fold,
+    .append = append,
+    .merge = merge,
+};
+
+}  // namespace pagefold::PAGEFOLD_ISA

@@ -1,0 +1,48 @@
+// Folding normalised results over separate sets of keys into one.
+#pragma once
+
+#include "formats.h"
+
+namespace pagefold::PAGEFOLD_ISA {
+
+constexpr float kIgnored = -1;  // the share of a part that saw nothing, whose values may be NaN
+
+// Sets each part's share of one row, and returns the row's LSE.
+inline float share_row(const Merge& call, const Part* parts, int64_t token, int64_t head, float* shares) {
+  float top = -kInfinity;
+  for (int64_t part = 0; part < call.part_count; ++part) top = max(parts[part].lse.real(token, head), top);
+  double weight = 0;
+  for (int64_t part = 0; part < call.part_count; ++part) {
+    const float lse = parts[part].lse.real(token, head);
+    shares[part] = lse == -kInfinity ? kIgnored : __builtin_expf(lse - top);
+    if (shares[part] != kIgnored) weight += shares[part];
+  }
+  if (weight == 0) return -kInfinity;
+  const double with_sink = weight + (call.sink_logits ? __builtin_exp(double{call.sink_logits[head]} - top) : 0);
+  for (int64_t part = 0; part < call.part_count; ++part) {
+    if (shares[part] != kIgnored) shares[part] = float(shares[part] / with_sink);
+  }
+  return top + __builtin_logf(float(weight));
+}
+
+inline void merge(const Merge& call, const Part* parts, int64_t first_token, int64_t end_token, float* shares) {
+  with_float_format(call.dtype, [&]<class Format>() {
+    for (int64_t token = first_token; token < end_token; ++token) {
+      for (int64_t head = 0; head < call.heads; ++head) {
+        call.lse[token * call.heads + head] = share_row(call, parts, token, head, shares);
+        std::byte* const out = call.out.address(token, head);
+        // A chunk of every part is read before that of `out` is written, since `out` may be one of them.
+        for_each_chunk(call.value_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+          Floats sum{};
+          for (int64_t part = 0; part < call.part_count; ++part) {
+            if (shares[part] == kIgnored) continue;
+            sum = multiply_add(load<Format>(parts[part].out.address(token, head), column, left), splat(shares[part]), sum);
+          }
+          store<Format>(out, column, left, sum);
+        });
+      }
+    }
+  });
+}
+
+}  // namespace pagefold::PAGEFOLD_ISA

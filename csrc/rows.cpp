@@ -1,0 +1,105 @@
+#include "rows.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace pagefold {
+namespace {
+
+struct Request {
+  int64_t number, first_token, query_len, seq_len, first_key, key_offset;
+};
+
+struct Reach {
+  int64_t back, ahead;
+};
+
+Range range_or_empty(int64_t begin, int64_t end) {
+  return begin < end ? Range{static_cast<int32_t>(begin), static_cast<int32_t>(end)} : Range{};
+}
+
+Reach reach_of(const Step& step, const Request& request, int64_t position) {
+  const Rule& rule = step.rule;
+  Reach reach{rule.back, rule.ahead};
+  if (rule.chunk) {
+    const int64_t offset = (position % rule.chunk + rule.chunk) % rule.chunk;
+    reach = {std::min(reach.back, offset), std::min(reach.ahead, rule.chunk - 1 - offset)};
+  }
+  for (int64_t span = 0; span < step.span_count; ++span) {
+    const int64_t start = step.spans.integer(request.number, span, 0), end = step.spans.integer(request.number, span, 1);
+    if (position < start || position >= end) continue;
+    reach.back = std::max(reach.back, std::min(position - start, rule.span_back));
+    reach.ahead = std::max(reach.ahead, std::min(end - 1 - position, rule.span_ahead));
+  }
+  return reach;
+}
+
+Row row_that_sees_nothing(const Request& request, int64_t index) {
+  Row row{};
+  row.request = static_cast<int32_t>(request.number);
+  row.index = static_cast<int32_t>(index);
+  row.query_len = static_cast<int32_t>(request.query_len);
+  row.position = static_cast<int32_t>(request.seq_len - request.query_len + index);
+  row.key_offset = static_cast<int32_t>(request.key_offset);
+  row.tree_start = kMaxLength;
+  return row;
+}
+
+void see_neighbours(const Step& step, const Request& request, Row& row) {
+  const auto [back, ahead] = reach_of(step, request, row.position);
+  row.keys = range_or_empty(std::max(row.position - back, request.first_key),
+                            std::min(row.position + ahead + 1, request.seq_len));
+}
+
+void see_ancestors(const Step& step, const Request& request, Row& row) {
+  const int64_t tree_start = request.seq_len - request.query_len;
+  const auto word_of = [&](int64_t index) { return std::uint64_t(step.tree.integer(request.first_token + index)); };
+  const auto position_of = [&](int64_t index) { return tree_start + std::popcount(word_of(index)) - 1; };
+
+  const int64_t position = position_of(row.index), floor = position - reach_of(step, request, position).back;
+  std::uint64_t word = word_of(row.index);
+  for (int64_t other = 0; other < request.query_len; ++other) {
+    const bool in_reach = position_of(other) >= floor || position_of(other) < step.rule.sink_tokens;
+    if (!in_reach || tree_start + other < request.first_key) word &= ~(std::uint64_t{1} << other);
+  }
+  row.position = static_cast<int32_t>(position);
+  row.keys = range_or_empty(std::max(std::min(floor, tree_start), request.first_key), request.seq_len);
+  row.tree_start = static_cast<int32_t>(tree_start);
+  row.tree_low = static_cast<std::uint32_t>(word);
+  row.tree_high = static_cast<std::uint32_t>(word >> 32);
+}
+
+void fill_request(const Step& step, const Request& request, Row* rows) {
+  for (int64_t index = 0; index < request.query_len; ++index) {
+    Row& row = rows[request.first_token + index] = row_that_sees_nothing(request, index);
+    if (!request.seq_len) continue;
+    step.tree ? see_ancestors(step, request, row) : see_neighbours(step, request, row);
+    row.sinks = range_or_empty(request.first_key, std::min<int64_t>(step.rule.sink_tokens, row.keys.begin));
+  }
+}
+
+}  // namespace
+
+void fill_rows(const Step& step, Row* rows) {
+  int64_t token = 0, key_offset = 0;
+  for (int64_t number = 0; number < step.requests; ++number) {
+    const int64_t end = step.query_offsets.integer(number + 1), seq_len = step.seq_lens.integer(number);
+    const int64_t first_key = step.first_key ? step.first_key.integer(number) : 0;
+    fill_request(step, {number, token, end - token, seq_len, first_key, key_offset}, rows);
+    token = end;
+    if (!step.page_size) key_offset += seq_len;
+  }
+  fill_request(step, {-1, token, step.tokens - token, 0, 0, 0}, rows);
+}
+
+std::array<Range, 2> keys_seen(const Row* rows, int64_t count) {
+  Range sinks{}, keys{};
+  for (const Row* row = rows; row < rows + count; ++row) {
+    sinks = sinks.joined(row->sinks);
+    keys = keys.joined(row->keys);
+  }
+  if (sinks.end >= keys.begin) return {Range{}, keys.joined(sinks)};
+  return {sinks, keys};
+}
+
+}  // namespace pagefold

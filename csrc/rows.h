@@ -1,0 +1,16 @@
+// The planner: turns the visibility rule into one `Row` for each token.
+#pragma once
+
+#include <array>
+
+#include "arguments.h"
+
+namespace pagefold {
+
+// Writes `step.tokens` rows. The step has passed `check_step`.
+void fill_rows(const Step& step, Row* rows);
+
+// The keys that `count` consecutive tokens of a request may load, as two disjoint, ascending ranges.
+std::array<Range, 2> keys_seen(const Row* rows, int64_t count);
+
+}  // namespace pagefold

@@ -1,0 +1,99 @@
+#include "run.h"
+
+#include <algorithm>
+#include <memory>
+#include <new>
+
+#include "checks.h"
+#include "isa.h"
+#include "schedule.h"
+#include "threads.h"
+
+namespace pagefold {
+namespace {
+
+// Memory for one call. It stays with the calling thread, so callers share nothing and later calls touch no new pages.
+std::byte* scratch_memory(std::size_t bytes) {
+  constexpr static std::align_val_t kAlignment{kScratchAlignment};
+  struct Release {
+    void operator()(std::byte* memory) const { ::operator delete(memory, kAlignment); }
+  };
+  thread_local std::unique_ptr<std::byte, Release> memory;
+  thread_local std::size_t capacity = 0;
+  if (bytes > capacity) {
+    capacity = 0;
+    memory.reset();
+    memory.reset(static_cast<std::byte*>(::operator new(bytes, kAlignment)));
+    capacity = bytes;
+  }
+  return memory.get();
+}
+
+// Tokens in runs that are each worth a thread's while.
+class TokenRuns {
+ public:
+  TokenRuns(const Threads& threads, int64_t tokens, int64_t elements_per_token)
+      : threads_(threads),
+        tokens_(tokens),
+        length_(ceil_div(kElementsPerRun, std::max<int64_t>(elements_per_token, 1))) {}
+
+  int64_t workers() const { return std::clamp<int64_t>(tokens_ / length_, 1, threads_.count); }
+
+  template <class Work>
+  void for_each(const Work& work) const {
+    share_out(threads_, workers(), ceil_div(tokens_, length_), [&](int64_t run, int64_t worker) {
+      work(run * length_, std::min((run + 1) * length_, tokens_), worker);
+    });
+  }
+
+ private:
+  static constexpr int64_t kElementsPerRun = 64 * 1024;
+  Threads threads_;
+  int64_t tokens_, length_;
+};
+
+}  // namespace
+
+void attend(const Attention& call) {
+  const Kernels& kernels = kernels_of(call.isa);
+  check_reads(call.reads, call.pool.extent);
+  check_scales(call.pool);
+
+  const Schedule schedule = make_schedule(call, kernels);
+  const std::size_t workers_bytes = schedule.workers * schedule.scratch_bytes;
+  std::byte* const scratch = scratch_memory(workers_bytes + schedule.partial_floats * sizeof(float));
+  std::vector<std::atomic<int>> finished(schedule.splits.size());
+
+  share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), [&](int64_t index, int64_t worker) {
+    const Job& job = schedule.jobs[index];
+    std::byte* const own = scratch + worker * schedule.scratch_bytes;
+    if (job.split < 0) return kernels.attend(call, {job.tile, nullptr}, own);
+
+    const Split& split = schedule.splits[job.split];
+    float* const partials = reinterpret_cast<float*>(scratch + workers_bytes) + split.first_float;
+    kernels.attend(call, {job.tile, partials + job.piece * piece_floats(call, job.tile)}, own);
+    // Whoever finishes last folds all pieces in order, so timing never changes a bit.
+    if (++finished[job.split] == split.pieces) kernels.fold(call, split.tile, partials, split.pieces);
+  });
+}
+
+void append(const Append& call) {
+  const Kernels& kernels = kernels_of(call.isa);
+  const Pool& pool = call.pool;
+  check_slots(call.slots, pool.extent);
+  check_scales(pool);
+  const TokenRuns runs(call.threads, call.slots.tokens, pool.kv_heads * (pool.key_dim + pool.value_dim));
+  runs.for_each([&](int64_t first, int64_t end, int64_t) { kernels.append(call, first, end); });
+}
+
+void merge(const Merge& call, const Part* parts) {
+  const Kernels& kernels = kernels_of(call.isa);
+  const TokenRuns runs(call.threads, call.tokens, call.part_count * call.heads * call.value_dim);
+  const std::size_t worker_bytes = round_up<std::size_t>(call.part_count * sizeof(float), kScratchAlignment);
+  std::byte* const scratch = scratch_memory(runs.workers() * worker_bytes);
+  runs.for_each([&](int64_t first, int64_t end, int64_t worker) {
+    kernels.merge(call, parts, first, end, reinterpret_cast<float*>(scratch + worker * worker_bytes));
+  });
+}
+
+}  // namespace pagefold

@@ -1,0 +1,12 @@
+// The operations: each checks its input and allocates before it writes anything, then runs kernels on the threads.
+#pragma once
+
+#include "arguments.h"
+
+namespace pagefold {
+
+void attend(const Attention& call);
+void append(const Append& call);
+void merge(const Merge& call, const Part* parts);
+
+}  // namespace pagefold

@@ -1,0 +1,113 @@
+#include "schedule.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "rows.h"
+
+namespace pagefold {
+namespace {
+
+// Costs count multiply-adds of the wide kernel. This many take about 10 us, which repays waking a thread.
+constexpr double kLeastCostPerWorker = 1.5e6;
+// With this many tasks for each worker, the last to finish keeps the others waiting little. Wide tasks get fewer,
+// since their partial results are large.
+constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 8;
+// A wide tile's queries and running results stay in L2. More rows would spread the cost of packing K and V further.
+constexpr int64_t kWideTileFloats = 128 * 1024, kMostWideRows = 512;
+// Likewise for a narrow tile, over all of its KV heads, and L1.
+constexpr int64_t kNarrowTileFloats = 16 * 1024;
+
+int block_of(const Tile& tile, const Kernels& kernels) { return tile.wide ? kernels.wide_block : kernels.narrow_block; }
+
+int blocks_in(Range keys, int block) { return keys.empty() ? 0 : ceil_div(keys.end, block) - keys.begin / block; }
+
+int blocks_in(const Tile& tile, int block) { return blocks_in(tile.ranges[0], block) + blocks_in(tile.ranges[1], block); }
+
+double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
+  constexpr int kLoad = 8, kNarrowRow = 2, kQueryAndResult = 16;  // in rows, rows and keys of the wide kernel
+  const double rows = kLoad + (tile.wide ? round_up(tile.rows, kernels.lanes) : kNarrowRow * tile.rows);
+  const double keys = kQueryAndResult + tile.ranges[0].size() + tile.ranges[1].size();
+  return rows * keys * tile.kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
+}
+
+// As many rows as fit the cache, or fewer if threads would otherwise go without a tile.
+int64_t wide_tile_rows(const Attention& call, const Kernels& kernels) {
+  const int64_t fitting = std::min(kWideTileFloats / (call.pool.key_dim + call.pool.value_dim), kMostWideRows);
+  const int64_t share = call.reads.tokens * call.heads / (call.threads.count * kWideTasksPerWorker);
+  const int64_t panels = std::min(fitting, call.threads.count > 1 ? share : fitting) / kernels.panel_rows;
+  return std::max<int64_t>(panels, 2) * kernels.panel_rows;
+}
+
+std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
+  const Pool& pool = call.pool;
+  const int64_t group = call.group(), tile_rows = wide_tile_rows(call, kernels);
+  std::vector<Job> jobs;
+  for (int64_t token = 0; token < call.reads.tokens; token += call.reads.rows[token].query_len) {
+    const int64_t end_row = std::min(token + call.reads.rows[token].query_len, call.reads.tokens) * group;
+    for (int64_t row = token * group; row < end_row; row += tile_rows) {
+      const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
+      const auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
+      const bool wide = rows > kernels.narrow_rows;
+      const int64_t heads = wide ? 1 : std::max<int64_t>(kNarrowTileFloats / rows / (pool.key_dim + pool.value_dim), 1);
+      for (int64_t head = 0; head < pool.kv_heads; head += heads) {
+        const Tile tile{row, int(rows), int(head), int(std::min(heads, pool.kv_heads - head)), {sinks, keys}, wide};
+        jobs.push_back({tile, cost_of(tile, pool, kernels), -1, 0});
+      }
+    }
+  }
+  return jobs;
+}
+
+// The tile with only the keys of its blocks `first` to `end`, which are counted through both ranges.
+Tile piece_of(Tile tile, int block, int64_t first, int64_t end) {
+  for (Range& keys : tile.ranges) {
+    const int64_t blocks = blocks_in(keys, block), base = keys.begin / block;
+    const auto key_at = [&](int64_t index) { return int32_t((base + std::clamp<int64_t>(index, 0, blocks)) * block); };
+    keys = keys.within({key_at(first), key_at(end)});
+    first -= blocks;
+    end -= blocks;
+  }
+  return tile;
+}
+
+int64_t wanted_pieces(const Attention& call, const Job& job, double total_cost, int workers) {
+  if (call.forced_splits) return call.forced_splits;
+  if (workers == 1) return 1;
+  const int tasks = workers * (job.tile.wide ? kWideTasksPerWorker : kNarrowTasksPerWorker);
+  return std::llround(job.cost / std::max(total_cost / tasks, kLeastCostPerWorker));
+}
+
+}  // namespace
+
+Schedule make_schedule(const Attention& call, const Kernels& kernels) {
+  Schedule schedule{1, whole_tiles(call, kernels), {}, 0, 0};
+  std::vector<Job>& jobs = schedule.jobs;
+  double total_cost = 0;
+  for (const Job& job : jobs) {
+    total_cost += job.cost;
+    schedule.scratch_bytes = std::max(schedule.scratch_bytes, kernels.scratch_bytes(call, job.tile));
+  }
+  const int workers = int(std::clamp(total_cost / kLeastCostPerWorker, 1.0, double(call.threads.count)));
+
+  for (std::size_t index = 0, tiles = jobs.size(); index < tiles; ++index) {
+    const Tile tile = jobs[index].tile;
+    const int block = block_of(tile, kernels);
+    const int64_t blocks = blocks_in(tile, block);
+    const int pieces = int(std::min(wanted_pieces(call, jobs[index], total_cost, workers), blocks));
+    if (pieces < 2) continue;
+    for (int piece = 0; piece < pieces; ++piece) {
+      const Tile part = piece_of(tile, block, blocks * piece / pieces, blocks * (piece + 1) / pieces);
+      (piece ? jobs.emplace_back() : jobs[index]) = {part, cost_of(part, call.pool, kernels),
+                                                     int(schedule.splits.size()), piece};
+    }
+    schedule.splits.push_back({tile, pieces, schedule.partial_floats});
+    schedule.partial_floats += pieces * piece_floats(call, tile);
+  }
+
+  schedule.workers = int(std::min<std::size_t>(workers, jobs.size()));
+  if (schedule.workers > 1) std::ranges::stable_sort(jobs, std::greater{}, &Job::cost);
+  return schedule;
+}
+
+}  // namespace pagefold

@@ -1,0 +1,38 @@
+// Cuts a step into tasks of similar cost.
+#pragma once
+
+#include <vector>
+
+#include "work.h"
+
+namespace pagefold {
+
+// A tile whose keys are shared among several tasks. Their partial results lie one after another.
+struct Split {
+  Tile tile;
+  int pieces;
+  int64_t first_float;
+};
+
+struct Job {
+  Tile tile;
+  double cost;
+  int split;  // an index into `Schedule::splits`, or -1 if the tile is whole
+  int piece;
+};
+
+struct Schedule {
+  int workers;
+  std::vector<Job> jobs;  // the longest first
+  std::vector<Split> splits;
+  int64_t partial_floats;     // of all splits; bounded by the workers and the geometry, whatever the lengths
+  std::size_t scratch_bytes;  // for each worker
+};
+
+Schedule make_schedule(const Attention& call, const Kernels& kernels);
+
+inline int64_t piece_floats(const Attention& call, const Tile& tile) {
+  return partial_floats(call.pool) * tile.rows * tile.kv_heads;
+}
+
+}  // namespace pagefold

@@ -1,0 +1,48 @@
+// The seam between the code that is compiled once and the kernels, which are compiled per instruction set.
+#pragma once
+
+#include "arguments.h"
+
+namespace pagefold {
+
+template <class T>
+PAGEFOLD_INLINE constexpr T ceil_div(T count, T step) { return (count + step - 1) / step; }
+
+template <class T>
+PAGEFOLD_INLINE constexpr T round_up(T count, T step) { return ceil_div(count, step) * step; }
+
+// Query rows of one request that share their loads of K and V. For each KV head, row `r` of the batch is member
+// `r % group` of that head's group, at token `r / group`.
+struct Tile {
+  int64_t first_row;
+  int rows;
+  int first_kv_head, kv_heads;
+  Range ranges[2];  // the keys to load, disjoint and ascending: sink tokens, then the rest
+  bool wide;        // which kernel: the wide one takes one KV head, the narrow one several
+};
+
+// A tile, with its ranges cut down to one piece if it is split.
+struct Task {
+  Tile tile;
+  float* partial;  // [kv_heads * rows][partial_floats], or null to write the result
+};
+
+// A row of a partial result: its unnormalised values, then the largest score and the sum of the weights.
+PAGEFOLD_INLINE int64_t partial_floats(const Pool& pool) { return round_up<int64_t>(pool.value_dim, 16) + 16; }
+
+constexpr std::size_t kScratchAlignment = 64;
+
+struct Kernels {
+  int lanes;
+  int narrow_rows;               // the most rows per KV head for which the narrow kernel is the faster
+  int panel_rows;                // the wide kernel is at its best on multiples of this
+  int narrow_block, wide_block;  // keys are taken in blocks that start at multiples of these
+
+  std::size_t (*scratch_bytes)(const Attention&, const Tile&);
+  void (*attend)(const Attention&, const Task&, std::byte* scratch);
+  void (*fold)(const Attention&, const Tile&, float* partials, int pieces);
+  void (*append)(const Append&, int64_t first_token, int64_t end_token);
+  void (*merge)(const Merge&, const Part*, int64_t first_token, int64_t end_token, float* part_weights);
+};
+
+}  // namespace pagefold

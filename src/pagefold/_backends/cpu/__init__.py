@@ -1,0 +1,108 @@
+"""The CPU back end: a thin binding of the native core in csrc/, which checks index values before it writes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pagefold._backends import settings
+from pagefold._backends.cpu import arguments, library
+from pagefold._backends.cpu.arguments import DTYPES, address, block, view
+from pagefold._backends.interface import Capacity, Geometry, Hints, Pool, Schedule, Scoring, Step
+
+
+def supported_isas() -> tuple[str, ...]:
+    """The instruction sets that this CPU can run, best first."""
+    return library.load().supported_isas
+
+
+def _chosen_isa(core: library.Library) -> int:
+    name = settings.choice("PAGEFOLD_CPU_ISA", core.isas) or core.supported_isas[0]
+    if name not in core.supported_isas:
+        raise ValueError(
+            f"PAGEFOLD_CPU_ISA={name}, which this CPU lacks: set it to one of {', '.join(core.supported_isas)}, "
+            "or unset it"
+        )
+    return core.isas.index(name)
+
+
+def _threads(core: library.Library) -> arguments.Fields:
+    return core.parallel_for, torch.get_num_threads()
+
+
+def prepare(
+    geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
+) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
+    """Needs no hints and no buffers: `attend` sees the true lengths, and the core keeps its own scratch."""
+    return (_chosen_isa(library.load()), settings.forced_splits or 0), ()
+
+
+def describe(schedule: Schedule, geometry: Geometry) -> str:
+    core = library.load()
+    isa, forced_splits = schedule.variant
+    tokens = core.narrow_rows(isa) // (geometry.heads // geometry.kv_heads)
+    kernels = f"narrow kernel for query lengths up to {tokens}, wide kernel beyond" if tokens else "wide kernel"
+    splits = f"KV splits forced to {forced_splits}" if forced_splits else "KV splits as the threads need them"
+    return f"{core.isas[isa]}, {kernels}, {splits}"
+
+
+def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Tensor | None:
+    core, rows = library.load(), schedule.rows
+    core.raise_for(core.fill(block(*arguments.step(step, rows.shape[0], geometry.page_size)), rows.data_ptr()))
+    return step.page_table
+
+
+def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
+    core = library.load()
+    (isa, forced_splits), (tokens, heads, _) = schedule.variant, q.shape
+    call = arguments.ATTENTION.pack(
+        isa,
+        *_threads(core),
+        forced_splits,
+        *arguments.reads(schedule.rows, schedule.page_table, tokens),
+        *arguments.pool(pool),
+        DTYPES[q.dtype],
+        heads,
+        *view(q),
+        *view(out),
+        address(lse),
+        scoring.scale,
+        scoring.softcap or 0.0,
+        address(scoring.sink_logits),
+        address(scoring.alibi_slopes),
+    )
+    core.raise_for(core.attend(call))
+
+
+def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    core = library.load()
+    source = (DTYPES[k.dtype], *view(k), *view(v))
+    call = block(_chosen_isa(core), *_threads(core), *arguments.pool(pool), *arguments.slots(slots), *source)
+    core.raise_for(core.append(call))
+
+
+def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
+    core = library.load()
+    sizes, result = (DTYPES[out.dtype], *out.shape, len(outs)), (*view(out), lse.data_ptr())
+    call = block(_chosen_isa(core), *_threads(core), *sizes, address(sink_logits), *result)
+    parts = b"".join(block(*view(part), *view(part_lse)) for part, part_lse in zip(outs, lses, strict=True))
+    core.raise_for(core.merge(call, parts))
+
+
+def check_step(step: Step, tokens: int, page_size: int | None) -> None:
+    """The checks of `fill` alone, for other back ends. Here and below, tensors are on the host."""
+    core = library.load()
+    core.raise_for(core.check_step(block(*arguments.step(step, tokens, page_size))))
+
+
+def check_reads(rows: Tensor, page_table: Tensor | None, q_tokens: int, k_shape: Sequence[int]) -> None:
+    """The index checks of `attend` alone."""
+    core = library.load()
+    reads = block(*arguments.reads(rows, page_table, q_tokens))
+    core.raise_for(core.check_reads(reads, block(*arguments.extent(k_shape))))
+
+
+def check_slots(slots: Tensor, k_shape: Sequence[int]) -> None:
+    """The index checks of `append` alone."""
+    core = library.load()
+    core.raise_for(core.check_slots(block(*arguments.slots(slots)), block(*arguments.extent(k_shape))))

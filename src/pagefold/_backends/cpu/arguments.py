@@ -1,0 +1,78 @@
+"""Tensors as the fields of the structs in csrc/arguments.h, whose order these functions follow."""
+
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pagefold._backends.interface import Pool, Step
+
+Fields = tuple[int, ...]
+
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
+
+ATTENTION = struct.Struct("=50q2d2q")
+
+
+def block(*fields: int) -> bytes:
+    return struct.pack(f"={len(fields)}q", *fields)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def view(tensor: Tensor) -> Fields:
+    return (tensor.data_ptr(), tensor.itemsize, *tensor.stride())
+
+
+def optional_view(tensor: Tensor | None, rank: int) -> Fields:
+    return (0,) * (2 + rank) if tensor is None else view(tensor)
+
+
+def extent(k_shape: Sequence[int]) -> Fields:
+    return (k_shape[0], k_shape[1]) if len(k_shape) == 4 else (1, k_shape[0])
+
+
+def pool(cache: Pool) -> Fields:
+    k, v, k_scale, v_scale = cache
+    shape, item_size = k.shape, k.itemsize
+    page_stride = () if len(shape) == 4 else (0,)  # a ragged cache is one page
+    return (
+        DTYPES[k.dtype],
+        *extent(shape),
+        shape[-2],
+        shape[-1],
+        v.shape[-1],
+        *(k.data_ptr(), item_size, *page_stride, *k.stride()),
+        *(v.data_ptr(), item_size, *page_stride, *v.stride()),
+        *optional_view(k_scale, 1),
+        *optional_view(v_scale, 1),
+    )
+
+
+def reads(rows: Tensor, page_table: Tensor | None, tokens: int) -> Fields:
+    table_shape = (0, 0) if page_table is None else page_table.shape
+    return (rows.data_ptr(), rows.shape[0], tokens, *table_shape, *optional_view(page_table, 2))
+
+
+def slots(values: Tensor) -> Fields:
+    return (values.shape[0], *view(values))
+
+
+def step(batch: Step, tokens: int, page_size: int | None) -> Fields:
+    return (
+        tokens,
+        page_size or 0,
+        batch.seq_lens.shape[0],
+        0 if batch.page_table is None else batch.page_table.shape[1],
+        0 if batch.spans is None else batch.spans.shape[1],
+        0 if batch.tree is None else batch.tree.shape[0],
+        *view(batch.query_offsets),
+        *view(batch.seq_lens),
+        *optional_view(batch.spans, 3),
+        *optional_view(batch.first_key, 1),
+        *optional_view(batch.tree, 1),
+        *batch.rule,
+    )

@@ -1,0 +1,62 @@
+"""Finds and loads the native core, on first use."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+_FILE_NAME = "libpagefold_cpu.so"
+_ERRORS = {1: ValueError, 2: MemoryError}  # by the `Status` of csrc/api.cpp
+
+
+class Library:
+    """The functions of csrc/api.cpp. Those that take argument blocks return a status for `raise_for`."""
+
+    def __init__(self, path: Path) -> None:
+        self._native = native = ctypes.CDLL(str(path))  # a call releases the GIL
+        native.pagefold_last_error.restype = native.pagefold_isa_name.restype = ctypes.c_char_p
+        self.check_step = self._function("check_step", pointers=1)
+        self.check_reads = self._function("check_reads", pointers=2)
+        self.check_slots = self._function("check_slots", pointers=2)
+        self.fill = self._function("fill", pointers=2)
+        self.attend = self._function("attend", pointers=1)
+        self.append = self._function("append", pointers=1)
+        self.merge = self._function("merge", pointers=2)
+        self.narrow_rows: Callable[[int], int] = native.pagefold_narrow_rows
+
+        names: list[str] = []
+        while name := native.pagefold_isa_name(len(names)):
+            names.append(name.decode())
+        self.isas = tuple(names)  # best first; the core knows them by their place here
+        self.supported_isas = tuple(name for isa, name in enumerate(names) if native.pagefold_isa_supported(isa))
+        self.parallel_for = _torch_parallel_for()
+
+    def _function(self, name: str, pointers: int) -> Callable[..., int]:
+        function = self._native[f"pagefold_{name}"]
+        function.argtypes = [ctypes.c_void_p] * pointers
+        return function
+
+    def raise_for(self, status: int) -> None:
+        if status:
+            raise _ERRORS.get(status, RuntimeError)(self._native.pagefold_last_error().decode())
+
+
+def _torch_parallel_for() -> int:
+    """The address of the function that lends torch's threads. A lookup in torch's extension covers what it links."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def load() -> Library:
+    # An editable install spreads the package over two folders: the sources, and what was built.
+    folders = list(sys.modules[__name__.rpartition(".")[0]].__path__)
+    for folder in folders:
+        if (path := Path(folder, _FILE_NAME)).is_file():
+            return Library(path)
+    raise ImportError(
+        f"pagefold's native core, {_FILE_NAME}, is not in {' or '.join(folders)}: "
+        "build it by running `pip install .` or `pip install -e .` in the source tree, with a C++20 compiler"
+    )
