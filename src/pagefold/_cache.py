@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pagefold import _validate
 from pagefold._backends.interface import MAX_KEY_DIM, MAX_VALUE_DIM, Pool
+from pagefold._placement import Placement, locate
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
 
 
@@ -29,6 +30,8 @@ class Cache:
     k_scale: float | Tensor | None = None
     v_scale: float | Tensor | None = None
     _pool: Pool = field(init=False)
+    _placements: tuple[Placement, Placement] = field(init=False)  # k and v, as a compiled graph takes them
+    _known_writable: bool = field(init=False, default=False)  # set by the first `append`: no two elements overlap
 
     def __post_init__(self) -> None:
         k, v = self.k, self.v
@@ -48,6 +51,7 @@ class Cache:
             _validate.unit_stride(name, side)
         pool = Pool(k, v, _scale("k_scale", self.k_scale, k), _scale("v_scale", self.v_scale, k))
         object.__setattr__(self, "_pool", pool)
+        object.__setattr__(self, "_placements", (locate(k), locate(v)))
 
     def __repr__(self) -> str:
         return f"Cache(k={list(self.k.shape)}, v={list(self.v.shape)}, dtype={self.k.dtype}, device={self.k.device})"

@@ -1,35 +1,190 @@
-"""The step from checked arguments to a back end."""
+"""The step from checked arguments to a back end: direct in eager code, through a torch operator when traced."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 from pagefold._backends import dispatch
-from pagefold._backends.interface import Schedule, Scoring
+from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
 from pagefold._overlap import require_separate
+from pagefold._placement import cut, rebase
 
 
 def attend(
     schedule: Schedule, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None, callers_out: bool
 ) -> None:
     pool = cache._pool
+    if _traced(q, pool.k, out):
+        torch.ops.pagefold.attend(*schedule, q, *_cache_arguments(cache), *scoring, out, (), lse)
+        return
     if callers_out:
-        require_separate("out", out, {"q": q, "cache.k": pool.k, "cache.v": pool.v})
+        _check_out(out, q, pool)
     dispatch.attend(schedule, q, pool, scoring, out, lse)
 
 
 def append(cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     pool = cache._pool
-    require_separate("cache.k", pool.k, {"cache.v": pool.v})
-    require_separate("cache.v", pool.v, {})
+    if _traced(pool.k, k, slots):
+        torch.ops.pagefold.append(*_cache_arguments(cache), k, v, slots)
+        return
+    if not cache._known_writable:
+        _check_writable(pool)
+        object.__setattr__(cache, "_known_writable", True)
     dispatch.append(pool, k, v, slots)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
+    run = torch.ops.pagefold.merge if _traced(out, *outs) else _merge
+    run(outs, lses, sink_logits, out, (), lse)
+
+
+def _traced(*tensors: Tensor) -> bool:
+    """Whether a compiler, a dispatch mode or a tensor subclass needs to see the call."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if type(tensor) is not Tensor:
+            return True
+    return False
+
+
+def _cache_arguments(cache: Cache) -> tuple[object, ...]:
+    k, v = cache._placements
+    return k.memory, k.view, v.memory, v.view, cache._pool.k_scale, cache._pool.v_scale
+
+
+def _check_out(out: Tensor, q: Tensor, pool: Pool) -> None:
+    require_separate("out", out, {"q": q, "cache.k": pool.k, "cache.v": pool.v})
+
+
+def _check_writable(pool: Pool) -> None:
+    require_separate("cache.k", pool.k, {"cache.v": pool.v})
+    require_separate("cache.v", pool.v, {})
+
+
+_library = torch.library.Library("pagefold", "DEF")
+
+
+def _operator(name: str, arguments: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Registers an operator that writes into the arguments marked `!` and returns nothing."""
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        # Exact strides keep a compiler from laying an argument out anew, which for a cache would be a copy.
+        _library.define(f"{name}({arguments}) -> ()", tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"pagefold::{name}", lambda *_: None, lib=_library)
+        return function
+
+    return register
+
+
+# `buffers` count as read: what a kernel leaves in its scratch reaches neither the caller nor a later call.
+@_operator(
+    "attend",
+    "str backend, int[] variant, Tensor rows, Tensor[] buffers, Tensor? page_table, Tensor q, "
+    "Tensor k_memory, SymInt[] k_view, Tensor v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale, "
+    "float scale, float? softcap, Tensor? sink_logits, Tensor? alibi_slopes, "
+    "Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!)? lse",
+)
+def _attend(
+    backend: str,
+    variant: list[int],
+    rows: Tensor,
+    buffers: list[Tensor],
+    page_table: Tensor | None,
+    q: Tensor,
+    k_memory: Tensor,
+    k_view: Sequence[int],
+    v_memory: Tensor,
+    v_view: Sequence[int],
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    sink_logits: Tensor | None,
+    alibi_slopes: Tensor | None,
+    out_memory: Tensor,
+    out_view: Sequence[int],
+    lse: Tensor | None,
+) -> None:
+    out = cut(out_memory, out_view)
+    schedule = Schedule(backend, tuple(variant), rows, tuple(buffers), page_table)
+    pool = Pool(cut(k_memory, k_view), cut(v_memory, v_view), k_scale, v_scale)
+    _check_out(out, q, pool)
+    dispatch.attend(schedule, q, pool, Scoring(scale, softcap, sink_logits, alibi_slopes), out, lse)
+
+
+@_operator(
+    "append",
+    "Tensor(a!) k_memory, SymInt[] k_view, Tensor(b!)? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale, "
+    "Tensor k, Tensor v, Tensor slots",
+)
+def _append(
+    k_memory: Tensor,
+    k_view: Sequence[int],
+    v_memory: Tensor | None,
+    v_view: Sequence[int],
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+) -> None:
+    keys = cut(k_memory, k_view)
+    if v_memory is None:  # one side alone, which a back end writes as both
+        require_separate("cache", keys, {})
+        dispatch.append(Pool(keys, keys, k_scale, k_scale), k, k, slots)
+        return
+    pool = Pool(keys, cut(v_memory, v_view), k_scale, v_scale)
+    _check_writable(pool)
+    dispatch.append(pool, k, v, slots)
+
+
+@_operator(
+    "merge",
+    "Tensor[] outs, Tensor[] lses, Tensor? sink_logits, Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!) lse",
+)
+def _merge(
+    outs: list[Tensor],
+    lses: list[Tensor],
+    sink_logits: Tensor | None,
+    out_memory: Tensor,
+    out_view: Sequence[int],
+    lse: Tensor,
+) -> None:
+    out = cut(out_memory, out_view)
     # Each element is read before it is written, so `out` may be exactly one of the parts.
-    others = {
-        f"outs[{index}]": part
-        for index, part in enumerate(outs)
-        if (part.data_ptr(), part.stride()) != (out.data_ptr(), out.stride())
-    }
-    require_separate("out", out, others)
+    place = (out.data_ptr(), out.stride())
+    others = {f"outs[{index}]": part for index, part in enumerate(outs) if (part.data_ptr(), part.stride()) != place}
+    require_separate("out", out, others | {f"lses[{index}]": part for index, part in enumerate(lses)})
     dispatch.merge(outs, lses, sink_logits, out, lse)
+
+
+# Functionalisation is where a compiler learns what an operator writes. Each written view is shown to it as its base.
+@torch.library.register_torch_dispatch("pagefold::attend", FunctionalTensorMode, lib=_library)
+@torch.library.register_torch_dispatch("pagefold::merge", FunctionalTensorMode, lib=_library)
+def _functionalize_out(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+    *inputs, out_memory, out_view, lse = args
+    mode.__torch_dispatch__(operator, types, (*inputs, *rebase(out_memory, out_view), lse), kwargs)
+
+
+@torch.library.register_torch_dispatch("pagefold::append", FunctionalTensorMode, lib=_library)
+def _functionalize_append(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+    k_memory, k_view, v_memory, v_view, k_scale, v_scale, k, v, slots = args
+    keys, values = rebase(k_memory, k_view), rebase(v_memory, v_view)
+    calls: list[tuple[Any, ...]] = [(*keys, *values, k_scale, v_scale, k, v, slots)]
+    if _distinct_aliases(keys.memory, values.memory):  # one operator that wrote both would get a copy of the second
+        calls = [(*keys, None, (), k_scale, None, k, k, slots), (*values, None, (), v_scale, None, v, v, slots)]
+    for call in calls:
+        mode.__torch_dispatch__(operator, types, call, kwargs)
+
+
+def _distinct_aliases(a: Any, b: Any) -> bool:
+    """Whether two inputs of a graph are parts of one storage."""
+    if a is b or not isinstance(a, FunctionalTensor) or not isinstance(b, FunctionalTensor):
+        return False
+    return a.from_functional().untyped_storage()._cdata == b.from_functional().untyped_storage()._cdata

@@ -1,32 +1,51 @@
-"""Whether views share memory: a kernel that wrote over its own input would be silently wrong."""
+"""Whether views share memory: a kernel that wrote over its own input would be silently wrong.
+
+Only addresses count, since two storages may wrap the same memory. What depends on layouts alone is remembered.
+"""
+
+import functools
 
 from torch import Tensor
 
+_Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides, bytes of an element
 
-def _reach(view: Tensor, period: int = 0) -> int:
+
+def _layout(view: Tensor) -> _Layout:
+    return view.shape, view.stride(), view.itemsize
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(layout: _Layout, period: int = 0) -> int:
     """Bytes from a view's first element to the end of its last, leaving out axes that step by whole periods."""
-    item = view.element_size()
-    steps = [(size - 1, stride * item) for size, stride in zip(view.shape, view.stride(), strict=True)]
+    shape, strides, item = layout
+    steps = [(size - 1, stride * item) for size, stride in zip(shape, strides, strict=True)]
     return item + sum(count * step for count, step in steps if not period or step % period)
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """False for views that lie apart or interleave, as slices of one fused tensor do."""
-    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or not a.numel() or not b.numel():
-        return False
+    """For views on one device. False if they lie apart or interleave, as slices of one fused tensor do."""
     distance = b.data_ptr() - a.data_ptr()
-    if distance >= _reach(a) or -distance >= _reach(b):
+    lower = a if distance >= 0 else b
+    if abs(distance) >= (lower.nbytes if lower.is_contiguous() else _reach(_layout(lower))):
         return False
-    periods = (stride * a.element_size() for stride in a.stride() if stride)
-    return not any(_reach(a, period) <= distance % period <= period - _reach(b, period) for period in periods)
+    return not a.is_meta and not _interleave(_layout(a), _layout(b), distance)
 
 
-def overlaps_itself(view: Tensor) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _interleave(a: _Layout, b: _Layout, distance: int) -> bool:
+    """Whether, modulo one of their strides, `b` at `distance` bytes from `a` falls into the gap that `a` leaves."""
+    if 0 in a[0] or 0 in b[0]:
+        return True
+    periods = {stride * item for _, strides, item in (a, b) for stride in strides if stride}
+    return any(_reach(a, period) <= distance % period <= period - _reach(b, period) for period in periods)
+
+
+@functools.lru_cache(maxsize=1024)
+def _overlaps_itself(layout: _Layout) -> bool:
     """Whether two elements may share an address, as after `expand`."""
-    if view.is_contiguous():
-        return False
+    shape, strides, _ = layout
     reach = 1
-    for stride, size in sorted(zip(view.stride(), view.shape, strict=True)):
+    for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride < reach:
             return True
         reach += (size - 1) * stride
@@ -34,7 +53,7 @@ def overlaps_itself(view: Tensor) -> bool:
 
 
 def require_separate(name: str, written: Tensor, others: dict[str, Tensor]) -> None:
-    if overlaps_itself(written):
+    if not written.is_contiguous() and _overlaps_itself(_layout(written)):
         raise ValueError(f"{name} has strides {written.stride()}, so its elements share memory: do not expand it")
     for other_name, other in others.items():
         if overlap(written, other):

@@ -1,0 +1,54 @@
+"""A cache's views in the form in which they enter a compiled graph.
+
+torch.compile copies a graph's inputs if it is to write several that share a storage, as K and V of a fused pool do.
+So all views of a storage enter as one and the same tensor, and the operator cuts them out of it again.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Placement(NamedTuple):
+    memory: Tensor
+    view: tuple[int, ...]  # (offset, *shape, *strides) from the start of `memory`, or () for `memory` as it is
+
+
+# A value keeps its storage alive, so a key's storage address is never stale.
+_flat_views: weakref.WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = weakref.WeakValueDictionary()
+
+
+def locate(side: Tensor) -> Placement:
+    """Views made inside a graph are left for `rebase`, since only the compiler knows what their base is there."""
+    if torch.compiler.is_compiling() or type(side) is not Tensor or side.is_meta or side.requires_grad:
+        return Placement(side, ())
+    storage = side.untyped_storage()
+    elements = storage.nbytes() // side.itemsize
+    # The caller's own pool is best, as the graph may take it too. Inference tensors do not remember theirs.
+    memory = side if side._base is None else side._base
+    if memory.dtype != side.dtype or memory.numel() != elements or not memory.is_contiguous():
+        memory = _flat_views.setdefault((storage._cdata, elements, side.dtype), side.as_strided((elements,), (1,), 0))
+    return Placement(memory, () if memory is side else (int(side.storage_offset()), *side.shape, *side.stride()))
+
+
+def rebase(memory: Any, view: Sequence[int]) -> Placement:
+    """While functionalising: a view that was made inside the graph, as a part of its base.
+
+    Inductor would cut the view itself, but it misplaces one whose offset is symbolic or whose base has an offset.
+    """
+    base = None if memory is None else memory._base
+    if base is None or base.dtype != memory.dtype:
+        return Placement(memory, tuple(view))
+    offset, *layout = view or (0, *memory.shape, *memory.stride())
+    return Placement(base, (offset + memory.storage_offset() - base.storage_offset(), *layout))
+
+
+def cut(memory: Tensor, view: Sequence[int]) -> Tensor:
+    """The view that a `Placement` stands for."""
+    if not view:
+        return memory
+    axes = len(view) // 2
+    return memory.as_strided(view[1 : 1 + axes], view[1 + axes :], memory.storage_offset() + view[0])

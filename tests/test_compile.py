@@ -1,0 +1,297 @@
+"""torch.compile(fullgraph=True) over append, attention and merge, with no copy of the cache."""
+
+import math
+
+import pytest
+import torch
+from support import Case, make_case
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import metrics
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pagefold as pf
+from pagefold._backends import dispatch
+
+PAGES, PAGE, HEADS, KV_HEADS, DIM = 512, 16, 8, 2, 64
+SIDE = (PAGES, PAGE, KV_HEADS, DIM)
+DTYPE = torch.float16
+
+# The shapes of the pools, and how each layer's K and V are cut from them.
+LAYOUTS = {
+    "k-then-v": ([(2, *SIDE)], lambda pool: [(pool[0], pool[1])]),
+    "by-page": ([(PAGES, 2, *SIDE[1:])], lambda pool: [pool.unbind(1)]),
+    "by-row": ([(PAGES, KV_HEADS, PAGE, 2 * DIM)], lambda pool: [pool.transpose(1, 2).split(DIM, dim=-1)]),
+    "layers": ([(2, 2, *SIDE)], lambda pool: [(pool[layer, 0], pool[layer, 1]) for layer in range(2)]),
+    "layers-by-page": ([(PAGES, 2, 2, *SIDE[1:])], lambda pool: [layer.unbind(1) for layer in pool.unbind(1)]),
+    "separate": ([SIDE, SIDE], lambda k, v: [(k, v)]),
+}
+MODES = {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    metrics.reset()
+    torch.manual_seed(0)
+    with torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1):
+        yield
+
+
+def make_pools(layout, device, dtype=DTYPE):
+    shapes, cut = LAYOUTS[layout]
+    return [torch.randn(shape, device=device).to(dtype) for shape in shapes], cut
+
+
+def make_step(requests, device):
+    """The batch, and `(q, k, v, slots)` cut from one projection, for `(query_len, seq_len)` requests."""
+    query_lens, seq_lens = torch.tensor(requests).T
+    table = torch.randperm(PAGES)[: len(requests) * -(-int(seq_lens.max()) // PAGE)].view(len(requests), -1)
+    offsets = torch.nn.functional.pad(query_lens.cumsum(0), (1, 0))
+    slots = [
+        int(table[request, key // PAGE]) * PAGE + key % PAGE
+        for request, (query_len, seq_len) in enumerate(requests)
+        for key in range(seq_len - query_len, seq_len)
+    ]
+    qkv = torch.randn(len(slots), HEADS + 2 * KV_HEADS, DIM, dtype=DTYPE, device=device)
+    batch = pf.Batch(offsets.to(device), seq_lens.to(device), table.to(device))
+    return batch, (*qkv.split([HEADS, KV_HEADS, KV_HEADS], dim=1), torch.tensor(slots, device=device))
+
+
+def run_layers(caches, plan, q, k, v, slots):
+    results = []
+    for cache in caches:
+        pf.append(cache, k, v, slots)
+        results.append(pf.attention(q, cache, plan, return_lse=True))
+    return results
+
+
+def check_step(run, pools, cut, requests=((5, 40), (1, 17)), **scales):
+    """`run(plan, q, k, v, slots)` must leave `pools` as eager code does, and match the reference."""
+    batch, (q, k, v, slots) = make_step(requests, pools[0].device)
+    expected_pools = [pool.clone() for pool in pools]
+    expected = [pf.Cache(*sides, **scales) for sides in cut(*expected_pools)]
+    for cache in expected:
+        pf.append(cache, k, v, slots)
+    plan = pf.plan(q, expected[0], batch)
+    results = run(plan, q, k, v, slots)
+    for pool, expected_pool in zip(pools, expected_pools, strict=True):
+        assert torch.equal(pool.view(torch.uint8), expected_pool.view(torch.uint8))
+    for result, cache in zip(results, expected, strict=True):
+        Case(q, cache, batch, pf.Mask()).check(result)
+    return lambda: run(plan, q, k, v, slots)
+
+
+def assert_no_copy(call, pools, monkeypatch):
+    """The kernels get the caller's memory, and nothing else allocates or moves as much as one layer's keys."""
+    seen, append, attend = [], dispatch.append, dispatch.attend
+    monkeypatch.setattr(dispatch, "append", lambda pool, *rest: (seen.append(pool), append(pool, *rest)))
+    monkeypatch.setattr(dispatch, "attend", lambda *arguments: (seen.append(arguments[2]), attend(*arguments)))
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, record_shapes=True) as trace:
+        call()
+    storages = {side.untyped_storage().data_ptr() for pool in seen for side in (pool.k, pool.v)}
+    assert storages == {pool.untyped_storage().data_ptr() for pool in pools}, "a kernel ran on a copy"
+    for event in trace.events():
+        assert max(event.cpu_memory_usage, event.device_memory_usage) < math.prod(SIDE), f"{event.name} made a copy"
+        assert event.name != "aten::copy_" or math.prod(event.input_shapes[0]) < math.prod(SIDE), "a copy went back"
+
+
+def compiled_step(pools, cut, built, backend="inductor", dynamic=None, **scales):
+    """With the caches built `inside` or `outside` the compiled function."""
+
+    def build(pools):
+        return [pf.Cache(k, v, **scales) for k, v in cut(*pools)]
+
+    options = {"fullgraph": True, "backend": backend, "dynamic": dynamic}
+    if built == "outside":
+        caches, compiled = build(pools), torch.compile(run_layers, **options)
+        return lambda *step: compiled(caches, *step)
+    compiled = torch.compile(lambda pools, *step: run_layers(build(pools), *step), **options)
+    return lambda *step: compiled(pools, *step)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("built", ["outside", "inside"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_step_does_not_copy_the_pool(device, layout, built, mode, monkeypatch):
+    with MODES[mode]():
+        pools, cut = make_pools(layout, device)
+        assert_no_copy(check_step(compiled_step(pools, cut, built), pools, cut), pools, monkeypatch)
+    assert metrics.generated_kernel_count == 0  # a copy by the compiler would be one
+
+
+def test_the_check_sees_a_copy(device, monkeypatch):
+    pools, cut = make_pools("k-then-v", device)
+    call = check_step(compiled_step(pools, cut, "outside", backend="aot_eager"), pools, cut)  # it clones what it writes
+    with pytest.raises(AssertionError, match="copy"):
+        assert_no_copy(call, pools, monkeypatch)
+
+
+@pytest.mark.parametrize("built", ["outside", "inside"])
+def test_fp8_with_scales(device, built, monkeypatch):
+    pools, cut = make_pools("by-page", device, torch.float8_e4m3fn)
+    scales = {"k_scale": torch.tensor([0.5, 2.0], device=device), "v_scale": 0.25}
+    run = compiled_step(pools, cut, built, **scales)
+    check_step(run, pools, cut, **scales)
+    scales["k_scale"].mul_(0.5)
+    assert_no_copy(check_step(run, pools, cut, **scales), pools, monkeypatch)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("built", ["outside", "inside"])
+def test_one_compiled_layer_serves_every_layer_of_a_pool(device, built, mode, monkeypatch):
+    counter = CompileCounterWithBackend("inductor")
+    with MODES[mode]():
+        pool = torch.randn(5, 2, *SIDE, device=device).to(DTYPE)
+
+        def cut(pool):
+            return [(layer[0], layer[1]) for layer in pool]
+
+        layers = [compiled_step([layer], LAYOUTS["k-then-v"][1], built, counter) for layer in pool]
+        call = check_step(lambda *step: [layer(*step)[0] for layer in layers], [pool], cut)
+        assert_no_copy(call, [pool], monkeypatch)
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("layout", ["k-then-v", "separate"])
+def test_inputs_may_be_parts_of_a_larger_pool(device, layout, dynamic, monkeypatch):
+    pool, cut = torch.randn(3, 2, *SIDE, device=device).to(DTYPE), LAYOUTS[layout][1]
+    for layer in (1, 2):
+        run = compiled_step(
+            [pool[layer]] if layout == "k-then-v" else list(pool[layer]), cut, "inside", dynamic=dynamic
+        )
+        call = check_step(run, [pool], lambda pool, layer=layer: [pool[layer].unbind()])
+    assert_no_copy(call, [pool], monkeypatch)
+
+
+def test_out_may_be_a_view_made_in_the_graph(device):
+    @torch.compile(fullgraph=True, dynamic=True)
+    def step(q, cache, plan, outs):
+        out, lse = pf.attention(q, cache, plan, out=outs[1], return_lse=True)
+        pf.merge([out, q], [lse, lse], out=outs[2])
+        return lse
+
+    case = make_case([(3, 37), (1, 5)], device)
+    outs = case.q.new_zeros((5, *case.q.shape))
+    lse = step(case.q, case.cache, case.plan(), outs[1:])
+    case.check((outs[2], lse))
+    assert torch.equal(outs[3], pf.merge([outs[2], case.q], [lse, lse])[0]) and not outs[[0, 1, 4]].any()
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("built", ["outside", "inside"])
+def test_new_plans_and_shapes_stop_recompiling(device, built, dynamic, monkeypatch):
+    counter = CompileCounterWithBackend("inductor")
+    pools, cut = make_pools("by-page", device)
+    run = compiled_step(pools, cut, built, counter, dynamic)
+    for requests in ([(5, 40), (1, 17)], [(9, 70), (3, 3), (1, 20)], [(1, 9)], [(1, 30), (1, 50), (1, 5)]):
+        check_step(run, pools, cut, requests)
+    warm = counter.frame_count
+    for count in range(4, 9):
+        call = check_step(run, pools, cut, [(count + 7, 30 * count)] + [(1, 11)] * count)
+    assert counter.frame_count <= warm + 1 <= 6
+    assert_no_copy(call, pools, monkeypatch)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("through", ["pool", "cache", "new cache"])
+def test_reads_in_the_graph_see_the_append(device, through, mode, monkeypatch):
+    @torch.compile(fullgraph=True)
+    def step(pool, cache, k, v, slots):
+        cache = pf.Cache(pool[:, 0], pool[:, 1]) if through == "new cache" else cache
+        values = cache.v if through == "cache" else pool[:, 1]
+        before = values[3, :4].clone()
+        pf.append(cache, k, v, slots)
+        return before, values[3, :4].clone()
+
+    with MODES[mode]():
+        (pool,), _ = make_pools("by-page", device)
+        cache = pf.Cache(pool[:, 0], pool[:, 1])
+        for _ in range(2):
+            k, v = torch.randn(2, 4, KV_HEADS, DIM, device=device).to(DTYPE)
+            old, slots = pool[3, 1, :4].clone(), torch.arange(4, device=device) + 3 * PAGE
+            before, after = step(pool, cache, k, v, slots)
+            assert torch.equal(before, old) and torch.equal(after, v) and torch.equal(pool[3, 0, :4], k)
+        assert_no_copy(lambda: step(pool, cache, k, v, slots), [pool], monkeypatch)
+
+
+def test_every_option_and_merge(device):
+    sinks, slopes = torch.rand(2, HEADS, device=device)
+    case = make_case([(3, 37), (1, 5)], device, scale=0.2, softcap=5.0, sink_logits=sinks, alibi_slopes=slopes)
+
+    def step(q, cache, plan, out):
+        _, lse = pf.attention(q, cache, plan, out=out, return_lse=True, **case.options)
+        first, second = (pf.attention(q, cache, plan, scale=scale, return_lse=True) for scale in (0.1, 0.3))
+        return lse, *pf.merge([first[0], second[0]], [first[1], second[1]], sink_logits=sinks, out=first[0])
+
+    plan, out = case.plan(), torch.full_like(case.q, math.nan)
+    results = torch.compile(step, fullgraph=True)(case.q, case.cache, plan, out)
+    case.check((out, results[0]))
+    assert all(map(torch.equal, results, step(case.q, case.cache, plan, out)))
+
+
+def test_compiled_calls_check_overlap(device):
+    keys = torch.zeros(SIDE, dtype=DTYPE, device=device)
+    _, (_, k, v, slots) = make_step([(2, 2)], device)
+    with pytest.raises(ValueError, match=r"shares memory with cache\.v"):
+        torch.compile(pf.append, fullgraph=True)(pf.Cache(keys, keys[:]), k, v, slots)
+    assert not keys.any()
+
+
+def test_overlap_is_found_across_storages(device):
+    case = make_case([(3, 37)], device)
+    twin = torch.from_dlpack(case.q[1:])  # a storage of its own, over the same memory
+    assert twin.untyped_storage().data_ptr() != case.q.untyped_storage().data_ptr()
+    with pytest.raises(ValueError, match="shares memory with q"):
+        pf.attention(case.q[:2], case.cache, case.plan(), out=twin)
+    cache = pf.Cache(case.cache.k[:-1], torch.from_dlpack(case.cache.k[1:]))
+    _, (_, k, v, slots) = make_step([(2, 2)], device)
+    for _ in range(2):  # only a good verdict is remembered
+        with pytest.raises(ValueError, match=r"shares memory with cache\.v"):
+            pf.append(cache, k, v, slots % PAGE)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "pagefold":
+            self.calls[operator] = args
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("layout", ["separate", "by-page"])
+def test_operators_pass_opcheck(device, layout, force_splits):
+    force_splits(1)  # split results go to scratch, which is not declared as written
+    pools, cut = make_pools(layout, device)
+    cache, (batch, step) = pf.Cache(*cut(*pools)[0]), make_step([(5, 40), (1, 17)], device)
+    plan = pf.plan(step[0], cache, batch)
+    with Recorder() as recorder:
+        ((out, lse),) = run_layers([cache], plan, *step)
+        pf.merge([out, out + 1], [lse, lse + 1])
+    assert len(recorder.calls) == 3
+    for operator, arguments in recorder.calls.items():
+        torch.library.opcheck(operator, arguments)
+
+
+def test_eager_calls_bypass_the_dispatcher(device):
+    pools, cut = make_pools("k-then-v", device)
+    caches = [pf.Cache(*sides) for sides in cut(*pools)]
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        check_step(lambda *step: run_layers(caches, *step), pools, cut)
+    assert not [event.name for event in trace.events() if event.name.startswith("pagefold::")]
+
+
+def test_fake_tensors_and_tracers_reach_the_operators(device):
+    case = make_case([(3, 37)], device)
+    plan = case.plan()
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        out = pf.attention(mode.from_tensor(case.q), case.cache, plan)
+    assert out.shape == case.q.shape
+    traced = make_fx(lambda q: pf.attention(q, case.cache, plan, return_lse=True))(torch.zeros_like(case.q))
+    case.check(traced(case.q))
