@@ -1,0 +1,14 @@
+"""Runs a Hugging Face transformers model on pagefold."""
+
+try:
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "transformers":
+        raise
+    raise ModuleNotFoundError(
+        "transformers is not installed: pip install 'pagefold[transformers]'", name="transformers"
+    ) from error
+
+from pagefold.engines.transformers._enable import enable
+
+__all__ = ["enable"]
