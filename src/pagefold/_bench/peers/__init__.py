@@ -1,0 +1,5 @@
+"""The libraries that pagefold is timed against: one module each, which imports its library only when asked to run."""
+
+from pagefold._bench.peers import fa3, flashinfer, sdpa, vllm
+
+PEERS = (vllm.PEER, sdpa.CPU_PEER, flashinfer.PEER, fa3.PEER, sdpa.GPU_PEER)

@@ -1,0 +1,193 @@
+"""FlashInfer, on the very cache and pages that pagefold reads. nvcc compiles each path and geometry on first use.
+
+xqa      its decode kernel
+fa2      its prefill wrapper, whose FlashAttention 2 kernel is also its tensor-core decode
+fa3      that wrapper's Hopper kernel; decodes in the batch go to fa2 in a call of their own, as engines send them
+batch    `BatchAttention`, one persistent kernel for any mix
+cascade  a shared prefix and the suffixes as two levels
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagefold._bench.peers.interface import Call, Peer
+from pagefold._bench.problem import Placed, Problem
+from pagefold._bench.workload import Workload
+
+_WORKSPACE_BYTES = 2**29
+
+
+def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
+    heads, decodes_only = workload.heads, workload.max_query_len == 1
+    if dtype == torch.float32:
+        return "takes no fp32"
+    if workload.spans and path != "fa2":
+        return "takes no mask for image spans"
+    if path not in ("fa2", "fa3") and (workload.page_size is None or heads.key_dim != heads.value_dim):
+        return "needs pages, with keys and values of one width"
+    if workload.kv_dtype and path not in ("xqa", "fa2"):
+        return "is not its path for an FP8 cache beside 16-bit queries"
+    if workload.window and path in ("batch", "cascade"):
+        return "has no window"
+    if path == "xqa" and not decodes_only:
+        return "is for decodes"
+    if path == "fa3" and decodes_only:
+        return "is for prefills"
+    if path == "cascade" and not workload.shared_prefix:
+        return "is for shared prefixes"
+    return None
+
+
+def _workspace(problem: Problem) -> Tensor:
+    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=problem.device)
+
+
+def _window_left(workload: Workload) -> int:
+    return -1 if workload.window is None else workload.window - 1
+
+
+def _page_list(problem: Problem, requests: slice, seq_lens: list[int], skipped: int = 0) -> tuple[Tensor, ...]:
+    """`(indptr, indices, last_page_len)` of the keys from `skipped` to `seq_lens`."""
+    table, size = problem.batch.page_table, problem.workload.page_size
+    assert table is not None and size is not None
+    pages = [row[skipped // size : -(-seq_len // size)] for row, seq_len in zip(table[requests], seq_lens, strict=True)]
+    last_page_lens = [(seq_len - 1) % size + 1 for seq_len in seq_lens]
+    return problem.offsets([len(own) for own in pages]), torch.cat(pages), problem.indices(last_page_lens)
+
+
+def _dense_mask(problem: Problem, placed: Placed) -> Tensor:
+    lo, hi = (bound.to(problem.device)[:, None] for bound in problem.workload.bounds(placed.group))
+    key = torch.arange(placed.group.seq_len, device=problem.device)
+    return ((lo <= key) & (key < hi)).flatten().repeat(placed.group.requests)
+
+
+def _xqa(problem: Problem) -> Call:
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache
+
+    workload, batch, workspace, out = problem.workload, problem.batch, _workspace(problem), problem.new_out()
+
+    def run(layer: int) -> Tensor:
+        q, cache = problem.layers[layer]
+        return xqa_batch_decode_with_kv_cache(
+            q,
+            (cache.k, cache.v),
+            workspace,
+            batch.page_table,
+            batch.seq_lens,
+            workload.max_seq_len,
+            bmm1_scale=workload.heads.key_dim**-0.5,
+            window_left=_window_left(workload),
+            out=out,
+        )
+
+    return Call(run)
+
+
+def _prefill_wrapper(problem: Problem, backend: str, groups: list[Placed], out: Tensor) -> Callable[[int], Any]:
+    """Plans consecutive `groups`, and returns what runs them into their rows of `out`."""
+    import flashinfer
+
+    workload, heads = problem.workload, problem.workload.heads
+    requests = slice(groups[0].requests.start, groups[-1].requests.stop)
+    tokens = slice(groups[0].tokens.start, groups[-1].tokens.stop)
+    query_offsets, seq_lens = problem.offsets(problem.query_lens[requests]), problem.seq_lens[requests]
+    options: dict[str, Any] = {
+        "num_qo_heads": heads.query,
+        "num_kv_heads": heads.kv,
+        "head_dim_qk": heads.key_dim,
+        "head_dim_vo": heads.value_dim,
+        "q_data_type": problem.dtype,
+        "kv_data_type": workload.kv_dtype or problem.dtype,
+    }
+    if workload.spans:
+        options["custom_mask"] = torch.cat([_dense_mask(problem, placed) for placed in groups])
+    else:
+        options |= {"causal": True, "window_left": _window_left(workload)}
+
+    layers = problem.layers
+    if workload.page_size is None:
+        first = sum(problem.seq_lens[: requests.start])
+        keys = slice(first, first + sum(seq_lens))
+        ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(problem), "NHD", backend=backend)
+        ragged.plan(query_offsets, problem.offsets(seq_lens), **options)
+        inputs = [(q[tokens], cache.k[keys], cache.v[keys]) for q, cache in layers]
+        return lambda layer: ragged.run(*inputs[layer], out=out[tokens])
+    paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(problem), "NHD", backend=backend)
+    paged.plan(query_offsets, *_page_list(problem, requests, seq_lens), page_size=workload.page_size, **options)
+    caches = [(cache.k, cache.v) for _, cache in layers]
+    return lambda layer: paged.run(layers[layer].q[tokens], caches[layer], out=out[tokens])
+
+
+def _prefill(problem: Problem, prefill_backend: str) -> Call:
+    def backend_of(placed: Placed) -> str:
+        return "fa2" if placed.group.query_len == 1 else prefill_backend
+
+    out = problem.new_out()
+    calls = [
+        _prefill_wrapper(problem, backend, list(groups), out)
+        for backend, groups in itertools.groupby(problem.placed_groups(), backend_of)
+    ]
+    return Call(lambda layer: [call(layer) for call in calls], lambda _: out)
+
+
+def _batch(problem: Problem) -> Call:
+    import flashinfer
+
+    heads, batch, out = problem.workload.heads, problem.batch, problem.new_out()
+    indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
+    wrapper = flashinfer.BatchAttention("NHD", str(problem.device))
+    wrapper.plan(
+        batch.query_offsets,
+        indptr,
+        indices,
+        batch.seq_lens,
+        *heads,
+        problem.workload.page_size,
+        causal=True,
+        q_data_type=problem.dtype,
+        kv_data_type=problem.dtype,
+    )
+    inputs = [(q, (cache.k, cache.v)) for q, cache in problem.layers]
+    return Call(lambda layer: wrapper.run(*inputs[layer], out=out), lambda _: out)
+
+
+def _cascade(problem: Problem) -> Call:
+    import flashinfer
+
+    workload, heads = problem.workload, problem.workload.heads
+    prefix = _page_list(problem, slice(1), [workload.shared_prefix])
+    suffixes = _page_list(problem, slice(None), problem.seq_lens, workload.shared_prefix)
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(problem), "NHD")
+    wrapper.plan(
+        [problem.offsets([workload.tokens]), problem.batch.query_offsets],
+        *map(list, zip(prefix, suffixes, strict=True)),
+        heads.query,
+        heads.kv,
+        heads.key_dim,
+        workload.page_size,
+        causal=True,
+        q_data_type=problem.dtype,
+        kv_data_type=problem.dtype,
+    )
+    inputs = [(q, (cache.k, cache.v)) for q, cache in problem.layers]
+    return Call(lambda layer: wrapper.run(*inputs[layer]))
+
+
+_PATHS: dict[str, Callable[[Problem], Call]] = {
+    "xqa": _xqa,
+    "fa2": lambda problem: _prefill(problem, "fa2"),
+    "fa3": lambda problem: _prefill(problem, "fa3"),
+    "batch": _batch,
+    "cascade": _cascade,
+}
+
+
+def _prepare(path: str, problem: Problem) -> Call:
+    return _PATHS[path](problem)
+
+
+PEER = Peer("flashinfer", "cuda", True, "flashinfer", ("flashinfer-python",), tuple(_PATHS), _declines, _prepare)

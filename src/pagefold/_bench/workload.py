@@ -1,0 +1,100 @@
+"""One row of a suite, and the least work that it takes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+KV_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+FIRST_SPAN = 100  # the position at which a row's first image starts
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    key_dim: int
+    value_dim: int
+
+
+class Group(NamedTuple):
+    """Requests of equal lengths, with `1 <= query_len <= seq_len`."""
+
+    requests: int
+    query_len: int
+    seq_len: int
+
+
+class Work(NamedTuple):
+    bytes: int  # each visible key and value once, with q and out
+    flops: int  # the two products of each visible pair
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Causal attention over one batch."""
+
+    name: str
+    heads: Heads
+    groups: tuple[Group, ...]
+    page_size: int | None = 16  # None if ragged
+    window: int | None = None
+    spans: tuple[tuple[int, int], ...] = ()  # half-open and apart, the same in every request
+    kv_dtype: torch.dtype | None = None  # None: that of q
+    shared_prefix: int = 0  # leading keys, on whole pages, that all requests have in common
+
+    @property
+    def tokens(self) -> int:
+        return sum(group.requests * group.query_len for group in self.groups)
+
+    @property
+    def max_query_len(self) -> int:
+        return max(group.query_len for group in self.groups)
+
+    @property
+    def max_seq_len(self) -> int:
+        return max(group.seq_len for group in self.groups)
+
+    @property
+    def pages(self) -> int:
+        """Of the cache. A ragged one counts as pages of one key."""
+        size = self.page_size or 1
+        shared = self.shared_prefix // size
+        return shared + sum(group.requests * (-(-group.seq_len // size) - shared) for group in self.groups)
+
+    def bytes_per_key(self, dtype: torch.dtype) -> int:
+        return self.heads.kv * (self.heads.key_dim + self.heads.value_dim) * (self.kv_dtype or dtype).itemsize
+
+    def query_and_out_bytes(self, dtype: torch.dtype) -> int:
+        return self.tokens * self.heads.query * (self.heads.key_dim + self.heads.value_dim) * dtype.itemsize
+
+    def bounds(self, group: Group) -> tuple[Tensor, Tensor]:
+        """`(lo, hi)`, each `[query_len]`: a new token of one of the group's requests sees `lo <= key < hi`."""
+        position = torch.arange(group.seq_len - group.query_len, group.seq_len)
+        lo, hi = (position + 1 - (self.window or group.seq_len)).clamp(min=0), position + 1
+        for start, end in self.spans:
+            inside = (start <= position) & (position < end)
+            lo, hi = torch.where(inside, lo.clamp(max=start), lo), torch.where(inside, min(end, group.seq_len), hi)
+        return lo, hi
+
+    def first_seen(self, group: Group) -> int:
+        """The new tokens of a request see, between them, every key from this one on."""
+        return int(self.bounds(group)[0].min())
+
+    def work(self, dtype: torch.dtype) -> Work:
+        pairs = own_keys = shared_keys = 0
+        for group in self.groups:
+            lo, hi = self.bounds(group)
+            first = int(lo.min())
+            pairs += group.requests * int((hi - lo).sum())
+            own_keys += group.requests * (group.seq_len - max(first, self.shared_prefix))
+            shared_keys = max(shared_keys, self.shared_prefix - first)
+        return Work(
+            (own_keys + shared_keys) * self.bytes_per_key(dtype) + self.query_and_out_bytes(dtype),
+            2 * pairs * self.heads.query * (self.heads.key_dim + self.heads.value_dim),
+        )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, known in (DTYPES | KV_DTYPES).items() if known == dtype)
