@@ -8,7 +8,7 @@ if not torch.cuda.is_available():
 
 from support import TARGETS, Target
 
-from pagefold._backends import cpu, settings
+from pagefold._backends import cpu, dispatch, settings
 
 
 def pytest_collection_modifyitems(items):
@@ -47,6 +47,14 @@ def target(request, monkeypatch):
 @pytest.fixture(params=parameters([Target("cpu", "cpu", "cpu"), *(t for t in TARGETS if not t.isa)]))
 def backend(request, monkeypatch):
     """Every back end, the CPU's with its best instruction set alone."""
+    return activate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=parameters([t for t in TARGETS if t.backend == "triton"]))
+def unchecked(request, monkeypatch):
+    """Kernels that meet bad index values as they do on a GPU, with no check on the host before them."""
+    if request.param.interpreted:
+        monkeypatch.setattr(dispatch, "_needs_host_check", lambda *_: False)
     return activate(request.param, monkeypatch)
 
 

@@ -109,11 +109,15 @@ def make_case(
     offsets = [0, *itertools.accumulate(query_len for query_len, _ in requests)]
     seq_lens = [seq_len for _, seq_len in requests]
 
-    def indices(values, dtype=index_dtype):
+    def index_tensor(values, dtype=index_dtype):
         return None if values is None else torch.as_tensor(values, dtype=dtype)
 
-    extras = {"spans": indices(spans), "first_key": indices(first_key), "tree": indices(tree, torch.int64)}
-    batch = pf.Batch(indices(offsets), indices(seq_lens), **extras)
+    extras = {
+        "spans": index_tensor(spans),
+        "first_key": index_tensor(first_key),
+        "tree": index_tensor(tree, torch.int64),
+    }
+    batch = pf.Batch(index_tensor(offsets), index_tensor(seq_lens), **extras)
     size = page_size or 1
     counts = [-(-seq_len // size) for seq_len in seq_lens]
     pages = sum(counts) + 2
@@ -195,3 +199,44 @@ def random_step(seed, longest=150):
         "padding": rng.choice([0, 0, 1, 7]),
         "seed": seed,
     }
+
+
+def assert_probe(result, means, counts):
+    """`(out, lse)` of a probe: every element of row i is `means[i]`, the mean of `counts[i]` visible positions."""
+    out, lse = (part.double().cpu() for part in result)
+    means, counts = (torch.tensor(values, dtype=torch.float64) for values in (means, counts))
+    torch.testing.assert_close(out, means[:, None, None].expand_as(out), rtol=2**-10, atol=0)
+    torch.testing.assert_close(lse, counts.log()[:, None].expand_as(lse), rtol=0, atol=1e-5)
+
+
+def as_bytes(tensor):
+    return tensor.contiguous().view(torch.uint8)
+
+
+def assert_same_bits(actual, expected):
+    """Of two tensors, or of two sequences of them. NaN equals itself, and 0 is not -0."""
+    pairs = [(actual, expected)] if torch.is_tensor(actual) else zip(actual, expected, strict=True)
+    for a, b in pairs:
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        differs = as_bytes(a).cpu() != as_bytes(b).cpu()
+        assert not differs.any(), f"{differs.sum()} bytes differ, first at {first(differs)}"
+
+
+class Guarded:
+    """A copy of a tensor as `view`, with bytes of all ones (NaN, or -1) on both sides along every axis."""
+
+    def __init__(self, tensor, margin=16):
+        margins = [2] * (tensor.ndim - 1) + [margin]
+        self._inside = tuple(slice(m, m + size) for m, size in zip(margins, tensor.shape, strict=True))
+        self._whole = tensor.new_empty([size + 2 * m for m, size in zip(margins, tensor.shape, strict=True)])
+        self._whole.view(torch.uint8).fill_(255)
+        self.view = self._whole[self._inside].copy_(tensor)
+
+    def assert_intact(self):
+        outside = torch.ones(self._whole.shape, dtype=torch.bool)
+        outside[self._inside] = False
+        assert (as_bytes(self._whole).cpu().view(*outside.shape, -1)[outside] == 255).all()
+
+
+def indices(values, device="cpu"):
+    return torch.tensor(values, dtype=torch.int32, device=device)
