@@ -1,0 +1,221 @@
+"""`pagefold bench` on small rows: what it checks, times, reports and refuses."""
+
+import json
+import math
+
+import pytest
+import torch
+
+import pagefold as pf
+from pagefold._bench import ceilings, check, selection, timing, workload_file
+from pagefold._bench.peers import sdpa
+from pagefold._bench.peers.interface import Call
+from pagefold._bench.problem import Problem
+from pagefold._cli.main import main
+
+ROWS = """
+[cpu.decode]
+heads = [8, 2, 64, 64]
+requests = [[3, 1, 90], [2, 4, 70]]
+shared_prefix = 32
+
+[cpu.decode-fp8]
+heads = [8, 2, 64, 64]
+requests = [[2, 1, 90]]
+kv_dtype = "fp8_e4m3"
+
+[cpu.images]
+heads = [8, 2, 64, 64]
+requests = [[1, 560, 600], [2, 1, 170]]
+window = 40
+spans = [2, 80, 420]
+
+[cpu.ragged]
+kind = "ragged"
+heads = [2, 2, 192, 128]
+requests = [[2, 30, 30], [1, 8, 56]]
+"""
+CPU = torch.device("cpu")
+measure_ceilings = ceilings.measure
+
+
+@pytest.fixture
+def rows(tmp_path):
+    path = tmp_path / "rows.toml"
+    path.write_text(ROWS + ROWS.replace("[cpu.", "[gpu."))
+    return path
+
+
+@pytest.fixture
+def bench(rows, tmp_path, capsys, monkeypatch):
+    """Runs the command, with round ceilings and no cache sweep. Gives the status, the output and the JSON."""
+    monkeypatch.setattr(timing, "COLD_BYTES", 4)
+    monkeypatch.setattr(ceilings, "measure", lambda _, dtypes: ceilings.Ceilings(1e9, dict.fromkeys(dtypes, 1e10)))
+
+    def run(*arguments):
+        record = tmp_path / "results.json"
+        defaults = ["--file", rows, "--device", "cpu", "--peers", "sdpa", "--json", record]
+        status = main(["bench", *map(str, [*defaults, *arguments])])
+        return status, capsys.readouterr(), json.loads(record.read_text()) if record.exists() else None
+
+    return run
+
+
+def test_every_kind_of_row_is_checked_and_timed(bench, device):
+    status, output, record = bench("--device", device)
+    assert status == 0, output.out
+    assert (record["format_version"], record["versions"]["torch"]) == (1, torch.__version__)
+    assert record["peers"]["sdpa"]["paged"] is False
+    dtypes = ["bf16", "fp32"] if device == "cpu" else ["bf16"]
+    names = ["decode", "decode-fp8", "images", "ragged"]
+    assert [(row["name"], row["dtype"]) for row in record["rows"]] == [(n, d) for d in dtypes for n in names]
+    for row in record["rows"]:
+        assert row["kernel"].startswith("cpu: " if device == "cpu" else "triton: ")
+        assert 0 < row["pagefold"]["error"] < 0.01 and len(row["pagefold"]["samples"]) >= 5
+        assert row["plan_host_seconds"] > 0 and (row["attention_host_seconds"] is None) == (device == "cpu")
+        # cuDNN has limits on shapes, so it may fail; an answer that it gives must be right.
+        allowed = {"declined"} if row["name"] == "decode-fp8" else {"ok"} if device == "cpu" else {"ok", "failed"}
+        assert {path["status"] for path in row["peers"]["sdpa"].values()} <= allowed
+    assert "[3/" in output.err and "[3/" not in output.out
+    assert "sdpa declined on decode-fp8: takes no FP8 cache" in output.out
+
+
+def test_the_figures_follow_from_the_times(bench, monkeypatch):
+    monkeypatch.setattr(timing, "interleaved", lambda *_: [[0.001, 0.002, 0.009], [0.005, 0.005, 0.005]])
+    _, output, record = bench("ragged", "--dtype", "BF16")
+    (row,) = record["rows"]
+    pairs = 2 * 465 + sum(range(49, 57))
+    assert (row["bytes"], row["flops"]) == ((116 + 68) * 2 * 320 * 2, pairs * 2 * 320 * 2)
+    assert (row["bound"], row["lead_unpaged"], row["lead_paged"]) == ("read", 2.5, None)
+    assert row["share_of_ceiling"] == pytest.approx(0.11776)
+    cells = [cell.strip() for cell in output.out.splitlines()[4].strip("|").split("|")]
+    assert cells == ["ragged", "bf16", "2.00", "0.118", "0.000864", "12% read", "5.00", "2.50x"]
+
+
+def test_ceilings_are_measured_for_each_dtype(device, monkeypatch):
+    monkeypatch.setattr(ceilings, "_READ_BYTES", {device: 2**20})
+    monkeypatch.setattr(ceilings, "_LARGEST_GEMM", 512)
+    monkeypatch.setattr(timing, "interleaved", lambda actions, *_, **__: [[0.004, 0.002] for _ in actions])
+    found = measure_ceilings(torch.device(device), [torch.bfloat16])
+    assert found == (2**20 / 0.002, {torch.bfloat16: 2 * 512**3 / 0.002})
+
+
+@pytest.mark.parametrize("factor", [1.05, math.nan])
+def test_a_wrong_answer_of_ours_fails_the_run_and_is_not_timed(bench, monkeypatch, factor):
+    attention = pf.attention
+
+    def one_head_off(*arguments, **options):
+        out = attention(*arguments, **options)
+        out[2, 5] *= factor
+        return out
+
+    monkeypatch.setattr(pf, "attention", one_head_off)
+    status, output, record = bench("decode", "--dtype", "bf16")
+    (row,) = record["rows"]
+    assert (status, row["pagefold"]["status"]) == (1, "wrong") and "WRONG" in output.out
+    assert row["pagefold"]["seconds"] is row["lead_unpaged"] is row["share_of_ceiling"] is None
+
+
+def test_a_peer_loses_only_its_own_cell(bench, monkeypatch):
+    def crash(path, problem):
+        raise RuntimeError("no kernel image\nand pages of log")
+
+    def guess(path, problem):
+        print("chatter")
+        return Call(lambda layer: problem.new_out().zero_())
+
+    peer = sdpa.CPU_PEER
+    others = [
+        peer._replace(name="crashes", prepare=crash),
+        peer._replace(name="guesses", prepare=guess),
+        peer._replace(name="missing", module="no_such_library", distributions=("no-such-library",)),
+        peer._replace(name="broken", module="json.no_such_module"),
+    ]
+    monkeypatch.setattr(selection, "PEERS", [*others, peer])
+    status, output, record = bench("decode", "--dtype", "bf16", "--peers", "*")
+    found = {name: paths["rows"] for name, paths in record["rows"][0]["peers"].items()}
+    assert status == 0 and "chatter" not in output.out
+    assert {name: (outcome["status"], bool(outcome["samples"])) for name, outcome in found.items()} == {
+        "crashes": ("failed", False),
+        "guesses": ("wrong", False),
+        "sdpa": ("ok", True),
+    }
+    assert "crashes failed on decode: RuntimeError: no kernel image\n" in output.out
+    assert "missing is left out: no-such-library is not installed" in output.out
+    assert "broken is left out: does not import" in output.out
+
+
+def test_a_sample_agrees_with_the_whole_reference_and_reaches_both_ends(rows, monkeypatch):
+    monkeypatch.setattr(check, "_WHOLE_UP_TO_FLOPS", {"cpu": 0})
+    for row in workload_file.load(rows)["cpu"]:
+        problem = Problem(row, torch.float32, CPU)
+        sample, whole = check.Expected(problem), check.Expected(problem, whole=True)
+        torch.testing.assert_close(sample.out, whole.out[sample.tokens])
+        assert {0, row.tokens - 1} <= set(sample.tokens.tolist())
+
+
+def test_pages_are_shuffled_and_only_the_prefix_is_shared(rows):
+    problem = Problem(workload_file.load(rows)["cpu"][0], torch.bfloat16, CPU)
+    table = problem.batch.page_table.tolist()
+    own = [page for row, length in zip(table, problem.seq_lens, strict=True) for page in row[2 : -(-length // 16)]]
+    assert all(row[:2] == table[0][:2] for row in table) and own != sorted(own)
+    assert sorted(own + table[0][:2]) == list(range(len(problem.layers[0].cache.k)))
+
+
+def test_rows_are_chosen_by_name_or_glob(bench):
+    _, _, record = bench("RAGGED", "dec*8", "--dtype", "fp32", "--peers", "none")
+    assert [(row["name"], row["peers"]) for row in record["rows"]] == [("decode-fp8", {}), ("ragged", {})]
+
+
+def test_peers_are_chosen_down_to_their_paths():
+    chosen = selection.choose_peers(torch.device("cuda"), ["FlashInfer/fa?", "sdpa"])
+    assert [(peer.name, peer.paths) for peer in chosen] == [("flashinfer", ("fa2", "fa3")), ("sdpa", ("gqa", "rows"))]
+
+
+def test_rows_that_cannot_run_say_why_and_the_others_run(bench, rows):
+    huge = "[cpu.huge]\nheads = [8, 2, 64, 64]\nrequests = [[1000000000, 1000000000, 1000000000]]\n"
+    rows.write_text(f'[cpu.picked]\nkind = "sparse"\ntop_k = 512\n{huge}{ROWS}')
+    status, output, record = bench("picked", "huge", "decode", "--dtype", "bf16")
+    assert status == 2
+    assert [row["pagefold"]["status"] for row in record["rows"]] == ["declined", "declined", "ok"]
+    assert "has no sparse attention" in output.out and "too big for memory (needs" in output.out
+
+
+def test_an_interrupted_run_keeps_its_finished_rows(bench, monkeypatch):
+    plan = pf.plan
+
+    def interrupt_at_fp8(q, cache, *arguments, **options):
+        if cache.k.dtype == torch.float8_e4m3fn:
+            raise KeyboardInterrupt
+        return plan(q, cache, *arguments, **options)
+
+    monkeypatch.setattr(pf, "plan", interrupt_at_fp8)
+    status, output, record = bench()
+    assert (status, [row["name"] for row in record["rows"]]) == (130, ["decode"]) and "| decode " in output.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["prefill"], "no row matches 'prefill': choose from decode, decode-fp8"),
+        (["mine.toml"], "--file mine.toml"),
+        (["--peers", "sdpa,fa3"], "no peer on cpu matches 'fa3'"),
+        (["--device", "tpu"], "pass cpu, cuda or cuda:N"),
+        (["--device", "cuda:99"], "pass --device cpu"),
+        (["--file", "absent.toml"], "absent.toml"),
+        (["--file", "empty.toml"], "has no rows for cpu"),
+        (["--json", "no/such/folder.json"], "cannot be written"),
+        (["--json", "."], "cannot be written"),
+        (["--json", "rows.toml"], "names a workload file"),
+        (["--json", "empty.toml"], "names a workload file"),
+        (["--json", "linked.json"], "names a workload file"),
+    ],
+)
+def test_bad_arguments_fail_before_anything_runs(bench, rows, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.toml").touch()
+    (tmp_path / "linked.json").hardlink_to(rows)
+    before = rows.read_bytes()
+    status, output, record = bench(*arguments)
+    assert (status, output.out, record, rows.read_bytes()) == (2, "", None, before)
+    assert message in output.err and output.err.count("\n") == 1

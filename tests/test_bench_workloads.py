@@ -1,0 +1,132 @@
+"""Workload files, and the work that their rows are credited with."""
+
+import pytest
+import torch
+
+from pagefold._bench import workload_file
+from pagefold._bench.workload import Group, Heads, Workload
+
+TEXT = """# Größen
+[cpu.chat]
+heads = [8, 2, 64, 32]
+requests = [[3, 1, 700], [1, 20, 400]]
+page_size = 32
+window = 200
+spans = [2, 50, 300]
+kv_dtype = "fp8_e4m3"
+shared_prefix = 64
+
+[gpu."llama-3.1"]
+kind = "ragged"
+heads = [1, 1, 8, 8]
+requests = [[1, 2, 3]]
+"""
+CHAT_GROUPS, CHAT_SPANS = (Group(3, 1, 700), Group(1, 20, 400)), ((100, 150), (400, 450))
+SUITE = {
+    "cpu": [Workload("chat", Heads(8, 2, 64, 32), CHAT_GROUPS, 32, 200, CHAT_SPANS, torch.float8_e4m3fn, 64)],
+    "gpu": [Workload("llama-3.1", Heads(1, 1, 8, 8), (Group(1, 2, 3),), page_size=None)],
+}
+
+
+def load(tmp_path, content):
+    path = tmp_path / "rows.toml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return workload_file.load(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        TEXT.upper(),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.encode("cp1252"),
+    ],
+    ids=["plain", "upper-case", "crlf", "cr", "bom", "utf-16", "cp1252"],
+)
+def test_every_spelling_gives_the_same_rows(tmp_path, content):
+    assert load(tmp_path, content) == SUITE
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "remedy"),
+    [
+        ("windwo", "4", "did you mean window?"),
+        ("window", "0", "a whole number from 1"),
+        ("window", "true", "a whole number from 1"),
+        ("page_size", '"16"', "a whole number from 1"),
+        ("kind", '"dense"', '"paged" or "ragged"'),
+        ("kv_dtype", '"int8"', '"fp8_e4m3" or "fp8_e5m2"'),
+        ("heads", "[8, 2, 64]", "[query heads, KV heads, key width, value width]"),
+        ("heads", "[8, 3, 64, 64]", "a multiple of the 3 KV heads"),
+        ("heads", "[8, 2, 1024, 64]", "keep keys to 576"),
+        ("requests", "[]", "[[count, query_len, seq_len], ...]"),
+        ("requests", "[1, 1, 40]", "[[count, query_len, seq_len], ...]"),
+        ("requests", "[[1, 1.5, 40]]", "whole numbers"),
+        ("requests", "[[1, 50, 40]]", "at least 50"),
+        ("spans", "[2, 50, 10]", "overlap"),
+        ("spans", "[2, 50, 300]", "ends at 450"),
+        ("shared_prefix", "20", "a multiple of the page size, 16"),
+        ("shared_prefix", "400", "within the 399 keys"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_row_and_remedy(tmp_path, key, value, remedy):
+    row = {"heads": "[8, 2, 64, 64]", "requests": "[[1, 1, 400]]", key: value}
+    with pytest.raises(ValueError) as error:
+        load(tmp_path, "[cpu.mine]\n" + "".join(f"{name} = {text}\n" for name, text in row.items()))
+    assert f"rows.toml: [cpu.mine] has {key} = {value}: " in str(error.value)
+    assert remedy in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[cpu.mine\n", "not valid TOML.*line 1"),
+        ("[mine]\nwindow = 4", r"start each row with \[cpu.NAME\]"),
+        ("[cpu]\nwindow = 4", r"put a line \[cpu.NAME\] above"),
+        ("[cpu.mine]\nrequests = [[1, 1, 4]]", "has no heads"),
+        ("[cpu.llama-3.1]\nwindow = 4", "in quotes"),
+        ("[cpu.mine]\nwindow = 4\nWindow = 5", "window twice"),
+        ("[cpu.mine]\n[CPU.Mine]", "mine twice"),
+        ('[cpu.mine]\nkind = "ragged"\nrequests = [[1, 1, 4]]\npage_size = 4', "page_size = 4: a ragged cache"),
+    ],
+)
+def test_a_bad_layout_is_explained(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "megabytes", "gigaflops"),
+    [
+        ("decode-64x4k", 1075, 4),
+        ("decode-1x32k", 134, 1),
+        ("decode-8x1k", 34, 0),
+        ("decode-skewed", 942, 4),
+        ("decode-window", 269, 1),
+        ("decode-window-small", 71, 1),
+        ("decode-fp8", 1075, 9),
+        ("decode-speculative", 1078, 17),
+        ("decode-shared-prefix", 135, 17),
+        ("prefill-8k", 168, 550),
+        ("prefill-ragged", 217, 130),
+        ("prefill-cached-prefix", 138, 137),
+        ("prefill-window", 336, 266),
+        ("prefill-images", 201, 133),
+        ("mixed", 2200, 249),
+        ("mla-prefill", 336, 687),
+    ],
+)
+def test_the_work_of_the_built_in_rows(name, megabytes, gigaflops):
+    rows = {row.name: row for row in workload_file.load(workload_file.BUILT_IN)["gpu"]}
+    work = rows[name].work(torch.bfloat16)
+    assert (round(work.bytes / 1e6), round(work.flops / 1e9)) == (megabytes, gigaflops)
+
+
+def test_a_shared_prefix_counts_once_and_only_where_the_window_reaches():
+    """Two decodes at position 39 see keys 20 to 39, of which 20 to 31 are shared."""
+    row = Workload("", Heads(1, 1, 1, 1), (Group(2, 1, 40),), window=20, shared_prefix=32)
+    assert row.work(torch.float32) == ((12 + 2 * 8) * 8 + 2 * 8, 2 * 20 * 4)
