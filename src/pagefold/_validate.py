@@ -68,9 +68,9 @@ def integer(name: str, value: Any, minimum: int) -> int:
 
 def real(name: str, value: Any, *, positive: bool = False) -> float:
     """A number that float32, in which kernels use it, can hold."""
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+    if type(value) is not float and (isinstance(value, bool) or not issubclass(type(value), numbers.Real)):
         raise TypeError(f"{name}={value!r}: pass a float")
-    if not (_FLOAT32_TINY if positive else -_FLOAT32_MAX) <= value <= _FLOAT32_MAX:
+    if value > _FLOAT32_MAX or not value >= (_FLOAT32_TINY if positive else -_FLOAT32_MAX):
         raise ValueError(f"{name}={value}: pass a finite{', positive' if positive else ''} float32 number")
     return float(value)
 

@@ -1,66 +1,18 @@
 """The attention kernel. A program takes one piece of the work for one lane; see `scheduler` and `tuning.Packing`."""
 
-import functools
-from dataclasses import dataclass
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends.interface import Geometry, Pool, Schedule, Scoring
 from pagefold._backends.triton import formats, softmax, tuning
-from pagefold._backends.triton.launch import as_pages, kernel, outer_strides, padded
+from pagefold._backends.triton.constants import constants
+from pagefold._backends.triton.launch import as_pages, kernel, outer_strides
 from pagefold._backends.triton.records import CUT, TILE, field
 from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.sweep import sweep
 
-
-@dataclass(frozen=True, eq=False)
-class Shape:
-    """The constants that a kernel is compiled for."""
-
-    rows: tl.constexpr
-    keys: tl.constexpr
-    group: tl.constexpr
-    tile_heads: tl.constexpr
-    key_dim: tl.constexpr
-    key_head: tl.constexpr  # see `tuning.key_parts`
-    key_tail: tl.constexpr
-    value_dim: tl.constexpr
-    value_width: tl.constexpr
-    page_size: tl.constexpr
-    fp8: tl.constexpr
-    native_fp8: tl.constexpr
-    unmasked_inner: tl.constexpr  # a second loop, without masks: worth its start-up where arithmetic is the limit
-    prefetch: tl.constexpr
-    fold_rows: tl.constexpr  # partial results are folded in slabs of [fold_parts, fold_rows, value_width]
-    fold_parts: tl.constexpr
-
-
-@functools.cache
-def _shape(gpu: tuning.Gpu, geometry: Geometry, wide: int) -> Shape:
-    tile = tuning.tiling(gpu, geometry, wide)
-    heads, width = tuning.packing(tile, geometry).heads, padded(geometry.value_dim)
-    slab = max(1, tile.warps * 1024 // width)
-    fold_rows = min(slab, tile.rows if wide else triton.next_power_of_2(heads))
-    constants = (
-        tile.rows,
-        tile.keys,
-        geometry.heads // geometry.kv_heads,
-        heads,
-        geometry.key_dim,
-        *tuning.key_parts(geometry.key_dim),
-        geometry.value_dim,
-        width,
-        geometry.page_size or 1,
-        formats.mantissa_bits(geometry.kv_dtype),
-        gpu.arch >= 89,
-        bool(wide),
-        True,
-        fold_rows,
-        min(slab // fold_rows, 16),
-    )
-    return Shape(*map(tl.constexpr, constants))
+_SMALLEST_RATE = 1e-12  # a rate must stay above 0 when it is multiplied by an FP8 scale
 
 
 def run_pass(
@@ -79,16 +31,16 @@ def run_pass(
     k, v = as_pages(pool.k), as_pages(pool.v)
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
-    absent = (
-        work.partials
-    )  # a float32 pointer that is never followed, so that these options need no kernel of their own
+    compact = all(k.shape[0] * page + k.shape[1] * slot < 2**32 for page, slot, _ in (k_strides, v_strides))
+    raw_scores = scoring.scale > _SMALLEST_RATE and scoring.softcap is None and scoring.alibi_slopes is None
+    absent = work.partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
     _attend[((work.cuts.shape[0] - 1) * lanes,)](
         *work,
         schedule.rows,
         schedule.page_table,
         lanes,
         q.shape[0],
-        k.shape[0],
+        min(k.shape[0], 2**31 - 1),
         *(q, *q_strides),
         *(k, *k_strides),
         *(v, *v_strides),
@@ -100,10 +52,7 @@ def run_pass(
         scoring.scale,
         scoring.softcap,
         scoring.alibi_slopes,
-        S=_shape(gpu, geometry, wide),
-        Q_UNIT=q_unit,
-        KV_UNIT=kv_unit,
-        RAW_SCORES=scoring.scale > 1e-30 and scoring.softcap is None and scoring.alibi_slopes is None,
+        S=constants(gpu, geometry, wide, q_unit, kv_unit, compact, raw_scores),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
@@ -147,9 +96,6 @@ def _attend(
     softcap: tl.tensor,
     slopes: tl.tensor,
     S: tl.constexpr,
-    Q_UNIT: tl.constexpr,
-    KV_UNIT: tl.constexpr,
-    RAW_SCORES: tl.constexpr,
 ) -> None:
     # Lanes vary fastest, so that a page's heads are read together. Later tiles see more keys, so they start first.
     lane = tl.program_id(0) % lanes
@@ -158,14 +104,14 @@ def _attend(
     kv_head = (lane // LANES_A_HEAD).to(tl.int64)
     first_head = kv_head.to(tl.int32) * S.group + lane % LANES_A_HEAD * S.tile_heads
     head_count = tl.minimum(S.group - lane % LANES_A_HEAD * S.tile_heads, S.tile_heads)
-    keys = (k + kv_head * k_head_stride * KV_UNIT, k_page_stride, k_slot_stride)
-    values = (v + kv_head * v_head_stride * KV_UNIT, v_page_stride, v_slot_stride)
+    keys = (k + kv_head * k_head_stride * S.kv_unit, k_page_stride, k_slot_stride)
+    values = (v + kv_head * v_head_stride * S.kv_unit, v_page_stride, v_slot_stride)
 
     v_scale = 1.0
     if S.fp8:
         scale *= tl.load(k_scales + kv_head * k_scales_stride)
         v_scale = tl.load(v_scales + kv_head * v_scales_stride)
-    rate = scale if RAW_SCORES else 1.0
+    rate = scale if S.raw_scores else 1.0
     results = (out, out_token_stride, out_head_stride, lse, lse_heads, sink_logits, sink_heads, v_scale)
 
     cut = cuts + piece.to(tl.int64) * CUT.WIDTH
@@ -180,7 +126,7 @@ def _attend(
         members = (first_token, token_count, first_head, head_count)
 
         token, head, live = _members(tl.arange(0, S.rows), members, S)
-        q_rows = q + (token * q_token_stride + head.to(tl.int64) * q_head_stride) * Q_UNIT
+        q_rows = q + (token * q_token_stride + head.to(tl.int64) * q_head_stride) * S.q_unit
         query = _load_query(q_rows, live, 0, S.key_head, S)
         query_tail = _load_query(q_rows, live, S.key_head, S.key_tail, S) if S.key_tail else query
         slope = None if slopes is None else tl.load(slopes + head, mask=live, other=0.0)
@@ -192,14 +138,14 @@ def _attend(
             inner_begin = tl.minimum(tl.maximum(field(tile, TILE.INNER_BEGIN), begin), end)
             inner_end = tl.minimum(tl.maximum(field(tile, TILE.INNER_END), inner_begin), end)
             edges, inner = (begin, inner_begin, inner_end, end), (inner_begin, inner_end, inner_end, inner_end)
-            state = sweep(state, edges, task, q, table, softcap, slope, S, KV_UNIT, RAW_SCORES, True)
-            state = sweep(state, inner, task, q, table, softcap, slope, S, KV_UNIT, RAW_SCORES, False)
+            state = sweep(state, edges, task, q, table, softcap, slope, S, True)
+            state = sweep(state, inner, task, q, table, softcap, slope, S, False)
         else:
-            state = sweep(state, (begin, end, end, end), task, q, table, softcap, slope, S, KV_UNIT, RAW_SCORES, True)
+            state = sweep(state, (begin, end, end, end), task, q, table, softcap, slope, S, True)
         top, total, weighted = state
 
         if end - begin == blocks:
-            _store(top, total, weighted, rate, token, head, live, results, S, Q_UNIT)
+            _store(top, total, weighted, rate, token, head, live, results, S)
         else:
             share, start = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START)
             parts = ((start // share).to(tl.int32), ((start + blocks - 1) // share).to(tl.int32), lane, lanes)
@@ -212,7 +158,7 @@ def _attend(
             arrived = arrivals + parts[0] * lanes + lane
             if tl.atomic_add(arrived, 1, sem="acq_rel") == parts[1] - parts[0]:
                 tl.store(arrived, 0)
-                _fold(partials, parts, members, rate, results, S, Q_UNIT)
+                _fold(partials, parts, members, rate, results, S)
 
 
 @triton.jit
@@ -248,26 +194,30 @@ def _fold(
     rate: tl.tensor,
     results: tl.tuple,
     S: tl.constexpr,
-    UNIT: tl.constexpr,
 ) -> None:
     """Folds a split tile's parts in their own order, whichever arrived last, so that runs repeat bit for bit."""
     for first_row in range(0, members[1] * S.tile_heads, S.fold_rows):
         tile_row = first_row + tl.arange(0, S.fold_rows)
         token, head, live = _members(tile_row, members, S)
-        top, total, weighted = softmax.start(S.fold_rows, S.value_width)
-        for first_piece in tl.range(parts[0], parts[1] + 1, S.fold_parts, num_stages=1):
-            piece = first_piece + tl.arange(0, S.fold_parts)[:, None]
-            partial, exists = _partial(partials, piece, tile_row[None, :], parts, S), (piece <= parts[1]) & live
+        # `fold_parts` states run side by side and meet at the end, so threads exchange nothing inside the loop.
+        tops = tl.full([S.fold_parts, S.fold_rows, 1], float("-inf"), tl.float32)
+        totals = tl.zeros([S.fold_parts, S.fold_rows, 1], tl.float32)
+        sums = tl.zeros([S.fold_parts, S.fold_rows, S.value_width], tl.float32)
+        for first_piece in range(parts[0], parts[1] + 1, S.fold_parts):
+            piece = first_piece + tl.arange(0, S.fold_parts)[:, None, None]
+            partial = _partial(partials, piece, tile_row[None, :, None], parts, S)
+            exists = (piece <= parts[1]) & live[None, :, None]
             # ".cg" reads past L1, which other processors' stores do not reach.
-            tops = tl.load(partial + S.value_width, mask=exists, other=float("-inf"), cache_modifier=".cg")
-            totals = tl.load(partial + S.value_width + 1, mask=exists, other=0.0, cache_modifier=".cg")
-            columns = partial[:, :, None] + tl.arange(0, S.value_width)
-            sums = tl.load(columns, mask=exists[:, :, None], other=0.0, cache_modifier=".cg")
-            new_top = tl.maximum(top, tl.max(tops, 0))
-            weights, decay = softmax.weight(tops, new_top[None, :], rate), softmax.weight(top, new_top, rate)
-            top, total = new_top, total * decay + tl.sum(totals * weights, 0)
-            weighted = weighted * decay[:, None] + tl.sum(sums * weights[:, :, None], 0)
-        _store(top, total, weighted, rate, token, head, live, results, S, UNIT)
+            part_sums = tl.load(partial + tl.arange(0, S.value_width), mask=exists, other=0.0, cache_modifier=".cg")
+            part_tops = tl.load(partial + S.value_width, mask=exists, other=float("-inf"), cache_modifier=".cg")
+            part_totals = tl.load(partial + S.value_width + 1, mask=exists, other=0.0, cache_modifier=".cg")
+            new_tops = tl.maximum(tops, part_tops)
+            weights, decay = softmax.weight(part_tops, new_tops, rate), softmax.weight(tops, new_tops, rate)
+            tops, totals, sums = new_tops, totals * decay + part_totals * weights, sums * decay + part_sums * weights
+        top = tl.max(tops, 0)
+        weights = softmax.weight(tops, top[None, :, :], rate)
+        top, total, weighted = tl.max(top, 1), tl.sum(tl.sum(totals * weights, 0), 1), tl.sum(sums * weights, 0)
+        _store(top, total, weighted, rate, token, head, live, results, S)
 
 
 @triton.jit
@@ -281,13 +231,12 @@ def _store(
     live: tl.tensor,
     results: tl.tuple,
     S: tl.constexpr,
-    UNIT: tl.constexpr,
 ) -> None:
     out, token_stride, head_stride, lse, lse_heads, sink_logits, sink_heads, v_scale = results
     sink_logit = tl.load(sink_logits + head, mask=live & (head < sink_heads), other=float("-inf"))
     result, log_total = softmax.finish(top, total, weighted * v_scale, rate, sink_logit)
     column = tl.arange(0, S.value_width)[None, :]
-    out_rows = out + (token * token_stride + head.to(tl.int64) * head_stride) * UNIT
+    out_rows = out + (token * token_stride + head.to(tl.int64) * head_stride) * S.q_unit
     result = formats.to_result(result, out.dtype.element_ty)
     tl.store(out_rows[:, None] + column, result, mask=live[:, None] & (column < S.value_dim))
     tl.store(lse + token * lse_heads + head, log_total, mask=live & (head < lse_heads))

@@ -1,4 +1,4 @@
-"""The main loop of attention: one tile of queries over some of its blocks of keys. `S` is a `flash.Shape`."""
+"""The main loop of attention: one tile of queries over some of its blocks of keys. `S` is a `constants.Constants`."""
 
 import triton
 import triton.language as tl
@@ -17,13 +17,11 @@ def sweep(
     softcap: tl.tensor,
     slope: tl.tensor,
     S: tl.constexpr,
-    UNIT: tl.constexpr,
-    RAW_SCORES: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Adds two ranges of a tile's blocks, `blocks[0:2]` and `blocks[2:4]`, to a softmax `state`.
 
-    `q` and `table` give types alone. With `RAW_SCORES` products serve as scores, and `rate` carries the scale.
+    `q` and `table` give types alone.
     Masking is a property of the loop, since a branch inside it makes the compiler repeat the softmax in three layouts.
     """
     top, total, weighted = state
@@ -38,41 +36,39 @@ def sweep(
         first_row = rows + tl.load(tile + TILE.TOKEN) * ROW.WIDTH
         drafts = (tl.load(tile + TILE.TOKEN) - tl.load(first_row + ROW.INDEX), tl.load(first_row + ROW.TREE_START))
 
-    key, needed = _keys(0, route, S, MASKED)
-    page = _pages(key, needed, table, source, S)
+    page = _pages(_block(0, route, S, MASKED), table, source, S, MASKED)
+    totals = tl.zeros([S.rows, S.sum_lanes], tl.float32) + total[:, None] / S.sum_lanes
     for step in range(blocks[1] - blocks[0] + blocks[3] - blocks[2]):
-        key, needed = _keys(step, route, S, MASKED)
-        if not S.prefetch:
-            page = _pages(key, needed, table, source, S)
+        block = _block(step, route, S, MASKED)
+        key = block[0] + tl.arange(0, S.keys)
         # Keys that are not needed, or whose page does not exist, load as zeros: their memory may hold NaN.
-        place = (page, (key.to(tl.uint32) % S.page_size).to(tl.int32), (page >= 0) & (page < pages))
-        key_block = _load_block(keys, place, q, 0, S.key_head, S.key_dim, S, UNIT)
+        place = (page, key.to(tl.uint32) % S.page_size, _unsigned(page) < pages.to(tl.uint32))
+        key_block = _load_block(keys, place, q, 0, S.key_head, S.key_dim, S)
         if S.key_tail:
-            key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S, UNIT)
-        value_block = _load_block(values, place, q, 0, S.value_width, S.value_dim, S, UNIT)
-        if S.prefetch:
-            # A step early, so that the compiler gives all its pipeline stages to K and V.
-            next_key, next_needed = _keys(step + 1, route, S, MASKED)
-            page = _pages(next_key, next_needed, table, source, S)
+            key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
+        value_block = _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
+        # A step early, so that the compiler gives all its pipeline stages to K and V.
+        page = _pages(_block(step + 1, route, S, MASKED), table, source, S, MASKED)
 
         scores = _dot(query, tl.trans(key_block), None)
         if S.key_tail:
             scores = _dot(query_tail, tl.trans(key_tail), scores)
         if softcap is not None:
             scores = softcap * softmax.tanh(scores * (scale / softcap))
-        elif not RAW_SCORES:
+        elif not S.raw_scores:
             scores *= scale
         if slope is not None:
             key_position = _positions(key, rows, drafts, tokens) if MASKED else key
             scores -= slope[:, None] * tl.abs(position[:, None] - key_position[None, :]).to(tl.float32)
         if MASKED:
-            scores = tl.where(_sees(key[None, :], bounds) & needed[None, :], scores, float("-inf"))
+            scores = tl.where(_sees(block, bounds, S), scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = softmax.weight(scores, new_top[:, None], rate), softmax.weight(top, new_top, rate)
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        sums = tl.sum(tl.reshape(weights, [S.rows, S.keys // S.sum_lanes, S.sum_lanes]), 1)
+        top, totals = new_top, totals * decay[:, None] + sums
         weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
-    return top, total, weighted
+    return top, tl.sum(totals, 1), weighted
 
 
 @triton.jit
@@ -81,34 +77,36 @@ def _dot(a: tl.tensor, b: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _keys(step: tl.tensor, route: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The keys of a sweep's `step`-th block, and which of them the tile needs. Past the last block, that is none."""
-    blocks, extent, sink_blocks = route
-    lo, hi, sink_lo, sink_hi = extent
-    block, first = blocks[0] + step, lo // S.keys - sink_blocks
-    if MASKED:
-        block += tl.where(block < blocks[1], 0, blocks[2] - blocks[1])
-        sinks = block < sink_blocks
-        first, lo, hi = (
-            tl.where(sinks, sink_lo // S.keys, first),
-            tl.where(sinks, sink_lo, lo),
-            tl.where(sinks, sink_hi, hi),
-        )
-    key = (first + block) * S.keys + tl.arange(0, S.keys)
-    needed = tl.broadcast_to(block, [S.keys]) < blocks[3]
-    if MASKED:
-        needed &= (lo <= key) & (key < hi)
-    return key, needed
+def _unsigned(page: tl.tensor) -> tl.tensor:
+    """So that one comparison rules out negative pages too."""
+    return page.to(tl.uint64 if page.dtype == tl.int64 else tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _pages(key: tl.tensor, needed: tl.tensor, table: tl.tensor, source: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    """Each key's page, or -1."""
+def _block(step: tl.tensor, route: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The first key of a sweep's `step`-th block, and the range of keys that it serves, empty past the last step."""
+    blocks, extent, sink_blocks = route
+    lo, hi, sink_lo, sink_hi = extent
+    block, origin = blocks[0] + step, lo // S.keys - sink_blocks
+    if MASKED:
+        block += tl.where(block < blocks[1], 0, blocks[2] - blocks[1])
+        sinks = block < sink_blocks
+        origin = tl.where(sinks, sink_lo // S.keys, origin)
+        lo, hi = tl.where(sinks, sink_lo, lo), tl.where(sinks, sink_hi, hi)
+    return (origin + block) * S.keys, lo, tl.where(block < blocks[3], hi, 0)
+
+
+@triton.jit
+def _pages(block: tl.tuple, table: tl.tensor, source: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    """The page of each key of a block, or -1 for a key outside its range."""
+    first, lo, hi = block
+    key = first + tl.arange(0, S.keys)
+    needed = (lo <= key) & (key < hi) if MASKED else tl.broadcast_to(hi, [S.keys]) > 0
     if table is None:
         page = tl.where(needed, source[0] + key, -1)
     else:
-        column = (key.to(tl.uint32) // S.page_size).to(tl.int64)  # unsigned division needs no correction for the sign
-        page = tl.load(source[0].to(table.dtype) + column * source[1], mask=needed, other=-1)
+        column = key.to(tl.uint32) // S.page_size  # unsigned division needs no correction for the sign
+        page = tl.load(source[0].to(table.dtype) + column.to(tl.int64) * source[1], mask=needed, other=-1)
     return page
 
 
@@ -121,12 +119,13 @@ def _load_block(
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     S: tl.constexpr,
-    UNIT: tl.constexpr,
 ) -> tl.tensor:
     """`[keys, WIDTH]` of K or V from column `FIRST` on, in the dtype of `q`."""
     data, page_stride, slot_stride = side
     page, slot, readable = place
-    row = data + (page.to(tl.int64) * page_stride + slot.to(tl.int64) * slot_stride) * UNIT
+    OFFSET: tl.constexpr = tl.uint32 if S.compact else tl.int64
+    offset = page.to(OFFSET) * page_stride.to(OFFSET) + slot.to(OFFSET) * slot_stride.to(OFFSET)
+    row = data + offset.to(tl.int64) * S.kv_unit
     column = FIRST + tl.arange(0, WIDTH)[None, :]
     mask = readable[:, None]
     if FIRST + WIDTH > DIM:
@@ -140,23 +139,36 @@ def _load_block(
 @triton.jit
 def _load_bounds(row: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, ...]:
     return (
-        tl.load(row + ROW.LO, mask=live, other=0)[:, None],
-        tl.load(row + ROW.HI, mask=live, other=0)[:, None],
-        tl.load(row + ROW.SINK_LO, mask=live, other=0)[:, None],
-        tl.load(row + ROW.SINK_HI, mask=live, other=0)[:, None],
-        tl.load(row + ROW.TREE_START, mask=live, other=0)[:, None],
-        tl.load(row + ROW.TREE_LOW, mask=live, other=0)[:, None],
-        tl.load(row + ROW.TREE_HIGH, mask=live, other=0)[:, None],
+        tl.load(row + ROW.LO, mask=live, other=0),
+        tl.load(row + ROW.HI, mask=live, other=0),
+        tl.load(row + ROW.SINK_LO, mask=live, other=0),
+        tl.load(row + ROW.SINK_HI, mask=live, other=0),
+        tl.load(row + ROW.TREE_START, mask=live, other=0),
+        tl.load((row + ROW.TREE_LOW).to(tl.pointer_type(tl.int64)), mask=live, other=0),
     )
 
 
 @triton.jit
-def _sees(key: tl.tensor, bounds: tl.tuple) -> tl.tensor:
-    """The test that `interface.Row` describes, as `[rows, keys]`."""
-    lo, hi, sink_lo, sink_hi, tree_start, tree_low, tree_high = bounds
-    bit = key - tree_start
-    in_tree = (bit < 0) | ((tl.where(bit < 32, tree_low, tree_high) >> (bit & 31)) & 1 != 0)
-    return ((lo <= key) & (key < hi) & in_tree) | ((sink_lo <= key) & (key < sink_hi))
+def _bits_below(count: tl.tensor) -> tl.tensor:
+    """A word whose lowest `count` bits are set, for any `count`."""
+    return tl.where(count < 64, (1 << (tl.maximum(count, 0) % 64).to(tl.int64)) - 1, -1)
+
+
+@triton.jit
+def _sees(block: tl.tuple, bounds: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """The test that `interface.Row` describes, as `[rows, keys]`: one word a row, and then one bit a score."""
+    tl.static_assert(S.keys <= 64)
+    first, block_lo, block_hi = block
+    lo, hi, sink_lo, sink_hi, tree_start, tree = bounds
+    ahead = tree_start - first
+    shift = tl.minimum(tl.abs(ahead), 63).to(tl.int64)
+    word = tl.where(ahead < 0, tree >> shift, tree << shift | _bits_below(ahead))
+    word &= _bits_below(hi - first) & ~_bits_below(lo - first)
+    word |= _bits_below(sink_hi - first) & ~_bits_below(sink_lo - first)
+    word &= _bits_below(block_hi - first) & ~_bits_below(block_lo - first)
+    column = tl.arange(0, S.keys)[None, :]
+    half = tl.where(column < 32, word.to(tl.int32)[:, None], (word >> 32).to(tl.int32)[:, None])
+    return (half >> (column % 32)) & 1 != 0
 
 
 @triton.jit

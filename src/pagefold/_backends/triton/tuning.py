@@ -58,22 +58,19 @@ def key_parts(key_dim: int) -> tuple[int, int]:
     return (head, padded(key_dim - head)) if padded(key_dim - head) < head else (2 * head, 0)
 
 
-def shared_bytes(tiling: Tiling, geometry: Geometry) -> int:
+def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> int:
     """An upper estimate: the query, the weights, the blocks in flight, and FP8 blocks once more when widened."""
     key_width, item = sum(key_parts(geometry.key_dim)), geometry.q_dtype.itemsize
     block = tiling.keys * (key_width + padded(geometry.value_dim))
     widened = block * item if geometry.kv_dtype.itemsize == 1 else 0
-    in_flight = block * geometry.kv_dtype.itemsize * buffers(tiling.stages)
+    asynchronous = gpu.arch >= 90 and tiling.rows >= 64  # such a product holds its block during the next step too
+    in_flight = block * geometry.kv_dtype.itemsize * max(1, tiling.stages - (not asynchronous))
     return tiling.rows * (key_width + tiling.keys) * item + in_flight + widened + 2048
 
 
 def registers(tile: Tiling) -> int:
     """What a thread may use for `resident` programs to fit."""
     return min(255, 65536 // (tile.resident * tile.warps * 32) // 8 * 8)
-
-
-def buffers(stages: int) -> int:
-    return max(1, stages - 1)
 
 
 @functools.cache
@@ -86,8 +83,12 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     elif wide:
         best = Tiling(128 if value_width <= 256 else 32, 64 if width <= 192 else 32, 8, 3, 1)
     else:
-        best = Tiling(min(padded(group), 64, 8192 // value_width), 64 if width <= 128 else 32, 4, 3, 3)
-    while shared_bytes(best, geometry) > gpu.shared_bytes:
+        rows, keys = min(padded(group), 64, 8192 // value_width), 64 if width <= 128 else 32
+        warps = 2 if rows == 16 and width <= 256 else 4
+        # Four small programs hide one another's waits better than a deep pipeline hides its own.
+        stages = 2 if warps == 2 and keys * width * geometry.kv_dtype.itemsize >= 16384 else 3
+        best = Tiling(rows, keys, warps, stages, 8 // warps)
+    while shared_bytes(gpu, best, geometry) > gpu.shared_bytes:
         if best.keys > 32 or (best.keys > 16 and best.stages <= 2):
             best = best._replace(keys=best.keys // 2)
         elif best.stages > 2 or (best.stages > 1 and best.rows == 16):
@@ -96,7 +97,7 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
             best = best._replace(rows=best.rows // 2)
         else:
             break  # nothing is smaller; should it not fit after all, the launch says so
-    return best._replace(resident=max(1, min(best.resident, gpu.shared_bytes // shared_bytes(best, geometry))))
+    return best._replace(resident=max(1, min(best.resident, gpu.shared_bytes // shared_bytes(gpu, best, geometry))))
 
 
 def packing(tile: Tiling, geometry: Geometry) -> Packing:

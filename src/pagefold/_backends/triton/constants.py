@@ -1,0 +1,69 @@
+"""What an attention kernel is compiled for. No length is among it, so serving compiles nothing."""
+
+import functools
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from pagefold._backends.interface import Geometry
+from pagefold._backends.triton import formats, tuning
+from pagefold._backends.triton.launch import padded
+
+
+@dataclass(frozen=True, eq=False)
+class Constants:
+    rows: tl.constexpr
+    keys: tl.constexpr
+    group: tl.constexpr  # query heads of a KV head
+    tile_heads: tl.constexpr  # those of them that share a tile
+    key_dim: tl.constexpr
+    key_head: tl.constexpr  # see `tuning.key_parts`
+    key_tail: tl.constexpr
+    value_dim: tl.constexpr
+    value_width: tl.constexpr
+    page_size: tl.constexpr
+    fp8: tl.constexpr  # see `formats`
+    native_fp8: tl.constexpr
+    q_unit: tl.constexpr  # see `launch.outer_strides`
+    kv_unit: tl.constexpr
+    compact: tl.constexpr  # offsets into the cache fit 32 bits of `kv_unit` (64 GiB): a tenth less time in prefill
+    raw_scores: tl.constexpr  # products serve as scores, and the softmax's rate carries the scale
+    unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, which pays where arithmetic is the limit
+    sum_lanes: tl.constexpr  # a row's weights are summed in this many columns, so that threads need not meet
+    fold_rows: tl.constexpr  # partial results are folded in slabs of [fold_parts, fold_rows, value_width]
+    fold_parts: tl.constexpr
+
+
+@functools.cache
+def constants(
+    gpu: tuning.Gpu, geometry: Geometry, wide: int, q_unit: int, kv_unit: int, compact: bool, raw_scores: bool
+) -> Constants:
+    tile = tuning.tiling(gpu, geometry, wide)
+    heads, width = tuning.packing(tile, geometry).heads, padded(geometry.value_dim)
+    key_head, key_tail = tuning.key_parts(geometry.key_dim)
+    slab_rows = max(4096, tile.warps * 1024) // width
+    fold_rows = min(slab_rows, tile.rows if wide else triton.next_power_of_2(heads))
+    values = {
+        "rows": tile.rows,
+        "keys": tile.keys,
+        "group": geometry.heads // geometry.kv_heads,
+        "tile_heads": heads,
+        "key_dim": geometry.key_dim,
+        "key_head": key_head,
+        "key_tail": key_tail,
+        "value_dim": geometry.value_dim,
+        "value_width": width,
+        "page_size": geometry.page_size or 1,
+        "fp8": formats.mantissa_bits(geometry.kv_dtype),
+        "native_fp8": gpu.arch >= 89,
+        "q_unit": q_unit,
+        "kv_unit": kv_unit,
+        "compact": compact,
+        "raw_scores": raw_scores,
+        "unmasked_inner": bool(wide) and geometry.q_dtype.itemsize == 2,
+        "sum_lanes": 8 if tile.rows >= 64 else tile.keys,
+        "fold_rows": fold_rows,
+        "fold_parts": min(slab_rows // fold_rows, 8),
+    }
+    return Constants(**{name: tl.constexpr(value) for name, value in values.items()})

@@ -1,0 +1,84 @@
+"""What is particular to the Triton back end: its planner, and that it compiles for GPUs that are not here."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import make_case, random_step
+
+import pagefold as pf
+from pagefold._backends.triton.records import Cut, Tile
+
+HERE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def triton_plan(monkeypatch):
+    def plan(requests, hints=None, **arguments):
+        monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
+        return make_case(requests, HERE, **arguments).plan(**hints or {})._schedule
+
+    return plan
+
+
+@pytest.mark.parametrize("page_size", [16, None])
+def test_planner_writes_the_same_rows_as_the_cpu(triton_plan, monkeypatch, page_size):
+    for seed in range(40):
+        arguments = random_step(seed) | {"page_size": page_size, "heads": (1, 1), "dims": (1, 1)}
+        rows = triton_plan(**arguments).rows.cpu()
+        monkeypatch.setenv("PAGEFOLD_BACKEND", "cpu")
+        assert torch.equal(rows, make_case(**arguments).plan()._schedule.rows), f"seed {seed}"
+
+
+def test_a_window_costs_the_same_at_any_length(triton_plan):
+    mask = pf.Mask(window=256, sink_tokens=4)
+    short, long = (triton_plan([(1, length)], mask=mask, dims=(1, 1)).buffers[0] for length in (2048, 131072))
+    assert short[0, Tile.BLOCKS] == long[0, Tile.BLOCKS] == 256 // 64 + 1
+
+
+def test_uneven_requests_are_cut_into_equal_pieces(triton_plan, force_splits):
+    force_splits(7)
+    lengths = [20000, 64, 3000, 1, 700]
+    tiles, cuts, *_ = triton_plan([(1, length) for length in lengths], dims=(1, 1)).buffers
+    blocks = tiles[: len(lengths), Tile.BLOCKS].tolist()
+    assert blocks == [-(-length // 64) for length in lengths]
+    done = torch.tensor([sum(blocks[:tile]) + block for tile, block in cuts[:, [Cut.TILE, Cut.BLOCK]].tolist()])
+    assert done[0] == 0 and done[-1] == sum(blocks)
+    assert done.diff().max() <= sum(blocks) / 7 + 2
+
+
+def test_scratch_does_not_depend_on_lengths(triton_plan):
+    small, large = (triton_plan(requests).buffers[2:] for requests in ([(1, 1)], [(1, 3000)] * 9))
+    assert [buffer.shape for buffer in small] == [buffer.shape for buffer in large]
+
+
+# sm_86 has the least shared memory, and sm_80 no instruction for FP8.
+@pytest.mark.parametrize(
+    ("arch", "shared_kib", "models"),
+    [
+        (80, 163, ["llama", "fp8", "widest-fp32"]),
+        (86, 99, ["llama", "gemma", "widest", "widest-fp32"]),
+        (90, 227, ["llama", "fp8", "extras", "ragged", "widest"]),
+        (100, 227, ["llama", "fp8", "gemma"]),
+    ],
+)
+def test_kernels_compile_and_fit(arch, shared_kib, models):
+    script = Path(__file__).with_name("compile_triton.py")
+    process = subprocess.run([sys.executable, script, str(arch), *models], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    report = json.loads(process.stdout)
+    for model in models:
+        assert {kernel["name"] for kernel in report[model]} == {
+            "_write_rows",
+            "_write_work",
+            "_attend",
+            "_merge",
+            "_append",
+        }
+        assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[model]), report[model]
+    decode, prefill = (kernel for kernel in report["llama"] if kernel["name"] == "_attend")
+    for kernel in (decode, prefill):
+        assert kernel["tensor_cores"] and kernel["async_copies"], kernel
