@@ -40,7 +40,7 @@ def _fetch():
 
         transformers.AutoConfig.from_pretrained(SMOLLM2)
         return transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-    except (ImportError, OSError) as error:
+    except (ModuleNotFoundError, OSError) as error:
         return error
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import importlib.util
 
 import pytest
 import torch
@@ -10,10 +11,7 @@ from models import load_smollm2, unavailable
 import pagefold as pf
 from pagefold._backends import dispatch
 
-try:
-    import transformers
-except ImportError:
-    transformers = None
+transformers = importlib.import_module("transformers") if importlib.util.find_spec("transformers") else None
 
 TOLERANCE = 2e-3
 LAYERS = 4
@@ -27,6 +25,7 @@ GREEDY = {
 FAMILIES = {
     "llama": {},
     "qwen3": {},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     "mistral": {"sliding_window": 8},
     "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 7},
     "gemma3_text": {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2},
@@ -183,6 +182,13 @@ def test_right_padding_holes_and_empty_rows(device):
 )
 def test_ways_to_generate(device, options):
     assert_same_generation(*pair(device=device), left_padded([3, 33], device), 20, **options)
+
+
+def test_a_compiled_model_runs_around_its_attention(calls):
+    model, eager = pair()
+    model.compile(backend="eager")
+    assert_same_generation(model, eager, left_padded([3, 33]), 4)
+    assert calls["attend"] == 4 * LAYERS
 
 
 def test_beams_share_pages_and_give_them_back():

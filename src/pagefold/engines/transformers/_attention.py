@@ -29,6 +29,7 @@ _INERT = frozenset(
 )
 
 
+@torch.compiler.disable  # it plans, and planning cannot be traced
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -47,8 +48,8 @@ def attend(
     step, name = pagefold_step, type(module).__name__
     if step is None:
         raise ValueError(
-            f"{name} was reached outside a forward call that pagefold prepared: "
-            "call pagefold.engines.transformers.enable(model), then model(...) or model.generate(...)"
+            f"{name} was not handed pagefold's step: call pagefold.engines.transformers.enable(model), then the "
+            "model itself. If its layers drop keyword arguments, keep the model's own attention"
         )
     _check_options(name, attention_mask, dropout, others)
     layer = layer_of(key, value)
@@ -63,7 +64,7 @@ def attend(
         q, k, v = (states.to(torch.get_autocast_dtype(q.device.type)) for states in (q, k, v))
     slots = step.indices(q.device).slots
     cache = pf.Cache(k, v) if layer is None or slots is None else layer.store(k, v, slots)
-    plan = step.plan(q, cache, attention_mask.mask)
+    plan = step.plan(q, cache, attention_mask.window)
     return step.unpack(pf.attention(q, cache, plan, scale=scaling, softcap=softcap, sink_logits=s_aux)), None
 
 

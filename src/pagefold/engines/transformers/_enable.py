@@ -47,7 +47,7 @@ def _unserved(model: Any) -> str | None:
     if not (model.is_backend_compatible() and model._can_set_attn_implementation()):
         return "does not route its attention through transformers' AttentionInterface"
     kinds = {type(layer) for layer in DynamicCache(config=config).layers} - {DynamicLayer, DynamicSlidingWindowLayer}
-    if kinds or model._is_stateful:
+    if kinds or getattr(model, "_is_stateful", False):
         names = ", ".join(sorted(kind.__name__ for kind in kinds)) or "a recurrent state"
         return f"caches more than keys and values ({names})"
     return None

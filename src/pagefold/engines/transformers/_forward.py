@@ -22,6 +22,7 @@ def decoder_of(model: Any) -> Any:
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)][-1]
 
 
+@torch.compiler.disable  # host work, between the graphs of a compiled model
 def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]] | None:
     """The decoder's forward pre-hook."""
     config = decoder.config

@@ -32,6 +32,7 @@ class PagedLayer(CacheLayerMixin):
         self._columns = 0
         self._unstored = False  # from `update` until `store`
 
+    @torch.compiler.disable  # a graph would drop the label
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self._unstored or self._columns + key_states.shape[-2] != self.table.columns:
             raise ValueError(

@@ -1,20 +1,19 @@
-"""From transformers' mask functions to a `Mask`. No dense mask is ever built."""
+"""From transformers' mask functions to the kind of a layer. No dense mask is ever built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NoReturn, Self
 
+import torch
 from transformers import masking_utils
-
-import pagefold as pf
 
 
 @dataclass(frozen=True)
 class LayerMask:
     """What a model hands its layers in place of a dense mask."""
 
-    mask: pf.Mask
+    window: int | None  # checked only once a layer uses it: some models describe a window of 0 that none does
 
     def contiguous(self) -> Self:
         """`generate` calls this for a static cache, which the forward call then refuses by name."""
@@ -26,12 +25,13 @@ class LayerMask:
         )
 
 
+@torch.compiler.disable
 def describe_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> LayerMask:
     """transformers calls this once a step for each kind of layer. Padding is the step's business."""
     if mask_function is masking_utils.causal_mask_function:
-        return LayerMask(pf.Mask())
+        return LayerMask(None)
     if local_size is not None and _same(mask_function, masking_utils.sliding_window_causal_mask_function(local_size)):
-        return LayerMask(pf.Mask(window=local_size))
+        return LayerMask(local_size)
     raise ValueError(
         f"the mask is made of {', '.join(_ingredients(mask_function))}, but pagefold serves only causal and "
         "sliding-window masks here: leave out packed position_ids, is_causal=False and overlays, "

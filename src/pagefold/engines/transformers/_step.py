@@ -63,13 +63,13 @@ class Step:
             out = out.new_zeros((self.shape[0] * self.shape[1], *out.shape[1:])).index_copy_(0, tokens, out)
         return out.view(*self.shape, *out.shape[1:])
 
-    def plan(self, q: Tensor, cache: pf.Cache, mask: pf.Mask) -> pf.Plan:
+    def plan(self, q: Tensor, cache: pf.Cache, window: int | None) -> pf.Plan:
         """Made by the first layer of each kind."""
-        kind = (mask, q.shape, q.dtype, q.device, cache.v.shape[-2:])
+        kind = (window, q.shape, q.dtype, q.device, cache.v.shape[-2:])
         if kind not in self.plans:
-            if mask.window is not None:
-                self._check_window(mask.window)
-            batch = self.indices(q.device).batch
+            if window is not None:
+                self._check_window(window)
+            batch, mask = self.indices(q.device).batch, pf.Mask(window=window)
             self.plans[kind] = pf.plan(
                 q, cache, batch, mask, max_query_len=self._max_query_len, max_seq_len=self._max_seq_len
             )
