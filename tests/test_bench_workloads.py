@@ -41,11 +41,12 @@ def load(tmp_path, content):
         TEXT.upper(),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
+        TEXT.replace(" ", "\N{NO-BREAK SPACE}"),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         TEXT.encode("cp1252"),
     ],
-    ids=["plain", "upper-case", "crlf", "cr", "bom", "utf-16", "cp1252"],
+    ids=["plain", "upper-case", "crlf", "cr", "pasted-spaces", "bom", "utf-16", "cp1252"],
 )
 def test_every_spelling_gives_the_same_rows(tmp_path, content):
     assert load(tmp_path, content) == SUITE

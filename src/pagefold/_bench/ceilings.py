@@ -41,12 +41,21 @@ def _read(device: torch.device) -> float:
 def _gemm(device: torch.device, dtype: torch.dtype) -> float:
     size, rate = 256, 0.0
     while True:
-        a, b, product = (torch.randn((size, size), device=device).to(dtype) for _ in range(3))
-        seconds = _best([lambda: torch.mm(a, b.T, out=product)], device)  # noqa: B023
+        seconds = _best(_products(size, device, dtype), device)
         rate = max(rate, 2 * size**3 / seconds)
         if seconds > _LONG_ENOUGH or size == _LARGEST_GEMM:
             return rate
         size *= 2
+
+
+def _products(size: int, device: torch.device, dtype: torch.dtype) -> list[timing.Action]:
+    a, b, product = (torch.randn((size, size), device=device).to(dtype) for _ in range(3))
+    actions: list[timing.Action] = [lambda: torch.mm(a, b.T, out=product)]
+    # torch sends float32 to MKL, which on AMD's processors is much slower than oneDNN.
+    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        operands = a.to_mkldnn(), b.to_mkldnn()
+        actions.append(lambda: torch.nn.functional.linear(*operands))
+    return actions
 
 
 def _best(actions: list[timing.Action], device: torch.device) -> float:

@@ -43,7 +43,7 @@ def _text(raw: bytes) -> str:
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Keys and values are ASCII, so text in a legacy encoding can only be a comment or a quoted name.
     text = raw.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _suite(document: dict[str, Any]) -> dict[str, list[Row]]:
@@ -74,7 +74,8 @@ class _Fields:
         self.place, self.values = place, _lower_case(place, table.items())
 
     def error(self, key: str, remedy: str) -> ValueError:
-        found = f"{key} = {json.dumps(self.values[key], default=str)}" if key in self.values else f"no {key}"
+        value = json.dumps(self.values.get(key), default=str, ensure_ascii=False)
+        found = f"{key} = {value}" if key in self.values else f"no {key}"
         return ValueError(f"{self.place} has {found}: {remedy}")
 
     def word(self, key: str, options: Collection[str], hidden: Collection[str] = ()) -> str | None:

@@ -43,10 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
                 result = runner.run_row(row, dtype, device, results.peers, lambda step: _say(f" {step}", end=""))
             results.rows.append(result)
             _say(f"\n    {report.summary(result)}")
-    finally:  # an interrupted run keeps the rows that it finished
-        if results.rows:
-            if arguments.json:
+            if arguments.json:  # after every row, so that even a killed run leaves what it measured
                 arguments.json.write_text(record.to_json(results), encoding="utf-8")
+    finally:
+        if results.rows:
             print(report.markdown(results))
     statuses = {row.ours.status for row in results.rows}
     return 1 if statuses & {"wrong", "failed"} else 2 if "declined" in statuses else 0
