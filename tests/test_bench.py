@@ -70,7 +70,7 @@ def test_every_kind_of_row_is_checked_and_timed(bench, device):
     names = ["decode", "decode-fp8", "images", "ragged"]
     assert [(row["name"], row["dtype"]) for row in record["rows"]] == [(n, d) for d in dtypes for n in names]
     for row in record["rows"]:
-        assert row["kernel"].startswith("cpu: " if device == "cpu" else "triton: ")
+        assert row["kernel"].startswith("cpu: " if device == "cpu" else ("triton: ", "hopper: "))
         assert 0 < row["pagefold"]["error"] < 0.01 and len(row["pagefold"]["samples"]) >= 5
         assert row["plan_host_seconds"] > 0 and (row["attention_host_seconds"] is None) == (device == "cpu")
         # cuDNN has limits on shapes, so it may fail; an answer that it gives must be right.

@@ -1,5 +1,7 @@
 """`pagefold demo` passes when the step is right, and only then."""
 
+import re
+
 import pytest
 
 import pagefold as pf
@@ -9,7 +11,7 @@ from pagefold._cli.main import main
 def test_reports_the_kernel_the_error_and_the_speed(device, capsys):
     assert main(["demo", "--device", device]) == 0
     output = capsys.readouterr().out
-    assert f"kernel  {'cpu' if device == 'cpu' else 'triton'}: " in output
+    assert re.search("kernel  cpu: " if device == "cpu" else "kernel  (triton|hopper): ", output)
     assert "allowed): right" in output and "times its speed" in output
 
 
