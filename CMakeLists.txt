@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(pagefold LANGUAGES CXX)
 
-option(PAGEFOLD_WERROR "Treat compiler warnings as errors" OFF)
+option(PAGEFOLD_WERROR "Fail on compiler warnings, and on kernel code that leaks out of its instruction set" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,11 +23,17 @@ set_target_properties(pagefold_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
 install(TARGETS pagefold_cpu LIBRARY DESTINATION pagefold/_backends/cpu)
 
 # Compiles the one kernel source into the namespace pagefold::<isa>. Further arguments are compiler flags.
+# The source does its own unrolling and vectorising, so -O3 only makes it larger and slower to build.
 function(add_kernels isa vector_bits)
   add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
   target_compile_definitions(${isa} PRIVATE PAGEFOLD_ISA=${isa} PAGEFOLD_VECTOR_BITS=${vector_bits})
-  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_compile_options(${isa} PRIVATE ${ARGN} $<$<CONFIG:Release>:-O2>)
   target_link_libraries(pagefold_cpu PRIVATE ${isa})
+  if(PAGEFOLD_WERROR)
+    add_custom_command(TARGET pagefold_cpu PRE_LINK VERBATIM
+      COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa} -DOBJECT=$<TARGET_OBJECTS:${isa}>
+              -P ${PROJECT_SOURCE_DIR}/csrc/check_symbols.cmake)
+  endif()
 endfunction()
 
 add_kernels(portable 128)

@@ -47,10 +47,14 @@ PAGEFOLD_EXPORT const char* pagefold_isa_name(int isa) {
   return isa >= 0 && isa < std::ssize(instruction_sets()) ? instruction_sets()[isa].name : nullptr;
 }
 
-PAGEFOLD_EXPORT int pagefold_isa_supported(int isa) { return pagefold_isa_name(isa) && instruction_sets()[isa].kernels; }
+PAGEFOLD_EXPORT int pagefold_isa_supported(int isa) {
+  return pagefold_isa_name(isa) && instruction_sets()[isa].kernels;
+}
 
 // The most query rows per KV head that go to the narrow kernel, or 0 if the instruction set is not supported.
-PAGEFOLD_EXPORT int pagefold_narrow_rows(int isa) { return pagefold_isa_supported(isa) ? kernels_of(isa).narrow_rows : 0; }
+PAGEFOLD_EXPORT int pagefold_narrow_rows(int isa) {
+  return pagefold_isa_supported(isa) ? kernels_of(isa).narrow_rows : 0;
+}
 
 PAGEFOLD_EXPORT int pagefold_check_step(const Step* step) {
   return guarded([&] { check_step(*step); });

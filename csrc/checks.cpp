@@ -116,7 +116,9 @@ void check_ragged(const Row& row, Range keys, Extent cache) {
 void check_scale(const char* name, const View<1>& scale, int64_t kv_heads) {
   for (int64_t head = 0; scale && head < kv_heads; ++head) {
     const float value = scale.real(head);
-    if (!(std::isfinite(value) && value > 0)) refuse(name, "[", head, "] is ", value, ": pass a finite, positive scale");
+    if (!std::isfinite(value) || value <= 0) {
+      refuse(name, "[", head, "] is ", value, ": pass a finite, positive scale");
+    }
   }
 }
 

@@ -26,7 +26,8 @@ Reach reach_of(const Step& step, const Request& request, int64_t position) {
     reach = {std::min(reach.back, offset), std::min(reach.ahead, rule.chunk - 1 - offset)};
   }
   for (int64_t span = 0; span < step.span_count; ++span) {
-    const int64_t start = step.spans.integer(request.number, span, 0), end = step.spans.integer(request.number, span, 1);
+    const int64_t start = step.spans.integer(request.number, span, 0);
+    const int64_t end = step.spans.integer(request.number, span, 1);
     if (position < start || position >= end) continue;
     reach.back = std::max(reach.back, std::min(position - start, rule.span_back));
     reach.ahead = std::max(reach.ahead, std::min(end - 1 - position, rule.span_ahead));

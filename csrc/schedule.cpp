@@ -22,7 +22,9 @@ int block_of(const Tile& tile, const Kernels& kernels) { return tile.wide ? kern
 
 int blocks_in(Range keys, int block) { return keys.empty() ? 0 : ceil_div(keys.end, block) - keys.begin / block; }
 
-int blocks_in(const Tile& tile, int block) { return blocks_in(tile.ranges[0], block) + blocks_in(tile.ranges[1], block); }
+int blocks_in(const Tile& tile, int block) {
+  return blocks_in(tile.ranges[0], block) + blocks_in(tile.ranges[1], block);
+}
 
 double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
   constexpr int kLoad = 8, kNarrowRow = 2, kQueryAndResult = 16;  // in rows, rows and keys of the wide kernel

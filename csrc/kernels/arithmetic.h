@@ -71,12 +71,4 @@ struct Bf16Arithmetic {
 
 #endif
 
-// Covers `[first, end)` with calls of `visit<Count>(start)`, where `Count` is `Most` for as long as that fits. It
-// sizes register blocks, which must be constants.
-template <int Most, class Visit>
-PAGEFOLD_INLINE void for_each_group(int first, int end, Visit visit) {
-  for (; first + Most <= end; first += Most) visit.template operator()<Most>(first);
-  if constexpr (Most > 1) for_each_group<(Most > 4 ? 4 : Most - 1)>(first, end, visit);
-}
-
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -25,8 +25,12 @@ struct Bf16 {
   PAGEFOLD_INLINE static Floats decode(Raw raw) { return Floats(widen(raw) << 16); }
 
   PAGEFOLD_INLINE static Raw encode(Floats x) {
+#ifdef PAGEFOLD_BF16_DOT
+    return Raw(_mm512_cvtneps_pbh(x));
+#else
     const Words bits = Words(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Raw);
+#endif
   }
 };
 
@@ -72,7 +76,7 @@ PAGEFOLD_INLINE void store(std::byte* row, int64_t column, int left, Floats x) {
   write(row + column * kItemSize<Format>, Format::encode(x), left * kItemSize<Format>);
 }
 
-// Calls `visit(column, left)` for each step of `Width` through a row. `left` is a constant in all but a last, short one.
+// Calls `visit(column, left)` for each step of `Width` through a row. `left` is a constant in every whole step.
 template <int Width = kLanes, class Index, class Visit>
 PAGEFOLD_INLINE void for_each_chunk(Index columns, Visit visit) {
   Index column = 0;

@@ -32,8 +32,10 @@ void attend(const Attention& call, const Task& task, std::byte* scratch) {
   with_arithmetic(call, [&]<class Arithmetic>() {
     if (task.tile.wide) return Wide<Arithmetic>(call, task, arena).run();
     // Each element serves too few rows here to repay converting it to anything but a float.
-    if (call.pool.dtype == Dtype::bf16) return Narrow<Arithmetic, Bf16>(call, task, arena).run();
-    with_cache_format(call.pool.dtype, [&]<class Format>() { Narrow<Fp32Arithmetic, Format>(call, task, arena).run(); });
+    if (call.pool.dtype == Dtype::bf16) return Narrow<Arithmetic>(call, task, arena).template run<Bf16>();
+    with_cache_format(call.pool.dtype, [&]<class Format>() {
+      Narrow<Fp32Arithmetic>(call, task, arena).run<Format>();
+    });
   });
 }
 
@@ -41,7 +43,7 @@ void attend(const Attention& call, const Task& task, std::byte* scratch) {
 
 extern const Kernels kernels{
     .lanes = kLanes,
-    .narrow_rows = kNarrowRows,
+    .narrow_rows = kLanes == 16 ? 16 : 2 * kBundleRows,
     .panel_rows = kPanelRows,
     .narrow_block = kNarrowBlock,
     .wide_block = kWideBlock,

@@ -36,7 +36,8 @@ inline void merge(const Merge& call, const Part* parts, int64_t first_token, int
           Floats sum{};
           for (int64_t part = 0; part < call.part_count; ++part) {
             if (shares[part] == kIgnored) continue;
-            sum = multiply_add(load<Format>(parts[part].out.address(token, head), column, left), splat(shares[part]), sum);
+            const Floats values = load<Format>(parts[part].out.address(token, head), column, left);
+            sum = multiply_add(values, splat(shares[part]), sum);
           }
           store<Format>(out, column, left, sum);
         });

@@ -1,40 +1,40 @@
 // The kernel for a few query rows per KV head (decode), which memory bounds. Lanes run along the head dimension, so
-// K and V go from the cache straight into registers. All KV heads of a block are taken in one pass over its pages.
+// K and V go from the cache straight into registers.
 #pragma once
 
-#include "arithmetic.h"
+#include "narrow_products.h"
 #include "results.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
-constexpr int kNarrowBlock = 32;
-constexpr int kNarrowRows = kLanes == 16 ? 8 : kLanes - 1;
-
-// Scratch memory. A `row` here counts through the tile's rows at each of its KV heads in turn.
+// The tile's rows at each KV head are padded to whole bundles with copies of the last.
 struct NarrowScratch {
-  static constexpr int kPadding = 2 * kLanes;  // the widest step of any arithmetic
+  NarrowScratch(const Pool& pool, const Tile& tile, Arena& arena) {
+    bundles.kv_heads = tile.kv_heads;
+    bundles.per_head = ceil_div(tile.rows, kBundleRows);
+    bundles.key_dim = int(pool.key_dim);
+    bundles.value_dim = int(pool.value_dim);
+    bundles.value_stride = round_up(value_vectors(pool), 2);  // arithmetic in pairs writes vectors in pairs
+    bundle_rows = ceil_div(tile.rows, bundles.per_head);
+    head_slots = bundles.per_head * bundle_rows;
+    slots = tile.kv_heads * head_slots;
 
-  NarrowScratch(const Pool& pool, const Tile& tile, Arena& arena)
-      : rows(tile.kv_heads * tile.rows),
-        query_stride(ceil_div(int(pool.key_dim), kLanes)),
-        value_stride(round_up(int(pool.value_dim), kPadding) / kLanes),
-        queries(arena.take<Floats>(rows * query_stride)),
-        values(arena.take<Floats>(rows * value_stride)),
-        weights(arena.take<Floats>(rows)),
-        tops(arena.take<float>(rows)),
-        factors(arena.take<float>(tile.kv_heads)),
-        ahead(arena.take<const std::byte*>(2 * tile.kv_heads * kNarrowBlock)) {}
+    bundles.queries = arena.take<Floats>(slots * ceil_div(bundles.key_dim, kLanes));
+    bundles.scores = arena.take<float>(slots * kNarrowBlock);
+    bundles.values = arena.take<Floats>(slots * bundles.value_stride);
+    weights = arena.take<Floats>(slots);
+    tops = arena.take<float>(slots);
+    factors = arena.take<float>(tile.kv_heads);
+  }
 
-  int rows, query_stride, value_stride;
-  Floats* queries;          // [row][query_stride] operands
-  Floats* values;           // [row][value_stride] running sums
-  Floats* weights;          // [row] running sums, whose lanes are added at the end
-  float* tops;              // [row] the largest score so far
-  float* factors;           // [KV head]
-  const std::byte** ahead;  // [K, V][KV heads x kNarrowBlock] the next block's rows, in the order of their addresses
+  Bundles bundles;
+  int bundle_rows, head_slots, slots;
+  Floats* weights;  // [slot] running sums, whose lanes are added at the end
+  float* tops;      // [slot] the largest score so far
+  float* factors;   // [KV head]
 };
 
-template <class Arithmetic, class Format>
+template <class Arithmetic>
 class Narrow : NarrowScratch {
  public:
   Narrow(const Attention& call, const Task& task, Arena arena)
@@ -42,178 +42,133 @@ class Narrow : NarrowScratch {
         call_(call),
         task_(task),
         tile_(task.tile),
-        scorer_(call, first_token_of(call, tile_)),
-        key_dim_(int(call.pool.key_dim)),
-        value_dim_(int(call.pool.value_dim)) {}
+        scorer_(call, first_token_of(call, tile_)) {}
 
+  template <class Format>
   void run() {
     start();
-    for_each_block<kNarrowBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
-      const KeyBlock& wanted = next.keys.empty() ? block : next;
-      list_rows(wanted.k, call_.pool.k, ahead);
-      list_rows(wanted.v, call_.pool.v, ahead + tile_.kv_heads * kNarrowBlock);
-      for (int kv_head = 0; kv_head < tile_.kv_heads; ++kv_head) {
-        for_each_group<kGroupRows>(0, tile_.rows, [&]<int Rows>(int row) { attend<Rows>(block, kv_head, row); });
-      }
-    });
-    for (int row = 0; row < rows; ++row) {
-      const RowSums sums{values + row * value_stride, tops[row], total(weights[row])};
-      finish_row(call_, task_, row / tile_.rows, row % tile_.rows, sums);
-    }
+    add_blocks(NarrowLoops::of<Arithmetic, Format>(bundle_rows));
+    finish();
   }
 
  private:
   using KeyBlock = Block<kNarrowBlock>;
-  static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
-  static constexpr int kGroupRows = kRegisters / 8;  // times four keys, or four vectors of values: half the registers
-  static constexpr int kScoreVectors = kNarrowBlock / kLanes;
+  static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth, kScoreVectors = kNarrowBlock / kLanes;
 
-  // One row's scores for a block, and then in their place its weights, as operands.
-  struct BlockRow {
-    Floats scores[kScoreVectors];
-    float decay;  // of the sums from earlier blocks
-  };
+  Floats* scores_of(int slot) const { return reinterpret_cast<Floats*>(bundles.scores) + slot * kScoreVectors; }
+  Floats* values_of(int slot) const { return bundles.values + slot * bundles.value_stride; }
 
   void start() {
-    fill(values, rows * value_stride, Floats{});
-    fill(weights, rows, Floats{});
-    fill(tops, rows, kNoScore);
-    for (int kv_head = 0; kv_head < tile_.kv_heads; ++kv_head) {
+    fill(bundles.scores, slots * kNarrowBlock, 0.f);
+    fill(bundles.values, slots * bundles.value_stride, Floats{});
+    fill(weights, slots, Floats{});
+    fill(tops, slots, kNoScore);
+    const int chunks = ceil_div(bundles.key_dim, kChunk);
+    for (int kv_head = 0, slot = 0; kv_head < tile_.kv_heads; ++kv_head) {
       factors[kv_head] = scorer_.factor(tile_.first_kv_head + kv_head);
-    }
-    plain_ = {0, kMaxLength};
-    for (int row = 0; row < rows; ++row) {
-      const auto [token, head] = query_at(call_, tile_, row / tile_.rows, row % tile_.rows);
-      plain_ = plain_.within(scorer_.plain_keys(call_.reads.rows[token]));
-      const std::byte* const query = call_.q.address(token, head);
-      with_float_format(call_.dtype, [&]<class QueryFormat>() {
-        for_each_chunk<kChunk>(key_dim_, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-          queries[row * query_stride + column / kChunk] = Arithmetic::template load_along<QueryFormat>(query, column, left);
-        });
+      for_each_query(call_, tile_, kv_head, head_slots, [&](Query query) {
+        plain_ = plain_.within(scorer_.plain_keys(call_.reads.rows[query.token]));
+        const int in_bundle = slot % bundle_rows;
+        load_query(call_.q.address(query.token, query.head), bundles.queries + (slot - in_bundle) * chunks + in_bundle);
+        ++slot;
       });
     }
   }
 
-  // Products read a block head by head, which in the usual layout hops through its pages. So each load is paired with
-  // a prefetch from this list, and memory sees one sequential stream.
-  void list_rows(const std::byte* const* first_head, const View<4>& side, const std::byte** list) const {
-    const int heads = tile_.kv_heads;
-    const int64_t head_bytes = side.strides[2] * side.item_size;
-    const bool heads_inner = side.strides[2] < side.strides[1];
-    const int key_step = heads_inner ? heads : 1, head_step = heads_inner ? 1 : kNarrowBlock;
-    for (int key = 0; key < kNarrowBlock; ++key) {
-      for (int head = 0; head < heads; ++head) list[key * key_step + head * head_step] = first_head[key] + head * head_bytes;
-    }
+  void load_query(const std::byte* query, Floats* target) const {
+    with_float_format(call_.dtype, [&]<class Format>() {
+      for (int column = 0; column < bundles.key_dim; column += kChunk, target += bundle_rows) {
+        *target = Arithmetic::template load_along<Format>(query, column, bundles.key_dim - column);
+      }
+    });
   }
 
-  template <int Rows>
-  [[gnu::noinline]] void attend(const KeyBlock& block, int kv_head, int row) {
-    BlockRow block_rows[Rows];
-    score(block, kv_head, row, block_rows);
-    for (int i = 0; i < Rows; ++i) weigh(block, kv_head, row + i, block_rows[i]);
-    int column = 0;
-    for (; column + 4 * kLanes <= value_dim_; column += 4 * kLanes) {
-      add_values<4>(block, kv_head, row, block_rows, column, kChunk);
-    }
-    for (; column + kChunk <= value_dim_; column += kChunk) {
-      add_values<kDepth>(block, kv_head, row, block_rows, column, kChunk);
-    }
-    if (column < value_dim_) add_values<kDepth>(block, kv_head, row, block_rows, column, value_dim_ - column);
+  // How many keys' values are taken through all heads at a time, which is also how far prefetches run ahead. Measured
+  // on Zen 5: about 8 KiB is best, as more crowds L1; but with several bundles, adding to the sums must be rarer.
+  int keys_per_pass() const {
+    const int64_t key_bytes = tile_.kv_heads * bundles.value_dim * call_.pool.v.item_size;
+    int keys = bundles.per_head > 1 ? 8 : 4;
+    while (keys < 16 && 2 * keys * key_bytes <= 8192) keys *= 2;
+    return keys;
   }
 
-  template <int Rows>
-  PAGEFOLD_INLINE void score(const KeyBlock& block, int kv_head, int row, BlockRow (&block_rows)[Rows]) const {
-    const Floats* const query = queries + (kv_head * tile_.rows + row) * query_stride;
-    const int64_t head_offset = kv_head * call_.pool.k.strides[2] * kItemSize<Format>;
-    const std::byte* const* const wanted = ahead + kv_head * kNarrowBlock;
-    const Range places = block.places(block.keys, 4);
-    if (places.size() < kNarrowBlock) __builtin_memset(block_rows, 0, sizeof block_rows);
+  void add_blocks(NarrowLoops loops) {
+    const Pool& pool = call_.pool;
+    const int64_t k_head_bytes = pool.k.strides[2] * pool.k.item_size;
+    const int64_t v_head_bytes = pool.v.strides[2] * pool.v.item_size;
+    const int pass = keys_per_pass();
+    const auto later = [pass](Cursor side, Cursor following, int place) {
+      return place + pass < kNarrowBlock ? side + (place + pass) : following + (place + pass - kNarrowBlock);
+    };
+    for_each_block<kNarrowBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
+      const Cursor k{block.k, k_head_bytes}, v{block.v, v_head_bytes};
+      const Cursor next_k{next.keys.empty() ? block.k : next.k, k_head_bytes};
+      const Range quads = block.places(block.keys, 4), steps = block.places(block.keys, kDepth);
+      for (int place = quads.begin; place < quads.end; place += 4) {
+        loops.score(bundles, place, k + place, later(k, v, place));
+      }
+      weigh(block);
+      for (int place = steps.begin / pass * pass; place < steps.end; place += pass) {
+        const Range places = steps.within({place, place + pass});
+        loops.add_values(bundles, places, v + places.begin, later(v, next_k, places.begin));
+      }
+    });
+  }
 
-    for (int place = places.begin; place < places.end; place += 4) {
-      Floats sums[Rows][4] = {};
-      for_each_chunk<kChunk>(key_dim_, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-        PAGEFOLD_UNROLL for (int j = 0; j < 4; ++j) {
-          prefetch(wanted[place + j] + column * kItemSize<Format>);
-          const Floats key = Arithmetic::template load_along<Format>(block.k[place + j] + head_offset, column, left);
-          PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
-            sums[i][j] = Arithmetic::dot(sums[i][j], query[i * query_stride + unsigned(column) / kChunk], key);
-          }
+  // Turns a block's products into weights.
+  void weigh(const KeyBlock& block) {
+    const bool plain = block.keys.within(plain_).size() == kNarrowBlock;
+    if (!plain) adjust(block);
+    for (int kv_head = 0, slot = 0; kv_head < tile_.kv_heads; ++kv_head) {
+      const Floats factor = splat(plain ? factors[kv_head] : 1.f);
+      for (const int end = slot + head_slots; slot < end; ++slot) {
+        Floats* const row = scores_of(slot);
+        Floats x[kScoreVectors], top = splat(tops[slot]), block_top = top, weight{};
+        PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) block_top = max(x[i] = row[i] * factor, block_top);
+        if (any_greater(block_top, top)) top = raise_top(slot, largest(block_top));  // rare after the first few blocks
+        PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) weight += x[i] = exp2(x[i] - top);
+        PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; i += kDepth) {
+          row[i / kDepth] = Arithmetic::pack_along(x + i);
         }
+        weights[slot] += weight;
+      }
+    }
+  }
+
+  PAGEFOLD_INLINE Floats raise_top(int slot, float top) {
+    const Floats decay = exp2(splat(tops[slot] - top));
+    for (Floats *sum = values_of(slot), *const end = values_of(slot + 1); sum < end; ++sum) *sum *= decay;
+    weights[slot] *= decay;
+    return splat(tops[slot] = top);
+  }
+
+  [[gnu::noinline]] void adjust(const KeyBlock& block) {
+    const Scorer scorer = scorer_;
+    const int64_t group = call_.group();
+    int row = 0;
+    for_each_query(call_, tile_, 0, head_slots, [&](Query query) {
+      const Row& token = call_.reads.rows[query.token];
+      RowLanes lanes = RowLanes::of([&](int) -> const Row& { return token; }, [](int) { return 0.f; });
+      for (int kv_head = 0; kv_head < tile_.kv_heads; ++kv_head) {
+        lanes.slope = splat(scorer.slope(query.head + kv_head * group));
+        Floats* const products = scores_of(kv_head * head_slots + row);
+        for (int i = 0; i < kScoreVectors; ++i) {
+          const Ints keys = lane_numbers() + block.base + i * kLanes;
+          products[i] = scorer.adjust(products[i] * factors[kv_head], lanes, keys, block.keys);
+        }
+      }
+      ++row;
+    });
+  }
+
+  void finish() {
+    for (int kv_head = 0, index = 0; kv_head < tile_.kv_heads; ++kv_head) {
+      const Results results(call_, tile_.first_kv_head + kv_head);
+      int slot = kv_head * head_slots;
+      for_each_query(call_, tile_, kv_head, tile_.rows, [&](Query query) {
+        finish_row(call_, task_, results, index++, query, {values_of(slot), tops[slot], total(weights[slot])});
+        ++slot;
       });
-      PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
-        write_totals(reinterpret_cast<float*>(block_rows[i].scores) + place, sums[i]);
-      }
-    }
-  }
-
-  PAGEFOLD_INLINE void weigh(const KeyBlock& block, int kv_head, int row, BlockRow& block_row) {
-    Floats scores[kScoreVectors];
-    PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) scores[i] = block_row.scores[i] * factors[kv_head];
-    if (block.keys.within(plain_).size() < kNarrowBlock) {
-      PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) block_row.scores[i] = scores[i];
-      adjust(block, query_at(call_, tile_, kv_head, row), block_row);
-      PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) scores[i] = block_row.scores[i];
-    }
-
-    const int index = kv_head * tile_.rows + row;
-    Floats top = splat(tops[index]), block_top = top, decay = splat(1.f);
-    PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) block_top = max(scores[i], block_top);
-    if (any_greater(block_top, top)) {  // rare after the first few blocks
-      tops[index] = largest(block_top);
-      decay = exp2(top - tops[index]);
-      top = splat(tops[index]);
-    }
-
-    Floats weight{};
-    PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) weight += scores[i] = exp2(scores[i] - top);
-    PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors / kDepth; ++i) {
-      block_row.scores[i] = Arithmetic::pack_along(scores + i * kDepth);
-    }
-    weights[index] = multiply_add(weights[index], decay, weight);
-    block_row.decay = decay[0];
-  }
-
-  [[gnu::noinline]] void adjust(const KeyBlock& block, Query query, BlockRow& block_row) const {
-    const Row& row = call_.reads.rows[query.token];
-    const float slope = scorer_.slope(query.head);
-    const RowLanes lanes = RowLanes::of([&](int) -> const Row& { return row; }, [&](int) { return slope; });
-    for (int i = 0; i < kScoreVectors; ++i) {
-      const Ints keys = lane_numbers() + block.base + i * kLanes;
-      block_row.scores[i] = scorer_.adjust(block_row.scores[i], lanes, keys, block.keys);
-    }
-  }
-
-  // Adds the block's weighted values to `Vectors` vectors of each row's sums, from `column` on.
-  template <int Vectors, int Rows>
-  PAGEFOLD_INLINE void add_values(const KeyBlock& block, int kv_head, int row, const BlockRow (&block_rows)[Rows],
-                                  int column, int left) {
-    const int64_t head_offset = kv_head * call_.pool.v.strides[2] * kItemSize<Format>;
-    const std::byte* const* const wanted = ahead + (tile_.kv_heads + kv_head) * kNarrowBlock;
-    const Range places = block.places(block.keys, kDepth);
-    Floats sums[Rows][Vectors] = {};
-    for (int step = places.begin / kDepth; step < places.end / kDepth; ++step) {
-      Floats operands[Vectors];
-      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += kDepth) {
-        Arithmetic::template load_across<Format>(block.v + step * kDepth, head_offset, column + j * kLanes, left, operands + j);
-      }
-      PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) {
-        PAGEFOLD_UNROLL for (int line = 0; line < Vectors * kLanes * kItemSize<Format>; line += 64) {
-          prefetch(wanted[step * kDepth + j] + column * kItemSize<Format> + line);
-        }
-      }
-      PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
-        const Floats weight = splat(reinterpret_cast<const float*>(block_rows[i].scores)[step]);
-        PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Arithmetic::dot(sums[i][j], weight, operands[j]);
-      }
-    }
-    // A block is summed by itself first, so that rounding errors grow with the blocks and not with the keys.
-    Floats* const running = values + (kv_head * tile_.rows + row) * value_stride + column / kLanes;
-    const int stride = value_stride;
-    PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
-      const Floats decay = splat(block_rows[i].decay);
-      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
-        running[i * stride + j] = multiply_add(running[i * stride + j], decay, sums[i][j]);
-      }
     }
   }
 
@@ -221,8 +176,7 @@ class Narrow : NarrowScratch {
   const Task& task_;
   const Tile& tile_;
   const Scorer scorer_;
-  const int key_dim_, value_dim_;
-  Range plain_;  // keys that are plain for every row
+  Range plain_{0, kMaxLength};  // keys that are plain for every row
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

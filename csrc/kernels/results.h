@@ -9,30 +9,38 @@ namespace pagefold::PAGEFOLD_ISA {
 struct RowSums {
   const Floats* values;  // weighted, and not yet divided by `weight`
   float top;             // the score that has a weight of 1
-  float weight;          // 0 if the row saw nothing
+  float weight;          // 0 if the row saw nothing, which makes its LSE -inf
 };
 
-inline void write_result(const Attention& call, const Tile& tile, int kv_head, int row, RowSums sums) {
-  const auto [token, head] = query_at(call, tile, kv_head, row);
-  const Pool& pool = call.pool;
-  std::byte* const out = call.out.address(token, head);
-  float* const lse = call.lse ? call.lse + token * call.heads + head : nullptr;
-  if (sums.weight == 0) {  // not a product with 0: the values may hold the NaN of a key that another row sees
-    __builtin_memset(out, 0, pool.value_dim * call.out.item_size);
-    if (lse) *lse = -kInfinity;
-    return;
-  }
-  if (lse) *lse = float(sums.top / kLog2E + __builtin_logf(sums.weight));
-  double weight = sums.weight;
-  if (call.sink_logits) weight += __builtin_exp(call.sink_logits[head] - sums.top / kLog2E);
-  const float unit = float(unit_of(pool.dtype, pool.v_scale, tile.first_kv_head + kv_head));
-  const float divisor = float(weight);
-  with_float_format(call.dtype, [&]<class Format>() {
-    for_each_chunk(pool.value_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
-      store<Format>(out, column, left, sums.values[column / kLanes] / divisor * unit);
+// Writes rows of `out` and `lse` that belong to one KV head.
+class Results {
+ public:
+  Results(const Attention& call, int kv_head)
+      : call_(call), unit_(float(unit_of(call.pool.dtype, call.pool.v_scale, kv_head))) {}
+
+  void write(Query query, RowSums sums) const {
+    std::byte* const out = call_.out.address(query.token, query.head);
+    const int columns = int(call_.pool.value_dim);
+    const double top = sums.top * kLn2;
+    if (call_.lse) call_.lse[query.token * call_.heads + query.head] = float(top + __builtin_logf(sums.weight));
+    if (sums.weight == 0) {  // not a product with 0: the values may hold the NaN of a key that another row sees
+      __builtin_memset(out, 0, columns * call_.out.item_size);
+      return;
+    }
+    const double sink = call_.sink_logits ? __builtin_exp(call_.sink_logits[query.head] - top) : 0;
+    const Floats weight = splat(float(sums.weight + sink)), unit = splat(unit_);
+    with_float_format(call_.dtype, [=]<class Format>() PAGEFOLD_INLINE_LAMBDA {
+      const Floats* value = sums.values;
+      for_each_chunk(columns, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
+        store<Format>(out, column, left, *value++ / weight * unit);
+      });
     });
-  });
-}
+  }
+
+ private:
+  const Attention& call_;
+  float unit_;
+};
 
 // One row of `Task::partial`.
 struct PartialRow {
@@ -48,30 +56,38 @@ struct PartialRow {
 
 inline int value_vectors(const Pool& pool) { return ceil_div(int(pool.value_dim), kLanes); }
 
-inline void finish_row(const Attention& call, const Task& task, int kv_head, int row, RowSums sums) {
-  if (!task.partial) return write_result(call, task.tile, kv_head, row, sums);
-  const PartialRow partial = PartialRow::at(call.pool, task.partial, kv_head * task.tile.rows + row);
+// Ends a task's work on its row `index`, counted through all of its KV heads.
+inline void finish_row(const Attention& call, const Task& task, const Results& results, int index, Query query,
+                       RowSums sums) {
+  if (!task.partial) return results.write(query, sums);
+  const PartialRow partial = PartialRow::at(call.pool, task.partial, index);
   __builtin_memcpy(partial.values, sums.values, value_vectors(call.pool) * sizeof(Floats));
   partial.top = sums.top;
   partial.weight = sums.weight;
 }
 
-// Adds a tile's partial results up, in order, in the place of the first, and writes its result.
+// Adds one row of all pieces up, in order, in the place of the first. A piece has `rows` rows.
+inline RowSums fold_row(const Pool& pool, float* partials, int pieces, int rows, int row) {
+  const auto piece_at = [&](int64_t piece) { return PartialRow::at(pool, partials, piece * rows + row); };
+  float top = kNoScore, weight = 0;
+  for (int piece = 0; piece < pieces; ++piece) top = max(top, piece_at(piece).top);
+  Floats* const values = piece_at(0).values;
+  for (int piece = 0, vectors = value_vectors(pool); piece < pieces; ++piece) {
+    const PartialRow part = piece_at(piece);
+    const Floats share = exp2(splat(part.top - top));
+    weight += share[0] * part.weight;
+    for (int i = 0; i < vectors; ++i) values[i] = multiply_add(share, part.values[i], piece ? values[i] : Floats{});
+  }
+  return {values, top, weight};
+}
+
 inline void fold(const Attention& call, const Tile& tile, float* partials, int pieces) {
   [[maybe_unused]] const FlushToZero flush;
-  const int rows = tile.kv_heads * tile.rows, vectors = value_vectors(call.pool);
-  for (int row = 0; row < rows; ++row) {
-    const auto piece_at = [&](int64_t piece) { return PartialRow::at(call.pool, partials, piece * rows + row); };
-    float top = kNoScore, weight = 0;
-    for (int piece = 0; piece < pieces; ++piece) top = max(top, piece_at(piece).top);
-    Floats* const values = piece_at(0).values;
-    for (int piece = 0; piece < pieces; ++piece) {
-      const PartialRow part = piece_at(piece);
-      const Floats share = exp2(splat(part.top - top));
-      weight += share[0] * part.weight;
-      for (int i = 0; i < vectors; ++i) values[i] = multiply_add(share, part.values[i], piece ? values[i] : Floats{});
-    }
-    write_result(call, tile, row / tile.rows, row % tile.rows, {values, top, weight});
+  for (int kv_head = 0, index = 0; kv_head < tile.kv_heads; ++kv_head) {
+    const Results results(call, tile.first_kv_head + kv_head);
+    for_each_query(call, tile, kv_head, tile.rows, [&](Query query) {
+      results.write(query, fold_row(call.pool, partials, pieces, tile.kv_heads * tile.rows, index++));
+    });
   }
 }
 

@@ -5,7 +5,7 @@
 
 namespace pagefold::PAGEFOLD_ISA {
 
-constexpr double kLog2E = 1.4426950408889634;
+constexpr double kLog2E = 1.4426950408889634, kLn2 = 1 / kLog2E;
 // The largest score of a row that has seen nothing. It is finite, so that a hidden key's `-inf - kNoScore` is no NaN.
 constexpr float kNoScore = -__FLT_MAX__;
 

@@ -9,10 +9,15 @@ struct Query {
   int64_t token, head;
 };
 
-// Row `row` of a tile, at its `kv_head`-th KV head.
-PAGEFOLD_INLINE Query query_at(const Attention& call, const Tile& tile, int kv_head, int row) {
-  const int64_t group = call.group(), index = tile.first_row + row;
-  return {index / group, (tile.first_kv_head + kv_head) * group + index % group};
+// Calls `visit(query)` for `count` rows of a tile, at its `kv_head`-th KV head. Rows past its end repeat the last.
+template <class Visit>
+PAGEFOLD_INLINE void for_each_query(const Attention& call, const Tile& tile, int kv_head, int count, Visit visit) {
+  const int64_t group = call.group(), first_head = (tile.first_kv_head + kv_head) * group;
+  int64_t token = tile.first_row / group, member = tile.first_row % group;
+  for (int row = 0; row < count; ++row) {
+    visit(Query{token, first_head + member});
+    if (row + 1 < tile.rows && ++member == group) member = 0, ++token;
+  }
 }
 
 PAGEFOLD_INLINE const Row* first_token_of(const Attention& call, const Tile& tile) {
@@ -30,7 +35,9 @@ struct Block {
   const std::byte* v[Size];
 
   // The places of `part`, rounded outwards to multiples of `step`.
-  Range places(Range part, int step) const { return {(part.begin - base) / step * step, round_up(part.end - base, step)}; }
+  Range places(Range part, int step) const {
+    return {(part.begin - base) / step * step, round_up(part.end - base, step)};
+  }
 };
 
 // Calls `visit(block, next)` for each of a tile's blocks. `next` is there to be prefetched.

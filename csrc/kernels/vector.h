@@ -208,8 +208,14 @@ PAGEFOLD_INLINE void transpose(Floats (&rows)[kLanes]) {
   }
 }
 
-// Asks for a cache line in L2.
-PAGEFOLD_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+constexpr int kCacheLine = 64;
+constexpr int kIntoL1 = 3, kIntoL2 = 2;
+
+template <int Level>
+PAGEFOLD_INLINE void prefetch(const std::byte* address, int bytes = 1) {
+  for (int line = 0; line < bytes; line += kCacheLine) __builtin_prefetch(address + line, 0, Level);
+  asm volatile("");  // or GCC drops the calls of a function that only prefetches
+}
 
 // While one lives, results too small for a normal float become 0. Weights far below a row's largest would otherwise
 // be subnormal, which costs some x86 cores a hundred cycles an operation.

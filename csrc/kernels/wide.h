@@ -3,72 +3,55 @@
 // serves the tile's rows one panel at a time.
 #pragma once
 
-#include "product.h"
 #include "results.h"
+#include "wide_products.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
-constexpr int kWideBlock = 96;
+// Up to `kPanelRows` rows of a tile. Lanes past the tile's end repeat its last row.
+struct Panel {
+  Range rows;
+  int vectors;
+  Range keys, sinks;  // that some row sees
+  Range plain;        // that are plain for every row
+  enum { kWaiting, kOpen, kClosed } state;
+  Floats* queries;  // [step along the key][vector] operands
+  Floats* values;   // [column][vector] running sums
+  Floats tops[kPanelVectors];     // the largest scores so far
+  Floats weights[kPanelVectors];  // running sums
+  RowLanes lanes[kPanelVectors];
 
-// Scratch memory. Arrays by panel hold `[panel][index][vector of the panel]`; the last panel may have fewer vectors.
-struct WideScratch {
-  struct Panel {
-    Range keys, sinks;  // that some row sees
-    Range plain;        // that are plain for every row
-  };
-
-  WideScratch(const Pool& pool, const Tile& tile, int depth, Arena& arena)
-      : vectors(ceil_div(tile.rows, kLanes)),
-        key_steps(ceil_div(int(pool.key_dim), depth)),
-        key_stride(round_up(key_steps, kLanes)),
-        value_columns(round_up(int(pool.value_dim), kLanes)),
-        value_stride(round_up(value_columns, 32) + 16),
-        queries(arena.take<Floats>(vectors * key_stride)),
-        values(arena.take<Floats>(vectors * value_columns)),
-        tops(arena.take<Floats>(vectors)),
-        weights(arena.take<Floats>(vectors)),
-        lanes(arena.take<RowLanes>(vectors)),
-        panels(arena.take<Panel>(ceil_div(vectors, kPanelVectors))),
-        block_k(arena.take<float>(kWideBlock * key_stride)),
-        block_v(arena.take<float>(kWideBlock / depth * value_stride)),
-        scores(arena.take<Floats>(kWideBlock * kPanelVectors)),
-        results(arena.take<Floats>(value_columns)) {}
-
-  int vectors, key_steps, key_stride, value_columns;
-  int value_stride;  // an odd number of cache lines, so that a column spreads over all sets of L1
-  Floats* queries;   // by panel, [key_stride] operands
-  Floats* values;    // by panel, [value_columns] running sums
-  Floats* tops;      // [vector] the largest scores so far
-  Floats* weights;   // [vector] running sums
-  RowLanes* lanes;   // [vector]
-  Panel* panels;
-  float* block_k;   // [place][key_stride] operands
-  float* block_v;   // [place / depth][value_stride] operands
-  Floats* scores;   // one panel's [place][vector], and then in their place its weights, [place / depth][vector]
-  Floats* results;  // [lane][value_columns / kLanes] one vector of rows, transposed back
+  Range keys_in(Range block) const { return block.within(keys).joined(block.within(sinks)); }
 };
 
-// Fetches the rows of the next block a few at a time, between products.
-class Lookahead {
- public:
-  Lookahead(const Pool& pool, const Block<kWideBlock>& block, int calls)
-      : block_(block),
-        places_(block.keys.empty() ? Range{} : block.places(block.keys, 1)),
-        k_bytes_(int(pool.key_dim * pool.k.item_size)),
-        v_bytes_(int(pool.value_dim * pool.v.item_size)),
-        keys_per_call_(ceil_div(places_.size(), calls)) {}
+struct WideScratch {
+  WideScratch(const Pool& pool, const Tile& tile, int depth, Arena& arena) {
+    const int vectors = ceil_div(tile.rows, kLanes);
+    panel_count = ceil_div(vectors, kPanelVectors);
+    key_steps = ceil_div(int(pool.key_dim), depth);
+    key_stride = round_up(key_steps, kLanes);
+    value_columns = round_up(int(pool.value_dim), kLanes);
+    value_stride = round_up(value_columns, 32) + 16;
 
-  PAGEFOLD_INLINE void advance() {
-    for (int i = 0; i < keys_per_call_ && !places_.empty(); ++i, ++places_.begin) {
-      for (int line = 0; line < k_bytes_; line += 64) prefetch(block_.k[places_.begin] + line);
-      for (int line = 0; line < v_bytes_; line += 64) prefetch(block_.v[places_.begin] + line);
-    }
+    row_queries = arena.take<Query>(vectors * kLanes);
+    panels = arena.take<Panel>(panel_count);
+    queries = arena.take<Floats>(vectors * key_stride);
+    values = arena.take<Floats>(vectors * value_columns);
+    block_k = arena.take<float>(kWideBlock * key_stride);
+    block_v = arena.take<float>(kWideBlock / depth * value_stride);
+    scores = arena.take<Floats>(kWideBlock * kPanelVectors);
+    transposed = arena.take<Floats>(value_columns);
   }
 
- private:
-  const Block<kWideBlock>& block_;
-  Range places_;
-  int k_bytes_, v_bytes_, keys_per_call_;
+  int panel_count, key_steps, key_stride, value_columns;
+  int value_stride;    // an odd number of cache lines, so that a column spreads over all sets of L1
+  Query* row_queries;  // [row]
+  Panel* panels;
+  Floats *queries, *values;  // shared out among the panels
+  float* block_k;            // [place][key_stride] operands
+  float* block_v;            // [place / depth][value_stride] operands
+  Floats* scores;            // one panel's [place][vector], and then its weights as operands, [place / depth][vector]
+  Floats* transposed;        // [lane][value_columns / kLanes] the sums of one vector of rows
 };
 
 template <class Arithmetic>
@@ -82,64 +65,121 @@ class Wide : WideScratch {
         scorer_(call, first_token_of(call, tile_)),
         factor_(scorer_.factor(tile_.first_kv_head)) {}
 
+  // A panel opens at its first block and closes at its last, so that q and out move while other panels multiply.
   void run() {
-    start();
+    lay_out_panels();
     for_each_block<kWideBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
       with_cache_format(call_.pool.dtype, [&]<class Format>() { unpack<Format>(block); });
-      const int products = ceil_div(vectors * (kWideBlock + int(call_.pool.value_dim)), kRegisters * 3 / 4);
-      Lookahead lookahead(call_.pool, next, products);
-      for_each_group<kPanelVectors>(0, vectors, [&]<int Vectors>(int first) { attend<Vectors>(block, first, lookahead); });
+      Range unfetched = next.keys;
+      for (int index = 0; index < panel_count; ++index) {
+        Panel& panel = panels[index];
+        const Range keys = panel.keys_in(block.keys);
+        if (keys.empty()) continue;
+        const bool opens = panel.state == Panel::kWaiting;
+        const bool closes = next.keys.empty() || next.keys.begin >= panel.keys.end;
+
+        lookahead_.clear();
+        if (opens && index + 1 < panel_count) want_rows(call_.q, call_.pool.key_dim, panels[index + 1]);
+        if (closes && !task_.partial) want_rows(call_.out, call_.pool.value_dim, panel);
+        want_keys(next, unfetched, ceil_div(unfetched.size(), panel_count - index));
+
+        if (opens) open(panel);
+        add_block(panel, block, keys);
+        if (closes) close(panel);
+      }
     });
-    for (int vector = 0; vector < vectors; ++vector) finish(vector);
+    for (Panel* panel = panels; panel < panels + panel_count; ++panel) {
+      if (panel->state == Panel::kWaiting) open(*panel);
+      if (panel->state == Panel::kOpen) close(*panel);
+    }
   }
 
  private:
   using KeyBlock = Block<kWideBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
 
-  // Where one vector of rows lies in an array by panel.
-  struct Column {
-    Floats* data;
-    int stride;
-    Floats& operator[](int index) const { return data[index * stride]; }
-  };
+  const Row& token_of(int row) const { return call_.reads.rows[row_queries[row].token]; }
 
-  Column column_of(Floats* by_panel, int length, int vector) const {
-    const int first = vector / kPanelVectors * kPanelVectors;
-    return {by_panel + first * length + (vector - first), min(kPanelVectors, vectors - first)};
+  void lay_out_panels() {
+    for_each_query(call_, tile_, 0, round_up(tile_.rows, kLanes), [row = row_queries](Query query) mutable {
+      *row++ = query;
+    });
+    for (int index = 0; index < panel_count; ++index) {
+      Panel& panel = panels[index];
+      panel.rows = {index * kPanelRows, min((index + 1) * kPanelRows, tile_.rows)};
+      panel.vectors = ceil_div(panel.rows.size(), kLanes);
+      panel.state = Panel::kWaiting;
+      panel.queries = queries + index * kPanelVectors * key_stride;
+      panel.values = values + index * kPanelVectors * value_columns;
+      Range keys{}, sinks{}, plain{0, kMaxLength};
+      for (const Row* token = &token_of(panel.rows.begin); token <= &token_of(panel.rows.end - 1); ++token) {
+        keys = keys.joined(token->keys);
+        sinks = sinks.joined(token->sinks);
+        plain = plain.within(scorer_.plain_keys(*token));
+      }
+      panel.keys = keys, panel.sinks = sinks, panel.plain = plain;
+    }
   }
 
-  void start() {
-    fill(values, vectors * value_columns, Floats{});
-    fill(weights, vectors, Floats{});
-    fill(tops, vectors, splat(kNoScore));
-    fill(panels, ceil_div(vectors, kPanelVectors), Panel{{}, {}, {0, kMaxLength}});
-    for (int vector = 0; vector < vectors; ++vector) {
-      Panel& panel = panels[vector / kPanelVectors];
-      Query query[kLanes];  // lanes past the tile's end repeat its last row
-      for (int lane = 0; lane < kLanes; ++lane) {
-        query[lane] = query_at(call_, tile_, 0, min(vector * kLanes + lane, tile_.rows - 1));
-        const Row& row = call_.reads.rows[query[lane].token];
-        panel = {panel.keys.joined(row.keys), panel.sinks.joined(row.sinks), panel.plain.within(scorer_.plain_keys(row))};
-      }
-      lanes[vector] = RowLanes::of([&](int lane) -> const Row& { return call_.reads.rows[query[lane].token]; },
-                                   [&](int lane) { return scorer_.slope(query[lane].head); });
-      with_float_format(call_.dtype, [&]<class Format>() { load_queries<Format>(query, vector); });
+  void want_rows(const View<3>& tensor, int64_t columns, const Panel& panel) {
+    for (int row = panel.rows.begin; row < panel.rows.end; ++row) {
+      lookahead_.add(tensor.address(row_queries[row].token, row_queries[row].head), columns * tensor.item_size);
+    }
+  }
+
+  void want_keys(const KeyBlock& block, Range& keys, int count) {
+    const Pool& pool = call_.pool;
+    for (; count > 0; --count, ++keys.begin) {
+      lookahead_.add(block.k[keys.begin - block.base], pool.key_dim * pool.k.item_size);
+      lookahead_.add(block.v[keys.begin - block.base], pool.value_dim * pool.v.item_size);
+    }
+  }
+
+  [[gnu::noinline]] void open(Panel& panel) {
+    panel.state = Panel::kOpen;
+    fill(panel.values, panel.vectors * value_columns, Floats{});
+    for (int vector = 0, row = panel.rows.begin; vector < panel.vectors; ++vector, row += kLanes) {
+      panel.tops[vector] = splat(kNoScore);
+      panel.weights[vector] = Floats{};
+      panel.lanes[vector] = RowLanes::of([&](int lane) -> const Row& { return token_of(row + lane); },
+                                         [&](int lane) { return scorer_.slope(row_queries[row + lane].head); });
+      with_float_format(call_.dtype, [&]<class Format>() {
+        load_queries<Format>(row_queries + row, panel.queries + vector, panel.vectors);
+      });
     }
   }
 
   template <class Format>
-  void load_queries(const Query (&query)[kLanes], int vector) {
-    const Column target = column_of(queries, key_stride, vector);
+  void load_queries(const Query* query, Floats* target, int stride) const {
     const std::byte* rows[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) rows[lane] = call_.q.address(query[lane].token, query[lane].head);
     for (int column = 0, columns = int(call_.pool.key_dim); column < columns; column += kChunk) {
       Floats square[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) {
-        square[lane] = Arithmetic::template load_along<Format>(rows[lane], column, columns - column);
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = Arithmetic::template load_along<Format>(rows[i], column, columns - column);
       }
       transpose(square);
-      for (int i = 0; i < kLanes; ++i) target[column / kDepth + i] = square[i];
+      PAGEFOLD_UNROLL for (int i = 0; i < kLanes; ++i, target += stride) *target = square[i];
+    }
+  }
+
+  [[gnu::noinline]] void close(Panel& panel) {
+    panel.state = Panel::kClosed;
+    const Results results(call_, tile_.first_kv_head);
+    const int chunks = value_columns / kLanes, stride = panel.vectors;
+    for (int vector = 0, row = panel.rows.begin; vector < panel.vectors; ++vector) {
+      const Floats* source = panel.values + vector;
+      for (Floats *target = transposed, *const end = transposed + chunks; target < end; ++target) {
+        Floats square[kLanes];
+        PAGEFOLD_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = source[i * stride];
+        transpose(square);
+        PAGEFOLD_UNROLL for (int lane = 0; lane < kLanes; ++lane) target[lane * chunks] = square[lane];
+        source += kLanes * stride;
+      }
+      for (int lane = 0; lane < kLanes && row < panel.rows.end; ++lane, ++row) {
+        const RowSums sums{transposed + lane * chunks, panel.tops[vector][lane], panel.weights[vector][lane]};
+        finish_row(call_, task_, results, row, row_queries[row], sums);
+      }
     }
   }
 
@@ -155,111 +195,100 @@ class Wide : WideScratch {
       });
     }
     for (int place = places.begin; place < places.end; place += kDepth) {
+      const std::byte* const rows[] = {block.v[place], block.v[place + kDepth - 1]};
       auto* target = reinterpret_cast<Floats*>(block_v + place / kDepth * value_stride);
       for_each_chunk<kChunk>(value_dim, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-        Arithmetic::template load_across<Format>(block.v + place, 0, column, left, target);
+        Arithmetic::template load_across<Format>(rows, 0, column, left, target);
         target += kDepth;
       });
     }
   }
 
-  // One block, for the panel that starts at vector `first`.
-  template <int Vectors>
-  void attend(const KeyBlock& block, int first, Lookahead& lookahead) {
-    const Panel& panel = panels[first / kPanelVectors];
-    const Range keys = block.keys.within(panel.keys).joined(block.keys.within(panel.sinks));
-    if (keys.empty()) return;
+  template <int Vectors = kPanelVectors>
+  void add_block(Panel& panel, const KeyBlock& block, Range keys) {
+    if constexpr (Vectors > 1) {
+      if (panel.vectors < Vectors) return add_block<Vectors - 1>(panel, block, keys);
+    }
     const Range places = block.places(keys, kDepth);
-    Floats top[Vectors], decay[Vectors];
-    score<Vectors>(places, first, top, lookahead);
-    const Range scored{block.base + places.begin, block.base + places.end};
-    if (scored.within(keys).within(panel.plain).size() < scored.size()) adjust<Vectors>(block, places, first, top);
-    weigh<Vectors>(places, first, top, decay);
-    add_values<Vectors>(places, first, decay, lookahead);
+    lookahead_.spread_over((places.size() + int(call_.pool.value_dim)) / kProductItems<Vectors>);
+    Floats tops[Vectors], decay[Vectors];
+    score<Vectors>(panel, places, tops);
+    if (keys.within(panel.plain).size() < places.size()) adjust(panel, block, places, tops);
+    weigh<Vectors>(panel, places, tops, decay);
+    add_values<Vectors>(panel, places, decay);
   }
 
   // Also finds the rows' largest scores, which stand unless they are adjusted.
   template <int Vectors>
-  [[gnu::noinline]] void score(Range places, int first, Floats* top, Lookahead& lookahead) {
-    for (int j = 0; j < Vectors; ++j) top[j] = tops[first + j];
-    const Floats* const panel_queries = queries + first * key_stride;
-    for_each_group<kProductItems<Vectors>>(places.begin, places.end, [&]<int Keys>(int place) PAGEFOLD_INLINE_LAMBDA {
-      lookahead.advance();
+  [[gnu::noinline]] void score(const Panel& panel, Range places, Floats* tops) {
+    for (int j = 0; j < Vectors; ++j) tops[j] = panel.tops[j];
+    for_each_group<kProductItems<Vectors>>(places, [&]<int Keys>(int place) PAGEFOLD_INLINE_LAMBDA {
+      lookahead_.advance();
       Floats* const target = scores + place * Vectors;
-      const Scalars keys{block_k + place * key_stride, key_stride, 1};
-      multiply<Arithmetic, Keys, Vectors>(keys, panel_queries, key_steps, [&](int i, int j, Floats sum) PAGEFOLD_INLINE_LAMBDA {
-        const Floats scaled = target[i * Vectors + j] = sum * factor_;
-        top[j] = max(scaled, top[j]);
-      });
+      const auto keep = [&](int j, const Floats (&sums)[Keys]) PAGEFOLD_INLINE_LAMBDA {
+        const Floats factor = splat(factor_);
+        Floats top = tops[j];
+        PAGEFOLD_UNROLL for (int i = 0; i < Keys; ++i) top = max(target[i * Vectors + j] = sums[i] * factor, top);
+        tops[j] = top;
+      };
+      const Scalars k{block_k + place * key_stride, key_stride, 1};
+      multiply<Arithmetic, Keys, Vectors>(k, panel.queries, key_steps, keep);
     });
   }
 
-  template <int Vectors>
-  [[gnu::noinline]] void adjust(const KeyBlock& block, Range places, int first, Floats* top) {
+  [[gnu::noinline]] void adjust(const Panel& panel, const KeyBlock& block, Range places, Floats* tops) {
     const Scorer scorer = scorer_;
     const Range loaded = block.keys;
-    for (int j = 0; j < Vectors; ++j) {
-      const RowLanes rows = lanes[first + j];
-      Floats row_top = tops[first + j];
+    for (int j = 0, stride = panel.vectors; j < stride; ++j) {
+      const RowLanes rows = panel.lanes[j];
+      Floats top = panel.tops[j], *score = scores + places.begin * stride + j;
       Ints key = splat(block.base + places.begin);
-      for (int place = places.begin; place < places.end; ++place, key += 1) {
-        Floats& score = scores[place * Vectors + j];
-        score = scorer.adjust(score, rows, key, loaded);
-        row_top = max(score, row_top);
+      for (int place = places.begin; place < places.end; ++place, key += 1, score += stride) {
+        top = max(*score = scorer.adjust(*score, rows, key, loaded), top);
       }
-      top[j] = row_top;
+      tops[j] = top;
     }
   }
 
+  // Turns scores into weights, and finds by how much the sums of earlier blocks decay.
   template <int Vectors>
-  [[gnu::noinline]] void weigh(Range places, int first, const Floats* new_top, Floats* decay) {
+  [[gnu::noinline]] void weigh(Panel& panel, Range places, const Floats* new_tops, Floats* decay) {
     Floats* const data = scores;
-    Floats top[Vectors], weight[Vectors] = {};
-    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) top[j] = new_top[j];
+    Floats tops[Vectors], weights[Vectors] = {};
+    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) tops[j] = new_tops[j];
     for (int step = places.begin / kDepth; step < places.end / kDepth; ++step) {
       PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
         Floats powers[kDepth];
         PAGEFOLD_UNROLL for (int i = 0; i < kDepth; ++i) {
-          weight[j] += powers[i] = exp2(data[(step * kDepth + i) * Vectors + j] - top[j]);
+          weights[j] += powers[i] = exp2(data[(step * kDepth + i) * Vectors + j] - tops[j]);
         }
         data[step * Vectors + j] = Arithmetic::pack_across(powers);
       }
     }
     PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
-      decay[j] = exp2(tops[first + j] - top[j]);
-      tops[first + j] = top[j];
-      weights[first + j] = multiply_add(weights[first + j], decay[j], weight[j]);
+      decay[j] = exp2(panel.tops[j] - tops[j]);
+      panel.tops[j] = tops[j];
+      panel.weights[j] = multiply_add(panel.weights[j], decay[j], weights[j]);
     }
   }
 
-  // A block is summed by itself first, so that rounding errors grow with the blocks and not with the keys.
+  // A block is summed apart first, so that rounding errors do not grow with each key.
   template <int Vectors>
-  [[gnu::noinline]] void add_values(Range places, int first, const Floats* decay, Lookahead& lookahead) {
+  [[gnu::noinline]] void add_values(Panel& panel, Range places, const Floats* decay) {
     const int first_step = places.begin / kDepth, steps = places.size() / kDepth;
-    const Floats* const panel_weights = scores + first_step * Vectors;
-    for_each_group<kProductItems<Vectors>>(0, int(call_.pool.value_dim), [&]<int Columns>(int column) PAGEFOLD_INLINE_LAMBDA {
-      lookahead.advance();
-      Floats* const running = values + first * value_columns + column * Vectors;
-      const Scalars columns{block_v + first_step * value_stride + column, 1, value_stride};
-      multiply<Arithmetic, Columns, Vectors>(columns, panel_weights, steps, [&](int i, int j, Floats sum) PAGEFOLD_INLINE_LAMBDA {
-        running[i * Vectors + j] = multiply_add(running[i * Vectors + j], decay[j], sum);
-      });
+    const Range columns{0, int(call_.pool.value_dim)};
+    for_each_group<kProductItems<Vectors>>(columns, [&]<int Columns>(int column) PAGEFOLD_INLINE_LAMBDA {
+      lookahead_.advance();
+      Floats* const running = panel.values + column * Vectors;
+      const auto add = [&](int j, const Floats (&sums)[Columns]) PAGEFOLD_INLINE_LAMBDA {
+        const Floats kept = decay[j];
+        PAGEFOLD_UNROLL for (int i = 0; i < Columns; ++i) {
+          running[i * Vectors + j] = multiply_add(running[i * Vectors + j], kept, sums[i]);
+        }
+      };
+      const Scalars v{block_v + first_step * value_stride + column, 1, value_stride};
+      multiply<Arithmetic, Columns, Vectors>(v, scores + first_step * Vectors, steps, add);
     });
-  }
-
-  void finish(int vector) {
-    const Column source = column_of(values, value_columns, vector);
-    const int row_vectors = value_columns / kLanes;
-    for (int chunk = 0; chunk < row_vectors; ++chunk) {
-      Floats square[kLanes];
-      for (int i = 0; i < kLanes; ++i) square[i] = source[chunk * kLanes + i];
-      transpose(square);
-      for (int lane = 0; lane < kLanes; ++lane) results[lane * row_vectors + chunk] = square[lane];
-    }
-    for (int lane = 0; lane < min(kLanes, tile_.rows - vector * kLanes); ++lane) {
-      const RowSums sums{results + lane * row_vectors, tops[vector][lane], weights[vector][lane]};
-      finish_row(call_, task_, 0, vector * kLanes + lane, sums);
-    }
   }
 
   const Attention& call_;
@@ -267,6 +296,7 @@ class Wide : WideScratch {
   const Tile& tile_;
   const Scorer scorer_;
   const float factor_;
+  Lookahead lookahead_;
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

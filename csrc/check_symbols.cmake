@@ -1,0 +1,11 @@
+# Fails if OBJECT, the kernels of instruction set ISA, defines a function that the linker could give to other code.
+execute_process(COMMAND ${NM} -g ${OBJECT} OUTPUT_VARIABLE symbols RESULT_VARIABLE failed)
+if(failed)
+  message(FATAL_ERROR "${NM} cannot read ${OBJECT}")
+endif()
+string(LENGTH ${ISA} length)
+string(REGEX MATCHALL " [TW] _+Z[^\n]+" shared "${symbols}")
+list(FILTER shared EXCLUDE REGEX "8pagefold${length}${ISA}")
+if(shared)
+  message(FATAL_ERROR "The ${ISA} kernels define functions outside their namespace; use PAGEFOLD_INLINE ones:${shared}")
+endif()

@@ -1,0 +1,137 @@
+// The inner loops of the narrow kernel. Each takes a few keys through all KV heads: in the usual layout that reads a
+// page from front to back, which memory serves much faster than one head after another.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace pagefold::PAGEFOLD_ISA {
+
+constexpr int kNarrowBlock = 32;
+// The most rows that share a load. With four keys, or four vectors of values, their sums fill half the registers.
+constexpr int kBundleRows = kRegisters / 8;
+
+// Consecutive rows of K or V.
+struct Cursor {
+  const std::byte* const* rows;  // at the first head
+  int64_t head_bytes;
+  Cursor operator+(int places) const { return {rows + places, head_bytes}; }
+};
+
+// The query rows of a tile, in bundles of one size. A `slot` is a place in a bundle, counted through all KV heads.
+struct Bundles {
+  int kv_heads, per_head, key_dim, value_dim, value_stride;
+  Floats* queries;  // [bundle][chunk of the key][row of the bundle] operands
+  float* scores;    // [slot][kNarrowBlock] a block's products, and then in their place its weights, as operands
+  Floats* values;   // [slot][value_stride] running sums
+};
+
+template <class Arithmetic, class Format, int Rows>
+class NarrowProducts {
+ public:
+  // Multiplies every row with the four keys at `k`, whose first has the place `place`. Prefetches four at `later`.
+  static void score(const Bundles& bundles, int place, Cursor k, Cursor later) {
+    const std::byte* const keys[] = {k.rows[0], k.rows[1], k.rows[2], k.rows[3]};
+    const std::byte* const wanted[] = {later.rows[0], later.rows[1], later.rows[2], later.rows[3]};
+    const int64_t key_dim = bundles.key_dim;
+    const Floats* query = bundles.queries;
+    float* target = bundles.scores + place;
+    for (int kv_head = 0; kv_head < bundles.kv_heads; ++kv_head) {
+      for (int bundle = 0; bundle < bundles.per_head; ++bundle, target += Rows * kNarrowBlock) {
+        Floats sums[Rows][4] = {};
+        for_each_chunk<kChunk>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+          const int64_t offset = column * kItemSize<Format>;
+          if (kChunk * kItemSize<Format> >= kCacheLine || offset % kCacheLine == 0) {
+            PAGEFOLD_UNROLL for (const std::byte* row : wanted) {
+              prefetch<kIntoL1>(row + (kv_head * later.head_bytes + offset));
+            }
+          }
+          PAGEFOLD_UNROLL for (int j = 0; j < 4; ++j) {
+            const std::byte* const chunk = keys[j] + (kv_head * k.head_bytes + offset);
+            const Floats key = Arithmetic::template load_along<Format>(chunk, 0, left);
+            PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) sums[i][j] = Arithmetic::dot(sums[i][j], query[i], key);
+          }
+          query += Rows;
+        });
+        PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) write_totals(target + i * kNarrowBlock, sums[i]);
+      }
+    }
+  }
+
+  // Adds the weighted values of `places`, which start at `v`, to every row's sums. Prefetches as many at `later`.
+  static void add_values(const Bundles& shared, Range places, Cursor v, Cursor later) {
+    const Bundles bundles = shared;  // a copy, which stores cannot change
+    const float* weights = bundles.scores + places.begin / kDepth;
+    Floats* running = bundles.values;
+    for (int kv_head = 0; kv_head < bundles.kv_heads; ++kv_head) {
+      for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
+        const auto add = [&]<int Vectors>(int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+          const int64_t offset = column * kItemSize<Format>;
+          Floats sums[Rows][Vectors] = {};  // summed apart first, so that rounding errors do not grow with each key
+          sum_columns(sums, weights, places.size(), left, {v.rows, kv_head * v.head_bytes + offset},
+                      {later.rows, kv_head * later.head_bytes + offset});
+          Floats* target = running + column / kLanes;
+          PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i, target += bundles.value_stride) {
+            PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) target[j] += sums[i][j];
+          }
+        };
+        int64_t column = 0;
+        for (; column + 4 * kLanes <= bundles.value_dim; column += 4 * kLanes) {
+          add.template operator()<4>(column, kChunk);
+        }
+        for (; column < bundles.value_dim; column += kChunk) {
+          add.template operator()<kDepth>(column, int(bundles.value_dim - column));
+        }
+        weights += Rows * kNarrowBlock;
+        running += Rows * bundles.value_stride;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
+
+  struct Columns {
+    const std::byte* const* rows;
+    int64_t offset;
+  };
+
+  template <int Vectors>
+  PAGEFOLD_INLINE static void sum_columns(Floats (&sums)[Rows][Vectors], const float* weights, int count, int left,
+                                          Columns v, Columns later) {
+    const std::byte* const* const end = v.rows + count;
+    do {
+      Floats operands[Vectors];
+      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += kDepth) {
+        Arithmetic::template load_across<Format>(v.rows, v.offset, j * kLanes, left, operands + j);
+      }
+      PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) {
+        const std::byte* const row = *later.rows++ + later.offset;
+        PAGEFOLD_UNROLL for (int line = 0; line < Vectors * kLanes * kItemSize<Format>; line += kCacheLine) {
+          prefetch<kIntoL1>(row + line);
+        }
+      }
+      PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
+        const Floats weight = splat(weights[i * kNarrowBlock]);
+        PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Arithmetic::dot(sums[i][j], weight, operands[j]);
+      }
+      ++weights;
+      v.rows += kDepth;
+    } while (v.rows != end);
+  }
+};
+
+// The loops for one format and size of bundle. Only they are compiled for each, and not the kernel around them.
+struct NarrowLoops {
+  void (*score)(const Bundles&, int place, Cursor k, Cursor later);
+  void (*add_values)(const Bundles&, Range places, Cursor v, Cursor later);
+
+  template <class Arithmetic, class Format, int Rows = kBundleRows>
+  static NarrowLoops of(int rows) {
+    if constexpr (Rows > 1) {
+      if (rows < Rows) return of<Arithmetic, Format, Rows - 1>(rows);
+    }
+    return {NarrowProducts<Arithmetic, Format, Rows>::score, NarrowProducts<Arithmetic, Format, Rows>::add_values};
+  }
+};
+
+}  // namespace pagefold::PAGEFOLD_ISA
