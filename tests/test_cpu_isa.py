@@ -1,0 +1,65 @@
+"""Choosing an instruction set, and finding the native core."""
+
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+from support import make_case
+
+import pagefold as pf
+from pagefold._backends import cpu
+from pagefold._backends.cpu import library
+
+BEST_FIRST = ("avx512_bf16", "avx512", "avx2", "portable")
+
+
+def test_supported_isas_come_best_first_and_end_with_portable():
+    supported = cpu.supported_isas()
+    assert supported and supported == BEST_FIRST[-len(supported) :]
+
+
+@pytest.mark.skipif(platform.system() != "Linux" or platform.machine() != "x86_64", reason="reads /proc/cpuinfo")
+def test_detection_agrees_with_the_operating_system():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "f16c"}
+    avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    needs = zip(BEST_FIRST, (avx512 | {"avx512_bf16"}, avx512, avx2, set()), strict=True)
+    assert cpu.supported_isas() == tuple(isa for isa, needed in needs if needed <= flags)
+
+
+def test_the_best_isa_is_the_default():
+    assert make_case([(1, 5)]).plan().explain().startswith(f"cpu: {cpu.supported_isas()[0]},")
+
+
+def test_a_plan_keeps_the_isa_it_was_made_with(monkeypatch):
+    case = make_case([(1, 50), (40, 40)], dtype=torch.float32)
+    monkeypatch.setenv("PAGEFOLD_CPU_ISA", " Portable ")
+    plan = case.plan()
+    forced, _ = case.run(plan)
+    monkeypatch.delenv("PAGEFOLD_CPU_ISA")
+    assert case.plan(reuse=plan).explain().startswith("cpu: portable,")
+    assert torch.equal(case.run(plan)[0], forced)
+    if len(cpu.supported_isas()) > 1:  # other widths add in another order, which shows that other code ran
+        assert not torch.equal(case.run()[0], forced)
+
+
+def test_an_unknown_isa_is_refused(monkeypatch):
+    monkeypatch.setenv("PAGEFOLD_CPU_ISA", "sse9")
+    with pytest.raises(ValueError, match=r"PAGEFOLD_CPU_ISA='sse9'.*avx512_bf16, avx512, avx2, portable"):
+        make_case([(1, 5)]).plan()
+
+
+def test_an_isa_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(library.load(), "supported_isas", ("portable",))
+    monkeypatch.setenv("PAGEFOLD_CPU_ISA", "avx2")
+    case, new = make_case([(1, 5)]), torch.zeros(1, 2, 64, dtype=torch.float16)
+    for call in (case.plan, lambda: pf.append(case.cache, new, new, torch.tensor([0]))):
+        with pytest.raises(ValueError, match="PAGEFOLD_CPU_ISA=avx2, which this CPU lacks: set it to one of portable"):
+            call()
+
+
+def test_a_missing_library_says_how_to_build_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(cpu, "__path__", [str(tmp_path)])
+    with pytest.raises(ImportError, match=rf"libpagefold_cpu\.so, is not in {tmp_path}.*pip install"):
+        library.load.__wrapped__()
