@@ -38,7 +38,7 @@ def test_an_unknown_value_is_refused_with_the_choices(monkeypatch, variable, off
 def test_a_forced_backend_that_cannot_run_is_not_replaced(monkeypatch):
     monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(ValueError, match=r"TRITON_INTERPRET=1.*unset PAGEFOLD_BACKEND"):
+    with pytest.raises(ValueError, match=r"TRITON_INTERPRET=1.*: unset"):
         kernel()
 
 

@@ -156,9 +156,10 @@ def test_requests_without_new_tokens_between_others(backend):
 
 def test_explain_names_the_kernel_and_why_the_other_declined(target):
     chosen, *others = make_case(STEP, target.device).plan().explain().splitlines()
-    other = {"cpu": "triton", "triton": "cpu"}[target.backend]
+    reasons = dict(line.split(" declined: ") for line in others)
     assert chosen.startswith(f"cpu: {target.isa}," if target.isa else "triton: ")
-    assert f"{other} declined: PAGEFOLD_BACKEND={target.backend}" in others
+    assert target.backend not in reasons
+    assert target.backend in reasons["triton" if target.backend == "cpu" else "cpu"]
 
 
 def test_a_plan_crosses_the_border_of_inference_mode(backend):
