@@ -133,6 +133,8 @@ struct Attention {
   PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
 };
 
+static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 54 * 8, "change the Python side too");
+
 struct Slots {
   int64_t tokens;
   View<1> values;

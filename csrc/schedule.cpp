@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "rows.h"
 
@@ -100,8 +101,12 @@ Schedule make_schedule(const Attention& call, const Kernels& kernels) {
     if (pieces < 2) continue;
     for (int piece = 0; piece < pieces; ++piece) {
       const Tile part = piece_of(tile, block, blocks * piece / pieces, blocks * (piece + 1) / pieces);
-      (piece ? jobs.emplace_back() : jobs[index]) = {part, cost_of(part, call.pool, kernels),
-                                                     int(schedule.splits.size()), piece};
+      const Job job{part, cost_of(part, call.pool, kernels), int(schedule.splits.size()), piece};
+      if (piece == 0) {
+        jobs[index] = job;
+      } else {
+        jobs.push_back(job);
+      }
     }
     schedule.splits.push_back({tile, pieces, schedule.partial_floats});
     schedule.partial_floats += pieces * piece_floats(call, tile);

@@ -43,7 +43,7 @@ void attend(const Attention& call, const Task& task, std::byte* scratch) {
 
 extern const Kernels kernels{
     .lanes = kLanes,
-    .narrow_rows = kLanes == 16 ? 16 : 2 * kBundleRows,
+    .narrow_rows = kLanes,  // measured: the wide kernel wins once its rows fill more than one vector
     .panel_rows = kPanelRows,
     .narrow_block = kNarrowBlock,
     .wide_block = kWideBlock,

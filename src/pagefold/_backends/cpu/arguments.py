@@ -14,6 +14,8 @@ DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4
 
 ATTENTION = struct.Struct("=50q2d2q")
 
+_NO_SCALES = _NO_TABLE = (0,) * 6  # two views of rank 1; a shape and a view of rank 2
+
 
 def block(*fields: int) -> bytes:
     return struct.pack(f"={len(fields)}q", *fields)
@@ -37,24 +39,18 @@ def extent(k_shape: Sequence[int]) -> Fields:
 
 def pool(cache: Pool) -> Fields:
     k, v, k_scale, v_scale = cache
-    shape, item_size = k.shape, k.itemsize
-    page_stride = () if len(shape) == 4 else (0,)  # a ragged cache is one page
-    return (
-        DTYPES[k.dtype],
-        *extent(shape),
-        shape[-2],
-        shape[-1],
-        v.shape[-1],
-        *(k.data_ptr(), item_size, *page_stride, *k.stride()),
-        *(v.data_ptr(), item_size, *page_stride, *v.stride()),
-        *optional_view(k_scale, 1),
-        *optional_view(v_scale, 1),
-    )
+    k_strides, v_strides, item_size = k.stride(), v.stride(), k.itemsize
+    shape: Fields = k.shape
+    if len(shape) == 3:  # a ragged cache is one page
+        shape, k_strides, v_strides = (1, *shape), (0, *k_strides), (0, *v_strides)
+    sides = (k.data_ptr(), item_size, *k_strides, v.data_ptr(), item_size, *v_strides)
+    scales = _NO_SCALES if k_scale is None or v_scale is None else view(k_scale) + view(v_scale)
+    return (DTYPES[k.dtype], *shape, v.shape[-1], *sides, *scales)
 
 
 def reads(rows: Tensor, page_table: Tensor | None, tokens: int) -> Fields:
-    table_shape = (0, 0) if page_table is None else page_table.shape
-    return (rows.data_ptr(), rows.shape[0], tokens, *table_shape, *optional_view(page_table, 2))
+    table = _NO_TABLE if page_table is None else (*page_table.shape, *view(page_table))
+    return (rows.data_ptr(), rows.shape[0], tokens, *table)
 
 
 def slots(values: Tensor) -> Fields:
