@@ -1,5 +1,5 @@
-// The inner loops of the narrow kernel. Each takes a few keys through all KV heads: in the usual layout that reads a
-// page from front to back, which memory serves much faster than one head after another.
+// The inner loops of the narrow kernel. Each takes a few keys through all KV heads: in the usual layout that reads
+// memory in a few sequential streams, which it serves much faster than one head after another.
 #pragma once
 
 #include "arithmetic.h"
@@ -10,7 +10,7 @@ constexpr int kNarrowBlock = 32;
 // The most rows that share a load. With four keys, or four vectors of values, their sums fill half the registers.
 constexpr int kBundleRows = kRegisters / 8;
 
-// Consecutive rows of K or V.
+// The rows of K or V at consecutive places of a block.
 struct Cursor {
   const std::byte* const* rows;  // at the first head
   int64_t head_bytes;

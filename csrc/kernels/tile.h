@@ -25,56 +25,62 @@ PAGEFOLD_INLINE const Row* first_token_of(const Attention& call, const Tile& til
 }
 
 // The keys of a tile between two multiples of `Size`, so that sums do not depend on how the batch was cut into tiles.
-template <int Size>
+// A kernel takes them by `place`. The keys form `Streams` equal runs, and places take one from each run in turn.
+template <int Size, int Streams = 1>
 struct Block {
-  int32_t base;  // key `base + i` has the place `i`
+  static constexpr int kRun = Size / Streams;
+
+  int32_t base;  // the multiple of `Size`
   Range keys;    // empty past the tile's last block
-  // Rows at the tile's first KV head. Places outside `keys` repeat the nearest row inside, so that a kernel may round
-  // its loops up, hide their scores, and still read nothing that is unseen.
+  // By place, rows at the tile's first KV head. Keys outside `keys` get the nearest row inside, so that a kernel may
+  // round its loops up, hide their scores, and still read nothing that is unseen.
   const std::byte* k[Size];
   const std::byte* v[Size];
 
-  // The places of `part`, rounded outwards to multiples of `step`.
-  Range places(Range part, int step) const {
-    return {(part.begin - base) / step * step, round_up(part.end - base, step)};
+  static unsigned place_of(unsigned offset) { return offset % kRun * Streams + offset / kRun; }
+  Ints keys_at(Words places) const { return base + Ints(places % Streams * kRun + places / Streams); }
+
+  // Becomes the tile's first block that has keys at or past `from`.
+  void locate(const Attention& call, const Tile& tile, const Row& token, int32_t from) {
+    keys = tile.ranges[0].within({from, kMaxLength});
+    if (keys.empty()) keys = tile.ranges[1].within({from, kMaxLength});
+    base = keys.begin / Size * Size;
+    keys = keys.within({base, base + Size});
+    if (keys.empty()) return;
+
+    const Pool& pool = call.pool;
+    const View<2>& table = call.reads.page_table;
+    const int first = keys.begin - base, end = keys.end - base;
+    const int64_t key = int64_t{token.key_offset} + keys.begin, page_size = pool.extent.page_size;
+    const int64_t k_step = pool.k.strides[1] * pool.k.item_size, v_step = pool.v.strides[1] * pool.v.item_size;
+    int offset = first;
+    for (int64_t column = key / page_size, slot = key % page_size; offset < end; ++column, slot = 0) {
+      const int64_t page = table ? table.integer(token.request, column) : 0;
+      const std::byte* const page_k = pool.k.address(page, slot, tile.first_kv_head);
+      const std::byte* const page_v = pool.v.address(page, slot, tile.first_kv_head);
+      for (int64_t i = 0, count = min<int64_t>(end - offset, page_size - slot); i < count; ++i) {
+        set(offset++, page_k + i * k_step, page_v + i * v_step);
+      }
+    }
+    for (int i = 0; i < first; ++i) set(i, k[place_of(first)], v[place_of(first)]);
+    for (int i = end; i < Size; ++i) set(i, k[place_of(end - 1)], v[place_of(end - 1)]);
+  }
+
+ private:
+  void set(int offset, const std::byte* key, const std::byte* value) {
+    k[place_of(offset)] = key;
+    v[place_of(offset)] = value;
   }
 };
 
 // Calls `visit(block, next)` for each of a tile's blocks. `next` is there to be prefetched.
-template <int Size, class Visit>
+template <class KeyBlock, class Visit>
 PAGEFOLD_INLINE void for_each_block(const Attention& call, const Tile& tile, Visit visit) {
-  const Pool& pool = call.pool;
-  const Row& row = *first_token_of(call, tile);
-  const View<2>& table = call.reads.page_table;
-
-  const auto locate = [&](Block<Size>& block, int32_t from) {
-    const Range later{from, kMaxLength};
-    Range keys = tile.ranges[0].within(later);
-    if (keys.empty()) keys = tile.ranges[1].within(later);
-    block.base = keys.begin / Size * Size;
-    block.keys = keys.within({block.base, block.base + Size});
-    if (keys.empty()) return;
-
-    const int first = block.keys.begin - block.base, end = block.keys.end - block.base;
-    const int64_t key = int64_t{row.key_offset} + block.keys.begin, page_size = pool.extent.page_size;
-    const int64_t k_step = pool.k.strides[1] * pool.k.item_size, v_step = pool.v.strides[1] * pool.v.item_size;
-    int place = first;
-    for (int64_t column = key / page_size, slot = key % page_size; place < end; ++column, slot = 0) {
-      const int64_t page = table ? table.integer(row.request, column) : 0;
-      const std::byte* k = pool.k.address(page, slot, tile.first_kv_head);
-      const std::byte* v = pool.v.address(page, slot, tile.first_kv_head);
-      const int count = int(min<int64_t>(end - place, page_size - slot));
-      for (int i = 0; i < count; ++i) block.k[place + i] = k + i * k_step, block.v[place + i] = v + i * v_step;
-      place += count;
-    }
-    for (int i = 0; i < first; ++i) block.k[i] = block.k[first], block.v[i] = block.v[first];
-    for (int i = end; i < Size; ++i) block.k[i] = block.k[end - 1], block.v[i] = block.v[end - 1];
-  };
-
-  Block<Size> blocks[2];
-  locate(blocks[0], 0);
+  const Row& token = *first_token_of(call, tile);
+  KeyBlock blocks[2];
+  blocks[0].locate(call, tile, token, 0);
   for (int now = 0; !blocks[now].keys.empty(); now ^= 1) {
-    locate(blocks[now ^ 1], blocks[now].keys.end);
+    blocks[now ^ 1].locate(call, tile, token, blocks[now].keys.end);
     visit(blocks[now], blocks[now ^ 1]);
   }
 }

@@ -68,7 +68,7 @@ class Wide : WideScratch {
   // A panel opens at its first block and closes at its last, so that q and out move while other panels multiply.
   void run() {
     lay_out_panels();
-    for_each_block<kWideBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
       with_cache_format(call_.pool.dtype, [&]<class Format>() { unpack<Format>(block); });
       Range unfetched = next.keys;
       for (int index = 0; index < panel_count; ++index) {
@@ -97,6 +97,11 @@ class Wide : WideScratch {
  private:
   using KeyBlock = Block<kWideBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
+
+  // Rounded outwards to whole operands.
+  static Range places_of(const KeyBlock& block, Range keys) {
+    return {(keys.begin - block.base) / kDepth * kDepth, round_up(keys.end - block.base, kDepth)};
+  }
 
   const Row& token_of(int row) const { return call_.reads.rows[row_queries[row].token]; }
 
@@ -185,7 +190,7 @@ class Wide : WideScratch {
 
   template <class Format>
   [[gnu::noinline]] void unpack(const KeyBlock& block) {
-    const Range places = block.places(block.keys, kDepth);
+    const Range places = places_of(block, block.keys);
     const int key_dim = int(call_.pool.key_dim), value_dim = int(call_.pool.value_dim);
     for (int place = places.begin; place < places.end; ++place) {
       const std::byte* const row = block.k[place];
@@ -209,7 +214,7 @@ class Wide : WideScratch {
     if constexpr (Vectors > 1) {
       if (panel.vectors < Vectors) return add_block<Vectors - 1>(panel, block, keys);
     }
-    const Range places = block.places(keys, kDepth);
+    const Range places = places_of(block, keys);
     lookahead_.spread_over((places.size() + int(call_.pool.value_dim)) / kProductItems<Vectors>);
     Floats tops[Vectors], decay[Vectors];
     score<Vectors>(panel, places, tops);
