@@ -48,7 +48,8 @@ def compile_instead_of_launching(arch):
     )
     triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
     tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
-    dispatch._choose = lambda device: ("triton", {})
+    dispatch._choose = lambda *_: ("triton", {})
+    dispatch._needs_host_check = lambda *_: False
     return compiled
 
 

@@ -28,6 +28,8 @@ def activate(target: Target, monkeypatch) -> Target:
         pytest.skip(f"this CPU lacks {target.isa}")
     if target.interpreted and torch.cuda.is_available():
         pytest.skip("the Triton kernels run on the GPU here, not under the interpreter")
+    if target.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
     monkeypatch.setenv("PAGEFOLD_BACKEND", target.backend)
     if target.isa:
         monkeypatch.setenv("PAGEFOLD_CPU_ISA", target.isa)
@@ -40,7 +42,7 @@ def parameters(targets):
 
 @pytest.fixture(params=parameters(TARGETS))
 def target(request, monkeypatch):
-    """Every kernel: each instruction set, Triton under the interpreter, and the GPU."""
+    """Every kernel: each instruction set, Triton under the interpreter, and each GPU back end."""
     return activate(request.param, monkeypatch)
 
 
@@ -50,11 +52,16 @@ def backend(request, monkeypatch):
     return activate(request.param, monkeypatch)
 
 
-@pytest.fixture(params=parameters([t for t in TARGETS if t.backend == "triton"]))
+@pytest.fixture(params=parameters([t for t in TARGETS if t.backend != "cpu"]))
 def unchecked(request, monkeypatch):
     """Kernels that meet bad index values as they do on a GPU, with no check on the host before them."""
     if request.param.interpreted:
         monkeypatch.setattr(dispatch, "_needs_host_check", lambda *_: False)
+    return activate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=parameters([t for t in TARGETS if t.device == "cuda"]))
+def gpu_backend(request, monkeypatch):
     return activate(request.param, monkeypatch)
 
 

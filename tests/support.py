@@ -28,7 +28,8 @@ class Target(NamedTuple):
 TARGETS = [
     *(Target(isa, "cpu", "cpu", isa) for isa in ("avx512_bf16", "avx512", "avx2", "portable")),
     Target("interpreter", "triton", "cpu"),
-    Target("gpu", "triton", "cuda"),
+    Target("triton", "triton", "cuda"),
+    Target("hopper", "hopper", "cuda"),  # with Triton for what it declines
 ]
 
 

@@ -295,3 +295,15 @@ def test_fake_tensors_and_tracers_reach_the_operators(device):
     assert out.shape == case.q.shape
     traced = make_fx(lambda q: pf.attention(q, case.cache, plan, return_lse=True))(torch.zeros_like(case.q))
     case.check(traced(case.q))
+
+
+def test_planning_inside_a_compiled_function_runs_outside_its_graph(device):
+    case = make_case([(1, 40), (5, 20)], device)
+
+    @torch.compile(backend="aot_eager")
+    def step(q):
+        return pf.attention(q, case.cache, pf.plan(q, case.cache, case.batch), return_lse=True)
+
+    case.check(step(case.q))
+    case.batch.seq_lens[0] = 17
+    case.check(step(case.q))

@@ -9,8 +9,9 @@ import torch
 from support import assert_probe, assert_same_bits, indices, make_case
 
 import pagefold as pf
+from pagefold._backends.hopper import compiler
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.usefixtures("gpu_backend")
 
 DELAY_CYCLES = 10**9  # about half a second
 
@@ -77,8 +78,9 @@ def test_a_graph_follows_a_new_mix_of_prefill_and_decode():
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-def test_a_graph_of_attention_alone_follows_a_refill_with_another_table(index_dtype):
-    case = make_case([(1, 100), (1, 40), (1, 70)], "cuda")
+@pytest.mark.parametrize("options", [{}, {"alibi_slopes": torch.full((8,), 0.1)}], ids=["planned", "next-kernel"])
+def test_a_graph_of_attention_alone_follows_a_refill_with_another_table(index_dtype, options):
+    case = make_case([(1, 100), (1, 40), (1, 70)], "cuda", **options)
     plan = case.plan()
     graph, result = captured(lambda: case.run(plan))
     table = case.batch.page_table.flip(0).to(index_dtype)
@@ -173,7 +175,8 @@ def test_tensors_on_a_gpu_that_is_not_the_current_one():
     assert torch.cuda.current_device() == 0
 
 
-def test_tensors_on_the_wrong_device_are_refused():
+def test_tensors_on_the_wrong_device_are_refused(monkeypatch):
+    monkeypatch.delenv("PAGEFOLD_BACKEND")
     on_cpu, on_gpu = make_case([(1, 5)]), make_case([(1, 5)], "cuda")
     with pytest.raises(ValueError, match=r"^q is on cuda"):
         on_gpu.run(on_cpu.plan())
@@ -181,16 +184,18 @@ def test_tensors_on_the_wrong_device_are_refused():
         on_gpu.plan(reuse=on_cpu.plan())
 
 
-def test_nothing_compiles_after_the_warm_up(monkeypatch):
+def test_nothing_compiles_after_the_warm_up(gpu_backend, monkeypatch):
     import triton
 
-    compiled = []
+    compiled, cubin_of = [], compiler.cubin_of
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda *, src, **_: compiled.append(src.name))
+    monkeypatch.setattr(compiler, "cubin_of", lambda *arguments: compiled.append(arguments) or cubin_of(*arguments))
+    # No other test has these heads, so the warm-up itself shows that compilations are heard.
+    heads = (12, 2) if gpu_backend.backend == "hopper" else (6, 2)
 
     def step(requests, seq_len):
-        # No other test has heads of 48, so the warm-up itself shows that the listener hears compilations.
-        case = make_case([(1, seq_len)] * requests, "cuda", dims=(48, 48), probe=True)
-        new = case.q.new_zeros(requests, 2, 48)
+        case = make_case([(1, seq_len)] * requests, "cuda", heads=heads, probe=True)
+        new = case.q.new_zeros(requests, 2, 64)
         pf.append(case.cache, new, new, indices([-1] * requests, "cuda"))
         result = case.run(case.plan(max_query_len=1, max_seq_len=seq_len))
         assert_probe(result, [(seq_len - 1) / 2] * requests, [seq_len] * requests)

@@ -154,12 +154,12 @@ def test_requests_without_new_tokens_between_others(backend):
     assert_probe(case.run(), [2, 7.5, 8], [5, 16, 17])
 
 
-def test_explain_names_the_kernel_and_why_the_other_declined(target):
+def test_explain_names_the_kernel_and_why_the_others_declined(target):
     chosen, *others = make_case(STEP, target.device).plan().explain().splitlines()
     reasons = dict(line.split(" declined: ") for line in others)
-    assert chosen.startswith(f"cpu: {target.isa}," if target.isa else "triton: ")
-    assert target.backend not in reasons
-    assert target.backend in reasons["triton" if target.backend == "cpu" else "cpu"]
+    assert chosen.startswith(f"cpu: {target.isa}," if target.isa else f"{target.backend}: ")
+    assert reasons.keys() == {"cpu", "hopper", "triton"} - {target.backend}
+    assert target.backend in reasons["hopper" if target.backend == "cpu" else "cpu"]
 
 
 def test_a_plan_crosses_the_border_of_inference_mode(backend):

@@ -56,6 +56,21 @@ def plan(
         reuse: A plan to refill in place and return. It keeps its kernel, grid and addresses, so a captured graph
             stays valid. The first call fixed how many tokens, requests and table columns it holds.
     """
+    # Under torch.compile, planning runs outside the graph.
+    return (torch.compiler.disable(_plan) if torch.compiler.is_compiling() else _plan)(
+        q, cache, batch, mask, max_query_len, max_seq_len, reuse
+    )
+
+
+def _plan(
+    q: Tensor,
+    cache: Cache,
+    batch: Batch,
+    mask: Mask,
+    max_query_len: int | None,
+    max_seq_len: int | None,
+    reuse: Plan | None,
+) -> Plan:
     geometry = geometry_of(q, cache)
     check_batch(batch, cache, mask)
     hints = Hints(_hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len))
@@ -80,12 +95,13 @@ def geometry_of(q: Tensor, cache: Cache) -> Geometry:
     _validate.instance("cache", cache, Cache)
     k = cache.k
     _validate.tensor("q", q, FLOAT_DTYPES if k.dtype in FP8_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
-    (_, heads, dim), (*outer, kv_heads, key_dim) = q.shape, k.shape
+    (_, heads, dim), shape = q.shape, k.shape
+    kv_heads, key_dim = shape[-2], shape[-1]
     if dim != key_dim:
         raise ValueError(f"q has head size {dim} but the cache's keys have {key_dim}: make them equal")
     if heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads: pass a positive multiple of the cache's {kv_heads} KV heads")
-    return Geometry(heads, kv_heads, key_dim, cache.v.shape[-1], q.dtype, k.dtype, outer[1] if k.ndim == 4 else None)
+    return Geometry.of(heads, q.dtype, shape, cache.v.shape, k.dtype)
 
 
 def check_batch(batch: Batch, cache: Cache, mask: Mask) -> None:

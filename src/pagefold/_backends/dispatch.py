@@ -3,29 +3,35 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from pagefold._backends import cpu, settings
+from pagefold._backends import cpu, hopper, settings
 from pagefold._backends.interface import Backend, Capacity, Geometry, Hints, Pool, Row, Schedule, Scoring, Step
 
+_NAMES = ("cpu", "hopper", "triton")  # in order of preference
 
-def _cpu_declines(device: torch.device) -> str | None:
-    return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
+# The geometry, capacity and hints of a step; None when appending or merging.
+_Work = tuple[Geometry, Capacity, Hints] | None
 
 
-def _triton_declines(device: torch.device) -> str | None:
+def _declines_device(name: str, device: torch.device) -> str | None:
+    if name == "cpu":
+        return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
+    if name == "hopper":
+        return hopper.declines_device(device)
+    # Triton's reasons stand here, since it is slow to import.
     if device.type != "cuda" and not (device.type == "cpu" and settings.enabled("TRITON_INTERPRET")):
         return f"the tensors are on {device}; it needs a GPU, or CPU tensors and TRITON_INTERPRET=1"
     return None if _installed("triton") else "the triton package is not installed"
 
 
-# In order of preference. Reasons stand here so that a back end, which may be slow to import, loads only once chosen.
-_DECLINES: dict[str, Callable[[torch.device], str | None]] = {"cpu": _cpu_declines, "triton": _triton_declines}
-_NAMES = tuple(_DECLINES)
+def _declines_work(name: str, device: torch.device, work: _Work) -> str | None:
+    if name != "hopper":
+        return None
+    return "it only attends" if work is None else hopper.declines_step(*work, device)
 
 
 @functools.cache
@@ -38,20 +44,27 @@ def _load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"pagefold._backends.{name}"))
 
 
-def _choose(device: torch.device) -> tuple[str, dict[str, str]]:
-    """The first back end that serves `device`, and why each of the others is not used."""
+def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, str]]:
+    """The first back end that serves, and why each of the others is not used.
+
+    A forced back end must serve the device. Work that it then declines goes on down the list.
+    """
     forced = settings.choice("PAGEFOLD_BACKEND", _NAMES)
+    if forced and (reason := _declines_device(forced, device)):
+        raise ValueError(f"PAGEFOLD_BACKEND={forced} cannot serve device {device} ({reason}): unset it")
     chosen, declined = None, {}
-    for name, declines in _DECLINES.items():
-        reason = declines(device) if forced in (None, name) else f"PAGEFOLD_BACKEND={forced}"
-        if reason is None and chosen is None:
-            chosen = name
+    for name in _NAMES:
+        if forced and _NAMES.index(name) < _NAMES.index(forced):
+            declined[name] = f"PAGEFOLD_BACKEND={forced}"
+        elif reason := _declines_device(name, device) or _declines_work(name, device, work):
+            declined[name] = reason
+        elif chosen:
+            declined[name] = f"{chosen} comes first"
         else:
-            declined[name] = reason or f"{chosen} comes first"
+            chosen = name
     if chosen is None:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
-        remedy = "unset PAGEFOLD_BACKEND" if forced else "use the CPU, or a GPU with triton installed"
-        raise ValueError(f"no back end serves device {device} ({reasons}): {remedy}")
+        raise ValueError(f"no back end serves device {device} ({reasons}): use the CPU, or a GPU with triton installed")
     return chosen, declined
 
 
@@ -71,7 +84,7 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[Schedule, dict[str, str]]:
     """An unfilled schedule, and why the other back ends declined."""
-    name, declined = _choose(device)
+    name, declined = _choose(device, (geometry, capacity, hints))
     variant, buffers = _load(name).prepare(geometry, capacity, hints, device)
     rows = torch.empty((capacity.tokens, len(Row)), dtype=torch.int32, device=device)
     return Schedule(name, variant, rows, buffers, None), declined
@@ -85,14 +98,22 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Schedule:
     if _needs_host_check(schedule.backend, schedule.rows.device):
         tensors = {name: value.cpu() for name, value in step._asdict().items() if isinstance(value, Tensor)}
         cpu.check_step(step._replace(**tensors), schedule.rows.shape[0], geometry.page_size)  # type: ignore[arg-type]
-    return schedule._replace(page_table=_load(schedule.backend).fill(schedule, geometry, step))
+    table, previous = step.page_table, schedule.page_table
+    if table is not None and previous is not None and table.dtype != previous.dtype and table.is_cuda:
+        table = table.clamp(-1, 2**31 - 1).to(previous.dtype)  # the type that a captured kernel reads
+        step = step._replace(page_table=table)
+    _load(schedule.backend).fill(schedule, geometry, step)
+    return Schedule(*schedule[:-1], table)
 
 
 def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
     if _needs_host_check(schedule.backend, q.device):
         table = schedule.page_table
         cpu.check_reads(schedule.rows.cpu(), None if table is None else table.cpu(), q.shape[0], pool.k.shape)
-    _load(schedule.backend).attend(schedule, q, pool, scoring, out, lse)
+    if not _load(schedule.backend).attend(schedule, q, pool, scoring, out, lse):
+        from pagefold._backends import triton  # serves every layer, from any back end's rows
+
+        triton.attend(triton.adopt(schedule, q, pool), q, pool, scoring, out, lse)
 
 
 def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:

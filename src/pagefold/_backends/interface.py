@@ -1,5 +1,6 @@
 """What the public API hands to a back end, and what a back end provides. Shapes and dtypes are already checked."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ MAX_KEY_DIM = 576
 MAX_VALUE_DIM = 512
 MAX_LENGTH = 2**30  # keys of a request and tokens of a step, so that the difference of two positions fits int32
 MAX_TREE_TOKENS = 64
+SMALLEST_RATE = 1e-12  # a scale above this stays positive beside an FP8 scale, so the top product is the top score
 
 
 class Row(IntEnum):
@@ -50,6 +52,11 @@ class Geometry(NamedTuple):
     kv_dtype: torch.dtype
     page_size: int | None  # None if ragged
 
+    @staticmethod
+    def of(heads: int, q_dtype: torch.dtype, k: Sequence[int], v: Sequence[int], kv_dtype: torch.dtype) -> "Geometry":
+        """From the shapes `k` and `v` of a cache."""
+        return Geometry(heads, k[-2], k[-1], v[-1], q_dtype, kv_dtype, k[1] if len(k) == 4 else None)
+
 
 class Capacity(NamedTuple):
     tokens: int
@@ -62,6 +69,12 @@ class Hints(NamedTuple):
 
     max_query_len: int | None
     max_seq_len: int | None
+
+    def likely_query_len(self, capacity: Capacity) -> int:
+        """The hint, or a guess at the longest query: with no more tokens than requests, a step decodes."""
+        if self.max_query_len is not None:
+            return self.max_query_len
+        return 1 if capacity.tokens <= capacity.requests else capacity.tokens
 
 
 class Rule(NamedTuple):
@@ -88,7 +101,11 @@ class Step(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """A plan as back ends see it: tensors and constants, so that it can pass through a torch operator."""
+    """A plan as back ends see it: tensors and constants, so that it can pass through a torch operator.
+
+    On a GPU, the first buffer is int64 and begins with the page table's address, row stride and column stride. Kernels
+    find the table there, so that a captured graph follows a refill that brings another table.
+    """
 
     backend: str
     variant: tuple[int, ...]  # the back end's kernel choices. No lengths: torch.compile specialises on these
@@ -114,7 +131,10 @@ class Scoring(NamedTuple):
 
 
 class Backend(Protocol):
-    """The functions of a back end's package. Float tensors have a last stride of 1; a result `lse` is contiguous."""
+    """The functions of a back end's package. Float tensors have a last stride of 1; a result `lse` is contiguous.
+
+    A back end for hot shapes alone has no `append` and no `merge`.
+    """
 
     def prepare(
         self, geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
@@ -124,13 +144,16 @@ class Backend(Protocol):
     def describe(self, schedule: Schedule, geometry: Geometry) -> str:
         """The kernels that will run, in one line."""
 
-    def fill(self, schedule: Schedule, geometry: Geometry, step: Step) -> Tensor | None:
-        """Rewrites all of `rows`, and `buffers`, in place. Returns the page table that `attend` is to be given."""
+    def fill(self, schedule: Schedule, geometry: Geometry, step: Step) -> None:
+        """Rewrites all of `rows`, and `buffers`, in place."""
 
     def attend(
         self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
-    ) -> None:
-        """Writes every row of `out` and `lse`. `q` has from none to as many rows as `schedule.rows`."""
+    ) -> bool:
+        """Writes every row of `out` and `lse`, or declines the layer by returning False.
+
+        `q` has from none to as many rows as `schedule.rows`.
+        """
 
     def append(self, pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
         """There is at least one token."""

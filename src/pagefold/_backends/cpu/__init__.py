@@ -46,13 +46,12 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
     return f"{core.isas[isa]}, {kernels}, {splits}"
 
 
-def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Tensor | None:
+def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     core, rows = library.load(), schedule.rows
     core.raise_for(core.fill(block(*arguments.step(step, rows.shape[0], geometry.page_size)), rows.data_ptr()))
-    return step.page_table
 
 
-def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
+def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
     core = library.load()
     (isa, forced_splits), (tokens, heads, _) = schedule.variant, q.shape
     call = arguments.ATTENTION.pack(
@@ -72,6 +71,7 @@ def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Ten
         address(scoring.alibi_slopes),
     )
     core.raise_for(core.attend(call))
+    return True
 
 
 def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:

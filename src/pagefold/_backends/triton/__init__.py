@@ -12,19 +12,19 @@ from pagefold._backends.triton.fold import merge
 from pagefold._backends.triton.launch import INTERPRETED, on_device_of
 from pagefold._backends.triton.store import append
 
-__all__ = ["append", "attend", "describe", "fill", "merge", "prepare"]
+__all__ = ["adopt", "append", "attend", "describe", "fill", "merge", "prepare"]
 
 
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
-    """The variant is the passes' fields, and the buffers are their `Work`, one pass after the other."""
+    """The variant is the passes' fields, and the buffers are the table's place and then each pass's `Work`."""
     gpu = tuning.gpu_of(device)
     passes = tuning.passes(gpu, geometry, capacity, hints, settings.forced_splits)
     works = [
         scheduler.allocate(each, tuning.tiling(gpu, geometry, each.wide), geometry, capacity, device) for each in passes
     ]
-    return sum(passes, ()), sum(works, ())
+    return sum(passes, ()), (torch.empty(3, dtype=torch.int64, device=device), *sum(works, ()))
 
 
 def _passes(schedule: Schedule) -> Iterator[tuple[tuning.Pass, scheduler.Work]]:
@@ -32,7 +32,7 @@ def _passes(schedule: Schedule) -> Iterator[tuple[tuning.Pass, scheduler.Work]]:
     for index in range(len(schedule.variant) // fields):
         yield (
             tuning.Pass(*schedule.variant[index * fields : (index + 1) * fields]),
-            scheduler.Work(*schedule.buffers[index * buffers : (index + 1) * buffers]),
+            scheduler.Work(*schedule.buffers[1 + index * buffers :][:buffers]),
         )
 
 
@@ -46,26 +46,37 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
     return ", then ".join(parts) + (" (interpreted)" if INTERPRETED else "")
 
 
-def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Tensor | None:
-    table, previous = step.page_table, schedule.page_table
-    if table is not None and previous is not None and table.dtype != previous.dtype:
-        table = table.clamp(-1, 2**31 - 1).to(previous.dtype)  # the type that a captured kernel reads
+def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     if schedule.rows.shape[0]:
-        gpu = tuning.gpu_of(schedule.rows.device)
         with on_device_of(schedule.rows):
-            bounds.write_rows(schedule.rows, step, geometry.page_size)
-            for launch, work in _passes(schedule):
-                tile = tuning.tiling(gpu, geometry, launch.wide)
-                scheduler.write_work(work, schedule.rows, table, launch, tile, geometry)
-    return table
+            bounds.write_rows(schedule.rows, schedule.buffers[0], step, geometry.page_size)
+            _write_work(schedule, geometry)
 
 
-def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
-    if not q.shape[0]:
-        return
-    k = pool.k
-    page_size = k.shape[1] if k.ndim == 4 else None
-    geometry = Geometry(q.shape[1], k.shape[-2], q.shape[2], out.shape[2], q.dtype, k.dtype, page_size)
+def _write_work(schedule: Schedule, geometry: Geometry) -> None:
+    gpu = tuning.gpu_of(schedule.rows.device)
+    for launch, work in _passes(schedule):
+        scheduler.write_work(work, schedule.rows, launch, tuning.tiling(gpu, geometry, launch.wide), geometry)
+
+
+def _geometry(q: Tensor, pool: Pool) -> Geometry:
+    return Geometry.of(q.shape[1], q.dtype, pool.k.shape, pool.v.shape, pool.k.dtype)
+
+
+def adopt(foreign: Schedule, q: Tensor, pool: Pool) -> Schedule:
+    """A schedule for one call, made on the device from the rows of another back end's."""
+    geometry, tokens = _geometry(q, pool), foreign.rows.shape[0]
+    variant, buffers = prepare(geometry, Capacity(tokens, tokens, 0), Hints(tokens, None), q.device)
+    schedule = Schedule("triton", variant, foreign.rows, (foreign.buffers[0], *buffers[1:]), foreign.page_table)
     with on_device_of(q):
-        for launch, work in _passes(schedule):
-            flash.run_pass(schedule, work, launch.wide, geometry, q, pool, scoring, out, lse)
+        _write_work(schedule, geometry)
+    return schedule
+
+
+def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
+    if q.shape[0]:
+        geometry = _geometry(q, pool)
+        with on_device_of(q):
+            for launch, work in _passes(schedule):
+                flash.run_pass(schedule, work, launch.wide, geometry, q, pool, scoring, out, lse)
+    return True

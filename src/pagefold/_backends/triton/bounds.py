@@ -15,7 +15,7 @@ from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW
 _TOKENS = 128
 
 
-def write_rows(rows: Tensor, step: Step, page_size: int | None) -> None:
+def write_rows(rows: Tensor, table_place: Tensor, step: Step, page_size: int | None) -> None:
     def strided(value: Tensor | None, axes: int) -> tuple[Tensor | int | None, ...]:
         return (None, *[0] * axes) if value is None else (value, *value.stride())
 
@@ -26,6 +26,8 @@ def write_rows(rows: Tensor, step: Step, page_size: int | None) -> None:
     tokens, requests = rows.shape[0], step.seq_lens.shape[0]
     _write_rows[(triton.cdiv(tokens, _TOKENS),)](
         rows,
+        table_place,
+        *strided(step.page_table, 2),
         tokens,
         requests,
         requests.bit_length(),
@@ -40,6 +42,7 @@ def write_rows(rows: Tensor, step: Step, page_size: int | None) -> None:
         key_limit,
         *step.rule,
         TOKENS=_TOKENS,
+        enable_fp_fusion=False,
     )
 
 
@@ -63,6 +66,10 @@ def _depth(word: tl.tensor) -> tl.tensor:
 @kernel("rows")
 def _write_rows(
     rows: tl.tensor,
+    table_place: tl.tensor,
+    table: tl.tensor,
+    table_row_stride: tl.tensor,
+    table_stride: tl.tensor,
     tokens: tl.tensor,
     requests: tl.tensor,
     search_steps: tl.tensor,
@@ -90,6 +97,10 @@ def _write_rows(
     span_ahead: tl.tensor,
     TOKENS: tl.constexpr,
 ) -> None:
+    if table is not None:
+        tl.store(table_place, table.to(tl.int64))
+        tl.store(table_place + 1, table_row_stride)
+        tl.store(table_place + 2, table_stride)
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     zero = tl.zeros([TOKENS], tl.int64)
 

@@ -4,15 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.interface import Geometry, Pool, Schedule, Scoring
+from pagefold._backends.interface import SMALLEST_RATE, Geometry, Pool, Schedule, Scoring
 from pagefold._backends.triton import formats, softmax, tuning
 from pagefold._backends.triton.constants import constants
 from pagefold._backends.triton.launch import as_pages, kernel, outer_strides
 from pagefold._backends.triton.records import CUT, TILE, field
 from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.sweep import sweep
-
-_SMALLEST_RATE = 1e-12  # a rate must stay above 0 when it is multiplied by an FP8 scale
 
 
 def run_pass(
@@ -32,12 +30,13 @@ def run_pass(
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
     compact = all(k.shape[0] * page + k.shape[1] * slot < 2**32 for page, slot, _ in (k_strides, v_strides))
-    raw_scores = scoring.scale > _SMALLEST_RATE and scoring.softcap is None and scoring.alibi_slopes is None
+    raw_scores = scoring.scale > SMALLEST_RATE and scoring.softcap is None and scoring.alibi_slopes is None
     absent = work.partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
     _attend[((work.cuts.shape[0] - 1) * lanes,)](
         *work,
         schedule.rows,
         schedule.page_table,
+        schedule.buffers[0],
         lanes,
         q.shape[0],
         min(k.shape[0], 2**31 - 1),
@@ -55,6 +54,8 @@ def run_pass(
         S=constants(gpu, geometry, wide, q_unit, kv_unit, compact, raw_scores),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        # Fusing the scale into `score - top` would leave the rounding error of a huge top score in the exponent.
+        enable_fp_fusion=raw_scores or scoring.softcap is not None,
         **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
     )
 
@@ -66,7 +67,8 @@ def _attend(
     arrivals: tl.tensor,
     partials: tl.tensor,
     rows: tl.tensor,
-    table: tl.tensor,  # for its type alone: tiles hold the address
+    table: tl.tensor,  # for its type alone
+    table_place: tl.tensor,
     lanes: tl.tensor,
     tokens: tl.tensor,
     pages: tl.tensor,
@@ -130,8 +132,12 @@ def _attend(
         query = _load_query(q_rows, live, 0, S.key_head, S)
         query_tail = _load_query(q_rows, live, S.key_head, S.key_tail, S) if S.key_tail else query
         slope = None if slopes is None else tl.load(slopes + head, mask=live, other=0.0)
+        source = (tl.load(tile + TILE.SOURCE), 0)
+        if table is not None:
+            row_bytes = tl.load(table_place + 1) * (table.dtype.element_ty.primitive_bitwidth // 8)
+            source = (tl.load(table_place) + source[0] * row_bytes, tl.load(table_place + 2))
         # What a sweep works on: the queries, the cache, the tokens' rows of bounds, and how products become scores.
-        task = (tile, query, query_tail, keys, values, pages, rows, token, live, tokens, scale, rate)
+        task = (tile, query, query_tail, keys, values, pages, source, rows, token, live, tokens, scale, rate)
 
         state = softmax.start(S.rows, S.value_width)
         if S.unmasked_inner:
@@ -180,9 +186,9 @@ def _load_query(
 
 @triton.jit
 def _partial(partials: tl.tensor, piece: tl.tensor, tile_row: tl.tensor, parts: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    """Where a piece leaves a row of a split tile: in its second slot if the tile begins in it."""
+    """Where a piece leaves a row of a split tile: a tile's slots lie below those of any later tile."""
     first_piece, _, lane, lanes = parts
-    slot = (2 * piece + (piece == first_piece)) * lanes + lane
+    slot = (first_piece + piece) * lanes + lane
     return partials + (slot.to(tl.int64) * S.rows + tile_row) * (S.value_width + 4)
 
 

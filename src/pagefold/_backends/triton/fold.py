@@ -39,6 +39,7 @@ def _merge_pair(
         WIDTH=width,
         DIM=dim,
         UNIT=unit,
+        enable_fp_fusion=False,
     )
     return out, lse
 

@@ -26,10 +26,7 @@ class Tile(IntEnum):
     INNER_BEGIN = 8  # every token sees every key of these blocks, so they need no mask
     INNER_END = 9
     START = 10  # the work ahead of the first block, in blocks
-    # The address of the request's table row, or its first row in a ragged cache. An address in the plan, rather than
-    # a kernel argument, lets a captured graph follow a refill that brings another table.
-    SOURCE = 11
-    TABLE_STRIDE = 12
+    SOURCE = 11  # the request; in a ragged cache, the row of its key 0
 
 
 class Cut(IntEnum):

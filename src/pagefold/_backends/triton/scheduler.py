@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.interface import Capacity, Geometry
+from pagefold._backends.interface import Capacity, Geometry, Row
 from pagefold._backends.triton import tuning
 from pagefold._backends.triton.launch import kernel, padded
 from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, TILE, Cut, Tile
@@ -26,7 +26,7 @@ class Work(NamedTuple):
     tiles: Tensor  # int64 [most tiles, len(Tile)]
     cuts: Tensor  # int64 [most pieces + 1, len(Cut)]
     arrivals: Tensor  # int32 [pieces, lanes]: how many parts of the split tile that begins in a piece are done
-    partials: Tensor  # float32 [pieces, 2, lanes, rows, value width + 4]: weighted values, then maximum and sum
+    partials: Tensor  # float32 [2 * pieces, lanes, rows, value width + 4]: weighted values, then maximum and sum
 
 
 def allocate(
@@ -37,7 +37,7 @@ def allocate(
     tiles = capacity.tokens // packing.tokens + min(capacity.requests + 1, capacity.tokens // launch.fewest)
     tiles = min(tiles, capacity.tokens)
     pieces = max(launch.pieces, tiles) if launch.wide and not launch.forced else launch.pieces
-    partials = (launch.pieces, 2, packing.lanes, tile.rows, padded(geometry.value_dim) + 4)
+    partials = (2 * launch.pieces, packing.lanes, tile.rows, padded(geometry.value_dim) + 4)
     return Work(
         torch.empty((tiles, len(Tile)), dtype=torch.int64, device=device),
         torch.empty((pieces + 1, len(Cut)), dtype=torch.int64, device=device),
@@ -46,9 +46,7 @@ def allocate(
     )
 
 
-def write_work(
-    work: Work, rows: Tensor, table: Tensor | None, launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry
-) -> None:
+def write_work(work: Work, rows: Tensor, launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry) -> None:
     packing = tuning.packing(tile, geometry)
     token_slots = triton.next_power_of_2(packing.tokens)
     # Folding one partial row reads as many bytes as this share of a block.
@@ -61,8 +59,7 @@ def write_work(
         work.arrivals.numel(),
         rows,
         rows.shape[0],
-        table,
-        *((0, 0) if table is None else table.stride()),
+        (Row.KEY_OFFSET if geometry.page_size is None else Row.REQUEST).value,
         launch.fewest,
         launch.most,
         launch.pieces,
@@ -73,6 +70,7 @@ def write_work(
         TOKEN_SLOTS=token_slots,
         AT_ONCE=_AT_ONCE,
         num_warps=8,
+        enable_fp_fusion=False,
     )
 
 
@@ -100,9 +98,7 @@ def _write_work(
     arrival_count: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
-    table: tl.tensor,
-    table_row_stride: tl.tensor,
-    table_stride: tl.tensor,
+    source_column: tl.tensor,
     fewest: tl.tensor,
     most: tl.tensor,
     pieces: tl.tensor,
@@ -150,10 +146,7 @@ def _write_work(
         sink_blocks = _blocks(sink_lo, tl.minimum(sink_hi, lo), KEYS)
         blocks = sink_blocks + _blocks(lo, hi, KEYS)
         cost = tl.where(exists, _TILE_OVERHEAD + tl.maximum(blocks, 1), 0).to(tl.int64)
-        if table is None:
-            source = tl.load(rows + first * ROW.WIDTH + ROW.KEY_OFFSET, mask=exists, other=0)
-        else:
-            source = (table + request.to(tl.int64) * table_row_stride).to(tl.int64)
+        source = tl.load(rows + first * ROW.WIDTH + source_column, mask=exists, other=0)
 
         tl.store(tile + TILE.COUNT, count, mask=exists)
         tl.store(tile + TILE.LO, lo, mask=exists)
@@ -168,7 +161,6 @@ def _write_work(
         tl.store(tile + TILE.BLOCKS, blocks, mask=exists)
         tl.store(tile + TILE.START, total + tl.cumsum(cost, 0) - cost + _TILE_OVERHEAD, mask=exists)
         tl.store(tile + TILE.SOURCE, source, mask=exists)
-        tl.store(tile + TILE.TABLE_STRIDE, table_stride, mask=exists)
         total += tl.sum(cost)
         longest = tl.maximum(longest, tl.max(blocks))
         heaviest_fold = tl.maximum(heaviest_fold, tl.max(blocks.to(tl.float32) * count * fold_cost))

@@ -32,6 +32,7 @@ def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
             FP8=formats.mantissa_bits(pool.k.dtype),
             NEW_UNIT=new_unit,
             POOL_UNIT=pool_unit,
+            enable_fp_fusion=False,
         )
 
 

@@ -25,10 +25,9 @@ def sweep(
     Masking is a property of the loop, since a branch inside it makes the compiler repeat the softmax in three layouts.
     """
     top, total, weighted = state
-    tile, query, query_tail, keys, values, pages, rows, token, live, tokens, scale, rate = task
+    tile, query, query_tail, keys, values, pages, source, rows, token, live, tokens, scale, rate = task
     extent = (field(tile, TILE.LO), field(tile, TILE.HI), field(tile, TILE.SINK_LO), field(tile, TILE.SINK_HI))
     route = (blocks, extent, field(tile, TILE.SINK_BLOCKS))
-    source = (tl.load(tile + TILE.SOURCE), tl.load(tile + TILE.TABLE_STRIDE))
     if MASKED:
         bounds = _load_bounds(rows + token * ROW.WIDTH, live)
     if slope is not None:
@@ -98,7 +97,10 @@ def _block(step: tl.tensor, route: tl.tuple, S: tl.constexpr, MASKED: tl.constex
 
 @triton.jit
 def _pages(block: tl.tuple, table: tl.tensor, source: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
-    """The page of each key of a block, or -1 for a key outside its range."""
+    """The page of each key of a block, or -1 for a key outside its range.
+
+    `source` is the address and the stride of the request's row of the table, or where its ragged keys begin.
+    """
     first, lo, hi = block
     key = first + tl.arange(0, S.keys)
     needed = (lo <= key) & (key < hi) if MASKED else tl.broadcast_to(hi, [S.keys]) > 0

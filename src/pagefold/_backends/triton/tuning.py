@@ -110,9 +110,7 @@ def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, force
     """One pass, or two that share the requests. Either tile serves any request, so a wrong guess costs only time."""
     narrow, wide = tiling(gpu, geometry, 0), tiling(gpu, geometry, 1)
     fits_narrow = packing(narrow, geometry).tokens
-    longest = hints.max_query_len
-    if longest is None:
-        longest = 1 if capacity.tokens <= capacity.requests else capacity.tokens
+    longest = hints.likely_query_len(capacity)
     if longest <= fits_narrow or wide.rows <= narrow.rows:
         ranges = [(0, 1, MAX_LENGTH)]
     elif capacity.tokens >= capacity.requests * longest:  # all requests are long

@@ -1,0 +1,96 @@
+"""CUDA C++ to a cubin by NVRTC, with a cache on disk that processes can share and can do without."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+_SOURCES = Path(__file__).with_name("cuda")
+_OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++20", b"-default-device", b"--ptxas-options=--verbose"]
+_OLDEST_NVRTC = (12, 3)
+_DIGEST_BYTES = 32
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why nothing can be compiled here."""
+    try:
+        version = _version()
+    except Exception as error:  # a missing package, or a missing library, for which the package has types of its own
+        return f"NVRTC does not load ({error}): install the packages cuda-bindings and nvidia-cuda-nvrtc"
+    return None if version >= _OLDEST_NVRTC else f"NVRTC is version {version}: it needs {_OLDEST_NVRTC} or later"
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed with {result[0]!r}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def _version() -> tuple[int, int]:
+    return _checked(_nvrtc().nvrtcVersion())
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(_SOURCES.iterdir())}
+
+
+def build(source: str, model_header: str) -> tuple[bytes, str]:
+    """The cubin of `source`, a file in cuda/, and the compiler's report of registers and spills."""
+    nvrtc, headers = _nvrtc(), _sources() | {"model.h": model_header.encode()}
+    names = [name.encode() for name in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram(headers[source], b"main.cu", len(names), [*headers.values()], names))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), _OPTIONS)
+        log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        report = log.rstrip(b"\0").decode()
+        if status:
+            raise RuntimeError(f"NVRTC could not compile {source}; set PAGEFOLD_BACKEND=triton to go on.\n{report}")
+        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin, report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cubin_of(source: str, model_header: str) -> bytes:
+    """As `build`, by way of the cache. A file there is a digest, which shows damage, and then the cubin."""
+    key = hashlib.sha256(repr((source, model_header, _sources(), _OPTIONS, _version())).encode()).hexdigest()
+    folder = _cache_folder()
+    if folder is not None:
+        with contextlib.suppress(OSError):
+            stored = (folder / key).read_bytes()
+            if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
+                return stored[_DIGEST_BYTES:]
+    cubin, _ = build(source, model_header)
+    if folder is not None:
+        # A rename publishes the whole file at once, so ranks that start together need no lock.
+        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as scratch:
+            draft = Path(scratch, key)
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(folder / key)
+    return cubin
+
+
+def _cache_folder() -> Path | None:
+    """None if there is no folder that only this user can write: code is loaded from it."""
+    try:
+        chosen = os.environ.get("PAGEFOLD_CACHE_DIR", "").strip()
+        base = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pagefold")).expanduser()
+        folder = base / "cubins"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except (OSError, RuntimeError):  # read-only, or no home
+        return None
+    return folder if os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022) else None

@@ -1,0 +1,42 @@
+// The arguments of one attention call, and where a tile's rows lie in them.
+#pragma once
+
+#include "records.cuh"
+
+// Packed by `_LAYER` in arguments.py. Strides are in elements.
+struct Layer {
+  TensorMap keys, values;  // (dim, slot, head, page) in boxes of 128 bytes by kBoxKeys slots
+  TensorMap value_rows;    // the same in boxes of one slot
+  const short* q;
+  i64 q_token_stride, q_head_stride;
+  short* out;
+  i64 out_token_stride, out_head_stride;
+  float* lse;
+  const float* sink_logits;
+  const float* k_scales;
+  const float* v_scales;
+  i64 k_scales_stride, v_scales_stride;
+  const Row* rows;
+  Workspace* work;
+  int tokens, planned_tokens;
+  float scale, softcap;
+};
+
+// A row of a tile: tokens by the query heads of one KV head.
+struct Query {
+  int token, head;
+  bool live;
+
+  DEVICE Query(const Layer& layer, const Tile& tile, int kv_head, int row)
+      : token(tile.token + row / kGroup),
+        head(kv_head * kGroup + row % kGroup),
+        live(row / kGroup < tile.count && token < layer.tokens) {}
+
+  DEVICE const short* q(const Layer& layer) const {
+    return layer.q + token * layer.q_token_stride + head * layer.q_head_stride;
+  }
+  DEVICE short* out(const Layer& layer) const {
+    return layer.out + token * layer.out_token_stride + head * layer.out_head_stride;
+  }
+  DEVICE Row bounds(const Layer& layer) const { return live ? layer.rows[token] : Row{}; }
+};

@@ -1,0 +1,161 @@
+// Thin wrappers over the PTX that the kernels use. NVRTC has no headers, so the few needed types are here too.
+#pragma once
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+enum class Format { f16, bf16, e4m3, e5m2 };
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+constexpr u32 kWholeWarp = 0xffffffff;
+
+DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
+DEVICE int lane_id() { return threadIdx.x % 32; }
+// Hides a value's origin, so that what rare code derives from it is not computed early and kept in registers.
+DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+// Shows the compiler that a value is the same in the whole warp. What follows from it, operands' addresses above all,
+// then stays in uniform registers.
+DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+template <class Int>
+__device__ constexpr Int ceil_div(Int a, Int b) {
+  return (a + b - 1) / b;
+}
+
+// --- Numbers
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <Format F>
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (F == Format::bf16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+// Four FP8 codes to two pairs of float16, which holds them exactly.
+template <Format F>
+DEVICE uint2 widen(u32 codes) {
+  if constexpr (F == Format::e5m2) return {__byte_perm(codes, 0, 0x1404), __byte_perm(codes, 0, 0x3424)};
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
+      " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
+
+// --- Barriers
+
+class Barrier {
+ public:
+  DEVICE void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at()), "r"(arrivals)); }
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at()) : "memory"); }
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at()), "r"(bytes) : "memory");
+  }
+  // Returns once the phase of this parity has completed. On a new barrier, parity 1 counts as completed.
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(at()),
+        "r"(parity)
+        : "memory");
+  }
+  DEVICE u32 at() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Orders this thread's ordinary accesses to shared memory before those of the copy engine and the tensor cores.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Counts an arrival, publishing earlier writes. The last of `expected` gets true, sees them all, and leaves 0.
+DEVICE bool arrive_last(u32* counter, u32 expected) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
+  return before == expected - 1;
+}
+
+// A kernel may start while the one before it ends. Nothing in global memory may be touched before this.
+DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+template <int N>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
+}
+template <int N>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
+}
+
+// --- Copies
+
+template <bool kReadOnce>
+DEVICE u64 l2_policy() {
+  u64 policy;
+  if constexpr (kReadOnce) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// One box of a 4-D tensor. What lies outside the tensor arrives as zeros.
+DEVICE void copy_box(u32 target, const TensorMap& map, int4 corner, Barrier& done, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(done.at()), "l"(policy)
+      : "memory");
+}
+
+DEVICE void copy_16_or_zero(u32 target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real ? 16 : 0) : "memory");
+}
+DEVICE void arrive_after_copies(Barrier& done) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(done.at()) : "memory");
+}
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Where the 128-byte swizzle puts a 16-byte piece in a panel of 128-byte rows.
+DEVICE u32 swizzled(u32 row, u32 piece) { return row * 128 + (piece ^ row % 8) * 16; }
+
+template <bool kTransposed>
+DEVICE uint4 load_matrices(u32 address) {
+  uint4 m;
+  if constexpr (kTransposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address));
+  return m;
+}
+
+DEVICE void store_matrices(u32 address, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m.x), "r"(m.y),
+               "r"(m.z), "r"(m.w)
+               : "memory");
+}

@@ -1,0 +1,135 @@
+// What the planner writes and the attention kernel reads. `model.h` holds a variant's constants (see variant.py).
+#pragma once
+
+#include "ptx.cuh"
+
+#include "model.h"
+
+constexpr int kMaxLength = 1 << 30;
+constexpr int kGroup = kHeads / kKvHeads;
+constexpr bool kFp8 = kKvFormat == Format::e4m3 || kKvFormat == Format::e5m2;
+constexpr int kKvBytes = kFp8 ? 1 : 2;
+
+constexpr int kBoxKeys = 16;      // what one copy brings; it never crosses a page
+constexpr int kWarps = 8;         // that compute
+constexpr int kDecodeRows = 16;   // (token, head) pairs of a tile: each warp holds them all
+constexpr int kPrefillRows = 128;  // each warp holds 16
+constexpr int kDecodeTokens = kDecodeRows / kGroup;  // 0 if a group does not fit: then all tiles are prefill tiles
+constexpr int kPrefillTokens = kPrefillRows / kGroup;
+constexpr int kDecodeKeys = kWarps * kBoxKeys;  // of a block
+constexpr int kPrefillKeys = kValueDim > 128 ? 64 : 128;
+constexpr bool kHasDecode = kDecodeTokens > 0;
+constexpr bool kHasPrefill = !kFp8;
+
+DEVICE u32 bits_below(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
+// Which of the 32 keys from `first` on lie in [lo, hi).
+DEVICE u32 bits_within(int lo, int hi, int first) { return bits_below(hi - first) & ~bits_below(lo - first); }
+
+// `Row` of interface.py.
+struct alignas(16) Row {
+  int request, index, query_len, position;
+  int lo, hi, sink_lo, sink_hi;
+  int key_offset, tree_start;
+  u64 tree;
+
+  // Which of the 32 keys from `first` on the token sees.
+  DEVICE u32 seen(int first) const {
+    const int ahead = tree_start - first;
+    const u32 in_tree = ahead < 0 ? tree >> min(-ahead, 63) : tree << min(ahead, 32) | bits_below(ahead);
+    return (bits_within(lo, hi, first) & in_tree) | bits_within(sink_lo, sink_hi, first);
+  }
+};
+
+// Consecutive tokens of one request.
+struct alignas(16) Tile {
+  int token, count;
+  int lo, hi, sink_lo, sink_hi;  // the unions of the tokens' ranges; the sinks end at or before lo
+  int inner_lo, inner_hi;        // keys that every token sees
+  int source;                    // the request; in a ragged cache, the row of its key 0
+  int plain;                     // no sink tokens and no tree
+  i64 start;                     // decode tiles: the blocks of all tiles before this one
+};
+
+// Keys [first, first + size), of which the tile needs those in [lo, hi).
+struct Block {
+  int first, lo, hi;
+};
+
+// A tile's keys in blocks of `size`, sinks first. A tile without keys has one empty block, so it is no special case.
+class Blocks {
+ public:
+  DEVICE Blocks(const Tile& tile, int size)
+      : sinks_{tile.sink_lo & -kBoxKeys, tile.sink_lo, tile.sink_hi},
+        main_{tile.lo & -kBoxKeys, tile.lo, tile.hi},
+        size_(size),
+        sink_count_(tile.sink_lo < tile.sink_hi ? ceil_div(sinks_.hi - sinks_.first, size) : 0) {}
+
+  DEVICE int count() const { return max(1, sink_count_ + ceil_div(main_.hi - main_.first, size_)); }
+  DEVICE int origin() const { return main_.first - sink_count_ * size_; }  // where block 0 would begin, but for sinks
+  DEVICE Block operator[](int index) const {
+    if (index < sink_count_) return {sinks_.first + index * size_, sinks_.lo, sinks_.hi};
+    return {main_.first + (index - sink_count_) * size_, main_.lo, main_.hi};
+  }
+
+ private:
+  Block sinks_, main_;
+  int size_, sink_count_;
+};
+
+// The pieces that hold parts of one decode tile.
+struct Holders {
+  int first, count;
+};
+
+// One processor's share of the decode tiles: for one KV head, from a block of one tile up to a block of another.
+struct alignas(16) Share {
+  Tile tile;  // the first, here so that starting takes one trip to memory
+  int first_tile, first_block, end_tile, end_block;  // end_block bounds tile end_tile - 1
+  Holders of_first, of_last;                         // no tile between those two is split
+};
+
+// One of `parts` equal runs of a prefill tile's blocks. Every KV head makes a job of it.
+struct alignas(16) Part {
+  int tile, part, parts, slot;  // slot: where the tile's partial results begin
+};
+
+// The borrowed page table. Kernels find it here, so that a captured graph follows a refill that brings another.
+struct Table {
+  const char* address;
+  i64 row_stride, stride, entry_bytes;  // strides in entries
+
+  DEVICE const char* entry(int request, int key) const {
+    return address + (request * row_stride + u32(key) / max(kPageSize, 1) * stride) * entry_bytes;
+  }
+};
+
+constexpr int kPartialRow = kValueDim + 4;  // weighted values, the top score, the sum of weights
+constexpr int kDecodeSlots = kHasDecode ? 2 * kProcessors : 1;
+constexpr int kPrefillSlots = kHasPrefill ? 3 * kProcessors : 1;
+
+// Prefill jobs go head by head, so that those running together share their keys in L2. Only the last few heads are
+// interleaved: as many as give the shorter jobs time to even out the longest.
+struct alignas(16) Queue {
+  int jobs;
+  int interleaved_heads;
+  int first_free;  // processors from here on have no decode share, and start on job `processor - first_free`
+  u32 claimed;
+};
+
+// A plan's buffer. Tiles follow it, one for each planned token (decode tiles from the front, prefill tiles from the
+// back), and then the parts. Counters return to 0 by themselves.
+struct Workspace {
+  Table table;
+  Queue queue;
+  Share shares[kProcessors];
+  u32 decode_arrivals[kProcessors];
+  u32 prefill_arrivals[kPrefillSlots][kWarps];
+  alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
+  float4 prefill_partials[kPrefillSlots][kWarps][kValueDim / 8 + 1][32];  // each thread's registers, as they are
+
+  DEVICE Tile* tiles() { return reinterpret_cast<Tile*>(this + 1); }
+  DEVICE Part* parts(int planned_tokens) { return reinterpret_cast<Part*>(tiles() + planned_tokens); }
+};
+
+static_assert(sizeof(Workspace) + kPrefillSlots * sizeof(Part) <= kWorkspaceBytes);
+static_assert(sizeof(Tile) + sizeof(Part) == kWorkspaceBytesPerToken);

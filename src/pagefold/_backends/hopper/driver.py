@@ -1,0 +1,81 @@
+"""The few calls of the CUDA driver: loading a kernel, launching it on torch's stream, and describing a cache to TMA."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cuda
+
+TENSOR_MAP_BYTES = 128
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver failed with {result[0]!r}")
+    return result[-1]
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    """torch's own. It is pushed for each call, since the thread may have another device current, or none."""
+    _checked(cuda.cuInit(0))
+    return _checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))
+
+
+class Kernel:
+    """A kernel that takes one struct, and that waits for the kernel before it by itself (`await_previous_kernel`)."""
+
+    def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int = 0) -> None:
+        self._device, self._context, self._threads, self._shared_bytes = device, _context(device), threads, shared_bytes
+        self._config = functools.lru_cache(256)(self._make_config)
+        _checked(cuda.cuCtxPushCurrent(self._context))
+        try:
+            self._function = _checked(cuda.cuModuleGetFunction(_checked(cuda.cuModuleLoadData(cubin)), name.encode()))
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(cuda.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        finally:
+            cuda.cuCtxPopCurrent()
+
+    def _make_config(self, blocks: int, stream: int) -> Any:
+        overlap = cuda.CUlaunchAttribute()
+        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes, config.hStream = self._shared_bytes, cuda.CUstream(stream)
+        config.attrs, config.numAttrs = [overlap], 1
+        return config
+
+    def launch(self, blocks: int, argument: bytes) -> None:
+        config = self._config(blocks, torch._C._cuda_getCurrentRawStream(self._device))
+        pointer = ctypes.c_char_p(argument)
+        cuda.cuCtxPushCurrent(self._context)
+        result = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
+        cuda.cuCtxPopCurrent()
+        _checked(result)
+
+
+def tensor_map(device: int, address: int, item: int, sizes: list[int], strides: list[int], box_rows: int) -> bytes:
+    """A 4-D tensor, innermost axis first, in swizzled boxes of 128 bytes by `box_rows`. `strides` are in bytes."""
+    types = cuda.CUtensorMapDataType
+    _checked(cuda.cuCtxPushCurrent(_context(device)))
+    try:
+        result = cuda.cuTensorMapEncodeTiled(
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if item == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4,
+            address,
+            [cuda.cuuint64_t(size) for size in sizes],
+            [cuda.cuuint64_t(stride) for stride in strides],
+            [cuda.cuuint32_t(size) for size in (128 // item, box_rows, 1, 1)],
+            [cuda.cuuint32_t(1)] * 4,
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,  # 256 bytes took 4% longer in decode
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    finally:
+        cuda.cuCtxPopCurrent()
+    encoded = _checked(result)
+    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)

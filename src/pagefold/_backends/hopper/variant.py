@@ -1,0 +1,72 @@
+"""Which geometries the kernels serve, and the constants that they are compiled with."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from pagefold._backends.interface import Capacity, Geometry, Hints
+
+BOX_KEYS = 16
+SHARED_BYTES = 227 * 1024
+WORKSPACE_BYTES_PER_TOKEN = 64
+
+_HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
+_FP8_HEAD_SIZES = ((128, 128), (256, 256))
+_DECODE_ROWS, _PREFILL_ROWS = 16, 128
+_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+
+def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: int) -> str | None:
+    fp8, group = geometry.kv_dtype.itemsize == 1, geometry.heads // geometry.kv_heads
+    sizes, rows = (_FP8_HEAD_SIZES, _DECODE_ROWS) if fp8 else (_HEAD_SIZES, _PREFILL_ROWS)
+    if geometry.q_dtype not in _FORMATS:
+        return f"q is {geometry.q_dtype}: these kernels multiply float16 and bfloat16"
+    if (geometry.key_dim, geometry.value_dim) not in sizes:
+        served = ", ".join(f"{key}/{value}" for key, value in sizes)
+        return f"head sizes {geometry.key_dim}/{geometry.value_dim}: with {geometry.kv_dtype} it has {served}"
+    if (geometry.page_size or 0) % BOX_KEYS:
+        return f"page_size={geometry.page_size}: it copies {BOX_KEYS} slots at a time"
+    if group > rows:
+        return f"{group} query heads for each KV head: a tile has {rows} rows"
+    if geometry.kv_heads > processors:
+        return f"{geometry.kv_heads} KV heads: each needs one of the {processors} processors"
+    if fp8 and hints.likely_query_len(capacity) * group > rows:
+        return f"with an FP8 cache it has only decode tiles, for max_query_len up to {rows // group}"
+    return None
+
+
+class Variant(NamedTuple):
+    """What a kernel is compiled for. No length is among it."""
+
+    geometry: Geometry
+    processors: int
+    softcap: bool = False
+
+    def header(self) -> str:
+        """`model.h`."""
+        geometry = self.geometry
+        integers = {
+            "kHeads": geometry.heads,
+            "kKvHeads": geometry.kv_heads,
+            "kKeyDim": geometry.key_dim,
+            "kValueDim": geometry.value_dim,
+            "kPageSize": geometry.page_size or 0,
+            "kProcessors": self.processors,
+            "kSharedBytes": SHARED_BYTES,
+            "kWorkspaceBytes": workspace_bytes(geometry, self.processors),
+            "kWorkspaceBytesPerToken": WORKSPACE_BYTES_PER_TOKEN,
+        }
+        return (
+            "".join(f"constexpr int {name} = {value};\n" for name, value in integers.items())
+            + f"constexpr bool kSoftcap = {str(self.softcap).lower()};\n"
+            + f"constexpr Format kFormat = Format::{_FORMATS[geometry.q_dtype]};\n"
+            + f"constexpr Format kKvFormat = Format::{_FORMATS[geometry.kv_dtype]};\n"
+        )
+
+
+@functools.cache
+def workspace_bytes(geometry: Geometry, processors: int) -> int:
+    """Room for `Workspace` of records.cuh, which asserts that it fits."""
+    prefill_rows = 3 * _PREFILL_ROWS if geometry.kv_dtype.itemsize == 2 else 1
+    return processors * ((2 * _DECODE_ROWS + prefill_rows) * (geometry.value_dim + 8) * 4 + 2048)

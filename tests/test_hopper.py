@@ -1,0 +1,156 @@
+"""What is particular to the Hopper back end. Compiling needs NVRTC but no GPU."""
+
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from support import assert_same_bits, make_case, random_step
+
+import pagefold as pf
+from pagefold._backends.hopper import compiler, variant
+from pagefold._backends.interface import Capacity, Geometry, Hints
+
+BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
+LLAMA = Geometry(32, 8, 128, 128, BF16, BF16, 16)
+HOT = {
+    "128": LLAMA,
+    "128-fp8": LLAMA._replace(kv_dtype=E4M3),
+    "64": Geometry(64, 8, 64, 64, FP16, FP16, 16),
+    "192-ragged": Geometry(32, 32, 192, 128, BF16, BF16, None),
+    "256": Geometry(16, 8, 256, 256, BF16, BF16, 16),
+}
+MODELS = {
+    "128": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16},
+    "64": {},
+    "256-softcap": {"heads": (4, 2), "dims": (256, 256), "dtype": BF16, "page_size": 64, "softcap": 5.0},
+    "192-ragged": {"heads": (3, 3), "dims": (192, 128), "page_size": None},
+    "71-heads": {"heads": (71, 1), "page_size": 48, "index_dtype": torch.int64},
+    "e4m3": {"heads": (20, 4), "dims": (128, 128), "dtype": BF16, "kv_dtype": E4M3},
+    "e5m2-ragged": {"heads": (2, 1), "dims": (256, 256), "kv_dtype": E5M2, "page_size": None},
+}
+
+needs_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
+needs_nvrtc = pytest.mark.skipif(compiler.unavailable() is not None, reason="needs NVRTC")
+
+
+def hopper_plan(case):
+    plan = case.plan(max_query_len=1)
+    assert plan.explain().startswith("hopper: "), plan.explain()
+    return plan
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("source", "name"), [("plan.cu", "128"), *(("attend.cu", name) for name in HOT)])
+def test_hot_variants_compile_cleanly_without_spills(source, name):
+    _, report = compiler.build(source, variant.Variant(HOT[name], 132).header())
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+    assert not re.search("warning|Performance Loss", report), report
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"q_dtype": torch.float32, "kv_dtype": torch.float32}, "float32"),
+        ({"key_dim": 96, "value_dim": 96}, "96/96"),
+        ({"page_size": 8}, "page_size=8"),
+        ({"heads": 256, "kv_heads": 1}, "256 query heads"),
+        ({"heads": 200, "kv_heads": 200}, "200 KV heads"),
+        ({"kv_dtype": E4M3}, "max_query_len up to 4"),
+    ],
+)
+def test_a_refusal_gives_its_reason(change, named):
+    prefill = (Capacity(100, 2, 10), Hints(None, None), 132)
+    assert variant.declines(LLAMA, *prefill) is None
+    assert named in variant.declines(LLAMA._replace(**change), *prefill)
+
+
+class TestCubinCache:
+    @pytest.fixture(autouse=True)
+    def builds(self, monkeypatch, tmp_path):
+        headers = []
+        monkeypatch.setenv("PAGEFOLD_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(compiler, "_version", lambda: (13, 0))
+        monkeypatch.setattr(compiler, "build", lambda _, header: (headers.append(header) or header.encode() * 999, ""))
+        return headers
+
+    def test_each_variant_is_built_once(self, builds):
+        assert [compiler.cubin_of("plan.cu", header)[:1] for header in "abab"] == [b"a", b"b", b"a", b"b"]
+        assert builds == ["a", "b"]
+
+    def test_a_truncated_file_is_rebuilt(self, builds, tmp_path):
+        whole = compiler.cubin_of("plan.cu", "a")
+        (stored,) = (tmp_path / "cubins").iterdir()
+        stored.write_bytes(stored.read_bytes()[:100])
+        assert compiler.cubin_of("plan.cu", "a") == compiler.cubin_of("plan.cu", "a") == whole
+        assert len(builds) == 2
+
+    def test_ranks_that_start_together_leave_one_whole_file(self, tmp_path):
+        with ThreadPoolExecutor(8) as ranks:
+            assert set(ranks.map(lambda _: compiler.cubin_of("plan.cu", "a"), range(64))) == {b"a" * 999}
+        assert len(list((tmp_path / "cubins").iterdir())) == 1
+
+    def test_a_folder_that_cannot_be_made_costs_only_time(self, builds, tmp_path):
+        (tmp_path / "cubins").touch()
+        assert compiler.cubin_of("plan.cu", "a") == compiler.cubin_of("plan.cu", "a") == b"a" * 999
+        assert len(builds) == 2
+
+    def test_a_folder_that_others_can_write_is_not_trusted(self, builds, tmp_path):
+        compiler.cubin_of("plan.cu", "a")
+        (tmp_path / "cubins").chmod(0o777)
+        compiler.cubin_of("plan.cu", "a")
+        assert len(builds) == 2
+
+
+@pytest.mark.gpu
+@needs_hopper
+class TestOnHopper:
+    @pytest.mark.parametrize("model", MODELS)
+    def test_random_batches(self, model, force_splits):
+        for seed in range(30):
+            rng = random.Random(seed)
+            arguments = MODELS[model] | random_step(seed, longest=rng.choice([80, 400, 900]))
+            force_splits(rng.choice([None, None, 1, 2, 5]))
+            case = make_case(device="cuda", **arguments)
+            plan = hopper_plan(case)
+            assert torch.equal(plan._schedule.rows.cpu(), make_case(**arguments).plan()._schedule.rows), f"seed {seed}"
+            case.check(case.run(plan))
+
+    @pytest.mark.parametrize(
+        "requests",
+        [
+            [(1, 1 + 37 * index % 300) for index in range(700)],
+            [(40 + index, 60 + 9 * index) for index in range(60)],
+            [(1, 9000), (600, 2500), *[(1, 700)] * 30, (70, 9000), (3, 3)],
+            [(100, 20000)],
+        ],
+        ids=["many-decodes", "many-prefills", "mixed", "long-prefix"],
+    )
+    def test_more_work_than_processors(self, requests):
+        case = make_case(requests, "cuda", heads=(32, 8))
+        plan = hopper_plan(case)
+        result = case.run(plan)
+        case.check(result)
+        for again in [case.run(plan) for _ in range(10)] + [case.run()]:
+            assert_same_bits(again, result)
+
+    @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
+    def test_bfloat16_queries_beyond_float16_meet_an_fp8_cache(self, factor):
+        case = make_case([(1, 300), (2, 77)], "cuda", scale=0.1 / factor if factor < 1 else 2e-12, **MODELS["e4m3"])
+        case.q *= factor
+        case.check(case.run(hopper_plan(case)))
+
+    def test_one_plan_serves_layers_that_it_declines(self):
+        case = make_case([(1, 500), (90, 200)], "cuda")
+        plan = hopper_plan(case)
+        unaligned = torch.nn.functional.pad(case.cache.k, (1, 0))[..., 1:]
+        for layer in (
+            replace(case, options={"alibi_slopes": torch.rand(8, device="cuda") / 8}),
+            case,
+            replace(case, cache=pf.Cache(unaligned, case.cache.v)),
+        ):
+            layer.check(layer.run(plan))
