@@ -18,6 +18,7 @@ LLAMA = Geometry(32, 8, 128, 128, BF16, BF16, 16)
 HOT = {
     "128": LLAMA,
     "128-fp8": LLAMA._replace(kv_dtype=E4M3),
+    "128-pages-of-1": LLAMA._replace(page_size=1),
     "64": Geometry(64, 8, 64, 64, FP16, FP16, 16),
     "192-ragged": Geometry(32, 32, 192, 128, BF16, BF16, None),
     "256": Geometry(16, 8, 256, 256, BF16, BF16, 16),
@@ -25,6 +26,8 @@ HOT = {
 MODELS = {
     "128": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16},
     "64": {},
+    "pages-of-1": {"heads": (8, 2), "dims": (128, 128), "dtype": BF16, "page_size": 1},
+    "pages-of-7": {"heads": (3, 1), "dims": (256, 256), "page_size": 7},
     "256-softcap": {"heads": (4, 2), "dims": (256, 256), "dtype": BF16, "page_size": 64, "softcap": 5.0},
     "192-ragged": {"heads": (3, 3), "dims": (192, 128), "page_size": None},
     "71-heads": {"heads": (71, 1), "page_size": 48, "index_dtype": torch.int64},
@@ -44,6 +47,10 @@ def hopper_plan(case):
     return plan
 
 
+def prefix_jobs(plan):
+    return plan._schedule.buffers[0].view(torch.int32)[8].item()  # `Workspace::queues`, after the table
+
+
 @needs_nvrtc
 @pytest.mark.parametrize(("source", "name"), [("plan.cu", "128"), *(("attend.cu", name) for name in HOT)])
 def test_hot_variants_compile_cleanly_without_spills(source, name):
@@ -57,7 +64,6 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
     [
         ({"q_dtype": torch.float32, "kv_dtype": torch.float32}, "float32"),
         ({"key_dim": 96, "value_dim": 96}, "96/96"),
-        ({"page_size": 8}, "page_size=8"),
         ({"heads": 256, "kv_heads": 1}, "256 query heads"),
         ({"heads": 200, "kv_heads": 200}, "200 KV heads"),
         ({"kv_dtype": E4M3}, "max_query_len up to 4"),
@@ -137,6 +143,33 @@ class TestOnHopper:
         case.check(result)
         for again in [case.run(plan) for _ in range(10)] + [case.run()]:
             assert_same_bits(again, result)
+
+    @pytest.mark.parametrize("model", ["128", "64", "pages-of-1", "256-softcap"])
+    @pytest.mark.parametrize("splits", [None, 3])
+    def test_shared_prefixes(self, model, splits, force_splits):
+        """Interleaved groups, one within another, beside requests that share nothing, prefill and padding."""
+        force_splits(splits)
+        requests = [(1 + index % 5 // 4, 4200 + 31 * index) for index in range(60)] + [(50, 4300), (1, 4096), (1, 9)]
+        case = make_case(requests, "cuda", padding=2, **MODELS[model])
+        table, size = case.batch.page_table, case.cache.k.shape[1]
+        table[0:60:2, : 4096 // size] = table[61, : 4096 // size] = table[0, : 4096 // size].clone()
+        table[1:30:2, : 1344 // size] = table[0, : 1344 // size]
+        table[31:50:2, : 2500 // size] = table[60, : 2500 // size]
+        table[51, 1 : 4096 // size] = table[53, 1 : 4096 // size]  # the same but for the first page
+        plan = hopper_plan(case)
+        assert prefix_jobs(plan) > 0 or (splits is None and model != "128")
+        result = case.run(plan)
+        case.check(result)
+        for again in [case.run(plan) for _ in range(5)] + [case.run()]:
+            assert_same_bits(again, result)
+
+    def test_more_sharing_than_there_is_room_for(self):
+        case = make_case([(2, 600)] * 700, "cuda", heads=(32, 8))
+        assert prefix_jobs(hopper_plan(case)) == 0
+        case.batch.page_table[:, :33] = case.batch.page_table[:3, :33].repeat(234, 1)[:700]
+        plan = hopper_plan(case)
+        assert prefix_jobs(plan) > 0
+        case.check(case.run(plan))
 
     @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
     def test_bfloat16_queries_beyond_float16_meet_an_fp8_cache(self, factor):

@@ -1,13 +1,14 @@
 """The Hopper back end: CUDA C++ for the hot shapes on sm_90. docs/hopper.md describes the kernels."""
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from pagefold._backends import settings
 from pagefold._backends.hopper import arguments, compiler, variant
+from pagefold._backends.hopper.arguments import Side
 from pagefold._backends.hopper.variant import Variant
 from pagefold._backends.interface import SMALLEST_RATE, Capacity, Geometry, Hints, Pool, Schedule, Scoring, Step
 
@@ -78,38 +79,15 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     plan.launch(1, packed)
 
 
-class _Side(NamedTuple):
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
-def _tensor_map(device: int, item: int, side: _Side, box_rows: int) -> bytes | None:
-    from pagefold._backends.hopper.driver import tensor_map
-
-    # A ragged cache is one page. An axis of one element may have any stride, and gets one that TMA takes.
-    (pages, slots, heads, dim), (page, slot, head, _) = (1, *side.shape)[-4:], (0, *side.strides)[-4:]
-    sizes = [slots, heads, pages]
-    strides = [stride * item if size > 1 else 16 for size, stride in zip(sizes, (slot, head, page), strict=True)]
-    if side.address % 16 or not all(0 < stride < 2**40 and stride % 16 == 0 for stride in strides):
-        return None
-    if not all(0 < size < 2**31 - variant.BOX_KEYS for size in sizes):
-        return None
-    return tensor_map(device, side.address, item, [dim, *sizes], strides, box_rows)
-
-
 @functools.lru_cache(4096)
 def _launcher(
-    device: int, heads: int, q_dtype: torch.dtype, kv_dtype: torch.dtype, softcap: bool, k: _Side, v: _Side
+    device: int, heads: int, q_dtype: torch.dtype, kv_dtype: torch.dtype, softcap: bool, k: Side, v: Side
 ) -> tuple["Kernel", int, bytes] | None:
-    """The kernel, its grid and the cache's tensor maps, or None if TMA cannot address the cache."""
-    k, v = _Side(*k), _Side(*v)
-    boxes = ((k, variant.BOX_KEYS), (v, variant.BOX_KEYS), (v, 1))
-    maps = [found for side, rows in boxes if (found := _tensor_map(device, kv_dtype.itemsize, side, rows))]
-    if len(maps) < len(boxes):
+    """The kernel, its grid and its description of the cache, or None if it cannot address the cache."""
+    cache = arguments.pack_cache(device, kv_dtype.itemsize, k, v)
+    if cache is None:
         return None
-    geometry = Geometry.of(heads, q_dtype, k.shape, v.shape, kv_dtype)
-    return _attender(geometry, device, softcap), _processors(device), b"".join(maps)
+    return _attender(Geometry.of(heads, q_dtype, k[1], v[1], kv_dtype), device, softcap), _processors(device), cache
 
 
 def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
@@ -123,8 +101,8 @@ def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Ten
     launcher = _launcher(q.get_device(), heads, q.dtype, k.dtype, scoring.softcap is not None, *sides)
     if launcher is None:
         return False
-    kernel, blocks, maps = launcher
-    packed = arguments.pack_layer(schedule, maps, q, pool, scoring, out, lse)
+    kernel, blocks, cache = launcher
+    packed = arguments.pack_layer(schedule, cache, q, pool, scoring, out, lse)
     if packed is not None:
         kernel.launch(blocks, packed)
     return packed is not None

@@ -4,11 +4,14 @@ import struct
 
 from torch import Tensor
 
+from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._backends.interface import MAX_LENGTH, Pool, Schedule, Scoring, Step
 
 _STEP = struct.Struct("=18q 2q 4q 2q 12i")  # `Step` of bounds.cuh
-_LAYER = struct.Struct("=384s 14q 2i 2f")  # `Layer` of layer.cuh
+_LAYER = struct.Struct("=456s 14q 2i 2f 56x")  # `Layer` of layer.cuh
 _ABSENT = (0, 0, 0)
+
+Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K or V: its address, shape and strides
 
 
 def _indices(values: Tensor | None) -> tuple[int, int, int]:
@@ -42,8 +45,28 @@ def pack_step(schedule: Schedule, step: Step, page_size: int | None, key_ends: T
     )
 
 
+def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
+    """The fields of `Layer` that describe the cache. None unless its rows start at multiples of 16 bytes."""
+    from pagefold._backends.hopper.driver import tensor_map
+
+    maps, sides = b"", b""
+    for (address, shape, strides), boxes in ((k, [BOX_KEYS]), (v, [BOX_KEYS, 1])):
+        # A ragged cache is one page. An axis of one element may have any stride, and gets one that TMA takes.
+        pages, slots, heads, dim = (1, *shape)[-4:]
+        axes = zip((pages, slots, heads), (0, *strides)[-4:], strict=False)
+        page, slot, head = steps = [stride * item if size > 1 else 16 for size, stride in axes]
+        if address % 16 or not all(0 < step < 2**40 and step % 16 == 0 for step in steps):
+            return None
+        if not 0 < min(pages, slots) <= max(pages, slots) < 2**31 - BOX_KEYS:
+            return None
+        for rows in boxes:
+            maps += tensor_map(device, address, item, [dim, slots, heads, pages], [slot, head, page], rows)
+        sides += struct.pack("=4q", address, page, slot, head)
+    return maps + sides + struct.pack("=q", pages)
+
+
 def pack_layer(
-    schedule: Schedule, maps: bytes, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
+    schedule: Schedule, cache: bytes, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
 ) -> bytes | None:
     """None unless the rows of `q` and `out` start at multiples of 16 bytes."""
     q_address, (q_token, q_head, _) = q.data_ptr(), q.stride()
@@ -52,7 +75,7 @@ def pack_layer(
         return None
     k_scale, v_scale = pool.k_scale, pool.v_scale
     return _LAYER.pack(
-        maps,
+        cache,
         *(q_address, q_token, q_head),
         *(out_address, out_token, out_head),
         _address(lse),

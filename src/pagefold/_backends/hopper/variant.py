@@ -9,7 +9,7 @@ from pagefold._backends.interface import Capacity, Geometry, Hints
 
 BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
-WORKSPACE_BYTES_PER_TOKEN = 64
+WORKSPACE_BYTES_PER_TOKEN = 112
 
 _HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _FP8_HEAD_SIZES = ((128, 128), (256, 256))
@@ -25,8 +25,6 @@ def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: i
     if (geometry.key_dim, geometry.value_dim) not in sizes:
         served = ", ".join(f"{key}/{value}" for key, value in sizes)
         return f"head sizes {geometry.key_dim}/{geometry.value_dim}: with {geometry.kv_dtype} it has {served}"
-    if (geometry.page_size or 0) % BOX_KEYS:
-        return f"page_size={geometry.page_size}: it copies {BOX_KEYS} slots at a time"
     if group > rows:
         return f"{group} query heads for each KV head: a tile has {rows} rows"
     if geometry.kv_heads > processors:
@@ -68,5 +66,6 @@ class Variant(NamedTuple):
 @functools.cache
 def workspace_bytes(geometry: Geometry, processors: int) -> int:
     """Room for `Workspace` of records.cuh, which asserts that it fits."""
-    prefill_rows = 3 * _PREFILL_ROWS if geometry.kv_dtype.itemsize == 2 else 1
-    return processors * ((2 * _DECODE_ROWS + prefill_rows) * (geometry.value_dim + 8) * 4 + 2048)
+    prefill_rows = 4 * _PREFILL_ROWS if geometry.kv_dtype.itemsize == 2 else 2
+    records = 2048 + 116 * -(-_PREFILL_ROWS // geometry.heads)
+    return processors * ((2 * _DECODE_ROWS + prefill_rows) * (geometry.value_dim + 8) * 4 + 8 * -(-records // 8))

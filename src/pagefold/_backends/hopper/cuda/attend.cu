@@ -1,5 +1,6 @@
-// The attention kernel: one persistent block on each processor. It does its share of the decode tiles, if it has one,
-// and then takes prefill jobs. In a mixed batch, some processors thus read memory while the others multiply.
+// The attention kernel: one persistent block on each processor. After any shared prefixes it does its share of the
+// decode tiles, if it has one, and then takes prefill jobs. In a mixed batch, some processors thus read memory while
+// the others multiply.
 #include "decode.cuh"
 #include "prefill.cuh"
 
@@ -9,19 +10,76 @@ struct Shared {
     prefill::Buffers prefill;
   };
   decode::Control decode_control;
-  prefill::Control prefill_control;
+  prefill::Control prefill_controls[2];
+  Table table;
+  Queue queues[2];
+  Share share;
 };
 
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 constexpr int kLoaderWarps = 4;
-constexpr int kLoaderRegisters = 40, kComputeRegisters = 232;
+constexpr int kLoaderRegisters = kCopiesBoxes ? 40 : 56, kComputeRegisters = kCopiesBoxes ? 232 : 224;
 constexpr int kBlockThreads = 32 * (kLoaderWarps + kWarps);
 
-// The buffers change hands between the phases.
-DEVICE void end_decode_phase() {
+// The buffers change hands between decode and prefill.
+DEVICE void end_phase() {
+  __syncwarp();
   fence_async_proxy();
   named_sync(0, kBlockThreads);
+}
+
+// No prefix job is dealt out beforehand, so those that this waits for are on processors that run: it cannot deadlock.
+DEVICE void await_prefixes(Workspace& work, int jobs) {
+  await_count(&work.prefix_jobs_done, jobs * kWarps);
+  if (arrive_last(&work.prefix_waits_done, kProcessors)) work.prefix_jobs_done = 0;
+}
+
+template <Round kRound>
+DEVICE void load_round(const Layer& layer, Shared& shared, int warp) {
+  prefill::Control& control = shared.prefill_controls[kRound];
+  if (warp == 0) prefill::load<false>(layer, shared.table, control.mailbox, shared.prefill.keys, control.keys);
+  if (warp == 1) prefill::load<true>(layer, shared.table, control.mailbox, shared.prefill.values, control.values);
+  if (warp == 2) prefill::load_queries<kRound>(layer, shared.prefill, control);
+  if (warp == 3 && lane_id() == 0) post_jobs(layer, kRound, shared.queues[kRound], control.mailbox);
+}
+
+DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.queues[round].jobs) > 0; }
+
+DEVICE void load(const Layer& layer, Shared& shared, int warp) {
+  if constexpr (kFindsPrefixes) {
+    if (has_jobs(shared, kPrefixRound)) {
+      load_round<kPrefixRound>(layer, shared, warp);
+      if (threadIdx.x == 0) await_prefixes(*layer.work, shared.queues[kPrefixRound].jobs);
+      end_phase();
+    }
+  }
+  if constexpr (kHasDecode) {
+    decode::Control& control = shared.decode_control;
+    if (warp == 0) decode::load<false>(layer, shared.table, shared.share, shared.decode.keys, control.keys);
+    if (warp == 1) decode::load<true>(layer, shared.table, shared.share, shared.decode.values, control.values);
+    if (warp == 2) decode::load_queries(layer, shared.table, shared.share, shared.decode, control);
+  }
+  if constexpr (kHasPrefill) {
+    if (!has_jobs(shared, kPrefillRound)) return;
+    end_phase();
+    load_round<kPrefillRound>(layer, shared, warp);
+  }
+}
+
+DEVICE void compute(const Layer& layer, Shared& shared, int warp) {
+  if constexpr (kFindsPrefixes) {
+    if (has_jobs(shared, kPrefixRound)) {
+      prefill::Consumer<kPrefixRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefixRound]).run();
+      end_phase();
+    }
+  }
+  if constexpr (kHasDecode) decode::compute(layer, shared.share, warp, shared.decode, shared.decode_control);
+  if constexpr (kHasPrefill) {
+    if (!has_jobs(shared, kPrefillRound)) return;
+    end_phase();
+    prefill::Consumer<kPrefillRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefillRound]).run();
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __grid_constant__ Layer layer) {
@@ -29,40 +87,22 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_id();
   if (threadIdx.x == 0) shared.decode_control.init();
-  if (threadIdx.x == 32) shared.prefill_control.init();
-  if (threadIdx.x == 64) prefetch_map(layer.keys), prefetch_map(layer.values), prefetch_map(layer.value_rows);
+  if (threadIdx.x == 32) shared.prefill_controls[0].init();
+  if (threadIdx.x == 64) shared.prefill_controls[1].init();
+  if (threadIdx.x == 96 && kCopiesBoxes) prefetch_map(layer.keys), prefetch_map(layer.values), prefetch_map(layer.value_rows);
   fence_async_proxy();
-  __syncthreads();
   await_previous_kernel();
   admit_next_kernel();
+  if (threadIdx.x == 128) shared.table = layer.work->table;
+  if (threadIdx.x == 160) shared.share = layer.work->shares[blockIdx.x];
+  if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
+  __syncthreads();
 
-  const Queue queue = layer.work->queue;
   if (warp < kLoaderWarps) {
     shrink_registers<kLoaderRegisters>();
-    const Table table = layer.work->table;
-    if constexpr (kHasDecode) {
-      const Share share = layer.work->shares[blockIdx.x];
-      if (warp == 0) decode::load<false>(layer, table, share, shared.decode.keys, shared.decode_control.keys);
-      if (warp == 1) decode::load<true>(layer, table, share, shared.decode.values, shared.decode_control.values);
-      if (warp == 2) decode::load_queries(layer, table, share, shared.decode, shared.decode_control);
-    }
-    if constexpr (kHasPrefill) {
-      if (queue.jobs == 0) return;
-      end_decode_phase();
-      prefill::Control& control = shared.prefill_control;
-      if (warp == 0) prefill::load<false>(layer, table, control.mailbox, shared.prefill.keys, control.keys);
-      if (warp == 1) prefill::load<true>(layer, table, control.mailbox, shared.prefill.values, control.values);
-      if (warp == 2) prefill::load_queries(layer, shared.prefill, control);
-      if (warp == 3 && lane_id() == 0) post_jobs(layer, queue, control.mailbox);
-    }
+    load(layer, shared, warp);
   } else {
     grow_registers<kComputeRegisters>();
-    if constexpr (kHasDecode)
-      decode::compute(layer, Share(layer.work->shares[blockIdx.x]), warp - kLoaderWarps, shared.decode, shared.decode_control);
-    if constexpr (kHasPrefill) {
-      if (uniform(queue.jobs) == 0) return;
-      end_decode_phase();
-      prefill::Consumer(layer, warp - kLoaderWarps, shared.prefill, shared.prefill_control).run();
-    }
+    compute(layer, shared, warp - kLoaderWarps);
   }
 }

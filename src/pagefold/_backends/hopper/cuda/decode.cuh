@@ -44,8 +44,8 @@ struct Control {
   bool folds;
 
   DEVICE void init() {
-    keys.init(1, kWarps);
-    values.init(1, kWarps);
+    keys.init(kLoaderArrivals, kWarps);
+    values.init(kLoaderArrivals, kWarps);
     queries.init(32, kWarps);
   }
 };
@@ -77,6 +77,7 @@ DEVICE void load(const Layer& layer, const Table& table, const Share& share, Buf
   for_each_tile(layer, share, [&](int index, const Tile& tile) {
     loader.load(tile, begin_of(share, index), end_of(share, index, {tile, kDecodeKeys}), own_head(), [](int) {});
   });
+  await_copies();
 }
 
 // Runs some tiles ahead of the other warps, so it also brings the table's entries into L2 for the page loaders.
@@ -168,11 +169,10 @@ struct Slice {
   float top = minus_infinity(), total = 0.0f;
 };
 
-// Folds `count` stored rows, `stride` floats apart, in order. kAtOnce of them are read together.
+// Folds `count` stored rows, `stride` floats apart, into `slice` in order. kAtOnce of them are read together.
 template <int kAtOnce, bool kGlobal>
-DEVICE Slice fold(const float* rows, int stride, int count, int column) {
+DEVICE Slice fold(const float* rows, int stride, int count, int column, Slice slice = {}) {
   const auto read = [](const auto* address) { return kGlobal ? __ldcg(address) : *address; };
-  Slice slice;
   for (int first = 0; first < count; first += kAtOnce, rows += kAtOnce * stride) {
     float4 sums[kAtOnce];
     float2 state[kAtOnce];
@@ -195,7 +195,9 @@ DEVICE Slice fold(const float* rows, int stride, int count, int column) {
   return slice;
 }
 
-DEVICE void write_out(const Layer& layer, const Query& query, int column, const Slice& slice, float value_scale) {
+DEVICE void write_out(const Layer& layer, const Tile& tile, int row, int column, Slice slice, float value_scale) {
+  const Query query(layer, tile, own_head(), row);
+  if (kFindsPrefixes && tile.prefix >= 0) slice = fold<1, true>(query.prefix_result(layer, tile), 0, 1, column, slice);
   const float factor = finish_row(layer, query, slice.top, slice.total, column == 0) * value_scale;
   const float4 s = slice.total == 0.0f ? float4{} : slice.sums;
   *reinterpret_cast<uint2*>(query.out(layer) + column) = {pack<kFormat>(s.x * factor, s.y * factor),
@@ -213,7 +215,7 @@ DEVICE void for_each_slice(int warp, int rows, Visit visit) {
 // Folds the warps' states. If other pieces hold parts of the tile too, the last one to finish folds those.
 DEVICE void finish_tile(const Layer& layer, const Tile& tile, Holders holders, int warp, const Softmax<0>& softmax,
                         const float (&sums)[kValueDim / 2], float value_scale, Buffers& buffers, Control& control) {
-  const int rows = min(tile.count, layer.tokens - tile.token) * kGroup;
+  const int rows = min(int{tile.count}, layer.tokens - tile.token) * kGroup;
   // Slots `holders.first + piece` of a tile are adjacent, and lie below those of any later tile.
   const auto partial = [&](int piece, int row) {
     return layer.work->decode_partials[(holders.first + piece) * kKvHeads + own_head()][row];
@@ -233,7 +235,7 @@ DEVICE void finish_tile(const Layer& layer, const Tile& tile, Holders holders, i
     named_sync(kMeeting, kThreads);
     for_each_slice(warp, min(rows - first_row, kRowsAtOnce), [&](int row, int column) {
       const Slice slice = fold<kWarps, false>(buffers.exchange[0][row], kRowsAtOnce * kExchangeRow, kWarps, column);
-      if (holders.count == 1) return write_out(layer, {layer, tile, own_head(), first_row + row}, column, slice, value_scale);
+      if (holders.count == 1) return write_out(layer, tile, first_row + row, column, slice, value_scale);
       float* line = partial(own_piece(), first_row + row);
       *reinterpret_cast<float4*>(line + column) = slice.sums;
       if (column == 0) *reinterpret_cast<float2*>(line + kValueDim) = {slice.top, slice.total};
@@ -248,7 +250,7 @@ DEVICE void finish_tile(const Layer& layer, const Tile& tile, Holders holders, i
   if (!control.folds) return;
   for_each_slice(warp, rows, [&](int row, int column) {
     const Slice slice = fold<16, true>(partial(holders.first, row), kKvHeads * kDecodeRows * kPartialRow, holders.count, column);
-    write_out(layer, {layer, tile, own_head(), row}, column, slice, value_scale);
+    write_out(layer, tile, row, column, slice, value_scale);
   });
 }
 

@@ -3,10 +3,18 @@
 
 #include "records.cuh"
 
+// K or V for the loader that copies key by key. Strides are in bytes.
+struct Side {
+  const char* address;
+  i64 page_stride, slot_stride, head_stride;
+};
+
 // Packed by `_LAYER` in arguments.py. Strides are in elements.
 struct Layer {
   TensorMap keys, values;  // (dim, slot, head, page) in boxes of 128 bytes by kBoxKeys slots
   TensorMap value_rows;    // the same in boxes of one slot
+  Side key_side, value_side;
+  i64 pages;
   const short* q;
   i64 q_token_stride, q_head_stride;
   short* out;
@@ -32,6 +40,10 @@ struct Query {
         head(kv_head * kGroup + row % kGroup),
         live(row / kGroup < tile.count && token < layer.tokens) {}
 
+  // Where the result over a shared prefix waits for the row's decode tile.
+  DEVICE float* prefix_result(const Layer& layer, const Tile& tile) const {
+    return layer.work->prefix_results[tile.prefix + token - tile.token][head];
+  }
   DEVICE const short* q(const Layer& layer) const {
     return layer.q + token * layer.q_token_stride + head * layer.q_head_stride;
   }

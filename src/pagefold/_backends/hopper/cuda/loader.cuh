@@ -1,4 +1,4 @@
-// The page loader: one warp turns blocks of keys into copies of boxes, one lane for each.
+// The page loader: one warp copies blocks of K, or of V, into a ring.
 #pragma once
 
 #include "layer.cuh"
@@ -17,10 +17,10 @@ struct Stages {
   DEVICE u32 at(int stage) const { return shared_address(bytes) + stage * kBytes; }
 };
 
+constexpr int kLoaderArrivals = kCopiesBoxes ? 1 : 32;
+
 template <class Buffer, bool kValues, bool kReadOnce>
 class Loader {
-  static_assert(Buffer::kBoxes * Buffer::kPanels <= 32);
-
  public:
   DEVICE Loader(const Layer& layer, const Table& table, Buffer& buffer, Ring<Buffer::kStages>& ring)
       : layer_(layer), table_(table), buffer_(buffer), cursor_(ring) {}
@@ -28,58 +28,79 @@ class Loader {
   // Blocks [begin, end) of a tile, for one KV head. `before_block(index)` is called ahead of each.
   template <class Callback>
   DEVICE void load(const Tile& tile, int begin, int end, int head, Callback before_block) {
-    const int box = lane_id() / Buffer::kPanels, panel = lane_id() % Buffer::kPanels, offset = box * kBoxKeys;
-    const Blocks blocks(tile, Buffer::kBoxes * kBoxKeys);
+    const Blocks blocks(tile, kKeys);
     const int source = tile.source;
-
-    i64 next_page = page_of(blocks[begin], offset, source, box < Buffer::kBoxes);
+    int pages[kPagesALane];
+    look_up(blocks[begin], source, pages);
     for (int index = begin; index < end; ++index) {
       before_block(index);
-      const Block block = blocks[index];
-      const int key = block.first + offset;
-      // A page that does not exist, like -1, lies outside the tensor map: nothing is read, and zeros arrive.
-      const int page = next_page == int(next_page) ? int(next_page) : -1;
-      next_page = page_of(blocks[index + 1], offset, source, box < Buffer::kBoxes && index + 1 < end);
-
       Barrier& full = cursor_.acquire();
-#ifdef NOLOAD
-      if (index > begin + 3) { if (lane_id() == 0) full.arrive(); __syncwarp(); cursor_.advance(); continue; }
-#endif
-      if (lane_id() == 0) full.arrive_expecting(Buffer::kBytes);
-      __syncwarp();
-      const u32 target = buffer_.at(cursor_.stage()) + panel * Buffer::kPanelBytes + box * kBoxKeys * 128;
-      const int slot = kPageSize ? u32(key) % max(kPageSize, 1) : int(min(u32(source) + key, 0x7fffffffu - kBoxKeys));
-      const int column = panel * 128 / kKvBytes;
-      const bool whole = !kValues || page < 0 || (block.lo <= key && key + kBoxKeys <= block.hi);
-      if (box < Buffer::kBoxes && whole)
-        copy_box(target, kValues ? layer_.values : layer_.keys, {column, slot, head, page}, full, l2_policy<kReadOnce>());
-      // Slots that the tile does not need may hold NaN. In K the mask replaces their scores, but in V a weight of zero
-      // would not cancel them, so such a box comes row by row with zeros in their place.
-      if (box < Buffer::kBoxes && !whole) {
-#pragma unroll 1
-        for (int row = 0; row < kBoxKeys; ++row) {
-          const bool needed = block.lo <= key + row && key + row < block.hi;
-          copy_box(target + row * 128, layer_.value_rows, {column, slot + row, head, needed ? page : -1}, full,
-                   l2_policy<kReadOnce>());
-        }
-      }
-      __syncwarp();
+      if constexpr (kCopiesBoxes) copy_boxes(blocks[index], source, head, pages[0], full);
+      else copy_keys(blocks[index], head, pages, full);
       cursor_.advance();
+      if (index + 1 < end) look_up(blocks[index + 1], source, pages);
     }
   }
 
  private:
-  // The page of the box at `offset` in a block, or -1 if it holds no needed key. A ragged cache is one page.
-  DEVICE i64 page_of(const Block& block, int offset, int request, bool wanted) const {
-    const int key = block.first + offset;
-    if (!wanted || key >= block.hi) return -1;
-    if constexpr (kPageSize == 0) return 0;
-    const char* entry = table_.entry(request, key);
-    return table_.entry_bytes == 8 ? __ldg(reinterpret_cast<const i64*>(entry)) : __ldg(reinterpret_cast<const int*>(entry));
+  static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kPagesALane = kCopiesBoxes ? 1 : kKeys / 32;
+  static_assert(Buffer::kBoxes * Buffer::kPanels <= 32);
+
+  // The page of the lane's box, or those of its keys; -1 where no key is needed. A ragged cache is one page.
+  DEVICE void look_up(const Block& block, int request, int (&pages)[kPagesALane]) const {
+    UNROLL for (int i = 0; i < kPagesALane; ++i) {
+      const int offset = kCopiesBoxes ? lane_id() / Buffer::kPanels * kBoxKeys : 32 * i + lane_id(), key = block.first + offset;
+      const bool needed = key < block.hi && (kCopiesBoxes ? offset < kKeys : block.lo <= key);
+      const i64 page = !needed ? -1 : kPageSize ? table_.page(request, key) : 0;
+      pages[i] = u64(page) < layer_.pages ? int(page) : -1;
+    }
+  }
+
+  // A lane for each box and panel. Page -1 lies outside the tensor map: nothing is read, and zeros arrive.
+  DEVICE void copy_boxes(const Block& block, int source, int head, int page, Barrier& full) {
+    if (lane_id() == 0) full.arrive_expecting(Buffer::kBytes);
+    __syncwarp();
+    const int box = lane_id() / Buffer::kPanels, panel = lane_id() % Buffer::kPanels, key = block.first + box * kBoxKeys;
+    const u32 target = buffer_.at(cursor_.stage()) + panel * Buffer::kPanelBytes + box * kBoxKeys * 128;
+    const int slot = kPageSize ? u32(key) % max(kPageSize, 1) : int(min(u32(source) + key, 0x7fffffffu - kBoxKeys));
+    const int column = panel * 128 / kKvBytes;
+    const bool whole = !kValues || page < 0 || (block.lo <= key && key + kBoxKeys <= block.hi);
+    if (box < Buffer::kBoxes && whole)
+      copy_box(target, kValues ? layer_.values : layer_.keys, {column, slot, head, page}, full, l2_policy<kReadOnce>());
+    // Slots that the tile does not need may hold NaN. In K the mask replaces their scores, but in V a weight of zero
+    // would not cancel them, so such a box comes row by row with zeros in their place.
+    if (box < Buffer::kBoxes && !whole) {
+#pragma unroll 1
+      for (int row = 0; row < kBoxKeys; ++row) {
+        const bool needed = block.lo <= key + row && key + row < block.hi;
+        copy_box(target + row * 128, layer_.value_rows, {column, slot + row, head, needed ? page : -1}, full,
+                 l2_policy<kReadOnce>());
+      }
+    }
+    __syncwarp();
+  }
+
+  // Eight lanes for each key, by plain copies.
+  DEVICE void copy_keys(const Block& block, int head, const int (&pages)[kPagesALane], Barrier& full) {
+    const Side& side = kValues ? layer_.value_side : layer_.key_side;
+    const int piece = lane_id() % 8;
+    const char* origin = side.address + head * side.head_stride + 16 * piece;
+    const u32 target = buffer_.at(cursor_.stage());
+    UNROLL for (int i = 0; i < kPagesALane; ++i) {
+#pragma unroll 2
+      for (int holder = lane_id() / 8, step = 0; step < 8; ++step, holder += 4) {
+        const int page = __shfl_sync(kWholeWarp, pages[i], holder), row = 32 * i + holder;
+        const u32 slot = u32(block.first + row) % max(kPageSize, 1);
+        const char* source = origin + u32(max(page, 0)) * side.page_stride + slot * side.slot_stride;
+        UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
+          copy_16_or_zero(target + panel * Buffer::kPanelBytes + swizzled(row, piece), source + 128 * panel, page >= 0);
+      }
+    }
+    arrive_after_copies(full);
   }
 
   const Layer& layer_;
-  const Table table_;
+  const Table& table_;
   Buffer& buffer_;
   Cursor<Buffer::kStages> cursor_;
 };

@@ -31,8 +31,8 @@ struct Control {
 
   DEVICE void init() {
     mailbox.init(kWarps + 3);  // and the loaders of queries, keys and values
-    keys.init(1, kWarps);
-    values.init(1, kWarps);
+    keys.init(kLoaderArrivals, kWarps);
+    values.init(kLoaderArrivals, kWarps);
     queries.init(32, kWarps);
   }
 };
@@ -46,25 +46,35 @@ DEVICE void load(const Layer& layer, const Table& table, Mailbox& mailbox, Buffe
       if (!kValues && index == asks_at && lane_id() == 0) mailbox.wanted.arrive();
     });
   });
+  await_copies();
 }
 
 // Queries come by plain copies, since a tensor map of them would have to be encoded on the host in every call.
+template <Round kRound>
 DEVICE void load_queries(const Layer& layer, Buffers& buffers, Control& control) {
   Cursor cursor(control.queries);
   control.mailbox.for_each_job([&](const Job& job) {
     const Tile tile = job.tile;
     const int head = job.head, piece = lane_id() % 8;
+    const auto query_of = [&](int row) {
+      Query query(layer, tile, head, row);
+      if (kRound == kPrefixRound && row / kGroup < tile.count) {
+        query.token = layer.work->prefix_tokens[tile.prefix + row / kGroup];
+        query.live = query.token < layer.tokens;
+      }
+      return query;
+    };
     Barrier& full = cursor.acquire();
     const u32 target = shared_address(buffers.queries[cursor.stage()]);
 #pragma unroll 2
     for (int row = lane_id() / 8; row < kPrefillRows; row += 4) {
-      const Query query(layer, tile, head, row);
+      const Query query = query_of(row);
       const short* source = (query.live ? query.q(layer) : layer.q) + 8 * piece;
       UNROLL for (int panel = 0; panel < kKeyDim / 64; ++panel)
         copy_16_or_zero(target + panel * kQueryPanelBytes + swizzled(row, piece), source + 64 * panel, query.live);
     }
-    UNROLL for (int row = lane_id(); row < kPrefillRows; row += 32) {
-      const Query query(layer, tile, head, row);
+    UNROLL for (int row = lane_id(); kRound == kPrefillRound && row < kPrefillRows; row += 32) {
+      const Query query = query_of(row);
       buffers.ranges[cursor.stage()][row] = query.live ? __ldg(reinterpret_cast<const int2*>(&layer.rows[query.token].lo)) : int2{};
     }
     await_copies();
@@ -115,6 +125,17 @@ struct Result {
     return true;
   }
 
+  DEVICE void leave_for_decode(const Layer& layer, const Job& job, int warp) {
+    const int lane = opaque(threadIdx.x) % 32u;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = 16 * warp + lane / 4 + 8 * r;
+      if (row >= job.tile.count * kGroup) continue;
+      float2* result = reinterpret_cast<float2*>(Query(layer, job.tile, job.head, row).prefix_result(layer, job.tile));
+      UNROLL for (int j = 0; j < kValueDim / 8; ++j) result[4 * j + lane % 4] = {sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]};
+      if (lane % 4 == 0) result[kValueDim / 2] = {top[r], total[r]};
+    }
+  }
+
   DEVICE void write(const Layer& layer, const Job& job, int warp, uint4* staging) {
     const Tile tile = job.tile;
     const int head = job.head, lane = opaque(threadIdx.x) % 32u;
@@ -145,6 +166,8 @@ struct Result {
   }
 };
 
+// Prefix tiles need no masks, and their results go to the decode tiles.
+template <Round kRound>
 class Consumer {
  public:
   DEVICE Consumer(const Layer& layer, int warp, Buffers& buffers, Control& control)
@@ -168,10 +191,11 @@ class Consumer {
         finish_values();
       }
       finish_job(mailbox_.jobs[finished], result);
-      if (!more) return;
+      if (!more) break;
       jobs_.release(finished);
       UNROLL for (float& sum : sums_) sum = 0.0f;
     }
+    if (warp_ < 4) named_sync(kFirstTurn, 256);  // takes the last turn, so that a later round starts afresh
   }
 
  private:
@@ -196,21 +220,18 @@ class Consumer {
     const Operand queries(shared_address(buffers_.queries[queries_.stage()]) + group * 64 * 128, 16);
     const Operand keys(buffers_.keys.at(keys_.stage()), 16), values = values_operand();
     keys_.await();
-#ifndef NO_TURNS
+    if constexpr (!kCopiesBoxes) fence_async_proxy();
     named_sync(kFirstTurn + group, 256);
-#endif
     start_scores(queries, keys);
     if constexpr (kPending) start_values(values);
-#ifndef NO_TURNS
     named_arrive(kFirstTurn + (group ^ 1), 256);
-#endif
 
     await_products<kPending>();
     pin(scores_);
     keys_.release();
     if (index_ + 1 == end_) queries_.release(queries_.stage());
     const float2 rates = to_scores(scores_, {layer_.scale, layer_.scale}, layer_.softcap);
-    if (index_ < inner_begin_ || index_ >= inner_end_) hide();
+    if (kRound == kPrefillRound && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
     float decay[2];
     const bool decays = softmax_.update(scores_, rates, decay);
     pin(scores_);
@@ -238,6 +259,7 @@ class Consumer {
   DEVICE void start_values(const Operand& values) {
     constexpr int kWidth = kValueDim < 128 ? kValueDim : 128;
     values_.await();
+    if constexpr (!kCopiesBoxes) fence_async_proxy();
     pin(sums_), pin(weights_);
     begin_products();
     UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i)
@@ -270,9 +292,13 @@ class Consumer {
   }
 
   DEVICE void finish_job(const Job& job, Result& result) {
-    if (!uniform(Query(layer_, job.tile, job.head, 16 * warp_).live)) return;
     UNROLL for (float& total : result.total) total = row_sum(total);
-    if (uniform(job.parts) == 1 || result.fold(layer_, job, warp_)) result.write(layer_, job, warp_, buffers_.staging[warp_]);
+    if (16 * warp_ < uniform(job.tile.count) * kGroup && (uniform(job.parts) == 1 || result.fold(layer_, job, warp_))) {
+      if constexpr (kRound == kPrefixRound) result.leave_for_decode(layer_, job, warp_);
+      else result.write(layer_, job, warp_, buffers_.staging[warp_]);
+    }
+    __syncwarp();
+    if (kRound == kPrefixRound && lane_id() == 0) publish(&layer_.work->prefix_jobs_done);
   }
 
   const Layer& layer_;

@@ -96,6 +96,13 @@ DEVICE bool arrive_last(u32* counter, u32 expected) {
   return before == expected - 1;
 }
 
+// Counts an event, publishing earlier writes to whoever sees the count in `await_count`.
+DEVICE void publish(u32* counter) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory"); }
+DEVICE void await_count(const u32* counter, u32 expected) {
+  for (u32 count = ~expected; count != expected;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+}
+
 // A kernel may start while the one before it ends. Nothing in global memory may be touched before this.
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }

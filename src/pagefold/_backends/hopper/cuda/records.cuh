@@ -10,7 +10,7 @@ constexpr int kGroup = kHeads / kKvHeads;
 constexpr bool kFp8 = kKvFormat == Format::e4m3 || kKvFormat == Format::e5m2;
 constexpr int kKvBytes = kFp8 ? 1 : 2;
 
-constexpr int kBoxKeys = 16;      // what one copy brings; it never crosses a page
+constexpr int kBoxKeys = 16;      // what one copy brings
 constexpr int kWarps = 8;         // that compute
 constexpr int kDecodeRows = 16;   // (token, head) pairs of a tile: each warp holds them all
 constexpr int kPrefillRows = 128;  // each warp holds 16
@@ -20,6 +20,8 @@ constexpr int kDecodeKeys = kWarps * kBoxKeys;  // of a block
 constexpr int kPrefillKeys = kValueDim > 128 ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
 constexpr bool kHasPrefill = !kFp8;
+constexpr bool kFindsPrefixes = kHasDecode && kHasPrefill && kPageSize > 0;
+constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
 
 DEVICE u32 bits_below(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 // Which of the 32 keys from `first` on lie in [lo, hi).
@@ -40,13 +42,15 @@ struct alignas(16) Row {
   }
 };
 
-// Consecutive tokens of one request.
+// Consecutive tokens of one request. Or, in a prefix tile, decoding tokens of several requests that share its keys.
 struct alignas(16) Tile {
-  int token, count;
+  int token;
+  short count;
+  short plain;                   // no sink tokens and no tree
+  int source;                    // the request; in a ragged cache, the row of its key 0
+  int prefix;                    // the first token's place in `Workspace::prefix_*`, or -1 if it shares nothing
   int lo, hi, sink_lo, sink_hi;  // the unions of the tokens' ranges; the sinks end at or before lo
   int inner_lo, inner_hi;        // keys that every token sees
-  int source;                    // the request; in a ragged cache, the row of its key 0
-  int plain;                     // no sink tokens and no tree
   i64 start;                     // decode tiles: the blocks of all tiles before this one
 };
 
@@ -90,7 +94,8 @@ struct alignas(16) Share {
 
 // One of `parts` equal runs of a prefill tile's blocks. Every KV head makes a job of it.
 struct alignas(16) Part {
-  int tile, part, parts, slot;  // slot: where the tile's partial results begin
+  Tile tile;
+  int part, parts, slot;  // slot: where the tile's partial results begin
 };
 
 // The borrowed page table. Kernels find it here, so that a captured graph follows a refill that brings another.
@@ -101,11 +106,19 @@ struct Table {
   DEVICE const char* entry(int request, int key) const {
     return address + (request * row_stride + u32(key) / max(kPageSize, 1) * stride) * entry_bytes;
   }
+  DEVICE i64 page(int request, int key) const {
+    if (entry_bytes == 8) return __ldg(reinterpret_cast<const i64*>(entry(request, key)));
+    return __ldg(reinterpret_cast<const int*>(entry(request, key)));
+  }
 };
 
 constexpr int kPartialRow = kValueDim + 4;  // weighted values, the top score, the sum of weights
 constexpr int kDecodeSlots = kHasDecode ? 2 * kProcessors : 1;
 constexpr int kPrefillSlots = kHasPrefill ? 3 * kProcessors : 1;
+constexpr int kPrefixTokens = kFindsPrefixes ? kProcessors * kPrefillRows / kHeads : 1;
+
+// The kernel runs the queue of shared prefixes, then the decode shares, then the queue of prefill tiles.
+enum Round { kPrefixRound, kPrefillRound };
 
 // Prefill jobs go head by head, so that those running together share their keys in L2. Only the last few heads are
 // interleaved: as many as give the shorter jobs time to even out the longest.
@@ -120,15 +133,22 @@ struct alignas(16) Queue {
 // back), and then the parts. Counters return to 0 by themselves.
 struct Workspace {
   Table table;
-  Queue queue;
+  Queue queues[2];
   Share shares[kProcessors];
+  u32 prefix_jobs_done, prefix_waits_done;
   u32 decode_arrivals[kProcessors];
   u32 prefill_arrivals[kPrefillSlots][kWarps];
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
   float4 prefill_partials[kPrefillSlots][kWarps][kValueDim / 8 + 1][32];  // each thread's registers, as they are
+  float prefix_results[kPrefixTokens][kHeads][kPartialRow];
+  Tile prefix_tiles[kPrefixTokens];
+  Part prefix_parts[kPrefixTokens + kPrefillSlots];
+  int prefix_tokens[kPrefixTokens];
 
   DEVICE Tile* tiles() { return reinterpret_cast<Tile*>(this + 1); }
-  DEVICE Part* parts(int planned_tokens) { return reinterpret_cast<Part*>(tiles() + planned_tokens); }
+  DEVICE Part* parts(int round, int planned_tokens) {
+    return round == kPrefixRound ? prefix_parts : reinterpret_cast<Part*>(tiles() + planned_tokens);
+  }
 };
 
 static_assert(sizeof(Workspace) + kPrefillSlots * sizeof(Part) <= kWorkspaceBytes);

@@ -38,12 +38,12 @@ struct Mailbox {
   }
 };
 
-DEVICE Job describe_job(const Layer& layer, const Queue& queue, int index) {
+DEVICE Job describe_job(const Layer& layer, int round, const Queue& queue, int index) {
   const int parts = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
   const int late = index - single_heads * parts;
   const int head = late < 0 ? index / parts : single_heads + late % queue.interleaved_heads;
-  const Part part = layer.work->parts(layer.planned_tokens)[late < 0 ? index % parts : late / queue.interleaved_heads];
-  const Tile tile = layer.work->tiles()[part.tile];
+  const Part part = layer.work->parts(round, layer.planned_tokens)[late < 0 ? index % parts : late / queue.interleaved_heads];
+  const Tile& tile = part.tile;
   const Blocks blocks(tile, kPrefillKeys);
   const int each = blocks.count() / part.parts, longer = blocks.count() % part.parts;
   const int begin = part.part * each + min(part.part, longer);
@@ -52,18 +52,18 @@ DEVICE Job describe_job(const Layer& layer, const Queue& queue, int index) {
 }
 
 // For one thread.
-DEVICE void post_jobs(const Layer& layer, const Queue& queue, Mailbox& mailbox) {
+DEVICE void post_jobs(const Layer& layer, int round, const Queue& queue, Mailbox& mailbox) {
   const int dealt = min(queue.jobs, kProcessors - queue.first_free);
   // Every processor claims until it fails once, so the number of claims is known and the counter wraps to 0.
   const auto claim = [&] {
     if (dealt == queue.jobs) return dealt;
-    return dealt + int(atomicInc(&layer.work->queue.claimed, queue.jobs - dealt + kProcessors - 1));
+    return dealt + int(atomicInc(&layer.work->queues[round].claimed, queue.jobs - dealt + kProcessors - 1));
   };
   Cursor cursor(mailbox.ring);
   int index = int(blockIdx.x) >= queue.first_free ? blockIdx.x - queue.first_free : claim();
   for (u32 parity = 0;; parity ^= 1) {
     Barrier& posted = cursor.acquire();
-    mailbox.jobs[cursor.stage()] = index < queue.jobs ? describe_job(layer, queue, index) : Job{};
+    mailbox.jobs[cursor.stage()] = index < queue.jobs ? describe_job(layer, round, queue, index) : Job{};
     posted.arrive();
     if (index >= queue.jobs) return;
     cursor.advance();

@@ -1,0 +1,49 @@
+// Decode tiles become equal shares.
+#pragma once
+
+#include "tiles.cuh"
+
+static_assert(kProcessors < kPlanThreads);
+
+// Lays the decode tiles' blocks end to end and cuts them into equal pieces. Returns how many processors have a share.
+DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, int processors) {
+  const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
+  const int pieces = int(min(load.total, i64{most}));
+  i64 before = 0;
+  for (int first = 0; first < tiles.count; first += kPlanThreads) {
+    const int index = first + threadIdx.x;
+    const Scan<i64> blocks = running_sum(index < tiles.count ? Blocks(tiles.first[index], kDecodeKeys).count() : 0);
+    if (index < tiles.count) tiles.first[index].start = before + blocks.before;
+    before += blocks.total;
+  }
+  __syncthreads();
+
+  // Where each piece begins, as (tile, block). A cut near a tile's end moves there: a split costs about two blocks.
+  __shared__ int2 cuts[kProcessors + 1];
+  if (const int piece = threadIdx.x; piece <= pieces) {
+    const i64 block = piece * load.total / pieces;
+    int index = 0;
+    for (int jump = 1 << (31 - __clz(tiles.count)); jump; jump /= 2)
+      if (index + jump < tiles.count && tiles.first[index + jump].start <= block) index += jump;
+    const int done = int(block - tiles.first[index].start), left = Blocks(tiles.first[index], kDecodeKeys).count() - done;
+    const bool moves = min(done, left) <= min(load.total / pieces / 6, 2ll);
+    cuts[piece] = !moves ? int2{index, done} : int2{index + (left < done), 0};
+  }
+  __syncthreads();
+
+  const auto holders_of = [&](int tile, int piece) {
+    int first = piece, last = piece;
+    while (cuts[first].x == tile && cuts[first].y > 0) --first;
+    while (cuts[last + 1].x == tile) ++last;
+    return Holders{first, last - first + 1};
+  };
+  if (const int piece = threadIdx.x / kKvHeads; piece < pieces) {
+    const int2 begin = cuts[piece], end = cuts[piece + 1];
+    const int last = end.x - (end.y == 0);
+    if (begin.x <= last)
+      step.work->shares[threadIdx.x] = {tiles.first[begin.x], begin.x, begin.y, last + 1,
+                                        end.y ? end.y : Blocks(tiles.first[last], kDecodeKeys).count(),
+                                        holders_of(begin.x, piece), holders_of(last, piece)};
+  }
+  return pieces * kKvHeads;
+}
