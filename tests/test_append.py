@@ -27,6 +27,15 @@ def test_writes_the_named_slots_and_nothing_else(target, outer, dtype):
         side.assert_intact()
 
 
+@pytest.mark.parametrize("swapped", [False, True], ids=["same side", "other side"])
+def test_tokens_that_move_within_the_cache_are_read_before_they_are_overwritten(backend, swapped):
+    pool = torch.arange(12.0, device=backend.device).view(2, 6, 1, 1).repeat(1, 1, 2, 16)
+    k, v = pool[int(swapped), :4], pool[int(not swapped), :4]
+    pf.append(pf.Cache(*pool), k, v, torch.arange(1, 5, device=backend.device))
+    moved = [[0, 6, 7, 8, 9, 5], [6, 0, 1, 2, 3, 11]] if swapped else [[0, 0, 1, 2, 3, 5], [6, 6, 7, 8, 9, 11]]
+    assert torch.equal(pool.cpu(), torch.tensor(moved).view(2, 6, 1, 1).expand_as(pool).float())
+
+
 def every_bit_pattern(dtype):
     return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 2, 512)
 

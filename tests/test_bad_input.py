@@ -166,6 +166,17 @@ def test_out_may_not_share_memory_with_an_input(device):
     assert_same_bits([case.q, case.cache.v], before)
 
 
+def test_out_may_not_share_memory_with_the_numbers_for_each_head():
+    case = make_case([(3, 20)], dtype=torch.float32)
+    out, lse = torch.ones_like(case.q), torch.zeros(3, 8)
+    for name in ("sink_logits", "alibi_slopes"):
+        with pytest.raises(ValueError, match=f"^out .* shares memory with {name}"):
+            pf.attention(case.q, case.cache, case.plan(), out=out, **{name: out[0, 0, :8]})
+    with pytest.raises(ValueError, match=r"^out .* shares memory with sink_logits"):
+        pf.merge([case.q, case.q], [lse, lse], sink_logits=out[0, 0, :8], out=out)
+    assert (out == 1).all()
+
+
 def test_tensors_that_want_gradients_are_served_where_none_is_recorded():
     case = make_case([(3, 20)])
     expected = case.run()

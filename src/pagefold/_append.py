@@ -13,7 +13,7 @@ def append(cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     Args:
         cache: Paged or ragged.
         k: `[tokens, kv_heads, dim]` in the cache's dtype; float32, float16 or bfloat16 for an FP8 cache.
-        v: `[tokens, kv_heads, v_dim]`, likewise.
+        v: `[tokens, kv_heads, v_dim]`, likewise. Both may be views of the cache, to move tokens within it.
         slots: `[tokens]`, each `page * page_size + offset` (the row, in a ragged cache). -1 writes nothing.
             A slot named twice ends up with unspecified contents.
     """

@@ -10,7 +10,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from pagefold._backends import dispatch
 from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
-from pagefold._overlap import require_separate
+from pagefold._overlap import overlap, require_separate
 from pagefold._placement import cut, rebase
 
 
@@ -22,7 +22,7 @@ def attend(
         torch.ops.pagefold.attend(*schedule, q, *_cache_arguments(cache), *scoring, out, (), lse)
         return
     if callers_out:
-        _check_out(out, q, pool)
+        _check_out(out, q, pool, scoring)
     dispatch.attend(schedule, q, pool, scoring, out, lse)
 
 
@@ -34,7 +34,7 @@ def append(cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     if not cache._known_writable:
         _check_writable(pool)
         object.__setattr__(cache, "_known_writable", True)
-    dispatch.append(pool, k, v, slots)
+    _write(pool, k, v, slots)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
@@ -57,13 +57,21 @@ def _cache_arguments(cache: Cache) -> tuple[object, ...]:
     return k.memory, k.view, v.memory, v.view, cache._pool.k_scale, cache._pool.v_scale
 
 
-def _check_out(out: Tensor, q: Tensor, pool: Pool) -> None:
-    require_separate("out", out, {"q": q, "cache.k": pool.k, "cache.v": pool.v})
+def _check_out(out: Tensor, q: Tensor, pool: Pool, scoring: Scoring) -> None:
+    per_head = {"sink_logits": scoring.sink_logits, "alibi_slopes": scoring.alibi_slopes}
+    require_separate("out", out, {"q": q, "cache.k": pool.k, "cache.v": pool.v, **per_head})
 
 
 def _check_writable(pool: Pool) -> None:
     require_separate("cache.k", pool.k, {"cache.v": pool.v})
     require_separate("cache.v", pool.v, {})
+
+
+def _write(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    """Tokens that move within the cache are copied first, or one could be overwritten before it is read."""
+    if overlap(k, pool.k) or overlap(v, pool.v) or overlap(k, pool.v) or overlap(v, pool.k):
+        k, v = k.clone(), v.clone()
+    dispatch.append(pool, k, v, slots)
 
 
 _library = torch.library.Library("pagefold", "DEF")
@@ -114,8 +122,9 @@ def _attend(
     out = cut(out_memory, out_view)
     schedule = Schedule(backend, tuple(variant), rows, tuple(buffers), page_table)
     pool = Pool(cut(k_memory, k_view), cut(v_memory, v_view), k_scale, v_scale)
-    _check_out(out, q, pool)
-    dispatch.attend(schedule, q, pool, Scoring(scale, softcap, sink_logits, alibi_slopes), out, lse)
+    scoring = Scoring(scale, softcap, sink_logits, alibi_slopes)
+    _check_out(out, q, pool, scoring)
+    dispatch.attend(schedule, q, pool, scoring, out, lse)
 
 
 @_operator(
@@ -137,11 +146,11 @@ def _append(
     keys = cut(k_memory, k_view)
     if v_memory is None:  # one side alone, which a back end writes as both
         require_separate("cache", keys, {})
-        dispatch.append(Pool(keys, keys, k_scale, k_scale), k, k, slots)
+        _write(Pool(keys, keys, k_scale, k_scale), k, k, slots)
         return
     pool = Pool(keys, cut(v_memory, v_view), k_scale, v_scale)
     _check_writable(pool)
-    dispatch.append(pool, k, v, slots)
+    _write(pool, k, v, slots)
 
 
 @_operator(
@@ -160,7 +169,8 @@ def _merge(
     # Each element is read before it is written, so `out` may be exactly one of the parts.
     place = (out.data_ptr(), out.stride())
     others = {f"outs[{index}]": part for index, part in enumerate(outs) if (part.data_ptr(), part.stride()) != place}
-    require_separate("out", out, others | {f"lses[{index}]": part for index, part in enumerate(lses)})
+    others |= {f"lses[{index}]": part for index, part in enumerate(lses)}
+    require_separate("out", out, {**others, "sink_logits": sink_logits})
     dispatch.merge(outs, lses, sink_logits, out, lse)
 
 

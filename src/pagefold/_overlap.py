@@ -26,7 +26,8 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     """For views on one device. False if they lie apart or interleave, as slices of one fused tensor do."""
     distance = b.data_ptr() - a.data_ptr()
     lower = a if distance >= 0 else b
-    if abs(distance) >= (lower.nbytes if lower.is_contiguous() else _reach(_layout(lower))):
+    # The storage's size is the quicker bound, and settles nearly every call.
+    if abs(distance) >= lower.untyped_storage().nbytes() or abs(distance) >= _reach(_layout(lower)):
         return False
     return not a.is_meta and not _interleave(_layout(a), _layout(b), distance)
 
@@ -52,9 +53,9 @@ def _overlaps_itself(layout: _Layout) -> bool:
     return False
 
 
-def require_separate(name: str, written: Tensor, others: dict[str, Tensor]) -> None:
+def require_separate(name: str, written: Tensor, others: dict[str, Tensor | None]) -> None:
     if not written.is_contiguous() and _overlaps_itself(_layout(written)):
         raise ValueError(f"{name} has strides {written.stride()}, so its elements share memory: do not expand it")
     for other_name, other in others.items():
-        if overlap(written, other):
+        if other is not None and overlap(written, other):
             raise ValueError(f"{name} is written but shares memory with {other_name}: give it memory of its own")
