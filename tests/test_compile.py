@@ -1,6 +1,8 @@
 """torch.compile(fullgraph=True) over append, attention and merge, with no copy of the cache."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from support import Case, make_case
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import metrics
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -233,6 +236,15 @@ def test_every_option_and_merge(device):
     assert all(map(torch.equal, results, step(case.q, case.cache, plan, out)))
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_duplicated_cache_is_written_in_its_own_memory(duplicate):
+    pool, new = torch.zeros(2, 3, KV_HEADS, DIM), torch.ones(1, KV_HEADS, DIM)
+    cache = duplicate(pf.Cache(*pool))
+    torch.compile(pf.append, fullgraph=True, backend="aot_eager")(cache, new, 2 * new, torch.tensor([1]))
+    assert cache.k[:, 0, 0].tolist() == [0, 1, 0] and cache.v[:, 0, 0].tolist() == [0, 2, 0]
+    assert not pool.any()
+
+
 def test_compiled_calls_check_overlap(device):
     keys = torch.zeros(SIDE, dtype=DTYPE, device=device)
     _, (_, k, v, slots) = make_step([(2, 2)], device)
@@ -295,6 +307,37 @@ def test_fake_tensors_and_tracers_reach_the_operators(device):
     assert out.shape == case.q.shape
     traced = make_fx(lambda q: pf.attention(q, case.cache, plan, return_lse=True))(torch.zeros_like(case.q))
     case.check(traced(case.q))
+
+
+def with_a_tangent(function, x):
+    with forward_ad.dual_level():
+        return function(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("transform", "message"),
+    [
+        (torch.jit.trace, "torch.jit.trace"),
+        (with_a_tangent, "forward-mode AD"),
+        (lambda function, x: torch.func.functionalize(function)(x), "torch.func"),
+        (lambda function, x: torch.vmap(function)(x[None]), "torch.func"),
+    ],
+    ids=["jit", "dual", "functionalize", "vmap"],
+)
+def test_transforms_that_cannot_see_a_kernel_are_refused(transform, message):
+    case = make_case([(3, 37)])
+    plan, lse, slots = case.plan(), torch.zeros(3, HEADS), torch.arange(3)
+    pool = torch.zeros(2, 3, HEADS, DIM, dtype=DTYPE)
+    cache = pf.Cache(*pool)
+    for call in (
+        lambda x: pf.attention(x, case.cache, plan),
+        lambda x: pf.merge([x, x], [lse, lse]),
+        lambda x: pf.append(cache, x, x, slots),
+    ):
+        with pytest.raises(ValueError, match=f"^{message}"):
+            transform(call, case.q)
+    assert not pool.any()
 
 
 def test_planning_inside_a_compiled_function_runs_outside_its_graph(device):

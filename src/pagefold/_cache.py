@@ -1,6 +1,6 @@
 """One layer's keys and values, in the caller's memory."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 
 import torch
 from torch import Tensor
@@ -52,6 +52,14 @@ class Cache:
         pool = Pool(k, v, _scale("k_scale", self.k_scale, k), _scale("v_scale", self.v_scale, k))
         object.__setattr__(self, "_pool", pool)
         object.__setattr__(self, "_placements", (locate(k), locate(v)))
+
+    # Pickling parts a view from its base, so what was derived from the arguments is derived anew.
+    def __getstate__(self) -> dict[str, object]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def __repr__(self) -> str:
         return f"Cache(k={list(self.k.shape)}, v={list(self.v.shape)}, dtype={self.k.dtype}, device={self.k.device})"

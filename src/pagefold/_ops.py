@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
 
 from pagefold._backends import dispatch
 from pagefold._backends.interface import Pool, Schedule, Scoring
@@ -42,9 +43,24 @@ def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, ou
     run(outs, lses, sink_logits, out, (), lse)
 
 
+def refuse_transforms() -> None:
+    """These cannot see a kernel: they would record an unwritten result, drop a tangent or pass it a null pointer."""
+    if torch._C._is_tracing():
+        raise ValueError("torch.jit.trace cannot record pagefold's kernels: use torch.compile or torch.export")
+    if forward_ad._current_level >= 0:
+        raise ValueError(
+            "forward-mode AD is on, but pagefold computes no gradients: call it outside dual_level and jvp"
+        )
+    if torch._C._are_functorch_transforms_active():
+        raise ValueError("torch.func transforms, such as vmap and grad, cannot run pagefold: call it outside them")
+
+
 def _traced(*tensors: Tensor) -> bool:
     """Whether a compiler, a dispatch mode or a tensor subclass needs to see the call."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling():
+        return True
+    refuse_transforms()
+    if torch._C._len_torch_dispatch_stack():
         return True
     for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
         if type(tensor) is not Tensor:
