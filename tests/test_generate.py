@@ -1,5 +1,7 @@
 """The generate command."""
 
+import io
+import os
 import re
 import subprocess
 import sys
@@ -96,6 +98,7 @@ def test_the_context_bounds_prompt_and_answer(run, tiny_model):
     ("arguments", "message"),
     [
         (["hi", " "], "prompt 2 is empty"),
+        (["hi", "caf\udce9"], "prompt 2 is not valid"),
         (["hi", "--max-new-tokens", "0"], "--max-new-tokens 0"),
         (["hi", "--temperature", "-1"], "--temperature -1"),
         (["hi", "--temperature", "nan"], "--temperature nan"),
@@ -106,6 +109,20 @@ def test_the_context_bounds_prompt_and_answer(run, tiny_model):
 def test_bad_options_are_named(run, arguments, message):
     out, err = run(*arguments, status=2)
     assert not out and message in err
+
+
+def test_characters_that_the_terminal_lacks_are_replaced(tiny_model, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["generate", "café", "hi", "--model", tiny_model, "--max-new-tokens", "2"]) == 0
+    assert sys.stdout.buffer.getvalue().startswith(b"==> caf? <==\n")
+
+
+def test_a_reader_that_leaves_ends_the_command_quietly(run, tiny_model, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert "pipe" not in run("a", "b", "--model", tiny_model, status=141).err
 
 
 def test_a_missing_model_is_named(run, tiny_model, tmp_path):

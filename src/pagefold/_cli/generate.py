@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagefold._bench import machine
+
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -27,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_options(arguments)
-    device = _device(arguments.device)
+    device = machine.choose_device(arguments.device)
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("transformers is not installed: pip install 'pagefold[transformers]'")
     import transformers
@@ -82,20 +84,14 @@ def _check_options(arguments: argparse.Namespace) -> None:
     for number, prompt in enumerate(arguments.prompts, 1):
         if not prompt.strip():
             raise ValueError(f"prompt {number} is empty: pass some text")
+        if any("\ud800" <= character <= "\udfff" for character in prompt):  # how Python keeps undecodable bytes
+            raise ValueError(f"prompt {number} is not valid {sys.getfilesystemencoding()}: convert it, as with iconv")
     if arguments.max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens {arguments.max_new_tokens}: pass at least 1")
     if not (arguments.temperature == 0 or 1e-6 <= arguments.temperature < math.inf):
         raise ValueError(f"--temperature {arguments.temperature}: pass 0, or a finite number from 1e-6 up")
     if arguments.seed is not None and not 0 <= arguments.seed < 2**64:
         raise ValueError(f"--seed {arguments.seed}: pass a number from 0 to 2**64 - 1")
-
-
-def _device(name: str | None) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    names = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if name is not None and name not in names:
-        raise ValueError(f"--device {name} is not available here: pass {' or '.join(names)}")
-    return torch.device(name or ("cuda" if gpus else "cpu"))
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:

@@ -1,6 +1,8 @@
 """Parses the command line. A command is a module with `configure(parser)` and `run(arguments) -> exit status`."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -16,8 +18,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").partition("\n")[0]
         module.configure(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the terminal's encoding lacks
     try:
-        return _COMMANDS[arguments.command].run(arguments)
+        status = _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has enough. Python's own flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, OSError) as error:  # bad input: the message names the remedy, and a traceback would bury it
         print(f"pagefold {arguments.command}: {error}", file=sys.stderr)
         return 2
