@@ -163,6 +163,13 @@ class TestOnHopper:
         for again in [case.run(plan) for _ in range(5)] + [case.run()]:
             assert_same_bits(again, result)
 
+    @pytest.mark.parametrize("rise", [0.01, 0.1, 1.0, 1000.0, -1.0])
+    def test_scores_that_climb_from_block_to_block(self, rise):
+        case = make_case([(200, 1000)], "cuda", heads=(4, 1), dtype=BF16, page_size=None, scale=1.0)
+        case.q.mul_(0.1)[..., 0] = rise
+        case.cache.k[:1000, 0, 0] = torch.arange(1000, device="cuda") // 4 * 4 - 128
+        case.check(case.run(hopper_plan(case)))
+
     def test_more_sharing_than_there_is_room_for(self):
         case = make_case([(2, 600)] * 700, "cuda", heads=(32, 8))
         assert prefix_jobs(hopper_plan(case)) == 0

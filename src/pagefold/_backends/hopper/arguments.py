@@ -55,7 +55,7 @@ def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
         pages, slots, heads, dim = (1, *shape)[-4:]
         axes = zip((pages, slots, heads), (0, *strides)[-4:], strict=False)
         page, slot, head = steps = [stride * item if size > 1 else 16 for size, stride in axes]
-        if address % 16 or not all(0 < step < 2**40 and step % 16 == 0 for step in steps):
+        if address % 16 or not all(0 < step < 2**40 and step % 16 == 0 for step in steps) or max(page, slot) >= 2**32:
             return None
         if not 0 < min(pages, slots) <= max(pages, slots) < 2**31 - BOX_KEYS:
             return None

@@ -9,7 +9,11 @@
 namespace decode {
 
 // Enough to saturate memory. More only lengthens its queues: 192 KiB took 4% longer.
+#ifdef RING
+constexpr int kRingBytes = RING * 1024;
+#else
 constexpr int kRingBytes = (kFp8 && kKeyDim == 128 ? 96 : 128) * 1024;
+#endif
 constexpr int kKeyBytes = Stages<kKeyDim, kWarps, 1>::kBytes, kValueBytes = Stages<kValueDim, kWarps, 1>::kBytes;
 constexpr int kKeyStages = kRingBytes / 2 / kKeyBytes;
 constexpr int kQueryStages = 4;
@@ -18,7 +22,7 @@ using Values = Stages<kValueDim, kWarps, (kRingBytes - kKeyStages * kKeyBytes) /
 
 constexpr Format kOperands = kFp8 ? Format::f16 : kFormat;
 constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;  // float16's whole range, so that small weights survive
-constexpr int kRowsAtOnce = kValueDim > 128 ? 4 : kDecodeRows;  // that the warps exchange
+constexpr int kRowsAtOnce = kRingBytes > 128 * 1024 ? 2 : kValueDim > 128 ? 4 : kDecodeRows;  // that the warps exchange
 constexpr int kExchangeRow = kValueDim + 8;           // as kPartialRow, padded against bank conflicts
 constexpr int kThreads = 32 * kWarps;
 constexpr int kMeeting = 1;  // a named barrier

@@ -30,15 +30,17 @@ class Loader {
   DEVICE void load(const Tile& tile, int begin, int end, int head, Callback before_block) {
     const Blocks blocks(tile, kKeys);
     const int source = tile.source;
-    int pages[kPagesALane];
-    look_up(blocks[begin], source, pages);
+    i64 entries[kPagesALane];
+    look_up(blocks[begin], source, true, entries);
     for (int index = begin; index < end; ++index) {
       before_block(index);
+      int pages[kPagesALane];
+      UNROLL for (int i = 0; i < kPagesALane; ++i) pages[i] = u64(entries[i]) < layer_.pages ? int(entries[i]) : -1;
+      look_up(blocks[index + 1], source, index + 1 < end, entries);
       Barrier& full = cursor_.acquire();
       if constexpr (kCopiesBoxes) copy_boxes(blocks[index], source, head, pages[0], full);
       else copy_keys(blocks[index], head, pages, full);
       cursor_.advance();
-      if (index + 1 < end) look_up(blocks[index + 1], source, pages);
     }
   }
 
@@ -47,12 +49,11 @@ class Loader {
   static_assert(Buffer::kBoxes * Buffer::kPanels <= 32);
 
   // The page of the lane's box, or those of its keys; -1 where no key is needed. A ragged cache is one page.
-  DEVICE void look_up(const Block& block, int request, int (&pages)[kPagesALane]) const {
+  DEVICE void look_up(const Block& block, int request, bool wanted, i64 (&entries)[kPagesALane]) const {
     UNROLL for (int i = 0; i < kPagesALane; ++i) {
       const int offset = kCopiesBoxes ? lane_id() / Buffer::kPanels * kBoxKeys : 32 * i + lane_id(), key = block.first + offset;
-      const bool needed = key < block.hi && (kCopiesBoxes ? offset < kKeys : block.lo <= key);
-      const i64 page = !needed ? -1 : kPageSize ? table_.page(request, key) : 0;
-      pages[i] = u64(page) < layer_.pages ? int(page) : -1;
+      const bool needed = wanted && key < block.hi && (kCopiesBoxes ? offset < kKeys : block.lo <= key);
+      entries[i] = !needed ? -1 : kPageSize ? table_.page(request, key) : 0;
     }
   }
 
@@ -85,16 +86,14 @@ class Loader {
     const Side& side = kValues ? layer_.value_side : layer_.key_side;
     const int piece = lane_id() % 8;
     const char* origin = side.address + head * side.head_stride + 16 * piece;
-    const u32 target = buffer_.at(cursor_.stage());
-    UNROLL for (int i = 0; i < kPagesALane; ++i) {
-#pragma unroll 2
-      for (int holder = lane_id() / 8, step = 0; step < 8; ++step, holder += 4) {
-        const int page = __shfl_sync(kWholeWarp, pages[i], holder), row = 32 * i + holder;
-        const u32 slot = u32(block.first + row) % max(kPageSize, 1);
-        const char* source = origin + u32(max(page, 0)) * side.page_stride + slot * side.slot_stride;
-        UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
-          copy_16_or_zero(target + panel * Buffer::kPanelBytes + swizzled(row, piece), source + 128 * panel, page >= 0);
-      }
+    const int own = opaque(lane_id() / 8);
+    const u32 stage = buffer_.at(cursor_.stage()), targets[2] = {stage + swizzled(own, piece), stage + swizzled(own + 4, piece)};
+    UNROLL for (int step = 0; step < kKeys / 4; ++step) {
+      const int page = __shfl_sync(kWholeWarp, pages[step / 8], step % 8 * 4 + own);
+      const u32 slot = u32(block.first + 4 * step + own) % max(kPageSize, 1);
+      const char* source = origin + u64{u32(page)} * u32(side.page_stride) + u64{slot} * u32(side.slot_stride);
+      UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
+        copy_16_or_zero(targets[step % 2] + step / 2 * 1024 + panel * Buffer::kPanelBytes, source + 128 * panel, page >= 0);
     }
     arrive_after_copies(full);
   }

@@ -209,7 +209,6 @@ class Consumer {
     inner_begin_ = uniform(job().inner_begin), inner_end_ = uniform(job().inner_end);
     softmax_ = {};
     queries_.await();
-    UNROLL for (int r = 0; r < 2; ++r) range_[r] = buffers_.ranges[queries_.stage()][16 * warp_ + lane_id() / 4 + 8 * r];
     return true;
   }
 
@@ -221,24 +220,24 @@ class Consumer {
     const Operand keys(buffers_.keys.at(keys_.stage()), 16), values = values_operand();
     keys_.await();
     if constexpr (!kCopiesBoxes) fence_async_proxy();
+#ifndef NO_TURNS
     named_sync(kFirstTurn + group, 256);
+#endif
     start_scores(queries, keys);
     if constexpr (kPending) start_values(values);
+#ifndef NO_TURNS
     named_arrive(kFirstTurn + (group ^ 1), 256);
+#endif
 
     await_products<kPending>();
     pin(scores_);
     keys_.release();
-    if (index_ + 1 == end_) queries_.release(queries_.stage());
     const float2 rates = to_scores(scores_, {layer_.scale, layer_.scale}, layer_.softcap);
     if (kRound == kPrefillRound && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
+    if (index_ + 1 == end_) queries_.release(queries_.stage());
     float decay[2];
     const bool decays = softmax_.update(scores_, rates, decay);
     pin(scores_);
-#ifdef FENCE
-    // This returns at once. Its loop keeps the assembler from moving the wait below ahead of the exponentials.
-    if constexpr (kPending) values_.await();
-#endif
     if constexpr (kPending) finish_values();
     pack_weights<kFormat>(scores_, weights_);
     if (!kFirstOfJob && decays) scale_rows(sums_, decay);
@@ -279,8 +278,10 @@ class Consumer {
     const int first = own_first_key(block.first);
     u32 seen[2][kPrefillKeys / 32];
     if (uniform(job().tile.plain)) {
-      UNROLL for (int r = 0; r < 2; ++r)
-        UNROLL for (int w = 0; w < kPrefillKeys / 32; ++w) seen[r][w] = bits_within(range_[r].x, range_[r].y, first + 32 * w);
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const int2 range = buffers_.ranges[queries_.stage()][16 * warp_ + lane_id() / 4 + 8 * r];
+        UNROLL for (int w = 0; w < kPrefillKeys / 32; ++w) seen[r][w] = bits_within(range.x, range.y, first + 32 * w);
+      }
     } else {
       UNROLL for (int r = 0; r < 2; ++r) {
         const Row row = query(r).bounds(layer_);
@@ -311,8 +312,7 @@ class Consumer {
   Cursor<Values::kStages> values_;
 
   int index_, end_, inner_begin_, inner_end_;  // blocks of the job; the inner ones need no mask
-  int2 range_[2];                              // [lo, hi) of the thread's rows
-  Softmax<kFormat == Format::bf16 ? 8 : 0> softmax_;
+  Softmax<kFormat == Format::bf16 && kRound == kPrefillRound ? 24 : 0> softmax_;
   float scores_[kPrefillKeys / 2] = {};
   u32 weights_[kPrefillKeys / 4];
   float sums_[kValueDim / 2] = {};

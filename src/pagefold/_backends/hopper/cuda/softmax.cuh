@@ -40,8 +40,9 @@ DEVICE float2 to_scores(float (&products)[N], float2 scale, float softcap) {
   return {softcap * kLog2E, softcap * kLog2E};
 }
 
-// A row's `top` is set kLift above its largest score, and stays until a score passes it. With a lift, most blocks thus
-// need no maximum and no rescaling, only a look at signs. It makes weights smaller, which float16 cannot afford.
+// A row's `top` is set kLift above its largest score. Any top serves as long as no weight overflows, so with a lift
+// a block first tries the tops that it finds: no maximum, no exchange between threads and no rescaling.
+// A lift makes weights smaller, which float16 cannot afford.
 template <int kLift>
 struct Softmax {
   float top[2] = {minus_infinity(), minus_infinity()};
@@ -51,22 +52,17 @@ struct Softmax {
   template <int N>
   DEVICE bool update(float (&scores)[N], float2 rates, float (&decay)[2]) {
     float rate[2] = {rates.x, rates.y}, subtracted[2] = {};
-    bool moves = true;
     if (kLift && settled_) {
-      int signs[2] = {-1, -1};
-      UNROLL for (int i = 0; i < N; ++i) {
-        scores[i] = fmaf(scores[i], rate[i / 2 % 2], -top[i / 2 % 2]);
-        signs[i / 2 % 2] &= __float_as_int(scores[i]);
-      }
-      moves = __any_sync(kWholeWarp, (signs[0] & signs[1]) >= 0);
+      if (try_keeping_tops(scores, rate)) return false;
+      UNROLL for (float& weight : scores) weight = weight < 0.0f ? -weight : __log2f(weight);
       UNROLL for (int r = 0; r < 2; ++r) rate[r] = 1.0f, subtracted[r] = top[r];
     }
-    if (moves) move_tops(scores, rate, subtracted, decay);
+    move_tops(scores, rate, subtracted, decay);
     UNROLL for (int i = 0; i < N; ++i) {
       scores[i] = fast_exp2(scores[i]);
       total[i / 2 % 2] += scores[i];
     }
-    return moves && (kLift || __any_sync(kWholeWarp, decay[0] != 1.0f || decay[1] != 1.0f));
+    return __any_sync(kWholeWarp, decay[0] != 1.0f || decay[1] != 1.0f);
   }
 
  private:
@@ -74,6 +70,21 @@ struct Softmax {
   static constexpr float kHuge = 65536.0f;
   // Subtracting a top below this would cost the scores that pass it their precision.
   static constexpr float kLowest = -64.0f;
+
+  // An exponent of 1 or more, which might overflow, stays in place of its weight, negated. That shows in the sum of
+  // magnitudes, and loses nothing, so the caller can start over.
+  template <int N>
+  DEVICE bool try_keeping_tops(float (&scores)[N], const float (&rate)[2]) {
+    float added[2] = {};
+    UNROLL for (int i = 0; i < N; ++i) {
+      scores[i] = fmaf(scores[i], -rate[i / 2 % 2], top[i / 2 % 2]);
+      if (scores[i] > -1.0f) scores[i] = fast_exp2(-scores[i]);
+      added[i / 2 % 2] += fabsf(scores[i]);
+    }
+    if (__any_sync(kWholeWarp, fmaxf(added[0], added[1]) >= 1.0f)) return false;
+    total[0] += added[0], total[1] += added[1];
+    return true;
+  }
 
   // From `scores * rate + subtracted` to scores less their rows' new tops.
   template <int N>
