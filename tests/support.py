@@ -226,7 +226,7 @@ def assert_same_bits(actual, expected):
 class Guarded:
     """A copy of a tensor as `view`, with bytes of all ones (NaN, or -1) on both sides along every axis."""
 
-    def __init__(self, tensor, margin=16):
+    def __init__(self, tensor, margin=64):
         margins = [2] * (tensor.ndim - 1) + [margin]
         self._inside = tuple(slice(m, m + size) for m, size in zip(margins, tensor.shape, strict=True))
         self._whole = tensor.new_empty([size + 2 * m for m, size in zip(margins, tensor.shape, strict=True)])

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same_bits, make_case
@@ -38,6 +39,7 @@ def cases(*rows):
     ("window", -1),
     ("window", 2.0),
     ("window", True),
+    ("window", np.array([1, 2])),
     ("window", torch.tensor(4)),
     ("lookahead", 3),
     ("lookahead", {"causal": False, "lookahead": -1}),
@@ -293,3 +295,23 @@ def test_a_bad_slot_stops_the_whole_append(checked, slot):
     with refused("slots"):
         pf.append(pf.Cache(*pool), new, new, torch.tensor([0, slot], device=checked))
     assert not pool.any()
+
+
+@pytest.mark.parametrize("name", ["k_scale", "v_scale"])
+@pytest.mark.parametrize("value", [-1.0, 0.0, math.inf, math.nan])
+def test_scales_in_a_tensor(checked, name, value):
+    pool, new = torch.zeros(2, 3, 2, 64, device=checked).to(torch.float8_e4m3fn), halves(1, 2, 64, device=checked) + 1
+    cache = pf.Cache(*pool, **{name: torch.tensor([1.0, value], device=checked)})
+    offsets = torch.arange(2, device=checked)
+    with refused(name):
+        pf.append(cache, new, new, offsets[:1])
+    with refused(name):
+        pf.attention(new, cache, pf.plan(new, cache, pf.Batch(offsets, offsets[1:])))
+    assert not pool.float().any()
+
+
+def test_a_scale_that_wants_a_gradient():
+    q, offsets = halves(1, 2, 64), torch.arange(2)
+    cache = pf.Cache(*torch.zeros(2, 3, 2, 64).to(torch.float8_e4m3fn), v_scale=torch.ones(2, requires_grad=True))
+    with refused("v_scale"):
+        pf.attention(q, cache, pf.plan(q, cache, pf.Batch(offsets, offsets[1:])))

@@ -350,3 +350,14 @@ def test_planning_inside_a_compiled_function_runs_outside_its_graph(device):
     case.check(step(case.q))
     case.batch.seq_lens[0] = 17
     case.check(step(case.q))
+
+
+def test_tracers_that_would_leave_planning_out_are_refused():
+    case = make_case([(3, 37)])
+    with pytest.raises(ValueError, match="plan outside the trace"):
+        make_fx(lambda q: pf.attention(q, case.cache, case.plan()))(case.q)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(ValueError, match="plan outside the trace"):
+        case.plan()
+    seq_lens = FakeTensorMode().from_tensor(case.batch.seq_lens)
+    with pytest.raises(TypeError, match=r"^seq_lens is a FakeTensor"):
+        pf.plan(case.q, case.cache, pf.Batch(case.batch.query_offsets, seq_lens, case.batch.page_table))

@@ -17,9 +17,10 @@ BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, tor
 LLAMA = Geometry(32, 8, 128, 128, BF16, BF16, 16)
 HOT = {
     "128": LLAMA,
+    "128-fp16": LLAMA._replace(q_dtype=FP16, kv_dtype=FP16),
     "128-fp8": LLAMA._replace(kv_dtype=E4M3),
     "128-pages-of-1": LLAMA._replace(page_size=1),
-    "64": Geometry(64, 8, 64, 64, FP16, FP16, 16),
+    "64": Geometry(64, 8, 64, 64, BF16, BF16, 16),
     "192-ragged": Geometry(32, 32, 192, 128, BF16, BF16, None),
     "256": Geometry(16, 8, 256, 256, BF16, BF16, 16),
 }

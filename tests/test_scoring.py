@@ -87,7 +87,7 @@ def test_scores_below_any_finite_stand_in_for_minus_infinity(target):
     torch.testing.assert_close(lse, torch.full_like(lse, -(2.0**106)))
 
 
-@pytest.mark.parametrize("softcap", [1e-3, 1e6])
+@pytest.mark.parametrize("softcap", [1e-3, 1e6, torch.finfo(torch.float32).max])
 def test_extreme_caps(target, softcap):
     make_case([(1, 40), (20, 20)], target.device, softcap=softcap).check()
 

@@ -55,7 +55,7 @@ class Scorer {
       : call_(call),
         new_tokens_(row - row->index),
         tree_start_(row->tree_start),
-        softcap_(min(call.softcap, 1e30)) {}  // a larger cap changes no score, and could overflow
+        softcap_(call.softcap) {}
 
   // Turns a product into a score, or into the argument of tanh if there is a soft cap.
   float factor(int kv_head) const {

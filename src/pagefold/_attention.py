@@ -10,6 +10,8 @@ from pagefold._backends.interface import Scoring
 from pagefold._cache import Cache
 from pagefold._plan import Plan, check_geometry, geometry_of
 
+_LARGEST_SOFTCAP = 1e30  # caps nothing already, and beyond it the kernels' float32 factors would overflow
+
 
 @overload
 def attention(
@@ -83,7 +85,8 @@ def attention(
     shape = (tokens, geometry.heads, geometry.value_dim)
     if out is not None:
         _validate.output(out, shape, q, "q")
-    _validate.no_gradient(q=q, k=cache.k, v=cache.v, sink_logits=sink_logits, alibi_slopes=alibi_slopes, out=out)
+    if torch.is_grad_enabled():
+        _validate.no_gradient(q=q, sink_logits=sink_logits, alibi_slopes=alibi_slopes, out=out, **cache._pool._asdict())
 
     result = q.new_empty(shape) if out is None else out
     lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
@@ -97,7 +100,7 @@ def scoring_of(
     _, heads, dim = q.shape
     return Scoring(
         dim**-0.5 if scale is None else _validate.real("scale", scale),
-        None if softcap is None else _validate.real("softcap", softcap, positive=True),
+        None if softcap is None else min(_validate.real("softcap", softcap, positive=True), _LARGEST_SOFTCAP),
         _validate.per_head("sink_logits", sink_logits, heads, q.device),
         _validate.per_head("alibi_slopes", alibi_slopes, heads, q.device),
     )

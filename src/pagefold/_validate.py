@@ -26,8 +26,8 @@ def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], axes: tupl
         raise TypeError(f"{name} is a {type(value).__name__}: pass a torch.Tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}: convert it to {' or '.join(map(str, dtypes))}")
-    if value.layout != torch.strided:
-        raise TypeError(f"{name} has layout {value.layout}: pass a dense tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is {'nested' if value.is_nested else value.layout}: pass a dense tensor")
     if axes is not None and value.ndim != len(axes):
         raise ValueError(f"{name} has shape {list(value.shape)}: pass [{', '.join(axes)}]")
 
@@ -59,7 +59,7 @@ def flag(name: str, value: object) -> None:
 
 def integer(name: str, value: Any, minimum: int) -> int:
     # A tensor is refused because reading it would synchronise with its device.
-    if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):
+    if isinstance(value, (bool, Tensor)) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name}={value!r}: pass an int")
     if value < minimum:
         raise ValueError(f"{name}={value}: pass at least {minimum}")

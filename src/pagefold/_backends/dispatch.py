@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import math
 from typing import cast
 
 import torch
@@ -80,6 +81,13 @@ def _needs_host_check(backend: str, device: torch.device) -> bool:
         return not torch.cuda.is_current_stream_capturing()
 
 
+def _check_scales(pool: Pool) -> None:
+    for name, scale in (("k_scale", pool.k_scale), ("v_scale", pool.v_scale)):
+        for head, value in enumerate([] if scale is None else scale.tolist()):
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name}[{head}] is {value:g}: pass a finite, positive scale")
+
+
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[Schedule, dict[str, str]]:
@@ -110,6 +118,7 @@ def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Ten
     if _needs_host_check(schedule.backend, q.device):
         table = schedule.page_table
         cpu.check_reads(schedule.rows.cpu(), None if table is None else table.cpu(), q.shape[0], pool.k.shape)
+        _check_scales(pool)
     if not _load(schedule.backend).attend(schedule, q, pool, scoring, out, lse):
         from pagefold._backends import triton  # serves every layer, from any back end's rows
 
@@ -120,6 +129,7 @@ def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
     name, _ = _choose(slots.device)
     if _needs_host_check(name, slots.device):
         cpu.check_slots(slots.cpu(), pool.k.shape)
+        _check_scales(pool)
     if slots.shape[0]:
         _load(name).append(pool, k, v, slots)
 

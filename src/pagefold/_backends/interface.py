@@ -125,7 +125,7 @@ class Pool(NamedTuple):
 
 class Scoring(NamedTuple):
     scale: float  # finite; may be 0 or negative
-    softcap: float | None
+    softcap: float | None  # at most 1e30
     sink_logits: Tensor | None  # float32 [heads], contiguous
     alibi_slopes: Tensor | None
 

@@ -61,10 +61,8 @@ def prepare(
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
-    return (
-        f"one persistent kernel on {_processors(schedule.rows.device.index)} processors "
-        "(triton serves a layer with ALiBi, a scale of 0 or less, or rows that are not 16-byte aligned)"
-    )
+    loader = "key by key" if (geometry.page_size or 0) % variant.BOX_KEYS else "by TMA"
+    return f"one persistent kernel on {_processors(schedule.rows.get_device())} processors, loading {loader}"
 
 
 def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:

@@ -8,7 +8,8 @@ from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._backends.interface import MAX_LENGTH, Pool, Schedule, Scoring, Step
 
 _STEP = struct.Struct("=18q 2q 4q 2q 12i")  # `Step` of bounds.cuh
-_LAYER = struct.Struct("=456s 14q 2i 2f 56x")  # `Layer` of layer.cuh
+_LAYER = struct.Struct("=656s 14q 2i 2f 48x")  # `Layer` of layer.cuh
+_SIDE = struct.Struct("=128s 128s 4q 32x")
 _ABSENT = (0, 0, 0)
 
 Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K or V: its address, shape and strides
@@ -46,23 +47,23 @@ def pack_step(schedule: Schedule, step: Step, page_size: int | None, key_ends: T
 
 
 def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
-    """The fields of `Layer` that describe the cache. None unless its rows start at multiples of 16 bytes."""
+    """The fields of `Layer` that describe the cache, or None if TMA cannot address it."""
     from pagefold._backends.hopper.driver import tensor_map
 
-    maps, sides = b"", b""
-    for (address, shape, strides), boxes in ((k, [BOX_KEYS]), (v, [BOX_KEYS, 1])):
+    packed = b""
+    for address, shape, strides in (k, v):
         # A ragged cache is one page. An axis of one element may have any stride, and gets one that TMA takes.
         pages, slots, heads, dim = (1, *shape)[-4:]
         axes = zip((pages, slots, heads), (0, *strides)[-4:], strict=False)
-        page, slot, head = steps = [stride * item if size > 1 else 16 for size, stride in axes]
-        if address % 16 or not all(0 < step < 2**40 and step % 16 == 0 for step in steps) or max(page, slot) >= 2**32:
+        page, slot, head = (stride * item if size > 1 else 128 for size, stride in axes)
+        panels = dim * item // 128
+        sizes, steps = [slots, (heads - 1) * head // 128 + panels, 2, pages], [slot, 128, 8 * slot, page]
+        aligned = (address | page | slot) % 16 == 0 and head % 128 == 0
+        if not aligned or min(*sizes, *steps) == 0 or max(sizes) >= 2**31 - BOX_KEYS or max(page, slot) >= 2**32:
             return None
-        if not 0 < min(pages, slots) <= max(pages, slots) < 2**31 - BOX_KEYS:
-            return None
-        for rows in boxes:
-            maps += tensor_map(device, address, item, [dim, slots, heads, pages], [slot, head, page], rows)
-        sides += struct.pack("=4q", address, page, slot, head)
-    return maps + sides + struct.pack("=q", pages)
+        maps = (tensor_map(device, address, item, sizes, steps, box) for box in ([8, panels, 2, 1], [1, 1, 1, 1]))
+        packed += _SIDE.pack(*maps, address, page, slot, head)
+    return packed + struct.pack("=2q", pages, slots)
 
 
 def pack_layer(

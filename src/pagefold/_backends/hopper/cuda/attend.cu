@@ -89,14 +89,16 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   if (threadIdx.x == 0) shared.decode_control.init();
   if (threadIdx.x == 32) shared.prefill_controls[0].init();
   if (threadIdx.x == 64) shared.prefill_controls[1].init();
-  if (threadIdx.x == 96 && kCopiesBoxes) prefetch_map(layer.keys), prefetch_map(layer.values), prefetch_map(layer.value_rows);
+  if (threadIdx.x == 96 && kCopiesBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
   fence_async_proxy();
   await_previous_kernel();
-  admit_next_kernel();
   if (threadIdx.x == 128) shared.table = layer.work->table;
   if (threadIdx.x == 160) shared.share = layer.work->shares[blockIdx.x];
   if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
   __syncthreads();
+  // Blocks of an early start land on processors in the order that those fall free. In a mixed batch, that could crowd
+  // the ones that read into a few parts of the chip.
+  if (shared.queues[kPrefillRound].jobs == 0 || shared.queues[kPrefillRound].first_free == 0) admit_next_kernel();
 
   if (warp < kLoaderWarps) {
     shrink_registers<kLoaderRegisters>();

@@ -8,12 +8,8 @@
 
 namespace decode {
 
-// Enough to saturate memory. More only lengthens its queues: 192 KiB took 4% longer.
-#ifdef RING
-constexpr int kRingBytes = RING * 1024;
-#else
-constexpr int kRingBytes = (kFp8 && kKeyDim == 128 ? 96 : 128) * 1024;
-#endif
+// Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
+constexpr int kRingBytes = (kFp8 && kKeyDim == 128 ? 96 : 160) * 1024;
 constexpr int kKeyBytes = Stages<kKeyDim, kWarps, 1>::kBytes, kValueBytes = Stages<kValueDim, kWarps, 1>::kBytes;
 constexpr int kKeyStages = kRingBytes / 2 / kKeyBytes;
 constexpr int kQueryStages = 4;
@@ -22,7 +18,7 @@ using Values = Stages<kValueDim, kWarps, (kRingBytes - kKeyStages * kKeyBytes) /
 
 constexpr Format kOperands = kFp8 ? Format::f16 : kFormat;
 constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;  // float16's whole range, so that small weights survive
-constexpr int kRowsAtOnce = kRingBytes > 128 * 1024 ? 2 : kValueDim > 128 ? 4 : kDecodeRows;  // that the warps exchange
+constexpr int kRowsAtOnce = kValueDim > 128 ? 4 : 8;  // that the warps exchange
 constexpr int kExchangeRow = kValueDim + 8;           // as kPartialRow, padded against bank conflicts
 constexpr int kThreads = 32 * kWarps;
 constexpr int kMeeting = 1;  // a named barrier
@@ -132,7 +128,7 @@ DEVICE float read_query(const Queries& queries, int r, u32 (&operand)[kKeyDim / 
 DEVICE void multiply_keys(const u32 (&query)[kKeyDim / 4], u32 keys, float (&scores)[8]) {
   const int key = lane_id() % 8 + lane_id() / 16 * 8, half = lane_id() / 8 % 2;
   UNROLL for (int i = 0; i < kKeyDim * kKvBytes / 32; ++i) {
-    const uint4 m = load_matrices<false>(keys + i / 4 * Keys::kPanelBytes + swizzled(key, i % 4 * 2 + half));
+    const uint4 m = load_matrices<false>(keys + i / 4 * Keys::kPanelBytes + Keys::offset(key, i % 4 * 2 + half));
     if constexpr (kFp8) {
       const uint2 k[4] = {widen<kKvFormat>(m.x), widen<kKvFormat>(m.y), widen<kKvFormat>(m.z), widen<kKvFormat>(m.w)};
       UNROLL for (int j = 0; j < 4; ++j) warp_mma<kOperands>(scores + j / 2 * 4, query + 8 * i + j % 2 * 4, k[j].x, k[j].y);
@@ -147,7 +143,7 @@ DEVICE void multiply_keys(const u32 (&query)[kKeyDim / 4], u32 keys, float (&sco
 DEVICE void multiply_values(const u32 (&weights)[4], u32 values, float (&sums)[kValueDim / 2]) {
   const int key = lane_id() % 16, half = lane_id() / 16;
   UNROLL for (int i = 0; i < kValueDim * kKvBytes / 32; ++i) {
-    const uint4 m = load_matrices<true>(values + i / 4 * Values::kPanelBytes + swizzled(key, i % 4 * 2 + half));
+    const uint4 m = load_matrices<true>(values + i / 4 * Values::kPanelBytes + Values::offset(key, i % 4 * 2 + half));
     if constexpr (kFp8) {
       const auto by_column = [](u32 codes) { return widen<kKvFormat>(__byte_perm(codes, 0, 0x3120)); };
       const uint2 v[4] = {by_column(m.x), by_column(m.y), by_column(m.z), by_column(m.w)};
@@ -264,7 +260,7 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
   Cursor values(control.values);
   const float scale = layer.scale * (kFp8 ? layer.k_scales[own_head() * layer.k_scales_stride] : 1.0f);
   const float value_scale = kFp8 ? layer.v_scales[own_head() * layer.v_scales_stride] / kWeightUnit : 1.0f;
-  const int box = warp * kBoxKeys * 128, end_tile = uniform(share.end_tile);
+  const int end_tile = uniform(share.end_tile);
 
   for (int tile_index = uniform(share.first_tile); tile_index < end_tile; ++tile_index, queries.release()) {
     queries.await();
@@ -280,7 +276,7 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
     for (int index = uniform(begin_of(share, tile_index)); index < end; ++index) {
       float scores[8] = {}, decay[2];
       keys.await();
-      multiply_keys(query, buffers.keys.at(keys.stage()) + box, scores);
+      multiply_keys(query, buffers.keys.at(keys.stage()) + warp * Keys::kBoxBytes, scores);
       keys.release();
 
       const Block block = blocks[index];
@@ -299,7 +295,7 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
       pack_weights<kOperands>(scores, weights);
 
       values.await();
-      multiply_values(weights, buffers.values.at(values.stage()) + box, sums);
+      multiply_values(weights, buffers.values.at(values.stage()) + warp * Values::kBoxBytes, sums);
       values.release();
     }
     const Holders holders = tile_index == share.first_tile ? share.of_first : tile_index + 1 == end_tile ? share.of_last : Holders{0, 1};

@@ -3,18 +3,19 @@
 
 #include "records.cuh"
 
-// K or V for the loader that copies key by key. Strides are in bytes.
+// K or V. Its tensor maps have the axes (128 bytes, slot, panel, group of 8 slots, page), where panels run on through
+// all heads. One copy thus brings 16 whole keys, in the layout that the tensor cores read.
 struct Side {
+  TensorMap boxes;  // 8 slots by a key's panels by 2 groups
+  TensorMap rows;   // one panel of one slot
   const char* address;
-  i64 page_stride, slot_stride, head_stride;
+  i64 page_stride, slot_stride, head_stride;  // in bytes
 };
 
 // Packed by `_LAYER` in arguments.py. Strides are in elements.
 struct Layer {
-  TensorMap keys, values;  // (dim, slot, head, page) in boxes of 128 bytes by kBoxKeys slots
-  TensorMap value_rows;    // the same in boxes of one slot
-  Side key_side, value_side;
-  i64 pages;
+  Side keys, values;
+  i64 pages, slots;  // a ragged cache is one page
   const short* q;
   i64 q_token_stride, q_head_stride;
   short* out;

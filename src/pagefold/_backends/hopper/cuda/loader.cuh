@@ -4,17 +4,19 @@
 #include "layer.cuh"
 #include "pipeline.cuh"
 
-// K or V in shared memory: stages of [panel][box][key][128 bytes], swizzled.
+// K or V in shared memory: stages of [group of 8 keys][panel][key][128 bytes], swizzled.
 template <int kDim, int kBoxes_, int kStages_>
 struct Stages {
   static constexpr int kBoxes = kBoxes_, kStages = kStages_;
   static constexpr int kPanels = kDim * kKvBytes / 128;
-  static constexpr int kPanelBytes = kBoxes * kBoxKeys * 128;
-  static constexpr int kBytes = kPanels * kPanelBytes;
+  static constexpr int kPanelBytes = 8 * 128, kGroupBytes = kPanels * kPanelBytes, kBoxBytes = kBoxKeys / 8 * kGroupBytes;
+  static constexpr int kBytes = kBoxes * kBoxBytes;
 
   alignas(1024) char bytes[kStages][kBytes];
 
   DEVICE u32 at(int stage) const { return shared_address(bytes) + stage * kBytes; }
+  // Of a 16-byte piece of a key, within a stage.
+  DEVICE static u32 offset(u32 key, u32 piece) { return key / 8 * kGroupBytes + piece / 8 * kPanelBytes + swizzled(key % 8, piece % 8); }
 };
 
 constexpr int kLoaderArrivals = kCopiesBoxes ? 1 : 32;
@@ -46,36 +48,37 @@ class Loader {
 
  private:
   static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kPagesALane = kCopiesBoxes ? 1 : kKeys / 32;
-  static_assert(Buffer::kBoxes * Buffer::kPanels <= 32);
 
   // The page of the lane's box, or those of its keys; -1 where no key is needed. A ragged cache is one page.
   DEVICE void look_up(const Block& block, int request, bool wanted, i64 (&entries)[kPagesALane]) const {
     UNROLL for (int i = 0; i < kPagesALane; ++i) {
-      const int offset = kCopiesBoxes ? lane_id() / Buffer::kPanels * kBoxKeys : 32 * i + lane_id(), key = block.first + offset;
+      const int offset = kCopiesBoxes ? lane_id() * kBoxKeys : 32 * i + lane_id(), key = block.first + offset;
       const bool needed = wanted && key < block.hi && (kCopiesBoxes ? offset < kKeys : block.lo <= key);
       entries[i] = !needed ? -1 : kPageSize ? table_.page(request, key) : 0;
     }
   }
 
-  // A lane for each box and panel. Page -1 lies outside the tensor map: nothing is read, and zeros arrive.
+  // A lane for each box. Page -1 lies outside the tensor maps: nothing is read, and zeros arrive.
   DEVICE void copy_boxes(const Block& block, int source, int head, int page, Barrier& full) {
     if (lane_id() == 0) full.arrive_expecting(Buffer::kBytes);
     __syncwarp();
-    const int box = lane_id() / Buffer::kPanels, panel = lane_id() % Buffer::kPanels, key = block.first + box * kBoxKeys;
-    const u32 target = buffer_.at(cursor_.stage()) + panel * Buffer::kPanelBytes + box * kBoxKeys * 128;
+    const Side& side = kValues ? layer_.values : layer_.keys;
+    const int key = block.first + lane_id() * kBoxKeys, panel = head * int(side.head_stride / 128);
+    const u32 target = buffer_.at(cursor_.stage()) + lane_id() * Buffer::kBoxBytes;
     const int slot = kPageSize ? u32(key) % max(kPageSize, 1) : int(min(u32(source) + key, 0x7fffffffu - kBoxKeys));
-    const int column = panel * 128 / kKvBytes;
-    const bool whole = !kValues || page < 0 || (block.lo <= key && key + kBoxKeys <= block.hi);
-    if (box < Buffer::kBoxes && whole)
-      copy_box(target, kValues ? layer_.values : layer_.keys, {column, slot, head, page}, full, l2_policy<kReadOnce>());
     // Slots that the tile does not need may hold NaN. In K the mask replaces their scores, but in V a weight of zero
-    // would not cancel them, so such a box comes row by row with zeros in their place.
-    if (box < Buffer::kBoxes && !whole) {
+    // would not cancel them, so such a box comes row by row with zeros in their place. So does one that would pass the
+    // end of a ragged cache, which the map of boxes cannot see.
+    const bool all_needed = block.lo <= key && key + kBoxKeys <= block.hi;
+    const bool whole = page < 0 || ((all_needed || !kValues) && (kPageSize || slot + kBoxKeys <= layer_.slots));
+    if (lane_id() < Buffer::kBoxes && whole) copy_box(target, side.boxes, slot, panel, page, full, l2_policy<kReadOnce>());
+    if (lane_id() < Buffer::kBoxes && !whole) {
 #pragma unroll 1
-      for (int row = 0; row < kBoxKeys; ++row) {
+      for (int index = 0; index < kBoxKeys * Buffer::kPanels; ++index) {
+        const int row = index / Buffer::kPanels, column = index % Buffer::kPanels;
         const bool needed = block.lo <= key + row && key + row < block.hi;
-        copy_box(target + row * 128, layer_.value_rows, {column, slot + row, head, needed ? page : -1}, full,
-                 l2_policy<kReadOnce>());
+        copy_box(target + row / 8 * Buffer::kGroupBytes + column * Buffer::kPanelBytes + row % 8 * 128, side.rows, slot + row,
+                 panel + column, needed ? page : -1, full, l2_policy<kReadOnce>());
       }
     }
     __syncwarp();
@@ -83,7 +86,7 @@ class Loader {
 
   // Eight lanes for each key, by plain copies.
   DEVICE void copy_keys(const Block& block, int head, const int (&pages)[kPagesALane], Barrier& full) {
-    const Side& side = kValues ? layer_.value_side : layer_.key_side;
+    const Side& side = kValues ? layer_.values : layer_.keys;
     const int piece = lane_id() % 8;
     const char* origin = side.address + head * side.head_stride + 16 * piece;
     const int own = opaque(lane_id() / 8);
@@ -93,7 +96,7 @@ class Loader {
       const u32 slot = u32(block.first + 4 * step + own) % max(kPageSize, 1);
       const char* source = origin + u64{u32(page)} * u32(side.page_stride) + u64{slot} * u32(side.slot_stride);
       UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
-        copy_16_or_zero(targets[step % 2] + step / 2 * 1024 + panel * Buffer::kPanelBytes, source + 128 * panel, page >= 0);
+        copy_16_or_zero(targets[step % 2] + step / 2 * Buffer::kGroupBytes + panel * Buffer::kPanelBytes, source + 128 * panel, page >= 0);
     }
     arrive_after_copies(full);
   }

@@ -24,14 +24,16 @@ DEVICE void warp_mma(float* d, const u32* a, u32 b0, u32 b1) {
              REGS_4(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// An operand in shared memory: panels of swizzled 128-byte rows, `panel_bytes` apart.
+// An operand in shared memory, made of swizzled panels of 8 rows of 128 bytes. The next panel of the same rows is
+// 1024 bytes on (which only a transposed operand needs to know), and the next 8 rows are kGroupBytes on.
+template <u32 kGroupBytes>
 class Operand {
  public:
-  DEVICE Operand(u32 address, u32 panel_bytes) : low_(uniform(address / 16 | panel_bytes / 16 << 16)) {}
-  DEVICE u64 at(u32 bytes) const { return u64{kSwizzle128 | kEightRows} << 32 | (low_ + bytes / 16); }
+  DEVICE explicit Operand(u32 address) : low_(uniform(address / 16 | 1024 / 16 << 16)) {}
+  DEVICE u64 at(u32 bytes) const { return u64{kSwizzle128 | kGroupBytes / 16} << 32 | (low_ + bytes / 16); }
 
  private:
-  static constexpr u32 kSwizzle128 = 1 << 30, kEightRows = 1024 / 16;
+  static constexpr u32 kSwizzle128 = 1 << 30;
   u32 low_;
 };
 

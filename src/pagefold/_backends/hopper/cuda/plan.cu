@@ -25,9 +25,6 @@ DEVICE Division divide_processors(const Load& reads, const Load& blocks, int pre
     const float end = fmaxf(decode_us, (prefill_us + reading * decode_us) / kProcessors);
     if (end < 0.995f * soonest) best = reading, soonest = end;
   }
-#ifdef READ
-  best = READ;
-#endif
   return {best, min(int(prefill_us / soonest) + 1, kProcessors)};
 }
 

@@ -13,6 +13,9 @@ using Keys = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : 2>;
 using Values = Stages<kValueDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : 2>;
 constexpr int kQueryStages = kKeyDim <= 128 ? 2 : 1;
 constexpr int kQueryPanelBytes = kPrefillRows * 128;
+using QueryOperand = Operand<8 * 128>;
+using KeyOperand = Operand<Keys::kGroupBytes>;
+using ValueOperand = Operand<Values::kGroupBytes>;
 constexpr int kFirstTurn = 2;  // named barriers, one for each warpgroup
 
 struct Buffers {
@@ -216,18 +219,15 @@ class Consumer {
   template <bool kPending, bool kFirstOfJob>
   DEVICE void step() {
     const int group = warp_ / 4;
-    const Operand queries(shared_address(buffers_.queries[queries_.stage()]) + group * 64 * 128, 16);
-    const Operand keys(buffers_.keys.at(keys_.stage()), 16), values = values_operand();
+    const QueryOperand queries(shared_address(buffers_.queries[queries_.stage()]) + group * 64 * 128);
+    const KeyOperand keys(buffers_.keys.at(keys_.stage()));
+    const ValueOperand values = values_operand();
     keys_.await();
     if constexpr (!kCopiesBoxes) fence_async_proxy();
-#ifndef NO_TURNS
     named_sync(kFirstTurn + group, 256);
-#endif
     start_scores(queries, keys);
     if constexpr (kPending) start_values(values);
-#ifndef NO_TURNS
     named_arrive(kFirstTurn + (group ^ 1), 256);
-#endif
 
     await_products<kPending>();
     pin(scores_);
@@ -244,9 +244,9 @@ class Consumer {
     ++index_;
   }
 
-  DEVICE Operand values_operand() const { return {buffers_.values.at(values_.stage()), Values::kPanelBytes}; }
+  DEVICE ValueOperand values_operand() const { return ValueOperand(buffers_.values.at(values_.stage())); }
 
-  DEVICE void start_scores(const Operand& queries, const Operand& keys) {
+  DEVICE void start_scores(const QueryOperand& queries, const KeyOperand& keys) {
     begin_products();
     group_mma<kFormat, kPrefillKeys, false>(scores_, queries.at(0), keys.at(0));
     UNROLL for (int i = 1; i < kKeyDim / 16; ++i)
@@ -255,7 +255,7 @@ class Consumer {
     commit_products();
   }
 
-  DEVICE void start_values(const Operand& values) {
+  DEVICE void start_values(const ValueOperand& values) {
     constexpr int kWidth = kValueDim < 128 ? kValueDim : 128;
     values_.await();
     if constexpr (!kCopiesBoxes) fence_async_proxy();
@@ -263,7 +263,7 @@ class Consumer {
     begin_products();
     UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i)
       UNROLL for (int column = 0; column < kValueDim; column += kWidth)
-        group_mma<kFormat, kWidth>(sums_ + column / 2, weights_ + 4 * i, values.at(i * 16 * 128 + column / 64 * Values::kPanelBytes));
+        group_mma<kFormat, kWidth>(sums_ + column / 2, weights_ + 4 * i, values.at(i * Values::kBoxBytes + column / 64 * Values::kPanelBytes));
     commit_products();
   }
 
@@ -312,7 +312,7 @@ class Consumer {
   Cursor<Values::kStages> values_;
 
   int index_, end_, inner_begin_, inner_end_;  // blocks of the job; the inner ones need no mask
-  Softmax<kFormat == Format::bf16 && kRound == kPrefillRound ? 24 : 0> softmax_;
+  Softmax<kFormat == Format::bf16 && kRound == kPrefillRound && kValueDim <= 128 ? 24 : 0> softmax_;
   float scores_[kPrefillKeys / 2] = {};
   u32 weights_[kPrefillKeys / 4];
   float sums_[kValueDim / 2] = {};

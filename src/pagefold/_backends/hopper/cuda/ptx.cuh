@@ -41,6 +41,11 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 template <Format F>
 DEVICE u32 pack(float low, float high) {
   u32 pair;
@@ -128,12 +133,12 @@ DEVICE u64 l2_policy() {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// One box of a 4-D tensor. What lies outside the tensor arrives as zeros.
-DEVICE void copy_box(u32 target, const TensorMap& map, int4 corner, Barrier& done, u64 policy) {
+// One box of a cache's tensor map (see `Side`). What lies outside the tensor arrives as zeros.
+DEVICE void copy_box(u32 target, const TensorMap& map, int slot, int panel, int page, Barrier& done, u64 policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
-      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(done.at()), "l"(policy)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, %3, 0, %4}], [%5], %6;" ::"r"(target),
+      "l"(&map), "r"(slot), "r"(panel), "r"(page), "r"(done.at()), "l"(policy)
       : "memory");
 }
 

@@ -8,7 +8,10 @@ static_assert(kProcessors < kPlanThreads);
 // Lays the decode tiles' blocks end to end and cuts them into equal pieces. Returns how many processors have a share.
 DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, int processors) {
   const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
-  const int pieces = int(min(load.total, i64{most}));
+  // One processor folds all parts of a tile, at this cost each, in blocks. Smaller shares would lose more than they win.
+  constexpr float kFoldBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
+  const int least_blocks = step.forced_splits ? 1 : max(__float2int_rn(sqrtf(load.longest * kFoldBlocks)), 1);
+  const int pieces = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
   i64 before = 0;
   for (int first = 0; first < tiles.count; first += kPlanThreads) {
     const int index = first + threadIdx.x;

@@ -54,7 +54,7 @@ struct Softmax {
     float rate[2] = {rates.x, rates.y}, subtracted[2] = {};
     if (kLift && settled_) {
       if (try_keeping_tops(scores, rate)) return false;
-      UNROLL for (float& weight : scores) weight = weight < 0.0f ? -weight : __log2f(weight);
+      UNROLL for (float& weight : scores) weight = weight < 0.0f ? -weight : fast_log2(weight);
       UNROLL for (int r = 0; r < 2; ++r) rate[r] = 1.0f, subtracted[r] = top[r];
     }
     move_tops(scores, rate, subtracted, decay);
