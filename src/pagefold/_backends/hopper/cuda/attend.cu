@@ -89,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   if (threadIdx.x == 0) shared.decode_control.init();
   if (threadIdx.x == 32) shared.prefill_controls[0].init();
   if (threadIdx.x == 64) shared.prefill_controls[1].init();
-  if (threadIdx.x == 96 && kCopiesBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
+  if (threadIdx.x == 96 && kCopiesBoxes)
+    prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
   fence_async_proxy();
   await_previous_kernel();
   if (threadIdx.x == 128) shared.table = layer.work->table;

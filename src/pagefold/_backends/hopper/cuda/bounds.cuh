@@ -70,6 +70,7 @@ DEVICE Row bounds_of(const Step& step, int token) {
   }
   if (lo < hi) row.lo = lo, row.hi = hi;
   if (lo < hi && first < min(lo, step.sink_tokens)) row.sink_lo = first, row.sink_hi = min(lo, step.sink_tokens);
-  if (kPageSize == 0 && request > 0 && real) row.key_offset = int(min(max(step.key_ends.raw(request - 1), 0ll), 0x7fffffffll));
+  if (kPageSize == 0 && request > 0 && real)
+    row.key_offset = int(min(max(step.key_ends.raw(request - 1), 0ll), 0x7fffffffll));
   return row;
 }

@@ -32,6 +32,10 @@ __device__ __noinline__ Scan<T> scan(T value, Combine combine) {
 }
 
 // Values are not negative.
-DEVICE Scan<i64> running_sum(i64 value) { return scan(value, [](i64 a, i64 b) { return a + b; }); }
+DEVICE Scan<i64> running_sum(i64 value) {
+  return scan(value, [](i64 a, i64 b) { return a + b; });
+}
 DEVICE i64 sum_of(i64 value) { return running_sum(value).total; }
-DEVICE int max_of(int value) { return scan(value, [](int a, int b) { return max(a, b); }).total; }
+DEVICE int max_of(int value) {
+  return scan(value, [](int a, int b) { return max(a, b); }).total;
+}

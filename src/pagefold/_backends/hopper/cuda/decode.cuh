@@ -72,7 +72,8 @@ DEVICE void for_each_tile(const Layer& layer, const Share& share, Visit visit) {
 }
 
 template <bool kValues, class Buffer>
-DEVICE void load(const Layer& layer, const Table& table, const Share& share, Buffer& buffer, Ring<Buffer::kStages>& ring) {
+DEVICE void load(const Layer& layer, const Table& table, const Share& share, Buffer& buffer,
+                 Ring<Buffer::kStages>& ring) {
   Loader<Buffer, kValues, true> loader(layer, table, buffer, ring);
   for_each_tile(layer, share, [&](int index, const Tile& tile) {
     loader.load(tile, begin_of(share, index), end_of(share, index, {tile, kDecodeKeys}), own_head(), [](int) {});
@@ -81,7 +82,8 @@ DEVICE void load(const Layer& layer, const Table& table, const Share& share, Buf
 }
 
 // Runs some tiles ahead of the other warps, so it also brings the table's entries into L2 for the page loaders.
-DEVICE void load_queries(const Layer& layer, const Table& table, const Share& share, Buffers& buffers, Control& control) {
+DEVICE void load_queries(const Layer& layer, const Table& table, const Share& share, Buffers& buffers,
+                         Control& control) {
   Cursor cursor(control.queries);
   for_each_tile(layer, share, [&](int index, const Tile& tile) {
     const Block first = Blocks(tile, kDecodeKeys)[begin_of(share, index)];
@@ -117,10 +119,12 @@ DEVICE float read_query(const Queries& queries, int r, u32 (&operand)[kKeyDim / 
   const auto low = [](u32 pair) { return __uint_as_float(pair << 16); };
   const auto high = [](u32 pair) { return __uint_as_float(pair & 0xffff0000); };
   float largest = 0x1p-30f;
-  UNROLL for (int i = r; i < kKeyDim / 4; i += 2) largest = fmaxf(largest, fmaxf(fabsf(low(operand[i])), fabsf(high(operand[i]))));
+  UNROLL for (int i = r; i < kKeyDim / 4; i += 2)
+    largest = fmaxf(largest, fmaxf(fabsf(low(operand[i])), fabsf(high(operand[i]))));
   const float restore = __uint_as_float(__float_as_uint(row_max(largest)) & 0x7f800000) * 0x1p-14f;
   const float shrink = __frcp_rn(restore);
-  UNROLL for (int i = r; i < kKeyDim / 4; i += 2) operand[i] = pack<kOperands>(low(operand[i]) * shrink, high(operand[i]) * shrink);
+  UNROLL for (int i = r; i < kKeyDim / 4; i += 2)
+    operand[i] = pack<kOperands>(low(operand[i]) * shrink, high(operand[i]) * shrink);
   return restore;
 }
 
@@ -131,7 +135,8 @@ DEVICE void multiply_keys(const u32 (&query)[kKeyDim / 4], u32 keys, float (&sco
     const uint4 m = load_matrices<false>(keys + i / 4 * Keys::kPanelBytes + Keys::offset(key, i % 4 * 2 + half));
     if constexpr (kFp8) {
       const uint2 k[4] = {widen<kKvFormat>(m.x), widen<kKvFormat>(m.y), widen<kKvFormat>(m.z), widen<kKvFormat>(m.w)};
-      UNROLL for (int j = 0; j < 4; ++j) warp_mma<kOperands>(scores + j / 2 * 4, query + 8 * i + j % 2 * 4, k[j].x, k[j].y);
+      UNROLL for (int j = 0; j < 4; ++j)
+        warp_mma<kOperands>(scores + j / 2 * 4, query + 8 * i + j % 2 * 4, k[j].x, k[j].y);
     } else {
       warp_mma<kOperands>(scores, query + 4 * i, m.x, m.y);
       warp_mma<kOperands>(scores + 4, query + 4 * i, m.z, m.w);
@@ -209,7 +214,8 @@ template <class Visit>
 DEVICE void for_each_slice(int warp, int rows, Visit visit) {
   constexpr u32 kSlices = kValueDim / 4;
 #pragma unroll 1
-  for (u32 task = warp * 32 + lane_id(); task < rows * kSlices; task += kThreads) visit(task / kSlices, task % kSlices * 4);
+  for (u32 task = warp * 32 + lane_id(); task < rows * kSlices; task += kThreads)
+    visit(task / kSlices, task % kSlices * 4);
 }
 
 // Folds the warps' states. If other pieces hold parts of the tile too, the last one to finish folds those.
@@ -249,7 +255,8 @@ DEVICE void finish_tile(const Layer& layer, const Tile& tile, Holders holders, i
   named_sync(kMeeting, kThreads);
   if (!control.folds) return;
   for_each_slice(warp, rows, [&](int row, int column) {
-    const Slice slice = fold<16, true>(partial(holders.first, row), kKvHeads * kDecodeRows * kPartialRow, holders.count, column);
+    const Slice slice =
+        fold<16, true>(partial(holders.first, row), kKvHeads * kDecodeRows * kPartialRow, holders.count, column);
     write_out(layer, tile, row, column, slice, value_scale);
   });
 }
@@ -298,7 +305,9 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
       multiply_values(weights, buffers.values.at(values.stage()) + warp * Values::kBoxBytes, sums);
       values.release();
     }
-    const Holders holders = tile_index == share.first_tile ? share.of_first : tile_index + 1 == end_tile ? share.of_last : Holders{0, 1};
+    const Holders holders = tile_index == share.first_tile ? share.of_first
+                            : tile_index + 1 == end_tile   ? share.of_last
+                                                           : Holders{0, 1};
     finish_tile(layer, tile, holders, warp, softmax, sums, value_scale, buffers, control);
   }
 }

@@ -9,14 +9,17 @@ template <int kDim, int kBoxes_, int kStages_>
 struct Stages {
   static constexpr int kBoxes = kBoxes_, kStages = kStages_;
   static constexpr int kPanels = kDim * kKvBytes / 128;
-  static constexpr int kPanelBytes = 8 * 128, kGroupBytes = kPanels * kPanelBytes, kBoxBytes = kBoxKeys / 8 * kGroupBytes;
+  static constexpr int kPanelBytes = 8 * 128, kGroupBytes = kPanels * kPanelBytes,
+                       kBoxBytes = kBoxKeys / 8 * kGroupBytes;
   static constexpr int kBytes = kBoxes * kBoxBytes;
 
   alignas(1024) char bytes[kStages][kBytes];
 
   DEVICE u32 at(int stage) const { return shared_address(bytes) + stage * kBytes; }
   // Of a 16-byte piece of a key, within a stage.
-  DEVICE static u32 offset(u32 key, u32 piece) { return key / 8 * kGroupBytes + piece / 8 * kPanelBytes + swizzled(key % 8, piece % 8); }
+  DEVICE static u32 offset(u32 key, u32 piece) {
+    return key / 8 * kGroupBytes + piece / 8 * kPanelBytes + swizzled(key % 8, piece % 8);
+  }
 };
 
 constexpr int kLoaderArrivals = kCopiesBoxes ? 1 : 32;
@@ -71,14 +74,15 @@ class Loader {
     // end of a ragged cache, which the map of boxes cannot see.
     const bool all_needed = block.lo <= key && key + kBoxKeys <= block.hi;
     const bool whole = page < 0 || ((all_needed || !kValues) && (kPageSize || slot + kBoxKeys <= layer_.slots));
-    if (lane_id() < Buffer::kBoxes && whole) copy_box(target, side.boxes, slot, panel, page, full, l2_policy<kReadOnce>());
+    if (lane_id() < Buffer::kBoxes && whole)
+      copy_box(target, side.boxes, slot, panel, page, full, l2_policy<kReadOnce>());
     if (lane_id() < Buffer::kBoxes && !whole) {
 #pragma unroll 1
       for (int index = 0; index < kBoxKeys * Buffer::kPanels; ++index) {
         const int row = index / Buffer::kPanels, column = index % Buffer::kPanels;
         const bool needed = block.lo <= key + row && key + row < block.hi;
-        copy_box(target + row / 8 * Buffer::kGroupBytes + column * Buffer::kPanelBytes + row % 8 * 128, side.rows, slot + row,
-                 panel + column, needed ? page : -1, full, l2_policy<kReadOnce>());
+        copy_box(target + row / 8 * Buffer::kGroupBytes + column * Buffer::kPanelBytes + row % 8 * 128, side.rows,
+                 slot + row, panel + column, needed ? page : -1, full, l2_policy<kReadOnce>());
       }
     }
     __syncwarp();
@@ -90,13 +94,15 @@ class Loader {
     const int piece = lane_id() % 8;
     const char* origin = side.address + head * side.head_stride + 16 * piece;
     const int own = opaque(lane_id() / 8);
-    const u32 stage = buffer_.at(cursor_.stage()), targets[2] = {stage + swizzled(own, piece), stage + swizzled(own + 4, piece)};
+    const u32 stage = buffer_.at(cursor_.stage()),
+              targets[2] = {stage + swizzled(own, piece), stage + swizzled(own + 4, piece)};
     UNROLL for (int step = 0; step < kKeys / 4; ++step) {
       const int page = __shfl_sync(kWholeWarp, pages[step / 8], step % 8 * 4 + own);
       const u32 slot = u32(block.first + 4 * step + own) % max(kPageSize, 1);
       const char* source = origin + u64{u32(page)} * u32(side.page_stride) + u64{slot} * u32(side.slot_stride);
       UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
-        copy_16_or_zero(targets[step % 2] + step / 2 * Buffer::kGroupBytes + panel * Buffer::kPanelBytes, source + 128 * panel, page >= 0);
+        copy_16_or_zero(targets[step % 2] + step / 2 * Buffer::kGroupBytes + panel * Buffer::kPanelBytes,
+                        source + 128 * panel, page >= 0);
     }
     arrive_after_copies(full);
   }

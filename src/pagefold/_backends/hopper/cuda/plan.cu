@@ -7,7 +7,8 @@
 // A cost model, in microseconds on an H100. It needs to be right only in its ratios.
 constexpr float kMemoryBytesPerUs = 3.0e6f;
 constexpr float kProcessorBytesPerUs = 48e3f;  // what one processor decodes when memory is not the limit
-constexpr float kPrefillBlockUs = 2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / 4.1e6f;  // beside busy memory
+constexpr float kPrefillBlockUs =
+    2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / 4.1e6f;  // beside busy memory
 
 // How many processors start on decode, and how many prefill gets on average, so that the step ends soonest.
 struct Division {
@@ -38,7 +39,8 @@ DEVICE void schedule_rows(const Step& step) {
   Tiles decode, prefill;
   list_tiles(step, decode, prefill);
   const Tiles prefixes = take_prefixes(step, decode);
-  const Queue prefix_queue = queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, kProcessors, kProcessors);
+  const Queue prefix_queue =
+      queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, kProcessors, kProcessors);
 
   const Load reads(decode, kDecodeKeys), blocks(prefill, kPrefillKeys);
   const Division division = divide_processors(reads, blocks, prefill.count);

@@ -23,7 +23,7 @@ struct Buffers {
   Values values;
   alignas(1024) char queries[kQueryStages][kKeyDim / 64][kQueryPanelBytes];
   int2 ranges[kQueryStages][kPrefillRows];  // each row's [lo, hi)
-  uint4 staging[kWarps][16 * 8];  // 64 columns of a warp's output, on their way to whole-line stores
+  uint4 staging[kWarps][16 * 8];            // 64 columns of a warp's output, on their way to whole-line stores
 };
 
 struct Control {
@@ -41,7 +41,8 @@ struct Control {
 };
 
 template <bool kValues, class Buffer>
-DEVICE void load(const Layer& layer, const Table& table, Mailbox& mailbox, Buffer& buffer, Ring<Buffer::kStages>& ring) {
+DEVICE void load(const Layer& layer, const Table& table, Mailbox& mailbox, Buffer& buffer,
+                 Ring<Buffer::kStages>& ring) {
   Loader<Buffer, kValues, false> loader(layer, table, buffer, ring);
   mailbox.for_each_job([&](const Job& job) {
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
@@ -78,7 +79,8 @@ DEVICE void load_queries(const Layer& layer, Buffers& buffers, Control& control)
     }
     UNROLL for (int row = lane_id(); kRound == kPrefillRound && row < kPrefillRows; row += 32) {
       const Query query = query_of(row);
-      buffers.ranges[cursor.stage()][row] = query.live ? __ldg(reinterpret_cast<const int2*>(&layer.rows[query.token].lo)) : int2{};
+      buffers.ranges[cursor.stage()][row] =
+          query.live ? __ldg(reinterpret_cast<const int2*>(&layer.rows[query.token].lo)) : int2{};
     }
     await_copies();
     fence_async_proxy();
@@ -99,7 +101,8 @@ struct Result {
     const auto slot = [&](int part) { return (job.slot + part) * kKvHeads + job.head; };
     const auto stored = [&](int part) { return &layer.work->prefill_partials[slot(part)][warp][0][lane_id()]; };
     float4* own = stored(job.part);
-    UNROLL for (int i = 0; i < kState; ++i) own[32 * i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    UNROLL for (int i = 0; i < kState; ++i)
+      own[32 * i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
     own[32 * kState] = {top[0], top[1], total[0], total[1]};
     __syncwarp();
     const bool last = lane_id() == 0 && arrive_last(&layer.work->prefill_arrivals[slot(0)][warp], job.parts);
@@ -134,7 +137,8 @@ struct Result {
       const int row = 16 * warp + lane / 4 + 8 * r;
       if (row >= job.tile.count * kGroup) continue;
       float2* result = reinterpret_cast<float2*>(Query(layer, job.tile, job.head, row).prefix_result(layer, job.tile));
-      UNROLL for (int j = 0; j < kValueDim / 8; ++j) result[4 * j + lane % 4] = {sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]};
+      UNROLL for (int j = 0; j < kValueDim / 8; ++j)
+        result[4 * j + lane % 4] = {sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]};
       if (lane % 4 == 0) result[kValueDim / 2] = {top[r], total[r]};
     }
   }
@@ -174,8 +178,14 @@ template <Round kRound>
 class Consumer {
  public:
   DEVICE Consumer(const Layer& layer, int warp, Buffers& buffers, Control& control)
-      : layer_(layer), buffers_(buffers), mailbox_(control.mailbox), warp_(warp), jobs_(control.mailbox.ring),
-        queries_(control.queries), keys_(control.keys), values_(control.values) {}
+      : layer_(layer),
+        buffers_(buffers),
+        mailbox_(control.mailbox),
+        warp_(warp),
+        jobs_(control.mailbox.ring),
+        queries_(control.queries),
+        keys_(control.keys),
+        values_(control.values) {}
 
   DEVICE void run() {
     if (!start_job()) return;
@@ -263,7 +273,8 @@ class Consumer {
     begin_products();
     UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i)
       UNROLL for (int column = 0; column < kValueDim; column += kWidth)
-        group_mma<kFormat, kWidth>(sums_ + column / 2, weights_ + 4 * i, values.at(i * Values::kBoxBytes + column / 64 * Values::kPanelBytes));
+        group_mma<kFormat, kWidth>(sums_ + column / 2, weights_ + 4 * i,
+                                   values.at(i * Values::kBoxBytes + column / 64 * Values::kPanelBytes));
     commit_products();
   }
 
@@ -312,6 +323,7 @@ class Consumer {
   Cursor<Values::kStages> values_;
 
   int index_, end_, inner_begin_, inner_end_;  // blocks of the job; the inner ones need no mask
+  // Prefix tiles and wide values do without a lift, whose extra code would spill registers there.
   Softmax<kFormat == Format::bf16 && kRound == kPrefillRound && kValueDim <= 128 ? 24 : 0> softmax_;
   float scores_[kPrefillKeys / 2] = {};
   u32 weights_[kPrefillKeys / 4];

@@ -12,7 +12,8 @@ constexpr float kLeastSavedBytes = 48e6f;  // the round of prefixes costs about 
 DEVICE int first_with_page(bool asks, i64 page) {
   constexpr int kSlots = 2 * kPlanThreads;
   __shared__ int pages[kSlots], first[kSlots], last[kSlots];
-  for (int slot = threadIdx.x; slot < kSlots; slot += kPlanThreads) pages[slot] = -1, first[slot] = kPlanThreads, last[slot] = 0;
+  for (int slot = threadIdx.x; slot < kSlots; slot += kPlanThreads)
+    pages[slot] = -1, first[slot] = kPlanThreads, last[slot] = 0;
   __syncthreads();
   const int key = int(page) & 0x7fffffff;
   int slot = (u32(key) * 2654435761u >> 16) % kSlots;
@@ -56,7 +57,8 @@ DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode) {
   Tiles prefixes{step.work->prefix_tiles, 0};
   if (!kFindsPrefixes || decode.count < 2) return prefixes;
   // By thread. The last three are of the group, at its leader.
-  __shared__ int leaders[kPlanThreads], counts[kPlanThreads], lengths[kPlanThreads], totals[kPlanThreads], places[kPlanThreads];
+  __shared__ int leaders[kPlanThreads], counts[kPlanThreads], lengths[kPlanThreads], totals[kPlanThreads],
+      places[kPlanThreads];
   const int own = threadIdx.x;
   int taken = 0;  // tokens
   for (int first = 0; first < decode.count; first += kPlanThreads) {
@@ -71,11 +73,13 @@ DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode) {
     for (int member = own / 32; member < kPlanThreads; member += kPlanThreads / 32) {
       const int its = leaders[member];
       if (its < 0 || its == member) continue;
-      const int common = common_keys(step.table, tiles[member].source, tiles[its].source, min(tiles[member].inner_hi, tiles[its].inner_hi));
+      const int common = common_keys(step.table, tiles[member].source, tiles[its].source,
+                                     min(tiles[member].inner_hi, tiles[its].inner_hi));
       if (lane_id() == 0) atomicMin(&lengths[its], common);
     }
     __syncthreads();
-    const int length = leader < 0 || lengths[leader] < kShortestPrefix ? 0 : lengths[leader] / kPrefillKeys * kPrefillKeys;
+    const int length =
+        leader < 0 || lengths[leader] < kShortestPrefix ? 0 : lengths[leader] / kPrefillKeys * kPrefillKeys;
     if (sum_of(leader == own ? 0 : length) * kBytesAKey < kLeastSavedBytes && !step.forced_splits) continue;
 
     // Tokens take their places group by group, in the batch's order, as far as there is room.
@@ -86,17 +90,23 @@ DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode) {
     taken = min(taken + int(tokens.total), kPrefixTokens);
     __syncthreads();
     int place = length ? places[leader] : kPrefixTokens;
-    for (int earlier = max(leader, 0); length && earlier < own; ++earlier) place += leaders[earlier] == leader ? counts[earlier] : 0;
+    for (int earlier = max(leader, 0); length && earlier < own; ++earlier)
+      place += leaders[earlier] == leader ? counts[earlier] : 0;
     for (int index = 0; index < tile.count && place + index < kPrefixTokens; ++index)
       step.work->prefix_tokens[place + index] = tile.token + index;
-    if (length && place + tile.count <= kPrefixTokens) tiles[own].prefix = place, tiles[own].lo = tiles[own].inner_lo = length;
+    if (length && place + tile.count <= kPrefixTokens)
+      tiles[own].prefix = place, tiles[own].lo = tiles[own].inner_lo = length;
 
     const int led = leader == own ? max(min(totals[own], kPrefixTokens - place), 0) : 0;
     const Scan<i64> made = running_sum(ceil_div(led, kPrefillTokens));
     for (int index = 0; index * kPrefillTokens < led; ++index)
       prefixes.first[prefixes.count + made.before + index] = {
-          .count = short(min(led - index * kPrefillTokens, kPrefillTokens)), .plain = 1, .source = tile.source,
-          .prefix = place + index * kPrefillTokens, .hi = length, .inner_hi = length};
+          .count = short(min(led - index * kPrefillTokens, kPrefillTokens)),
+          .plain = 1,
+          .source = tile.source,
+          .prefix = place + index * kPrefillTokens,
+          .hi = length,
+          .inner_hi = length};
     prefixes.count += int(made.total);
     __syncthreads();
   }

@@ -23,7 +23,8 @@ DEVICE Cutting try_cutting(const Tiles& tiles, const Load& load, int limit, int 
   const int parts = int(counts), split = int(counts >> 32);
   const float mean = (load.total + kPartBlocks * split) / parts + kJobBlocks;
   const float waves = ceil_div(i64{parts} * kKvHeads, i64{processors});
-  return {limit, parts, i64{split} * kKvHeads <= kPrefillSlots, fmaxf(waves * mean, longest + (split ? kPartBlocks : 0))};
+  return {limit, parts, i64{split} * kKvHeads <= kPrefillSlots,
+          fmaxf(waves * mean, longest + (split ? kPartBlocks : 0))};
 }
 
 // Whole tiles, unless a few long ones would leave processors idle.
@@ -68,7 +69,8 @@ DEVICE void queue_parts(const Tiles& tiles, int limit, Part* queue) {
 }
 
 // For `processors` on average, of which those from `first_free` on can start at once.
-DEVICE Queue queue_tiles(const Step& step, Round round, const Tiles& tiles, const Load& load, int processors, int first_free) {
+DEVICE Queue queue_tiles(const Step& step, Round round, const Tiles& tiles, const Load& load, int processors,
+                         int first_free) {
   if (tiles.count == 0) return {};
   const Cutting cutting = choose_cutting(step, tiles, load, processors);
   queue_parts(tiles, cutting.limit, step.work->parts(round, step.tokens));

@@ -10,10 +10,10 @@ constexpr int kGroup = kHeads / kKvHeads;
 constexpr bool kFp8 = kKvFormat == Format::e4m3 || kKvFormat == Format::e5m2;
 constexpr int kKvBytes = kFp8 ? 1 : 2;
 
-constexpr int kBoxKeys = 16;      // what one copy brings
-constexpr int kWarps = 8;         // that compute
-constexpr int kDecodeRows = 16;   // (token, head) pairs of a tile: each warp holds them all
-constexpr int kPrefillRows = 128;  // each warp holds 16
+constexpr int kBoxKeys = 16;                         // what one copy brings
+constexpr int kWarps = 8;                            // that compute
+constexpr int kDecodeRows = 16;                      // (token, head) pairs of a tile: each warp holds them all
+constexpr int kPrefillRows = 128;                    // each warp holds 16
 constexpr int kDecodeTokens = kDecodeRows / kGroup;  // 0 if a group does not fit: then all tiles are prefill tiles
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
 constexpr int kDecodeKeys = kWarps * kBoxKeys;  // of a block
@@ -87,7 +87,7 @@ struct Holders {
 
 // One processor's share of the decode tiles: for one KV head, from a block of one tile up to a block of another.
 struct alignas(16) Share {
-  Tile tile;  // the first, here so that starting takes one trip to memory
+  Tile tile;                                         // the first, here so that starting takes one trip to memory
   int first_tile, first_block, end_tile, end_block;  // end_block bounds tile end_tile - 1
   Holders of_first, of_last;                         // no tile between those two is split
 };

@@ -6,7 +6,7 @@
 
 struct Job {
   Tile tile;
-  int begin, end;  // blocks; none in the job that says to stop
+  int begin, end;              // blocks; none in the job that says to stop
   int inner_begin, inner_end;  // blocks that need no mask
   int head, part, parts, slot;
 
@@ -42,13 +42,21 @@ DEVICE Job describe_job(const Layer& layer, int round, const Queue& queue, int i
   const int parts = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
   const int late = index - single_heads * parts;
   const int head = late < 0 ? index / parts : single_heads + late % queue.interleaved_heads;
-  const Part part = layer.work->parts(round, layer.planned_tokens)[late < 0 ? index % parts : late / queue.interleaved_heads];
+  const Part part =
+      layer.work->parts(round, layer.planned_tokens)[late < 0 ? index % parts : late / queue.interleaved_heads];
   const Tile& tile = part.tile;
   const Blocks blocks(tile, kPrefillKeys);
   const int each = blocks.count() / part.parts, longer = blocks.count() % part.parts;
   const int begin = part.part * each + min(part.part, longer);
-  return {tile, begin, begin + each + (part.part < longer), ceil_div(tile.inner_lo - blocks.origin(), kPrefillKeys),
-          (tile.inner_hi - blocks.origin()) / kPrefillKeys, head, part.part, part.parts, part.slot};
+  return {tile,
+          begin,
+          begin + each + (part.part < longer),
+          ceil_div(tile.inner_lo - blocks.origin(), kPrefillKeys),
+          (tile.inner_hi - blocks.origin()) / kPrefillKeys,
+          head,
+          part.part,
+          part.parts,
+          part.slot};
 }
 
 // For one thread.

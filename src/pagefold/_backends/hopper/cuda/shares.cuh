@@ -8,7 +8,8 @@ static_assert(kProcessors < kPlanThreads);
 // Lays the decode tiles' blocks end to end and cuts them into equal pieces. Returns how many processors have a share.
 DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, int processors) {
   const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
-  // One processor folds all parts of a tile, at this cost each, in blocks. Smaller shares would lose more than they win.
+  // One processor folds all parts of a tile, at this cost each, in blocks. Smaller shares would lose more than they
+  // win.
   constexpr float kFoldBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
   const int least_blocks = step.forced_splits ? 1 : max(__float2int_rn(sqrtf(load.longest * kFoldBlocks)), 1);
   const int pieces = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
@@ -28,7 +29,8 @@ DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, i
     int index = 0;
     for (int jump = 1 << (31 - __clz(tiles.count)); jump; jump /= 2)
       if (index + jump < tiles.count && tiles.first[index + jump].start <= block) index += jump;
-    const int done = int(block - tiles.first[index].start), left = Blocks(tiles.first[index], kDecodeKeys).count() - done;
+    const int done = int(block - tiles.first[index].start),
+              left = Blocks(tiles.first[index], kDecodeKeys).count() - done;
     const bool moves = min(done, left) <= min(load.total / pieces / 6, 2ll);
     cuts[piece] = !moves ? int2{index, done} : int2{index + (left < done), 0};
   }
@@ -44,9 +46,13 @@ DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, i
     const int2 begin = cuts[piece], end = cuts[piece + 1];
     const int last = end.x - (end.y == 0);
     if (begin.x <= last)
-      step.work->shares[threadIdx.x] = {tiles.first[begin.x], begin.x, begin.y, last + 1,
+      step.work->shares[threadIdx.x] = {tiles.first[begin.x],
+                                        begin.x,
+                                        begin.y,
+                                        last + 1,
                                         end.y ? end.y : Blocks(tiles.first[last], kDecodeKeys).count(),
-                                        holders_of(begin.x, piece), holders_of(last, piece)};
+                                        holders_of(begin.x, piece),
+                                        holders_of(last, piece)};
   }
   return pieces * kKvHeads;
 }

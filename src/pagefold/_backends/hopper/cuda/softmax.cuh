@@ -11,8 +11,12 @@ DEVICE float across_row(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(kWholeWarp, value, 1));
   return combine(value, __shfl_xor_sync(kWholeWarp, value, 2));
 }
-DEVICE float row_max(float value) { return across_row(value, [](float a, float b) { return fmaxf(a, b); }); }
-DEVICE float row_sum(float value) { return across_row(value, [](float a, float b) { return a + b; }); }
+DEVICE float row_max(float value) {
+  return across_row(value, [](float a, float b) { return fmaxf(a, b); });
+}
+DEVICE float row_sum(float value) {
+  return across_row(value, [](float a, float b) { return a + b; });
+}
 
 // What weights are relative to: the top score, or 0 while nothing was seen.
 DEVICE float reference_of(float top) { return top == minus_infinity() ? 0.0f : top; }
@@ -20,7 +24,8 @@ DEVICE float reference_of(float top) { return top == minus_infinity() ? 0.0f : t
 // To about 1e-7 of its value, which a soft cap multiplies; the hardware's tanh has 11 bits.
 DEVICE float accurate_tanh(float x) {
   const float square = x * x;
-  const float series = x + x * square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
+  const float series =
+      x + x * square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
   return square < 0.09f ? series : 1.0f - __fdividef(2.0f, fast_exp2(x * (2 * kLog2E)) + 1.0f);
 }
 
@@ -31,7 +36,8 @@ DEVICE float finish_row(const Layer& layer, const Query& query, float top, float
   return total == 0.0f ? 0.0f : __fdividef(1.0f, total + sink);
 }
 
-// Applies the soft cap, if any. Returns the factor that makes a score of row `r` a base-2 logarithm. Scales are positive.
+// Applies the soft cap, if any. Returns the factor that makes a score of row `r` a base-2 logarithm. Scales are
+// positive.
 template <int N>
 DEVICE float2 to_scores(float (&products)[N], float2 scale, float softcap) {
   if constexpr (!kSoftcap) return {scale.x * kLog2E, scale.y * kLog2E};
@@ -103,7 +109,8 @@ struct Softmax {
       rate[0] = rate[1] = 1.0f;
     }
     UNROLL for (int i = 0; i < N; ++i) scores[i] = fmaf(scores[i], rate[i / 2 % 2], -shift[i / 2 % 2]);
-    if constexpr (kLift) settled_ = __all_sync(kWholeWarp, fminf(top[0], top[1]) >= kLowest && fmaxf(top[0], top[1]) <= kHuge);
+    if constexpr (kLift)
+      settled_ = __all_sync(kWholeWarp, fminf(top[0], top[1]) >= kLowest && fmaxf(top[0], top[1]) <= kHuge);
   }
 
   bool settled_ = false;  // every row of the warp has a moderate top

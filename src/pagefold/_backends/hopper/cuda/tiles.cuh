@@ -23,8 +23,13 @@ DEVICE Tile describe_tile(const Step& step, int token) {
   const Row* rows = step.rows + token;
   const int request = rows->request;
   const int most = min(min(tile_tokens(rows->query_len), rows->query_len - rows->index), step.tokens - token);
-  Tile tile{.token = token, .plain = 1, .source = kPageSize ? request : rows->key_offset, .prefix = -1,
-            .lo = kMaxLength, .sink_lo = kMaxLength, .inner_hi = kMaxLength};
+  Tile tile{.token = token,
+            .plain = 1,
+            .source = kPageSize ? request : rows->key_offset,
+            .prefix = -1,
+            .lo = kMaxLength,
+            .sink_lo = kMaxLength,
+            .inner_hi = kMaxLength};
 #pragma unroll 4
   for (int index = 0; index < most; ++index) {
     const Row row = rows[index];

@@ -1,0 +1,12 @@
+"""The manual's examples run."""
+
+import re
+from pathlib import Path
+
+
+def test_the_api_pages_example_matches_the_reference():
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(example, names)  # it asserts its own result
+    assert names["out"].shape == (21, 8, 128)
