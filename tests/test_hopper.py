@@ -23,6 +23,7 @@ HOT = {
     "64": Geometry(64, 8, 64, 64, BF16, BF16, 16),
     "192-ragged": Geometry(32, 32, 192, 128, BF16, BF16, None),
     "256": Geometry(16, 8, 256, 256, BF16, BF16, 16),
+    "256-fp8": Geometry(16, 8, 256, 256, BF16, E5M2, 16),
 }
 MODELS = {
     "128": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16},

@@ -9,7 +9,7 @@
 namespace decode {
 
 // Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
-constexpr int kRingBytes = (kFp8 && kKeyDim == 128 ? 96 : 160) * 1024;
+constexpr int kRingBytes = (kKeyDim == 256 ? 128 : kFp8 ? 96 : 160) * 1024;
 constexpr int kKeyBytes = Stages<kKeyDim, kWarps, 1>::kBytes, kValueBytes = Stages<kValueDim, kWarps, 1>::kBytes;
 constexpr int kKeyStages = kRingBytes / 2 / kKeyBytes;
 constexpr int kQueryStages = 4;
