@@ -172,6 +172,19 @@ class TestOnHopper:
         case.cache.k[:1000, 0, 0] = torch.arange(1000, device="cuda") // 4 * 4 - 128
         case.check(case.run(hopper_plan(case)))
 
+    def test_a_mixed_step_beside_a_kernel_that_holds_processors(self):
+        """Some blocks then share a processor, one after the other, and must still take different roles."""
+        case = make_case([(1, 3000)] * 8 + [(300, 900)], "cuda", heads=(32, 8))
+        plan, streams = hopper_plan(case), [torch.cuda.Stream() for _ in range(8)]
+        alone = case.run(plan)
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(10**8)
+        for result in [case.run(plan) for _ in range(5)]:
+            assert_same_bits(result, alone)
+
     def test_more_sharing_than_there_is_room_for(self):
         case = make_case([(2, 600)] * 700, "cuda", heads=(32, 8))
         assert prefix_jobs(hopper_plan(case)) == 0

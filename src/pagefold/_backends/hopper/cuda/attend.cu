@@ -14,6 +14,7 @@ struct Shared {
   Table table;
   Queue queues[2];
   Share share;
+  int role;  // the index of the share
 };
 
 static_assert(sizeof(Shared) <= kSharedBytes);
@@ -35,13 +36,23 @@ DEVICE void await_prefixes(Workspace& work, int jobs) {
   if (arrive_last(&work.prefix_waits_done, kProcessors)) work.prefix_jobs_done = 0;
 }
 
+// In a mixed batch the low roles read at a processor's full rate, and a part of the chip that has too many of them
+// holds the step up. Blocks land anywhere, so roles go by processor instead, whose numbers alternate between parts.
+// A role that is taken in this launch (when blocks share processors) passes to the next.
+DEVICE int claim_role(Workspace& work) {
+  const u64 launch = atomicAdd(&work.role_claims, 1) / kProcessors + 1;
+  int role = processor_id() % kProcessors;
+  while (atomicExch(&work.role_launches[role], launch) == launch) role = (role + 1) % kProcessors;
+  return role;
+}
+
 template <Round kRound>
 DEVICE void load_round(const Layer& layer, Shared& shared, int warp) {
   prefill::Control& control = shared.prefill_controls[kRound];
   if (warp == 0) prefill::load<false>(layer, shared.table, control.mailbox, shared.prefill.keys, control.keys);
   if (warp == 1) prefill::load<true>(layer, shared.table, control.mailbox, shared.prefill.values, control.values);
   if (warp == 2) prefill::load_queries<kRound>(layer, shared.prefill, control);
-  if (warp == 3 && lane_id() == 0) post_jobs(layer, kRound, shared.queues[kRound], control.mailbox);
+  if (warp == 3 && lane_id() == 0) post_jobs(layer, kRound, shared.role, shared.queues[kRound], control.mailbox);
 }
 
 DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.queues[round].jobs) > 0; }
@@ -93,13 +104,15 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
     prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
   fence_async_proxy();
   await_previous_kernel();
+  admit_next_kernel();
   if (threadIdx.x == 128) shared.table = layer.work->table;
-  if (threadIdx.x == 160) shared.share = layer.work->shares[blockIdx.x];
+  if (threadIdx.x == 160) shared.role = blockIdx.x, shared.share = layer.work->shares[blockIdx.x];
   if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
   __syncthreads();
-  // Blocks of an early start land on processors in the order that those fall free. In a mixed batch, that could crowd
-  // the ones that read into a few parts of the chip.
-  if (shared.queues[kPrefillRound].jobs == 0 || shared.queues[kPrefillRound].first_free == 0) admit_next_kernel();
+  if (const Queue& queue = shared.queues[kPrefillRound]; queue.jobs > 0 && queue.first_free > 0) {
+    if (threadIdx.x == 0) shared.role = claim_role(*layer.work), shared.share = layer.work->shares[shared.role];
+    __syncthreads();
+  }
 
   if (warp < kLoaderWarps) {
     shrink_registers<kLoaderRegisters>();

@@ -50,10 +50,6 @@ struct Control {
   }
 };
 
-// Neighbouring processors read the heads of the same pages.
-DEVICE int own_head() { return blockIdx.x % kKvHeads; }
-DEVICE int own_piece() { return blockIdx.x / kKvHeads; }
-
 // The blocks of tile `index` that are in a share.
 DEVICE int begin_of(const Share& share, int index) { return index == share.first_tile ? share.first_block : 0; }
 DEVICE int end_of(const Share& share, int index, const Blocks& blocks) {
@@ -76,7 +72,7 @@ DEVICE void load(const Layer& layer, const Table& table, const Share& share, Buf
                  Ring<Buffer::kStages>& ring) {
   Loader<Buffer, kValues, true> loader(layer, table, buffer, ring);
   for_each_tile(layer, share, [&](int index, const Tile& tile) {
-    loader.load(tile, begin_of(share, index), end_of(share, index, {tile, kDecodeKeys}), own_head(), [](int) {});
+    loader.load(tile, begin_of(share, index), end_of(share, index, {tile, kDecodeKeys}), share.head, [](int) {});
   });
   await_copies();
 }
@@ -95,7 +91,7 @@ DEVICE void load_queries(const Layer& layer, const Table& table, const Share& sh
     const auto copy = [](auto& target, const void* source, int piece, bool real) {
       copy_16_or_zero(shared_address(&target) + 16 * piece, static_cast<const char*>(source) + 16 * piece, real);
     };
-    const Query query(layer, tile, own_head(), lane_id() / 2);
+    const Query query(layer, tile, share.head, lane_id() / 2);
 #pragma unroll 4
     for (int piece = lane_id() % 2; piece < kKeyDim / 8; piece += 2)
       copy(queries.pairs[lane_id() / 2], query.live ? query.q(layer) : layer.q, piece, query.live);
@@ -200,8 +196,9 @@ DEVICE Slice fold(const float* rows, int stride, int count, int column, Slice sl
   return slice;
 }
 
-DEVICE void write_out(const Layer& layer, const Tile& tile, int row, int column, Slice slice, float value_scale) {
-  const Query query(layer, tile, own_head(), row);
+DEVICE void write_out(const Layer& layer, const Tile& tile, int head, int row, int column, Slice slice,
+                      float value_scale) {
+  const Query query(layer, tile, head, row);
   if (kFindsPrefixes && tile.prefix >= 0) slice = fold<1, true>(query.prefix_result(layer, tile), 0, 1, column, slice);
   const float factor = finish_row(layer, query, slice.top, slice.total, column == 0) * value_scale;
   const float4 s = slice.total == 0.0f ? float4{} : slice.sums;
@@ -219,12 +216,13 @@ DEVICE void for_each_slice(int warp, int rows, Visit visit) {
 }
 
 // Folds the warps' states. If other pieces hold parts of the tile too, the last one to finish folds those.
-DEVICE void finish_tile(const Layer& layer, const Tile& tile, Holders holders, int warp, const Softmax<0>& softmax,
-                        const float (&sums)[kValueDim / 2], float value_scale, Buffers& buffers, Control& control) {
+DEVICE void finish_tile(const Layer& layer, const Share& share, const Tile& tile, Holders holders, int warp,
+                        const Softmax<0>& softmax, const float (&sums)[kValueDim / 2], float value_scale,
+                        Buffers& buffers, Control& control) {
   const int rows = min(int{tile.count}, layer.tokens - tile.token) * kGroup;
   // Slots `holders.first + piece` of a tile are adjacent, and lie below those of any later tile.
   const auto partial = [&](int piece, int row) {
-    return layer.work->decode_partials[(holders.first + piece) * kKvHeads + own_head()][row];
+    return layer.work->decode_partials[(holders.first + piece) * kKvHeads + share.head][row];
   };
 
   const float totals[2] = {row_sum(softmax.total[0]), row_sum(softmax.total[1])};
@@ -241,8 +239,8 @@ DEVICE void finish_tile(const Layer& layer, const Tile& tile, Holders holders, i
     named_sync(kMeeting, kThreads);
     for_each_slice(warp, min(rows - first_row, kRowsAtOnce), [&](int row, int column) {
       const Slice slice = fold<kWarps, false>(buffers.exchange[0][row], kRowsAtOnce * kExchangeRow, kWarps, column);
-      if (holders.count == 1) return write_out(layer, tile, first_row + row, column, slice, value_scale);
-      float* line = partial(own_piece(), first_row + row);
+      if (holders.count == 1) return write_out(layer, tile, share.head, first_row + row, column, slice, value_scale);
+      float* line = partial(share.piece, first_row + row);
       *reinterpret_cast<float4*>(line + column) = slice.sums;
       if (column == 0) *reinterpret_cast<float2*>(line + kValueDim) = {slice.top, slice.total};
     });
@@ -251,13 +249,13 @@ DEVICE void finish_tile(const Layer& layer, const Tile& tile, Holders holders, i
 
   named_sync(kMeeting, kThreads);
   if (warp == 0 && lane_id() == 0)
-    control.folds = arrive_last(&layer.work->decode_arrivals[holders.first * kKvHeads + own_head()], holders.count);
+    control.folds = arrive_last(&layer.work->decode_arrivals[holders.first * kKvHeads + share.head], holders.count);
   named_sync(kMeeting, kThreads);
   if (!control.folds) return;
   for_each_slice(warp, rows, [&](int row, int column) {
     const Slice slice =
         fold<16, true>(partial(holders.first, row), kKvHeads * kDecodeRows * kPartialRow, holders.count, column);
-    write_out(layer, tile, row, column, slice, value_scale);
+    write_out(layer, tile, share.head, row, column, slice, value_scale);
   });
 }
 
@@ -265,8 +263,8 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
   Cursor queries(control.queries);
   Cursor keys(control.keys);
   Cursor values(control.values);
-  const float scale = layer.scale * (kFp8 ? layer.k_scales[own_head() * layer.k_scales_stride] : 1.0f);
-  const float value_scale = kFp8 ? layer.v_scales[own_head() * layer.v_scales_stride] / kWeightUnit : 1.0f;
+  const float scale = layer.scale * (kFp8 ? layer.k_scales[share.head * layer.k_scales_stride] : 1.0f);
+  const float value_scale = kFp8 ? layer.v_scales[share.head * layer.v_scales_stride] / kWeightUnit : 1.0f;
   const int end_tile = uniform(share.end_tile);
 
   for (int tile_index = uniform(share.first_tile); tile_index < end_tile; ++tile_index, queries.release()) {
@@ -283,6 +281,8 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
     for (int index = uniform(begin_of(share, tile_index)); index < end; ++index) {
       float scores[8] = {}, decay[2];
       keys.await();
+      // The widest query is read anew, since registers cannot hold it beside the sums.
+      if constexpr (kKeyDim == 256 && !kFp8) read_query(given, 0, query), read_query(given, 1, query);
       multiply_keys(query, buffers.keys.at(keys.stage()) + warp * Keys::kBoxBytes, scores);
       keys.release();
 
@@ -308,7 +308,7 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
     const Holders holders = tile_index == share.first_tile ? share.of_first
                             : tile_index + 1 == end_tile   ? share.of_last
                                                            : Holders{0, 1};
-    finish_tile(layer, tile, holders, warp, softmax, sums, value_scale, buffers, control);
+    finish_tile(layer, share, tile, holders, warp, softmax, sums, value_scale, buffers, control);
   }
 }
 

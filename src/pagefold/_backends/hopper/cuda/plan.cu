@@ -7,8 +7,7 @@
 // A cost model, in microseconds on an H100. It needs to be right only in its ratios.
 constexpr float kMemoryBytesPerUs = 3.0e6f;
 constexpr float kProcessorBytesPerUs = 48e3f;  // what one processor decodes when memory is not the limit
-constexpr float kPrefillBlockUs =
-    2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / 4.1e6f;  // beside busy memory
+constexpr float kPrefillBlockUs = 2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / 4.6e6f;
 
 // How many processors start on decode, and how many prefill gets on average, so that the step ends soonest.
 struct Division {
@@ -31,8 +30,9 @@ DEVICE Division divide_processors(const Load& reads, const Load& blocks, int pre
 
 DEVICE void schedule_rows(const Step& step) {
   Workspace& work = *step.work;
-  if (threadIdx.x == 0) work.table = step.table, work.prefix_jobs_done = work.prefix_waits_done = 0;
-  if (threadIdx.x < kProcessors) work.decode_arrivals[threadIdx.x] = 0, work.shares[threadIdx.x] = {};
+  if (threadIdx.x == 0) work.table = step.table, work.prefix_jobs_done = work.prefix_waits_done = work.role_claims = 0;
+  if (const int role = threadIdx.x; role < kProcessors)
+    work.decode_arrivals[role] = work.role_launches[role] = 0, work.shares[role] = {};
   for (int index = threadIdx.x; index < kPrefillSlots * kWarps; index += kPlanThreads)
     work.prefill_arrivals[index / kWarps][index % kWarps] = 0;
 

@@ -27,6 +27,11 @@ DEVICE int opaque(int value) {
 // then stays in uniform registers.
 DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+DEVICE u32 processor_id() {
+  u32 id;
+  asm("mov.u32 %0, %%smid;" : "=r"(id));
+  return id;
+}
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 template <class Int>

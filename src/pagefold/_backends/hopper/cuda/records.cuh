@@ -89,6 +89,7 @@ struct Holders {
 struct alignas(16) Share {
   Tile tile;                                         // the first, here so that starting takes one trip to memory
   int first_tile, first_block, end_tile, end_block;  // end_block bounds tile end_tile - 1
+  int head, piece;                                   // neighbouring shares are the heads of one piece
   Holders of_first, of_last;                         // no tile between those two is split
 };
 
@@ -125,7 +126,7 @@ enum Round { kPrefixRound, kPrefillRound };
 struct alignas(16) Queue {
   int jobs;
   int interleaved_heads;
-  int first_free;  // processors from here on have no decode share, and start on job `processor - first_free`
+  int first_free;  // roles from here on have no decode share, and start on job `role - first_free`
   u32 claimed;
 };
 
@@ -136,6 +137,7 @@ struct Workspace {
   Queue queues[2];
   Share shares[kProcessors];
   u32 prefix_jobs_done, prefix_waits_done;
+  u64 role_claims, role_launches[kProcessors];  // see `claim_role`; these two only grow
   u32 decode_arrivals[kProcessors];
   u32 prefill_arrivals[kPrefillSlots][kWarps];
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];

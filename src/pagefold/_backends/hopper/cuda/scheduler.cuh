@@ -60,7 +60,7 @@ DEVICE Job describe_job(const Layer& layer, int round, const Queue& queue, int i
 }
 
 // For one thread.
-DEVICE void post_jobs(const Layer& layer, int round, const Queue& queue, Mailbox& mailbox) {
+DEVICE void post_jobs(const Layer& layer, int round, int role, const Queue& queue, Mailbox& mailbox) {
   const int dealt = min(queue.jobs, kProcessors - queue.first_free);
   // Every processor claims until it fails once, so the number of claims is known and the counter wraps to 0.
   const auto claim = [&] {
@@ -68,7 +68,7 @@ DEVICE void post_jobs(const Layer& layer, int round, const Queue& queue, Mailbox
     return dealt + int(atomicInc(&layer.work->queues[round].claimed, queue.jobs - dealt + kProcessors - 1));
   };
   Cursor cursor(mailbox.ring);
-  int index = int(blockIdx.x) >= queue.first_free ? blockIdx.x - queue.first_free : claim();
+  int index = role >= queue.first_free ? role - queue.first_free : claim();
   for (u32 parity = 0;; parity ^= 1) {
     Barrier& posted = cursor.acquire();
     mailbox.jobs[cursor.stage()] = index < queue.jobs ? describe_job(layer, round, queue, index) : Job{};

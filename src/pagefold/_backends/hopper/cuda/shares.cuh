@@ -46,13 +46,15 @@ DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, i
     const int2 begin = cuts[piece], end = cuts[piece + 1];
     const int last = end.x - (end.y == 0);
     if (begin.x <= last)
-      step.work->shares[threadIdx.x] = {tiles.first[begin.x],
-                                        begin.x,
-                                        begin.y,
-                                        last + 1,
-                                        end.y ? end.y : Blocks(tiles.first[last], kDecodeKeys).count(),
-                                        holders_of(begin.x, piece),
-                                        holders_of(last, piece)};
+      step.work->shares[threadIdx.x] = {.tile = tiles.first[begin.x],
+                                        .first_tile = begin.x,
+                                        .first_block = begin.y,
+                                        .end_tile = last + 1,
+                                        .end_block = end.y ? end.y : Blocks(tiles.first[last], kDecodeKeys).count(),
+                                        .head = int(threadIdx.x % kKvHeads),
+                                        .piece = piece,
+                                        .of_first = holders_of(begin.x, piece),
+                                        .of_last = holders_of(last, piece)};
   }
   return pieces * kKvHeads;
 }
