@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "checks.h"
+#include "indices/builders.h"
 #include "isa.h"
 #include "rows.h"
 #include "run.h"
@@ -85,4 +86,8 @@ PAGEFOLD_EXPORT int pagefold_append(const Append* call) {
 
 PAGEFOLD_EXPORT int pagefold_merge(const Merge* call, const Part* parts) {
   return guarded([&] { merge(*call, parts); });
+}
+
+PAGEFOLD_EXPORT int pagefold_list_pages(const PageList* call) {
+  return guarded([&] { list_pages(*call); });
 }

@@ -10,3 +10,11 @@ def test_the_api_pages_example_matches_the_reference():
     names = {}
     exec(example, names)  # it asserts its own result
     assert names["out"].shape == (21, 8, 128)
+
+
+def test_the_index_pages_example_runs():
+    page = (Path(__file__).parents[1] / "docs/indices.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["pages"].kv_lens.tolist() == [6, 6]

@@ -4,6 +4,7 @@ Only addresses count, since two storages may wrap the same memory. What depends 
 """
 
 import functools
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -53,9 +54,24 @@ def _overlaps_itself(layout: _Layout) -> bool:
     return False
 
 
-def require_separate(name: str, written: Tensor, others: dict[str, Tensor | None]) -> None:
+def require_separate(name: str, written: Tensor, others: Mapping[str, Tensor | None]) -> None:
     if not written.is_contiguous() and _overlaps_itself(_layout(written)):
         raise ValueError(f"{name} has strides {written.stride()}, so its elements share memory: do not expand it")
     for other_name, other in others.items():
         if other is not None and overlap(written, other):
             raise ValueError(f"{name} is written but shares memory with {other_name}: give it memory of its own")
+
+
+def require_all_separate(written: Mapping[str, Tensor], read: Mapping[str, Tensor]) -> None:
+    """`require_separate` for several outputs. Each storage is asked for its place once, not once for each pair."""
+    others = [(name, view, *_storage_bounds(view)) for name, view in read.items()]
+    for name, view in written.items():
+        begin, end = _storage_bounds(view)
+        require_separate(name, view, {other: near for other, near, low, high in others if low < end and begin < high})
+        others.append((name, view, begin, end))
+
+
+def _storage_bounds(view: Tensor) -> tuple[int, int]:
+    storage = view.untyped_storage()
+    begin = storage.data_ptr()
+    return begin, begin + storage.nbytes()

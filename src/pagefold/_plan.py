@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensor
 
-from pagefold import _ops, _validate
+from pagefold import _eager, _validate
 from pagefold._backends import dispatch
 from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, Rule, Schedule, Step
 from pagefold._batch import Batch
@@ -75,7 +73,7 @@ def _plan(
 ) -> Plan:
     geometry = geometry_of(q, cache)
     check_batch(batch, cache, mask)
-    _refuse_tracers(batch)
+    _eager.refuse_tracers("plan", vars(batch))
     hints = Hints(_hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len))
     table, device = batch.page_table, batch.seq_lens.device
     needed = Capacity(q.shape[0], batch.seq_lens.shape[0], 0 if table is None else table.shape[1])
@@ -88,22 +86,14 @@ def _plan(
     else:
         _check_reuse(reuse, geometry, needed, device)
         result = reuse
-    step = Step(batch.query_offsets, batch.seq_lens, table, batch.spans, batch.first_key, batch.tree, _rule(mask))
-    result._schedule = dispatch.fill(result._schedule, geometry, step)
+    result._schedule = dispatch.fill(result._schedule, geometry, step_of(batch, mask))
     return result
 
 
-def _refuse_tracers(batch: Batch) -> None:
-    """Planning is no operator: a trace would leave it out, and a fake tensor would hand it a null pointer."""
-    _ops.refuse_transforms()
-    for name, value in vars(batch).items():
-        if isinstance(value, FakeTensor):
-            raise TypeError(f"{name} is a FakeTensor: plan with real index tensors, outside the trace")
-    if torch._C._len_torch_dispatch_stack():
-        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
-
-        if get_proxy_mode() or detect_fake_mode():
-            raise ValueError("plan cannot run under make_fx, torch.export or FakeTensorMode: plan outside the trace")
+def step_of(batch: Batch, mask: Mask) -> Step:
+    return Step(
+        batch.query_offsets, batch.seq_lens, batch.page_table, batch.spans, batch.first_key, batch.tree, _rule(mask)
+    )
 
 
 def geometry_of(q: Tensor, cache: Cache) -> Geometry:

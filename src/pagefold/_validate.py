@@ -57,12 +57,14 @@ def flag(name: str, value: object) -> None:
         raise TypeError(f"{name}={value!r}: pass True or False")
 
 
-def integer(name: str, value: Any, minimum: int) -> int:
+def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
     # A tensor is refused because reading it would synchronise with its device.
     if isinstance(value, (bool, Tensor)) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name}={value!r}: pass an int")
     if value < minimum:
         raise ValueError(f"{name}={value}: pass at least {minimum}")
+    if maximum is not None and value > maximum:
+        raise ValueError(f"{name}={value}: pass at most {maximum}")
     return value if isinstance(value, int) else operator.index(value)
 
 

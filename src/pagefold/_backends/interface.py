@@ -130,6 +130,15 @@ class Scoring(NamedTuple):
     alibi_slopes: Tensor | None
 
 
+class PageList(NamedTuple):
+    """Request `r` has the pages `indices[indptr[r]:indptr[r + 1]]`, which hold `kv_lens[r]` keys. All are int32."""
+
+    indptr: Tensor
+    indices: Tensor
+    last_page_len: Tensor
+    kv_lens: Tensor
+
+
 class Backend(Protocol):
     """The functions of a back end's package. Float tensors have a last stride of 1; a result `lse` is contiguous.
 
@@ -162,3 +171,10 @@ class Backend(Protocol):
         self, outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor
     ) -> None:
         """`lses` have any strides. `out` may be one of `outs`. There is at least one row."""
+
+
+class IndexBuilder(Protocol):
+    """The functions of a back end's `indices` module. Tensors have any strides, and outputs overlap nothing."""
+
+    def list_pages(self, step: Step, page_size: int, windowed_requests: int, shared_prefix: int, out: PageList) -> None:
+        """The window is `step.rule.back`. Requests of `out` beyond the step's become padding."""

@@ -25,6 +25,7 @@ class Library:
         self.attend = self._function("attend", pointers=1)
         self.append = self._function("append", pointers=1)
         self.merge = self._function("merge", pointers=2)
+        self.list_pages = self._function("list_pages", pointers=1)
         self.narrow_rows: Callable[[int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []

@@ -1,0 +1,20 @@
+// The index builders and their argument blocks, which `_backends/cpu/indices.py` packs in this order. Each checks the
+// values that it will use, and throws through `refuse`, before it writes anything.
+#pragma once
+
+#include "arguments.h"
+
+namespace pagefold {
+
+struct PageList {
+  Threads threads;
+  Step step;  // `rule.back` is the window
+  View<2> page_table;
+  int64_t windowed_requests, shared_prefix;
+  int64_t request_capacity, index_capacity;
+  View<1> indptr, indices, last_page_len, kv_lens;  // int32
+};
+
+void list_pages(const PageList& call);
+
+}  // namespace pagefold

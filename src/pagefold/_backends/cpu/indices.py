@@ -1,0 +1,26 @@
+"""The CPU's index builders. Fields follow the structs of csrc/indices/builders.h."""
+
+import torch
+
+from pagefold._backends.cpu import arguments, library
+from pagefold._backends.cpu.arguments import block, optional_view, view
+from pagefold._backends.interface import MAX_LENGTH, PageList, Step
+
+
+def list_pages(step: Step, page_size: int, windowed_requests: int, shared_prefix: int, out: PageList) -> None:
+    core = library.load()
+    call = block(
+        core.parallel_for,
+        torch.get_num_threads(),
+        *arguments.step(step, MAX_LENGTH, page_size),
+        *optional_view(step.page_table, 2),
+        windowed_requests,
+        shared_prefix,
+        out.kv_lens.shape[0],
+        out.indices.shape[0],
+        *view(out.indptr),
+        *view(out.indices),
+        *view(out.last_page_len),
+        *view(out.kv_lens),
+    )
+    core.raise_for(core.list_pages(call))
