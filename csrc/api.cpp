@@ -91,3 +91,7 @@ PAGEFOLD_EXPORT int pagefold_merge(const Merge* call, const Part* parts) {
 PAGEFOLD_EXPORT int pagefold_list_pages(const PageList* call) {
   return guarded([&] { list_pages(*call); });
 }
+
+PAGEFOLD_EXPORT int pagefold_list_window_slots(const WindowSlots* call) {
+  return guarded([&] { list_window_slots(*call); });
+}

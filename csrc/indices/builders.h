@@ -15,6 +15,15 @@ struct PageList {
   View<1> indptr, indices, last_page_len, kv_lens;  // int32
 };
 
+struct WindowSlots {
+  Threads threads;
+  Step step;
+  View<2> page_table;
+  int64_t width;
+  int32_t *slots, *lens;  // [step.tokens, width] and [step.tokens], contiguous
+};
+
 void list_pages(const PageList& call);
+void list_window_slots(const WindowSlots& call);
 
 }  // namespace pagefold

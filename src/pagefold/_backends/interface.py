@@ -178,3 +178,6 @@ class IndexBuilder(Protocol):
 
     def list_pages(self, step: Step, page_size: int, windowed_requests: int, shared_prefix: int, out: PageList) -> None:
         """The window is `step.rule.back`. Requests of `out` beyond the step's become padding."""
+
+    def list_window_slots(self, step: Step, page_size: int | None, slots: Tensor, lens: Tensor) -> None:
+        """Writes all of `slots [tokens, width]` and `lens [tokens]`, which are int32 and contiguous."""

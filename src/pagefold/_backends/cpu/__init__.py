@@ -26,10 +26,6 @@ def _chosen_isa(core: library.Library) -> int:
     return core.isas.index(name)
 
 
-def _threads(core: library.Library) -> arguments.Fields:
-    return core.parallel_for, torch.get_num_threads()
-
-
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
@@ -56,7 +52,7 @@ def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Ten
     (isa, forced_splits), (tokens, heads, _) = schedule.variant, q.shape
     call = arguments.ATTENTION.pack(
         isa,
-        *_threads(core),
+        *core.threads(),
         forced_splits,
         *arguments.reads(schedule.rows, schedule.page_table, tokens),
         *arguments.pool(pool),
@@ -77,14 +73,14 @@ def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Ten
 def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
     core = library.load()
     source = (DTYPES[k.dtype], *view(k), *view(v))
-    call = block(_chosen_isa(core), *_threads(core), *arguments.pool(pool), *arguments.slots(slots), *source)
+    call = block(_chosen_isa(core), *core.threads(), *arguments.pool(pool), *arguments.slots(slots), *source)
     core.raise_for(core.append(call))
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
     core = library.load()
     sizes, result = (DTYPES[out.dtype], *out.shape, len(outs)), (*view(out), lse.data_ptr())
-    call = block(_chosen_isa(core), *_threads(core), *sizes, address(sink_logits), *result)
+    call = block(_chosen_isa(core), *core.threads(), *sizes, address(sink_logits), *result)
     parts = b"".join(block(*view(part), *view(part_lse)) for part, part_lse in zip(outs, lses, strict=True))
     core.raise_for(core.merge(call, parts))
 

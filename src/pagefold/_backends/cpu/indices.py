@@ -1,6 +1,6 @@
 """The CPU's index builders. Fields follow the structs of csrc/indices/builders.h."""
 
-import torch
+from torch import Tensor
 
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.cpu.arguments import block, optional_view, view
@@ -10,8 +10,7 @@ from pagefold._backends.interface import MAX_LENGTH, PageList, Step
 def list_pages(step: Step, page_size: int, windowed_requests: int, shared_prefix: int, out: PageList) -> None:
     core = library.load()
     call = block(
-        core.parallel_for,
-        torch.get_num_threads(),
+        *core.threads(),
         *arguments.step(step, MAX_LENGTH, page_size),
         *optional_view(step.page_table, 2),
         windowed_requests,
@@ -24,3 +23,9 @@ def list_pages(step: Step, page_size: int, windowed_requests: int, shared_prefix
         *view(out.kv_lens),
     )
     core.raise_for(core.list_pages(call))
+
+
+def list_window_slots(step: Step, page_size: int | None, slots: Tensor, lens: Tensor) -> None:
+    core, (tokens, width) = library.load(), slots.shape
+    source = (*arguments.step(step, tokens, page_size), *optional_view(step.page_table, 2))
+    core.raise_for(core.list_window_slots(block(*core.threads(), *source, width, slots.data_ptr(), lens.data_ptr())))

@@ -26,6 +26,7 @@ class Library:
         self.append = self._function("append", pointers=1)
         self.merge = self._function("merge", pointers=2)
         self.list_pages = self._function("list_pages", pointers=1)
+        self.list_window_slots = self._function("list_window_slots", pointers=1)
         self.narrow_rows: Callable[[int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []
@@ -39,6 +40,10 @@ class Library:
         function = self._native[f"pagefold_{name}"]
         function.argtypes = [ctypes.c_void_p] * pointers
         return function
+
+    def threads(self) -> tuple[int, int]:
+        """The fields of `Threads`."""
+        return self.parallel_for, torch.get_num_threads()
 
     def raise_for(self, status: int) -> None:
         if status:

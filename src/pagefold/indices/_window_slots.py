@@ -1,0 +1,42 @@
+"""The keys that each token sees, as rows of slots."""
+
+import torch
+from torch import Tensor
+
+from pagefold import _eager, _validate
+from pagefold._backends import dispatch
+from pagefold._backends.interface import MAX_LENGTH
+from pagefold._batch import Batch
+from pagefold._mask import Mask
+from pagefold._plan import step_of
+
+
+@_eager.outside_graphs
+def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int, width: int) -> tuple[Tensor, Tensor]:
+    """`(slots [tokens, width], lens [tokens])`, int32: each token's visible slots in key order, then -1.
+
+    They come from the planner's bounds, so every option of `batch` and `mask` means what it does in `attention`.
+
+    Args:
+        batch: The requests.
+        mask: The visibility rule.
+        page_size: Slots in a page. None for a batch without a table, whose slots are the rows of a ragged cache.
+        tokens: Rows of the result. Those past `query_offsets[-1]` are empty.
+        width: Columns of the result: at least as many as any token sees keys.
+    """
+    _validate.instance("batch", batch, Batch)
+    _validate.instance("mask", mask, Mask)
+    if batch.page_table is not None:
+        page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
+    elif page_size is not None:
+        raise ValueError(f"page_size={page_size} but page_table is None: give the Batch a table, or pass None")
+    tokens = _validate.integer("tokens", tokens, 0, MAX_LENGTH)
+    width = _validate.integer("width", width, 0, MAX_LENGTH)
+    device = batch.seq_lens.device
+    builder = dispatch.index_builder("batch", device)
+    _eager.refuse_tracers("window_slots", vars(batch))
+
+    slots = torch.empty((tokens, width), dtype=torch.int32, device=device)
+    lens = torch.empty(tokens, dtype=torch.int32, device=device)
+    builder.list_window_slots(step_of(batch, mask), page_size, slots, lens)
+    return slots, lens
