@@ -95,3 +95,7 @@ PAGEFOLD_EXPORT int pagefold_list_pages(const PageList* call) {
 PAGEFOLD_EXPORT int pagefold_list_window_slots(const WindowSlots* call) {
   return guarded([&] { list_window_slots(*call); });
 }
+
+PAGEFOLD_EXPORT int pagefold_copy_segments(const Segments* call, const SegmentNames* names) {
+  return guarded([&] { copy_segments(*call, *names); });
+}

@@ -23,7 +23,24 @@ struct WindowSlots {
   int32_t *slots, *lens;  // [step.tokens, width] and [step.tokens], contiguous
 };
 
+// `Segments` in `_backends/interface.py` defines the fields.
+struct Segments {
+  Threads threads;
+  int64_t count, table_rows, table_width;
+  View<2> table;
+  View<1> rows, starts, lens, offsets;
+  int64_t expand, sample, max_count, mapping_size;
+  View<1> mapping;
+  int64_t out_width;
+  View<2> out;  // one row, with offsets
+};
+
+struct SegmentNames {
+  const char *table, *rows, *starts, *lens, *offsets, *mapping, *out;
+};
+
 void list_pages(const PageList& call);
 void list_window_slots(const WindowSlots& call);
+void copy_segments(const Segments& call, const SegmentNames& names);
 
 }  // namespace pagefold

@@ -1,6 +1,6 @@
 """Attention over a paged KV cache, on GPU and CPU."""
 
-from pagefold import engines, indices, reference
+from pagefold import compat, engines, indices, reference
 from pagefold._append import append
 from pagefold._attention import attention
 from pagefold._batch import Batch
@@ -9,4 +9,17 @@ from pagefold._mask import Mask
 from pagefold._merge import merge
 from pagefold._plan import Plan, plan
 
-__all__ = ["Batch", "Cache", "Mask", "Plan", "append", "attention", "engines", "indices", "merge", "plan", "reference"]
+__all__ = [
+    "Batch",
+    "Cache",
+    "Mask",
+    "Plan",
+    "append",
+    "attention",
+    "compat",
+    "engines",
+    "indices",
+    "merge",
+    "plan",
+    "reference",
+]

@@ -63,7 +63,7 @@ def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> 
         raise TypeError(f"{name}={value!r}: pass an int")
     if value < minimum:
         raise ValueError(f"{name}={value}: pass at least {minimum}")
-    if maximum is not None and value > maximum:
+    if maximum is not None and int(value) > maximum:
         raise ValueError(f"{name}={value}: pass at most {maximum}")
     return value if isinstance(value, int) else operator.index(value)
 

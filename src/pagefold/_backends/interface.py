@@ -139,6 +139,37 @@ class PageList(NamedTuple):
     kv_lens: Tensor
 
 
+class Segments(NamedTuple):
+    """Segment `b < batch` is `lens[b]` positions of `table[rows[b]]` from `starts[b]`; none if the length is below 1.
+
+    With `offsets`, its slots go to `out[offsets[b]:]`. Without, the pages of its slots go to `out[b]`.
+    """
+
+    batch: int
+    table: Tensor  # [rows, width]
+    rows: Tensor
+    starts: Tensor | None
+    lens: Tensor
+    offsets: Tensor | None
+    out: Tensor
+    expand: int = 1  # with offsets: the table holds pages of this size
+    mapping: Tensor | None = None  # with offsets: slot s becomes mapping[s], or -1 if it is negative
+    sample: int = 1  # without offsets: the page size of `out`
+    max_count: int = 2**31  # a segment's later values are left out
+
+
+class SegmentNames(NamedTuple):
+    """What the caller calls the tensors of `Segments`, for errors."""
+
+    table: str
+    rows: str
+    starts: str
+    lens: str
+    offsets: str
+    mapping: str
+    out: str
+
+
 class Backend(Protocol):
     """The functions of a back end's package. Float tensors have a last stride of 1; a result `lse` is contiguous.
 
@@ -181,3 +212,6 @@ class IndexBuilder(Protocol):
 
     def list_window_slots(self, step: Step, page_size: int | None, slots: Tensor, lens: Tensor) -> None:
         """Writes all of `slots [tokens, width]` and `lens [tokens]`, which are int32 and contiguous."""
+
+    def copy_segments(self, segments: Segments, names: SegmentNames) -> None:
+        """Writes only the segments' own elements."""

@@ -1,10 +1,13 @@
 """The CPU's index builders. Fields follow the structs of csrc/indices/builders.h."""
 
+import ctypes
+import functools
+
 from torch import Tensor
 
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.cpu.arguments import block, optional_view, view
-from pagefold._backends.interface import MAX_LENGTH, PageList, Step
+from pagefold._backends.interface import MAX_LENGTH, PageList, SegmentNames, Segments, Step
 
 
 def list_pages(step: Step, page_size: int, windowed_requests: int, shared_prefix: int, out: PageList) -> None:
@@ -29,3 +32,33 @@ def list_window_slots(step: Step, page_size: int | None, slots: Tensor, lens: Te
     core, (tokens, width) = library.load(), slots.shape
     source = (*arguments.step(step, tokens, page_size), *optional_view(step.page_table, 2))
     core.raise_for(core.list_window_slots(block(*core.threads(), *source, width, slots.data_ptr(), lens.data_ptr())))
+
+
+def copy_segments(segments: Segments, names: SegmentNames) -> None:
+    core, out, mapping = library.load(), segments.out, segments.mapping
+    call = block(
+        *core.threads(),
+        segments.batch,
+        *segments.table.shape,
+        *view(segments.table),
+        *view(segments.rows),
+        *optional_view(segments.starts, 1),
+        *view(segments.lens),
+        *optional_view(segments.offsets, 1),
+        segments.expand,
+        segments.sample,
+        segments.max_count,
+        0 if mapping is None else mapping.shape[0],
+        *optional_view(mapping, 1),
+        out.shape[-1],
+        out.data_ptr(),
+        out.itemsize,
+        out.stride(0),
+        out.stride(-1),
+    )
+    core.raise_for(core.copy_segments(call, _c_strings(names)))
+
+
+@functools.cache
+def _c_strings(names: SegmentNames) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(names))(*(name.encode() for name in names))

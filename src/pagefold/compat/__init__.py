@@ -1,0 +1,10 @@
+"""Drop-ins under other libraries' names and arguments. Each loads on first use."""
+
+import importlib
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "sglang":
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
