@@ -90,7 +90,7 @@ def test_every_small_window_lists_just_the_pages_with_a_visible_key(page_size):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_batches_in_any_layout(seed):
     rng = random.Random(seed)
-    page_size, longest = (1, 50_000) if seed % 10 == 0 else (rng.choice([1, 3, 16]), 90)  # long ones use threads
+    page_size, longest = (1, 100_000) if seed % 10 == 0 else (rng.choice([1, 3, 16]), 90)  # long ones use threads
     seq_lens = [rng.choice([0, *rng.choices(range(1, longest), k=4)]) for _ in range(rng.randint(1, 9))]
     query_lens = [rng.choice([0, 1, 4, seq_len]) for seq_len in seq_lens]
     window, num_decodes = rng.choice([None, rng.randint(1, longest)]), rng.randint(0, len(seq_lens))
@@ -115,6 +115,28 @@ def test_random_batches_in_any_layout(seed):
     assert as_lists(result) == expected
     strided = result._make(torch.zeros(len(part), 3, dtype=torch.int32)[:, 1] for part in result)
     assert as_lists(page_list(batch, page_size, window=window, num_decodes=num_decodes, out=strided)) == expected
+
+
+def test_a_long_list_is_checked_and_copied_across_threads():
+    table = torch.arange(3 * 100_001, dtype=torch.int32).view(3, -1)
+    batch = pf.Batch(indices([0, 1, 2, 3]), indices([100_001] * 3), table)
+    out = page_list(batch, 1)
+    assert torch.equal(out.indices, table.view(-1))
+    out.indices.fill_(99)
+    for row, column in ((2, 100_000), (1, 50_000), (0, 17)):
+        table[row, column] = -1
+        with pytest.raises(ValueError, match=rf"^page_table\[{row}, {column}\] is -1"):
+            page_list(batch, 1, out=out)
+        table[row, column] = 0
+    assert (out.indices == 99).all()
+
+
+def test_a_compiled_function_calls_it_outside_the_graph():
+    batch = example()
+    doubled = torch.compile(lambda: 2 * page_list(batch, 4, window=6).kv_lens, backend="eager")
+    assert doubled().tolist() == [12, 16, 0, 12]
+    batch.seq_lens[0] = 3
+    assert doubled().tolist() == [6, 16, 0, 12]
 
 
 def test_a_refill_may_list_more_pages_or_fewer_requests():

@@ -97,7 +97,7 @@ def test_random_segments_in_any_layout(seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     kernel, size = (flashinfer, chunked, flashmla)[seed % 3], rng.choice([1, 1, 2, 16])
     expand, sample = size if kernel is flashinfer else 1, size if kernel is flashmla else 1
-    positions, batch = 16 * (4000 if seed % 10 == 0 else 5), rng.randint(1, 7)  # long rows use threads
+    positions, batch = 16 * (20_000 if seed % 10 == 0 else 5), rng.randint(1, 7)  # long rows use threads
 
     def laid_out(values):
         values = torch.as_tensor(values).to(rng.choice([torch.int32, torch.int64]))

@@ -58,6 +58,12 @@ def test_rows_shared_among_threads():
     assert_lists_what_is_seen(case, 16)
 
 
+def test_pages_whose_bits_together_pass_the_limit():
+    batch = pf.Batch(indices([0, 1]), indices([4]), indices([[2**29, 2**28]]))
+    slots, _ = window_slots(batch, pf.Mask(window=2), 3, tokens=1, width=2)
+    assert slots.tolist() == [[3 * 2**29 + 2, 3 * 2**28]]
+
+
 def test_the_last_slot_of_int32():
     batch = pf.Batch(indices([0, 1]), indices([4]), indices([[2**29 - 1]]))
     assert window_slots(batch, pf.Mask(window=1), 4, tokens=1, width=1)[0].item() == 2**31 - 1

@@ -1,13 +1,19 @@
 #include "gather.h"
 
 #include <atomic>
+#include <bit>
 #include <cstring>
 
 #include "errors.h"
-#include "threads.h"
 
 namespace pagefold {
 namespace {
+
+// The vector that every CPU has. These loops wait for memory, so they are not compiled for each instruction set.
+template <class Item>
+using Lanes [[gnu::vector_size(16)]] = Item;
+template <class Item>
+constexpr int kLanes = 16 / sizeof(Item);
 
 // Calls `work` with a zero of the view's integer type.
 template <int Rank, class Work>
@@ -15,36 +21,61 @@ auto with_item_type(const View<Rank>& view, const Work& work) {
   return view.item_size == 4 ? work(int32_t{}) : work(int64_t{});
 }
 
+// For a source that expands: calls `take(j, slot, length)` for the run's part of each page. Slots are unsigned, since
+// those of an unchecked entry may wrap.
+template <class Entry, class Take>
+PAGEFOLD_INLINE void read_pages(const Source& source, const Run& run, const Take& take) {
+  const int64_t stride = source.table.strides[1], size = source.expand, count = run.count, offset = run.first % size;
+  const auto* entry = reinterpret_cast<const Entry*>(source.table.address(run.row, run.first / size));
+  int64_t j = std::min(size - offset, count);
+  if (j) take(0, std::uint64_t(*entry) * size + offset, j);
+  for (; j + size <= count; j += size) take(j, std::uint64_t(*(entry += stride)) * size, size);
+  if (j < count) take(j, std::uint64_t(entry[stride]) * size, count - j);
+}
+
 // Calls `take(j, value)` for the run's values in order, before any mapping.
 template <class Entry, class Take>
 PAGEFOLD_INLINE void read_values(const Source& source, const Run& run, const Take& take) {
-  const auto* entries = reinterpret_cast<const Entry*>(source.table.address(run.row));
-  const int64_t stride = source.table.strides[1], expand = source.expand, sample = source.sample;
-  const int64_t first = run.first, count = run.count;
-  if (expand > 1) {
-    int64_t column = first / expand, offset = first % expand;
-    for (int64_t done = 0; done < count; ++column, offset = 0) {
-      const int64_t length = std::min(expand - offset, count - done);
-      const auto slot = std::uint64_t(entries[column * stride]) * expand + offset;  // unsigned: garbage may wrap
-      for (int64_t j = 0; j < length; ++j) take(done + j, static_cast<int64_t>(slot + j));
-      done += length;
-    }
-  } else if (sample > 1) {
-    for (int64_t j = 0; j < count; ++j) take(j, entries[(first + j) * sample * stride] / sample);
-  } else {
-    for (int64_t j = 0; j < count; ++j) take(j, entries[(first + j) * stride]);
+  if (source.expand > 1) {
+    return read_pages<Entry>(source, run, [&](int64_t j, std::uint64_t slot, int64_t length) {
+      for (int64_t offset = 0; offset < length; ++offset) take(j + offset, static_cast<int64_t>(slot + offset));
+    });
   }
+  const auto* entries = reinterpret_cast<const Entry*>(source.table.address(run.row, run.first * source.sample));
+  const int64_t stride = source.table.strides[1] * source.sample, count = run.count;
+  const int shift = std::countr_zero(std::uint64_t(source.sample));
+  for (int64_t j = 0; j < count; ++j) take(j, entries[j * stride] >> shift);
+}
+
+// Writes `first, first + 1, ...`.
+template <class Item>
+PAGEFOLD_INLINE void count_up(Item* out, Item first, int64_t length) {
+  Lanes<Item> lanes{};
+  for (int lane = 0; lane < kLanes<Item>; ++lane) lanes[lane] = lane;
+  lanes += first;
+  int64_t j = 0;
+  for (; j + 16 <= length; j += 16) {
+    for (int part = 0; part < 16; part += kLanes<Item>, lanes += Item{kLanes<Item>}) {
+      std::memcpy(out + j + part, &lanes, sizeof lanes);
+    }
+  }
+  for (; j < length; ++j) out[j] = first + static_cast<Item>(j);
 }
 
 template <class Entry, class Index>
 void write_values(const Source& source, const Run& run, Index* out, int64_t stride) {
-  const bool verbatim = std::is_same_v<Entry, Index> && source.expand == 1 && source.sample == 1;
+  const bool verbatim = std::is_same_v<Entry, Index> && source.sample == 1;
   if (const View<1> mapping = source.mapping) {
     read_values<Entry>(source, run, [=](int64_t j, int64_t value) {
       out[j * stride] = static_cast<Index>(value < 0 ? -1 : mapping.integer(value));
     });
   } else if (stride != 1) {
     read_values<Entry>(source, run, [=](int64_t j, int64_t value) { out[j * stride] = static_cast<Index>(value); });
+  } else if (source.expand > 1) {
+    using Item = std::make_unsigned_t<Index>;
+    read_pages<Entry>(source, run, [=](int64_t j, std::uint64_t slot, int64_t length) {
+      count_up(reinterpret_cast<Item*>(out + j), static_cast<Item>(slot), length);
+    });
   } else if (verbatim && source.table.strides[1] == 1) {
     std::memcpy(out, source.table.address(run.row, run.first), run.count * sizeof(Index));
   } else {
@@ -52,14 +83,12 @@ void write_values(const Source& source, const Run& run, Index* out, int64_t stri
   }
 }
 
-// Cuts the runs, laid end to end, into equal tasks, so that one long run is shared out like many short ones.
+// Cuts the runs, laid end to end, into equal shares, so that one long run is shared out like many short ones.
 template <class Work>
 void share_runs(const Threads& threads, const std::vector<Run>& runs, int64_t target_stride, const Work& work) {
   std::vector<int64_t> starts(runs.size() + 1);
   for (std::size_t index = 0; index < runs.size(); ++index) starts[index + 1] = starts[index] + runs[index].count;
-  const int64_t total = starts.back(), tasks = (total + kIndicesPerTask - 1) / kIndicesPerTask;
-  share_out(threads, workers_for(threads, tasks), tasks, [&](int64_t task, int64_t) {
-    const int64_t begin = task * kIndicesPerTask, end = std::min(begin + kIndicesPerTask, total);
+  share_evenly(threads, starts.back(), 1, [&](int64_t begin, int64_t end) {
     for (auto index = std::ranges::upper_bound(starts, begin) - starts.begin() - 1; starts[index] < end; ++index) {
       const Run& run = runs[index];
       const int64_t skipped = std::max<int64_t>(begin - starts[index], 0);
@@ -69,30 +98,39 @@ void share_runs(const Threads& threads, const std::vector<Run>& runs, int64_t ta
   });
 }
 
-// Whether all values lie in `[0, highest]`. Sign bits are merged, not compared, which every vector unit can do.
+// The bits of the entries that a run reads, joined: an upper bound on them, or negative if one is.
 template <class Entry>
-bool all_within(const Source& source, const Run& run, Entry highest) {
-  using Bits = std::make_unsigned_t<Entry>;
-  Bits signs = 0;
+int64_t joined_bits(const Source& source, const Run& run) {
   const auto* entries = reinterpret_cast<const Entry*>(source.table.address(run.row, run.first * source.sample));
   const int64_t stride = source.table.strides[1] * source.sample;
-#pragma GCC unroll 4
-  for (int64_t j = 0; j < run.count; ++j) signs |= Bits(entries[j * stride]) | (highest - Bits(entries[j * stride]));
-  return static_cast<Entry>(signs) >= 0;
+  Entry bits = 0;
+  int64_t j = 0;
+  if (stride == 1) {
+    Lanes<Entry> joined[4]{};  // independent, so that loads set the pace
+    for (; j + 4 * kLanes<Entry> <= run.count; j += 4 * kLanes<Entry>) {
+      for (int part = 0; part < 4; ++part) {
+        Lanes<Entry> lanes;
+        std::memcpy(&lanes, entries + j + part * kLanes<Entry>, sizeof lanes);
+        joined[part] |= lanes;
+      }
+    }
+    for (int lane = 0; lane < kLanes<Entry>; ++lane) bits |= (joined[0] | joined[1] | joined[2] | joined[3])[lane];
+  }
+  for (; j < run.count; ++j) bits |= entries[j * stride];
+  return bits;
 }
 
 }  // namespace
 
 std::optional<Stray> find_stray_entry(const Threads& threads, const Source& source, const std::vector<Run>& runs,
                                       int64_t highest) {
-  std::atomic<bool> found{false};
+  std::atomic<bool> doubtful{false};
   share_runs(threads, runs, 0, [&](const Run& run) {
-    const bool clean = with_item_type(source.table, [&]<class Entry>(Entry) {
-      return all_within(source, run, static_cast<Entry>(std::min<int64_t>(highest, std::numeric_limits<Entry>::max())));
-    });
-    if (!clean) found.store(true, std::memory_order_relaxed);
+    const int64_t bits =
+        with_item_type(source.table, [&](auto zero) { return joined_bits<decltype(zero)>(source, run); });
+    if (bits < 0 || bits > highest) doubtful.store(true, std::memory_order_relaxed);
   });
-  if (!found) return {};
+  if (!doubtful) return {};
   for (const Run& run : runs) {
     for (int64_t index = run.first; index < run.first + run.count; ++index) {
       const int64_t column = index * source.sample, entry = source.table.integer(run.row, column);

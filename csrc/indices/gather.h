@@ -12,16 +12,22 @@ namespace pagefold {
 
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
 
-// A task takes a few microseconds, and a thread is worth waking for two.
-constexpr int64_t kIndicesPerTask = 1 << 14;
-
-inline int64_t workers_for(const Threads& threads, int64_t tasks) { return std::min(threads.count, tasks / 2); }
+// Calls `work(begin, end)` for equal shares of `[0, items)`, one for each thread that is worth waking. Indices all cost
+// the same, and a fixed share keeps a core on the memory that it has just checked. `work` may be repeated.
+template <class Work>
+void share_evenly(const Threads& threads, int64_t items, int64_t indices_per_item, Work work) {
+  constexpr int64_t kIndicesPerThread = 1 << 16;  // about 5 us
+  const int64_t shares = std::min(items * indices_per_item / kIndicesPerThread, threads.count);
+  const auto job = [](int64_t begin, int64_t end, void* context) { (*static_cast<Work*>(context))(begin, end); };
+  const bool shared = shares > 1 && threads.parallel_for;
+  if (!shared || threads.parallel_for(0, items, (items + shares - 1) / shares, job, &work) != 0) work(0, items);
+}
 
 // A table whose rows are read as sequences of values. At most one of `expand` and `sample` is above 1.
 struct Source {
   View<2> table;
   int64_t expand = 1;  // entries are pages of this size, and value i is the slot of position i
-  int64_t sample = 1;  // entries are slots, and value i is the page, of this size, of position i * sample
+  int64_t sample = 1;  // entries are slots, and value i is the page, of this size, of position i * sample; a power of 2
   View<1> mapping{};   // a value v becomes mapping[v], or -1 if it is negative
 };
 

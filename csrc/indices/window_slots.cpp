@@ -5,7 +5,6 @@
 #include "errors.h"
 #include "gather.h"
 #include "rows.h"
-#include "threads.h"
 
 namespace pagefold {
 namespace {
@@ -71,9 +70,8 @@ void list_window_slots(const WindowSlots& call) {
   check_width(rows, call.width);
   if (call.page_table) check_seen_pages(call, rows);
 
-  const int64_t per_task = kIndicesPerTask / (call.width + 1) + 1, tasks = (tokens + per_task - 1) / per_task;
-  share_out(call.threads, workers_for(call.threads, tasks), tasks, [&](int64_t task, int64_t) {
-    for (int64_t token = task * per_task; token < std::min((task + 1) * per_task, tokens); ++token) {
+  share_evenly(call.threads, tokens, call.width, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) {
       call.lens[token] = write_row(call, rows[token], call.slots + token * call.width);
     }
   });

@@ -59,7 +59,7 @@ def flag(name: str, value: object) -> None:
 
 def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
     # A tensor is refused because reading it would synchronise with its device.
-    if isinstance(value, (bool, Tensor)) or not isinstance(value, numbers.Integral):
+    if type(value) is not int and (isinstance(value, (bool, Tensor)) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name}={value!r}: pass an int")
     if value < minimum:
         raise ValueError(f"{name}={value}: pass at least {minimum}")

@@ -154,7 +154,7 @@ class Segments(NamedTuple):
     out: Tensor
     expand: int = 1  # with offsets: the table holds pages of this size
     mapping: Tensor | None = None  # with offsets: slot s becomes mapping[s], or -1 if it is negative
-    sample: int = 1  # without offsets: the page size of `out`
+    sample: int = 1  # without offsets: the page size of `out`, a power of 2
     max_count: int = 2**31  # a segment's later values are left out
 
 
