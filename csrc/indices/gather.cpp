@@ -1,0 +1,186 @@
+#include "gather.h"
+
+#include <atomic>
+#include <bit>
+#include <cstring>
+
+#include "errors.h"
+
+namespace pagefold {
+namespace {
+
+// The vector that every CPU has. These loops wait for memory, so they are not compiled for each instruction set.
+template <class Item>
+using Lanes [[gnu::vector_size(16)]] = Item;
+template <class Item>
+constexpr int kLanes = 16 / sizeof(Item);
+
+// Calls `work` with a zero of the view's integer type.
+template <int Rank, class Work>
+auto with_item_type(const View<Rank>& view, const Work& work) {
+  return view.item_size == 4 ? work(int32_t{}) : work(int64_t{});
+}
+
+// For a source that expands: calls `take(j, slot, length)` for the run's part of each page. Slots are unsigned, since
+// those of an unchecked entry may wrap.
+template <class Entry, class Take>
+PAGEFOLD_INLINE void read_pages(const Source& source, const Run& run, const Take& take) {
+  const int64_t stride = source.table.strides[1], size = source.expand, count = run.count, offset = run.first % size;
+  const auto* entry = reinterpret_cast<const Entry*>(source.table.address(run.row, run.first / size));
+  int64_t j = std::min(size - offset, count);
+  if (j) take(0, std::uint64_t(*entry) * size + offset, j);
+  for (; j + size <= count; j += size) take(j, std::uint64_t(*(entry += stride)) * size, size);
+  if (j < count) take(j, std::uint64_t(entry[stride]) * size, count - j);
+}
+
+// Calls `take(j, value)` for the run's values in order, before any mapping.
+template <class Entry, class Take>
+PAGEFOLD_INLINE void read_values(const Source& source, const Run& run, const Take& take) {
+  if (source.expand > 1) {
+    return read_pages<Entry>(source, run, [&](int64_t j, std::uint64_t slot, int64_t length) {
+      for (int64_t offset = 0; offset < length; ++offset) take(j + offset, static_cast<int64_t>(slot + offset));
+    });
+  }
+  const auto* entries = reinterpret_cast<const Entry*>(source.table.address(run.row, run.first * source.sample));
+  const int64_t stride = source.table.strides[1] * source.sample, count = run.count;
+  const int shift = std::countr_zero(std::uint64_t(source.sample));
+  for (int64_t j = 0; j < count; ++j) take(j, entries[j * stride] >> shift);
+}
+
+// Writes `first, first + 1, ...`.
+template <class Item>
+PAGEFOLD_INLINE void count_up(Item* out, Item first, int64_t length) {
+  Lanes<Item> lanes{};
+  for (int lane = 0; lane < kLanes<Item>; ++lane) lanes[lane] = lane;
+  lanes += first;
+  int64_t j = 0;
+  for (; j + 16 <= length; j += 16) {
+    for (int part = 0; part < 16; part += kLanes<Item>, lanes += Item{kLanes<Item>}) {
+      std::memcpy(out + j + part, &lanes, sizeof lanes);
+    }
+  }
+  for (; j < length; ++j) out[j] = first + static_cast<Item>(j);
+}
+
+template <class Entry, class Index>
+void write_values(const Source& source, const Run& run, Index* out, int64_t stride) {
+  const bool verbatim = std::is_same_v<Entry, Index> && source.sample == 1;
+  if (const View<1> mapping = source.mapping) {
+    read_values<Entry>(source, run, [=](int64_t j, int64_t value) {
+      out[j * stride] = static_cast<Index>(value < 0 ? -1 : mapping.integer(value));
+    });
+  } else if (stride != 1) {
+    read_values<Entry>(source, run, [=](int64_t j, int64_t value) { out[j * stride] = static_cast<Index>(value); });
+  } else if (source.expand > 1) {
+    using Item = std::make_unsigned_t<Index>;
+    read_pages<Entry>(source, run, [=](int64_t j, std::uint64_t slot, int64_t length) {
+      count_up(reinterpret_cast<Item*>(out + j), static_cast<Item>(slot), length);
+    });
+  } else if (verbatim && source.table.strides[1] == 1) {
+    std::memcpy(out, source.table.address(run.row, run.first), run.count * sizeof(Index));
+  } else {
+    read_values<Entry>(source, run, [=](int64_t j, int64_t value) { out[j] = static_cast<Index>(value); });
+  }
+}
+
+// Cuts the runs, laid end to end, into equal shares, so that one long run is shared out like many short ones.
+template <class Work>
+void share_runs(const Threads& threads, const std::vector<Run>& runs, int64_t target_stride, const Work& work) {
+  std::vector<int64_t> starts(runs.size() + 1);
+  for (std::size_t index = 0; index < runs.size(); ++index) starts[index + 1] = starts[index] + runs[index].count;
+  share_evenly(threads, starts.back(), 1, [&](int64_t begin, int64_t end) {
+    for (auto index = std::ranges::upper_bound(starts, begin) - starts.begin() - 1; starts[index] < end; ++index) {
+      const Run& run = runs[index];
+      const int64_t skipped = std::max<int64_t>(begin - starts[index], 0);
+      const int64_t count = std::min(run.count, end - starts[index]) - skipped;
+      work(Run{run.row, run.first + skipped, count, run.target + skipped * target_stride});
+    }
+  });
+}
+
+// The bits of the entries that a run reads, joined: an upper bound on them, or negative if one is.
+template <class Entry>
+int64_t joined_bits(const Source& source, const Run& run) {
+  const auto* entries = reinterpret_cast<const Entry*>(source.table.address(run.row, run.first * source.sample));
+  const int64_t stride = source.table.strides[1] * source.sample;
+  Entry bits = 0;
+  int64_t j = 0;
+  if (stride == 1) {
+    Lanes<Entry> joined[4]{};  // independent, so that loads set the pace
+    for (; j + 4 * kLanes<Entry> <= run.count; j += 4 * kLanes<Entry>) {
+      for (int part = 0; part < 4; ++part) {
+        Lanes<Entry> lanes;
+        std::memcpy(&lanes, entries + j + part * kLanes<Entry>, sizeof lanes);
+        joined[part] |= lanes;
+      }
+    }
+    for (int lane = 0; lane < kLanes<Entry>; ++lane) bits |= (joined[0] | joined[1] | joined[2] | joined[3])[lane];
+  }
+  for (; j < run.count; ++j) bits |= entries[j * stride];
+  return bits;
+}
+
+}  // namespace
+
+std::optional<Stray> find_stray_entry(const Threads& threads, const Source& source, const std::vector<Run>& runs,
+                                      int64_t highest) {
+  std::atomic<bool> doubtful{false};
+  share_runs(threads, runs, 0, [&](const Run& run) {
+    const int64_t bits =
+        with_item_type(source.table, [&](auto zero) { return joined_bits<decltype(zero)>(source, run); });
+    if (bits < 0 || bits > highest) doubtful.store(true, std::memory_order_relaxed);
+  });
+  if (!doubtful) return {};
+  for (const Run& run : runs) {
+    for (int64_t index = run.first; index < run.first + run.count; ++index) {
+      const int64_t column = index * source.sample, entry = source.table.integer(run.row, column);
+      if (entry < 0 || entry > highest) return Stray{run.row, column, entry};
+    }
+  }
+  return {};
+}
+
+std::optional<Stray> find_unmapped(const Threads& threads, const Source& source, const std::vector<Run>& runs,
+                                   int64_t mapping_size) {
+  const auto first_in = [&](const Run& run) {
+    std::optional<Stray> stray;
+    with_item_type(source.table, [&]<class Entry>(Entry) {
+      read_values<Entry>(source, run, [&](int64_t j, int64_t value) {
+        if (value >= mapping_size && !stray) stray = Stray{run.row, (run.first + j) / source.expand, value};
+      });
+    });
+    return stray;
+  };
+  std::atomic<bool> found{false};
+  share_runs(threads, runs, 0, [&](const Run& run) {
+    if (first_in(run)) found.store(true, std::memory_order_relaxed);
+  });
+  if (!found) return {};
+  for (const Run& run : runs) {
+    if (const auto stray = first_in(run)) return stray;
+  }
+  return {};
+}
+
+void check_page_runs(const Threads& threads, const View<2>& page_table, const std::vector<Run>& runs,
+                     int64_t last_page) {
+  if (const auto stray = find_stray_entry(threads, {page_table}, runs, last_page)) {
+    refuse("page_table[", stray->row, ", ", stray->column, "] is ", stray->value, ": name a page from 0 to ", last_page,
+           " wherever a key is seen");
+  }
+}
+
+void gather(const Source& source, const Run& run, const View<1>& out) {
+  if (!run.count) return;
+  with_item_type(source.table, [&]<class Entry>(Entry) {
+    with_item_type(out, [&]<class Index>(Index) {
+      write_values<Entry>(source, run, reinterpret_cast<Index*>(out.data) + run.target, out.strides[0]);
+    });
+  });
+}
+
+void gather(const Threads& threads, const Source& source, const std::vector<Run>& runs, const View<1>& out) {
+  share_runs(threads, runs, out.strides[0], [&](const Run& run) { gather(source, run, out); });
+}
+
+}  // namespace pagefold
