@@ -31,7 +31,7 @@ MODELS = {
     "extras": {"dims": (72, 40), "page_size": 7, "kv_dtype": torch.float8_e5m2, **EXTRAS},
     "ragged": {"heads": (2, 2), "dims": (192, 128), "page_size": None},
     "widest": {"heads": (128, 1), "dims": (576, 512)},
-    "fp32": {"dims": (128, 128), "dtype": torch.float32},
+    "512-fp32": {"heads": (2, 1), "dims": (512, 512), "dtype": torch.float32},
     "widest-fp32": {"heads": (2, 1), "dims": (576, 512), "dtype": torch.float32},
 }
 

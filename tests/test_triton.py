@@ -10,6 +10,8 @@ import torch
 from support import make_case, random_step
 
 import pagefold as pf
+from pagefold._backends.interface import Geometry
+from pagefold._backends.triton import tuning
 from pagefold._backends.triton.records import Cut, Tile
 
 HERE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -55,12 +57,19 @@ def test_scratch_does_not_depend_on_lengths(triton_plan):
     assert [buffer.shape for buffer in small] == [buffer.shape for buffer in large]
 
 
+def test_heads_that_shared_memory_cannot_hold_are_refused():
+    geometry = Geometry(2, 1, 576, 512, torch.float32, torch.float32, 16)
+    assert tuning.tiling(tuning.Gpu(80, 100, 163 * 1024), geometry, 0).rows == 16
+    with pytest.raises(ValueError, match=r"576/512 needs more than this GPU's 99 KiB"):
+        tuning.tiling(tuning.Gpu(86, 100, 99 * 1024), geometry, 0)
+
+
 # sm_86 has the least shared memory, and sm_80 no instruction for FP8.
 @pytest.mark.parametrize(
     ("arch", "shared_kib", "models"),
     [
         (80, 163, ["llama", "fp8", "widest-fp32"]),
-        (86, 99, ["llama", "gemma", "widest", "widest-fp32"]),
+        (86, 99, ["llama", "gemma", "widest", "512-fp32"]),
         (90, 227, ["llama", "fp8", "extras", "ragged", "widest"]),
         (100, 227, ["llama", "fp8", "gemma"]),
     ],

@@ -96,7 +96,10 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
         elif best.rows > 16:
             best = best._replace(rows=best.rows // 2)
         else:
-            break  # nothing is smaller; should it not fit after all, the launch says so
+            raise ValueError(
+                f"q in {geometry.q_dtype} with head sizes {geometry.key_dim}/{geometry.value_dim} needs more than this "
+                f"GPU's {gpu.shared_bytes // 1024} KiB of shared memory: use float16 or bfloat16, or narrower heads"
+            )
     return best._replace(resident=max(1, min(best.resident, gpu.shared_bytes // shared_bytes(gpu, best, geometry))))
 
 
