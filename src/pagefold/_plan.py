@@ -33,6 +33,7 @@ class Plan:
         return f"Plan(backend={self._schedule.backend!r}, device={self._device}, {self._geometry}, {self._capacity})"
 
 
+@_eager.outside_graphs
 def plan(
     q: Tensor,
     cache: Cache,
@@ -56,21 +57,6 @@ def plan(
         reuse: A plan to refill in place and return. It keeps its kernel, grid and addresses, so a captured graph
             stays valid. The first call fixed how many tokens, requests and table columns it holds.
     """
-    # Under torch.compile, planning runs outside the graph.
-    return (torch.compiler.disable(_plan) if torch.compiler.is_compiling() else _plan)(
-        q, cache, batch, mask, max_query_len, max_seq_len, reuse
-    )
-
-
-def _plan(
-    q: Tensor,
-    cache: Cache,
-    batch: Batch,
-    mask: Mask,
-    max_query_len: int | None,
-    max_seq_len: int | None,
-    reuse: Plan | None,
-) -> Plan:
     geometry = geometry_of(q, cache)
     check_batch(batch, cache, mask)
     _eager.refuse_tracers("plan", vars(batch))
