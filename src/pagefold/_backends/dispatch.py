@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import cpu, hopper, settings
-from pagefold._backends.cpu import indices as cpu_indices
 from pagefold._backends.interface import (
     Backend,
     Capacity,
     Geometry,
     Hints,
-    IndexBuilder,
     Pool,
     Row,
     Schedule,
@@ -150,12 +148,3 @@ def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, ou
     name, _ = _choose(out.device)
     if lse.numel():
         _load(name).merge(outs, lses, sink_logits, out, lse)
-
-
-def index_builder(owner: str, device: torch.device) -> IndexBuilder:
-    """The index builders for the device of the argument `owner`. Only the CPU back end has any."""
-    if device.type != "cpu":
-        raise ValueError(
-            f"{owner} is on {device}, but index builders run only on the CPU: pass CPU tensors, and copy the result"
-        )
-    return cpu_indices

@@ -7,7 +7,8 @@ length counts tokens from the start; one of 0 or less writes nothing. Elements t
 from torch import Tensor
 
 from pagefold import _validate
-from pagefold._backends.interface import MAX_LENGTH, SegmentNames, Segments
+from pagefold._backends.index_interface import SegmentNames, Segments
+from pagefold._backends.interface import MAX_LENGTH
 from pagefold.compat._kernel import Grid, Kernel
 from pagefold.indices._segments import as_rows, copy_segments
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
-from pagefold._backends import dispatch
-from pagefold._backends.interface import MAX_LENGTH, PageList
+from pagefold._backends import index_dispatch
+from pagefold._backends.index_interface import PageList
+from pagefold._backends.interface import MAX_LENGTH
 from pagefold._batch import Batch
 from pagefold._mask import CAUSAL, Mask
 from pagefold._overlap import require_all_separate
@@ -47,7 +48,7 @@ def page_list(
     shared_prefix = _validate.integer("shared_prefix", shared_prefix, 0, MAX_LENGTH)
     mask = CAUSAL if window is None else Mask(window=window)
     _check_options(batch, page_size, window, shared_prefix)
-    builder = dispatch.index_builder("batch", table.device)
+    builder = index_dispatch.index_builder("batch", table.device)
 
     tensors = {name: value for name, value in vars(batch).items() if value is not None}
     if out is None:

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from pagefold import _eager, _validate
-from pagefold._backends import dispatch
-from pagefold._backends.interface import SegmentNames, Segments
+from pagefold._backends import index_dispatch
+from pagefold._backends.index_interface import SegmentNames, Segments
 from pagefold._overlap import require_all_separate
 from pagefold._validate import INDEX_DTYPES
 
@@ -46,7 +46,7 @@ def copy_segments(segments: Segments, names: SegmentNames) -> None:
     tensors, device = {**inputs, names.out: segments.out}, segments.table.device
     for name, value in tensors.items():
         _validate.on_device(name, value, device, names.table)
-    builder = dispatch.index_builder(names.table, device)
+    builder = index_dispatch.index_builder(names.table, device)
     _eager.refuse_tracers("an index builder", tensors)
     require_all_separate({names.out: segments.out}, inputs)
     builder.copy_segments(segments, names)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
-from pagefold._backends import dispatch
+from pagefold._backends import index_dispatch
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold._batch import Batch
 from pagefold._mask import Mask
@@ -33,7 +33,7 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
     tokens = _validate.integer("tokens", tokens, 0, MAX_LENGTH)
     width = _validate.integer("width", width, 0, MAX_LENGTH)
     device = batch.seq_lens.device
-    builder = dispatch.index_builder("batch", device)
+    builder = index_dispatch.index_builder("batch", device)
     _eager.refuse_tracers("window_slots", vars(batch))
 
     slots = torch.empty((tokens, width), dtype=torch.int32, device=device)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.cpu.arguments import block, optional_view, view
-from pagefold._backends.interface import MAX_LENGTH, PageList, SegmentNames, Segments, Step
+from pagefold._backends.index_interface import PageList, SegmentNames, Segments
+from pagefold._backends.interface import MAX_LENGTH, Step
 
 
 def list_pages(step: Step, page_size: int, windowed_requests: int, shared_prefix: int, out: PageList) -> None:
