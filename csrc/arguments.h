@@ -146,7 +146,7 @@ struct Append {
   Pool pool;
   Slots slots;
   Dtype dtype;  // of k and v
-  View<3> k, v;
+  View<3> k, v;  // without v, only keys are written
 };
 
 struct Part {

@@ -61,7 +61,7 @@ class Case:
         """
         out, lse = result or self.run()
         exact, exact_lse = self.exact()
-        absolute = replace(self.cache, v=self.cache.v.float().abs().to(self.cache.v.dtype))
+        absolute = replace(self.cache, v=self.cache.v.float().abs().to(self.cache.v.dtype))  # no longer latent
         magnitude, _ = replace(self, cache=absolute).exact()
         score_error = 2**-20 * (8 + exact_lse.abs().nan_to_num(posinf=0.0))
         info = torch.finfo(self.q.dtype)
@@ -89,6 +89,7 @@ def make_case(
     dtype=torch.float16,
     kv_dtype=None,
     page_size=16,
+    latent=False,
     mask=None,
     spans=None,
     first_key=None,
@@ -104,9 +105,12 @@ def make_case(
 
     Slots that no token sees hold `poison`, table entries with no seen slot hold garbage, and `padding` rows of NaN
     follow q. With `probe`, q is zero and V at position j is j, so a result is the mean of the visible positions.
+    A `latent` cache has one KV head whatever `heads` says, and the scale is that of a third of its width unless given.
     """
     generator = torch.Generator().manual_seed(seed)
     mask, kv_dtype, (q_heads, kv_heads) = mask or pf.Mask(), kv_dtype or dtype, heads
+    if latent:
+        kv_heads, options = 1, {"scale": (dims[0] / 3) ** -0.5, **options}
     offsets = [0, *itertools.accumulate(query_len for query_len, _ in requests)]
     seq_lens = [seq_len for _, seq_len in requests]
 
@@ -140,14 +144,19 @@ def make_case(
 
     q = torch.randn((offsets[-1] + padding, q_heads, dims[0]), generator=generator) * (not probe)
     q[offsets[-1] :] = math.nan
+    if latent:
+        k[..., : dims[1]] = v
     scales = {}
     if kv_dtype in FP8:
         scales = {"k_scale": (0.5 + torch.rand(kv_heads, generator=generator)).to(device), "v_scale": 0.75}
-    k, v = (side.unflatten(0, (pages, size)) if page_size else side for side in (k, v))
+    k, v = ((side.unflatten(0, (pages, size)) if page_size else side).to(kv_dtype).to(device) for side in (k, v))
+    cache = (
+        pf.Cache.latent(k[..., 0, :], dims[1], kv_scale=scales.get("k_scale")) if latent else pf.Cache(k, v, **scales)
+    )
     moved = {name: value.to(device) for name, value in vars(batch).items() if value is not None}
     return Case(
         q.to(device, dtype),
-        pf.Cache(k.to(kv_dtype).to(device), v.to(kv_dtype).to(device), **scales),
+        cache,
         pf.Batch(**moved, page_table=table.to(device, index_dtype) if page_size else None),
         mask,
         {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()},

@@ -33,7 +33,7 @@ inline void append(const Append& call, int64_t first_token, int64_t end_token) {
       }
     };
     write_side(call.k, pool.k, pool.k_scale, pool.key_dim);
-    write_side(call.v, pool.v, pool.v_scale, pool.value_dim);
+    if (call.v) write_side(call.v, pool.v, pool.v_scale, pool.value_dim);
   }
 }
 

@@ -1,5 +1,7 @@
 """Writing new tokens into a cache."""
 
+from typing import cast
+
 from torch import Tensor
 
 from pagefold import _ops, _validate
@@ -7,13 +9,14 @@ from pagefold._cache import Cache
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES
 
 
-def append(cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     """Writes each token to its slot. An FP8 cache gets `value / scale`, rounded to nearest and saturated.
 
     Args:
         cache: Paged or ragged.
         k: `[tokens, kv_heads, dim]` in the cache's dtype; float32, float16 or bfloat16 for an FP8 cache.
-        v: `[tokens, kv_heads, v_dim]`, likewise. Both may be views of the cache, to move tokens within it.
+        v: `[tokens, kv_heads, v_dim]`, likewise, or None for a latent cache. Both may be views of the cache, to move
+            tokens within it.
         slots: `[tokens]`, each `page * page_size + offset` (the row, in a ragged cache). -1 writes nothing.
             A slot named twice ends up with unspecified contents.
     """
@@ -21,10 +24,15 @@ def append(cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     dtype, device = cache.k.dtype, cache.k.device
     _validate.tensor("slots", slots, INDEX_DTYPES, ("tokens",))
     _validate.tensor("k", k, FLOAT_DTYPES if dtype in FP8_DTYPES else (dtype,))
-    _validate.tensor("v", v, (k.dtype,))
-    for name, new, side in (("k", k, cache.k), ("v", v, cache.v)):
+    sides = [("k", k, cache.k)]
+    if not cache._pool.latent:
+        _validate.tensor("v", v, (k.dtype,))
+        sides.append(("v", cast(Tensor, v), cache.v))
+    elif v is not None:
+        raise ValueError(f"v is a {type(v).__name__} but a latent cache's values are part of its keys: pass v=None")
+    for name, new, side in sides:
         _validate.shape(name, new, (slots.shape[0], *side.shape[-2:]), "the cache's [kv_heads, dim] for each of slots")
         _validate.on_device(name, new, device, "the cache")
     _validate.on_device("slots", slots, device, "the cache")
     _validate.no_gradient(k=k, v=v, cache=cache.k if cache.k.requires_grad else cache.v)
-    _ops.append(cache, _validate.with_unit_stride(k), _validate.with_unit_stride(v), slots)
+    _ops.append(cache, _validate.with_unit_stride(k), None if v is None else _validate.with_unit_stride(v), slots)

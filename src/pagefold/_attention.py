@@ -63,7 +63,7 @@ def attention(
         q: `[tokens, heads, dim]`, with at most as many rows as were planned.
         cache: This layer's keys and values, the new tokens' included.
         plan: From `pagefold.plan`, for this geometry.
-        scale: The default is `dim ** -0.5`.
+        scale: The default is `dim ** -0.5`. A latent cache has none, since its width is not that of the model's heads.
         sink_logits: `[heads]`, one more term in each softmax's denominator, neither scaled nor capped.
         softcap: Bounds the scores.
         alibi_slopes: `[heads]`.
@@ -81,12 +81,14 @@ def attention(
     _validate.on_device("q", q, device, "the plan's batch")
     _validate.on_device("cache", cache.k, device, "the plan's batch")
     _validate.flag("return_lse", return_lse)
-    scoring = scoring_of(q, scale, sink_logits, softcap, alibi_slopes)
+    scoring = scoring_of(q, cache, scale, sink_logits, softcap, alibi_slopes)
     shape = (tokens, geometry.heads, geometry.value_dim)
     if out is not None:
         _validate.output(out, shape, q, "q")
     if torch.is_grad_enabled():
-        _validate.no_gradient(q=q, sink_logits=sink_logits, alibi_slopes=alibi_slopes, out=out, **cache._pool._asdict())
+        k, v, k_scale, v_scale, _ = cache._pool
+        _validate.no_gradient(q=q, sink_logits=sink_logits, alibi_slopes=alibi_slopes, out=out)
+        _validate.no_gradient(k=k, v=v, k_scale=k_scale, v_scale=v_scale)
 
     result = q.new_empty(shape) if out is None else out
     lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
@@ -95,9 +97,19 @@ def attention(
 
 
 def scoring_of(
-    q: Tensor, scale: float | None, sink_logits: Tensor | None, softcap: float | None, alibi_slopes: Tensor | None
+    q: Tensor,
+    cache: Cache,
+    scale: float | None,
+    sink_logits: Tensor | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
 ) -> Scoring:
     _, heads, dim = q.shape
+    if scale is None and cache._pool.latent:
+        raise ValueError(
+            f"scale=None with a latent cache, whose width of {dim} is not that of the model's heads: "
+            "pass the model's own, such as (qk_nope_head_dim + qk_rope_head_dim) ** -0.5"
+        )
     return Scoring(
         dim**-0.5 if scale is None else _validate.real("scale", scale),
         None if softcap is None else min(_validate.real("softcap", softcap, positive=True), _LARGEST_SOFTCAP),

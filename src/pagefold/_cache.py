@@ -1,6 +1,7 @@
 """One layer's keys and values, in the caller's memory."""
 
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class Cache:
     k_scale: float | Tensor | None = None
     v_scale: float | Tensor | None = None
     _pool: Pool = field(init=False)
-    _placements: tuple[Placement, Placement] = field(init=False)  # k and v, as a compiled graph takes them
+    _placements: tuple[Placement, ...] = field(init=False)  # k, and v unless latent, as a compiled graph takes them
     _known_writable: bool = field(init=False, default=False)  # set by the first `append`: no two elements overlap
 
     def __post_init__(self) -> None:
@@ -53,16 +54,46 @@ class Cache:
         object.__setattr__(self, "_pool", pool)
         object.__setattr__(self, "_placements", (locate(k), locate(v)))
 
-    # Pickling parts a view from its base, so what was derived from the arguments is derived anew.
-    def __getstate__(self) -> dict[str, object]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+    @classmethod
+    def latent(cls, kv: Tensor, v_dim: int, *, kv_scale: float | Tensor | None = None) -> Self:
+        """The cache of absorbed MLA: one KV head, whose value is the first `v_dim` elements of its key.
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self.__post_init__()
+        Args:
+            kv: `[pages, page_size, dim]`, or `[tokens, dim]` if ragged, with the strides and dtypes of any cache.
+            v_dim: The model's `kv_lora_rank`.
+            kv_scale: For FP8, where an element is its code times this: a float, or a tensor of one element.
+        """
+        _validate.tensor("kv", kv, FLOAT_DTYPES + FP8_DTYPES)
+        if kv.ndim not in (2, 3) or 0 in kv.shape[1:] or kv.shape[-1] > MAX_KEY_DIM:
+            raise ValueError(
+                f"kv has shape {list(kv.shape)}: pass [pages, page_size, dim], or [tokens, dim] for a ragged cache, "
+                f"with no empty axis but the first and a dim of at most {MAX_KEY_DIM}"
+            )
+        _validate.unit_stride("kv", kv)
+        k = kv.unsqueeze(-2)
+        v = k[..., : _validate.integer("v_dim", v_dim, 1, min(kv.shape[-1], MAX_VALUE_DIM))]
+        scale = _scale("kv_scale", kv_scale, k)
+        cache = cls(k, v, k_scale=scale, v_scale=scale)
+        object.__setattr__(cache, "_pool", Pool(k, v, scale, scale, latent=True))
+        object.__setattr__(cache, "_placements", cache._placements[:1])
+        return cache
+
+    # Pickling parts a view from its base, so what was derived from the arguments is derived anew.
+    def __reduce__(self) -> tuple[object, ...]:
+        return _rebuild, (self.k, self.v.shape[-1] if self._pool.latent else self.v, self.k_scale, self.v_scale)
 
     def __repr__(self) -> str:
+        if self._pool.latent:
+            sizes = f"kv={list(self.k.squeeze(-2).shape)}, v_dim={self.v.shape[-1]}"
+            return f"Cache.latent({sizes}, dtype={self.k.dtype}, device={self.k.device})"
         return f"Cache(k={list(self.k.shape)}, v={list(self.v.shape)}, dtype={self.k.dtype}, device={self.k.device})"
+
+
+def _rebuild(k: Tensor, v: Tensor | int, k_scale: float | Tensor | None, v_scale: float | Tensor | None) -> Cache:
+    """`v` is the `v_dim` of a latent cache."""
+    if isinstance(v, int):
+        return Cache.latent(k.squeeze(-2), v, kv_scale=k_scale)
+    return Cache(k, v, k_scale=k_scale, v_scale=v_scale)
 
 
 def _scale(name: str, scale: float | Tensor | None, k: Tensor) -> Tensor | None:

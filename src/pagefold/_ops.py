@@ -27,7 +27,7 @@ def attend(
     dispatch.attend(schedule, q, pool, scoring, out, lse)
 
 
-def append(cache: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     pool = cache._pool
     if _traced(pool.k, k, slots):
         torch.ops.pagefold.append(*_cache_arguments(cache), k, v, slots)
@@ -69,8 +69,25 @@ def _traced(*tensors: Tensor) -> bool:
 
 
 def _cache_arguments(cache: Cache) -> tuple[object, ...]:
-    k, v = cache._placements
-    return k.memory, k.view, v.memory, v.view, cache._pool.k_scale, cache._pool.v_scale
+    """A latent cache has no memory for V, and the width of a value in place of its view."""
+    pool, placements = cache._pool, cache._placements
+    values = (None, (pool.v.shape[-1],)) if pool.latent else placements[1]
+    return *placements[0], *values, pool.k_scale, pool.v_scale
+
+
+def _pool_of(
+    k_memory: Tensor,
+    k_view: Sequence[int],
+    v_memory: Tensor | None,
+    v_view: Sequence[int],
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+) -> Pool:
+    """The inverse of `_cache_arguments`."""
+    k = cut(k_memory, k_view)
+    if v_memory is None:
+        return Pool(k, k[..., : v_view[0]], k_scale, v_scale, latent=True)
+    return Pool(k, cut(v_memory, v_view), k_scale, v_scale)
 
 
 def _check_out(out: Tensor, q: Tensor, pool: Pool, scoring: Scoring) -> None:
@@ -79,14 +96,16 @@ def _check_out(out: Tensor, q: Tensor, pool: Pool, scoring: Scoring) -> None:
 
 
 def _check_writable(pool: Pool) -> None:
-    require_separate("cache.k", pool.k, {"cache.v": pool.v})
+    require_separate("cache.k", pool.k, {} if pool.latent else {"cache.v": pool.v})
     require_separate("cache.v", pool.v, {})
 
 
-def _write(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def _write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     """Tokens that move within the cache are copied first, or one could be overwritten before it is read."""
-    if overlap(k, pool.k) or overlap(v, pool.v) or overlap(k, pool.v) or overlap(v, pool.k):
-        k, v = k.clone(), v.clone()
+    if overlap(k, pool.k) or overlap(k, pool.v):
+        k = k.clone()
+    if v is not None and (overlap(v, pool.v) or overlap(v, pool.k)):
+        v = v.clone()
     dispatch.append(pool, k, v, slots)
 
 
@@ -110,7 +129,7 @@ def _operator(name: str, arguments: str) -> Callable[[Callable[..., None]], Call
 @_operator(
     "attend",
     "str backend, int[] variant, Tensor rows, Tensor[] buffers, Tensor? page_table, Tensor q, "
-    "Tensor k_memory, SymInt[] k_view, Tensor v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale, "
+    "Tensor k_memory, SymInt[] k_view, Tensor? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale, "
     "float scale, float? softcap, Tensor? sink_logits, Tensor? alibi_slopes, "
     "Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!)? lse",
 )
@@ -123,7 +142,7 @@ def _attend(
     q: Tensor,
     k_memory: Tensor,
     k_view: Sequence[int],
-    v_memory: Tensor,
+    v_memory: Tensor | None,
     v_view: Sequence[int],
     k_scale: Tensor | None,
     v_scale: Tensor | None,
@@ -137,7 +156,7 @@ def _attend(
 ) -> None:
     out = cut(out_memory, out_view)
     schedule = Schedule(backend, tuple(variant), rows, tuple(buffers), page_table)
-    pool = Pool(cut(k_memory, k_view), cut(v_memory, v_view), k_scale, v_scale)
+    pool = _pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
     scoring = Scoring(scale, softcap, sink_logits, alibi_slopes)
     _check_out(out, q, pool, scoring)
     dispatch.attend(schedule, q, pool, scoring, out, lse)
@@ -146,7 +165,7 @@ def _attend(
 @_operator(
     "append",
     "Tensor(a!) k_memory, SymInt[] k_view, Tensor(b!)? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale, "
-    "Tensor k, Tensor v, Tensor slots",
+    "Tensor k, Tensor? v, Tensor slots",
 )
 def _append(
     k_memory: Tensor,
@@ -156,15 +175,10 @@ def _append(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     slots: Tensor,
 ) -> None:
-    keys = cut(k_memory, k_view)
-    if v_memory is None:  # one side alone, which a back end writes as both
-        require_separate("cache", keys, {})
-        _write(Pool(keys, keys, k_scale, k_scale), k, k, slots)
-        return
-    pool = Pool(keys, cut(v_memory, v_view), k_scale, v_scale)
+    pool = _pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
     _check_writable(pool)
     _write(pool, k, v, slots)
 
@@ -204,7 +218,8 @@ def _functionalize_append(mode: Any, operator: Any, types: Any, args: tuple[Any,
     keys, values = rebase(k_memory, k_view), rebase(v_memory, v_view)
     calls: list[tuple[Any, ...]] = [(*keys, *values, k_scale, v_scale, k, v, slots)]
     if _distinct_aliases(keys.memory, values.memory):  # one operator that wrote both would get a copy of the second
-        calls = [(*keys, None, (), k_scale, None, k, k, slots), (*values, None, (), v_scale, None, v, v, slots)]
+        sides = (keys, k_scale, k), (values, v_scale, v)  # each is written alone, as a latent cache is
+        calls = [(*side, None, (1,), scale, scale, new, None, slots) for side, scale, new in sides]
     for call in calls:
         mode.__torch_dispatch__(operator, types, call, kwargs)
 

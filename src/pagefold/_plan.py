@@ -93,7 +93,7 @@ def geometry_of(q: Tensor, cache: Cache) -> Geometry:
         raise ValueError(f"q has head size {dim} but the cache's keys have {key_dim}: make them equal")
     if heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads: pass a positive multiple of the cache's {kv_heads} KV heads")
-    return Geometry.of(heads, q.dtype, shape, cache.v.shape, k.dtype)
+    return Geometry.of(heads, q.dtype, shape, cache.v.shape, k.dtype, cache._pool.latent)
 
 
 def check_batch(batch: Batch, cache: Cache, mask: Mask) -> None:

@@ -36,7 +36,7 @@ def attention(
     check_batch(batch, cache, mask)
     _validate.on_device("cache", cache.k, q.device, "q")
     _validate.on_device("batch", batch.seq_lens, q.device, "q")
-    scoring = scoring_of(q, scale, sink_logits, softcap, alibi_slopes)
+    scoring = scoring_of(q, cache, scale, sink_logits, softcap, alibi_slopes)
     offsets, seq_lens = batch.query_offsets.tolist(), batch.seq_lens.tolist()
     if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > len(q):
         raise ValueError(f"query_offsets is {batch.query_offsets}: it must rise from 0 to at most q's {len(q)} rows")

@@ -135,7 +135,7 @@ def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Ten
         triton.attend(triton.adopt(schedule, q, pool), q, pool, scoring, out, lse)
 
 
-def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     name, _ = _choose(slots.device)
     if _needs_host_check(name, slots.device):
         cpu.check_slots(slots.cpu(), pool.k.shape)

@@ -51,11 +51,19 @@ class Geometry(NamedTuple):
     q_dtype: torch.dtype
     kv_dtype: torch.dtype
     page_size: int | None  # None if ragged
+    latent: bool = False  # see `Pool`
 
     @staticmethod
-    def of(heads: int, q_dtype: torch.dtype, k: Sequence[int], v: Sequence[int], kv_dtype: torch.dtype) -> "Geometry":
+    def of(
+        heads: int,
+        q_dtype: torch.dtype,
+        k: Sequence[int],
+        v: Sequence[int],
+        kv_dtype: torch.dtype,
+        latent: bool = False,
+    ) -> "Geometry":
         """From the shapes `k` and `v` of a cache."""
-        return Geometry(heads, k[-2], k[-1], v[-1], q_dtype, kv_dtype, k[1] if len(k) == 4 else None)
+        return Geometry(heads, k[-2], k[-1], v[-1], q_dtype, kv_dtype, k[1] if len(k) == 4 else None, latent)
 
 
 class Capacity(NamedTuple):
@@ -98,6 +106,7 @@ class Step(NamedTuple):
     first_key: Tensor | None
     tree: Tensor | None
     rule: Rule
+    shard: tuple[int, int] = (0, 1)  # (rank, world): the table holds pages rank, rank + world, ... of each request
 
 
 class Schedule(NamedTuple):
@@ -121,6 +130,7 @@ class Pool(NamedTuple):
     v: Tensor
     k_scale: Tensor | None  # float32 [kv_heads] with any stride, 0 included; None unless FP8
     v_scale: Tensor | None
+    latent: bool = False  # one KV head, `v` is `k[..., :value_dim]`, and the two scales are one
 
 
 class Scoring(NamedTuple):
@@ -155,8 +165,8 @@ class Backend(Protocol):
         `q` has from none to as many rows as `schedule.rows`.
         """
 
-    def append(self, pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        """There is at least one token."""
+    def append(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        """There is at least one token. Without `v`, only `pool.k` is written."""
 
     def merge(
         self, outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor

@@ -70,9 +70,9 @@ def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Ten
     return True
 
 
-def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     core = library.load()
-    source = (DTYPES[k.dtype], *view(k), *view(v))
+    source = (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
     call = block(_chosen_isa(core), *core.threads(), *arguments.pool(pool), *arguments.slots(slots), *source)
     core.raise_for(core.append(call))
 

@@ -38,7 +38,7 @@ def extent(k_shape: Sequence[int]) -> Fields:
 
 
 def pool(cache: Pool) -> Fields:
-    k, v, k_scale, v_scale = cache
+    k, v, k_scale, v_scale, _ = cache
     k_strides, v_strides, item_size = k.stride(), v.stride(), k.itemsize
     shape: Fields = k.shape
     if len(shape) == 3:  # a ragged cache is one page

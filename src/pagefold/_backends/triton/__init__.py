@@ -60,7 +60,7 @@ def _write_work(schedule: Schedule, geometry: Geometry) -> None:
 
 
 def _geometry(q: Tensor, pool: Pool) -> Geometry:
-    return Geometry.of(q.shape[1], q.dtype, pool.k.shape, pool.v.shape, pool.k.dtype)
+    return Geometry.of(q.shape[1], q.dtype, pool.k.shape, pool.v.shape, pool.k.dtype, pool.latent)
 
 
 def adopt(foreign: Schedule, q: Tensor, pool: Pool) -> Schedule:

@@ -11,13 +11,13 @@ from pagefold._backends.triton.launch import as_pages, kernel, on_device_of, out
 _ELEMENTS = 2048  # of K, and of V, for one program
 
 
-def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     tokens, heads, key_dim = k.shape
     k_pages, v_pages = as_pages(pool.k), as_pages(pool.v)
-    new_unit, (k_strides, v_strides) = outer_strides(k, v)
+    new_unit, (k_strides, v_strides) = outer_strides(k, k if v is None else v)
     pool_unit, (k_pages_strides, v_pages_strides) = outer_strides(k_pages, v_pages)
-    widths = padded(key_dim), padded(v.shape[2])
-    heads_at_once = min(triton.next_power_of_2(heads), _ELEMENTS // max(widths))
+    value_dim = 0 if v is None else v.shape[2]
+    heads_at_once = min(triton.next_power_of_2(heads), _ELEMENTS // padded(max(key_dim, value_dim)))
     with on_device_of(k):
         _append[(tokens, triton.cdiv(heads, heads_at_once))](
             *(slots, slots.stride(0)),
@@ -28,7 +28,7 @@ def append(pool: Pool, k: Tensor, v: Tensor, slots: Tensor) -> None:
             *((None, 0) if pool.v_scale is None else (pool.v_scale, pool.v_scale.stride(0))),
             HEADS=heads_at_once,
             KEY_DIM=key_dim,
-            VALUE_DIM=v.shape[2],
+            VALUE_DIM=value_dim,
             FP8=formats.mantissa_bits(pool.k.dtype),
             NEW_UNIT=new_unit,
             POOL_UNIT=pool_unit,
@@ -77,9 +77,10 @@ def _append(
         source = k + (token * k_token_stride + head * k_head_stride) * NEW_UNIT
         target = k_pages + (page * k_page_stride + offset * k_slot_stride + head * k_pages_head_stride) * POOL_UNIT
         _copy(source, target, live, k_scales, head * k_scales_stride, KEY_DIM, FP8)
-        source = v + (token * v_token_stride + head * v_head_stride) * NEW_UNIT
-        target = v_pages + (page * v_page_stride + offset * v_slot_stride + head * v_pages_head_stride) * POOL_UNIT
-        _copy(source, target, live, v_scales, head * v_scales_stride, VALUE_DIM, FP8)
+        if v is not None:
+            source = v + (token * v_token_stride + head * v_head_stride) * NEW_UNIT
+            target = v_pages + (page * v_page_stride + offset * v_slot_stride + head * v_pages_head_stride) * POOL_UNIT
+            _copy(source, target, live, v_scales, head * v_scales_stride, VALUE_DIM, FP8)
 
 
 @triton.jit
