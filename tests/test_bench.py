@@ -11,6 +11,7 @@ from pagefold._bench import ceilings, check, selection, timing, workload_file
 from pagefold._bench.peers import sdpa
 from pagefold._bench.peers.interface import Call
 from pagefold._bench.problem import Problem
+from pagefold._bench.workload import Group, Heads, Workload
 from pagefold._cli.main import main
 
 ROWS = """
@@ -28,6 +29,7 @@ kv_dtype = "fp8_e4m3"
 heads = [8, 2, 64, 64]
 requests = [[1, 560, 600], [2, 1, 170]]
 window = 40
+layout = "head-major"
 spans = [2, 80, 420]
 
 [cpu.ragged]
@@ -160,6 +162,16 @@ def test_pages_are_shuffled_and_only_the_prefix_is_shared(rows):
     own = [page for row, length in zip(table, problem.seq_lens, strict=True) for page in row[2 : -(-length // 16)]]
     assert all(row[:2] == table[0][:2] for row in table) and own != sorted(own)
     assert sorted(own + table[0][:2]) == list(range(len(problem.layers[0].cache.k)))
+
+
+@pytest.mark.parametrize(
+    ("page_size", "head_major", "strides"),
+    [(16, False, (384, 24, 8, 1)), (16, True, (384, 8, 128, 1)), (None, False, (24, 8, 1)), (None, True, (8, 320, 1))],
+)
+def test_the_layout_orders_the_cache_in_memory(page_size, head_major, strides):
+    row = Workload("", Heads(3, 3, 8, 8), (Group(1, 1, 40),), page_size, head_major=head_major)
+    cache = Problem(row, torch.bfloat16, CPU).layers[0].cache
+    assert cache.k.stride() == cache.v.stride() == strides
 
 
 def test_rows_are_chosen_by_name_or_glob(bench):

@@ -18,13 +18,14 @@ shared_prefix = 64
 
 [gpu."llama-3.1"]
 kind = "ragged"
+layout = "head-major"
 heads = [1, 1, 8, 8]
 requests = [[1, 2, 3]]
 """
 CHAT_GROUPS, CHAT_SPANS = (Group(3, 1, 700), Group(1, 20, 400)), ((100, 150), (400, 450))
 SUITE = {
     "cpu": [Workload("chat", Heads(8, 2, 64, 32), CHAT_GROUPS, 32, 200, CHAT_SPANS, torch.float8_e4m3fn, 64)],
-    "gpu": [Workload("llama-3.1", Heads(1, 1, 8, 8), (Group(1, 2, 3),), page_size=None)],
+    "gpu": [Workload("llama-3.1", Heads(1, 1, 8, 8), (Group(1, 2, 3),), page_size=None, head_major=True)],
 }
 
 
@@ -60,6 +61,7 @@ def test_every_spelling_gives_the_same_rows(tmp_path, content):
         ("window", "true", "a whole number from 1"),
         ("page_size", '"16"', "a whole number from 1"),
         ("kind", '"dense"', '"paged" or "ragged"'),
+        ("layout", '"HND"', '"token-major" or "head-major"'),
         ("kv_dtype", '"int8"', '"fp8_e4m3" or "fp8_e5m2"'),
         ("heads", "[8, 2, 64]", "[query heads, KV heads, key width, value width]"),
         ("heads", "[8, 3, 64, 64]", "a multiple of the 3 KV heads"),

@@ -86,7 +86,9 @@ class Problem:
     def gather(self, layer: Layer, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Copies of K and V, `[*slots.shape, kv_heads, dim]`, for a peer with a layout of its own."""
         machine.require_memory(3 * slots.numel() * self.workload.bytes_per_key(self.dtype), self.device)
-        return layer.cache.k.flatten(0, -3)[slots], layer.cache.v.flatten(0, -3)[slots]
+        size = self.workload.page_size
+        places = (slots,) if size is None else (slots // size, slots % size)
+        return layer.cache.k[places].contiguous(), layer.cache.v[places].contiguous()
 
     def once(self, make: Callable[["Problem"], _Copy]) -> _Copy:
         """`make(self)`, kept so that the paths of a peer share one copy of the data."""
@@ -107,10 +109,16 @@ class Problem:
 
     def _layer(self) -> Layer:
         workload, heads = self.workload, self.workload.heads
-        outer = (workload.pages,) if workload.page_size is None else (workload.pages, workload.page_size)
-        k = self._normal((*outer, heads.kv, heads.key_dim), workload.kv_dtype or self.dtype)
-        v = self._normal((*outer, heads.kv, heads.value_dim), workload.kv_dtype or self.dtype)
-        return Layer(self._normal((workload.tokens, heads.query, heads.key_dim), self.dtype), pf.Cache(k, v))
+        cache = pf.Cache(self._pool(heads.key_dim), self._pool(heads.value_dim))
+        return Layer(self._normal((workload.tokens, heads.query, heads.key_dim), self.dtype), cache)
+
+    def _pool(self, dim: int) -> Tensor:
+        """K or V as `Cache` takes it, `[pages, page_size, kv_heads, dim]` or ragged, in the row's layout."""
+        workload, dtype = self.workload, self.workload.kv_dtype or self.dtype
+        *pages, slots = (workload.pages,) if workload.page_size is None else (workload.pages, workload.page_size)
+        if workload.head_major:
+            return self._normal((*pages, workload.heads.kv, slots, dim), dtype).transpose(-3, -2)
+        return self._normal((*pages, slots, workload.heads.kv, dim), dtype)
 
     def _normal(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Repeats a block of random numbers: drawing gigabytes of them takes a CPU longer than the benchmark."""

@@ -9,6 +9,7 @@ from torch import Tensor
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 KV_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 FIRST_SPAN = 100  # the position at which a row's first image starts
+PAGE_SIZE = 16  # unless a row has its own
 
 
 class Heads(NamedTuple):
@@ -38,11 +39,12 @@ class Workload:
     name: str
     heads: Heads
     groups: tuple[Group, ...]
-    page_size: int | None = 16  # None if ragged
+    page_size: int | None = PAGE_SIZE  # None if ragged
     window: int | None = None
     spans: tuple[tuple[int, int], ...] = ()  # half-open and apart, the same in every request
     kv_dtype: torch.dtype | None = None  # None: that of q
     shared_prefix: int = 0  # leading keys, on whole pages, that all requests have in common
+    head_major: bool = False  # memory runs [page, head, slot, dim] and not [page, slot, head, dim]
 
     @property
     def tokens(self) -> int:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pagefold._backends.interface import MAX_KEY_DIM, MAX_LENGTH, MAX_VALUE_DIM
-from pagefold._bench.workload import FIRST_SPAN, KV_DTYPES, Group, Heads, Workload
+from pagefold._bench.workload import FIRST_SPAN, KV_DTYPES, PAGE_SIZE, Group, Heads, Workload
 
 BUILT_IN = Path(__file__).with_name("suite.toml")
 
 _SECTIONS = ("cpu", "gpu")
-_KEYS = ("kind", "heads", "requests", "page_size", "window", "spans", "kv_dtype", "shared_prefix")
+_KEYS = ("kind", "heads", "requests", "page_size", "window", "spans", "kv_dtype", "shared_prefix", "layout")
 _KINDS = ("paged", "ragged")
+_LAYOUTS = ("token-major", "head-major")
 _UNSERVED_KINDS = ("latent", "sparse")
 
 
@@ -115,7 +116,7 @@ def _row(section: str, name: str, table: Any) -> Row:
         for key in ("page_size", "shared_prefix"):
             if key in fields.values:
                 raise fields.error(key, "a ragged cache has no pages, so leave it out")
-    page_size = fields.count("page_size") or Workload.page_size
+    page_size = fields.count("page_size") or PAGE_SIZE
     kv_dtype = fields.word("kv_dtype", KV_DTYPES)
     return Workload(
         name,
@@ -125,7 +126,8 @@ def _row(section: str, name: str, table: Any) -> Row:
         window=fields.count("window"),
         spans=_spans(fields, groups),
         kv_dtype=None if kv_dtype is None else KV_DTYPES[kv_dtype],
-        shared_prefix=_shared_prefix(fields, groups, page_size or 1),
+        shared_prefix=_shared_prefix(fields, groups, page_size),
+        head_major=fields.word("layout", _LAYOUTS) == "head-major",
     )
 
 

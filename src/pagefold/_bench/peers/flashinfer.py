@@ -46,6 +46,19 @@ def _workspace(problem: Problem) -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=problem.device)
 
 
+def _layout(problem: Problem) -> str:
+    return "HND" if problem.workload.head_major else "NHD"
+
+
+def _inputs(problem: Problem, keys: slice = slice(None)) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
+    """Each layer's q, and its K and V with their axes in the order of memory. `keys` cuts a ragged cache."""
+
+    def ordered(side: Tensor) -> Tensor:
+        return side[keys].transpose(-3, -2) if problem.workload.head_major else side[keys]
+
+    return [(q, (ordered(cache.k), ordered(cache.v))) for q, cache in problem.layers]
+
+
 def _window_left(workload: Workload) -> int:
     return -1 if workload.window is None else workload.window - 1
 
@@ -69,12 +82,11 @@ def _xqa(problem: Problem) -> Call:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
     workload, batch, workspace, out = problem.workload, problem.batch, _workspace(problem), problem.new_out()
+    inputs = _inputs(problem)
 
     def run(layer: int) -> Tensor:
-        q, cache = problem.layers[layer]
         return xqa_batch_decode_with_kv_cache(
-            q,
-            (cache.k, cache.v),
+            *inputs[layer],
             workspace,
             batch.page_table,
             batch.seq_lens,
@@ -82,6 +94,7 @@ def _xqa(problem: Problem) -> Call:
             bmm1_scale=workload.heads.key_dim**-0.5,
             window_left=_window_left(workload),
             out=out,
+            kv_layout=_layout(problem),
         )
 
     return Call(run)
@@ -108,18 +121,18 @@ def _prefill_wrapper(problem: Problem, backend: str, groups: list[Placed], out: 
     else:
         options |= {"causal": True, "window_left": _window_left(workload)}
 
-    layers = problem.layers
+    workspace, layout = _workspace(problem), _layout(problem)
     if workload.page_size is None:
         first = sum(problem.seq_lens[: requests.start])
         keys = slice(first, first + sum(seq_lens))
-        ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(problem), "NHD", backend=backend)
+        ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, layout, backend=backend)
         ragged.plan(query_offsets, problem.offsets(seq_lens), **options)
-        inputs = [(q[tokens], cache.k[keys], cache.v[keys]) for q, cache in layers]
+        inputs = [(q[tokens], *sides) for q, sides in _inputs(problem, keys)]
         return lambda layer: ragged.run(*inputs[layer], out=out[tokens])
-    paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(problem), "NHD", backend=backend)
+    paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, layout, backend=backend)
     paged.plan(query_offsets, *_page_list(problem, requests, seq_lens), page_size=workload.page_size, **options)
-    caches = [(cache.k, cache.v) for _, cache in layers]
-    return lambda layer: paged.run(layers[layer].q[tokens], caches[layer], out=out[tokens])
+    pairs = [(q[tokens], sides) for q, sides in _inputs(problem)]
+    return lambda layer: paged.run(*pairs[layer], out=out[tokens])
 
 
 def _prefill(problem: Problem, prefill_backend: str) -> Call:
@@ -139,7 +152,7 @@ def _batch(problem: Problem) -> Call:
 
     heads, batch, out = problem.workload.heads, problem.batch, problem.new_out()
     indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
-    wrapper = flashinfer.BatchAttention("NHD", str(problem.device))
+    wrapper = flashinfer.BatchAttention(_layout(problem), str(problem.device))
     wrapper.plan(
         batch.query_offsets,
         indptr,
@@ -151,7 +164,7 @@ def _batch(problem: Problem) -> Call:
         q_data_type=problem.dtype,
         kv_data_type=problem.dtype,
     )
-    inputs = [(q, (cache.k, cache.v)) for q, cache in problem.layers]
+    inputs = _inputs(problem)
     return Call(lambda layer: wrapper.run(*inputs[layer], out=out), lambda _: out)
 
 
@@ -161,7 +174,7 @@ def _cascade(problem: Problem) -> Call:
     workload, heads = problem.workload, problem.workload.heads
     prefix = _page_list(problem, slice(1), [workload.shared_prefix])
     suffixes = _page_list(problem, slice(None), problem.seq_lens, workload.shared_prefix)
-    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(problem), "NHD")
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(problem), _layout(problem))
     wrapper.plan(
         [problem.offsets([workload.tokens]), problem.batch.query_offsets],
         *map(list, zip(prefix, suffixes, strict=True)),
@@ -173,7 +186,7 @@ def _cascade(problem: Problem) -> Call:
         q_data_type=problem.dtype,
         kv_data_type=problem.dtype,
     )
-    inputs = [(q, (cache.k, cache.v)) for q, cache in problem.layers]
+    inputs = _inputs(problem)
     return Call(lambda layer: wrapper.run(*inputs[layer]))
 
 
