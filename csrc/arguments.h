@@ -79,6 +79,11 @@ struct Rule {
   int64_t back, ahead, chunk, sink_tokens, span_back, span_ahead;
 };
 
+// A request's pages `rank, rank + world, ...`.
+struct Shard {
+  int64_t rank, world;
+};
+
 struct Step {
   int64_t tokens;     // planned
   int64_t page_size;  // 0 if ragged
@@ -87,6 +92,7 @@ struct Step {
   View<3> spans;
   View<1> first_key, tree;
   Rule rule;
+  Shard shard;
 };
 
 // How many slots a cache has. A ragged one is a single page that holds every token.

@@ -34,9 +34,11 @@ void check_lengths(const Step& step) {
     if (length < 0 || length > kMaxLength) {
       refuse("seq_lens[", request, "] is ", length, ": pass a length from 0 to ", kMaxLength);
     }
-    if (step.page_size && length && (length - 1) / step.page_size >= step.table_width) {
+    const int64_t held = local_key(step, length);
+    if (step.page_size && held && (held - 1) / step.page_size >= step.table_width) {
       refuse("seq_lens[", request, "] is ", length, " but page_table has ", step.table_width, " columns for pages of ",
-             step.page_size, ": widen the table, or correct the length");
+             step.page_size, step.shard.world > 1 ? ", too few for its shard" : "",
+             ": widen the table, or correct the length");
     }
     total += length;
     if (!step.page_size && total > kMaxRaggedKeys) {

@@ -70,16 +70,41 @@ void see_ancestors(const Step& step, const Request& request, Row& row) {
   row.tree_high = static_cast<std::uint32_t>(word >> 32);
 }
 
+// Renumbers the keys of a row. The map keeps their order, so ranges stay ranges and unions stay whole.
+void keep_shard(const Step& step, Row& row) {
+  const auto local = [&](int64_t key) { return static_cast<int32_t>(local_key(step, key)); };
+  row.sinks = range_or_empty(local(row.sinks.begin), local(row.sinks.end));
+  row.keys = {local(row.keys.begin), local(row.keys.end)};
+  if (row.keys.empty() && row.sinks.empty()) row.keys = {};
+  if (row.tree_start == kMaxLength) return;
+  std::uint64_t word = 0;
+  for (auto left = std::uint64_t{row.tree_high} << 32 | row.tree_low; left; left &= left - 1) {
+    const int64_t key = row.tree_start + std::countr_zero(left);
+    if (local(key + 1) > local(key)) word |= std::uint64_t{1} << (local(key) - local(row.tree_start));
+  }
+  row.tree_start = local(row.tree_start);
+  row.tree_low = static_cast<std::uint32_t>(word);
+  row.tree_high = static_cast<std::uint32_t>(word >> 32);
+}
+
 void fill_request(const Step& step, const Request& request, Row* rows) {
   for (int64_t index = 0; index < request.query_len; ++index) {
     Row& row = rows[request.first_token + index] = row_that_sees_nothing(request, index);
     if (!request.seq_len) continue;
     step.tree ? see_ancestors(step, request, row) : see_neighbours(step, request, row);
     row.sinks = range_or_empty(request.first_key, std::min<int64_t>(step.rule.sink_tokens, row.keys.begin));
+    if (step.shard.world > 1) keep_shard(step, row);
   }
 }
 
 }  // namespace
+
+int64_t local_key(const Step& step, int64_t key) {
+  const auto [rank, world] = step.shard;
+  if (world == 1) return key;
+  const int64_t page = key / step.page_size, holder = page % world;
+  return (page / world + (holder > rank)) * step.page_size + (holder == rank ? key % step.page_size : 0);
+}
 
 void fill_rows(const Step& step, Row* rows) {
   int64_t token = 0, key_offset = 0;

@@ -7,6 +7,9 @@
 
 namespace pagefold {
 
+// How many of a request's keys below `key` lie in the step's shard, which is the number that the shard gives to `key`.
+int64_t local_key(const Step& step, int64_t key);
+
 // Writes `step.tokens` rows. The step has passed `check_step`.
 void fill_rows(const Step& step, Row* rows);
 

@@ -81,6 +81,8 @@ def attention(
     _validate.on_device("q", q, device, "the plan's batch")
     _validate.on_device("cache", cache.k, device, "the plan's batch")
     _validate.flag("return_lse", return_lse)
+    if alibi_slopes is not None and plan._sharded:
+        raise ValueError("alibi_slopes is given but the plan was made for a shard: ALiBi needs a Batch without one")
     scoring = scoring_of(q, cache, scale, sink_logits, softcap, alibi_slopes)
     shape = (tokens, geometry.heads, geometry.value_dim)
     if out is not None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pagefold import _validate
+from pagefold._backends.interface import MAX_LENGTH
 from pagefold._validate import INDEX_DTYPES
 
 
@@ -20,6 +21,8 @@ class Batch:
         spans: `[requests, spans, 2]`, half-open position ranges seen both ways (images). `start == end` is padding.
         first_key: `[requests]`. No key below it is seen (left padding, bounded replay).
         tree: `[tokens]` int64. Bit `i` says that the token sees its request's `i`-th new token, of at most 64.
+        shard: `(rank, world)`. The table holds only pages `rank, rank + world, ...` of each request, and only their
+            keys are seen. Lengths and positions still count all keys.
     """
 
     query_offsets: Tensor
@@ -29,6 +32,7 @@ class Batch:
     spans: Tensor | None = None
     first_key: Tensor | None = None
     tree: Tensor | None = None
+    shard: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         _validate.tensor("query_offsets", self.query_offsets, INDEX_DTYPES, ("requests + 1",))
@@ -50,3 +54,14 @@ class Batch:
         if self.tree is not None:
             _validate.tensor("tree", self.tree, (torch.int64,), ("tokens",))
             _validate.on_device("tree", self.tree, device, "seq_lens")
+        if self.shard is not None:
+            object.__setattr__(self, "shard", _shard(self.shard, self.page_table))
+
+
+def _shard(shard: tuple[int, int], page_table: Tensor | None) -> tuple[int, int]:
+    if not isinstance(shard, (tuple, list)) or len(shard) != 2:
+        raise TypeError(f"shard={shard!r}: pass a pair of ints (rank, world)")
+    if page_table is None:
+        raise ValueError(f"shard={shard} but page_table is None: a shard is a share of the pages, so pass a table")
+    world = _validate.integer("shard's world", shard[1], 1, MAX_LENGTH)
+    return _validate.integer("shard's rank", shard[0], 0, world - 1), world

@@ -23,6 +23,7 @@ class Plan:
     _device: torch.device
     _schedule: Schedule
     _declined: dict[str, str]
+    _sharded: bool  # may hold a shard, whose keys the kernels know by their place in the table and not by position
 
     def explain(self) -> str:
         """Which kernel runs, on the first line, then why each other back end does not."""
@@ -66,20 +67,22 @@ def plan(
     if needed.tokens > MAX_LENGTH:
         raise ValueError(f"q has {needed.tokens} rows: plan at most {MAX_LENGTH} at a time")
 
+    sharded = batch.shard is not None and batch.shard[1] > 1
     if reuse is None:
         schedule, declined = dispatch.prepare(geometry, needed, hints, device)
-        result = Plan(geometry, needed, device, schedule, declined)
+        result = Plan(geometry, needed, device, schedule, declined, sharded)
     else:
         _check_reuse(reuse, geometry, needed, device)
+        if sharded and not reuse._sharded:
+            raise ValueError(f"shard={batch.shard} but reuse was made for whole requests: plan without reuse")
         result = reuse
     result._schedule = dispatch.fill(result._schedule, geometry, step_of(batch, mask))
     return result
 
 
 def step_of(batch: Batch, mask: Mask) -> Step:
-    return Step(
-        batch.query_offsets, batch.seq_lens, batch.page_table, batch.spans, batch.first_key, batch.tree, _rule(mask)
-    )
+    tensors = batch.query_offsets, batch.seq_lens, batch.page_table, batch.spans, batch.first_key, batch.tree
+    return Step(*tensors, _rule(mask), batch.shard or (0, 1))
 
 
 def geometry_of(q: Tensor, cache: Cache) -> Geometry:

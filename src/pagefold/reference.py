@@ -53,6 +53,8 @@ def attention(
         for start in range(0, len(tokens), rows_at_once):
             new = slice(start, start + rows_at_once)
             seen, distance = _visibility(batch, mask, request, tokens, seq_len, new)
+            if batch.shard is not None:
+                seen &= torch.arange(seq_len, device=q.device) // cache.k.shape[1] % batch.shard[1] == batch.shard[0]
             keys = seen.any(0).nonzero()[:, 0]  # the others may hold anything
             k, v = _gather(cache, batch, request, keys)
             rows = slice(tokens[new].start, tokens[new].stop)
@@ -112,7 +114,8 @@ def _gather(cache: Cache, batch: Batch, request: int, keys: Tensor) -> tuple[Ten
         place = (checked("seq_lens", batch.seq_lens[:request].sum() + keys, len(cache.k), "rows of the cache"),)
     else:
         table, page_size = batch.page_table[request], cache.k.shape[1]
-        pages = table[checked("seq_lens", keys // page_size, len(table), "columns of page_table")]
+        columns = keys // page_size // (1 if batch.shard is None else batch.shard[1])
+        pages = table[checked("seq_lens", columns, len(table), "columns of page_table")]
         place = (checked("page_table", pages, len(cache.k), "pages of the cache"), keys % page_size)
 
     def values(side: Tensor, scale: Tensor | None) -> Tensor:

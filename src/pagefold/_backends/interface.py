@@ -18,11 +18,13 @@ class Row(IntEnum):
     """The int32 columns of `Schedule.rows`: the whole visibility rule, as data, one row for each planned token.
 
     A token sees `key` if `SINK_LO <= key < SINK_HI`, or if `LO <= key < HI` and either `key < TREE_START` or bit
-    `key - TREE_START` of its tree word is set. Keys count from the start of the request.
+    `key - TREE_START` of its tree word is set. Keys count from the start of the request; in a shard, they count only
+    the keys of its own pages, and `POSITION` alone still counts all.
 
-    An empty range is (0, 0). A sink range ends at or before `LO`, and is empty if `[LO, HI)` is. The `[LO, HI)` of
-    consecutive tokens of a request join without a gap, and some token of the request sees each key of that union;
-    the same holds for their sink ranges. So a tile of tokens may load both unions whole, and nothing else.
+    A sink range ends at or before `LO`. An empty range is (0, 0), except that in a shard a token may see sinks alone,
+    and then `LO == HI` marks where its other keys would be. The `[LO, HI)` of consecutive tokens of a request join
+    without a gap, and some token of the request sees each key of that union; the same holds for their sink ranges.
+    So a tile of tokens may load both unions whole, and nothing else.
 
     Tokens past `query_offsets[-1]` form a request -1 of their own, which has no keys.
     """

@@ -43,6 +43,8 @@ def page_list(
     table, requests = batch.page_table, batch.seq_lens.shape[0]
     if table is None:
         raise ValueError("page_table is None, so there are no pages to list: give the Batch a table")
+    if batch.shard is not None:
+        raise ValueError(f"shard={batch.shard}: page_list lists whole requests, so pass a batch without a shard")
     page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
     windowed_requests = requests if num_decodes is None else _validate.integer("num_decodes", num_decodes, 0, requests)
     shared_prefix = _validate.integer("shared_prefix", shared_prefix, 0, MAX_LENGTH)

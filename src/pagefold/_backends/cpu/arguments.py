@@ -71,4 +71,5 @@ def step(batch: Step, tokens: int, page_size: int | None) -> Fields:
         *optional_view(batch.first_key, 1),
         *optional_view(batch.tree, 1),
         *batch.rule,
+        *batch.shard,
     )

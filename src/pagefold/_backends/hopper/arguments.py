@@ -7,7 +7,7 @@ from torch import Tensor
 from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._backends.interface import MAX_LENGTH, Pool, Schedule, Scoring, Step
 
-_STEP = struct.Struct("=18q 2q 4q 2q 12i")  # `Step` of bounds.cuh
+_STEP = struct.Struct("=18q 2q 4q 2q 14i")  # `Step` of bounds.cuh
 _LAYER = struct.Struct("=656s 14q 2i 2f 48x")  # `Layer` of layer.cuh
 _SIDE = struct.Struct("=128s 128s 4q 32x")
 _ABSENT = (0, 0, 0)
@@ -42,6 +42,7 @@ def pack_step(schedule: Schedule, step: Step, page_size: int | None, key_ends: T
         0 if tree is None else min(tree.shape[0], MAX_LENGTH),
         MAX_LENGTH if table is None or page_size is None else min(table.shape[1] * page_size, MAX_LENGTH),
         *step.rule,
+        *step.shard,
         *schedule.variant,
     )
 

@@ -41,6 +41,8 @@ def write_rows(rows: Tensor, table_place: Tensor, step: Step, page_size: int | N
         key_ends,
         key_limit,
         *step.rule,
+        *step.shard,
+        page_size or 1,
         TOKENS=_TOKENS,
         enable_fp_fusion=False,
     )
@@ -61,6 +63,16 @@ def _depth(word: tl.tensor) -> tl.tensor:
     count += count >> 8
     count += count >> 16
     return ((count + (count >> 32)) & 0x7F) - 1
+
+
+@triton.jit
+def _local_key(key: tl.tensor, rank: tl.tensor, world: tl.tensor, page_size: tl.tensor) -> tl.tensor:
+    """How many of a request's keys below `key` lie in the shard, which is the number that the shard gives to `key`."""
+    key = tl.maximum(key, 0).to(tl.int32)
+    page = key // page_size
+    holder = page % world
+    into_round = tl.where(holder == rank, key % page_size, tl.where(holder > rank, page_size, 0))
+    return (page // world * page_size + into_round).to(tl.int64)
 
 
 @kernel("rows")
@@ -95,6 +107,9 @@ def _write_rows(
     sink_tokens: tl.tensor,
     span_back: tl.tensor,
     span_ahead: tl.tensor,
+    rank: tl.tensor,
+    world: tl.tensor,
+    page_size: tl.tensor,
     TOKENS: tl.constexpr,
 ) -> None:
     if table is not None:
@@ -145,18 +160,24 @@ def _write_rows(
 
     if tree is not None:
         hi = tl.where(in_tree, seq_len, hi)
-        kept = zero
+        kept, place = zero, zero  # a shard's word has bits for its own keys alone
         for bit in range(tl.minimum(tl.max(tl.where(in_tree, query_len, 0)), MAX_TREE_TOKENS)):
             other = start + bit
             other_position = cached + _depth(tl.load(tree + other * tree_stride, mask=other < tree_len, other=0))
             visible = (cached + bit >= first) & ((other_position >= floor) | (other_position < sink_tokens))
-            kept |= visible.to(tl.int64) << bit
-        word &= kept
+            held = (cached + bit).to(tl.int32) // page_size % world == rank
+            kept |= (word >> bit & (visible & held).to(tl.int64)) << place
+            place += held.to(tl.int64)
+        word = kept
 
+    sink_lo, sink_hi = first, tl.minimum(lo, sink_tokens)
+    if world > 1:  # the map keeps the keys' order, so ranges stay ranges and unions stay whole
+        lo, hi = _local_key(lo, rank, world, page_size), _local_key(hi, rank, world, page_size)
+        sink_lo, sink_hi = _local_key(sink_lo, rank, world, page_size), _local_key(sink_hi, rank, world, page_size)
+        tree_start = tl.where(tree_start < MAX_LENGTH, _local_key(tree_start, rank, world, page_size), tree_start)
     hi = tl.minimum(hi, key_limit)
-    sees = lo < hi
-    sink_hi = tl.minimum(lo, sink_tokens)
-    sees_sinks = sees & (first < sink_hi)
+    sees_sinks = (sink_lo < sink_hi) & (lo <= hi)
+    sees = (lo < hi) | sees_sinks
     key_offset = zero
     if key_ends is not None:
         key_offset = tl.load(key_ends + request - 1, mask=real & (request > 0), other=0)
@@ -169,7 +190,7 @@ def _write_rows(
     tl.store(row + ROW.POSITION, position, mask=planned)
     tl.store(row + ROW.LO, tl.where(sees, lo, 0), mask=planned)
     tl.store(row + ROW.HI, tl.where(sees, hi, 0), mask=planned)
-    tl.store(row + ROW.SINK_LO, tl.where(sees_sinks, first, 0), mask=planned)
+    tl.store(row + ROW.SINK_LO, tl.where(sees_sinks, sink_lo, 0), mask=planned)
     tl.store(row + ROW.SINK_HI, tl.where(sees_sinks, sink_hi, 0), mask=planned)
     tl.store(row + ROW.KEY_OFFSET, key_offset, mask=planned)
     tl.store(row + ROW.TREE_START, tree_start, mask=planned)

@@ -26,7 +26,17 @@ struct Step {
   Workspace* work;
   int tokens, requests, span_count, tree_len, key_limit;
   int back, ahead, chunk, sink_tokens, span_back, span_ahead;  // `Rule` of interface.py
+  int rank, world;                                             // the table holds pages rank, rank + world, ...
   int forced_splits;
+
+  // How many of a request's keys below `key` lie in the shard, which is the number that the shard gives to `key`.
+  // The map keeps the keys' order, so ranges stay ranges and unions stay whole.
+  DEVICE int local_key(int key) const {
+    constexpr int kSize = kPageSize ? kPageSize : 1;
+    if (world == 1 || key < 0) return key;
+    const int page = key / kSize, holder = page % world;
+    return page / world * kSize + (holder == rank ? key % kSize : holder > rank ? kSize : 0);
+  }
 };
 
 DEVICE Row bounds_of(const Step& step, int token) {
@@ -61,15 +71,21 @@ DEVICE Row bounds_of(const Step& step, int token) {
     ahead = max(ahead, min(span_end - 1 - position, i64{step.span_ahead}));
   }
   const i64 floor = position - back;
-  const int lo = int(max(min(floor, i64{row.tree_start}), i64{first}));
-  const int hi = min(in_tree ? seq_len : int(min(position + ahead + 1, i64{seq_len})), step.key_limit);
+  const int lo = step.local_key(int(max(min(floor, i64{row.tree_start}), i64{first})));
+  const int hi = min(step.local_key(in_tree ? seq_len : int(min(position + ahead + 1, i64{seq_len}))), step.key_limit);
 
+  if (in_tree) row.tree_start = step.local_key(cached);
   for (int bit = 0; in_tree && bit < min(min(query_len, 64), step.tree_len - start); ++bit) {
     const int other = cached + __popcll(word_of(start + bit)) - 1;
-    if (cached + bit >= first && (other >= floor || other < step.sink_tokens)) row.tree |= word_of(token) & 1ull << bit;
+    const int key = step.local_key(cached + bit);
+    const bool held = step.local_key(cached + bit + 1) > key;
+    if (held && cached + bit >= first && (other >= floor || other < step.sink_tokens))
+      row.tree |= (word_of(token) >> bit & 1) << (key - row.tree_start);
   }
-  if (lo < hi) row.lo = lo, row.hi = hi;
-  if (lo < hi && first < min(lo, step.sink_tokens)) row.sink_lo = first, row.sink_hi = min(lo, step.sink_tokens);
+  const int sink_lo = step.local_key(first), sink_hi = min(lo, step.local_key(step.sink_tokens));
+  const bool sees_sinks = sink_lo < sink_hi && lo <= hi;
+  if (sees_sinks) row.sink_lo = sink_lo, row.sink_hi = sink_hi;
+  if (sees_sinks || lo < hi) row.lo = lo, row.hi = hi;
   if (kPageSize == 0 && request > 0 && real)
     row.key_offset = int(min(max(step.key_ends.raw(request - 1), 0ll), 0x7fffffffll));
   return row;
