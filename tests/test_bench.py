@@ -2,16 +2,21 @@
 
 import json
 import math
+import threading
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import pagefold as pf
-from pagefold._bench import ceilings, check, selection, timing, workload_file
+from pagefold._bench import ceilings, check, memory, selection, timing, workload_file
+from pagefold._bench.contest import Contest, Suite
 from pagefold._bench.peers import sdpa
-from pagefold._bench.peers.interface import Call
+from pagefold._bench.peers.interface import Call, Peer
 from pagefold._bench.problem import Problem
-from pagefold._bench.workload import Group, Heads, Workload
+from pagefold._bench.suites import SUITES
+from pagefold._bench.workload import Group, Heads, Work, Workload
+from pagefold._cli import bench as command
 from pagefold._cli.main import main
 
 ROWS = """
@@ -36,6 +41,11 @@ spans = [2, 80, 420]
 kind = "ragged"
 heads = [2, 2, 192, 128]
 requests = [[2, 30, 30], [1, 8, 56]]
+
+[cpu.latent]
+kind = "latent"
+heads = [16, 1, 576, 512]
+requests = [[2, 1, 90], [1, 2, 70]]
 """
 CPU = torch.device("cpu")
 measure_ceilings = ceilings.measure
@@ -69,7 +79,7 @@ def test_every_kind_of_row_is_checked_and_timed(bench, device):
     assert (record["format_version"], record["versions"]["torch"]) == (1, torch.__version__)
     assert record["peers"]["sdpa"]["paged"] is False
     dtypes = ["bf16", "fp32"] if device == "cpu" else ["bf16"]
-    names = ["decode", "decode-fp8", "images", "ragged"]
+    names = ["decode", "decode-fp8", "images", "ragged", "latent"]
     assert [(row["name"], row["dtype"]) for row in record["rows"]] == [(n, d) for d in dtypes for n in names]
     for row in record["rows"]:
         assert row["kernel"].startswith("cpu: " if device == "cpu" else ("triton: ", "hopper: "))
@@ -133,7 +143,7 @@ def test_a_peer_loses_only_its_own_cell(bench, monkeypatch):
         peer._replace(name="missing", module="no_such_library", distributions=("no-such-library",)),
         peer._replace(name="broken", module="json.no_such_module"),
     ]
-    monkeypatch.setattr(selection, "PEERS", [*others, peer])
+    monkeypatch.setattr(command, "PEERS", [*others, peer])
     status, output, record = bench("decode", "--dtype", "bf16", "--peers", "*")
     found = {name: paths["rows"] for name, paths in record["rows"][0]["peers"].items()}
     assert status == 0 and "chatter" not in output.out
@@ -172,6 +182,79 @@ def test_the_layout_orders_the_cache_in_memory(page_size, head_major, strides):
     row = Workload("", Heads(3, 3, 8, 8), (Group(1, 1, 40),), page_size, head_major=head_major)
     cache = Problem(row, torch.bfloat16, CPU).layers[0].cache
     assert cache.k.stride() == cache.v.stride() == strides
+
+
+class Doubling(NamedTuple):
+    name: str
+    factor: int
+
+    def contest(self, dtype, device):
+        data = torch.arange(1000, dtype=dtype, device=device)
+        ours = Call(lambda layer: data * self.factor)
+        return Contest(Work(2 * data.nbytes, 0), ours, lambda out: float((out != 2 * data).sum()), 0, data)
+
+
+@pytest.fixture
+def doubling(monkeypatch):
+    adding = Peer("add", "cpu", None, "torch", (), ("add",), lambda *_: None, lambda _, x: Call(lambda layer: x + x))
+    suite = Suite(lambda device: [Doubling("right", 2), Doubling("wrong", 3)], [adding], [torch.int32])
+    monkeypatch.setitem(SUITES, "doubling", suite)
+
+
+def test_another_suite_is_checked_timed_and_reported_in_the_same_way(doubling, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(ceilings, "_READ_BYTES", {"cpu": 2**20})
+    monkeypatch.setattr(timing, "interleaved", lambda actions, *_, **__: [[0.002], [0.001]][: len(actions)])
+    record = str(tmp_path / "results.json")
+    assert main(["bench", "--suite", "doubling", "--device", "cpu", "--json", record]) == 1
+    tables = capsys.readouterr().out
+    header, _, right, wrong = ([cell.strip() for cell in line.split("|")[1:-1]] for line in tables.splitlines()[2:6])
+    assert (header[-2:], right[:3], right[-1]) == (["add", "lead"], ["right", "int32", "2.00"], "0.50x")
+    assert wrong[2] == "WRONG"
+    assert (main(["bench", "--load", record]), capsys.readouterr().out) == (0, tables)
+    assert main(["bench", "--suite", "doubling", "--dtype", "bf16"]) == 2 and "runs in int32" in capsys.readouterr().err
+
+
+def test_extra_memory_is_the_peak_beyond_the_output(device):
+    def call():
+        scratch = torch.ones(24 * 2**20, dtype=torch.uint8, device=device)
+        return scratch[: 10 * 2**20].clone()
+
+    call()
+    assert memory.extra_bytes(call, torch.device(device)) / 2**20 == pytest.approx(24, abs=2)
+
+
+def test_scratch_that_a_thread_keeps_counts_as_extra_memory():
+    kept = threading.local()
+
+    def call():
+        if not hasattr(kept, "scratch"):
+            kept.scratch = torch.ones(12 * 2**20, dtype=torch.uint8)
+
+    call()
+    assert memory.extra_bytes(call, CPU) / 2**20 == pytest.approx(12, abs=2)
+
+
+def test_rows_on_which_someone_takes_memory_are_listed(bench, monkeypatch):
+    sizes = iter([2**19, 0, 2**19, 608 * 2**20])
+    monkeypatch.setattr(memory, "extra_bytes", lambda *_: next(sizes))
+    _, output, record = bench("decode", "ragged", "--dtype", "bf16")
+    assert [row["peers"]["sdpa"]["rows"]["extra_bytes"] for row in record["rows"]] == [0, 608 * 2**20]
+    _, _, *listed = output.out.split("\n\n")[3].splitlines()
+    assert [line.replace(" ", "") for line in listed] == ["|ragged|bf16|0.5|608.0|"]
+
+
+def test_a_row_that_the_plan_refuses_costs_no_other_row(bench, monkeypatch):
+    plan = pf.plan
+
+    def refuse_fp8(q, cache, *arguments, **options):
+        if cache.k.dtype == torch.float8_e4m3fn:
+            raise ValueError("no back end serves this")
+        return plan(q, cache, *arguments, **options)
+
+    monkeypatch.setattr(pf, "plan", refuse_fp8)
+    status, output, record = bench("decode-fp8", "ragged", "--dtype", "bf16")
+    assert (status, [row["pagefold"]["status"] for row in record["rows"]]) == (2, ["declined", "ok"])
+    assert "no back end serves this" in output.out
 
 
 def test_rows_are_chosen_by_name_or_glob(bench):
@@ -221,9 +304,15 @@ def test_an_interrupted_run_keeps_its_finished_rows(bench, monkeypatch):
         (["--json", "rows.toml"], "names a workload file"),
         (["--json", "empty.toml"], "names a workload file"),
         (["--json", "linked.json"], "names a workload file"),
+        (["earlier.json"], "--load earlier.json"),
+        (["--chart", "rows.toml"], "ends in .svg"),
+        (["--chart", "no/such/folder.svg"], "cannot be written"),
+        (["--chart", "both.svg", "--json", "both.svg"], "names the file of --json"),
+        (["--load", "earlier.json"], "rows.toml has no effect with --load"),
+        (["--suite", "doubling"], "leave out --suite doubling"),
     ],
 )
-def test_bad_arguments_fail_before_anything_runs(bench, rows, tmp_path, monkeypatch, arguments, message):
+def test_bad_arguments_fail_before_anything_runs(bench, doubling, rows, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.toml").touch()
     (tmp_path / "linked.json").hardlink_to(rows)

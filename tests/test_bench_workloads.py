@@ -95,6 +95,8 @@ def test_a_bad_value_is_named_with_its_row_and_remedy(tmp_path, key, value, reme
         ("[cpu.mine]\nwindow = 4\nWindow = 5", "window twice"),
         ("[cpu.mine]\n[CPU.Mine]", "mine twice"),
         ('[cpu.mine]\nkind = "ragged"\nrequests = [[1, 1, 4]]\npage_size = 4', "page_size = 4: a ragged cache"),
+        ('[cpu.mine]\nkind = "latent"\nrequests = [[1, 1, 4]]\nheads = [8, 2, 64, 32]', "write 1 KV head"),
+        ('[cpu.mine]\nkind = "latent"\nrequests = [[1, 1, 4]]\nheads = [8, 1, 32, 64]', "no wider than keys"),
     ],
 )
 def test_a_bad_layout_is_explained(tmp_path, text, message):
@@ -120,6 +122,8 @@ def test_a_bad_layout_is_explained(tmp_path, text, message):
         ("prefill-window", 336, 266),
         ("prefill-images", 201, 133),
         ("mixed", 2200, 249),
+        ("mla-decode-16h", 606, 18),
+        ("mla-decode-128h", 338, 146),
         ("mla-prefill", 336, 687),
     ],
 )

@@ -19,12 +19,14 @@ class Ceilings(NamedTuple):
 
     def floor(self, work: Work, dtype: torch.dtype) -> tuple[float, str]:
         """The seconds that `work` takes at the ceiling that bounds it, and which that is."""
-        return max((work.bytes / self.bytes_per_second, "read"), (work.flops / self.flops_per_second[dtype], "GEMM"))
+        arithmetic = work.flops / self.flops_per_second[dtype] if work.flops else 0.0
+        return max((work.bytes / self.bytes_per_second, "read"), (arithmetic, "GEMM"))
 
 
 def measure(device: torch.device, dtypes: Iterable[torch.dtype]) -> Ceilings:
+    dtypes = [dtype for dtype in dtypes if dtype.is_floating_point]
     # A CPU without 16-bit arithmetic is fastest by widening to float32, which any kernel is free to do.
-    widened = _gemm(device, torch.float32) if device.type == "cpu" else 0.0
+    widened = _gemm(device, torch.float32) if dtypes and device.type == "cpu" else 0.0
     rates = {
         dtype: widened if widened and dtype.itemsize == 4 else max(widened, _gemm(device, dtype)) for dtype in dtypes
     }

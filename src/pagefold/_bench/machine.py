@@ -33,8 +33,8 @@ def hardware(device: torch.device) -> dict[str, Any]:
     }
 
 
-def hardware_name(device: torch.device) -> str:
-    found = hardware(device)
+def hardware_name(found: dict[str, Any]) -> str:
+    """Of what `hardware` gave."""
     return found["gpu"] or f"{found['cpu']}, {found['threads']} threads"
 
 
@@ -59,6 +59,11 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def process_bytes(key: str) -> int:
+    """A size that Linux reports for this process, such as `VmRSS`."""
+    return int(_system_value("/proc/self/status", key).split()[0]) * 1024
 
 
 def _system_value(path: str, key: str) -> str:

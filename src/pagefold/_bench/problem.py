@@ -109,7 +109,12 @@ class Problem:
 
     def _layer(self) -> Layer:
         workload, heads = self.workload, self.workload.heads
-        cache = pf.Cache(self._pool(heads.key_dim), self._pool(heads.value_dim))
+        k = self._pool(heads.key_dim)
+        cache = (
+            pf.Cache.latent(k.squeeze(-2), heads.value_dim)
+            if workload.latent
+            else pf.Cache(k, self._pool(heads.value_dim))
+        )
         return Layer(self._normal((workload.tokens, heads.query, heads.key_dim), self.dtype), cache)
 
     def _pool(self, dim: int) -> Tensor:

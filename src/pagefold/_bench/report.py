@@ -3,11 +3,11 @@
 import math
 
 from pagefold._bench import machine
-from pagefold._bench.results import RowResult, Run
+from pagefold._bench.results import KINDS, RowResult, Run
 from pagefold._bench.workload import dtype_name
 
-_UNITS = {"cpu": ("ms", 1e3), "cuda": ("us", 1e6)}
 _CELLS = {"declined": "-", "failed": "failed", "wrong": "WRONG"}
+_MIB = 2**20
 
 
 def figure(value: float) -> str:
@@ -22,36 +22,33 @@ def duration(seconds: float) -> str:
 def summary(row: RowResult) -> str:
     """One line of progress."""
     ours = duration(row.ours.seconds) if row.ours.samples else f"{row.ours.status}: {row.ours.reason}"
-    peers = [f"{peer}/{best[1]} {duration(best[0])}" for peer in row.peers if (best := row.fastest(peer))]
-    return ", ".join([f"pagefold {ours}", *peers])
+    fastest = filter(None, map(row.fastest, row.peers))
+    return ", ".join([f"pagefold {ours}", *(f"{b.peer}/{b.path} {duration(b.outcome.seconds)}" for b in fastest)])
 
 
 def markdown(run: Run) -> str:
-    unit, _ = _UNITS[run.device.type]
     read, rates = figure(run.ceilings.bytes_per_second / 1e9), run.ceilings.flops_per_second
-    gemms = ", ".join(f"{dtype_name(dtype)} GEMM {figure(rate / 1e12)} TFLOP/s" for dtype, rate in rates.items())
-    header = ["row", "dtype", f"pagefold, {unit}", "GB/s", "TFLOP/s", "of ceiling"]
-    header += [f"{peer.name} ({'paged' if peer.paged else 'unpaged'})" for peer in run.peers]
-    header += [f"lead, {'paged' if paged else 'unpaged'}" for paged in _peer_kinds(run)]
+    gemms = "".join(f", {dtype_name(dtype)} GEMM {figure(rate / 1e12)} TFLOP/s" for dtype, rate in rates.items())
+    header = ["row", "dtype", f"pagefold, {'ms' if run.on_cpu else 'us'}", "GB/s", "TFLOP/s", "of ceiling"]
+    header += [peer if paged is None else f"{peer} ({KINDS[paged]})" for peer, paged in run.peers.items()]
+    header += ["lead" if paged is None else f"lead, {KINDS[paged]}" for paged in run.peer_kinds()]
     overheads = [["row", "dtype", "plan, host us", "plan, GPU us", "attention, host us", "kernel"]]
     overheads += [_overheads(row) for row in run.rows if row.kernel]
-    if run.device.type == "cpu":
+    if run.on_cpu:
         overheads = [cells[:3] + cells[5:] for cells in overheads]
+    memory = [["row", "dtype", "extra MiB: pagefold", *run.peers]]
+    memory += filter(None, (_memory(run, row) for row in run.rows))
     parts = [
-        f"{machine.hardware_name(run.device)}. Ceilings: read {read} GB/s, {gemms}.",
+        f"{machine.hardware_name(run.hardware)}. Ceilings: read {read} GB/s{gemms}.",
         _table([header, *(_timings(run, row, len(header)) for row in run.rows)]),
-        _table(overheads) if len(overheads) > 1 else "",
+        *(_table(rows) for rows in (overheads, memory) if len(rows) > 1),
         "\n".join(f"- {note}" for note in _notes(run)),
     ]
     return "\n\n".join(part for part in parts if part)
 
 
-def _peer_kinds(run: Run) -> list[bool]:
-    return sorted({peer.paged for peer in run.peers}, reverse=True)
-
-
 def _timings(run: Run, row: RowResult, columns: int) -> list[str]:
-    _, per_second = _UNITS[run.device.type]
+    per_second = 1e3 if run.on_cpu else 1e6
     cells = [row.name, dtype_name(row.dtype)]
     if row.work is None:
         return [*cells, "not run", *[""] * (columns - 3)]
@@ -62,15 +59,28 @@ def _timings(run: Run, row: RowResult, columns: int) -> list[str]:
     else:
         cells += [_CELLS[row.ours.status], "", "", ""]
     for peer in run.peers:
-        if best := row.fastest(peer.name):
-            cells.append(figure(best[0] * per_second) + (f" {best[1]}" if len(peer.paths) > 1 else ""))
+        if best := row.fastest(peer):
+            cells.append(
+                figure(best.outcome.seconds * per_second) + (f" {best.path}" if len(row.peers[peer]) > 1 else "")
+            )
         else:
-            statuses = {outcome.status for outcome in row.peers[peer.name].values()}
+            statuses = {outcome.status for outcome in row.peers[peer].values()}
             cells.append(next(cell for status, cell in reversed(_CELLS.items()) if status in statuses))
-    for paged in _peer_kinds(run):
-        lead = row.lead([peer for peer in run.peers if peer.paged == paged])
+    for paged in run.peer_kinds():
+        lead = row.lead(*run.peers_of_kind(paged))
         cells.append("-" if lead is None else f"{lead:.2f}x")
     return cells
+
+
+def _memory(run: Run, row: RowResult) -> list[str] | None:
+    """None if no one takes as much as a MiB."""
+    sizes = [
+        row.ours.extra_bytes,
+        *(best.outcome.extra_bytes if best else None for best in map(row.fastest, run.peers)),
+    ]
+    if all(size is None or size < _MIB for size in sizes):
+        return None
+    return [row.name, dtype_name(row.dtype), *("-" if size is None else f"{size / _MIB:.1f}" for size in sizes)]
 
 
 def _overheads(row: RowResult) -> list[str]:

@@ -2,15 +2,15 @@
 
 import statistics
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from pagefold._bench.ceilings import Ceilings
-from pagefold._bench.peers.interface import Peer
 from pagefold._bench.workload import Work
 
 Status = Literal["ok", "declined", "failed", "wrong"]
+KINDS = {True: "paged", False: "unpaged", None: ""}  # by `Peer.paged`
 
 
 @dataclass
@@ -21,10 +21,17 @@ class Outcome:
     reason: str | None = None
     error: float | None = None
     samples: list[float] = field(default_factory=list)
+    extra_bytes: int | None = None
 
     @property
     def seconds(self) -> float:
         return statistics.median(self.samples)
+
+
+class Fastest(NamedTuple):
+    peer: str
+    path: str
+    outcome: Outcome
 
 
 @dataclass
@@ -40,24 +47,36 @@ class RowResult:
     attention_host_seconds: float | None = None
     peers: dict[str, dict[str, Outcome]] = field(default_factory=dict)  # by peer, then by path
 
-    def fastest(self, peer: str) -> tuple[float, str] | None:
-        """A peer's best time, and the path that gave it."""
-        paths = self.peers.get(peer, {})
-        return min(((outcome.seconds, path) for path, outcome in paths.items() if outcome.samples), default=None)
+    def fastest(self, *peers: str) -> Fastest | None:
+        """The best of all the paths of `peers`."""
+        paths = [Fastest(peer, *found) for peer in peers for found in self.peers.get(peer, {}).items()]
+        return min(
+            (path for path in paths if path.outcome.samples), key=lambda path: path.outcome.seconds, default=None
+        )
 
-    def lead(self, peers: list[Peer]) -> float | None:
+    def lead(self, *peers: str) -> float | None:
         """The time of the fastest of `peers` over ours: above 1, pagefold is ahead."""
-        times = [best[0] for peer in peers if (best := self.fastest(peer.name))]
-        return min(times) / self.ours.seconds if times and self.ours.samples else None
+        best = self.fastest(*peers)
+        return best.outcome.seconds / self.ours.seconds if best and self.ours.samples else None
 
 
 @dataclass
 class Run:
-    device: torch.device
+    hardware: dict[str, Any]  # from `machine.hardware`
     ceilings: Ceilings
-    peers: list[Peer]
+    peers: dict[str, bool | None]  # whether each is paged
     absent: dict[str, str]  # peers that were asked for and cannot run, with the reason
     rows: list[RowResult] = field(default_factory=list)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.hardware["device"] == "cpu"
+
+    def peer_kinds(self) -> list[bool | None]:
+        return [paged for paged in KINDS if paged in self.peers.values()]
+
+    def peers_of_kind(self, paged: bool | None) -> list[str]:
+        return [peer for peer, kind in self.peers.items() if kind is paged]
 
 
 def one_line(error: BaseException) -> str:

@@ -5,20 +5,28 @@ import importlib
 import importlib.metadata
 import importlib.util
 from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 import torch
 
 from pagefold._bench.peers import PEERS
 from pagefold._bench.peers.interface import Peer
 from pagefold._bench.results import one_line
-from pagefold._bench.workload_file import Row
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Row = TypeVar("_Row", bound=_Named)
 
 
 def _matches(pattern: str, *names: str) -> bool:
     return any(name == pattern.lower() or fnmatch.fnmatchcase(name, pattern.lower()) for name in names)
 
 
-def choose_rows(rows: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
+def choose_rows(rows: Sequence[_Row], patterns: Sequence[str]) -> list[_Row]:
     """Those that match any of the names or globs, or all if there are none."""
     for pattern in patterns:
         if not _matches(pattern, *(row.name for row in rows)):
@@ -26,17 +34,17 @@ def choose_rows(rows: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
     return [row for row in rows if not patterns or any(_matches(pattern, row.name) for pattern in patterns)]
 
 
-def choose_peers(device: torch.device, patterns: Sequence[str]) -> list[Peer]:
+def choose_peers(device: torch.device, patterns: Sequence[str], known: Sequence[Peer] = PEERS) -> list[Peer]:
     """The device's peers, each with the paths for which a pattern matches `peer` or `peer/path`."""
-    peers = [peer for peer in PEERS if peer.device_type == device.type]
+    peers = [peer for peer in known if peer.device_type == device.type]
 
     def paths(peer: Peer, wanted: Sequence[str]) -> tuple[str, ...]:
         return tuple(path for path in peer.paths if any(_matches(w, peer.name, f"{peer.name}/{path}") for w in wanted))
 
     for pattern in patterns:
-        if pattern.lower() != "none" and not any(paths(peer, [pattern]) for peer in peers):
-            known = ", ".join(f"{peer.name}[/{'|'.join(peer.paths)}]" for peer in peers)
-            raise ValueError(f"no peer on {device} matches {pattern!r}: choose from {known}, or none")
+        if pattern.lower() not in ("none", "*") and not any(paths(peer, [pattern]) for peer in peers):
+            names = ", ".join(f"{peer.name}[/{'|'.join(peer.paths)}]" for peer in peers)
+            raise ValueError(f"no peer on {device} matches {pattern!r}: choose from {names}, or none")
     return [peer._replace(paths=chosen) for peer in peers if (chosen := paths(peer, patterns))]
 
 

@@ -18,6 +18,10 @@ class Heads(NamedTuple):
     key_dim: int
     value_dim: int
 
+    @property
+    def scale(self) -> float:
+        return self.key_dim**-0.5
+
 
 class Group(NamedTuple):
     """Requests of equal lengths, with `1 <= query_len <= seq_len`."""
@@ -45,6 +49,7 @@ class Workload:
     kv_dtype: torch.dtype | None = None  # None: that of q
     shared_prefix: int = 0  # leading keys, on whole pages, that all requests have in common
     head_major: bool = False  # memory runs [page, head, slot, dim] and not [page, slot, head, dim]
+    latent: bool = False  # one KV head, whose value is the start of its key
 
     @property
     def tokens(self) -> int:
@@ -53,6 +58,10 @@ class Workload:
     @property
     def max_query_len(self) -> int:
         return max(group.query_len for group in self.groups)
+
+    @property
+    def equal_query_lens(self) -> bool:
+        return len({group.query_len for group in self.groups}) == 1
 
     @property
     def max_seq_len(self) -> int:
@@ -66,10 +75,21 @@ class Workload:
         return shared + sum(group.requests * (-(-group.seq_len // size) - shared) for group in self.groups)
 
     def bytes_per_key(self, dtype: torch.dtype) -> int:
-        return self.heads.kv * (self.heads.key_dim + self.heads.value_dim) * (self.kv_dtype or dtype).itemsize
+        width = self.heads.key_dim + (0 if self.latent else self.heads.value_dim)
+        return self.heads.kv * width * (self.kv_dtype or dtype).itemsize
 
     def query_and_out_bytes(self, dtype: torch.dtype) -> int:
         return self.tokens * self.heads.query * (self.heads.key_dim + self.heads.value_dim) * dtype.itemsize
+
+    def unlike_deepseek_mla(self) -> str | None:
+        """Why a kernel that is written for DeepSeek's latent cache declines this row."""
+        if not self.latent:
+            return "is for latent rows"
+        if (self.heads.key_dim, self.heads.value_dim) != (576, 512):
+            return "needs latents of 576/512"
+        if self.window or self.spans or self.kv_dtype:
+            return "is run with no window, image spans or FP8"
+        return None
 
     def bounds(self, group: Group) -> tuple[Tensor, Tensor]:
         """`(lo, hi)`, each `[query_len]`: a new token of one of the group's requests sees `lo <= key < hi`."""
@@ -99,4 +119,5 @@ class Workload:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return next(name for name, known in (DTYPES | KV_DTYPES).items() if known == dtype)
+    names = {known: name for name, known in (DTYPES | KV_DTYPES).items()}
+    return names.get(dtype, str(dtype).removeprefix("torch."))

@@ -15,9 +15,9 @@ BUILT_IN = Path(__file__).with_name("suite.toml")
 
 _SECTIONS = ("cpu", "gpu")
 _KEYS = ("kind", "heads", "requests", "page_size", "window", "spans", "kv_dtype", "shared_prefix", "layout")
-_KINDS = ("paged", "ragged")
+_KINDS = ("paged", "ragged", "latent")
 _LAYOUTS = ("token-major", "head-major")
-_UNSERVED_KINDS = ("latent", "sparse")
+_UNSERVED_KINDS = ("sparse",)
 
 
 class Unserved(NamedTuple):
@@ -120,7 +120,7 @@ def _row(section: str, name: str, table: Any) -> Row:
     kv_dtype = fields.word("kv_dtype", KV_DTYPES)
     return Workload(
         name,
-        _heads(fields),
+        _heads(fields, kind == "latent"),
         groups,
         page_size=None if kind == "ragged" else page_size,
         window=fields.count("window"),
@@ -128,6 +128,7 @@ def _row(section: str, name: str, table: Any) -> Row:
         kv_dtype=None if kv_dtype is None else KV_DTYPES[kv_dtype],
         shared_prefix=_shared_prefix(fields, groups, page_size),
         head_major=fields.word("layout", _LAYOUTS) == "head-major",
+        latent=kind == "latent",
     )
 
 
@@ -142,13 +143,15 @@ def _refuse_unknown_keys(fields: _Fields) -> None:
         raise fields.error(key, f"that key is unknown{hint}; use {', '.join(_KEYS)}")
 
 
-def _heads(fields: _Fields) -> Heads:
+def _heads(fields: _Fields, latent: bool) -> Heads:
     form = "[query heads, KV heads, key width, value width]"
     heads = Heads(*fields.counts("heads", fields.values.get("heads"), 4, form))
     if heads.query % heads.kv:
         raise fields.error("heads", f"make the {heads.query} query heads a multiple of the {heads.kv} KV heads")
     if heads.key_dim > MAX_KEY_DIM or heads.value_dim > MAX_VALUE_DIM:
         raise fields.error("heads", f"keep keys to {MAX_KEY_DIM} elements and values to {MAX_VALUE_DIM}")
+    if latent and (heads.kv > 1 or heads.value_dim > heads.key_dim):
+        raise fields.error("heads", "write 1 KV head and values no wider than keys: a latent is its own value")
     return heads
 
 

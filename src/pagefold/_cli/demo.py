@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device, heads = machine.choose_device(arguments.device), _STEP.heads
-    print(f"device  {machine.hardware_name(device)}")
+    print(f"device  {machine.hardware_name(machine.hardware(device))}")
     print(f"model   {heads.query} query and {heads.kv} KV heads of {heads.key_dim}, bf16, pages of {_STEP.page_size}")
     print(
         f"step    a prefill of {_PREFILL.query_len} tokens, {_CACHED_PREFILL.query_len} tokens after a cached prefix, "
@@ -49,8 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     print(f"speed   pagefold    {report.duration(result.ours.seconds)}, in one call on shuffled pages")
     if best := result.fastest("sdpa"):
-        print(f"        torch SDPA  {report.duration(best[0])}, in {len(_STEP.groups)} calls on contiguous copies")
-        print(f"        pagefold runs at {result.lead(peers):.2f} times its speed")
+        time = report.duration(best.outcome.seconds)
+        print(f"        torch SDPA  {time}, in {len(_STEP.groups)} calls on contiguous copies")
+        print(f"        pagefold runs at {result.lead('sdpa'):.2f} times its speed")
     else:
         print(f"        torch SDPA  not timed: {next(iter(result.peers['sdpa'].values())).reason}")
     return 0

@@ -17,6 +17,8 @@ _PATHS = {
 def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
     if dtype != torch.bfloat16 or workload.kv_dtype:
         return "this build takes only a bf16 cache beside bf16 queries"
+    if workload.heads.key_dim > 256:
+        return "takes heads of up to 256"
     if workload.spans:
         return "has no image spans"
     if workload.window and workload.max_query_len > 1:  # for a decode, the copy is the window

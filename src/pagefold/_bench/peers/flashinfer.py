@@ -1,14 +1,17 @@
 """FlashInfer, on the very cache and pages that pagefold reads. nvcc compiles each path and geometry on first use.
 
-xqa      its decode kernel
+xqa      its decode kernel, which also takes draft tokens
 fa2      its prefill wrapper, whose FlashAttention 2 kernel is also its tensor-core decode
 fa3      that wrapper's Hopper kernel; decodes in the batch go to fa2 in a call of their own, as engines send them
 batch    `BatchAttention`, one persistent kernel for any mix
-cascade  a shared prefix and the suffixes as two levels
+cascade  `MultiLevelCascadeAttentionWrapper`: a shared prefix and the suffixes as two levels
+levels   the same two levels on fa2, which splits long keys. The wrapper cannot be told to, and takes fa3 on Hopper
+mla-fa2  `BatchMLAPagedAttentionWrapper`, for latent rows
+mla-fa3  the same with its Hopper kernel
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,25 +22,30 @@ from pagefold._bench.problem import Placed, Problem
 from pagefold._bench.workload import Workload
 
 _WORKSPACE_BYTES = 2**29
+_MOST_DRAFT_TOKENS = 16  # for xqa, whose mask is made here as one word for each token
 
 
 def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
     heads, decodes_only = workload.heads, workload.max_query_len == 1
     if dtype == torch.float32:
         return "takes no fp32"
+    if path.startswith("mla"):
+        return workload.unlike_deepseek_mla()
+    if workload.latent:
+        return "has no latent cache"
     if workload.spans and path != "fa2":
         return "takes no mask for image spans"
     if path not in ("fa2", "fa3") and (workload.page_size is None or heads.key_dim != heads.value_dim):
         return "needs pages, with keys and values of one width"
     if workload.kv_dtype and path not in ("xqa", "fa2"):
         return "is not its path for an FP8 cache beside 16-bit queries"
-    if workload.window and path in ("batch", "cascade"):
+    if workload.window and path in ("batch", "cascade", "levels"):
         return "has no window"
-    if path == "xqa" and not decodes_only:
-        return "is for decodes"
+    if path == "xqa" and (workload.max_query_len > _MOST_DRAFT_TOKENS or not workload.equal_query_lens):
+        return "is for decodes, or equal numbers of draft tokens"
     if path == "fa3" and decodes_only:
         return "is for prefills"
-    if path == "cascade" and not workload.shared_prefix:
+    if path in ("cascade", "levels") and not workload.shared_prefix:
         return "is for shared prefixes"
     return None
 
@@ -82,7 +90,9 @@ def _xqa(problem: Problem) -> Call:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
     workload, batch, workspace, out = problem.workload, problem.batch, _workspace(problem), problem.new_out()
-    inputs = _inputs(problem)
+    inputs, drafts = _inputs(problem), workload.max_query_len
+    seen = problem.indices([[(2 << token) - 1] for token in range(drafts)] * len(problem.seq_lens))
+    mask = seen.view(torch.uint16).unflatten(0, (-1, drafts)) if drafts > 1 else None
 
     def run(layer: int) -> Tensor:
         return xqa_batch_decode_with_kv_cache(
@@ -91,10 +101,12 @@ def _xqa(problem: Problem) -> Call:
             batch.page_table,
             batch.seq_lens,
             workload.max_seq_len,
-            bmm1_scale=workload.heads.key_dim**-0.5,
+            bmm1_scale=workload.heads.scale,
             window_left=_window_left(workload),
             out=out,
             kv_layout=_layout(problem),
+            q_len_per_req=drafts,
+            mask=mask,
         )
 
     return Call(run)
@@ -168,26 +180,70 @@ def _batch(problem: Problem) -> Call:
     return Call(lambda layer: wrapper.run(*inputs[layer], out=out), lambda _: out)
 
 
+def _two_levels(problem: Problem) -> list[tuple[Tensor, ...]]:
+    """The query offsets and the page list of the shared prefix, as one request, and those of the suffixes."""
+    workload = problem.workload
+    return [
+        (problem.offsets([workload.tokens]), *_page_list(problem, slice(1), [workload.shared_prefix])),
+        (problem.batch.query_offsets, *_page_list(problem, slice(None), problem.seq_lens, workload.shared_prefix)),
+    ]
+
+
+def _plan_levels(problem: Problem, wrapper: Any, lists: Iterable[Any], causal: bool) -> None:
+    heads, dtype = problem.workload.heads, problem.dtype
+    sizes = (heads.query, heads.kv, heads.key_dim, problem.workload.page_size)
+    wrapper.plan(*lists, *sizes, causal=causal, q_data_type=dtype, kv_data_type=dtype)
+
+
 def _cascade(problem: Problem) -> Call:
     import flashinfer
 
-    workload, heads = problem.workload, problem.workload.heads
-    prefix = _page_list(problem, slice(1), [workload.shared_prefix])
-    suffixes = _page_list(problem, slice(None), problem.seq_lens, workload.shared_prefix)
     wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(problem), _layout(problem))
+    _plan_levels(problem, wrapper, map(list, zip(*_two_levels(problem), strict=True)), causal=True)
+    inputs = _inputs(problem)
+    return Call(lambda layer: wrapper.run(*inputs[layer]))
+
+
+def _levels(problem: Problem) -> Call:
+    import flashinfer
+
+    workspace, layout, inputs = _workspace(problem), _layout(problem), _inputs(problem)
+    prefix, suffixes = (
+        flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, layout, backend="fa2") for _ in range(2)
+    )
+    for wrapper, lists in zip((prefix, suffixes), _two_levels(problem), strict=True):
+        _plan_levels(problem, wrapper, lists, causal=wrapper is suffixes)
+
+    def run(layer: int) -> Tensor:
+        out, lse = suffixes.run(*inputs[layer], return_lse=True)
+        flashinfer.merge_state_in_place(out, lse, *prefix.run(*inputs[layer], return_lse=True))
+        return out
+
+    return Call(run)
+
+
+def _mla(problem: Problem, backend: str) -> Call:
+    import flashinfer
+
+    heads, batch, out = problem.workload.heads, problem.batch, problem.new_out()
+    parts = (heads.value_dim, heads.key_dim - heads.value_dim)  # the latent proper, and the rotary part
+    indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(problem), backend=backend)
     wrapper.plan(
-        [problem.offsets([workload.tokens]), problem.batch.query_offsets],
-        *map(list, zip(prefix, suffixes, strict=True)),
+        batch.query_offsets,
+        indptr,
+        indices,
+        batch.seq_lens,
         heads.query,
-        heads.kv,
-        heads.key_dim,
-        workload.page_size,
+        *parts,
+        problem.workload.page_size,
         causal=True,
+        sm_scale=heads.scale,
         q_data_type=problem.dtype,
         kv_data_type=problem.dtype,
     )
-    inputs = _inputs(problem)
-    return Call(lambda layer: wrapper.run(*inputs[layer]))
+    inputs = [(*q.split(parts, -1), *cache.k.squeeze(-2).split(parts, -1)) for q, cache in problem.layers]
+    return Call(lambda layer: wrapper.run(*inputs[layer], out=out))
 
 
 _PATHS: dict[str, Callable[[Problem], Call]] = {
@@ -196,6 +252,9 @@ _PATHS: dict[str, Callable[[Problem], Call]] = {
     "fa3": lambda problem: _prefill(problem, "fa3"),
     "batch": _batch,
     "cascade": _cascade,
+    "levels": _levels,
+    "mla-fa2": lambda problem: _mla(problem, "fa2"),
+    "mla-fa3": lambda problem: _mla(problem, "fa3"),
 }
 
 

@@ -14,9 +14,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from pagefold._bench import machine
 from pagefold._bench.peers.interface import Call, Peer
-from pagefold._bench.problem import Placed, Problem
+from pagefold._bench.problem import Layer, Placed, Problem
 from pagefold._bench.workload import Workload
 
+_WIDEST_CUDNN_HEAD = 256  # wider ones, such as latents, go to the memory-efficient kernel
 _WINDOWED_BLOCK = 512  # a windowed prefill is cut into calls of this many tokens, each over just the keys they see
 
 
@@ -35,8 +36,17 @@ def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
     return "takes no FP8 cache" if workload.kv_dtype else None
 
 
-def _cudnn_declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
+def _gpu_declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
+    if workload.heads.key_dim > _WIDEST_CUDNN_HEAD:
+        return "has no GQA for heads this wide" if path == "gqa" else _declines(path, workload, dtype)
     return "cuDNN takes no fp32" if dtype == torch.float32 else _declines(path, workload, dtype)
+
+
+def _backend(problem: Problem) -> SDPBackend:
+    if problem.device.type == "cpu":
+        return SDPBackend.FLASH_ATTENTION
+    wide = problem.workload.heads.key_dim > _WIDEST_CUDNN_HEAD
+    return SDPBackend.EFFICIENT_ATTENTION if wide else SDPBackend.CUDNN_ATTENTION
 
 
 def _widened(problem: Problem, tensor: Tensor) -> Tensor:
@@ -50,10 +60,12 @@ def _widened(problem: Problem, tensor: Tensor) -> Tensor:
 def _copies(problem: Problem) -> list[list[list[Tensor]]]:
     """For each layer and group, K and V as `[requests, kv_heads, visible keys, dim]`."""
     slots = [problem.slots(placed, problem.workload.first_seen(placed.group)) for placed in problem.placed_groups()]
-    return [
-        [[_widened(problem, side.transpose(1, 2)) for side in problem.gather(layer, own)] for own in slots]
-        for layer in problem.layers
-    ]
+
+    def copy(layer: Layer, own: Tensor) -> list[Tensor]:
+        k, v = (_widened(problem, side.transpose(1, 2)) for side in problem.gather(layer, own))
+        return [k, k[..., : v.shape[-1]] if problem.workload.latent else v]  # a latent's memory serves as both
+
+    return [[copy(layer, own) for own in slots] for layer in problem.layers]
 
 
 def _pieces(problem: Problem, index: int, placed: Placed, as_rows: bool) -> list[_Piece]:
@@ -81,7 +93,7 @@ def _pieces(problem: Problem, index: int, placed: Placed, as_rows: bool) -> list
 def _prepare(path: str, problem: Problem) -> Call:
     heads, groups, copies = problem.workload.heads, list(problem.placed_groups()), problem.once(_copies)
     pieces = [piece for index, placed in enumerate(groups) for piece in _pieces(problem, index, placed, path == "rows")]
-    backend = SDPBackend.CUDNN_ATTENTION if problem.device.type == "cuda" else SDPBackend.FLASH_ATTENTION
+    backend = _backend(problem)
 
     def part(packed: Tensor, piece: _Piece) -> Tensor:
         """A piece's rows of q or out, as a view `[requests, heads, tokens, dim]`."""
@@ -103,7 +115,7 @@ def _prepare(path: str, problem: Problem) -> Call:
                     v,
                     piece.bias,
                     is_causal=piece.causal,
-                    scale=heads.key_dim**-0.5,
+                    scale=heads.scale,
                     enable_gqa=piece.heads > heads.kv,
                 )
                 for piece, (q, k, v) in zip(pieces, inputs[layer], strict=True)
@@ -120,4 +132,4 @@ def _prepare(path: str, problem: Problem) -> Call:
 
 
 CPU_PEER = Peer("sdpa", "cpu", False, "torch", ("torch",), ("rows",), _declines, _prepare)
-GPU_PEER = Peer("sdpa", "cuda", False, "torch", ("torch",), ("gqa", "rows"), _cudnn_declines, _prepare)
+GPU_PEER = Peer("sdpa", "cuda", False, "torch", ("torch",), ("gqa", "rows"), _gpu_declines, _prepare)

@@ -15,6 +15,8 @@ _HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
 def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
     heads = workload.heads
+    if workload.latent:
+        return "has no latent cache"
     if heads.key_dim not in _HEAD_SIZES or heads.value_dim > heads.key_dim:
         return f"has no kernel for heads of {heads.key_dim}/{heads.value_dim}"
     if workload.spans:
@@ -69,7 +71,7 @@ def _prepare(path: str, problem: Problem) -> Call:
             output=out,
             query_start_loc=batch.query_offsets,
             seq_lens=batch.seq_lens,
-            scale=heads.key_dim**-0.5,
+            scale=heads.scale,
             causal=True,
             alibi_slopes=None,
             sliding_window=window,

@@ -1,0 +1,5 @@
+"""What `pagefold bench --suite` offers besides attention, whose rows come from a workload file."""
+
+from pagefold._bench.contest import Suite
+
+SUITES: dict[str, Suite] = {}
