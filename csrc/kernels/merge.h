@@ -25,6 +25,7 @@ inline float share_row(const Merge& call, const Part* parts, int64_t token, int6
   return top + __builtin_logf(float(weight));
 }
 
+// Any part, and the result, may be float32 beside others of `call.dtype`.
 inline void merge(const Merge& call, const Part* parts, int64_t first_token, int64_t end_token, float* shares) {
   with_float_format(call.dtype, [&]<class Format>() {
     for (int64_t token = first_token; token < end_token; ++token) {
@@ -36,10 +37,12 @@ inline void merge(const Merge& call, const Part* parts, int64_t first_token, int
           Floats sum{};
           for (int64_t part = 0; part < call.part_count; ++part) {
             if (shares[part] == kIgnored) continue;
-            const Floats values = load<Format>(parts[part].out.address(token, head), column, left);
+            const View<3>& from = parts[part].out;
+            const Floats values = from.item_size == 4 ? load<Fp32>(from.address(token, head), column, left)
+                                                      : load<Format>(from.address(token, head), column, left);
             sum = multiply_add(values, splat(shares[part]), sum);
           }
-          store<Format>(out, column, left, sum);
+          call.out.item_size == 4 ? store<Fp32>(out, column, left, sum) : store<Format>(out, column, left, sum);
         });
       }
     }

@@ -1,6 +1,6 @@
 """Attention over a paged KV cache, on GPU and CPU."""
 
-from pagefold import compat, engines, indices, reference
+from pagefold import compat, engines, indices, reference, tile_kernels
 from pagefold._append import append
 from pagefold._attention import attention
 from pagefold._batch import Batch
@@ -8,12 +8,15 @@ from pagefold._cache import Cache
 from pagefold._mask import Mask
 from pagefold._merge import merge
 from pagefold._plan import Plan, plan
+from pagefold._sliced import sliced_attention
+from pagefold._slicing import Slicing
 
 __all__ = [
     "Batch",
     "Cache",
     "Mask",
     "Plan",
+    "Slicing",
     "append",
     "attention",
     "compat",
@@ -22,4 +25,6 @@ __all__ = [
     "merge",
     "plan",
     "reference",
+    "sliced_attention",
+    "tile_kernels",
 ]

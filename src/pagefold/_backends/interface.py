@@ -173,4 +173,7 @@ class Backend(Protocol):
     def merge(
         self, outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor
     ) -> None:
-        """`lses` have any strides. `out` may be one of `outs`. There is at least one row."""
+        """`lses` have any strides. `out` may be one of `outs`. There is at least one part and one row.
+
+        Any of `outs` and `out` may be float32; the others share a dtype.
+        """

@@ -79,7 +79,8 @@ def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
     core = library.load()
-    sizes, result = (DTYPES[out.dtype], *out.shape, len(outs)), (*view(out), lse.data_ptr())
+    narrowest = min((out, *outs), key=Tensor.element_size).dtype
+    sizes, result = (DTYPES[narrowest], *out.shape, len(outs)), (*view(out), lse.data_ptr())
     call = block(_chosen_isa(core), *core.threads(), *sizes, address(sink_logits), *result)
     parts = b"".join(block(*view(part), *view(part_lse)) for part, part_lse in zip(outs, lses, strict=True))
     core.raise_for(core.merge(call, parts))

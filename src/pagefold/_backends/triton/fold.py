@@ -9,42 +9,51 @@ from pagefold._backends.triton import formats, softmax
 from pagefold._backends.triton.launch import kernel, on_device_of, outer_strides, padded
 
 _ELEMENTS = 2048  # for one program
+_PARTS = 4  # for one launch
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
-    """Folds parts two at a time, so that one kernel serves any number. Results on the way stay in float32."""
-    so_far = outs[0], lses[0]
+    """Folds a few parts at a time, so that few kernels serve any number. Results on the way stay in float32."""
+    parts = list(zip(outs, lses, strict=True))
     with on_device_of(out):
-        if len(outs) > 2:
+        if len(parts) > _PARTS:
             running = out.new_empty(out.shape, dtype=torch.float32), torch.empty_like(lse)
-            for part in zip(outs[1:-1], lses[1:-1], strict=True):
-                so_far = _merge_pair(so_far, part, None, *running)
-        _merge_pair(so_far, (outs[-1], lses[-1]), sink_logits, out, lse)
+            while len(parts) > _PARTS:
+                _launch(parts[:_PARTS], None, *running)
+                parts[:_PARTS] = [running]
+        _launch(parts, sink_logits, out, lse)
 
 
-def _merge_pair(
-    a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor
-) -> tuple[Tensor, Tensor]:
+def _launch(parts: list[tuple[Tensor, Tensor]], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
     tokens, heads, dim = out.shape
-    unit, (b_strides, a_strides, out_strides) = outer_strides(b[0], a[0], out)
+    slots = parts + parts[-1:] * (_PARTS - len(parts))  # the spare ones are not read
+    views = [out, *(part for part, _ in slots)]
+    unit, (_, out_strides, *strides) = outer_strides(min(views, key=Tensor.element_size), *views)
+    fields: list[Tensor | int] = []
+    for (part, part_lse), part_strides in zip(slots, strides, strict=True):
+        fields += [part, *part_strides, part_lse, *part_lse.stride()]
     width = min(padded(dim), _ELEMENTS)
     _merge[(triton.cdiv(tokens * heads, _ELEMENTS // width),)](
         tokens,
         heads,
-        *(a[0], *a_strides, a[1], *a[1].stride()),
-        *(b[0], *b_strides, b[1], *b[1].stride()),
+        *fields,
         *(out, *out_strides, lse),
         sink_logits,
+        COUNT=len(parts),
         ROWS=_ELEMENTS // width,
         WIDTH=width,
         DIM=dim,
         UNIT=unit,
         enable_fp_fusion=False,
     )
-    return out, lse
 
 
-@kernel("a", "b", "out")
+@triton.jit
+def _load_lse(part: tl.tuple, token: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(part[3] + token * part[4] + head * part[5], mask=live, other=float("-inf"))
+
+
+@kernel("a", "b", "c", "d", "out")
 def _merge(
     tokens: tl.tensor,
     heads: tl.tensor,
@@ -60,38 +69,59 @@ def _merge(
     b_lse: tl.tensor,
     b_lse_token_stride: tl.tensor,
     b_lse_head_stride: tl.tensor,
+    c: tl.tensor,
+    c_token_stride: tl.tensor,
+    c_head_stride: tl.tensor,
+    c_lse: tl.tensor,
+    c_lse_token_stride: tl.tensor,
+    c_lse_head_stride: tl.tensor,
+    d: tl.tensor,
+    d_token_stride: tl.tensor,
+    d_head_stride: tl.tensor,
+    d_lse: tl.tensor,
+    d_lse_token_stride: tl.tensor,
+    d_lse_head_stride: tl.tensor,
     out: tl.tensor,
     out_token_stride: tl.tensor,
     out_head_stride: tl.tensor,
     lse: tl.tensor,
     sink_logits: tl.tensor,
+    COUNT: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     UNIT: tl.constexpr,
 ) -> None:
+    # Not tuples from the host, whose integers Triton would specialise on.
+    parts = (
+        (a, a_token_stride, a_head_stride, a_lse, a_lse_token_stride, a_lse_head_stride),
+        (b, b_token_stride, b_head_stride, b_lse, b_lse_token_stride, b_lse_head_stride),
+        (c, c_token_stride, c_head_stride, c_lse, c_lse_token_stride, c_lse_head_stride),
+        (d, d_token_stride, d_head_stride, d_lse, d_lse_token_stride, d_lse_head_stride),
+    )
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head = row // heads, row % heads
     live = token < tokens
     nothing = tl.full([ROWS], float("-inf"), tl.float32)
-    a_log = tl.load(a_lse + token * a_lse_token_stride + head * a_lse_head_stride, mask=live, other=nothing)
-    b_log = tl.load(b_lse + token * b_lse_token_stride + head * b_lse_head_stride, mask=live, other=nothing)
-    top = tl.maximum(a_log, b_log)
-    a_weight, b_weight = softmax.weight(a_log, top, 1.0), softmax.weight(b_log, top, 1.0)
+    top = nothing
+    for index in tl.static_range(COUNT):
+        top = tl.maximum(top, _load_lse(parts[index], token, head, live))
     sink_logit = nothing if sink_logits is None else tl.load(sink_logits + head)
 
-    a_rows = (a + (token * a_token_stride + head * a_head_stride) * UNIT)[:, None]
-    b_rows = (b + (token * b_token_stride + head * b_head_stride) * UNIT)[:, None]
     out_rows = (out + (token * out_token_stride + head * out_head_stride) * UNIT)[:, None]
     log_total = nothing
     for first in range(0, tl.maximum(DIM, 1), WIDTH):
         column = first + tl.arange(0, WIDTH)[None, :]
         inside = live[:, None] & (column < DIM)
-        # An empty side is not read: it may hold NaN, which a weight of zero would not cancel.
-        a_values = tl.load(a_rows + column, mask=inside & (a_log != nothing)[:, None], other=0.0).to(tl.float32)
-        b_values = tl.load(b_rows + column, mask=inside & (b_log != nothing)[:, None], other=0.0).to(tl.float32)
-        weighted = a_values * a_weight[:, None] + b_values * b_weight[:, None]
-        result, log_total = softmax.finish(top, a_weight + b_weight, weighted, 1.0, sink_logit)
+        _, total, weighted = softmax.start(ROWS, WIDTH)
+        for index in tl.static_range(COUNT):
+            log = _load_lse(parts[index], token, head, live)
+            rows = parts[index][0] + (token * parts[index][1] + head * parts[index][2]) * UNIT
+            # An empty part is not read: it may hold NaN, which a weight of zero would not cancel.
+            values = tl.load(rows[:, None] + column, mask=inside & (log != nothing)[:, None], other=0.0).to(tl.float32)
+            weight = softmax.weight(log, top, 1.0)
+            total, weighted = total + weight, weighted + values * weight[:, None]
+        result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit)
         tl.store(out_rows + column, formats.to_result(result, out.dtype.element_ty), mask=inside)
     tl.debug_barrier()  # `lse` may be `a_lse`, which every thread of a row must have read
     tl.store(lse + row, log_total, mask=live)

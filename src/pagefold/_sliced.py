@@ -1,0 +1,152 @@
+"""A long request as tiles for a kernel with a size limit."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from pagefold import _validate, tile_kernels
+from pagefold._parts import Part, has_backend, merge_into
+from pagefold._slicing import Slicing
+from pagefold._validate import FLOAT_DTYPES
+from pagefold.tile_kernels import Kernel
+
+# On a GPU, a pass over the float32 running result after every tile would cost an eighth of the tile's own time.
+_GPU_TILES_PER_MERGE = 3
+
+
+class _Tile(NamedTuple):
+    queries: slice
+    keys: slice
+    causal: bool
+
+
+@overload
+def sliced_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = ...,
+    slicing: Slicing | None = ...,
+    kernel: Kernel | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+
+
+@overload
+def sliced_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = ...,
+    slicing: Slicing | None = ...,
+    kernel: Kernel | None = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def sliced_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    slicing: Slicing | None = None,
+    kernel: Kernel | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Causal attention for one request with a cached prefix, on any device, in memory that the prefix does not set.
+
+    Args:
+        q: `[new, heads, dim]`.
+        k: `[cached + new, kv_heads, dim]`.
+        v: `[cached + new, kv_heads, v_dim]`.
+        scale: The default is `dim ** -0.5`.
+        slicing: The default is `Slicing.from_env()`. A request that it does not slice is one call of `kernel`.
+        kernel: `kernel(q, k, v, causal, scale) -> (out, lse)`, as `pagefold.tile_kernels` describes. The default is
+            `native` where pagefold has a back end, and `sdpa` elsewhere.
+        return_lse: Return `(out, lse)`. The LSE is float32 `[new, heads]`, a natural log.
+
+    Returns:
+        `[new, heads, v_dim]` in the dtype of `q`.
+    """
+    tile_kernels._check_tile(q, k, v)
+    if len(k) < len(q):
+        raise ValueError(f"k has {len(k)} rows but q has {len(q)}: pass the cached keys and then the new tokens' own")
+    scale = q.shape[2] ** -0.5 if scale is None else _validate.real("scale", scale)
+    slicing = Slicing.from_env() if slicing is None else slicing
+    _validate.instance("slicing", slicing, Slicing)
+    _validate.flag("return_lse", return_lse)
+    if kernel is None:
+        kernel = tile_kernels.native if has_backend(q.device) else tile_kernels.sdpa
+    elif not callable(kernel):
+        raise TypeError(f"kernel={kernel!r}: pass a function (q, k, v, causal, scale) -> (out, lse), or None")
+    own = kernel is tile_kernels.native
+    call = tile_kernels._Native() if own else _checked(kernel)
+
+    def run(tile: _Tile) -> Part:
+        return call(q[tile.queries], k[tile.keys], v[tile.keys], tile.causal, scale)
+
+    new, cached, shape = len(q), len(k) - len(q), (*q.shape[:2], v.shape[2])
+    if not new or 0 < slicing.threshold < max(new, cached):
+        result = _attend_by_tiles(run, slicing, cached, q.new_empty(shape))
+    else:
+        result = run(_Tile(slice(None), slice(None), True))
+        if not own:  # gives it the dtype of q, and zeros in empty rows
+            result = merge_into(q.new_empty(shape), [result])
+    return result if return_lse else result[0]
+
+
+def _cuts(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def _attend_by_tiles(run: Callable[[_Tile], Part], slicing: Slicing, cached: int, out: Tensor) -> Part:
+    """The cached keys fold into a float32 running result, and that with the new keys into `out`."""
+    new, at_once = len(out), _GPU_TILES_PER_MERGE if out.is_cuda else 1
+    running, lse = torch.empty_like(out, dtype=torch.float32), out.new_empty(out.shape[:2], dtype=torch.float32)
+
+    def fold(tiles: list[_Tile], so_far: list[Part], target: Tensor) -> None:
+        rows = tiles[0].queries
+        for some in _cuts(0, len(tiles), at_once):
+            into = target if some.stop == len(tiles) else running
+            so_far = [merge_into(into[rows], so_far + _distinct([run(tile) for tile in tiles[some]]))]
+        lse[rows] = so_far[0][1]
+
+    for rows in _cuts(0, new if cached else 0, slicing.q_chunk):
+        fold([_Tile(rows, keys, False) for keys in _cuts(0, cached, slicing.kv_chunk)], [], running)
+    for rows in _cuts(0, new, slicing.causal_chunk):
+        columns = _cuts(cached, cached + rows.stop, slicing.causal_chunk)
+        tiles = [_Tile(rows, keys, causal=keys == columns[-1]) for keys in columns]
+        fold(tiles, [(running[rows], lse[rows])] if cached else [], out)
+    return out, lse
+
+
+def _distinct(parts: list[Part]) -> list[Part]:
+    if len(parts) > 1 and len({out.data_ptr() for out, _ in parts}) < len(parts):
+        raise ValueError("kernel returned the same out for two tiles, which are merged together: return new tensors")
+    return parts
+
+
+def _checked(kernel: Kernel) -> Kernel:
+    """Another's kernel, with its result checked and brought to the conventions of `merge`."""
+
+    def call(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Part:
+        result = kernel(q, k, v, causal, scale)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError(f"kernel returned a {type(result).__name__} that is no pair: return (out, lse)")
+        out, lse = result
+        for name, value, shape, axes in (
+            ("kernel's out", out, (*q.shape[:2], v.shape[2]), "[queries, heads, v_dim]"),
+            ("kernel's lse", lse, q.shape[:2], "[queries, heads]"),
+        ):
+            _validate.tensor(name, value, (*FLOAT_DTYPES, torch.float64))
+            _validate.shape(name, value, shape, f"which is {axes}")
+            _validate.on_device(name, value, q.device, "q")
+        # Some kernels mark an empty row with +inf.
+        return out if out.dtype == q.dtype else out.float(), lse.float().masked_fill(lse == torch.inf, -torch.inf)
+
+    return call
