@@ -1,6 +1,5 @@
 #include "checks.h"
 
-#include <cmath>
 #include <limits>
 
 #include "errors.h"
@@ -115,15 +114,6 @@ void check_ragged(const Row& row, Range keys, Extent cache) {
   }
 }
 
-void check_scale(const char* name, const View<1>& scale, int64_t kv_heads) {
-  for (int64_t head = 0; scale && head < kv_heads; ++head) {
-    const float value = scale.real(head);
-    if (!std::isfinite(value) || value <= 0) {
-      refuse(name, "[", head, "] is ", value, ": pass a finite, positive scale");
-    }
-  }
-}
-
 }  // namespace
 
 void check_step(const Step& step) {
@@ -159,11 +149,6 @@ void check_slots(const Slots& slots, Extent cache) {
              " slots: name one of them, or pass -1 to write nothing");
     }
   }
-}
-
-void check_scales(const Pool& pool) {
-  check_scale("k_scale", pool.k_scale, pool.kv_heads);
-  check_scale("v_scale", pool.v_scale, pool.kv_heads);
 }
 
 }  // namespace pagefold

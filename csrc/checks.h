@@ -8,6 +8,5 @@ namespace pagefold {
 void check_step(const Step& step);
 void check_reads(const Reads& reads, Extent cache);
 void check_slots(const Slots& slots, Extent cache);
-void check_scales(const Pool& pool);
 
 }  // namespace pagefold

@@ -57,7 +57,6 @@ class TokenRuns {
 void attend(const Attention& call) {
   const Kernels& kernels = kernels_of(call.isa);
   check_reads(call.reads, call.pool.extent);
-  check_scales(call.pool);
 
   const Schedule schedule = make_schedule(call, kernels);
   const std::size_t workers_bytes = schedule.workers * schedule.scratch_bytes;
@@ -81,7 +80,6 @@ void append(const Append& call) {
   const Kernels& kernels = kernels_of(call.isa);
   const Pool& pool = call.pool;
   check_slots(call.slots, pool.extent);
-  check_scales(pool);
   const TokenRuns runs(call.threads, call.slots.tokens, pool.kv_heads * (pool.key_dim + pool.value_dim));
   runs.for_each([&](int64_t first, int64_t end, int64_t) { kernels.append(call, first, end); });
 }

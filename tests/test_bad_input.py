@@ -133,11 +133,18 @@ def test_plan(name, bad):
     ("q", halves(4, 8, 64)),
     ("q", halves(3, 8, 64, device="meta")),
     ("q", halves(3, 8, 64, requires_grad=True)),
+    ("q", halves(3, 8, 64).to_sparse()),
+    ("q", None),
     ("cache", pf.Cache(*halves(2, 4, 16, 2, 64, device="meta"))),
+    ("cache", None),
     ("plan", None),
+    ("plan", make_case([(3, 20)], page_size=8).plan()),
+    ("q", {"plan": make_case([(2, 20)]).plan()}),
     ("scale", math.nan),
     ("scale", 1e39),
     ("scale", torch.tensor(0.1)),
+    ("scale", True),
+    ("scale", [1]),
     ("softcap", 0.0),
     ("softcap", math.inf),
     ("sink_logits", torch.zeros(2)),
@@ -154,9 +161,12 @@ def test_plan(name, bad):
 )
 def test_attention(name, bad):
     case, out = make_case([(3, 20)]), halves(3, 8, 64)
-    with refused(name):
-        pf.attention(**{"q": case.q, "cache": case.cache, "plan": case.plan(), "out": out} | bad)
-    assert not out.any()
+    good = {"q": case.q, "cache": case.cache, "plan": case.plan(), "out": out, "scale": 1, "return_lse": True}
+    for _ in range(2):  # the second round meets what the first left remembered
+        with refused(name):
+            pf.attention(**good | bad)
+        assert not out.any()
+        pf.attention(**good | {"out": torch.empty_like(out)})
 
 
 def test_out_may_not_share_memory_with_an_input(device):
@@ -205,9 +215,12 @@ def test_tensors_that_want_gradients_are_served_where_none_is_recorded():
 )
 def test_append(name, bad):
     pool, new = halves(2, 3, 16, 2, 64), halves(2, 2, 64) + 1
-    with refused(name):
-        pf.append(**{"cache": pf.Cache(*pool), "k": new, "v": new, "slots": torch.arange(2)} | bad)
-    assert not pool.any()
+    good = {"cache": pf.Cache(*pool), "k": new, "v": new, "slots": torch.arange(2)}
+    for _ in range(2):
+        with refused(name):
+            pf.append(**good | bad)
+        assert not pool.any()
+        pf.append(**good | {"cache": pf.Cache(*pool.clone())})
 
 
 PART, LSE, ROWS = halves(3, 8, 64) + 1, torch.zeros(3, 8), halves(4, 8, 64)

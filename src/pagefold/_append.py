@@ -1,12 +1,17 @@
 """Writing new tokens into a cache."""
 
+from collections.abc import Hashable
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from pagefold import _ops, _validate
 from pagefold._cache import Cache
+from pagefold._memo import UNREADABLE, Memo, layout_of
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES
+
+_known_calls: Memo[bool] = Memo()
 
 
 def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
@@ -21,6 +26,28 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
             A slot named twice ends up with unspecified contents.
     """
     _validate.instance("cache", cache, Cache)
+    if _ops.traced(cache.k, cache.v, k, slots):
+        _check(cache, k, v, slots)
+        write = _ops.trace_append
+    else:
+        signature = _signature(cache, k, v, slots)
+        if not _known_calls.get(signature):
+            _check(cache, k, v, slots)
+            _known_calls.remember(signature, True)
+        write = _ops.append
+    write(cache, _validate.with_unit_stride(k), None if v is None else _validate.with_unit_stride(v), slots)
+
+
+def _signature(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> Hashable:
+    """All that `_check` reads."""
+    cache_layout = cache._signature()
+    try:
+        return cache_layout, layout_of(k), v is None or layout_of(v), layout_of(slots), torch.is_grad_enabled()
+    except UNREADABLE:
+        return None
+
+
+def _check(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     dtype, device = cache.k.dtype, cache.k.device
     _validate.tensor("slots", slots, INDEX_DTYPES, ("tokens",))
     _validate.tensor("k", k, FLOAT_DTYPES if dtype in FP8_DTYPES else (dtype,))
@@ -35,4 +62,3 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         _validate.on_device(name, new, device, "the cache")
     _validate.on_device("slots", slots, device, "the cache")
     _validate.no_gradient(k=k, v=v, cache=cache.k if cache.k.requires_grad else cache.v)
-    _ops.append(cache, _validate.with_unit_stride(k), None if v is None else _validate.with_unit_stride(v), slots)

@@ -1,5 +1,6 @@
 """One layer's attention."""
 
+from collections.abc import Hashable
 from typing import Literal, overload
 
 import torch
@@ -8,9 +9,13 @@ from torch import Tensor
 from pagefold import _ops, _validate
 from pagefold._backends.interface import Scoring
 from pagefold._cache import Cache
+from pagefold._memo import UNREADABLE, Memo, layout_of
 from pagefold._plan import Plan, check_geometry, geometry_of
 
 _LARGEST_SOFTCAP = 1e30  # caps nothing already, and beyond it the kernels' float32 factors would overflow
+_PLAIN = (type(None), float, int)  # not bool, which is refused although True equals 1
+
+_known_calls: Memo[_ops.BoundAttention] = Memo()
 
 
 @overload
@@ -73,6 +78,66 @@ def attention(
     Returns:
         `[tokens, heads, v_dim]` in the dtype of `q`.
     """
+    _validate.instance("cache", cache, Cache)
+    if _ops.traced(q, cache.k, cache.v, q if out is None else out):
+        shape, scoring = _check(q, cache, plan, scale, sink_logits, softcap, alibi_slopes, out, return_lse)
+        result = q.new_empty(shape) if out is None else out
+        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
+        _ops.trace_attend(plan._schedule, _validate.with_unit_stride(q), cache, scoring, result, lse)
+        return result if lse is None else (result, lse)
+
+    signature = _signature(q, cache, plan, scale, sink_logits, softcap, alibi_slopes, out, return_lse)
+    call = _known_calls.get(signature)
+    if call is None:
+        shape, scoring = _check(q, cache, plan, scale, sink_logits, softcap, alibi_slopes, out, return_lse)
+        call = _ops.BoundAttention(plan._schedule, q, cache._pool, scoring, shape, out)
+        _known_calls.remember(signature, call)
+    return call.run(plan._schedule, q, cache._pool, sink_logits, alibi_slopes, out, return_lse)
+
+
+def _signature(
+    q: Tensor,
+    cache: Cache,
+    plan: Plan,
+    scale: float | None,
+    sink_logits: Tensor | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    out: Tensor | None,
+    return_lse: bool,
+) -> Hashable:
+    """All that `_check` and `BoundAttention` read."""
+    if type(scale) not in _PLAIN or type(softcap) not in _PLAIN or type(return_lse) is not bool:
+        return None
+    cache_layout = cache._signature()
+    try:
+        return (
+            cache_layout,
+            plan._signature,
+            layout_of(q),
+            out is None or layout_of(out),
+            sink_logits is None or layout_of(sink_logits),
+            alibi_slopes is None or layout_of(alibi_slopes),
+            scale,
+            softcap,
+            torch.is_grad_enabled(),
+        )
+    except UNREADABLE:
+        return None
+
+
+def _check(
+    q: Tensor,
+    cache: Cache,
+    plan: Plan,
+    scale: float | None,
+    sink_logits: Tensor | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    out: Tensor | None,
+    return_lse: bool,
+) -> tuple[tuple[int, int, int], Scoring]:
+    """The result's shape and the scoring. Whatever this reads belongs in `_signature`."""
     geometry = geometry_of(q, cache)
     check_geometry("plan", plan, geometry)
     tokens, device = q.shape[0], plan._device
@@ -87,15 +152,8 @@ def attention(
     shape = (tokens, geometry.heads, geometry.value_dim)
     if out is not None:
         _validate.output(out, shape, q, "q")
-    if torch.is_grad_enabled():
-        k, v, k_scale, v_scale, _ = cache._pool
-        _validate.no_gradient(q=q, sink_logits=sink_logits, alibi_slopes=alibi_slopes, out=out)
-        _validate.no_gradient(k=k, v=v, k_scale=k_scale, v_scale=v_scale)
-
-    result = q.new_empty(shape) if out is None else out
-    lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
-    _ops.attend(plan._schedule, _validate.with_unit_stride(q), cache, scoring, result, lse, out is not None)
-    return result if lse is None else (result, lse)
+    _validate.no_gradient(q=q, sink_logits=sink_logits, alibi_slopes=alibi_slopes, out=out, **cache._given)
+    return shape, scoring
 
 
 def scoring_of(

@@ -1,5 +1,6 @@
 """One layer's keys and values, in the caller's memory."""
 
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Self
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from pagefold import _validate
 from pagefold._backends.interface import MAX_KEY_DIM, MAX_VALUE_DIM, Pool
+from pagefold._memo import Watch
 from pagefold._placement import Placement, locate
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
 
@@ -32,6 +34,8 @@ class Cache:
     v_scale: float | Tensor | None = None
     _pool: Pool = field(init=False)
     _placements: tuple[Placement, ...] = field(init=False)  # k, and v unless latent, as a compiled graph takes them
+    _given: dict[str, Tensor] = field(init=False)  # the tensors that the caller can reach, by name
+    _watch: Watch | None = field(init=False, default=None)  # over those; None while they are a tracer's
     _known_writable: bool = field(init=False, default=False)  # set by the first `append`: no two elements overlap
 
     def __post_init__(self) -> None:
@@ -51,8 +55,23 @@ class Cache:
                 raise ValueError(f"{name} has head size {side.shape[-1]}: pass heads of 1 to {widest} elements")
             _validate.unit_stride(name, side)
         pool = Pool(k, v, _scale("k_scale", self.k_scale, k), _scale("v_scale", self.v_scale, k))
+        self._derive(pool, k_scale=self.k_scale, v_scale=self.v_scale)
+
+    def _derive(self, pool: Pool, **others: float | Tensor | None) -> None:
+        k, v = pool.k, pool.v
+        given = {name: value for name, value in {**others, "k": k, "v": v}.items() if isinstance(value, Tensor)}
         object.__setattr__(self, "_pool", pool)
-        object.__setattr__(self, "_placements", (locate(k), locate(v)))
+        object.__setattr__(self, "_placements", (locate(k),) if pool.latent else (locate(k), locate(v)))
+        object.__setattr__(self, "_given", given)
+        if not torch.compiler.is_compiling() and type(k) is type(v) is Tensor:
+            object.__setattr__(self, "_watch", Watch(given))
+
+    def _signature(self) -> Hashable:
+        """For eager calls: see `Watch.signature`."""
+        watch = self._watch
+        if watch is None:
+            object.__setattr__(self, "_watch", watch := Watch(self._given))
+        return watch.signature()
 
     @classmethod
     def latent(cls, kv: Tensor, v_dim: int, *, kv_scale: float | Tensor | None = None) -> Self:
@@ -73,9 +92,8 @@ class Cache:
         k = kv.unsqueeze(-2)
         v = k[..., : _validate.integer("v_dim", v_dim, 1, min(kv.shape[-1], MAX_VALUE_DIM))]
         scale = _scale("kv_scale", kv_scale, k)
-        cache = cls(k, v, k_scale=scale, v_scale=scale)
-        object.__setattr__(cache, "_pool", Pool(k, v, scale, scale, latent=True))
-        object.__setattr__(cache, "_placements", cache._placements[:1])
+        cache = cls(k, v, k_scale=kv_scale, v_scale=kv_scale)
+        cache._derive(Pool(k, v, scale, scale, latent=True), kv=kv, kv_scale=kv_scale)
         return cache
 
     # Pickling parts a view from its base, so what was derived from the arguments is derived anew.

@@ -8,30 +8,74 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 
+from pagefold import _validate
+from pagefold._allocate import allocator
 from pagefold._backends import dispatch
 from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
-from pagefold._overlap import overlap, require_separate
+from pagefold._overlap import overlap, reach, require_allocated, require_separate
 from pagefold._placement import cut, rebase
 
 
-def attend(
-    schedule: Schedule, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None, callers_out: bool
+class BoundAttention:
+    """Runs eager calls that differ from a checked one only in addresses and values. It keeps none of its tensors."""
+
+    def __init__(
+        self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, shape: tuple[int, ...], out: Tensor | None
+    ) -> None:
+        self._scoring = Scoring(scoring.scale, scoring.softcap, None, None)
+        self._new_out = allocator(shape, q.dtype, q.device)
+        self._new_lse = allocator(shape[:2], torch.float32, q.device)
+        given, q = q, _validate.with_unit_stride(q)
+        self._copies_q = q is not given
+        if out is not None:
+            _check_out(out, q, pool, scoring)
+            self._reaches = reach(out), reach(q), reach(pool.k), reach(pool.v)
+        self._launch = dispatch.bind(schedule, q, pool, scoring, self._new_out() if out is None else out)
+
+    def run(
+        self,
+        schedule: Schedule,
+        q: Tensor,
+        pool: Pool,
+        sink_logits: Tensor | None,
+        alibi_slopes: Tensor | None,
+        out: Tensor | None,
+        return_lse: bool,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        scoring, per_head = self._scoring, sink_logits is not None or alibi_slopes is not None
+        if per_head:
+            scoring = Scoring(*scoring[:2], _validate.as_float32(sink_logits), _validate.as_float32(alibi_slopes))
+        if self._copies_q:
+            q = q.contiguous()
+        if out is None:
+            out = self._new_out()
+        else:
+            begin, (out_bytes, q_bytes, k_bytes, v_bytes) = out.data_ptr(), self._reaches
+            if (  # the check can fail only where ranges of addresses meet
+                -q_bytes < q.data_ptr() - begin < out_bytes
+                or -k_bytes < pool.k.data_ptr() - begin < out_bytes
+                or -v_bytes < pool.v.data_ptr() - begin < out_bytes
+                or (per_head and any(each is not None and overlap(out, each) for each in scoring[2:]))
+            ):
+                _check_out(out, q, pool, scoring)
+        lse = self._new_lse() if return_lse else None
+        dispatch.attend(schedule, q, pool, scoring, out, lse, self._launch)
+        return out if lse is None else (out, lse)
+
+
+def trace_attend(
+    schedule: Schedule, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None
 ) -> None:
-    pool = cache._pool
-    if _traced(q, pool.k, out):
-        torch.ops.pagefold.attend(*schedule, q, *_cache_arguments(cache), *scoring, out, (), lse)
-        return
-    if callers_out:
-        _check_out(out, q, pool, scoring)
-    dispatch.attend(schedule, q, pool, scoring, out, lse)
+    torch.ops.pagefold.attend(*schedule, q, *_cache_arguments(cache), *scoring, out, (), lse)
+
+
+def trace_append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+    torch.ops.pagefold.append(*_cache_arguments(cache), k, v, slots)
 
 
 def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     pool = cache._pool
-    if _traced(pool.k, k, slots):
-        torch.ops.pagefold.append(*_cache_arguments(cache), k, v, slots)
-        return
     if not cache._known_writable:
         _check_writable(pool)
         object.__setattr__(cache, "_known_writable", True)
@@ -39,7 +83,7 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
-    run = torch.ops.pagefold.merge if _traced(out, *outs) else _merge
+    run = torch.ops.pagefold.merge if traced(out, *outs) else _merge
     run(outs, lses, sink_logits, out, (), lse)
 
 
@@ -55,7 +99,7 @@ def refuse_transforms() -> None:
         raise ValueError("torch.func transforms, such as vmap and grad, cannot run pagefold: call it outside them")
 
 
-def _traced(*tensors: Tensor) -> bool:
+def traced(*tensors: Tensor) -> bool:
     """Whether a compiler, a dispatch mode or a tensor subclass needs to see the call."""
     if torch.compiler.is_compiling():
         return True
@@ -84,9 +128,11 @@ def _pool_of(
     v_scale: Tensor | None,
 ) -> Pool:
     """The inverse of `_cache_arguments`."""
+    require_allocated("cache.k", k_memory)
     k = cut(k_memory, k_view)
     if v_memory is None:
         return Pool(k, k[..., : v_view[0]], k_scale, v_scale, latent=True)
+    require_allocated("cache.v", v_memory)
     return Pool(k, cut(v_memory, v_view), k_scale, v_scale)
 
 
@@ -159,7 +205,7 @@ def _attend(
     pool = _pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
     scoring = Scoring(scale, softcap, sink_logits, alibi_slopes)
     _check_out(out, q, pool, scoring)
-    dispatch.attend(schedule, q, pool, scoring, out, lse)
+    dispatch.attend(schedule, q, pool, scoring, out, lse, dispatch.bind(schedule, q, pool, scoring, out))
 
 
 @_operator(

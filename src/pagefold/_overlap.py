@@ -23,6 +23,17 @@ def _reach(layout: _Layout, period: int = 0) -> int:
     return item + sum(count * step for count, step in steps if not period or step % period)
 
 
+def reach(view: Tensor | None) -> int:
+    """Bytes from the address of a view to the end of its last element."""
+    return _reach(_layout(view)) if view is not None and view.numel() else 0
+
+
+def require_allocated(name: str, view: Tensor) -> None:
+    held, needed = view.untyped_storage().nbytes(), reach(view)
+    if needed and held < int(view.storage_offset()) * view.itemsize + needed:
+        raise ValueError(f"{name} lies outside its storage, which was resized to {held} bytes: restore the storage")
+
+
 def overlap(a: Tensor, b: Tensor) -> bool:
     """For views on one device. False if they lie apart or interleave, as slices of one fused tensor do."""
     distance = b.data_ptr() - a.data_ptr()

@@ -1,6 +1,8 @@
 """The work of one step, prepared once for all layers of a kind."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, 
 from pagefold._batch import Batch
 from pagefold._cache import Cache
 from pagefold._mask import CAUSAL, Mask
+from pagefold._memo import token
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
 
 
@@ -24,6 +27,11 @@ class Plan:
     _schedule: Schedule
     _declined: dict[str, str]
     _sharded: bool  # may hold a shard, whose keys the kernels know by their place in the table and not by position
+    _signature: Hashable = field(init=False)  # stands for all that `attention` checks or binds, and no refill changes
+
+    def __post_init__(self) -> None:
+        kernel = self._schedule.backend, self._schedule.variant
+        self._signature = token(self._geometry, self._capacity.tokens, self._device, self._sharded, *kernel)
 
     def explain(self) -> str:
         """Which kernel runs, on the first line, then why each other back end does not."""
@@ -96,7 +104,7 @@ def geometry_of(q: Tensor, cache: Cache) -> Geometry:
         raise ValueError(f"q has head size {dim} but the cache's keys have {key_dim}: make them equal")
     if heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads: pass a positive multiple of the cache's {kv_heads} KV heads")
-    return Geometry.of(heads, q.dtype, shape, cache.v.shape, k.dtype, cache._pool.latent)
+    return cache._pool.geometry(q)
 
 
 def check_batch(batch: Batch, cache: Cache, mask: Mask) -> None:
@@ -115,7 +123,7 @@ def check_geometry(name: str, planned: Plan, geometry: Geometry) -> None:
     _validate.instance(name, planned, Plan)
     if geometry != planned._geometry:
         fields = zip(Geometry._fields, planned._geometry, geometry, strict=True)
-        changes = "; ".join(f"{field}={old}, not {new}" for field, old, new in fields if old != new)
+        changes = "; ".join(f"{part}={old}, not {new}" for part, old, new in fields if old != new)
         raise ValueError(f"{name} was made for a q and cache of another geometry ({changes}): make a plan for these")
 
 
@@ -123,10 +131,10 @@ def _check_reuse(reuse: Plan, geometry: Geometry, needed: Capacity, device: torc
     check_geometry("reuse", reuse, geometry)
     if device != reuse._device:
         raise ValueError(f"reuse is on {reuse._device} but the batch is on {device}: keep a plan for each device")
-    for field, held, wanted in zip(Capacity._fields, reuse._capacity, needed, strict=True):
+    for name, held, wanted in zip(Capacity._fields, reuse._capacity, needed, strict=True):
         if wanted > held:
             raise ValueError(
-                f"reuse has a capacity of {field}={held}, but this step needs {wanted}: "
+                f"reuse has a capacity of {name}={held}, but this step needs {wanted}: "
                 "make the first plan with the largest shapes, or plan without reuse"
             )
 
@@ -135,6 +143,7 @@ def _hint(name: str, value: int | None) -> int | None:
     return None if value is None else _validate.integer(name, value, 0)
 
 
+@functools.lru_cache(256)
 def _rule(mask: Mask) -> Rule:
     def bounded(limit: int | None) -> int:
         return MAX_LENGTH if limit is None else min(limit, MAX_LENGTH)

@@ -84,7 +84,11 @@ def per_head(name: str, value: Tensor | None, heads: int, device: torch.device) 
     tensor(name, value, (*FLOAT_DTYPES, torch.float64))
     shape(name, value, (heads,), "one value for each query head")
     on_device(name, value, device, "the input")
-    return value.to(torch.float32).contiguous()
+    return as_float32(value)
+
+
+def as_float32(value: Tensor | None) -> Tensor | None:
+    return None if value is None else value.float().contiguous()
 
 
 def unit_stride(name: str, value: Tensor) -> None:

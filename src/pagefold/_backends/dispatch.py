@@ -15,6 +15,7 @@ from pagefold._backends.interface import (
     Capacity,
     Geometry,
     Hints,
+    Launch,
     Pool,
     Row,
     Schedule,
@@ -23,6 +24,7 @@ from pagefold._backends.interface import (
 )
 
 _NAMES = ("cpu", "hopper", "triton")  # in order of preference
+_CPU = torch.device("cpu")
 
 # The geometry, capacity and hints of a step; None when appending or merging.
 _Work = tuple[Geometry, Capacity, Hints] | None
@@ -79,11 +81,22 @@ def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, st
     return chosen, declined
 
 
+def general_backend(device: torch.device) -> str:
+    """The name of the back end for all work but attention."""
+    return _remembered_choice(device, settings.raw_value("PAGEFOLD_BACKEND"), settings.raw_value("TRITON_INTERPRET"))
+
+
+@functools.lru_cache(64)
+def _remembered_choice(device: torch.device, *variables: object) -> str:
+    """`variables` are those that `_choose` reads."""
+    return _choose(device)[0]
+
+
 def _needs_host_check(backend: str, device: torch.device) -> bool:
     """The CPU back end checks index values as it runs. For the others, its checks run on host copies."""
     if backend == "cpu":
         return False
-    if device.type == "cpu":
+    if device == _CPU:
         return True
     if not settings.enabled("PAGEFOLD_CHECK"):
         return False
@@ -92,7 +105,8 @@ def _needs_host_check(backend: str, device: torch.device) -> bool:
 
 
 def _check_scales(pool: Pool) -> None:
-    for name, scale in (("k_scale", pool.k_scale), ("v_scale", pool.v_scale)):
+    scales = {"kv_scale": pool.k_scale} if pool.latent else {"k_scale": pool.k_scale, "v_scale": pool.v_scale}
+    for name, scale in scales.items():
         for head, value in enumerate([] if scale is None else scale.tolist()):
             if not 0 < value < math.inf:
                 raise ValueError(f"{name}[{head}] is {value:g}: pass a finite, positive scale")
@@ -124,27 +138,37 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Schedule:
     return Schedule(*schedule[:-1], table)
 
 
-def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
-    if _needs_host_check(schedule.backend, q.device):
+def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch | None:
+    return _load(schedule.backend).bind(schedule, q, pool, scoring, out)
+
+
+def attend(
+    schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None, launch: Launch | None
+) -> None:
+    """`launch` is from `bind`."""
+    if checked := _needs_host_check(schedule.backend, q.device):
         table = schedule.page_table
         cpu.check_reads(schedule.rows.cpu(), None if table is None else table.cpu(), q.shape[0], pool.k.shape)
+    if pool.k_scale is not None and (checked or q.is_cpu):
         _check_scales(pool)
-    if not _load(schedule.backend).attend(schedule, q, pool, scoring, out, lse):
+    if launch is None or not launch(schedule, q, pool, scoring, out, lse):
         from pagefold._backends import triton  # serves every layer, from any back end's rows
 
-        triton.attend(triton.adopt(schedule, q, pool), q, pool, scoring, out, lse)
+        schedule = triton.adopt(schedule, q, pool)
+        triton.bind(schedule, q, pool, scoring, out)(schedule, q, pool, scoring, out, lse)
 
 
 def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-    name, _ = _choose(slots.device)
-    if _needs_host_check(name, slots.device):
+    name = general_backend(slots.device)
+    if checked := _needs_host_check(name, slots.device):
         cpu.check_slots(slots.cpu(), pool.k.shape)
+    if pool.k_scale is not None and (checked or slots.is_cpu):
         _check_scales(pool)
     if slots.shape[0]:
         _load(name).append(pool, k, v, slots)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
-    name, _ = _choose(out.device)
+    name = general_backend(out.device)
     if lse.numel():
         _load(name).merge(outs, lses, sink_logits, out, lse)

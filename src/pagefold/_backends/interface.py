@@ -1,6 +1,6 @@
 """What the public API hands to a back end, and what a back end provides. Shapes and dtypes are already checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -54,18 +54,6 @@ class Geometry(NamedTuple):
     kv_dtype: torch.dtype
     page_size: int | None  # None if ragged
     latent: bool = False  # see `Pool`
-
-    @staticmethod
-    def of(
-        heads: int,
-        q_dtype: torch.dtype,
-        k: Sequence[int],
-        v: Sequence[int],
-        kv_dtype: torch.dtype,
-        latent: bool = False,
-    ) -> "Geometry":
-        """From the shapes `k` and `v` of a cache."""
-        return Geometry(heads, k[-2], k[-1], v[-1], q_dtype, kv_dtype, k[1] if len(k) == 4 else None, latent)
 
 
 class Capacity(NamedTuple):
@@ -134,12 +122,21 @@ class Pool(NamedTuple):
     v_scale: Tensor | None
     latent: bool = False  # one KV head, `v` is `k[..., :value_dim]`, and the two scales are one
 
+    def geometry(self, q: Tensor) -> Geometry:
+        k = self.k.shape
+        page_size = k[1] if len(k) == 4 else None
+        return Geometry(q.shape[1], k[-2], k[-1], self.v.shape[-1], q.dtype, self.k.dtype, page_size, self.latent)
+
 
 class Scoring(NamedTuple):
     scale: float  # finite; may be 0 or negative
     softcap: float | None  # at most 1e30
     sink_logits: Tensor | None  # float32 [heads], contiguous
     alibi_slopes: Tensor | None
+
+
+# Takes `(schedule, q, pool, scoring, out, lse)`. Writes every row of the last two, or declines by returning False.
+Launch = Callable[[Schedule, Tensor, Pool, Scoring, Tensor, Tensor | None], bool]
 
 
 class Backend(Protocol):
@@ -159,12 +156,11 @@ class Backend(Protocol):
     def fill(self, schedule: Schedule, geometry: Geometry, step: Step) -> None:
         """Rewrites all of `rows`, and `buffers`, in place."""
 
-    def attend(
-        self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
-    ) -> bool:
-        """Writes every row of `out` and `lse`, or declines the layer by returning False.
+    def bind(self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch | None:
+        """Does the part of attending that needs no address, or declines the layer by returning None.
 
-        `q` has from none to as many rows as `schedule.rows`.
+        The result keeps no tensor. It serves these arguments, and any schedule of the same variant and rows with
+        tensors of the same layouts, scale and soft cap. `q` has from none to as many rows as `schedule.rows`.
         """
 
     def append(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from pagefold._backends import settings
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.cpu.arguments import DTYPES, address, block, view
-from pagefold._backends.interface import Capacity, Geometry, Hints, Pool, Schedule, Scoring, Step
+from pagefold._backends.interface import Capacity, Geometry, Hints, Launch, Pool, Schedule, Scoring, Step
 
 
 def supported_isas() -> tuple[str, ...]:
@@ -47,33 +47,41 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     core.raise_for(core.fill(block(*arguments.step(step, rows.shape[0], geometry.page_size)), rows.data_ptr()))
 
 
-def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
-    core = library.load()
+def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
+    core, pool_fields = library.load(), arguments.bind_pool(pool)
     (isa, forced_splits), (tokens, heads, _) = schedule.variant, q.shape
-    call = arguments.ATTENTION.pack(
-        isa,
-        *core.threads(),
-        forced_splits,
-        *arguments.reads(schedule.rows, schedule.page_table, tokens),
-        *arguments.pool(pool),
-        DTYPES[q.dtype],
-        heads,
-        *view(q),
-        *view(out),
-        address(lse),
-        scoring.scale,
-        scoring.softcap or 0.0,
-        address(scoring.sink_logits),
-        address(scoring.alibi_slopes),
-    )
-    core.raise_for(core.attend(call))
-    return True
+    dtype, q_layout, out_layout = DTYPES[q.dtype], view(q)[1:], view(out)[1:]
+
+    def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
+        call = arguments.ATTENTION.pack(
+            isa,
+            *core.threads(),
+            forced_splits,
+            *arguments.reads(schedule.rows, schedule.page_table, tokens),
+            *pool_fields(pool),
+            dtype,
+            heads,
+            q.data_ptr(),
+            *q_layout,
+            out.data_ptr(),
+            *out_layout,
+            address(lse),
+            scoring.scale,
+            scoring.softcap or 0.0,
+            address(scoring.sink_logits),
+            address(scoring.alibi_slopes),
+        )
+        core.raise_for(core.attend(call))
+        return True
+
+    return launch
 
 
 def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     core = library.load()
     source = (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
-    call = block(_chosen_isa(core), *core.threads(), *arguments.pool(pool), *arguments.slots(slots), *source)
+    target = (*arguments.bind_pool(pool)(pool), *arguments.slots(slots))
+    call = block(_chosen_isa(core), *core.threads(), *target, *source)
     core.raise_for(core.append(call))
 
 

@@ -1,7 +1,7 @@
 """Tensors as the fields of the structs in csrc/arguments.h, whose order these functions follow."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -37,15 +37,21 @@ def extent(k_shape: Sequence[int]) -> Fields:
     return (k_shape[0], k_shape[1]) if len(k_shape) == 4 else (1, k_shape[0])
 
 
-def pool(cache: Pool) -> Fields:
-    k, v, k_scale, v_scale, _ = cache
+def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
+    """The fields of any cache with the layout of this one."""
+    k, v = like.k, like.v
     k_strides, v_strides, item_size = k.stride(), v.stride(), k.itemsize
     shape: Fields = k.shape
     if len(shape) == 3:  # a ragged cache is one page
         shape, k_strides, v_strides = (1, *shape), (0, *k_strides), (0, *v_strides)
-    sides = (k.data_ptr(), item_size, *k_strides, v.data_ptr(), item_size, *v_strides)
-    scales = _NO_SCALES if k_scale is None or v_scale is None else view(k_scale) + view(v_scale)
-    return (DTYPES[k.dtype], *shape, v.shape[-1], *sides, *scales)
+    sizes = (DTYPES[k.dtype], *shape, v.shape[-1])
+
+    def fields(cache: Pool) -> Fields:
+        k, v, k_scale, v_scale, _ = cache
+        scales = _NO_SCALES if k_scale is None or v_scale is None else view(k_scale) + view(v_scale)
+        return (*sizes, k.data_ptr(), item_size, *k_strides, v.data_ptr(), item_size, *v_strides, *scales)
+
+    return fields
 
 
 def reads(rows: Tensor, page_table: Tensor | None, tokens: int) -> Fields:

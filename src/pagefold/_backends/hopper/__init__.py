@@ -1,6 +1,7 @@
 """The Hopper back end: CUDA C++ for the hot shapes on sm_90. docs/hopper.md describes the kernels."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from pagefold._backends import settings
 from pagefold._backends.hopper import arguments, compiler, variant
-from pagefold._backends.hopper.arguments import Side
+from pagefold._backends.hopper.arguments import Layout
 from pagefold._backends.hopper.variant import Variant
-from pagefold._backends.interface import SMALLEST_RATE, Capacity, Geometry, Hints, Pool, Schedule, Scoring, Step
+from pagefold._backends.interface import SMALLEST_RATE, Capacity, Geometry, Hints, Launch, Pool, Schedule, Scoring, Step
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
@@ -77,30 +78,38 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     plan.launch(1, packed)
 
 
-@functools.lru_cache(4096)
-def _launcher(
-    device: int, heads: int, q_dtype: torch.dtype, kv_dtype: torch.dtype, softcap: bool, k: Side, v: Side
-) -> tuple["Kernel", int, bytes] | None:
-    """The kernel, its grid and its description of the cache, or None if it cannot address the cache."""
-    cache = arguments.pack_cache(device, kv_dtype.itemsize, k, v)
-    if cache is None:
+@functools.lru_cache(64)
+def _launchers(
+    geometry: Geometry, device: int, softcap: bool, k: Layout, v: Layout
+) -> Callable[[int, int], tuple["Kernel", bytes] | None]:
+    """By the addresses of K and V: the kernel and its description of the cache, or None if it cannot address it."""
+
+    @functools.lru_cache(1024)
+    def launcher(k_address: int, v_address: int) -> tuple["Kernel", bytes] | None:
+        cache = arguments.pack_cache(device, geometry.kv_dtype.itemsize, (k_address, *k), (v_address, *v))
+        return None if cache is None else (_attender(geometry, device, softcap), cache)
+
+    return launcher
+
+
+def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch | None:
+    if not q.shape[0]:
+        return lambda *_: True
+    pack_layer = arguments.bind_layer(schedule, q, out)
+    if pack_layer is None or scoring.alibi_slopes is not None or scoring.scale <= SMALLEST_RATE:
         return None
-    return _attender(Geometry.of(heads, q_dtype, k[1], v[1], kv_dtype), device, softcap), _processors(device), cache
+    device, layouts = q.get_device(), ((side.shape, side.stride()) for side in (pool.k, pool.v))
+    launchers = _launchers(pool.geometry(q), device, scoring.softcap is not None, *layouts)
+    blocks = _processors(device)
 
+    def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
+        launcher = launchers(pool.k.data_ptr(), pool.v.data_ptr())
+        if launcher is None:
+            return False
+        kernel, cache = launcher
+        packed = pack_layer(schedule, cache, q, pool, scoring, out, lse)
+        if packed is not None:
+            kernel.launch(blocks, packed)
+        return packed is not None
 
-def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
-    tokens, heads, _ = q.shape
-    if not tokens:
-        return True
-    if scoring.alibi_slopes is not None or scoring.scale <= SMALLEST_RATE:
-        return False
-    k, v = pool.k, pool.v
-    sides = (k.data_ptr(), k.shape, k.stride()), (v.data_ptr(), v.shape, v.stride())
-    launcher = _launcher(q.get_device(), heads, q.dtype, k.dtype, scoring.softcap is not None, *sides)
-    if launcher is None:
-        return False
-    kernel, blocks, cache = launcher
-    packed = arguments.pack_layer(schedule, cache, q, pool, scoring, out, lse)
-    if packed is not None:
-        kernel.launch(blocks, packed)
-    return packed is not None
+    return launch

@@ -1,6 +1,7 @@
 """Packs the kernels' argument structs."""
 
 import struct
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -12,15 +13,12 @@ _LAYER = struct.Struct("=656s 14q 2i 2f 48x")  # `Layer` of layer.cuh
 _SIDE = struct.Struct("=128s 128s 4q 32x")
 _ABSENT = (0, 0, 0)
 
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
 Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K or V: its address, shape and strides
 
 
 def _indices(values: Tensor | None) -> tuple[int, int, int]:
     return _ABSENT if values is None else (values.data_ptr(), values.stride(0), values.element_size())
-
-
-def _address(values: Tensor | None) -> int:
-    return 0 if values is None else values.data_ptr()
 
 
 def pack_step(schedule: Schedule, step: Step, page_size: int | None, key_ends: Tensor | None) -> bytes:
@@ -67,29 +65,40 @@ def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
     return packed + struct.pack("=2q", pages, slots)
 
 
-def pack_layer(
-    schedule: Schedule, cache: bytes, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
-) -> bytes | None:
-    """None unless the rows of `q` and `out` start at multiples of 16 bytes."""
-    q_address, (q_token, q_head, _) = q.data_ptr(), q.stride()
-    out_address, (out_token, out_head, _) = out.data_ptr(), out.stride()
-    if (q_address | out_address) % 16 or (q_token | q_head | out_token | out_head) % 8:
+def bind_layer(schedule: Schedule, q: Tensor, out: Tensor) -> Callable[..., bytes | None] | None:
+    """Packs `Layer` for these layouts. Either gives None unless all rows of `q` and `out` are 16-byte aligned."""
+    (q_token, q_head, _), (out_token, out_head, _) = q.stride(), out.stride()
+    tokens, planned_tokens = q.shape[0], schedule.rows.shape[0]
+    if (q_token | q_head | out_token | out_head) % 8:
         return None
-    k_scale, v_scale = pool.k_scale, pool.v_scale
-    return _LAYER.pack(
-        cache,
-        *(q_address, q_token, q_head),
-        *(out_address, out_token, out_head),
-        _address(lse),
-        _address(scoring.sink_logits),
-        _address(k_scale),
-        _address(v_scale),
-        0 if k_scale is None else k_scale.stride(0),
-        0 if v_scale is None else v_scale.stride(0),
-        schedule.rows.data_ptr(),
-        schedule.buffers[0].data_ptr(),
-        q.shape[0],
-        schedule.rows.shape[0],
-        scoring.scale,
-        scoring.softcap or 0.0,
-    )
+
+    def pack(
+        schedule: Schedule, cache: bytes, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
+    ) -> bytes | None:
+        q_address, out_address = q.data_ptr(), out.data_ptr()
+        if (q_address | out_address) % 16:
+            return None
+        k_scale, v_scale, sink_logits = pool.k_scale, pool.v_scale, scoring.sink_logits
+        scales = (0, 0, 0, 0)
+        if k_scale is not None and v_scale is not None:
+            scales = k_scale.data_ptr(), v_scale.data_ptr(), k_scale.stride(0), v_scale.stride(0)
+        return _LAYER.pack(
+            cache,
+            q_address,
+            q_token,
+            q_head,
+            out_address,
+            out_token,
+            out_head,
+            0 if lse is None else lse.data_ptr(),
+            0 if sink_logits is None else sink_logits.data_ptr(),
+            *scales,
+            schedule.rows.data_ptr(),
+            schedule.buffers[0].data_ptr(),
+            tokens,
+            planned_tokens,
+            scoring.scale,
+            scoring.softcap or 0.0,
+        )
+
+    return pack

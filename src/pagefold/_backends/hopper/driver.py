@@ -18,7 +18,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def _context(device: int) -> Any:
-    """torch's own. It is pushed for each call, since the thread may have another device current, or none."""
+    """torch's own. It is pushed where needed, since a thread may have another device current, or none."""
     _checked(cuda.cuInit(0))
     return _checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))
 
@@ -28,7 +28,7 @@ class Kernel:
 
     def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int = 0) -> None:
         self._device, self._context, self._threads, self._shared_bytes = device, _context(device), threads, shared_bytes
-        self._config = functools.lru_cache(256)(self._make_config)
+        self._context_address, self._config = int(self._context), functools.lru_cache(256)(self._make_config)
         _checked(cuda.cuCtxPushCurrent(self._context))
         try:
             self._function = _checked(cuda.cuModuleGetFunction(_checked(cuda.cuModuleLoadData(cubin)), name.encode()))
@@ -51,10 +51,13 @@ class Kernel:
     def launch(self, blocks: int, argument: bytes) -> None:
         config = self._config(blocks, torch._C._cuda_getCurrentRawStream(self._device))
         pointer = ctypes.c_char_p(argument)
-        cuda.cuCtxPushCurrent(self._context)
+        if elsewhere := int(cuda.cuCtxGetCurrent()[1]) != self._context_address:
+            cuda.cuCtxPushCurrent(self._context)
         result = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
-        cuda.cuCtxPopCurrent()
-        _checked(result)
+        if elsewhere:
+            cuda.cuCtxPopCurrent()
+        if result[0]:
+            _checked(result)
 
 
 def tensor_map(device: int, address: int, item: int, sizes: list[int], strides: list[int], box: list[int]) -> bytes:

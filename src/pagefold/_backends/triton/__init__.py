@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import settings
-from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, Pool, Schedule, Scoring, Step
+from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, Launch, Pool, Schedule, Scoring, Step
 from pagefold._backends.triton import bounds, flash, scheduler, tuning
 from pagefold._backends.triton.fold import merge
 from pagefold._backends.triton.launch import INTERPRETED, on_device_of
 from pagefold._backends.triton.store import append
 
-__all__ = ["adopt", "append", "attend", "describe", "fill", "merge", "prepare"]
+__all__ = ["adopt", "append", "bind", "describe", "fill", "merge", "prepare"]
 
 
 def prepare(
@@ -28,12 +28,14 @@ def prepare(
 
 
 def _passes(schedule: Schedule) -> Iterator[tuple[tuning.Pass, scheduler.Work]]:
-    fields, buffers = len(tuning.Pass._fields), len(scheduler.Work._fields)
+    fields = len(tuning.Pass._fields)
     for index in range(len(schedule.variant) // fields):
-        yield (
-            tuning.Pass(*schedule.variant[index * fields : (index + 1) * fields]),
-            scheduler.Work(*schedule.buffers[1 + index * buffers :][:buffers]),
-        )
+        yield tuning.Pass(*schedule.variant[index * fields : (index + 1) * fields]), _work(schedule, index)
+
+
+def _work(schedule: Schedule, index: int) -> scheduler.Work:
+    buffers = len(scheduler.Work._fields)
+    return scheduler.Work(*schedule.buffers[1 + index * buffers :][:buffers])
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
@@ -59,13 +61,9 @@ def _write_work(schedule: Schedule, geometry: Geometry) -> None:
         scheduler.write_work(work, schedule.rows, launch, tuning.tiling(gpu, geometry, launch.wide), geometry)
 
 
-def _geometry(q: Tensor, pool: Pool) -> Geometry:
-    return Geometry.of(q.shape[1], q.dtype, pool.k.shape, pool.v.shape, pool.k.dtype, pool.latent)
-
-
 def adopt(foreign: Schedule, q: Tensor, pool: Pool) -> Schedule:
     """A schedule for one call, made on the device from the rows of another back end's."""
-    geometry, tokens = _geometry(q, pool), foreign.rows.shape[0]
+    geometry, tokens = pool.geometry(q), foreign.rows.shape[0]
     variant, buffers = prepare(geometry, Capacity(tokens, tokens, 0), Hints(tokens, None), q.device)
     schedule = Schedule("triton", variant, foreign.rows, (foreign.buffers[0], *buffers[1:]), foreign.page_table)
     with on_device_of(q):
@@ -73,10 +71,15 @@ def adopt(foreign: Schedule, q: Tensor, pool: Pool) -> Schedule:
     return schedule
 
 
-def attend(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
-    if q.shape[0]:
-        geometry = _geometry(q, pool)
+def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
+    if not q.shape[0]:
+        return lambda *_: True
+    passes = [flash.bind_pass(each.wide, q, pool, scoring, out) for each, _ in _passes(schedule)]
+
+    def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
         with on_device_of(q):
-            for launch, work in _passes(schedule):
-                flash.run_pass(schedule, work, launch.wide, geometry, q, pool, scoring, out, lse)
-    return True
+            for index, run_pass in enumerate(passes):
+                run_pass(schedule, _work(schedule, index), q, pool, scoring, out, lse)
+        return True
+
+    return launch

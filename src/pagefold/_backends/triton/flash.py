@@ -1,63 +1,60 @@
 """The attention kernel. A program takes one piece of the work for one lane; see `scheduler` and `tuning.Packing`."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.interface import SMALLEST_RATE, Geometry, Pool, Schedule, Scoring
+from pagefold._backends.interface import SMALLEST_RATE, Pool, Schedule, Scoring
 from pagefold._backends.triton import formats, softmax, tuning
 from pagefold._backends.triton.constants import constants
-from pagefold._backends.triton.launch import as_pages, kernel, outer_strides
+from pagefold._backends.triton.launch import Relauncher, as_bytes, as_pages, kernel, outer_strides
 from pagefold._backends.triton.records import CUT, TILE, field
 from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.sweep import sweep
 
 
-def run_pass(
-    schedule: Schedule,
-    work: Work,
-    wide: int,
-    geometry: Geometry,
-    q: Tensor,
-    pool: Pool,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor | None,
-) -> None:
-    gpu = tuning.gpu_of(q.device)
-    tile, lanes = tuning.tiling(gpu, geometry, wide), work.arrivals.shape[1]
+def bind_pass(wide: int, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Callable[..., None]:
+    """As `Backend.bind`, for one pass."""
+    gpu, geometry, tokens = tuning.gpu_of(q.device), pool.geometry(q), q.shape[0]
+    tile = tuning.tiling(gpu, geometry, wide)
     k, v = as_pages(pool.k), as_pages(pool.v)
+    lanes, pages = tuning.packing(tile, geometry).lanes, min(k.shape[0], 2**31 - 1)
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
     compact = all(k.shape[0] * page + k.shape[1] * slot < 2**32 for page, slot, _ in (k_strides, v_strides))
     raw_scores = scoring.scale > SMALLEST_RATE and scoring.softcap is None and scoring.alibi_slopes is None
-    absent = work.partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
-    _attend[((work.cuts.shape[0] - 1) * lanes,)](
-        *work,
-        schedule.rows,
-        schedule.page_table,
-        schedule.buffers[0],
-        lanes,
-        q.shape[0],
-        min(k.shape[0], 2**31 - 1),
-        *(q, *q_strides),
-        *(k, *k_strides),
-        *(v, *v_strides),
-        *(out, *out_strides),
-        *((None, 0) if pool.k_scale is None else (pool.k_scale, pool.k_scale.stride(0))),
-        *((None, 0) if pool.v_scale is None else (pool.v_scale, pool.v_scale.stride(0))),
-        *((absent, 0) if lse is None else (lse, geometry.heads)),
-        *((absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)),
-        scoring.scale,
-        scoring.softcap,
-        scoring.alibi_slopes,
-        S=constants(gpu, geometry, wide, q_unit, kv_unit, compact, raw_scores),
+    fixed = constants(gpu, geometry, wide, q_unit, kv_unit, compact, raw_scores)
+    attend = Relauncher(
+        _attend,
         num_warps=tile.warps,
         num_stages=tile.stages,
         # Fusing the scale into `score - top` would leave the rounding error of a huge top score in the exponent.
         enable_fp_fusion=raw_scores or scoring.softcap is not None,
         **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
     )
+
+    def run_pass(
+        schedule: Schedule, work: Work, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
+    ) -> None:
+        k, v, table = as_bytes(pool.k), as_bytes(pool.v), schedule.page_table
+        absent = work.partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
+        alignment = q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16, out.data_ptr() % 16
+        attend.launch(
+            (None if table is None else table.dtype, alignment),
+            (work.cuts.shape[0] - 1) * lanes,
+            *work,
+            *(schedule.rows, table, schedule.buffers[0], lanes, tokens, pages),
+            *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
+            *((None, 0) if pool.k_scale is None else (pool.k_scale, pool.k_scale.stride(0))),
+            *((None, 0) if pool.v_scale is None else (pool.v_scale, pool.v_scale.stride(0))),
+            *((absent, 0) if lse is None else (lse, geometry.heads)),
+            *((absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)),
+            *(scoring.scale, scoring.softcap, scoring.alibi_slopes, fixed),
+        )
+
+    return run_pass
 
 
 @kernel("tiles", "cuts", "arrivals", "partials", "rows", "q", "k", "v", "out")

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -27,6 +27,22 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
     return define
 
 
+class Relauncher:
+    """Launches a `kernel` without Triton's search for the compiled variant, which inspects every argument."""
+
+    def __init__(self, function: Any, **options: Any) -> None:
+        self._function, self._options = function, options
+        self._compiled: dict[Hashable, Any] = {}
+
+    def launch(self, specialisation: Hashable, programs: int, *arguments: object) -> None:
+        """Calls with one `specialisation` have the same constants, types and alignments of pointers."""
+        compiled = self._compiled.get(specialisation)
+        if compiled is None:  # as it stays under the interpreter
+            self._compiled[specialisation] = self._function[(programs,)](*arguments, **self._options)
+        else:
+            compiled[programs, 1, 1](*arguments)
+
+
 def outer_strides(*views: Tensor) -> tuple[int, list[list[int]]]:
     """A unit of up to 16 bytes, in elements, and each view's strides but the last as multiples of it.
 
@@ -40,10 +56,14 @@ def outer_strides(*views: Tensor) -> tuple[int, list[list[int]]]:
     return unit, [[stride // unit for stride in outer] for outer in strides]
 
 
-def as_pages(side: Tensor) -> Tensor:
-    """K or V as kernels take it: a ragged cache has pages of one slot, and FP8 is bytes, which every GPU can load."""
-    side = side if side.ndim == 4 else side.unsqueeze(1)
+def as_bytes(side: Tensor) -> Tensor:
+    """Kernels take FP8 as bytes, which every GPU can load."""
     return side.view(torch.uint8) if side.element_size() == 1 else side
+
+
+def as_pages(side: Tensor) -> Tensor:
+    """K or V as kernels address it: a ragged cache has pages of one slot."""
+    return as_bytes(side if side.ndim == 4 else side.unsqueeze(1))
 
 
 def padded(width: int) -> int:
@@ -53,4 +73,5 @@ def padded(width: int) -> int:
 
 def on_device_of(value: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device's current stream."""
-    return torch.cuda.device(value.device) if value.is_cuda else contextlib.nullcontext()
+    elsewhere = value.is_cuda and value.get_device() != torch.cuda.current_device()
+    return torch.cuda.device(value.device) if elsewhere else contextlib.nullcontext()
