@@ -13,7 +13,7 @@ WORKSPACE_BYTES_PER_TOKEN = 112
 
 _HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _FP8_HEAD_SIZES = ((128, 128), (256, 256))
-_DECODE_ROWS, _PREFILL_ROWS = 16, 128
+_DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
 _FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
@@ -34,6 +34,11 @@ def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: i
     return None
 
 
+def head_runs(geometry: Geometry) -> int:
+    """Over a latent cache, each run of as many query heads as a tile has rows counts as a KV head."""
+    return -(-geometry.heads // _LATENT_ROWS)
+
+
 class Variant(NamedTuple):
     """What a kernel is compiled for. No length is among it."""
 
@@ -46,7 +51,7 @@ class Variant(NamedTuple):
         geometry = self.geometry
         integers = {
             "kHeads": geometry.heads,
-            "kKvHeads": geometry.kv_heads,
+            "kKvHeads": head_runs(geometry) if geometry.latent else geometry.kv_heads,
             "kKeyDim": geometry.key_dim,
             "kValueDim": geometry.value_dim,
             "kPageSize": geometry.page_size or 0,
@@ -58,6 +63,7 @@ class Variant(NamedTuple):
         return (
             "".join(f"constexpr int {name} = {value};\n" for name, value in integers.items())
             + f"constexpr bool kSoftcap = {str(self.softcap).lower()};\n"
+            + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
             + f"constexpr Format kFormat = Format::{_FORMATS[geometry.q_dtype]};\n"
             + f"constexpr Format kKvFormat = Format::{_FORMATS[geometry.kv_dtype]};\n"
         )
@@ -67,5 +73,6 @@ class Variant(NamedTuple):
 def workspace_bytes(geometry: Geometry, processors: int) -> int:
     """Room for `Workspace` of records.cuh, which asserts that it fits."""
     prefill_rows = 4 * _PREFILL_ROWS if geometry.kv_dtype.itemsize == 2 else 2
+    rows = 2 * _LATENT_ROWS + 2 + head_runs(geometry) if geometry.latent else 2 * _DECODE_ROWS + prefill_rows
     records = 2048 + 116 * -(-_PREFILL_ROWS // geometry.heads)
-    return processors * ((2 * _DECODE_ROWS + prefill_rows) * (geometry.value_dim + 8) * 4 + 8 * -(-records // 8))
+    return processors * (rows * (geometry.value_dim + 8) * 4 + 8 * -(-records // 8))

@@ -39,7 +39,7 @@ struct Query {
   DEVICE Query(const Layer& layer, const Tile& tile, int kv_head, int row)
       : token(tile.token + row / kGroup),
         head(kv_head * kGroup + row % kGroup),
-        live(row / kGroup < tile.count && token < layer.tokens) {}
+        live(row / kGroup < tile.count && token < layer.tokens && (kHeads % kKvHeads == 0 || head < kHeads)) {}
 
   // Where the result over a shared prefix waits for the row's decode tile.
   DEVICE float* prefix_result(const Layer& layer, const Tile& tile) const {

@@ -6,20 +6,20 @@
 #include "model.h"
 
 constexpr int kMaxLength = 1 << 30;
-constexpr int kGroup = kHeads / kKvHeads;
+constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the "KV heads" are runs of query heads
 constexpr bool kFp8 = kKvFormat == Format::e4m3 || kKvFormat == Format::e5m2;
 constexpr int kKvBytes = kFp8 ? 1 : 2;
 
 constexpr int kBoxKeys = 16;                         // what one copy brings
 constexpr int kWarps = 8;                            // that compute
-constexpr int kDecodeRows = 16;                      // (token, head) pairs of a tile: each warp holds them all
+constexpr int kDecodeRows = kLatent ? 64 : 16;       // (token, head) pairs of a tile
 constexpr int kPrefillRows = 128;                    // each warp holds 16
 constexpr int kDecodeTokens = kDecodeRows / kGroup;  // 0 if a group does not fit: then all tiles are prefill tiles
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
-constexpr int kDecodeKeys = kWarps * kBoxKeys;  // of a block
+constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kBoxKeys;  // of a block
 constexpr int kPrefillKeys = kValueDim > 128 ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
-constexpr bool kHasPrefill = !kFp8;
+constexpr bool kHasPrefill = !kFp8 && !kLatent;
 constexpr bool kFindsPrefixes = kHasDecode && kHasPrefill && kPageSize > 0;
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
 

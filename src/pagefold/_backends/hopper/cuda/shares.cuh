@@ -5,35 +5,33 @@
 
 static_assert(kProcessors < kPlanThreads);
 
-// Lays the decode tiles' blocks end to end and cuts them into equal pieces. Returns how many processors have a share.
-DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, int processors) {
-  const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
-  // One processor folds all parts of a tile, at this cost each, in blocks. Smaller shares would lose more than they
-  // win.
-  constexpr float kFoldBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
-  const int least_blocks = step.forced_splits ? 1 : max(__float2int_rn(sqrtf(load.longest * kFoldBlocks)), 1);
-  const int pieces = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
+// Sets each tile's `start` to the sum of `length(blocks)` over the tiles before it.
+template <class Length>
+DEVICE void lay_end_to_end(const Tiles& tiles, Length length) {
   i64 before = 0;
   for (int first = 0; first < tiles.count; first += kPlanThreads) {
     const int index = first + threadIdx.x;
-    const Scan<i64> blocks = running_sum(index < tiles.count ? Blocks(tiles.first[index], kDecodeKeys).count() : 0);
-    if (index < tiles.count) tiles.first[index].start = before + blocks.before;
-    before += blocks.total;
+    const int own = index < tiles.count ? length(Blocks(tiles.first[index], kDecodeKeys).count()) : 0;
+    const Scan<i64> run = running_sum(own);
+    if (index < tiles.count) tiles.first[index].start = before + run.before;
+    before += run.total;
   }
   __syncthreads();
+}
 
-  // Where each piece begins, as (tile, block). A cut near a tile's end moves there: a split costs about two blocks.
+// The last tile that starts at or before `place`.
+DEVICE int tile_at(const Tiles& tiles, i64 place) {
+  int index = 0;
+  for (int jump = 1 << (31 - __clz(tiles.count)); jump; jump /= 2)
+    if (index + jump < tiles.count && tiles.first[index + jump].start <= place) index += jump;
+  return index;
+}
+
+// `cut(piece)` says where a piece begins, as (tile, block). Two cuts may coincide only at a tile's beginning.
+template <class Cut>
+DEVICE void write_shares(const Step& step, const Tiles& tiles, int pieces, Cut cut) {
   __shared__ int2 cuts[kProcessors + 1];
-  if (const int piece = threadIdx.x; piece <= pieces) {
-    const i64 block = piece * load.total / pieces;
-    int index = 0;
-    for (int jump = 1 << (31 - __clz(tiles.count)); jump; jump /= 2)
-      if (index + jump < tiles.count && tiles.first[index + jump].start <= block) index += jump;
-    const int done = int(block - tiles.first[index].start),
-              left = Blocks(tiles.first[index], kDecodeKeys).count() - done;
-    const bool moves = min(done, left) <= min(load.total / pieces / 6, 2ll);
-    cuts[piece] = !moves ? int2{index, done} : int2{index + (left < done), 0};
-  }
+  if (const int piece = threadIdx.x; piece <= pieces) cuts[piece] = cut(piece);
   __syncthreads();
 
   const auto holders_of = [&](int tile, int piece) {
@@ -56,5 +54,24 @@ DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, i
                                         .of_first = holders_of(begin.x, piece),
                                         .of_last = holders_of(last, piece)};
   }
+}
+
+// Lays the decode tiles' blocks end to end and cuts them into equal pieces. Returns how many processors have a share.
+DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, int processors) {
+  const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
+  // One processor folds all parts of a tile, at this cost each, in blocks. Smaller shares would lose more than they
+  // win.
+  constexpr float kFoldBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
+  const int least_blocks = step.forced_splits ? 1 : max(__float2int_rn(sqrtf(load.longest * kFoldBlocks)), 1);
+  const int pieces = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
+  lay_end_to_end(tiles, [](int blocks) { return blocks; });
+  // A cut near a tile's end moves there: a split costs about two blocks.
+  write_shares(step, tiles, pieces, [&](int piece) {
+    const i64 block = piece * load.total / pieces;
+    const int index = tile_at(tiles, block), done = int(block - tiles.first[index].start);
+    const int left = Blocks(tiles.first[index], kDecodeKeys).count() - done;
+    const bool moves = min(done, left) <= min(load.total / pieces / 6, 2ll);
+    return !moves ? int2{index, done} : int2{index + (left < done), 0};
+  });
   return pieces * kKvHeads;
 }
