@@ -1,6 +1,6 @@
 """Attention over a paged KV cache, on GPU and CPU."""
 
-from pagefold import compat, engines, indices, reference, tile_kernels
+from pagefold import compat, distributed, engines, indices, mla, reference, tile_kernels
 from pagefold._append import append
 from pagefold._attention import attention
 from pagefold._batch import Batch
@@ -20,9 +20,11 @@ __all__ = [
     "append",
     "attention",
     "compat",
+    "distributed",
     "engines",
     "indices",
     "merge",
+    "mla",
     "plan",
     "reference",
     "sliced_attention",

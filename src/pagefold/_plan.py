@@ -27,6 +27,7 @@ class Plan:
     _schedule: Schedule
     _declined: dict[str, str]
     _sharded: bool  # may hold a shard, whose keys the kernels know by their place in the table and not by position
+    _shard: tuple[int, int] = (0, 1)  # of the last fill
     _signature: Hashable = field(init=False)  # stands for all that `attention` checks or binds, and no refill changes
 
     def __post_init__(self) -> None:
@@ -85,6 +86,7 @@ def plan(
             raise ValueError(f"shard={batch.shard} but reuse was made for whole requests: plan without reuse")
         result = reuse
     result._schedule = dispatch.fill(result._schedule, geometry, step_of(batch, mask))
+    result._shard = batch.shard or (0, 1)
     return result
 
 

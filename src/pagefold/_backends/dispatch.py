@@ -104,6 +104,17 @@ def _needs_host_check(backend: str, device: torch.device) -> bool:
         return not torch.cuda.is_current_stream_capturing()
 
 
+def checks_values(device: torch.device) -> bool:
+    """Whether index values on `device` are checked, for calls that read them outside a kernel."""
+    return _needs_host_check("", device)
+
+
+def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
+    table = schedule.page_table
+    cpu.check_reads(schedule.rows.cpu(), None if table is None else table.cpu(), tokens, pool.k.shape)
+    _check_scales(pool)
+
+
 def _check_scales(pool: Pool) -> None:
     scales = {"kv_scale": pool.k_scale} if pool.latent else {"k_scale": pool.k_scale, "v_scale": pool.v_scale}
     for name, scale in scales.items():
@@ -146,10 +157,9 @@ def attend(
     schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None, launch: Launch | None
 ) -> None:
     """`launch` is from `bind`."""
-    if checked := _needs_host_check(schedule.backend, q.device):
-        table = schedule.page_table
-        cpu.check_reads(schedule.rows.cpu(), None if table is None else table.cpu(), q.shape[0], pool.k.shape)
-    if pool.k_scale is not None and (checked or q.is_cpu):
+    if _needs_host_check(schedule.backend, q.device):
+        check_reads(schedule, q.shape[0], pool)
+    elif pool.k_scale is not None and q.is_cpu:
         _check_scales(pool)
     if launch is None or not launch(schedule, q, pool, scoring, out, lse):
         from pagefold._backends import triton  # serves every layer, from any back end's rows
