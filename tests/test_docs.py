@@ -18,3 +18,15 @@ def test_the_index_pages_example_runs():
     names = {}
     exec(example, names)
     assert names["pages"].kv_lens.tolist() == [6, 6]
+
+
+def first_example(name):
+    page = (Path(__file__).parents[1] / "docs" / name).read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    return names
+
+
+def test_the_mla_and_long_context_pages_examples_run():
+    assert first_example("mla.md")["out"].shape == (201, 16, 128)
+    assert first_example("long-contexts.md")["out"].shape == (30, 8, 64)
