@@ -88,7 +88,7 @@ PAGEFOLD_EXPORT int pagefold_merge(const Merge* call, const Part* parts) {
   return guarded([&] { merge(*call, parts); });
 }
 
-PAGEFOLD_EXPORT int pagefold_list_pages(const PageList* call) {
+PAGEFOLD_EXPORT int pagefold_list_pages(const Pages* call) {
   return guarded([&] { list_pages(*call); });
 }
 
@@ -96,6 +96,18 @@ PAGEFOLD_EXPORT int pagefold_list_window_slots(const WindowSlots* call) {
   return guarded([&] { list_window_slots(*call); });
 }
 
-PAGEFOLD_EXPORT int pagefold_copy_segments(const Segments* call, const SegmentNames* names) {
-  return guarded([&] { copy_segments(*call, *names); });
+PAGEFOLD_EXPORT int pagefold_copy_segments(const Segments* call) {
+  return guarded([&] { copy_segments(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_describe_tokens(const TokenFacts* call) {
+  return guarded([&] { describe_tokens(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_list_slot_rows(const SlotRows* call) {
+  return guarded([&] { list_slot_rows(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_list_workspace_rows(const WorkspaceRows* call) {
+  return guarded([&] { list_workspace_rows(*call); });
 }

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from index_support import batch_on, on_builders, seeded
 from support import Guarded, indices
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -30,14 +31,16 @@ def as_lists(result):
     return [part.tolist() for part in result._replace(indices=result.indices[: result.indptr[-1]])]
 
 
-def test_full_lists():
-    result = page_list(example(), 4)
+@on_builders("backend")
+def test_full_lists(backend):
+    result = page_list(batch_on(example(), backend.device), 4)
     assert result._fields == ("indptr", "indices", "last_page_len", "kv_lens")
     assert as_lists(result) == [[0, 4, 7, 7, 9], [7, 2, 9, 4, 5, 1, 8, 3, 6], [2, 4, 0, 2], [14, 12, 0, 6]]
 
 
-def test_a_window_skips_stale_pages_and_changes_no_input():
-    batch = example()
+@on_builders("backend")
+def test_a_window_skips_stale_pages_and_changes_no_input(backend):
+    batch = batch_on(example(), backend.device)
     batch.page_table[0, :2] = batch.page_table[1, 0] = STALE
     table = batch.page_table.clone()
     assert as_lists(page_list(batch, 4, window=6)) == [[0, 2, 4, 4, 6], [9, 4, 1, 8, 3, 6], [2, 4, 0, 2], [6, 8, 0, 6]]
@@ -48,28 +51,33 @@ def test_a_window_skips_stale_pages_and_changes_no_input():
     ("query_len", "seq_len", "window", "first"),
     [(3, 14, 6, 1), (1, 13, 6, 1), (1, 13, 1, 3), (0, 12, 1, 2), (0, 13, 6, 1), (20, 14, 2, 0), (1, 14, 2**70, 0)],
 )
-def test_the_first_query_decides_what_is_skipped(query_len, seq_len, window, first):
-    result = page_list(batch_of([query_len], [seq_len], [[0, 1, 2, 3]]), 4, window=window)
+@on_builders("backend")
+def test_the_first_query_decides_what_is_skipped(backend, query_len, seq_len, window, first):
+    result = page_list(batch_on(batch_of([query_len], [seq_len], [[0, 1, 2, 3]]), backend.device), 4, window=window)
     assert (result.indices[0], result.kv_lens[0]) == (first, seq_len - 4 * first)
 
 
-def test_only_decodes_skip_and_the_rest_keep_even_their_stale_entries():
-    batch = example()
+@on_builders("backend")
+def test_only_decodes_skip_and_the_rest_keep_even_their_stale_entries(backend):
+    batch = batch_on(example(), backend.device)
     batch.page_table[1, 0] = STALE
     assert as_lists(page_list(batch, 4, window=6, num_decodes=1))[1] == [9, 4, STALE, 1, 8, 3, 6]
 
 
-def test_both_levels_of_a_shared_prefix():
-    batch = batch_of([1, 2, 0], [14, 9, 0], [[7, 2, 9, 4], [STALE, 2, 5], []])
+@on_builders("backend")
+def test_both_levels_of_a_shared_prefix(backend, monkeypatch):
+    monkeypatch.setenv("PAGEFOLD_CHECK", "1")
+    batch = batch_on(batch_of([1, 2, 0], [14, 9, 0], [[7, 2, 9, 4], [STALE, 2, 5], []]), backend.device)
     assert as_lists(page_list(batch, 4, shared_prefix=4)) == [[0, 3, 5, 5], [2, 9, 4, 2, 5], [2, 1, 0], [10, 5, 0]]
-    shared = pf.Batch(indices([0, 3]), indices([4]), batch.page_table[:1])
+    shared = pf.Batch(indices([0, 3], backend.device), indices([4], backend.device), batch.page_table[:1])
     assert as_lists(page_list(shared, 4)) == [[0, 1], [7], [4], [4]]
     with pytest.raises(ValueError, match=r"^shared_prefix=8 but request 1 has 7 keys"):
         page_list(batch, 4, shared_prefix=8)
 
 
-def test_no_requests():
-    assert as_lists(page_list(batch_of([], [], []), 4, window=3)) == [[0], [], [], []]
+@on_builders("backend")
+def test_no_requests(backend):
+    assert as_lists(page_list(batch_on(batch_of([], [], []), backend.device), 4, window=3)) == [[0], [], [], []]
 
 
 @pytest.mark.parametrize("page_size", [1, 2, 3, 4, 8])
@@ -87,10 +95,11 @@ def test_every_small_window_lists_just_the_pages_with_a_visible_key(page_size):
             assert kv_lens[request] == seq_len - own[0] * page_size >= min(query_len, seq_len)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_batches_in_any_layout(seed):
+@seeded(cpu=40, triton=4)
+def test_random_batches_in_any_layout(backend, seed):
     rng = random.Random(seed)
-    page_size, longest = (1, 100_000) if seed % 10 == 0 else (rng.choice([1, 3, 16]), 90)  # long ones use threads
+    shared = 100_000 if backend.backend == "cpu" else 3000  # among threads, or programs
+    page_size, longest = (1, shared) if seed % 10 == 0 else (rng.choice([1, 3, 16]), 90)
     seq_lens = [rng.choice([0, *rng.choices(range(1, longest), k=4)]) for _ in range(rng.randint(1, 9))]
     query_lens = [rng.choice([0, 1, 4, seq_len]) for seq_len in seq_lens]
     window, num_decodes = rng.choice([None, rng.randint(1, longest)]), rng.randint(0, len(seq_lens))
@@ -100,7 +109,7 @@ def test_random_batches_in_any_layout(seed):
         torch.tensor(values, dtype=dtype).repeat_interleave(2)[::2]
         for values in ([0, *itertools.accumulate(query_lens)], seq_lens)
     )
-    batch = pf.Batch(offsets, lens, rng.choice([table, table.T.contiguous().T]))
+    batch = batch_on(pf.Batch(offsets, lens, rng.choice([table, table.T.contiguous().T])), backend.device)
 
     expected = [[0], [], [], []]
     for request, (query_len, seq_len) in enumerate(zip(query_lens, seq_lens, strict=True)):
@@ -113,8 +122,19 @@ def test_random_batches_in_any_layout(seed):
         expected[3].append(sum(map(len, pages)))
     result = page_list(batch, page_size, window=window, num_decodes=num_decodes)
     assert as_lists(result) == expected
-    strided = result._make(torch.zeros(len(part), 3, dtype=torch.int32)[:, 1] for part in result)
+    strided = result._make(part.new_zeros(len(part), 3)[:, 1] for part in result)
     assert as_lists(page_list(batch, page_size, window=window, num_decodes=num_decodes, out=strided)) == expected
+
+
+@on_builders("backend")
+def test_more_requests_than_programs(backend, monkeypatch):
+    if backend.interpreted:
+        monkeypatch.setattr("pagefold._backends.triton.indices.lists.PROGRAMS", 3)
+    counts = [request % 3 for request in range(8 if backend.interpreted else 2500)]
+    batch = batch_of([1] * len(counts), [4 * count for count in counts], [[r, r + 1] for r in range(len(counts))])
+    indptr, pages, _, _ = as_lists(page_list(batch_on(batch, backend.device), 4))
+    assert indptr == [0, *itertools.accumulate(counts)]
+    assert pages == [request + page for request, count in enumerate(counts) for page in range(count)]
 
 
 def test_a_long_list_is_checked_and_copied_across_threads():
@@ -139,13 +159,15 @@ def test_a_compiled_function_calls_it_outside_the_graph():
     assert doubled().tolist() == [6, 16, 0, 12]
 
 
-def test_a_refill_may_list_more_pages_or_fewer_requests():
-    first = page_list(example(), 4, window=1)
+@on_builders("backend")
+def test_a_refill_may_list_more_pages_or_fewer_requests(backend):
+    batch = batch_on(example(), backend.device)
+    first = page_list(batch, 4, window=1)
     guards = [Guarded(part.fill_(99)) for part in first]
     out = first._make(guard.view for guard in guards)
-    assert page_list(example(), 4, out=out) is out
+    assert page_list(batch, 4, out=out) is out
     assert out.indices.tolist() == [7, 2, 9, 4, 5, 1, 8, 3, 6] + [99] * 7
-    page_list(batch_of([1], [5], [[11, 12]]), 4, out=out)
+    page_list(batch_on(batch_of([1], [5], [[11, 12]]), backend.device), 4, out=out)
     assert as_lists(out) == [[0, 2, 2, 2, 2], [11, 12], [1, 0, 0, 0], [5, 0, 0, 0]]
     for guard in guards:
         guard.assert_intact()
@@ -218,7 +240,7 @@ def test_a_bad_out_is_left_as_it_was(field, make, message):
 
 def test_other_devices_and_tracers_are_refused():
     elsewhere = pf.Batch(**{name: value.to("meta") for name, value in vars(example()).items() if value is not None})
-    with pytest.raises(ValueError, match=r"^batch is on meta.*only on the CPU"):
+    with pytest.raises(ValueError, match=r"^no back end serves device meta"):
         page_list(elsewhere, 4)
     batch = example()
     with pytest.raises(ValueError, match=r"^page_list cannot run under make_fx"):

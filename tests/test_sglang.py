@@ -5,9 +5,11 @@ import random
 
 import pytest
 import torch
+from index_support import moved, on_builders, placer, seeded
 from support import Guarded, indices
 
 import pagefold as pf
+from pagefold._backends import dispatch
 from pagefold.compat import sglang
 from pagefold.compat.sglang import create_chunked_prefix_cache_kv_indices as chunked
 from pagefold.compat.sglang import create_flashinfer_kv_indices_triton as flashinfer
@@ -31,45 +33,51 @@ def blank(*shape, dtype=torch.int32):
         (lambda arguments: (len(arguments["req_pool_indices_ptr"]), arguments["ENTRY_PAGE_SIZE"]), {}),
     ],
 )
-def test_segments_keep_their_gaps(grid, options):
-    out = blank(7)
-    assert (
-        flashinfer[grid](TABLE, ROWS, indices([3, 2]), indices([0, 4, 6]), indices([2, 3]), out, 8, **options) is None
+@on_builders("backend")
+def test_segments_keep_their_gaps(backend, grid, options):
+    table, rows, lens, offsets, starts, out = map(
+        placer(backend.device), (TABLE, ROWS, [3, 2], [0, 4, 6], [2, 3], blank(7))
     )
+    assert flashinfer[grid](table, rows, lens, offsets, starts, out, 8, **options) is None
     assert out.tolist() == [14, 15, 4, OLD, 11, 20, OLD]
 
 
-def test_a_table_of_pages():
-    out = blank(3)
-    flashinfer[(1,)](indices([[3, 1]]), indices([0]), indices([3]), indices([0]), indices([2]), out, 2, 4)
+@on_builders("backend")
+def test_a_table_of_pages(backend):
+    *inputs, out = map(placer(backend.device), ([[3, 1]], [0], [3], [0], [2], blank(3)))
+    flashinfer[(1,)](*inputs, out, 2, 4)
     assert out.tolist() == [14, 15, 4]
 
 
 @pytest.mark.parametrize(("grid", "written"), [((1,), [12, 13]), ((0,), []), ((2, 0), [])])
-def test_the_grid_says_how_many_items_run(grid, written):
-    out = blank(4)
-    flashinfer[grid](TABLE, ROWS, indices([2, 2]), indices([0, 2]), None, out, 8)
+@on_builders("backend")
+def test_the_grid_says_how_many_items_run(backend, grid, written):
+    *inputs, out = map(placer(backend.device), (TABLE, ROWS, [2, 2], [0, 2], blank(4)))
+    flashinfer[grid](*inputs, None, out, 8)
     assert out.tolist() == written + [OLD] * (4 - len(written))
 
 
-def test_a_chunk_with_an_empty_segment_past_its_request():
+@on_builders("backend")
+def test_a_chunk_with_an_empty_segment_past_its_request(backend):
     for start in (4, 400):
-        out = blank(3)
-        chunked[(2,)](TABLE, ROWS, indices([4, start]), indices([3, 0]), indices([0, 3, 3]), out, 8)
+        *inputs, out = map(placer(backend.device), (TABLE, ROWS, [4, start], [3, 0], [0, 3, 3], blank(3)))
+        chunked[(2,)](*inputs, out, 8)
         assert out.tolist() == [4, 5, 6]
 
 
+@on_builders("backend")
 @pytest.mark.parametrize("shape", [(-1,), (2, 3)])
-def test_a_dense_page_table(shape):
-    out = blank(2, 3)
-    flashmla[(2, 1)](TABLE.view(-1), ROWS, indices([6, 4]), None, out.view(shape), 8, 3, PAGED_SIZE=4)
+def test_a_dense_page_table(backend, shape):
+    *inputs, out = map(placer(backend.device), (TABLE.view(-1), ROWS, [6, 4], blank(2, 3)))
+    flashmla[(2, 1)](*inputs, None, out.view(shape), 8, 3, PAGED_SIZE=4)
     assert out.tolist() == [[3, 1, OLD], [2, OLD, OLD]]
 
 
+@on_builders("backend")
 @pytest.mark.parametrize(("grid", "columns"), [((1,), 64), ((1, 2), 128), ((1, 3), 130), ((1, 9), 130)])
-def test_a_block_of_the_grid_covers_4096_tokens(grid, columns):
-    table, out = torch.arange(130 * 64)[None], blank(1, 130)
-    flashmla[grid](table, indices([0]), indices([130 * 64]), None, out, 130 * 64, 130)
+def test_a_block_of_the_grid_covers_4096_tokens(backend, grid, columns):
+    *inputs, out = map(placer(backend.device), ([range(130 * 64)], [0], [130 * 64], blank(1, 130)))
+    flashmla[grid](*inputs, None, out, 130 * 64, 130)
     assert out[0].tolist() == [*range(columns), *[OLD] * (130 - columns)]
 
 
@@ -80,27 +88,37 @@ def test_grid_sizes():
     assert sglang._FLASHMLA_CREATE_KV_BLOCK_SIZE == sglang.FLASHMLA_CREATE_KV_BLOCK_SIZE_TRITON == 4096
 
 
-def test_rows_beyond_32_bit_addresses(tmp_path):
-    with open(tmp_path / "table", "w+b") as file:  # sparse, so only the page in use takes room
-        file.truncate(4 * (2**31 + 8))
-        table = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.int32).as_strided((3, 8), (2**30, 1))
+@on_builders("backend")
+def test_rows_beyond_32_bit_addresses(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "_needs_host_check", lambda *_: False)  # it would copy all 8 GiB
+    if backend.device == "cuda":
+        memory = torch.empty(2**31 + 8, dtype=torch.int32, device="cuda")
+    else:
+        with open(tmp_path / "table", "w+b") as file:  # sparse, so only the page in use takes room
+            file.truncate(4 * (2**31 + 8))
+            memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.int32)
+    table = memory.as_strided((3, 8), (2**30, 1))
     table[2] = TABLE[2]
-    row, zero, length, out = indices([2]), indices([0]), indices([8]), blank(3, 8)
+    row, zero, length, out = map(placer(backend.device), ([2], [0], [8], blank(3, 8)))
     flashinfer[(1,)](table, row, length, zero, None, out[0], 2**30)
     chunked[(1,)](table, row, zero, length, zero, out[1], 2**30)
     flashmla[(1,)](table, row, length, None, out[2:], 2**30, 8, 1)
-    assert (out == TABLE[2]).all()
+    assert (out.cpu() == TABLE[2]).all()
+    far = torch.tensor([2**31], device=backend.device)
+    flashinfer[(1,)](out.neg_(), zero, length, far, None, memory, 8)
+    assert torch.equal(table[2], out[0])
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_random_segments_in_any_layout(seed):
+@seeded(cpu=120, triton=12)
+def test_random_segments_in_any_layout(backend, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     kernel, size = (flashinfer, chunked, flashmla)[seed % 3], rng.choice([1, 1, 2, 16])
     expand, sample = size if kernel is flashinfer else 1, size if kernel is flashmla else 1
-    positions, batch = 16 * (20_000 if seed % 10 == 0 else 5), rng.randint(1, 7)  # long rows use threads
+    shared = 20_000 if backend.backend == "cpu" else 300  # among threads, or programs
+    positions, batch = 16 * (shared if seed % 5 == 0 else 5), rng.randint(1, 7)
 
     def laid_out(values):
-        values = torch.as_tensor(values).to(rng.choice([torch.int32, torch.int64]))
+        values = torch.as_tensor(values).to(backend.device, rng.choice([torch.int32, torch.int64]))
         return rng.choice([values, values.repeat_interleave(2, -1)[..., ::2]])
 
     table = laid_out(torch.randint(0 if kernel is flashmla else -2, 50, (4, positions // expand), generator=generator))
@@ -117,7 +135,7 @@ def test_random_segments_in_any_layout(seed):
     out = laid_out(expected.clone())
     for item, (row, start, length) in enumerate(zip(rows, starts, lens, strict=True)):
         position = torch.arange(start, start + max(length, 0), sample)
-        values = (table[row, position // expand] * expand + position % expand) // sample
+        values = (table.cpu()[row, position // expand] * expand + position % expand) // sample
         if mapping is not None:
             values = torch.where(values < 0, -1, mapping[values.clamp(min=0)])
         (expected[item] if kernel is flashmla else expected[offsets[item] :])[: len(values)] = values
@@ -131,7 +149,7 @@ def test_random_segments_in_any_layout(seed):
     else:
         grid = (batch, sglang.get_num_kv_index_blocks_flashmla(out.shape[1], size))
         kernel[grid](table, rows, lens, starts, out, table.stride(0), out.stride(0), size)
-    assert torch.equal(out.int(), expected)
+    assert torch.equal(out.int().cpu(), expected)
 
 
 def good_arguments(kernel, out):
@@ -160,7 +178,7 @@ def good_arguments(kernel, out):
         (flashinfer, "page_kernel_lens_ptr", indices([3, 3]), "kv_indices_ptr has 6 elements"),
         (flashinfer, "kv_start_idx", indices([4, -1]), r"kv_start_idx\[1\] is -1"),
         (flashinfer, "kv_start_idx", torch.tensor([4, 2**63 - 1]), r"kv_start_idx\[1\]"),
-        (flashinfer, "kv_indptr", None, "kv_indptr is None"),
+        (flashinfer, "kv_indptr", None, "kv_indptr is a NoneType"),
         (flashinfer, "kv_indptr", indices([0, -1]), r"kv_indptr\[1\] is -1"),
         (flashinfer, "kv_indptr", indices([1, 0]), r"kv_indptr\[0\] is 1 but segment 1 runs up to 2"),
         (flashinfer, "kv_indptr", torch.tensor([0, 2**63 - 1]), "kv_indices_ptr has 6 elements"),
@@ -169,7 +187,7 @@ def good_arguments(kernel, out):
         (flashinfer, "kv_indices_ptr", torch.zeros(6), "kv_indices_ptr has dtype"),
         (flashinfer, "ENTRY_PAGE_SIZE", 0, "ENTRY_PAGE_SIZE=0"),
         (flashinfer, "token_mapping", torch.arange(9), r"token_mapping has 9 entries.*\[0, 1\] gives slot 9"),
-        (chunked, "chunk_start_idx_ptr", None, "chunk_start_idx_ptr is None"),
+        (chunked, "chunk_start_idx_ptr", None, "chunk_start_idx_ptr is a NoneType"),
         (chunked, "chunk_seq_lens_ptr", indices([3, 9]), r"chunk_seq_lens_ptr\[1\] is 9"),
         (chunked, "chunk_cu_seq_lens_ptr", indices([0, 5]), "chunk_kv_indices_ptr has 6 elements"),
         (flashmla, "kv_start_idx", indices([2, 0]), r"kv_start_idx\[0\] is 2: round"),
@@ -190,6 +208,15 @@ def test_bad_input_writes_nothing(kernel, name, value, message):
     out.assert_intact()
 
 
+@on_builders("backend")
+def test_a_checked_launch_raises_what_the_cpu_raises(backend, monkeypatch):
+    monkeypatch.setenv("PAGEFOLD_CHECK", "1")
+    arguments = moved(good_arguments(flashinfer, blank(6)) | {"req_pool_indices_ptr": indices([2, 3])}, backend.device)
+    with pytest.raises(ValueError, match=r"^req_pool_indices_ptr\[1\] is 3 but req_to_token_ptr has 3 rows"):
+        flashinfer[(2,)](**arguments)
+    assert (arguments["kv_indices_ptr"] == OLD).all()
+
+
 def test_bad_launches():
     arguments = good_arguments(chunked, blank(6))
     with pytest.raises(TypeError, match=r"\[grid\]"):
@@ -197,6 +224,6 @@ def test_bad_launches():
     for grid in (2, (), (-1,), (2.0,)):
         with pytest.raises((TypeError, ValueError), match=r"^grid="):
             chunked[grid](**arguments)
-    elsewhere = {name: value.to("meta") if torch.is_tensor(value) else value for name, value in arguments.items()}
-    with pytest.raises(ValueError, match=r"^req_to_token_ptr is on meta.*only on the CPU"):
+    elsewhere = moved(arguments, "meta")
+    with pytest.raises(ValueError, match=r"^no back end serves device meta"):
         chunked[(2,)](**elsewhere)

@@ -1,46 +1,97 @@
-// The index builders and their argument blocks, which `_backends/cpu/indices.py` packs in this order. Each checks the
-// values that it will use, and throws through `refuse`, before it writes anything.
+// The index builders and their argument blocks: `Threads`, then the fields that `_backends/index_interface.py` defines.
+// Each checks the values that it will use, and throws through `refuse`, before it writes to a caller's buffer.
 #pragma once
 
 #include "arguments.h"
+#include "views.h"
 
 namespace pagefold {
 
-struct PageList {
+struct Pages {
   Threads threads;
-  Step step;  // `rule.back` is the window
-  View<2> page_table;
-  int64_t windowed_requests, shared_prefix;
-  int64_t request_capacity, index_capacity;
-  View<1> indptr, indices, last_page_len, kv_lens;  // int32
+  Vector query_offsets, seq_lens;
+  Matrix table;
+  Vector indptr, indices, last_page_len, kv_lens;
+  int64_t page_size, back, windowed_requests, shared_prefix;
 };
 
 struct WindowSlots {
   Threads threads;
+  Matrix table, slots;
+  Vector lens;
+  int64_t page_size;
   Step step;
-  View<2> page_table;
-  int64_t width;
-  int32_t *slots, *lens;  // [step.tokens, width] and [step.tokens], contiguous
 };
 
-// `Segments` in `_backends/interface.py` defines the fields.
 struct Segments {
   Threads threads;
-  int64_t count, table_rows, table_width;
-  View<2> table;
-  View<1> rows, starts, lens, offsets;
-  int64_t expand, sample, max_count, mapping_size;
-  View<1> mapping;
-  int64_t out_width;
-  View<2> out;  // one row, with offsets
+  Matrix table;
+  Vector rows, starts, lens, offsets, mapping;
+  Matrix out;
+  int64_t batch, expand, sample, max_count;
 };
 
-struct SegmentNames {
-  const char *table, *rows, *starts, *lens, *offsets, *mapping, *out;
+struct TokenFacts {
+  Threads threads;
+  Vector query_offsets, seq_lens;
+  int64_t end_token, first_token;
+  Vector requests, own_slots, out_requests, out_valid;
+
+  Vector span_offsets, span_starts, span_ends, out_left, out_right;
+  int64_t span_reach, first_span_token;
+
+  Matrix entry_table;
+  Vector out_entry_slots;
+  int64_t page_size, ratio, ranks, interleave;
+
+  Vector first_key, out_covered;
+  int64_t first_request, window;
 };
 
-void list_pages(const PageList& call);
+// A cache's pages. Slot `page * span + offset` must fit int32.
+struct Paging {
+  Matrix table;
+  int64_t page_size, span;
+
+  int64_t last_page() const { return (kMaxIndex + 1 - page_size) / span; }
+};
+
+// Rows with picks are always new tensors, so picks and given lists are checked as they are written.
+struct SlotRows {
+  Threads threads;
+  Matrix out;
+  Vector lens;
+  int64_t rows;
+  Vector requests, query_offsets, seq_lens;
+  Paging pick_pages;
+
+  int64_t given;
+  Matrix given_picks;
+  Vector given_valid, given_lens;
+  Matrix given_window;
+  int64_t given_blocks;
+
+  Paging window_pages;
+  int64_t window, window_columns, most_keys, first_token;
+  Vector valid, first_key, left, right;
+  int64_t blocks;
+  Matrix picks;
+  int64_t ratio, topk;
+};
+
+struct WorkspaceRows {
+  Threads threads;
+  Matrix out;
+  Vector lens, query_offsets, seq_lens, covered, left, right;
+  Matrix picks;
+  int64_t window, most_keys, ratio, topk, request_rows, window_row;
+};
+
+void list_pages(const Pages& call);
 void list_window_slots(const WindowSlots& call);
-void copy_segments(const Segments& call, const SegmentNames& names);
+void copy_segments(const Segments& call);
+void describe_tokens(const TokenFacts& call);
+void list_slot_rows(const SlotRows& call);
+void list_workspace_rows(const WorkspaceRows& call);
 
 }  // namespace pagefold

@@ -9,12 +9,6 @@
 namespace pagefold {
 namespace {
 
-// The vector that every CPU has. These loops wait for memory, so they are not compiled for each instruction set.
-template <class Item>
-using Lanes [[gnu::vector_size(16)]] = Item;
-template <class Item>
-constexpr int kLanes = 16 / sizeof(Item);
-
 // Calls `work` with a zero of the view's integer type.
 template <int Rank, class Work>
 auto with_item_type(const View<Rank>& view, const Work& work) {
@@ -47,21 +41,6 @@ PAGEFOLD_INLINE void read_values(const Source& source, const Run& run, const Tak
   for (int64_t j = 0; j < count; ++j) take(j, entries[j * stride] >> shift);
 }
 
-// Writes `first, first + 1, ...`.
-template <class Item>
-PAGEFOLD_INLINE void count_up(Item* out, Item first, int64_t length) {
-  Lanes<Item> lanes{};
-  for (int lane = 0; lane < kLanes<Item>; ++lane) lanes[lane] = lane;
-  lanes += first;
-  int64_t j = 0;
-  for (; j + 16 <= length; j += 16) {
-    for (int part = 0; part < 16; part += kLanes<Item>, lanes += Item{kLanes<Item>}) {
-      std::memcpy(out + j + part, &lanes, sizeof lanes);
-    }
-  }
-  for (; j < length; ++j) out[j] = first + static_cast<Item>(j);
-}
-
 template <class Entry, class Index>
 void write_values(const Source& source, const Run& run, Index* out, int64_t stride) {
   const bool verbatim = std::is_same_v<Entry, Index> && source.sample == 1;
@@ -72,9 +51,8 @@ void write_values(const Source& source, const Run& run, Index* out, int64_t stri
   } else if (stride != 1) {
     read_values<Entry>(source, run, [=](int64_t j, int64_t value) { out[j * stride] = static_cast<Index>(value); });
   } else if (source.expand > 1) {
-    using Item = std::make_unsigned_t<Index>;
     read_pages<Entry>(source, run, [=](int64_t j, std::uint64_t slot, int64_t length) {
-      count_up(reinterpret_cast<Item*>(out + j), static_cast<Item>(slot), length);
+      count_up(out + j, static_cast<Index>(slot), length);
     });
   } else if (verbatim && source.table.strides[1] == 1) {
     std::memcpy(out, source.table.address(run.row, run.first), run.count * sizeof(Index));

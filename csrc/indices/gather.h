@@ -2,15 +2,45 @@
 #pragma once
 
 #include <algorithm>
-#include <limits>
+#include <cstring>
 #include <optional>
+#include <type_traits>
 #include <vector>
 
 #include "arguments.h"
+#include "views.h"
 
 namespace pagefold {
 
-constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
+// The vector that every CPU has. These loops wait for memory, so they are not compiled for each instruction set.
+template <class Item>
+using Lanes [[gnu::vector_size(16)]] = Item;
+template <class Item>
+constexpr int kLanes = 16 / sizeof(Item);
+
+// Writes `first, first + 1, ...`, wrapping round.
+template <class Index>
+PAGEFOLD_INLINE void count_up(Index* out, Index first, int64_t length) {
+  using Item = std::make_unsigned_t<Index>;
+  constexpr int kCount = kLanes<Item>;
+  if (length < kCount) {
+    for (int64_t j = 0; j < length; ++j) out[j] = static_cast<Index>(Item(first) + j);
+    return;
+  }
+  Lanes<Item> lanes{};
+  for (int lane = 0; lane < kCount; ++lane) lanes[lane] = lane;
+  lanes += Item(first);
+  const Lanes<Item> last = lanes + Item(length - kCount);  // overlaps what comes before, so that there is no tail
+  int64_t j = 0;
+  for (; j + 16 <= length; j += 16) {
+    for (int part = 0; part < 16; part += kCount, lanes += Item{kCount}) {
+      std::memcpy(out + j + part, &lanes, sizeof lanes);
+    }
+  }
+  if (j == length) return;
+  for (; j + kCount < length; j += kCount, lanes += Item{kCount}) std::memcpy(out + j, &lanes, sizeof lanes);
+  std::memcpy(out + length - kCount, &last, sizeof last);
+}
 
 // Calls `work(begin, end)` for equal shares of `[0, items)`, one for each thread that is worth waking. Indices all cost
 // the same, and a fixed share keeps a core on the memory that it has just checked. `work` may be repeated.

@@ -1,3 +1,6 @@
+#include <memory>
+#include <utility>
+
 #include "builders.h"
 #include "errors.h"
 #include "gather.h"
@@ -6,80 +9,101 @@ namespace pagefold {
 namespace {
 
 // Where a segment's `count` values go.
-int64_t target_of(const Segments& call, const SegmentNames& names, int64_t segment, int64_t count) {
+int64_t target_of(const Segments& call, int64_t segment, int64_t count) {
   if (!call.offsets) {
-    if (count > call.out_width) {
-      refuse(names.out, " has ", call.out_width, " columns but ", names.lens, "[", segment, "] needs ", count,
-             ": widen it");
+    if (count > call.out.columns()) {
+      refuse(call.out.name(), " has ", call.out.columns(), " columns but ", call.lens.name(), "[", segment, "] needs ",
+             count, ": widen it");
     }
-    return segment * call.out.strides[0];
+    return segment * call.out.row_stride;
   }
-  const int64_t offset = call.offsets.integer(segment);
-  if (offset < 0) refuse(names.offsets, "[", segment, "] is ", offset, ": pass at least 0");
-  if (offset > call.out_width - count) {
-    refuse(names.out, " has ", call.out_width, " elements but ", names.offsets, "[", segment, "] puts ", count, " at ",
-           offset, ": lengthen it, or correct the offset");
+  const int64_t offset = call.offsets[segment];
+  if (offset < 0) refuse(call.offsets.name(), "[", segment, "] is ", offset, ": pass at least 0");
+  if (offset > call.out.columns() - count) {
+    refuse(call.out.name(), " has ", call.out.columns(), " elements but ", call.offsets.name(), "[", segment,
+           "] puts ", count, " at ", offset, ": lengthen it, or correct the offset");
   }
-  return offset * call.out.strides[1];
+  return offset * call.out.first.stride;
 }
 
-Run run_of(const Segments& call, const SegmentNames& names, int64_t segment) {
-  const int64_t length = call.lens.integer(segment);
+Run run_of(const Segments& call, int64_t segment) {
+  const int64_t length = call.lens[segment];
   if (length <= 0) return {};
-  const int64_t row = call.rows.integer(segment), start = call.starts ? call.starts.integer(segment) : 0;
-  if (row < 0 || row >= call.table_rows) {
-    refuse(names.rows, "[", segment, "] is ", row, " but ", names.table, " has ", call.table_rows,
+  const int64_t row = call.rows[segment], start = call.starts ? call.starts[segment] : 0;
+  if (row < 0 || row >= call.table.rows) {
+    refuse(call.rows.name(), "[", segment, "] is ", row, " but ", call.table.name(), " has ", call.table.rows,
            " rows: name one of them");
   }
-  const int64_t positions = std::min(std::min(call.table_width, kMaxIndex) * call.expand, kMaxIndex);
+  const int64_t positions = std::min(std::min(call.table.columns(), kMaxIndex) * call.expand, kMaxIndex);
   if (start < 0 || start > positions) {
-    refuse(names.starts, "[", segment, "] is ", start, ": pass one of a row's ", positions, " positions");
+    refuse(call.starts.name(), "[", segment, "] is ", start, ": pass one of a row's ", positions, " positions");
   }
   if (length > positions - start) {
-    refuse(names.lens, "[", segment, "] is ", length, ", from position ", start, ", but a row of ", names.table,
-           " holds ", positions, ": widen the table, or correct the length");
+    refuse(call.lens.name(), "[", segment, "] is ", length, ", from position ", start, ", but a row of ",
+           call.table.name(), " holds ", positions, ": widen the table, or correct the length");
   }
   if (start % call.sample) {
-    refuse(names.starts, "[", segment, "] is ", start, ": round it down to a multiple of the page size, ", call.sample);
+    refuse(call.starts.name(), "[", segment, "] is ", start, ": round it down to a multiple of the page size, ",
+           call.sample);
   }
   const int64_t count = std::min((length + call.sample - 1) / call.sample, call.max_count);
-  return {row, start / call.sample, count, target_of(call, names, segment, count)};
+  return {row, start / call.sample, count, target_of(call, segment, count)};
 }
 
 // Threads would race for an element that two segments write.
-void check_disjoint(const Segments& call, const SegmentNames& names, const std::vector<Run>& runs) {
+void check_disjoint(const Segments& call, const std::vector<Run>& runs) {
   std::vector<std::pair<int64_t, int64_t>> order;  // offset, segment
-  for (int64_t segment = 0; segment < call.count; ++segment) {
-    if (runs[segment].count) order.emplace_back(call.offsets.integer(segment), segment);
+  for (int64_t segment = 0; segment < call.batch; ++segment) {
+    if (runs[segment].count) order.emplace_back(call.offsets[segment], segment);
   }
   if (!std::ranges::is_sorted(order)) std::ranges::sort(order);
   for (std::size_t index = 1; index < order.size(); ++index) {
     const auto [earlier_offset, earlier] = order[index - 1];
     const auto [offset, segment] = order[index];
     if (offset < earlier_offset + runs[earlier].count) {
-      refuse(names.offsets, "[", segment, "] is ", offset, " but segment ", earlier, " runs up to ",
-             earlier_offset + runs[earlier].count, ": pass the running sum of ", names.lens);
+      refuse(call.offsets.name(), "[", segment, "] is ", offset, " but segment ", earlier, " runs up to ",
+             earlier_offset + runs[earlier].count, ": pass the running sum of ", call.lens.name());
     }
   }
 }
 
-}  // namespace
-
-void copy_segments(const Segments& call, const SegmentNames& names) {
-  std::vector<Run> runs(call.count);
-  for (int64_t segment = 0; segment < call.count; ++segment) runs[segment] = run_of(call, names, segment);
-  const Source source{call.table, call.expand, call.sample, call.mapping};
-  if (call.offsets) {
-    check_disjoint(call, names, runs);
-  } else if (const auto stray = find_stray_entry(call.threads, source, runs, std::numeric_limits<int64_t>::max())) {
-    refuse(names.table, "[", stray->row, ", ", stray->column, "] is ", stray->value,
+void check_sampled(const Segments& call, const Source& source, const std::vector<Run>& runs) {
+  if (const auto stray = find_stray_entry(call.threads, source, runs, std::numeric_limits<int64_t>::max())) {
+    refuse(call.table.name(), "[", stray->row, ", ", stray->column, "] is ", stray->value,
            ": give the first token of every page a slot");
   }
-  if (const auto stray = call.mapping ? find_unmapped(call.threads, source, runs, call.mapping_size) : std::nullopt) {
-    refuse(names.mapping, " has ", call.mapping_size, " entries but ", names.table, "[", stray->row, ", ",
+}
+
+// Each sample is a cache line of its own, so they are read once, into scratch, and are checked there.
+void copy_sampled(const Segments& call, const Source& source, std::vector<Run> runs) {
+  std::vector<Run> packed = runs;
+  int64_t total = 0;
+  for (Run& run : packed) run.target = std::exchange(total, total + run.count);
+  const int64_t item_size = call.table.first.item_size;
+  const auto scratch = std::make_unique_for_overwrite<std::byte[]>(total * item_size);
+  gather(call.threads, source, packed, {scratch.get(), item_size, {1}});
+
+  const Source pages{{scratch.get(), item_size, {0, 1}}};
+  if (find_stray_entry(call.threads, pages, {{0, 0, total, 0}}, std::numeric_limits<int64_t>::max())) {
+    check_sampled(call, source, runs);
+  }
+  for (std::size_t index = 0; index < runs.size(); ++index) runs[index].first = packed[index].target;
+  gather(call.threads, pages, runs, call.out.first.view());
+}
+
+}  // namespace
+
+void copy_segments(const Segments& call) {
+  std::vector<Run> runs(call.batch);
+  for (int64_t segment = 0; segment < call.batch; ++segment) runs[segment] = run_of(call, segment);
+  const Source source{call.table.view(), call.expand, call.sample, call.mapping.view()};
+  if (call.sample > 1) return copy_sampled(call, source, std::move(runs));
+  call.offsets ? check_disjoint(call, runs) : check_sampled(call, source, runs);
+  if (const auto stray = call.mapping ? find_unmapped(call.threads, source, runs, call.mapping.size) : std::nullopt) {
+    refuse(call.mapping.name(), " has ", call.mapping.size, " entries but ", call.table.name(), "[", stray->row, ", ",
            stray->column, "] gives slot ", stray->value, ": map every slot");
   }
-  gather(call.threads, source, runs, {call.out.data, call.out.item_size, {call.out.strides[1]}});
+  gather(call.threads, source, runs, call.out.first.view());
 }
 
 }  // namespace pagefold

@@ -32,7 +32,7 @@ void check_width(const std::vector<Row>& rows, int64_t width) {
 
 // Every slot of a page that is seen must fit int32.
 void check_seen_pages(const WindowSlots& call, const std::vector<Row>& rows) {
-  const int64_t page_size = call.step.page_size;
+  const int64_t page_size = call.page_size;
   std::vector<Run> runs;
   for (std::size_t token = 0; token < rows.size() && rows[token].request >= 0; token += rows[token].query_len) {
     for (const Range keys : keys_seen(&rows[token], rows[token].query_len)) {
@@ -40,22 +40,22 @@ void check_seen_pages(const WindowSlots& call, const std::vector<Row>& rows) {
       if (!keys.empty()) runs.push_back({rows[token].request, first, last + 1 - first, 0});
     }
   }
-  check_page_runs(call.threads, call.page_table, runs, (kMaxIndex + 1) / page_size - 1);
+  check_page_runs(call.threads, call.table.view(), runs, (kMaxIndex + 1) / page_size - 1);
 }
 
 int32_t write_row(const WindowSlots& call, const Row& row, int32_t* slots) {
-  const Source source{call.page_table, call.step.page_size};
+  const Source source{call.table.view(), call.page_size};
   const View<1> out{reinterpret_cast<std::byte*>(slots), sizeof(int32_t), {1}};
   int32_t length = 0;
   for_each_range(row, [&](Range keys) {
-    if (call.page_table) {
+    if (call.table) {
       gather(source, {row.request, keys.begin, keys.size(), length}, out);
     } else {
       for (int32_t j = 0; j < keys.size(); ++j) slots[length + j] = row.key_offset + keys.begin + j;
     }
     length += keys.size();
   });
-  std::fill(slots + length, slots + call.width, -1);
+  std::fill(slots + length, slots + call.slots.columns(), -1);
   return length;
 }
 
@@ -67,12 +67,12 @@ void list_window_slots(const WindowSlots& call) {
   check_step(call.step);
   std::vector<Row> rows(tokens);
   fill_rows(call.step, rows.data());
-  check_width(rows, call.width);
-  if (call.page_table) check_seen_pages(call, rows);
+  check_width(rows, call.slots.columns());
+  if (call.table) check_seen_pages(call, rows);
 
-  share_evenly(call.threads, tokens, call.width, [&](int64_t begin, int64_t end) {
+  share_evenly(call.threads, tokens, call.slots.columns(), [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) {
-      call.lens[token] = write_row(call, rows[token], call.slots + token * call.width);
+      call.lens.store(token, write_row(call, rows[token], call.slots.row(token).plain()));
     }
   });
 }

@@ -1,60 +1,182 @@
-"""What the index builders hand to a back end, and what it provides. Shapes and dtypes are already checked."""
+"""The calls that the index builders hand to a back end. Shapes and dtypes are checked, and outputs overlap nothing.
+
+A builder takes a few microseconds, so each tensor is asked for its layout once and then travels as a tuple of ints.
+The structs of csrc/indices/builders.h have the same fields in the same order.
+"""
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from pagefold._backends.interface import Step
 
+MAX_INDEX = 2**31 - 1
 
-class PageList(NamedTuple):
-    """Request `r` has the pages `indices[indptr[r]:indptr[r + 1]]`, which hold `kv_lens[r]` keys. All are int32."""
+# Address, bytes of an element (1 for bool), stride, size, and the tensor's place among the call's `Operand`s.
+Vector = tuple[int, int, int, int, int]
+# The first row as a `Vector`, then the row stride and the number of rows.
+Matrix = tuple[int, int, int, int, int, int, int]
 
-    indptr: Tensor
-    indices: Tensor
-    last_page_len: Tensor
-    kv_lens: Tensor
+NO_VECTOR: Vector = (0, 0, 0, 0, 0)
+NO_MATRIX: Matrix = (0, 0, 0, 0, 0, 0, 0)
+
+# What the caller calls a tensor, the tensor, and the addresses at which it begins and ends.
+Operand = tuple[str, Tensor, int, int]
+
+
+class Pages(NamedTuple):
+    """Writes `indptr`, `indices`, `last_page_len` and `kv_lens`, whose requests beyond `seq_lens` become padding."""
+
+    query_offsets: Vector
+    seq_lens: Vector
+    table: Matrix
+    indptr: Vector
+    indices: Vector
+    last_page_len: Vector
+    kv_lens: Vector
+    page_size: int
+    back: int  # as in `Rule`
+    windowed_requests: int
+    shared_prefix: int
+
+
+class WindowSlots(NamedTuple):
+    """Writes all of `slots` and `lens`, which are int32 and contiguous, from the planner's rows for `step`."""
+
+    table: Matrix  # that of the step; none if ragged
+    slots: Matrix
+    lens: Vector
+    page_size: int  # 0 if ragged
+    step: Step
 
 
 class Segments(NamedTuple):
     """Segment `b < batch` is `lens[b]` positions of `table[rows[b]]` from `starts[b]`; none if the length is below 1.
 
-    With `offsets`, its slots go to `out[offsets[b]:]`. Without, the pages of its slots go to `out[b]`.
+    With `offsets`, its slots go to `out[0, offsets[b]:]`. Without, the pages of its slots go to `out[b]`.
     """
 
+    table: Matrix
+    rows: Vector
+    starts: Vector
+    lens: Vector
+    offsets: Vector
+    mapping: Vector  # with offsets: slot s becomes mapping[s], or -1 if it is negative
+    out: Matrix
     batch: int
-    table: Tensor  # [rows, width]
-    rows: Tensor
-    starts: Tensor | None
-    lens: Tensor
-    offsets: Tensor | None
-    out: Tensor
     expand: int = 1  # with offsets: the table holds pages of this size
-    mapping: Tensor | None = None  # with offsets: slot s becomes mapping[s], or -1 if it is negative
     sample: int = 1  # without offsets: the page size of `out`, a power of 2
-    max_count: int = 2**31  # a segment's later values are left out
+    max_count: int = MAX_INDEX  # a segment's later values are left out
 
 
-class SegmentNames(NamedTuple):
-    """What the caller calls the tensors of `Segments`, for errors."""
+class TokenFacts(NamedTuple):
+    """Writes whichever outputs are given, for the tokens `[first_token, end_token)`, each at the token's own index."""
 
-    table: str
-    rows: str
-    starts: str
-    lens: str
-    offsets: str
-    mapping: str
-    out: str
+    query_offsets: Vector
+    seq_lens: Vector
+    end_token: int
+    first_token: int = 0
+    requests: Vector = NO_VECTOR  # each token's; without them `query_offsets` are searched
+    own_slots: Vector = NO_VECTOR  # a token is padding if its slot is negative or missing
+    out_requests: Vector = NO_VECTOR  # 0 past the last request
+    out_valid: Vector = NO_VECTOR
+
+    # How far a token sees to each side in the last of its request's spans that holds it. Ends are inclusive.
+    span_offsets: Vector = NO_VECTOR
+    span_starts: Vector = NO_VECTOR
+    span_ends: Vector = NO_VECTOR
+    out_left: Vector = NO_VECTOR
+    out_right: Vector = NO_VECTOR
+    span_reach: int = 0  # to the right; one less to the left
+    first_span_token: int = 0  # earlier tokens are left unwritten
+
+    # The slot of the compressed entry that a token completes, or -1. Ranks take `interleave` positions in turn.
+    entry_table: Matrix = NO_MATRIX
+    out_entry_slots: Vector = NO_VECTOR
+    page_size: int = 1
+    ratio: int = 1
+    ranks: int = 1
+    interleave: int = 1
+
+    # For each request from `first_request` on, not each token: the keys that its new tokens' windows cover.
+    first_key: Vector = NO_VECTOR
+    out_covered: Vector = NO_VECTOR
+    first_request: int = 0
+    window: int = 1
+
+
+class SlotRows(NamedTuple):
+    """Row `i < rows` of `out` serves token `first_token + i`: its window's slots, then its picks' slots, then -1.
+
+    A pick is the number of a compressed entry. A slot is `page * span + offset`. `out` is int32 with a stride of 1.
+    """
+
+    out: Matrix
+    lens: Vector
+    rows: int
+    requests: Vector
+    query_offsets: Vector = NO_VECTOR
+    seq_lens: Vector = NO_VECTOR
+
+    pick_table: Matrix = NO_MATRIX  # with it, a length counts all `window_columns` and the picks; else the keys
+    pick_page_size: int = 1
+    pick_span: int = 1
+
+    # The first `given` rows come from lists that exist already, and take all their picks.
+    given: int = 0
+    given_picks: Matrix = NO_MATRIX
+    given_valid: Vector = NO_VECTOR  # without it the picks are slots, and are only copied
+    given_lens: Vector = NO_VECTOR  # of copied picks; by default all
+    given_window: Matrix = NO_MATRIX
+    given_blocks: bool = False  # they are draft blocks: what a causal window would not hold moves to column `window`
+
+    # The other rows come from their tokens' positions.
+    window_table: Matrix = NO_MATRIX
+    window_page_size: int = 1
+    window_span: int = 1
+    window: int = 1
+    window_columns: int = 0
+    most_keys: int = 0  # at most `window_columns`
+    first_token: int = 0
+    valid: Vector = NO_VECTOR  # by default, tokens past the last request are the padding
+    first_key: Vector = NO_VECTOR
+    left: Vector = NO_VECTOR
+    right: Vector = NO_VECTOR
+    blocks: bool = False  # every token sees `window` cached keys and all new ones
+    picks: Matrix = NO_MATRIX  # row 0 serves row `given`
+    ratio: int = 0  # position p takes its first min((p + 1) // ratio, topk) picks; none if the ratio is 0
+    topk: int = 0
+
+
+class WorkspaceRows(NamedTuple):
+    """Writes all of `out` and `lens`: a token's picks, then its window, then -1, as rows of a gathered workspace.
+
+    Request `r` has `request_rows` rows there. Its last `covered[r]` keys begin at row `window_row` among them. Tokens
+    count from `query_offsets[0]`. The other fields are those of `SlotRows`.
+    """
+
+    out: Matrix
+    lens: Vector
+    query_offsets: Vector
+    seq_lens: Vector
+    covered: Vector
+    left: Vector
+    right: Vector
+    picks: Matrix
+    window: int
+    most_keys: int
+    ratio: int
+    topk: int
+    request_rows: int
+    window_row: int
+
+
+Call = Pages | WindowSlots | Segments | TokenFacts | SlotRows | WorkspaceRows
 
 
 class IndexBuilder(Protocol):
-    """The functions of a back end's `indices` module. Tensors have any strides, and outputs overlap nothing."""
+    """A back end's `indices` module."""
 
-    def list_pages(self, step: Step, page_size: int, windowed_requests: int, shared_prefix: int, out: PageList) -> None:
-        """The window is `step.rule.back`. Requests of `out` beyond the step's become padding."""
-
-    def list_window_slots(self, step: Step, page_size: int | None, slots: Tensor, lens: Tensor) -> None:
-        """Writes all of `slots [tokens, width]` and `lens [tokens]`, which are int32 and contiguous."""
-
-    def copy_segments(self, segments: Segments, names: SegmentNames) -> None:
-        """Writes only the segments' own elements."""
+    def run(self, call: Call, device: torch.device) -> None:
+        """The CPU's raises ValueError for a bad value, with `{n}` for the name of operand `n`. Others mask it."""

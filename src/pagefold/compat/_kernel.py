@@ -3,17 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from pagefold import _eager, _validate
+from pagefold._backends.index_interface import MAX_INDEX
 
 _GridArgument = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
-
-
-class Grid(NamedTuple):
-    x: int
-    y: int = 1
-    z: int = 1
+Grid = tuple[int, int]  # programs along the first two axes; (0, 0) if none would run
 
 
 class Kernel:
@@ -46,4 +42,8 @@ def _launch(
         grid = grid(dict(bound.arguments))
     if not isinstance(grid, (tuple, list)) or not 1 <= len(grid) <= 3:
         raise TypeError(f"grid={grid!r}: pass a tuple of one to three ints")
-    function(Grid(*(_validate.integer("grid", size, 0, 2**31 - 1) for size in grid)), *args, **kwargs)
+    for size in grid:
+        if type(size) is not int or not 0 <= size <= MAX_INDEX:
+            grid = [_validate.integer("grid", size, 0, MAX_INDEX) for size in grid]
+            break
+    function((0, 0) if 0 in grid else (grid[0], grid[1] if len(grid) > 1 else 1), *args, **kwargs)

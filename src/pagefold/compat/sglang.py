@@ -7,10 +7,10 @@ length counts tokens from the start; one of 0 or less writes nothing. Elements t
 from torch import Tensor
 
 from pagefold import _validate
-from pagefold._backends.index_interface import SegmentNames, Segments
+from pagefold._backends.index_interface import MAX_INDEX, NO_VECTOR, Segments
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold.compat._kernel import Grid, Kernel
-from pagefold.indices._segments import as_rows, copy_segments
+from pagefold.indices._arguments import Arguments
 
 __all__ = [
     "FLASHMLA_CREATE_KV_BLOCK_SIZE_TRITON",
@@ -22,19 +22,6 @@ __all__ = [
 ]
 
 FLASHMLA_CREATE_KV_BLOCK_SIZE_TRITON = _FLASHMLA_CREATE_KV_BLOCK_SIZE = 4096  # tokens in one block of the grid
-
-_NAMES = SegmentNames(
-    table="req_to_token_ptr",
-    rows="req_pool_indices_ptr",
-    starts="kv_start_idx",
-    lens="page_kernel_lens_ptr",
-    offsets="kv_indptr",
-    mapping="token_mapping",
-    out="kv_indices_ptr",
-)
-_CHUNK_NAMES = _NAMES._replace(
-    starts="chunk_start_idx_ptr", lens="chunk_seq_lens_ptr", offsets="chunk_cu_seq_lens_ptr", out="chunk_kv_indices_ptr"
-)
 
 
 @Kernel
@@ -54,21 +41,22 @@ def create_flashinfer_kv_indices_triton(
     """`kv_indices[kv_indptr[b] + j] = req_to_token[row, start[b] + j]` for `j < len[b]`.
 
     With `ENTRY_PAGE_SIZE` above 1 the table holds pages of that size. `token_mapping` translates each slot, and makes
-    negative ones -1. `TOKEN_BLOCK_PARALLEL` changes no result: long segments are always shared among threads.
+    negative ones -1. `TOKEN_BLOCK_PARALLEL` changes no result: long segments are always shared out.
     """
-    _require(_NAMES, rows=req_pool_indices_ptr, lens=page_kernel_lens_ptr, offsets=kv_indptr)
+    batch, _ = grid
+    arguments = Arguments("create_flashinfer_kv_indices_triton", "req_to_token_ptr", req_to_token_ptr)
     segments = Segments(
-        batch=_batch(grid),
-        table=_table(req_to_token_ptr, req_to_token_ptr_stride),
-        rows=req_pool_indices_ptr,
-        starts=kv_start_idx,
-        lens=page_kernel_lens_ptr,
-        offsets=kv_indptr,
-        out=kv_indices_ptr,
-        expand=_validate.integer("ENTRY_PAGE_SIZE", ENTRY_PAGE_SIZE, 1, MAX_LENGTH),
-        mapping=token_mapping,
+        arguments.pointer("req_to_token_ptr", req_to_token_ptr, "req_to_token_ptr_stride", req_to_token_ptr_stride),
+        arguments.vector("req_pool_indices_ptr", req_pool_indices_ptr, batch),
+        arguments.optional("kv_start_idx", kv_start_idx, batch),
+        arguments.vector("page_kernel_lens_ptr", page_kernel_lens_ptr, batch),
+        arguments.vector("kv_indptr", kv_indptr, batch),
+        arguments.optional("token_mapping", token_mapping),
+        (*arguments.written(arguments.vector("kv_indices_ptr", kv_indices_ptr)), 0, 1),
+        batch,
+        _validate.integer("ENTRY_PAGE_SIZE", ENTRY_PAGE_SIZE, 1, MAX_LENGTH),
     )
-    copy_segments(segments, _NAMES)
+    arguments.run(segments)
 
 
 @Kernel
@@ -83,23 +71,19 @@ def create_chunked_prefix_cache_kv_indices(
     req_to_token_ptr_stride: int,
 ) -> None:
     """`chunk_kv_indices[chunk_cu_seq_lens[b] + j] = req_to_token[row, start[b] + j]` for `j < len[b]`."""
-    _require(
-        _CHUNK_NAMES,
-        rows=req_pool_indices_ptr,
-        starts=chunk_start_idx_ptr,
-        lens=chunk_seq_lens_ptr,
-        offsets=chunk_cu_seq_lens_ptr,
-    )
+    batch, _ = grid
+    arguments = Arguments("create_chunked_prefix_cache_kv_indices", "req_to_token_ptr", req_to_token_ptr)
     segments = Segments(
-        batch=_batch(grid),
-        table=_table(req_to_token_ptr, req_to_token_ptr_stride),
-        rows=req_pool_indices_ptr,
-        starts=chunk_start_idx_ptr,
-        lens=chunk_seq_lens_ptr,
-        offsets=chunk_cu_seq_lens_ptr,
-        out=chunk_kv_indices_ptr,
+        arguments.pointer("req_to_token_ptr", req_to_token_ptr, "req_to_token_ptr_stride", req_to_token_ptr_stride),
+        arguments.vector("req_pool_indices_ptr", req_pool_indices_ptr, batch),
+        arguments.vector("chunk_start_idx_ptr", chunk_start_idx_ptr, batch),
+        arguments.vector("chunk_seq_lens_ptr", chunk_seq_lens_ptr, batch),
+        arguments.vector("chunk_cu_seq_lens_ptr", chunk_cu_seq_lens_ptr, batch),
+        NO_VECTOR,
+        (*arguments.written(arguments.vector("chunk_kv_indices_ptr", chunk_kv_indices_ptr)), 0, 1),
+        batch,
     )
-    copy_segments(segments, _CHUNK_NAMES)
+    arguments.run(segments)
 
 
 @Kernel
@@ -118,22 +102,27 @@ def create_flashmla_kv_indices_triton(
 
     Only the columns that `grid[1]` covers are written: take it from `get_num_kv_index_blocks_flashmla`.
     """
-    _require(_NAMES, rows=req_pool_indices_ptr, lens=page_kernel_lens_ptr)
+    batch, blocks = grid
     page_size = _validate.integer("PAGED_SIZE", PAGED_SIZE, 1)
     if _FLASHMLA_CREATE_KV_BLOCK_SIZE % page_size:
         raise ValueError(f"PAGED_SIZE={page_size}: pass a divisor of {_FLASHMLA_CREATE_KV_BLOCK_SIZE}")
+    arguments = Arguments("create_flashmla_kv_indices_triton", "req_to_token_ptr", req_to_token_ptr)
     segments = Segments(
-        batch=_batch(grid),
-        table=_table(req_to_token_ptr, req_to_token_ptr_stride),
-        rows=req_pool_indices_ptr,
-        starts=kv_start_idx,
-        lens=page_kernel_lens_ptr,
-        offsets=None,
-        out=as_rows(_NAMES.out, kv_indices_ptr, "kv_indices_ptr_stride", kv_indices_ptr_stride),
-        sample=page_size,
-        max_count=grid.y * get_num_page_per_block_flashmla(page_size),
+        arguments.pointer("req_to_token_ptr", req_to_token_ptr, "req_to_token_ptr_stride", req_to_token_ptr_stride),
+        arguments.vector("req_pool_indices_ptr", req_pool_indices_ptr, batch),
+        arguments.optional("kv_start_idx", kv_start_idx, batch),
+        arguments.vector("page_kernel_lens_ptr", page_kernel_lens_ptr, batch),
+        NO_VECTOR,
+        NO_VECTOR,
+        arguments.written(
+            arguments.pointer("kv_indices_ptr", kv_indices_ptr, "kv_indices_ptr_stride", kv_indices_ptr_stride, batch)
+        ),
+        batch,
+        1,
+        page_size,
+        min(blocks * get_num_page_per_block_flashmla(page_size), MAX_INDEX),
     )
-    copy_segments(segments, _NAMES)
+    arguments.run(segments)
 
 
 def get_num_page_per_block_flashmla(page_size: int = 64) -> int:
@@ -144,18 +133,3 @@ def get_num_page_per_block_flashmla(page_size: int = 64) -> int:
 def get_num_kv_index_blocks_flashmla(kv_indices_width: int, page_size: int) -> int:
     """The blocks that cover `kv_indices_width` columns: `grid[1]` of `create_flashmla_kv_indices_triton`."""
     return -(-kv_indices_width // get_num_page_per_block_flashmla(page_size))
-
-
-def _batch(grid: Grid) -> int:
-    return grid.x if grid.y and grid.z else 0
-
-
-def _table(req_to_token: Tensor, stride: int) -> Tensor:
-    return as_rows(_NAMES.table, req_to_token, "req_to_token_ptr_stride", stride)
-
-
-def _require(names: SegmentNames, **tensors: Tensor | None) -> None:
-    """To `copy_segments`, None would mean that the argument is left out."""
-    for field, value in tensors.items():
-        if value is None:
-            raise TypeError(f"{getattr(names, field)} is None: pass a torch.Tensor")

@@ -1,18 +1,24 @@
 """A page table as CSR lists."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
-from pagefold._backends import index_dispatch
-from pagefold._backends.index_interface import PageList
+from pagefold._backends.index_interface import MAX_INDEX, Pages, Vector
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold._batch import Batch
-from pagefold._mask import CAUSAL, Mask
-from pagefold._overlap import require_all_separate
-from pagefold._plan import step_of
+from pagefold.indices._arguments import INT32, Arguments
 
-_MAX_PAGES = 2**31 - 1  # `indptr` is int32
+
+class PageList(NamedTuple):
+    """Request `r` has the pages `indices[indptr[r]:indptr[r + 1]]`, which hold `kv_lens[r]` keys. All are int32."""
+
+    indptr: Tensor
+    indices: Tensor
+    last_page_len: Tensor
+    kv_lens: Tensor
 
 
 @_eager.outside_graphs
@@ -40,27 +46,28 @@ def page_list(
         out: An earlier result to refill and return. Requests that it has to spare become padding.
     """
     _validate.instance("batch", batch, Batch)
-    table, requests = batch.page_table, batch.seq_lens.shape[0]
-    if table is None:
+    if batch.page_table is None:
         raise ValueError("page_table is None, so there are no pages to list: give the Batch a table")
     if batch.shard is not None:
         raise ValueError(f"shard={batch.shard}: page_list lists whole requests, so pass a batch without a shard")
-    page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
-    windowed_requests = requests if num_decodes is None else _validate.integer("num_decodes", num_decodes, 0, requests)
-    shared_prefix = _validate.integer("shared_prefix", shared_prefix, 0, MAX_LENGTH)
-    mask = CAUSAL if window is None else Mask(window=window)
-    _check_options(batch, page_size, window, shared_prefix)
-    builder = index_dispatch.index_builder("batch", table.device)
+    arguments = Arguments("page_list", "the batch", batch.seq_lens)
+    seq_lens = arguments.vector("seq_lens", batch.seq_lens)
+    requests = seq_lens[3]
+    query_offsets = arguments.vector("query_offsets", batch.query_offsets, requests + 1)
+    table = arguments.matrix("page_table", batch.page_table, requests)
 
-    tensors = {name: value for name, value in vars(batch).items() if value is not None}
+    page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
+    back = MAX_LENGTH if window is None else min(_validate.integer("window", window, 1) - 1, MAX_LENGTH)
+    windowed = requests if num_decodes is None else _validate.integer("num_decodes", num_decodes, 0, requests)
+    shared_prefix = _validate.integer("shared_prefix", shared_prefix, 0, MAX_LENGTH)
+    _check_options(batch, page_size, window, shared_prefix)
+
     if out is None:
-        _eager.refuse_tracers("page_list", tensors)
         # Room for the whole table, so that any later batch of this shape can refill it.
-        sizes = (requests + 1, min(table.numel(), _MAX_PAGES), requests, requests)
-        out = PageList(*(torch.empty(size, dtype=torch.int32, device=table.device) for size in sizes))
-    else:
-        _check_out(out, requests, tensors)
-    builder.list_pages(step_of(batch, mask), page_size, windowed_requests, shared_prefix, out)
+        sizes = (requests + 1, min(batch.page_table.numel(), MAX_INDEX), requests, requests)
+        out = PageList(*[torch.empty(size, dtype=torch.int32, device=arguments.device) for size in sizes])
+    lists = _views_of(out, requests, arguments)
+    arguments.run(Pages(query_offsets, seq_lens, table, *lists, page_size, back, windowed, shared_prefix))
     return out
 
 
@@ -77,21 +84,20 @@ def _check_options(batch: Batch, page_size: int, window: int | None, shared_pref
         raise ValueError("first_key is given, but a page list cannot hide keys: leave it out, or use window_slots")
 
 
-def _check_out(out: PageList, requests: int, inputs: dict[str, Tensor]) -> None:
+def _views_of(out: PageList, requests: int, arguments: Arguments) -> tuple[Vector, Vector, Vector, Vector]:
     if not isinstance(out, PageList):
         raise TypeError(f"out is a {type(out).__name__}: pass an earlier result of page_list")
-    parts = {f"out.{field}": part for field, part in zip(out._fields, out, strict=True)}
-    device = inputs["seq_lens"].device
-    for name, part in parts.items():
-        _validate.tensor(name, part, (torch.int32,), ("length",))
-        _validate.on_device(name, part, device, "the batch")
-    held = out.kv_lens.shape[0]
+    indptr = arguments.written(arguments.vector("out.indptr", out.indptr, 0, INT32))
+    indices = arguments.written(arguments.vector("out.indices", out.indices, 0, INT32))
+    last_page_len = arguments.written(arguments.vector("out.last_page_len", out.last_page_len, 0, INT32))
+    kv_lens = arguments.written(arguments.vector("out.kv_lens", out.kv_lens, 0, INT32))
+    held = kv_lens[3]
     if held < requests:
         raise ValueError(
             f"out.kv_lens holds {held} requests but the batch has {requests}: "
             "make the first list with the largest batch, or leave out unset"
         )
-    _validate.shape("out.indptr", out.indptr, (held + 1,), "one entry more than out.kv_lens")
-    _validate.shape("out.last_page_len", out.last_page_len, (held,), "the shape of out.kv_lens")
-    _eager.refuse_tracers("page_list", inputs | parts)
-    require_all_separate(parts, inputs)
+    if indptr[3] != held + 1 or last_page_len[3] != held:
+        _validate.shape("out.indptr", out.indptr, (held + 1,), "one entry more than out.kv_lens")
+        _validate.shape("out.last_page_len", out.last_page_len, (held,), "the shape of out.kv_lens")
+    return indptr, indices, last_page_len, kv_lens

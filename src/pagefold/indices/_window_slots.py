@@ -1,14 +1,14 @@
 """The keys that each token sees, as rows of slots."""
 
-import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
-from pagefold._backends import index_dispatch
+from pagefold._backends.index_interface import NO_MATRIX, WindowSlots
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold._batch import Batch
 from pagefold._mask import Mask
 from pagefold._plan import step_of
+from pagefold.indices._arguments import Arguments
 
 
 @_eager.outside_graphs
@@ -32,11 +32,10 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
         raise ValueError(f"page_size={page_size} but page_table is None: give the Batch a table, or pass None")
     tokens = _validate.integer("tokens", tokens, 0, MAX_LENGTH)
     width = _validate.integer("width", width, 0, MAX_LENGTH)
-    device = batch.seq_lens.device
-    builder = index_dispatch.index_builder("batch", device)
     _eager.refuse_tracers("window_slots", vars(batch))
 
-    slots = torch.empty((tokens, width), dtype=torch.int32, device=device)
-    lens = torch.empty(tokens, dtype=torch.int32, device=device)
-    builder.list_window_slots(step_of(batch, mask), page_size, slots, lens)
+    arguments = Arguments("window_slots", "the batch", batch.seq_lens)
+    table = NO_MATRIX if batch.page_table is None else arguments.matrix("page_table", batch.page_table)
+    slots, lens, slots_view, lens_view = arguments.new_rows("slots", tokens, width)
+    arguments.run(WindowSlots(table, slots_view, lens_view, page_size or 0, step_of(batch, mask)))
     return slots, lens

@@ -27,7 +27,10 @@ class Library:
         self.merge = self._function("merge", pointers=2)
         self.list_pages = self._function("list_pages", pointers=1)
         self.list_window_slots = self._function("list_window_slots", pointers=1)
-        self.copy_segments = self._function("copy_segments", pointers=2)
+        self.copy_segments = self._function("copy_segments", pointers=1)
+        self.describe_tokens = self._function("describe_tokens", pointers=1)
+        self.list_slot_rows = self._function("list_slot_rows", pointers=1)
+        self.list_workspace_rows = self._function("list_workspace_rows", pointers=1)
         self.narrow_rows: Callable[[int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []

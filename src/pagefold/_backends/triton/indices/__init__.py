@@ -1,0 +1,22 @@
+"""The Triton back end's index builders. They trust no value: a bad read gives -1, and a bad write is dropped."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pagefold._backends.index_interface import Call, Pages, Segments, SlotRows, TokenFacts, WindowSlots, WorkspaceRows
+from pagefold._backends.triton.indices import lists, token_facts, token_rows, window_slots
+
+_BUILDERS: dict[type, Callable[[Any, torch.device], None]] = {
+    Pages: lists.list_pages,
+    Segments: lists.copy_segments,
+    WindowSlots: window_slots.list_window_slots,
+    TokenFacts: token_facts.describe_tokens,
+    SlotRows: token_rows.list_slot_rows,
+    WorkspaceRows: token_rows.list_workspace_rows,
+}
+
+
+def run(call: Call, device: torch.device) -> None:
+    _BUILDERS[type(call)](call, device)

@@ -1,0 +1,285 @@
+"""vLLM's `DeepseekSparseSWAMetadataBuilder`, without its config objects."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagefold import _eager, _validate
+from pagefold._backends.index_interface import NO_VECTOR, SlotRows, TokenFacts, Vector
+from pagefold._backends.interface import MAX_LENGTH
+from pagefold._validate import INDEX_DTYPES
+from pagefold.compat._deepseek.metadata import SparseSWAMetadata
+from pagefold.compat._deepseek.rows import batch_views, round_up
+from pagefold.indices._arguments import FLAGS, Arguments
+
+Spans = Mapping[int, Sequence[tuple[int, int]]]
+
+_DRAFT_ALIGNMENT = 64  # columns of a draft block's row
+
+
+class _Split(NamedTuple):
+    decodes: int
+    decode_tokens: int
+    longest_decode: int  # an upper bound
+
+
+class SparseSWAMetadataBuilder:
+    """Builds each step's window rows. Its results are views of its own buffers, which the next `build` rewrites in
+    place, so that a captured graph finds them where it did.
+
+    Args:
+        window_size: Keys that a token sees looking back, its own included.
+        block_size: Slots in a page of the window's cache.
+        max_model_len: The longest request, for `get_prefill_chunk_plan`.
+        max_num_batched_tokens: The most tokens of a step, padding included.
+        max_image_tokens: How far a prefill token sees within an image. 0 leaves images causal.
+        decode_threshold: The most new tokens of a decode. `1 + num_speculative_tokens` are always allowed.
+        num_speculative_tokens: Sizes the rows of non-causal draft blocks.
+    """
+
+    _SEES_IMAGES = True
+
+    def __init__(
+        self,
+        window_size: int,
+        block_size: int,
+        max_model_len: int,
+        max_num_batched_tokens: int,
+        max_image_tokens: int = 0,
+        decode_threshold: int = 1,
+        num_speculative_tokens: int = 0,
+    ) -> None:
+        most = MAX_LENGTH // 4
+        self.window_size = _validate.integer("window_size", window_size, 1, most)
+        self.block_size = _validate.integer("block_size", block_size, 1, MAX_LENGTH)
+        self.max_model_len = _validate.integer("max_model_len", max_model_len, 1)
+        self.max_num_batched_tokens = _validate.integer("max_num_batched_tokens", max_num_batched_tokens, 1, MAX_LENGTH)
+        image = _validate.integer("max_image_tokens", max_image_tokens, 0, most)
+        self.max_image_tokens = image if self._SEES_IMAGES else 0
+        self.decode_threshold = _validate.integer("decode_threshold", decode_threshold, 1, MAX_LENGTH)
+        self.num_speculative_tokens = _validate.integer("num_speculative_tokens", num_speculative_tokens, 0, most)
+        self._buffers: dict[tuple[str, torch.device, tuple[int, ...]], Tensor] = {}
+
+    @_eager.outside_graphs
+    def build(
+        self,
+        query_start_loc: Tensor,
+        seq_lens: Tensor,
+        block_table: Tensor,
+        slot_mapping: Tensor,
+        *,
+        mm_req_doc_ranges: Spans | None = None,
+        replay_start: Tensor | None = None,
+        causal: bool = True,
+        query_start_loc_cpu: Tensor | None = None,
+        seq_lens_cpu: Tensor | None = None,
+    ) -> SparseSWAMetadata:
+        """The first request with more new tokens than a decode may have, and all after it, are prefills.
+
+        Args:
+            query_start_loc: `[requests + 1]`, from 0.
+            seq_lens: `[requests]`, new tokens included.
+            block_table: `[requests, width]`, the pages of the window's cache.
+            slot_mapping: `[tokens]`. A token whose slot is negative is padding, and sees nothing.
+            mm_req_doc_ranges: From a request's index to its images, as inclusive ranges of positions.
+            replay_start: `[requests]`. No key of the window's cache exists below it.
+            causal: If False, every token of a decode sees `window_size` cached keys and all new ones.
+            query_start_loc_cpu: A host copy. On a GPU, the call syncs once unless it gets both copies.
+            seq_lens_cpu: A host copy, or upper bounds.
+        """
+        _validate.flag("causal", causal)
+        arguments = Arguments("SparseSWAMetadataBuilder.build", "seq_lens", seq_lens)
+        offsets, lengths = batch_views(arguments, query_start_loc, seq_lens)
+        requests, window, device = lengths[3], self.window_size, arguments.device
+        table = arguments.matrix("block_table", block_table, requests)
+        own_slots = arguments.vector("slot_mapping", slot_mapping)
+        first_key = arguments.optional("replay_start", replay_start, requests)
+        tokens = own_slots[3]
+        if tokens > self.max_num_batched_tokens:
+            raise ValueError(
+                f"slot_mapping has {tokens} tokens: make a builder whose max_num_batched_tokens is at least that, "
+                f"not {self.max_num_batched_tokens}"
+            )
+        host_offsets, host_lens = _host_copies(query_start_loc, seq_lens, query_start_loc_cpu, seq_lens_cpu)
+        query_lens = host_offsets.diff()
+        decodes, decode_tokens, longest = self._split(host_offsets, query_lens, tokens)
+        decode_width = window if causal else self._draft_width(longest)
+        spans = _prefill_spans(mm_req_doc_ranges, decodes, requests) if self.max_image_tokens else None
+
+        result = SparseSWAMetadata(block_table, slot_mapping, self.block_size, seq_lens, query_start_loc, host_offsets)
+        result.replay_start = self._buffer("zeros", device, requests) if replay_start is None else replay_start
+        result.num_decodes, result.num_prefills = decodes, requests - decodes
+        result.num_decode_tokens, result.num_prefill_tokens = decode_tokens, tokens - decode_tokens
+        result.max_decode_query_len, result.decode_swa_width = longest, decode_width
+        result.token_to_req_indices, owners = self._output(arguments, "token_to_req_indices", tokens)
+        result.is_valid_token, valid = self._output(arguments, "is_valid_token", tokens, torch.bool)
+        span_views, left, right, covered = [NO_VECTOR] * 3, NO_VECTOR, NO_VECTOR, NO_VECTOR
+        if decodes < requests:
+            result.prefill_seq_lens = seq_lens[decodes:]
+            result.prefill_seq_lens_cpu = (seq_lens.cpu() if host_lens is None else host_lens)[decodes:]
+            result.prefill_query_lens_cpu = query_lens[decodes:].int()
+            result.prefill_gather_lens, covered = self._output(arguments, "prefill_gather_lens", requests - decodes)
+            result.prefill_window_size, result.prefill_max_model_len = window, self.max_model_len
+            result.prefill_max_num_batched_tokens = self.max_num_batched_tokens
+        if decodes < requests and spans:
+            uploaded = _upload(spans, device)
+            span_views = [arguments.vector("mm_req_doc_ranges", part) for part in uploaded]
+            result.prefill_left_visible, left = self._output(arguments, "prefill_left_visible", tokens)
+            result.prefill_right_visible, right = self._output(arguments, "prefill_right_visible", tokens)
+        facts = TokenFacts(
+            offsets,
+            lengths,
+            tokens,
+            own_slots=own_slots,
+            out_requests=owners,
+            out_valid=valid,
+            span_offsets=span_views[0],
+            span_starts=span_views[1],
+            span_ends=span_views[2],
+            out_left=left,
+            out_right=right,
+            span_reach=self.max_image_tokens,
+            first_span_token=decode_tokens,
+            first_key=first_key,
+            out_covered=covered,
+            first_request=decodes,
+            window=window,
+        )
+        arguments.run(facts)
+
+        def list_rows(phase: str, first: int, count: int, width: int, prefills: bool) -> tuple[Tensor, Tensor]:
+            indices = self._buffer(f"{phase}_swa_indices", device, count, 1, width)
+            lens, lens_view = self._output(arguments, f"{phase}_swa_lens", count)
+            rows = SlotRows(
+                arguments.written(arguments.matrix(f"{phase}_swa_indices", indices.view(count, width))),
+                lens_view,
+                count,
+                owners,
+                offsets,
+                lengths,
+                window_table=table,
+                window_page_size=self.block_size,
+                window_span=self.block_size,
+                window=window,
+                window_columns=width,
+                most_keys=width,
+                first_token=first,
+                valid=valid,
+                first_key=first_key if causal or prefills else NO_VECTOR,
+                left=left if prefills else NO_VECTOR,
+                right=right if prefills else NO_VECTOR,
+                blocks=not (causal or prefills),
+            )
+            arguments.run(rows)
+            return indices, lens
+
+        result.decode_swa_indices, result.decode_swa_lens = list_rows("decode", 0, decode_tokens, decode_width, False)
+        if decodes < requests:
+            result.prefill_swa_indices, result.prefill_swa_lens = list_rows(
+                "prefill", decode_tokens, tokens - decode_tokens, window + self.max_image_tokens, True
+            )
+        return result
+
+    def _split(self, offsets: Tensor, query_lens: Tensor, tokens: int) -> _Split:
+        """From the host's copy. Tokens past the last request go with the prefills, or without any with the decodes."""
+        requests, threshold = query_lens.shape[0], max(self.decode_threshold, 1 + self.num_speculative_tokens)
+        shortest, longest = map(int, query_lens.aminmax()) if requests else (0, 0)
+        if shortest < 0 or int(offsets[0]):
+            raise ValueError(f"query_start_loc is {offsets}: pass the running sum of the query lengths, from 0")
+        if (used := int(offsets[-1])) > tokens:
+            raise ValueError(f"slot_mapping has {tokens} tokens but query_start_loc ends at {used}: pass them all")
+        if longest <= threshold:
+            return _Split(requests, tokens, longest)
+        decodes = int((query_lens > threshold).byte().argmax())
+        return _Split(decodes, int(offsets[decodes]), threshold)
+
+    def _draft_width(self, longest: int) -> int:
+        width = round_up(self.window_size + self.num_speculative_tokens, _DRAFT_ALIGNMENT)
+        if self.window_size + longest > width:
+            raise ValueError(
+                f"causal=False with blocks of {longest} tokens needs {self.window_size + longest} columns, but "
+                f"num_speculative_tokens={self.num_speculative_tokens} gives {width}: make a builder with more"
+            )
+        return width
+
+    def _buffer(
+        self, name: str, device: torch.device, count: int, *row: int, dtype: torch.dtype = torch.int32
+    ) -> Tensor:
+        """The first `count` rows of a buffer that starts as zeros and stays where it is."""
+        key, capacity = (name, device, row), self.max_num_batched_tokens
+        # Steps may have more requests than tokens. A buffer made in a capture holds nothing until that graph runs.
+        if count > capacity or (key not in self._buffers and _capturing(device)):
+            return torch.zeros(count, *row, dtype=dtype, device=device)
+        if key not in self._buffers:
+            with torch.inference_mode(False):
+                self._buffers[key] = torch.zeros(capacity, *row, dtype=dtype, device=device)
+        return self._buffers[key][:count]
+
+    def _output(
+        self, arguments: Arguments, name: str, count: int, dtype: torch.dtype = torch.int32
+    ) -> tuple[Tensor, Vector]:
+        buffer = self._buffer(name, arguments.device, count, dtype=dtype)
+        return buffer, arguments.written(arguments.vector(name, buffer, 0, FLAGS))
+
+
+def _capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _host_copies(
+    offsets: Tensor, lens: Tensor, host_offsets: Tensor | None, host_lens: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """If the offsets must be fetched, the lengths come with them, so that no second sync is needed."""
+    for name, copy, original in (("query_start_loc", host_offsets, offsets), ("seq_lens", host_lens, lens)):
+        if copy is not None:
+            _validate.tensor(f"{name}_cpu", copy, INDEX_DTYPES)
+            _validate.shape(f"{name}_cpu", copy, tuple(original.shape), f"the shape of {name}")
+            if not copy.is_cpu:
+                raise ValueError(f"{name}_cpu is on {copy.device}: pass a copy on the CPU, or None")
+    if host_offsets is not None:
+        return host_offsets, host_lens
+    if offsets.is_cpu:
+        return offsets, host_lens
+    if _capturing(offsets.device):
+        raise ValueError("query_start_loc_cpu is None while a CUDA graph is captured: pass both host copies")
+    host_offsets, fetched_lens = torch.cat((offsets, lens)).cpu().split([len(offsets), len(lens)])
+    return host_offsets, fetched_lens if host_lens is None else host_lens
+
+
+def _prefill_spans(ranges: Spans | None, decodes: int, requests: int) -> list[list[int]] | None:
+    """The offsets, starts and ends of the prefills' spans, or None if no request has any."""
+    if ranges is None:
+        return None
+    if not isinstance(ranges, Mapping):
+        raise TypeError(f"mm_req_doc_ranges is a {type(ranges).__name__}: pass a dict from request to [(start, end)]")
+    counts, by_request = [0] * requests, {}
+    for key, spans in ranges.items():
+        request = _validate.integer("mm_req_doc_ranges's request", key, 0, requests - 1)
+        checked = [_span(f"mm_req_doc_ranges[{request}]", span) for span in spans]
+        if request >= decodes:
+            counts[request], by_request[request] = len(checked), checked
+    if not any(ranges.values()):
+        return None
+    ordered = [span for request in sorted(by_request) for span in by_request[request]]
+    return [[0, *itertools.accumulate(counts)], [start for start, _ in ordered], [end for _, end in ordered]]
+
+
+def _span(name: str, span: tuple[int, int]) -> tuple[int, int]:
+    if not isinstance(span, (tuple, list)) or len(span) != 2:
+        raise TypeError(f"{name} holds {span!r}: pass pairs (start, end)")
+    start = _validate.integer(f"{name}'s start", span[0], 0, MAX_LENGTH)
+    return start, _validate.integer(f"{name}'s end", span[1], start, MAX_LENGTH)
+
+
+def _upload(lists: list[list[int]], device: torch.device) -> Sequence[Tensor]:
+    """In one copy, from pinned memory so that nothing waits."""
+    if _capturing(device):
+        raise ValueError("mm_req_doc_ranges would be frozen into the CUDA graph: build a step with images outside it")
+    values = torch.tensor([*itertools.chain(*lists)], dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return values.to(device, non_blocking=True).split([len(each) for each in lists])

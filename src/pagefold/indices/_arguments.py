@@ -1,0 +1,108 @@
+"""The tensors of one call to an index builder: checked, and turned into the views that back ends take."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from pagefold import _eager, _validate
+from pagefold._backends import index_dispatch
+from pagefold._backends.index_interface import NO_VECTOR, Call, Matrix, Operand, Vector
+from pagefold._overlap import require_separate
+
+Dtypes = Mapping[torch.dtype, int]  # with the bytes of each
+_View = TypeVar("_View", Vector, Matrix)
+
+INDICES: Dtypes = {torch.int32: 4, torch.int64: 8}
+INT32: Dtypes = {torch.int32: 4}
+BOOL: Dtypes = {torch.bool: 1}
+FLAGS: Dtypes = {**BOOL, **INDICES}
+
+
+class Arguments:
+    """Each method asks a tensor only what the view needs. The slower checks run when something is amiss, to word it."""
+
+    __slots__ = ("_call", "_operands", "_owner", "device")
+
+    def __init__(self, call: str, owner: str, tensor: Tensor) -> None:
+        """`call` runs on the device of `tensor`, which is its argument `owner`."""
+        if not isinstance(tensor, Tensor):
+            _validate.tensor(owner, tensor, ())
+        _eager.refuse_tracers(call, {})
+        self._call, self._owner, self.device = call, owner, tensor.device
+        self._operands: list[Operand] = []
+
+    def vector(self, name: str, value: Tensor, least: int = 0, dtypes: Dtypes = INDICES) -> Vector:
+        """`value` has at least `least` elements."""
+        if type(value) is not Tensor or value.device != self.device:
+            self._inspect(name, value, dtypes, ("length",))
+        try:
+            item, (stride,), size, address = dtypes[value.dtype], value.stride(), value.numel(), value.data_ptr()
+        except (KeyError, ValueError, RuntimeError):
+            self._inspect(name, value, dtypes, ("length",))
+            raise
+        if size < least:
+            raise ValueError(f"{name} has shape [{size}]: pass at least {least} entries")
+        operands = self._operands
+        operands.append((name, value, address, address + (size and ((size - 1) * stride + 1) * item)))
+        return address, item, stride, size, len(operands) - 1
+
+    def optional(self, name: str, value: Tensor | None, least: int = 0, dtypes: Dtypes = INDICES) -> Vector:
+        return NO_VECTOR if value is None else self.vector(name, value, least, dtypes)
+
+    def matrix(self, name: str, value: Tensor, least: int = 0, dtypes: Dtypes = INDICES) -> Matrix:
+        """`value` has at least `least` rows."""
+        if type(value) is not Tensor or value.device != self.device:
+            self._inspect(name, value, dtypes, ("rows", "columns"))
+        try:
+            item, address = dtypes[value.dtype], value.data_ptr()
+            (row_stride, stride), (rows, size) = value.stride(), value.shape
+        except (KeyError, ValueError, RuntimeError):
+            self._inspect(name, value, dtypes, ("rows", "columns"))
+            raise
+        if rows < least:
+            raise ValueError(f"{name} has shape [{rows}, {size}]: pass at least {least} rows")
+        operands, reach = self._operands, (rows - 1) * row_stride + (size - 1) * stride + 1
+        operands.append((name, value, address, address + (rows and size and reach * item)))
+        return address, item, stride, size, len(operands) - 1, row_stride, rows
+
+    def pointer(
+        self, name: str, value: Tensor, stride_name: str, stride: int, least: int = 0, dtypes: Dtypes = INDICES
+    ) -> Matrix:
+        """The matrix that a kernel means by a pointer and a row stride: `value`, or a flat buffer's whole rows."""
+        stride = _validate.integer(stride_name, stride, 0)
+        if isinstance(value, Tensor) and value.ndim == 1 and stride:
+            address, item, step, size, label = self.vector(name, value, least * stride, dtypes)
+            return address, item, step, stride, label, stride * step, size // stride
+        view = self.matrix(name, value, least, dtypes)
+        if stride != view[5] and view[6] > 1 and view[3]:
+            raise ValueError(f"{stride_name}={stride} but {name} has strides {value.stride()}: pass {view[5]}")
+        return view
+
+    def written(self, view: _View) -> _View:
+        """Refuses an output that shares memory with itself or with a tensor that was read before it."""
+        name, value, begin, end = self._operands[view[4]]
+        near = {}
+        for other, tensor, low, high in self._operands[: view[4]]:
+            if low < end and begin < high:
+                near[other] = tensor
+        if near or not value.is_contiguous():
+            require_separate(name, value, near)
+        return view
+
+    def new_rows(self, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor, Matrix, Vector]:
+        """Unwritten int32 rows and their lengths, and a view of each."""
+        values = torch.empty(rows, columns, dtype=torch.int32, device=self.device)
+        lens = torch.empty(rows, dtype=torch.int32, device=self.device)
+        first, second, label = values.data_ptr(), lens.data_ptr(), len(self._operands)
+        self._operands += (name, values, first, first + 4 * rows * columns), (name, lens, second, second + 4 * rows)
+        return values, lens, (first, 4, 1, columns, label, columns, rows), (second, 4, 1, rows, label + 1)
+
+    def run(self, call: Call) -> None:
+        index_dispatch.run(call, self.device, self._operands)
+
+    def _inspect(self, name: str, value: Tensor, dtypes: Dtypes, axes: tuple[str, ...]) -> None:
+        _validate.tensor(name, value, tuple(dtypes), axes)
+        _eager.refuse_tracers(self._call, {name: value})
+        _validate.on_device(name, value, self.device, self._owner)
