@@ -18,6 +18,7 @@ class Contest(NamedTuple):
     tolerance: float
     problem: Any  # what the peers' `prepare` is given
     layers: int = 1  # distinct sets of data, which one turn runs through
+    times_host: bool = False  # for calls so short that on a GPU the host's share matters as much as the kernel
 
 
 class Task(Protocol):

@@ -73,6 +73,7 @@ def _outcome(outcome: Outcome) -> dict[str, Any]:
         "seconds": outcome.seconds if outcome.samples else None,
         "samples": outcome.samples,
         "extra_bytes": outcome.extra_bytes,
+        "host_seconds": outcome.host_seconds,
     }
 
 
@@ -124,7 +125,8 @@ def _read_outcome(outcome: dict[str, Any]) -> Outcome:
     status, samples, extra = outcome["status"], list(map(_positive, outcome["samples"])), outcome.get("extra_bytes")
     if status not in get_args(Status) or (status == "ok") != bool(samples):
         raise ValueError(f"an outcome has status {status!r} and {len(samples)} samples")
-    return Outcome(status, outcome["reason"], outcome["error"], samples, None if extra is None else int(extra))
+    host = None if outcome.get("host_seconds") is None else _positive(outcome["host_seconds"])
+    return Outcome(status, outcome["reason"], outcome["error"], samples, None if extra is None else int(extra), host)
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -38,10 +38,12 @@ def markdown(run: Run) -> str:
         overheads = [cells[:3] + cells[5:] for cells in overheads]
     memory = [["row", "dtype", "extra MiB: pagefold", *run.peers]]
     memory += filter(None, (_memory(run, row) for row in run.rows))
+    hosts = [["row", "dtype", "host us: pagefold", *run.peers]]
+    hosts += [_host_times(run, row) for row in run.rows if row.ours.host_seconds]
     parts = [
         f"{machine.hardware_name(run.hardware)}. Ceilings: read {read} GB/s{gemms}.",
         _table([header, *(_timings(run, row, len(header)) for row in run.rows)]),
-        *(_table(rows) for rows in (overheads, memory) if len(rows) > 1),
+        *(_table(rows) for rows in (overheads, hosts, memory) if len(rows) > 1),
         "\n".join(f"- {note}" for note in _notes(run)),
     ]
     return "\n\n".join(part for part in parts if part)
@@ -81,6 +83,13 @@ def _memory(run: Run, row: RowResult) -> list[str] | None:
     if all(size is None or size < _MIB for size in sizes):
         return None
     return [row.name, dtype_name(row.dtype), *("-" if size is None else f"{size / _MIB:.1f}" for size in sizes)]
+
+
+def _host_times(run: Run, row: RowResult) -> list[str]:
+    """Each peer's shortest, whichever path has it."""
+    entrants = [[row.ours], *(row.peers[peer].values() for peer in run.peers)]
+    times = [min(filter(None, (outcome.host_seconds for outcome in paths)), default=None) for paths in entrants]
+    return [row.name, dtype_name(row.dtype), *("-" if time is None else figure(time * 1e6) for time in times)]
 
 
 def _overheads(row: RowResult) -> list[str]:

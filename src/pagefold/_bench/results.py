@@ -22,6 +22,7 @@ class Outcome:
     error: float | None = None
     samples: list[float] = field(default_factory=list)
     extra_bytes: int | None = None
+    host_seconds: float | None = None  # of an eager call on a GPU, where the contest asks for it
 
     @property
     def seconds(self) -> float:

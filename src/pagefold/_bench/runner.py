@@ -109,4 +109,7 @@ def _hold(
         all_samples = timing.interleaved([action for _, action, _ in entrants], device)
         for (entrant, _, _), samples in zip(entrants, all_samples, strict=True):
             entrant.samples = [sample / layers for sample in samples]
+    if contest.times_host and device.type == "cuda":
+        for entrant, _, call in entrants:
+            entrant.host_seconds = timing.host_time(functools.partial(call.run, 0), device)
     return result
