@@ -11,10 +11,7 @@ from support import assert_probe, assert_same_bits, make_case, random_step
 
 import pagefold as pf
 
-MODELS = {
-    "pages-of-16": {"heads": (8, 2), "dims": (128, 128), "dtype": torch.bfloat16},
-    "pages-of-3": {"heads": (2, 1), "page_size": 3},
-}
+MODELS = {"pages-of-16": {}, "pages-of-3": {"heads": (2, 1), "page_size": 3}}
 
 
 def random_shard(seed):
@@ -62,11 +59,11 @@ def test_positions_stay_global(backend):
     assert_probe(shard_of(case, 1, 2).run(), [own / 16, (own + 48) / 17, (own + 97) / 18], [16, 17, 18])
 
 
-@pytest.mark.parametrize("page_size", [16, 3])
+@pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("query_len", [1, 2, 40])
-def test_sink_tokens_are_seen_where_the_window_lies_on_other_ranks(backend, page_size, query_len):
+def test_sink_tokens_are_seen_where_the_window_lies_on_other_ranks(backend, model, query_len):
     mask = pf.Mask(window=2, sink_tokens=2)
-    case = make_case([(query_len, 96)], backend.device, page_size=page_size, mask=mask, probe=True)
+    case = make_case([(query_len, 96)], backend.device, **MODELS[model], mask=mask, probe=True)
     shard = shard_of(case, 0, 2)
     out, lse = shard.run()
     assert_probe((out[-1:], lse[-1:]), [0.5], [2])

@@ -82,7 +82,7 @@ class TestTiles:
     def test_five_cached_and_three_new(self):
         context = [(queries, keys, False) for queries in ((0, 2), (2, 3)) for keys in ((0, 4), (4, 5))]
         causal = [((0, 2), (5, 7), True), ((2, 3), (5, 7), False), ((2, 3), (7, 8), True)]
-        assert tiles_of(3, 5, SMALL) == context + causal
+        assert sorted(tiles_of(3, 5, SMALL)) == sorted(context + causal)
 
     @pytest.mark.parametrize(
         ("new", "cached", "count"), [(6000, 6000, 1), (5000, 9000, 9), (8192, 8192, 1), (1, 8193, 4), (8193, 0, 6)]

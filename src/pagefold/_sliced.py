@@ -13,7 +13,7 @@ from pagefold._validate import FLOAT_DTYPES
 from pagefold.tile_kernels import Kernel
 
 # On a GPU, a pass over the float32 running result after every tile would cost an eighth of the tile's own time.
-_GPU_TILES_PER_MERGE = 3
+_GPU_PARTS_PER_MERGE = 4
 
 
 class _Tile(NamedTuple):
@@ -105,23 +105,31 @@ def _cuts(start: int, stop: int, size: int) -> list[slice]:
 
 
 def _attend_by_tiles(run: Callable[[_Tile], Part], slicing: Slicing, cached: int, out: Tensor) -> Part:
-    """The cached keys fold into a float32 running result, and that with the new keys into `out`."""
-    new, at_once = len(out), _GPU_TILES_PER_MERGE if out.is_cuda else 1
+    """Each row's tiles fold into a float32 running result, and the last of them into `out`."""
     running, lse = torch.empty_like(out, dtype=torch.float32), out.new_empty(out.shape[:2], dtype=torch.float32)
 
     def fold(tiles: list[_Tile], so_far: list[Part], target: Tensor) -> None:
         rows = tiles[0].queries
-        for some in _cuts(0, len(tiles), at_once):
-            into = target if some.stop == len(tiles) else running
-            so_far = [merge_into(into[rows], so_far + _distinct([run(tile) for tile in tiles[some]]))]
+        while tiles:
+            count = _GPU_PARTS_PER_MERGE - len(so_far) if out.is_cuda else 1
+            now, tiles = tiles[:count], tiles[count:]
+            so_far = [merge_into((running if tiles else target)[rows], so_far + _distinct([*map(run, now)]))]
         lse[rows] = so_far[0][1]
 
-    for rows in _cuts(0, new if cached else 0, slicing.q_chunk):
-        fold([_Tile(rows, keys, False) for keys in _cuts(0, cached, slicing.kv_chunk)], [], running)
-    for rows in _cuts(0, new, slicing.causal_chunk):
+    def over_cached_keys(rows: slice) -> list[_Tile]:
+        return [_Tile(rows, keys, False) for keys in _cuts(0, cached, slicing.kv_chunk)]
+
+    context_rows, causal_rows = (_cuts(0, len(out), size) for size in (slicing.q_chunk, slicing.causal_chunk))
+    context_first = cached and context_rows != causal_rows
+    for rows in context_rows if context_first else []:
+        fold(over_cached_keys(rows), [], running)
+    for rows in causal_rows:
         columns = _cuts(cached, cached + rows.stop, slicing.causal_chunk)
         tiles = [_Tile(rows, keys, causal=keys == columns[-1]) for keys in columns]
-        fold(tiles, [(running[rows], lse[rows])] if cached else [], out)
+        if context_first:
+            fold(tiles, [(running[rows], lse[rows])], out)
+        else:
+            fold(over_cached_keys(rows) + tiles, [], out)
     return out, lse
 
 

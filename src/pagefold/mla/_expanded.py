@@ -16,7 +16,7 @@ from pagefold._attention import attention as attend_pages
 from pagefold._batch import Batch
 from pagefold._cache import Cache
 from pagefold._mask import Mask
-from pagefold._parts import merge_into
+from pagefold._parts import Part, merge_into
 from pagefold._plan import plan as plan_kernel
 from pagefold.mla._layer import Layer, Weights
 
@@ -89,25 +89,22 @@ class Expansion:
         """Writes the rows of `out` and `lse` from each run's first token to its last."""
         layer, (page_size, pages, heads) = self._layer, self._workspace
         latents, expanded = q.new_empty((pages * page_size, layer.latent_dim)), self._new_cache(q)
-        keys, values = (side.flatten(0, 1).transpose(0, 1) for side in (expanded.k, expanded.v))  # [heads, keys, dim]
+        ups = list(zip(*(up.mT.split(heads) for up in weights), strict=True))
         for tokens, chunks in self._runs:
-            running = torch.empty_like(out[tokens], dtype=torch.float32) if len(chunks) > 1 else None
+            queries, outs, lses = (each[tokens].split(heads, 1) for each in (q, out, lse))
+            sums = [torch.empty_like(each, dtype=torch.float32) for each in outs] if len(chunks) > 1 else []
+            so_far: list[list[Part]] = [[] for _ in outs]
             for chunk in chunks:
-                count = len(chunk.pages) * layer.page_size
-                _gather(cache, chunk.pages, latents[:count])
-                keys[:, :count, layer.nope_dim :] = latents[:count, layer.rank :]
                 if self._refills:
-                    plan_kernel(q[tokens, :heads], expanded, chunk.batch, self._mask, reuse=self._plan)
-                for some in (slice(first, first + heads) for first in range(0, layer.heads, heads)):
-                    _expand(latents[:count, : layer.rank], weights[0][some], keys[:, :count, : layer.nope_dim])
-                    _expand(latents[:count, : layer.rank], weights[1][some], values[:, :count])
-                    place = tokens, some
-                    direct = out[place] if running is None else None
-                    part = attend_pages(q[place], expanded, self._plan, scale=scale, out=direct, return_lse=True)
-                    if running is not None:
-                        so_far = [] if chunk is chunks[0] else [(running[:, some], lse[place])]
-                        part = merge_into(out[place] if chunk is chunks[-1] else running[:, some], [*so_far, part])
-                    lse[place] = part[1]
+                    plan_kernel(queries[0], expanded, chunk.batch, self._mask, reuse=self._plan)
+                for group in _expand_in_turn(cache, chunk.pages, ups, latents, expanded):
+                    direct = None if sums else outs[group]
+                    part = attend_pages(queries[group], expanded, self._plan, scale=scale, out=direct, return_lse=True)
+                    if sums:
+                        part = merge_into((outs if chunk is chunks[-1] else sums)[group], [*so_far[group], part])
+                    so_far[group] = [part]
+            for target, [(_, final)] in zip(lses, so_far, strict=True):
+                target.copy_(final)
 
     def _new_cache(self, like: Tensor) -> Cache:
         """Head by head, so that each head's product fills consecutive rows."""
@@ -182,10 +179,18 @@ def _gather(cache: Cache, pages: Tensor, latents: Tensor) -> None:
     latents.masked_fill_((pages != existing)[:, None, None], 0)
 
 
-def _expand(latents: Tensor, up: Tensor, out: Tensor) -> None:
-    """`[keys, rank]` by `[heads, width, rank]`, into a view `[heads, keys, width]`."""
-    if latents.is_cpu:  # where a batched product would copy the latents for each head
-        for head_up, head_out in zip(up, out, strict=True):
-            torch.mm(latents, head_up.T, out=head_out)
-    else:
-        torch.bmm(latents.expand(len(up), -1, -1), up.mT, out=out)
+def _expand_in_turn(cache: Cache, pages: Tensor, ups: list[Weights], latents: Tensor, expanded: Cache) -> Iterator[int]:
+    """Fills `expanded` from `pages` by each of `ups`, two of `[heads, rank, width]`, and yields its index."""
+    count, (heads, rank, nope_dim) = len(pages) * cache.k.shape[1], ups[0][0].shape
+    _gather(cache, pages, latents[:count])
+    keys, values = (side.flatten(0, 1)[:count].transpose(0, 1) for side in (expanded.k, expanded.v))
+    keys[..., nope_dim:] = latents[:count, rank:]
+    source, targets = latents[:count, :rank].expand(heads, -1, -1), (keys[..., :nope_dim], values)
+    for index, pair in enumerate(ups):
+        for up, target in zip(pair, targets, strict=True):
+            if source.is_cpu:  # where a batched product would copy the latents for each head
+                for head in range(heads):
+                    torch.mm(source[head], up[head], out=target[head])
+            else:
+                torch.bmm(source, up, out=target)
+        yield index
