@@ -37,7 +37,11 @@ def launch_everything(place):
 if __name__ == "__main__":
     arch = int(sys.argv[1])
     kernels = compile_triton.compile_instead_of_launching(arch)
-    Launcher.__call__ = lambda self, call, _, __, warps, *constants: self.compile(call, warps, arch >= 90, constants)
+
+    def compile_for_launch(self, call, device, grid, warps, *constants):
+        return lambda: self.compile(call, warps, arch >= 90, constants)
+
+    Launcher.bind = compile_for_launch
     launch_everything(placer("cpu", unusual=arch < 90))
     wide = ["st.global.v4" in kernel.asm["ptx"] for kernel in kernels]
     print(json.dumps([compile_triton.resources(k) | {"wide_stores": w} for k, w in zip(kernels, wide, strict=True)]))

@@ -2,29 +2,53 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from pagefold._backends import dispatch
+from pagefold._backends import dispatch, settings
 from pagefold._backends.cpu import indices as cpu_indices
-from pagefold._backends.index_interface import Call, IndexBuilder, Operand
+from pagefold._backends.index_interface import Call, IndexBuilder, Launch, Operand, WindowSlots
 from pagefold._backends.interface import Step
 
 _HOST = torch.device("cpu")
 
 
-def run(call: Call, device: torch.device, operands: Sequence[Operand]) -> None:
+def environment() -> list[object]:
+    """Changes whenever a call would go elsewhere, or be checked otherwise."""
+    read = settings.raw_value
+    return [read("PAGEFOLD_BACKEND"), read("PAGEFOLD_CHECK"), read("TRITON_INTERPRET")]
+
+
+def check(call: Call, device: torch.device, operands: Sequence[Operand]) -> bool:
+    """Runs the call on host copies, if its values are to be checked that way.
+
+    Returns whether it never is in this `environment`, so that its launch may be repeated as it stands.
+    """
     name = dispatch.general_backend(device)
-    if name == "cpu":
-        _run_on_host(call, operands)
-        return
     if dispatch._needs_host_check(name, device):
         copies = [_host_copy(operand) for operand in operands]
-        _run_on_host(type(call)(*[_moved(field, copies) for field in call]), operands)
-    _load(name).run(call, device)
+        call = relocated(call, {label: copy.data_ptr() for label, copy in enumerate(copies)})
+        if isinstance(call, WindowSlots):
+            parts: list[Any] = [part.cpu() if isinstance(part, Tensor) else part for part in call.step]
+            call = call._replace(step=Step(*parts))
+        cpu_indices.bind(call, _HOST, [operand[0] for operand in operands])()
+    return name == "cpu" or not (device == _HOST or settings.enabled("PAGEFOLD_CHECK"))
+
+
+def bind(call: Call, device: torch.device, names: Sequence[str]) -> Launch:
+    return _load(dispatch.general_backend(device)).bind(call, device, names)
+
+
+def relocated(call: Call, addresses: Mapping[int, int]) -> Call:
+    """The call with other addresses for some operands, by their places."""
+    fields: list[Any] = [*call]
+    for index, field in enumerate(fields):
+        if type(field) is tuple and field[1] and field[4] in addresses:
+            fields[index] = (addresses[field[4]], *field[1:])
+    return type(call)(*fields)
 
 
 @functools.cache
@@ -32,23 +56,7 @@ def _load(name: str) -> IndexBuilder:
     return cast(IndexBuilder, importlib.import_module(f"pagefold._backends.{name}.indices"))
 
 
-def _run_on_host(call: Call, operands: Sequence[Operand]) -> None:
-    try:
-        cpu_indices.run(call, _HOST)
-    except ValueError as error:
-        raise ValueError(str(error).format(*(name for name, *_ in operands))) from None
-
-
 def _host_copy(operand: Operand) -> Tensor:
     """All the memory from a tensor's first element to its last, so that its strides stay true."""
     _, tensor, begin, end = operand
     return tensor.as_strided(((end - begin) // tensor.itemsize,), (1,)).to(_HOST, copy=True)
-
-
-def _moved(field: Any, copies: Sequence[Tensor]) -> Any:
-    if isinstance(field, Step):
-        parts: list[Any] = [part.cpu() if isinstance(part, Tensor) else part for part in field]
-        return Step(*parts)
-    if isinstance(field, tuple) and field[1]:
-        return (copies[field[4]].data_ptr(), *field[1:])
-    return field

@@ -4,6 +4,7 @@ A builder takes a few microseconds, so each tensor is asked for its layout once 
 The structs of csrc/indices/builders.h have the same fields in the same order.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -173,10 +174,14 @@ class WorkspaceRows(NamedTuple):
 
 
 Call = Pages | WindowSlots | Segments | TokenFacts | SlotRows | WorkspaceRows
+Launch = Callable[[], None]
 
 
 class IndexBuilder(Protocol):
     """A back end's `indices` module."""
 
-    def run(self, call: Call, device: torch.device) -> None:
-        """The CPU's raises ValueError for a bad value, with `{n}` for the name of operand `n`. Others mask it."""
+    def bind(self, call: Call, device: torch.device, names: Sequence[str]) -> Launch:
+        """A function that runs the call on whatever its addresses then hold, and keeps no tensor but a `Step`'s.
+
+        The CPU's raises ValueError for a bad value, under its operand's name in `names`. Others mask it.
+        """

@@ -7,43 +7,48 @@ from typing import Any, NoReturn
 
 from pagefold import _eager, _validate
 from pagefold._backends.index_interface import MAX_INDEX
+from pagefold.indices._arguments import Ran
+from pagefold.indices._remembered import remembered
 
 _GridArgument = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 Grid = tuple[int, int]  # programs along the first two axes; (0, 0) if none would run
 
 
 class Kernel:
-    """Wraps a function whose first argument is the `Grid`."""
+    """Wraps a function whose first argument is the `Grid`, and that ends in `Arguments.run`."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., Ran]) -> None:
         functools.update_wrapper(self, function)
-        self._function = function
+        self._name = function.__name__
+        run = remembered(self._name)(functools.partial(_run, function))
+
+        @_eager.outside_graphs
+        def launch(*args: Any, **kwargs: Any) -> None:
+            run(*args, **kwargs)
+
+        self._launch = launch
 
     def __getitem__(self, grid: _GridArgument) -> Callable[..., None]:
-        return functools.partial(_launch, self._function, grid)
+        return functools.partial(self._launch, grid)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"{self._function.__name__} has no grid: call it as {self._function.__name__}[grid](...)")
+        raise TypeError(f"{self._name} has no grid: call it as {self._name}[grid](...)")
 
 
-@_eager.outside_graphs
-def _launch(
-    function: Callable[..., None],
+def _run(
+    function: Callable[..., Ran],
     grid: _GridArgument,
     /,
     *args: Any,
     num_warps: int | None = None,  # these two tune a GPU launch, and never change its result
     num_stages: int | None = None,
     **kwargs: Any,
-) -> None:
+) -> Ran:
     if callable(grid):
         bound = inspect.signature(functools.partial(function, None)).bind(*args, **kwargs)
         bound.apply_defaults()
         grid = grid(dict(bound.arguments))
     if not isinstance(grid, (tuple, list)) or not 1 <= len(grid) <= 3:
         raise TypeError(f"grid={grid!r}: pass a tuple of one to three ints")
-    for size in grid:
-        if type(size) is not int or not 0 <= size <= MAX_INDEX:
-            grid = [_validate.integer("grid", size, 0, MAX_INDEX) for size in grid]
-            break
-    function((0, 0) if 0 in grid else (grid[0], grid[1] if len(grid) > 1 else 1), *args, **kwargs)
+    sizes = [_validate.integer("grid", size, 0, MAX_INDEX) for size in grid]
+    return function((0, 0) if 0 in sizes else (sizes[0], sizes[1] if len(sizes) > 1 else 1), *args, **kwargs)

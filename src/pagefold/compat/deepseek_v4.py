@@ -54,7 +54,7 @@ def build_flashinfer_mixed_sparse_indices(
     wider than the window are draft blocks: what a causal window would not hold moves to column `window_size`, and the
     entries follow at once. Rows from the last token to `num_rows` are unwritten.
     """
-    return mixed_sparse_indices(
+    indices, lens = mixed_sparse_indices(
         decode_swa_indices,
         decode_compressed_indices,
         decode_compressed_topk_lens,
@@ -79,3 +79,4 @@ def build_flashinfer_mixed_sparse_indices(
         num_rows=num_rows,
         moves_draft_blocks=True,
     )
+    return indices, lens

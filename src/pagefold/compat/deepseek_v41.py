@@ -69,7 +69,7 @@ def build_flashinfer_mixed_sparse_indices(
 
     A length counts all the window's columns, -1 included. No prefill's window reaches below its `replay_start`.
     """
-    return rows.mixed_sparse_indices(
+    indices, lens = rows.mixed_sparse_indices(
         decode_swa_indices,
         decode_compressed_indices,
         decode_compressed_topk_lens,
@@ -90,3 +90,4 @@ def build_flashinfer_mixed_sparse_indices(
         compressed_block_span,
         replay_start=replay_start,
     )
+    return indices, lens

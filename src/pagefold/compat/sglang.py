@@ -10,7 +10,7 @@ from pagefold import _validate
 from pagefold._backends.index_interface import MAX_INDEX, NO_VECTOR, Segments
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold.compat._kernel import Grid, Kernel
-from pagefold.indices._arguments import Arguments
+from pagefold.indices._arguments import Arguments, Ran
 
 __all__ = [
     "FLASHMLA_CREATE_KV_BLOCK_SIZE_TRITON",
@@ -37,7 +37,7 @@ def create_flashinfer_kv_indices_triton(
     ENTRY_PAGE_SIZE: int = 1,
     TOKEN_BLOCK_PARALLEL: bool = False,
     token_mapping: Tensor | None = None,
-) -> None:
+) -> Ran:
     """`kv_indices[kv_indptr[b] + j] = req_to_token[row, start[b] + j]` for `j < len[b]`.
 
     With `ENTRY_PAGE_SIZE` above 1 the table holds pages of that size. `token_mapping` translates each slot, and makes
@@ -56,7 +56,7 @@ def create_flashinfer_kv_indices_triton(
         batch,
         _validate.integer("ENTRY_PAGE_SIZE", ENTRY_PAGE_SIZE, 1, MAX_LENGTH),
     )
-    arguments.run(segments)
+    return arguments.run(segments)
 
 
 @Kernel
@@ -69,7 +69,7 @@ def create_chunked_prefix_cache_kv_indices(
     chunk_cu_seq_lens_ptr: Tensor,
     chunk_kv_indices_ptr: Tensor,
     req_to_token_ptr_stride: int,
-) -> None:
+) -> Ran:
     """`chunk_kv_indices[chunk_cu_seq_lens[b] + j] = req_to_token[row, start[b] + j]` for `j < len[b]`."""
     batch, _ = grid
     arguments = Arguments("create_chunked_prefix_cache_kv_indices", "req_to_token_ptr", req_to_token_ptr)
@@ -83,7 +83,7 @@ def create_chunked_prefix_cache_kv_indices(
         (*arguments.written(arguments.vector("chunk_kv_indices_ptr", chunk_kv_indices_ptr)), 0, 1),
         batch,
     )
-    arguments.run(segments)
+    return arguments.run(segments)
 
 
 @Kernel
@@ -97,7 +97,7 @@ def create_flashmla_kv_indices_triton(
     req_to_token_ptr_stride: int,
     kv_indices_ptr_stride: int,
     PAGED_SIZE: int = 64,
-) -> None:
+) -> Ran:
     """A dense page table: `kv_indices[b, j] = req_to_token[row, start[b] + j * PAGED_SIZE] // PAGED_SIZE`.
 
     Only the columns that `grid[1]` covers are written: take it from `get_num_kv_index_blocks_flashmla`.
@@ -122,7 +122,7 @@ def create_flashmla_kv_indices_triton(
         page_size,
         min(blocks * get_num_page_per_block_flashmla(page_size), MAX_INDEX),
     )
-    arguments.run(segments)
+    return arguments.run(segments)
 
 
 def get_num_page_per_block_flashmla(page_size: int = 64) -> int:

@@ -1,14 +1,14 @@
 """The tensors of one call to an index builder: checked, and turned into the views that back ends take."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
 from pagefold._backends import index_dispatch
-from pagefold._backends.index_interface import NO_VECTOR, Call, Matrix, Operand, Vector
+from pagefold._backends.index_interface import NO_VECTOR, Call, Launch, Matrix, Operand, Vector
 from pagefold._overlap import require_separate
 
 Dtypes = Mapping[torch.dtype, int]  # with the bytes of each
@@ -20,10 +20,21 @@ BOOL: Dtypes = {torch.bool: 1}
 FLAGS: Dtypes = {**BOOL, **INDICES}
 
 
+class Ran(NamedTuple):
+    """Calls that have run."""
+
+    results: dict[int, Tensor]  # the new tensors, by their places among the operands
+    calls: Sequence[Call]
+    launches: Sequence[Launch]
+    device: torch.device
+    names: Sequence[str]
+    repeatable: bool
+
+
 class Arguments:
     """Each method asks a tensor only what the view needs. The slower checks run when something is amiss, to word it."""
 
-    __slots__ = ("_call", "_operands", "_owner", "device")
+    __slots__ = ("_call", "_operands", "_owner", "_results", "device")
 
     def __init__(self, call: str, owner: str, tensor: Tensor) -> None:
         """`call` runs on the device of `tensor`, which is its argument `owner`."""
@@ -32,6 +43,7 @@ class Arguments:
         _eager.refuse_tracers(call, {})
         self._call, self._owner, self.device = call, owner, tensor.device
         self._operands: list[Operand] = []
+        self._results: dict[int, Tensor] = {}
 
     def vector(self, name: str, value: Tensor, least: int = 0, dtypes: Dtypes = INDICES) -> Vector:
         """`value` has at least `least` elements."""
@@ -91,16 +103,28 @@ class Arguments:
             require_separate(name, value, near)
         return view
 
-    def new_rows(self, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor, Matrix, Vector]:
-        """Unwritten int32 rows and their lengths, and a view of each."""
-        values = torch.empty(rows, columns, dtype=torch.int32, device=self.device)
-        lens = torch.empty(rows, dtype=torch.int32, device=self.device)
-        first, second, label = values.data_ptr(), lens.data_ptr(), len(self._operands)
-        self._operands += (name, values, first, first + 4 * rows * columns), (name, lens, second, second + 4 * rows)
-        return values, lens, (first, 4, 1, columns, label, columns, rows), (second, 4, 1, rows, label + 1)
+    def new_vector(self, name: str, size: int, dtype: torch.dtype = torch.int32) -> Vector:
+        """An unwritten result, which `run` returns."""
+        address, label = self._new(name, torch.empty(size, dtype=dtype, device=self.device))
+        return address, dtype.itemsize, 1, size, label
 
-    def run(self, call: Call) -> None:
-        index_dispatch.run(call, self.device, self._operands)
+    def new_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        address, label = self._new(name, torch.empty(rows, columns, dtype=torch.int32, device=self.device))
+        return address, 4, 1, columns, label, columns, rows
+
+    def run(self, *calls: Call) -> Ran:
+        names, launches, repeatable = [operand[0] for operand in self._operands], [], True
+        for call in calls:
+            repeatable = index_dispatch.check(call, self.device, self._operands)
+            launches.append(launch := index_dispatch.bind(call, self.device, names))
+            launch()
+        return Ran(self._results, calls, launches, self.device, names, repeatable)
+
+    def _new(self, name: str, result: Tensor) -> tuple[int, int]:
+        address, label = result.data_ptr(), len(self._operands)
+        self._operands.append((name, result, address, address + result.nbytes))
+        self._results[label] = result
+        return address, label
 
     def _inspect(self, name: str, value: Tensor, dtypes: Dtypes, axes: tuple[str, ...]) -> None:
         _validate.tensor(name, value, tuple(dtypes), axes)

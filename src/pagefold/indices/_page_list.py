@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
 from pagefold._backends.index_interface import MAX_INDEX, Pages, Vector
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold._batch import Batch
-from pagefold.indices._arguments import INT32, Arguments
+from pagefold.indices._arguments import INT32, Arguments, Ran
+from pagefold.indices._remembered import remembered
 
 
 class PageList(NamedTuple):
@@ -50,43 +50,56 @@ def page_list(
         raise ValueError("page_table is None, so there are no pages to list: give the Batch a table")
     if batch.shard is not None:
         raise ValueError(f"shard={batch.shard}: page_list lists whole requests, so pass a batch without a shard")
-    arguments = Arguments("page_list", "the batch", batch.seq_lens)
-    seq_lens = arguments.vector("seq_lens", batch.seq_lens)
-    requests = seq_lens[3]
-    query_offsets = arguments.vector("query_offsets", batch.query_offsets, requests + 1)
-    table = arguments.matrix("page_table", batch.page_table, requests)
+    if window is not None and batch.spans is not None:
+        raise ValueError(f"spans may reach beyond window={window}: list all pages, or use window_slots")
+    if batch.first_key is not None:
+        raise ValueError("first_key is given, but a page list cannot hide keys: leave it out, or use window_slots")
+    if out is not None and not isinstance(out, PageList):
+        raise TypeError(f"out is a {type(out).__name__}: pass an earlier result of page_list")
+    options = (page_size, window, num_decodes, shared_prefix)
+    new = _list_pages(batch.query_offsets, batch.seq_lens, batch.page_table, *options, *out or ())
+    return out or PageList(*new)
+
+
+@remembered("page_list")
+def _list_pages(
+    query_offsets: Tensor,
+    seq_lens: Tensor,
+    page_table: Tensor,
+    page_size: int,
+    window: int | None,
+    num_decodes: int | None,
+    shared_prefix: int,
+    *out: Tensor,
+) -> Ran:
+    arguments = Arguments("page_list", "the batch", seq_lens)
+    lengths = arguments.vector("seq_lens", seq_lens)
+    requests = lengths[3]
+    offsets = arguments.vector("query_offsets", query_offsets, requests + 1)
+    table = arguments.matrix("page_table", page_table, requests)
 
     page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
     back = MAX_LENGTH if window is None else min(_validate.integer("window", window, 1) - 1, MAX_LENGTH)
     windowed = requests if num_decodes is None else _validate.integer("num_decodes", num_decodes, 0, requests)
     shared_prefix = _validate.integer("shared_prefix", shared_prefix, 0, MAX_LENGTH)
-    _check_options(batch, page_size, window, shared_prefix)
-
-    if out is None:
-        # Room for the whole table, so that any later batch of this shape can refill it.
-        sizes = (requests + 1, min(batch.page_table.numel(), MAX_INDEX), requests, requests)
-        out = PageList(*[torch.empty(size, dtype=torch.int32, device=arguments.device) for size in sizes])
-    lists = _views_of(out, requests, arguments)
-    arguments.run(Pages(query_offsets, seq_lens, table, *lists, page_size, back, windowed, shared_prefix))
-    return out
-
-
-def _check_options(batch: Batch, page_size: int, window: int | None, shared_prefix: int) -> None:
     if shared_prefix % page_size:
         raise ValueError(f"shared_prefix={shared_prefix}: round it down to a multiple of page_size={page_size}")
     if window is not None and shared_prefix:
         raise ValueError(
             f"shared_prefix={shared_prefix} is seen whole, which window={window} forbids: pass only one of them"
         )
-    if window is not None and batch.spans is not None:
-        raise ValueError(f"spans may reach beyond window={window}: list all pages, or use window_slots")
-    if batch.first_key is not None:
-        raise ValueError("first_key is given, but a page list cannot hide keys: leave it out, or use window_slots")
+
+    if out:
+        indptr, indices, last_page_len, kv_lens = _views_of(PageList(*out), requests, arguments)
+    else:
+        # Room for the whole table, so that any later batch of this shape can refill it.
+        sizes = (requests + 1, min(page_table.numel(), MAX_INDEX), requests, requests)
+        indptr, indices, last_page_len, kv_lens = map(arguments.new_vector, PageList._fields, sizes)
+    lists = (indptr, indices, last_page_len, kv_lens)
+    return arguments.run(Pages(offsets, lengths, table, *lists, page_size, back, windowed, shared_prefix))
 
 
 def _views_of(out: PageList, requests: int, arguments: Arguments) -> tuple[Vector, Vector, Vector, Vector]:
-    if not isinstance(out, PageList):
-        raise TypeError(f"out is a {type(out).__name__}: pass an earlier result of page_list")
     indptr = arguments.written(arguments.vector("out.indptr", out.indptr, 0, INT32))
     indices = arguments.written(arguments.vector("out.indices", out.indices, 0, INT32))
     last_page_len = arguments.written(arguments.vector("out.last_page_len", out.last_page_len, 0, INT32))

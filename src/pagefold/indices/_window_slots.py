@@ -36,6 +36,6 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
 
     arguments = Arguments("window_slots", "the batch", batch.seq_lens)
     table = NO_MATRIX if batch.page_table is None else arguments.matrix("page_table", batch.page_table)
-    slots, lens, slots_view, lens_view = arguments.new_rows("slots", tokens, width)
-    arguments.run(WindowSlots(table, slots_view, lens_view, page_size or 0, step_of(batch, mask)))
+    out = arguments.new_matrix("slots", tokens, width), arguments.new_vector("lens", tokens)
+    slots, lens = arguments.run(WindowSlots(table, *out, page_size or 0, step_of(batch, mask))).results.values()
     return slots, lens

@@ -1,14 +1,22 @@
 """The CPU's index builders. A call's fields, laid end to end, are a struct of csrc/indices/builders.h."""
 
-import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from pagefold._backends.cpu import arguments, library
-from pagefold._backends.index_interface import Call, Pages, Segments, SlotRows, TokenFacts, WindowSlots, WorkspaceRows
+from pagefold._backends.index_interface import (
+    Call,
+    Launch,
+    Pages,
+    Segments,
+    SlotRows,
+    TokenFacts,
+    WindowSlots,
+    WorkspaceRows,
+)
 
 _FUNCTIONS = {
     Pages: "list_pages",
@@ -18,23 +26,27 @@ _FUNCTIONS = {
     SlotRows: "list_slot_rows",
     WorkspaceRows: "list_workspace_rows",
 }
+_pack_threads = struct.Struct("=2q").pack
 
 
-def run(call: Call, device: torch.device) -> None:
-    core = library.load()
+def bind(call: Call, device: torch.device, names: Sequence[str]) -> Launch:
     parts: tuple[Any, ...] = call
     if isinstance(call, WindowSlots):
         parts = (*call[:-1], arguments.step(call.step, call.lens[3], call.page_size))
-    fields = [*core.threads()]
+    fields: list[int] = []
     for part in parts:
         if type(part) is tuple:
             fields += part
         else:
             fields.append(part)
-    if status := getattr(core, _FUNCTIONS[type(call)])(_packer(len(fields))(*fields)):
-        core.raise_for(status)
+    core, block = library.load(), arguments.block(*fields)
+    function = getattr(core, _FUNCTIONS[type(call)])
 
+    def launch() -> None:
+        if status := function(_pack_threads(core.parallel_for, torch.get_num_threads()) + block):
+            try:
+                core.raise_for(status)
+            except ValueError as error:
+                raise ValueError(str(error).format(*names)) from None
 
-@functools.cache
-def _packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"={count}q").pack
+    return launch

@@ -1,5 +1,6 @@
 """vLLM's `DeepseekSparseSWAMetadataBuilder`, without its config objects."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
-from pagefold._backends.index_interface import NO_VECTOR, SlotRows, TokenFacts, Vector
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold._validate import INDEX_DTYPES
 from pagefold.compat._deepseek.metadata import SparseSWAMetadata
 from pagefold.compat._deepseek.rows import batch_views, round_up
-from pagefold.indices._arguments import FLAGS, Arguments
+from pagefold.compat._deepseek.step import BUILD, write_step
+from pagefold.indices._arguments import Arguments
 
 Spans = Mapping[int, Sequence[tuple[int, int]]]
 
@@ -91,97 +92,75 @@ class SparseSWAMetadataBuilder:
             seq_lens_cpu: A host copy, or upper bounds.
         """
         _validate.flag("causal", causal)
-        arguments = Arguments("SparseSWAMetadataBuilder.build", "seq_lens", seq_lens)
-        offsets, lengths = batch_views(arguments, query_start_loc, seq_lens)
-        requests, window, device = lengths[3], self.window_size, arguments.device
-        table = arguments.matrix("block_table", block_table, requests)
-        own_slots = arguments.vector("slot_mapping", slot_mapping)
-        first_key = arguments.optional("replay_start", replay_start, requests)
-        tokens = own_slots[3]
+        requests, tokens = self._sizes(query_start_loc, seq_lens, slot_mapping)
+        window, device = self.window_size, seq_lens.device
+        host_offsets, host_lens = _host_copies(query_start_loc, seq_lens, query_start_loc_cpu, seq_lens_cpu)
+        query_lens = host_offsets.diff()
+        decodes, decode_tokens, longest = self._split(host_offsets, query_lens, tokens)
+        prefills, prefill_tokens = requests - decodes, tokens - decode_tokens
+        decode_width = window if causal else self._draft_width(longest)
+        spans = _prefill_spans(mm_req_doc_ranges, decodes, requests) if self.max_image_tokens else None
+
+        buffer = functools.partial(self._buffer, device)
+        result = SparseSWAMetadata(
+            block_table,
+            slot_mapping,
+            self.block_size,
+            seq_lens,
+            query_start_loc,
+            host_offsets,
+            replay_start=buffer("zeros", requests) if replay_start is None else replay_start,
+            is_valid_token=buffer("is_valid_token", tokens, dtype=torch.bool),
+            token_to_req_indices=buffer("token_to_req_indices", tokens),
+            num_decodes=decodes,
+            num_prefills=prefills,
+            num_decode_tokens=decode_tokens,
+            num_prefill_tokens=prefill_tokens,
+            max_decode_query_len=longest,
+            decode_swa_indices=buffer("decode_swa_indices", decode_tokens, 1, decode_width),
+            decode_swa_lens=buffer("decode_swa_lens", decode_tokens),
+            decode_swa_width=decode_width,
+        )
+        images = None
+        if prefills:
+            result.prefill_swa_indices = buffer(
+                "prefill_swa_indices", prefill_tokens, 1, window + self.max_image_tokens
+            )
+            result.prefill_swa_lens = buffer("prefill_swa_lens", prefill_tokens)
+            result.prefill_gather_lens = buffer("prefill_gather_lens", prefills)
+            result.prefill_seq_lens = seq_lens[decodes:]
+            result.prefill_seq_lens_cpu = (_fetch(seq_lens) if host_lens is None else host_lens)[decodes:]
+            result.prefill_query_lens_cpu = query_lens[decodes:].int()
+            result.prefill_window_size, result.prefill_max_model_len = window, self.max_model_len
+            result.prefill_max_num_batched_tokens = self.max_num_batched_tokens
+        if prefills and spans:
+            result.prefill_left_visible = left = buffer("prefill_left_visible", tokens)
+            result.prefill_right_visible = right = buffer("prefill_right_visible", tokens)
+            images = (left, right, *_upload(spans, device))
+        write_step(
+            (query_start_loc, seq_lens, block_table, slot_mapping, replay_start),
+            (result.token_to_req_indices, result.is_valid_token, result.prefill_gather_lens),
+            (result.decode_swa_indices, result.decode_swa_lens),
+            (result.prefill_swa_indices, result.prefill_swa_lens),
+            images,
+            decodes,
+            window,
+            self.block_size,
+            self.max_image_tokens,
+            causal,
+        )
+        return result
+
+    def _sizes(self, query_start_loc: Tensor, seq_lens: Tensor, slot_mapping: Tensor) -> tuple[int, int]:
+        arguments = Arguments(BUILD, "seq_lens", seq_lens)
+        _, lengths = batch_views(arguments, query_start_loc, seq_lens)
+        tokens = arguments.vector("slot_mapping", slot_mapping)[3]
         if tokens > self.max_num_batched_tokens:
             raise ValueError(
                 f"slot_mapping has {tokens} tokens: make a builder whose max_num_batched_tokens is at least that, "
                 f"not {self.max_num_batched_tokens}"
             )
-        host_offsets, host_lens = _host_copies(query_start_loc, seq_lens, query_start_loc_cpu, seq_lens_cpu)
-        query_lens = host_offsets.diff()
-        decodes, decode_tokens, longest = self._split(host_offsets, query_lens, tokens)
-        decode_width = window if causal else self._draft_width(longest)
-        spans = _prefill_spans(mm_req_doc_ranges, decodes, requests) if self.max_image_tokens else None
-
-        result = SparseSWAMetadata(block_table, slot_mapping, self.block_size, seq_lens, query_start_loc, host_offsets)
-        result.replay_start = self._buffer("zeros", device, requests) if replay_start is None else replay_start
-        result.num_decodes, result.num_prefills = decodes, requests - decodes
-        result.num_decode_tokens, result.num_prefill_tokens = decode_tokens, tokens - decode_tokens
-        result.max_decode_query_len, result.decode_swa_width = longest, decode_width
-        result.token_to_req_indices, owners = self._output(arguments, "token_to_req_indices", tokens)
-        result.is_valid_token, valid = self._output(arguments, "is_valid_token", tokens, torch.bool)
-        span_views, left, right, covered = [NO_VECTOR] * 3, NO_VECTOR, NO_VECTOR, NO_VECTOR
-        if decodes < requests:
-            result.prefill_seq_lens = seq_lens[decodes:]
-            result.prefill_seq_lens_cpu = (seq_lens.cpu() if host_lens is None else host_lens)[decodes:]
-            result.prefill_query_lens_cpu = query_lens[decodes:].int()
-            result.prefill_gather_lens, covered = self._output(arguments, "prefill_gather_lens", requests - decodes)
-            result.prefill_window_size, result.prefill_max_model_len = window, self.max_model_len
-            result.prefill_max_num_batched_tokens = self.max_num_batched_tokens
-        if decodes < requests and spans:
-            uploaded = _upload(spans, device)
-            span_views = [arguments.vector("mm_req_doc_ranges", part) for part in uploaded]
-            result.prefill_left_visible, left = self._output(arguments, "prefill_left_visible", tokens)
-            result.prefill_right_visible, right = self._output(arguments, "prefill_right_visible", tokens)
-        facts = TokenFacts(
-            offsets,
-            lengths,
-            tokens,
-            own_slots=own_slots,
-            out_requests=owners,
-            out_valid=valid,
-            span_offsets=span_views[0],
-            span_starts=span_views[1],
-            span_ends=span_views[2],
-            out_left=left,
-            out_right=right,
-            span_reach=self.max_image_tokens,
-            first_span_token=decode_tokens,
-            first_key=first_key,
-            out_covered=covered,
-            first_request=decodes,
-            window=window,
-        )
-        arguments.run(facts)
-
-        def list_rows(phase: str, first: int, count: int, width: int, prefills: bool) -> tuple[Tensor, Tensor]:
-            indices = self._buffer(f"{phase}_swa_indices", device, count, 1, width)
-            lens, lens_view = self._output(arguments, f"{phase}_swa_lens", count)
-            rows = SlotRows(
-                arguments.written(arguments.matrix(f"{phase}_swa_indices", indices.view(count, width))),
-                lens_view,
-                count,
-                owners,
-                offsets,
-                lengths,
-                window_table=table,
-                window_page_size=self.block_size,
-                window_span=self.block_size,
-                window=window,
-                window_columns=width,
-                most_keys=width,
-                first_token=first,
-                valid=valid,
-                first_key=first_key if causal or prefills else NO_VECTOR,
-                left=left if prefills else NO_VECTOR,
-                right=right if prefills else NO_VECTOR,
-                blocks=not (causal or prefills),
-            )
-            arguments.run(rows)
-            return indices, lens
-
-        result.decode_swa_indices, result.decode_swa_lens = list_rows("decode", 0, decode_tokens, decode_width, False)
-        if decodes < requests:
-            result.prefill_swa_indices, result.prefill_swa_lens = list_rows(
-                "prefill", decode_tokens, tokens - decode_tokens, window + self.max_image_tokens, True
-            )
-        return result
+        return lengths[3], tokens
 
     def _split(self, offsets: Tensor, query_lens: Tensor, tokens: int) -> _Split:
         """From the host's copy. Tokens past the last request go with the prefills, or without any with the decodes."""
@@ -206,23 +185,18 @@ class SparseSWAMetadataBuilder:
         return width
 
     def _buffer(
-        self, name: str, device: torch.device, count: int, *row: int, dtype: torch.dtype = torch.int32
+        self, device: torch.device, name: str, count: int, *row: int, dtype: torch.dtype = torch.int32
     ) -> Tensor:
         """The first `count` rows of a buffer that starts as zeros and stays where it is."""
         key, capacity = (name, device, row), self.max_num_batched_tokens
+        whole = self._buffers.get(key)
         # Steps may have more requests than tokens. A buffer made in a capture holds nothing until that graph runs.
-        if count > capacity or (key not in self._buffers and _capturing(device)):
+        if count > capacity or (whole is None and _capturing(device)):
             return torch.zeros(count, *row, dtype=dtype, device=device)
-        if key not in self._buffers:
+        if whole is None:
             with torch.inference_mode(False):
-                self._buffers[key] = torch.zeros(capacity, *row, dtype=dtype, device=device)
-        return self._buffers[key][:count]
-
-    def _output(
-        self, arguments: Arguments, name: str, count: int, dtype: torch.dtype = torch.int32
-    ) -> tuple[Tensor, Vector]:
-        buffer = self._buffer(name, arguments.device, count, dtype=dtype)
-        return buffer, arguments.written(arguments.vector(name, buffer, 0, FLAGS))
+                whole = self._buffers[key] = torch.zeros(capacity, *row, dtype=dtype, device=device)
+        return whole[:count]
 
 
 def _capturing(device: torch.device) -> bool:
@@ -246,10 +220,14 @@ def _host_copies(
         return host_offsets, host_lens
     if offsets.is_cpu:
         return offsets, host_lens
-    if _capturing(offsets.device):
-        raise ValueError("query_start_loc_cpu is None while a CUDA graph is captured: pass both host copies")
-    host_offsets, fetched_lens = torch.cat((offsets, lens)).cpu().split([len(offsets), len(lens)])
+    host_offsets, fetched_lens = _fetch(torch.cat((offsets, lens))).split([len(offsets), len(lens)])
     return host_offsets, fetched_lens if host_lens is None else host_lens
+
+
+def _fetch(values: Tensor) -> Tensor:
+    if _capturing(values.device):
+        raise ValueError("query_start_loc_cpu or seq_lens_cpu is None while a CUDA graph is captured: pass both")
+    return values.cpu()
 
 
 def _prefill_spans(ranges: Spans | None, decodes: int, requests: int) -> list[list[int]] | None:

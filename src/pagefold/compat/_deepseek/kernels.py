@@ -7,7 +7,7 @@ from pagefold._backends.index_interface import NO_VECTOR, SlotRows, TokenFacts
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold.compat._deepseek.rows import as_matrix
 from pagefold.compat._kernel import Grid, Kernel
-from pagefold.indices._arguments import FLAGS, INT32, Arguments
+from pagefold.indices._arguments import FLAGS, INT32, Arguments, Ran
 
 
 @Kernel
@@ -23,7 +23,7 @@ def _compute_image_visibility_kernel(
     token_to_req_indices_ptr: Tensor,
     max_image_tokens: int,
     token_offset: int,
-) -> None:
+) -> Ran:
     """How far each token sees to the left and right in its image, at the token's own index. Spans are inclusive."""
     first = _validate.integer("token_offset", token_offset, 0, MAX_LENGTH - grid[0])
     end = first + grid[0]
@@ -42,7 +42,7 @@ def _compute_image_visibility_kernel(
         out_right=arguments.written(arguments.vector("right_visible_ptr", right_visible_ptr, end)),
         span_reach=_validate.integer("max_image_tokens", max_image_tokens, 0, MAX_LENGTH),
     )
-    arguments.run(facts)
+    return arguments.run(facts)
 
 
 @Kernel
@@ -66,7 +66,7 @@ def _compute_swa_indices_and_lens_kernel(
     token_offset: int,
     HAS_IMAGE: bool,
     TRITON_BLOCK_SIZE: int = 1024,
-) -> None:
+) -> Ran:
     """The first `index_width` columns of row `i`: the slots of the token's window, then -1.
 
     Without `HAS_IMAGE` the two visibility arguments are not looked at. `TRITON_BLOCK_SIZE` changes no result.
@@ -109,4 +109,4 @@ def _compute_swa_indices_and_lens_kernel(
         left=left,
         right=right,
     )
-    arguments.run(rows)
+    return arguments.run(rows)

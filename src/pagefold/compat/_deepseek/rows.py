@@ -15,7 +15,8 @@ from pagefold._backends.index_interface import (
     WorkspaceRows,
 )
 from pagefold._backends.interface import MAX_LENGTH
-from pagefold.indices._arguments import BOOL, FLAGS, INT32, Arguments
+from pagefold.indices._arguments import BOOL, FLAGS, INT32, Arguments, Ran
+from pagefold.indices._remembered import remembered
 
 _MAX_COLUMNS = MAX_LENGTH // 4  # of each part of a row, so that the whole row stays below MAX_LENGTH
 _WORKSPACE_ALIGNMENT = 128  # columns that FlashMLA's sparse prefill reads at a time
@@ -39,28 +40,32 @@ def compute_global_topk_indices_and_lens(
 
     A padding token gets -1 throughout and a length of 0.
     """
+    entries = as_matrix(topk_indices)
+    slots, lens = _entry_slots(entries, token_to_req_indices, block_table, block_size, is_valid_token)
+    return slots if entries is topk_indices else slots.view(topk_indices.shape), lens
+
+
+@remembered("compute_global_topk_indices_and_lens")
+def _entry_slots(
+    topk_indices: Tensor, token_to_req_indices: Tensor, block_table: Tensor, block_size: int, is_valid_token: Tensor
+) -> Ran:
     page_size = _validate.integer("block_size", block_size, 1, MAX_LENGTH)
     arguments = Arguments("compute_global_topk_indices_and_lens", "topk_indices", topk_indices)
-    entries = as_matrix(topk_indices)
-    picks = arguments.matrix("topk_indices", entries)
+    picks = arguments.matrix("topk_indices", topk_indices)
     tokens = picks[6]
-    slots, lens, slots_view, lens_view = arguments.new_rows("the result", tokens, picks[3])
     rows = SlotRows(
-        slots_view,
-        lens_view,
+        arguments.new_matrix("the result", tokens, picks[3]),
+        arguments.new_vector("the result", tokens),
         tokens,
         arguments.vector("token_to_req_indices", token_to_req_indices, tokens),
-        NO_VECTOR,
-        NO_VECTOR,
-        arguments.matrix("block_table", block_table),
-        page_size,
-        page_size,
-        tokens,
-        picks,
-        arguments.vector("is_valid_token", is_valid_token, tokens, FLAGS),
+        pick_table=arguments.matrix("block_table", block_table),
+        pick_page_size=page_size,
+        pick_span=page_size,
+        given=tokens,
+        given_picks=picks,
+        given_valid=arguments.vector("is_valid_token", is_valid_token, tokens, FLAGS),
     )
-    arguments.run(rows)
-    return slots if entries is topk_indices else slots.view(topk_indices.shape), lens
+    return arguments.run(rows)
 
 
 @_eager.outside_graphs
@@ -81,6 +86,24 @@ def get_compressed_slot_mapping(
     `out` is filled with -1 past the tokens. With `dcp_world_size` above 1, ranks take `cp_interleave` positions in
     turn, the table holds this rank's entries, and `slot_mapping` is -1 for the tokens of other ranks.
     """
+    batch = (slot_mapping, query_start_loc, seq_lens, block_table)
+    new = _completed_slots(num_tokens, *batch, block_size, compress_ratio, out, dcp_world_size, cp_interleave)
+    return new[0] if out is None else out[:num_tokens]
+
+
+@remembered("get_compressed_slot_mapping")
+def _completed_slots(
+    num_tokens: int,
+    slot_mapping: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    block_size: int,
+    compress_ratio: int,
+    out: Tensor | None,
+    dcp_world_size: int,
+    cp_interleave: int,
+) -> Ran:
     tokens = _validate.integer("num_tokens", num_tokens, 0, MAX_LENGTH)
     page_size = _validate.integer("block_size", block_size, 1, MAX_LENGTH)
     ratio = _validate.integer("compress_ratio", compress_ratio, 1, MAX_LENGTH)
@@ -93,8 +116,9 @@ def get_compressed_slot_mapping(
     address, item, stride, _, label = arguments.vector("slot_mapping", slot_mapping, tokens)
     table = arguments.matrix("block_table", block_table, lengths[3])
     if out is None:
-        out = torch.empty(tokens, dtype=torch.int64, device=arguments.device)
-    slots = arguments.written(arguments.vector("out", out, tokens))
+        slots = arguments.new_vector("the result", tokens, torch.int64)
+    else:
+        slots = arguments.written(arguments.vector("out", out, tokens))
     facts = TokenFacts(
         query_offsets,
         lengths,
@@ -107,8 +131,7 @@ def get_compressed_slot_mapping(
         ranks=ranks,
         interleave=interleave,
     )
-    arguments.run(facts)
-    return out if slots[3] == tokens else out[:tokens]
+    return arguments.run(facts)
 
 
 @_eager.outside_graphs
@@ -132,6 +155,28 @@ def combine_topk_swa_indices(
     Request `b` has `M` rows there: its entries from `b * M`, and its last `gather_lens[b]` keys from `b * M + N`. A
     negative entry stays -1, in its column. `query_start_loc` counts from its first item. `out` is overwritten whole.
     """
+    inputs = (topk_indices, query_start_loc, seq_lens, gather_lens, left_visible, right_visible)
+    new = _combine(*inputs, window_size, max_image_tokens, compress_ratio, topk, M, N, out)
+    indices, lens = new if out is None else out
+    return indices, lens
+
+
+@remembered("combine_topk_swa_indices")
+def _combine(
+    topk_indices: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    gather_lens: Tensor,
+    left_visible: Tensor | None,
+    right_visible: Tensor | None,
+    window_size: int,
+    max_image_tokens: int,
+    compress_ratio: int,
+    topk: int,
+    M: int,
+    N: int,
+    out: tuple[Tensor, Tensor] | None,
+) -> Ran:
     window = _validate.integer("window_size", window_size, 1, _MAX_COLUMNS)
     image = _validate.integer("max_image_tokens", max_image_tokens, 0, _MAX_COLUMNS)
     topk = _validate.integer("topk", topk, 0, _MAX_COLUMNS)
@@ -147,14 +192,12 @@ def combine_topk_swa_indices(
 
     width = topk + window + image
     if out is None:
-        columns = round_up(width, _WORKSPACE_ALIGNMENT)
-        indices, lens, indices_view, lens_view = arguments.new_rows("the result", tokens, columns)
-        out = indices, lens
+        indices = arguments.new_matrix("the result", tokens, round_up(width, _WORKSPACE_ALIGNMENT))
+        lens = arguments.new_vector("the result", tokens)
     else:
-        indices_view, lens_view = _out_views(arguments, out, tokens, width)
+        indices, lens = _out_views(arguments, out, tokens, width)
     sizes = (window, window + image, ratio, topk, request_rows, window_row)
-    arguments.run(WorkspaceRows(indices_view, lens_view, query_offsets, lengths, covered, left, right, picks, *sizes))
-    return out[0], out[1]
+    return arguments.run(WorkspaceRows(indices, lens, query_offsets, lengths, covered, left, right, picks, *sizes))
 
 
 def _out_views(arguments: Arguments, out: tuple[Tensor, Tensor], tokens: int, width: int) -> tuple[Matrix, Vector]:
@@ -172,6 +215,7 @@ def _out_views(arguments: Arguments, out: tuple[Tensor, Tensor], tokens: int, wi
 
 
 @_eager.outside_graphs
+@remembered("build_flashinfer_mixed_sparse_indices")
 def mixed_sparse_indices(
     decode_swa_indices: Tensor,
     decode_compressed_indices: Tensor | None,
@@ -198,7 +242,7 @@ def mixed_sparse_indices(
     num_rows: int | None = None,
     replay_start: Tensor | None = None,
     moves_draft_blocks: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> Ran:
     """`build_flashinfer_mixed_sparse_indices` of either version."""
     arguments = Arguments("build_flashinfer_mixed_sparse_indices", "decode_swa_indices", decode_swa_indices)
     given_window = arguments.matrix("decode_swa_indices", decode_swa_indices, 0, INT32)
@@ -236,10 +280,9 @@ def mixed_sparse_indices(
 
     width = given_width + image + round_up(max(topk, given_picks[3]), _MIXED_ALIGNMENT)
     count = tokens if num_rows is None else _validate.integer("num_rows", num_rows, tokens, MAX_LENGTH)
-    indices, lens, indices_view, lens_view = arguments.new_rows("the result", count, width)
     rows = SlotRows(
-        indices_view,
-        lens_view,
+        arguments.new_matrix("the result", count, width),
+        arguments.new_vector("the result", count),
         tokens,
         requests=arguments.vector("token_to_req_indices", token_to_req_indices, tokens, INT32),
         query_offsets=arguments.vector("query_start_loc", query_start_loc, 1, INT32),
@@ -266,8 +309,7 @@ def mixed_sparse_indices(
         ratio=_validate.integer("compress_ratio", compress_ratio, 0, MAX_LENGTH),
         topk=topk,
     )
-    arguments.run(rows)
-    return indices, lens
+    return arguments.run(rows)
 
 
 def batch_views(arguments: Arguments, query_start_loc: Tensor, seq_lens: Tensor) -> tuple[Vector, Vector]:

@@ -1,14 +1,23 @@
 """The Triton back end's index builders. They trust no value: a bad read gives -1, and a bad write is dropped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from pagefold._backends.index_interface import Call, Pages, Segments, SlotRows, TokenFacts, WindowSlots, WorkspaceRows
+from pagefold._backends.index_interface import (
+    Call,
+    Launch,
+    Pages,
+    Segments,
+    SlotRows,
+    TokenFacts,
+    WindowSlots,
+    WorkspaceRows,
+)
 from pagefold._backends.triton.indices import lists, token_facts, token_rows, window_slots
 
-_BUILDERS: dict[type, Callable[[Any, torch.device], None]] = {
+_BUILDERS: dict[type, Callable[[Any, torch.device], Launch]] = {
     Pages: lists.list_pages,
     Segments: lists.copy_segments,
     WindowSlots: window_slots.list_window_slots,
@@ -18,5 +27,5 @@ _BUILDERS: dict[type, Callable[[Any, torch.device], None]] = {
 }
 
 
-def run(call: Call, device: torch.device) -> None:
-    _BUILDERS[type(call)](call, device)
+def bind(call: Call, device: torch.device, names: Sequence[str]) -> Launch:
+    return _BUILDERS[type(call)](call, device)

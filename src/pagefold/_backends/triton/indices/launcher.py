@@ -1,5 +1,6 @@
 """Launches an index kernel in a fraction of the time that Triton's binding of arguments would take."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -9,11 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
+from pagefold._backends.index_interface import Launch
 from pagefold._backends.triton.launch import INTERPRETED
 
 # Triton reads a parameter's type and alignment from a first value. These say int32 and int64, and nothing more.
 _ANY_NUMBER, _ANY_OFFSET = 3, 2**40 + 3
-OVERLAP = True
 
 
 class Launcher:
@@ -29,31 +30,36 @@ class Launcher:
         self._kernel = triton.jit(function)
         self._fields = operator.attrgetter(*(p.name for p in parameters))
         self._views = operator.attrgetter(*(p.name for p in parameters if p.annotation is tl.tuple))
-        self._compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._loaded: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
-    def __call__(self, call: Any, device: torch.device, grid: tuple[int, int], warps: int, *constants: int) -> None:
+    def bind(self, call: Any, device: torch.device, grid: tuple[int, int], warps: int, *constants: int) -> Launch:
         fields, index = self._fields(call), device.index
         if 0 in grid:
-            return
+            return lambda: None
         if INTERPRETED:
             if device.type != "cpu":  # it would take the addresses for the host's
                 raise ValueError(f"TRITON_INTERPRET=1 but the tensors are on {device}: unset it, or use CPU tensors")
-            self._kernel[grid](*[_with_constants(field, field) for field in fields], False, *constants)
-            return
-        if torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
-                self(call, device, grid, warps, *constants)
-            return
+            values = [_with_constants(field, field) for field in fields]
+            return functools.partial(self._kernel[grid], *values, False, *constants)
+
         key = (index, warps, *constants, *[view[1] if view[2] == 1 else -view[1] for view in self._views(call)])
-        try:
-            run, function, metadata = self._compiled[key]
-        except KeyError:
-            early = OVERLAP and torch.version.hip is None and torch.cuda.get_device_capability(index) >= (9, 0)
-            compiled = self.compile(call, warps, early, constants)
-            run = compiled.run  # loads the kernel, and so comes before `function`
-            _, function, metadata = self._compiled[key] = run, compiled.function, compiled.packed_metadata
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        run(*grid, 1, stream, function, metadata, None, None, None, *fields, None, *constants)
+        if (loaded := self._loaded.get(key)) is None:
+            with torch.cuda.device(index):
+                early = torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0)
+                compiled = self.compile(call, warps, early, constants)
+                # Asking for `run` loads the kernel, and so comes before `function`.
+                loaded = self._loaded[key] = compiled.run, compiled.function, compiled.packed_metadata
+        run, function, metadata = loaded
+        arguments = (function, metadata, None, None, None, *fields, None, *constants)  # no hooks; EARLY is not read
+
+        def launch() -> None:
+            if torch._C._cuda_getDevice() == index:
+                run(*grid, 1, torch._C._cuda_getCurrentRawStream(index), *arguments)
+            else:
+                with torch.cuda.device(index):
+                    run(*grid, 1, torch._C._cuda_getCurrentRawStream(index), *arguments)
+
+        return launch
 
     def compile(self, call: Any, warps: int, early: bool, constants: tuple[int, ...]) -> Any:
         samples = [

@@ -4,12 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import Pages, Segments
+from pagefold._backends.index_interface import Launch, Pages, Segments
 from pagefold._backends.triton.indices.launcher import Launcher
 from pagefold._backends.triton.indices.views import MAX_INDEX, await_inputs, load, load_count, size_of, store
 from pagefold._backends.triton.records import MAX_LENGTH
 
-PROGRAMS = 1024  # about as many as a GPU runs at once
+PROGRAMS = 512  # enough to fill a GPU: 2,048 were no faster
 _BLOCK = 1024
 _SAMPLED_BLOCK = 128  # each value is a cache line of its own
 _WARPS = 4
@@ -20,16 +20,18 @@ def sharers(rows: int, longest: int, block: int) -> int:
     return max(min(-(-longest // block), PROGRAMS // (rows or 1)), 1)
 
 
-def copy_segments(call: Segments, device: torch.device) -> None:
+def copy_segments(call: Segments, device: torch.device) -> Launch:
     block = _BLOCK if call.sample == 1 else _SAMPLED_BLOCK
     longest = min(-(-call.table[3] * call.expand // call.sample), call.out[3], call.max_count)
     grid = (call.batch, sharers(call.batch, longest, block))
-    _copy_segments(call, device, grid, _WARPS, call.expand, call.sample, block)
+    return _copy_segments.bind(call, device, grid, _WARPS, call.expand, call.sample, block)
 
 
-def list_pages(call: Pages, device: torch.device) -> None:
+def list_pages(call: Pages, device: torch.device) -> Launch:
     groups = min(max(call.kv_lens[3], 1), PROGRAMS)
-    _list_pages(call, device, (groups, sharers(groups, call.table[3], _BLOCK)), _WARPS, call.page_size, _BLOCK)
+    return _list_pages.bind(
+        call, device, (groups, sharers(groups, call.table[3], _BLOCK)), _WARPS, call.page_size, _BLOCK
+    )
 
 
 @Launcher

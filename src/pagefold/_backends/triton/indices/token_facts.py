@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import TokenFacts
+from pagefold._backends.index_interface import Launch, TokenFacts
 from pagefold._backends.triton.indices.launcher import Launcher
 from pagefold._backends.triton.indices.views import await_inputs, load, load_count, load_index, size_of, store
 
@@ -12,9 +12,9 @@ _BLOCK = 128
 _PROBES = tl.constexpr(32)
 
 
-def describe_tokens(call: TokenFacts, device: torch.device) -> None:
+def describe_tokens(call: TokenFacts, device: torch.device) -> Launch:
     grid = (-(-max(call.end_token - call.first_token, call.out_covered[3]) // _BLOCK), 1)
-    _describe_tokens(call, device, grid, 4, call.page_size, call.ratio, call.ranks, call.interleave, _BLOCK)
+    return _describe_tokens.bind(call, device, grid, 4, call.page_size, call.ratio, call.ranks, call.interleave, _BLOCK)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import SlotRows, WorkspaceRows
+from pagefold._backends.index_interface import Launch, SlotRows, WorkspaceRows
 from pagefold._backends.triton.indices.launcher import Launcher, reach
 from pagefold._backends.triton.indices.token_facts import find_request, locate
 from pagefold._backends.triton.indices.views import (
@@ -22,17 +22,18 @@ from pagefold._backends.triton.indices.views import (
 )
 
 _BLOCK = tl.constexpr(1024)
-_COLUMNS_OF_A_WARP = 128
+_TAIL = tl.constexpr(128)  # a block of columns past the picks
+_COLUMNS_OF_A_WARP = 512  # every warp works out its token's bounds anew: with 128, long prefills took a sixth longer
 
 
 def _warps(columns: int) -> int:
     return min(max(columns // _COLUMNS_OF_A_WARP, 1), 4)
 
 
-def list_slot_rows(call: SlotRows, device: torch.device) -> None:
+def list_slot_rows(call: SlotRows, device: torch.device) -> Launch:
     window_reach = reach(call.window_columns)
     pick_reach = reach(call.out[3] - (call.window if call.given_blocks else call.window_columns))
-    _list_slot_rows(
+    return _list_slot_rows.bind(
         call,
         device,
         (call.rows, 1),
@@ -50,10 +51,10 @@ def list_slot_rows(call: SlotRows, device: torch.device) -> None:
     )
 
 
-def list_workspace_rows(call: WorkspaceRows, device: torch.device) -> None:
-    columns = reach(call.out[3])
+def list_workspace_rows(call: WorkspaceRows, device: torch.device) -> Launch:
+    columns = max(reach(min(call.topk, call.picks[3])), _TAIL.value)
     constants = (call.ratio, columns, aligned(call.out, call.picks))
-    _list_workspace_rows(call, device, (call.out[6], 1), _warps(columns), *constants)
+    return _list_workspace_rows.bind(call, device, (call.out[6], 1), _warps(columns), *constants)
 
 
 @triton.jit
@@ -230,11 +231,15 @@ def _list_workspace_rows(
     taken = tl.where(real, _picks_taken(position, topk, RATIO), 0)
     length = taken + tl.where(real, tl.minimum(tl.maximum(hi - lo, 0), most_keys), 0)
     base = request * request_rows
+    shift = base + window_row + (lo - first_key) - taken
 
     for first in range(0, REACH, _BLOCK):
         if first > 0:
             pick = load_index(picks, row, first + column, None, ALIGNED)
         place = first + column
-        key = tl.where(place < length, base + window_row + (lo - first_key) + (place - taken), -1)
+        key = tl.where(place < length, shift + place, -1)
         store(out, row, place, tl.where(place < taken, tl.where(pick < 0, -1, base + pick), key), None, ALIGNED)
+    for first in range(REACH, size_of(out), _TAIL):
+        place = tl.multiple_of(tl.cast(first, tl.int32), _TAIL) + tl.arange(0, _TAIL)
+        store(out, row, place, tl.where((taken <= place) & (place < length), shift + place, -1), None, ALIGNED)
     store(lens, None, row, length, None)

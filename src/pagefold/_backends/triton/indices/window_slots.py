@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from pagefold._backends.index_interface import Matrix, Vector, WindowSlots
+from pagefold._backends.index_interface import Launch, Matrix, Vector, WindowSlots
 from pagefold._backends.interface import Row
 from pagefold._backends.triton import bounds
 from pagefold._backends.triton.indices.launcher import Launcher, reach
@@ -22,15 +22,11 @@ class _Planned(NamedTuple):
     lens: Vector
 
 
-def list_window_slots(call: WindowSlots, device: torch.device) -> None:
+def list_window_slots(call: WindowSlots, device: torch.device) -> Launch:
     tokens, width = call.lens[3], call.slots[3]
-    if not tokens:
-        return
     rows = torch.empty(tokens, len(Row), dtype=torch.int32, device=device)
-    with on_device_of(rows):
-        bounds.write_rows(rows, torch.empty(3, dtype=torch.int64, device=device), call.step, call.page_size or None)
     block = min(max(reach(width), 128), 1024)
-    _list_window_slots(
+    spell_out = _list_window_slots.bind(
         _Planned((rows.data_ptr(), 4, 1, rows.numel(), 0), call.table, call.slots, call.lens),
         device,
         (tokens, sharers(tokens, width, block)),
@@ -40,6 +36,15 @@ def list_window_slots(call: WindowSlots, device: torch.device) -> None:
         block,
         aligned(call.slots),
     )
+
+    def launch() -> None:
+        if tokens:
+            unused_place = torch.empty(3, dtype=torch.int64, device=device)
+            with on_device_of(rows):
+                bounds.write_rows(rows, unused_place, call.step, call.page_size or None)
+            spell_out()
+
+    return launch
 
 
 @Launcher
