@@ -82,6 +82,8 @@ def check_refusals(device, rank, world):
         attend(replace(case, options={"sink_logits": torch.ones(2, device=device)}))
     with pytest.raises(ValueError, match="out has shape"):
         attend(case, out=case.q[:, :1])
+    with pytest.raises(ValueError, match=r"out is written but shares memory with cache\.k"):
+        pf.distributed.attention(case.q, own.cache, own.plan(), out=own.cache.k[:1, :7, 0])
     if world > 1:
         with pytest.raises(ValueError, match="part has 7 heads"):
             pf.distributed.merge(*own.run(), split_heads=True)

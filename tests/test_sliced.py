@@ -191,6 +191,14 @@ class TestResults:
             result = pf.sliced_attention(*tensors, slicing=slicing, kernel=masking, return_lse=True)
             assert_probe(result, [0, 6, 6.5], [0, 1, 2])
 
+    def test_a_compiled_function_may_call_it(self):
+        """Traced folds would be wrong: torch keeps the first offset of a view that is both read and written."""
+        case, tensors = request(7, 9, dtype=torch.float32)
+        attend = torch.compile(
+            lambda: pf.sliced_attention(*tensors, slicing=SMALL, return_lse=True), backend="aot_eager"
+        )
+        check(case, attend())
+
     def test_a_device_without_a_back_end(self):
         q, k = torch.empty(3, 4, 8, device="meta"), torch.empty(8, 2, 8, device="meta")
         out, lse = pf.sliced_attention(q, k, k[..., :5], slicing=SMALL, return_lse=True)

@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from pagefold import _validate, tile_kernels
+from pagefold import _eager, _validate, tile_kernels
 from pagefold._parts import Part, has_backend, merge_into
 from pagefold._slicing import Slicing
+from pagefold._tile import Kernel, NativeKernel, check_tile
 from pagefold._validate import FLOAT_DTYPES
-from pagefold.tile_kernels import Kernel
 
 # On a GPU, a pass over the float32 running result after every tile would cost an eighth of the tile's own time.
 _GPU_PARTS_PER_MERGE = 4
@@ -48,6 +48,7 @@ def sliced_attention(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@_eager.outside_graphs
 def sliced_attention(
     q: Tensor,
     k: Tensor,
@@ -73,7 +74,7 @@ def sliced_attention(
     Returns:
         `[new, heads, v_dim]` in the dtype of `q`.
     """
-    tile_kernels._check_tile(q, k, v)
+    check_tile(q, k, v)
     if len(k) < len(q):
         raise ValueError(f"k has {len(k)} rows but q has {len(q)}: pass the cached keys and then the new tokens' own")
     scale = q.shape[2] ** -0.5 if scale is None else _validate.real("scale", scale)
@@ -85,7 +86,7 @@ def sliced_attention(
     elif not callable(kernel):
         raise TypeError(f"kernel={kernel!r}: pass a function (q, k, v, causal, scale) -> (out, lse), or None")
     own = kernel is tile_kernels.native
-    call = tile_kernels._Native() if own else _checked(kernel)
+    call = NativeKernel() if own else _checked(kernel)
 
     def run(tile: _Tile) -> Part:
         return call(q[tile.queries], k[tile.keys], v[tile.keys], tile.causal, scale)

@@ -13,6 +13,7 @@ from torch import Tensor
 from pagefold import _eager, _validate
 from pagefold._attention import attention as attend_pages
 from pagefold._cache import Cache
+from pagefold._overlap import require_separate
 from pagefold._parts import Part, merge_into
 from pagefold._plan import Plan
 from pagefold._validate import FLOAT_DTYPES
@@ -47,6 +48,7 @@ def attention(
             `sink_logits` and the result are for those heads alone. The plan is for all of them.
     """
     rank, world = _place_in(group)
+    _validate.instance("cache", cache, Cache)
     _validate.instance("plan", plan, Plan)
     if plan._shard != (rank, world):
         raise ValueError(
@@ -56,6 +58,8 @@ def attention(
     _validate.tensor("q", q, FLOAT_DTYPES, ("tokens", "heads", "dim"))
     _validate.flag("return_lse", return_lse)
     sinks = _check_result(q, (*q.shape[:2], plan._geometry.value_dim), split_heads, sink_logits, out)
+    if out is not None:
+        require_separate("out", out, {"cache.k": cache.k, "cache.v": cache.v})
     if split_heads:
         if q.shape[1] * world != plan._geometry.heads:
             raise ValueError(

@@ -12,34 +12,30 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from pagefold import _validate
-from pagefold._attention import attention
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._mask import Mask
+from pagefold import _eager, _validate
 from pagefold._parts import Part, merge_into
-from pagefold._plan import Plan, plan
+from pagefold._tile import Kernel, NativeKernel, check_tile
 from pagefold._validate import FLOAT_DTYPES
 
 __all__ = ["from_max_and_reciprocal", "native", "sdpa"]
 
-Kernel = Callable[[Tensor, Tensor, Tensor, bool, float], Part]
-
 _FUSED_WIDTH_UNIT = 8
 
 
+@_eager.outside_graphs
 def native(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """pagefold's own kernels."""
-    _check_tile(q, k, v)
-    return _Native()(q, k, v, causal, scale)
+    check_tile(q, k, v)
+    return NativeKernel()(q, k, v, causal, scale)
 
 
+@_eager.outside_graphs
 def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """The fused kernel that torch's `scaled_dot_product_attention` would choose, with no mask tensor.
 
     Where torch has none that gives an LSE, which is on any device but the CPU and CUDA, it forms the tile's scores.
     """
-    _check_tile(q, k, v)
+    check_tile(q, k, v)
     _validate.flag("causal", causal)
     scale, cached = _validate.real("scale", scale), len(k) - len(q)
     if scale <= 0:  # torch's kernels scale after masking, which would turn -inf into NaN or +inf
@@ -77,38 +73,6 @@ def from_max_and_reciprocal(
         return out, lse.masked_fill((row_max == -torch.inf) | (reciprocal == 0), -torch.inf)
 
     return with_lse
-
-
-def _check_tile(q: Tensor, k: Tensor, v: Tensor) -> None:
-    _validate.tensor("q", q, FLOAT_DTYPES, ("queries", "heads", "dim"))
-    _validate.tensor("k", k, (q.dtype,), ("keys", "kv_heads", "dim"))
-    _validate.tensor("v", v, (q.dtype,), ("keys", "kv_heads", "v_dim"))
-    _validate.shape("k", k, (*k.shape[:2], q.shape[2]), "with the head size of q")
-    _validate.shape("v", v, (*k.shape[:2], v.shape[2]), "with the keys and heads of k")
-    for name, value in (("q", q), ("k", k), ("v", v)):
-        if 0 in value.shape[1:]:
-            raise ValueError(f"{name} has shape {list(value.shape)}: pass no empty axis but the first")
-        _validate.on_device(name, value, q.device, "q")
-    if q.shape[1] % k.shape[1]:
-        raise ValueError(f"q has {q.shape[1]} heads: pass a multiple of the {k.shape[1]} heads of k")
-    _validate.no_gradient(q=q, k=k, v=v)
-
-
-class _Native:
-    """`native` for the tiles of one request. Consecutive tiles of one shape share a plan."""
-
-    def __init__(self) -> None:
-        self._plans: dict[tuple[int, int, bool], Plan] = {}
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Part:
-        cache = Cache(_validate.with_unit_stride(k), _validate.with_unit_stride(v))
-        queries, keys, _ = shape = len(q), len(k), causal
-        if shape not in self._plans:
-            self._plans.clear()  # each holds scratch memory
-            # Made on the device, since a copy from the host would wait for it.
-            batch = Batch(torch.arange(2, device=q.device) * queries, torch.full((1,), keys, device=q.device))
-            self._plans[shape] = plan(q, cache, batch, Mask(causal), max_query_len=queries, max_seq_len=keys)
-        return attention(q, cache, self._plans[shape], scale=scale, return_lse=True)
 
 
 def _nothing_seen(q: Tensor, v: Tensor) -> Part:

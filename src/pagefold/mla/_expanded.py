@@ -81,9 +81,7 @@ class Expansion:
         size = self._layer.workspace_bytes(pages * page_size, heads)
         chunks = sum(len(run.chunks) for run in self._runs)
         kernel = self._plan.explain().partition("\n")[0]
-        return (
-            f"{chunks} chunks of at most {pages * page_size} keys, {heads} heads at a time, in {size} bytes; {kernel}"
-        )
+        return f"{chunks} x up to {pages * page_size} keys, {heads} heads at a time, in {size} bytes; {kernel}"
 
     def attend(self, q: Tensor, cache: Cache, weights: Weights, scale: float, out: Tensor, lse: Tensor) -> None:
         """Writes the rows of `out` and `lse` from each run's first token to its last."""

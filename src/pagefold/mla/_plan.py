@@ -1,8 +1,8 @@
 """Which requests of a step are absorbed and which expanded."""
 
-import itertools
+import operator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,11 @@ from pagefold._validate import INDEX_DTYPES
 from pagefold.mla import _absorbed
 from pagefold.mla._expanded import Expansion, Workspace, upload
 from pagefold.mla._layer import Layer, Weights, layer_of
+
+
+class _Request(NamedTuple):
+    queries: int
+    keys: int
 
 
 @dataclass(eq=False, repr=False)
@@ -75,39 +80,50 @@ def plan(
     check_batch(batch, cache, mask)
     _eager.refuse_tracers("mla.plan", vars(batch))
     device, world = batch.seq_lens.device, (batch.shard or (0, 1))[1]
-    workspace = Workspace.within(_validate.integer("workspace_bytes", workspace_bytes, 0), layer, world)
+    workspace_bytes = _validate.integer("workspace_bytes", workspace_bytes, 0)
     _check_form(form, reuse, layer, device)
 
-    page_counts, hints = [], {}
+    def plan_absorbed(part: Batch, tokens: int, requests: list[_Request]) -> KernelPlan:
+        return plan_kernel(
+            _absorbed.query_like(layer, tokens),
+            cache,
+            part,
+            mask,
+            max_query_len=max((each.queries for each in requests), default=None),
+            max_seq_len=max((each.keys for each in requests), default=None),
+            reuse=None if reuse is None else reuse._absorbed,
+        )
+
+    requests, page_counts = [], []
     if form != "absorbed" or query_offsets_cpu is not None or seq_lens_cpu is not None:
         offsets, seq_lens = _host_lengths(batch, mask, len(q), layer, query_offsets_cpu, seq_lens_cpu)
-        query_lens = [end - start for start, end in itertools.pairwise(offsets)]
-        requests = list(zip(query_lens, seq_lens, strict=True))
+        requests = [*map(_Request, map(operator.sub, offsets[1:], offsets), seq_lens)]
+    if form != "absorbed":
+        workspace = Workspace.within(workspace_bytes, layer, world)
         page_counts = [_expanded_pages(layer, batch, mask, form, workspace.page_size, *each) for each in requests]
-        absorbed = [(0, 0) if pages else each for each, pages in zip(requests, page_counts, strict=True)]
-        hints = dict(zip(("max_query_len", "max_seq_len"), map(max, zip((0, 0), *absorbed, strict=True)), strict=True))
-
-    def plan_absorbed(part: Batch, tokens: int, reuse: KernelPlan | None = None) -> KernelPlan:
-        return plan_kernel(_absorbed.query_like(layer, tokens), cache, part, mask, **hints, reuse=reuse)
-
     if not any(page_counts):
-        kernel_plan = plan_absorbed(batch, len(q), None if reuse is None else reuse._absorbed)
+        kernel_plan = plan_absorbed(batch, len(q), requests)
         return reuse or Plan(layer, device, range(len(q) + 1), kernel_plan)
 
     result = Plan(layer, device, range(offsets[-1], len(q) + 1), None)
     if dispatch.checks_values(device):
-        result._whole = plan_absorbed(batch, len(q))
+        result._whole = plan_absorbed(batch, len(q), requests)
     result._expansion = Expansion(layer, batch, mask, workspace, offsets, page_counts)
-    kept = torch.tensor([0, *(query_len for query_len, _ in absorbed)], device="cpu")
-    if tokens := int(kept.sum()):
-        is_absorbed = torch.repeat_interleave(kept[1:] > 0, torch.tensor(query_lens, device="cpu"))
-        rows = result._absorbed_tokens = upload(is_absorbed.nonzero()[:, 0], device)
-        # A tree may end before the tokens of requests without keys, which read no word.
-        tree = None if batch.tree is None else torch.cat([batch.tree, rows.new_zeros(len(q))])[rows]
-        result._absorbed = plan_absorbed(
-            replace(batch, query_offsets=upload(kept.cumsum(0), device), tree=tree), tokens
-        )
+    absorbed = [_Request(0, 0) if pages else each for each, pages in zip(requests, page_counts, strict=True)]
+    if any(each.queries for each in absorbed):
+        part, rows = _without_other_tokens(batch, offsets, [each.queries for each in absorbed])
+        result._absorbed, result._absorbed_tokens = plan_absorbed(part, len(rows), absorbed), rows
     return result
+
+
+def _without_other_tokens(batch: Batch, offsets: list[int], query_lens: list[int]) -> tuple[Batch, Tensor]:
+    """The batch in which only the requests with `query_lens` above 0 have tokens, and which rows of q those were."""
+    device, kept = batch.seq_lens.device, torch.tensor([0, *query_lens], device="cpu")
+    is_kept = torch.repeat_interleave(kept[1:] > 0, torch.tensor(offsets, device="cpu").diff())
+    rows = upload(is_kept.nonzero()[:, 0], device)
+    # A tree may end before the tokens of requests without keys, which read no word.
+    tree = None if batch.tree is None else torch.cat([batch.tree, rows.new_zeros(offsets[-1])])[rows]
+    return replace(batch, query_offsets=upload(kept.cumsum(0), device), tree=tree), rows
 
 
 def check_layer(name: str, planned: Plan, layer: Layer) -> None:
@@ -161,7 +177,7 @@ def _host_lengths(
 def _expanded_pages(
     layer: Layer, batch: Batch, mask: Mask, form: str | None, page_size: int, queries: int, keys: int
 ) -> int:
-    """How many pages of the workspace a request takes. None if it is absorbed, or has nothing to attend to."""
+    """How many pages of the workspace a request takes: 0 if it is absorbed, or has nothing to attend to."""
     rank, world = batch.shard or (0, 1)
     pages = len(range(rank, -(-keys // page_size), world)) if queries else 0
     if form is not None:

@@ -52,6 +52,7 @@ class MLAPrefillBackend(_Base):
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
     _prefill_metadata: Any = None
+    _planned: tuple[Tensor, Hashable, pf.Plan] | None = None  # for the new tokens, in all layers of a step
 
     @staticmethod
     def get_name() -> str:
@@ -66,8 +67,7 @@ class MLAPrefillBackend(_Base):
         return True
 
     def prepare_metadata(self, prefill_metadata: Any) -> None:
-        self._prefill_metadata = prefill_metadata
-        self._new_token_plans: dict[Hashable, pf.Plan] = {}  # one step's, for all of its layers
+        self._prefill_metadata, self._planned = prefill_metadata, None
 
     def run_prefill_new_tokens(
         self,
@@ -86,9 +86,9 @@ class MLAPrefillBackend(_Base):
         cache, offsets = _cache_of(k, v), self._prefill_metadata.query_start_loc
         _validate.tensor("q", q, _validate.FLOAT_DTYPES)
         layout = q.shape, q.dtype, k.shape[1:], v.shape[1:]
-        if layout not in self._new_token_plans:
-            self._new_token_plans[layout] = _plan(q, cache, offsets, offsets, causal=True)
-        return self._attend(q, cache, self._new_token_plans[layout], out, bool(return_softmax_lse))
+        if self._planned is None or self._planned[0] is not offsets or self._planned[1] != layout:
+            self._planned = offsets, layout, _plan(q, cache, offsets, offsets, causal=True)
+        return self._attend(q, cache, self._planned[2], out, bool(return_softmax_lse))
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
