@@ -10,7 +10,7 @@ from pagefold._bench.workload import dtype_name
 
 # In pixels.
 _MARGIN, _HEADER, _ROW, _CHARACTER = 14, 88, 22, 7.5
-_TIME_COLUMN, _DOUBLING, _LABELS = 90, 56, 180
+_TIME_COLUMN, _DOUBLING, _LABELS = 90, 56, 156
 _TICKS = (0.5, 1, 2, 4)  # a bar that would pass the first or last ends there, in a point
 _PANEL = _DOUBLING * (len(_TICKS) - 1) + _LABELS
 

@@ -57,7 +57,7 @@ def _widened(problem: Problem, tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
-def _copies(problem: Problem) -> list[list[list[Tensor]]]:
+def visible_copies(problem: Problem) -> list[list[list[Tensor]]]:
     """For each layer and group, K and V as `[requests, kv_heads, visible keys, dim]`."""
     slots = [problem.slots(placed, problem.workload.first_seen(placed.group)) for placed in problem.placed_groups()]
 
@@ -91,7 +91,7 @@ def _pieces(problem: Problem, index: int, placed: Placed, as_rows: bool) -> list
 
 
 def _prepare(path: str, problem: Problem) -> Call:
-    heads, groups, copies = problem.workload.heads, list(problem.placed_groups()), problem.once(_copies)
+    heads, groups, copies = problem.workload.heads, list(problem.placed_groups()), problem.once(visible_copies)
     pieces = [piece for index, placed in enumerate(groups) for piece in _pieces(problem, index, placed, path == "rows")]
     backend = _backend(problem)
 
