@@ -87,7 +87,11 @@ def test_every_kind_of_row_is_checked_and_timed(bench, device):
         assert row["plan_host_seconds"] > 0 and (row["attention_host_seconds"] is None) == (device == "cpu")
         # cuDNN has limits on shapes, so it may fail; an answer that it gives must be right.
         allowed = {"declined"} if row["name"] == "decode-fp8" else {"ok"} if device == "cpu" else {"ok", "failed"}
-        assert {path["status"] for path in row["peers"]["sdpa"].values()} <= allowed
+        statuses = {path: outcome["status"] for path, outcome in row["peers"]["sdpa"].items()}
+        if (row["name"], device) == ("latent", "cuda"):
+            assert statuses == {"gqa": "declined", "rows": "ok"}
+        else:
+            assert set(statuses.values()) <= allowed
     assert "[3/" in output.err and "[3/" not in output.out
     assert "sdpa declined on decode-fp8: takes no FP8 cache" in output.out
 

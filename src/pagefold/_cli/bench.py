@@ -70,9 +70,9 @@ def _say(text: str, end: str = "\n") -> None:
 
 
 def _show(results: Run, chart_path: Path | None) -> None:
+    print(report.markdown(results))
     if chart_path:
         chart_path.write_text(chart.svg(results), encoding="utf-8")
-    print(report.markdown(results))
 
 
 def _earlier_run(arguments: argparse.Namespace) -> Run:

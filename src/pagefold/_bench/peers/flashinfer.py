@@ -58,11 +58,11 @@ def _layout(problem: Problem) -> str:
     return "HND" if problem.workload.head_major else "NHD"
 
 
-def _inputs(problem: Problem, keys: slice = slice(None)) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
-    """Each layer's q, and its K and V with their axes in the order of memory. `keys` cuts a ragged cache."""
+def _inputs(problem: Problem) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
+    """Each layer's q, and its pages of K and V with their axes in the order of memory."""
 
     def ordered(side: Tensor) -> Tensor:
-        return side[keys].transpose(-3, -2) if problem.workload.head_major else side[keys]
+        return side.transpose(1, 2) if problem.workload.head_major else side
 
     return [(q, (ordered(cache.k), ordered(cache.v))) for q, cache in problem.layers]
 
@@ -133,15 +133,16 @@ def _prefill_wrapper(problem: Problem, backend: str, groups: list[Placed], out: 
     else:
         options |= {"causal": True, "window_left": _window_left(workload)}
 
-    workspace, layout = _workspace(problem), _layout(problem)
+    workspace = _workspace(problem)
     if workload.page_size is None:
         first = sum(problem.seq_lens[: requests.start])
         keys = slice(first, first + sum(seq_lens))
-        ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, layout, backend=backend)
+        # Strides give the layout: with "HND", fa3 takes the keys for heads and divides by zero.
+        ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend=backend)
         ragged.plan(query_offsets, problem.offsets(seq_lens), **options)
-        inputs = [(q[tokens], *sides) for q, sides in _inputs(problem, keys)]
+        inputs = [(q[tokens], cache.k[keys], cache.v[keys]) for q, cache in problem.layers]
         return lambda layer: ragged.run(*inputs[layer], out=out[tokens])
-    paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, layout, backend=backend)
+    paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, _layout(problem), backend=backend)
     paged.plan(query_offsets, *_page_list(problem, requests, seq_lens), page_size=workload.page_size, **options)
     pairs = [(q[tokens], sides) for q, sides in _inputs(problem)]
     return lambda layer: paged.run(*pairs[layer], out=out[tokens])
