@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pagefold._bench import ceilings, record, report
+from pagefold._bench import ceilings, record, report, timing
 from pagefold._bench.indices import SUITE
 from pagefold._bench.indices.row import Case, Row
 from pagefold._cli.main import main
@@ -25,6 +25,7 @@ def test_one_wrong_index_is_an_error():
 
 def test_the_command_reports_host_times_on_a_gpu_alone(device, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(ceilings, "_READ_BYTES", {device: 2**20})
+    monkeypatch.setattr(timing, "ROUNDS", 1)
     path = tmp_path / "run.json"
     options = ["--suite", "indices", "--device", device, "--peers", "torch", "--json", str(path)]
     assert main(["bench", *options, "deepseek-topk-8x4k"]) == 0

@@ -155,7 +155,7 @@ def test_draft_blocks_see_a_whole_window_and_each_other_whatever_the_replay(back
 @on_builders("backend")
 def test_many_requests_are_searched(backend):
     rng, place = random.Random(0), placer(backend.device)
-    query_lens = [rng.choice([0] * 80 + [1, 2]) for _ in range(1100)]
+    query_lens = [rng.choice([0] * (250 if backend.interpreted else 9) + [1, 2]) for _ in range(1100)]
     step = Step([Request(q, 3, [number], [number]) for number, q in enumerate(query_lens)], 4, 4, threshold=2)
     batch, tokens = batch_of(step, place), len(step.tokens)
     result = build(step, place, builder=v4.SparseSWAMetadataBuilder(4, 4, 64, tokens, 0, 2))

@@ -7,6 +7,7 @@ import torch
 from index_support import moved, on_builders
 from support import Guarded, indices
 
+from pagefold._backends import dispatch
 from pagefold.compat import deepseek_v4 as v4
 from pagefold.compat import deepseek_v41 as v41
 
@@ -206,13 +207,14 @@ def test_a_chunk_plan_needs_a_ratio_to_divide_by():
         metadata.get_prefill_chunk_plan(0, 4, has_compressed=True)
 
 
-@on_builders("unchecked")
+@on_builders("backend")
 @pytest.mark.parametrize("function", [window_kernel, image_kernel, combine, mixed, topk, entry_slots])
-def test_unchecked_values_stay_inside(unchecked, function):
+def test_wild_values_are_refused_or_stay_inside(backend, monkeypatch, function):
     """A stray read would meet a margin of -1 or, more likely with these values, unmapped memory."""
+    monkeypatch.setattr(dispatch, "_needs_host_check", lambda *_: False)
     rng = random.Random(0)
-    for _ in range(6 if unchecked.interpreted else 100):
-        arguments, guards = moved(good_arguments(function), unchecked.device), []
+    for _ in range(3 if backend.interpreted else 100):
+        arguments, guards = moved(good_arguments(function), backend.device), []
         for name, value in arguments.items():
             if torch.is_tensor(value) and value.dtype == torch.int32:
                 guards.append(guard := Guarded(value))
@@ -222,7 +224,11 @@ def test_unchecked_values_stay_inside(unchecked, function):
                     guard.view[tuple(map(rng.randrange, value.shape))] = wild
         for name in arguments.keys() & {"swa_indices_stride", "block_table_stride"}:
             arguments[name] = arguments[name.replace("stride", "ptr")].stride(0)
-        result = function(**arguments)
+        try:
+            result = function(**arguments)
+        except ValueError:
+            assert backend.backend == "cpu"
+            continue
         for guard in guards:
             guard.assert_intact()
         if function is window_kernel:

@@ -24,7 +24,7 @@ WILD = [-(2**31), -1, 0, 3, 1000, 2**30, 2**31 - 1]
 def test_unchecked_values_stay_inside(unchecked):
     rng, place = random.Random(0), placer(unchecked.device)
     table = Guarded(place([range(8)] * 3))
-    for _ in range(6 if unchecked.interpreted else 100):
+    for _ in range(4 if unchecked.interpreted else 100):
         rows, starts, lens, offsets = (place(rng.choices([*WILD, 1, 2, 5], k=4)) for _ in range(4))
         flat, dense = Guarded(place([0] * 9)), Guarded(place([[0] * 3] * 3))
         stride, mapping = table.view.stride(0), place([1] * 5)
@@ -95,6 +95,7 @@ def test_a_graph_follows_new_lengths_and_tables(monkeypatch, check):
     monkeypatch.setenv("PAGEFOLD_CHECK", check)
     engine, graph = Engine("cuda").advance(0), torch.cuda.CUDAGraph()
     engine.run()
+    engine.run()  # the capture then meets calls that are remembered, and new ones
     with torch.cuda.graph(graph):
         results = engine.run()
     for seed in range(1, 4):

@@ -13,6 +13,12 @@ from pagefold.compat.sglang import create_flashinfer_kv_indices_triton as copy
 from pagefold.indices._arguments import Arguments
 
 
+def remember(builder, *arguments, **options):
+    """A builder remembers a call once it has come twice."""
+    builder(*arguments, **options)
+    return builder(*arguments, **options)
+
+
 def entries(device):
     place = placer(device)
     return [place([[0, 3], [2, 1]]), place([0, 0]), place([[5, 9]]), 2, place([True, True], dtype=torch.bool)]
@@ -20,7 +26,7 @@ def entries(device):
 
 def test_a_repeat_reads_new_values_into_new_results_without_the_checks(device, monkeypatch):
     arguments = entries(device)
-    held = [entry_slots(*arguments)]
+    held = [remember(entry_slots, *arguments)]
     monkeypatch.delattr(Arguments, "vector")
     for page in range(1, 100):
         arguments[2][0, 0] = page
@@ -32,7 +38,7 @@ def test_a_repeat_reads_new_values_into_new_results_without_the_checks(device, m
 @on_builders("backend")
 def test_another_view_of_the_same_memory_is_another_call(backend):
     picks, *rest = entries(backend.device)
-    assert entry_slots(picks, *rest)[0].tolist() == [[10, 19], [18, 11]]
+    assert remember(entry_slots, picks, *rest)[0].tolist() == [[10, 19], [18, 11]]
     assert entry_slots(picks[:1], *rest)[0].tolist() == [[10, 19]]
     assert entry_slots(picks.t_(), *rest)[0].tolist() == [[10, 18], [19, 11]]
     with pytest.raises(TypeError, match=r"^topk_indices has dtype"):
@@ -41,11 +47,11 @@ def test_another_view_of_the_same_memory_is_another_call(backend):
 
 def test_numbers_count_by_type_and_keywords_by_name(device):
     *inputs, out = map(placer(device), ([[4, 5]], [0], [2], [0], [0, 0]))
-    copy[(1,)](*inputs, None, out, 2, ENTRY_PAGE_SIZE=2)
+    remember(copy[(1,)], *inputs, None, out, 2, ENTRY_PAGE_SIZE=2)
     assert out.tolist() == [8, 9]
     copy[(1,)](*inputs, None, out, 2, num_warps=2)
     assert out.tolist() == [4, 5]
-    copy[(1,)](*inputs, None, out, 2, 1)
+    remember(copy[(1,)], *inputs, None, out, 2, 1)
     for grid, size in (((1,), True), ((1,), 1.0), ((True,), 1)):
         with pytest.raises(TypeError, match="pass an int"):
             copy[grid](*inputs, None, out, 2, size)
@@ -55,7 +61,7 @@ def test_a_repeat_is_checked_once_checks_are_on(device, monkeypatch):
     arguments = entries(device)
     for check in ("0", "1"):
         monkeypatch.setenv("PAGEFOLD_CHECK", check)
-        entry_slots(*arguments)
+        remember(entry_slots, *arguments)
     arguments[2][0, 1] = -4
     with pytest.raises(ValueError, match=r"^block_table\[0, 1\] is -4"):
         entry_slots(*arguments)
@@ -63,7 +69,7 @@ def test_a_repeat_is_checked_once_checks_are_on(device, monkeypatch):
 
 def test_a_repeat_follows_the_back_end_and_refuses_tracers(monkeypatch):
     arguments = entries("cpu")
-    entry_slots(*arguments)
+    remember(entry_slots, *arguments)
     with pytest.raises(ValueError, match=r"^compute_global_topk_indices_and_lens cannot run under make_fx"):
         make_fx(lambda: entry_slots(*arguments))()
     monkeypatch.setenv("PAGEFOLD_BACKEND", "hopper")
@@ -86,7 +92,9 @@ def test_a_compiled_function_calls_builders_outside_the_graph():
 
 def test_no_tensor_is_kept(device):
     arguments = entries(device)
-    tensors = [weakref.ref(tensor) for tensor in (*arguments[:3], *entry_slots(*arguments), *entry_slots(*arguments))]
+    tensors = [
+        weakref.ref(tensor) for tensor in (*arguments[:3], *remember(entry_slots, *arguments), *entry_slots(*arguments))
+    ]
     del arguments
     gc.collect()
     assert not any(tensor() is not None for tensor in tensors)

@@ -22,20 +22,21 @@ def environment() -> list[object]:
     return [read("PAGEFOLD_BACKEND"), read("PAGEFOLD_CHECK"), read("TRITON_INTERPRET")]
 
 
-def check(call: Call, device: torch.device, operands: Sequence[Operand]) -> bool:
-    """Runs the call on host copies, if its values are to be checked that way.
+def run(calls: Sequence[Call], device: torch.device, operands: Sequence[Operand]) -> list[Launch]:
+    """In order, since a call may read what the last one wrote. Returns their launches."""
+    name, names, launches = dispatch.general_backend(device), [operand[0] for operand in operands], []
+    builder, checks = _load(name), dispatch._needs_host_check(name, device)
+    for call in calls:
+        if checks:
+            _run_on_host_copies(call, operands, names)
+        launches.append(launch := builder.bind(call, device, names))
+        launch()
+    return launches
 
-    Returns whether it never is in this `environment`, so that its launch may be repeated as it stands.
-    """
-    name = dispatch.general_backend(device)
-    if dispatch._needs_host_check(name, device):
-        copies = [_host_copy(operand) for operand in operands]
-        call = relocated(call, {label: copy.data_ptr() for label, copy in enumerate(copies)})
-        if isinstance(call, WindowSlots):
-            parts: list[Any] = [part.cpu() if isinstance(part, Tensor) else part for part in call.step]
-            call = call._replace(step=Step(*parts))
-        cpu_indices.bind(call, _HOST, [operand[0] for operand in operands])()
-    return name == "cpu" or not (device == _HOST or settings.enabled("PAGEFOLD_CHECK"))
+
+def never_checks_on_host(device: torch.device) -> bool:
+    """If so, a launch is all that `run` does in this `environment`, whether or not a graph is being captured."""
+    return dispatch.general_backend(device) == "cpu" or not (device == _HOST or settings.enabled("PAGEFOLD_CHECK"))
 
 
 def bind(call: Call, device: torch.device, names: Sequence[str]) -> Launch:
@@ -54,6 +55,15 @@ def relocated(call: Call, addresses: Mapping[int, int]) -> Call:
 @functools.cache
 def _load(name: str) -> IndexBuilder:
     return cast(IndexBuilder, importlib.import_module(f"pagefold._backends.{name}.indices"))
+
+
+def _run_on_host_copies(call: Call, operands: Sequence[Operand], names: Sequence[str]) -> None:
+    copies = [_host_copy(operand) for operand in operands]
+    call = relocated(call, {label: copy.data_ptr() for label, copy in enumerate(copies)})
+    if isinstance(call, WindowSlots):
+        parts: list[Any] = [part.cpu() if isinstance(part, Tensor) else part for part in call.step]
+        call = call._replace(step=Step(*parts))
+    cpu_indices.bind(call, _HOST, names)()
 
 
 def _host_copy(operand: Operand) -> Tensor:

@@ -5,7 +5,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from pagefold import _eager, _validate
+import torch
+
+from pagefold import _validate
 from pagefold._backends.index_interface import MAX_INDEX
 from pagefold.indices._arguments import Ran
 from pagefold.indices._remembered import remembered
@@ -20,16 +22,13 @@ class Kernel:
     def __init__(self, function: Callable[..., Ran]) -> None:
         functools.update_wrapper(self, function)
         self._name = function.__name__
-        run = remembered(self._name)(functools.partial(_run, function))
-
-        @_eager.outside_graphs
-        def launch(*args: Any, **kwargs: Any) -> None:
-            run(*args, **kwargs)
-
-        self._launch = launch
+        self._run = remembered(self._name)(functools.partial(_run, function))
 
     def __getitem__(self, grid: _GridArgument) -> Callable[..., None]:
-        return functools.partial(self._launch, grid)
+        def launch(*args: Any, **kwargs: Any) -> None:
+            (torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run)(grid, *args, **kwargs)
+
+        return launch
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._name} has no grid: call it as {self._name}[grid](...)")

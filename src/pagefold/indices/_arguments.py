@@ -27,8 +27,7 @@ class Ran(NamedTuple):
     calls: Sequence[Call]
     launches: Sequence[Launch]
     device: torch.device
-    names: Sequence[str]
-    repeatable: bool
+    operands: Sequence[Operand]
 
 
 class Arguments:
@@ -113,12 +112,8 @@ class Arguments:
         return address, 4, 1, columns, label, columns, rows
 
     def run(self, *calls: Call) -> Ran:
-        names, launches, repeatable = [operand[0] for operand in self._operands], [], True
-        for call in calls:
-            repeatable = index_dispatch.check(call, self.device, self._operands)
-            launches.append(launch := index_dispatch.bind(call, self.device, names))
-            launch()
-        return Ran(self._results, calls, launches, self.device, names, repeatable)
+        launches = index_dispatch.run(calls, self.device, self._operands)
+        return Ran(self._results, calls, launches, self.device, self._operands)
 
     def _new(self, name: str, result: Tensor) -> tuple[int, int]:
         address, label = result.data_ptr(), len(self._operands)

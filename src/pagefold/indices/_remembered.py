@@ -26,7 +26,8 @@ def remembered(call: str) -> Callable[[Callable[_Arguments, Ran]], Callable[_Arg
     """For a function that ends in `Arguments.run`, and that users know as `call`. It returns its new tensors."""
 
     def decorate(function: Callable[_Arguments, Ran]) -> Callable[_Arguments, Sequence[Tensor]]:
-        memo: Memo[_Repeat] = Memo()
+        # By a signature's hash. Most calls that are new never come again, so of a first one only that is kept.
+        memo: Memo[tuple[object, _Repeat] | tuple[()]] = Memo()
 
         @functools.wraps(function)
         def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Sequence[Tensor]:
@@ -35,15 +36,16 @@ def remembered(call: str) -> Callable[[Callable[_Arguments, Ran]], Callable[_Arg
                 if kwargs:
                     facts += kwargs
                     _facts(kwargs.values(), facts)
-                signature = tuple(facts)
+                key = hash(tuple(facts))
             except UNREADABLE:
-                signature = None
-            if repeat := memo.get(signature):
+                key = None
+            known = memo.get(key)
+            if known and known[0] == facts:
                 _eager.refuse_tracers(call, {})
-                return repeat()
+                return known[1]()
             ran = function(*args, **kwargs)
-            if ran.repeatable and signature:
-                memo.remember(signature, _repeater(ran))
+            repeats = known is not None and index_dispatch.never_checks_on_host(ran.device)
+            memo.remember(key, (facts, _repeater(ran)) if repeats else ())
             return [*ran.results.values()]
 
         return run
@@ -71,7 +73,8 @@ def _facts(values: Iterable[Any], facts: list[object]) -> list[object]:
 
 def _repeater(ran: Ran) -> _Repeat:
     """It holds no tensor. Results are made anew each time, and launches are bound for each place where they land."""
-    results, calls, launches, device, names, _ = ran
+    results, calls, launches, device, operands = ran
+    names = [name for name, *_ in operands]
     labels, layouts = [*results], [(result.shape, result.dtype) for result in results.values()]
     placements = {tuple(map(Tensor.data_ptr, results.values())): launches}
     allocators: list[Callable[[], Tensor]] = []
