@@ -25,7 +25,6 @@ HOT = {
     "256": Geometry(16, 8, 256, 256, BF16, BF16, 16),
     "256-fp8": Geometry(16, 8, 256, 256, BF16, E5M2, 16),
 }
-KNOWN_SPILLS = {"128-pages-of-1": 4, "256-fp8": 32}  # bytes: faults still to mend, which must not grow
 MODELS = {
     "128": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16},
     "64": {},
@@ -59,10 +58,7 @@ def prefix_jobs(plan):
 def test_hot_variants_compile_cleanly_without_spills(source, name):
     _, report = compiler.build(source, variant.Variant(HOT[name], 132).header())
     assert not re.search("warning|Performance Loss", report), report
-    spilled = max(map(int, re.findall(r"(\d+) bytes spill", report)))
-    if 0 < spilled <= KNOWN_SPILLS.get(name, 0):
-        pytest.xfail(f"spills {spilled} bytes")
-    assert spilled == 0, report
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
 
 
 @pytest.mark.parametrize(
@@ -169,9 +165,29 @@ class TestOnHopper:
         for again in [case.run(plan) for _ in range(5)] + [case.run()]:
             assert_same_bits(again, result)
 
-    @pytest.mark.parametrize("rise", [0.01, 0.1, 1.0, 1000.0, -1.0])
-    def test_scores_that_climb_from_block_to_block(self, rise):
-        case = make_case([(200, 1000)], "cuda", heads=(4, 1), dtype=BF16, page_size=None, scale=1.0)
+    @pytest.mark.parametrize("requests", [[(4, 30000)], [(1, 700), (3, 9000), (4, 12000), (2, 40)]])
+    def test_many_parts_fold_in_groups(self, requests):
+        case = make_case(requests, "cuda", **MODELS["pages-of-1"])
+        plan = hopper_plan(case)
+        result = case.run(plan)
+        case.check(result)
+        for _ in range(10):
+            assert_same_bits(case.run(plan), result)
+
+    def test_a_ragged_step_of_several_chunks_of_tokens_and_requests(self):
+        requests = [((0, 1, 2, 37, 1, 0, 150)[index % 7], 150 + index % 13) for index in range(30)]
+        requests += [(index % 3, 2 + index % 5) for index in range(1200)]
+        arguments = {"heads": (4, 1), "dtype": BF16, "page_size": None, "padding": 3}
+        case = make_case(requests, "cuda", **arguments)
+        plan = hopper_plan(case)
+        assert torch.equal(plan._schedule.rows.cpu(), make_case(requests, **arguments).plan()._schedule.rows)
+        case.check(case.run(plan))
+
+    @pytest.mark.parametrize("dtype", [BF16, FP16])
+    @pytest.mark.parametrize("rise", [0.01, 0.05, 0.1, 1.0, 1000.0, -1.0])
+    def test_scores_that_climb_from_block_to_block(self, rise, dtype, force_splits):
+        force_splits(1)
+        case = make_case([(200, 1000)], "cuda", heads=(4, 1), dtype=dtype, page_size=None, scale=1.0)
         case.q.mul_(0.1)[..., 0] = rise
         case.cache.k[:1000, 0, 0] = torch.arange(1000, device="cuda") // 4 * 4 - 128
         case.check(case.run(hopper_plan(case)))

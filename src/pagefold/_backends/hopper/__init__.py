@@ -16,8 +16,6 @@ from pagefold._backends.interface import SMALLEST_RATE, Capacity, Geometry, Hint
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
 
-_PLAN_THREADS, _ATTEND_THREADS = 512, 384
-
 
 @functools.cache
 def declines_device(device: torch.device) -> str | None:
@@ -41,7 +39,7 @@ def _planner(geometry: Geometry, device: int) -> tuple["Kernel", "Kernel"]:
     from pagefold._backends.hopper.driver import Kernel
 
     cubin = compiler.cubin_of("plan.cu", Variant(geometry, _processors(device)).header())
-    return Kernel(cubin, "write_rows", device, _PLAN_THREADS), Kernel(cubin, "plan", device, _PLAN_THREADS)
+    return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device)
 
 
 @functools.cache
@@ -49,7 +47,7 @@ def _attender(geometry: Geometry, device: int, softcap: bool) -> "Kernel":
     from pagefold._backends.hopper.driver import Kernel
 
     cubin = compiler.cubin_of("attend.cu", Variant(geometry, _processors(device), softcap).header())
-    return Kernel(cubin, "attend", device, _ATTEND_THREADS, variant.SHARED_BYTES)
+    return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
 
 
 def prepare(
@@ -71,10 +69,9 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     if not tokens:
         return
     write_rows, plan = _planner(geometry, schedule.rows.get_device())
-    key_ends = step.seq_lens.cumsum(0, dtype=torch.int64) if geometry.page_size is None else None
-    packed = arguments.pack_step(schedule, step, geometry.page_size, key_ends)
-    if tokens > _PLAN_THREADS:
-        write_rows.launch(-(-tokens // _PLAN_THREADS), packed)
+    packed = arguments.pack_step(schedule, step, geometry.page_size)
+    if tokens > plan.threads:
+        write_rows.launch(-(-tokens // write_rows.threads), packed)
     plan.launch(1, packed)
 
 

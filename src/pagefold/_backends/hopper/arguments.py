@@ -8,7 +8,7 @@ from torch import Tensor
 from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._backends.interface import MAX_LENGTH, Pool, Schedule, Scoring, Step
 
-_STEP = struct.Struct("=18q 2q 4q 2q 14i")  # `Step` of bounds.cuh
+_STEP = struct.Struct("=15q 2q 4q 2q 14i")  # `Step` of bounds.cuh
 _LAYER = struct.Struct("=656s 14q 2i 2f 48x")  # `Layer` of layer.cuh
 _SIDE = struct.Struct("=128s 128s 4q 32x")
 _ABSENT = (0, 0, 0)
@@ -21,7 +21,7 @@ def _indices(values: Tensor | None) -> tuple[int, int, int]:
     return _ABSENT if values is None else (values.data_ptr(), values.stride(0), values.element_size())
 
 
-def pack_step(schedule: Schedule, step: Step, page_size: int | None, key_ends: Tensor | None) -> bytes:
+def pack_step(schedule: Schedule, step: Step, page_size: int | None) -> bytes:
     table, spans, tree = step.page_table, step.spans, step.tree
     return _STEP.pack(
         *_indices(step.query_offsets),
@@ -29,7 +29,6 @@ def pack_step(schedule: Schedule, step: Step, page_size: int | None, key_ends: T
         *_indices(step.first_key),
         *_indices(spans),
         *_indices(tree),
-        *_indices(key_ends),
         *((0, 0) if spans is None else spans.stride()[1:]),
         *((0, 0, 0, 0) if table is None else (table.data_ptr(), *table.stride(), table.element_size())),
         schedule.rows.data_ptr(),

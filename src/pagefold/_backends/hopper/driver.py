@@ -26,13 +26,16 @@ def _context(device: int) -> Any:
 class Kernel:
     """A kernel that takes one struct, and that waits for the kernel before it by itself (`await_previous_kernel`)."""
 
-    def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int = 0) -> None:
-        self._device, self._context, self._threads, self._shared_bytes = device, _context(device), threads, shared_bytes
+    def __init__(self, cubin: bytes, name: str, device: int, shared_bytes: int = 0) -> None:
+        self._device, self._context, self._shared_bytes = device, _context(device), shared_bytes
         self._context_address, self._config = int(self._context), functools.lru_cache(256)(self._make_config)
         _checked(cuda.cuCtxPushCurrent(self._context))
         try:
             self._function = _checked(cuda.cuModuleGetFunction(_checked(cuda.cuModuleLoadData(cubin)), name.encode()))
-            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            attributes = cuda.CUfunction_attribute
+            launch_bound = attributes.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+            self.threads: int = _checked(cuda.cuFuncGetAttribute(launch_bound, self._function))
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(cuda.cuFuncSetAttribute(self._function, limit, shared_bytes))
         finally:
             cuda.cuCtxPopCurrent()
@@ -43,7 +46,7 @@ class Kernel:
         overlap.value.programmaticStreamSerializationAllowed = 1
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes, config.hStream = self._shared_bytes, cuda.CUstream(stream)
         config.attrs, config.numAttrs = [overlap], 1
         return config

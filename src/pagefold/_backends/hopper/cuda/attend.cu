@@ -3,6 +3,7 @@
 // the others multiply.
 #include "decode.cuh"
 #include "prefill.cuh"
+#include "warm_up.cuh"
 
 struct Shared {
   union {
@@ -21,6 +22,8 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 constexpr int kLoaderWarps = 4;
 constexpr int kLoaderRegisters = kCopiesBoxes ? 40 : 56, kComputeRegisters = kCopiesBoxes ? 232 : 224;
+// It schedules prefill jobs and copies decode queries. If keys come one by one, it also loads half of V.
+constexpr int kErrandWarp = 3;
 constexpr int kBlockThreads = 32 * (kLoaderWarps + kWarps);
 
 // The buffers change hands between decode and prefill.
@@ -47,17 +50,27 @@ DEVICE int claim_role(Workspace& work) {
 }
 
 template <Round kRound>
-DEVICE void load_round(const Layer& layer, Shared& shared, int warp) {
+DEVICE void load_round(const Layer& layer, Shared& shared, u32 warp) {
   prefill::Control& control = shared.prefill_controls[kRound];
-  if (warp == 0) prefill::load<false>(layer, shared.table, control.mailbox, shared.prefill.keys, control.keys);
-  if (warp == 1) prefill::load<true>(layer, shared.table, control.mailbox, shared.prefill.values, control.values);
-  if (warp == 2) prefill::load_queries<kRound>(layer, shared.prefill, control);
-  if (warp == 3 && lane_id() == 0) post_jobs(layer, kRound, shared.role, shared.queues[kRound], control.mailbox);
+  Mailbox& mailbox = control.mailbox;
+  Scheduler scheduler(layer, kRound, shared.queues[kRound], mailbox);
+  bool more = warp == kErrandWarp && scheduler.post_first(shared.role);
+  if (warp / kSideWarps == 0) {
+    prefill::load<false>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&] {
+      if constexpr (kCopiesBoxes) mailbox.wanted.arrive_as_warp();
+    });
+  } else if (warp / kSideWarps == 1) {
+    prefill::load<true>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&] {
+      if (!kCopiesBoxes && warp == kErrandWarp) scheduler.post_next();
+    });
+  } else if constexpr (kCopiesBoxes) {
+    for (u32 parity = 0; more; parity ^= 1) mailbox.wanted.wait(parity), more = scheduler.post_next();
+  }
 }
 
 DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.queues[round].jobs) > 0; }
 
-DEVICE void load(const Layer& layer, Shared& shared, int warp) {
+DEVICE void load(const Layer& layer, Shared& shared, u32 warp) {
   if constexpr (kFindsPrefixes) {
     if (has_jobs(shared, kPrefixRound)) {
       load_round<kPrefixRound>(layer, shared, warp);
@@ -67,9 +80,12 @@ DEVICE void load(const Layer& layer, Shared& shared, int warp) {
   }
   if constexpr (kHasDecode) {
     decode::Control& control = shared.decode_control;
-    if (warp == 0) decode::load<false>(layer, shared.table, shared.share, shared.decode.keys, control.keys);
-    if (warp == 1) decode::load<true>(layer, shared.table, shared.share, shared.decode.values, control.values);
-    if (warp == 2) decode::load_queries(layer, shared.table, shared.share, shared.decode, control);
+    const bool errands = warp == kErrandWarp;
+    if (warp / kSideWarps == 0)
+      decode::load<false>(layer, shared.table, shared.share, shared.decode, control, warp % kSideWarps, false);
+    else if (warp / kSideWarps == 1)
+      decode::load<true>(layer, shared.table, shared.share, shared.decode, control, warp % kSideWarps, errands);
+    else if (errands) decode::load_queries(layer, shared.table, shared.share, shared.decode, control);
   }
   if constexpr (kHasPrefill) {
     if (!has_jobs(shared, kPrefillRound)) return;
@@ -102,6 +118,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   if (threadIdx.x == 64) shared.prefill_controls[1].init();
   if (threadIdx.x == 96 && kCopiesBoxes)
     prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
+  if (kHasDecode && kCopiesBoxes && warp == 8) warm_up(layer);
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();

@@ -19,7 +19,7 @@ struct Indices {
 
 // Packed by `_STEP` in arguments.py.
 struct Step {
-  Indices offsets, seq_lens, first_key, spans, tree, key_ends;  // key_ends: the running sum of a ragged cache's lengths
+  Indices offsets, seq_lens, first_key, spans, tree;
   i64 span_stride, span_end_stride;
   Table table;
   Row* rows;
@@ -39,11 +39,18 @@ struct Step {
   }
 };
 
-DEVICE Row bounds_of(const Step& step, int token) {
-  // The last request that starts at or before the token; `requests` stands for the padding after them all.
+// The last request that starts at or before the token; `requests` stands for the padding after them all.
+DEVICE int request_of(const Step& step, int token) {
+  if (token < step.requests && (step.offsets[token] <= token) & (token < step.offsets[token + 1])) return token;
   int request = 0;
   for (int jump = step.requests ? 1 << (31 - __clz(step.requests)) : 0; jump; jump /= 2)
     if (request + jump <= step.requests && step.offsets[request + jump] <= token) request += jump;
+  return request;
+}
+
+// All but `key_offset`.
+DEVICE Row bounds_of(const Step& step, int token) {
+  const int request = request_of(step, token);
   const bool real = request < step.requests;
   const int start = min(step.offsets[request], token);
   const int query_len = max(real ? step.offsets[request + 1] : step.tokens, token + 1) - start;
@@ -86,7 +93,5 @@ DEVICE Row bounds_of(const Step& step, int token) {
   const bool sees_sinks = sink_lo < sink_hi && lo <= hi;
   if (sees_sinks) row.sink_lo = sink_lo, row.sink_hi = sink_hi;
   if (sees_sinks || lo < hi) row.lo = lo, row.hi = hi;
-  if (kPageSize == 0 && request > 0 && real)
-    row.key_offset = int(min(max(step.key_ends.raw(request - 1), 0ll), 0x7fffffffll));
   return row;
 }

@@ -4,38 +4,51 @@
 #include "ptx.cuh"
 
 constexpr int kPlanThreads = 512;
+constexpr int kPlanWarps = kPlanThreads / 32;
 
-template <class T>
 struct Scan {
-  T before, total;  // over the threads before this one, and over all
+  i64 before, total;  // over the threads before this one, and over all
 };
 
-template <class T, class Combine>
-__device__ __noinline__ Scan<T> scan(T value, Combine combine) {
-  constexpr int kPlanWarps = kPlanThreads / 32;
-  __shared__ T of_warp[kPlanWarps];
-  const auto running = [&](T own, int width) {
+__device__ __noinline__ Scan running_sum(i64 value) {
+  __shared__ i64 of_warp[kPlanWarps];
+  const auto running = [&](i64 own, int width) {
     for (int distance = 1; distance < width; distance *= 2) {
-      const T other = __shfl_up_sync(kWholeWarp, own, distance);
-      if (lane_id() >= distance) own = combine(other, own);
+      const i64 other = __shfl_up_sync(kWholeWarp, own, distance);
+      if (lane_id() >= distance) own += other;
     }
     return own;
   };
-  value = running(value, 32);
+  const i64 in_warp = running(value, 32);
   const int warp = threadIdx.x / 32;
-  if (lane_id() == 31) of_warp[warp] = value;
+  if (lane_id() == 31) of_warp[warp] = in_warp;
   __syncthreads();
-  const T warps = running(of_warp[lane_id() % kPlanWarps], kPlanWarps);
+  const i64 warps = running(of_warp[lane_id() % kPlanWarps], kPlanWarps), own_warp = of_warp[warp];
   __syncthreads();
-  const T in_warp = __shfl_up_sync(kWholeWarp, value, 1), earlier = __shfl_sync(kWholeWarp, warps, max(warp - 1, 0));
-  return {combine(warp ? earlier : T{}, lane_id() ? in_warp : T{}), __shfl_sync(kWholeWarp, warps, kPlanWarps - 1)};
+  return {__shfl_sync(kWholeWarp, warps, warp) - own_warp + in_warp - value,
+          __shfl_sync(kWholeWarp, warps, kPlanWarps - 1)};
 }
 
-// Values are not negative.
-DEVICE Scan<i64> running_sum(i64 value) {
-  return scan(value, [](i64 a, i64 b) { return a + b; });
+struct Tally {
+  i64 sum;
+  int most;
+};
+
+// The sum of `value`, which is not negative, and the maximum of `other`.
+__device__ __noinline__ Tally tally(i64 value, int other) {
+  __shared__ Tally of_warp[kPlanWarps];
+  const auto across_warp = [](Tally own) {
+    const auto third = [&](int shift) {
+      return i64{__reduce_add_sync(kWholeWarp, u32(own.sum >> shift) % (1 << 21))} << shift;
+    };
+    return Tally{third(0) + third(21) + third(42), __reduce_max_sync(kWholeWarp, own.most)};
+  };
+  of_warp[threadIdx.x / 32] = across_warp({value, other});
+  __syncthreads();
+  const Tally warps = lane_id() < kPlanWarps ? of_warp[lane_id()] : Tally{0, other};
+  __syncthreads();
+  return across_warp(warps);
 }
-DEVICE i64 sum_of(i64 value) { return running_sum(value).total; }
-DEVICE int max_of(int value) {
-  return scan(value, [](int a, int b) { return max(a, b); }).total;
-}
+
+DEVICE i64 sum_of(i64 value) { return tally(value, 0).sum; }
+DEVICE int max_of(int value) { return tally(0, value).most; }

@@ -10,7 +10,14 @@ struct Side {
   TensorMap rows;   // one panel of one slot
   const char* address;
   i64 page_stride, slot_stride, head_stride;  // in bytes
+
+  DEVICE int first_panel(int head) const { return head * int(head_stride / 128); }
 };
+
+// Where a box that begins at `key` lies on the maps' axis of slots.
+DEVICE int slot_of(int source, int key) {
+  return kPageSize ? u32(key) % max(kPageSize, 1) : int(min(u32(source) + key, 0x7fffffffu - kBoxKeys));
+}
 
 // Packed by `_LAYER` in arguments.py. Strides are in elements.
 struct Layer {

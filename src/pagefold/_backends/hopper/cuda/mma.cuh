@@ -30,7 +30,8 @@ DEVICE void warp_mma(float* d, const u32* a, u32 b0, u32 b1) {
 template <u32 kGroupBytes>
 class Operand {
  public:
-  DEVICE explicit Operand(u32 address) : low_(uniform(address / 16 | 1024 / 16 << 16)) {}
+  // Opaque, or all that `at` returns for a fixed operand would be kept in registers.
+  DEVICE explicit Operand(u32 address) : low_(opaque(address / 16 | 1024 / 16 << 16)) {}
   DEVICE u64 at(u32 bytes) const { return u64{kSwizzle128 | kGroupBytes / 16} << 32 | (low_ + bytes / 16); }
 
  private:
@@ -51,16 +52,18 @@ DEVICE void group_mma(float* d, u64 a, u64 b) {
   }
 }
 
-// The same with `a` in registers: d[64 x N] += a[64 x 16] b[16 x N].
-template <Format F, int N>
-DEVICE void group_mma(float* d, const u32* a, u64 b) {
+// The same with `a` in registers: d[64 x N] = a[64 x 16] b[16 x N], plus d if `adds`. With kKeyMajor, b is [N x 16].
+template <Format F, int N, bool kKeyMajor = false>
+DEVICE void group_mma(float* d, const u32* a, u64 b, bool adds = true) {
   static_assert(N == 64 || N == 128);
   if constexpr (N == 64) {
-    FOR_FORMAT(F, "wgmma.mma_async.sync.aligned.m64n64k16.f32", " {" NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;",
-               REGS_32(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    FOR_FORMAT(F, "{.reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32",
+               " {" NAMES_32 "}, {%32,%33,%34,%35}, %36, adds, 1, 1, %38;}", REGS_32(d, 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}), "n"(int{!kKeyMajor}));
   } else {
-    FOR_FORMAT(F, "wgmma.mma_async.sync.aligned.m64n128k16.f32", " {" NAMES_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;",
-               REGS_32(d, 0), REGS_32(d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    FOR_FORMAT(F, "{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32",
+               " {" NAMES_64 "}, {%64,%65,%66,%67}, %68, adds, 1, 1, %70;}", REGS_32(d, 0), REGS_32(d, 32)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}), "n"(int{!kKeyMajor}));
   }
 }
 

@@ -36,7 +36,7 @@ class Cursor {
   DEVICE void await() { ring_->full[stage_].wait(lap_); }
   DEVICE void release(int stage) {
     __syncwarp();
-    if (lane_id() == 0) ring_->empty[stage].arrive();
+    ring_->empty[stage].arrive_as_warp();
   }
   DEVICE void release() {
     release(stage_);

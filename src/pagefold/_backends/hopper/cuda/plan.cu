@@ -31,18 +31,21 @@ DEVICE Division divide_processors(const Load& reads, const Load& blocks, int pre
 DEVICE void schedule_rows(const Step& step) {
   Workspace& work = *step.work;
   if (threadIdx.x == 0) work.table = step.table, work.prefix_jobs_done = work.prefix_waits_done = work.role_claims = 0;
-  if (const int role = threadIdx.x; role < kProcessors)
-    work.decode_arrivals[role] = work.role_launches[role] = 0, work.shares[role] = {};
+  if (const int role = threadIdx.x; role < kProcessors) work.role_launches[role] = 0, work.shares[role] = {};
+  if (const int slot = threadIdx.x; slot < kDecodeSlots)
+    work.decode_arrivals[slot][0] = work.decode_arrivals[slot][1] = 0;
   for (int index = threadIdx.x; index < kPrefillSlots * kWarps; index += kPlanThreads)
     work.prefill_arrivals[index / kWarps][index % kWarps] = 0;
 
   Tiles decode, prefill;
   list_tiles(step, decode, prefill);
-  const Tiles prefixes = take_prefixes(step, decode);
+  Load reads(decode, kDecodeKeys);
+  const Tiles prefixes = take_prefixes(step, decode, reads);
+  if (prefixes.count) reads = {decode, kDecodeKeys};
   const Queue prefix_queue =
       queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, kProcessors, kProcessors);
 
-  const Load reads(decode, kDecodeKeys), blocks(prefill, kPrefillKeys);
+  const Load blocks(prefill, kPrefillKeys);
   const Division division = divide_processors(reads, blocks, prefill.count);
   const int reading = decode.count ? deal_shares(step, decode, reads, division.reading) : 0;
   const int multiplying = max(kProcessors - reading, division.multiplying);
@@ -51,15 +54,13 @@ DEVICE void schedule_rows(const Step& step) {
 }
 
 // A step of few tokens is one launch of `plan`. For more, `write_rows` runs first, on many processors.
-extern "C" __global__ void __launch_bounds__(kPlanThreads) write_rows(const __grid_constant__ Step step) {
+extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) write_rows(const __grid_constant__ Step step) {
   await_previous_kernel();
-  const int token = blockIdx.x * kPlanThreads + threadIdx.x;
-  if (token < step.tokens) step.rows[token] = bounds_of(step, token);
+  stage_chunk(step, blockIdx.x * kPlanThreads);
 }
 
-extern "C" __global__ void __launch_bounds__(kPlanThreads) plan(const __grid_constant__ Step step) {
+extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) plan(const __grid_constant__ Step step) {
   await_previous_kernel();
-  if (step.tokens <= kPlanThreads && threadIdx.x < step.tokens) step.rows[threadIdx.x] = bounds_of(step, threadIdx.x);
-  __syncthreads();
   schedule_rows(step);
+  __threadfence();  // for `warm_up`, which reads before it waits
 }

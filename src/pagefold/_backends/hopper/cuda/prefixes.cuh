@@ -9,7 +9,7 @@ constexpr float kLeastSavedBytes = 48e6f;  // the round of prefixes costs about 
 
 // The first thread with the same page, among those that ask; -1 for one that has its page to itself.
 // Pages only suggest groups, so their low bits serve.
-DEVICE int first_with_page(bool asks, i64 page) {
+DEVICE int first_with_page(bool asks, u64 page) {
   constexpr int kSlots = 2 * kPlanThreads;
   __shared__ int pages[kSlots], first[kSlots], last[kSlots];
   for (int slot = threadIdx.x; slot < kSlots; slot += kPlanThreads)
@@ -53,9 +53,10 @@ DEVICE int common_keys(const Table& table, int request, int other, int reach) {
 }
 
 // Shortens the decode tiles that share a prefix, and returns the prefix tiles.
-DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode) {
+DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode, const Load& load) {
   Tiles prefixes{step.work->prefix_tiles, 0};
-  if (!kFindsPrefixes || decode.count < 2) return prefixes;
+  const bool may_pay = (load.total - load.longest) * kDecodeKeys * kBytesAKey >= kLeastSavedBytes || step.forced_splits;
+  if (!kFindsPrefixes || decode.count < 2 || !may_pay) return prefixes;
   // By thread. The last three are of the group, at its leader.
   __shared__ int leaders[kPlanThreads], counts[kPlanThreads], lengths[kPlanThreads], totals[kPlanThreads],
       places[kPlanThreads];
@@ -85,7 +86,7 @@ DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode) {
     // Tokens take their places group by group, in the batch's order, as far as there is room.
     if (length) atomicAdd(&totals[leader], tile.count);
     __syncthreads();
-    const Scan<i64> tokens = running_sum(totals[own]);
+    const Scan tokens = running_sum(totals[own]);
     places[own] = taken + int(tokens.before);
     taken = min(taken + int(tokens.total), kPrefixTokens);
     __syncthreads();
@@ -98,7 +99,7 @@ DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode) {
       tiles[own].prefix = place, tiles[own].lo = tiles[own].inner_lo = length;
 
     const int led = leader == own ? max(min(totals[own], kPrefixTokens - place), 0) : 0;
-    const Scan<i64> made = running_sum(ceil_div(led, kPrefillTokens));
+    const Scan made = running_sum(ceil_div(led, kPrefillTokens));
     for (int index = 0; index * kPrefillTokens < led; ++index)
       prefixes.first[prefixes.count + made.before + index] = {
           .count = short(min(led - index * kPrefillTokens, kPrefillTokens)),

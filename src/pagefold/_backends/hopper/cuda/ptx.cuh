@@ -23,6 +23,15 @@ DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+DEVICE const char* opaque(const char* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+DEVICE int opaque_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % 32;
+}
 // Shows the compiler that a value is the same in the whole warp. What follows from it, operands' addresses above all,
 // then stays in uniform registers.
 DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
@@ -77,14 +86,20 @@ class Barrier {
  public:
   DEVICE void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at()), "r"(arrivals)); }
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at()) : "memory"); }
+  // One lane arrives for its warp. A branch around `arrive` would leave the compiler unsure that the warp stays whole.
+  DEVICE void arrive_as_warp() {
+    asm volatile(
+        "{.reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(at())
+        : "memory");
+  }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at()), "r"(bytes) : "memory");
   }
-  // Returns once the phase of this parity has completed. On a new barrier, parity 1 counts as completed.
+  // For a whole warp. Returns once the phase of this parity has completed; on a new barrier, parity 1 has.
   DEVICE void wait(u32 parity) {
     asm volatile(
-        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
-            at()),
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again;}" ::
+            "r"(at()),
         "r"(parity)
         : "memory");
   }
@@ -108,6 +123,15 @@ DEVICE bool arrive_last(u32* counter, u32 expected) {
                : "l"(counter), "r"(expected - 1)
                : "memory");
   return before == expected - 1;
+}
+
+// For a whole warp: the counter's next value, after `last` 0.
+DEVICE u32 draw_ticket(u32* counter, u32 last) {
+  u32 ticket = 0;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; @one atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;}"
+               : "+r"(ticket)
+               : "l"(counter), "r"(last));
+  return __reduce_max_sync(kWholeWarp, ticket);
 }
 
 // Counts an event, publishing earlier writes to whoever sees the count in `await_count`.
@@ -151,12 +175,41 @@ DEVICE void copy_box(u32 target, const TensorMap& map, int slot, int panel, int 
       : "memory");
 }
 
+// The same box, into L2 alone.
+DEVICE void prefetch_box(const TensorMap& map, int slot, int panel, int page, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {0, %1, %2, 0, %3}], %4;" ::"l"(&map),
+               "r"(slot), "r"(panel), "r"(page), "l"(policy));
+}
+
+// Unless `real`, nothing is read and `source` may be anything.
 DEVICE void copy_16_or_zero(u32 target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{.reg .pred zero; setp.eq.b32 zero, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zero;}" ::"r"(target),
+      "l"(source), "r"(int{real})
+      : "memory");
+}
+DEVICE void copy_8_or_zero(u32 target, const void* source, bool real) {
+  asm volatile(
+      "{.reg .pred zero; setp.eq.b32 zero, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, zero;}" ::"r"(target),
+      "l"(source), "r"(int{real})
+      : "memory");
 }
 DEVICE void arrive_after_copies(Barrier& done) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(done.at()) : "memory");
+}
+// These two have no branch, which would cost the code around them its uniform registers.
+DEVICE u32 load_4_if(const void* source, bool wanted, u32 otherwise) {
+  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.nc.u32 %0, [%1];}"
+               : "+r"(otherwise)
+               : "l"(source), "r"(int{wanted}));
+  return otherwise;
+}
+DEVICE void store_16_if(void* target, uint4 data, bool wanted) {
+  asm volatile(
+      "{.reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(
+          target),
+      "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w), "r"(int{wanted})
+      : "memory");
 }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -19,12 +19,12 @@ DEVICE Cutting try_cutting(const Tiles& tiles, const Load& load, int limit, int 
     const int blocks = Blocks(tile, kPrefillKeys).count(), parts = ceil_div(blocks, limit);
     counts += parts + (parts > 1 ? i64{parts} << 32 : 0), longest = max(longest, ceil_div(blocks, parts));
   });
-  counts = sum_of(counts), longest = max_of(longest);
-  const int parts = int(counts), split = int(counts >> 32);
+  const Tally all = tally(counts, longest);
+  const int parts = int(all.sum), split = int(all.sum >> 32);
   const float mean = (load.total + kPartBlocks * split) / parts + kJobBlocks;
   const float waves = ceil_div(i64{parts} * kKvHeads, i64{processors});
   return {limit, parts, i64{split} * kKvHeads <= kPrefillSlots,
-          fmaxf(waves * mean, longest + (split ? kPartBlocks : 0))};
+          fmaxf(waves * mean, all.most + (split ? kPartBlocks : 0))};
 }
 
 // Whole tiles, unless a few long ones would leave processors idle.

@@ -105,11 +105,12 @@ struct Table {
   i64 row_stride, stride, entry_bytes;  // strides in entries
 
   DEVICE const char* entry(int request, int key) const {
-    return address + (request * row_stride + u32(key) / max(kPageSize, 1) * stride) * entry_bytes;
+    return address + (u32(request) * row_stride + u32(key) / max(kPageSize, 1) * stride) * u32(entry_bytes);
   }
-  DEVICE i64 page(int request, int key) const {
-    if (entry_bytes == 8) return __ldg(reinterpret_cast<const i64*>(entry(request, key)));
-    return __ldg(reinterpret_cast<const int*>(entry(request, key)));
+  // A negative entry comes out too large. Extending its sign would make the thread wait for the load at once.
+  DEVICE u64 page(int request, int key, bool wanted = true) const {
+    const char* at = entry(request, key);
+    return load_4_if(at, wanted, ~0u) | u64{load_4_if(at + 4, wanted && entry_bytes == 8, 0)} << 32;
   }
 };
 
@@ -138,7 +139,7 @@ struct Workspace {
   Share shares[kProcessors];
   u32 prefix_jobs_done, prefix_waits_done;
   u64 role_claims, role_launches[kProcessors];  // see `claim_role`; these two only grow
-  u32 decode_arrivals[kProcessors];
+  u32 decode_arrivals[kDecodeSlots][2];         // of a group of parts, and of a tile's groups
   u32 prefill_arrivals[kPrefillSlots][kWarps];
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
   float4 prefill_partials[kPrefillSlots][kWarps][kValueDim / 8 + 1][32];  // each thread's registers, as they are

@@ -9,6 +9,10 @@ struct Job {
   int begin, end;              // blocks; none in the job that says to stop
   int inner_begin, inner_end;  // blocks that need no mask
   int head, part, parts, slot;
+  int origin;      // of the tile's `Blocks`
+  int rows;        // the live ones; in a prefix tile, those that may be
+  const short* q;  // row 0
+  short* out;
 
   DEVICE bool stops() const { return begin == end; }
 };
@@ -20,7 +24,7 @@ struct Mailbox {
 
   Job jobs[kJobs];
   Ring<kJobs> ring;
-  Barrier wanted;  // the key loader arrives once a job, kLeadBlocks before its end
+  Barrier wanted;  // for a scheduler with a warp of its own: a loader arrives kLeadBlocks before each job's end
 
   DEVICE void init(int readers) {
     ring.init(1, readers);
@@ -38,44 +42,60 @@ struct Mailbox {
   }
 };
 
-DEVICE Job describe_job(const Layer& layer, int round, const Queue& queue, int index) {
+DEVICE void describe_job(const Layer& layer, int round, const Queue& queue, int index, Job& job) {
   const int parts = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
   const int late = index - single_heads * parts;
   const int head = late < 0 ? index / parts : single_heads + late % queue.interleaved_heads;
   const Part part =
       layer.work->parts(round, layer.planned_tokens)[late < 0 ? index % parts : late / queue.interleaved_heads];
   const Tile& tile = part.tile;
+  job.tile = tile;
+  job.head = head, job.part = part.part, job.parts = part.parts, job.slot = part.slot;
   const Blocks blocks(tile, kPrefillKeys);
-  const int each = blocks.count() / part.parts, longer = blocks.count() % part.parts;
-  const int begin = part.part * each + min(part.part, longer);
-  return {tile,
-          begin,
-          begin + each + (part.part < longer),
-          ceil_div(tile.inner_lo - blocks.origin(), kPrefillKeys),
-          (tile.inner_hi - blocks.origin()) / kPrefillKeys,
-          head,
-          part.part,
-          part.parts,
-          part.slot};
+  const int origin = job.origin = blocks.origin();
+  job.inner_begin = ceil_div(tile.inner_lo - origin, kPrefillKeys);
+  job.inner_end = (tile.inner_hi - origin) / kPrefillKeys;
+  job.rows = (round == kPrefixRound ? tile.count : min(int{tile.count}, layer.tokens - tile.token)) * kGroup;
+  const Query first_row(layer, tile, head, 0);
+  job.q = first_row.q(layer), job.out = first_row.out(layer);
+  const u32 count = blocks.count(), each = count / part.parts, longer = count % part.parts;
+  const int begin = job.begin = part.part * each + min(part.part, longer);
+  job.end = begin + each + (part.part < longer);
 }
 
-// For one thread.
-DEVICE void post_jobs(const Layer& layer, int round, int role, const Queue& queue, Mailbox& mailbox) {
-  const int dealt = min(queue.jobs, kProcessors - queue.first_free);
+// For one warp, whose lanes all do the same.
+class Scheduler {
+ public:
+  DEVICE Scheduler(const Layer& layer, Round round, const Queue& queue, Mailbox& mailbox)
+      : layer_(layer), round_(round), queue_(queue), mailbox_(mailbox), cursor_(mailbox.ring) {}
+
+  // These return false once they have posted the job that says to stop.
+  DEVICE bool post_first(int role) { return post(role >= queue_.first_free ? role - queue_.first_free : claim()); }
+  DEVICE bool post_next() { return post(claim()); }
+
+ private:
   // Every processor claims until it fails once, so the number of claims is known and the counter wraps to 0.
-  const auto claim = [&] {
-    if (dealt == queue.jobs) return dealt;
-    return dealt + int(atomicInc(&layer.work->queues[round].claimed, queue.jobs - dealt + kProcessors - 1));
-  };
-  Cursor cursor(mailbox.ring);
-  int index = role >= queue.first_free ? role - queue.first_free : claim();
-  for (u32 parity = 0;; parity ^= 1) {
-    Barrier& posted = cursor.acquire();
-    mailbox.jobs[cursor.stage()] = index < queue.jobs ? describe_job(layer, round, queue, index) : Job{};
-    posted.arrive();
-    if (index >= queue.jobs) return;
-    cursor.advance();
-    mailbox.wanted.wait(parity);
-    index = claim();
+  DEVICE int claim() const {
+    const int dealt = min(queue_.jobs, kProcessors - queue_.first_free);
+    if (dealt == queue_.jobs) return dealt;
+    return dealt + draw_ticket(&layer_.work->queues[round_].claimed, queue_.jobs - dealt + kProcessors - 1);
   }
-}
+
+  DEVICE bool post(int index) {
+    Barrier& posted = cursor_.acquire();
+    Job& job = mailbox_.jobs[cursor_.stage()];
+    const bool more = index < queue_.jobs;
+    if (more) describe_job(layer_, round_, queue_, index, job);
+    else job.begin = job.end = job.rows = 0;
+    __syncwarp();
+    posted.arrive_as_warp();
+    cursor_.advance();
+    return more;
+  }
+
+  const Layer& layer_;
+  const Round round_;
+  const Queue& queue_;
+  Mailbox& mailbox_;
+  Cursor<Mailbox::kJobs> cursor_;
+};

@@ -3,7 +3,7 @@
 
 #include "tiles.cuh"
 
-static_assert(kProcessors < kPlanThreads);
+static_assert(kDecodeSlots <= kPlanThreads && kProcessors < kPlanThreads);
 
 // Sets each tile's `start` to the sum of `length(blocks)` over the tiles before it.
 template <class Length>
@@ -12,7 +12,7 @@ DEVICE void lay_end_to_end(const Tiles& tiles, Length length) {
   for (int first = 0; first < tiles.count; first += kPlanThreads) {
     const int index = first + threadIdx.x;
     const int own = index < tiles.count ? length(Blocks(tiles.first[index], kDecodeKeys).count()) : 0;
-    const Scan<i64> run = running_sum(own);
+    const Scan run = running_sum(own);
     if (index < tiles.count) tiles.first[index].start = before + run.before;
     before += run.total;
   }
@@ -36,7 +36,10 @@ DEVICE void write_shares(const Step& step, const Tiles& tiles, int pieces, Cut c
 
   const auto holders_of = [&](int tile, int piece) {
     int first = piece, last = piece;
-    while (cuts[first].x == tile && cuts[first].y > 0) --first;
+    const auto within = [&](int cut) { return cuts[cut].x == tile && cuts[cut].y > 0; };
+    while (first >= 8 && within(first - 7)) first -= 8;
+    while (within(first)) --first;
+    while (last + 8 < pieces && cuts[last + 8].x == tile) last += 8;
     while (cuts[last + 1].x == tile) ++last;
     return Holders{first, last - first + 1};
   };
@@ -59,10 +62,10 @@ DEVICE void write_shares(const Step& step, const Tiles& tiles, int pieces, Cut c
 // Lays the decode tiles' blocks end to end and cuts them into equal pieces. Returns how many processors have a share.
 DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, int processors) {
   const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
-  // One processor folds all parts of a tile, at this cost each, in blocks. Smaller shares would lose more than they
-  // win.
+  // One processor folds a tile's parts, at this cost each, in blocks, so smaller shares would lose more than they win.
+  // Many parts fold in groups, which keeps shares of 4 blocks worth making.
   constexpr float kFoldBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
-  const int least_blocks = step.forced_splits ? 1 : max(__float2int_rn(sqrtf(load.longest * kFoldBlocks)), 1);
+  const int least_blocks = step.forced_splits ? 1 : min(max(__float2int_rn(sqrtf(load.longest * kFoldBlocks)), 1), 4);
   const int pieces = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
   lay_end_to_end(tiles, [](int blocks) { return blocks; });
   // A cut near a tile's end moves there: a split costs about two blocks.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "layer.cuh"
+#include "mask.cuh"
 
 constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
@@ -46,10 +47,12 @@ DEVICE float2 to_scores(float (&products)[N], float2 scale, float softcap) {
   return {softcap * kLog2E, softcap * kLog2E};
 }
 
-// A row's `top` is set kLift above its largest score. Any top serves as long as no weight overflows, so with a lift
-// a block first tries the tops that it finds: no maximum, no exchange between threads and no rescaling.
-// A lift makes weights smaller, which float16 cannot afford.
-template <int kLift>
+// Weights as the left operand of a product, whose layout is the accumulator's in pairs.
+template <Format F, int N>
+DEVICE void pack_weights(const float (&weights)[N], u32 (&pairs)[N / 2]) {
+  UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pack<F>(weights[2 * i], weights[2 * i + 1]);
+}
+
 struct Softmax {
   float top[2] = {minus_infinity(), minus_infinity()};
   float total[2] = {};  // of this thread's columns
@@ -57,84 +60,82 @@ struct Softmax {
   // Turns scores into weights, in place. Returns whether earlier sums must be multiplied by `decay`.
   template <int N>
   DEVICE bool update(float (&scores)[N], float2 rates, float (&decay)[2]) {
-    float rate[2] = {rates.x, rates.y}, subtracted[2] = {};
-    if (kLift && settled_) {
-      if (try_keeping_tops(scores, rate)) return false;
-      UNROLL for (float& weight : scores) weight = weight < 0.0f ? -weight : fast_log2(weight);
-      UNROLL for (int r = 0; r < 2; ++r) rate[r] = 1.0f, subtracted[r] = top[r];
-    }
-    move_tops(scores, rate, subtracted, decay);
+    float rate[2] = {rates.x, rates.y};
+    move_tops<0>(scores, rate, decay);
     UNROLL for (int i = 0; i < N; ++i) {
-      scores[i] = fast_exp2(scores[i]);
+      scores[i] = fast_exp2(fmaf(scores[i], rate[i / 2 % 2], -reference_of(top[i / 2 % 2])));
       total[i / 2 % 2] += scores[i];
     }
     return __any_sync(kWholeWarp, decay[0] != 1.0f || decay[1] != 1.0f);
   }
 
- private:
+ protected:
   // A fused multiply-add leaves the top's rounding error in the exponent. Beyond this, that would matter.
   static constexpr float kHuge = 65536.0f;
-  // Subtracting a top below this would cost the scores that pass it their precision.
-  static constexpr float kLowest = -64.0f;
 
-  // An exponent of 1 or more, which might overflow, stays in place of its weight, negated. That shows in the sum of
-  // magnitudes, and loses nothing, so the caller can start over.
-  template <int N>
-  DEVICE bool try_keeping_tops(float (&scores)[N], const float (&rate)[2]) {
-    float added[2] = {};
-    UNROLL for (int i = 0; i < N; ++i) {
-      scores[i] = fmaf(scores[i], -rate[i / 2 % 2], top[i / 2 % 2]);
-      if (scores[i] > -1.0f) scores[i] = fast_exp2(-scores[i]);
-      added[i / 2 % 2] += fabsf(scores[i]);
-    }
-    if (__any_sync(kWholeWarp, fmaxf(added[0], added[1]) >= 1.0f)) return false;
-    total[0] += added[0], total[1] += added[1];
-    return true;
-  }
-
-  // From `scores * rate + subtracted` to scores less their rows' new tops.
-  template <int N>
-  DEVICE void move_tops(float (&scores)[N], float (&rate)[2], const float (&subtracted)[2], float (&decay)[2]) {
-    float shift[2];
+  // To at least kLift above the rows' largest scores. Huge scores are multiplied by their rate, which becomes 1.
+  template <int kLift, int N>
+  DEVICE void move_tops(float (&scores)[N], float (&rate)[2], float (&decay)[2]) {
     UNROLL for (int r = 0; r < 2; ++r) {
       float even = scores[2 * r], odd = scores[2 * r + 1];
       UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float new_top = fmaxf(top[r], __fmul_rn(row_max(fmaxf(even, odd)), rate[r]) + subtracted[r] + kLift);
-      shift[r] = reference_of(new_top) - subtracted[r];
+      const float new_top = fmaxf(top[r], __fmul_rn(row_max(fmaxf(even, odd)), rate[r]) + kLift);
       decay[r] = fast_exp2(top[r] - reference_of(new_top));
       top[r] = new_top, total[r] *= decay[r];
     }
-    if (__any_sync(kWholeWarp, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kHuge)) {
+    if (__any_sync(kWholeWarp, fmaxf(fabsf(reference_of(top[0])), fabsf(reference_of(top[1]))) > kHuge)) {
       UNROLL for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], rate[i / 2 % 2]);
       rate[0] = rate[1] = 1.0f;
     }
-    UNROLL for (int i = 0; i < N; ++i) scores[i] = fmaf(scores[i], rate[i / 2 % 2], -shift[i / 2 % 2]);
-    if constexpr (kLift)
-      settled_ = __all_sync(kWholeWarp, fminf(top[0], top[1]) >= kLowest && fmaxf(top[0], top[1]) <= kHuge);
   }
-
-  bool settled_ = false;  // every row of the warp has a moderate top
 };
 
-// The key of a thread's first column, in a block that begins at `first`.
-DEVICE int own_first_key(int first) { return first + lane_id() % 4 * 2; }
+// Any top serves as long as no weight overflows, so a block first tries the tops that it finds: no maximum, no
+// exchange between threads and no rescaling. Its scores are left as they are, so that it can start over.
+template <Format F>
+struct LazySoftmax : Softmax {
+  // Whether every row of the warp has a moderate top, without which no block can try.
+  DEVICE bool settled() const { return __all_sync(kWholeWarp, fmaxf(fabsf(top[0]), fabsf(top[1])) <= kHuge); }
 
-// Sets unseen scores to -inf. Word w of `seen[r]` has a bit for each of the 32 keys from `own_first_key + 32 w` on.
-template <int N, int kWords>
-DEVICE void hide_unseen(float (&scores)[N], const u32 (&seen)[2][kWords]) {
-  UNROLL for (int i = 0; i < N; ++i) {
-    const int column = i / 4 * 8 + i % 2;
-    if (!(seen[i / 2 % 2][column / 32] >> column % 32 & 1)) scores[i] = minus_infinity();
+  // Writes the weights as a product's left operand, calling `await_pairs()` first, after kEarly of the exponentials.
+  template <int kEarly, int N, class Await>
+  DEVICE bool try_weighing(const float (&scores)[N], float rate, u32 (&pairs)[N / 2], Await await_pairs) {
+    return exponentiate<kEarly>(scores, rate, {top[0], top[1]}, true, pairs, await_pairs);
   }
-}
+
+  // Moves the tops, at once unless it `tries`. Returns whether it did: earlier sums must then be multiplied by `decay`.
+  template <int N>
+  DEVICE bool weigh(float (&scores)[N], float rate, bool tries, u32 (&pairs)[N / 2], float (&decay)[2]) {
+    for (float rates[2] = {rate, rate};; tries = false) {
+      if (!tries) move_tops<kLift>(scores, rates, decay);
+      if (exponentiate<0>(scores, rates[0], {reference_of(top[0]), reference_of(top[1])}, tries, pairs, [] {}))
+        return !tries;
+    }
+  }
+
+ private:
+  // Weights may grow by 2^15, within float16's range, or by 2^24 in bfloat16, where they start that much lower.
+  static constexpr int kLift = F == Format::bf16 ? 24 : 0;
+  static constexpr float kLimit = F == Format::bf16 ? 1 : 0x1p15f;
+
+  template <int kEarly, int N, class Await>
+  DEVICE bool exponentiate(const float (&scores)[N], float rate, const float (&reference)[2], bool may_overflow,
+                           u32 (&pairs)[N / 2], Await await_pairs) {
+    float weights[N], added[2] = {};
+    UNROLL for (int i = 0; i < N; ++i) {
+      if (i == kEarly) await_pairs();
+      weights[i] = fast_exp2(fmaf(scores[i], rate, -reference[i / 2 % 2]));
+      added[i / 2 % 2] = i == 0 || i == 2 ? weights[i] : added[i / 2 % 2] + weights[i];
+      if (i < kEarly) asm volatile("" : "+f"(weights[i]));
+    }
+    pack_weights<F>(weights, pairs);
+    if (may_overflow && __any_sync(kWholeWarp, fmaxf(added[0], added[1]) >= kLimit)) return false;
+    total[0] += added[0], total[1] += added[1];
+    return true;
+  }
+};
 
 template <int N>
 DEVICE void scale_rows(float (&values)[N], const float (&factor)[2]) {
   UNROLL for (int i = 0; i < N; ++i) values[i] *= factor[i / 2 % 2];
-}
-
-// Weights as the left operand of a product, whose layout is the accumulator's in pairs.
-template <Format F, int N>
-DEVICE void pack_weights(const float (&weights)[N], u32 (&pairs)[N / 2]) {
-  UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pack<F>(weights[2 * i], weights[2 * i + 1]);
 }
