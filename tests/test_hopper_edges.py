@@ -54,6 +54,7 @@ def test_shared_prefixes_in_a_shard(rank, force_splits):
 
 @pytest.mark.parametrize("model", ["64", "pages-of-1"])
 def test_fewer_rows_leave_the_counters_of_every_round_at_zero(model, force_splits):
+    """A q that ends before the offsets do is an error where values are checked. Here it must not spoil the plan."""
     force_splits(40)
     case = sharing([*DECODES[:6], (70, 1600), (4, 9000), (40, 1500), *DECODES[6:]], **MODELS[model])
     plan = hopper_plan(case)

@@ -59,7 +59,8 @@ def plan(
     Args:
         q: `[tokens, heads, dim]`. Only its shape and dtype are read, so a meta tensor will do.
         cache: Likewise.
-        batch: The requests. Their lengths are copied; the page table is borrowed.
+        batch: The requests. Their lengths are copied; the page table is borrowed. Plan again after changing its
+            entries, since a planner may have found shared prefixes in it.
         mask: The layers' visibility rule.
         max_query_len: An upper bound on a request's new tokens. Hints choose the kernel and its grid: a missing or
             wrong one may cost time, never the right result.
