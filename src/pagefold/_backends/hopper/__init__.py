@@ -46,7 +46,8 @@ def _planner(geometry: Geometry, device: int) -> tuple["Kernel", "Kernel"]:
 def _attender(geometry: Geometry, device: int, softcap: bool) -> "Kernel":
     from pagefold._backends.hopper.driver import Kernel
 
-    cubin = compiler.cubin_of("attend.cu", Variant(geometry, _processors(device), softcap).header())
+    source = "latent.cu" if geometry.latent else "attend.cu"
+    cubin = compiler.cubin_of(source, Variant(geometry, _processors(device), softcap).header())
     return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
 
 
@@ -60,7 +61,8 @@ def prepare(
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
-    loader = "key by key" if (geometry.page_size or 0) % variant.BOX_KEYS else "by TMA"
+    by_keys = geometry.latent if geometry.page_size is None else geometry.page_size % variant.BOX_KEYS
+    loader = "key by key" if by_keys else "by TMA"
     return f"one persistent kernel on {_processors(schedule.rows.get_device())} processors, loading {loader}"
 
 
@@ -83,7 +85,9 @@ def _launchers(
 
     @functools.lru_cache(1024)
     def launcher(k_address: int, v_address: int) -> tuple["Kernel", bytes] | None:
-        cache = arguments.pack_cache(device, geometry.kv_dtype.itemsize, (k_address, *k), (v_address, *v))
+        item, keys = geometry.kv_dtype.itemsize, (k_address, *k)
+        sides = arguments.latent_sides(item, keys) if geometry.latent else (keys, (v_address, *v))
+        cache = arguments.pack_cache(device, item, *sides)
         return None if cache is None else (_attender(geometry, device, softcap), cache)
 
     return launcher

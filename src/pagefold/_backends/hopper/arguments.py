@@ -12,6 +12,7 @@ _STEP = struct.Struct("=15q 2q 4q 2q 14i")  # `Step` of bounds.cuh
 _LAYER = struct.Struct("=656s 14q 2i 2f 48x")  # `Layer` of layer.cuh
 _SIDE = struct.Struct("=128s 128s 4q 32x")
 _ABSENT = (0, 0, 0)
+_LATENT_HALF = 256
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
 Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K or V: its address, shape and strides
@@ -42,6 +43,13 @@ def pack_step(schedule: Schedule, step: Step, page_size: int | None) -> bytes:
         *step.shard,
         *schedule.variant,
     )
+
+
+def latent_sides(item: int, k: Side) -> tuple[Side, Side]:
+    """What latent.cu copies: the two halves of the value as two heads, and the key's last 128 bytes."""
+    address, (*slots, _, dim), (*strides, _, _) = k
+    halves = address, (*slots, 2, _LATENT_HALF), (*strides, _LATENT_HALF, 1)
+    return halves, (address + dim * item - 128, (*slots, 1, 128 // item), k[2])
 
 
 def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:

@@ -13,6 +13,7 @@ WORKSPACE_BYTES_PER_TOKEN = 112
 
 _HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _FP8_HEAD_SIZES = ((128, 128), (256, 256))
+_LATENT_HEADS = 256
 _DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
 _FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
@@ -22,6 +23,8 @@ def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: i
     sizes, rows = (_FP8_HEAD_SIZES, _DECODE_ROWS) if fp8 else (_HEAD_SIZES, _PREFILL_ROWS)
     if geometry.q_dtype not in _FORMATS:
         return f"q is {geometry.q_dtype}: these kernels multiply float16 and bfloat16"
+    if geometry.latent:
+        return _declines_latent(geometry)
     if (geometry.key_dim, geometry.value_dim) not in sizes:
         served = ", ".join(f"{key}/{value}" for key, value in sizes)
         return f"head sizes {geometry.key_dim}/{geometry.value_dim}: with {geometry.kv_dtype} it has {served}"
@@ -31,6 +34,14 @@ def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: i
         return f"{geometry.kv_heads} KV heads: each needs one of the {processors} processors"
     if fp8 and hints.likely_query_len(capacity) * group > rows:
         return f"with an FP8 cache it has only decode tiles, for max_query_len up to {rows // group}"
+    return None
+
+
+def _declines_latent(geometry: Geometry) -> str | None:
+    if (geometry.key_dim, geometry.value_dim) not in ((576, 512), (512, 512)):
+        return f"a latent of {geometry.key_dim}/{geometry.value_dim}: it has 576/512 and 512/512"
+    if geometry.heads > _LATENT_HEADS:
+        return f"{geometry.heads} heads: over a latent cache it has up to {_LATENT_HEADS}"
     return None
 
 

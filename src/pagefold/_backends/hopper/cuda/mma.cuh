@@ -13,6 +13,10 @@
 #define NAMES_64                                                                                                      \
   NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57," \
            "%58,%59,%60,%61,%62,%63"
+#define NAMES_128                                                                                                     \
+  NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89," \
+           "%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112," \
+           "%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 // An instruction that comes in both 16-bit formats.
 #define FOR_FORMAT(F, before, after, ...)                                                  \
   if constexpr (F == Format::bf16) asm volatile(before ".bf16.bf16" after : __VA_ARGS__); \
@@ -75,6 +79,13 @@ DEVICE void pin(float (&registers)[N]) {
 template <int N>
 DEVICE void pin(u32 (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+// One warpgroup, with both operands in shared memory: d[64 x 256] += a[64 x 16] b[16 x 256].
+template <Format F>
+DEVICE void wide_group_mma(float* d, u64 a, u64 b) {
+  FOR_FORMAT(F, "wgmma.mma_async.sync.aligned.m64n256k16.f32", " {" NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;",
+             REGS_32(d, 0), REGS_32(d, 32), REGS_32(d, 64), REGS_32(d, 96) : "l"(a), "l"(b));
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

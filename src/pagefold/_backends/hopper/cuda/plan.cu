@@ -1,5 +1,6 @@
 // The planner: rows of bounds, then tiles, then a queue of shared prefixes, equal shares of the decode tiles, and a
 // queue of prefill jobs.
+#include "latent_shares.cuh"
 #include "prefixes.cuh"
 #include "queue.cuh"
 #include "shares.cuh"
@@ -39,6 +40,7 @@ DEVICE void schedule_rows(const Step& step) {
 
   Tiles decode, prefill;
   list_tiles(step, decode, prefill);
+  if constexpr (kLatent) return latent::deal_shares(step, decode);
   Load reads(decode, kDecodeKeys);
   const Tiles prefixes = take_prefixes(step, decode, reads);
   if (prefixes.count) reads = {decode, kDecodeKeys};

@@ -36,6 +36,12 @@ DEVICE int opaque_lane() {
 // then stays in uniform registers.
 DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+// True in one lane of a whole warp.
+DEVICE bool elected() {
+  u32 one;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(one));
+  return one;
+}
 DEVICE u32 processor_id() {
   u32 id;
   asm("mov.u32 %0, %%smid;" : "=r"(id));
@@ -102,6 +108,18 @@ class Barrier {
             "r"(at()),
         "r"(parity)
         : "memory");
+  }
+  DEVICE bool has_passed(u32 parity) {
+    u32 done;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(at()), "r"(parity)
+                 : "memory");
+    return done;
+  }
+  // The phase does not complete before this thread's plain copies have. It is no arrival.
+  DEVICE void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(at()) : "memory");
   }
   DEVICE u32 at() const { return shared_address(&state_); }
 
@@ -212,6 +230,7 @@ DEVICE void store_16_if(void* target, uint4 data, bool wanted) {
       : "memory");
 }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Where the 128-byte swizzle puts a 16-byte piece in a panel of 128-byte rows.

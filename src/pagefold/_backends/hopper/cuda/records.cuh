@@ -91,6 +91,7 @@ struct alignas(16) Share {
   int first_tile, first_block, end_tile, end_block;  // end_block bounds tile end_tile - 1
   int head, piece;                                   // neighbouring shares are the heads of one piece
   Holders of_first, of_last;                         // no tile between those two is split
+  bool rereads;                                      // over a latent cache: other shares read the same keys
 };
 
 // One of `parts` equal runs of a prefill tile's blocks. Every KV head makes a job of it.

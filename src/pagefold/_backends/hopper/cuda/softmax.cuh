@@ -113,7 +113,7 @@ struct LazySoftmax : Softmax {
     }
   }
 
- private:
+ protected:
   // Weights may grow by 2^15, within float16's range, or by 2^24 in bfloat16, where they start that much lower.
   static constexpr int kLift = F == Format::bf16 ? 24 : 0;
   static constexpr float kLimit = F == Format::bf16 ? 1 : 0x1p15f;

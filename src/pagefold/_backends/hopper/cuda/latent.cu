@@ -1,0 +1,37 @@
+// The kernel for a latent cache: one persistent block on each processor, which does its share of tiles of 64 rows.
+// docs/hopper-latent.md draws the protocol.
+#include "latent_scores.cuh"
+#include "latent_sums.cuh"
+
+using namespace latent;
+
+constexpr int kScoringRegisters = 184, kSummingRegisters = 160;
+
+extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) __cluster_dims__(kPaired ? 2 : 1)
+    attend(const __grid_constant__ Layer layer) {
+  extern __shared__ __align__(1024) char memory[];
+  // In a cluster, the compiler would read the block's rank anew for each use of this address.
+  Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(uniform(opaque(shared_address(memory)))));
+  const int warp = warp_id();
+  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 32 && kByBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);
+  fence_async_proxy();
+  if constexpr (kPaired) sync_pair();
+  if (warp >= 4) warm_up(layer, warp - 4);
+  __syncwarp();
+  await_previous_kernel();
+  if (threadIdx.x == 64) shared.table = layer.work->table;
+  if (warp == 3 && lane_id() < sizeof(Share) / 16)
+    prefetch_to_l1(reinterpret_cast<const uint4*>(&share_of(layer)) + lane_id());
+  const int first_tile = uniform(share_of(layer).first_tile), end_tile = uniform(share_of(layer).end_tile);
+  __syncthreads();
+  if (first_tile == end_tile) return;
+
+  if (warp < 4) {
+    grow_registers<kScoringRegisters>();
+    Scorer(layer, shared, warp).run(first_tile, end_tile);
+  } else {
+    shrink_registers<kSummingRegisters>();
+    Summer(layer, shared, warp / 4 - 1, warp % 4, first_tile, end_tile).run();
+  }
+}

@@ -1,0 +1,116 @@
+// Tiles over a latent cache become shares. Here a tile and a split each cost several blocks, and the tiles of a request
+// read the same keys.
+#pragma once
+
+#include "shares.cuh"
+
+namespace latent {
+
+constexpr int kMostPieces = kProcessors / kKvHeads;
+
+// Puts every request's first tile first, then every second, and so on in rotation. Equal pieces of these lanes then
+// pass over the same keys at the same time, and all but one find them in L2. Returns the number of lanes.
+DEVICE int sort_into_lanes(const Step& step, const Tiles& tiles) {
+  constexpr int kMostLanes = kKvHeads > 1 ? 3 : 4;
+  const auto number_of = [&](const Tile& tile) { return step.rows[tile.token].index / kDecodeTokens; };
+  int most = 1;
+  tiles.for_each([&](const Tile& tile) { most = max(most, tile.hi > 0 ? number_of(tile) + 1 : 1); });
+  most = max_of(most);
+  const int lanes = most <= kMostLanes ? most : most % kMostLanes && most % 2 == 0 ? 2 : kMostLanes;
+  if (lanes == 1 || lanes > kMostPieces) return 1;
+
+  Tile* spare = tiles.first + step.tokens;  // the room for parts, which is not used
+  tiles.for_each([&](const Tile& tile) { spare[&tile - tiles.first] = tile; });
+  __syncthreads();
+  int placed = 0;
+  for (int lane = 0; lane < lanes; ++lane) {
+    for (int first = 0; first < tiles.count; first += kPlanThreads) {
+      const int index = first + threadIdx.x;
+      const bool belongs = index < tiles.count && number_of(spare[index]) % lanes == lane;
+      const Scan members = running_sum(belongs);
+      if (belongs) tiles.first[placed + members.before] = spare[index];
+      placed += int(members.total);
+    }
+  }
+  __syncthreads();
+  return lanes;
+}
+
+// A cost model. Its unit is the time in which one processor computes a block, about 1.3 us on an H100.
+struct Costs {
+  static constexpr float kBlocksFromMemory = 110 / kKvBytes;  // that arrive in one unit
+  int tile;                                                   // for its queries and its output
+  float part, fold;                                           // for writing a part; for the fold at the end
+  int least_blocks;                                           // of a part: fewer lose more in the fold than they win
+
+  DEVICE explicit Costs(int rows)
+      : tile(rows > 32 ? 2 : 1), part(rows / 32.0f), fold(1.5f + rows / 16.0f), least_blocks(rows > 32 ? 2 : 1) {}
+
+  // While most processors run, memory may hold them back. The longest piece then goes on alone.
+  DEVICE static float duration(float longest, float mean, float distinct_blocks) {
+    return fmaxf(longest, distinct_blocks / kBlocksFromMemory + longest - mean);
+  }
+};
+
+// The fewest blocks, from `least` up to `most`, such that parts of that size have a processor each; else 0.
+DEVICE int fitting_limit(const Tiles& tiles, int least, float most, int& parts) {
+  for (int limit = least; limit <= most; limit += 1 + limit / 64) {
+    i64 own = 0;
+    tiles.for_each([&](const Tile& tile) { own += ceil_div(Blocks(tile, kDecodeKeys).count(), limit); });
+    parts = int(min(sum_of(own), i64{kMaxLength}));
+    if (parts <= kMostPieces) return limit;
+  }
+  return 0;
+}
+
+// Takes the quickest of three ways to cut.
+DEVICE void deal_shares(const Step& step, const Tiles& tiles) {
+  if (tiles.count == 0) return;
+  const int lanes = sort_into_lanes(step, tiles);
+  const Load load(tiles, kDecodeKeys);
+  int tokens = 1;
+  tiles.for_each([&](const Tile& tile) { tokens = max(tokens, tile.hi > 0 ? int{tile.count} : 1); });
+  const Costs costs(max_of(tokens) * kGroup);
+  const auto blocks_of = [&](int tile) { return Blocks(tiles.first[tile], kDecodeKeys).count(); };
+  const i64 total = load.total + i64{costs.tile} * tiles.count;
+  const int most = step.forced_splits ? min(step.forced_splits, kMostPieces) : kMostPieces / lanes * lanes;
+  const int pieces = int(min(total, i64{most}));
+  const float distinct = float(load.total) / lanes, piece = fmaxf(float(total) / pieces, costs.least_blocks);
+
+  const float equal_time = Costs::duration(piece + costs.tile, piece, distinct) + costs.part + costs.fold;
+  const float longest = ceil_div(tiles.count, pieces) * float(load.longest + costs.tile);
+  const float whole_time = Costs::duration(longest, float(total) / min(pieces, tiles.count), distinct);
+  const float best_time = fminf(equal_time, whole_time);
+  const int least = int(min(max(ceil_div(load.total, i64{kMostPieces}), i64{costs.least_blocks}), i64{kMaxLength}));
+  int parts = 0;
+  const int limit = tiles.count > kMostPieces ? 0 : fitting_limit(tiles, least, fminf(best_time, 2.0f * least), parts);
+  const float parts_time =
+      Costs::duration(limit + costs.tile, float(load.total) / parts + costs.tile, distinct) + costs.fold;
+
+  if (!step.forced_splits && limit && parts_time < best_time) {
+    // Each tile in equal parts of at most `limit` blocks, and one part for each.
+    const auto parts_of = [&](int blocks) { return ceil_div(blocks, limit); };
+    lay_end_to_end(tiles, parts_of);
+    write_shares(step, tiles, parts, [&](int piece) {
+      const int tile = tile_at(tiles, piece), blocks = blocks_of(tile);
+      const int done = int((piece - tiles.first[tile].start) * blocks / parts_of(blocks));
+      return done < blocks ? int2{tile, done} : int2{tile + 1, 0};
+    });
+  } else if (!step.forced_splits && whole_time <= equal_time) {
+    // The same number of whole tiles for each.
+    write_shares(step, tiles, pieces, [&](int piece) { return int2{int(i64{piece} * tiles.count / pieces), 0}; });
+  } else {
+    // Equal pieces of all tiles, end to end. A cut near a tile's end moves there.
+    lay_end_to_end(tiles, [&](int blocks) { return blocks + costs.tile; });
+    write_shares(step, tiles, pieces, [&](int piece) {
+      const i64 place = piece * total / pieces;
+      const int tile = tile_at(tiles, place), done = max(int(place - tiles.first[tile].start) - costs.tile, 0);
+      const int left = blocks_of(tile) - done;
+      return min(done, left) > (step.forced_splits ? 0 : costs.tile) ? int2{tile, done} : int2{tile + (left < done), 0};
+    });
+  }
+  const bool shares_keys = lanes > 1 || kKvHeads > 2 || (kKvHeads == 2 && (kPageSize == 0 || !kCopiesBoxes));
+  if (threadIdx.x < kProcessors) step.work->shares[threadIdx.x].rereads = shares_keys;
+}
+
+}  // namespace latent

@@ -1,0 +1,130 @@
+// The two summing warpgroups. Each holds half of the columns of a tile's weighted values.
+#pragma once
+
+#include "latent_fold.cuh"
+#include "latent_loader.cuh"
+#include "mma.cuh"
+
+namespace latent {
+
+class Summer {
+ public:
+  DEVICE Summer(const Layer& layer, Shared& shared, int half, int warp, int first_tile, int end_tile)
+      : layer_(layer),
+        shared_(shared),
+        half_(half),
+        warp_(warp),
+        tile_(first_tile),
+        end_tile_(end_tile),
+        refiller_(layer, shared, half, warp, first_tile, end_tile) {}
+
+  DEVICE void run() {
+    await_factors();
+    recycle();
+    do {
+      const Stint stint(layer_, tile_);
+      int left = stint.end() - stint.begin();
+      UNROLL for (float& sum : sums_) sum = 0.0f;
+      float2 factors;
+      for (; left >= 0; --left) {
+        factors = await_factors();
+        if (left > 0) add_block(factors);
+        recycle();
+      }
+      if (uniform(Stint(layer_, tile_).holders().count) == 1) write_out(factors);
+      else write_part();
+    } while (++tile_ < end_tile_);
+    fold_split_tiles();
+  }
+
+ private:
+  DEVICE float2 await_factors() {
+    shared_.weighed[place_.stage].wait(place_.lap);
+    return own_factors(shared_, place_, warp_);
+  }
+
+  DEVICE void recycle() {
+    refiller_.recycle(place_);
+    place_.advance();
+  }
+
+  DEVICE void add_block(float2 decay) {
+    const auto weights = operand_of(shared_.rope, place_);
+    const auto values = operand_of(shared_.halves[half_], place_);
+    if (__any_sync(kWholeWarp, decay.x != 1.0f || decay.y != 1.0f)) scale_rows(sums_, {decay.x, decay.y});
+    fence_async_proxy();  // for the weights: the scoring warps have no time to spare
+    shared_.turn[place_.stage].wait(place_.lap);
+    pin(sums_);
+    begin_products();
+    UNROLL for (int i = 0; i < kKeys / 16; ++i)
+      wide_group_mma<kFormat>(sums_, weights.at(32 * i), values.at(i * Half::kBoxBytes));
+    commit_products();
+    await_products<0>();
+    pin(sums_);
+  }
+
+  DEVICE int own_row(int r) const { return 16 * warp_ + opaque(threadIdx.x) % 32u / 4 + 8 * r; }
+  DEVICE int first_quad() const { return half_ * kQuads / 2 + opaque(threadIdx.x) % 4u; }
+  DEVICE float4 quad_of(int r, int j) const {
+    return {sums_[8 * j + 2 * r], sums_[8 * j + 2 * r + 1], sums_[8 * j + 2 * r + 4], sums_[8 * j + 2 * r + 5]};
+  }
+
+  DEVICE void write_out(float2 factors) const {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const Query query(layer_, Stint(layer_, tile_).tile, own_head(), own_row(r));
+      if (!__any_sync(kWholeWarp, query.live)) return;
+      short* out = query.out(layer_) + column_of(first_quad());
+      UNROLL for (int j = 0; j < kHalfDim / 16; ++j)
+        write_quad(out + 16 * j, quad_of(r, j), r ? factors.y : factors.x, query.live);
+    }
+  }
+
+  DEVICE bool leads() const { return opaque(threadIdx.x) == kGroupThreads; }
+  DEVICE u32* counter(Holders holders) const {
+    return layer_.work->decode_arrivals[holders.first * kKvHeads + own_head()];
+  }
+
+  DEVICE void write_part() {
+    const Stint stint(layer_, tile_);
+    const Holders holders = stint.holders();
+    const int row = own_row(0), rows = uniform(stint.tile.count) * kGroup;
+    float4* quads = partial_of(layer_, holders, stint.share.piece).sums[row] + first_quad();
+    UNROLL for (int j = 0; j < kHalfDim / 16; ++j)
+      UNROLL for (int r = 0; r < 2; ++r)
+        if (row + 8 * r < rows) quads[8 * r * kQuads + 4 * j] = quad_of(r, j);
+    named_sync(kSummingMeeting, 2 * kGroupThreads);
+    if (tile_ + 1 < end_tile_ && leads()) shared_.duties[0] = pass_by(counter(holders), holders.count);
+    __syncwarp();
+  }
+
+  // Folding needs the registers of the sums, so even that of the share's first tile waits until now.
+  DEVICE void fold_split_tiles() {
+    // What the fold needs is read beforehand, since waiting empties L1.
+    const Share& share = share_of(layer_);
+    Split split(layer_, Stint(layer_, end_tile_ - 1));
+    const Holders holders = split.holders;
+    const bool stays = split.rows * holders.count > kRowsInOneTrip;
+    if (leads() && holders.count > 1)
+      shared_.duties[1] = stays ? stay(counter(holders), holders.count) : pass_by(counter(holders), holders.count);
+    __syncwarp();
+    named_sync(kSummingMeeting, 2 * kGroupThreads);
+#pragma unroll 1
+    for (int last = 1;; last = 0, split = {layer_, Stint(layer_, share.first_tile)}) {
+      const Duty duty{uniform(shared_.duties[last].rank), uniform(shared_.duties[last].helpers)};
+      if (duty.helpers > 0) fold(layer_, split, duty, 4 * half_ + warp_);
+      if (!last || uniform(shared_.duties[0].helpers) == 0) break;
+    }
+    if (leads() && holders.count > 1 && stays) leave(counter(holders), holders.count);
+  }
+
+  const Layer& layer_;
+  Shared& shared_;
+  const int half_, warp_;
+  int tile_;
+  const int end_tile_;
+  Refiller refiller_;
+  Place place_;
+  float sums_[kHalfDim / 2];
+};
+
+}  // namespace latent
