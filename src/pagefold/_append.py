@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from pagefold import _ops, _validate
+from pagefold._backends import dispatch
 from pagefold._cache import Cache
 from pagefold._memo import UNREADABLE, Memo, layout_of
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES
 
-_known_calls: Memo[bool] = Memo()
+_known_calls: Memo[_ops.BoundAppend] = Memo()
 
 
 def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
@@ -28,23 +29,32 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     _validate.instance("cache", cache, Cache)
     if _ops.traced(cache.k, cache.v, k, slots):
         _check(cache, k, v, slots)
-        write = _ops.trace_append
-    else:
-        signature = _signature(cache, k, v, slots)
-        if not _known_calls.get(signature):
-            _check(cache, k, v, slots)
-            _known_calls.remember(signature, True)
-        write = _ops.append
-    write(cache, _validate.with_unit_stride(k), None if v is None else _validate.with_unit_stride(v), slots)
+        _ops.trace_append(cache, *_with_unit_strides(k, v), slots)
+        return
+    signature = _signature(cache, k, v, slots)
+    call = _known_calls.get(signature)
+    if call is None:
+        _check(cache, k, v, slots)
+        call = _ops.BoundAppend(cache._pool, *_with_unit_strides(k, v), slots)
+        _known_calls.remember(signature, call)
+    if not cache._known_writable:
+        _ops.check_writable(cache._pool)
+        object.__setattr__(cache, "_known_writable", True)
+    call.run(cache._pool, *_with_unit_strides(k, v), slots)
+
+
+def _with_unit_strides(k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return _validate.with_unit_stride(k), None if v is None else _validate.with_unit_stride(v)
 
 
 def _signature(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> Hashable:
-    """All that `_check` reads."""
+    """All that `_check` and `BoundAppend` read."""
     cache_layout = cache._signature()
     try:
-        return cache_layout, layout_of(k), v is None or layout_of(v), layout_of(slots), torch.is_grad_enabled()
+        new = layout_of(k), v is None or layout_of(v), layout_of(slots)
     except UNREADABLE:
         return None
+    return cache_layout, new, torch.is_grad_enabled(), dispatch.forced_choice()
 
 
 def _check(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:

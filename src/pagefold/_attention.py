@@ -78,7 +78,8 @@ def attention(
     Returns:
         `[tokens, heads, v_dim]` in the dtype of `q`.
     """
-    _validate.instance("cache", cache, Cache)
+    if type(cache) is not Cache:
+        _validate.instance("cache", cache, Cache)
     if _ops.traced(q, cache.k, cache.v, q if out is None else out):
         shape, scoring = _check(q, cache, plan, scale, sink_logits, softcap, alibi_slopes, out, return_lse)
         result = q.new_empty(shape) if out is None else out
@@ -107,7 +108,8 @@ def _signature(
     return_lse: bool,
 ) -> Hashable:
     """All that `_check` and `BoundAttention` read."""
-    if type(scale) not in _PLAIN or type(softcap) not in _PLAIN or type(return_lse) is not bool:
+    plain_scale = type(scale) in _PLAIN or isinstance(scale, float)  # as NumPy's float64 is
+    if not plain_scale or type(softcap) not in _PLAIN or type(return_lse) is not bool:
         return None
     cache_layout = cache._signature()
     try:

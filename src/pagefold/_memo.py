@@ -17,7 +17,7 @@ _Value = TypeVar("_Value")
 _CAPACITY = 4096
 _address_of = Tensor.data_ptr
 
-# What reading the layout of a list or a nested tensor, or hashing a list, raises. The checks then say what is wrong.
+# What reading the layout of a list, or of a nested or sparse tensor, raises. The checks then say what is wrong.
 UNREADABLE = (AttributeError, RuntimeError, TypeError)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 
@@ -64,6 +65,27 @@ class BoundAttention:
         return out if lse is None else (out, lse)
 
 
+class BoundAppend:
+    """Likewise. The cache has passed `check_writable`."""
+
+    def __init__(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        self._reaches = reach(pool.k), reach(pool.v), reach(k), reach(v)
+        self._writer = dispatch.bind_append(pool, k, v, slots)
+
+    def run(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        writer, (keys_bytes, values_bytes, k_bytes, v_bytes) = self._writer, self._reaches
+        keys, values = pool.k.data_ptr(), pool.v.data_ptr()
+        for new, new_bytes in ((k, k_bytes),) if v is None else ((k, k_bytes), (v, v_bytes)):
+            begin = new.data_ptr()
+            near = -new_bytes < begin - keys < keys_bytes or -new_bytes < begin - values < values_bytes
+            if near and (overlap(new, pool.k) or overlap(new, pool.v)):
+                # Tokens that move within the cache are copied first, or one could be overwritten before it is read.
+                k, v = k.clone(), None if v is None else v.clone()
+                writer = dispatch.bind_append(pool, k, v, slots)
+                break
+        dispatch.append(pool, k, v, slots, writer)
+
+
 def trace_attend(
     schedule: Schedule, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None
 ) -> None:
@@ -74,14 +96,6 @@ def trace_append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> No
     torch.ops.pagefold.append(*_cache_arguments(cache), k, v, slots)
 
 
-def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-    pool = cache._pool
-    if not cache._known_writable:
-        _check_writable(pool)
-        object.__setattr__(cache, "_known_writable", True)
-    _write(pool, k, v, slots)
-
-
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
     run = torch.ops.pagefold.merge if traced(out, *outs) else _merge
     run(outs, lses, sink_logits, out, (), lse)
@@ -89,13 +103,13 @@ def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, ou
 
 def refuse_transforms() -> None:
     """These cannot see a kernel: they would record an unwritten result, drop a tangent or pass it a null pointer."""
-    if torch._C._is_tracing():
+    if _is_tracing():
         raise ValueError("torch.jit.trace cannot record pagefold's kernels: use torch.compile or torch.export")
     if forward_ad._current_level >= 0:
         raise ValueError(
             "forward-mode AD is on, but pagefold computes no gradients: call it outside dual_level and jvp"
         )
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         raise ValueError("torch.func transforms, such as vmap and grad, cannot run pagefold: call it outside them")
 
 
@@ -104,7 +118,7 @@ def traced(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
     refuse_transforms()
-    if torch._C._len_torch_dispatch_stack():
+    if _len_torch_dispatch_stack():
         return True
     for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
         if type(tensor) is not Tensor:
@@ -141,18 +155,9 @@ def _check_out(out: Tensor, q: Tensor, pool: Pool, scoring: Scoring) -> None:
     require_separate("out", out, {"q": q, "cache.k": pool.k, "cache.v": pool.v, **per_head})
 
 
-def _check_writable(pool: Pool) -> None:
+def check_writable(pool: Pool) -> None:
     require_separate("cache.k", pool.k, {} if pool.latent else {"cache.v": pool.v})
     require_separate("cache.v", pool.v, {})
-
-
-def _write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-    """Tokens that move within the cache are copied first, or one could be overwritten before it is read."""
-    if overlap(k, pool.k) or overlap(k, pool.v):
-        k = k.clone()
-    if v is not None and (overlap(v, pool.v) or overlap(v, pool.k)):
-        v = v.clone()
-    dispatch.append(pool, k, v, slots)
 
 
 _library = torch.library.Library("pagefold", "DEF")
@@ -225,8 +230,8 @@ def _append(
     slots: Tensor,
 ) -> None:
     pool = _pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
-    _check_writable(pool)
-    _write(pool, k, v, slots)
+    check_writable(pool)
+    BoundAppend(pool, k, v, slots).run(pool, k, v, slots)
 
 
 @_operator(

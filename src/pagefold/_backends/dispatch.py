@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import math
+from collections.abc import Hashable
 from typing import cast
 
 import torch
@@ -21,6 +22,7 @@ from pagefold._backends.interface import (
     Schedule,
     Scoring,
     Step,
+    Write,
 )
 
 _NAMES = ("cpu", "hopper", "triton")  # in order of preference
@@ -81,14 +83,18 @@ def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, st
     return chosen, declined
 
 
+def forced_choice() -> Hashable:
+    """Stands for the variables that `_choose` reads."""
+    return settings.raw_value("PAGEFOLD_BACKEND"), settings.raw_value("TRITON_INTERPRET")
+
+
 def general_backend(device: torch.device) -> str:
     """The name of the back end for all work but attention."""
-    return _remembered_choice(device, settings.raw_value("PAGEFOLD_BACKEND"), settings.raw_value("TRITON_INTERPRET"))
+    return _remembered_choice(device, forced_choice())
 
 
 @functools.lru_cache(64)
-def _remembered_choice(device: torch.device, *variables: object) -> str:
-    """`variables` are those that `_choose` reads."""
+def _remembered_choice(device: torch.device, forced: Hashable) -> str:
     return _choose(device)[0]
 
 
@@ -168,14 +174,20 @@ def attend(
         triton.bind(schedule, q, pool, scoring, out)(schedule, q, pool, scoring, out, lse)
 
 
-def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> tuple[str, Write]:
+    """A back end's name, and its `Write`. They hold for as long as `forced_choice` stays the same."""
     name = general_backend(slots.device)
+    return name, _load(name).bind_append(pool, k, v, slots)
+
+
+def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor, writer: tuple[str, Write]) -> None:
+    name, write = writer
     if checked := _needs_host_check(name, slots.device):
         cpu.check_slots(slots.cpu(), pool.k.shape)
     if pool.k_scale is not None and (checked or slots.is_cpu):
         _check_scales(pool)
-    if slots.shape[0]:
-        _load(name).append(pool, k, v, slots)
+    if slots.numel():
+        write(pool, k, v, slots)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:

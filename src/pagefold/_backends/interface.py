@@ -137,12 +137,14 @@ class Scoring(NamedTuple):
 
 # Takes `(schedule, q, pool, scoring, out, lse)`. Writes every row of the last two, or declines by returning False.
 Launch = Callable[[Schedule, Tensor, Pool, Scoring, Tensor, Tensor | None], bool]
+# Takes `(pool, k, v, slots)`, with at least one token. Without `v`, only `pool.k` is written.
+Write = Callable[[Pool, Tensor, Tensor | None, Tensor], None]
 
 
 class Backend(Protocol):
     """The functions of a back end's package. Float tensors have a last stride of 1; a result `lse` is contiguous.
 
-    A back end for hot shapes alone has no `append` and no `merge`.
+    A back end for hot shapes alone has no `bind_append` and no `merge`.
     """
 
     def prepare(
@@ -163,8 +165,8 @@ class Backend(Protocol):
         tensors of the same layouts, scale and soft cap. `q` has from none to as many rows as `schedule.rows`.
         """
 
-    def append(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-        """There is at least one token. Without `v`, only `pool.k` is written."""
+    def bind_append(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write:
+        """Likewise, for any tensors of these layouts."""
 
     def merge(
         self, outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor

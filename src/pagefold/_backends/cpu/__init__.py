@@ -8,7 +8,7 @@ from torch import Tensor
 from pagefold._backends import settings
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.cpu.arguments import DTYPES, address, block, view
-from pagefold._backends.interface import Capacity, Geometry, Hints, Launch, Pool, Schedule, Scoring, Step
+from pagefold._backends.interface import Capacity, Geometry, Hints, Launch, Pool, Schedule, Scoring, Step, Write
 
 
 def supported_isas() -> tuple[str, ...]:
@@ -77,12 +77,15 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
     return launch
 
 
-def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-    core = library.load()
-    source = (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
-    target = (*arguments.bind_pool(pool)(pool), *arguments.slots(slots))
-    call = block(_chosen_isa(core), *core.threads(), *target, *source)
-    core.raise_for(core.append(call))
+def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write:
+    core, pool_fields = library.load(), arguments.bind_pool(pool)
+
+    def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        source = (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
+        call = block(_chosen_isa(core), *core.threads(), *pool_fields(pool), *arguments.slots(slots), *source)
+        core.raise_for(core.append(call))
+
+    return write
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:

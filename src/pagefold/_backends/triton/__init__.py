@@ -10,9 +10,9 @@ from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, 
 from pagefold._backends.triton import bounds, flash, scheduler, tuning
 from pagefold._backends.triton.fold import merge
 from pagefold._backends.triton.launch import INTERPRETED, on_device_of
-from pagefold._backends.triton.store import append
+from pagefold._backends.triton.store import bind_append
 
-__all__ = ["adopt", "append", "bind", "describe", "fill", "merge", "prepare"]
+__all__ = ["adopt", "bind", "bind_append", "describe", "fill", "merge", "prepare"]
 
 
 def prepare(

@@ -9,7 +9,15 @@ from torch import Tensor
 from pagefold._backends.interface import SMALLEST_RATE, Pool, Schedule, Scoring
 from pagefold._backends.triton import formats, softmax, tuning
 from pagefold._backends.triton.constants import constants
-from pagefold._backends.triton.launch import Relauncher, as_bytes, as_pages, kernel, outer_strides
+from pagefold._backends.triton.launch import (
+    Relauncher,
+    alignments,
+    as_bytes,
+    as_pages,
+    kernel,
+    outer_strides,
+    with_stride,
+)
 from pagefold._backends.triton.records import CUT, TILE, field
 from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.sweep import sweep
@@ -40,15 +48,13 @@ def bind_pass(wide: int, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -
     ) -> None:
         k, v, table = as_bytes(pool.k), as_bytes(pool.v), schedule.page_table
         absent = work.partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
-        alignment = q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16, out.data_ptr() % 16
         attend.launch(
-            (None if table is None else table.dtype, alignment),
-            (work.cuts.shape[0] - 1) * lanes,
+            (None if table is None else table.dtype, alignments(q, k, v, out)),
+            ((work.cuts.shape[0] - 1) * lanes, 1, 1),
             *work,
             *(schedule.rows, table, schedule.buffers[0], lanes, tokens, pages),
             *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
-            *((None, 0) if pool.k_scale is None else (pool.k_scale, pool.k_scale.stride(0))),
-            *((None, 0) if pool.v_scale is None else (pool.v_scale, pool.v_scale.stride(0))),
+            *(*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
             *((absent, 0) if lse is None else (lse, geometry.heads)),
             *((absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)),
             *(scoring.scale, scoring.softcap, scoring.alibi_slopes, fixed),

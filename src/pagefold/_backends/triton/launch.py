@@ -34,13 +34,22 @@ class Relauncher:
         self._function, self._options = function, options
         self._compiled: dict[Hashable, Any] = {}
 
-    def launch(self, specialisation: Hashable, programs: int, *arguments: object) -> None:
+    def launch(self, specialisation: Hashable, grid: tuple[int, int, int], *arguments: object) -> None:
         """Calls with one `specialisation` have the same constants, types and alignments of pointers."""
         compiled = self._compiled.get(specialisation)
         if compiled is None:  # as it stays under the interpreter
-            self._compiled[specialisation] = self._function[(programs,)](*arguments, **self._options)
+            self._compiled[specialisation] = self._function[grid](*arguments, **self._options)
         else:
-            compiled[programs, 1, 1](*arguments)
+            compiled[grid](*arguments)
+
+
+def alignments(*pointers: Tensor) -> tuple[int, ...]:
+    """For `Relauncher.launch`."""
+    return tuple([pointer.data_ptr() % 16 for pointer in pointers])
+
+
+def with_stride(scales: Tensor | None) -> tuple[Tensor | None, int]:
+    return scales, 0 if scales is None else scales.stride(0)
 
 
 def outer_strides(*views: Tensor) -> tuple[int, list[list[int]]]:

@@ -4,36 +4,47 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.interface import Pool
-from pagefold._backends.triton import formats
-from pagefold._backends.triton.launch import as_pages, kernel, on_device_of, outer_strides, padded
+from pagefold._backends.interface import Pool, Write
+from pagefold._backends.triton import formats, tuning
+from pagefold._backends.triton.launch import (
+    Relauncher,
+    alignments,
+    as_bytes,
+    as_pages,
+    kernel,
+    on_device_of,
+    outer_strides,
+    padded,
+    with_stride,
+)
 
 _ELEMENTS = 2048  # of K, and of V, for one program
 
 
-def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-    tokens, heads, key_dim = k.shape
+def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write:
+    (tokens, heads, key_dim), value_dim = k.shape, 0 if v is None else v.shape[2]
     k_pages, v_pages = as_pages(pool.k), as_pages(pool.v)
     new_unit, (k_strides, v_strides) = outer_strides(k, k if v is None else v)
     pool_unit, (k_pages_strides, v_pages_strides) = outer_strides(k_pages, v_pages)
-    value_dim = 0 if v is None else v.shape[2]
     heads_at_once = min(triton.next_power_of_2(heads), _ELEMENTS // padded(max(key_dim, value_dim)))
-    with on_device_of(k):
-        _append[(tokens, triton.cdiv(heads, heads_at_once))](
-            *(slots, slots.stride(0)),
-            *k_pages.shape[:3],
-            *(k, *k_strides, k_pages, *k_pages_strides),
-            *((None, 0) if pool.k_scale is None else (pool.k_scale, pool.k_scale.stride(0))),
-            *(v, *v_strides, v_pages, *v_pages_strides),
-            *((None, 0) if pool.v_scale is None else (pool.v_scale, pool.v_scale.stride(0))),
-            HEADS=heads_at_once,
-            KEY_DIM=key_dim,
-            VALUE_DIM=value_dim,
-            FP8=formats.mantissa_bits(pool.k.dtype),
-            NEW_UNIT=new_unit,
-            POOL_UNIT=pool_unit,
-            enable_fp_fusion=False,
-        )
+    grid, sizes = (tokens, triton.cdiv(heads, heads_at_once), 1), (slots.stride(0), *k_pages.shape[:3])
+    fixed = heads_at_once, key_dim, value_dim, formats.mantissa_bits(pool.k.dtype), new_unit, pool_unit
+    admits_next = tuning.gpu_of(k.device).arch >= 90
+    append = Relauncher(_append, enable_fp_fusion=False)
+
+    def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        k_pages, v_pages = as_bytes(pool.k), as_bytes(pool.v)
+        with on_device_of(k):
+            append.launch(
+                alignments(k, k_pages, v_pages, k if v is None else v),
+                grid,
+                *(slots, *sizes),
+                *(k, *k_strides, k_pages, *k_pages_strides, *with_stride(pool.k_scale)),
+                *(v, *v_strides, v_pages, *v_pages_strides, *with_stride(pool.v_scale)),
+                *(*fixed, admits_next),
+            )
+
+    return write
 
 
 @kernel("k", "k_pages", "v", "v_pages")
@@ -67,7 +78,10 @@ def _append(
     FP8: tl.constexpr,
     NEW_UNIT: tl.constexpr,
     POOL_UNIT: tl.constexpr,
+    ADMITS_NEXT: tl.constexpr,
 ) -> None:
+    if ADMITS_NEXT:  # Hopper's attention may start and prefetch now. It waits for this kernel's end before it reads
+        tl.extra.cuda.gdc_launch_dependents()
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slots_stride).to(tl.int64)
     page, offset = slot // page_size, slot % page_size
