@@ -15,6 +15,7 @@ using std::int32_t;
 using std::int64_t;
 
 constexpr int32_t kMaxLength = 1 << 30;
+constexpr int kMaxKeyDim = 576;
 constexpr int kMaxTreeTokens = 64;
 
 enum class Dtype : int64_t { fp32, fp16, bf16, e4m3, e5m2 };
@@ -104,6 +105,7 @@ struct Pool {
   Dtype dtype;
   Extent extent;
   int64_t kv_heads, key_dim, value_dim;
+  int64_t latent;  // 1 if there is one KV head, whose value is the start of its key
   View<4> k, v;
   View<1> k_scale, v_scale;
 };
@@ -139,7 +141,7 @@ struct Attention {
   PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
 };
 
-static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 54 * 8, "change the Python side too");
+static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 55 * 8, "change the Python side too");
 
 struct Slots {
   int64_t tokens;

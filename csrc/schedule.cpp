@@ -51,7 +51,7 @@ std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
     for (int64_t row = token * group; row < end_row; row += tile_rows) {
       const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
       const auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
-      const bool wide = rows > kernels.narrow_rows;
+      const bool wide = rows > kernels.most_narrow_rows(pool.latent, pool.dtype);
       const int64_t heads = wide ? 1 : std::max<int64_t>(kNarrowTileFloats / rows / (pool.key_dim + pool.value_dim), 1);
       for (int64_t head = 0; head < pool.kv_heads; head += heads) {
         const Tile tile{row, int(rows), int(head), int(std::min(heads, pool.kv_heads - head)), {sinks, keys}, wide};

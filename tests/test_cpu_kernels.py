@@ -82,6 +82,23 @@ def test_nothing_past_a_row_is_touched(dims, dtype, kv_dtype):
     assert not k[69].float().any() and not v[69].float().any()
 
 
+@pytest.mark.parametrize("dims", [(1, 1), (15, 2), (33, 33), (48, 31), (575, 511), (576, 512)], ids=str)
+@pytest.mark.parametrize(("dtype", "kv_dtype"), FORMATS, ids=str)
+def test_nothing_past_a_latent_is_touched(dims, dtype, kv_dtype):
+    for rows in (1, 6, 8, 130):
+        shape = {"heads": (rows, 1), "dims": dims, "dtype": dtype, "kv_dtype": kv_dtype, "page_size": None}
+        case = make_case([(1, 37)], latent=True, **shape)
+        kv = before_a_closed_page(case.cache.k[:37, 0])
+        cache = pf.Cache.latent(kv, dims[1], kv_scale=case.cache.k_scale)
+        replace(case, q=before_a_closed_page(case.q), cache=cache).check()
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8[0]], ids=str)
+def test_every_count_of_rows_over_a_latent(kv_dtype):
+    requests = [(rows, 97 + rows) for rows in [*range(1, 35), 63, 64, 65, 129, 513]]
+    make_case(requests, heads=(1, 1), dims=(40, 24), dtype=torch.bfloat16, kv_dtype=kv_dtype, latent=True).check()
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize(
     ("dtype", "kv_dtype"), [(torch.float16, torch.float16), *((q, fp8) for fp8 in FP8 for q in FLOATS[::2])], ids=str

@@ -21,7 +21,7 @@ std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
   if (tile.wide) {
     with_arithmetic(call, [&]<class Arithmetic>() { WideScratch(call.pool, tile, Arithmetic::kDepth, arena); });
   } else {
-    NarrowScratch(call.pool, tile, arena);
+    NarrowScratch(call.pool, tile, 1, arena);  // deeper operands take less
   }
   return arena.used();
 }
@@ -44,6 +44,7 @@ void attend(const Attention& call, const Task& task, std::byte* scratch) {
 extern const Kernels kernels{
     .lanes = kLanes,
     .narrow_rows = kLanes,  // measured: the wide kernel wins once its rows fill more than one vector
+    .narrow_latent_rows = kLanes == 16 ? 32 : kLanes,  // measured likewise
     .panel_rows = kPanelRows,
     .narrow_block = kNarrowBlock,
     .wide_block = kWideBlock,

@@ -2,6 +2,7 @@
 // K and V go from the cache straight into registers.
 #pragma once
 
+#include "latent_products.h"
 #include "narrow_products.h"
 #include "results.h"
 
@@ -9,17 +10,20 @@ namespace pagefold::PAGEFOLD_ISA {
 
 // The tile's rows at each KV head are padded to whole bundles with copies of the last.
 struct NarrowScratch {
-  NarrowScratch(const Pool& pool, const Tile& tile, Arena& arena) {
+  NarrowScratch(const Pool& pool, const Tile& tile, int depth, Arena& arena) {
+    latent = pool.latent && tile.rows > kBundleRows;
     bundles.kv_heads = tile.kv_heads;
-    bundles.per_head = ceil_div(tile.rows, kBundleRows);
+    bundles.per_head = ceil_div(tile.rows, latent ? kLatentRows : kBundleRows);
     bundles.key_dim = int(pool.key_dim);
+    bundles.key_steps = round_up(bundles.key_dim, latent ? kSpan : kLanes * depth) / (kLanes * depth);
     bundles.value_dim = int(pool.value_dim);
     bundles.value_stride = round_up(value_vectors(pool), 2);  // arithmetic in pairs writes vectors in pairs
     bundle_rows = ceil_div(tile.rows, bundles.per_head);
+    if (latent) bundle_rows = round_up(bundle_rows, 2);
     head_slots = bundles.per_head * bundle_rows;
     slots = tile.kv_heads * head_slots;
 
-    bundles.queries = arena.take<Floats>(slots * ceil_div(bundles.key_dim, kLanes));
+    bundles.queries = arena.take<Floats>(slots * bundles.key_steps);
     bundles.scores = arena.take<float>(slots * kNarrowBlock);
     bundles.values = arena.take<Floats>(slots * bundles.value_stride);
     weights = arena.take<Floats>(slots);
@@ -27,6 +31,7 @@ struct NarrowScratch {
     factors = arena.take<float>(tile.kv_heads);
   }
 
+  bool latent;  // takes the loops for latents. With one small bundle memory is the bound, and the others are faster
   Bundles bundles;
   int bundle_rows, head_slots, slots;
   Floats* weights;  // [slot] running sums, whose lanes are added at the end
@@ -38,7 +43,7 @@ template <class Arithmetic>
 class Narrow : NarrowScratch {
  public:
   Narrow(const Attention& call, const Task& task, Arena arena)
-      : NarrowScratch(call.pool, task.tile, arena),
+      : NarrowScratch(call.pool, task.tile, kDepth, arena),
         call_(call),
         task_(task),
         tile_(task.tile),
@@ -47,7 +52,13 @@ class Narrow : NarrowScratch {
   template <class Format>
   void run() {
     start();
-    add_blocks(NarrowLoops::of<Arithmetic, Format>(bundle_rows));
+    if (!latent) {
+      add_blocks(NarrowLoops::of<Arithmetic, Format>(bundle_rows));
+    } else if (bundle_rows == kLatentRows) {
+      add_latent_blocks<LatentProducts<Arithmetic, Format, kLatentRows>>();
+    } else if constexpr (kLatentRows - 2 > kBundleRows) {
+      add_latent_blocks<LatentProducts<Arithmetic, Format, kLatentRows - 2>>();
+    }
     finish();
   }
 
@@ -63,13 +74,13 @@ class Narrow : NarrowScratch {
     fill(bundles.values, slots * bundles.value_stride, Floats{});
     fill(weights, slots, Floats{});
     fill(tops, slots, kNoScore);
-    const int chunks = ceil_div(bundles.key_dim, kChunk);
     for (int kv_head = 0, slot = 0; kv_head < tile_.kv_heads; ++kv_head) {
       factors[kv_head] = scorer_.factor(tile_.first_kv_head + kv_head);
       for_each_query(call_, tile_, kv_head, head_slots, [&](Query query) {
         plain_ = plain_.within(scorer_.plain_keys(call_.reads.rows[query.token]));
         const int in_bundle = slot % bundle_rows;
-        load_query(call_.q.address(query.token, query.head), bundles.queries + (slot - in_bundle) * chunks + in_bundle);
+        Floats* const bundle = bundles.queries + (slot - in_bundle) * bundles.key_steps;
+        load_query(call_.q.address(query.token, query.head), bundle + in_bundle);
         ++slot;
       });
     }
@@ -77,8 +88,9 @@ class Narrow : NarrowScratch {
 
   void load_query(const std::byte* query, Floats* target) const {
     with_float_format(call_.dtype, [&]<class Format>() {
-      for (int column = 0; column < bundles.key_dim; column += kChunk, target += bundle_rows) {
-        *target = Arithmetic::template load_along<Format>(query, column, bundles.key_dim - column);
+      for (int column = 0; column < bundles.key_steps * kChunk; column += kChunk, target += bundle_rows) {
+        const int left = bundles.key_dim - column;
+        *target = left > 0 ? Arithmetic::template load_along<Format>(query, column, left) : Floats{};
       }
     });
   }
@@ -108,6 +120,23 @@ class Narrow : NarrowScratch {
       for (int place = 0; place < kNarrowBlock; place += pass) {
         loops.add_values(bundles, {place, place + pass}, v + place, later(v, next_k, place));
       }
+    });
+  }
+
+  template <class Products>
+  void add_latent_blocks() {
+    const int bytes = int(bundles.key_dim * call_.pool.k.item_size);
+    Products::arrange_queries(bundles);
+    LatentLookahead later;
+    for_each_block<KeyBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
+      later.clear();
+      for (int place = 0; place < kNarrowBlock && !next.keys.empty(); ++place) {
+        for (int at = 0; at < bytes; at += kLatentPiece) later.add(next.k[place] + at, min(bytes - at, kLatentPiece));
+      }
+      later.spread_over(Products::advances(bundles));
+      Products::score(bundles, block.k, later);
+      weigh(block);
+      Products::add_values(bundles, block.k, later);
     });
   }
 

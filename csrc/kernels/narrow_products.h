@@ -19,8 +19,8 @@ struct Cursor {
 
 // The query rows of a tile, in bundles of one size. A `slot` is a place in a bundle, counted through all KV heads.
 struct Bundles {
-  int kv_heads, per_head, key_dim, value_dim, value_stride;
-  Floats* queries;  // [bundle][chunk of the key][row of the bundle] operands
+  int kv_heads, per_head, key_dim, key_steps, value_dim, value_stride;
+  Floats* queries;  // [bundle][key_steps][row of the bundle] operands
   float* scores;    // [slot][kNarrowBlock] a block's products, and then in their place its weights, as operands
   Floats* values;   // [slot][value_stride] running sums
 };

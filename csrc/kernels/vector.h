@@ -62,6 +62,14 @@ PAGEFOLD_INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T>
 PAGEFOLD_INLINE T max(T a, T b) { return a > b ? a : b; }
 
+// For a loaded value with two uses, which GCC would otherwise load for each.
+PAGEFOLD_INLINE Floats in_register(Floats x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 PAGEFOLD_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 PAGEFOLD_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 

@@ -3,6 +3,7 @@
 // serves the tile's rows one panel at a time.
 #pragma once
 
+#include "lookahead.h"
 #include "results.h"
 #include "wide_products.h"
 
@@ -31,19 +32,22 @@ struct WideScratch {
     key_steps = ceil_div(int(pool.key_dim), depth);
     key_stride = round_up(key_steps, kLanes);
     value_columns = round_up(int(pool.value_dim), kLanes);
-    value_stride = round_up(value_columns, 32) + 16;
+    shares_block = pool.latent && depth == 1;
+    value_stride = round_up(shares_block ? key_stride : value_columns, 32) + 16;
+    if (shares_block) key_stride = value_stride;
 
     row_queries = arena.take<Query>(vectors * kLanes);
     panels = arena.take<Panel>(panel_count);
     queries = arena.take<Floats>(vectors * key_stride);
     values = arena.take<Floats>(vectors * value_columns);
     block_k = arena.take<float>(kWideBlock * key_stride);
-    block_v = arena.take<float>(kWideBlock / depth * value_stride);
+    block_v = shares_block ? block_k : arena.take<float>(kWideBlock / depth * value_stride);
     scores = arena.take<Floats>(kWideBlock * kPanelVectors);
     transposed = arena.take<Floats>(value_columns);
   }
 
   int panel_count, key_steps, key_stride, value_columns;
+  bool shares_block;   // a latent's operands serve both products
   int value_stride;    // an odd number of cache lines, so that a column spreads over all sets of L1
   Query* row_queries;  // [row]
   Panel* panels;
@@ -136,7 +140,7 @@ class Wide : WideScratch {
     const Pool& pool = call_.pool;
     for (; count > 0; --count, ++keys.begin) {
       lookahead_.add(block.k[keys.begin - block.base], pool.key_dim * pool.k.item_size);
-      lookahead_.add(block.v[keys.begin - block.base], pool.value_dim * pool.v.item_size);
+      if (!pool.latent) lookahead_.add(block.v[keys.begin - block.base], pool.value_dim * pool.v.item_size);
     }
   }
 
@@ -199,6 +203,7 @@ class Wide : WideScratch {
         *target++ = Arithmetic::template load_along<Format>(row, column, left);
       });
     }
+    if (shares_block) return;
     for (int place = places.begin; place < places.end; place += kDepth) {
       const std::byte* const rows[] = {block.v[place], block.v[place + kDepth - 1]};
       auto* target = reinterpret_cast<Floats*>(block_v + place / kDepth * value_stride);
@@ -301,7 +306,7 @@ class Wide : WideScratch {
   const Tile& tile_;
   const Scorer scorer_;
   const float factor_;
-  Lookahead lookahead_;
+  Lookahead<2 * kWideBlock + 2 * kPanelRows> lookahead_;  // K, V, q and out
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -1,4 +1,4 @@
-// The inner loop of the wide kernel, a register-blocked matrix product, and the prefetches that run in its shadow.
+// The inner loop of the wide kernel, a register-blocked matrix product.
 #pragma once
 
 #include "arithmetic.h"
@@ -45,27 +45,5 @@ PAGEFOLD_INLINE void multiply(Scalars a, const Floats* b, int steps, Finish fini
   } while (b != end);
   PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) finish(j, sums[j]);
 }
-
-// Rows that will soon be needed, fetched a few at a time between one panel's products. One head's rows of K, V, q and
-// out lie too far apart for the hardware to foresee them.
-class Lookahead {
- public:
-  void clear() { next_ = count_ = 0; }
-  void add(const std::byte* row, int64_t bytes) { rows_[count_++] = {row, int(bytes)}; }
-  void spread_over(int calls) { rows_per_call_ = ceil_div(count_, max(calls, 1)); }
-
-  PAGEFOLD_INLINE void advance() {
-    for (const int end = min(next_ + rows_per_call_, count_); next_ < end; ++next_) {
-      prefetch<kIntoL2>(rows_[next_].data, rows_[next_].bytes);
-    }
-  }
-
- private:
-  struct {
-    const std::byte* data;
-    int bytes;
-  } rows_[2 * kWideBlock + 2 * kPanelRows];
-  int next_ = 0, count_ = 0, rows_per_call_ = 0;
-};
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -36,7 +36,8 @@ def prepare(
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     core = library.load()
     isa, forced_splits = schedule.variant
-    tokens = core.narrow_rows(isa) // (geometry.heads // geometry.kv_heads)
+    rows = core.narrow_rows(isa, geometry.latent, DTYPES[geometry.kv_dtype])
+    tokens = rows // (geometry.heads // geometry.kv_heads)
     kernels = f"narrow kernel for query lengths up to {tokens}, wide kernel beyond" if tokens else "wide kernel"
     splits = f"KV splits forced to {forced_splits}" if forced_splits else "KV splits as the threads need them"
     return f"{core.isas[isa]}, {kernels}, {splits}"

@@ -12,7 +12,7 @@ Fields = tuple[int, ...]
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 
-ATTENTION = struct.Struct("=50q2d2q")
+ATTENTION = struct.Struct("=51q2d2q")
 
 _NO_SCALES = _NO_TABLE = (0,) * 6  # two views of rank 1; a shape and a view of rank 2
 
@@ -44,7 +44,7 @@ def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
     shape: Fields = k.shape
     if len(shape) == 3:  # a ragged cache is one page
         shape, k_strides, v_strides = (1, *shape), (0, *k_strides), (0, *v_strides)
-    sizes = (DTYPES[k.dtype], *shape, v.shape[-1])
+    sizes = (DTYPES[k.dtype], *shape, v.shape[-1], like.latent)
 
     def fields(cache: Pool) -> Fields:
         k, v, k_scale, v_scale, _ = cache

@@ -31,7 +31,7 @@ class Library:
         self.describe_tokens = self._function("describe_tokens", pointers=1)
         self.list_slot_rows = self._function("list_slot_rows", pointers=1)
         self.list_workspace_rows = self._function("list_workspace_rows", pointers=1)
-        self.narrow_rows: Callable[[int], int] = native.pagefold_narrow_rows
+        self.narrow_rows: Callable[[int, bool, int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []
         while name := native.pagefold_isa_name(len(names)):
