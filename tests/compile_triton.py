@@ -31,6 +31,7 @@ MODELS = {
     "extras": {"dims": (72, 40), "page_size": 7, "kv_dtype": torch.float8_e5m2, **EXTRAS},
     "ragged": {"heads": (2, 2), "dims": (192, 128), "page_size": None},
     "widest": {"heads": (128, 1), "dims": (576, 512)},
+    "latent": {"heads": (128, 1), "dims": (576, 512), "dtype": torch.bfloat16, "latent": True},
     "512-fp32": {"heads": (2, 1), "dims": (512, 512), "dtype": torch.float32},
     "widest-fp32": {"heads": (2, 1), "dims": (576, 512), "dtype": torch.float32},
 }
@@ -76,7 +77,7 @@ def launch_everything(model):
     out, lse = case.run()
     pf.merge([out, out, out], [lse, lse, lse])
     new = [torch.zeros(1, *side.shape[-2:], dtype=case.q.dtype) for side in (case.cache.k, case.cache.v)]
-    pf.append(case.cache, *new, torch.zeros(1, dtype=torch.int64))
+    pf.append(case.cache, new[0], None if MODELS[model].get("latent") else new[1], torch.zeros(1, dtype=torch.int64))
 
 
 if __name__ == "__main__":

@@ -109,6 +109,26 @@ def test_cache(name, bad):
 
 
 @cases(
+    ("kv", None),
+    ("kv", halves(3, 16, 48).double()),
+    ("kv", halves(3, 16, 1, 48)),
+    ("kv", halves(3, 0, 48)),
+    ("kv", halves(3, 16, 577)),
+    ("kv", halves(3, 48, 16).mT),
+    ("v_dim", 0),
+    ("v_dim", 49),
+    ("v_dim", 32.0),
+    ("v_dim", {"kv": halves(3, 16, 576), "v_dim": 513}),
+    ("kv_scale", 1.0),
+    ("kv_scale", {"kv": FP8_SIDES["k"][:, :, 0], "kv_scale": -1.0}),
+    ("kv_scale", {"kv": FP8_SIDES["k"][:, :, 0], "kv_scale": torch.ones(2)}),
+)
+def test_latent_cache(name, bad):
+    with refused(name):
+        pf.Cache.latent(**{"kv": halves(3, 16, 48), "v_dim": 32} | bad)
+
+
+@cases(
     ("q", halves(3, 512)),
     ("q", halves(3, 8, 32)),
     ("q", halves(3, 7, 64)),
@@ -206,6 +226,9 @@ def test_tensors_that_want_gradients_are_served_where_none_is_recorded():
     ("k", torch.zeros(2, 2, 64)),
     ("k", halves(2, 2, 64, requires_grad=True)),
     ("v", None),
+    ("v", {"cache": pf.Cache.latent(halves(3, 16, 64), 32), "k": halves(2, 1, 64)}),
+    ("k", {"cache": pf.Cache.latent(halves(3, 16, 64), 32), "v": None}),
+    ("cache.k", {"cache": pf.Cache.latent(halves(1, 16, 64).expand(3, -1, -1), 32), "k": halves(2, 1, 64), "v": None}),
     ("v", halves(2, 2, 32)),
     ("v", halves(2, 2, 64, device="meta")),
     ("slots", [0, 1]),

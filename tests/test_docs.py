@@ -6,10 +6,12 @@ from pathlib import Path
 
 def test_the_api_pages_example_matches_the_reference():
     page = (Path(__file__).parents[1] / "docs/api.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    dense, latent = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {}
-    exec(example, names)  # it asserts its own result
+    exec(dense, names)  # it asserts its own result
     assert names["out"].shape == (21, 8, 128)
+    exec(latent, names)
+    assert names["out"].shape == (21, 16, 512)
 
 
 def test_the_index_pages_example_runs():

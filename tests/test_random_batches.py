@@ -17,6 +17,15 @@ MODELS = {
     "e4m3-bf16": {"heads": (10, 2), "dtype": torch.bfloat16, "kv_dtype": E4M3, "page_size": 32, "alibi": True},
     "e5m2-fp16": {"heads": (4, 1), "dims": (80, 80), "kv_dtype": E5M2, "page_size": 256, "softcap": 20.0},
     "e4m3-fp32": {"heads": (4, 2), "dims": (17, 33), "dtype": torch.float32, "kv_dtype": E4M3, "page_size": None},
+    "latent-bf16": {"heads": (6, 1), "dims": (160, 128), "dtype": torch.bfloat16, "page_size": 64, "latent": True},
+    "latent-e4m3": {
+        "heads": (20, 1),
+        "dims": (50, 19),
+        "kv_dtype": E4M3,
+        "page_size": 5,
+        "latent": True,
+        "alibi": True,
+    },
 }
 
 

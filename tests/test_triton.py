@@ -1,5 +1,6 @@
 """What is particular to the Triton back end: its planner, and that it compiles for GPUs that are not here."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -64,13 +65,34 @@ def test_heads_that_shared_memory_cannot_hold_are_refused():
         tuning.tiling(tuning.Gpu(86, 100, 99 * 1024), geometry, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_widest_latent_fits_the_least_shared_memory(dtype, fp8):
+    gpu = tuning.Gpu(86, 100, 99 * 1024)
+    for heads, wide in itertools.product((1, 16, 128), (0, 1)):
+        geometry = Geometry(heads, 1, 576, 512, dtype, torch.float8_e4m3fn if fp8 else dtype, 16, latent=True)
+        assert tuning.shared_bytes(gpu, tuning.tiling(gpu, geometry, wide), geometry) <= gpu.shared_bytes
+
+
+@pytest.mark.skipif(HERE == "cuda", reason="a GPU has a tiling of its own")
+@pytest.mark.parametrize("splits", [1, 3])
+def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits, splits):
+    monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
+    monkeypatch.setattr(tuning, "gpu_of", lambda _: tuning.Gpu(90, 2, 227 * 1024))
+    force_splits(splits)
+    mask = pf.Mask(window=200, sink_tokens=3)
+    case = make_case([(2, 400), (1, 70)], heads=(33, 1), dims=(280, 264), latent=True, mask=mask)
+    assert "64 rows x 64 keys" in case.plan().explain()
+    case.check()
+
+
 # sm_86 has the least shared memory, and sm_80 no instruction for FP8.
 @pytest.mark.parametrize(
     ("arch", "shared_kib", "models"),
     [
         (80, 163, ["llama", "fp8", "widest-fp32"]),
-        (86, 99, ["llama", "gemma", "widest", "512-fp32"]),
-        (90, 227, ["llama", "fp8", "extras", "ragged", "widest"]),
+        (86, 99, ["llama", "gemma", "widest", "512-fp32", "latent"]),
+        (90, 227, ["llama", "fp8", "extras", "ragged", "widest", "latent"]),
         (100, 227, ["llama", "fp8", "gemma"]),
     ],
 )

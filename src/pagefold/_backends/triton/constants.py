@@ -8,7 +8,6 @@ import triton.language as tl
 
 from pagefold._backends.interface import Geometry
 from pagefold._backends.triton import formats, tuning
-from pagefold._backends.triton.launch import padded
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,10 +17,11 @@ class Constants:
     group: tl.constexpr  # query heads of a KV head
     tile_heads: tl.constexpr  # those of them that share a tile
     key_dim: tl.constexpr
-    key_head: tl.constexpr  # see `tuning.key_parts`
+    key_head: tl.constexpr  # see `tuning.Widths`
     key_tail: tl.constexpr
     value_dim: tl.constexpr
     value_width: tl.constexpr
+    latent: tl.constexpr  # the key's first part is the value
     page_size: tl.constexpr
     fp8: tl.constexpr  # see `formats`
     native_fp8: tl.constexpr
@@ -30,6 +30,7 @@ class Constants:
     compact: tl.constexpr  # offsets into the cache fit 32 bits of `kv_unit` (64 GiB): a tenth less time in prefill
     raw_scores: tl.constexpr  # products serve as scores, and the softmax's rate carries the scale
     unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, which pays where arithmetic is the limit
+    shares_rows: tl.constexpr  # two groups of warps share 64 rows, each with half of a block's keys; see `sweep`
     sum_lanes: tl.constexpr  # a row's weights are summed in this many columns, so that threads need not meet
     fold_rows: tl.constexpr  # partial results are folded in slabs of [fold_parts, fold_rows, value_width]
     fold_parts: tl.constexpr
@@ -40,10 +41,10 @@ def constants(
     gpu: tuning.Gpu, geometry: Geometry, wide: int, q_unit: int, kv_unit: int, compact: bool, raw_scores: bool
 ) -> Constants:
     tile = tuning.tiling(gpu, geometry, wide)
-    heads, width = tuning.packing(tile, geometry).heads, padded(geometry.value_dim)
-    key_head, key_tail = tuning.key_parts(geometry.key_dim)
+    heads, (key_head, key_tail, width) = tuning.packing(tile, geometry).heads, tuning.widths(geometry)
     slab_rows = max(4096, tile.warps * 1024) // width
     fold_rows = min(slab_rows, tile.rows if wide else triton.next_power_of_2(heads))
+    shares_rows = tile.rows == 64 and tile.warps == 8 and geometry.latent
     values = {
         "rows": tile.rows,
         "keys": tile.keys,
@@ -54,6 +55,7 @@ def constants(
         "key_tail": key_tail,
         "value_dim": geometry.value_dim,
         "value_width": width,
+        "latent": geometry.latent,
         "page_size": geometry.page_size or 1,
         "fp8": formats.mantissa_bits(geometry.kv_dtype),
         "native_fp8": gpu.arch >= 89,
@@ -61,8 +63,9 @@ def constants(
         "kv_unit": kv_unit,
         "compact": compact,
         "raw_scores": raw_scores,
-        "unmasked_inner": bool(wide) and geometry.q_dtype.itemsize == 2,
-        "sum_lanes": 8 if tile.rows >= 64 else tile.keys,
+        "unmasked_inner": bool(wide) and geometry.q_dtype.itemsize == 2 and not shares_rows,
+        "shares_rows": shares_rows,
+        "sum_lanes": 1 if shares_rows else 8 if tile.rows >= 64 else tile.keys,
         "fold_rows": fold_rows,
         "fold_parts": min(slab_rows // fold_rows, 8),
     }

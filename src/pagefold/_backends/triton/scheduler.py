@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pagefold._backends.interface import Capacity, Geometry, Row
 from pagefold._backends.triton import tuning
-from pagefold._backends.triton.launch import kernel, padded
+from pagefold._backends.triton.launch import kernel
 from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, TILE, Cut, Tile
 
 _TILE_OVERHEAD = tl.constexpr(1)  # what starting and finishing a tile costs, in blocks
@@ -37,7 +37,7 @@ def allocate(
     tiles = capacity.tokens // packing.tokens + min(capacity.requests + 1, capacity.tokens // launch.fewest)
     tiles = min(tiles, capacity.tokens)
     pieces = max(launch.pieces, tiles) if launch.wide and not launch.forced else launch.pieces
-    partials = (2 * launch.pieces, packing.lanes, tile.rows, padded(geometry.value_dim) + 4)
+    partials = (2 * launch.pieces, packing.lanes, tile.rows, tuning.widths(geometry).value + 4)
     return Work(
         torch.empty((tiles, len(Tile)), dtype=torch.int64, device=device),
         torch.empty((pieces + 1, len(Cut)), dtype=torch.int64, device=device),
@@ -50,8 +50,9 @@ def write_work(work: Work, rows: Tensor, launch: tuning.Pass, tile: tuning.Tilin
     packing = tuning.packing(tile, geometry)
     token_slots = triton.next_power_of_2(packing.tokens)
     # Folding one partial row reads as many bytes as this share of a block.
-    block_bytes = tile.keys * (geometry.key_dim + geometry.value_dim) * geometry.kv_dtype.itemsize
-    fold_cost = 0.0 if launch.forced else packing.heads * 4 * padded(geometry.value_dim) / block_bytes
+    key_elements = geometry.key_dim + (0 if geometry.latent else geometry.value_dim)
+    block_bytes = tile.keys * key_elements * geometry.kv_dtype.itemsize
+    fold_cost = 0.0 if launch.forced else packing.heads * 4 * tuning.widths(geometry).value / block_bytes
     _write_work[(1,)](
         *work[:3],
         work.tiles.shape[0],

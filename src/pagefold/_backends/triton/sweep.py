@@ -23,12 +23,16 @@ def sweep(
 
     `q` and `table` give types alone.
     Masking is a property of the loop, since a branch inside it makes the compiler repeat the softmax in three layouts.
+    But if a product feeds another directly, the compiler shares it out by rows alone, and with too few rows two groups
+    of warps compute the same scores. There (`S.shares_rows`) a branch hides the one from the other.
     """
     top, total, weighted = state
     tile, query, query_tail, keys, values, pages, source, rows, token, live, tokens, scale, rate = task
     extent = (field(tile, TILE.LO), field(tile, TILE.HI), field(tile, TILE.SINK_LO), field(tile, TILE.SINK_HI))
     route = (blocks, extent, field(tile, TILE.SINK_BLOCKS))
-    if MASKED:
+    if S.shares_rows:
+        inner = field(tile, TILE.INNER_BEGIN), field(tile, TILE.INNER_END)
+    elif MASKED:
         bounds = _load_bounds(rows + token * ROW.WIDTH, live)
     if slope is not None:
         position = tl.load(rows + token * ROW.WIDTH + ROW.POSITION, mask=live, other=0)
@@ -45,12 +49,14 @@ def sweep(
         key_block = _load_block(keys, place, q, 0, S.key_head, S.key_dim, S)
         if S.key_tail:
             key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
-        value_block = _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
+        value_block = key_block if S.latent else _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
         # A step early, so that the compiler gives all its pipeline stages to K and V.
         page = _pages(_block(step + 1, route, S, MASKED), table, source, S, MASKED)
 
         scores = _dot(query, tl.trans(key_block), None)
-        if S.key_tail:
+        if S.key_tail and S.shares_rows:  # the compiler would make a sum into one product that feeds another
+            scores = tl.fma(_dot(query_tail, tl.trans(key_tail), None), 1.0, scores)
+        elif S.key_tail:
             scores = _dot(query_tail, tl.trans(key_tail), scores)
         if softcap is not None:
             scores = softcap * softmax.tanh(scores * (scale / softcap))
@@ -59,7 +65,10 @@ def sweep(
         if slope is not None:
             key_position = _positions(key, rows, drafts, tokens) if MASKED else key
             scores -= slope[:, None] * tl.abs(position[:, None] - key_position[None, :]).to(tl.float32)
-        if MASKED:
+        if S.shares_rows:
+            if (blocks[0] + step < inner[0]) | (blocks[0] + step >= inner[1]):  # it sweeps only one range
+                scores = tl.where(_sees(block, _load_bounds(rows + token * ROW.WIDTH, live), S), scores, float("-inf"))
+        elif MASKED:
             scores = tl.where(_sees(block, bounds, S), scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))

@@ -24,6 +24,14 @@ class Tiling(NamedTuple):
     resident: int  # programs that one processor runs at once
 
 
+class Widths(NamedTuple):
+    """Powers of two that cover a key in two parts, and a value. A latent's first part serves as its value."""
+
+    key_head: int
+    key_tail: int  # 0 if there is none
+    value: int
+
+
 class Pass(NamedTuple):
     """One launch of the attention kernel, for the requests whose new tokens number `fewest` to `most`."""
 
@@ -52,20 +60,25 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(arch, properties.multi_processor_count, shared_bytes)
 
 
-def key_parts(key_dim: int) -> tuple[int, int]:
-    """Two powers of two that cover a key, the second perhaps 0, so that 192 costs 128 + 64 and not 256."""
-    head = padded(key_dim) // 2
-    return (head, padded(key_dim - head)) if padded(key_dim - head) < head else (2 * head, 0)
+@functools.cache
+def widths(geometry: Geometry) -> Widths:
+    """The key's parts are as narrow as they can be, so that 192 costs 128 + 64 and not 256."""
+    key_dim, value = geometry.key_dim, padded(geometry.value_dim)
+    narrowest = value if geometry.latent else padded(key_dim) // 2
+    heads = [1 << bits for bits in range(4, padded(key_dim).bit_length()) if 1 << bits >= narrowest]
+    parts = [(head, padded(key_dim - head) if head < key_dim else 0) for head in heads]
+    head, tail = min(parts, key=lambda part: (sum(part), part[1] > 0))
+    return Widths(head, tail, head if geometry.latent else value)
 
 
 def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> int:
     """An upper estimate: the query, the weights, the blocks in flight, and FP8 blocks once more when widened."""
-    key_width, item = sum(key_parts(geometry.key_dim)), geometry.q_dtype.itemsize
-    block = tiling.keys * (key_width + padded(geometry.value_dim))
+    (head, tail, value), item = widths(geometry), geometry.q_dtype.itemsize
+    block = tiling.keys * (head + tail + (0 if geometry.latent else value))
     widened = block * item if geometry.kv_dtype.itemsize == 1 else 0
     asynchronous = gpu.arch >= 90 and tiling.rows >= 64  # such a product holds its block during the next step too
     in_flight = block * geometry.kv_dtype.itemsize * max(1, tiling.stages - (not asynchronous))
-    return tiling.rows * (key_width + tiling.keys) * item + in_flight + widened + 2048
+    return tiling.rows * (head + tail + tiling.keys) * item + in_flight + widened + 2048
 
 
 def registers(tile: Tiling) -> int:
@@ -76,10 +89,12 @@ def registers(tile: Tiling) -> int:
 @functools.cache
 def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     """The fastest shape for heads of 128 on an H100, shrunk until registers and shared memory hold it."""
-    group, value_width = geometry.heads // geometry.kv_heads, padded(geometry.value_dim)
-    width = max(value_width, sum(key_parts(geometry.key_dim)))
+    group, (key_head, key_tail, value_width) = geometry.heads // geometry.kv_heads, widths(geometry)
+    width = max(value_width, key_head + key_tail)
     if geometry.q_dtype == torch.float32:  # no tensor cores: a product is unrolled into scalar multiply-adds
         best = Tiling(32 if wide and width <= 128 else 16, 32 if width <= 128 else 16, 4 if width <= 256 else 8, 2, 2)
+    elif geometry.latent and value_width > 256:
+        best = _latent_tiling(gpu, geometry, wide)
     elif wide:
         best = Tiling(128 if value_width <= 256 else 32, 64 if width <= 192 else 32, 8, 3, 1)
     else:
@@ -101,6 +116,16 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
                 f"GPU's {gpu.shared_bytes // 1024} KiB of shared memory: use float16 or bfloat16, or narrower heads"
             )
     return best._replace(resident=max(1, min(best.resident, gpu.shared_bytes // shared_bytes(gpu, best, geometry))))
+
+
+def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
+    """Measured on an H100 at 576/512, where one program's blocks fill the shared memory."""
+    most_rows = 64 if gpu.arch == 90 else 32  # only wgmma takes the queries from shared memory and sums in registers
+    rows = most_rows if wide else min(padded(geometry.heads), most_rows)
+    best = Tiling(rows, 64, 8, 2 if rows == 64 else 3, 1)
+    if rows == 16 and (geometry.kv_dtype.itemsize == 1 or shared_bytes(gpu, best, geometry) > gpu.shared_bytes):
+        return Tiling(rows, 32, 4, 3, 2)  # a warp takes 8 keys, so more warps would repeat the scores
+    return best
 
 
 def packing(tile: Tiling, geometry: Geometry) -> Packing:
