@@ -58,7 +58,8 @@ def _facts(values: Iterable[Any], facts: list[object]) -> list[object]:
     for value in values:
         kind = type(value)
         if kind is Tensor:
-            facts += value.data_ptr(), value.shape, value.stride(), value.dtype, value.device
+            strides = value.is_contiguous() or value.stride()  # a flag is quicker to get, to hash and to compare
+            facts += value.data_ptr(), value.shape, strides, value.dtype, value.get_device()
         elif kind is int or value is None:
             facts.append(value)
         elif kind is tuple:

@@ -28,8 +28,9 @@ class _Split(NamedTuple):
 
 
 class SparseSWAMetadataBuilder:
-    """Builds each step's window rows. Its results are views of its own buffers, which the next `build` rewrites in
-    place, so that a captured graph finds them where it did.
+    """Builds each step's window rows.
+
+    Results are views of its own buffers, which the next `build` rewrites, so a captured graph finds them in place.
 
     Args:
         window_size: Keys that a token sees looking back, its own included.
