@@ -77,6 +77,21 @@ def test_a_gradient_is_refused_after_a_call_that_wanted_none(name):
         case.run()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["q", "out"])
+@pytest.mark.parametrize(
+    "convert",
+    [lambda dense: torch.nested.nested_tensor(list(dense)), torch.Tensor.to_sparse_csr, torch.Tensor.to_sparse],
+    ids=["nested", "csr", "coo"],
+)
+def test_a_tensor_without_strides_is_refused_after_a_dense_one(name, convert):
+    case = make_case([(3, 20)])
+    good = {"q": case.q, "cache": case.cache, "plan": case.plan(), "out": torch.ones_like(case.q)}
+    pf.attention(**good)
+    with pytest.raises(TypeError, match=f"^{name} is .*: pass a dense tensor"):
+        pf.attention(**good | {name: convert(torch.ones_like(case.q))})
+
+
 def test_alibi_is_refused_on_a_shard_after_a_plan_without_one():
     case = make_case([(3, 20)], alibi_slopes=torch.ones(8))
     case.run()

@@ -87,9 +87,9 @@ def attention(
         _ops.trace_attend(plan._schedule, _validate.with_unit_stride(q), cache, scoring, result, lse)
         return result if lse is None else (result, lse)
 
-    signature = _signature(q, cache, plan, scale, sink_logits, softcap, alibi_slopes, out, return_lse)
+    signature = _signature(cache, plan, scale, sink_logits, softcap, alibi_slopes, out, return_lse)
     call = _known_calls.get(signature)
-    if call is None:
+    if call is None or not call.takes(q, out):
         shape, scoring = _check(q, cache, plan, scale, sink_logits, softcap, alibi_slopes, out, return_lse)
         call = _ops.BoundAttention(plan._schedule, q, cache._pool, scoring, shape, out)
         _known_calls.remember(signature, call)
@@ -97,7 +97,6 @@ def attention(
 
 
 def _signature(
-    q: Tensor,
     cache: Cache,
     plan: Plan,
     scale: float | None,
@@ -107,7 +106,7 @@ def _signature(
     out: Tensor | None,
     return_lse: bool,
 ) -> Hashable:
-    """All that `_check` and `BoundAttention` read."""
+    """All that `_check` and `BoundAttention` read, but for the layouts of `q` and `out`, which that compares."""
     plain_scale = type(scale) in _PLAIN or isinstance(scale, float)  # as NumPy's float64 is
     if not plain_scale or type(softcap) not in _PLAIN or type(return_lse) is not bool:
         return None
@@ -116,8 +115,7 @@ def _signature(
         return (
             cache_layout,
             plan._signature,
-            layout_of(q),
-            out is None or layout_of(out),
+            out is None,
             sink_logits is None or layout_of(sink_logits),
             alibi_slopes is None or layout_of(alibi_slopes),
             scale,
@@ -139,7 +137,7 @@ def _check(
     out: Tensor | None,
     return_lse: bool,
 ) -> tuple[tuple[int, int, int], Scoring]:
-    """The result's shape and the scoring. Whatever this reads belongs in `_signature`."""
+    """The result's shape and the scoring. Whatever this reads is compared before a call is repeated."""
     geometry = geometry_of(q, cache)
     check_geometry("plan", plan, geometry)
     tokens, device = q.shape[0], plan._device

@@ -5,7 +5,7 @@ checks themselves every time.
 """
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -24,6 +24,14 @@ UNREADABLE = (AttributeError, RuntimeError, TypeError)
 def layout_of(value: Any) -> tuple[object, ...]:
     """All that the host knows of a tensor but its address."""
     return type(value), value.layout, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+
+
+def guard_of(*tensors: Tensor) -> Callable[..., bool]:
+    """torch.compile's test that as many distinct tensors have these layouts, in a third of the time of `layout_of`.
+
+    It aborts the process on a nested or sparse tensor, so rule those out first.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class Memo(Generic[_Value]):
@@ -54,10 +62,7 @@ class Watch:
         reviewed_addresses, same_layouts, signature = self._reviewed
         if addresses != reviewed_addresses or not same_layouts(*self._tensors):
             signature = self._review()
-            # torch.compile's guard compares what `layout_of` reads, in a third of the time. It would abort the
-            # process on a nested or sparse tensor, so it is no way to compare arguments that nothing has checked.
-            guard = TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._reviewed = addresses, guard.check, signature
+            self._reviewed = addresses, guard_of(*self._tensors), signature
         return signature
 
     def _review(self) -> Hashable:

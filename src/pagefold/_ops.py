@@ -14,8 +14,11 @@ from pagefold._allocate import allocator
 from pagefold._backends import dispatch
 from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
+from pagefold._memo import guard_of
 from pagefold._overlap import overlap, reach, require_allocated, require_separate
 from pagefold._placement import cut, rebase
+
+_STRIDED = torch.strided
 
 
 class BoundAttention:
@@ -25,6 +28,7 @@ class BoundAttention:
         self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, shape: tuple[int, ...], out: Tensor | None
     ) -> None:
         self._scoring = Scoring(scoring.scale, scoring.softcap, None, None)
+        self._guard = guard_of(q) if out is None else guard_of(q, out)
         self._new_out = allocator(shape, q.dtype, q.device)
         self._new_lse = allocator(shape[:2], torch.float32, q.device)
         given, q = q, _validate.with_unit_stride(q)
@@ -33,6 +37,14 @@ class BoundAttention:
             _check_out(out, q, pool, scoring)
             self._reaches = reach(out), reach(q), reach(pool.k), reach(pool.v)
         self._launch = dispatch.bind(schedule, q, pool, scoring, self._new_out() if out is None else out)
+
+    def takes(self, q: Tensor, out: Tensor | None) -> bool:
+        """Whether these have the layouts that were checked. `out` is None if it was then."""
+        if q.is_nested or q.layout is not _STRIDED:
+            return False
+        if out is None:
+            return self._guard(q)
+        return not out.is_nested and out.layout is _STRIDED and self._guard(q, out)
 
     def run(
         self,
