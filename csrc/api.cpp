@@ -69,6 +69,10 @@ PAGEFOLD_EXPORT int pagefold_check_slots(const Slots* slots, const Extent* cache
   return guarded([&] { check_slots(*slots, *cache); });
 }
 
+PAGEFOLD_EXPORT int pagefold_check_source(const Selection* source, const int64_t* index_and_tokens) {
+  return guarded([&] { check_source(*source, index_and_tokens[0], index_and_tokens[1]); });
+}
+
 PAGEFOLD_EXPORT int pagefold_fill(const Step* step, Row* rows) {
   return guarded([&] {
     check_step(*step);
@@ -78,6 +82,10 @@ PAGEFOLD_EXPORT int pagefold_fill(const Step* step, Row* rows) {
 
 PAGEFOLD_EXPORT int pagefold_attend(const Attention* call) {
   return guarded([&] { attend(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_attend_sparse(const SparseAttention* call, const Selection* sources) {
+  return guarded([&] { attend_sparse(*call, sources); });
 }
 
 PAGEFOLD_EXPORT int pagefold_append(const Append* call) {

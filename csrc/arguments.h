@@ -18,7 +18,9 @@ constexpr int32_t kMaxLength = 1 << 30;
 constexpr int kMaxKeyDim = 576;
 constexpr int kMaxTreeTokens = 64;
 
-enum class Dtype : int64_t { fp32, fp16, bf16, e4m3, e5m2 };
+enum class Dtype : int64_t { fp32, fp16, bf16, e4m3, e5m2, fp8_656, fp8_584, fp8_528, nvfp4_288, fp8_132, mxfp4_68 };
+
+PAGEFOLD_INLINE bool is_packed(Dtype dtype) { return dtype >= Dtype::fp8_656; }
 
 // A tensor, or none if `item_size` is 0.
 template <int Rank>
@@ -106,7 +108,7 @@ struct Pool {
   Extent extent;
   int64_t kv_heads, key_dim, value_dim;
   int64_t latent;  // 1 if there is one KV head, whose value is the start of its key
-  View<4> k, v;
+  View<4> k, v;    // of a packed cache: each token's data and its scales, whose bytes are the head strides
   View<1> k_scale, v_scale;
 };
 
@@ -116,6 +118,17 @@ struct Reads {
   int64_t planned_tokens, tokens;
   int64_t table_rows, table_width;
   View<2> page_table;
+};
+
+// One selection of sparse attention: each token's `slots`, or the keys that a plan shows it.
+struct Selection {
+  Pool pool;
+  int64_t planned;
+  Reads reads;
+  int64_t width;
+  View<2> slots;
+  View<1> lens;
+  int64_t lenient;  // 1 if a slot outside the cache is skipped, as -1 is, and not refused
 };
 
 // The caller's thread pool. `parallel_for` has the signature of `torch_parallel_for`, and may be null.
@@ -137,11 +150,29 @@ struct Attention {
   double scale, softcap;  // a cap of 0 is none
   const float* sink_logits;
   const float* alibi_slopes;
+  // Callers leave the rest 0. See sparse.h.
+  float* tops;  // each row's largest score
+  const Selection* sources;
+  int64_t source_count;
+  int64_t selects;  // 1 if keys come from the selections of `sources`, and not from `reads`
+  int64_t staged;   // 1 if keys are decoded from `sources` into scratch memory, whose layout `pool` gives
 
   PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
 };
 
-static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 55 * 8, "change the Python side too");
+static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 60 * 8, "change the Python side too");
+
+struct SparseAttention {
+  int64_t isa;
+  Threads threads;
+  int64_t forced_splits;
+  Dtype dtype;
+  int64_t tokens, heads, source_count;
+  View<3> q, out;
+  float *lse, *tops;
+  const float* sink_logits;
+  double scale;
+};
 
 struct Slots {
   int64_t tokens;

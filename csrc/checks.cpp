@@ -4,6 +4,7 @@
 
 #include "errors.h"
 #include "rows.h"
+#include "selected.h"
 
 namespace pagefold {
 namespace {
@@ -147,6 +148,26 @@ void check_slots(const Slots& slots, Extent cache) {
     if (slot < -1 || slot >= capacity) {
       refuse("slots[", token, "] is ", slot, " but the cache has ", capacity,
              " slots: name one of them, or pass -1 to write nothing");
+    }
+  }
+}
+
+void check_source(const Selection& source, int64_t index, int64_t tokens) {
+  const Extent cache = source.pool.extent;
+  if (source.planned) return check_reads(source.reads, cache);
+  const int64_t capacity = cache.pages * cache.page_size;
+  for (int64_t token = 0; token < tokens; ++token) {
+    const int64_t length = column_count(source, token);
+    if (length < 0 || length > source.width) {
+      refuse("selections[", index, "].lens[", token, "] is ", length, " but slots has ", source.width,
+             " columns: pass a length from 0 to that");
+    }
+    for (int64_t column = 0; column < length && !source.lenient; ++column) {
+      const int64_t slot = source.slots.integer(token, column);
+      if (slot < -1 || slot >= capacity) {
+        refuse("selections[", index, "].slots[", token, ", ", column, "] is ", slot, " but the cache has ", capacity,
+               " slots: name one of them, or pass -1 to skip the column");
+      }
     }
   }
 }

@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "isa.h"
 #include "schedule.h"
+#include "sparse.h"
 #include "threads.h"
 
 namespace pagefold {
@@ -52,12 +53,8 @@ class TokenRuns {
   int64_t tokens_, length_;
 };
 
-}  // namespace
-
-void attend(const Attention& call) {
+void run_tiles(const Attention& call) {
   const Kernels& kernels = kernels_of(call.isa);
-  check_reads(call.reads, call.pool.extent);
-
   const Schedule schedule = make_schedule(call, kernels);
   const std::size_t workers_bytes = schedule.workers * schedule.scratch_bytes;
   std::byte* const scratch = scratch_memory(workers_bytes + schedule.partial_floats * sizeof(float));
@@ -74,6 +71,33 @@ void attend(const Attention& call) {
     // Whoever finishes last folds all pieces in order, so timing never changes a bit.
     if (++finished[job.split] == split.pieces) kernels.fold(call, split.tile, partials, split.pieces);
   });
+}
+
+}  // namespace
+
+void attend(const Attention& call) {
+  check_reads(call.reads, call.pool.extent);
+  if (!is_packed(call.pool.dtype)) return run_tiles(call);
+  Selection source{};
+  source.pool = call.pool;
+  Attention staged = call;
+  staged.sources = &source, staged.source_count = 1;
+  choose_pool(staged);
+  run_tiles(staged);
+}
+
+void attend_sparse(const SparseAttention& given, const Selection* sources) {
+  for (int64_t index = 0; index < given.source_count; ++index) check_source(sources[index], index, given.tokens);
+  Attention call{};
+  call.isa = given.isa, call.threads = given.threads, call.forced_splits = given.forced_splits;
+  call.dtype = given.dtype, call.heads = given.heads, call.reads.tokens = given.tokens;
+  call.q = given.q, call.out = given.out, call.lse = given.lse, call.tops = given.tops;
+  call.scale = given.scale, call.sink_logits = given.sink_logits;
+  call.sources = sources, call.source_count = given.source_count, call.selects = 1;
+  const std::vector<Row> rows = selected_rows(call);
+  call.reads.rows = rows.data();
+  choose_pool(call);
+  run_tiles(call);
 }
 
 void append(const Append& call) {

@@ -6,6 +6,7 @@
 namespace pagefold {
 
 void attend(const Attention& call);
+void attend_sparse(const SparseAttention& call, const Selection* sources);
 void append(const Append& call);
 void merge(const Merge& call, const Part* parts);
 

@@ -25,6 +25,7 @@ struct Tile {
 struct Task {
   Tile tile;
   float* partial;  // [kv_heads * rows][partial_floats], or null to write the result
+  std::byte* staging = nullptr;  // two blocks of staged keys, in the worker's scratch memory
 };
 
 // A row of a partial result: its unnormalised values, then the largest score and the sum of the weights.

@@ -7,17 +7,23 @@
 namespace pagefold::PAGEFOLD_ISA {
 namespace {
 
-// Calls `visit<Arithmetic>()` with the fastest arithmetic that holds the queries exactly.
+// Calls `visit<Arithmetic>()` with the fastest arithmetic that holds the queries and the keys exactly.
 template <class Visit>
 void with_arithmetic([[maybe_unused]] const Attention& call, Visit visit) {
 #ifdef PAGEFOLD_BF16_DOT
-  if (call.dtype == Dtype::bf16) return visit.template operator()<Bf16Arithmetic>();
+  if (call.dtype == Dtype::bf16 && call.pool.dtype != Dtype::fp32) return visit.template operator()<Bf16Arithmetic>();
 #endif
   visit.template operator()<Fp32Arithmetic>();
 }
 
+std::byte* take_staging(const Attention& call, const Tile& tile, Arena& arena) {
+  const int keys = call.staged ? 2 * (tile.wide ? kWideBlock : kNarrowBlock) : 0;
+  return arena.take<std::byte>(keys * staged_bytes(call.pool, tile));
+}
+
 std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
   Arena arena(nullptr);
+  take_staging(call, tile, arena);
   if (tile.wide) {
     with_arithmetic(call, [&]<class Arithmetic>() { WideScratch(call.pool, tile, Arithmetic::kDepth, arena); });
   } else {
@@ -26,9 +32,10 @@ std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
   return arena.used();
 }
 
-void attend(const Attention& call, const Task& task, std::byte* scratch) {
+void attend(const Attention& call, const Task& given, std::byte* scratch) {
   [[maybe_unused]] const FlushToZero flush;
-  const Arena arena(scratch);
+  Arena arena(scratch);
+  const Task task{given.tile, given.partial, take_staging(call, given.tile, arena)};
   with_arithmetic(call, [&]<class Arithmetic>() {
     if (task.tile.wide) return Wide<Arithmetic>(call, task, arena).run();
     // Each element serves too few rows here to repay converting it to anything but a float.

@@ -2,6 +2,7 @@
 // K and V go from the cache straight into registers.
 #pragma once
 
+#include "feed.h"
 #include "latent_products.h"
 #include "narrow_products.h"
 #include "results.h"
@@ -112,7 +113,7 @@ class Narrow : NarrowScratch {
     const auto later = [pass](Cursor side, Cursor following, int place) {
       return place + pass < kNarrowBlock ? side + (place + pass) : following + (place + pass - kNarrowBlock);
     };
-    for_each_block<KeyBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, task_, [&](const KeyBlock& block, const KeyBlock& next) {
       const Cursor k{block.k, k_head_bytes}, v{block.v, v_head_bytes};
       const Cursor next_k{next.keys.empty() ? block.k : next.k, k_head_bytes};
       for (int place = 0; place < kNarrowBlock; place += 4) loops.score(bundles, place, k + place, later(k, v, place));
@@ -128,7 +129,7 @@ class Narrow : NarrowScratch {
     const int bytes = int(bundles.key_dim * call_.pool.k.item_size);
     Products::arrange_queries(bundles);
     LatentLookahead later;
-    for_each_block<KeyBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, task_, [&](const KeyBlock& block, const KeyBlock& next) {
       later.clear();
       for (int place = 0; place < kNarrowBlock && !next.keys.empty(); ++place) {
         for (int at = 0; at < bytes; at += kLatentPiece) later.add(next.k[place] + at, min(bytes - at, kLatentPiece));

@@ -23,6 +23,7 @@ class Results {
     const int columns = int(call_.pool.value_dim);
     const double top = sums.top * kLn2;
     if (call_.lse) call_.lse[query.token * call_.heads + query.head] = float(top + __builtin_logf(sums.weight));
+    if (call_.tops) call_.tops[query.token * call_.heads + query.head] = sums.weight == 0 ? -kInfinity : float(top);
     if (sums.weight == 0) {  // not a product with 0: the values may hold the NaN of a key that another row sees
       __builtin_memset(out, 0, columns * call_.out.item_size);
       return;

@@ -28,7 +28,7 @@ PAGEFOLD_INLINE const Row* first_token_of(const Attention& call, const Tile& til
 // A kernel takes them by `place`. The keys form `Streams` equal runs, and places take one from each run in turn.
 template <int Size, int Streams = 1>
 struct Block {
-  static constexpr int kRun = Size / Streams;
+  static constexpr int kSize = Size, kRun = Size / Streams;
 
   int32_t base;  // the multiple of `Size`
   Range keys;    // empty past the tile's last block
@@ -40,16 +40,17 @@ struct Block {
   static unsigned place_of(unsigned offset) { return offset % kRun * Streams + offset / kRun; }
   Ints keys_at(Words places) const { return base + Ints(places % Streams * kRun + places / Streams); }
 
-  // Becomes the tile's first block that has keys at or past `from`.
-  void locate(const Attention& call, const Tile& tile, const Row& token, int32_t from) {
+  // Takes the range of the tile's first block that has keys at or past `from`, and says whether there is one.
+  bool begin_at(const Tile& tile, int32_t from) {
     keys = tile.ranges[0].within({from, kMaxLength});
     if (keys.empty()) keys = tile.ranges[1].within({from, kMaxLength});
     base = keys.begin / Size * Size;
     keys = keys.within({base, base + Size});
-    if (keys.empty()) return;
+    return !keys.empty();
+  }
 
-    const Pool& pool = call.pool;
-    const View<2>& table = call.reads.page_table;
+  void find_pages(const Pool& pool, const Reads& reads, const Tile& tile, const Row& token) {
+    const View<2>& table = reads.page_table;
     const int first = keys.begin - base, end = keys.end - base;
     const int64_t key = int64_t{token.key_offset} + keys.begin, page_size = pool.extent.page_size;
     const int64_t k_step = pool.k.strides[1] * pool.k.item_size, v_step = pool.v.strides[1] * pool.v.item_size;
@@ -62,28 +63,19 @@ struct Block {
         set(offset++, page_k + i * k_step, page_v + i * v_step);
       }
     }
+  }
+
+  void pad() {
+    const int first = keys.begin - base, end = keys.end - base;
     for (int i = 0; i < first; ++i) set(i, k[place_of(first)], v[place_of(first)]);
     for (int i = end; i < Size; ++i) set(i, k[place_of(end - 1)], v[place_of(end - 1)]);
   }
 
- private:
   void set(int offset, const std::byte* key, const std::byte* value) {
     k[place_of(offset)] = key;
     v[place_of(offset)] = value;
   }
 };
-
-// Calls `visit(block, next)` for each of a tile's blocks. `next` is there to be prefetched.
-template <class KeyBlock, class Visit>
-PAGEFOLD_INLINE void for_each_block(const Attention& call, const Tile& tile, Visit visit) {
-  const Row& token = *first_token_of(call, tile);
-  KeyBlock blocks[2];
-  blocks[0].locate(call, tile, token, 0);
-  for (int now = 0; !blocks[now].keys.empty(); now ^= 1) {
-    blocks[now ^ 1].locate(call, tile, token, blocks[now].keys.end);
-    visit(blocks[now], blocks[now ^ 1]);
-  }
-}
 
 // Hands out a worker's scratch memory. Without any, it only counts.
 class Arena {

@@ -3,6 +3,7 @@
 // serves the tile's rows one panel at a time.
 #pragma once
 
+#include "feed.h"
 #include "lookahead.h"
 #include "results.h"
 #include "wide_products.h"
@@ -72,7 +73,7 @@ class Wide : WideScratch {
   // A panel opens at its first block and closes at its last, so that q and out move while other panels multiply.
   void run() {
     lay_out_panels();
-    for_each_block<KeyBlock>(call_, tile_, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, task_, [&](const KeyBlock& block, const KeyBlock& next) {
       with_cache_format(call_.pool.dtype, [&]<class Format>() { unpack<Format>(block); });
       Range unfetched = next.keys;
       for (int index = 0; index < panel_count; ++index) {

@@ -8,14 +8,17 @@ from pagefold._cache import Cache
 from pagefold._mask import Mask
 from pagefold._merge import merge
 from pagefold._plan import Plan, plan
+from pagefold._selection import Selection
 from pagefold._sliced import sliced_attention
 from pagefold._slicing import Slicing
+from pagefold._sparse import sparse_attention
 
 __all__ = [
     "Batch",
     "Cache",
     "Mask",
     "Plan",
+    "Selection",
     "Slicing",
     "append",
     "attention",
@@ -28,5 +31,6 @@ __all__ = [
     "plan",
     "reference",
     "sliced_attention",
+    "sparse_attention",
     "tile_kernels",
 ]

@@ -10,7 +10,7 @@ from pagefold import _ops, _validate
 from pagefold._backends import dispatch
 from pagefold._cache import Cache
 from pagefold._memo import UNREADABLE, Memo, layout_of
-from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES
+from pagefold._validate import FLOAT_DTYPES, INDEX_DTYPES, QUANTISED_DTYPES
 
 _known_calls: Memo[_ops.BoundAppend] = Memo()
 
@@ -20,7 +20,7 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
 
     Args:
         cache: Paged or ragged.
-        k: `[tokens, kv_heads, dim]` in the cache's dtype; float32, float16 or bfloat16 for an FP8 cache.
+        k: `[tokens, kv_heads, dim]` in the cache's dtype; float32, float16 or bfloat16 for an FP8 or packed cache.
         v: `[tokens, kv_heads, v_dim]`, likewise, or None for a latent cache. Both may be views of the cache, to move
             tokens within it.
         slots: `[tokens]`, each `page * page_size + offset` (the row, in a ragged cache). -1 writes nothing.
@@ -60,15 +60,16 @@ def _signature(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> Hash
 def _check(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     dtype, device = cache.k.dtype, cache.k.device
     _validate.tensor("slots", slots, INDEX_DTYPES, ("tokens",))
-    _validate.tensor("k", k, FLOAT_DTYPES if dtype in FP8_DTYPES else (dtype,))
-    sides = [("k", k, cache.k)]
+    _validate.tensor("k", k, FLOAT_DTYPES if dtype in QUANTISED_DTYPES else (dtype,))
+    kv_heads, (key_dim, value_dim) = cache.k.shape[-2], cache._pool.widths()
+    sides = [("k", k, key_dim)]
     if not cache._pool.latent:
         _validate.tensor("v", v, (k.dtype,))
-        sides.append(("v", cast(Tensor, v), cache.v))
+        sides.append(("v", cast(Tensor, v), value_dim))
     elif v is not None:
         raise ValueError(f"v is a {type(v).__name__} but a latent cache's values are part of its keys: pass v=None")
-    for name, new, side in sides:
-        _validate.shape(name, new, (slots.shape[0], *side.shape[-2:]), "the cache's [kv_heads, dim] for each of slots")
+    for name, new, dim in sides:
+        _validate.shape(name, new, (slots.shape[0], kv_heads, dim), "the cache's [kv_heads, dim] for each of slots")
         _validate.on_device(name, new, device, "the cache")
     _validate.on_device("slots", slots, device, "the cache")
     _validate.no_gradient(k=k, v=v, cache=cache.k if cache.k.requires_grad else cache.v)

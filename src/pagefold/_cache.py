@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pagefold import _validate
+from pagefold._backends import packed
 from pagefold._backends.interface import MAX_KEY_DIM, MAX_VALUE_DIM, Pool
 from pagefold._memo import Watch
 from pagefold._placement import Placement, locate
@@ -96,11 +97,34 @@ class Cache:
         cache._derive(Pool(k, v, scale, scale, latent=True), kv=kv, kv_scale=kv_scale)
         return cache
 
+    @classmethod
+    def packed(cls, raw: Tensor, format: str) -> Self:
+        """A quantised latent cache in one of DeepSeek's formats, which kernels decode as they read and `append` writes.
+
+        Args:
+            raw: uint8 `[pages, page_size, bytes]`. Pages may lie any multiple of 4 bytes apart.
+            format: `"fp8_656"`, with keys of 576, or `"fp8_584"`, `"fp8_528"` or `"nvfp4_288"`, with keys of 512. The
+                number is `bytes`. The value is the key's first 512 elements. `"fp8_132"` and `"mxfp4_68"` hold an
+                indexer's keys of 128.
+        """
+        _check_packed(raw, format)
+        k = raw.unsqueeze(-2)
+        cache = object.__new__(cls)
+        for name, value in (("k", k), ("v", k), ("k_scale", None), ("v_scale", None)):
+            object.__setattr__(cache, name, value)
+        cache._derive(Pool(k, k, None, None, latent=True), raw=raw)
+        return cache
+
     # Pickling parts a view from its base, so what was derived from the arguments is derived anew.
     def __reduce__(self) -> tuple[object, ...]:
+        if self._pool.format is not None:
+            return Cache.packed, (self.k.squeeze(-2), self._pool.format.name)
         return _rebuild, (self.k, self.v.shape[-1] if self._pool.latent else self.v, self.k_scale, self.v_scale)
 
     def __repr__(self) -> str:
+        if self._pool.format is not None:
+            raw = list(self.k.squeeze(-2).shape)
+            return f"Cache.packed(raw={raw}, format={self._pool.format.name!r}, device={self.k.device})"
         if self._pool.latent:
             sizes = f"kv={list(self.k.squeeze(-2).shape)}, v_dim={self.v.shape[-1]}"
             return f"Cache.latent({sizes}, dtype={self.k.dtype}, device={self.k.device})"
@@ -112,6 +136,30 @@ def _rebuild(k: Tensor, v: Tensor | int, k_scale: float | Tensor | None, v_scale
     if isinstance(v, int):
         return Cache.latent(k.squeeze(-2), v, kv_scale=k_scale)
     return Cache(k, v, k_scale=k_scale, v_scale=v_scale)
+
+
+def _check_packed(raw: Tensor, name: str) -> None:
+    if not isinstance(name, str) or name not in packed.BY_NAME:
+        raise ValueError(f"format={name!r}: pass one of {', '.join(map(repr, packed.BY_NAME))}")
+    format = packed.BY_NAME[name]
+    _validate.tensor("raw", raw, (torch.uint8,), ("pages", "page_size", "bytes"))
+    (pages, page_size, width), (page_stride, slot_stride, _) = raw.shape, raw.stride()
+    if width != format.token_bytes or not page_size:
+        raise ValueError(
+            f"raw has shape {list(raw.shape)} but format={name!r} takes {format.token_bytes} bytes a token: "
+            f"pass [pages, page_size, {format.token_bytes}] with a page_size of at least 1, or name the right format"
+        )
+    _validate.unit_stride("raw", raw)
+    if format.split and pages and page_size > 1 and slot_stride != width:
+        raise ValueError(
+            f"raw has strides {raw.stride()}: a page of {name} is one run of bytes, so make the second {width}"
+        )
+    # Kernels read scales and bfloat16 elements whole. A compiler cannot tell the offset, so its operator checks that.
+    offset = 0 if torch.compiler.is_compiling() else raw.storage_offset()
+    if offset % 4 or (pages > 1 and page_stride % 4) or (page_size > 1 and slot_stride % 4):
+        raise ValueError(
+            f"raw has strides {raw.stride()} and starts at byte {offset}: place each token at a multiple of 4 bytes"
+        )
 
 
 def _scale(name: str, scale: float | Tensor | None, k: Tensor) -> Tensor | None:

@@ -101,11 +101,11 @@ class BoundAppend:
 def trace_attend(
     schedule: Schedule, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None
 ) -> None:
-    torch.ops.pagefold.attend(*schedule, q, *_cache_arguments(cache), *scoring, out, (), lse)
+    torch.ops.pagefold.attend(*schedule, q, *cache_arguments(cache), *scoring, out, (), lse)
 
 
 def trace_append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-    torch.ops.pagefold.append(*_cache_arguments(cache), k, v, slots)
+    torch.ops.pagefold.append(*cache_arguments(cache), k, v, slots)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
@@ -138,14 +138,14 @@ def traced(*tensors: Tensor) -> bool:
     return False
 
 
-def _cache_arguments(cache: Cache) -> tuple[object, ...]:
+def cache_arguments(cache: Cache) -> tuple[Any, ...]:
     """A latent cache has no memory for V, and the width of a value in place of its view."""
     pool, placements = cache._pool, cache._placements
     values = (None, (pool.v.shape[-1],)) if pool.latent else placements[1]
     return *placements[0], *values, pool.k_scale, pool.v_scale
 
 
-def _pool_of(
+def pool_of(
     k_memory: Tensor,
     k_view: Sequence[int],
     v_memory: Tensor | None,
@@ -153,7 +153,7 @@ def _pool_of(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
 ) -> Pool:
-    """The inverse of `_cache_arguments`."""
+    """The inverse of `cache_arguments`."""
     require_allocated("cache.k", k_memory)
     k = cut(k_memory, k_view)
     if v_memory is None:
@@ -172,24 +172,24 @@ def check_writable(pool: Pool) -> None:
     require_separate("cache.v", pool.v, {})
 
 
-_library = torch.library.Library("pagefold", "DEF")
+library = torch.library.Library("pagefold", "DEF")
 
 
-def _operator(name: str, arguments: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def operator(name: str, arguments: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Registers an operator that writes into the arguments marked `!` and returns nothing."""
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
         # Exact strides keep a compiler from laying an argument out anew, which for a cache would be a copy.
-        _library.define(f"{name}({arguments}) -> ()", tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"pagefold::{name}", lambda *_: None, lib=_library)
+        library.define(f"{name}({arguments}) -> ()", tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+        library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"pagefold::{name}", lambda *_: None, lib=library)
         return function
 
     return register
 
 
 # `buffers` count as read: what a kernel leaves in its scratch reaches neither the caller nor a later call.
-@_operator(
+@operator(
     "attend",
     "str backend, int[] variant, Tensor rows, Tensor[] buffers, Tensor? page_table, Tensor q, "
     "Tensor k_memory, SymInt[] k_view, Tensor? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale, "
@@ -219,13 +219,13 @@ def _attend(
 ) -> None:
     out = cut(out_memory, out_view)
     schedule = Schedule(backend, tuple(variant), rows, tuple(buffers), page_table)
-    pool = _pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
+    pool = pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
     scoring = Scoring(scale, softcap, sink_logits, alibi_slopes)
     _check_out(out, q, pool, scoring)
     dispatch.attend(schedule, q, pool, scoring, out, lse, dispatch.bind(schedule, q, pool, scoring, out))
 
 
-@_operator(
+@operator(
     "append",
     "Tensor(a!) k_memory, SymInt[] k_view, Tensor(b!)? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale, "
     "Tensor k, Tensor? v, Tensor slots",
@@ -241,12 +241,12 @@ def _append(
     v: Tensor | None,
     slots: Tensor,
 ) -> None:
-    pool = _pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
+    pool = pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
     check_writable(pool)
     BoundAppend(pool, k, v, slots).run(pool, k, v, slots)
 
 
-@_operator(
+@operator(
     "merge",
     "Tensor[] outs, Tensor[] lses, Tensor? sink_logits, Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!) lse",
 )
@@ -268,15 +268,15 @@ def _merge(
 
 
 # Functionalisation is where a compiler learns what an operator writes. Each written view is shown to it as its base.
-@torch.library.register_torch_dispatch("pagefold::attend", FunctionalTensorMode, lib=_library)
-@torch.library.register_torch_dispatch("pagefold::merge", FunctionalTensorMode, lib=_library)
-def _functionalize_out(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+@torch.library.register_torch_dispatch("pagefold::attend", FunctionalTensorMode, lib=library)
+@torch.library.register_torch_dispatch("pagefold::merge", FunctionalTensorMode, lib=library)
+def functionalize_out(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> None:
     *inputs, out_memory, out_view, lse = args
-    mode.__torch_dispatch__(operator, types, (*inputs, *rebase(out_memory, out_view), lse), kwargs)
+    mode.__torch_dispatch__(op, types, (*inputs, *rebase(out_memory, out_view), lse), kwargs)
 
 
-@torch.library.register_torch_dispatch("pagefold::append", FunctionalTensorMode, lib=_library)
-def _functionalize_append(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+@torch.library.register_torch_dispatch("pagefold::append", FunctionalTensorMode, lib=library)
+def _functionalize_append(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> None:
     k_memory, k_view, v_memory, v_view, k_scale, v_scale, k, v, slots = args
     keys, values = rebase(k_memory, k_view), rebase(v_memory, v_view)
     calls: list[tuple[Any, ...]] = [(*keys, *values, k_scale, v_scale, k, v, slots)]
@@ -284,7 +284,7 @@ def _functionalize_append(mode: Any, operator: Any, types: Any, args: tuple[Any,
         sides = (keys, k_scale, k), (values, v_scale, v)  # each is written alone, as a latent cache is
         calls = [(*side, None, (1,), scale, scale, new, None, slots) for side, scale, new in sides]
     for call in calls:
-        mode.__torch_dispatch__(operator, types, call, kwargs)
+        mode.__torch_dispatch__(op, types, call, kwargs)
 
 
 def _distinct_aliases(a: Any, b: Any) -> bool:

@@ -14,7 +14,7 @@ from pagefold._batch import Batch
 from pagefold._cache import Cache
 from pagefold._mask import CAUSAL, Mask
 from pagefold._memo import token
-from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
+from pagefold._validate import FLOAT_DTYPES, QUANTISED_DTYPES
 
 
 @dataclass(eq=False, repr=False)
@@ -100,14 +100,14 @@ def geometry_of(q: Tensor, cache: Cache) -> Geometry:
     """Checks that `q` suits `cache`."""
     _validate.instance("cache", cache, Cache)
     k = cache.k
-    _validate.tensor("q", q, FLOAT_DTYPES if k.dtype in FP8_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
-    (_, heads, dim), shape = q.shape, k.shape
-    kv_heads, key_dim = shape[-2], shape[-1]
+    _validate.tensor("q", q, FLOAT_DTYPES if k.dtype in QUANTISED_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
+    geometry = cache._pool.geometry(q)
+    (_, heads, dim), kv_heads, key_dim = q.shape, geometry.kv_heads, geometry.key_dim
     if dim != key_dim:
         raise ValueError(f"q has head size {dim} but the cache's keys have {key_dim}: make them equal")
     if heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads: pass a positive multiple of the cache's {kv_heads} KV heads")
-    return cache._pool.geometry(q)
+    return geometry
 
 
 def check_batch(batch: Batch, cache: Cache, mask: Mask) -> None:

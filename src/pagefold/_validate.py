@@ -9,6 +9,7 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+QUANTISED_DTYPES = (*FP8_DTYPES, torch.uint8)  # of caches that take any float dtype; uint8 if packed
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max

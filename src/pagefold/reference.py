@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagefold import _validate
+from pagefold import _sparse, _validate
 from pagefold._attention import scoring_of
 from pagefold._backends.interface import Scoring
 from pagefold._batch import Batch
 from pagefold._cache import Cache
+from pagefold._decode import decode
 from pagefold._mask import CAUSAL, Mask
 from pagefold._plan import check_batch, geometry_of
+from pagefold._selection import Selection
 
-__all__ = ["attention"]
+__all__ = ["attention", "sparse_attention"]
 
 _SCORES_AT_ONCE = 2**24
 _NEVER = 2**62  # a distance that no limit of a mask needs to pass
@@ -60,6 +62,32 @@ def attention(
             rows = slice(tokens[new].start, tokens[new].stop)
             out[rows], lse[rows] = _softmax(q[rows].double(), k, v, seen[:, keys], distance[:, keys], scoring)
     return (out, lse) if return_lse else out
+
+
+def sparse_attention(
+    q: Tensor, *selections: Selection, scale: float, sink_logits: Tensor | None = None, return_lse: bool = False
+) -> Any:
+    """What `pagefold.sparse_attention` approximates, likewise. For a plan, pass the slots of `indices.window_slots`."""
+    for index, selection in enumerate(selections):
+        _validate.instance(f"selections[{index}]", selection, Selection)
+    shape, scale, sinks = _sparse.check(q, selections, _sparse.Options(scale, sink_logits, None, return_lse))
+    out = q.new_zeros(shape, dtype=torch.float64)
+    lse = q.new_full(shape[:2], -torch.inf, dtype=torch.float64)
+    for token in range(len(q)):
+        k, v = (torch.cat(parts) for parts in zip(*(_selected(each, token) for each in selections), strict=True))
+        seen, row = q.new_ones((1, len(k)), dtype=torch.bool), slice(token, token + 1)
+        out[row], lse[row] = _softmax(q[row].double(), k, v, seen, seen, Scoring(scale, None, sinks, None))
+    return (out, lse) if return_lse else out
+
+
+def _selected(selection: Selection, token: int) -> tuple[Tensor, Tensor]:
+    """As `_gather`, for one token's slots."""
+    row, places = selection.slots[token].flatten().long(), selection.cache.k.shape[:-2]
+    length = len(row) if selection.lens is None else int(selection.lens[token])
+    slots = row[:length][row[:length] != -1]
+    if not 0 <= length <= len(row) or ((slots < 0) | (slots >= places.numel())).any():
+        raise ValueError(f"slots or lens takes token {token} outside its row or the cache's {places.numel()} slots")
+    return _read(selection.cache, (slots,) if len(places) == 1 else (slots // places[1], slots % places[1]))
 
 
 def _visibility(
@@ -117,6 +145,13 @@ def _gather(cache: Cache, batch: Batch, request: int, keys: Tensor) -> tuple[Ten
         columns = keys // page_size // (1 if batch.shard is None else batch.shard[1])
         pages = table[checked("seq_lens", columns, len(table), "columns of page_table")]
         place = (checked("page_table", pages, len(cache.k), "pages of the cache"), keys % page_size)
+    return _read(cache, place)
+
+
+def _read(cache: Cache, place: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    if cache._pool.format is not None:
+        latents = decode(cache.k[:, :, 0], *place)[:, None]
+        return latents, latents[..., :512]
 
     def values(side: Tensor, scale: Tensor | None) -> Tensor:
         return side[place].double() if scale is None else side[place].double() * scale.double()[:, None]

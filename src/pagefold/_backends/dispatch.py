@@ -46,6 +46,8 @@ def _declines_device(name: str, device: torch.device) -> str | None:
 def _declines_work(name: str, device: torch.device, work: _Work) -> str | None:
     if name != "hopper":
         return None
+    if work is not None and work[0].format:
+        return f"it has no kernels for a cache packed as {work[0].format}"
     return "it only attends" if work is None else hopper.declines_step(*work, device)
 
 
@@ -118,10 +120,10 @@ def checks_values(device: torch.device) -> bool:
 def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
     table = schedule.page_table
     cpu.check_reads(schedule.rows.cpu(), None if table is None else table.cpu(), tokens, pool.k.shape)
-    _check_scales(pool)
+    check_scales(pool)
 
 
-def _check_scales(pool: Pool) -> None:
+def check_scales(pool: Pool) -> None:
     scales = {"kv_scale": pool.k_scale} if pool.latent else {"k_scale": pool.k_scale, "v_scale": pool.v_scale}
     for name, scale in scales.items():
         for head, value in enumerate([] if scale is None else scale.tolist()):
@@ -166,7 +168,7 @@ def attend(
     if _needs_host_check(schedule.backend, q.device):
         check_reads(schedule, q.shape[0], pool)
     elif pool.k_scale is not None and q.is_cpu:
-        _check_scales(pool)
+        check_scales(pool)
     if launch is None or not launch(schedule, q, pool, scoring, out, lse):
         from pagefold._backends import triton  # serves every layer, from any back end's rows
 
@@ -185,7 +187,7 @@ def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor, writer: tuple
     if checked := _needs_host_check(name, slots.device):
         cpu.check_slots(slots.cpu(), pool.k.shape)
     if pool.k_scale is not None and (checked or slots.is_cpu):
-        _check_scales(pool)
+        check_scales(pool)
     if slots.numel():
         write(pool, k, v, slots)
 

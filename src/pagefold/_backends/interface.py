@@ -1,11 +1,13 @@
 """What the public API hands to a back end, and what a back end provides. Shapes and dtypes are already checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from pagefold._backends import packed
 
 MAX_KEY_DIM = 576
 MAX_VALUE_DIM = 512
@@ -54,6 +56,7 @@ class Geometry(NamedTuple):
     kv_dtype: torch.dtype
     page_size: int | None  # None if ragged
     latent: bool = False  # see `Pool`
+    format: str | None = None  # of a packed cache
 
 
 class Capacity(NamedTuple):
@@ -114,7 +117,10 @@ class Schedule(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """A cache. `k` and `v` are 4-D if paged and 3-D if ragged, with a last stride of 1."""
+    """A cache. `k` and `v` are 4-D if paged and 3-D if ragged, with a last stride of 1.
+
+    A packed cache is latent, and both are uint8 `[pages, page_size, 1, bytes]`, whose width tells its format.
+    """
 
     k: Tensor
     v: Tensor
@@ -125,7 +131,19 @@ class Pool(NamedTuple):
     def geometry(self, q: Tensor) -> Geometry:
         k = self.k.shape
         page_size = k[1] if len(k) == 4 else None
-        return Geometry(q.shape[1], k[-2], k[-1], self.v.shape[-1], q.dtype, self.k.dtype, page_size, self.latent)
+        name = None if self.format is None else self.format.name
+        return Geometry(q.shape[1], k[-2], *self.widths(), q.dtype, self.k.dtype, page_size, self.latent, name)
+
+    @property
+    def format(self) -> packed.Format | None:
+        if self.k.dtype != torch.uint8:
+            return None
+        return next(each for each in packed.FORMATS if each.token_bytes == self.k.shape[-1])  # the size may be symbolic
+
+    def widths(self) -> tuple[int, int]:
+        """The elements of a key and of a value."""
+        format = self.format
+        return (self.k.shape[-1], self.v.shape[-1]) if format is None else (format.key_dim, format.value_dim)
 
 
 class Scoring(NamedTuple):
@@ -135,6 +153,23 @@ class Scoring(NamedTuple):
     alibi_slopes: Tensor | None
 
 
+class Source(NamedTuple):
+    """One selection of sparse attention."""
+
+    pool: Pool
+    keys: Tensor | Schedule  # slots `[tokens, width]`; or a plan of any back end, whose rows say what a token sees
+    lens: Tensor | None = None
+    lenient: bool = False  # a slot outside the cache is skipped, as -1 is, and not refused
+
+
+class Results(NamedTuple):
+    out: Tensor
+    lse: Tensor | None
+    tops: Tensor | None  # like `lse`: each row's largest score. Only of a single selection
+
+
+# Takes `(q, sources, sink_logits, results)`, and writes every row of the last.
+SparseLaunch = Callable[[Tensor, Sequence[Source], Tensor | None, Results], None]
 # Takes `(schedule, q, pool, scoring, out, lse)`. Writes every row of the last two, or declines by returning False.
 Launch = Callable[[Schedule, Tensor, Pool, Scoring, Tensor, Tensor | None], bool]
 # Takes `(pool, k, v, slots)`, with at least one token. Without `v`, only `pool.k` is written.

@@ -48,7 +48,7 @@ class Layer(NamedTuple):
 def layer_of(q: Tensor, cache: Cache, weights: Weights) -> Layer:
     """Checks that the three suit each other."""
     _validate.instance("cache", cache, Cache)
-    if not cache._pool.latent or cache.k.ndim != 4:
+    if not cache._pool.latent or cache._pool.format or cache.k.ndim != 4:
         raise ValueError(f"cache is {cache}: pass a Cache.latent of [pages, page_size, dim]")
     (_, page_size, _, latent_dim), rank, kv_dtype = cache.k.shape, cache.v.shape[-1], cache.k.dtype
     _validate.tensor("q", q, FLOAT_DTYPES if kv_dtype in FP8_DTYPES else (kv_dtype,), ("tokens", "heads", "dim"))

@@ -16,7 +16,7 @@ def supported_isas() -> tuple[str, ...]:
     return library.load().supported_isas
 
 
-def _chosen_isa(core: library.Library) -> int:
+def chosen_isa(core: library.Library) -> int:
     name = settings.choice("PAGEFOLD_CPU_ISA", core.isas) or core.supported_isas[0]
     if name not in core.supported_isas:
         raise ValueError(
@@ -30,13 +30,13 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
     """Needs no hints and no buffers: `attend` sees the true lengths, and the core keeps its own scratch."""
-    return (_chosen_isa(library.load()), settings.forced_splits or 0), ()
+    return (chosen_isa(library.load()), settings.forced_splits or 0), ()
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     core = library.load()
     isa, forced_splits = schedule.variant
-    rows = core.narrow_rows(isa, geometry.latent, DTYPES[geometry.kv_dtype])
+    rows = core.narrow_rows(isa, geometry.latent, DTYPES[geometry.q_dtype if geometry.format else geometry.kv_dtype])
     tokens = rows // (geometry.heads // geometry.kv_heads)
     kernels = f"narrow kernel for query lengths up to {tokens}, wide kernel beyond" if tokens else "wide kernel"
     splits = f"KV splits forced to {forced_splits}" if forced_splits else "KV splits as the threads need them"
@@ -83,7 +83,7 @@ def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write
 
     def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         source = (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
-        call = block(_chosen_isa(core), *core.threads(), *pool_fields(pool), *arguments.slots(slots), *source)
+        call = block(chosen_isa(core), *core.threads(), *pool_fields(pool), *arguments.slots(slots), *source)
         core.raise_for(core.append(call))
 
     return write
@@ -93,7 +93,7 @@ def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, ou
     core = library.load()
     narrowest = min((out, *outs), key=Tensor.element_size).dtype
     sizes, result = (DTYPES[narrowest], *out.shape, len(outs)), (*view(out), lse.data_ptr())
-    call = block(_chosen_isa(core), *core.threads(), *sizes, address(sink_logits), *result)
+    call = block(chosen_isa(core), *core.threads(), *sizes, address(sink_logits), *result)
     parts = b"".join(block(*view(part), *view(part_lse)) for part, part_lse in zip(outs, lses, strict=True))
     core.raise_for(core.merge(call, parts))
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from pagefold._backends import packed
 from pagefold._backends.interface import Pool, Step
 
 Fields = tuple[int, ...]
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 
-ATTENTION = struct.Struct("=51q2d2q")
+ATTENTION = struct.Struct("=51q2d2q40x")
 
 _NO_SCALES = _NO_TABLE = (0,) * 6  # two views of rank 1; a shape and a view of rank 2
 
@@ -39,6 +40,8 @@ def extent(k_shape: Sequence[int]) -> Fields:
 
 def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
     """The fields of any cache with the layout of this one."""
+    if like.format is not None:
+        return _bind_packed(like.k, like.format)
     k, v = like.k, like.v
     k_strides, v_strides, item_size = k.stride(), v.stride(), k.itemsize
     shape: Fields = k.shape
@@ -50,6 +53,18 @@ def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
         k, v, k_scale, v_scale, _ = cache
         scales = _NO_SCALES if k_scale is None or v_scale is None else view(k_scale) + view(v_scale)
         return (*sizes, k.data_ptr(), item_size, *k_strides, v.data_ptr(), item_size, *v_strides, *scales)
+
+    return fields
+
+
+def _bind_packed(like: Tensor, format: packed.Format) -> Callable[[Pool], Fields]:
+    (data_step, first_scale, scale_step), page_step = format.places(like), like.stride(0)
+    sizes = (len(DTYPES) + packed.FORMATS.index(format), *like.shape[:3], format.key_dim, format.value_dim, True)
+
+    def fields(cache: Pool) -> Fields:
+        data = cache.k.data_ptr()
+        scales = (data + first_scale, 1, page_step, scale_step, format.scale_bytes, 1)
+        return (*sizes, data, 1, page_step, data_step, format.data_bytes, 1, *scales, *_NO_SCALES)
 
     return fields
 

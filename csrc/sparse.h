@@ -1,0 +1,16 @@
+// Turns a call over selections, or over a packed cache, into one that the scheduler and the kernels take as any other.
+#pragma once
+
+#include <vector>
+
+#include "arguments.h"
+
+namespace pagefold {
+
+// Each token becomes a request of its own, whose keys are its selected slots, numbered in order and without gaps.
+std::vector<Row> selected_rows(const Attention& call);
+
+// Sets `pool` to what the kernels are to read, and `staged` if that is not the sources' own memory.
+void choose_pool(Attention& call);
+
+}  // namespace pagefold

@@ -1,0 +1,43 @@
+"""Where a packed latent cache keeps each token's bytes. How they are read and written is each back end's business."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Format(NamedTuple):
+    """`coded` elements in groups that share a scale, and then the rest of `key_dim` in bfloat16."""
+
+    name: str
+    token_bytes: int
+    key_dim: int
+    coded: int
+    group: int
+    scale_bytes: int  # of a token
+    split: bool  # a page holds all its tokens' data and then all their scales, whatever the tensor's shape says
+
+    @property
+    def value_dim(self) -> int:
+        return min(self.key_dim, 512)
+
+    @property
+    def data_bytes(self) -> int:
+        """Of a token, from its first code to the end of its last element."""
+        return self.token_bytes - self.scale_bytes * self.split
+
+    def places(self, k: Tensor) -> tuple[int, int, int]:
+        """In bytes: from one token's data to the next's, from a page to its first scale, and on to the next token's."""
+        if not self.split:
+            return k.stride(1), self.coded, k.stride(1)
+        return self.data_bytes, k.shape[1] * self.data_bytes, self.scale_bytes
+
+
+FORMATS = (  # in the order of `Dtype` in csrc/arguments.h
+    Format("fp8_656", 656, 576, 512, 128, 16, split=False),
+    Format("fp8_584", 584, 512, 448, 64, 8, split=True),
+    Format("fp8_528", 528, 512, 512, 32, 16, split=True),
+    Format("nvfp4_288", 288, 512, 512, 16, 32, split=True),
+    Format("fp8_132", 132, 128, 128, 128, 4, split=True),
+    Format("mxfp4_68", 68, 128, 128, 32, 4, split=True),
+)
+BY_NAME = {each.name: each for each in FORMATS}

@@ -1,0 +1,36 @@
+"""Chooses the back end of sparse attention, and has index values checked before it runs."""
+
+import importlib
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from pagefold._backends import dispatch
+from pagefold._backends.cpu import sparse as cpu_sparse
+from pagefold._backends.interface import Results, Source, SparseLaunch
+
+
+def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -> SparseLaunch:
+    """The result keeps no tensor. It serves any of these layouts for as long as `dispatch.forced_choice` stays."""
+    name = dispatch.general_backend(q.device)
+    run = importlib.import_module(f"pagefold._backends.{name}.sparse").bind(q, sources, scale, results)
+
+    def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:
+        if dispatch._needs_host_check(name, q.device):
+            _check_keys(sources, len(q))
+        elif q.is_cpu:
+            for source in sources:
+                dispatch.check_scales(source.pool)
+        run(q, sources, sink_logits, results)
+
+    return launch
+
+
+def _check_keys(sources: Sequence[Source], tokens: int) -> None:
+    for index, source in enumerate(sources):
+        if isinstance(source.keys, Tensor):
+            lens = None if source.lens is None else source.lens.cpu()
+            cpu_sparse.check_slots(source._replace(keys=source.keys.cpu(), lens=lens), index, tokens)
+            dispatch.check_scales(source.pool)
+        else:
+            dispatch.check_reads(source.keys, tokens, source.pool)

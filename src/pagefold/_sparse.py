@@ -1,0 +1,178 @@
+"""Attention over keys that are chosen token by token."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from pagefold import _ops, _sparse_ops, _validate
+from pagefold._backends import dispatch, settings
+from pagefold._backends.interface import MAX_LENGTH, Geometry, Results, Source
+from pagefold._cache import Cache
+from pagefold._memo import UNREADABLE, Memo, layout_of
+from pagefold._plan import Plan, check_geometry, geometry_of
+from pagefold._selection import Selection
+
+Keys = Selection | tuple[Cache, Plan]
+
+_known_calls: Memo[_sparse_ops.BoundSparse] = Memo()
+
+
+class Options(NamedTuple):
+    scale: float
+    sink_logits: Tensor | None
+    out: Tensor | None
+    return_lse: bool
+    return_tops: bool = False  # each row's largest score
+    lenient: bool = False  # see `Source`
+
+
+@overload
+def sparse_attention(
+    q: Tensor,
+    *selections: Keys,
+    scale: float,
+    sink_logits: Tensor | None = ...,
+    out: Tensor | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+
+
+@overload
+def sparse_attention(
+    q: Tensor,
+    *selections: Keys,
+    scale: float,
+    sink_logits: Tensor | None = ...,
+    out: Tensor | None = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def sparse_attention(
+    q: Tensor,
+    *selections: Keys,
+    scale: float,
+    sink_logits: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """One softmax over the keys of all selections, read in place. A row with none gives 0, with an LSE of -inf.
+
+    Args:
+        q: `[tokens, heads, dim]`.
+        selections: One or more, each a `Selection` with a row for each token, or a `(cache, plan)` pair, which
+            stands for the keys that the plan makes visible. Their caches agree in KV heads and widths, and may differ
+            in format and page size.
+        scale: A score is `scale * q.k`.
+        sink_logits: `[heads]`, one more term in each softmax's denominator, not scaled.
+        out: Where to write the result.
+        return_lse: Return `(out, lse)`. The LSE is float32 `[tokens, heads]`, a natural log, without sink logits.
+
+    Returns:
+        `[tokens, heads, v_dim]` in the dtype of `q`.
+    """
+    result, lse, _ = attend(q, selections, Options(scale, sink_logits, out, return_lse))
+    return result if lse is None else (result, lse)
+
+
+def attend(q: Tensor, selections: Sequence[Keys], options: Options) -> Results:
+    caches = [_cache_of(index, selection) for index, selection in enumerate(selections)]
+    sources = [_source_of(selection, options.lenient) for selection in selections]
+    if _ops.traced(q, q if options.out is None else options.out, *(cache.k for cache in caches)):
+        shape, scale, sinks = check(q, selections, options)
+        results = Results(
+            q.new_empty(shape) if options.out is None else options.out,
+            q.new_empty(shape[:2], dtype=torch.float32) if options.return_lse else None,
+            q.new_empty(shape[:2], dtype=torch.float32) if options.return_tops else None,
+        )
+        _sparse_ops.trace(_validate.with_unit_stride(q), caches, sources, scale, sinks, results)
+        return results
+
+    signature = _signature(q, selections, options)
+    call = _known_calls.get(signature)
+    if call is None:
+        shape, scale, _ = check(q, selections, options)
+        call = _sparse_ops.BoundSparse(q, scale, shape, options.return_lse, options.return_tops)
+        _known_calls.remember(signature, call)
+    return call.run(_validate.with_unit_stride(q), sources, _validate.as_float32(options.sink_logits), options.out)
+
+
+def _cache_of(index: int, selection: Any) -> Cache:
+    if isinstance(selection, Selection):
+        return selection.cache
+    if not isinstance(selection, (tuple, list)) or len(selection) != 2:
+        raise TypeError(
+            f"selections[{index}] is a {type(selection).__name__}: pass a pagefold.Selection or a (cache, plan) pair"
+        )
+    _validate.instance(f"selections[{index}][0]", selection[0], Cache)
+    _validate.instance(f"selections[{index}][1]", selection[1], Plan)
+    return selection[0]
+
+
+def _source_of(selection: Keys, lenient: bool) -> Source:
+    if not isinstance(selection, Selection):
+        return Source(selection[0]._pool, selection[1]._schedule)
+    slots = selection.slots
+    return Source(selection.cache._pool, slots[:, 0] if slots.ndim == 3 else slots, selection.lens, lenient)
+
+
+def _signature(q: Tensor, selections: Sequence[Keys], options: Options) -> Hashable:
+    """All that `check` and `BoundSparse` read."""
+    scale, sink_logits, out, return_lse, *private = options
+    if not (isinstance(scale, float) or type(scale) is int) or type(return_lse) is not bool:
+        return None
+    try:
+        keys = [
+            (each.cache._signature(), layout_of(each.slots), each.lens is None or layout_of(each.lens))
+            if isinstance(each, Selection)
+            else (each[0]._signature(), each[1]._signature)
+            for each in selections
+        ]
+        tensors = layout_of(q), out is None or layout_of(out), sink_logits is None or layout_of(sink_logits)
+    except UNREADABLE:
+        return None
+    state = torch.is_grad_enabled(), dispatch.forced_choice(), settings.forced_splits
+    return *keys, tensors, scale, return_lse, *private, state
+
+
+def check(q: Tensor, selections: Sequence[Keys], options: Options) -> tuple[tuple[int, int, int], float, Tensor | None]:
+    """The result's shape, the scale and the sink logits. Whatever this reads belongs in `_signature`."""
+    if not selections:
+        raise ValueError("selections is empty: pass at least one Selection or (cache, plan) pair after q")
+    caches = [_cache_of(index, selection) for index, selection in enumerate(selections)]
+    sizes = [(cache.k.shape[-2], *cache._pool.widths()) for cache in caches]
+    for index, size in enumerate(sizes):
+        if size != sizes[0]:
+            raise ValueError(
+                f"selections[{index}] has (KV heads, key width, value width) {size} but selections[0] has "
+                f"{sizes[0]}: one softmax takes caches that agree in these"
+            )
+    for index, (selection, cache) in enumerate(zip(selections, caches, strict=True)):
+        _check_selection(f"selections[{index}]", selection, q, geometry_of(q, cache))
+        _validate.on_device(f"the cache of selections[{index}]", cache.k, q.device, "q")
+        _validate.no_gradient(**cache._given)
+    shape = (q.shape[0], q.shape[1], sizes[0][2])
+    _validate.flag("return_lse", options.return_lse)
+    sinks = _validate.per_head("sink_logits", options.sink_logits, shape[1], q.device)
+    if options.out is not None:
+        _validate.output(options.out, shape, q, "q")
+    _validate.no_gradient(q=q, sink_logits=options.sink_logits, out=options.out)
+    return shape, _validate.real("scale", options.scale), sinks
+
+
+def _check_selection(name: str, selection: Keys, q: Tensor, geometry: Geometry) -> None:
+    tokens = q.shape[0]
+    if tokens > MAX_LENGTH:
+        raise ValueError(f"q has {tokens} rows: pass at most {MAX_LENGTH} at a time")
+    if isinstance(selection, Selection):
+        selection.__post_init__()  # its tensors may have been resized since
+        if selection.slots.shape[0] != tokens:
+            raise ValueError(f"{name} has {selection.slots.shape[0]} rows but q has {tokens}: pass one for each token")
+        return
+    plan = selection[1]
+    check_geometry(f"the plan of {name}", plan, geometry)
+    if tokens > plan._capacity.tokens:
+        raise ValueError(f"q has {tokens} rows but {name} was planned for {plan._capacity.tokens}: plan with this q")
+    _validate.on_device("q", q, plan._device, f"the plan of {name}")
