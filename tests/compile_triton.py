@@ -15,6 +15,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
 import triton
+from sparse_support import KEY_DIMS, make_sparse, packed_pages
 from support import make_case
 from triton.backends.compiler import GPUTarget
 
@@ -35,6 +36,19 @@ MODELS = {
     "512-fp32": {"heads": (2, 1), "dims": (512, 512), "dtype": torch.float32},
     "widest-fp32": {"heads": (2, 1), "dims": (576, 512), "dtype": torch.float32},
 }
+# With one token a row is split, and a second kernel folds it.
+SPARSE = {
+    "sparse-v4": {"kinds": [(None, 128), (None, 512)], "heads": 64, "tokens": 200},
+    "sparse-v4-16h": {"kinds": [(None, 128), (None, 512)], "heads": 16, "tokens": 400},
+    "sparse-v4-fp8": {"kinds": [("fp8_584", 128), ("fp8_584", 512)], "heads": 64, "tokens": 1},
+    "sparse-v4-fp8-16h": {"kinds": [("fp8_584", 128), ("fp8_584", 512)], "heads": 16, "tokens": 1},
+    "sparse-v41": {"kinds": [("fp8_528", 128), ("nvfp4_288", 512)], "heads": 64, "tokens": 1},
+    "sparse-v32": {"kinds": [(None, 128)], "heads": 128, "dims": (576, 512), "tokens": 100},
+    "sparse-v32-fp8": {"kinds": [("fp8_656", 128)], "heads": 128, "tokens": 1},
+    "sparse-fp32": {"kinds": [(None, 128), ("fp8_656", 128)], "dtype": torch.float32, "tokens": 1},
+    "sparse-grouped": {"kinds": [(None, 9), (torch.float8_e4m3fn, 9)], "kv_heads": 2, "dims": (72, 40)},
+}
+PACKED = {f"packed-{format}": format for format in KEY_DIMS}
 
 
 def compile_instead_of_launching(arch):
@@ -71,6 +85,16 @@ def resources(kernel):
     }
 
 
+def launch_packed(format):
+    """`append`, `attention`, and `sparse_attention` with a plan."""
+    cache = pf.Cache.packed(packed_pages(format, 2, 64), format)
+    q, zero = torch.zeros(1, 64, KEY_DIMS[format], dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    pf.append(cache, q[:, :1], None, zero)
+    plan = pf.plan(q, cache, pf.Batch(torch.tensor([0, 1]), zero, zero[:, None]))
+    pf.attention(q, cache, plan, scale=1.0)
+    pf.sparse_attention(q, (cache, plan), scale=1.0)
+
+
 def launch_everything(model):
     extras = {"spans": [[(0, 0)]] * 2, "first_key": [0, 0], "tree": [1] * 41} if model == "extras" else {}
     case = make_case([(1, 5), (40, 40)], **MODELS[model], **extras)
@@ -83,7 +107,12 @@ def launch_everything(model):
 if __name__ == "__main__":
     kernels, report = compile_instead_of_launching(int(sys.argv[1])), {}
     for name in sys.argv[2:]:
-        launch_everything(name)
+        if name in SPARSE:
+            make_sparse(**SPARSE[name], page_size=64).run()
+        elif name in PACKED:
+            launch_packed(PACKED[name])
+        else:
+            launch_everything(name)
         report[name] = [resources(kernel) for kernel in kernels]
         kernels.clear()
     print(json.dumps(report))

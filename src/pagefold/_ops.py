@@ -156,6 +156,8 @@ def pool_of(
     """The inverse of `cache_arguments`."""
     require_allocated("cache.k", k_memory)
     k = cut(k_memory, k_view)
+    if k.dtype == torch.uint8 and k.data_ptr() % 4:  # which `Cache.packed` cannot tell while it is compiled
+        raise ValueError(f"raw starts at byte {k.storage_offset()}: place each token at a multiple of 4 bytes")
     if v_memory is None:
         return Pool(k, k[..., : v_view[0]], k_scale, v_scale, latent=True)
     require_allocated("cache.v", v_memory)

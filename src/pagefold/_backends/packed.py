@@ -12,9 +12,13 @@ class Format(NamedTuple):
     token_bytes: int
     key_dim: int
     coded: int
-    group: int
+    codes: str
+    scale_group: int
+    scales: str
     scale_bytes: int  # of a token
-    split: bool  # a page holds all its tokens' data and then all their scales, whatever the tensor's shape says
+    split: bool = True  # a page holds all its tokens' data and then all their scales, whatever the tensor's shape says
+    least_top: float = 0.0  # the writer's floors: of a group's largest magnitude, and of its scale before rounding
+    least_scale: float = 0.0
 
     @property
     def value_dim(self) -> int:
@@ -33,11 +37,11 @@ class Format(NamedTuple):
 
 
 FORMATS = (  # in the order of `Dtype` in csrc/arguments.h
-    Format("fp8_656", 656, 576, 512, 128, 16, split=False),
-    Format("fp8_584", 584, 512, 448, 64, 8, split=True),
-    Format("fp8_528", 528, 512, 512, 32, 16, split=True),
-    Format("nvfp4_288", 288, 512, 512, 16, 32, split=True),
-    Format("fp8_132", 132, 128, 128, 128, 4, split=True),
-    Format("mxfp4_68", 68, 128, 128, 32, 4, split=True),
+    Format("fp8_656", 656, 576, 512, "e4m3", 128, "float32", 16, split=False, least_scale=1e-4),
+    Format("fp8_584", 584, 512, 448, "e4m3", 64, "ue8m0", 8, least_top=1e-4),
+    Format("fp8_528", 528, 512, 512, "e4m3", 32, "ue8m0", 16, least_top=1e-4),
+    Format("nvfp4_288", 288, 512, 512, "e2m1", 16, "e4m3", 32, least_scale=2**-9),
+    Format("fp8_132", 132, 128, 128, "e4m3", 128, "float32", 4, least_top=1e-4),
+    Format("mxfp4_68", 68, 128, 128, "e2m1", 32, "ue8m0", 4, least_scale=2**-126),
 )
 BY_NAME = {each.name: each for each in FORMATS}

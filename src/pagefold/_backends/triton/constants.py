@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 
 from pagefold._backends.interface import Geometry
-from pagefold._backends.triton import formats, tuning
+from pagefold._backends.packed import BY_NAME
+from pagefold._backends.triton import formats, packed, tuning
 
 
 @dataclass(frozen=True, eq=False)
-class Constants:
+class Constants(packed.Storage):
     rows: tl.constexpr
     keys: tl.constexpr
     group: tl.constexpr  # query heads of a KV head
@@ -22,9 +23,7 @@ class Constants:
     value_dim: tl.constexpr
     value_width: tl.constexpr
     latent: tl.constexpr  # the key's first part is the value
-    page_size: tl.constexpr
     fp8: tl.constexpr  # see `formats`
-    native_fp8: tl.constexpr
     q_unit: tl.constexpr  # see `launch.outer_strides`
     kv_unit: tl.constexpr
     compact: tl.constexpr  # offsets into the cache fit 32 bits of `kv_unit` (64 GiB): a tenth less time in prefill
@@ -59,6 +58,7 @@ def constants(
         "page_size": geometry.page_size or 1,
         "fp8": formats.mantissa_bits(geometry.kv_dtype),
         "native_fp8": gpu.arch >= 89,
+        **packed.format_fields(BY_NAME.get(geometry.format or "")),
         "q_unit": q_unit,
         "kv_unit": kv_unit,
         "compact": compact,

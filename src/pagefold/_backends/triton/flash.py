@@ -7,13 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends.interface import SMALLEST_RATE, Pool, Schedule, Scoring
-from pagefold._backends.triton import formats, softmax, tuning
+from pagefold._backends.triton import formats, packed, softmax, tuning
 from pagefold._backends.triton.constants import constants
 from pagefold._backends.triton.launch import (
     Relauncher,
     alignments,
     as_bytes,
-    as_pages,
     kernel,
     outer_strides,
     with_stride,
@@ -27,7 +26,7 @@ def bind_pass(wide: int, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -
     """As `Backend.bind`, for one pass."""
     gpu, geometry, tokens = tuning.gpu_of(q.device), pool.geometry(q), q.shape[0]
     tile = tuning.tiling(gpu, geometry, wide)
-    k, v = as_pages(pool.k), as_pages(pool.v)
+    k, v = packed.sides(pool)
     lanes, pages = tuning.packing(tile, geometry).lanes, min(k.shape[0], 2**31 - 1)
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)

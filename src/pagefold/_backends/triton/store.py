@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends.interface import Pool, Write
-from pagefold._backends.triton import formats, tuning
+from pagefold._backends.triton import formats, packed, tuning
 from pagefold._backends.triton.launch import (
     Relauncher,
     alignments,
@@ -22,6 +22,8 @@ _ELEMENTS = 2048  # of K, and of V, for one program
 
 
 def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write:
+    if pool.format is not None:
+        return packed.bind_append(pool, pool.format, k, slots)
     (tokens, heads, key_dim), value_dim = k.shape, 0 if v is None else v.shape[2]
     k_pages, v_pages = as_pages(pool.k), as_pages(pool.v)
     new_unit, (k_strides, v_strides) = outer_strides(k, k if v is None else v)

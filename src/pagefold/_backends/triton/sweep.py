@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import formats, softmax
+from pagefold._backends.triton import formats, packed, softmax
 from pagefold._backends.triton.records import ROW, TILE, field
 
 
@@ -141,7 +141,10 @@ def _load_block(
     mask = readable[:, None]
     if FIRST + WIDTH > DIM:
         mask = mask & (column < DIM)
-    block = tl.load(row[:, None] + column, mask=mask, other=0.0)
+    if S.coded:
+        block = packed.load(row, slot, readable, FIRST, WIDTH, S)
+    else:
+        block = tl.load(row[:, None] + column, mask=mask, other=0.0)
     if S.fp8:
         block = formats.decode_fp8(block, S.fp8, S.native_fp8)
     return formats.to_operand(block, q.dtype.element_ty)

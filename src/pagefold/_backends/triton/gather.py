@@ -1,0 +1,303 @@
+"""The kernels of sparse attention. A program takes some heads of one token through a piece of its selected keys.
+
+The keys of two selections, `a` and `b`, are cut into blocks and laid end to end. A selection is `slots` and `lens`, or
+else a plan's `rows` and `table`. `A` and `B` are their `constants.Constants`, which agree in the tile and the widths.
+"""
+
+import triton
+import triton.language as tl
+
+from pagefold._backends.triton import formats, softmax
+from pagefold._backends.triton.flash import _load_query
+from pagefold._backends.triton.launch import kernel
+from pagefold._backends.triton.records import ROW
+from pagefold._backends.triton.sweep import _dot, _load_block
+
+SOURCE_ARGUMENTS = 22
+_FOLD_PARTS = tl.constexpr(4)  # at a time
+
+
+@kernel("q", "out", "partials", "a_k", "a_v", "b_k", "b_v")
+def attend(
+    q: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    out: tl.tensor,
+    out_token_stride: tl.tensor,
+    out_head_stride: tl.tensor,
+    lse: tl.tensor,
+    tops: tl.tensor,
+    sink_logits: tl.tensor,
+    partials: tl.tensor,  # [tokens, heads, parts, value_width + 4], or None to write the results
+    heads: tl.tensor,
+    lanes: tl.tensor,
+    pieces: tl.tensor,
+    first_part: tl.tensor,
+    parts: tl.tensor,
+    scale: tl.tensor,
+    # Not tuples, whose integers Triton would specialise on.
+    a_k: tl.tensor,
+    a_k_page_stride: tl.tensor,
+    a_k_slot_stride: tl.tensor,
+    a_k_head_stride: tl.tensor,
+    a_v: tl.tensor,
+    a_v_page_stride: tl.tensor,
+    a_v_slot_stride: tl.tensor,
+    a_v_head_stride: tl.tensor,
+    a_pages: tl.tensor,
+    a_k_scales: tl.tensor,
+    a_k_scales_stride: tl.tensor,
+    a_v_scales: tl.tensor,
+    a_v_scales_stride: tl.tensor,
+    a_slots: tl.tensor,
+    a_token_stride: tl.tensor,
+    a_column_stride: tl.tensor,
+    a_width: tl.tensor,
+    a_lens: tl.tensor,
+    a_lens_stride: tl.tensor,
+    a_rows: tl.tensor,
+    a_table: tl.tensor,
+    a_table_place: tl.tensor,
+    b_k: tl.tensor,
+    b_k_page_stride: tl.tensor,
+    b_k_slot_stride: tl.tensor,
+    b_k_head_stride: tl.tensor,
+    b_v: tl.tensor,
+    b_v_page_stride: tl.tensor,
+    b_v_slot_stride: tl.tensor,
+    b_v_head_stride: tl.tensor,
+    b_pages: tl.tensor,
+    b_k_scales: tl.tensor,
+    b_k_scales_stride: tl.tensor,
+    b_v_scales: tl.tensor,
+    b_v_scales_stride: tl.tensor,
+    b_slots: tl.tensor,
+    b_token_stride: tl.tensor,
+    b_column_stride: tl.tensor,
+    b_width: tl.tensor,
+    b_lens: tl.tensor,
+    b_lens_stride: tl.tensor,
+    b_rows: tl.tensor,
+    b_table: tl.tensor,
+    b_table_place: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,  # None without a second selection
+) -> None:
+    # Lanes vary fastest, so that programs which read the same keys run together.
+    lane, piece = tl.program_id(0) % lanes, tl.program_id(0) // lanes % pieces
+    token = (tl.program_id(0) // lanes // pieces).to(tl.int64)
+    LANES_A_HEAD: tl.constexpr = (A.group + A.tile_heads - 1) // A.tile_heads
+    kv_head = (lane // LANES_A_HEAD).to(tl.int64)
+    member = lane % LANES_A_HEAD * A.tile_heads + tl.arange(0, A.rows)
+    head, live = kv_head * A.group + member, member < A.group
+    q_rows = q + (token * q_token_stride + head * q_head_stride) * A.q_unit
+    query = _load_query(q_rows, live, 0, A.key_head, A)
+    queries = (query, _load_query(q_rows, live, A.key_head, A.key_tail, A) if A.key_tail else query)
+
+    a_count = _count(token, a_width, a_lens, a_lens_stride, a_rows)
+    a_blocks = tl.cdiv(a_count, A.keys)
+    blocks = a_blocks
+    if B is not None:
+        b_count = _count(token, b_width, b_lens, b_lens_stride, b_rows)
+        blocks += tl.cdiv(b_count, A.keys)
+    begin = (blocks.to(tl.int64) * piece // pieces).to(tl.int32)
+    end = (blocks.to(tl.int64) * (piece + 1) // pieces).to(tl.int32)
+
+    k = (a_k + kv_head * a_k_head_stride * A.kv_unit, a_k_page_stride, a_k_slot_stride)
+    v = (a_v + kv_head * a_v_head_stride * A.kv_unit, a_v_page_stride, a_v_slot_stride)
+    columns = (begin * A.keys, tl.minimum(end * A.keys, a_count), token, a_token_stride, a_column_stride, a_pages)
+    rate, v_scale = scale, 1.0
+    if A.fp8:
+        rate *= tl.load(a_k_scales + kv_head * a_k_scales_stride)
+        v_scale = tl.load(a_v_scales + kv_head * a_v_scales_stride)
+    state = softmax.start(A.rows, A.value_width)
+    top, total, weighted = _sweep(state, queries, k, v, rate, columns, a_slots, a_rows, a_table, a_table_place, q, A)
+
+    if B is not None:
+        b_keys = (b_k + kv_head * b_k_head_stride * B.kv_unit, b_k_page_stride, b_k_slot_stride)
+        b_values = (b_v + kv_head * b_v_head_stride * B.kv_unit, b_v_page_stride, b_v_slot_stride)
+        first, last = tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count)
+        b_columns = (first, last, token, b_token_stride, b_column_stride, b_pages)
+        rate, b_v_scale = scale, 1.0
+        if B.fp8:
+            rate *= tl.load(b_k_scales + kv_head * b_k_scales_stride)
+            b_v_scale = tl.load(b_v_scales + kv_head * b_v_scales_stride)
+        if A.fp8 or B.fp8:  # the sums change their unit
+            weighted *= v_scale / b_v_scale
+        v_scale = b_v_scale
+        top, total, weighted = _sweep(
+            (top, total, weighted),
+            queries,
+            b_keys,
+            b_values,
+            rate,
+            b_columns,
+            b_slots,
+            b_rows,
+            b_table,
+            b_table_place,
+            q,
+            B,
+        )
+
+    weighted *= v_scale
+    if partials is None:
+        out_rows = out + (token * out_token_stride + head * out_head_stride) * A.q_unit
+        _store((top, total, weighted), out_rows, token * heads + head, head, live, lse, tops, sink_logits, A)
+    else:
+        partial = partials + ((token * heads + head) * parts + first_part + piece) * (A.value_width + 4)
+        tl.store(partial[:, None] + tl.arange(0, A.value_width)[None, :], weighted, mask=live[:, None])
+        tl.store(partial + A.value_width, top, mask=live)
+        tl.store(partial + A.value_width + 1, total, mask=live)
+
+
+@triton.jit
+def _count(token: tl.tensor, width: tl.tensor, lens: tl.tensor, lens_stride: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """A token's columns. Those of a plan are its sink keys and then its other keys."""
+    if rows is not None:
+        row = rows + token * ROW.WIDTH
+        count = tl.load(row + ROW.SINK_HI) - tl.load(row + ROW.SINK_LO) + tl.load(row + ROW.HI) - tl.load(row + ROW.LO)
+    elif lens is not None:
+        count = tl.minimum(tl.maximum(tl.load(lens + token * lens_stride), 0), width).to(tl.int32)
+    else:
+        count = width
+    return count
+
+
+@triton.jit
+def _slots(
+    first: tl.tensor,
+    columns: tl.tuple,
+    slots: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,  # for its type alone
+    table_place: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Of the block of columns from `first` on. Negative where there is no key."""
+    _, end, token, token_stride, column_stride, _ = columns
+    column = first + tl.arange(0, S.keys)
+    if rows is None:
+        place = slots + token * token_stride + column.to(tl.int64) * column_stride
+        slot = tl.load(place, mask=column < end, other=-1)
+    else:
+        row = rows + token * ROW.WIDTH
+        sink_lo, tree_start = tl.load(row + ROW.SINK_LO), tl.load(row + ROW.TREE_START)
+        past_sinks = column - (tl.load(row + ROW.SINK_HI) - sink_lo)
+        key = tl.where(past_sinks < 0, sink_lo + column, tl.load(row + ROW.LO) + past_sinks)
+        tree = tl.load((row + ROW.TREE_LOW).to(tl.pointer_type(tl.int64)))
+        is_ancestor = (tree >> ((key - tree_start) & 63).to(tl.int64)) & 1 != 0
+        seen = (column < end) & ((past_sinks < 0) | (key < tree_start) | is_ancestor)
+        if table is None:
+            slot = tl.where(seen, tl.load(row + ROW.KEY_OFFSET) + key.to(tl.int64), -1)
+        else:
+            entry = tl.load(row + ROW.REQUEST) * tl.load(table_place + 1) + key // S.page_size * tl.load(
+                table_place + 2
+            )
+            page = tl.load(tl.load(table_place).to(table.dtype) + entry, mask=seen, other=-1).to(tl.int64)
+            slot = tl.where((page >= 0) & (page < 2**31 - 1), page * S.page_size + key % S.page_size, -1)
+    return slot
+
+
+@triton.jit
+def _sweep(
+    state: tl.tuple,
+    queries: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    scale: tl.tensor,
+    columns: tl.tuple,
+    slots: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,
+    table_place: tl.tensor,
+    q: tl.tensor,  # for its type alone
+    S: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Adds a range of one selection's columns to a softmax `state`. `sweep.sweep` explains the loop's form."""
+    top, total, weighted = state
+    begin, end, _, _, _, pages = columns
+    slot = _slots(begin, columns, slots, rows, table, table_place, S)
+    totals = tl.zeros([S.rows, S.sum_lanes], tl.float32) + total[:, None] / S.sum_lanes
+    for first in range(begin, end, S.keys):
+        page = slot // S.page_size
+        readable = (slot >= 0) & (page < pages)  # any other key loads as zeros: its memory may hold NaN
+        place = (page, slot % S.page_size, readable)
+        key_block = _load_block(keys, place, q, 0, S.key_head, S.key_dim, S)
+        if S.key_tail:
+            key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
+        value_block = key_block if S.latent else _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
+        slot = _slots(first + S.keys, columns, slots, rows, table, table_place, S)
+
+        scores = _dot(queries[0], tl.trans(key_block), None)
+        if S.key_tail and S.shares_rows:
+            scores = tl.fma(_dot(queries[1], tl.trans(key_tail), None), 1.0, scores)
+        elif S.key_tail:
+            scores = _dot(queries[1], tl.trans(key_tail), scores)
+        if S.shares_rows:
+            if pages >= 0:  # always, but the branch hides the first product from the second
+                scores = tl.where(readable[None, :], scores * scale, float("-inf"))
+        else:
+            scores = tl.where(readable[None, :], scores * scale, float("-inf"))
+
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = softmax.weight(scores, new_top[:, None], 1.0), softmax.weight(top, new_top, 1.0)
+        sums = tl.sum(tl.reshape(weights, [S.rows, S.keys // S.sum_lanes, S.sum_lanes]), 1)
+        top, totals = new_top, totals * decay[:, None] + sums
+        weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
+    return top, tl.sum(totals, 1), weighted
+
+
+@triton.jit
+def _store(
+    state: tl.tuple,
+    out_rows: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    lse: tl.tensor,
+    tops: tl.tensor,
+    sink_logits: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    top, total, weighted = state
+    sink_logit = float("-inf") if sink_logits is None else tl.load(sink_logits + head, mask=live, other=0.0)
+    result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit)
+    column = tl.arange(0, S.value_width)[None, :]
+    result = formats.to_result(result, out_rows.dtype.element_ty)
+    tl.store(out_rows[:, None] + column, result, mask=live[:, None] & (column < S.value_dim))
+    if lse is not None:
+        tl.store(lse + row, log_total, mask=live)
+    if tops is not None:
+        tl.store(tops + row, top, mask=live)
+
+
+@kernel("out", "partials")
+def fold(
+    out: tl.tensor,
+    out_token_stride: tl.tensor,
+    out_head_stride: tl.tensor,
+    lse: tl.tensor,
+    tops: tl.tensor,
+    sink_logits: tl.tensor,
+    partials: tl.tensor,
+    heads: tl.tensor,
+    parts: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """A program folds the parts of one head of one token, in their order."""
+    row = tl.program_id(0).to(tl.int64) + tl.zeros([1], tl.int64)
+    top, total, weighted = softmax.start(1, S.value_width)
+    for first in range(0, parts, _FOLD_PARTS):
+        part = first + tl.arange(0, _FOLD_PARTS)
+        partial, exists = partials + (row * parts + part) * (S.value_width + 4), part < parts
+        sums = tl.load(partial[:, None] + tl.arange(0, S.value_width)[None, :], mask=exists[:, None], other=0.0)
+        part_tops = tl.load(partial + S.value_width, mask=exists, other=float("-inf"))
+        totals = tl.load(partial + S.value_width + 1, mask=exists, other=0.0)
+        new_top = tl.maximum(top, tl.max(part_tops, 0))
+        weights, decay = softmax.weight(part_tops, new_top, 1.0), softmax.weight(top, new_top, 1.0)
+        top, total = new_top, total * decay + tl.sum(totals * weights, 0)
+        weighted = weighted * decay[:, None] + tl.sum(sums * weights[:, None], 0, keep_dims=True)
+    token, head = row // heads, row % heads
+    out_rows = out + (token * out_token_stride + head * out_head_stride) * S.q_unit
+    _store((top, total, weighted), out_rows, row, head, head >= 0, lse, tops, sink_logits, S)

@@ -1,0 +1,191 @@
+"""Packed latent caches: the loader that attention kernels call, and the kernel behind `append`."""
+
+import functools
+from dataclasses import dataclass, fields
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagefold._backends import packed
+from pagefold._backends.interface import Pool, Write
+from pagefold._backends.triton import formats, tuning
+from pagefold._backends.triton.launch import Relauncher, alignments, as_pages, kernel, on_device_of, outer_strides
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """How a cache holds its keys. From `codes` on these are a `packed.Format`'s, or 0 if the cache is not packed."""
+
+    page_size: tl.constexpr
+    native_fp8: tl.constexpr
+    codes: tl.constexpr
+    scales: tl.constexpr
+    coded: tl.constexpr
+    scale_group: tl.constexpr
+    scale_bytes: tl.constexpr
+    data_bytes: tl.constexpr
+    split: tl.constexpr
+
+
+def format_fields(format: packed.Format | None) -> dict[str, object]:
+    return {field.name: getattr(format, field.name, 0) for field in fields(Storage)[2:]}
+
+
+@functools.cache
+def constants(format: packed.Format, page_size: int, native_fp8: bool) -> Storage:
+    values = {"page_size": page_size, "native_fp8": native_fp8, **format_fields(format)}
+    return Storage(**{name: tl.constexpr(value) for name, value in values.items()})
+
+
+def sides(pool: Pool) -> tuple[Tensor, Tensor]:
+    """K and V of any cache as kernels address them. Of a packed one, both are its tokens' data."""
+    k, format = pool.k, pool.format
+    if format is None:
+        return as_pages(k), as_pages(pool.v)
+    data = k.as_strided((*k.shape[:3], format.data_bytes), (k.stride(0), format.places(k)[0], 0, 1))
+    return data, data
+
+
+@triton.jit
+def _scales_of(row: tl.tensor, offset: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """From the data of the token at `offset` in its page to its scales."""
+    if S.split:
+        place = row + (S.page_size - offset.to(tl.int64)) * S.data_bytes + offset.to(tl.int64) * S.scale_bytes
+    else:
+        place = row + S.coded
+    return place.to(tl.pointer_type(tl.float32)) if S.scales == "float32" else place
+
+
+@triton.jit
+def _plain_of(row: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The 64 elements in bfloat16 that end a token's data."""
+    return (row + (S.data_bytes - 128)).to(tl.pointer_type(tl.bfloat16))
+
+
+@triton.jit
+def _decode_scale(stored: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.scales == "ue8m0":
+        scale = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif S.scales == "e4m3":
+        scale = formats.decode_fp8(stored, 3, S.native_fp8).to(tl.float32)
+    else:
+        scale = stored
+    return scale
+
+
+@triton.jit
+def _decode_fp4(codes: tl.tensor) -> tl.tensor:
+    """The low half of each byte. In float16's place the bits of e2m1 are 2^14 times too small."""
+    bits = codes.to(tl.uint16)
+    return ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def _encode_fp4(x: tl.tensor) -> tl.tensor:
+    """Saturating, with ties to even. NaN gives 0."""
+    size = tl.abs(x)
+    code = (size > 0.25).to(tl.int32) + (size >= 0.75).to(tl.int32) + (size > 1.25).to(tl.int32)
+    code += (
+        (size >= 1.75).to(tl.int32) + (size > 2.5).to(tl.int32) + (size >= 3.5).to(tl.int32) + (size > 5).to(tl.int32)
+    )
+    return tl.where(x == x, code | (x.to(tl.int32, bitcast=True) >> 28) & 8, 0)
+
+
+@triton.jit
+def load(
+    row: tl.tensor, offset: tl.tensor, readable: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """float32 `[keys, WIDTH]`: all of each key's first 512 elements or fewer, or with `FIRST` all the others.
+
+    `row` points to each key's data, and `offset` is its place in its page. A key that is not `readable` is 0.
+    """
+    if FIRST:
+        plain = _plain_of(row, S)[:, None] + tl.arange(0, WIDTH)[None, :]
+        block = tl.load(plain, mask=readable[:, None], other=0.0).to(tl.float32)
+    else:
+        group = tl.arange(0, WIDTH // S.scale_group)[None, :, None]
+        data, exists = row[:, None, None], readable[:, None, None]
+        coded = exists & (group < S.coded // S.scale_group) if S.coded < WIDTH else exists
+        scale = _decode_scale(tl.load(_scales_of(row, offset, S)[:, None, None] + group, mask=exists, other=0), S)
+        if S.codes == "e2m1":
+            pairs = tl.load(data + group * (S.scale_group // 2) + tl.arange(0, S.scale_group // 2), mask=coded, other=0)
+            groups = tl.join(_decode_fp4(pairs) * scale, _decode_fp4(pairs >> 4) * scale)
+        else:
+            codes = tl.load(data + group * S.scale_group + tl.arange(0, S.scale_group), mask=coded, other=0)
+            groups = formats.decode_fp8(codes, 3, S.native_fp8).to(tl.float32) * scale
+        if S.coded < WIDTH:  # the plain elements take the place of the last group
+            plain = tl.load(_plain_of(data, S) + tl.arange(0, S.scale_group), mask=exists, other=0.0)
+            groups = tl.where(group < S.coded // S.scale_group, groups, plain.to(tl.float32))
+        block = tl.reshape(groups, [row.shape[0], WIDTH])
+    return block
+
+
+def bind_append(pool: Pool, format: packed.Format, k: Tensor, slots: Tensor) -> Write:
+    new_unit, ((token_stride, _),) = outer_strides(k)
+    pool_unit, ((page_stride, slot_stride, _),) = outer_strides(sides(pool)[0])
+    sizes = slots.stride(0), pool.k.shape[0], token_stride, page_stride, slot_stride
+    storage = constants(format, pool.k.shape[1], tuning.gpu_of(k.device).arch >= 89)
+    fixed = format.key_dim, format.value_dim, format.least_top, format.least_scale, new_unit, pool_unit, storage
+    append = Relauncher(_append_packed, num_warps=2, enable_fp_fusion=False)
+
+    def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        with on_device_of(k):
+            append.launch(alignments(k, pool.k), (len(k), 1, 1), k, pool.k, slots, *sizes, *fixed)
+
+    return write
+
+
+@kernel("k", "raw")
+def _append_packed(
+    k: tl.tensor,
+    raw: tl.tensor,
+    slots: tl.tensor,
+    slots_stride: tl.tensor,
+    pages: tl.tensor,
+    token_stride: tl.tensor,
+    page_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    KEY_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LEAST_TOP: tl.constexpr,
+    LEAST_SCALE: tl.constexpr,
+    NEW_UNIT: tl.constexpr,
+    POOL_UNIT: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token * slots_stride).to(tl.int64)
+    page, offset = slot // S.page_size, slot % S.page_size
+    if (slot >= 0) & (page < pages):  # -1 is padding, and any other bad write is dropped
+        source, row = k + token * token_stride * NEW_UNIT, raw + (page * page_stride + offset * slot_stride) * POOL_UNIT
+        group = tl.arange(0, WIDTH // S.scale_group)[:, None]
+        column = group * S.scale_group + tl.arange(0, S.scale_group)[None, :]
+        x = tl.load(source + column).to(tl.float32)
+        stored = _encode_scale(x, LEAST_TOP, LEAST_SCALE, S)
+        tl.store(_scales_of(row, offset, S) + group, tl.where(group < S.coded // S.scale_group, stored, 0))
+        x = tl.div_rn(x, tl.broadcast_to(_decode_scale(stored, S), x.shape))
+        if S.codes == "e2m1":
+            even, odd = tl.split(tl.reshape(_encode_fp4(x), [WIDTH // 2, 2]))
+            tl.store(row + tl.arange(0, WIDTH // 2), (even | odd << 4).to(tl.uint8))
+        else:
+            tl.store(row + column, formats.encode_fp8(x, 3), mask=column < S.coded)
+        if S.coded < KEY_DIM:
+            plain = tl.load(source + S.coded + tl.arange(0, 64)).to(tl.float32)
+            tl.store(_plain_of(row, S) + tl.arange(0, 64), formats.to_result(plain, tl.bfloat16))
+
+
+@triton.jit
+def _encode_scale(x: tl.tensor, LEAST_TOP: tl.constexpr, LEAST_SCALE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Of each row of `x`, as it is stored. Integer arithmetic finds the power of two, alike on every GPU."""
+    top = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_TOP)
+    if S.scales == "e4m3":
+        stored = formats.encode_fp8(tl.maximum(top * (1 / 6), LEAST_SCALE), 3)
+    else:
+        most = tl.full(top.shape, 6.0 if S.codes == "e2m1" else 448.0, tl.float32)
+        exponent = (tl.maximum(tl.div_rn(top, most), LEAST_SCALE).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+        stored = exponent.to(tl.uint8) if S.scales == "ue8m0" else (exponent << 23).to(tl.float32, bitcast=True)
+    if S.codes == "e2m1":  # no code is NaN, so the scale of a group that holds one is
+        spoilt = tl.max((x != x).to(tl.int32), 1, keep_dims=True) > 0
+        stored = tl.where(spoilt, 0x7F if S.scales == "e4m3" else 0xFF, stored).to(tl.uint8)
+    return stored
