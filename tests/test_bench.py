@@ -273,11 +273,13 @@ def test_peers_are_chosen_down_to_their_paths():
 
 def test_rows_that_cannot_run_say_why_and_the_others_run(bench, rows):
     huge = "[cpu.huge]\nheads = [8, 2, 64, 64]\nrequests = [[1000000000, 1000000000, 1000000000]]\n"
-    rows.write_text(f'[cpu.picked]\nkind = "sparse"\ntop_k = 512\n{huge}{ROWS}')
+    rows.write_text(
+        huge.replace("huge]", 'picked]\nkind = "sparse"\ntop_k = 512').replace("2, 64", "1, 64") + huge + ROWS
+    )
     status, output, record = bench("picked", "huge", "decode", "--dtype", "bf16")
     assert status == 2
     assert [row["pagefold"]["status"] for row in record["rows"]] == ["declined", "declined", "ok"]
-    assert "has no sparse attention" in output.out and "too big for memory (needs" in output.out
+    assert "too big for memory (needs" in output.out
 
 
 def test_an_interrupted_run_keeps_its_finished_rows(bench, monkeypatch):

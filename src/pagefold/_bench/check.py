@@ -33,15 +33,22 @@ class Expected:
             self.out = torch.cat([_reference_of_run(problem, *run) for run in runs])
         bounds = [(group, *workload.bounds(group)) for group in workload.groups]
         keys = torch.cat([(hi - lo).repeat(group.requests) for group, lo, hi in bounds]).to(problem.device)
-        # The usual norm of a mean of that many random values. A row may cancel to less; its rounding error does not.
-        usual = (max(workload.heads.value_dim, 16) / keys[self.tokens, None]).sqrt()
-        self._norms = torch.maximum(self.out.norm(dim=-1), usual)
+        self._norms = norms(self.out, keys[self.tokens, None])
 
     def error(self, out: Tensor) -> float:
-        """The worst `|out - exact| / |exact|` of any token and head. Infinite if any element of `out` is not finite."""
-        if not out.isfinite().all():
-            return math.inf
-        return float(((out[self.tokens].double() - self.out).norm(dim=-1) / self._norms).max())
+        return worst_error(out, self.tokens, self.out, self._norms)
+
+
+def norms(exact: Tensor, keys: Tensor) -> Tensor:
+    """At least the usual norm of a mean of `keys` random values. A row may cancel to less, but not its error."""
+    return torch.maximum(exact.norm(dim=-1), (max(exact.shape[-1], 16) / keys).sqrt())
+
+
+def worst_error(out: Tensor, tokens: Tensor | list[int], exact: Tensor, norms: Tensor) -> float:
+    """The worst `|out - exact| / |exact|` of any head of `tokens`. Infinite if any element of `out` is not finite."""
+    if not out.isfinite().all():
+        return math.inf
+    return float(((out[tokens].double() - exact).norm(dim=-1) / norms).max())
 
 
 def _sample(problem: Problem) -> Iterator[tuple[int, range, int]]:

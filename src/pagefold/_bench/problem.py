@@ -10,7 +10,7 @@ from torch import Tensor
 
 import pagefold as pf
 from pagefold._bench import machine
-from pagefold._bench.workload import Group, Workload
+from pagefold._bench.workload import Group, Work, Workload
 
 COLD_BYTES = 400_000_000  # several times any last-level cache: data is gone from it once this much else is read
 _MOST_LAYERS = 64
@@ -32,6 +32,13 @@ class Placed(NamedTuple):
     tokens: slice
 
 
+def layer_count(work: Work, layer_bytes: int, device: torch.device) -> int:
+    """How many layers of data the device's timing method needs. Raises if they do not fit."""
+    layers = min(max(2, math.ceil(COLD_BYTES / work.bytes)), _MOST_LAYERS) if device.type == "cuda" else 1
+    machine.require_memory(layers * layer_bytes + 2 * COLD_BYTES, device)
+    return layers
+
+
 class Problem:
     """One batch, and as many layers of data for it as the device's timing method needs."""
 
@@ -41,8 +48,7 @@ class Problem:
         layer_bytes = cache_bytes + workload.query_and_out_bytes(dtype)
         machine.require_memory(layer_bytes, device)  # first, since counting the work takes memory for each token
         self.work = workload.work(dtype)
-        layers = min(max(2, math.ceil(COLD_BYTES / self.work.bytes)), _MOST_LAYERS) if device.type == "cuda" else 1
-        machine.require_memory(layers * layer_bytes + 2 * COLD_BYTES, device)
+        layers = layer_count(self.work, layer_bytes, device)
 
         self.query_lens = [group.query_len for group in workload.groups for _ in range(group.requests)]
         self.seq_lens = [group.seq_len for group in workload.groups for _ in range(group.requests)]

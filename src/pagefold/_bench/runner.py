@@ -14,7 +14,7 @@ from pagefold._bench.peers.interface import Call, Peer
 from pagefold._bench.problem import Problem
 from pagefold._bench.results import Outcome, RowResult, one_line
 from pagefold._bench.workload import Workload
-from pagefold._bench.workload_file import Row, Unserved
+from pagefold._bench.workload_file import Row
 
 Progress = Callable[[str], None]
 _REFILLS = 16  # of a plan in one graph, to outweigh its launch
@@ -24,8 +24,6 @@ def run_row(
     row: Row | Task, dtype: torch.dtype, device: torch.device, peers: Sequence[Peer], progress: Progress
 ) -> RowResult:
     """A row that cannot run is declined or failed in its result, so that the others still do."""
-    if isinstance(row, Unserved):
-        return RowResult(row.name, dtype, Outcome("declined", row.reason))
     try:
         if isinstance(row, Workload):
             problem = Problem(row, dtype, device)

@@ -6,28 +6,22 @@ import json
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from pagefold._backends import packed
 from pagefold._backends.interface import MAX_KEY_DIM, MAX_LENGTH, MAX_VALUE_DIM
+from pagefold._bench.sparse import RATIO, SparseWorkload
 from pagefold._bench.workload import FIRST_SPAN, KV_DTYPES, PAGE_SIZE, Group, Heads, Workload
 
 BUILT_IN = Path(__file__).with_name("suite.toml")
 
 _SECTIONS = ("cpu", "gpu")
 _KEYS = ("kind", "heads", "requests", "page_size", "window", "spans", "kv_dtype", "shared_prefix", "layout")
-_KINDS = ("paged", "ragged", "latent")
+_SPARSE_KEYS = ("kind", "heads", "requests", "page_size", "window", "top_k", "ratio", "kv_dtype")
+_KINDS = ("paged", "ragged", "latent", "sparse")
 _LAYOUTS = ("token-major", "head-major")
-_UNSERVED_KINDS = ("sparse",)
 
-
-class Unserved(NamedTuple):
-    """A row of a kind that the API lacks. The file's other rows still run."""
-
-    name: str
-    reason: str
-
-
-Row = Workload | Unserved
+Row = Workload | SparseWorkload
 
 
 def load(path: Path) -> dict[str, list[Row]]:
@@ -79,11 +73,11 @@ class _Fields:
         found = f"{key} = {value}" if key in self.values else f"no {key}"
         return ValueError(f"{self.place} has {found}: {remedy}")
 
-    def word(self, key: str, options: Collection[str], hidden: Collection[str] = ()) -> str | None:
+    def word(self, key: str, options: Collection[str]) -> str | None:
         if key not in self.values:
             return None
         word = str(self.values[key]).strip().lower()
-        if word not in options and word not in hidden:
+        if word not in options:
             raise self.error(key, f"write {' or '.join(map(json.dumps, options))}, or leave it out")
         return word
 
@@ -107,10 +101,10 @@ def _row(section: str, name: str, table: Any) -> Row:
     if not isinstance(table, dict):
         raise ValueError(f"{section}.{name} is not a row: put a line [{section}.NAME] above each row's keys")
     fields = _Fields(f"[{section}.{name}]", table)
-    kind = fields.word("kind", _KINDS, _UNSERVED_KINDS)
-    if kind in _UNSERVED_KINDS:
-        return Unserved(name, f'this version has no {kind} attention: leave out rows with kind = "{kind}"')
-    _refuse_unknown_keys(fields)
+    kind = fields.word("kind", _KINDS)
+    if kind == "sparse":
+        return _sparse_row(name, fields)
+    _refuse_unknown_keys(fields, _KEYS)
     groups = _groups(fields)
     if kind == "ragged":
         for key in ("page_size", "shared_prefix"):
@@ -132,15 +126,26 @@ def _row(section: str, name: str, table: Any) -> Row:
     )
 
 
-def _refuse_unknown_keys(fields: _Fields) -> None:
+def _sparse_row(name: str, fields: _Fields) -> SparseWorkload:
+    _refuse_unknown_keys(fields, _SPARSE_KEYS)
+    heads, top_k, format = _heads(fields, True), fields.count("top_k"), fields.word("kv_dtype", packed.BY_NAME)
+    if top_k is None:
+        raise fields.error("top_k", "write how many entries each token chooses")
+    if format and heads[2:] != (widths := (packed.BY_NAME[format].key_dim, packed.BY_NAME[format].value_dim)):
+        raise fields.error("heads", f"write the widths of {format}, {widths[0]} and {widths[1]}")
+    page_size, ratio = fields.count("page_size") or PAGE_SIZE, fields.count("ratio") or RATIO
+    return SparseWorkload(name, heads, _groups(fields), page_size, fields.count("window"), top_k, ratio, format)
+
+
+def _refuse_unknown_keys(fields: _Fields, known: tuple[str, ...]) -> None:
     for key, value in fields.values.items():
-        if key in _KEYS:
+        if key in known:
             continue
         if isinstance(value, dict):
             raise fields.error(key, 'put a name that has a dot in quotes, as in [cpu."llama-3.1"]')
-        close = difflib.get_close_matches(key, _KEYS, n=1)
+        close = difflib.get_close_matches(key, known, n=1)
         hint = f" (did you mean {close[0]}?)" if close else ""
-        raise fields.error(key, f"that key is unknown{hint}; use {', '.join(_KEYS)}")
+        raise fields.error(key, f"that key is unknown{hint}; use {', '.join(known)}")
 
 
 def _heads(fields: _Fields, latent: bool) -> Heads:

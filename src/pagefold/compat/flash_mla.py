@@ -1,0 +1,186 @@
+"""FlashMLA's three calls, on any device and for any number of heads, row width and page size."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagefold import _sparse, _validate
+from pagefold._attention import attention
+from pagefold._backends import packed
+from pagefold._batch import Batch
+from pagefold._cache import Cache
+from pagefold._mask import Mask
+from pagefold._plan import Plan, geometry_of, plan
+from pagefold._selection import Selection
+from pagefold._validate import FLOAT_DTYPES, INDEX_DTYPES
+
+__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+
+_BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+_FORMATS = {each.token_bytes: each for each in packed.FORMATS if each.value_dim == 512}
+
+
+@dataclass(eq=False)
+class FlashMLASchedMeta:
+    """Holds the memory of dense calls' plans. Each call plans anew, so shapes and lengths may change."""
+
+    _plans: dict[object, tuple[Tensor, Plan]] = field(default_factory=dict, init=False, repr=False)
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    """Takes the arguments of FlashMLA's earlier versions, and like FlashMLA needs none of them."""
+    return FlashMLASchedMeta(), None
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: FlashMLASchedMeta,
+    num_splits: None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`out [b, s_q, h, head_dim_v]` and `lse [b, h, s_q]`, which is +inf for a row without keys.
+
+    `q` is `[b, s_q, h, d]` and caches are `[pages, page_size, 1, d]`, or with `is_fp8_kvcache` packed, in the format
+    that their width tells. With `indices [b, s_q, topk]` the call is sparse, and needs no table and no lengths.
+    `topk_length` is `[b]`.
+    """
+    _validate.tensor("q", q, FLOAT_DTYPES, ("b", "s_q", "h", "d"))
+    _validate.flag("causal", causal)
+    _validate.flag("is_fp8_kvcache", is_fp8_kvcache)
+    if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
+        kind = type(tile_scheduler_metadata).__name__
+        raise TypeError(f"tile_scheduler_metadata is a {kind}: pass the first result of this module's get_mla_metadata")
+    if num_splits is not None:
+        raise ValueError(f"num_splits is a {type(num_splits).__name__}: pass None, as get_mla_metadata returns")
+    if indices is None:
+        _refuse("indices", attn_sink=attn_sink, extra_k_cache=extra_k_cache, topk_length=topk_length)
+    elif causal:
+        raise ValueError("causal=True with indices, which alone say what a token sees: pass causal=False")
+    if extra_k_cache is None:
+        _refuse("extra_k_cache", extra_indices_in_kvcache=extra_indices_in_kvcache, extra_topk_length=extra_topk_length)
+
+    requests, query_len, heads, dim = q.shape
+    cache, rows = _cache("k_cache", k_cache, head_dim_v, is_fp8_kvcache), q.flatten(0, 1)
+    scale = dim**-0.5 if softmax_scale is None else _validate.real("softmax_scale", softmax_scale)
+    sinks = _validate.per_head("attn_sink", attn_sink, heads, q.device)
+    out_rows = None if out is None else _rows_of(out, (requests, query_len, heads, head_dim_v), q)
+    if indices is None:
+        planned = _plan(tile_scheduler_metadata, q, cache, block_table, cache_seqlens, causal)
+        result, lse = attention(rows, cache, planned, scale=scale, out=out_rows, return_lse=True)
+    else:
+        selections = [_selection(q, cache, ("indices", indices), ("topk_length", topk_length))]
+        if extra_k_cache is not None:
+            extra = _cache("extra_k_cache", extra_k_cache, head_dim_v, is_fp8_kvcache)
+            named = ("extra_indices_in_kvcache", extra_indices_in_kvcache), ("extra_topk_length", extra_topk_length)
+            selections.append(_selection(q, extra, *named))
+        result, lse = _sparse.sparse_attention(
+            rows, *selections, scale=scale, sink_logits=sinks, out=out_rows, return_lse=True
+        )
+    lse = _empty_as_infinite(lse).view(requests, query_len, heads).mT.contiguous()
+    return result.view(requests, query_len, heads, head_dim_v) if out is None else out, lse
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`out [s_q, h, d_v]`, and `max_logits` and `lse`, each `[s_q, h]`: -inf and +inf for a row without keys.
+
+    `q` is `[s_q, h, d]`, `kv` is `[s_kv, 1, d]` and `topk_length` is `[s_q]`. Those of `indices [s_q, 1, topk]` that
+    are negative, or `s_kv` or more, are skipped.
+    """
+    _validate.tensor("q", q, FLOAT_DTYPES, ("s_q", "h", "d"))
+    _validate.tensor("kv", kv, (q.dtype,), ("s_kv", "1", "d"))
+    _validate.shape("kv", kv, (kv.shape[0], 1, q.shape[2]), "one head of the width of q")
+    _validate.tensor("indices", indices, INDEX_DTYPES, ("s_q", "1", "topk"))
+    _validate.shape("indices", indices, (q.shape[0], 1, indices.shape[2]), "one row for each token of q")
+    _check_lengths("topk_length", topk_length, q)
+    cache = Cache.latent(kv[:, 0], _validate.integer("d_v", d_v, 1, min(q.shape[2], 512)))
+    sinks = _validate.per_head("attn_sink", attn_sink, q.shape[1], q.device)
+    options = _sparse.Options(_validate.real("sm_scale", sm_scale), sinks, out, True, return_tops=True, lenient=True)
+    result, lse, tops = _sparse.attend(q, [Selection(cache, indices, topk_length)], options)
+    assert lse is not None and tops is not None
+    return result, tops, _empty_as_infinite(lse)
+
+
+def _refuse(absent: str, **arguments: Tensor | None) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is given but {absent} is None: pass both, or neither")
+
+
+def _cache(name: str, tensor: Tensor, value_dim: int, is_packed: bool) -> Cache:
+    _validate.tensor(name, tensor, FLOAT_DTYPES + _BYTE_DTYPES, ("pages", "page_size", "1", "d or bytes"))
+    _validate.shape(name, tensor, (*tensor.shape[:2], 1, tensor.shape[3]), "since a latent cache has one head")
+    if is_packed != (tensor.itemsize == 1):
+        raise ValueError(f"is_fp8_kvcache={is_packed} but {name} is {tensor.dtype}: pass True just for a packed cache")
+    if not is_packed:
+        return Cache.latent(tensor[:, :, 0], _validate.integer("head_dim_v", value_dim, 1, min(tensor.shape[3], 512)))
+    if tensor.shape[3] not in _FORMATS:
+        raise ValueError(f"{name} has {tensor.shape[3]} bytes a token: pass one of {', '.join(map(str, _FORMATS))}")
+    _validate.integer("head_dim_v", value_dim, 512, 512)
+    return Cache.packed(tensor[:, :, 0].view(torch.uint8), _FORMATS[tensor.shape[3]].name)
+
+
+def _rows_of(out: Tensor, shape: tuple[int, int, int, int], q: Tensor) -> Tensor:
+    _validate.tensor("out", out, (q.dtype,))
+    _validate.shape("out", out, shape, "which is [b, s_q, h, head_dim_v]")
+    if min(shape[:2]) > 1 and out.stride(0) != shape[1] * out.stride(1):
+        raise ValueError(f"out has strides {out.stride()}: lay all its b * s_q tokens out at equal distances")
+    return out.flatten(0, 1)
+
+
+def _check_lengths(name: str, lengths: Tensor | None, q: Tensor) -> None:
+    if lengths is not None:
+        _validate.tensor(name, lengths, INDEX_DTYPES)
+        _validate.shape(name, lengths, q.shape[:1], "to match the first axis of q")
+
+
+def _selection(q: Tensor, cache: Cache, slots: tuple[str, Any], lengths: tuple[str, Tensor | None]) -> Selection:
+    """`slots` and `lengths` come with their names."""
+    (name, rows), lens = slots, lengths[1]
+    _validate.tensor(name, rows, INDEX_DTYPES, ("b", "s_q", "topk"))
+    _validate.shape(name, rows, (*q.shape[:2], rows.shape[2]), "one row for each token of q")
+    _check_lengths(*lengths, q)
+    return Selection(cache, rows.flatten(0, 1), None if lens is None else lens[:, None].expand(q.shape[:2]).flatten())
+
+
+def _plan(meta: FlashMLASchedMeta, q: Tensor, cache: Cache, table: Any, seq_lens: Any, causal: bool) -> Plan:
+    _validate.tensor("block_table", table, INDEX_DTYPES, ("b", "pages of a request"))
+    _validate.tensor("cache_seqlens", seq_lens, INDEX_DTYPES)
+    _check_lengths("cache_seqlens", seq_lens, q)
+    (requests, query_len), rows = q.shape[:2], q.flatten(0, 1)
+    kind = geometry_of(rows, cache), requests, query_len, table.shape[1], seq_lens.device
+    if kind in meta._plans:
+        offsets, earlier = meta._plans[kind]
+    else:
+        offsets, earlier = torch.arange(requests + 1, device=seq_lens.device) * query_len, None
+    planned = plan(rows, cache, Batch(offsets, seq_lens, table), Mask(causal), max_query_len=query_len, reuse=earlier)
+    meta._plans[kind] = offsets, planned
+    return planned
+
+
+def _empty_as_infinite(lse: Tensor) -> Tensor:
+    return lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
