@@ -119,3 +119,23 @@ PAGEFOLD_EXPORT int pagefold_list_slot_rows(const SlotRows* call) {
 PAGEFOLD_EXPORT int pagefold_list_workspace_rows(const WorkspaceRows* call) {
   return guarded([&] { list_workspace_rows(*call); });
 }
+
+PAGEFOLD_EXPORT int pagefold_count_seen_entries(const SeenEntries* call) {
+  return guarded([&] { count_seen_entries(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_list_new_entries(const NewEntries* call) {
+  return guarded([&] { list_new_entries(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_pick_best_entries(const BestEntries* call) {
+  return guarded([&] { pick_best_entries(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_score_entries(const EntryScores* call) {
+  return guarded([&] { score_entries(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_compress(const Compression* call) {
+  return guarded([&] { compress(*call); });
+}

@@ -188,6 +188,33 @@ struct Append {
   View<3> k, v;  // without v, only keys are written
 };
 
+// `requests` and `counts` come from `count_seen_entries`, which has checked the table.
+struct EntryScores {
+  int64_t isa;
+  Threads threads;
+  Pool pool;
+  Dtype dtype;  // of q
+  int64_t tokens, heads;
+  View<3> q;
+  View<2> weights, page_table, within, scores;
+  const int32_t* requests;
+  const int32_t* counts;
+  int64_t columns, block_size, unscored;
+};
+
+// `requests` and `positions` come from `list_new_entries`, likewise.
+struct Compression {
+  int64_t isa;
+  Threads threads;
+  Pool state;
+  int64_t rows, ratio;
+  View<2> page_table;
+  const int32_t* requests;
+  const int32_t* positions;
+  const float* bias;  // [ratio][kv_heads][dim], or null
+  float* out;
+};
+
 struct Part {
   View<3> out;
   View<2> lse;

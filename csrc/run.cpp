@@ -118,4 +118,37 @@ void merge(const Merge& call, const Part* parts) {
   });
 }
 
+void score_entries(const EntryScores& call) {
+  constexpr int32_t kColumns = 16 * kScoreBlock;  // of a task: enough to repay laying out its queries
+  const Kernels& kernels = kernels_of(call.isa);
+  const auto columns_of = [&](int32_t token) {
+    return call.counts[token] <= call.unscored ? 0 : call.within ? int32_t(call.columns) : call.counts[token];
+  };
+  std::vector<ScoreTask> tasks;
+  for (int32_t first = 0, end; first < call.tokens; first = end) {
+    int32_t columns = columns_of(first);
+    const int64_t limit = std::min<int64_t>(first + (columns && !call.within ? kScoreTokens : 1), call.tokens);
+    for (end = first + 1; end < limit && call.requests[end] == call.requests[first]; ++end) {
+      columns = std::max(columns, columns_of(end));
+    }
+    for (int32_t column = 0; column < columns; column += kColumns) {
+      tasks.push_back({{first, end}, {column, std::min(column + kColumns, columns)}});
+    }
+  }
+  const int64_t workers = std::min(std::ssize(tasks), call.threads.count);
+  const std::size_t worker_bytes = kernels.score_scratch_bytes(call);
+  std::byte* const scratch = scratch_memory(workers * worker_bytes);
+  share_out(call.threads, workers, std::ssize(tasks), [&](int64_t task, int64_t worker) {
+    kernels.score_entries(call, tasks[task], scratch + worker * worker_bytes);
+  });
+}
+
+void compress(const Compression& call) {
+  const Kernels& kernels = kernels_of(call.isa);
+  const TokenRuns runs(call.threads, call.rows, call.ratio * call.state.kv_heads * call.state.key_dim);
+  runs.for_each([&](int64_t first, int64_t end, int64_t) {
+    for (int64_t row = first; row < end; ++row) kernels.compress(call, row);
+  });
+}
+
 }  // namespace pagefold

@@ -9,5 +9,7 @@ void attend(const Attention& call);
 void attend_sparse(const SparseAttention& call, const Selection* sources);
 void append(const Append& call);
 void merge(const Merge& call, const Part* parts);
+void score_entries(const EntryScores& call);
+void compress(const Compression& call);
 
 }  // namespace pagefold

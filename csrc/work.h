@@ -31,6 +31,13 @@ struct Task {
 // A row of a partial result: its unnormalised values, then the largest score and the sum of the weights.
 PAGEFOLD_INLINE int64_t partial_floats(const Pool& pool) { return round_up<int64_t>(pool.value_dim, 16) + 16; }
 
+// Columns of the indexer's scores, for tokens of one request that share their loads of keys.
+struct ScoreTask {
+  Range tokens, columns;
+};
+
+constexpr int kScoreTokens = 8, kScoreBlock = 96;  // the most tokens of a task, and the keys that are decoded at once
+
 constexpr std::size_t kScratchAlignment = 64;
 
 struct Kernels {
@@ -45,6 +52,9 @@ struct Kernels {
   void (*fold)(const Attention&, const Tile&, float* partials, int pieces);
   void (*append)(const Append&, int64_t first_token, int64_t end_token);
   void (*merge)(const Merge&, const Part*, int64_t first_token, int64_t end_token, float* part_weights);
+  std::size_t (*score_scratch_bytes)(const EntryScores&);
+  void (*score_entries)(const EntryScores&, const ScoreTask&, std::byte* scratch);
+  void (*compress)(const Compression&, int64_t row);
 
   PAGEFOLD_INLINE int most_narrow_rows(bool latent, Dtype cache) const {
     return latent && cache != Dtype::e4m3 && cache != Dtype::e5m2 ? narrow_latent_rows : narrow_rows;

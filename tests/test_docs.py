@@ -32,3 +32,7 @@ def first_example(name):
 def test_the_mla_and_long_context_pages_examples_run():
     assert first_example("mla.md")["out"].shape == (201, 16, 128)
     assert first_example("long-contexts.md")["out"].shape == (30, 8, 64)
+
+
+def test_the_indexer_pages_example_runs():
+    assert first_example("indexer.md")["picks"].slots.shape == (40, 8)

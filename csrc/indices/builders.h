@@ -87,11 +87,39 @@ struct WorkspaceRows {
   int64_t window, most_keys, ratio, topk, request_rows, window_row;
 };
 
+struct SeenEntries {
+  Threads threads;
+  Vector query_offsets, seq_lens;
+  Matrix table;
+  Vector out_requests, out_counts;
+  int64_t page_size, pages, ratio, most;
+};
+
+struct NewEntries {
+  Threads threads;
+  Vector query_offsets, seq_lens, first_key;
+  Matrix state_table, entry_table;
+  Vector out_requests, out_positions, out_slots;
+  int64_t tokens, state_page_size, state_pages, page_size, ratio, lead;
+};
+
+struct BestEntries {
+  Threads threads;
+  Matrix scores, spare;
+  Vector requests, counts;
+  Matrix within, table, out, out_slots;
+  Vector out_lens;
+  int64_t first_token, rows, page_size, block_size, whole_blocks;
+};
+
 void list_pages(const Pages& call);
 void list_window_slots(const WindowSlots& call);
 void copy_segments(const Segments& call);
 void describe_tokens(const TokenFacts& call);
 void list_slot_rows(const SlotRows& call);
 void list_workspace_rows(const WorkspaceRows& call);
+void count_seen_entries(const SeenEntries& call);
+void list_new_entries(const NewEntries& call);
+void pick_best_entries(const BestEntries& call);
 
 }  // namespace pagefold

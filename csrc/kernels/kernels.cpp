@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, into the namespace that PAGEFOLD_ISA names.
 #include "append.h"
+#include "compressor.h"
+#include "indexer.h"
 #include "merge.h"
 #include "narrow.h"
 #include "wide.h"
@@ -60,6 +62,9 @@ extern const Kernels kernels{
     .fold = fold,
     .append = append,
     .merge = merge,
+    .score_scratch_bytes = score_scratch_bytes,
+    .score_entries = score_entries,
+    .compress = compress,
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -1,10 +1,11 @@
 """Attention over a paged KV cache, on GPU and CPU."""
 
-from pagefold import compat, distributed, engines, indices, mla, reference, tile_kernels
+from pagefold import compat, distributed, engines, indexer, indices, mla, reference, tile_kernels
 from pagefold._append import append
 from pagefold._attention import attention
 from pagefold._batch import Batch
 from pagefold._cache import Cache
+from pagefold._compress import compress
 from pagefold._mask import Mask
 from pagefold._merge import merge
 from pagefold._plan import Plan, plan
@@ -23,8 +24,10 @@ __all__ = [
     "append",
     "attention",
     "compat",
+    "compress",
     "distributed",
     "engines",
+    "indexer",
     "indices",
     "merge",
     "mla",

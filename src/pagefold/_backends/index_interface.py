@@ -173,7 +173,66 @@ class WorkspaceRows(NamedTuple):
     window_row: int
 
 
-Call = Pages | WindowSlots | Segments | TokenFacts | SlotRows | WorkspaceRows
+class SeenEntries(NamedTuple):
+    """Writes each token's request, and how many compressed entries it sees. Padding has request 0, and sees none."""
+
+    query_offsets: Vector
+    seq_lens: Vector
+    table: Matrix
+    out_requests: Vector
+    out_counts: Vector
+    page_size: int
+    pages: int
+    ratio: int
+    most: int  # more seen entries are a bad value. Unchecked, a count is cut to this, and to what the table holds
+
+
+class NewEntries(NamedTuple):
+    """Writes the request, first position and slot of each entry that a step completes, or -1, 0 and -1.
+
+    Request `r` has the rows from `query_offsets[r] // ratio + r` on, which takes no running sum of counts.
+    """
+
+    query_offsets: Vector
+    seq_lens: Vector
+    first_key: Vector  # an entry that needs an earlier token is left out
+    state_table: Matrix
+    entry_table: Matrix
+    out_requests: Vector
+    out_positions: Vector
+    out_slots: Vector
+    tokens: int
+    state_page_size: int
+    state_pages: int
+    page_size: int
+    ratio: int
+    lead: int  # an entry also needs this many tokens before its own
+
+
+class BestEntries(NamedTuple):
+    """Fills the rows from `first_token` on with the best candidates, in their order, then -1. It checks nothing.
+
+    Of equal scores the earlier wins, and NaN beats every number. A token with no more candidates than `out` has columns
+    keeps all, and its scores are not read. `requests` and `counts` are from `SeenEntries`.
+    """
+
+    scores: Matrix  # float32, a column for each candidate. Row 0 serves `first_token`
+    spare: Matrix  # int32 like `scores`, for a GPU to work in
+    requests: Vector
+    counts: Vector
+    within: Matrix  # with it, the candidates are the seen entries of these blocks
+    table: Matrix
+    out: Matrix
+    out_slots: Matrix
+    out_lens: Vector
+    first_token: int
+    rows: int
+    page_size: int
+    block_size: int = 1
+    whole_blocks: bool = False  # the candidates are blocks, each as good as its best entry. The last one always wins
+
+
+Call = Pages | WindowSlots | Segments | TokenFacts | SlotRows | WorkspaceRows | SeenEntries | NewEntries | BestEntries
 Launch = Callable[[], None]
 
 

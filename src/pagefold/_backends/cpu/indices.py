@@ -8,9 +8,12 @@ import torch
 
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.index_interface import (
+    BestEntries,
     Call,
     Launch,
+    NewEntries,
     Pages,
+    SeenEntries,
     Segments,
     SlotRows,
     TokenFacts,
@@ -25,6 +28,9 @@ _FUNCTIONS = {
     TokenFacts: "describe_tokens",
     SlotRows: "list_slot_rows",
     WorkspaceRows: "list_workspace_rows",
+    SeenEntries: "count_seen_entries",
+    NewEntries: "list_new_entries",
+    BestEntries: "pick_best_entries",
 }
 _pack_threads = struct.Struct("=2q").pack
 

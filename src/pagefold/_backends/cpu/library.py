@@ -33,6 +33,11 @@ class Library:
         self.describe_tokens = self._function("describe_tokens", pointers=1)
         self.list_slot_rows = self._function("list_slot_rows", pointers=1)
         self.list_workspace_rows = self._function("list_workspace_rows", pointers=1)
+        self.count_seen_entries = self._function("count_seen_entries", pointers=1)
+        self.list_new_entries = self._function("list_new_entries", pointers=1)
+        self.pick_best_entries = self._function("pick_best_entries", pointers=1)
+        self.score_entries = self._function("score_entries", pointers=1)
+        self.compress = self._function("compress", pointers=1)
         self.narrow_rows: Callable[[int, bool, int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []

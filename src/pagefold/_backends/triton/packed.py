@@ -48,7 +48,7 @@ def sides(pool: Pool) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def _scales_of(row: tl.tensor, offset: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def scales_of(row: tl.tensor, offset: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """From the data of the token at `offset` in its page to its scales."""
     if S.split:
         place = row + (S.page_size - offset.to(tl.int64)) * S.data_bytes + offset.to(tl.int64) * S.scale_bytes
@@ -107,7 +107,7 @@ def load(
         group = tl.arange(0, WIDTH // S.scale_group)[None, :, None]
         data, exists = row[:, None, None], readable[:, None, None]
         coded = exists & (group < S.coded // S.scale_group) if S.coded < WIDTH else exists
-        scale = _decode_scale(tl.load(_scales_of(row, offset, S)[:, None, None] + group, mask=exists, other=0), S)
+        scale = _decode_scale(tl.load(scales_of(row, offset, S)[:, None, None] + group, mask=exists, other=0), S)
         if S.codes == "e2m1":
             pairs = tl.load(data + group * (S.scale_group // 2) + tl.arange(0, S.scale_group // 2), mask=coded, other=0)
             groups = tl.join(_decode_fp4(pairs) * scale, _decode_fp4(pairs >> 4) * scale)
@@ -163,7 +163,7 @@ def _append_packed(
         column = group * S.scale_group + tl.arange(0, S.scale_group)[None, :]
         x = tl.load(source + column).to(tl.float32)
         stored = _encode_scale(x, LEAST_TOP, LEAST_SCALE, S)
-        tl.store(_scales_of(row, offset, S) + group, tl.where(group < S.coded // S.scale_group, stored, 0))
+        tl.store(scales_of(row, offset, S) + group, tl.where(group < S.coded // S.scale_group, stored, 0))
         x = tl.div_rn(x, tl.broadcast_to(_decode_scale(stored, S), x.shape))
         if S.codes == "e2m1":
             even, odd = tl.split(tl.reshape(_encode_fp4(x), [WIDTH // 2, 2]))

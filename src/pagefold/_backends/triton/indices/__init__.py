@@ -6,16 +6,19 @@ from typing import Any
 import torch
 
 from pagefold._backends.index_interface import (
+    BestEntries,
     Call,
     Launch,
+    NewEntries,
     Pages,
+    SeenEntries,
     Segments,
     SlotRows,
     TokenFacts,
     WindowSlots,
     WorkspaceRows,
 )
-from pagefold._backends.triton.indices import lists, token_facts, token_rows, window_slots
+from pagefold._backends.triton.indices import best_entries, entries, lists, token_facts, token_rows, window_slots
 
 _BUILDERS: dict[type, Callable[[Any, torch.device], Launch]] = {
     Pages: lists.list_pages,
@@ -24,6 +27,9 @@ _BUILDERS: dict[type, Callable[[Any, torch.device], Launch]] = {
     TokenFacts: token_facts.describe_tokens,
     SlotRows: token_rows.list_slot_rows,
     WorkspaceRows: token_rows.list_workspace_rows,
+    SeenEntries: entries.count_seen_entries,
+    NewEntries: entries.list_new_entries,
+    BestEntries: best_entries.pick_best_entries,
 }
 
 
