@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pagefold._bench import selection, workload_file
+from pagefold._bench import runner, selection, workload_file
 
 CPU = torch.device("cpu")
 ROW = '[cpu.row]\nkind = "sparse"\nheads = [4, 1, 512, 512]\nrequests = [[2, 1, 100], [1, 9, 11]]\n'
@@ -17,7 +17,7 @@ def load(tmp_path, text):
 @pytest.mark.parametrize(("extra", "paths"), [("window = 6", 2), ('window = 6\nkv_dtype = "fp8_584"', 0)])
 def test_right_answers_pass_and_another_tokens_does_not(tmp_path, extra, paths):
     row = load(tmp_path, f"{ROW}top_k = 8\n{extra}")
-    contest = row.contest(torch.bfloat16, CPU)
+    contest = runner.sparse_contest(row, torch.bfloat16, CPU)
     window, entries = (each.slots for each in contest.problem.layers[0].selections)
     assert (window >= 0).sum(1).tolist() == [6, 6, 3, 4, 5, 6, 6, 6, 6, 6, 6]
     assert [len(slots[slots >= 0].unique()) for slots in entries] == [8, 8, 0, 1, 1, 1, 1, 2, 2, 2, 2]

@@ -13,6 +13,7 @@ from pagefold._bench.contest import Contest, Task
 from pagefold._bench.peers.interface import Call, Peer
 from pagefold._bench.problem import Problem
 from pagefold._bench.results import Outcome, RowResult, one_line
+from pagefold._bench.sparse import SparseExpected, SparseWorkload
 from pagefold._bench.workload import Workload
 from pagefold._bench.workload_file import Row
 
@@ -28,7 +29,7 @@ def run_row(
         if isinstance(row, Workload):
             problem = Problem(row, dtype, device)
             return measure(problem, check.Expected(problem), peers, progress)
-        contest = row.contest(dtype, device)
+        contest = sparse_contest(row, dtype, device) if isinstance(row, SparseWorkload) else row.contest(dtype, device)
         return _hold(contest, row, dtype, device, peers, contest.tolerance, progress)
     except (MemoryError, torch.OutOfMemoryError) as error:
         reason = f"too big for memory ({one_line(error)}): use fewer or shorter requests"
@@ -63,9 +64,18 @@ def measure(problem: Problem, expected: check.Expected, peers: Sequence[Peer], p
     return result
 
 
+def sparse_contest(row: SparseWorkload, dtype: torch.dtype, device: torch.device) -> Contest:
+    problem, scale = row.problem(dtype, device), row.heads.scale
+    layers = problem.layers
+    out = layers[0].q.new_full((*layers[0].q.shape[:2], row.heads.value_dim), math.nan)
+    ours = Call(lambda layer: pf.sparse_attention(layers[layer].q, *layers[layer].selections, scale=scale, out=out))
+    error = SparseExpected(layers[0], scale).error
+    return Contest(problem.work, ours, error, check.TOLERANCE[dtype], problem, len(layers))
+
+
 def _hold(
     contest: Contest,
-    row: Workload | Task,
+    row: Row | Task,
     dtype: torch.dtype,
     device: torch.device,
     peers: Sequence[Peer],

@@ -1,6 +1,5 @@
 """Rows of sparse attention: each token sees a window of recent keys, and random entries of a compressed cache."""
 
-import math
 import random
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,8 +10,6 @@ from torch import Tensor
 import pagefold as pf
 from pagefold._backends import packed
 from pagefold._bench import check, machine
-from pagefold._bench.contest import Contest
-from pagefold._bench.peers.interface import Call
 from pagefold._bench.problem import layer_count
 from pagefold._bench.workload import Group, Heads, Work
 
@@ -37,6 +34,7 @@ class SparseLayer(NamedTuple):
 class SparseProblem(NamedTuple):
     row: "SparseWorkload"
     layers: list[SparseLayer]
+    work: Work
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class SparseWorkload:
     ratio: int = RATIO
     format: str | None = None  # of both caches. None: the dtype of q
 
-    def contest(self, dtype: torch.dtype, device: torch.device) -> Contest:
+    def problem(self, dtype: torch.dtype, device: torch.device) -> SparseProblem:
         tokens, heads = sum(group.requests * group.query_len for group in self.groups), self.heads
         key_bytes = packed.BY_NAME[self.format].token_bytes if self.format else heads.key_dim * dtype.itemsize
         row_bytes = tokens * heads.query * (heads.key_dim + heads.value_dim) * dtype.itemsize
@@ -73,10 +71,7 @@ class SparseWorkload:
             )
             for _ in range(layer_count(work, layer_bytes, device))
         ]
-        out = torch.full((tokens, heads.query, heads.value_dim), math.nan, dtype=dtype, device=device)
-        ours = Call(lambda i: pf.sparse_attention(layers[i].q, *layers[i].selections, scale=heads.scale, out=out))
-        error, problem = _Expected(layers[0], heads.scale).error, SparseProblem(self, layers)
-        return Contest(work, ours, error, check.TOLERANCE[dtype], problem, len(layers))
+        return SparseProblem(self, layers, work)
 
     def _window(self, window: int, generator: torch.Generator) -> Side:
         """The cache holds only the pages that a new token sees."""
@@ -129,7 +124,7 @@ class SparseWorkload:
         return cache_of(pool[repeats])
 
 
-class _Expected:
+class SparseExpected:
     """The reference's answer for the first token, the last and a few at random."""
 
     def __init__(self, layer: SparseLayer, scale: float) -> None:

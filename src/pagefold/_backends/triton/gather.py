@@ -242,7 +242,7 @@ def _sweep(
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = softmax.weight(scores, new_top[:, None], 1.0), softmax.weight(top, new_top, 1.0)
-        sums = tl.sum(tl.reshape(weights, [S.rows, S.keys // S.sum_lanes, S.sum_lanes]), 1)
+        sums = tl.sum(weights, 1, keep_dims=True) if S.sum_lanes == 1 else weights
         top, totals = new_top, totals * decay[:, None] + sums
         weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
     return top, tl.sum(totals, 1), weighted

@@ -36,7 +36,7 @@ def pieces_of(gpu: tuning.Gpu, tile: tuning.Tiling, tiles: int, keys: int) -> in
 def _constants(dense: Constants, tile: tuning.Tiling, heads: int) -> Constants:
     shares_rows = tile.rows == 64 and tile.warps == 8
     values = {"rows": tile.rows, "keys": tile.keys, "tile_heads": heads, "shares_rows": shares_rows}
-    values["sum_lanes"] = 1 if shares_rows else 8 if tile.rows >= 64 else tile.keys
+    values["sum_lanes"] = 1 if tile.rows >= 64 else tile.keys
     return dataclasses.replace(dense, **{name: tl.constexpr(value) for name, value in values.items()})
 
 

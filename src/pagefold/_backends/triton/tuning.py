@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from pagefold._backends import packed
 from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints
 from pagefold._backends.triton.launch import padded
 
@@ -78,6 +79,9 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> int:
     widened = block * item if geometry.kv_dtype.itemsize == 1 else 0
     asynchronous = gpu.arch >= 90 and tiling.rows >= 64  # such a product holds its block during the next step too
     in_flight = block * geometry.kv_dtype.itemsize * max(1, tiling.stages - (not asynchronous))
+    if geometry.format:  # a decoded block is stored for each product, unless both read it from shared memory
+        in_flight = tiling.keys * (packed.BY_NAME[geometry.format].token_bytes + 64) * max(1, tiling.stages - 1)
+        widened *= 1 if asynchronous else 2
     return tiling.rows * (head + tail + tiling.keys) * item + in_flight + widened + 2048
 
 
@@ -124,7 +128,9 @@ def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     rows = most_rows if wide else min(padded(geometry.heads), most_rows)
     best = Tiling(rows, 64, 8, 2 if rows == 64 else 3, 1)
     if rows == 16 and (geometry.kv_dtype.itemsize == 1 or shared_bytes(gpu, best, geometry) > gpu.shared_bytes):
-        return Tiling(rows, 32, 4, 3, 2)  # a warp takes 8 keys, so more warps would repeat the scores
+        return Tiling(
+            rows, 32, 4, 2 if geometry.format else 3, 2
+        )  # a warp takes 8 keys, so more warps would repeat the scores
     return best
 
 
