@@ -34,5 +34,9 @@ def test_the_mla_and_long_context_pages_examples_run():
     assert first_example("long-contexts.md")["out"].shape == (30, 8, 64)
 
 
+def test_the_sparse_pages_example_matches_the_reference():
+    assert first_example("sparse.md")["out"].shape == (3, 16, 512)
+
+
 def test_the_indexer_pages_example_runs():
     assert first_example("indexer.md")["picks"].slots.shape == (40, 8)

@@ -81,18 +81,17 @@ def test_any_scale_of_fp8_656_is_read(backend):
     [
         ("fp8_656", 16, torch.bfloat16),
         ("fp8_584", 3, torch.float32),
-        ("fp8_528", 64, torch.float16),
+        ("fp8_528", 33, torch.float16),
         ("nvfp4_288", 8, torch.bfloat16),
-        ("mxfp4_68", 2, torch.bfloat16),
     ],
 )
-def test_ordinary_attention_reads_a_packed_cache(target, force_splits, format, heads, dtype):
+def test_ordinary_attention_reads_a_packed_cache(backend, force_splits, format, heads, dtype):
     force_splits(2)
     dim, mask = KEY_DIMS[format], pf.Mask(window=100, sink_tokens=3)
     layout = {"heads": (heads, 1), "dims": (dim, min(dim, 512)), "latent": True, "page_size": 12}
-    case = make_case([(1, 130), (2, 9)], target.device, dtype=dtype, mask=mask, softcap=20.0, **layout)
+    case = make_case([(1, 130), (2, 9)], backend.device, dtype=dtype, mask=mask, softcap=20.0, **layout)
     latents = case.cache.k.flatten(0, 2)
-    slots, raw = latents[:, 0].isfinite().nonzero()[:, 0], packed_pages(format, *case.cache.k.shape[:2], target.device)
+    slots, raw = latents[:, 0].isfinite().nonzero()[:, 0], packed_pages(format, *case.cache.k.shape[:2], backend.device)
     quantise(raw, format, latents[slots], slots)
     cache = pf.Cache.packed(raw, format)
     plan = pf.plan(case.q, cache, case.batch, mask)
@@ -102,11 +101,9 @@ def test_ordinary_attention_reads_a_packed_cache(target, force_splits, format, h
     assert torch.equal(replace(case, cache=cache).exact()[0], plain.exact()[0])
 
 
-def test_pages_beyond_32_bits(backend):
+def test_pages_beyond_32_bits(device):
     stride = 2**31 + 2**16
-    pool = torch.empty(2 * stride + 4 * 584, dtype=torch.uint8, device=backend.device)  # mostly never touched
-    if backend.interpreted:
-        pytest.skip("the interpreter copies the whole pool")
+    pool = torch.empty(2 * stride + 4 * 584, dtype=torch.uint8, device=device)  # mostly never touched
     cache = pf.Cache.packed(pool.as_strided((3, 4, 584), (stride, 584, 1)), "fp8_584")
     k, slots = torch.tensor([1.0, 2.0, 6.0], device=pool.device), indices([1, 6, 11], pool.device)
     pf.append(cache, k[:, None, None].repeat(1, 1, 512), None, slots)

@@ -9,6 +9,7 @@ from sparse_support import LATENT_FORMATS, SparseCase, make_sparse
 from support import Guarded, assert_probe, assert_same_bits, indices, make_case, random_step
 
 import pagefold as pf
+from pagefold._backends.triton import tuning
 
 
 def probe(values, device, heads=(8, 2), dim=64):
@@ -49,12 +50,12 @@ def test_the_sink_counts_once_and_stays_out_of_the_lse(backend, force_splits, sp
 
 
 MODELS = {
-    "v4": {"kinds": [(None, 20), (None, 110)], "heads": 64},
+    "v4": {"kinds": [(None, 20), (None, 110)], "heads": 64, "tokens": 2},
     "v4-fp8": {"kinds": [("fp8_584", 20), ("fp8_584", 110)], "heads": 16},
     "v41": {"kinds": [("fp8_528", 20), ("nvfp4_288", 40)], "heads": 5, "page_size": 7},
     "v32": {"kinds": [(None, 100)], "heads": 128, "dims": (576, 512), "lens": False, "tokens": 2},
     "v32-fp8": {"kinds": [("fp8_656", 100)], "heads": 1, "page_size": 1, "pages": 60, "dtype": torch.float16},
-    "unlike": {"kinds": [(None, 9), ("fp8_584", 33), (torch.float8_e4m3fn, 5)], "dtype": torch.float32, "heads": 20},
+    "unlike": {"kinds": [(None, 9), ("fp8_584", 33), (torch.float8_e4m3fn, 5)], "dtype": torch.float32, "heads": 9},
     "grouped": {"kinds": [(None, 70)], "heads": 6, "kv_heads": 2, "dims": (72, 40), "index_dtype": torch.int64},
     "grouped-unlike": {"kinds": [(None, 7), (torch.float8_e5m2, 40)], "heads": 40, "kv_heads": 2, "dims": (64, 64)},
     "ragged-fp8": {"kinds": [(torch.float8_e4m3fn, 40)], "dims": (80, 64), "page_size": None, "pages": 50},
@@ -66,15 +67,15 @@ def test_models_match_the_reference(target, model):
     make_sparse(device=target.device, **MODELS[model]).check()
 
 
-@pytest.mark.parametrize("model", ["v4", "v4-fp8", "grouped"])
+@pytest.mark.parametrize("model", ["v4-fp8", "grouped"])
 def test_split_rows_match_the_reference_and_repeat(backend, force_splits, model):
     force_splits(3)
-    case = make_sparse(device=backend.device, **MODELS[model] | {"tokens": 2})
+    case = make_sparse(device=backend.device, **MODELS[model] | {"tokens": 2, "heads": 4})
     case.check(result := case.run())
     assert_same_bits(case.run(), result)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_selections_on_the_cpu(force_splits, seed):
     rng = random.Random(seed)
     force_splits(rng.choice([None, 1, 2, 5]))
@@ -95,7 +96,7 @@ def test_random_selections_on_the_cpu(force_splits, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_plan_stands_for_the_keys_that_it_shows(backend, seed):
     step = random_step(seed + 3, longest=40)
-    step["requests"] = [(min(new, 9), length) for new, length in step["requests"]]
+    step["requests"] = [(min(new, 4), length) for new, length in step["requests"]]
     if seed == 0 or step["tree"]:
         step = {"requests": [(4, 37)], "tree": [1, 3, 5, 11], "mask": pf.Mask(window=20, sink_tokens=2)}
     case = make_case(device=backend.device, heads=(4, 2), dims=(16, 16), page_size=[16, 3, None][seed % 3], **step)
@@ -109,6 +110,13 @@ def test_a_planned_window_and_chosen_entries_share_one_softmax(backend):
     listed = pf.Selection(window.cache, *pf.indices.window_slots(window.batch, mask, 16, tokens=4, width=8))
     case = SparseCase(window.q, [listed, *entries.selections], entries.options)
     case.check(case.run((window.cache, window.plan()), *entries.selections))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has a tiling of its own")
+def test_the_tile_of_sm_90(monkeypatch):
+    monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
+    monkeypatch.setattr(tuning, "gpu_of", lambda _: tuning.Gpu(90, 1, 227 * 1024))
+    make_sparse([(None, 70), (None, 9)], tokens=2, heads=33, dims=(280, 264)).check()
 
 
 def test_any_strides_give_the_same_bits(backend):

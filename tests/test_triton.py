@@ -88,17 +88,17 @@ def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits
 
 # sm_86 has the least shared memory, and sm_80 no instruction for FP8.
 @pytest.mark.parametrize(
-    ("arch", "shared_kib", "models"),
+    ("arch", "shared_kib", "models", "sparse"),
     [
-        (80, 163, ["llama", "fp8", "widest-fp32"]),
-        (86, 99, ["llama", "gemma", "widest", "512-fp32", "latent"]),
-        (90, 227, ["llama", "fp8", "extras", "ragged", "widest", "latent"]),
-        (100, 227, ["llama", "fp8", "gemma"]),
+        (80, 163, ["llama", "fp8", "widest-fp32"], "sparse-v41"),
+        (86, 99, ["llama", "gemma", "widest", "512-fp32", "latent"], "packed-fp8_656"),
+        (90, 227, ["llama", "fp8", "extras", "ragged", "widest", "latent"], "sparse-v4-fp8"),
+        (100, 227, ["llama", "fp8", "gemma"], "sparse-v4-16h"),
     ],
 )
-def test_kernels_compile_and_fit(arch, shared_kib, models):
+def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
     script = Path(__file__).with_name("compile_triton.py")
-    process = subprocess.run([sys.executable, script, str(arch), *models], capture_output=True, text=True)
+    process = subprocess.run([sys.executable, script, str(arch), *models, sparse], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     report = json.loads(process.stdout)
     for model in models:
@@ -110,6 +110,8 @@ def test_kernels_compile_and_fit(arch, shared_kib, models):
             "_append",
         }
         assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[model]), report[model]
+    assert any(kernel["name"] == "attend" and kernel["tensor_cores"] for kernel in report[sparse])
+    assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[sparse]), report[sparse]
     decode, prefill = (kernel for kernel in report["llama"] if kernel["name"] == "_attend")
     for kernel in (decode, prefill):
         assert kernel["tensor_cores"] and kernel["async_copies"], kernel

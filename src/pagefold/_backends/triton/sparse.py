@@ -94,6 +94,8 @@ def _bind_source(like: Source) -> tuple[int, Callable[[Source], tuple[object, ..
         scales = *with_stride(pool.k_scale), *with_stride(pool.v_scale)
         if isinstance(keys, Tensor):
             return *cache, *scales, keys, *keys.stride(), keys.shape[1], *with_stride(lens), None, None, None
+        if not keys.buffers:
+            raise ValueError("a plan was made by the CPU back end, but Triton is to run it: plan again")
         return *cache, *scales, None, 0, 0, 0, None, 0, keys.rows, keys.page_table, keys.buffers[0]
 
     return unit, arguments

@@ -79,9 +79,9 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> int:
     widened = block * item if geometry.kv_dtype.itemsize == 1 else 0
     asynchronous = gpu.arch >= 90 and tiling.rows >= 64  # such a product holds its block during the next step too
     in_flight = block * geometry.kv_dtype.itemsize * max(1, tiling.stages - (not asynchronous))
-    if geometry.format:  # a decoded block is stored for each product, unless both read it from shared memory
+    if geometry.format:  # products that load their operands into tensor cores get a decoded block each
         in_flight = tiling.keys * (packed.BY_NAME[geometry.format].token_bytes + 64) * max(1, tiling.stages - 1)
-        widened *= 1 if asynchronous else 2
+        widened *= 1 if asynchronous or item == 4 else 2
     return tiling.rows * (head + tail + tiling.keys) * item + in_flight + widened + 2048
 
 
