@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 import torch
-from support import FP8, first
+from support import FP8, assert_earned
 
 import pagefold as pf
 from pagefold import reference
@@ -121,16 +121,7 @@ class SparseCase:
             for each, (k, v) in zip(self.selections, sides, strict=True)
         ]
         magnitude = reference.sparse_attention(self.q.float(), *absolute, **self.options)
-        score_error = 2**-20 * (8 + exact_lse.abs().nan_to_num(posinf=0.0))
-        info = torch.finfo(self.q.dtype)
-        allowed = magnitude * (info.eps + score_error[..., None]) + 4 * info.tiny * info.eps
-        assert out.dtype == self.q.dtype and lse.dtype == torch.float32
-        excess = (out.double() - exact).abs() / allowed
-        assert (excess <= 1).all(), f"{excess.max():.3g} times the allowed error, first at {first(~(excess <= 1))}"
-        empty = exact_lse == -math.inf
-        assert (out[empty] == 0).all() and (lse[empty] == -math.inf).all()
-        wrong = ~((lse.double() - exact_lse).abs() <= score_error) & ~empty
-        assert not wrong.any(), f"LSE {lse[wrong][0]} should be {exact_lse[wrong][0]}, first at {first(wrong)}"
+        assert_earned(out, lse, exact, exact_lse, magnitude, self.q.dtype)
 
 
 def make_sparse(kinds, device="cpu", *, tokens=3, heads=16, dtype=torch.bfloat16, sinks=True, seed=0, **layout):

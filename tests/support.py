@@ -63,17 +63,22 @@ class Case:
         exact, exact_lse = self.exact()
         absolute = replace(self.cache, v=self.cache.v.float().abs().to(self.cache.v.dtype))  # no longer latent
         magnitude, _ = replace(self, cache=absolute).exact()
-        score_error = 2**-20 * (8 + exact_lse.abs().nan_to_num(posinf=0.0))
-        info = torch.finfo(self.q.dtype)
-        underflow = 4 * info.tiny * info.eps  # float16 loses weights and results below its smallest subnormal
-        allowed = magnitude * (info.eps + score_error[..., None]) + underflow
-        assert out.dtype == self.q.dtype and lse.dtype == torch.float32
-        excess = (out.double() - exact).abs() / allowed
-        assert (excess <= 1).all(), f"{excess.max():.3g} times the allowed error, first at {first(~(excess <= 1))}"
-        empty = exact_lse == -math.inf
-        assert (out[empty] == 0).all() and (lse[empty] == -math.inf).all()
-        wrong = ~((lse.double() - exact_lse).abs() <= score_error) & ~empty
-        assert not wrong.any(), f"LSE {lse[wrong][0]} should be {exact_lse[wrong][0]}, first at {first(wrong)}"
+        assert_earned(out, lse, exact, exact_lse, magnitude, self.q.dtype)
+
+
+def assert_earned(out, lse, exact, exact_lse, magnitude, dtype):
+    """`magnitude` is the exact result with |v| for v. See `Case.check`."""
+    score_error = 2**-20 * (8 + exact_lse.abs().nan_to_num(posinf=0.0))
+    info = torch.finfo(dtype)
+    underflow = 4 * info.tiny * info.eps  # float16 loses weights and results below its smallest subnormal
+    allowed = magnitude * (info.eps + score_error[..., None]) + underflow
+    assert out.dtype == dtype and lse.dtype == torch.float32
+    excess = (out.double() - exact).abs() / allowed
+    assert (excess <= 1).all(), f"{excess.max():.3g} times the allowed error, first at {first(~(excess <= 1))}"
+    empty = exact_lse == -math.inf
+    assert (out[empty] == 0).all() and (lse[empty] == -math.inf).all()
+    wrong = ~((lse.double() - exact_lse).abs() <= score_error) & ~empty
+    assert not wrong.any(), f"LSE {lse[wrong][0]} should be {exact_lse[wrong][0]}, first at {first(wrong)}"
 
 
 def first(flags):

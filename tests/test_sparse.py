@@ -58,7 +58,8 @@ MODELS = {
     "unlike": {"kinds": [(None, 9), ("fp8_584", 33), (torch.float8_e4m3fn, 5)], "dtype": torch.float32, "heads": 9},
     "grouped": {"kinds": [(None, 70)], "heads": 6, "kv_heads": 2, "dims": (72, 40), "index_dtype": torch.int64},
     "grouped-unlike": {"kinds": [(None, 7), (torch.float8_e5m2, 40)], "heads": 40, "kv_heads": 2, "dims": (64, 64)},
-    "ragged-fp8": {"kinds": [(torch.float8_e4m3fn, 40)], "dims": (80, 64), "page_size": None, "pages": 50},
+    "packed-beside-plain": {"kinds": [("fp8_132", 9), (None, 9), ("mxfp4_68", 9)], "kv_heads": 1, "heads": 3},
+    "ragged-fp8": {"kinds": [(torch.float8_e4m3fn, 20)] * 2, "dims": (80, 64), "page_size": None, "pages": 50},
 }
 
 

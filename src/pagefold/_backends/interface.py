@@ -165,7 +165,7 @@ class Source(NamedTuple):
 class Results(NamedTuple):
     out: Tensor
     lse: Tensor | None
-    tops: Tensor | None  # like `lse`: each row's largest score. Only of a single selection
+    tops: Tensor | None  # like `lse`: each row's largest score
 
 
 # Takes `(q, sources, sink_logits, results)`, and writes every row of the last.

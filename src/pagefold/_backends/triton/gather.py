@@ -106,41 +106,27 @@ def attend(
     k = (a_k + kv_head * a_k_head_stride * A.kv_unit, a_k_page_stride, a_k_slot_stride)
     v = (a_v + kv_head * a_v_head_stride * A.kv_unit, a_v_page_stride, a_v_slot_stride)
     columns = (begin * A.keys, tl.minimum(end * A.keys, a_count), token, a_token_stride, a_column_stride, a_pages)
-    rate, v_scale = scale, 1.0
+    k_scale, v_scale = 1.0, 1.0
     if A.fp8:
-        rate *= tl.load(a_k_scales + kv_head * a_k_scales_stride)
+        k_scale = tl.load(a_k_scales + kv_head * a_k_scales_stride)
         v_scale = tl.load(a_v_scales + kv_head * a_v_scales_stride)
     state = softmax.start(A.rows, A.value_width)
-    top, total, weighted = _sweep(state, queries, k, v, rate, columns, a_slots, a_rows, a_table, a_table_place, q, A)
+    state = _sweep(state, queries, k, v, scale * k_scale, columns, a_slots, a_rows, a_table, a_table_place, q, A)
 
     if B is not None:
-        b_keys = (b_k + kv_head * b_k_head_stride * B.kv_unit, b_k_page_stride, b_k_slot_stride)
-        b_values = (b_v + kv_head * b_v_head_stride * B.kv_unit, b_v_page_stride, b_v_slot_stride)
+        k = (b_k + kv_head * b_k_head_stride * B.kv_unit, b_k_page_stride, b_k_slot_stride)
+        v = (b_v + kv_head * b_v_head_stride * B.kv_unit, b_v_page_stride, b_v_slot_stride)
         first, last = tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count)
-        b_columns = (first, last, token, b_token_stride, b_column_stride, b_pages)
-        rate, b_v_scale = scale, 1.0
+        columns = (first, last, token, b_token_stride, b_column_stride, b_pages)
+        a_v_scale, k_scale, v_scale = v_scale, 1.0, 1.0
         if B.fp8:
-            rate *= tl.load(b_k_scales + kv_head * b_k_scales_stride)
-            b_v_scale = tl.load(b_v_scales + kv_head * b_v_scales_stride)
+            k_scale = tl.load(b_k_scales + kv_head * b_k_scales_stride)
+            v_scale = tl.load(b_v_scales + kv_head * b_v_scales_stride)
         if A.fp8 or B.fp8:  # the sums change their unit
-            weighted *= v_scale / b_v_scale
-        v_scale = b_v_scale
-        top, total, weighted = _sweep(
-            (top, total, weighted),
-            queries,
-            b_keys,
-            b_values,
-            rate,
-            b_columns,
-            b_slots,
-            b_rows,
-            b_table,
-            b_table_place,
-            q,
-            B,
-        )
+            state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
+        state = _sweep(state, queries, k, v, scale * k_scale, columns, b_slots, b_rows, b_table, b_table_place, q, B)
 
-    weighted *= v_scale
+    top, total, weighted = state[0], state[1], state[2] * v_scale
     if partials is None:
         out_rows = out + (token * out_token_stride + head * out_head_stride) * A.q_unit
         _store((top, total, weighted), out_rows, token * heads + head, head, live, lse, tops, sink_logits, A)

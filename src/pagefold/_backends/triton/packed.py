@@ -85,10 +85,8 @@ def _decode_fp4(codes: tl.tensor) -> tl.tensor:
 def _encode_fp4(x: tl.tensor) -> tl.tensor:
     """Saturating, with ties to even. NaN gives 0."""
     size = tl.abs(x)
-    code = (size > 0.25).to(tl.int32) + (size >= 0.75).to(tl.int32) + (size > 1.25).to(tl.int32)
-    code += (
-        (size >= 1.75).to(tl.int32) + (size > 2.5).to(tl.int32) + (size >= 3.5).to(tl.int32) + (size > 5).to(tl.int32)
-    )
+    code = tl.where(size < 0.75, tl.where(size > 0.25, 1, 0), tl.where(size > 1.25, 3, 2))
+    code = tl.where(size < 1.75, code, tl.where(size < 3.5, tl.where(size > 2.5, 5, 4), tl.where(size > 5, 7, 6)))
     return tl.where(x == x, code | (x.to(tl.int32, bitcast=True) >> 28) & 8, 0)
 
 
