@@ -52,10 +52,8 @@ class Compressor:
 
     def update(self, hidden: Tensor, step: Step) -> None:
         module, batch = self.module, step.batch
-        values, gates = (
-            part(hidden).unflatten(1, (-1, module.head_dim)) for part in (module.kv_proj, module.gate_proj)
-        )
-        pf.append(self.state, values, gates, step.slots)
+        values = module.kv_proj(hidden).unflatten(1, (-1, module.head_dim))  # two heads where entries overlap
+        pf.append(self.state, values, module.gate_proj(hidden).view_as(values), step.slots)
         sizes = {"ratio": self.ratio, "tokens": len(hidden)}
         new = pf.compress(self.state, batch, batch.page_table, self.page_size, bias=module.position_bias, **sizes)
         entries = module.kv_norm(new.values.to(hidden.dtype))[:, None]
@@ -78,9 +76,8 @@ class V4Layer:
         low_rank = module.q_a_norm(module.q_a_proj(hidden))
         q = rotate(module.q_b_norm(module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1))), cos, sin)
         pf.append(self.window, rotate(module.kv_norm(module.kv_proj(hidden))[:, None], cos, sin), None, step.slots)
-        selections = [
-            (self.window, pf.plan(q, self.window, step.window_batch, self.mask))
-        ]  # an engine plans once a step
+        plan = pf.plan(q, self.window, step.window_batch, self.mask)  # an engine would share it among layers
+        selections = [(self.window, plan)]
 
         if compressor := self.compressor:
             compressor.update(hidden, step)

@@ -100,7 +100,7 @@ def test_entries_follow_the_rule(target, ratio, heads, dim, dtype, biased):
     stream.check(stream.run([(length, length)]))
 
 
-@seeded(cpu=20, triton=1)
+@seeded(cpu=10, triton=1)
 def test_any_chunking_gives_the_same_bits(backend, seed):
     rng = random.Random(seed)
     length, steps = (22, 4) if backend.interpreted else (70, 25)

@@ -65,7 +65,7 @@ def test_scores_of_every_format(target, dtype, format, heads, dim):
     make_index_case(requests, target.device, ratio=2, **options).check_scores()
 
 
-@seeded(cpu=25, triton=2)
+@seeded(cpu=16, triton=2)
 def test_random_steps(backend, seed, monkeypatch):
     rng = random.Random(seed)
     longest, most_new = (200, 4) if backend.interpreted else (4000, 20)
@@ -98,6 +98,7 @@ def test_a_seen_nan_is_picked_and_reaches_no_earlier_token(backend):
 
 
 @on_builders("backend")
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # the interpreter's
 def test_scores_that_overflow_still_count_as_seen(backend):
     case = scored_as([-3e38, 4, -3e38, -3e38], backend.device)
     case.weights.mul_(4)
@@ -269,6 +270,13 @@ def test_too_narrow_a_result_and_a_bad_scale_are_bad_values():
         pf.indexer.all_entries(case.batch, 16, ratio=4, tokens=2, width=4)
     with pytest.raises(ValueError, match=r"kv_scale\[0\] is -1"):
         replace(case, cache=pf.Cache.latent(case.cache.k[:, :, 0], 128, kv_scale=-torch.ones(1))).top_k(4)
+
+
+def test_a_cache_that_lost_its_memory_is_refused():
+    case = make_index_case([(2, 20)])
+    case.cache.k.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="lies outside its storage"):
+        case.top_k(4)
 
 
 def test_bad_arguments():

@@ -48,6 +48,7 @@ def cache_operator(name: str, arguments: str) -> Callable[[Callable[..., None]],
             if _ops.traced(cache.k, cache.v, *[value for value in values if isinstance(value, Tensor)]):
                 getattr(torch.ops.pagefold, name)(*_ops.cache_arguments(cache), *values)
             else:
+                cache._signature()  # raises if its tensors were changed in place, or have lost their memory
                 function(cache._pool, *values)
 
         return call
