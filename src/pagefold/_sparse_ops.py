@@ -76,6 +76,7 @@ def trace(
     torch.ops.pagefold.attend_sparse(q, present, mask, views, layout, scale, sink_logits, tops, out, (), lse)
 
 
+# The sources' tensors come as those that are `present`, and a `mask` that says where None stands among them.
 @_ops.operator(
     "attend_sparse",
     "Tensor q, Tensor[] present, int[] mask, SymInt[] views, int[] layout, float scale, Tensor? sink_logits, "
