@@ -21,6 +21,8 @@ MODELS = {
     "128": {"heads": (128, 1), "dtype": BF16, "page_size": 64},
     "16": {"heads": (16, 1), "dtype": BF16, "page_size": 64},
     "71-softcap": {"heads": (71, 1), "softcap": 5.0, "index_dtype": torch.int64},
+    "130": {"heads": (130, 1), "dtype": BF16},
+    "256": {"heads": (256, 1), "kv_dtype": E4M3},
     "5-pages-of-7": {"heads": (5, 1), "dtype": BF16, "page_size": 7},
     "24-e4m3": {"heads": (24, 1), "dtype": BF16, "kv_dtype": E4M3},
     "512": {"heads": (8, 1), "dims": (512, 512), "page_size": 48},

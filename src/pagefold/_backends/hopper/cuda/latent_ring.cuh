@@ -11,9 +11,6 @@ constexpr int kRows = kDecodeRows, kKeys = kDecodeKeys, kStages = 3;
 constexpr int kHalfDim = kValueDim / 2, kRopeDim = kKeyDim - kValueDim;
 // Of the scores' product. The registers hold no more queries than this, and shared memory no more than the rest.
 constexpr int kSteps = kKeyDim / 16, kStepsInRegisters = 31;
-constexpr bool kByBoxes = kPageSize > 0 && kCopiesBoxes;
-// Two runs of heads over the same keys are a cluster, in which each block loads half of the boxes for both.
-constexpr bool kPaired = kByBoxes && kKvHeads % 2 == 0;
 constexpr int kGroupThreads = 128;
 constexpr int kScoringMeeting = 1, kSummingMeeting = 2;  // named barriers
 

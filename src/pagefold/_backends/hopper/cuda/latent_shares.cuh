@@ -36,12 +36,25 @@ DEVICE int sort_into_lanes(const Step& step, const Tiles& tiles) {
   return lanes;
 }
 
-// A cost model. Its unit is the time in which one processor computes a block, about 1.3 us on an H100.
+// Gives the pieces that read the same keys to neighbouring processors, which reach them by the same part of L2.
+DEVICE void seat_lanes_together(const Step& step, int pieces, int lanes) {
+  __syncthreads();
+  const int piece = threadIdx.x / kKvHeads, in_lane = pieces / lanes;
+  Share share = piece < pieces ? step.work->shares[threadIdx.x] : Share{};
+  share.rereads = lanes * kKvHeads > (kPaired ? 2 : 1);
+  __syncthreads();
+  const int seat = piece < in_lane * lanes ? piece % in_lane * lanes + piece / in_lane : piece;
+  if (piece < pieces) step.work->shares[seat * kKvHeads + threadIdx.x % kKvHeads] = share;
+}
+
+// A cost model. Its unit is the time in which one processor computes a block.
 struct Costs {
-  static constexpr float kBlocksFromMemory = 110 / kKvBytes;  // that arrive in one unit
-  int tile;                                                   // for its queries and its output
-  float part, fold;                                           // for writing a part; for the fold at the end
-  int least_blocks;                                           // of a part: fewer lose more in the fold than they win
+  static constexpr float kUnitUs = (kFp8 ? 2.2f : 1.3f) + (kByBoxes ? 0.0f : 0.6f);  // on an H100
+  static constexpr float kBlocksFromMemory = kUnitUs * 3.1e6f / (kDecodeKeys * kKeyDim * kKvBytes);  // in one unit
+
+  int tile;          // for its queries and its output
+  float part, fold;  // for writing a part; for the fold at the end
+  int least_blocks;  // of a part: fewer lose more in the fold than they win
 
   DEVICE explicit Costs(int rows)
       : tile(rows > 32 ? 2 : 1), part(rows / 32.0f), fold(1.5f + rows / 16.0f), least_blocks(rows > 32 ? 2 : 1) {}
@@ -87,11 +100,12 @@ DEVICE void deal_shares(const Step& step, const Tiles& tiles) {
   const float parts_time =
       Costs::duration(limit + costs.tile, float(load.total) / parts + costs.tile, distinct) + costs.fold;
 
+  int used = pieces;
   if (!step.forced_splits && limit && parts_time < best_time) {
     // Each tile in equal parts of at most `limit` blocks, and one part for each.
     const auto parts_of = [&](int blocks) { return ceil_div(blocks, limit); };
     lay_end_to_end(tiles, parts_of);
-    write_shares(step, tiles, parts, [&](int piece) {
+    write_shares(step, tiles, used = parts, [&](int piece) {
       const int tile = tile_at(tiles, piece), blocks = blocks_of(tile);
       const int done = int((piece - tiles.first[tile].start) * blocks / parts_of(blocks));
       return done < blocks ? int2{tile, done} : int2{tile + 1, 0};
@@ -109,8 +123,7 @@ DEVICE void deal_shares(const Step& step, const Tiles& tiles) {
       return min(done, left) > (step.forced_splits ? 0 : costs.tile) ? int2{tile, done} : int2{tile + (left < done), 0};
     });
   }
-  const bool shares_keys = lanes > 1 || kKvHeads > 2 || (kKvHeads == 2 && (kPageSize == 0 || !kCopiesBoxes));
-  if (threadIdx.x < kProcessors) step.work->shares[threadIdx.x].rereads = shares_keys;
+  seat_lanes_together(step, used, lanes);
 }
 
 }  // namespace latent

@@ -23,6 +23,12 @@ constexpr bool kHasPrefill = !kFp8 && !kLatent;
 constexpr bool kFindsPrefixes = kHasDecode && kHasPrefill && kPageSize > 0;
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
 
+namespace latent {
+constexpr bool kByBoxes = kPageSize > 0 && kCopiesBoxes;
+// Two runs of heads over the same keys are a cluster, in which each block loads half of the boxes for both.
+constexpr bool kPaired = kByBoxes && kKvHeads % 2 == 0;
+}  // namespace latent
+
 DEVICE u32 bits_below(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 // Which of the 32 keys from `first` on lie in [lo, hi).
 DEVICE u32 bits_within(int lo, int hi, int first) { return bits_below(hi - first) & ~bits_below(lo - first); }
