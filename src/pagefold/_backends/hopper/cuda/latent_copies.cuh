@@ -81,27 +81,24 @@ DEVICE uint4 widen_eight(u32 low, u32 high) {
   return {convert(first.x), convert(first.y), convert(second.x), convert(second.y)};
 }
 
-// In steps that each make one panel of 8 rows. A step overwrites only codes that have been read.
+// In steps that each make two panels of 8 rows, and overwrite only codes that have been read. The last is the rope.
 DEVICE void widen_in_place(const Landing<1>& at) {
-  constexpr int kColumnSteps = 2 * Half::kPanels;
+  constexpr int kPairs = Half::kPanels;
   const u32 lane = opaque(threadIdx.x) % 32u, row = lane % 8, piece = lane / 8;
   const auto place = [](u32 address) -> uint4& { return *static_cast<uint4*>(__cvta_shared_to_generic(address)); };
   const auto write = [&](u32 panel, uint4 codes) {
     place(panel + swizzled(row, 2 * piece)) = widen_eight(codes.x, codes.y);
     place(panel + swizzled(row, 2 * piece + 1)) = widen_eight(codes.z, codes.w);
   };
-  const auto read = [&](int step) { return place(at.columns + step / 2 * 1024 + swizzled(row, step % 2 * 4 + piece)); };
-  uint4 codes[2] = {read(0), read(1)};
-  UNROLL for (int step = 0; step < kColumnSteps; ++step) {
-    const uint4 own = codes[step % 2];
-    if (step + 2 < kColumnSteps) codes[step % 2] = read(step + 2);
+#pragma unroll 1
+  for (int pair = 0; pair < kPairs + at.has_rope(); ++pair) {
+    const bool rope = pair == kPairs;
+    const u32 source = (rope ? at.rope : at.columns + pair * 1024) + swizzled(row, rope ? 4 + piece : piece);
+    const u32 target = rope ? at.rope : at.columns - Half::kGroupBytes + 2 * pair * Half::kPanelBytes;
+    const uint4 first = place(source), second = place(rope ? source + 1024 : source ^ 64);
     __syncwarp();
-    write(at.columns - Half::kGroupBytes + step * Half::kPanelBytes, own);
+    write(target, first), write(target + 1024, second);
   }
-  if (!at.has_rope()) return;
-  UNROLL for (int i = 0; i < 2; ++i) codes[i] = place(at.rope + swizzled(8 * i + row, at.kFirstRopePiece + piece));
-  __syncwarp();
-  UNROLL for (int i = 0; i < 2; ++i) write(at.rope + i * Rope::kGroupBytes, codes[i]);
 }
 
 }  // namespace latent
