@@ -34,6 +34,7 @@ MODELS = {
     "192-ragged": {"heads": (3, 3), "dims": (192, 128), "page_size": None},
     "71-heads": {"heads": (71, 1), "page_size": 48, "index_dtype": torch.int64},
     "e4m3": {"heads": (20, 4), "dims": (128, 128), "dtype": BF16, "kv_dtype": E4M3},
+    "e5m2-ragged-128": {"heads": (24, 1), "dims": (128, 128), "kv_dtype": E5M2, "page_size": None},
     "e5m2-ragged": {"heads": (2, 1), "dims": (256, 256), "kv_dtype": E5M2, "page_size": None},
 }
 
@@ -68,7 +69,7 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
         ({"key_dim": 96, "value_dim": 96}, "96/96"),
         ({"heads": 256, "kv_heads": 1}, "256 query heads"),
         ({"heads": 200, "kv_heads": 200}, "200 KV heads"),
-        ({"kv_dtype": E4M3}, "max_query_len up to 4"),
+        ({"kv_dtype": E4M3, "key_dim": 256, "value_dim": 256}, "max_query_len up to 4"),
     ],
 )
 def test_a_refusal_gives_its_reason(change, named):
@@ -146,7 +147,7 @@ class TestOnHopper:
         for again in [case.run(plan) for _ in range(10)] + [case.run()]:
             assert_same_bits(again, result)
 
-    @pytest.mark.parametrize("model", ["128", "64", "pages-of-1", "256-softcap"])
+    @pytest.mark.parametrize("model", ["128", "64", "pages-of-1", "256-softcap", "e4m3"])
     @pytest.mark.parametrize("splits", [None, 3])
     def test_shared_prefixes(self, model, splits, force_splits):
         """Interleaved groups, one within another, beside requests that share nothing, prefill and padding."""
@@ -205,6 +206,22 @@ class TestOnHopper:
         for result in [case.run(plan) for _ in range(5)]:
             assert_same_bits(result, alone)
 
+    @pytest.mark.parametrize("request_index", [0, 5])
+    def test_the_check_notices_a_shared_prefix_that_changed_after_planning(
+        self, request_index, force_splits, monkeypatch
+    ):
+        force_splits(1)
+        case = make_case([(2, 700)] * 6, "cuda")
+        table = case.batch.page_table
+        table[:, :40] = table[0, :40].clone()
+        plan = hopper_plan(case)
+        monkeypatch.setenv("PAGEFOLD_CHECK", "1")
+        table[request_index, 41] = table[request_index, 42]
+        case.check(case.run(plan))
+        table[request_index, 39] = table[request_index, 42]
+        with pytest.raises(ValueError, match=r"page_table\[\d, 39\].*plan again"):
+            case.run(plan)
+
     def test_more_sharing_than_there_is_room_for(self):
         case = make_case([(2, 600)] * 700, "cuda", heads=(32, 8))
         assert prefix_jobs(hopper_plan(case)) == 0
@@ -215,7 +232,9 @@ class TestOnHopper:
 
     @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
     def test_bfloat16_queries_beyond_float16_meet_an_fp8_cache(self, factor):
-        case = make_case([(1, 300), (2, 77)], "cuda", scale=0.1 / factor if factor < 1 else 2e-12, **MODELS["e4m3"])
+        case = make_case(
+            [(1, 300), (2, 77), (40, 400)], "cuda", scale=0.1 / factor if factor < 1 else 2e-12, **MODELS["e4m3"]
+        )
         case.q *= factor
         case.check(case.run(hopper_plan(case)))
 

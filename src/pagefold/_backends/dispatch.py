@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import cpu, hopper, settings
+from pagefold._backends.hopper import prefixes
 from pagefold._backends.interface import (
     Backend,
     Capacity,
@@ -118,8 +119,10 @@ def checks_values(device: torch.device) -> bool:
 
 
 def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
-    table = schedule.page_table
-    cpu.check_reads(schedule.rows.cpu(), None if table is None else table.cpu(), tokens, pool.k.shape)
+    rows, table = schedule.rows.cpu(), None if schedule.page_table is None else schedule.page_table.cpu()
+    cpu.check_reads(rows, table, tokens, pool.k.shape)
+    if schedule.backend == "hopper" and table is not None and len(rows):
+        prefixes.check_shared(schedule, rows, table, pool.k.shape[1])
     check_scales(pool)
 
 

@@ -18,9 +18,14 @@ _DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
 _FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
+def _has_prefill(geometry: Geometry) -> bool:
+    """Shared memory has no room to widen larger FP8 heads."""
+    return geometry.kv_dtype.itemsize == 2 or geometry.key_dim == 128
+
+
 def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: int) -> str | None:
     fp8, group = geometry.kv_dtype.itemsize == 1, geometry.heads // geometry.kv_heads
-    sizes, rows = (_FP8_HEAD_SIZES, _DECODE_ROWS) if fp8 else (_HEAD_SIZES, _PREFILL_ROWS)
+    sizes, rows = _FP8_HEAD_SIZES if fp8 else _HEAD_SIZES, _PREFILL_ROWS if _has_prefill(geometry) else _DECODE_ROWS
     if geometry.q_dtype not in _FORMATS:
         return f"q is {geometry.q_dtype}: these kernels multiply float16 and bfloat16"
     if geometry.latent:
@@ -32,8 +37,8 @@ def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: i
         return f"{group} query heads for each KV head: a tile has {rows} rows"
     if geometry.kv_heads > processors:
         return f"{geometry.kv_heads} KV heads: each needs one of the {processors} processors"
-    if fp8 and hints.likely_query_len(capacity) * group > rows:
-        return f"with an FP8 cache it has only decode tiles, for max_query_len up to {rows // group}"
+    if rows == _DECODE_ROWS and hints.likely_query_len(capacity) * group > rows:
+        return f"for such FP8 heads it has only decode tiles, for max_query_len up to {rows // group}"
     return None
 
 
@@ -83,7 +88,7 @@ class Variant(NamedTuple):
 @functools.cache
 def workspace_bytes(geometry: Geometry, processors: int) -> int:
     """Room for `Workspace` of records.cuh, which asserts that it fits."""
-    prefill_rows = 4 * _PREFILL_ROWS if geometry.kv_dtype.itemsize == 2 else 2
+    prefill_rows = 4 * _PREFILL_ROWS if _has_prefill(geometry) else 2
     rows = 2 * _LATENT_ROWS + 2 + head_runs(geometry) if geometry.latent else 2 * _DECODE_ROWS + prefill_rows
     records = 2048 + 116 * -(-_PREFILL_ROWS // geometry.heads)
     return processors * (rows * (geometry.value_dim + 8) * 4 + 8 * -(-records // 8))

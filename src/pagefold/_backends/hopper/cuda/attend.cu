@@ -20,8 +20,9 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= kSharedBytes);
 
+constexpr bool kByBoxes = prefill::Keys::kByBoxes;
 constexpr int kLoaderWarps = 4;
-constexpr int kLoaderRegisters = kCopiesBoxes ? 40 : 56, kComputeRegisters = kCopiesBoxes ? 232 : 224;
+constexpr int kLoaderRegisters = kByBoxes ? 40 : 56, kComputeRegisters = kByBoxes ? 232 : 224;
 // It schedules prefill jobs and copies decode queries. If keys come one by one, it also loads half of V.
 constexpr int kErrandWarp = 3;
 constexpr int kBlockThreads = 32 * (kLoaderWarps + kWarps);
@@ -51,19 +52,20 @@ DEVICE int claim_role(Workspace& work) {
 
 template <Round kRound>
 DEVICE void load_round(const Layer& layer, Shared& shared, u32 warp) {
+  constexpr int kSideWarps = prefill::Keys::kLoaders;
   prefill::Control& control = shared.prefill_controls[kRound];
   Mailbox& mailbox = control.mailbox;
   Scheduler scheduler(layer, kRound, shared.queues[kRound], mailbox);
   bool more = warp == kErrandWarp && scheduler.post_first(shared.role);
   if (warp / kSideWarps == 0) {
     prefill::load<false>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&] {
-      if constexpr (kCopiesBoxes) mailbox.wanted.arrive_as_warp();
+      if constexpr (kByBoxes) mailbox.wanted.arrive_as_warp();
     });
   } else if (warp / kSideWarps == 1) {
     prefill::load<true>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&] {
-      if (!kCopiesBoxes && warp == kErrandWarp) scheduler.post_next();
+      if (!kByBoxes && warp == kErrandWarp) scheduler.post_next();
     });
-  } else if constexpr (kCopiesBoxes) {
+  } else if constexpr (kByBoxes) {
     for (u32 parity = 0; more; parity ^= 1) mailbox.wanted.wait(parity), more = scheduler.post_next();
   }
 }
@@ -79,12 +81,14 @@ DEVICE void load(const Layer& layer, Shared& shared, u32 warp) {
     }
   }
   if constexpr (kHasDecode) {
+    constexpr int kSideWarps = decode::Keys::kLoaders;
     decode::Control& control = shared.decode_control;
     const bool errands = warp == kErrandWarp;
     if (warp / kSideWarps == 0)
       decode::load<false>(layer, shared.table, shared.share, shared.decode, control, warp % kSideWarps, false);
     else if (warp / kSideWarps == 1)
-      decode::load<true>(layer, shared.table, shared.share, shared.decode, control, warp % kSideWarps, errands);
+      decode::load<true>(layer, shared.table, shared.share, shared.decode, control, warp % kSideWarps,
+                         !kCopiesBoxes && errands);
     else if (errands) decode::load_queries(layer, shared.table, shared.share, shared.decode, control);
   }
   if constexpr (kHasPrefill) {

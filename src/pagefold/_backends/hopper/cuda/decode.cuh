@@ -5,6 +5,7 @@
 #include "decode_result.cuh"
 #include "loader.cuh"
 #include "mma.cuh"
+#include "shrink.cuh"
 
 namespace decode {
 
@@ -16,9 +17,7 @@ constexpr int kQueryStages = 4;
 using Keys = Stages<kKeyDim, kWarps, kKeyStages>;
 using Values = Stages<kValueDim, kWarps, (kRingBytes - kKeyStages * kKeyBytes) / kValueBytes>;
 
-constexpr Format kOperands = kFp8 ? Format::f16 : kFormat;
-constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;  // float16's whole range, so that small weights survive
-constexpr int kQueryRow = kKeyDim / 2 + 4;            // padded against bank conflicts
+constexpr int kQueryRow = kKeyDim / 2 + 4;  // padded against bank conflicts
 
 // What the warps need to start on a tile. With memory saturated, a load of their own would take microseconds.
 struct Queries {
@@ -40,8 +39,8 @@ struct Control {
   Ring<kQueryStages> queries;
 
   DEVICE void init() {
-    keys.init(kLoaderArrivals, kWarps);
-    values.init(kLoaderArrivals, kWarps);
+    keys.init(Keys::kArrivals, kWarps);
+    values.init(Values::kArrivals, kWarps);
     queries.init(32, kWarps);
   }
 };
@@ -109,41 +108,27 @@ DEVICE void load_queries(const Layer& layer, const Table& table, const Share& sh
   await_copies();
 }
 
-// A tile's queries as a left operand. Beside FP8 they are float16, which bfloat16 becomes exactly once a power of two
-// has brought its row's largest element to about 2^14.
+// A tile's queries as a left operand.
 class QueryOperand {
  public:
   DEVICE explicit QueryOperand(const Queries& queries)
       : pairs_(queries.pairs[lane_id() / 4] + lane_id() % 4 * (kFp8 ? 2 : 1)) {
-    if constexpr (kOperands != kFormat) {
-      float largest[2] = {0x1p-30f, 0x1p-30f};
-      UNROLL for (int i = 0; i < kKeyDim / 4; ++i)
-        largest[i % 2] = fmaxf(largest[i % 2], fmaxf(fabsf(low(stored(i))), fabsf(high(stored(i)))));
-      UNROLL for (int r = 0; r < 2; ++r)
-        shrink_[r] = __uint_as_float(0x7f000000 - (__float_as_uint(row_max(largest[r]) * 0x1p-14f) & 0x7f800000));
-    }
-    UNROLL for (int i = 0; i < kHeld; ++i) held_[i] = read(i);
+    UNROLL for (int r = 0; r < 2; ++r) shrink_[r] = {kKeyDim / 8, [&](int i) { return stored(2 * i + r); }};
+    UNROLL for (int i = 0; i < kHeld; ++i) held_[i] = shrink_[i % 2](stored(i));
   }
 
-  // The factor that restores the products of row `r`.
-  DEVICE float restore(int r) const { return __uint_as_float(0x7f000000 - __float_as_uint(shrink_[r])); }
-  DEVICE u32 operator[](int i) const { return i < kHeld ? held_[i] : read(i); }
+  DEVICE float restore(int r) const { return shrink_[r].restore(); }
+  DEVICE u32 operator[](int i) const { return i < kHeld ? held_[i] : shrink_[i % 2](stored(i)); }
 
  private:
   // Registers cannot hold all of the widest beside the sums.
   static constexpr int kHeld = kKeyDim == 256 ? (kFp8 ? 32 : 16) : kKeyDim / 4;
 
-  DEVICE static float low(u32 pair) { return __uint_as_float(pair << 16); }
-  DEVICE static float high(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
   // A thread reads four adjacent FP8 codes of a key, so for FP8 the columns are dealt out in that order.
   DEVICE u32 stored(int i) const { return pairs_[i % 2 * 8 * kQueryRow + i / 4 * 8 + i / 2 % 2 * (kFp8 ? 1 : 4)]; }
-  DEVICE u32 read(int i) const {
-    if constexpr (kOperands == kFormat) return stored(i);
-    return pack<kOperands>(low(stored(i)) * shrink_[i % 2], high(stored(i)) * shrink_[i % 2]);
-  }
 
   const u32* pairs_;
-  float shrink_[2] = {1.0f, 1.0f};
+  Shrink shrink_[2];
   u32 held_[kHeld];
 };
 
@@ -187,8 +172,8 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
   Cursor queries(control.queries);
   Cursor keys(control.keys);
   Cursor values(control.values);
-  const float scale = layer.scale * (kFp8 ? layer.k_scales[share.head * layer.k_scales_stride] : 1.0f);
-  const float value_scale = kFp8 ? layer.v_scales[share.head * layer.v_scales_stride] / kWeightUnit : 1.0f;
+  const float scale = layer.score_scale(share.head);
+  const float value_scale = layer.value_scale(share.head) / kWeightUnit;
   const int end_tile = uniform(share.end_tile);
 
   for (int tile_index = uniform(share.first_tile); tile_index < end_tile; ++tile_index, queries.release()) {

@@ -81,7 +81,7 @@ DEVICE void for_each_slice(int warp, int rows, Visit visit) {
 DEVICE void finish_tile(const Layer& layer, const Share& share, const Tile& tile, Holders holders, int warp,
                         const Softmax& softmax, const float (&sums)[kValueDim / 2], float value_scale,
                         Meeting& meeting) {
-  const int rows = min(int{tile.count}, layer.tokens - tile.token) * kGroup;
+  const int rows = layer.live_tokens(tile) * kGroup;
   // Slots `holders.first + piece` of a tile are adjacent, and lie below those of any later tile.
   const auto slot = [&](int piece) { return (holders.first + piece) * kKvHeads + share.head; };
   const auto partial = [&](int piece, int row) { return layer.work->decode_partials[slot(piece)][row]; };
@@ -104,7 +104,7 @@ DEVICE void finish_tile(const Layer& layer, const Share& share, const Tile& tile
       store(partial(share.piece, first_row + row), column, slice, kValueDim);
     });
   }
-  if (holders.count == 1 || rows <= 0) return;
+  if (holders.count == 1 || rows == 0) return;
 
   // A processor reads 60 KB in the time of a meeting, so many large parts fold in groups first. A group's result
   // replaces its first part, with the state beside that part's.

@@ -11,7 +11,8 @@ namespace latent {
 struct StoringSoftmax : LazySoftmax<kFormat> {
   // `target` is where the lane's row of the first 16 keys goes. Returns the decay of earlier sums.
   DEVICE float2 weigh(float (&scores)[kKeys / 2], float rate, u32 target) {
-    if (settled() && store<true>(scores, rate, {top[0], top[1]}, target)) return {1.0f, 1.0f};
+    const bool tries = __all_sync(kWholeWarp, moderate());
+    if (tries && store<true>(scores, rate, {top[0], top[1]}, target)) return {1.0f, 1.0f};
     float rates[2] = {rate, rate}, decay[2];
     move_tops<kLift>(scores, rates, decay);
     store<false>(scores, rates[0], {reference_of(top[0]), reference_of(top[1])}, target);
@@ -175,7 +176,7 @@ class Scorer {
   // A box comes whole, and its slots that the tile does not need may hold NaN, which a weight of zero would not cancel.
   DEVICE void clear_unneeded(const Block& block) {
     const u32 thread = opaque(threadIdx.x) % u32{kGroupThreads};
-    char* half = shared_.halves[thread / 32 % 2].bytes[place_.stage];
+    char* half = shared_.halves[thread / 32 % 2].bytes + place_.stage * Half::kBytes;
     const auto clear = [&](int begin, int end) {
 #pragma unroll 1
       for (int key = begin + thread / 64; key < end; key += 2)

@@ -36,6 +36,11 @@ struct Layer {
   Workspace* work;
   int tokens, planned_tokens;
   float scale, softcap;
+
+  // Of a tile's tokens, those that `q` has.
+  DEVICE int live_tokens(const Tile& tile) const { return min(max(tokens - tile.token, 0), int{tile.count}); }
+  DEVICE float score_scale(int kv_head) const { return kFp8 ? scale * k_scales[kv_head * k_scales_stride] : scale; }
+  DEVICE float value_scale(int kv_head) const { return kFp8 ? v_scales[kv_head * v_scales_stride] : 1.0f; }
 };
 
 // A row of a tile: tokens by the query heads of one KV head.

@@ -4,16 +4,21 @@
 #include "layer.cuh"
 #include "pipeline.cuh"
 
-// K or V in shared memory: stages of [group of 8 keys][panel][key][128 bytes], swizzled.
-template <int kDim, int kBoxes_, int kStages_>
+// K or V in shared memory: stages of [group of 8 keys][panel][key][128 bytes], swizzled. Where elements are
+// wider there than in the cache, half a stage more holds codes on their way.
+template <int kDim, int kBoxes_, int kStages_, int kItem = kKvBytes>
 struct Stages {
   static constexpr int kBoxes = kBoxes_, kStages = kStages_;
-  static constexpr int kPanels = kDim * kKvBytes / 128;
+  static constexpr int kPanels = kDim * kItem / 128;
   static constexpr int kPanelBytes = 8 * 128, kGroupBytes = kPanels * kPanelBytes,
                        kBoxBytes = kBoxKeys / 8 * kGroupBytes;
   static constexpr int kBytes = kBoxes * kBoxBytes;
 
-  alignas(1024) char bytes[kStages][kBytes];
+  static constexpr bool kWidens = kItem > kKvBytes, kByBoxes = kCopiesBoxes && !kWidens;
+  // The warps that load it. One keeps only about 6 KB of plain copies in flight.
+  static constexpr int kLoaders = kByBoxes ? 1 : 2, kArrivals = kByBoxes ? 1 : 32 * kLoaders;
+
+  alignas(1024) char bytes[kStages * kBytes + kWidens * kBytes / 2];
 
   DEVICE u32 at(int stage) const { return shared_address(bytes) + stage * kBytes; }
   // Of a 16-byte piece of a key, within a stage.
@@ -22,45 +27,51 @@ struct Stages {
   }
 };
 
-// The warps that load K, and V. One keeps only about 6 KB of plain copies in flight.
-constexpr int kSideWarps = kCopiesBoxes ? 1 : 2;
-constexpr int kLoaderArrivals = kCopiesBoxes ? 1 : 32 * kSideWarps;
-
 template <class Buffer, bool kValues, bool kReadOnce>
 class Loader {
  public:
   DEVICE Loader(const Layer& layer, const Table& table, Buffer& buffer, Ring<Buffer::kStages>& ring, u32 warp)
-      : layer_(layer), table_(table), buffer_(buffer), cursor_(ring), first_(warp * kKeys / kSideWarps) {}
+      : layer_(layer), table_(table), buffer_(buffer), cursor_(ring), first_(warp * kKeys / Buffer::kLoaders) {}
 
   // Blocks [begin, end) of a tile, for one KV head. `before_block(index)` is called ahead of each.
   template <class Callback>
   DEVICE void load(const Tile& tile, int begin, int end, int head, Callback before_block) {
+    if constexpr (Buffer::kWidens) await_copies();  // of zeros, after the last block
     const Blocks blocks(tile, kKeys);
     const int source = tile.source;
     u64 entries[kPagesALane];
     look_up(blocks[begin], source, true, entries);
-    for (int index = begin; index < end; ++index) {
+    for (int index = begin; index < end + Buffer::kWidens; ++index) {
       before_block(index);
+      const u64 limit = kPageSize || kByBoxes ? layer_.pages : layer_.slots;
       int pages[kPagesALane];
-      UNROLL for (int i = 0; i < kPagesALane; ++i) pages[i] = entries[i] < layer_.pages ? int(entries[i]) : -1;
+      UNROLL for (int i = 0; i < kPagesALane; ++i) pages[i] = entries[i] < limit ? int(entries[i]) : -1;
       look_up(blocks[index + 1], source, index + 1 < end, entries);
+      if (Buffer::kWidens && index == begin) {
+        for_each_line(blocks[index], head, pages,
+                      [&](int step, const char* line, bool real) { copy_16_or_zero(own_codes(step), line, real); });
+        continue;
+      }
       Barrier& full = cursor_.acquire();
-      if constexpr (kCopiesBoxes) copy_boxes(blocks[index], source, head, pages[0], full);
+      if constexpr (kByBoxes) copy_boxes(blocks[index], source, head, pages[0], full);
+      else if constexpr (Buffer::kWidens) widen_and_copy_codes(blocks[index], head, pages, full);
       else copy_keys(blocks[index], head, pages, full);
       cursor_.advance();
     }
   }
 
  private:
-  static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kPagesALane = kCopiesBoxes ? 1 : kKeys / 32 / kSideWarps;
+  static constexpr bool kByBoxes = Buffer::kByBoxes;
+  static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kPagesALane = kByBoxes ? 1 : kKeys / 32 / Buffer::kLoaders;
 
-  // The page of the lane's box, or those of its keys; -1 where no key is needed. A ragged cache is one page.
-  DEVICE void look_up(const Block& block, int request, bool wanted, u64 (&entries)[kPagesALane]) const {
+  // The page of the lane's box, or those of its keys; too large where no key is needed. A ragged cache is one page of
+  // boxes, or a page for each key.
+  DEVICE void look_up(const Block& block, int source, bool wanted, u64 (&entries)[kPagesALane]) const {
     UNROLL for (int i = 0; i < kPagesALane; ++i) {
-      const int offset = kCopiesBoxes ? lane_id() * kBoxKeys : first_ + 32 * i + lane_id() % 8 * 4 + lane_id() / 8,
-                key = block.first + offset;
-      const bool needed = wanted && key < block.hi && (kCopiesBoxes ? offset < kKeys : block.lo <= key);
-      entries[i] = kPageSize ? table_.page(request, key, needed) : needed ? 0 : ~0u;
+      const int offset = kByBoxes ? lane_id() * kBoxKeys : first_ + 32 * i + lane_id() % 8 * 4 + lane_id() / 8;
+      const int key = block.first + offset;
+      const bool needed = wanted && key < block.hi && (kByBoxes ? offset < kKeys : block.lo <= key);
+      entries[i] = kPageSize ? table_.page(source, key, needed) : !needed ? ~0u : kByBoxes ? 0 : u32(source) + key;
     }
   }
 
@@ -91,22 +102,62 @@ class Loader {
     __syncwarp();
   }
 
-  // By plain copies, four keys at a time. The eight lanes that copy a key also hold its page.
-  DEVICE void copy_keys(const Block& block, int head, const int (&pages)[kPagesALane], Barrier& full) {
+  // For plain copies, four keys a step: calls `visit(step, line, real)` with the lane's piece of the first 128 bytes of
+  // key `4 step + lane / 8`. The eight lanes that copy a key also hold its page.
+  template <class Visit>
+  DEVICE void for_each_line(const Block& block, int head, const int (&pages)[kPagesALane], Visit visit) const {
     const Side& side = kValues ? layer_.values : layer_.keys;
     const int lane = opaque_lane();
     const char* origin = opaque(side.address + head * side.head_stride + lane % 8 * 16);
-    const u32 target = buffer_.at(cursor_.stage()) + first_ / 8 * Buffer::kGroupBytes + swizzled(lane / 8, lane % 8);
-    const u32 targets[2] = {target, target ^ swizzled(4, 0)};
+    const u32 page_stride = kPageSize ? side.page_stride : side.slot_stride;
     UNROLL for (int step = 0; step < 8 * kPagesALane; ++step) {
       const int page = __shfl_sync(kWholeWarp, pages[step / 8], step % 8, 8);
       const u32 slot = u32(block.first + first_ + 4 * step + lane / 8) % max(kPageSize, 1);
-      const char* source = origin + u64{u32(page)} * u32(side.page_stride) + u64{slot} * u32(side.slot_stride);
-      UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
-        copy_16_or_zero(targets[step % 2] + step / 2 * Buffer::kGroupBytes + panel * Buffer::kPanelBytes,
-                        source + 128 * panel, page >= 0);
+      visit(step, origin + u64{u32(page)} * page_stride + u64{slot} * u32(side.slot_stride), page >= 0);
     }
+  }
+
+  // Of a piece of the lane's key of step 0, and of that piece in a later step.
+  DEVICE u32 target_of(int lane, int piece) const {
+    return buffer_.at(cursor_.stage()) + first_ / 8 * Buffer::kGroupBytes + Buffer::offset(lane / 8, piece);
+  }
+  DEVICE static u32 at_step(u32 target, int step) {
+    return (target ^ step % 2 * swizzled(4, 0)) + step / 2 * Buffer::kGroupBytes;
+  }
+
+  DEVICE void copy_keys(const Block& block, int head, const int (&pages)[kPagesALane], Barrier& full) {
+    const int lane = opaque_lane();
+    const u32 target = target_of(lane, lane % 8);
+    for_each_line(block, head, pages, [&](int step, const char* line, bool real) {
+      UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
+        copy_16_or_zero(at_step(target, step) + panel * Buffer::kPanelBytes, line + 128 * panel, real);
+    });
     arrive_after_copies(full);
+  }
+
+  // A lane widens the codes that it copied itself.
+  DEVICE u32 own_codes(int step) const {
+    return buffer_.at(Buffer::kStages) + (first_ + 4 * step) * 128 + lane_id() * 16;
+  }
+
+  // Fills a stage from the codes of the block before, and puts those of `block` in their place.
+  DEVICE void widen_and_copy_codes(const Block& block, int head, const int (&pages)[kPagesALane], Barrier& full) {
+    static_assert(!Buffer::kWidens || Buffer::kPanels == 2);
+    const int lane = opaque_lane(), half = (lane >> 2 ^ lane >> 3) & 1;  // the order that avoids bank conflicts
+    const u32 target = target_of(lane, lane % 8 * 2 + half);
+    const auto read = [&](int step, int other) { return load_8(own_codes(step) + 8 * (half ^ other)); };
+    await_copies();
+    uint2 next[2] = {read(0, 0), read(0, 1)};
+    for_each_line(block, head, pages, [&](int step, const char* line, bool real) {
+      const uint2 codes[2] = {next[0], next[1]};
+      if (step + 1 < 8 * kPagesALane) next[0] = read(step + 1, 0), next[1] = read(step + 1, 1);
+      UNROLL for (int other = 0; other < 2; ++other)
+        store_16(at_step(target ^ 16 * other, step), widen<kKvFormat>(codes[other].x),
+                 widen<kKvFormat>(codes[other].y));
+      copy_16_or_zero(own_codes(step), line, real);
+    });
+    fence_async_proxy();
+    full.arrive();
   }
 
   const Layer& layer_;

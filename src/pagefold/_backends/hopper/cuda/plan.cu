@@ -7,8 +7,9 @@
 
 // A cost model, in microseconds on an H100. It needs to be right only in its ratios.
 constexpr float kMemoryBytesPerUs = 3.0e6f;
-constexpr float kProcessorBytesPerUs = 48e3f;  // what one processor decodes when memory is not the limit
-constexpr float kPrefillBlockUs = 2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / 4.6e6f;
+constexpr float kProcessorBytesPerUs = kFp8 ? 36e3f : 48e3f;  // what one processor decodes when memory is not the limit
+constexpr float kPrefillBlockUs =
+    2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / (kFp8 || !kCopiesBoxes ? 3.8e6f : 4.9e6f);
 
 // How many processors start on decode, and how many prefill gets on average, so that the step ends soonest.
 struct Division {
@@ -31,7 +32,8 @@ DEVICE Division divide_processors(const Load& reads, const Load& blocks, int pre
 
 DEVICE void schedule_rows(const Step& step) {
   Workspace& work = *step.work;
-  if (threadIdx.x == 0) work.table = step.table, work.prefix_jobs_done = work.prefix_waits_done = work.role_claims = 0;
+  if (threadIdx.x == 0) work.table = step.table, work.prefix_lists = {};
+  if (threadIdx.x == 0) work.prefix_jobs_done = work.prefix_waits_done = work.role_claims = 0;
   if (const int role = threadIdx.x; role < kProcessors) work.role_launches[role] = 0, work.shares[role] = {};
   if (const int slot = threadIdx.x; slot < kDecodeSlots)
     work.decode_arrivals[slot][0] = work.decode_arrivals[slot][1] = 0;

@@ -5,11 +5,14 @@
 #include "loader.cuh"
 #include "mma.cuh"
 #include "prefill_result.cuh"
+#include "shrink.cuh"
 
 namespace prefill {
 
-using Keys = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : 2>;
-using Values = Stages<kValueDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : kKeyDim <= 128 ? 3 : 2>;
+constexpr int kItem = kHasPrefill ? 2 : kKvBytes;  // the loaders widen FP8
+using Keys = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : 2, kItem>;
+using Values = Stages<kValueDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : kKeyDim <= 128 && !kFp8 ? 3 : 2, kItem>;
+constexpr bool kFences = !Keys::kByBoxes && !Keys::kWidens;  // plain copies land with no fence of the loader's
 constexpr int kQueryPanelBytes = kPrefillRows * 128;
 using QueryOperand = Operand<8 * 128>;
 using KeyOperand = Operand<Keys::kGroupBytes>;
@@ -20,8 +23,9 @@ struct Buffers {
   Keys keys;
   Values values;
   alignas(1024) char queries[kKeyDim / 64][kQueryPanelBytes];
-  int2 ranges[kPrefillRows];      // each row's [lo, hi)
-  uint4 staging[kWarps][16 * 8];  // 64 columns of a warp's output, on their way to whole-line stores
+  int2 ranges[kPrefillRows];  // each row's [lo, hi)
+  // 64 columns of a warp's output, on their way to whole-line stores. Beside FP8, its rows' scales follow.
+  uint4 staging[kWarps][(16 + kFp8) * 8];
 };
 
 struct Control {
@@ -30,9 +34,9 @@ struct Control {
   Ring<Values::kStages> values;
 
   DEVICE void init() {
-    mailbox.init(kWarps + 2 * kSideWarps);  // and the loaders
-    keys.init(kLoaderArrivals, kWarps);
-    values.init(kLoaderArrivals, kWarps);
+    mailbox.init(kWarps + 2 * Keys::kLoaders);  // and the loaders
+    keys.init(Keys::kArrivals, kWarps);
+    values.init(Values::kArrivals, kWarps);
   }
 };
 
@@ -76,8 +80,8 @@ class Consumer {
         if (!more) break;
         jobs_.release(ended_stage);
       }
-      const bool settled = softmax_.settled(), overflowed = settled && !run_inner_blocks();
-      first = index_ == end_, ended_stage = first ? jobs_.stage() : -1, tries = settled && !overflowed && !first;
+      const bool overflowed = !run_inner_blocks();
+      first = index_ == end_, ended_stage = first ? jobs_.stage() : -1, tries = !overflowed && !first;
       if (overflowed) continue;
       if (first) {
         parked() = {softmax_.top[0], softmax_.top[1], softmax_.total[0], softmax_.total[1]};
@@ -123,20 +127,40 @@ class Consumer {
     inner_begin_ = uniform(job().inner_begin), inner_end_ = uniform(job().inner_end);
     softmax_ = {};
     await_copies();
+    if constexpr (kFp8) scales() = {job().score_scale * shrink_query(0), job().score_scale * shrink_query(1)};
     fence_async_proxy();
     __syncwarp();
     return index_ != end_;
   }
 
+  DEVICE float2& scales() const { return reinterpret_cast<float2*>(buffers_.staging[warp_] + 16 * 8)[lane_id() / 4]; }
+
+  // Makes row `r` an operand, in place. Returns the factor that restores its products.
+  DEVICE float shrink_query(int r) {
+    if constexpr (kOperands == kFormat) return 1.0f;
+    __syncwarp();
+    const int lane = opaque_lane(), row = 16 * warp_ + lane / 4 + 8 * r;
+    const auto piece = [&](int i) -> uint4& {
+      return reinterpret_cast<uint4&>(buffers_.queries[i / 2][swizzled(row, lane % 4 * 2 + i % 2)]);
+    };
+    uint4 own[kKeyDim / 32];
+    UNROLL for (int i = 0; i < kKeyDim / 32; ++i) own[i] = piece(i);
+    const Shrink shrink(kKeyDim / 8, [&](int i) { return (&own[i / 4].x)[i % 4]; });
+    UNROLL for (int i = 0; i < kKeyDim / 32; ++i)
+      piece(i) = {shrink(own[i].x), shrink(own[i].y), shrink(own[i].z), shrink(own[i].w)};
+    return shrink.restore();
+  }
+
   // Blocks that need no mask and keep their tops, in straight code: jumps over the rest cost 300 cycles a block.
-  // Returns false at a block whose scores must move the tops.
+  // Returns false at a block whose scores must move the tops. The warp comes back after it, so all four of a warpgroup
+  // issue a block's products from the same instructions.
   DEVICE bool run_inner_blocks() {
     constexpr int kEarly = kValueDim <= 128 ? 8 : 0;  // exponentials under the end of the values' product
     if (index_ < inner_begin_) return true;
     for (const int end = min(end_ - 1, inner_end_); index_ < end; ++index_) {
       multiply<true>();
       adds_ = true;
-      const bool weighed = softmax_.template try_weighing<kEarly>(scores_, rate_, weights_, [&] {
+      const bool weighed = softmax_.template try_weighing<kEarly>(scores_, rates_, weights_, [&] {
         if constexpr (kEarly) jobs_.await();  // never waits, but keeps the compiler from moving the next line up
         await_values();
       });
@@ -161,7 +185,7 @@ class Consumer {
 
   DEVICE void weigh(bool first_of_job, bool tries) {
     float decay[2];
-    if (softmax_.weigh(scores_, rate_, tries, weights_, decay) && !first_of_job) scale_rows(sums_, decay);
+    if (softmax_.weigh(scores_, rates_, tries, weights_, decay) && !first_of_job) scale_rows(sums_, decay);
     adds_ = !first_of_job, ++index_;
   }
 
@@ -173,35 +197,36 @@ class Consumer {
     const KeyOperand keys(buffers_.keys.at(keys_.stage()));
     const ValueOperand values(buffers_.values.at(values_.stage()));
     keys_.await();
-    if constexpr (!kCopiesBoxes) {
+    if constexpr (kFences) {
       if constexpr (kPending) values_.await();
       fence_async_proxy();
     }
+    const float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
     pin(sums_), pin(weights_);
     named_sync(kFirstTurn + group, 256);
     start_scores(queries, keys);
-    if constexpr (kPending && kCopiesBoxes) values_.await();
+    if constexpr (kPending && !kFences) values_.await();
     if constexpr (kPending) start_values(values);
     named_arrive(kFirstTurn + (group ^ 1), 256);
     await_products<kPending>();
     pin(scores_);
     keys_.release();
-    rate_ = to_scores(scores_, {layer_.scale, layer_.scale}, layer_.softcap).x;
+    rates_ = to_scores(scores_, scales, layer_.softcap);
   }
 
   DEVICE void multiply_last_values() {
     values_.await();
-    if constexpr (!kCopiesBoxes) fence_async_proxy();
+    if constexpr (kFences) fence_async_proxy();
     start_values(ValueOperand(buffers_.values.at(values_.stage())));
     await_values();
   }
 
   DEVICE void start_scores(const QueryOperand& queries, const KeyOperand& keys) {
     begin_products();
-    group_mma<kFormat, kPrefillKeys, false>(scores_, queries.at(0), keys.at(0));
+    group_mma<kOperands, kPrefillKeys, false>(scores_, queries.at(0), keys.at(0));
     UNROLL for (int i = 1; i < kKeyDim / 16; ++i)
-      group_mma<kFormat, kPrefillKeys, true>(scores_, queries.at(i / 4 * kQueryPanelBytes + i % 4 * 32),
-                                             keys.at(i / 4 * Keys::kPanelBytes + i % 4 * 32));
+      group_mma<kOperands, kPrefillKeys, true>(scores_, queries.at(i / 4 * kQueryPanelBytes + i % 4 * 32),
+                                               keys.at(i / 4 * Keys::kPanelBytes + i % 4 * 32));
     commit_products();
   }
 
@@ -210,9 +235,9 @@ class Consumer {
     begin_products();
     UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i)
       UNROLL for (int column = 0; column < kValueDim; column += kWidth)
-        group_mma<kFormat, kWidth>(sums_ + column / 2, weights_ + 4 * i,
-                                   values.at(i * Values::kBoxBytes + column / 64 * Values::kPanelBytes),
-                                   i > 0 || adds_);
+        group_mma<kOperands, kWidth>(sums_ + column / 2, weights_ + 4 * i,
+                                     values.at(i * Values::kBoxBytes + column / 64 * Values::kPanelBytes),
+                                     i > 0 || adds_);
     commit_products();
   }
 
@@ -271,9 +296,9 @@ class Consumer {
   Cursor<Values::kStages> values_;
 
   int index_, end_, inner_begin_, inner_end_;  // blocks of the job; the inner ones need no mask
-  float rate_;                                 // makes a score a base-2 logarithm
+  float2 rates_;                               // make the two rows' scores base-2 logarithms
   bool adds_ = false;                          // the pending weights are not their job's first
-  LazySoftmax<kFormat> softmax_;
+  LazySoftmax<kOperands> softmax_;
   float scores_[kPrefillKeys / 2] = {};
   u32 weights_[kPrefillKeys / 4] = {};
   float sums_[kValueDim / 2] = {};

@@ -55,7 +55,7 @@ struct Result {
       if (row >= job.tile.count * kGroup) continue;
       float2* result = reinterpret_cast<float2*>(Query(layer, job.tile, job.head, row).prefix_result(layer, job.tile));
       UNROLL for (int j = 0; j < kValueDim / 8; ++j)
-        result[4 * j + lane % 4] = {sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]};
+        result[4 * j + lane % 4] = {sums[4 * j + 2 * r] * kWeightUnit, sums[4 * j + 2 * r + 1] * kWeightUnit};
       if (lane % 4 == 0) result[kValueDim / 2] = {top[r], total[r]};
     }
   }
@@ -71,6 +71,7 @@ struct Result {
     } else {
       UNROLL for (int r = 0; r < 2; ++r) factor[r] = total[r] == 0.0f ? 0.0f : __fdividef(1.0f, total[r]);
     }
+    if constexpr (kFp8) factor[0] *= job.value_scale, factor[1] *= job.value_scale;
     // A row without weights is 0 even if another row's values were not finite.
     if (__any_sync(kWholeWarp, total[0] == 0.0f || total[1] == 0.0f))
       UNROLL for (int i = 0; i < kValueDim / 2; ++i) sums[i] = total[i / 2 % 2] == 0.0f ? 0.0f : sums[i];

@@ -109,6 +109,10 @@ DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode, const Load& lo
           .hi = length,
           .inner_hi = length};
     prefixes.count += int(made.total);
+    const auto offset = [&](const void* list) {
+      return int(static_cast<const char*>(list) - reinterpret_cast<char*>(step.work));
+    };
+    if (own == 0) step.work->prefix_lists = {prefixes.count, offset(prefixes.first), offset(step.work->prefix_tokens)};
     __syncthreads();
   }
   return prefixes;

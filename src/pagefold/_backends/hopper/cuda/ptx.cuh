@@ -159,7 +159,7 @@ DEVICE void await_count(const u32* counter, u32 expected) {
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
 }
 
-// A kernel may start while the one before it ends. Nothing in global memory may be touched before this.
+// A kernel may start while the one before it ends. Nothing that it may write or read can be used before this.
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -235,6 +235,17 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Where the 128-byte swizzle puts a 16-byte piece in a panel of 128-byte rows.
 DEVICE u32 swizzled(u32 row, u32 piece) { return row * 128 + (piece ^ row % 8) * 16; }
+
+DEVICE uint2 load_8(u32 address) {
+  uint2 data;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(data.x), "=r"(data.y) : "r"(address) : "memory");
+  return data;
+}
+DEVICE void store_16(u32 address, uint2 low, uint2 high) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(low.x), "r"(low.y), "r"(high.x),
+               "r"(high.y)
+               : "memory");
+}
 
 template <bool kTransposed>
 DEVICE uint4 load_matrices(u32 address) {

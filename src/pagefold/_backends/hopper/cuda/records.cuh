@@ -9,6 +9,7 @@ constexpr int kMaxLength = 1 << 30;
 constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the "KV heads" are runs of query heads
 constexpr bool kFp8 = kKvFormat == Format::e4m3 || kKvFormat == Format::e5m2;
 constexpr int kKvBytes = kFp8 ? 1 : 2;
+constexpr Format kOperands = kFp8 ? Format::f16 : kFormat;  // float16 holds FP8 exactly
 
 constexpr int kBoxKeys = 16;                         // what one copy brings
 constexpr int kWarps = 8;                            // that compute
@@ -19,7 +20,7 @@ constexpr int kPrefillTokens = kPrefillRows / kGroup;
 constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kBoxKeys;  // of a block
 constexpr int kPrefillKeys = kValueDim > 128 ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
-constexpr bool kHasPrefill = !kFp8 && !kLatent;
+constexpr bool kHasPrefill = (!kFp8 || kKeyDim == 128) && !kLatent;
 constexpr bool kFindsPrefixes = kHasDecode && kHasPrefill && kPageSize > 0;
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
 
@@ -122,6 +123,8 @@ struct Table {
 };
 
 constexpr int kPartialRow = kValueDim + 4;  // weighted values, the top score, the sum of weights
+// Decode's weights, and so its weighted values, are this much larger: float16's whole range, so small ones survive.
+constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;
 constexpr int kDecodeSlots = kHasDecode ? 2 * kProcessors : 1;
 constexpr int kPrefillSlots = kHasPrefill ? 3 * kProcessors : 1;
 constexpr int kPrefixTokens = kFindsPrefixes ? kProcessors * kPrefillRows / kHeads : 1;
@@ -143,6 +146,7 @@ struct alignas(16) Queue {
 struct Workspace {
   Table table;
   Queue queues[2];
+  int4 prefix_lists;  // for prefixes.py: the number of prefix tiles, and the bytes to them and to their tokens
   Share shares[kProcessors];
   u32 prefix_jobs_done, prefix_waits_done;
   u64 role_claims, role_launches[kProcessors];  // see `claim_role`; these two only grow

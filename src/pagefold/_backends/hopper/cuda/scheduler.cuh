@@ -13,6 +13,7 @@ struct Job {
   int rows;        // the live ones; in a prefix tile, those that may be
   const short* q;  // row 0
   short* out;
+  float score_scale, value_scale;  // only beside FP8
 
   DEVICE bool stops() const { return begin == end; }
 };
@@ -55,7 +56,8 @@ DEVICE void describe_job(const Layer& layer, int round, const Queue& queue, int 
   const int origin = job.origin = blocks.origin();
   job.inner_begin = ceil_div(tile.inner_lo - origin, kPrefillKeys);
   job.inner_end = (tile.inner_hi - origin) / kPrefillKeys;
-  job.rows = (round == kPrefixRound ? tile.count : min(int{tile.count}, layer.tokens - tile.token)) * kGroup;
+  job.rows = (round == kPrefixRound ? tile.count : layer.live_tokens(tile)) * kGroup;
+  if constexpr (kFp8) job.score_scale = layer.score_scale(head), job.value_scale = layer.value_scale(head);
   const Query first_row(layer, tile, head, 0);
   job.q = first_row.q(layer), job.out = first_row.out(layer);
   const u32 count = blocks.count(), each = count / part.parts, longer = count % part.parts;

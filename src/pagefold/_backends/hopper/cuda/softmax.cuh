@@ -94,42 +94,43 @@ struct Softmax {
 // exchange between threads and no rescaling. Its scores are left as they are, so that it can start over.
 template <Format F>
 struct LazySoftmax : Softmax {
-  // Whether every row of the warp has a moderate top, without which no block can try.
-  DEVICE bool settled() const { return __all_sync(kWholeWarp, fmaxf(fabsf(top[0]), fabsf(top[1])) <= kHuge); }
-
   // Writes the weights as a product's left operand, calling `await_pairs()` first, after kEarly of the exponentials.
   template <int kEarly, int N, class Await>
-  DEVICE bool try_weighing(const float (&scores)[N], float rate, u32 (&pairs)[N / 2], Await await_pairs) {
-    return exponentiate<kEarly>(scores, rate, {top[0], top[1]}, true, pairs, await_pairs);
+  DEVICE bool try_weighing(const float (&scores)[N], float2 rates, u32 (&pairs)[N / 2], Await await_pairs) {
+    return exponentiate<kEarly>(scores, {rates.x, rates.y}, {top[0], top[1]}, true, pairs, await_pairs);
   }
 
   // Moves the tops, at once unless it `tries`. Returns whether it did: earlier sums must then be multiplied by `decay`.
   template <int N>
-  DEVICE bool weigh(float (&scores)[N], float rate, bool tries, u32 (&pairs)[N / 2], float (&decay)[2]) {
-    for (float rates[2] = {rate, rate};; tries = false) {
-      if (!tries) move_tops<kLift>(scores, rates, decay);
-      if (exponentiate<0>(scores, rates[0], {reference_of(top[0]), reference_of(top[1])}, tries, pairs, [] {}))
+  DEVICE bool weigh(float (&scores)[N], float2 rates, bool tries, u32 (&pairs)[N / 2], float (&decay)[2]) {
+    for (float rate[2] = {rates.x, rates.y};; tries = false) {
+      if (!tries) move_tops<kLift>(scores, rate, decay);
+      if (exponentiate<0>(scores, rate, {reference_of(top[0]), reference_of(top[1])}, tries, pairs, [] {}))
         return !tries;
     }
   }
 
  protected:
-  // Weights may grow by 2^15, within float16's range, or by 2^24 in bfloat16, where they start that much lower.
-  static constexpr int kLift = F == Format::bf16 ? 24 : 0;
+  // Weights start at 2^-kLift and must stay below kLimit. In float16 that leaves range for the small ones too; 2^8 is
+  // not taken since a huge top could round it to 2^16.
+  static constexpr int kLift = F == Format::bf16 ? 24 : -7;
   static constexpr float kLimit = F == Format::bf16 ? 1 : 0x1p15f;
 
+  // Neither huge nor -inf: only such tops can be kept.
+  DEVICE bool moderate() const { return fmaxf(fabsf(top[0]), fabsf(top[1])) <= kHuge; }
+
   template <int kEarly, int N, class Await>
-  DEVICE bool exponentiate(const float (&scores)[N], float rate, const float (&reference)[2], bool may_overflow,
-                           u32 (&pairs)[N / 2], Await await_pairs) {
+  DEVICE bool exponentiate(const float (&scores)[N], const float (&rate)[2], const float (&reference)[2],
+                           bool may_overflow, u32 (&pairs)[N / 2], Await await_pairs) {
     float weights[N], added[2] = {};
     UNROLL for (int i = 0; i < N; ++i) {
       if (i == kEarly) await_pairs();
-      weights[i] = fast_exp2(fmaf(scores[i], rate, -reference[i / 2 % 2]));
+      weights[i] = fast_exp2(fmaf(scores[i], rate[i / 2 % 2], -reference[i / 2 % 2]));
       added[i / 2 % 2] = i == 0 || i == 2 ? weights[i] : added[i / 2 % 2] + weights[i];
       if (i < kEarly) asm volatile("" : "+f"(weights[i]));
     }
     pack_weights<F>(weights, pairs);
-    if (may_overflow && __any_sync(kWholeWarp, fmaxf(added[0], added[1]) >= kLimit)) return false;
+    if (may_overflow && __any_sync(kWholeWarp, !moderate() || fmaxf(added[0], added[1]) >= kLimit)) return false;
     total[0] += added[0], total[1] += added[1];
     return true;
   }

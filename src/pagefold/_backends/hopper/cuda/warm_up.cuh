@@ -18,6 +18,7 @@ DEVICE void warm_up(const Layer& layer) {
   // The caller's table may yet change, so the entry must not stay in L1.
   const int page = kPageSize ? __ldcg(reinterpret_cast<const int*>(work.table.entry(share.tile.source, key))) : 0;
   const int slot = slot_of(share.tile.source, key);
+  if (!kPageSize && slot + kBoxKeys > layer.slots) return;  // the map of boxes cannot see a ragged cache's end
   prefetch_box(layer.keys.boxes, slot, layer.keys.first_panel(share.head), page, l2_policy<true>());
   prefetch_box(layer.values.boxes, slot, layer.values.first_panel(share.head), page, l2_policy<true>());
 }
