@@ -232,10 +232,15 @@ class TestOnHopper:
 
     @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
     def test_bfloat16_queries_beyond_float16_meet_an_fp8_cache(self, factor):
-        case = make_case(
-            [(1, 300), (2, 77), (40, 400)], "cuda", scale=0.1 / factor if factor < 1 else 2e-12, **MODELS["e4m3"]
-        )
+        case = make_case([(1, 300), (2, 77)], "cuda", scale=0.1 / factor if factor < 1 else 2e-12, **MODELS["e4m3"])
         case.q *= factor
+        case.check(case.run(hopper_plan(case)))
+
+    @pytest.mark.parametrize("factor", [2.0**-40, 2.0**35])
+    def test_such_queries_in_a_prefill_keep_a_scale_for_each_row(self, factor):
+        case = make_case([(40, 400)], "cuda", scale=0.1 / factor, **MODELS["e4m3"])
+        case.q *= factor
+        case.q[::3] /= 1024
         case.check(case.run(hopper_plan(case)))
 
     def test_one_plan_serves_layers_that_it_declines(self):

@@ -44,9 +44,10 @@ DEVICE void await_prefixes(Workspace& work, int jobs) {
 // holds the step up. Blocks land anywhere, so roles go by processor instead, whose numbers alternate between parts.
 // A role that is taken in this launch (when blocks share processors) passes to the next.
 DEVICE int claim_role(Workspace& work) {
-  const u64 launch = atomicAdd(&work.role_claims, 1) / kProcessors + 1;
   int role = processor_id() % kProcessors;
-  while (atomicExch(&work.role_launches[role], launch) == launch) role = (role + 1) % kProcessors;
+  while (atomicExch(&work.roles_taken[role], 1)) role = (role + 1) % kProcessors;
+  if (arrive_last(&work.role_claims, kProcessors))
+    for (u32& taken : work.roles_taken) taken = 0;
   return role;
 }
 

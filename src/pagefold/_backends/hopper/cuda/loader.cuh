@@ -113,7 +113,7 @@ class Loader {
     UNROLL for (int step = 0; step < 8 * kPagesALane; ++step) {
       const int page = __shfl_sync(kWholeWarp, pages[step / 8], step % 8, 8);
       const u32 slot = u32(block.first + first_ + 4 * step + lane / 8) % max(kPageSize, 1);
-      visit(step, origin + u64{u32(page)} * page_stride + u64{slot} * u32(side.slot_stride), page >= 0);
+      visit(step, add_product(origin + u64{slot} * u32(side.slot_stride), page, page_stride), page != -1);
     }
   }
 
@@ -131,6 +131,8 @@ class Loader {
     for_each_line(block, head, pages, [&](int step, const char* line, bool real) {
       UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
         copy_16_or_zero(at_step(target, step) + panel * Buffer::kPanelBytes, line + 128 * panel, real);
+      // Beside prefill's products, an unbroken burst of copies stalls the tensor cores.
+      if constexpr (!kReadOnce) pace_copies<5>();
     });
     arrive_after_copies(full);
   }

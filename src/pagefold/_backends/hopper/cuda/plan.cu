@@ -34,7 +34,7 @@ DEVICE void schedule_rows(const Step& step) {
   Workspace& work = *step.work;
   if (threadIdx.x == 0) work.table = step.table, work.prefix_lists = {};
   if (threadIdx.x == 0) work.prefix_jobs_done = work.prefix_waits_done = work.role_claims = 0;
-  if (const int role = threadIdx.x; role < kProcessors) work.role_launches[role] = 0, work.shares[role] = {};
+  if (const int role = threadIdx.x; role < kProcessors) work.roles_taken[role] = 0, work.shares[role] = {};
   if (const int slot = threadIdx.x; slot < kDecodeSlots)
     work.decode_arrivals[slot][0] = work.decode_arrivals[slot][1] = 0;
   for (int index = threadIdx.x; index < kPrefillSlots * kWarps; index += kPlanThreads)

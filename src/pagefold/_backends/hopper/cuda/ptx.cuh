@@ -56,6 +56,12 @@ __device__ constexpr Int ceil_div(Int a, Int b) {
 
 // --- Numbers
 
+// In one instruction.
+DEVICE const char* add_product(const char* address, u32 count, u32 stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(stride));
+  return address;
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -231,6 +237,11 @@ DEVICE void store_16_if(void* target, uint4 data, bool wanted) {
 }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+// Ends a group of copies, and waits until at most kInFlight groups are unfinished.
+template <int kInFlight>
+DEVICE void pace_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
+}
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Where the 128-byte swizzle puts a 16-byte piece in a panel of 128-byte rows.

@@ -149,8 +149,8 @@ struct Workspace {
   int4 prefix_lists;  // for prefixes.py: the number of prefix tiles, and the bytes to them and to their tokens
   Share shares[kProcessors];
   u32 prefix_jobs_done, prefix_waits_done;
-  u64 role_claims, role_launches[kProcessors];  // see `claim_role`; these two only grow
-  u32 decode_arrivals[kDecodeSlots][2];         // of a group of parts, and of a tile's groups
+  u32 role_claims, roles_taken[kProcessors];  // see `claim_role`
+  u32 decode_arrivals[kDecodeSlots][2];       // of a group of parts, and of a tile's groups
   u32 prefill_arrivals[kPrefillSlots][kWarps];
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
   float4 prefill_partials[kPrefillSlots][kWarps][kValueDim / 8 + 1][32];  // each thread's registers, as they are
