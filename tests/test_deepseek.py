@@ -165,6 +165,14 @@ def test_many_requests_are_searched(backend):
     assert rows[:, 0].tolist() == [3 * token.number for token in step.tokens]
 
 
+def test_a_draft_block_that_fills_its_row_may_come_before_a_prefill():
+    builder = v41.SparseSWAMetadataBuilder(60, 64, 128, 16, num_speculative_tokens=4)
+    batch = indices([0, 4, 10]), indices([64, 6]), indices([[1], [2]])
+    result = builder.build(*batch, indices([0] * 10), causal=False, seq_lens_cpu=indices([70, 6]))
+    assert result.decode_swa_indices[:, 0].tolist() == [[*range(64, 128)]] * 4
+    assert result.prefill_swa_lens.tolist() == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_builder_keeps_its_arguments_and_its_addresses():
     builder, place = v4.SparseSWAMetadataBuilder(4, 4, 64, 48, 5, 1, 0), placer("cpu")
     names = inspect.signature(v4.SparseSWAMetadataBuilder).parameters

@@ -82,6 +82,12 @@ BAD_VALUES = [
     (build, {"mm_req_doc_ranges": {1: [(6, 8)]}}, r"mm_req_doc_ranges gives request 1 the span \[6, 8\]"),
     (build, {"replay_start": indices([0, 6])}, r"replay_start\[1\] is 6 but the request has 5 cached keys"),
     (build, {"replay_start": indices([-1, 0])}, r"replay_start\[0\] is -1"),
+    (
+        build,
+        {"query_start_loc_cpu": indices([0, 2, 4])},
+        r"query_start_loc_cpu\[1\] is 2 but query_start_loc\[1\] is 1",
+    ),
+    (build, {"seq_lens_cpu": indices([9, 7])}, r"seq_lens_cpu\[1\] is 7 but seq_lens\[1\] is 8"),
     (build, {"seq_lens": indices([7, -8])}, r"seq_lens\[1\] is -8"),
     (build, {"seq_lens": indices([7, 9])}, r"block_table has shape \[2, 2\] but entry \[1, 2\]"),
     (build, {"block_table": indices([[3, 8], [-1, 1]])}, r"block_table\[1, 0\] is -1"),
@@ -118,6 +124,7 @@ BAD_VALUES = [
     (entry_slots, {"query_start_loc": indices([1, 1, 4])}, r"query_start_loc\[0\] is 1"),
     (entry_slots, {"num_tokens": 3}, "query_start_loc holds 4 tokens but the call has 3"),
     (entry_slots, {"block_table": indices([[3], [-2]])}, r"block_table\[1, 0\] is -2"),
+    (entry_slots, {"block_table": indices([[3], [2**30]])}, "out is int32 but block_table gives slot 4294967299"),
 ]
 BAD_ARGUMENTS = [
     (build, {"window_size": 0}, "window_size=0"),
@@ -153,6 +160,7 @@ BAD_ARGUMENTS = [
     (combine, {"N": 11}, "N=11"),
     (mixed, {"window_size": 6}, "decode_swa_indices has 5 columns"),
     (mixed, {"seq_lens": torch.tensor([7, 8])}, "seq_lens has dtype"),
+    (mixed, {"seq_lens": indices([8])}, r"seq_lens has shape \[1\]: pass at least 2"),
     (mixed, {"decode_compressed_indices": old(2, 2)}, "decode_compressed_indices has 2 rows"),
     (mixed, {"decode_compressed_indices_are_local": True}, "decode_is_valid_token is None"),
     (
@@ -177,6 +185,7 @@ def outputs_of(function):
 def assert_refused(function, change, message, device="cpu"):
     arguments = good_arguments(function) | change
     arguments = arguments if device == "cpu" else moved(arguments, device)
+    arguments |= {name: value for name, value in change.items() if name.endswith("_cpu")}
     with pytest.raises((TypeError, ValueError), match=f"^{message}"):
         function(**arguments)
     assert all((arguments[name] == OLD).all() for name in outputs_of(function))

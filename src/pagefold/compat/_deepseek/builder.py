@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
+from pagefold._backends import dispatch
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold._validate import INDEX_DTYPES
 from pagefold.compat._deepseek.metadata import SparseSWAMetadata
@@ -88,7 +89,8 @@ class SparseSWAMetadataBuilder:
             slot_mapping: `[tokens]`. A token whose slot is negative is padding, and sees nothing.
             mm_req_doc_ranges: From a request's index to its images, as inclusive ranges of positions.
             replay_start: `[requests]`. No key of the window's cache exists below it.
-            causal: If False, every token of a decode sees `window_size` cached keys and all new ones.
+            causal: If False, every token of a decode sees `window_size` cached keys and all new ones, whatever
+                `replay_start` says. Prefills stay causal.
             query_start_loc_cpu: A host copy. On a GPU, the call syncs once unless it gets both copies.
             seq_lens_cpu: A host copy, or upper bounds.
         """
@@ -99,7 +101,7 @@ class SparseSWAMetadataBuilder:
         query_lens = host_offsets.diff()
         decodes, decode_tokens, longest = self._split(host_offsets, query_lens, tokens)
         prefills, prefill_tokens = requests - decodes, tokens - decode_tokens
-        decode_width = window if causal else self._draft_width(longest)
+        decode_width = window if causal else self._draft_width(query_lens[:decodes])
         spans = _prefill_spans(mm_req_doc_ranges, decodes, requests) if self.max_image_tokens else None
 
         buffer = functools.partial(self._buffer, device)
@@ -176,7 +178,8 @@ class SparseSWAMetadataBuilder:
         decodes = int((query_lens > threshold).byte().argmax())
         return _Split(decodes, int(offsets[decodes]), threshold)
 
-    def _draft_width(self, longest: int) -> int:
+    def _draft_width(self, block_lens: Tensor) -> int:
+        longest = int(block_lens.max()) if len(block_lens) else 0
         width = round_up(self.window_size + self.num_speculative_tokens, _DRAFT_ALIGNMENT)
         if self.window_size + longest > width:
             raise ValueError(
@@ -217,12 +220,28 @@ def _host_copies(
             _validate.shape(f"{name}_cpu", copy, tuple(original.shape), f"the shape of {name}")
             if not copy.is_cpu:
                 raise ValueError(f"{name}_cpu is on {copy.device}: pass a copy on the CPU, or None")
+    if (host_offsets is not None or host_lens is not None) and dispatch.checks_values(lens.device):
+        _refuse_stale(offsets, lens, host_offsets, host_lens)
     if host_offsets is not None:
         return host_offsets, host_lens
     if offsets.is_cpu:
         return offsets, host_lens
     host_offsets, fetched_lens = _fetch(torch.cat((offsets, lens))).split([len(offsets), len(lens)])
     return host_offsets, fetched_lens if host_lens is None else host_lens
+
+
+def _refuse_stale(offsets: Tensor, lens: Tensor, host_offsets: Tensor | None, host_lens: Tensor | None) -> None:
+    """Another step's copies would split the batch in the wrong place, or plan too small a workspace."""
+    for name, copy, original, is_stale in (
+        ("query_start_loc", host_offsets, offsets, torch.ne),
+        ("seq_lens", host_lens, lens, torch.lt),
+    ):
+        if copy is not None and (stale := is_stale(copy, original.cpu())).any():
+            index = int(stale.byte().argmax())
+            raise ValueError(
+                f"{name}_cpu[{index}] is {int(copy[index])} but {name}[{index}] is {int(original[index])}: "
+                "pass this step's copy, or None"
+            )
 
 
 def _fetch(values: Tensor) -> Tensor:

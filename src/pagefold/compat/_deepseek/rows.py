@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
+from pagefold._backends import dispatch
 from pagefold._backends.index_interface import (
     MAX_INDEX,
     NO_MATRIX,
@@ -87,6 +88,10 @@ def get_compressed_slot_mapping(
     turn, the table holds this rank's entries, and `slot_mapping` is -1 for the tokens of other ranks.
     """
     batch = (slot_mapping, query_start_loc, seq_lens, block_table)
+    if isinstance(out, Tensor) and out.dtype == torch.int32 and dispatch.checks_values(out.device):
+        (wide,) = _completed_slots(num_tokens, *batch, block_size, compress_ratio, None, dcp_world_size, cp_interleave)
+        if (wide > MAX_INDEX).any():
+            raise ValueError(f"out is int32 but block_table gives slot {int(wide.max())}: pass an int64 tensor")
     new = _completed_slots(num_tokens, *batch, block_size, compress_ratio, out, dcp_world_size, cp_interleave)
     return new[0] if out is None else out[:num_tokens]
 
@@ -265,7 +270,8 @@ def mixed_sparse_indices(
             raise TypeError("decode_is_valid_token is None: pass it with decode_compressed_indices_are_local=True")
         given_valid = arguments.vector("decode_is_valid_token", decode_is_valid_token, decodes, BOOL)
 
-    lengths = arguments.vector("seq_lens", seq_lens, 0, INT32)
+    offsets = arguments.vector("query_start_loc", query_start_loc, 1, INT32)
+    lengths = arguments.vector("seq_lens", seq_lens, offsets[3] - 1, INT32)
     window_table = pick_table = arguments.matrix("swa_block_table", swa_block_table, 0, INT32)
     if compressed_block_table is not None:
         pick_table = arguments.matrix("compressed_block_table", compressed_block_table, 0, INT32)
@@ -285,7 +291,7 @@ def mixed_sparse_indices(
         arguments.new_vector("the result", count),
         tokens,
         requests=arguments.vector("token_to_req_indices", token_to_req_indices, tokens, INT32),
-        query_offsets=arguments.vector("query_start_loc", query_start_loc, 1, INT32),
+        query_offsets=offsets,
         seq_lens=lengths,
         pick_table=pick_table,
         pick_page_size=pick_page_size,
