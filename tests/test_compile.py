@@ -253,6 +253,36 @@ def test_compiled_calls_check_overlap(device):
     assert not keys.any()
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("call", ["merge in place", "merge", "attention", "append"])
+def test_written_inputs_that_overlap_are_refused_and_their_base_will_do(call, dynamic):
+    """torch would keep the first call's offsets, and write each later layer's result into the first."""
+    q, lse, slots = torch.randn(4, 2, 8), torch.zeros(4, 2), torch.arange(4)
+    cache = pf.Cache(*torch.randn(2, 6, 2, 8))
+    plan = pf.plan(q, cache, pf.Batch(torch.tensor([0, 4]), torch.tensor([6])))
+
+    def step(first, second):
+        if call == "attention":
+            pf.attention(first, cache, plan, out=second)
+        elif call == "append":
+            pf.append(pf.Cache(first, second), q, 2 * q, slots)
+        else:
+            pf.merge([first, q], [lse, lse], out=second)
+
+    def cut(layer):
+        return layer[:, 0], layer[:, 0 if call == "merge in place" else 1]
+
+    pool, options = torch.randn(3, 4, 2, 2, 8), {"fullgraph": True, "backend": "aot_eager", "dynamic": dynamic}
+    expected = pool.clone()
+    with pytest.raises(RuntimeError, match=r"writes L\['\w+'\], which overlaps or interleaves with L"):
+        torch.compile(step, **options)(*cut(pool[1]))
+    assert torch.equal(pool, expected)
+    compiled = torch.compile(lambda layer: step(*cut(layer)), **options)
+    for layer in (1, 2):
+        compiled(pool[layer]), step(*cut(expected[layer]))
+        assert torch.equal(pool, expected)
+
+
 def test_overlap_is_found_across_storages(device):
     case = make_case([(3, 37)], device)
     twin = torch.from_dlpack(case.q[1:])  # a storage of its own, over the same memory

@@ -14,6 +14,7 @@ from pagefold._allocate import allocator
 from pagefold._backends import dispatch
 from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
+from pagefold._graph_inputs import refuse_overlap
 from pagefold._memo import guard_of
 from pagefold._overlap import overlap, reach, require_allocated, require_separate
 from pagefold._placement import cut, rebase
@@ -184,7 +185,8 @@ def operator(name: str, arguments: str) -> Callable[[Callable[..., None]], Calla
         # Exact strides keep a compiler from laying an argument out anew, which for a cache would be a copy.
         library.define(f"{name}({arguments}) -> ()", tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
         library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"pagefold::{name}", lambda *_: None, lib=library)
+        schema = getattr(torch.ops.pagefold, name).default._schema
+        torch.library.register_fake(f"pagefold::{name}", lambda *fakes: refuse_overlap(schema, fakes), lib=library)
         return function
 
     return register
