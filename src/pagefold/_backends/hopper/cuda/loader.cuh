@@ -60,6 +60,12 @@ class Loader {
     }
   }
 
+  // Before a block: waits as if the ring had one stage less.
+  DEVICE void hold_back() const {
+    Cursor next = cursor_;
+    next.advance(), next.acquire();
+  }
+
  private:
   static constexpr bool kByBoxes = Buffer::kByBoxes;
   static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kPagesALane = kByBoxes ? 1 : kKeys / 32 / Buffer::kLoaders;
@@ -132,7 +138,7 @@ class Loader {
       UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
         copy_16_or_zero(at_step(target, step) + panel * Buffer::kPanelBytes, line + 128 * panel, real);
       // Beside prefill's products, an unbroken burst of copies stalls the tensor cores.
-      if constexpr (!kReadOnce) pace_copies<5>();
+      if constexpr (!kReadOnce) pace_copies<7>();
     });
     arrive_after_copies(full);
   }

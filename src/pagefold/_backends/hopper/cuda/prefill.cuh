@@ -48,6 +48,8 @@ DEVICE void load(const Layer& layer, const Table& table, Buffers& buffers, Contr
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
     loader.load(job.tile, job.begin, job.end, job.head, [&](int index) {
       if (index == asks_at) ask();
+      // A split tile's keys come from memory, not L2. Values far ahead would then delay the keys that are due first.
+      if (kValues && Values::kStages > Keys::kStages && job.parts > 1) loader.hold_back();
     });
   });
   await_copies();
@@ -197,15 +199,11 @@ class Consumer {
     const KeyOperand keys(buffers_.keys.at(keys_.stage()));
     const ValueOperand values(buffers_.values.at(values_.stage()));
     keys_.await();
-    if constexpr (kFences) {
-      if constexpr (kPending) values_.await();
-      fence_async_proxy();
-    }
+    if constexpr (kFences) fence_async_proxy();
     const float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
     pin(sums_), pin(weights_);
     named_sync(kFirstTurn + group, 256);
     start_scores(queries, keys);
-    if constexpr (kPending && !kFences) values_.await();
     if constexpr (kPending) start_values(values);
     named_arrive(kFirstTurn + (group ^ 1), 256);
     await_products<kPending>();
@@ -215,8 +213,6 @@ class Consumer {
   }
 
   DEVICE void multiply_last_values() {
-    values_.await();
-    if constexpr (kFences) fence_async_proxy();
     start_values(ValueOperand(buffers_.values.at(values_.stage())));
     await_values();
   }
@@ -232,6 +228,8 @@ class Consumer {
 
   DEVICE void start_values(const ValueOperand& values) {
     constexpr int kWidth = kValueDim < 128 ? kValueDim : 128;
+    values_.await();
+    if constexpr (kFences) fence_async_proxy();
     begin_products();
     UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i)
       UNROLL for (int column = 0; column < kValueDim; column += kWidth)
