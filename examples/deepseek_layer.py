@@ -57,7 +57,8 @@ class Compressor:
         sizes = {"ratio": self.ratio, "tokens": len(hidden)}
         new = pf.compress(self.state, batch, batch.page_table, self.page_size, bias=module.position_bias, **sizes)
         entries = module.kv_norm(new.values.to(hidden.dtype))[:, None]
-        pf.append(self.entries, rotate(entries, *module.rotary_emb(hidden, new.positions, "compress")), None, new.slots)
+        cos, sin = (part[0] for part in module.rotary_emb(hidden, new.positions[None], "compress"))
+        pf.append(self.entries, rotate(entries, cos, sin), None, new.slots)
 
 
 class V4Layer:
@@ -72,7 +73,7 @@ class V4Layer:
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         module = self.module
-        cos, sin = self.rope(hidden, step.positions, module.rope_layer_type)
+        cos, sin = (part[0] for part in self.rope(hidden, step.positions[None], module.rope_layer_type))
         low_rank = module.q_a_norm(module.q_a_proj(hidden))
         q = rotate(module.q_b_norm(module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1))), cos, sin)
         pf.append(self.window, rotate(module.kv_norm(module.kv_proj(hidden))[:, None], cos, sin), None, step.slots)
@@ -110,7 +111,7 @@ class V32Layer:
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         module, indexer, rope_dim = self.module, self.module.indexer, self.module.qk_rope_head_dim
-        cos, sin = self.rope(hidden, step.positions)
+        cos, sin = (part[0] for part in self.rope(hidden, step.positions[None]))
         low_rank = module.q_a_layernorm(module.q_a_proj(hidden))
         q = module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1))
         kv = module.kv_a_proj_with_mqa(hidden)[:, None]

@@ -1,5 +1,8 @@
 import os
 
+# Before torch loads. Where test processes share cores, threads that spin while idle slow small operators tenfold.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 
