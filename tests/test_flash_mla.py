@@ -1,6 +1,7 @@
 """`compat.flash_mla`: its layouts and conventions, and that the rows of DeepSeek's index builders feed it unchanged."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -30,6 +31,14 @@ def test_dense_calls_share_metadata_whatever_their_lengths(device, causal):
         out, lse = flash_mla_with_kvcache(q, case.cache.k, batch.page_table, batch.seq_lens, 512, meta, causal=causal)
         assert out.shape == (len(lengths), 2, 16, 512) and lse.shape == (len(lengths), 16, 2)
         case.check(as_ours(out, lse))
+
+
+def test_metadata_lets_go_of_the_plans_for_earlier_shapes():
+    meta, q, cache = get_mla_metadata()[0], torch.zeros(1, 1, 2, 576), torch.zeros(1, 64, 1, 576)
+    flash_mla_with_kvcache(q, cache, table := indices([[0]]), indices([3]), 512, meta)
+    borrowed = weakref.ref(table)
+    flash_mla_with_kvcache(q, cache, table := indices([[0, 0]]), indices([3]), 512, meta)
+    assert borrowed() is None
 
 
 @pytest.mark.parametrize("formats", [["fp8_656"], ["fp8_584", "fp8_584"], ["fp8_528", "nvfp4_288"]], ids="+".join)
@@ -157,6 +166,7 @@ def good_decode():
         ({"k_cache": torch.zeros(1, 4, 1, 512, dtype=torch.uint8)}, "k_cache has 512 bytes a token"),
         ({"k_cache": torch.zeros(1, 4, 2, 584, dtype=torch.uint8)}, "has one head"),
         ({"indices": None}, "block_table is a NoneType"),
+        ({"indices": None, "block_table": indices([[0]]), "cache_seqlens": indices([1, 1])}, "block_table has shape"),
         ({"indices": None, "attn_sink": torch.zeros(4)}, "attn_sink is given but indices is None"),
         ({"indices": indices([[[0]]])}, r"indices has shape \[1, 1, 1\]"),
         ({"indices": indices([[[0], [80]]] * 2)}, "is 80 but the cache has 80 slots"),

@@ -1,8 +1,9 @@
 """FlashMLA's three calls, on any device and for any number of heads, row width and page size."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,11 +24,18 @@ _BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 _FORMATS = {each.token_bytes: each for each in packed.FORMATS if each.value_dim == 512}
 
 
+class _Planned(NamedTuple):
+    shapes: Hashable
+    offsets: Tensor
+    plan: Plan
+
+
 @dataclass(eq=False)
 class FlashMLASchedMeta:
-    """Holds the memory of dense calls' plans. Each call plans anew, so shapes and lengths may change."""
+    """Holds the memory of a dense call's plan. Each call plans anew, so shapes and lengths may change."""
 
-    _plans: dict[object, tuple[Tensor, Plan]] = field(default_factory=dict, init=False, repr=False)
+    _latest: _Planned | None = field(default=None, init=False, repr=False)
+    _captured: set[_Planned] = field(default_factory=set, init=False, repr=False)  # whose memory CUDA graphs use
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
@@ -172,13 +180,16 @@ def _plan(meta: FlashMLASchedMeta, q: Tensor, cache: Cache, table: Any, seq_lens
     _validate.tensor("cache_seqlens", seq_lens, INDEX_DTYPES)
     _check_lengths("cache_seqlens", seq_lens, q)
     (requests, query_len), rows = q.shape[:2], q.flatten(0, 1)
-    kind = geometry_of(rows, cache), requests, query_len, table.shape[1], seq_lens.device
-    if kind in meta._plans:
-        offsets, earlier = meta._plans[kind]
+    _validate.shape("block_table", table, (requests, table.shape[1]), "one row for each request of q")
+    shapes = geometry_of(rows, cache), requests, query_len, table.shape[1], seq_lens.device
+    if meta._latest is not None and meta._latest.shapes == shapes:
+        _, offsets, earlier = meta._latest
     else:
         offsets, earlier = torch.arange(requests + 1, device=seq_lens.device) * query_len, None
     planned = plan(rows, cache, Batch(offsets, seq_lens, table), Mask(causal), max_query_len=query_len, reuse=earlier)
-    meta._plans[kind] = offsets, planned
+    meta._latest = _Planned(shapes, offsets, planned)
+    if seq_lens.is_cuda and torch.cuda.is_current_stream_capturing():
+        meta._captured.add(meta._latest)
     return planned
 
 
