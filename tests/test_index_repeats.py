@@ -6,8 +6,10 @@ import weakref
 import pytest
 import torch
 from index_support import on_builders, placer
+from support import make_case
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import pagefold as pf
 from pagefold.compat.deepseek_v4 import compute_global_topk_indices_and_lens as entry_slots
 from pagefold.compat.sglang import create_flashinfer_kv_indices_triton as copy
 from pagefold.indices._arguments import Arguments
@@ -98,3 +100,20 @@ def test_no_tensor_is_kept(device):
     del arguments
     gc.collect()
     assert not any(tensor() is not None for tensor in tensors)
+
+
+@pytest.mark.parametrize("place", [0, 1, 2, 4])
+def test_a_tensor_whose_storage_was_freed_is_refused(device, place):
+    arguments = entries(device)
+    remember(entry_slots, *arguments)
+    arguments[place].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="lies outside its storage, which was resized to 0 bytes"):
+        entry_slots(*arguments)
+
+
+@pytest.mark.parametrize("name", ["query_offsets", "seq_lens", "page_table", "first_key"])
+def test_a_batch_whose_storage_was_freed_is_refused(device, name):
+    batch = make_case([(2, 5)], device, first_key=[1]).batch
+    getattr(batch, name).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"^{name} lies outside its storage"):
+        pf.indices.window_slots(batch, pf.Mask(), 16, tokens=2, width=5)

@@ -305,6 +305,7 @@ def test_bad_arguments():
         ({"keep_blocks": 2}, "block_size=None"),
         ({"block_size": 4, "keep_blocks": 2, "within": blocks}, "keep_blocks=2 with within"),
         ({"block_size": 4, "within": blocks[:1]}, r"within has shape \[1, 1\]"),
+        ({"block_size": 4, "within": -5 * blocks}, r"within\[1, 0\] is -5"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             pf.indexer.top_k(**good | change)

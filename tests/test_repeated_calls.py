@@ -162,3 +162,24 @@ def test_threads_share_what_is_remembered_while_it_overflows(device, monkeypatch
         assert len(own) == 50
         for result in own:
             assert_same_bits(result, wanted)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_freed_weight_is_refused_and_not_taken_for_an_absent_one(device, compiled):
+    case = make_case([(3, 20)], device, dtype=torch.float32)
+    (out, lse), plan, table = case.run(), case.plan(), case.batch.page_table
+    state = pf.Cache(case.cache.k[:, :, :1, :8], case.cache.v[:, :, :1, :8])
+    calls = [
+        ("sink_logits", lambda w: pf.attention(case.q, case.cache, plan, sink_logits=w)),
+        ("alibi_slopes", lambda w: pf.attention(case.q, case.cache, plan, alibi_slopes=w)),
+        ("sink_logits", lambda w: pf.sparse_attention(case.q, (case.cache, plan), scale=1.0, sink_logits=w)),
+        ("sink_logits", lambda w: pf.merge([out, out], [lse, lse], sink_logits=w)),
+        ("bias", lambda w: pf.compress(state, case.batch, table, 16, ratio=1, tokens=3, bias=w)),
+    ]
+    for name, call in calls:
+        call = torch.compile(call, fullgraph=True, backend="eager") if compiled else call
+        freed = torch.ones((1, 8) if name == "bias" else 8, device=device)
+        call(freed)
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=f"^{name} lies outside its storage"):
+            call(freed)

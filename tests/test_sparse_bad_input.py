@@ -57,6 +57,7 @@ def test_bad_arguments():
     q, cache = torch.zeros(2, 4, 32), pf.Cache.latent(torch.zeros(3, 4, 32), 16)
     rows, lens = indices([[0, 1], [2, 3]]), indices([1, 2])
     good, batch = pf.Selection(cache, rows, lens), pf.Batch(indices([0, 1]), indices([1]), indices([[0]]))
+    on_meta = pf.Cache.latent(torch.zeros(3, 4, 32, device="meta"), 16)
 
     def attend(*selections, q=q, scale=1.0, **options):
         return pf.sparse_attention(q, *selections, scale=scale, **options)
@@ -69,6 +70,7 @@ def test_bad_arguments():
         (lambda: pf.Selection(cache, rows.expand(2, 2, 2)), r"slots has shape \[2, 2, 2\]"),
         (lambda: pf.Selection(cache, rows, lens[:1]), r"lens has shape \[1\]"),
         (lambda: pf.Selection(cache, rows.to("meta")), "slots is on meta"),
+        (lambda: attend(pf.Selection(on_meta, rows.to("meta")), q=q.to("meta")), "no back end serves device meta"),
         (lambda: attend(), "selections is empty"),
         (lambda: attend([good]), r"selections\[0\] is a list"),
         (lambda: attend((cache, rows)), r"selections\[0\]\[1\] is a Tensor"),

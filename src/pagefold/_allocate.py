@@ -14,6 +14,8 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     if device.type == "cpu":
         return functools.partial(guards._empty_strided_cpu, shape, strides, dtype)  # type: ignore[attr-defined]
+    if device.type != "cuda":
+        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
     index = device.index
 
     def allocate() -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold import _validate
+from pagefold import _ops, _validate
 from pagefold._backends.entry_interface import Compression, kernels_for
 from pagefold._backends.index_interface import NewEntries
 from pagefold._backends.interface import MAX_LENGTH, Pool
@@ -99,7 +99,7 @@ def _compress(
     slots: Tensor,
 ) -> None:
     (pages, state_page_size, heads, _), requests = state.k.shape, torch.empty_like(slots)
-    arguments = Arguments("compress", "the batch", seq_lens)
+    arguments, bias = Arguments("compress", "the batch", seq_lens), _ops.weight("bias", bias)
     call = NewEntries(
         arguments.vector("query_offsets", query_offsets),
         arguments.vector("seq_lens", seq_lens),

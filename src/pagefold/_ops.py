@@ -16,7 +16,7 @@ from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
 from pagefold._graph_inputs import refuse_overlap
 from pagefold._memo import guard_of
-from pagefold._overlap import overlap, reach, require_allocated, require_separate
+from pagefold._overlap import overlap, reach, require_allocated, require_separate, require_unfreed
 from pagefold._placement import cut, rebase
 
 _STRIDED = torch.strided
@@ -59,7 +59,7 @@ class BoundAttention:
     ) -> Tensor | tuple[Tensor, Tensor]:
         scoring, per_head = self._scoring, sink_logits is not None or alibi_slopes is not None
         if per_head:
-            scoring = Scoring(*scoring[:2], _validate.as_float32(sink_logits), _validate.as_float32(alibi_slopes))
+            scoring = Scoring(*scoring[:2], weight("sink_logits", sink_logits), weight("alibi_slopes", alibi_slopes))
         if self._copies_q:
             q = q.contiguous()
         if out is None:
@@ -97,6 +97,14 @@ class BoundAppend:
                 writer = dispatch.bind_append(pool, k, v, slots)
                 break
         dispatch.append(pool, k, v, slots, writer)
+
+
+def weight(name: str, value: Tensor | None) -> Tensor | None:
+    """An optional weight as kernels read it. They would take the null address of an offloaded one for its absence."""
+    if value is None:
+        return None
+    require_unfreed(name, value)
+    return value if value.dtype is torch.float32 and value.is_contiguous() else _validate.as_float32(value)
 
 
 def trace_attend(
@@ -224,7 +232,7 @@ def _attend(
     out = cut(out_memory, out_view)
     schedule = Schedule(backend, tuple(variant), rows, tuple(buffers), page_table)
     pool = pool_of(k_memory, k_view, v_memory, v_view, k_scale, v_scale)
-    scoring = Scoring(scale, softcap, sink_logits, alibi_slopes)
+    scoring = Scoring(scale, softcap, weight("sink_logits", sink_logits), weight("alibi_slopes", alibi_slopes))
     _check_out(out, q, pool, scoring)
     dispatch.attend(schedule, q, pool, scoring, out, lse, dispatch.bind(schedule, q, pool, scoring, out))
 
@@ -268,7 +276,7 @@ def _merge(
     others = {f"outs[{index}]": part for index, part in enumerate(outs) if (part.data_ptr(), part.stride()) != place}
     others |= {f"lses[{index}]": part for index, part in enumerate(lses)}
     require_separate("out", out, {**others, "sink_logits": sink_logits})
-    dispatch.merge(outs, lses, sink_logits, out, lse)
+    dispatch.merge(outs, lses, weight("sink_logits", sink_logits), out, lse)
 
 
 # Functionalisation is where a compiler learns what an operator writes. Each written view is shown to it as its base.

@@ -96,7 +96,9 @@ def attend(q: Tensor, selections: Sequence[Keys], options: Options) -> Results:
         shape, scale, _ = check(q, selections, options)
         call = _sparse_ops.BoundSparse(q, scale, shape, options.return_lse, options.return_tops)
         _known_calls.remember(signature, call)
-    return call.run(_validate.with_unit_stride(q), sources, _validate.as_float32(options.sink_logits), options.out)
+    return call.run(
+        _validate.with_unit_stride(q), sources, _ops.weight("sink_logits", options.sink_logits), options.out
+    )
 
 
 def _cache_of(index: int, selection: Any) -> Cache:

@@ -108,7 +108,7 @@ def _attend_sparse(
             sources.append(Source(pool, first, second, kind == _LENIENT_SLOTS))
     results = Results(cut(out_memory, out_view), lse, tops)
     _check_out(results.out, q, sources, sink_logits)
-    sparse_dispatch.bind(q, sources, scale, results)(q, sources, sink_logits, results)
+    sparse_dispatch.bind(q, sources, scale, results)(q, sources, _ops.weight("sink_logits", sink_logits), results)
 
 
 torch.library.register_torch_dispatch(

@@ -89,6 +89,7 @@ def top_k(
     blocks: Tensor | None,
 ) -> None:
     _check_scale(pool)
+    _check_blocks(within)
     (tokens, unscored), (pages, page_size), device = slots.shape, pool.k.shape[:2], q.device
     columns = min(table.shape[1] * page_size, MAX_LENGTH // ratio)
     step = _Step(query_offsets, seq_lens, table, tokens, pages, page_size, ratio, MAX_LENGTH // ratio)
@@ -151,3 +152,9 @@ def all_entries(
 def _check_scale(pool: Pool) -> None:
     if pool.k_scale is not None and dispatch.checks_values(pool.k.device):
         dispatch.check_scales(pool)
+
+
+def _check_blocks(within: Tensor | None) -> None:
+    if within is not None and dispatch.checks_values(within.device):
+        for place in (within < -1).nonzero()[:1].tolist():
+            raise ValueError(f"within{place} is {within[tuple(place)]}: name a block, or pass -1 to skip the column")
