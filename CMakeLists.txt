@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(pagefold LANGUAGES CXX)
 
 option(PAGEFOLD_WERROR "Fail on compiler warnings, and on kernel code that leaks out of its instruction set" OFF)
+set(PAGEFOLD_ISAS "" CACHE STRING "The instruction sets to build, if not all that the target has")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -24,9 +25,15 @@ add_library(pagefold_cpu MODULE
 set_target_properties(pagefold_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
 install(TARGETS pagefold_cpu LIBRARY DESTINATION pagefold/_backends/cpu)
 
-# Compiles the one kernel source into the namespace pagefold::<isa>. Further arguments are compiler flags.
+# Compiles the one kernel source into the namespace pagefold::<isa>, if the target is of this family. Further arguments
+# are compiler flags.
 # The source does its own unrolling and vectorising, so -O3 only makes it larger and slower to build.
-function(add_kernels isa vector_bits)
+function(add_kernels family isa vector_bits)
+  if(NOT ${family} OR (PAGEFOLD_ISAS AND NOT isa IN_LIST PAGEFOLD_ISAS))
+    set_property(SOURCE csrc/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS PAGEFOLD_BUILT_${isa}=0)
+    return()
+  endif()
+  set_property(SOURCE csrc/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS PAGEFOLD_BUILT_${isa}=1)
   add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
   target_compile_definitions(${isa} PRIVATE PAGEFOLD_ISA=${isa} PAGEFOLD_VECTOR_BITS=${vector_bits})
   target_compile_options(${isa} PRIVATE ${ARGN} $<$<CONFIG:Release>:-O2>)
@@ -38,14 +45,18 @@ function(add_kernels isa vector_bits)
   endif()
 endfunction()
 
-add_kernels(portable 128)
-
 include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ "" PAGEFOLD_X86)
-if(PAGEFOLD_X86)
-  set(avx2_flags -mavx2 -mfma -mf16c)
-  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernels(avx2 256 ${avx2_flags})
-  add_kernels(avx512 512 ${avx512_flags})
-  add_kernels(avx512_bf16 512 ${avx512_flags} -mavx512bf16 -DPAGEFOLD_BF16_DOT)
-endif()
+check_cxx_symbol_exists(__x86_64__ "" X86)
+check_cxx_symbol_exists(__aarch64__ "" ARM)
+set(ANY ON)
+
+set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+# GCC's first scheduler moves all loads to the top of a product's loop, which then spills its sums.
+set(neon_flags -DPAGEFOLD_NEON $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+add_kernels(ANY portable 128)
+add_kernels(X86 avx2 256 ${avx2_flags})
+add_kernels(X86 avx512 512 ${avx512_flags})
+add_kernels(X86 avx512_bf16 512 ${avx512_flags} -mavx512bf16 -DPAGEFOLD_BF16_DOT)
+add_kernels(ARM neon 128 ${neon_flags})
+add_kernels(ARM neon_bf16 128 ${neon_flags} -march=armv8.2-a+bf16 -DPAGEFOLD_BF16_DOT)

@@ -10,6 +10,7 @@ import torch
 
 import pagefold as pf
 from pagefold import reference
+from pagefold._backends import cpu
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -25,8 +26,11 @@ class Target(NamedTuple):
         return self.backend == "triton" and self.device == "cpu"
 
 
+X86_ISAS, ARM_ISAS = ("avx512_bf16", "avx512", "avx2"), ("neon_bf16", "neon")  # best first
+ISAS = (*(ARM_ISAS if "neon" in cpu.supported_isas() else X86_ISAS), "portable")
+
 TARGETS = [
-    *(Target(isa, "cpu", "cpu", isa) for isa in ("avx512_bf16", "avx512", "avx2", "portable")),
+    *(Target(isa, "cpu", "cpu", isa) for isa in ISAS),
     Target("interpreter", "triton", "cpu"),
     Target("triton", "triton", "cuda"),
     Target("hopper", "hopper", "cuda"),  # with Triton for what it declines

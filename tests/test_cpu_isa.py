@@ -5,27 +5,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import make_case
+from support import ISAS, make_case
 
 import pagefold as pf
 from pagefold._backends import cpu
 from pagefold._backends.cpu import library
 
-BEST_FIRST = ("avx512_bf16", "avx512", "avx2", "portable")
-
 
 def test_supported_isas_come_best_first_and_end_with_portable():
     supported = cpu.supported_isas()
-    assert supported and supported == BEST_FIRST[-len(supported) :]
+    assert supported and supported == ISAS[-len(supported) :]
 
 
-@pytest.mark.skipif(platform.system() != "Linux" or platform.machine() != "x86_64", reason="reads /proc/cpuinfo")
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc/cpuinfo")
 def test_detection_agrees_with_the_operating_system():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
     avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    needs = zip(BEST_FIRST, (avx512 | {"avx512_bf16"}, avx512, avx2, set()), strict=True)
-    assert cpu.supported_isas() == tuple(isa for isa, needed in needs if needed <= flags)
+    needs = {"avx512_bf16": avx512 | {"avx512_bf16"}, "avx512": avx512, "avx2": avx2}
+    needs |= {"neon_bf16": {"asimd", "bf16"}, "neon": {"asimd"}, "portable": set()}
+    assert cpu.supported_isas() == tuple(isa for isa, needed in needs.items() if needed <= flags)
 
 
 def test_the_best_isa_is_the_default():
@@ -46,7 +45,7 @@ def test_a_plan_keeps_the_isa_it_was_made_with(monkeypatch):
 
 def test_an_unknown_isa_is_refused(monkeypatch):
     monkeypatch.setenv("PAGEFOLD_CPU_ISA", "sse9")
-    with pytest.raises(ValueError, match=r"PAGEFOLD_CPU_ISA='sse9'.*avx512_bf16, avx512, avx2, portable"):
+    with pytest.raises(ValueError, match=r"PAGEFOLD_CPU_ISA='sse9'.*avx512, avx2, neon_bf16, neon, portable"):
         make_case([(1, 5)]).plan()
 
 

@@ -26,11 +26,10 @@ def isa(request, monkeypatch):
 
 def before_a_closed_page(tensor):
     """A copy of `tensor` whose last byte is followed by memory that cannot be touched."""
-    pages = -(-tensor.nbytes // mmap.PAGESIZE)
-    memory = torch.frombuffer(mmap.mmap(-1, (pages + 1) * mmap.PAGESIZE), dtype=torch.uint8)
-    end = pages * mmap.PAGESIZE
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return memory[end - tensor.nbytes : end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    size, start = tensor.nbytes, -tensor.nbytes % mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, start + size + mmap.PAGESIZE), dtype=torch.uint8, count=size, offset=start)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def every_code(dtype):

@@ -35,9 +35,7 @@ struct Fp32Arithmetic {
 struct Bf16Arithmetic {
   static constexpr int kDepth = 2;
 
-  PAGEFOLD_INLINE static Floats dot(Floats sum, Floats a, Floats b) {
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-  }
+  PAGEFOLD_INLINE static Floats dot(Floats sum, Floats a, Floats b) { return dot_bf16(sum, a, b); }
 
   template <class Format>
   PAGEFOLD_INLINE static Floats load_along(const std::byte* row, int column, int left) {
@@ -50,23 +48,12 @@ struct Bf16Arithmetic {
   template <class Format>
   PAGEFOLD_INLINE static void load_across(const std::byte* const* rows, int64_t offset, int column, int left,
                                           Floats* operands) {
-    const auto a = __m512i(load_along<Format>(rows[0] + offset, column, left));
-    const auto b = __m512i(load_along<Format>(rows[1] + offset, column, left));
-    operands[0] = Floats(_mm512_permutex2var_epi16(a, pairs(0, 32), b));
-    operands[1] = Floats(_mm512_permutex2var_epi16(a, pairs(16, 48), b));
+    const Floats first = load_along<Format>(rows[0] + offset, column, left);
+    zip_bf16(first, load_along<Format>(rows[1] + offset, column, left), operands);
   }
 
-  PAGEFOLD_INLINE static Floats pack_along(const Floats* x) { return Floats(_mm512_cvtne2ps_pbh(x[1], x[0])); }
-
-  PAGEFOLD_INLINE static Floats pack_across(const Floats* x) {
-    return Floats(_mm512_permutexvar_epi16(pairs(0, 16), __m512i(pack_along(x))));
-  }
-
- private:
-  // A permutation that gives lane `i` the 16-bit elements `low + i` and `high + i`.
-  PAGEFOLD_INLINE static __m512i pairs(int low, int high) {
-    return __m512i((lane_numbers() + low) | (lane_numbers() + high) << 16);
-  }
+  PAGEFOLD_INLINE static Floats pack_along(const Floats* x) { return to_bf16(x[0], x[1]); }
+  PAGEFOLD_INLINE static Floats pack_across(const Floats* x) { return to_zipped_bf16(x[0], x[1]); }
 };
 
 #endif

@@ -22,11 +22,11 @@ struct Fp16 {
 struct Bf16 {
   using Raw = Halves;
   static constexpr float kUnit = 1;
-  PAGEFOLD_INLINE static Floats decode(Raw raw) { return Floats(widen(raw) << 16); }
+  PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_bf16(raw); }
 
   PAGEFOLD_INLINE static Raw encode(Floats x) {
 #ifdef PAGEFOLD_BF16_DOT
-    return Raw(_mm512_cvtneps_pbh(x));
+    return to_bf16(x);
 #else
     const Words bits = Words(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Raw);
@@ -38,7 +38,7 @@ struct Bf16 {
 template <int Mantissa, int Bias>
 PAGEFOLD_INLINE Bytes to_fp8(Floats x, float most) {
   const Words size = round_to_format<Mantissa, Bias>(min(abs(x), splat(most)));
-  return __builtin_convertvector((x == x ? size : Words{} + 0x7f) | (Words(x) >> 24 & 0x80), Bytes);
+  return low_bytes((x == x ? size : Words{} + 0x7f) | (Words(x) >> 24 & 0x80));
 }
 
 struct E4m3 {

@@ -53,7 +53,7 @@ void attend(const Attention& call, const Task& given, std::byte* scratch) {
 extern const Kernels kernels{
     .lanes = kLanes,
     .narrow_rows = kLanes,  // measured: the wide kernel wins once its rows fill more than one vector
-    .narrow_latent_rows = kLanes == 16 ? 32 : kLanes,  // measured likewise
+    .narrow_latent_rows = kRegisters == 32 ? 2 * kLanes : kLanes,  // measured likewise, on x86
     .panel_rows = kPanelRows,
     .narrow_block = kNarrowBlock,
     .wide_block = kWideBlock,

@@ -12,6 +12,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(PAGEFOLD_NEON)
+#include <arm_neon.h>
 #endif
 
 #define PAGEFOLD_UNROLL _Pragma("GCC unroll 16")
@@ -20,7 +22,11 @@
 namespace pagefold::PAGEFOLD_ISA {
 
 constexpr int kLanes = PAGEFOLD_VECTOR_BITS / 32;
-constexpr int kRegisters = kLanes == 16 ? 32 : 16;
+#if PAGEFOLD_VECTOR_BITS == 512 || defined(PAGEFOLD_NEON)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 constexpr float kInfinity = __builtin_inff();
 
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
@@ -123,6 +129,26 @@ PAGEFOLD_INLINE Halves widen(Bytes x) { return Halves(_mm_cvtepi8_epi16(_mm_load
 PAGEFOLD_INLINE Floats from_fp16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 PAGEFOLD_INLINE Halves to_fp16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+#elif defined(PAGEFOLD_NEON)
+
+PAGEFOLD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+PAGEFOLD_INLINE bool any_greater(Floats a, Floats b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
+PAGEFOLD_INLINE Floats from_bf16(Halves x) { return Floats(vshll_n_u16(x, 16)); }
+PAGEFOLD_INLINE Floats from_fp16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+PAGEFOLD_INLINE Halves to_fp16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+
+// Intrinsics have no vector of four bytes, and making one of eight costs an instruction.
+PAGEFOLD_INLINE Halves widen(Bytes x) {
+  Halves low;
+  asm("sxtl %0.8h, %1.8b" : "=w"(low) : "w"(__builtin_bit_cast(float, x)));
+  return low;
+}
+
+PAGEFOLD_INLINE Bytes low_bytes(Words x) {
+  const uint16x4_t halves = vmovn_u32(x);
+  return Bytes(uint32x2_t(vmovn_u16(vcombine_u16(halves, halves)))[0]);
+}
+
 #else
 
 PAGEFOLD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -145,6 +171,60 @@ PAGEFOLD_INLINE Floats from_fp16(Halves x) {
 
 #endif
 
+#ifndef PAGEFOLD_NEON
+PAGEFOLD_INLINE Floats from_bf16(Halves x) { return Floats(widen(x) << 16); }
+PAGEFOLD_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
+#endif
+
+// A vector of bf16 numbers has the type `Floats` too, with two in each lane.
+#if defined(PAGEFOLD_BF16_DOT) && defined(PAGEFOLD_NEON)
+
+// BFDOT rounds to odd, twice: each sum may be off by a whole last place and not half of one, but leans to no side.
+PAGEFOLD_INLINE Floats dot_bf16(Floats sum, Floats a, Floats b) {
+  return vbfdotq_f32(sum, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+}
+
+PAGEFOLD_INLINE Halves to_bf16(Floats x) { return vreinterpret_u16_bf16(vcvt_bf16_f32(x)); }
+
+PAGEFOLD_INLINE Floats to_bf16(Floats low, Floats high) {
+  return vreinterpretq_f32_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(low), high));
+}
+
+PAGEFOLD_INLINE void zip_bf16(Floats a, Floats b, Floats* zipped) {
+  zipped[0] = Floats(vzip1q_u16(uint16x8_t(a), uint16x8_t(b)));
+  zipped[1] = Floats(vzip2q_u16(uint16x8_t(a), uint16x8_t(b)));
+}
+
+PAGEFOLD_INLINE Floats to_zipped_bf16(Floats a, Floats b) {
+  const uint16x8_t first = vreinterpretq_u16_bf16(vcvtq_low_bf16_f32(a));
+  return Floats(vzip1q_u16(first, vreinterpretq_u16_bf16(vcvtq_low_bf16_f32(b))));
+}
+
+#elif defined(PAGEFOLD_BF16_DOT)
+
+// A permutation that gives lane `i` the 16-bit elements `low + i` and `high + i`.
+PAGEFOLD_INLINE __m512i pairs(int low, int high) {
+  return __m512i((lane_numbers() + low) | (lane_numbers() + high) << 16);
+}
+
+PAGEFOLD_INLINE Floats dot_bf16(Floats sum, Floats a, Floats b) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+
+PAGEFOLD_INLINE Halves to_bf16(Floats x) { return Halves(_mm512_cvtneps_pbh(x)); }
+PAGEFOLD_INLINE Floats to_bf16(Floats low, Floats high) { return Floats(_mm512_cvtne2ps_pbh(high, low)); }
+
+PAGEFOLD_INLINE void zip_bf16(Floats a, Floats b, Floats* zipped) {
+  zipped[0] = Floats(_mm512_permutex2var_epi16(__m512i(a), pairs(0, 32), __m512i(b)));
+  zipped[1] = Floats(_mm512_permutex2var_epi16(__m512i(a), pairs(16, 48), __m512i(b)));
+}
+
+PAGEFOLD_INLINE Floats to_zipped_bf16(Floats a, Floats b) {
+  return Floats(_mm512_permutexvar_epi16(pairs(0, 16), __m512i(to_bf16(a, b))));
+}
+
+#endif
+
 // The bits of `size`, rounded to nearest even, in a format with this mantissa and exponent bias. `size` is neither
 // negative nor beyond the format's largest exponent.
 template <int Mantissa, int Bias>
@@ -158,7 +238,7 @@ PAGEFOLD_INLINE Words round_to_format(Floats size) {
   return Ints(size) < ((128 - Bias) << 23) ? subnormal : normal;
 }
 
-#if PAGEFOLD_VECTOR_BITS == 128
+#if PAGEFOLD_VECTOR_BITS == 128 && !defined(PAGEFOLD_NEON)
 PAGEFOLD_INLINE Halves to_fp16(Floats x) {
   const Words size = round_to_format<10, 15>(min(abs(x), splat(65536.f)));
   return __builtin_convertvector((x == x ? size : Words{} + 0x7e00) | (Words(x) >> 16 & 0x8000), Halves);
@@ -170,6 +250,9 @@ template <class Power>
 PAGEFOLD_INLINE Floats by_octave(Floats x, Power power) {
 #if PAGEFOLD_VECTOR_BITS == 512
   return _mm512_scalef_ps(power(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)), x);
+#elif defined(PAGEFOLD_NEON)
+  x = vmaxq_f32(x, splat(-127.f));  // keeps NaN; n = -127 has the bits of 0
+  return power(x - vrndmq_f32(x)) * Floats((Words(vcvtmq_s32_f32(x)) + 127) << 23);
 #else
   constexpr float kRounder = 0x1.8p23f;  // a sum with this has `n` in its low bits
   x = max(splat(-126.5f), x);            // n = -127 has the bits of 0

@@ -15,8 +15,8 @@ _ERRORS = {1: ValueError, 2: MemoryError}  # by the `Status` of csrc/api.cpp
 class Library:
     """The functions of csrc/api.cpp. Those that take argument blocks return a status for `raise_for`."""
 
-    def __init__(self, path: Path) -> None:
-        self._native = native = ctypes.CDLL(str(path))  # a call releases the GIL
+    def __init__(self, native: ctypes.CDLL, parallel_for: int) -> None:
+        self._native, self.parallel_for = native, parallel_for
         native.pagefold_last_error.restype = native.pagefold_isa_name.restype = ctypes.c_char_p
         self.check_step = self._function("check_step", pointers=1)
         self.check_reads = self._function("check_reads", pointers=2)
@@ -45,7 +45,6 @@ class Library:
             names.append(name.decode())
         self.isas = tuple(names)  # best first; the core knows them by their place here
         self.supported_isas = tuple(name for isa, name in enumerate(names) if native.pagefold_isa_supported(isa))
-        self.parallel_for = _torch_parallel_for()
 
     def _function(self, name: str, pointers: int) -> Callable[..., int]:
         function = self._native[f"pagefold_{name}"]
@@ -66,13 +65,17 @@ def _torch_parallel_for() -> int:
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
 
 
+def open_library(path: Path) -> Library:
+    return Library(ctypes.CDLL(str(path)), _torch_parallel_for())  # a call releases the GIL
+
+
 @functools.cache
 def load() -> Library:
     # An editable install spreads the package over two folders: the sources, and what was built.
     folders = list(sys.modules[__name__.rpartition(".")[0]].__path__)
     for folder in folders:
         if (path := Path(folder, _FILE_NAME)).is_file():
-            return Library(path)
+            return open_library(path)
     raise ImportError(
         f"pagefold's native core, {_FILE_NAME}, is not in {' or '.join(folders)}: "
         "build it by running `pip install .` or `pip install -e .` in the source tree, with a C++20 compiler"
