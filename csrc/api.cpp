@@ -9,6 +9,7 @@
 #include "isa.h"
 #include "rows.h"
 #include "run.h"
+#include "threads.h"
 
 #define PAGEFOLD_EXPORT extern "C" [[gnu::visibility("default")]]
 
@@ -42,6 +43,8 @@ Status guarded(const Call& call) noexcept {
 }  // namespace
 
 PAGEFOLD_EXPORT const char* pagefold_last_error() { return last_error; }
+
+PAGEFOLD_EXPORT void pagefold_note_fork() { note_fork(); }
 
 // Null past the last instruction set.
 PAGEFOLD_EXPORT const char* pagefold_isa_name(int isa) {

@@ -7,6 +7,14 @@
 
 namespace pagefold {
 
+using ParallelJob = void (*)(int64_t begin, int64_t end, void* context);
+
+// Calls `job` on the caller's pool for shares of `[0, items)`, each of at least `grain`. False if the pool failed.
+bool parallel_for(const Threads& threads, int64_t items, int64_t grain, ParallelJob job, void* context) noexcept;
+
+// Says that this process was forked before it loaded the library. Later forks are noticed.
+void note_fork();
+
 // Calls `work(item, worker)` once for each item, starting them in order. No two calls at a time share a `worker`,
 // which is below `workers`. `work` must not throw.
 template <class Work>
@@ -23,7 +31,7 @@ void share_out(const Threads& threads, int64_t workers, int64_t items, const Wor
       shared.work(item, worker);
     }
   };
-  if (workers > 1 && threads.parallel_for) threads.parallel_for(0, workers, 1, drain, &queue);
+  if (workers > 1) parallel_for(threads, workers, 1, drain, &queue);
   drain(0, 1, &queue);  // all of a small step, or whatever a pool that failed has left
 }
 

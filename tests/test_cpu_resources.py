@@ -95,6 +95,25 @@ def test_concurrent_callers_get_their_own_errors():
         list(executor.map(repeat, range(-4, 0)))
 
 
+def test_python_runs_while_a_kernel_does(set_threads):
+    """This thread sees a result half written, which it never could if the call kept the GIL."""
+    case = make_case([(1, 500)] * 64, dtype=torch.float32, probe=True)
+    plan = case.plan()
+
+    def seen_half_written(executor):
+        out = torch.zeros_like(case.q)
+        first, last = (memoryview(row.numpy()) for row in (out[0, 0], out[-1, -1]))
+        call = executor.submit(pf.attention, case.q, case.cache, plan, out=out)
+        while not first[0] and not call.done():
+            pass
+        unfinished = not last[0]
+        call.result()
+        return unfinished and last[0]
+
+    with ThreadPoolExecutor(1, initializer=set_threads, initargs=(1,)) as executor:
+        assert any(seen_half_written(executor) for _ in range(1000))
+
+
 @linux_only
 def test_threads_are_torchs_and_tiny_steps_wake_none():
     tiny, alone, shared, after_torch = printed_by("""

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "arguments.h"
+#include "threads.h"
 #include "views.h"
 
 namespace pagefold {
@@ -49,8 +49,7 @@ void share_evenly(const Threads& threads, int64_t items, int64_t indices_per_ite
   constexpr int64_t kIndicesPerThread = 1 << 16;  // about 5 us
   const int64_t shares = std::min(items * indices_per_item / kIndicesPerThread, threads.count);
   const auto job = [](int64_t begin, int64_t end, void* context) { (*static_cast<Work*>(context))(begin, end); };
-  const bool shared = shares > 1 && threads.parallel_for;
-  if (!shared || threads.parallel_for(0, items, (items + shares - 1) / shares, job, &work) != 0) work(0, items);
+  if (shares < 2 || !parallel_for(threads, items, (items + shares - 1) / shares, job, &work)) work(0, items);
 }
 
 // A table whose rows are read as sequences of values. At most one of `expand` and `sample` is above 1.

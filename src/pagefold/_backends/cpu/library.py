@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 
 _FILE_NAME = "libpagefold_cpu.so"
 _ERRORS = {1: ValueError, 2: MemoryError}  # by the `Status` of csrc/api.cpp
+_IMPORTER = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
 class Library:
@@ -65,8 +68,22 @@ def _torch_parallel_for() -> int:
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
 
 
+def _is_forked() -> bool:
+    """Only Linux tells of a fork before this module's import. On macOS, torch's OpenMP survives forks anyway."""
+    if os.getpid() != _IMPORTER:
+        return True
+    try:
+        after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        return bool(int(after_name[6]) & _FORKED_WITHOUT_EXEC)
+    except (OSError, IndexError, ValueError):
+        return False
+
+
 def open_library(path: Path) -> Library:
-    return Library(ctypes.CDLL(str(path)), _torch_parallel_for())  # a call releases the GIL
+    native = ctypes.CDLL(str(path))  # a call releases the GIL
+    if _is_forked():
+        native.pagefold_note_fork()  # see csrc/threads.cpp
+    return Library(native, _torch_parallel_for())
 
 
 @functools.cache
