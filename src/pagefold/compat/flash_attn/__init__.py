@@ -1,0 +1,5 @@
+"""FlashAttention's forward calls, on any device. docs/flash-attn.md says how its versions' arguments are taken."""
+
+from pagefold.compat.flash_attn._calls import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
