@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "isa.h"
 #include "schedule.h"
+#include "scratch.h"
 #include "sparse.h"
 #include "threads.h"
 
@@ -27,6 +28,7 @@ std::byte* scratch_memory(std::size_t bytes) {
     memory.reset(static_cast<std::byte*>(::operator new(bytes, kAlignment)));
     capacity = bytes;
   }
+  open_scratch(memory.get(), bytes, capacity);
   return memory.get();
 }
 
@@ -114,7 +116,9 @@ void merge(const Merge& call, const Part* parts) {
   const std::size_t worker_bytes = round_up<std::size_t>(call.part_count * sizeof(float), kScratchAlignment);
   std::byte* const scratch = scratch_memory(runs.workers() * worker_bytes);
   runs.for_each([&](int64_t first, int64_t end, int64_t worker) {
-    kernels.merge(call, parts, first, end, reinterpret_cast<float*>(scratch + worker * worker_bytes));
+    std::byte* const own = scratch + worker * worker_bytes;
+    open_scratch(own, call.part_count * sizeof(float), worker_bytes);
+    kernels.merge(call, parts, first, end, reinterpret_cast<float*>(own));
   });
 }
 
@@ -135,7 +139,7 @@ void score_entries(const EntryScores& call) {
       tasks.push_back({{first, end}, {column, std::min(column + kColumns, columns)}});
     }
   }
-  const int64_t workers = std::min(std::ssize(tasks), call.threads.count);
+  const int64_t workers = std::min<int64_t>(std::ssize(tasks), call.threads.count);
   const std::size_t worker_bytes = kernels.score_scratch_bytes(call);
   std::byte* const scratch = scratch_memory(workers * worker_bytes);
   share_out(call.threads, workers, std::ssize(tasks), [&](int64_t task, int64_t worker) {

@@ -1,6 +1,7 @@
 // Where a tile's queries, keys and scratch memory are.
 #pragma once
 
+#include "scratch.h"
 #include "vector.h"
 
 namespace pagefold::PAGEFOLD_ISA {
@@ -85,7 +86,9 @@ class Arena {
   template <class T>
   T* take(std::size_t count) {
     T* const items = memory_ ? reinterpret_cast<T*>(memory_ + used_) : nullptr;
-    used_ += round_up(count * sizeof(T), kScratchAlignment);
+    const std::size_t room = round_up(count * sizeof(T), kScratchAlignment) + kScratchGap;
+    if (items) open_scratch(items, count * sizeof(T), room);
+    used_ += room;
     return items;
   }
 
