@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "indices/builders.h"
 #include "isa.h"
+#include "repeated.h"
 #include "rows.h"
 #include "run.h"
 #include "threads.h"
@@ -83,16 +84,16 @@ PAGEFOLD_EXPORT int pagefold_fill(const Step* step, Row* rows) {
   });
 }
 
-PAGEFOLD_EXPORT int pagefold_attend(const Attention* call) {
-  return guarded([&] { attend(*call); });
+PAGEFOLD_EXPORT int pagefold_attend(const RepeatedAttention* repeated) {
+  return guarded([&] { attend(repeated->call()); });
 }
 
 PAGEFOLD_EXPORT int pagefold_attend_sparse(const SparseAttention* call, const Selection* sources) {
   return guarded([&] { attend_sparse(*call, sources); });
 }
 
-PAGEFOLD_EXPORT int pagefold_append(const Append* call) {
-  return guarded([&] { append(*call); });
+PAGEFOLD_EXPORT int pagefold_append(const RepeatedAppend* repeated) {
+  return guarded([&] { append(repeated->call()); });
 }
 
 PAGEFOLD_EXPORT int pagefold_merge(const Merge* call, const Part* parts) {

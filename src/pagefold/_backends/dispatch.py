@@ -168,7 +168,7 @@ def attend(
     schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None, launch: Launch | None
 ) -> None:
     """`launch` is from `bind`."""
-    if _needs_host_check(schedule.backend, q.device):
+    if schedule.backend != "cpu" and _needs_host_check(schedule.backend, q.device):  # spares reading the device
         check_reads(schedule, q.shape[0], pool)
     elif pool.k_scale is not None and q.is_cpu:
         check_scales(pool)
@@ -187,7 +187,7 @@ def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> tuple
 
 def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor, writer: tuple[str, Write]) -> None:
     name, write = writer
-    if checked := _needs_host_check(name, slots.device):
+    if checked := name != "cpu" and _needs_host_check(name, slots.device):
         cpu.check_slots(slots.cpu(), pool.k.shape)
     if pool.k_scale is not None and (checked or slots.is_cpu):
         check_scales(pool)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from pagefold._backends import settings
 from pagefold._backends.cpu import arguments, library
@@ -17,6 +17,8 @@ def supported_isas() -> tuple[str, ...]:
 
 
 def chosen_isa(core: library.Library) -> int:
+    if settings.raw_value("PAGEFOLD_CPU_ISA") is None:
+        return core.best_isa
     name = settings.choice("PAGEFOLD_CPU_ISA", core.isas) or core.supported_isas[0]
     if name not in core.supported_isas:
         raise ValueError(
@@ -49,42 +51,65 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
 
 
 def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
-    core, pool_fields = library.load(), arguments.bind_pool(pool)
-    (isa, forced_splits), (tokens, heads, _) = schedule.variant, q.shape
-    dtype, q_layout, out_layout = DTYPES[q.dtype], view(q)[1:], view(out)[1:]
+    core, (isa, forced_splits), (tokens, heads, _) = library.load(), schedule.variant, q.shape
+    first = arguments.ATTENTION.pack(
+        *(isa, *core.threads(), forced_splits, *arguments.reads(schedule.rows, None, tokens)),
+        *(*arguments.bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *view(out), 0),
+        *(scoring.scale, scoring.softcap or 0.0, 0, 0),
+    )
+    pack, attend, value_offset = arguments.repeating(first, 17), core.attend, arguments.value_offset(pool)
 
+    # Spelt out, since each call of a helper, and each starred argument, would add a hundredth to a small step.
     def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
-        call = arguments.ATTENTION.pack(
-            isa,
-            *core.threads(),
-            forced_splits,
-            *arguments.reads(schedule.rows, schedule.page_table, tokens),
-            *pool_fields(pool),
-            dtype,
-            heads,
+        table, (k, v, k_scale, v_scale, _), (_, _, sink_logits, alibi_slopes) = schedule.page_table, pool, scoring
+        requests, width = (0, 0) if table is None else table.shape
+        row_stride, column_stride = (0, 0) if table is None else table.stride()
+        call = pack(
+            get_num_threads(),
+            schedule.rows.data_ptr(),
+            requests,
+            width,
+            0 if table is None else table.data_ptr(),
+            0 if table is None else table.itemsize,
+            row_stride,
+            column_stride,
+            k.data_ptr(),
+            v.data_ptr() + value_offset,
+            0 if k_scale is None else k_scale.data_ptr(),
+            0 if v_scale is None else v_scale.data_ptr(),
             q.data_ptr(),
-            *q_layout,
             out.data_ptr(),
-            *out_layout,
-            address(lse),
-            scoring.scale,
-            scoring.softcap or 0.0,
-            address(scoring.sink_logits),
-            address(scoring.alibi_slopes),
+            0 if lse is None else lse.data_ptr(),
+            0 if sink_logits is None else sink_logits.data_ptr(),
+            0 if alibi_slopes is None else alibi_slopes.data_ptr(),
         )
-        core.raise_for(core.attend(call))
+        if status := attend(call):
+            core.raise_for(status)
         return True
 
     return launch
 
 
 def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write:
-    core, pool_fields = library.load(), arguments.bind_pool(pool)
+    core, source = library.load(), (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
+    first = block(0, *core.threads(), *arguments.bind_pool(pool)(pool), *arguments.slots(slots), *source)
+    pack, value_offset = arguments.repeating(first, 9), arguments.value_offset(pool)
 
     def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-        source = (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
-        call = block(chosen_isa(core), *core.threads(), *pool_fields(pool), *arguments.slots(slots), *source)
-        core.raise_for(core.append(call))
+        keys, values, k_scale, v_scale, _ = pool
+        call = pack(
+            chosen_isa(core),
+            get_num_threads(),
+            keys.data_ptr(),
+            values.data_ptr() + value_offset,
+            0 if k_scale is None else k_scale.data_ptr(),
+            0 if v_scale is None else v_scale.data_ptr(),
+            slots.data_ptr(),
+            k.data_ptr(),
+            0 if v is None else v.data_ptr(),
+        )
+        if status := core.append(call):
+            core.raise_for(status)
 
     return write
 

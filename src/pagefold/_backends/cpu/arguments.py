@@ -1,5 +1,6 @@
 """Tensors as the fields of the structs in csrc/arguments.h, whose order these functions follow."""
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 
@@ -20,6 +21,11 @@ _NO_SCALES = _NO_TABLE = (0,) * 6  # two views of rank 1; a shape and a view of 
 
 def block(*fields: int) -> bytes:
     return struct.pack(f"={len(fields)}q", *fields)
+
+
+def repeating(first: bytes, fields: int) -> Callable[..., bytes]:
+    """Packs a struct of csrc/repeated.h from that many fields, which follow `first`."""
+    return functools.partial(struct.Struct(f"={len(first)}s{fields}q").pack, first)
 
 
 def address(tensor: Tensor | None) -> int:
@@ -67,6 +73,11 @@ def _bind_packed(like: Tensor, format: packed.Format) -> Callable[[Pool], Fields
         return (*sizes, data, 1, page_step, data_step, format.data_bytes, 1, *scales, *_NO_SCALES)
 
     return fields
+
+
+def value_offset(like: Pool) -> int:
+    """From the address of `Pool.v` to that in its field, which for a packed cache holds the scales."""
+    return 0 if like.format is None else like.format.places(like.k)[1]
 
 
 def reads(rows: Tensor, page_table: Tensor | None, tokens: int) -> Fields:

@@ -48,6 +48,7 @@ class Library:
             names.append(name.decode())
         self.isas = tuple(names)  # best first; the core knows them by their place here
         self.supported_isas = tuple(name for isa, name in enumerate(names) if native.pagefold_isa_supported(isa))
+        self.best_isa = names.index(self.supported_isas[0])
 
     def _function(self, name: str, pointers: int) -> Callable[..., int]:
         function = self._native[f"pagefold_{name}"]

@@ -1,0 +1,54 @@
+// Blocks for the calls that every layer makes. Packing a field takes Python as long as a kernel takes over a key, so it
+// packs a whole block once for all calls of the same layouts, and after that only what may differ between them.
+#pragma once
+
+#include "arguments.h"
+
+namespace pagefold {
+
+struct PoolAddresses {
+  std::byte *k, *v, *k_scale, *v_scale;
+
+  void move(Pool& pool) const {
+    pool.k.data = k, pool.v.data = v, pool.k_scale.data = k_scale, pool.v_scale.data = v_scale;
+  }
+};
+
+struct RepeatedAttention {
+  Attention first;
+  int64_t threads;
+  const Row* rows;
+  int64_t table_rows, table_width;
+  View<2> page_table;
+  PoolAddresses pool;
+  std::byte *q, *out;
+  float* lse;
+  const float *sink_logits, *alibi_slopes;
+
+  Attention call() const {
+    Attention call = first;
+    call.threads.count = threads;
+    call.reads = {rows, first.reads.planned_tokens, first.reads.tokens, table_rows, table_width, page_table};
+    pool.move(call.pool);
+    call.q.data = q, call.out.data = out, call.lse = lse;
+    call.sink_logits = sink_logits, call.alibi_slopes = alibi_slopes;
+    return call;
+  }
+};
+
+struct RepeatedAppend {
+  Append first;
+  int64_t isa, threads;
+  PoolAddresses pool;
+  std::byte *slots, *k, *v;
+
+  Append call() const {
+    Append call = first;
+    call.isa = isa, call.threads.count = threads;
+    pool.move(call.pool);
+    call.slots.values.data = slots, call.k.data = k, call.v.data = v;
+    return call;
+  }
+};
+
+}  // namespace pagefold
