@@ -1,11 +1,17 @@
 """Import this before vLLM: it keeps vLLM in one process, on loopback, and from reporting usage."""
 
+import collections
+import contextlib
 import importlib.util
 import os
 
 import pytest
+import torch
 
-needs_vllm = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM: run `make test-vllm`")
+import pagefold as pf
+
+HAS_VLLM = importlib.util.find_spec("vllm") is not None
+needs_vllm = pytest.mark.skipif(not HAS_VLLM, reason="needs vLLM: run `make test-vllm`")
 
 os.environ |= {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -15,3 +21,51 @@ os.environ |= {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_KVCACHE_SPACE": "1",
 }
+
+_HOOKS = "check_and_update_config update_block_size_for_backend get_attn_backend_cls get_mla_prefill_backend_cls"
+
+
+@contextlib.contextmanager
+def plugin_variable(value):
+    """vLLM loads its plugins anew with PAGEFOLD_VLLM set so, and is as it was afterwards."""
+    from vllm import plugins
+    from vllm.platforms import current_platform
+    from vllm.v1.attention import selector
+    from vllm.v1.attention.backends.mla.prefill import selector as prefill_selector
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PAGEFOLD_VLLM", value)
+        patch.setattr(plugins, "plugins_loaded", False)
+        for hook in _HOOKS.split():
+            patch.setattr(type(current_platform), hook, getattr(current_platform, hook))
+        try:
+            yield
+        finally:
+            selector._cached_get_attn_backend.cache_clear()
+            prefill_selector._auto_select_mla_prefill_backend.cache_clear()
+
+
+def count_calls(monkeypatch):
+    """A counter, by name, of pagefold's calls from now on."""
+    calls = collections.Counter()
+
+    def counted(name, function):
+        def call(*arguments, **options):
+            calls[name] += 1
+            return function(*arguments, **options)
+
+        return call
+
+    for name in ("plan", "append", "attention"):
+        monkeypatch.setattr(pf, name, counted(name, getattr(pf, name)))
+    return calls
+
+
+def assert_logprobs(model, prompt, tokens, logprobs, tolerance=1e-4):
+    """`logprobs` are what transformers' `model` gives the last of `prompt + tokens`, and `tokens` are its choice."""
+    ids = torch.tensor([*prompt, *tokens])
+    with torch.no_grad():
+        expected = model(ids[None]).logits[0, :-1].float().log_softmax(-1)
+    chosen = expected.gather(1, ids[1:, None])[:, 0]
+    torch.testing.assert_close(torch.tensor(logprobs), chosen[-len(logprobs) :], rtol=0, atol=tolerance)
+    assert (expected.amax(1) - chosen)[-len(tokens) :].max() <= 2 * tolerance

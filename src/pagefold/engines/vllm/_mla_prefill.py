@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 import pagefold as pf
 from pagefold import _validate
@@ -52,7 +53,7 @@ class MLAPrefillBackend(_Base):
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
     _prefill_metadata: Any = None
-    _planned: tuple[Tensor, Hashable, pf.Plan] | None = None  # for the new tokens, in all layers of a step
+    _plans: dict[Hashable, pf.Plan]  # for all layers of a step
 
     @staticmethod
     def get_name() -> str:
@@ -67,7 +68,7 @@ class MLAPrefillBackend(_Base):
         return True
 
     def prepare_metadata(self, prefill_metadata: Any) -> None:
-        self._prefill_metadata, self._planned = prefill_metadata, None
+        self._prefill_metadata, self._plans = prefill_metadata, {}
 
     def run_prefill_new_tokens(
         self,
@@ -84,21 +85,28 @@ class MLAPrefillBackend(_Base):
         if self._prefill_metadata is None:
             raise ValueError("there is no prefill_metadata: call prepare_metadata at each step")
         cache, offsets = _cache_of(k, v), self._prefill_metadata.query_start_loc
-        _validate.tensor("q", q, _validate.FLOAT_DTYPES)
-        layout = q.shape, q.dtype, k.shape[1:], v.shape[1:]
-        if self._planned is None or self._planned[0] is not offsets or self._planned[1] != layout:
-            self._planned = offsets, layout, _plan(q, cache, offsets, offsets, causal=True)
-        return self._attend(q, cache, self._planned[2], out, bool(return_softmax_lse))
+        plan = self._step_plan(q, cache, offsets, offsets, causal=True)
+        return self._attend(q, cache, plan, out, bool(return_softmax_lse))
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Unmasked attention to a chunk of cached keys."""
-        cache = _cache_of(k, v)
-        # Not kept for the next layer: a plan holds scratch memory, and a long context has many chunks.
-        return self._attend(
-            q, cache, _plan(q, cache, chunk.query_start_loc, chunk.cu_seq_lens, causal=False), out, True
-        )
+        cache, context = _cache_of(k, v), getattr(self._prefill_metadata, "chunked_context", None)
+        # On a GPU a plan holds scratch memory, and a long context has many chunks.
+        keep = k.is_cpu and context is not None and any(chunk is each for each in context.chunks)
+        plan = (self._step_plan if keep else _plan)(q, cache, chunk.query_start_loc, chunk.cu_seq_lens, causal=False)
+        return self._attend(q, cache, plan, out, True)
+
+    def _step_plan(
+        self, q: Tensor, cache: pf.Cache, query_offsets: Tensor, key_offsets: Tensor, *, causal: bool
+    ) -> pf.Plan:
+        _validate.tensor("q", q, _validate.FLOAT_DTYPES)
+        offsets = WeakIdRef(query_offsets), WeakIdRef(key_offsets)
+        key = offsets, causal, q.shape, q.dtype, cache.k.shape[1:], cache.v.shape[1:]
+        if key not in self._plans:
+            self._plans[key] = _plan(q, cache, query_offsets, key_offsets, causal=causal)
+        return self._plans[key]
 
     def _attend(self, q: Tensor, cache: pf.Cache, plan: pf.Plan, out: Tensor | None, return_lse: bool) -> Any:
         if not return_lse:

@@ -1,0 +1,118 @@
+"""vLLM's MLA backend: absorbed attention over the latent pages. vLLM expands long prefills for `MLAPrefillBackend`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonDecodeMetadata,
+    MLACommonImpl,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionCGSupport
+
+import pagefold as pf
+from pagefold._mask import CAUSAL
+from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
+from pagefold.engines.vllm._planner import Planner
+
+
+class PagefoldMLABackend(PageSupport, MLACommonBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "PAGEFOLD_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type["PagefoldMLAImpl"]:
+        return PagefoldMLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type["PagefoldMLABuilder"]:
+        return PagefoldMLABuilder
+
+
+@dataclass
+class _AbsorbedRequests(MLACommonDecodeMetadata):
+    plan: pf.Plan
+
+
+class PagefoldMLABuilder(MLACommonMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = QueryLenSupport.VARLEN
+    # Requests with up to this many new tokens are absorbed. Expanding a long context pays from 171 on: see docs/mla.md.
+    reorder_batch_threshold = 128
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layer, dtype = vllm_config.compilation_config.static_forward_context[layer_names[0]], self.model_config.dtype
+        fp8_dtype = layer.impl.fp8_dtype
+        if fp8_dtype and device.type == "cpu":  # where vLLM cannot gather FP8 latents to expand them
+            self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
+        pages = torch.empty((1, kv_cache_spec.block_size, layer.head_size), dtype=fp8_dtype or dtype, device="meta")
+        self._planner = Planner(self, layer.num_heads, dtype, pf.Cache.latent(pages, layer.kv_lora_rank))
+
+    def _build_decode(
+        self,
+        block_table_tensor: Tensor,
+        seq_lens_device: Tensor,
+        max_seq_len: int,
+        query_start_loc_cpu: Tensor,
+        query_start_loc_device: Tensor,
+        num_decode_tokens: int,
+        max_query_len: int,
+        dcp_tot_seq_lens_device: Tensor | None,
+    ) -> _AbsorbedRequests:
+        batch = pf.Batch(query_start_loc_device, seq_lens_device, block_table_tensor)
+        plan = self._planner.plan(num_decode_tokens, batch, CAUSAL, max_query_len, max_seq_len)
+        return _AbsorbedRequests(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, plan)  # type: ignore[call-arg]
+
+
+class PagefoldMLAImpl(MLACommonImpl):
+    supports_pcp = False
+
+    def __init__(self, **arguments: Any) -> None:
+        for name in ("sliding_window", "alibi_slopes", "logits_soft_cap"):  # which vLLM's prefill would drop
+            if arguments[name] is not None:
+                raise ValueError(
+                    f"{name}={arguments[name]} in an MLA layer, where pagefold has none: "
+                    "unset PAGEFOLD_VLLM to run vLLM's own kernels"
+                )
+        super().__init__(**arguments)
+        self.supports_quant_query_input = False
+        self.fp8_dtype = FP8_BY_NAME.get(self.kv_cache_dtype)
+        self._view = CacheView()
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        self._view.forget()  # the scale may be another tensor now
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+    ) -> None:
+        if kv_cache.numel():  # it is empty while vLLM measures its memory
+            slots, latents = slot_mapping.flatten(), torch.cat([kv_c_normed.unsqueeze(1), k_pe], 2)
+            pf.append(self._cache(kv_cache, k_scale), leading(latents, len(slots)), None, slots)
+
+    def forward_mqa(
+        self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
+    ) -> tuple[Tensor, None]:
+        # An FP8 cache arrives as a new view at each call.
+        cache = self._cache(layer.kv_cache if self.fp8_dtype else kv_c_and_k_pe_cache, layer._k_scale)
+        q = torch.cat(q, 2) if isinstance(q, tuple) else q
+        return pf.attention(q, cache, attn_metadata.decode.plan, scale=self.scale), None
+
+    def _cache(self, pages: Tensor, scale: Tensor) -> pf.Cache:
+        """`pages` is `[pages, page_size, latent and then rotated key]`."""
+        if cache := self._view.of(pages):
+            return cache
+        latents = pages.view(self.fp8_dtype or pages.dtype)  # never `pages` itself, which a Cache would keep alive
+        kv_scale = fp8_scale(scale) if self.fp8_dtype else None
+        return self._view.keep(pages, pf.Cache.latent(latents, self.kv_lora_rank, kv_scale=kv_scale))

@@ -1,0 +1,60 @@
+"""What both backends do with the pages that vLLM allocates."""
+
+import weakref
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import MultipleOf
+
+import pagefold as pf
+from pagefold._validate import FLOAT_DTYPES
+
+# vLLM allocates these as uint8.
+FP8_BY_NAME = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+class PageSupport:
+    """The part of a backend's declaration that concerns its cache."""
+
+    supported_dtypes: ClassVar = list(FLOAT_DTYPES)
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_BY_NAME]
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]  # any size would do, but vLLM aligns hybrid models' pages to this, as Hopper likes them
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any
+    ) -> str | None:
+        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
+            return f"kv_cache_dtype={kv_cache_dtype} is neither FP8 nor the model's {dtype}"
+        return None
+
+
+class CacheView:
+    """A layer's `Cache`, kept only while vLLM keeps its tensor, which it frees after measuring its memory."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self, *_: object) -> None:
+        self._kept: tuple[weakref.ref[Tensor], pf.Cache] | None = None
+
+    def of(self, pages: Tensor) -> pf.Cache | None:
+        return self._kept[1] if self._kept and self._kept[0]() is pages else None
+
+    def keep(self, pages: Tensor, cache: pf.Cache) -> pf.Cache:
+        self._kept = weakref.ref(pages, self.forget), cache
+        return cache
+
+
+def fp8_scale(scale: Tensor) -> Tensor:
+    """A layer's scale as a `Cache` takes it: the same memory, unless a checkpoint gave it another dtype."""
+    return scale.detach().float().flatten()
+
+
+def leading(rows: Tensor, count: int) -> Tensor:
+    """Less the rows that pad a step to the size of a CUDA graph. Most steps have none, and a view takes time."""
+    return rows if rows.shape[0] == count else rows[:count]

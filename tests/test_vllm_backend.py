@@ -1,0 +1,283 @@
+"""The dense backend through vLLM's attention interface, on every device, with no engine around it.
+
+Where vLLM is not installed, as on a GPU machine without a network, the one file that defines that interface will do:
+`make vllm-interface` copies it to build/vllm/.
+"""
+
+import gc
+import importlib
+import importlib.util
+import math
+import sys
+import weakref
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+from support import FP8, assert_earned, assert_same_bits, indices, make_case
+from vllm_support import HAS_VLLM
+
+import pagefold as pf
+
+INTERFACE = Path(__file__).parents[1] / "build/vllm/backend.py"
+MODULES = [f"pagefold.engines.vllm.{name}" for name in ("_dense", "_pages")]
+MIXED = [(1, 70), (37, 37), (3, 130), (20, 85)]
+PAGES, WIDTH = 32, 12
+
+pytestmark = pytest.mark.skipif(not HAS_VLLM and not INTERFACE.exists(), reason="run `make vllm-interface`")
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    """vLLM's interface, and our module that implements it."""
+    importlib.import_module("pagefold.engines.vllm")
+    with pytest.MonkeyPatch.context() as patch:
+        if not HAS_VLLM:
+            load_interface_alone(patch)
+        dense = importlib.import_module(MODULES[0])
+        yield SimpleNamespace(interface=sys.modules["vllm.v1.attention.backend"], dense=dense)
+    for name in [] if HAS_VLLM else MODULES:
+        del sys.modules[name]
+
+
+def load_interface_alone(patch):
+    one_process = Mock(get_dcp_world_size_and_rank=lambda *_: (1, 0), get_pcp_group=Mock(side_effect=AssertionError))
+    for name, stand_in in {
+        "config": Mock(get_current_vllm_config_or_none=lambda: None),
+        "distributed.parallel_state": one_process,
+        "forward_context": Mock(),
+        "model_executor.layers.quantization.utils.quant_utils": Mock(),
+        "v1.kv_cache_interface": Mock(),
+    }.items():
+        patch.setitem(sys.modules, f"vllm.{name}", stand_in)
+    spec = importlib.util.spec_from_file_location("vllm.v1.attention.backend", INTERFACE)
+    patch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules[spec.name])
+
+
+class Runner:
+    """Does what vLLM's model runner does for one layer that is like `case`."""
+
+    def __init__(self, vllm, case, *, attn_type="decoder", heads_first=False, graph_tokens=0, **impl_options):
+        self.vllm, self.device, k, v = vllm, case.q.device, case.cache.k, case.cache.v
+        (_, heads, dim), kv_heads, options = case.q.shape, k.shape[-2], case.options
+        backend, slopes = vllm.dense.PagefoldBackend, options.get("alibi_slopes")
+        impl = backend.get_impl_cls()(
+            heads,
+            dim,
+            options.get("scale", dim**-0.5),
+            kv_heads,
+            None if slopes is None else slopes.tolist(),
+            case.mask.window,
+            dict(zip(FP8, ("fp8", "fp8_e5m2"), strict=True)).get(k.dtype, "auto"),
+            options.get("softcap", 0),
+            attn_type,
+            None,
+            sinks=options.get("sink_logits"),
+            **impl_options,
+        )
+        self.layer = SimpleNamespace(
+            impl=impl,
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_size=dim,
+            head_size_v=v.shape[-1],
+            dtype=case.q.dtype,
+            kv_sharing_target_layer_name=None,
+            mm_prefix_clamp_sliding_window=case.mask.span_reach[0] == 0,
+            _k_scale=case.cache.k_scale,
+            _v_scale=torch.tensor(case.cache.v_scale or 1.0, device=self.device),
+        )
+        # Bytes of all ones are NaN in every dtype.
+        pages = torch.full((PAGES, 16, kv_heads, (dim + v.shape[-1]) * k.itemsize), 255, dtype=torch.uint8)
+        pages = pages.to(self.device).view(torch.uint8 if k.dtype in FP8 else k.dtype).transpose(1, 2)
+        self.pages = pages.contiguous() if heads_first else pages
+        compilation = SimpleNamespace(
+            static_forward_context={"layer": self.layer},
+            cudagraph_mode=SimpleNamespace(has_full_cudagraphs=lambda: bool(graph_tokens)),
+            max_cudagraph_capture_size=graph_tokens,
+        )
+        config = SimpleNamespace(compilation_config=compilation, scheduler_config=SimpleNamespace(max_num_seqs=4))
+        self.builder = backend.get_builder_cls()(SimpleNamespace(block_size=16), ["layer"], config, self.device)
+
+    def write(self, case):
+        """All slots of its cache, with two rows of keys that pad the step."""
+        rows = []
+        for side, scale in ((case.cache.k, case.cache.k_scale), (case.cache.v, case.cache.v_scale)):
+            values = side.float().flatten(0, 1) * torch.as_tensor(1 if scale is None else scale).to(side.device).view(
+                -1, 1
+            )
+            rows.append(torch.cat([values, values[:2]]).to(case.q.dtype))
+        slots = torch.arange(len(rows[0]) - 2, device=self.device)
+        self.layer.impl.do_kv_cache_update(self.layer, *rows, self.pages, slots)
+
+    def step(self, case, **changes):
+        batch, ranges = case.batch, None
+        table = torch.zeros(len(batch.seq_lens), WIDTH, dtype=torch.int32, device=self.device)
+        if batch.page_table is not None:
+            table[:, : batch.page_table.shape[1]] = batch.page_table
+        if batch.spans is not None:
+            rows = [[(start, end - 1) for start, end in row if start < end] for row in batch.spans.tolist()]
+            ranges = {request: row for request, row in enumerate(rows) if row}
+        fields = {
+            "query_start_loc": batch.query_offsets,
+            "query_start_loc_cpu": batch.query_offsets.cpu(),
+            "seq_lens": batch.seq_lens,
+            "num_reqs": len(batch.seq_lens),
+            "num_actual_tokens": len(case.q),
+            "max_query_len": int(batch.query_offsets.diff().max()),
+            "max_seq_len": int(batch.seq_lens.max()),
+            "block_table_tensor": table,
+            "slot_mapping": torch.full((len(case.q),), -1, device=self.device),
+            "causal": case.mask.causal,
+            "mm_req_doc_ranges": ranges,
+        }
+        return self.vllm.interface.CommonAttentionMetadata(**fields | changes)
+
+    def forward(self, q, metadata, key=None, value=None, **options):
+        out = q.new_full((*q.shape[:2], self.layer.head_size_v), math.nan)
+        assert self.layer.impl.forward(self.layer, q, key, value, self.pages, metadata, out, **options) is out
+        return out
+
+
+def check(case, out):
+    exact, lse = case.exact()
+    magnitude, _ = replace(case, cache=replace(case.cache, v=case.cache.v.float().abs().to(case.cache.v.dtype))).exact()
+    assert_earned(out, lse.float(), exact, lse, magnitude, case.q.dtype)  # vLLM takes no LSE
+
+
+IMAGES = [[(0, 0), (0, 0)], [(2, 30), (31, 36)], [(0, 0), (0, 0)], [(66, 84), (0, 0)]]
+FEATURES = {
+    "plain": {},
+    "window": {"mask": pf.Mask(window=20)},
+    "scoring": {"scale": 0.3, "softcap": 2.0, "sink_logits": torch.linspace(-1, 3, 8)},
+    "alibi": {"alibi_slopes": torch.linspace(0.01, 0.5, 8)},
+    "e4m3": {"kv_dtype": FP8[0], "dims": (128, 128)},
+    "e5m2": {"kv_dtype": FP8[1]},
+    "narrower values": {"dims": (192, 128)},
+    "images beyond the window": {"mask": pf.Mask(window=8), "spans": IMAGES},
+    "images within the window": {"mask": pf.Mask(window=8, span_reach=(0, None)), "spans": IMAGES},
+    "not causal": {"mask": pf.Mask(False)},
+    "a window both ways": {"mask": pf.Mask(False, 9, lookahead=8)},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_mixed_step_matches_the_reference(vllm, device, feature):
+    case = make_case(MIXED, device, **FEATURES[feature])
+    runner = Runner(vllm, case, heads_first=bool(list(FEATURES).index(feature) % 2))
+    runner.write(case)
+    out = runner.forward(torch.cat([case.q, case.q[:3]]), runner.builder.build(0, runner.step(case)))
+    check(case, out[:-3])
+
+
+def test_an_encoder_reads_no_cache(vllm, device):
+    mask = pf.Mask(False, 9, lookahead=8)
+    case = make_case([(5, 5), (40, 40), (1, 1)], device, page_size=None, mask=mask)
+    runner = Runner(vllm, case, attn_type="encoder_only")
+    runner.pages = torch.tensor([])
+    check(case, runner.forward(case.q, runner.builder.build(0, runner.step(case)), case.cache.k, case.cache.v))
+
+
+def capture(runner, q, metadata):
+    """A function that replays the layer. Without a GPU, a graph is the promise to use the same metadata again."""
+    if not q.is_cuda:
+        return lambda: runner.forward(q, metadata)
+    runner.forward(q, metadata)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = runner.forward(q, metadata)
+    return lambda: graph.replay() or out
+
+
+def test_captured_graphs_follow_later_steps(vllm, backend):
+    def padded(requests, tokens, **options):
+        padding = tokens - sum(count for count, _ in requests)
+        return make_case(requests, backend.device, mask=pf.Mask(window=50), padding=padding, **options)
+
+    dummies = {tokens: padded([(tokens // 4, tokens // 4)] * 4, tokens) for tokens in (64, 4)}
+    runner = Runner(vllm, dummies[4], graph_tokens=64)
+    assert runner.builder.get_cudagraph_support(None, None) is vllm.interface.AttentionCGSupport.ALWAYS
+    replays = {
+        tokens: capture(runner, case.q, runner.builder.build_for_cudagraph_capture(runner.step(case)))
+        for tokens, case in dummies.items()
+    }
+    for case in (
+        padded([(1, 150), (1, 3), (0, 0), (0, 0)], 4),
+        padded(MIXED, 64, spans=IMAGES, seed=1),
+        padded([(100, 120)], 100),  # too large for a graph
+        padded([(1, 5)] * 4, 4, seed=2),
+    ):
+        runner.write(case)
+        metadata, tokens = runner.builder.build(0, runner.step(case)), len(case.q)
+        if tokens in replays:
+            dummies[tokens].q.copy_(case.q)
+        check(case, replays[tokens]() if tokens in replays else runner.forward(case.q, metadata))
+
+
+@pytest.mark.gpu
+def test_a_step_does_not_wait_for_the_gpu(vllm, gpu_backend):
+    case = make_case(MIXED, "cuda", spans=IMAGES)
+    runner = Runner(vllm, case, graph_tokens=64)
+    runner.write(case)
+    step = runner.step(case)
+    runner.forward(case.q, runner.builder.build(0, step))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = runner.forward(case.q, runner.builder.build(0, step))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    check(case, out)
+
+
+def test_a_layer_that_shares_an_fp8_cache_takes_its_writers_scales(vllm, monkeypatch):
+    case = make_case(MIXED, kv_dtype=FP8[0])
+    writer, reader = Runner(vllm, case), Runner(vllm, case)
+    writer.write(case)
+    reader.pages, reader.layer.kv_sharing_target_layer_name = writer.pages, "writer"
+    reader.layer._k_scale = reader.layer._v_scale = torch.tensor(1.0)
+    monkeypatch.setattr(vllm.dense, "get_forward_context", lambda: Mock(no_compile_layers={"writer": writer.layer}))
+    check(case, reader.forward(case.q, reader.builder.build(0, reader.step(case))))
+
+
+def test_reloaded_weights_bring_their_scales(vllm):
+    case = make_case(MIXED, kv_dtype=FP8[0], dtype=torch.float32)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    metadata = runner.builder.build(0, runner.step(case))
+    before = runner.forward(case.q, metadata)
+    runner.layer._v_scale = (2 * runner.layer._v_scale).bfloat16()
+    runner.layer.impl.process_weights_after_loading(case.q.dtype)
+    assert_same_bits(runner.forward(case.q, metadata), 2 * before)
+
+
+def test_pages_that_vllm_lets_go_are_freed(vllm):
+    case = make_case(MIXED)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    runner.forward(case.q, runner.builder.build(0, runner.step(case)))
+    memory, runner.pages = weakref.ref(runner.pages.untyped_storage()), None
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_warm_up_has_neither_metadata_nor_pages(vllm):
+    case = make_case(MIXED)
+    runner = Runner(vllm, case)
+    runner.pages = torch.tensor([])
+    runner.write(case)
+    assert (runner.forward(case.q, None) == 0).all()
+
+
+def test_refusals(vllm):
+    case = make_case(MIXED)
+    with pytest.raises(ValueError, match="has chunk_lookback, which pagefold does not"):
+        Runner(vllm, case, chunk_lookback=1)
+    runner = Runner(vllm, case)
+    with pytest.raises(ValueError, match="causal differs from request to request"):
+        runner.builder.build(0, runner.step(case, causal=indices([1, 0, 1, 1])))
+    with pytest.raises(ValueError, match="output_scale is given"):
+        runner.forward(case.q, None, output_scale=torch.ones(1))
