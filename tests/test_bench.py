@@ -73,6 +73,16 @@ def bench(rows, tmp_path, capsys, monkeypatch):
     return run
 
 
+def test_a_warm_row_gives_the_mean_of_many_calls_with_no_sweep(bench, monkeypatch):
+    turns = []
+    monkeypatch.setattr(timing, "interleaved", None)
+    monkeypatch.setattr(timing, "host_time", lambda *_: 1e-4)
+    monkeypatch.setattr(timing.timeit, "timeit", lambda _, number: turns.append(number) or number * 7e-6)
+    status, printed, _ = bench("decode-tiny", "--file", workload_file.BUILT_IN, "--dtype", "bf16")
+    assert status == 0 and turns == [20] * 2 * timing.ROUNDS
+    assert "pagefold 7.00 us, sdpa/rows 7.00 us" in printed.err
+
+
 def test_every_kind_of_row_is_checked_and_timed(bench, device):
     status, output, record = bench("--device", device)
     assert status == 0, output.out

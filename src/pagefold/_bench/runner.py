@@ -114,7 +114,8 @@ def _hold(
 
     if entrants:
         progress("timing")
-        all_samples = timing.interleaved([action for _, action, _ in entrants], device)
+        take_turns = timing.interleaved_warm if isinstance(row, Workload) and row.warm else timing.interleaved
+        all_samples = take_turns([action for _, action, _ in entrants], device)
         for (entrant, _, _), samples in zip(entrants, all_samples, strict=True):
             entrant.samples = [sample / layers for sample in samples]
     if contest.times_host and device.type == "cuda":

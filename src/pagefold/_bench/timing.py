@@ -1,7 +1,9 @@
 """Timing several functions in turns, from cold caches. All times are in seconds."""
 
+import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,6 +14,7 @@ ROUNDS = 15
 _FEWEST_CPU_ROUNDS = 5
 _CPU_SECONDS = 1.0  # for each function, after which slow rows stop short of ROUNDS
 _HOST_CALLS = 51
+_WARM_SECONDS = 2e-3  # of a turn
 
 Action = Callable[[], object]
 
@@ -69,6 +72,17 @@ def _cpu_samples(actions: Sequence[Action], cold: bool) -> list[list[float]]:
         for action, own in zip(actions, samples, strict=True):
             other_data.sum()  # displaces the KV cache from L3, as a model's weights do between two layers
             own.append(_host_seconds(action))
+    return samples
+
+
+def interleaved_warm(actions: Sequence[Action], device: torch.device) -> list[list[float]]:
+    """Like `interleaved`, on a CPU whose caches hold the data. A turn repeats its action, and gives the mean."""
+    counts = [math.ceil(_WARM_SECONDS / host_time(action, device)) for action in actions]
+    samples: list[list[float]] = [[] for _ in actions]
+    for _ in range(ROUNDS):
+        for action, count, own in zip(actions, counts, samples, strict=True):
+            action()
+            own.append(timeit.timeit(action, number=count) / count)
     return samples
 
 

@@ -50,6 +50,7 @@ class Workload:
     shared_prefix: int = 0  # leading keys, on whole pages, that all requests have in common
     head_major: bool = False  # memory runs [page, head, slot, dim] and not [page, slot, head, dim]
     latent: bool = False  # one KV head, whose value is the start of its key
+    warm: bool = False  # timed with its data in a CPU's caches, so that the cost of the call itself shows
 
     @property
     def tokens(self) -> int:

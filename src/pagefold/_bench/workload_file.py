@@ -16,7 +16,7 @@ from pagefold._bench.workload import FIRST_SPAN, KV_DTYPES, PAGE_SIZE, Group, He
 BUILT_IN = Path(__file__).with_name("suite.toml")
 
 _SECTIONS = ("cpu", "gpu")
-_KEYS = ("kind", "heads", "requests", "page_size", "window", "spans", "kv_dtype", "shared_prefix", "layout")
+_KEYS = ("kind", "heads", "requests", "page_size", "window", "spans", "kv_dtype", "shared_prefix", "layout", "warm")
 _SPARSE_KEYS = ("kind", "heads", "requests", "page_size", "window", "top_k", "ratio", "kv_dtype")
 _KINDS = ("paged", "ragged", "latent", "sparse")
 _LAYOUTS = ("token-major", "head-major")
@@ -81,6 +81,11 @@ class _Fields:
             raise self.error(key, f"write {' or '.join(map(json.dumps, options))}, or leave it out")
         return word
 
+    def flag(self, key: str) -> bool:
+        if not isinstance(value := self.values.get(key, False), bool):
+            raise self.error(key, "write true or false, without quotes")
+        return value
+
     def count(self, key: str, minimum: int = 1) -> int | None:
         value = self.values.get(key)
         if value is not None and not _is_count(value, minimum):
@@ -110,6 +115,8 @@ def _row(section: str, name: str, table: Any) -> Row:
         for key in ("page_size", "shared_prefix"):
             if key in fields.values:
                 raise fields.error(key, "a ragged cache has no pages, so leave it out")
+    if section == "gpu" and fields.flag("warm"):
+        raise fields.error("warm", "a GPU's rows are timed from cold caches, so leave it out")
     page_size = fields.count("page_size") or PAGE_SIZE
     kv_dtype = fields.word("kv_dtype", KV_DTYPES)
     return Workload(
@@ -123,6 +130,7 @@ def _row(section: str, name: str, table: Any) -> Row:
         shared_prefix=_shared_prefix(fields, groups, page_size),
         head_major=fields.word("layout", _LAYOUTS) == "head-major",
         latent=kind == "latent",
+        warm=fields.flag("warm"),
     )
 
 

@@ -4,6 +4,7 @@ The path `rows` presents the query heads of a KV head as further query rows, so 
 head. The path `gqa` leaves that to `enable_gqa`, which suits cuDNN and is several times slower on a CPU.
 """
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -107,7 +108,8 @@ def _prepare(path: str, problem: Problem) -> Call:
     inputs = [[arguments(layer, piece) for piece in pieces] for layer in range(len(problem.layers))]
 
     def run(layer: int) -> list[Tensor]:
-        with sdpa_kernel(backend):
+        # Choosing a back end takes as long as a tiny call. A CPU's default is the one that would be chosen.
+        with contextlib.nullcontext() if problem.workload.warm else sdpa_kernel(backend):
             return [
                 scaled_dot_product_attention(
                     q,
