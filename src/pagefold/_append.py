@@ -26,25 +26,22 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         slots: `[tokens]`, each `page * page_size + offset` (the row, in a ragged cache). -1 writes nothing.
             A slot named twice ends up with unspecified contents.
     """
-    _validate.instance("cache", cache, Cache)
+    if type(cache) is not Cache:
+        _validate.instance("cache", cache, Cache)
     if _ops.traced(cache.k, cache.v, k, slots):
         _check(cache, k, v, slots)
-        _ops.trace_append(cache, *_with_unit_strides(k, v), slots)
+        _ops.trace_append(cache, k, v, slots)
         return
     signature = _signature(cache, k, v, slots)
     call = _known_calls.get(signature)
     if call is None:
         _check(cache, k, v, slots)
-        call = _ops.BoundAppend(cache._pool, *_with_unit_strides(k, v), slots)
+        call = _ops.BoundAppend(cache._pool, k, v, slots)
         _known_calls.remember(signature, call)
     if not cache._known_writable:
         _ops.check_writable(cache._pool)
         object.__setattr__(cache, "_known_writable", True)
-    call.run(cache._pool, *_with_unit_strides(k, v), slots)
-
-
-def _with_unit_strides(k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return _validate.with_unit_stride(k), None if v is None else _validate.with_unit_stride(v)
+    call.run(cache._pool, k, v, slots)
 
 
 def _signature(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> Hashable:

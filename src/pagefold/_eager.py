@@ -12,6 +12,7 @@ from pagefold import _ops
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_REAL = (torch.Tensor, type(None))  # quicker to rule out than by `isinstance`
 
 
 def outside_graphs(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -28,7 +29,7 @@ def refuse_tracers(call: str, tensors: Mapping[str, object]) -> None:
     """A trace would leave the call out, and a fake tensor would hand it a null pointer."""
     _ops.refuse_transforms()
     for name, value in tensors.items():
-        if isinstance(value, FakeTensor):
+        if type(value) not in _REAL and isinstance(value, FakeTensor):
             raise TypeError(f"{name} is a FakeTensor: call {call} with real index tensors, outside the trace")
     if torch._C._len_torch_dispatch_stack():
         from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import

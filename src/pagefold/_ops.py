@@ -82,10 +82,14 @@ class BoundAppend:
     """Likewise. The cache has passed `check_writable`."""
 
     def __init__(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        self._copies = k.stride(-1) != 1 or (v is not None and v.stride(-1) != 1)
+        k, v = _with_unit_strides(k, v)
         self._reaches = reach(pool.k), reach(pool.v), reach(k), reach(v)
         self._writer = dispatch.bind_append(pool, k, v, slots)
 
     def run(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        if self._copies:
+            k, v = _with_unit_strides(k, v)
         writer, (keys_bytes, values_bytes, k_bytes, v_bytes) = self._writer, self._reaches
         keys, values = pool.k.data_ptr(), pool.v.data_ptr()
         for new, new_bytes in ((k, k_bytes),) if v is None else ((k, k_bytes), (v, v_bytes)):
@@ -97,6 +101,10 @@ class BoundAppend:
                 writer = dispatch.bind_append(pool, k, v, slots)
                 break
         dispatch.append(pool, k, v, slots, writer)
+
+
+def _with_unit_strides(k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return _validate.with_unit_stride(k), None if v is None else _validate.with_unit_stride(v)
 
 
 def weight(name: str, value: Tensor | None) -> Tensor | None:
@@ -114,7 +122,7 @@ def trace_attend(
 
 
 def trace_append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-    torch.ops.pagefold.append(*cache_arguments(cache), k, v, slots)
+    torch.ops.pagefold.append(*cache_arguments(cache), *_with_unit_strides(k, v), slots)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:

@@ -28,6 +28,7 @@ from pagefold._backends.interface import (
 
 _NAMES = ("cpu", "hopper", "triton")  # in order of preference
 _CPU = torch.device("cpu")
+_ROW_COLUMNS = len(Row)
 
 # The geometry, capacity and hints of a step; None when appending or merging.
 _Work = tuple[Geometry, Capacity, Hints] | None
@@ -93,12 +94,12 @@ def forced_choice() -> Hashable:
 
 def general_backend(device: torch.device) -> str:
     """The name of the back end for all work but attention."""
-    return _remembered_choice(device, forced_choice())
+    return _remembered_choice(device, forced_choice())[0]
 
 
 @functools.lru_cache(64)
-def _remembered_choice(device: torch.device, forced: Hashable) -> str:
-    return _choose(device)[0]
+def _remembered_choice(device: torch.device, forced: Hashable) -> tuple[str, dict[str, str]]:
+    return _choose(device)
 
 
 def _needs_host_check(backend: str, device: torch.device) -> bool:
@@ -138,9 +139,12 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[Schedule, dict[str, str]]:
     """An unfilled schedule, and why the other back ends declined."""
-    name, declined = _choose(device, (geometry, capacity, hints))
+    if device == _CPU:  # where no back end declines for the sake of the work
+        name, declined = _remembered_choice(device, forced_choice())
+    else:
+        name, declined = _choose(device, (geometry, capacity, hints))
     variant, buffers = _load(name).prepare(geometry, capacity, hints, device)
-    rows = torch.empty((capacity.tokens, len(Row)), dtype=torch.int32, device=device)
+    rows = torch.empty(capacity.tokens, _ROW_COLUMNS, dtype=torch.int32, device=device)
     return Schedule(name, variant, rows, buffers, None), declined
 
 

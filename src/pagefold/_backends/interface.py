@@ -129,9 +129,9 @@ class Pool(NamedTuple):
     latent: bool = False  # one KV head, `v` is `k[..., :value_dim]`, and the two scales are one
 
     def geometry(self, q: Tensor) -> Geometry:
-        k = self.k.shape
+        k, format = self.k.shape, self.format
         page_size = k[1] if len(k) == 4 else None
-        name = None if self.format is None else self.format.name
+        name = None if format is None else format.name
         return Geometry(q.shape[1], k[-2], *self.widths(), q.dtype, self.k.dtype, page_size, self.latent, name)
 
     @property
