@@ -51,6 +51,29 @@ def test_check_spellings(monkeypatch):
         settings.enabled("PAGEFOLD_CHECK")
 
 
+def test_a_bad_check_is_refused_on_the_cpu_too(monkeypatch):
+    settings.review.cache_clear()
+    monkeypatch.setenv("PAGEFOLD_CHECK", "always")
+    with pytest.raises(ValueError, match=r"^PAGEFOLD_CHECK='always'"):
+        kernel()
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [
+        ("PAGEFOLD_CHEK", r"did you mean PAGEFOLD_CHECK\?"),
+        ("pagefold_backend", r"did you mean PAGEFOLD_BACKEND\?"),
+        ("PAGEFOLD_DEBUG", "the variables are PAGEFOLD_BACKEND, "),
+    ],
+)
+def test_an_unknown_variable_is_named_once(monkeypatch, name, remedy):
+    settings.review.cache_clear()
+    monkeypatch.setenv(name, "1")
+    with pytest.warns(UserWarning, match=f"^{name} is set but has no effect: {remedy}") as caught:
+        assert kernel() == kernel()
+    assert sum(name in str(each.message) for each in caught) == 1
+
+
 def test_the_cpu_checks_even_when_told_not_to(monkeypatch):
     monkeypatch.setenv("PAGEFOLD_CHECK", "0")
     case = make_case([(1, 5)])

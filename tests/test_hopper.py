@@ -105,14 +105,24 @@ class TestCubinCache:
 
     def test_a_folder_that_cannot_be_made_costs_only_time(self, builds, tmp_path):
         (tmp_path / "cubins").touch()
-        assert compiler.cubin_of("plan.cu", "a") == compiler.cubin_of("plan.cu", "a") == b"a" * 999
+        with pytest.warns(UserWarning, match=f"^PAGEFOLD_CACHE_DIR='{tmp_path}'.*File exists"):
+            assert compiler.cubin_of("plan.cu", "a") == compiler.cubin_of("plan.cu", "a") == b"a" * 999
         assert len(builds) == 2
 
     def test_a_folder_that_others_can_write_is_not_trusted(self, builds, tmp_path):
         compiler.cubin_of("plan.cu", "a")
         (tmp_path / "cubins").chmod(0o777)
-        compiler.cubin_of("plan.cu", "a")
+        with pytest.warns(UserWarning, match="others can write"):
+            compiler.cubin_of("plan.cu", "a")
         assert len(builds) == 2
+
+    @pytest.mark.parametrize("shared", ["", "relative"])
+    def test_the_default_folder_is_private_and_under_the_home(self, monkeypatch, tmp_path, shared):
+        for name, value in (("PAGEFOLD_CACHE_DIR", " "), ("XDG_CACHE_HOME", shared), ("HOME", str(tmp_path))):
+            monkeypatch.setenv(name, value)
+        compiler.cubin_of("plan.cu", "a")
+        (stored,) = tmp_path.glob(".cache/pagefold/cubins/*")
+        assert [folder.stat().st_mode & 0o777 for folder in stored.parents[:2]] == [0o700, 0o700]
 
 
 @pytest.mark.gpu

@@ -68,6 +68,7 @@ def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, st
 
     A forced back end must serve the device. Work that it then declines goes on down the list.
     """
+    settings.review()
     forced = settings.choice("PAGEFOLD_BACKEND", _NAMES)
     if forced and (reason := _declines_device(forced, device)):
         raise ValueError(f"PAGEFOLD_BACKEND={forced} cannot serve device {device} ({reason}): unset it")

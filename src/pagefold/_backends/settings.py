@@ -1,10 +1,14 @@
 """Environment variables, read at each use, and the hook by which tests steer KV splitting."""
 
+import difflib
 import functools
 import os
+import warnings
 
 # For tests, read when planning: 1 splits no keys, and n cuts them into about n pieces however few they are.
 forced_splits: int | None = None
+
+VARIABLES = ("PAGEFOLD_BACKEND", "PAGEFOLD_CACHE_DIR", "PAGEFOLD_CHECK", "PAGEFOLD_CPU_ISA", "PAGEFOLD_VLLM")
 
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
@@ -31,3 +35,22 @@ def choice(variable: str, options: tuple[str, ...]) -> str | None:
 
 def enabled(variable: str) -> bool:
     return raw_value(variable) is not None and choice(variable, _YES + _NO) in _YES
+
+
+def unknown_variables() -> list[str]:
+    """A message for each variable that looks like one of pagefold's and is not."""
+    messages = []
+    for name in sorted(os.environ):
+        if name.upper().startswith("PAGEFOLD_") and name not in VARIABLES and not name.startswith("PAGEFOLD_TEST_"):
+            close = difflib.get_close_matches(name.upper(), VARIABLES, n=1, cutoff=0.85)
+            remedy = f"did you mean {close[0]}?" if close else f"the variables are {', '.join(VARIABLES)}"
+            messages.append(f"{name} is set but has no effect: {remedy}")
+    return messages
+
+
+@functools.cache
+def review() -> None:
+    """Before a process's first work: mistakes that would otherwise show only on a GPU, or never."""
+    enabled("PAGEFOLD_CHECK")
+    for message in unknown_variables():  # no error, since a cluster may set variables named after a service
+        warnings.warn(message, stacklevel=2)

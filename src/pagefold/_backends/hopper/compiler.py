@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -67,30 +68,42 @@ def build(source: str, model_header: str) -> tuple[bytes, str]:
 def cubin_of(source: str, model_header: str) -> bytes:
     """As `build`, by way of the cache. A file there is a digest, which shows damage, and then the cubin."""
     key = hashlib.sha256(repr((source, model_header, _sources(), _OPTIONS, _version())).encode()).hexdigest()
-    folder = _cache_folder()
-    if folder is not None:
-        with contextlib.suppress(OSError):
-            stored = (folder / key).read_bytes()
-            if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
-                return stored[_DIGEST_BYTES:]
+    with contextlib.suppress(OSError):
+        stored = (cache_folder() / key).read_bytes()
+        if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
+            return stored[_DIGEST_BYTES:]
     cubin, _ = build(source, model_header)
-    if folder is not None:
+    try:
         # A rename publishes the whole file at once, so ranks that start together need no lock.
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
             draft = Path(scratch, key)
             draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            draft.replace(folder / key)
+            draft.replace(Path(scratch).with_name(key))
+    except OSError as error:
+        _warn_of_no_cache(error)
     return cubin
 
 
-def _cache_folder() -> Path | None:
-    """None if there is no folder that only this user can write: code is loaded from it."""
+def cache_folder() -> Path:
+    """Makes it if need be. Raises `OSError` unless only this user can write there: code is loaded from it."""
+    chosen, shared = (os.environ.get(name, "").strip() for name in ("PAGEFOLD_CACHE_DIR", "XDG_CACHE_HOME"))
     try:
-        chosen = os.environ.get("PAGEFOLD_CACHE_DIR", "").strip()
-        base = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pagefold")).expanduser()
-        folder = base / "cubins"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except (OSError, RuntimeError):  # read-only, or no home
-        return None
-    return folder if os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022) else None
+        base = Path(chosen or Path(shared if os.path.isabs(shared) else "~/.cache", "pagefold")).expanduser()
+    except RuntimeError:
+        raise OSError("there is no home folder") from None
+    folder = base / "cubins"
+    for each in (base, folder):
+        each.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        raise PermissionError(f"others can write to {folder}")
+    return folder
+
+
+def _warn_of_no_cache(error: OSError) -> None:
+    # The default filter shows one text once, so it leaves out the name of a scratch file.
+    warnings.warn(
+        f"PAGEFOLD_CACHE_DIR={os.environ.get('PAGEFOLD_CACHE_DIR', '')!r}: compiled kernels cannot be kept "
+        f"({error.strerror or error}), so each process compiles them anew. Set it to a folder that only you can write",
+        stacklevel=1,
+    )
