@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pagefold import _ops, _validate
-from pagefold._backends.entry_interface import Compression, kernels_for
+from pagefold._backends.entry_dispatch import kernels_for
+from pagefold._backends.entry_interface import Compression
 from pagefold._backends.index_interface import NewEntries
 from pagefold._backends.interface import MAX_LENGTH, Pool
 from pagefold._batch import Batch

@@ -1,13 +1,9 @@
 """The two kernels for compressed entries: the indexer's scores, and the compressor. Arguments are checked."""
 
-import functools
-import importlib
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from pagefold._backends import dispatch
 from pagefold._backends.interface import Pool
 
 
@@ -48,12 +44,3 @@ class EntryKernels(Protocol):
     def score_entries(self, call: EntryScores) -> None: ...
 
     def compress(self, call: Compression) -> None: ...
-
-
-def kernels_for(device: torch.device) -> EntryKernels:
-    return _load(dispatch.general_backend(device))
-
-
-@functools.cache
-def _load(name: str) -> EntryKernels:
-    return cast(EntryKernels, importlib.import_module(f"pagefold._backends.{name}.entries"))

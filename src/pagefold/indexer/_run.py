@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import dispatch, index_dispatch
-from pagefold._backends.entry_interface import EntryScores, kernels_for
+from pagefold._backends.entry_dispatch import kernels_for
+from pagefold._backends.entry_interface import EntryScores
 from pagefold._backends.index_interface import MAX_INDEX, NO_MATRIX, NO_VECTOR, BestEntries, Matrix, SeenEntries
 from pagefold._backends.interface import MAX_LENGTH, Pool
 from pagefold._entries import cache_operator
