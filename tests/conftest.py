@@ -14,6 +14,11 @@ from support import TARGETS, Target
 from pagefold._backends import cpu, dispatch, settings
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fuzz-cases", type=int, default=300, help="cases for the CPU; other back ends get a share")
+    parser.addoption("--fuzz-seed", type=int, default=0, help="added to each case's seed")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

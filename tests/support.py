@@ -56,26 +56,26 @@ class Case:
     def exact(self):
         return reference.attention(self.q, self.cache, self.batch, self.mask, return_lse=True, **self.options)
 
-    def check(self, result=None):
+    def check(self, result=None, roundings=2):
         """Compares `result`, by default a fresh run, with the reference, element by element.
 
         A kernel may round each softmax weight and the result to the dtype of q, which moves an element by at most
-        half an epsilon of the weighted mean of |v| each time. Scores are float32 sums, whose error grows with their
-        terms and passes into the weights.
+        half an epsilon of the weighted mean of |v| each time. A merge makes that three `roundings`. Scores are float32
+        sums, whose error grows with their terms and passes into the weights.
         """
         out, lse = result or self.run()
         exact, exact_lse = self.exact()
         absolute = replace(self.cache, v=self.cache.v.float().abs().to(self.cache.v.dtype))  # no longer latent
         magnitude, _ = replace(self, cache=absolute).exact()
-        assert_earned(out, lse, exact, exact_lse, magnitude, self.q.dtype)
+        assert_earned(out, lse, exact, exact_lse, magnitude, self.q.dtype, roundings)
 
 
-def assert_earned(out, lse, exact, exact_lse, magnitude, dtype):
+def assert_earned(out, lse, exact, exact_lse, magnitude, dtype, roundings=2):
     """`magnitude` is the exact result with |v| for v. See `Case.check`."""
     score_error = 2**-20 * (8 + exact_lse.abs().nan_to_num(posinf=0.0))
     info = torch.finfo(dtype)
     underflow = 4 * info.tiny * info.eps  # float16 loses weights and results below its smallest subnormal
-    allowed = magnitude * (info.eps + score_error[..., None]) + underflow
+    allowed = magnitude * (roundings * info.eps / 2 + score_error[..., None]) + underflow
     assert out.dtype == dtype and lse.dtype == torch.float32
     excess = (out.double() - exact).abs() / allowed
     assert (excess <= 1).all(), f"{excess.max():.3g} times the allowed error, first at {first(~(excess <= 1))}"
@@ -242,19 +242,26 @@ def assert_same_bits(actual, expected):
 
 
 class Guarded:
-    """A copy of a tensor as `view`, with bytes of all ones (NaN, or -1) on both sides along every axis."""
+    """A copy of a tensor as `view`, with bytes of all ones (NaN, or -1) on both sides along every axis.
 
-    def __init__(self, tensor, margin=64):
-        margins = [2] * (tensor.ndim - 1) + [margin]
-        self._inside = tuple(slice(m, m + size) for m, size in zip(margins, tensor.shape, strict=True))
-        self._whole = tensor.new_empty([size + 2 * m for m, size in zip(margins, tensor.shape, strict=True)])
+    With `rng`, the axes but the last lie in memory in a random order, and only the outermost is sure to have margins.
+    """
+
+    def __init__(self, tensor, margin=64, rng=None):
+        order, margins = list(range(tensor.ndim)), [2] * (tensor.ndim - 1) + [margin]
+        if rng:
+            order[:-1] = rng.sample(order[:-1], tensor.ndim - 1)
+            margins = [1, *rng.choices([0, 0, 1], k=tensor.ndim - 2), rng.choice([0, 0, 1, 8, margin])][: tensor.ndim]
+        sizes = [tensor.shape[axis] for axis in order]
+        self._inside = tuple(slice(m, m + size) for m, size in zip(margins, sizes, strict=True))
+        self._whole = tensor.new_empty([size + 2 * m for m, size in zip(margins, sizes, strict=True)])
         self._whole.view(torch.uint8).fill_(255)
-        self.view = self._whole[self._inside].copy_(tensor)
+        self.view = self._whole[self._inside].movedim(list(range(tensor.ndim)), order).copy_(tensor)
 
     def assert_intact(self):
-        outside = torch.ones(self._whole.shape, dtype=torch.bool)
-        outside[self._inside] = False
-        assert (as_bytes(self._whole).cpu().view(*outside.shape, -1)[outside] == 255).all()
+        rest = self._whole.clone()
+        rest[self._inside].view(torch.uint8).fill_(255)
+        assert (rest.view(torch.uint8) == 255).all(), "written outside a tensor"
 
 
 def indices(values, device="cpu"):
