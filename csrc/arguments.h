@@ -141,6 +141,7 @@ struct Attention {
   int64_t isa;
   Threads threads;
   int64_t forced_splits;  // 0 leaves splitting to the scheduler
+  int64_t invariant;      // 1 if a row's bits must not depend on how the step is cut up. See cuts.h
   Reads reads;
   Pool pool;
   Dtype dtype;  // of q and out
@@ -160,7 +161,7 @@ struct Attention {
   PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
 };
 
-static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 60 * 8, "change the Python side too");
+static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 61 * 8, "change the Python side too");
 
 struct SparseAttention {
   int64_t isa;

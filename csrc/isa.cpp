@@ -1,11 +1,16 @@
 #include "isa.h"
 
 #include <array>
+#include <string_view>
 
 #include "errors.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -14,6 +19,7 @@
 
 namespace pagefold {
 
+namespace amx { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
@@ -25,8 +31,23 @@ namespace {
 
 // Which instruction sets this CPU can run.
 struct Features {
-  bool avx512_bf16 = false, avx512 = false, avx2 = false, neon_bf16 = false, neon = false, portable = true;
+  bool amx = false, avx512_bf16 = false, avx512 = false, avx2 = false, neon_bf16 = false, neon = false, portable = true;
 };
+
+#if defined(__x86_64__)
+// Linux gives a process the tile registers only when it asks.
+bool has_amx() {
+#ifdef __linux__
+  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBf16AndTiles) == kBf16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
 
 Features features() {
   Features has;
@@ -38,6 +59,10 @@ Features features() {
   has.avx512 = has.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   has.avx512_bf16 = has.avx512 && __builtin_cpu_supports("avx512bf16");
+  has.amx = has.avx512_bf16 && has_amx();
+#ifdef PAGEFOLD_IMITATE
+  has.amx = has.avx512_bf16 = has.avx512;
+#endif
 #elif defined(__aarch64__)
   has.neon = true;
 #if defined(__APPLE__)
@@ -63,8 +88,18 @@ auto detect() {
     }                                                \
     return isa;                                      \
   }()
-  return std::array{PAGEFOLD_ENTRY(avx512_bf16), PAGEFOLD_ENTRY(avx512), PAGEFOLD_ENTRY(avx2),
-                    PAGEFOLD_ENTRY(neon_bf16),   PAGEFOLD_ENTRY(neon),   PAGEFOLD_ENTRY(portable)};
+  return std::array{PAGEFOLD_ENTRY(amx), PAGEFOLD_ENTRY(avx512_bf16), PAGEFOLD_ENTRY(avx512), PAGEFOLD_ENTRY(avx2),
+                    PAGEFOLD_ENTRY(neon_bf16), PAGEFOLD_ENTRY(neon), PAGEFOLD_ENTRY(portable)};
+}
+
+bool is_taken_unasked([[maybe_unused]] std::string_view name) {
+#if defined(__x86_64__) && !defined(PAGEFOLD_IMITATE)
+  // Measured on Sapphire Rapids: Intel's cores multiply floats 1.3 to 1.6 times as fast as pairs of bf16.
+  if (name == "avx512_bf16") return !__builtin_cpu_is("intel");
+  return name != "amx";  // its kernel has run only on imitated instructions
+#else
+  return true;
+#endif
 }
 
 }  // namespace
@@ -72,6 +107,15 @@ auto detect() {
 std::span<const Isa> instruction_sets() {
   static const auto sets = detect();
   return sets;
+}
+
+int best_isa() {
+  int best = -1;
+  for (int isa = int(instruction_sets().size()) - 1; isa >= 0; --isa) {
+    const auto [name, kernels] = instruction_sets()[isa];
+    if (kernels && (best < 0 || is_taken_unasked(name))) best = isa;
+  }
+  return best;
 }
 
 const Kernels& kernels_of(int64_t isa) {

@@ -14,6 +14,9 @@ struct Isa {
 
 std::span<const Isa> instruction_sets();
 
+// The index of the one that plans take unless another is asked for.
+int best_isa();
+
 // Throws if `isa` does not index an instruction set that this CPU has.
 const Kernels& kernels_of(int64_t isa);
 

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "checks.h"
+#include "cuts.h"
 #include "isa.h"
 #include "schedule.h"
 #include "scratch.h"
@@ -55,23 +57,60 @@ class TokenRuns {
   int64_t tokens_, length_;
 };
 
+// Attends to a task's keys segment by segment. `stack` holds the partial results that wait for their siblings.
+void attend_segments(const Attention& call, const Kernels& kernels, const Task& task, std::byte* scratch,
+                     float* stack) {
+  const int64_t size = piece_floats(call, task.tile);
+  const auto attend = [&](const Tile& segment) {
+    kernels.attend(call, {segment, stack}, scratch);
+    return std::exchange(stack, stack + size);
+  };
+  const auto fold = [&](float* earlier, float* later) {
+    kernels.fold(call, task.tile, earlier, stack = later);
+    return earlier;
+  };
+  float* const partial = fold_tree(task.tile, kSegmentKeys, attend, fold);
+  if (!task.partial) return kernels.write_partial(call, task.tile, partial);
+  std::copy_n(partial, size, task.partial);
+}
+
+void fold_pieces(const Attention& call, const Kernels& kernels, const Split& split, float* partials) {
+  const int64_t size = piece_floats(call, split.tile);
+  const auto fold = [&](float* earlier, float* later) {
+    kernels.fold(call, split.tile, earlier, later);
+    return earlier;
+  };
+  if (call.invariant) {
+    int64_t piece = 0;
+    fold_tree(split.tile, split.span, [&](const Tile&) { return partials + piece++ * size; }, fold);
+  } else {
+    for (int64_t piece = 1; piece < split.pieces; ++piece) fold(partials, partials + piece * size);
+  }
+  kernels.write_partial(call, split.tile, partials);
+}
+
 void run_tiles(const Attention& call) {
   const Kernels& kernels = kernels_of(call.isa);
   const Schedule schedule = make_schedule(call, kernels);
-  const std::size_t workers_bytes = schedule.workers * schedule.scratch_bytes;
+  const std::size_t worker_bytes = schedule.scratch_bytes + schedule.stack_floats * sizeof(float);
+  const std::size_t workers_bytes = schedule.workers * worker_bytes;
   std::byte* const scratch = scratch_memory(workers_bytes + schedule.partial_floats * sizeof(float));
   std::vector<std::atomic<int>> finished(schedule.splits.size());
 
   share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), [&](int64_t index, int64_t worker) {
     const Job& job = schedule.jobs[index];
-    std::byte* const own = scratch + worker * schedule.scratch_bytes;
-    if (job.split < 0) return kernels.attend(call, {job.tile, nullptr}, own);
+    std::byte* const own = scratch + worker * worker_bytes;
+    const auto attend = [&](const Task& task) {
+      if (!call.invariant || tree_height(task.tile, kSegmentKeys) == 0) return kernels.attend(call, task, own);
+      attend_segments(call, kernels, task, own, reinterpret_cast<float*>(own + schedule.scratch_bytes));
+    };
+    if (job.split < 0) return attend({job.tile, nullptr});
 
     const Split& split = schedule.splits[job.split];
     float* const partials = reinterpret_cast<float*>(scratch + workers_bytes) + split.first_float;
-    kernels.attend(call, {job.tile, partials + job.piece * piece_floats(call, job.tile)}, own);
-    // Whoever finishes last folds all pieces in order, so timing never changes a bit.
-    if (++finished[job.split] == split.pieces) kernels.fold(call, split.tile, partials, split.pieces);
+    attend({job.tile, partials + job.piece * piece_floats(call, job.tile)});
+    // Whoever finishes last folds all pieces in a fixed order, so timing never changes a bit.
+    if (++finished[job.split] == split.pieces) fold_pieces(call, kernels, split, partials);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 
+#include "cuts.h"
 #include "rows.h"
 
 namespace pagefold {
@@ -51,7 +52,7 @@ std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
     for (int64_t row = token * group; row < end_row; row += tile_rows) {
       const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
       const auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
-      const bool wide = rows > kernels.most_narrow_rows(pool.latent, pool.dtype);
+      const bool wide = rows > kernels.most_narrow_rows(pool.latent, pool.dtype, call.invariant);
       const int64_t heads = wide ? 1 : std::max<int64_t>(kNarrowTileFloats / rows / (pool.key_dim + pool.value_dim), 1);
       for (int64_t head = 0; head < pool.kv_heads; head += heads) {
         const Tile tile{row, int(rows), int(head), int(std::min(heads, pool.kv_heads - head)), {sinks, keys}, wide};
@@ -81,26 +82,52 @@ int64_t wanted_pieces(const Attention& call, const Job& job, double total_cost, 
   return std::llround(job.cost / std::max(total_cost / tasks, kLeastCostPerWorker));
 }
 
+// The longest span that cuts the tile of an invariant plan into about `pieces` or more.
+int64_t span_for(const Tile& tile, int64_t pieces) {
+  int64_t span = kSegmentKeys;
+  while (2 * span * pieces <= tile.ranges[0].size() + tile.ranges[1].size()) span *= 2;
+  return span;
+}
+
+std::vector<Tile> pieces_of(const Attention& call, const Kernels& kernels, const Tile& tile, int64_t wanted) {
+  std::vector<Tile> pieces;
+  if (call.invariant) {
+    const auto keep = [&](const Tile& piece) { return pieces.push_back(piece), 0; };
+    fold_tree(tile, span_for(tile, wanted), keep, std::plus{});
+    return pieces;
+  }
+  const int block = block_of(tile, kernels);
+  const int64_t blocks = blocks_in(tile, block), count = std::min(wanted, blocks);
+  for (int64_t piece = 0; piece < count; ++piece) {
+    pieces.push_back(piece_of(tile, block, blocks * piece / count, blocks * (piece + 1) / count));
+  }
+  return pieces;
+}
+
 }  // namespace
 
 Schedule make_schedule(const Attention& call, const Kernels& kernels) {
-  Schedule schedule{1, whole_tiles(call, kernels), {}, 0, 0};
+  Schedule schedule{1, whole_tiles(call, kernels), {}, 0, 0, 0};
   std::vector<Job>& jobs = schedule.jobs;
   double total_cost = 0;
   for (const Job& job : jobs) {
     total_cost += job.cost;
     schedule.scratch_bytes = std::max(schedule.scratch_bytes, kernels.scratch_bytes(call, job.tile));
+    if (const int height = call.invariant ? tree_height(job.tile, kSegmentKeys) : 0) {
+      schedule.stack_floats = std::max(schedule.stack_floats, (height + 1) * piece_floats(call, job.tile));
+    }
   }
   const int workers = int(std::clamp(total_cost / kLeastCostPerWorker, 1.0, double(call.threads.count)));
 
   for (std::size_t index = 0, tiles = jobs.size(); index < tiles; ++index) {
     const Tile tile = jobs[index].tile;
-    const int block = block_of(tile, kernels);
-    const int64_t blocks = blocks_in(tile, block);
-    const int pieces = int(std::min(wanted_pieces(call, jobs[index], total_cost, workers), blocks));
+    const int64_t wanted = wanted_pieces(call, jobs[index], total_cost, workers);
+    if (wanted < 2) continue;
+    const std::vector<Tile> parts = pieces_of(call, kernels, tile, wanted);
+    const int pieces = int(parts.size());
     if (pieces < 2) continue;
     for (int piece = 0; piece < pieces; ++piece) {
-      const Tile part = piece_of(tile, block, blocks * piece / pieces, blocks * (piece + 1) / pieces);
+      const Tile& part = parts[piece];
       const Job job{part, cost_of(part, call.pool, kernels), int(schedule.splits.size()), piece};
       if (piece == 0) {
         jobs[index] = job;
@@ -108,7 +135,7 @@ Schedule make_schedule(const Attention& call, const Kernels& kernels) {
         jobs.push_back(job);
       }
     }
-    schedule.splits.push_back({tile, pieces, schedule.partial_floats});
+    schedule.splits.push_back({tile, pieces, span_for(tile, wanted), schedule.partial_floats});
     schedule.partial_floats += pieces * piece_floats(call, tile);
   }
 

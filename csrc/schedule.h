@@ -11,6 +11,7 @@ namespace pagefold {
 struct Split {
   Tile tile;
   int pieces;
+  int64_t span;  // of the pieces of an invariant plan
   int64_t first_float;
 };
 
@@ -26,7 +27,8 @@ struct Schedule {
   std::vector<Job> jobs;  // the longest first
   std::vector<Split> splits;
   int64_t partial_floats;     // of all splits; bounded by the workers and the geometry, whatever the lengths
-  std::size_t scratch_bytes;  // for each worker
+  std::size_t scratch_bytes;  // for each worker's kernel
+  int64_t stack_floats;       // for each worker's folds of segments, in an invariant plan
 };
 
 Schedule make_schedule(const Attention& call, const Kernels& kernels);

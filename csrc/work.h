@@ -42,23 +42,20 @@ constexpr std::size_t kScratchAlignment = 64;
 
 struct Kernels {
   int lanes;
-  int narrow_rows;               // the most rows per KV head for which the narrow kernel is the faster
-  int narrow_latent_rows;        // the same for latents but FP8 ones, which are slow to widen for each bundle
   int panel_rows;                // the wide kernel is at its best on multiples of this
   int narrow_block, wide_block;  // keys are taken in blocks that start at multiples of these
 
+  // The most rows per KV head for which the narrow kernel is the faster.
+  int (*most_narrow_rows)(bool latent, Dtype cache, bool invariant);
   std::size_t (*scratch_bytes)(const Attention&, const Tile&);
   void (*attend)(const Attention&, const Task&, std::byte* scratch);
-  void (*fold)(const Attention&, const Tile&, float* partials, int pieces);
+  void (*fold)(const Attention&, const Tile&, float* partial, float* later);
+  void (*write_partial)(const Attention&, const Tile&, float* partial);
   void (*append)(const Append&, int64_t first_token, int64_t end_token);
   void (*merge)(const Merge&, const Part*, int64_t first_token, int64_t end_token, float* part_weights);
   std::size_t (*score_scratch_bytes)(const EntryScores&);
   void (*score_entries)(const EntryScores&, const ScoreTask&, std::byte* scratch);
   void (*compress)(const Compression&, int64_t row);
-
-  PAGEFOLD_INLINE int most_narrow_rows(bool latent, Dtype cache) const {
-    return latent && cache != Dtype::e4m3 && cache != Dtype::e5m2 ? narrow_latent_rows : narrow_rows;
-  }
 };
 
 }  // namespace pagefold

@@ -26,7 +26,7 @@ class Target(NamedTuple):
         return self.backend == "triton" and self.device == "cpu"
 
 
-X86_ISAS, ARM_ISAS = ("avx512_bf16", "avx512", "avx2"), ("neon_bf16", "neon")  # best first
+X86_ISAS, ARM_ISAS = ("amx", "avx512_bf16", "avx512", "avx2"), ("neon_bf16", "neon")  # newest first
 ISAS = (*(ARM_ISAS if "neon" in cpu.supported_isas() else X86_ISAS), "portable")
 
 TARGETS = [

@@ -12,7 +12,7 @@ from pagefold._backends import cpu
 from pagefold._backends.cpu import library
 
 
-def test_supported_isas_come_best_first_and_end_with_portable():
+def test_supported_isas_come_newest_first_and_end_with_portable():
     supported = cpu.supported_isas()
     assert supported and supported == ISAS[-len(supported) :]
 
@@ -22,13 +22,17 @@ def test_detection_agrees_with_the_operating_system():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
     avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    needs = {"avx512_bf16": avx512 | {"avx512_bf16"}, "avx512": avx512, "avx2": avx2}
+    needs = {"amx": avx512 | {"avx512_bf16", "amx_tile", "amx_bf16"}}
+    needs |= {"avx512_bf16": avx512 | {"avx512_bf16"}, "avx512": avx512, "avx2": avx2}
     needs |= {"neon_bf16": {"asimd", "bf16"}, "neon": {"asimd"}, "portable": set()}
     assert cpu.supported_isas() == tuple(isa for isa, needed in needs.items() if needed <= flags)
 
 
-def test_the_best_isa_is_the_default():
-    assert make_case([(1, 5)]).plan().explain().startswith(f"cpu: {cpu.supported_isas()[0]},")
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc/cpuinfo")
+def test_the_default_is_the_newest_that_is_proven_and_fast():
+    left_out = {"amx", "avx512_bf16"} if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else {"amx"}
+    best = next(isa for isa in cpu.supported_isas() if isa not in left_out)
+    assert make_case([(1, 5)]).plan().explain().startswith(f"cpu: {best},")
 
 
 def test_a_plan_keeps_the_isa_it_was_made_with(monkeypatch):

@@ -6,6 +6,13 @@
 
 namespace pagefold::PAGEFOLD_ISA {
 
+template <int Outer, int Inner, class Visit>
+PAGEFOLD_INLINE void for_each_sum(Floats (&sums)[Outer][Inner], Visit visit) {
+  PAGEFOLD_UNROLL for (int i = 0; i < Outer; ++i) {
+    PAGEFOLD_UNROLL for (int j = 0; j < Inner; ++j) visit(sums[i][j], i, j);
+  }
+}
+
 struct Fp32Arithmetic {
   static constexpr int kDepth = 1;
 
@@ -40,8 +47,8 @@ struct Bf16Arithmetic {
   template <class Format>
   PAGEFOLD_INLINE static Floats load_along(const std::byte* row, int column, int left) {
     if constexpr (__is_same(Format, Bf16)) return read<Floats>(row + 2 * column, 2 * left);
-    const Floats halves[] = {load<Format>(row, column, left),
-                             left > kLanes ? load<Format>(row, column + kLanes, left - kLanes) : Floats{}};
+    Floats halves[2];
+    load_two<Format>(row + column * kItemSize<Format>, left, halves);
     return pack_along(halves);
   }
 

@@ -107,9 +107,10 @@ class Feed {
 
 // Calls `visit(block, next)` for each of a task's blocks. `next` is there to be prefetched.
 template <class KeyBlock, class Visit>
-PAGEFOLD_INLINE void for_each_block(const Attention& call, const Task& task, Visit visit) {
+PAGEFOLD_INLINE void for_each_block(const Attention& call, const Task& task, Order order, Visit visit) {
   Feed<KeyBlock> feed(call, task);
   KeyBlock blocks[2];
+  blocks[0].order = blocks[1].order = order;
   feed.locate(blocks[0], 0, 0);
   for (int now = 0; !blocks[now].keys.empty(); now ^= 1) {
     feed.locate(blocks[now ^ 1], blocks[now].keys.end, now ^ 1);

@@ -45,20 +45,22 @@ struct E4m3 {
   using Raw = Bytes;
   static constexpr float kUnit = 256;  // the difference between its exponent bias and that of fp16
 
-  PAGEFOLD_INLINE static Floats decode(Raw raw) {
-    // The shift leaves a copy of the sign in the top bit of the exponent. The sum carries into that bit only for the
-    // NaN code, so the exclusive or clears it for numbers and sets it for NaN.
-    const Halves bits = widen(raw) << 7;
-    return from_fp16(bits ^ ((bits + 0x80) & 0x4000));
+  // The shift leaves a copy of the sign in the top bit of the exponent. The sum carries into that bit only for the NaN
+  // code, so the exclusive or clears it for numbers and sets it for NaN.
+  PAGEFOLD_INLINE static auto as_fp16(auto codes) {
+    const auto bits = widen(codes) << 7;
+    return bits ^ ((bits + 0x80) & 0x4000);
   }
 
+  PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(as_fp16(raw)); }
   PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<3, 7>(x, 448); }
 };
 
 struct E5m2 {
   using Raw = Bytes;
   static constexpr float kUnit = 1;
-  PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(widen(raw) << 8); }
+  PAGEFOLD_INLINE static auto as_fp16(auto codes) { return widen(codes) << 8; }
+  PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(as_fp16(raw)); }
   PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<2, 15>(x, 57344); }
 };
 
@@ -69,6 +71,17 @@ constexpr int kItemSize = sizeof(typename Format::Raw) / kLanes;
 template <class Format>
 PAGEFOLD_INLINE Floats load(const std::byte* row, int64_t column, int left) {
   return Format::decode(read<typename Format::Raw>(row + column * kItemSize<Format>, left * kItemSize<Format>));
+}
+
+// Likewise two vectors. FP8 codes become fp16 together, in half the instructions.
+template <class Format>
+PAGEFOLD_INLINE void load_two(const std::byte* row, int left, Floats* target) {
+  if constexpr (kItemSize<Format> == 1) {
+    from_fp16(Format::as_fp16(read<TwiceBytes>(row, left)), target);
+  } else {
+    target[0] = load<Format>(row, 0, left);
+    target[1] = left > kLanes ? load<Format>(row, kLanes, left - kLanes) : Floats{};
+  }
 }
 
 template <class Format>

@@ -10,12 +10,36 @@ namespace pagefold::PAGEFOLD_ISA {
 namespace {
 
 // Calls `visit<Arithmetic>()` with the fastest arithmetic that holds the queries and the keys exactly.
+// In an invariant plan both kernels must multiply alike, and so as the narrow one does.
 template <class Visit>
-void with_arithmetic([[maybe_unused]] const Attention& call, Visit visit) {
-#ifdef PAGEFOLD_BF16_DOT
-  if (call.dtype == Dtype::bf16 && call.pool.dtype != Dtype::fp32) return visit.template operator()<Bf16Arithmetic>();
+void with_narrow_arithmetic([[maybe_unused]] const Attention& call, Visit visit) {
+  // Each element of FP8 serves too few rows to repay converting it to anything but a float. And where there is AMX,
+  // vectors multiply floats faster than pairs.
+#if defined(PAGEFOLD_BF16_DOT) && !defined(PAGEFOLD_AMX)
+  if (call.pool.dtype == Dtype::bf16) return visit.template operator()<Bf16Arithmetic>();
 #endif
   visit.template operator()<Fp32Arithmetic>();
+}
+
+template <class Visit>
+void with_wide_arithmetic(const Attention& call, Visit visit) {
+  if (call.dtype == Dtype::bf16 && call.pool.dtype != Dtype::fp32 && !call.invariant) {
+#if defined(PAGEFOLD_AMX)
+    return visit.template operator()<AmxArithmetic>();
+#elif defined(PAGEFOLD_BF16_DOT)
+    return visit.template operator()<Bf16Arithmetic>();
+#endif
+  }
+  with_narrow_arithmetic(call, visit);
+}
+
+// Measured on x86: the wide kernel wins once its rows fill more than one vector, or two with a latent cache that is
+// quick to widen. For AMX this is an estimate.
+int most_narrow_rows(bool latent, Dtype cache, [[maybe_unused]] bool invariant) {
+#ifdef PAGEFOLD_AMX
+  if (latent && cache == Dtype::bf16 && !invariant) return kLatentRows;
+#endif
+  return latent && cache != Dtype::e4m3 && cache != Dtype::e5m2 && kRegisters == 32 ? 2 * kLanes : kLanes;
 }
 
 std::byte* take_staging(const Attention& call, const Tile& tile, Arena& arena) {
@@ -27,7 +51,9 @@ std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
   Arena arena(nullptr);
   take_staging(call, tile, arena);
   if (tile.wide) {
-    with_arithmetic(call, [&]<class Arithmetic>() { WideScratch(call.pool, tile, Arithmetic::kDepth, arena); });
+    with_wide_arithmetic(call, [&]<class Arithmetic>() {
+      WideScratch(call.pool, tile, Arithmetic::kDepth, kInTiles<Arithmetic>, arena);
+    });
   } else {
     NarrowScratch(call.pool, tile, 1, arena);  // deeper operands take less
   }
@@ -38,13 +64,22 @@ void attend(const Attention& call, const Task& given, std::byte* scratch) {
   [[maybe_unused]] const FlushToZero flush;
   Arena arena(scratch);
   const Task task{given.tile, given.partial, take_staging(call, given.tile, arena)};
-  with_arithmetic(call, [&]<class Arithmetic>() {
-    if (task.tile.wide) return Wide<Arithmetic>(call, task, arena).run();
-    // Each element serves too few rows here to repay converting it to anything but a float.
-    if (call.pool.dtype == Dtype::bf16) return Narrow<Arithmetic>(call, task, arena).template run<Bf16>();
-    with_cache_format(call.pool.dtype, [&]<class Format>() {
-      Narrow<Fp32Arithmetic>(call, task, arena).run<Format>();
+  if (task.tile.wide) {
+    return with_wide_arithmetic(call, [&]<class Arithmetic>() {
+      if constexpr (kInTiles<Arithmetic>) {
+        [[maybe_unused]] const typename Arithmetic::Tiles tiles;
+        return Wide<Arithmetic>(call, task, arena).run();
+      }
+      Wide<Arithmetic>(call, task, arena).run();
     });
+  }
+  with_narrow_arithmetic(call, [&]<class Arithmetic>() {
+    Narrow<Arithmetic> kernel(call, task, arena);
+    if constexpr (Arithmetic::kDepth == 2) {
+      kernel.template run<Bf16>();
+    } else {
+      with_cache_format(call.pool.dtype, [&]<class Format>() { kernel.template run<Format>(); });
+    }
   });
 }
 
@@ -52,14 +87,14 @@ void attend(const Attention& call, const Task& given, std::byte* scratch) {
 
 extern const Kernels kernels{
     .lanes = kLanes,
-    .narrow_rows = kLanes,  // measured: the wide kernel wins once its rows fill more than one vector
-    .narrow_latent_rows = kRegisters == 32 ? 2 * kLanes : kLanes,  // measured likewise, on x86
     .panel_rows = kPanelRows,
     .narrow_block = kNarrowBlock,
     .wide_block = kWideBlock,
+    .most_narrow_rows = most_narrow_rows,
     .scratch_bytes = scratch_bytes,
     .attend = attend,
     .fold = fold,
+    .write_partial = write_partial,
     .append = append,
     .merge = merge,
     .score_scratch_bytes = score_scratch_bytes,

@@ -16,9 +16,9 @@ struct NarrowScratch {
     bundles.kv_heads = tile.kv_heads;
     bundles.per_head = ceil_div(tile.rows, latent ? kLatentRows : kBundleRows);
     bundles.key_dim = int(pool.key_dim);
-    bundles.key_steps = round_up(bundles.key_dim, latent ? kSpan : kLanes * depth) / (kLanes * depth);
+    bundles.key_steps = round_up(bundles.key_dim, kSpan) / (kLanes * depth);
     bundles.value_dim = int(pool.value_dim);
-    bundles.value_stride = round_up(value_vectors(pool), 2);  // arithmetic in pairs writes vectors in pairs
+    bundles.value_stride = round_up(value_vectors(pool), 2);  // whole spans
     bundle_rows = ceil_div(tile.rows, bundles.per_head);
     if (latent) bundle_rows = round_up(bundle_rows, 2);
     head_slots = bundles.per_head * bundle_rows;
@@ -48,7 +48,10 @@ class Narrow : NarrowScratch {
         call_(call),
         task_(task),
         tile_(task.tile),
-        scorer_(call, first_token_of(call, tile_)) {}
+        scorer_(call, first_token_of(call, tile_)),
+        even_then_odd_(is_even_then_odd(kDepth, call.pool.dtype)) {
+    bundles.chained = call.invariant;
+  }
 
   template <class Format>
   void run() {
@@ -60,13 +63,18 @@ class Narrow : NarrowScratch {
     } else if constexpr (kLatentRows - 2 > kBundleRows) {
       add_latent_blocks<LatentProducts<Arithmetic, Format, kLatentRows - 2>>();
     }
-    finish();
+    for (Floats* span = values_of(0); span < values_of(slots) && even_then_odd_; span += 2) {
+      from_even_then_odd(span[0], span[1]);
+    }
+    finish_rows(call_, task_, [&](int kv_head, int row) {
+      const int slot = kv_head * head_slots + row;
+      return RowSums{values_of(slot), tops[slot], total(weights[slot])};
+    });
   }
 
  private:
-  // Four sequential streams through a page. Measured on Zen 5: 12% faster than one, and faster than two or eight.
-  using KeyBlock = Block<kNarrowBlock, 4>;
-  static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth, kScoreVectors = kNarrowBlock / kLanes;
+  using KeyBlock = Block<kNarrowBlock>;
+  static constexpr int kDepth = Arithmetic::kDepth, kScoreVectors = kNarrowBlock / kLanes;
 
   Floats* scores_of(int slot) const { return reinterpret_cast<Floats*>(bundles.scores) + slot * kScoreVectors; }
   Floats* values_of(int slot) const { return bundles.values + slot * bundles.value_stride; }
@@ -89,9 +97,11 @@ class Narrow : NarrowScratch {
 
   void load_query(const std::byte* query, Floats* target) const {
     with_float_format(call_.dtype, [&]<class Format>() {
-      for (int column = 0; column < bundles.key_steps * kChunk; column += kChunk, target += bundle_rows) {
-        const int left = bundles.key_dim - column;
-        *target = left > 0 ? Arithmetic::template load_along<Format>(query, column, left) : Floats{};
+      for (int column = 0; column < bundles.key_dim; column += kSpan, target += 2 / kDepth * bundle_rows) {
+        Floats span[2];
+        load_two<Format>(query + column * kItemSize<Format>, bundles.key_dim - column, span);
+        if (even_then_odd_) to_even_then_odd(span[0], span[1]);
+        for (int i = 0; i < 2; i += kDepth) target[i * bundle_rows] = Arithmetic::pack_along(span + i);
       }
     });
   }
@@ -113,7 +123,7 @@ class Narrow : NarrowScratch {
     const auto later = [pass](Cursor side, Cursor following, int place) {
       return place + pass < kNarrowBlock ? side + (place + pass) : following + (place + pass - kNarrowBlock);
     };
-    for_each_block<KeyBlock>(call_, task_, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, task_, Order::streams, [&](const KeyBlock& block, const KeyBlock& next) {
       const Cursor k{block.k, k_head_bytes}, v{block.v, v_head_bytes};
       const Cursor next_k{next.keys.empty() ? block.k : next.k, k_head_bytes};
       for (int place = 0; place < kNarrowBlock; place += 4) loops.score(bundles, place, k + place, later(k, v, place));
@@ -127,9 +137,8 @@ class Narrow : NarrowScratch {
   template <class Products>
   void add_latent_blocks() {
     const int bytes = int(bundles.key_dim * call_.pool.k.item_size);
-    Products::arrange_queries(bundles);
     LatentLookahead later;
-    for_each_block<KeyBlock>(call_, task_, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, task_, Order::streams, [&](const KeyBlock& block, const KeyBlock& next) {
       later.clear();
       for (int place = 0; place < kNarrowBlock && !next.keys.empty(); ++place) {
         for (int at = 0; at < bytes; at += kLatentPiece) later.add(next.k[place] + at, min(bytes - at, kLatentPiece));
@@ -153,12 +162,22 @@ class Narrow : NarrowScratch {
         PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) block_top = max(x[i] = row[i] * factor, block_top);
         if (any_greater(block_top, top)) top = raise_top(slot, largest(block_top));  // rare after the first few blocks
         PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) weight += x[i] = exp2(x[i] - top);
+        if (call_.invariant) weight = Floats{sum_in_order(x)};
         PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; i += kDepth) {
           row[i / kDepth] = Arithmetic::pack_along(x + i);
         }
         weights[slot] += weight;
       }
     }
+  }
+
+  // As the wide kernel adds them.
+  PAGEFOLD_INLINE static float sum_in_order(const Floats (&x)[kScoreVectors]) {
+    float numbers[kNarrowBlock], sum = 0;
+    PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) write(numbers + i * kLanes, x[i]);
+    asm("" : "+m"(numbers));  // loads are cheaper than taking lanes out of a register
+    PAGEFOLD_UNROLL for (const float number : numbers) sum += number;
+    return sum;
   }
 
   PAGEFOLD_INLINE Floats raise_top(int slot, float top) {
@@ -179,7 +198,7 @@ class Narrow : NarrowScratch {
         lanes.slope = splat(scorer.slope(query.head + kv_head * group));
         Floats* const products = scores_of(kv_head * head_slots + row);
         for (int i = 0; i < kScoreVectors; ++i) {
-          const Ints keys = block.keys_at(Words(lane_numbers() + i * kLanes));
+          const Ints keys = Ints(block.key_at(Words(lane_numbers() + i * kLanes)));
           products[i] = scorer.adjust(products[i] * factors[kv_head], lanes, keys, block.keys);
         }
       }
@@ -187,21 +206,11 @@ class Narrow : NarrowScratch {
     });
   }
 
-  void finish() {
-    for (int kv_head = 0, index = 0; kv_head < tile_.kv_heads; ++kv_head) {
-      const Results results(call_, tile_.first_kv_head + kv_head);
-      int slot = kv_head * head_slots;
-      for_each_query(call_, tile_, kv_head, tile_.rows, [&](Query query) {
-        finish_row(call_, task_, results, index++, query, {values_of(slot), tops[slot], total(weights[slot])});
-        ++slot;
-      });
-    }
-  }
-
   const Attention& call_;
   const Task& task_;
   const Tile& tile_;
   const Scorer scorer_;
+  const bool even_then_odd_;
   Range plain_{0, kMaxLength};  // keys that are plain for every row
 };
 

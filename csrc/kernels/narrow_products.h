@@ -2,7 +2,7 @@
 // memory in a few sequential streams, which it serves much faster than one head after another.
 #pragma once
 
-#include "arithmetic.h"
+#include "span.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
@@ -22,7 +22,22 @@ struct Bundles {
   int kv_heads, per_head, key_dim, key_steps, value_dim, value_stride;
   Floats* queries;  // [bundle][key_steps][row of the bundle] operands
   float* scores;    // [slot][kNarrowBlock] a block's products, and then in their place its weights, as operands
-  Floats* values;   // [slot][value_stride] running sums
+  Floats* values;   // [slot][value_stride] running sums. Here and in `queries`, columns are in the order of `Span`
+  // Sums go on from key to key, as an invariant plan needs, whose segments are short. Otherwise some keys are summed
+  // apart and then added, so that rounding errors do not grow with each.
+  bool chained;
+
+  template <int Rows, int Vectors>
+  PAGEFOLD_INLINE void begin_sums(Floats (&sums)[Rows][Vectors], const Floats* running) const {
+    if (chained) return for_each_sum(sums, [&](Floats& sum, int i, int j) { sum = running[i * value_stride + j]; });
+    for_each_sum(sums, [](Floats& sum, int, int) { sum = Floats{}; });
+  }
+
+  template <int Rows, int Vectors>
+  PAGEFOLD_INLINE void end_sums(Floats (&sums)[Rows][Vectors], Floats* running) const {
+    if (!chained) for_each_sum(sums, [&](Floats& sum, int i, int j) { sum += running[i * value_stride + j]; });
+    for_each_sum(sums, [&](Floats& sum, int i, int j) { running[i * value_stride + j] = sum; });
+  }
 };
 
 template <class Arithmetic, class Format, int Rows>
@@ -38,19 +53,23 @@ class NarrowProducts {
     for (int kv_head = 0; kv_head < bundles.kv_heads; ++kv_head) {
       for (int bundle = 0; bundle < bundles.per_head; ++bundle, target += Rows * kNarrowBlock) {
         Floats sums[Rows][4] = {};
-        for_each_chunk<kChunk>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+        for_each_chunk<kSpan>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
           const int64_t offset = column * kItemSize<Format>;
-          if (kChunk * kItemSize<Format> >= kCacheLine || offset % kCacheLine == 0) {
+          if (kSpanBytes >= kCacheLine || offset % kCacheLine == 0) {
             PAGEFOLD_UNROLL for (const std::byte* row : wanted) {
-              prefetch<kIntoL1>(row + (kv_head * later.head_bytes + offset));
+              prefetch_lines<kSpanBytes>(row + (kv_head * later.head_bytes + offset));
             }
           }
           PAGEFOLD_UNROLL for (int j = 0; j < 4; ++j) {
-            const std::byte* const chunk = keys[j] + (kv_head * k.head_bytes + offset);
-            const Floats key = Arithmetic::template load_along<Format>(chunk, 0, left);
-            PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) sums[i][j] = Arithmetic::dot(sums[i][j], query[i], key);
+            Floats key[Cache::kOperands];
+            Cache::load_along(keys[j] + (kv_head * k.head_bytes + offset), left, key);
+            PAGEFOLD_UNROLL for (int step = 0; step < Cache::kOperands; ++step) {
+              PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
+                sums[i][j] = Arithmetic::dot(sums[i][j], query[step * Rows + i], key[step]);
+              }
+            }
           }
-          query += Rows;
+          query += Cache::kOperands * Rows;
         });
         PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) write_totals(target + i * kNarrowBlock, sums[i]);
       }
@@ -66,20 +85,16 @@ class NarrowProducts {
       for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
         const auto add = [&]<int Vectors>(int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
           const int64_t offset = column * kItemSize<Format>;
-          Floats sums[Rows][Vectors] = {};  // summed apart first, so that rounding errors do not grow with each key
+          Floats sums[Rows][Vectors];
+          bundles.begin_sums(sums, running + column / kLanes);
           sum_columns(sums, weights, places.size(), left, {v.rows, kv_head * v.head_bytes + offset},
                       {later.rows, kv_head * later.head_bytes + offset});
-          Floats* target = running + column / kLanes;
-          PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i, target += bundles.value_stride) {
-            PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) target[j] += sums[i][j];
-          }
+          bundles.end_sums(sums, running + column / kLanes);
         };
         int64_t column = 0;
-        for (; column + 4 * kLanes <= bundles.value_dim; column += 4 * kLanes) {
-          add.template operator()<4>(column, kChunk);
-        }
-        for (; column < bundles.value_dim; column += kChunk) {
-          add.template operator()<kDepth>(column, int(bundles.value_dim - column));
+        for (; column + 2 * kSpan <= bundles.value_dim; column += 2 * kSpan) add.template operator()<4>(column, kSpan);
+        for (; column < bundles.value_dim; column += kSpan) {
+          add.template operator()<2>(column, int(bundles.value_dim - column));
         }
         weights += Rows * kNarrowBlock;
         running += Rows * bundles.value_stride;
@@ -88,7 +103,13 @@ class NarrowProducts {
   }
 
  private:
-  static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
+  using Cache = Span<Arithmetic, Format>;
+  static constexpr int kDepth = Arithmetic::kDepth, kSpanBytes = kSpan * kItemSize<Format>;
+
+  template <int Bytes>
+  PAGEFOLD_INLINE static void prefetch_lines(const std::byte* row) {
+    PAGEFOLD_UNROLL for (int line = 0; line < Bytes; line += kCacheLine) prefetch<kIntoL1>(row + line);
+  }
 
   struct Columns {
     const std::byte* const* rows;
@@ -101,14 +122,11 @@ class NarrowProducts {
     const std::byte* const* const end = v.rows + count;
     do {
       Floats operands[Vectors];
-      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += kDepth) {
-        Arithmetic::template load_across<Format>(v.rows, v.offset, j * kLanes, left, operands + j);
+      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += 2) {
+        Cache::load_across(v.rows, v.offset + j / 2 * kSpanBytes, left, operands + j);
       }
       PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) {
-        const std::byte* const row = *later.rows++ + later.offset;
-        PAGEFOLD_UNROLL for (int line = 0; line < Vectors * kLanes * kItemSize<Format>; line += kCacheLine) {
-          prefetch<kIntoL1>(row + line);
-        }
+        prefetch_lines<Vectors / 2 * kSpanBytes>(*later.rows++ + later.offset);
       }
       PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
         const Floats weight = splat(weights[i * kNarrowBlock]);

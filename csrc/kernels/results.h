@@ -29,11 +29,11 @@ class Results {
       return;
     }
     const double sink = call_.sink_logits ? __builtin_exp(call_.sink_logits[query.head] - top) : 0;
-    const Floats weight = splat(float(sums.weight + sink)), unit = splat(unit_);
+    const Floats share = splat(float(1 / (sums.weight + sink))), unit = splat(unit_);
     with_float_format(call_.dtype, [=]<class Format>() PAGEFOLD_INLINE_LAMBDA {
       const Floats* value = sums.values;
       for_each_chunk(columns, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-        store<Format>(out, column, left, *value++ / weight * unit);
+        store<Format>(out, column, left, multiply_add(*value++, share, Floats{}) * unit);  // the 0 absorbs a -0
       });
     });
   }
@@ -67,29 +67,37 @@ inline void finish_row(const Attention& call, const Task& task, const Results& r
   partial.weight = sums.weight;
 }
 
-// Adds one row of all pieces up, in order, in the place of the first. A piece has `rows` rows.
-inline RowSums fold_row(const Pool& pool, float* partials, int pieces, int rows, int row) {
-  const auto piece_at = [&](int64_t piece) { return PartialRow::at(pool, partials, piece * rows + row); };
-  float top = kNoScore, weight = 0;
-  for (int piece = 0; piece < pieces; ++piece) top = max(top, piece_at(piece).top);
-  Floats* const values = piece_at(0).values;
-  for (int piece = 0, vectors = value_vectors(pool); piece < pieces; ++piece) {
-    const PartialRow part = piece_at(piece);
-    const Floats share = exp2(splat(part.top - top));
-    weight += share[0] * part.weight;
-    for (int i = 0; i < vectors; ++i) values[i] = multiply_add(share, part.values[i], piece ? values[i] : Floats{});
-  }
-  return {values, top, weight};
-}
-
-inline void fold(const Attention& call, const Tile& tile, float* partials, int pieces) {
-  [[maybe_unused]] const FlushToZero flush;
-  for (int kv_head = 0, index = 0; kv_head < tile.kv_heads; ++kv_head) {
-    const Results results(call, tile.first_kv_head + kv_head);
-    for_each_query(call, tile, kv_head, tile.rows, [&](Query query) {
-      results.write(query, fold_row(call.pool, partials, pieces, tile.kv_heads * tile.rows, index++));
+// Likewise for all rows, whose sums are `sums_of(KV head of the tile, row)`.
+template <class SumsOf>
+PAGEFOLD_INLINE void finish_rows(const Attention& call, const Task& task, SumsOf sums_of) {
+  for (int kv_head = 0, index = 0; kv_head < task.tile.kv_heads; ++kv_head) {
+    const Results results(call, task.tile.first_kv_head + kv_head);
+    int row = 0;
+    for_each_query(call, task.tile, kv_head, task.tile.rows, [&](Query query) {
+      finish_row(call, task, results, index++, query, sums_of(kv_head, row++));
     });
   }
+}
+
+// Adds the partial result of later keys to `partial`. Where a row saw nothing in one of them, it gets the other's bits.
+inline void fold(const Attention& call, const Tile& tile, float* partial, float* later) {
+  [[maybe_unused]] const FlushToZero flush;
+  for (int row = 0, vectors = value_vectors(call.pool); row < tile.kv_heads * tile.rows; ++row) {
+    const PartialRow a = PartialRow::at(call.pool, partial, row), b = PartialRow::at(call.pool, later, row);
+    const float top = max(a.top, b.top);
+    const Floats a_share = exp2(splat(a.top - top)), b_share = exp2(splat(b.top - top));
+    for (int i = 0; i < vectors; ++i) a.values[i] = multiply_add(b_share, b.values[i], a_share * a.values[i]);
+    a.weight = a_share[0] * a.weight + b_share[0] * b.weight;
+    a.top = top;
+  }
+}
+
+inline void write_partial(const Attention& call, const Tile& tile, float* partial) {
+  [[maybe_unused]] const FlushToZero flush;
+  finish_rows(call, {tile, nullptr}, [&](int kv_head, int row) {
+    const PartialRow sums = PartialRow::at(call.pool, partial, kv_head * tile.rows + row);
+    return RowSums{sums.values, sums.top, sums.weight};
+  });
 }
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -25,35 +25,72 @@ PAGEFOLD_INLINE const Row* first_token_of(const Attention& call, const Tile& til
   return call.reads.rows + tile.first_row / call.group();
 }
 
-// The keys of a tile between two multiples of `Size`, so that sums do not depend on how the batch was cut into tiles.
-// A kernel takes them by `place`. The keys form `Streams` equal runs, and places take one from each run in turn.
-template <int Size, int Streams = 1>
-struct Block {
-  static constexpr int kSize = Size, kRun = Size / Streams;
+// How the places of a block follow its keys. With `streams`, every 32 keys form four runs, and places take one from
+// each in turn. Measured on Zen 5: 12% faster to read than one run, and faster than two or eight.
+enum class Order { keys, streams };
 
+// The keys of a tile between two multiples of `Size`, so that sums do not depend on how the batch was cut into tiles.
+// A kernel takes them by `place`.
+template <int Size>
+struct Block {
+  static constexpr int kSize = Size;
+
+  Order order;
   int32_t base;  // the multiple of `Size`
   Range keys;    // empty past the tile's last block
-  // By place, rows at the tile's first KV head. Keys outside `keys` get the nearest row inside, so that a kernel may
+  Range gap;     // among `keys`, between the tile's two ranges. No row sees it
+  // By place, rows at the tile's first KV head. Keys outside `keys` or in `gap` get a seen row, so that a kernel may
   // round its loops up, hide their scores, and still read nothing that is unseen.
   const std::byte* k[Size];
   const std::byte* v[Size];
 
-  static unsigned place_of(unsigned offset) { return offset % kRun * Streams + offset / kRun; }
-  Ints keys_at(Words places) const { return base + Ints(places % Streams * kRun + places / Streams); }
+  unsigned place_of(unsigned offset) const {
+    return order == Order::keys ? offset : (offset & ~31u) + offset % 8 * 4 + offset % 32 / 8;
+  }
+
+  // Of one place, or a vector of them.
+  template <class Unsigned>
+  Unsigned key_at(Unsigned place) const {
+    return unsigned(base) + (order == Order::keys ? place : (place & ~31u) + place % 4 * 8 + place % 32 / 4);
+  }
 
   // Takes the range of the tile's first block that has keys at or past `from`, and says whether there is one.
   bool begin_at(const Tile& tile, int32_t from) {
-    keys = tile.ranges[0].within({from, kMaxLength});
-    if (keys.empty()) keys = tile.ranges[1].within({from, kMaxLength});
-    base = keys.begin / Size * Size;
-    keys = keys.within({base, base + Size});
+    Range sinks = tile.ranges[0].within({from, kMaxLength}), rest = tile.ranges[1].within({from, kMaxLength});
+    base = (sinks.empty() ? rest : sinks).begin / Size * Size;
+    sinks = sinks.within({base, base + Size}), rest = rest.within({base, base + Size});
+    keys = sinks.joined(rest);
+    gap = sinks.empty() || rest.empty() ? Range{keys.end, keys.end} : Range{sinks.end, rest.begin};
     return !keys.empty();
   }
 
   void find_pages(const Pool& pool, const Reads& reads, const Tile& tile, const Row& token) {
+    find_pages({keys.begin, gap.begin}, pool, reads, tile, token);
+    if (gap.end == keys.end) return;
+    repeat(gap.begin - 1, gap);
+    find_pages({gap.end, keys.end}, pool, reads, tile, token);
+  }
+
+  void pad() {
+    repeat(keys.begin, {base, keys.begin});
+    repeat(keys.end - 1, {keys.end, base + Size});
+  }
+
+  void set(int offset, const std::byte* key, const std::byte* value) {
+    k[place_of(offset)] = key;
+    v[place_of(offset)] = value;
+  }
+
+ private:
+  void repeat(int32_t key, Range others) {
+    const unsigned place = place_of(key - base);
+    for (int32_t other = others.begin; other < others.end; ++other) set(other - base, k[place], v[place]);
+  }
+
+  void find_pages(Range run, const Pool& pool, const Reads& reads, const Tile& tile, const Row& token) {
     const View<2>& table = reads.page_table;
-    const int first = keys.begin - base, end = keys.end - base;
-    const int64_t key = int64_t{token.key_offset} + keys.begin, page_size = pool.extent.page_size;
+    const int first = run.begin - base, end = run.end - base;
+    const int64_t key = int64_t{token.key_offset} + run.begin, page_size = pool.extent.page_size;
     const int64_t k_step = pool.k.strides[1] * pool.k.item_size, v_step = pool.v.strides[1] * pool.v.item_size;
     int offset = first;
     for (int64_t column = key / page_size, slot = key % page_size; offset < end; ++column, slot = 0) {
@@ -64,17 +101,6 @@ struct Block {
         set(offset++, page_k + i * k_step, page_v + i * v_step);
       }
     }
-  }
-
-  void pad() {
-    const int first = keys.begin - base, end = keys.end - base;
-    for (int i = 0; i < first; ++i) set(i, k[place_of(first)], v[place_of(first)]);
-    for (int i = end; i < Size; ++i) set(i, k[place_of(end - 1)], v[place_of(end - 1)]);
-  }
-
-  void set(int offset, const std::byte* key, const std::byte* value) {
-    k[place_of(offset)] = key;
-    v[place_of(offset)] = value;
   }
 };
 

@@ -34,6 +34,9 @@ using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
 using Halves [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;
 using Bytes [[gnu::vector_size(kLanes)]] = std::int8_t;
+// For two vectors of floats.
+using TwiceHalves [[gnu::vector_size(4 * kLanes)]] = std::uint16_t;
+using TwiceBytes [[gnu::vector_size(2 * kLanes)]] = std::int8_t;
 
 #if PAGEFOLD_VECTOR_BITS == 512
 #define PAGEFOLD_EACH_LANE(f) \
@@ -116,6 +119,7 @@ PAGEFOLD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm51
 PAGEFOLD_INLINE bool any_greater(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 PAGEFOLD_INLINE Words widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 PAGEFOLD_INLINE Halves widen(Bytes x) { return Halves(_mm256_cvtepi8_epi16(__m128i(x))); }
+PAGEFOLD_INLINE TwiceHalves widen(TwiceBytes x) { return TwiceHalves(_mm512_cvtepi8_epi16(__m256i(x))); }
 PAGEFOLD_INLINE Floats from_fp16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
 PAGEFOLD_INLINE Halves to_fp16(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -126,6 +130,7 @@ PAGEFOLD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm25
 PAGEFOLD_INLINE bool any_greater(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a > b)); }
 PAGEFOLD_INLINE Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 PAGEFOLD_INLINE Halves widen(Bytes x) { return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(&x))); }
+PAGEFOLD_INLINE TwiceHalves widen(TwiceBytes x) { return TwiceHalves(_mm256_cvtepi8_epi16(__m128i(x))); }
 PAGEFOLD_INLINE Floats from_fp16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 PAGEFOLD_INLINE Halves to_fp16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -134,6 +139,7 @@ PAGEFOLD_INLINE Halves to_fp16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_
 PAGEFOLD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 PAGEFOLD_INLINE bool any_greater(Floats a, Floats b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 PAGEFOLD_INLINE Floats from_bf16(Halves x) { return Floats(vshll_n_u16(x, 16)); }
+PAGEFOLD_INLINE TwiceHalves widen(TwiceBytes x) { return TwiceHalves(vmovl_s8(int8x8_t(x))); }
 PAGEFOLD_INLINE Floats from_fp16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 PAGEFOLD_INLINE Halves to_fp16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 
@@ -160,6 +166,7 @@ PAGEFOLD_INLINE bool any_greater(Floats a, Floats b) {
 
 PAGEFOLD_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 PAGEFOLD_INLINE Halves widen(Bytes x) { return __builtin_convertvector(x, Halves); }
+PAGEFOLD_INLINE TwiceHalves widen(TwiceBytes x) { return __builtin_convertvector(x, TwiceHalves); }
 
 PAGEFOLD_INLINE Floats from_fp16(Halves x) {
   const Words bits = widen(x);
@@ -175,6 +182,13 @@ PAGEFOLD_INLINE Floats from_fp16(Halves x) {
 PAGEFOLD_INLINE Floats from_bf16(Halves x) { return Floats(widen(x) << 16); }
 PAGEFOLD_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
 #endif
+
+PAGEFOLD_INLINE void from_fp16(TwiceHalves x, Floats* target) {
+  constexpr auto low = [](int lane) { return lane; };
+  constexpr auto high = [](int lane) { return kLanes + lane; };
+  target[0] = from_fp16(__builtin_shufflevector(x, x, PAGEFOLD_EACH_LANE(low)));
+  target[1] = from_fp16(__builtin_shufflevector(x, x, PAGEFOLD_EACH_LANE(high)));
+}
 
 // A vector of bf16 numbers has the type `Floats` too, with two in each lane.
 #if defined(PAGEFOLD_BF16_DOT) && defined(PAGEFOLD_NEON)

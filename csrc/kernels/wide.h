@@ -4,76 +4,32 @@
 #pragma once
 
 #include "feed.h"
+#include "lane_order.h"
 #include "lookahead.h"
+#include "narrow_products.h"
+#include "panels.h"
 #include "results.h"
 #include "wide_products.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// Up to `kPanelRows` rows of a tile. Lanes past the tile's end repeat its last row.
-struct Panel {
-  Range rows;
-  int vectors;
-  Range keys, sinks;  // that some row sees
-  Range plain;        // that are plain for every row
-  enum { kWaiting, kOpen, kClosed } state;
-  Floats* queries;  // [step along the key][vector] operands
-  Floats* values;   // [column][vector] running sums
-  Floats tops[kPanelVectors];     // the largest scores so far
-  Floats weights[kPanelVectors];  // running sums
-  RowLanes lanes[kPanelVectors];
-
-  Range keys_in(Range block) const { return block.within(keys).joined(block.within(sinks)); }
-};
-
-struct WideScratch {
-  WideScratch(const Pool& pool, const Tile& tile, int depth, Arena& arena) {
-    const int vectors = ceil_div(tile.rows, kLanes);
-    panel_count = ceil_div(vectors, kPanelVectors);
-    key_steps = ceil_div(int(pool.key_dim), depth);
-    key_stride = round_up(key_steps, kLanes);
-    value_columns = round_up(int(pool.value_dim), kLanes);
-    shares_block = pool.latent && depth == 1;
-    value_stride = round_up(shares_block ? key_stride : value_columns, 32) + 16;
-    if (shares_block) key_stride = value_stride;
-
-    row_queries = arena.take<Query>(vectors * kLanes);
-    panels = arena.take<Panel>(panel_count);
-    queries = arena.take<Floats>(vectors * key_stride);
-    values = arena.take<Floats>(vectors * value_columns);
-    block_k = arena.take<float>(kWideBlock * key_stride);
-    block_v = shares_block ? block_k : arena.take<float>(kWideBlock / depth * value_stride);
-    scores = arena.take<Floats>(kWideBlock * kPanelVectors);
-    transposed = arena.take<Floats>(value_columns);
-  }
-
-  int panel_count, key_steps, key_stride, value_columns;
-  bool shares_block;   // a latent's operands serve both products
-  int value_stride;    // an odd number of cache lines, so that a column spreads over all sets of L1
-  Query* row_queries;  // [row]
-  Panel* panels;
-  Floats *queries, *values;  // shared out among the panels
-  float* block_k;            // [place][key_stride] operands
-  float* block_v;            // [place / depth][value_stride] operands
-  Floats* scores;            // one panel's [place][vector], and then its weights as operands, [place / depth][vector]
-  Floats* transposed;        // [lane][value_columns / kLanes] the sums of one vector of rows
-};
-
 template <class Arithmetic>
 class Wide : WideScratch {
  public:
   Wide(const Attention& call, const Task& task, Arena arena)
-      : WideScratch(call.pool, task.tile, kDepth, arena),
+      : WideScratch(call.pool, task.tile, kDepth, kInTiles<Arithmetic>, arena),
         call_(call),
         task_(task),
         tile_(task.tile),
         scorer_(call, first_token_of(call, tile_)),
-        factor_(scorer_.factor(tile_.first_kv_head)) {}
+        factor_(scorer_.factor(tile_.first_kv_head)),
+        lane_order_(call.invariant ? key_steps : 0, is_even_then_odd(kDepth, call.pool.dtype)) {}
 
   // A panel opens at its first block and closes at its last, so that q and out move while other panels multiply.
   void run() {
     lay_out_panels();
-    for_each_block<KeyBlock>(call_, task_, [&](const KeyBlock& block, const KeyBlock& next) {
+    const Order order = call_.invariant ? Order::streams : Order::keys;
+    for_each_block<KeyBlock>(call_, task_, order, [&](const KeyBlock& block, const KeyBlock& next) {
       with_cache_format(call_.pool.dtype, [&]<class Format>() { unpack<Format>(block); });
       Range unfetched = next.keys;
       for (int index = 0; index < panel_count; ++index) {
@@ -103,9 +59,10 @@ class Wide : WideScratch {
   using KeyBlock = Block<kWideBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
 
-  // Rounded outwards to whole operands.
+  // Rounded outwards to whole operands, or to whole tiles or runs of streams.
   static Range places_of(const KeyBlock& block, Range keys) {
-    return {(keys.begin - block.base) / kDepth * kDepth, round_up(keys.end - block.base, kDepth)};
+    const int step = kInTiles<Arithmetic> || block.order == Order::streams ? kNarrowBlock : kDepth;
+    return {(keys.begin - block.base) & -step, (keys.end - block.base + step - 1) & -step};
   }
 
   const Row& token_of(int row) const { return call_.reads.rows[row_queries[row].token]; }
@@ -140,8 +97,9 @@ class Wide : WideScratch {
   void want_keys(const KeyBlock& block, Range& keys, int count) {
     const Pool& pool = call_.pool;
     for (; count > 0; --count, ++keys.begin) {
-      lookahead_.add(block.k[keys.begin - block.base], pool.key_dim * pool.k.item_size);
-      if (!pool.latent) lookahead_.add(block.v[keys.begin - block.base], pool.value_dim * pool.v.item_size);
+      const unsigned place = block.place_of(keys.begin - block.base);
+      lookahead_.add(block.k[place], pool.key_dim * pool.k.item_size);
+      if (!pool.latent) lookahead_.add(block.v[place], pool.value_dim * pool.v.item_size);
     }
   }
 
@@ -205,6 +163,7 @@ class Wide : WideScratch {
       });
     }
     if (shares_block) return;
+    if constexpr (kInTiles<Arithmetic>) return transpose_values<Format>(block, places);
     for (int place = places.begin; place < places.end; place += kDepth) {
       const std::byte* const rows[] = {block.v[place], block.v[place + kDepth - 1]};
       auto* target = reinterpret_cast<Floats*>(block_v + place / kDepth * value_stride);
@@ -215,22 +174,66 @@ class Wide : WideScratch {
     }
   }
 
+  template <class Format>
+  void transpose_values(const KeyBlock& block, Range places) {
+    constexpr int kVectors = kWideBlock / kChunk;  // of a column
+    for (int place = places.begin; place < places.end; place += kChunk) {
+      Floats* target = reinterpret_cast<Floats*>(block_v) + place / kChunk;
+      for_each_chunk<kChunk>(int(call_.pool.value_dim), [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
+        Floats squares[kDepth][kLanes];
+        for (int i = 0; i < kLanes; ++i) {
+          Floats operands[kDepth];
+          Arithmetic::template load_across<Format>(block.v + place + i * kDepth, 0, column, left, operands);
+          PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) squares[j][i] = operands[j];
+        }
+        for (auto& square : squares) {
+          transpose(square);
+          PAGEFOLD_UNROLL for (int i = 0; i < kLanes; ++i, target += kVectors) *target = square[i];
+        }
+      });
+    }
+  }
+
   template <int Vectors = kPanelVectors>
   void add_block(Panel& panel, const KeyBlock& block, Range keys) {
     if constexpr (Vectors > 1) {
       if (panel.vectors < Vectors) return add_block<Vectors - 1>(panel, block, keys);
     }
+    const int parts = call_.invariant ? ceil_div(keys.size(), kNarrowBlock) : 1;
+    const int items = keys.size() + parts * int(call_.pool.value_dim);
+    lookahead_.spread_over(items / (kInTiles<Arithmetic> ? kTileItems : kProductItems<Vectors>));
+    if constexpr (!kInTiles<Arithmetic>) {
+      if (call_.invariant) {
+        for (int32_t base = keys.begin / kNarrowBlock * kNarrowBlock; base < keys.end; base += kNarrowBlock) {
+          add_keys<Vectors, true>(panel, block, keys.within({base, base + kNarrowBlock}));
+        }
+        return;
+      }
+    }
+    add_keys<Vectors, false>(panel, block, keys);
+  }
+
+  // If `Invariant`, the keys are of one block of the narrow kernel, and every sum has its terms in that kernel's order.
+  template <int Vectors, bool Invariant>
+  void add_keys(Panel& panel, const KeyBlock& block, Range keys) {
     const Range places = places_of(block, keys);
-    lookahead_.spread_over((places.size() + int(call_.pool.value_dim)) / kProductItems<Vectors>);
     Floats tops[Vectors], decay[Vectors];
-    score<Vectors>(panel, places, tops);
+    if constexpr (kInTiles<Arithmetic>) {
+      score_in_tiles<Vectors>(panel, places, tops);
+    } else {
+      score<Vectors, Invariant>(panel, places, tops);
+    }
     if (keys.within(panel.plain).size() < places.size()) adjust(panel, block, places, tops);
     weigh<Vectors>(panel, places, tops, decay);
-    add_values<Vectors>(panel, places, decay);
+    if constexpr (kInTiles<Arithmetic>) {
+      add_values_in_tiles<Vectors>(panel, places, decay);
+    } else {
+      add_values<Vectors, Invariant>(panel, places, decay);
+    }
   }
 
   // Also finds the rows' largest scores, which stand unless they are adjusted.
-  template <int Vectors>
+  template <int Vectors, bool Invariant>
   [[gnu::noinline]] void score(const Panel& panel, Range places, Floats* tops) {
     for (int j = 0; j < Vectors; ++j) tops[j] = panel.tops[j];
     for_each_group<kProductItems<Vectors>>(places, [&]<int Keys>(int place) PAGEFOLD_INLINE_LAMBDA {
@@ -243,6 +246,7 @@ class Wide : WideScratch {
         tops[j] = top;
       };
       const Scalars k{block_k + place * key_stride, key_stride, 1};
+      if constexpr (Invariant) return lane_order_.multiply<Arithmetic, Keys, Vectors>(k, panel.queries, keep);
       multiply<Arithmetic, Keys, Vectors>(k, panel.queries, key_steps, keep);
     });
   }
@@ -253,9 +257,8 @@ class Wide : WideScratch {
     for (int j = 0, stride = panel.vectors; j < stride; ++j) {
       const RowLanes rows = panel.lanes[j];
       Floats top = panel.tops[j], *score = scores + places.begin * stride + j;
-      Ints key = splat(block.base + places.begin);
-      for (int place = places.begin; place < places.end; ++place, key += 1, score += stride) {
-        top = max(*score = scorer.adjust(*score, rows, key, loaded), top);
+      for (int place = places.begin; place < places.end; ++place, score += stride) {
+        top = max(*score = scorer.adjust(*score, rows, splat(int32_t(block.key_at(unsigned(place)))), loaded), top);
       }
       tops[j] = top;
     }
@@ -279,27 +282,58 @@ class Wide : WideScratch {
     PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
       decay[j] = exp2(panel.tops[j] - tops[j]);
       panel.tops[j] = tops[j];
-      panel.weights[j] = multiply_add(panel.weights[j], decay[j], weights[j]);
+      panel.weights[j] = panel.weights[j] * decay[j] + weights[j];
     }
   }
 
-  // A block is summed apart first, so that rounding errors do not grow with each key.
-  template <int Vectors>
+  // See `Bundles::chained`.
+  template <int Vectors, bool Chained>
   [[gnu::noinline]] void add_values(Panel& panel, Range places, const Floats* decay) {
     const int first_step = places.begin / kDepth, steps = places.size() / kDepth;
     const Range columns{0, int(call_.pool.value_dim)};
     for_each_group<kProductItems<Vectors>>(columns, [&]<int Columns>(int column) PAGEFOLD_INLINE_LAMBDA {
       lookahead_.advance();
       Floats* const running = panel.values + column * Vectors;
-      const auto add = [&](int j, const Floats (&sums)[Columns]) PAGEFOLD_INLINE_LAMBDA {
+      const Scalars v{block_v + first_step * value_stride + column, 1, value_stride};
+      Floats sums[Vectors][Columns] = {};
+      if (Chained) for_each_sum(sums, [&](Floats& sum, int j, int i) { sum = running[i * Vectors + j] * decay[j]; });
+      accumulate<Arithmetic>(sums, v, scores + first_step * Vectors, steps);
+      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
         const Floats kept = decay[j];
         PAGEFOLD_UNROLL for (int i = 0; i < Columns; ++i) {
-          running[i * Vectors + j] = multiply_add(running[i * Vectors + j], kept, sums[i]);
+          running[i * Vectors + j] = Chained ? sums[j][i] : multiply_add(running[i * Vectors + j], kept, sums[j][i]);
         }
-      };
-      const Scalars v{block_v + first_step * value_stride + column, 1, value_stride};
-      multiply<Arithmetic, Columns, Vectors>(v, scores + first_step * Vectors, steps, add);
+      }
     });
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void score_in_tiles(const Panel& panel, Range places, Floats* tops) {
+    Floats* const first = scores + places.begin * Vectors;
+    const Scalars k{block_k + places.begin * key_stride, key_stride, 1};
+    using Tiles = typename Arithmetic::Tiles;
+    Tiles::template multiply<Vectors, false>(k, places.size(), panel.queries, key_stride, first, lookahead_);
+    const Floats factor = splat(factor_);
+    Floats top[Vectors];
+    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) top[j] = panel.tops[j];
+    for (Floats *score = first, *const end = first + places.size() * Vectors; score < end; score += Vectors) {
+      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) top[j] = max(score[j] *= factor, top[j]);
+    }
+    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) tops[j] = top[j];
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void add_values_in_tiles(Panel& panel, Range places, const Floats* decay) {
+    for (int j = 0; j < Vectors; ++j) {
+      const Floats kept = decay[j];
+      if (!any_greater(splat(1.f), kept)) continue;
+      for (int column = 0; column < value_columns; ++column) panel.values[column * Vectors + j] *= kept;
+    }
+    const int first = places.begin / kDepth, steps = places.size() / kDepth;
+    const Scalars v{block_v + first, kWideBlock / kDepth, 1};
+    const Floats* const weights = scores + first * Vectors;
+    using Tiles = typename Arithmetic::Tiles;
+    Tiles::template multiply<Vectors, true>(v, value_columns, weights, steps, panel.values, lookahead_);
   }
 
   const Attention& call_;
@@ -307,6 +341,7 @@ class Wide : WideScratch {
   const Tile& tile_;
   const Scorer scorer_;
   const float factor_;
+  const LaneOrder lane_order_;
   Lookahead<2 * kWideBlock + 2 * kPanelRows> lookahead_;  // K, V, q and out
 };
 

@@ -27,22 +27,32 @@ struct Scalars {
   int64_t item_stride, step_stride;
 };
 
-// For each of `Items` items and `Vectors` vectors, sums `a[item][step] * b[step][vector]` over the steps, and calls
-// `finish(vector, its sums)`. There is at least one step.
+// Adds `a[item] * b[vector]` to `sums[vector][item]`.
+template <class Arithmetic, int Vectors, int Items>
+PAGEFOLD_INLINE void add_step(Floats (&sums)[Vectors][Items], const float* a, int64_t item_stride, const Floats* b) {
+  Floats rows[Vectors];
+  PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) rows[j] = b[j];
+  PAGEFOLD_UNROLL for (int i = 0; i < Items; ++i) {
+    const Floats scalar = splat(a[i * item_stride]);
+    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) sums[j][i] = Arithmetic::dot(sums[j][i], scalar, rows[j]);
+  }
+}
+
+// Adds `a[item][step] * b[step][vector]` to `sums[vector][item]`, step by step. There is at least one step.
+template <class Arithmetic, int Vectors, int Items>
+PAGEFOLD_INLINE void accumulate(Floats (&sums)[Vectors][Items], Scalars a, const Floats* b, int steps) {
+  const Floats* const end = b + steps * Vectors;
+  do {
+    add_step<Arithmetic>(sums, a.data, a.item_stride, b);
+    a.data += a.step_stride;
+  } while ((b += Vectors) != end);
+}
+
+// The same from 0. Calls `finish(vector, its sums)` for each vector.
 template <class Arithmetic, int Items, int Vectors, class Finish>
 PAGEFOLD_INLINE void multiply(Scalars a, const Floats* b, int steps, Finish finish) {
   Floats sums[Vectors][Items] = {};
-  const Floats* const end = b + steps * Vectors;
-  do {
-    Floats rows[Vectors];
-    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) rows[j] = b[j];
-    PAGEFOLD_UNROLL for (int i = 0; i < Items; ++i) {
-      const Floats scalar = splat(a.data[i * a.item_stride]);
-      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) sums[j][i] = Arithmetic::dot(sums[j][i], scalar, rows[j]);
-    }
-    a.data += a.step_stride;
-    b += Vectors;
-  } while (b != end);
+  accumulate<Arithmetic>(sums, a, b, steps);
   PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) finish(j, sums[j]);
 }
 

@@ -27,6 +27,7 @@ class Plan:
     _schedule: Schedule
     _declined: dict[str, str]
     _sharded: bool  # may hold a shard, whose keys the kernels know by their place in the table and not by position
+    _invariant: bool
     _shard: tuple[int, int] = (0, 1)  # of the last fill
     _signature: Hashable = field(init=False)  # stands for all that `attention` checks or binds, and no refill changes
 
@@ -52,6 +53,7 @@ def plan(
     *,
     max_query_len: int | None = None,
     max_seq_len: int | None = None,
+    invariant: bool = False,
     reuse: Plan | None = None,
 ) -> Plan:
     """Prepares a step on the batch's device, without synchronising, for every layer of this geometry and mask.
@@ -65,13 +67,16 @@ def plan(
         max_query_len: An upper bound on a request's new tokens. Hints choose the kernel and its grid: a missing or
             wrong one may cost time, never the right result.
         max_seq_len: An upper bound on `seq_lens`.
+        invariant: Makes a token's bits independent of the other requests, of where pages lie, of the thread count,
+            and of how its prompt was cut into steps. On the CPU only.
         reuse: A plan to refill in place and return. It keeps its kernel, grid and addresses, so a captured graph
             stays valid. The first call fixed how many tokens, requests and table columns it holds.
     """
     geometry = geometry_of(q, cache)
     check_batch(batch, cache, mask)
     _eager.refuse_tracers("plan", vars(batch))
-    hints = Hints(_hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len))
+    _validate.flag("invariant", invariant)
+    hints = Hints(_hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len), invariant)
     table, device = batch.page_table, batch.seq_lens.device
     needed = Capacity(q.shape[0], batch.seq_lens.shape[0], 0 if table is None else table.shape[1])
     if needed.tokens > MAX_LENGTH:
@@ -80,11 +85,13 @@ def plan(
     sharded = batch.shard is not None and batch.shard[1] > 1
     if reuse is None:
         schedule, declined = dispatch.prepare(geometry, needed, hints, device)
-        result = Plan(geometry, needed, device, schedule, declined, sharded)
+        result = Plan(geometry, needed, device, schedule, declined, sharded, invariant)
     else:
         _check_reuse(reuse, geometry, needed, device)
         if sharded and not reuse._sharded:
             raise ValueError(f"shard={batch.shard} but reuse was made for whole requests: plan without reuse")
+        if invariant != reuse._invariant:
+            raise ValueError(f"invariant={invariant} but reuse was made with {reuse._invariant}: pass the same value")
         result = reuse
     result._schedule = dispatch.fill(result._schedule, geometry, step_of(batch, mask))
     result._shard = batch.shard or (0, 1)

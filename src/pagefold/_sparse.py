@@ -175,6 +175,8 @@ def _check_selection(name: str, selection: Keys, q: Tensor, geometry: Geometry) 
         return
     plan = selection[1]
     check_geometry(f"the plan of {name}", plan, geometry)
+    if plan._invariant:
+        raise ValueError(f"the plan of {name} has invariant=True, which sparse attention lacks: plan without it")
     if tokens > plan._capacity.tokens:
         raise ValueError(f"q has {tokens} rows but {name} was planned for {plan._capacity.tokens}: plan with this q")
     _validate.on_device("q", q, plan._device, f"the plan of {name}")

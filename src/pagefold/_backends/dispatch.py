@@ -46,6 +46,8 @@ def _declines_device(name: str, device: torch.device) -> str | None:
 
 
 def _declines_work(name: str, device: torch.device, work: _Work) -> str | None:
+    if name != "cpu" and work is not None and work[2].invariant:
+        return "it has no kernels for invariant=True"
     if name != "hopper":
         return None
     if work is not None and work[0].format:
@@ -84,6 +86,8 @@ def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, st
             chosen = name
     if chosen is None:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+        if work is not None and work[2].invariant:
+            raise ValueError(f"invariant=True needs the cpu back end ({reasons}): leave it out, or use the CPU")
         raise ValueError(f"no back end serves device {device} ({reasons}): use the CPU, or a GPU with triton installed")
     return chosen, declined
 

@@ -66,10 +66,11 @@ class Capacity(NamedTuple):
 
 
 class Hints(NamedTuple):
-    """Upper bounds that may be wrong."""
+    """What chooses kernels, beside shapes. The upper bounds may be wrong; `invariant` is met or declined."""
 
     max_query_len: int | None
     max_seq_len: int | None
+    invariant: bool = False
 
     def likely_query_len(self, capacity: Capacity) -> int:
         """The hint, or a guess at the longest query: with no more tokens than requests, a step decodes."""

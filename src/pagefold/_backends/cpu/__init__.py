@@ -12,14 +12,14 @@ from pagefold._backends.interface import Capacity, Geometry, Hints, Launch, Pool
 
 
 def supported_isas() -> tuple[str, ...]:
-    """The instruction sets that this CPU can run, best first."""
+    """The instruction sets that this CPU can run, newest first."""
     return library.load().supported_isas
 
 
 def chosen_isa(core: library.Library) -> int:
     if settings.raw_value("PAGEFOLD_CPU_ISA") is None:
         return core.best_isa
-    name = settings.choice("PAGEFOLD_CPU_ISA", core.isas) or core.supported_isas[0]
+    name = settings.choice("PAGEFOLD_CPU_ISA", core.isas) or core.isas[core.best_isa]
     if name not in core.supported_isas:
         raise ValueError(
             f"PAGEFOLD_CPU_ISA={name}, which this CPU lacks: set it to one of {', '.join(core.supported_isas)}, "
@@ -31,18 +31,19 @@ def chosen_isa(core: library.Library) -> int:
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
-    """Needs no hints and no buffers: `attend` sees the true lengths, and the core keeps its own scratch."""
-    return (chosen_isa(library.load()), settings.forced_splits or 0), ()
+    """Needs no bounds and no buffers: `attend` sees the true lengths, and the core keeps its own scratch."""
+    return (chosen_isa(library.load()), settings.forced_splits or 0, int(hints.invariant)), ()
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     core = library.load()
-    isa, forced_splits = schedule.variant
-    rows = core.narrow_rows(isa, geometry.latent, DTYPES[geometry.q_dtype if geometry.format else geometry.kv_dtype])
+    isa, forced_splits, invariant = schedule.variant
+    cache_dtype = DTYPES[geometry.q_dtype if geometry.format else geometry.kv_dtype]
+    rows = core.narrow_rows(isa, geometry.latent, cache_dtype, invariant)
     tokens = rows // (geometry.heads // geometry.kv_heads)
     kernels = f"narrow kernel for query lengths up to {tokens}, wide kernel beyond" if tokens else "wide kernel"
     splits = f"KV splits forced to {forced_splits}" if forced_splits else "KV splits as the threads need them"
-    return f"{core.isas[isa]}, {kernels}, {splits}"
+    return f"{core.isas[isa]}, {kernels}, {splits}" + (", at invariant positions" if invariant else "")
 
 
 def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
@@ -51,9 +52,9 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
 
 
 def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
-    core, (isa, forced_splits), (tokens, heads, _) = library.load(), schedule.variant, q.shape
+    core, (isa, *splitting), (tokens, heads, _) = library.load(), schedule.variant, q.shape
     first = arguments.ATTENTION.pack(
-        *(isa, *core.threads(), forced_splits, *arguments.reads(schedule.rows, None, tokens)),
+        *(isa, *core.threads(), *splitting, *arguments.reads(schedule.rows, None, tokens)),
         *(*arguments.bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *view(out), 0),
         *(scoring.scale, scoring.softcap or 0.0, 0, 0),
     )

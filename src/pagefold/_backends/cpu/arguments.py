@@ -14,7 +14,7 @@ Fields = tuple[int, ...]
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 
-ATTENTION = struct.Struct("=51q2d2q40x")
+ATTENTION = struct.Struct("=52q2d2q40x")
 
 _NO_SCALES = _NO_TABLE = (0,) * 6  # two views of rank 1; a shape and a view of rank 2
 

@@ -41,14 +41,14 @@ class Library:
         self.pick_best_entries = self._function("pick_best_entries", pointers=1)
         self.score_entries = self._function("score_entries", pointers=1)
         self.compress = self._function("compress", pointers=1)
-        self.narrow_rows: Callable[[int, bool, int], int] = native.pagefold_narrow_rows
+        self.narrow_rows: Callable[[int, bool, int, int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []
         while name := native.pagefold_isa_name(len(names)):
             names.append(name.decode())
-        self.isas = tuple(names)  # best first; the core knows them by their place here
+        self.isas = tuple(names)  # newest first; the core knows them by their place here
         self.supported_isas = tuple(name for isa, name in enumerate(names) if native.pagefold_isa_supported(isa))
-        self.best_isa = names.index(self.supported_isas[0])
+        self.best_isa: int = native.pagefold_best_isa()
 
     def _function(self, name: str, pointers: int) -> Callable[..., int]:
         function = self._native[f"pagefold_{name}"]

@@ -1,0 +1,54 @@
+// Two vectors' worth of a row's columns, which is how the narrow kernel reads the cache.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace pagefold::PAGEFOLD_ISA {
+
+constexpr int kSpan = 2 * kLanes;
+
+// A bf16 is the top half of a float, so a shift and a mask widen a span, for half the cost of keeping its order. Its
+// first vector then has the even columns, and its second the odd ones.
+PAGEFOLD_INLINE constexpr bool is_even_then_odd(int depth, Dtype cache) { return depth == 1 && cache == Dtype::bf16; }
+
+PAGEFOLD_INLINE void to_even_then_odd(Floats& first, Floats& second) {
+  const Floats low = first, high = second;
+  first = shuffle<[](int lane) { return 2 * lane; }>(low, high);
+  second = shuffle<[](int lane) { return 2 * lane + 1; }>(low, high);
+}
+
+PAGEFOLD_INLINE void from_even_then_odd(Floats& first, Floats& second) {
+  const Floats even = first, odd = second;
+  first = shuffle<[](int lane) { return lane / 2 + lane % 2 * kLanes; }>(even, odd);
+  second = shuffle<[](int lane) { return lane / 2 + lane % 2 * kLanes + kLanes / 2; }>(even, odd);
+}
+
+// The row has `left` more columns. Lanes past them are 0, and are not read.
+template <class Arithmetic, class Format>
+struct Span {
+  static constexpr int kDepth = Arithmetic::kDepth, kOperands = 2 / kDepth;
+
+  // `kOperands` operands for sums along the row.
+  PAGEFOLD_INLINE static void load_along(const std::byte* row, int left, Floats* operands) {
+    if constexpr (kDepth == 2) {
+      operands[0] = Arithmetic::template load_along<Format>(row, 0, left);
+    } else if constexpr (__is_same(Format, Bf16)) {
+      const Words pairs = Words(in_register(read<Floats>(row, 2 * left)));
+      operands[0] = Floats(pairs << 16);
+      operands[1] = Floats(pairs & 0xffff0000);
+    } else {
+      load_two<Format>(row, left, operands);
+    }
+  }
+
+  // Two operands for sums across `kDepth` rows.
+  PAGEFOLD_INLINE static void load_across(const std::byte* const* rows, int64_t offset, int left, Floats* operands) {
+    if constexpr (kDepth == 2) {
+      Arithmetic::template load_across<Format>(rows, offset, 0, left, operands);
+    } else {
+      load_along(rows[0] + offset, left, operands);
+    }
+  }
+};
+
+}  // namespace pagefold::PAGEFOLD_ISA
