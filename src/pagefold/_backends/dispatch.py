@@ -144,7 +144,7 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[Schedule, dict[str, str]]:
     """An unfilled schedule, and why the other back ends declined."""
-    if device == _CPU:  # where no back end declines for the sake of the work
+    if device == _CPU and not hints.invariant:  # no other work makes a back end decline there
         name, declined = _remembered_choice(device, forced_choice())
     else:
         name, declined = _choose(device, (geometry, capacity, hints))
