@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "indices/builders.h"
 #include "isa.h"
+#include "jobs.h"
 #include "repeated.h"
 #include "rows.h"
 #include "run.h"
@@ -144,4 +145,8 @@ PAGEFOLD_EXPORT int pagefold_score_entries(const EntryScores* call) {
 
 PAGEFOLD_EXPORT int pagefold_compress(const Compression* call) {
   return guarded([&] { compress(*call); });
+}
+
+PAGEFOLD_EXPORT int pagefold_list_jobs(const JobList* list) {
+  return guarded([&] { list_jobs(*list); });
 }

@@ -1,42 +1,110 @@
-"""The manual's examples run."""
+"""The manual's examples run, its commands exist, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
+import pytest
+import torch
+import torch.distributed as dist
+from models import smollm2_tokenizer
 
-def test_the_api_pages_example_matches_the_reference():
-    page = (Path(__file__).parents[1] / "docs/api.md").read_text()
-    dense, latent = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+import pagefold as pf
+from pagefold._bench import workload_file
+from pagefold._cli.main import parser
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+# The shape of the `out` that a page's examples leave. Most also assert their own results.
+RESULTS = {
+    "README.md": (3, 4, 16),
+    "api.md": (21, 16, 512),
+    "long-contexts.md": (3, 4, 16),
+    "mla.md": (201, 16, 128),
+    "sparse.md": (3, 16, 512),
+}
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def pages_with(language):
+    return [page for page in PAGES if blocks(page, language)]
+
+
+def engines_step():
+    """What an engine would have at hand, for examples that are fragments."""
+    cache, table = pf.Cache(*torch.randn(2, 2, 4, 2, 16)), torch.tensor([[1, 0]])
+    lengths = {"query_offsets": torch.tensor([0, 3]), "seq_lens": torch.tensor([6]), "slots": torch.tensor([7, 0, 1])}
+    tensors = {"q": torch.randn(3, 4, 16), "k": torch.randn(3, 2, 16), "v": torch.randn(3, 2, 16)}
+    return {"cache": cache, "page_table": table, "own_pages": table, **lengths, **tensors}
+
+
+@pytest.fixture
+def one_rank(monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield {"rank": 0, "world": 1, "mask": pf.Mask(), "sinks": torch.zeros(4)}
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_a_pages_examples_run_in_order(request, page):
+    """But for those of vLLM, which tests/test_vllm_docs.py runs."""
     names = {}
-    exec(dense, names)  # it asserts its own result
-    assert names["out"].shape == (21, 8, 128)
-    exec(latent, names)
-    assert names["out"].shape == (21, 16, 512)
+    for example in blocks(page, "python"):
+        if needs_vllm(example):
+            continue
+        if "from_pretrained" in example:
+            smollm2_tokenizer()  # skips where the model cannot be had
+        if "pf.distributed." in example:
+            names |= engines_step() | request.getfixturevalue("one_rank")
+        if "enumerate(caches)" in example:
+            step = engines_step()
+            names |= step | {"caches": [step["cache"]], "k": step["k"][None], "v": step["v"][None]}
+        exec(compile(example, page, "exec"), names)
+    if page in RESULTS:
+        assert names["out"].shape == RESULTS[page] and names["out"].isfinite().all()
 
 
-def test_the_index_pages_example_runs():
-    page = (Path(__file__).parents[1] / "docs/indices.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    names = {}
-    exec(example, names)
-    assert names["pages"].kv_lens.tolist() == [6, 6]
+def needs_vllm(example):
+    return re.search(r"^(from|import) vllm\b", example, re.MULTILINE)
 
 
-def first_example(name):
-    page = (Path(__file__).parents[1] / "docs" / name).read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    return names
+@pytest.mark.parametrize("page", pages_with("toml"))
+def test_workload_files_load(tmp_path, page):
+    for example in blocks(page, "toml"):
+        (tmp_path / "rows.toml").write_text(example)
+        assert any(workload_file.load(tmp_path / "rows.toml").values())
 
 
-def test_the_mla_and_long_context_pages_examples_run():
-    assert first_example("mla.md")["out"].shape == (201, 16, 128)
-    assert first_example("long-contexts.md")["out"].shape == (30, 8, 64)
+@pytest.mark.parametrize("page", pages_with("sh"))
+def test_commands_and_their_options_exist(page):
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        program, *arguments = [word for word in shlex.split(line, comments=True) if not re.match("[A-Z_]+=", word)] or [
+            ""
+        ]
+        if program == "pagefold":
+            parser().parse_args(arguments)
+        elif program == "make":
+            assert set(arguments) <= set(targets)
 
 
-def test_the_sparse_pages_example_matches_the_reference():
-    assert first_example("sparse.md")["out"].shape == (3, 16, 512)
+def anchors(page):
+    headings = re.findall("^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_indexer_pages_example_runs():
-    assert first_example("indexer.md")["picks"].slots.shape == (40, 8)
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub("```.*?```|`[^`]*`", "", PAGES[page].read_text(), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if f"(docs/{page})" not in PAGES["README.md"].read_text()] == ["README.md"]

@@ -7,7 +7,12 @@ import sys
 import pytest
 from support import make_case
 
-from pagefold._backends import settings
+from pagefold._backends import dispatch, settings
+
+
+def as_in_a_new_process():
+    settings.review.cache_clear()
+    dispatch._remembered_choice.cache_clear()
 
 
 def kernel():
@@ -52,7 +57,7 @@ def test_check_spellings(monkeypatch):
 
 
 def test_a_bad_check_is_refused_on_the_cpu_too(monkeypatch):
-    settings.review.cache_clear()
+    as_in_a_new_process()
     monkeypatch.setenv("PAGEFOLD_CHECK", "always")
     with pytest.raises(ValueError, match=r"^PAGEFOLD_CHECK='always'"):
         kernel()
@@ -67,7 +72,7 @@ def test_a_bad_check_is_refused_on_the_cpu_too(monkeypatch):
     ],
 )
 def test_an_unknown_variable_is_named_once(monkeypatch, name, remedy):
-    settings.review.cache_clear()
+    as_in_a_new_process()
     monkeypatch.setenv(name, "1")
     with pytest.warns(UserWarning, match=f"^{name} is set but has no effect: {remedy}") as caught:
         assert kernel() == kernel()
@@ -94,3 +99,17 @@ print(out.mean().item(), sorted({"triton", "transformers"} & set(sys.modules)), 
     bare = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": ""}
     result = subprocess.run([sys.executable, "-c", program], env=bare, capture_output=True, text=True)
     assert result.stdout.strip() == "3.0 [] False", result.stderr
+
+
+def test_importing_loads_nothing_beyond_torch_and_opens_neither_the_core_nor_a_gpu():
+    """This is what keeps the import quick."""
+    program = """
+import sys, torch
+before = set(sys.modules)
+import pagefold
+loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
+opened = pagefold._backends.cpu.library.load.cache_info().currsize
+print(loaded - sys.stdlib_module_names, opened, torch.cuda.is_initialized())
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout.strip() == "{'pagefold'} 0 False", result.stderr

@@ -26,7 +26,7 @@ from pagefold._backends.interface import (
     Write,
 )
 
-_NAMES = ("cpu", "hopper", "triton")  # in order of preference
+NAMES = ("cpu", "hopper", "triton")  # in order of preference
 _CPU = torch.device("cpu")
 _ROW_COLUMNS = len(Row)
 
@@ -34,7 +34,7 @@ _ROW_COLUMNS = len(Row)
 _Work = tuple[Geometry, Capacity, Hints] | None
 
 
-def _declines_device(name: str, device: torch.device) -> str | None:
+def declines_device(name: str, device: torch.device) -> str | None:
     if name == "cpu":
         return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
     if name == "hopper":
@@ -71,14 +71,14 @@ def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, st
     A forced back end must serve the device. Work that it then declines goes on down the list.
     """
     settings.review()
-    forced = settings.choice("PAGEFOLD_BACKEND", _NAMES)
-    if forced and (reason := _declines_device(forced, device)):
+    forced = settings.choice("PAGEFOLD_BACKEND", NAMES)
+    if forced and (reason := declines_device(forced, device)):
         raise ValueError(f"PAGEFOLD_BACKEND={forced} cannot serve device {device} ({reason}): unset it")
     chosen, declined = None, {}
-    for name in _NAMES:
-        if forced and _NAMES.index(name) < _NAMES.index(forced):
+    for name in NAMES:
+        if forced and NAMES.index(name) < NAMES.index(forced):
             declined[name] = f"PAGEFOLD_BACKEND={forced}"
-        elif reason := _declines_device(name, device) or _declines_work(name, device, work):
+        elif reason := declines_device(name, device) or _declines_work(name, device, work):
             declined[name] = reason
         elif chosen:
             declined[name] = f"{chosen} comes first"

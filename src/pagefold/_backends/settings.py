@@ -37,14 +37,14 @@ def enabled(variable: str) -> bool:
     return raw_value(variable) is not None and choice(variable, _YES + _NO) in _YES
 
 
-def unknown_variables() -> list[str]:
+def unknown_variables() -> dict[str, str]:
     """A message for each variable that looks like one of pagefold's and is not."""
-    messages = []
+    messages = {}
     for name in sorted(os.environ):
         if name.upper().startswith("PAGEFOLD_") and name not in VARIABLES and not name.startswith("PAGEFOLD_TEST_"):
             close = difflib.get_close_matches(name.upper(), VARIABLES, n=1, cutoff=0.85)
             remedy = f"did you mean {close[0]}?" if close else f"the variables are {', '.join(VARIABLES)}"
-            messages.append(f"{name} is set but has no effect: {remedy}")
+            messages[name] = f"{name} is set but has no effect: {remedy}"
     return messages
 
 
@@ -52,5 +52,5 @@ def unknown_variables() -> list[str]:
 def review() -> None:
     """Before a process's first work: mistakes that would otherwise show only on a GPU, or never."""
     enabled("PAGEFOLD_CHECK")
-    for message in unknown_variables():  # no error, since a cluster may set variables named after a service
+    for message in unknown_variables().values():  # no error, since a cluster may set variables named after a service
         warnings.warn(message, stacklevel=2)

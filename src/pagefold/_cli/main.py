@@ -6,18 +6,22 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pagefold._cli import bench, demo, generate
+from pagefold._cli import bench, demo, generate, info, show
 
-_COMMANDS = {"generate": generate, "bench": bench, "demo": demo}
+_COMMANDS = {"generate": generate, "bench": bench, "demo": demo, "info": info, "show": show}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="pagefold", description="Attention over a paged KV cache.")
-    commands = parser.add_subparsers(dest="command", required=True)
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(prog="pagefold", description="Attention over a paged KV cache.")
+    commands = whole.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.configure(commands.add_parser(name, help=summary, description=summary))
-    arguments = parser.parse_args(argv)
+    return whole
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write characters that the terminal's encoding lacks
     try:

@@ -41,6 +41,7 @@ class Library:
         self.pick_best_entries = self._function("pick_best_entries", pointers=1)
         self.score_entries = self._function("score_entries", pointers=1)
         self.compress = self._function("compress", pointers=1)
+        self.list_jobs = self._function("list_jobs", pointers=1)
         self.narrow_rows: Callable[[int, bool, int, int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []

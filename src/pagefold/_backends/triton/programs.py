@@ -1,0 +1,44 @@
+"""The programs that a step's launches would run, read from the scheduler's own lists."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pagefold._backends.interface import Capacity, Geometry, Hints
+from pagefold._backends.triton import scheduler, tuning
+from pagefold._backends.triton.launch import on_device_of
+from pagefold._backends.triton.records import Cut, Tile
+
+
+class Programs(NamedTuple):
+    """Of one launch."""
+
+    wide: bool
+    tiling: tuning.Tiling
+    visits: list[list[tuple[int, int]]]  # for each program, in launch order: its tiles' first tokens, and its blocks
+
+
+def list_programs(
+    rows: Tensor, gpu: tuning.Gpu, geometry: Geometry, capacity: Capacity, hints: Hints
+) -> Iterator[Programs]:
+    for launch in tuning.passes(gpu, geometry, capacity, hints, None):
+        tiling = tuning.tiling(gpu, geometry, launch.wide)
+        work = scheduler.allocate(launch, tiling, geometry, capacity, rows.device)
+        with on_device_of(rows):
+            scheduler.write_work(work, rows, launch, tiling, geometry)
+        tiles, cuts = work.tiles.tolist(), work.cuts.tolist()
+        pieces = [_visits(tiles, begin, end) for begin, end in itertools.pairwise(cuts)]
+        lanes = tuning.packing(tiling, geometry).lanes
+        yield Programs(bool(launch.wide), tiling, [piece for piece in pieces[::-1] if piece for _ in range(lanes)])
+
+
+def _visits(tiles: list[list[int]], begin: list[int], end: list[int]) -> list[tuple[int, int]]:
+    """The loop of `flash._attend` between two cuts."""
+    visits = []
+    for number in range(begin[Cut.TILE], end[Cut.TILE] + (end[Cut.BLOCK] > 0)):
+        first = begin[Cut.BLOCK] if number == begin[Cut.TILE] else 0
+        last = end[Cut.BLOCK] if number == end[Cut.TILE] else tiles[number][Tile.BLOCKS]
+        visits.append((tiles[number][Tile.TOKEN], last - first))
+    return visits
