@@ -37,7 +37,7 @@ void with_wide_arithmetic(const Attention& call, Visit visit) {
 // quick to widen. For AMX this is an estimate.
 int most_narrow_rows(bool latent, Dtype cache, [[maybe_unused]] bool invariant) {
 #ifdef PAGEFOLD_AMX
-  if (latent && cache == Dtype::bf16 && !invariant) return kLatentRows;
+  if (latent && cache == Dtype::bf16 && !invariant) return kTallRows;
 #endif
   return latent && cache != Dtype::e4m3 && cache != Dtype::e5m2 && kRegisters == 32 ? 2 * kLanes : kLanes;
 }

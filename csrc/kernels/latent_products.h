@@ -7,9 +7,6 @@
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// With two keys, or two vectors of values, the sums of this many rows fill half the registers.
-constexpr int kLatentRows = kRegisters / 4;
-
 // Rows are prefetched in pieces, since a burst of a whole row's lines would stall the products. This is a
 // whole fraction of DeepSeek's latent in each format, and measured 3 to 7% faster than pieces of 3 or 8 lines.
 constexpr int kLatentPiece = 9 * kCacheLine;
@@ -27,31 +24,12 @@ class LatentProducts {
   [[gnu::noinline]] static void score(const Bundles& shared, const std::byte* const* latents, LatentLookahead& later) {
     const Bundles bundles = shared;  // a copy, which stores cannot change
     for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
+      float* const target = bundles.scores + bundle * Rows * kNarrowBlock;
       for (int place = 0; place < kNarrowBlock; place += 2) {
         later.advance();
         const std::byte* const keys[] = {latents[place], latents[place + 1]};
-        const Floats* query = bundles.queries + bundle * Rows * bundles.key_steps;
-        Floats sums[Rows / 2][4] = {};  // [pair of rows][row, key]
-        for_each_chunk<kSpan>(int64_t{bundles.key_dim}, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
-          Floats operands[2][kOperands];
-          PAGEFOLD_UNROLL for (int j = 0; j < 2; ++j) Cache::load_along(keys[j] + column * kItem, left, operands[j]);
-          PAGEFOLD_UNROLL for (int step = 0; step < kOperands; ++step, query += Rows) {
-            PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
-              const Floats row = in_register(query[i]);
-              PAGEFOLD_UNROLL for (int j = 0; j < 2; ++j) {
-                Floats& sum = sums[i / 2][i % 2 * 2 + j];
-                sum = Arithmetic::dot(sum, row, operands[j][step]);
-              }
-            }
-          }
-        });
-        float* target = bundles.scores + bundle * Rows * kNarrowBlock + place;
-        PAGEFOLD_UNROLL for (int i = 0; i < Rows / 2; ++i, target += 2 * kNarrowBlock) {
-          float totals[4];
-          write_totals(totals, sums[i]);
-          __builtin_memcpy(target, totals, 2 * sizeof(float));
-          __builtin_memcpy(target + kNarrowBlock, totals + 2, 2 * sizeof(float));
-        }
+        NarrowProducts<Arithmetic, Format, Rows>::score_keys(bundles.queries + bundle * Rows * bundles.key_steps, keys,
+                                                             bundles.key_dim, target + place, [](int64_t) {});
       }
     }
   }
@@ -82,7 +60,7 @@ class LatentProducts {
 
  private:
   using Cache = Span<Arithmetic, Format>;
-  static constexpr int kDepth = Arithmetic::kDepth, kOperands = Cache::kOperands, kItem = kItemSize<Format>;
+  static constexpr int kDepth = Arithmetic::kDepth, kItem = kItemSize<Format>;
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

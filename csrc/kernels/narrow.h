@@ -12,15 +12,15 @@ namespace pagefold::PAGEFOLD_ISA {
 // The tile's rows at each KV head are padded to whole bundles with copies of the last.
 struct NarrowScratch {
   NarrowScratch(const Pool& pool, const Tile& tile, int depth, Arena& arena) {
-    latent = pool.latent && tile.rows > kBundleRows;
+    latent = pool.latent && tile.rows > kShortRows;
     bundles.kv_heads = tile.kv_heads;
-    bundles.per_head = ceil_div(tile.rows, latent ? kLatentRows : kBundleRows);
+    bundles.per_head = ceil_div(tile.rows, kTallRows);
     bundles.key_dim = int(pool.key_dim);
     bundles.key_steps = round_up(bundles.key_dim, kSpan) / (kLanes * depth);
     bundles.value_dim = int(pool.value_dim);
     bundles.value_stride = round_up(value_vectors(pool), 2);  // whole spans
     bundle_rows = ceil_div(tile.rows, bundles.per_head);
-    if (latent) bundle_rows = round_up(bundle_rows, 2);
+    if (bundle_rows > kShortRows) bundle_rows = round_up(bundle_rows, 2);
     head_slots = bundles.per_head * bundle_rows;
     slots = tile.kv_heads * head_slots;
 
@@ -58,10 +58,10 @@ class Narrow : NarrowScratch {
     start();
     if (!latent) {
       add_blocks(NarrowLoops::of<Arithmetic, Format>(bundle_rows));
-    } else if (bundle_rows == kLatentRows) {
-      add_latent_blocks<LatentProducts<Arithmetic, Format, kLatentRows>>();
-    } else if constexpr (kLatentRows - 2 > kBundleRows) {
-      add_latent_blocks<LatentProducts<Arithmetic, Format, kLatentRows - 2>>();
+    } else if (bundle_rows == kTallRows) {
+      add_latent_blocks<LatentProducts<Arithmetic, Format, kTallRows>>();
+    } else if constexpr (kTallRows - 2 > kShortRows) {
+      add_latent_blocks<LatentProducts<Arithmetic, Format, kTallRows - 2>>();
     }
     for (Floats* span = values_of(0); span < values_of(slots) && even_then_odd_; span += 2) {
       from_even_then_odd(span[0], span[1]);
@@ -110,7 +110,7 @@ class Narrow : NarrowScratch {
   // on Zen 5: about 8 KiB is best, as more crowds L1; but with several bundles, adding to the sums must be rarer.
   int keys_per_pass() const {
     const int64_t key_bytes = tile_.kv_heads * bundles.value_dim * call_.pool.v.item_size;
-    int keys = bundles.per_head > 1 ? 8 : 4;
+    int keys = tile_.rows > kShortRows ? 8 : 4;
     while (keys < 16 && 2 * keys * key_bytes <= 8192) keys *= 2;
     return keys;
   }

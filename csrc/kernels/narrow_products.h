@@ -7,8 +7,9 @@
 namespace pagefold::PAGEFOLD_ISA {
 
 constexpr int kNarrowBlock = 32;
-// The most rows that share a load. With four keys, or four vectors of values, their sums fill half the registers.
-constexpr int kBundleRows = kRegisters / 8;
+// A bundle's rows share each load, and its sums fill half the registers. So a short bundle takes four keys, or four
+// vectors of values, at a time, and a tall one, whose rows are even in number, takes two.
+constexpr int kShortRows = kRegisters / 8, kTallRows = kRegisters / 4;
 
 // The rows of K or V at consecutive places of a block.
 struct Cursor {
@@ -45,33 +46,55 @@ class NarrowProducts {
  public:
   // Multiplies every row with the four keys at `k`, whose first has the place `place`. Prefetches four at `later`.
   static void score(const Bundles& bundles, int place, Cursor k, Cursor later) {
-    const std::byte* const keys[] = {k.rows[0], k.rows[1], k.rows[2], k.rows[3]};
-    const std::byte* const wanted[] = {later.rows[0], later.rows[1], later.rows[2], later.rows[3]};
     const int64_t key_dim = bundles.key_dim;
-    const Floats* query = bundles.queries;
+    const Floats* queries = bundles.queries;
     float* target = bundles.scores + place;
     for (int kv_head = 0; kv_head < bundles.kv_heads; ++kv_head) {
-      for (int bundle = 0; bundle < bundles.per_head; ++bundle, target += Rows * kNarrowBlock) {
-        Floats sums[Rows][4] = {};
-        for_each_chunk<kSpan>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
-          const int64_t offset = column * kItemSize<Format>;
-          if (kSpanBytes >= kCacheLine || offset % kCacheLine == 0) {
-            PAGEFOLD_UNROLL for (const std::byte* row : wanted) {
-              prefetch_lines<kSpanBytes>(row + (kv_head * later.head_bytes + offset));
+      for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
+        for (int first = 0; first < 4; first += kWidth) {
+          const std::byte *keys[kWidth], *wanted[kWidth];
+          PAGEFOLD_UNROLL for (int j = 0; j < kWidth; ++j) {
+            keys[j] = k.rows[first + j] + kv_head * k.head_bytes;
+            wanted[j] = later.rows[first + j] + kv_head * later.head_bytes;
+          }
+          score_keys(queries, keys, key_dim, target + first, [&](int64_t offset) PAGEFOLD_INLINE_LAMBDA {
+            if (kSpanBytes < kCacheLine && offset % kCacheLine) return;
+            PAGEFOLD_UNROLL for (const std::byte* row : wanted) prefetch_lines<kSpanBytes>(row + offset);
+          });
+        }
+        queries += Rows * bundles.key_steps;
+        target += Rows * kNarrowBlock;
+      }
+    }
+  }
+
+  // Multiplies a bundle's rows with `keys`, and calls `at_offset` with each span's first byte.
+  template <class AtOffset>
+  PAGEFOLD_INLINE static void score_keys(const Floats* query, const std::byte* const* keys, int64_t key_dim,
+                                         float* target, AtOffset at_offset) {
+    Floats sums[Rows * kWidth / 4][4] = {};  // [row][key] in fours
+    for_each_chunk<kSpan>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+      const int64_t offset = column * kItemSize<Format>;
+      at_offset(offset);
+      PAGEFOLD_UNROLL for (int pair = 0; pair < kWidth; pair += 2) {
+        Floats operands[2][Cache::kOperands];
+        PAGEFOLD_UNROLL for (int j = 0; j < 2; ++j) Cache::load_along(keys[pair + j] + offset, left, operands[j]);
+        PAGEFOLD_UNROLL for (int step = 0; step < Cache::kOperands; ++step) {
+          PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
+            const Floats row = in_register(query[step * Rows + i]);
+            PAGEFOLD_UNROLL for (int j = 0, index = i * kWidth + pair; j < 2; ++j, ++index) {
+              sums[index / 4][index % 4] = Arithmetic::dot(sums[index / 4][index % 4], row, operands[j][step]);
             }
           }
-          PAGEFOLD_UNROLL for (int j = 0; j < 4; ++j) {
-            Floats key[Cache::kOperands];
-            Cache::load_along(keys[j] + (kv_head * k.head_bytes + offset), left, key);
-            PAGEFOLD_UNROLL for (int step = 0; step < Cache::kOperands; ++step) {
-              PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
-                sums[i][j] = Arithmetic::dot(sums[i][j], query[step * Rows + i], key[step]);
-              }
-            }
-          }
-          query += Cache::kOperands * Rows;
-        });
-        PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) write_totals(target + i * kNarrowBlock, sums[i]);
+        }
+      }
+      query += Cache::kOperands * Rows;
+    });
+    PAGEFOLD_UNROLL for (const auto& four : sums) {
+      float totals[4];
+      write_totals(totals, four);
+      PAGEFOLD_UNROLL for (int j = 0; j < 4; j += kWidth, target += kNarrowBlock) {
+        __builtin_memcpy(target, totals + j, kWidth * sizeof(float));
       }
     }
   }
@@ -92,7 +115,9 @@ class NarrowProducts {
           bundles.end_sums(sums, running + column / kLanes);
         };
         int64_t column = 0;
-        for (; column + 2 * kSpan <= bundles.value_dim; column += 2 * kSpan) add.template operator()<4>(column, kSpan);
+        for (; column + kWidth * kLanes <= bundles.value_dim; column += kWidth * kLanes) {
+          add.template operator()<kWidth>(column, kSpan);
+        }
         for (; column < bundles.value_dim; column += kSpan) {
           add.template operator()<2>(column, int(bundles.value_dim - column));
         }
@@ -105,6 +130,7 @@ class NarrowProducts {
  private:
   using Cache = Span<Arithmetic, Format>;
   static constexpr int kDepth = Arithmetic::kDepth, kSpanBytes = kSpan * kItemSize<Format>;
+  static constexpr int kWidth = Rows > kShortRows ? 2 : 4;
 
   template <int Bytes>
   PAGEFOLD_INLINE static void prefetch_lines(const std::byte* row) {
@@ -143,10 +169,10 @@ struct NarrowLoops {
   void (*score)(const Bundles&, int place, Cursor k, Cursor later);
   void (*add_values)(const Bundles&, Range places, Cursor v, Cursor later);
 
-  template <class Arithmetic, class Format, int Rows = kBundleRows>
+  template <class Arithmetic, class Format, int Rows = kTallRows>
   static NarrowLoops of(int rows) {
     if constexpr (Rows > 1) {
-      if (rows < Rows) return of<Arithmetic, Format, Rows - 1>(rows);
+      if (rows < Rows) return of<Arithmetic, Format, Rows - (Rows > kShortRows ? 2 : 1)>(rows);
     }
     return {NarrowProducts<Arithmetic, Format, Rows>::score, NarrowProducts<Arithmetic, Format, Rows>::add_values};
   }
