@@ -59,9 +59,19 @@ class Problem:
             None if workload.page_size is None else self._page_table(workload.page_size),
             spans=self.indices([workload.spans] * len(self.seq_lens)) if workload.spans else None,
         )
+        self._hints: dict[str, Any] = {"max_query_len": workload.max_query_len, "max_seq_len": workload.max_seq_len}
         self._generator = torch.Generator(device).manual_seed(0)
         self.layers = [self._layer() for _ in range(layers)]
         self._copies: dict[Callable[[Problem], Any], Any] = {}
+
+    def plan(self, **options: Any) -> pf.Plan:
+        q, cache = self.layers[0]
+        return pf.plan(q, cache, self.batch, self.mask, **self._hints, **options)
+
+    def attend(self, plan: pf.Plan) -> Callable[[int], Tensor]:
+        """pagefold's call for a layer."""
+        out, scale = self.new_out(), self.workload.heads.scale
+        return lambda layer: pf.attention(*self.layers[layer], plan, scale=scale, out=out)
 
     def indices(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)

@@ -41,25 +41,17 @@ def run_row(
 def measure(problem: Problem, expected: check.Expected, peers: Sequence[Peer], progress: Progress) -> RowResult:
     """A row of attention, with the cost of its plan and of its call on the host."""
     workload, dtype, device = problem.workload, problem.dtype, problem.device
-    make_plan = functools.partial(
-        pf.plan,
-        *problem.layers[0],
-        problem.batch,
-        problem.mask,
-        max_query_len=workload.max_query_len,
-        max_seq_len=workload.max_seq_len,
-    )
-    plan, out, scale = make_plan(), problem.new_out(), workload.heads.scale
-    ours = Call(lambda layer: pf.attention(*problem.layers[layer], plan, scale=scale, out=out))
+    plan = problem.plan()
+    ours = Call(problem.attend(plan))
     contest = Contest(problem.work, ours, expected.error, check.TOLERANCE[dtype], problem, len(problem.layers))
     peer_tolerance = check.FP8_PEER_TOLERANCE if workload.kv_dtype else contest.tolerance
     result = _hold(contest, workload, dtype, device, peers, peer_tolerance, progress)
     result.kernel = plan.explain().partition("\n")[0]
     if result.ours.samples:
-        result.plan_host_seconds = timing.host_time(lambda: make_plan(reuse=plan), device)
+        result.plan_host_seconds = timing.host_time(lambda: problem.plan(reuse=plan), device)
         if device.type == "cuda":
             result.attention_host_seconds = timing.host_time(lambda: ours.run(0), device)
-            refills = timing.replayable(lambda _: make_plan(reuse=plan), _REFILLS, device)
+            refills = timing.replayable(lambda _: problem.plan(reuse=plan), _REFILLS, device)
             result.plan_device_seconds = statistics.median(timing.interleaved([refills], device)[0]) / _REFILLS
     return result
 

@@ -8,6 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pagefold._backends import packed
 from pagefold._backends.interface import MAX_KEY_DIM, MAX_LENGTH, MAX_VALUE_DIM
 from pagefold._bench.sparse import RATIO, SparseWorkload
@@ -22,6 +24,10 @@ _KINDS = ("paged", "ragged", "latent", "sparse")
 _LAYOUTS = ("token-major", "head-major")
 
 Row = Workload | SparseWorkload
+
+
+def section_for(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "gpu"
 
 
 def load(path: Path) -> dict[str, list[Row]]:

@@ -106,7 +106,7 @@ def _cases(arguments: argparse.Namespace, device: torch.device) -> tuple[list[_C
 
 
 def _attention_rows(path: Path, device: torch.device) -> list[workload_file.Row]:
-    section = "cpu" if device.type == "cpu" else "gpu"
+    section = workload_file.section_for(device)
     rows = workload_file.load(path)[section]
     if not rows:
         raise ValueError(f"{path} has no rows for {device}: add a [{section}.NAME], or pass another --device")

@@ -26,7 +26,8 @@ def draw(picture: Picture) -> bytes:
     figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.06)
     figure.suptitle(picture.title, x=0.006, ha="left", fontweight="bold", parse_math=False)
     figure.supxlabel(textwrap.fill(picture.source, 200), x=0.006, ha="left", fontsize=8, color="#55555f")
-    left, right = figure.subfigures(1, 2, width_ratios=(6, 5))
+    halves = figure.add_gridspec(1, 2, width_ratios=(6, 5))
+    left, right = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     colours = [_COLOURS[index % len(_COLOURS)] for index in range(len(heights))]
 
     ratios = [height + 2 * _STRIP for height in heights]
