@@ -1,3 +1,5 @@
+import collections
+import importlib.util
 import os
 
 # Before torch loads. Where test processes share cores, threads that spin while idle slow small operators tenfold.
@@ -9,6 +11,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
 
+from models import unavailable
 from support import TARGETS, Target
 
 from pagefold._backends import cpu, dispatch, settings
@@ -82,3 +85,25 @@ def device(request):
 @pytest.fixture
 def force_splits(monkeypatch):
     return lambda count: monkeypatch.setattr(settings, "forced_splits", count)
+
+
+@pytest.fixture
+def transformers_inference():
+    if not importlib.util.find_spec("transformers"):
+        unavailable("transformers is not installed")
+    importlib.import_module("pagefold.engines.transformers")  # which registers its name
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts what reaches the back ends."""
+    counts = collections.Counter()
+
+    def count(name, function):
+        monkeypatch.setattr(dispatch, name, lambda *arguments: (counts.update([name]), function(*arguments))[1])
+
+    for name in ("fill", "append", "attend"):
+        count(name, getattr(dispatch, name))
+    return counts

@@ -1,4 +1,4 @@
-"""Runs a Hugging Face transformers model on pagefold."""
+"""Runs a Hugging Face transformers model on pagefold. Importing this registers `attn_implementation="pagefold"`."""
 
 try:
     import transformers  # noqa: F401
@@ -9,6 +9,9 @@ except ModuleNotFoundError as error:
         "transformers is not installed: pip install 'pagefold[transformers]'", name="transformers"
     ) from error
 
+from pagefold.engines.transformers import _enable
 from pagefold.engines.transformers._enable import enable
+
+_enable.register()
 
 __all__ = ["enable"]

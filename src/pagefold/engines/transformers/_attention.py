@@ -3,18 +3,22 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import pagefold as pf
-from pagefold.engines.transformers._layers import layer_of
+from pagefold.engines.transformers._layers import Label, label_of
 from pagefold.engines.transformers._masks import LayerMask
+from pagefold.engines.transformers._pages import Site
 from pagefold.engines.transformers._step import Step
+
+_UNEXPANDED = "_pagefold_unexpanded"
 
 # Keywords that reach a layer without changing what eager attention computes. The mask states the window and causality.
 _INERT = frozenset(
     {
         "cache_position",
         "is_causal",
+        "labels",
         "logits_to_keep",
         "num_items_in_batch",
         "output_attentions",  # refused at the start of the step if set
@@ -31,7 +35,7 @@ _INERT = frozenset(
 
 @torch.compiler.disable  # it plans, and planning cannot be traced
 def attend(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -45,30 +49,67 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """From the new tokens' `[rows, heads, columns, dim]` to `[rows, columns, heads, v_dim]`, and no weights."""
-    step, name = pagefold_step, type(module).__name__
+    latent = "expand_kv" in vars(module)
+    unserved = {"softcap": softcap, "s_aux": s_aux} if latent else {}
+    step = check_call(module, pagefold_step, attention_mask, dropout, others | unserved)
+    label = label_of(key, value) if step.state else Label(Site(), value)
+    shapes = {(len(states), states.shape[2]) for states in (query, key, value)}
+    if label is None or shapes != {step.shape} or (latent and getattr(key, _UNEXPANDED, None) is not value):
+        raise ValueError(
+            f"{type(module).__name__} attends to other keys or values than it caches for the input's tokens, which "
+            "pagefold cannot follow: keep the model's own attention"
+        )
+
+    q, k, v = (autocast(step.pack(states.transpose(1, 2))) for states in (query, key, value))
+    site, stored = label.site, (torch.cat([k, v], -1), k.shape[-1]) if latent else (k, v)
+    cache = label.cache = label.cache or step.store(site, *stored)
+    if latent:
+        weights = up_projections(module, k)
+        plan = step.plan(site, attention_mask, q, cache, weights)
+        out = pf.mla.attention(q, cache, weights, plan, scale=scaling or q.shape[-1] ** -0.5)
+    else:
+        plan = step.plan(site, attention_mask, q, cache)
+        out = pf.attention(q, cache, plan, scale=scaling, softcap=softcap, sink_logits=s_aux)
+    return step.unpack(out), None
+
+
+@torch.compiler.disable  # a graph would drop the label
+def keep_latents(module: Any, latents: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
+    """Stands for an MLA layer's `expand_kv`, so that `attend` gets these two as the keys and the values."""
+    setattr(latents, _UNEXPANDED, rotated)
+    return latents, rotated
+
+
+def up_projections(module: Any, latents: Tensor) -> tuple[Tensor, Tensor]:
+    """An MLA layer's, as `mla.attention` takes them."""
+    linear, rank = module.kv_b_proj, latents.shape[-1]
+    hooked = linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear)
+    if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter and linear.bias is None and not hooked:
+        weight = linear.weight
+    else:  # quantised, adapted or offloaded: its matrix is what it makes of the identity, less what it makes of zero
+        images = linear(torch.eye(rank + 1, rank, dtype=latents.dtype, device=latents.device))
+        if images[-1].any():
+            raise ValueError("kv_b_proj has a bias, which absorbed attention cannot add: keep the model's attention")
+        weight = images[:-1].T
+    widths = [module.qk_nope_head_dim, module.v_head_dim]
+    key_up, value_up = weight.to(latents.dtype).unflatten(0, (-1, sum(widths))).split(widths, 1)
+    return key_up, value_up
+
+
+def autocast(states: Tensor) -> Tensor:
+    """Under autocast, norms and rotary embeddings leave some states in float32."""
+    kind = states.device.type
+    return states.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else states
+
+
+def check_call(module: Any, step: Any, attention_mask: Any, dropout: float, others: dict[str, Any]) -> Any:
+    """Returns the step."""
+    name = type(module).__name__
     if step is None:
         raise ValueError(
             f"{name} was not handed pagefold's step: call pagefold.engines.transformers.enable(model), then the "
             "model itself. If its layers drop keyword arguments, keep the model's own attention"
         )
-    _check_options(name, attention_mask, dropout, others)
-    layer = layer_of(key, value)
-    if (step.paged and layer is None) or any((len(x), x.shape[2]) != step.shape for x in (query, key, value)):
-        raise ValueError(
-            f"{name} attends to other keys or values than it caches for the input's tokens, which pagefold cannot "
-            "follow: keep the model's own attention"
-        )
-
-    q, k, v = step.pack(query), step.pack(key), step.pack(value)
-    if torch.is_autocast_enabled(q.device.type):  # rotary embeddings leave q and k in float32
-        q, k, v = (states.to(torch.get_autocast_dtype(q.device.type)) for states in (q, k, v))
-    slots = step.indices(q.device).slots
-    cache = pf.Cache(k, v) if layer is None or slots is None else layer.store(k, v, slots)
-    plan = step.plan(q, cache, attention_mask.window)
-    return step.unpack(pf.attention(q, cache, plan, scale=scaling, softcap=softcap, sink_logits=s_aux)), None
-
-
-def _check_options(name: str, attention_mask: Any, dropout: float, others: dict[str, Any]) -> None:
     if not isinstance(attention_mask, LayerMask):
         raise ValueError(f"{name} uses a mask of its own making, or none: keep the model's own attention")
     if dropout:
@@ -78,3 +119,4 @@ def _check_options(name: str, attention_mask: Any, dropout: float, others: dict[
             f"{name} passes {', '.join(unknown)} to its attention, which pagefold cannot honour: "
             "leave that out of the call, or keep the model's own attention"
         )
+    return step

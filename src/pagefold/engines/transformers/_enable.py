@@ -1,61 +1,132 @@
-"""Which models can be served, and switching one over."""
+"""Switching a model over, by `enable` or by `attn_implementation="pagefold"`."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
-from pagefold.engines.transformers._attention import attend
-from pagefold.engines.transformers._forward import IMPLEMENTATION, begin_step, decoder_of
+from pagefold.engines.transformers._attention import attend, keep_latents
+from pagefold.engines.transformers._continuous import check_options
+from pagefold.engines.transformers._forward import CACHE_NAMES, begin_step, end_step
+from pagefold.engines.transformers._layers import adopt
 from pagefold.engines.transformers._masks import describe_mask
+from pagefold.engines.transformers._models import IMPLEMENTATION, check, decoder_of, forward_for, is_on
 
 
 def enable(model: PreTrainedModel) -> None:
-    """Puts this model's `generate` and forward calls on pagefold, over a paged cache. Inference only.
+    """Puts this model's `generate`, `generate_batch` and forward calls on pagefold, over a paged cache. Inference only.
 
     Other models are not affected, and a second call does nothing. `model.set_attn_implementation("sdpa")` undoes it.
     What pagefold cannot honour raises `ValueError`: here if it is a property of the model, else at the call.
 
     Args:
-        model: A decoder-only text model, such as `AutoModelForCausalLM` loads.
+        model: A decoder-only model. Encoders of images or sound before it keep their own attention.
     """
-    _check(model)
-    AttentionInterface.register(IMPLEMENTATION, attend)
-    AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
-    decoder = decoder_of(model)
-    if begin_step not in decoder._forward_pre_hooks.values():
-        decoder.register_forward_pre_hook(begin_step, with_kwargs=True)
-    if model.config._attn_implementation != IMPLEMENTATION:
-        _unshare_config(model)
-        model.set_attn_implementation(IMPLEMENTATION)
-
-
-def _check(model: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}: pass a transformers PreTrainedModel")
-    if reason := _unserved(model):
-        raise ValueError(f"pagefold cannot serve {type(model).__name__}, which {reason}: keep its own attention")
+    check(model)
+    if not is_on(model):  # the config names the attention, and models built from one config object share it
+        copies: dict[int, Any] = {}
+        copy.deepcopy(model.config, copies)
+        for module in model.modules():
+            if id(config := getattr(module, "config", None)) in copies:
+                module.config = copies[id(config)]
+    _attach(model)
 
 
-def _unserved(model: Any) -> str | None:
-    config = model.config
-    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
-        return "is an encoder-decoder or has cross-attention"
-    if config.get_text_config(decoder=True) is not config:
-        return "is multimodal"
-    if not (model.is_backend_compatible() and model._can_set_attn_implementation()):
-        return "does not route its attention through transformers' AttentionInterface"
-    kinds = {type(layer) for layer in DynamicCache(config=config).layers} - {DynamicLayer, DynamicSlidingWindowLayer}
-    if kinds or getattr(model, "_is_stateful", False):
-        names = ", ".join(sorted(kind.__name__ for kind in kinds)) or "a recurrent state"
-        return f"caches more than keys and values ({names})"
-    return None
+def register() -> None:
+    """transformers' registries take the two functions. It has none for the rest, so five of its methods are wrapped,
+    each of which does for other models just what it did."""
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+    _wrap(PreTrainedModel, "post_init", _build)
+    _wrap(PreTrainedModel, "set_attn_implementation", _switch)
+    _wrap(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache)
+    _wrap(ContinuousBatchingManager, "__init__", _start_batching)
+    _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_attention)
 
 
-def _unshare_config(model: Any) -> None:
-    """The config names the attention, and models built from one config object share it."""
-    shared, own = model.config, copy.deepcopy(model.config)
-    for module in model.modules():
-        if getattr(module, "config", None) is shared:
-            module.config = own
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+
+def _build(original: Any, model: Any) -> None:
+    original(model)
+    if is_on(model):
+        if model.can_generate():  # any other may be an encoder, which its owner will switch back
+            check(model)
+        _attach(model)
+
+
+def _switch(original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+    names = attn_implementation.values() if isinstance(attn_implementation, dict) else [attn_implementation]
+    if IMPLEMENTATION in names:
+        check(model)
+    original(model, attn_implementation, *args, **kwargs)
+    if is_on(model):
+        _attach(model)
+
+
+def _prepare_cache(
+    original: Any, model: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`generate` is about to repeat each prompt for its beams or sequences."""
+    result = original(model, generation_config, model_kwargs, *args, **kwargs)
+    for cache in filter(lambda cache: cache is not None, map(model_kwargs.get, CACHE_NAMES)):
+        if is_on(model) and not (state := adopt(cache, decoder_of(model).config)).columns:
+            state.copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+    return result
+
+
+def _start_batching(original: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
+    original(manager, *args, **kwargs)
+    if is_on(manager.model):
+        check_options(manager.continuous_batching_config)
+
+
+def _keep_attention(original: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    if not is_on(model):
+        original(manager, model, *args, **kwargs)
+
+
+def _attach(model: Any) -> None:
+    decoder = decoder_of(model)
+    owners = [part for part in model.modules() if isinstance(part, PreTrainedModel) and decoder in part.modules()]
+    served = {id(getattr(part, "config", None)) for part in (*owners, *decoder.modules())}
+    for part in owners:
+        part.config._attn_implementation_internal = IMPLEMENTATION
+    for part in model.modules():  # the name reaches every config, but only the decoder is served
+        config = getattr(part, "config", None)
+        if id(config) not in served and getattr(config, "_attn_implementation", None) == IMPLEMENTATION:
+            own = part.get_correct_attn_implementation(None) if isinstance(part, PreTrainedModel) else "eager"
+            config._attn_implementation_internal = own  # type: ignore[union-attr]
+    if begin_step in decoder._forward_pre_hooks.values():
+        return
+    decoder.register_forward_pre_hook(begin_step, with_kwargs=True)
+    decoder.register_forward_hook(end_step, with_kwargs=True, always_call=True)
+    for module in decoder.modules():
+        if forward := forward_for(module):
+            _override(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)  # accelerate
+        elif _is_same_code(getattr(type(module), "expand_kv", None), DeepseekV3Attention.expand_kv):
+            _override(module, "expand_kv", keep_latents)
+
+
+def _is_same_code(a: Any, b: Any) -> bool:
+    """Each of transformers' models has its own copy of what it takes from another."""
+    return hasattr(a, "__code__") and all(
+        getattr(a.__code__, n) == getattr(b.__code__, n) for n in ("co_code", "co_names")
+    )
+
+
+def _override(module: Any, name: str, method: Any) -> None:
+    setattr(module, name, functools.partial(_while_on, method, getattr(module, name), module))
+
+
+def _while_on(ours: Any, theirs: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    on = module.config._attn_implementation == IMPLEMENTATION
+    return ours(module, *args, **kwargs) if on else theirs(*args, **kwargs)

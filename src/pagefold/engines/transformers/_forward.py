@@ -1,25 +1,27 @@
-"""The start of a forward call: its arguments are checked, its cache is paged, and its step goes to every layer."""
+"""Around a forward call: its arguments are checked, its cache is paged, and its step goes to every layer."""
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache
+from transformers.generation.continuous_batching import PagedAttentionCache
 
-from pagefold import Plan
-from pagefold.engines.transformers._layers import adopt, make_room
-from pagefold.engines.transformers._step import Step
+from pagefold.engines.transformers._continuous import ContinuousStep
+from pagefold.engines.transformers._layers import State, adopt
+from pagefold.engines.transformers._masks import LayerMask
+from pagefold.engines.transformers._models import IMPLEMENTATION, check, decoder_of
+from pagefold.engines.transformers._step import PaddedStep, Step, real_tokens
 
-IMPLEMENTATION = "pagefold"
+CACHE_NAMES = ("cache", "past_key_values")  # later versions of transformers use the first, and take both
 _STEP_KEYWORD = "pagefold_step"  # a decoder passes unknown keywords on to the attention function
 
-
-def decoder_of(model: Any) -> Any:
-    """The stack of layers. `base_model` will not do: some heads call past it."""
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel)][-1]
+_checked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @torch.compiler.disable  # host work, between the graphs of a compiled model
@@ -28,6 +30,9 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     config = decoder.config
     if config._attn_implementation != IMPLEMENTATION:
         return None
+    if decoder not in _checked:
+        check(decoder)
+        _checked.add(decoder)
     names = _parameters(type(decoder).forward)
     kwargs = dict(zip(names[: len(args)], args, strict=True), **kwargs)
     tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
@@ -36,21 +41,41 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     if kwargs.get("output_attentions", config.output_attentions):
         raise ValueError('output_attentions=True, but pagefold forms no attention weights: use "eager" attention')
 
-    # Later versions of transformers call it `cache`, and take the earlier name too.
-    given = [kwargs.pop(name, None) for name in ("cache", "past_key_values")]
+    given = [kwargs.pop(name, None) for name in CACHE_NAMES]
     cache = next((cache for cache in given if cache is not None), None)
     use_cache = kwargs.get("use_cache")
     if cache is None and (getattr(config, "use_cache", False) if use_cache is None else use_cache):
         cache = DynamicCache(config=config)
-    if cache is not None:
-        adopt(cache, config.num_hidden_layers)
-    rows, columns = tokens.shape[:2]
-    real = _real_tokens(kwargs.get("attention_mask"), rows, 0 if cache is None else cache.get_seq_length(), columns)
-    step = Step(real, columns, None if cache is None else make_room(cache, real))
+    step: Step
+    if isinstance(cache, PagedAttentionCache):
+        pages, cache = cache, DynamicCache()  # whose layers only label the keys
+        step = ContinuousStep(tokens.shape[1], adopt(cache, config), pages, kwargs)
+    else:
+        measuring = type(cache).__name__ == "HookedDummyCache"  # generate_batch's, which notes shapes and holds nothing
+        step = _padded_step(
+            tokens, kwargs.get("attention_mask"), None if cache is None or measuring else adopt(cache, config)
+        )
+        if config.model_type == "deepseek_v4" and kwargs.get("position_ids") is None:  # its entries skip padding
+            kwargs["position_ids"] = torch.as_tensor(step.positions(), dtype=torch.long, device=tokens.device)
+    if config.model_type.startswith("gemma") and "logits_to_keep" in names:
+        kwargs["logits_to_keep"] = 0  # or its last layers cut queries out of a dense mask. Its head cuts them too
+    if step.state:
+        step.state.pending = tokens.shape[1]
     return (), kwargs | {"cache" if "cache" in names else "past_key_values": cache, _STEP_KEYWORD: step}
 
 
-def watch_plans(model: Any, watcher: Callable[[Plan], object]) -> None:
+@torch.compiler.disable
+def end_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    """The decoder's forward hook. After an error there is no `output`, and the cache stays as it was."""
+    if (step := kwargs.get(_STEP_KEYWORD)) and step.state:
+        try:
+            if output is not None:
+                step.commit()
+        finally:
+            step.state.pending, step.state.updated = None, set()
+
+
+def watch_plans(model: Any, watcher: Callable[[Any], object]) -> None:
     """Shows `watcher` the plans of each later forward call of an enabled model."""
 
     def after_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -65,22 +90,23 @@ def _parameters(forward: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(forward).parameters)[1:]
 
 
-def _real_tokens(attention_mask: Any, rows: int, past: int, new: int) -> Tensor:
-    """bool `[rows, past + new]` on the host. Fetching it is the one synchronisation of a step."""
-    expected = (rows, past + new)
-    if attention_mask is None:
-        return torch.ones(expected, dtype=torch.bool, device="cpu")
-    if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
-        kind = (
-            f"{attention_mask.ndim}-D tensor" if isinstance(attention_mask, Tensor) else type(attention_mask).__name__
-        )
+def _padded_step(tokens: Tensor, attention_mask: Any, state: State | None) -> PaddedStep:
+    masks = list(attention_mask.values()) if isinstance(attention_mask, dict) else [attention_mask]
+    if masks and all(isinstance(mask, LayerMask) for mask in masks):  # a multimodal wrapper has described them
+        attention_mask = masks[0].padding
+    (rows, columns), cached = tokens.shape[:2], state.columns if state else 0
+    if state and state.pending is not None:
+        raise ValueError("the cache is in use, or a call on it was interrupted: start a new cache")
+    if state and cached and rows != len(state.real):
+        raise ValueError(f"the batch has {rows} rows but the cache has {len(state.real)}: start a new cache")
+    real = real_tokens(attention_mask, rows, cached + columns)
+    if state and cached and not np.array_equal(real[:, :cached], state.real):
         raise ValueError(
-            f"attention_mask is a {kind}, but pagefold takes no custom mask: "
-            'pass a 2-D padding mask, or use "sdpa" attention'
+            "attention_mask marks other cached tokens as padding than it did when they were cached: "
+            "pass the earlier mask with the new columns added, or start a new cache"
         )
-    if attention_mask.shape != expected:
-        raise ValueError(
-            f"attention_mask has shape {list(attention_mask.shape)}: "
-            f"pass {list(expected)}, a column for each of {past} cached and {new} new tokens"
-        )
-    return attention_mask.cpu() != 0
+    if state and (copies := state.copies) > 1:
+        first = np.arange(rows) // copies * copies
+        if rows % copies or not (np.array_equal(real, real[first]) and torch.equal(tokens, tokens[first])):
+            state.copies = 1
+    return PaddedStep(real, columns, state)

@@ -1,105 +1,127 @@
-"""The layers of a paged cache, as transformers sees them."""
+"""A paged cache, as transformers sees it."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
 import pagefold as pf
-from pagefold.engines.transformers._pages import PAGE_SIZE, PageTable
+from pagefold.engines.transformers._pages import Pages, Site
 
-_ORIGIN = "_pagefold_origin"
+_LABEL = "_pagefold_label"
+
+
+@dataclass
+class Label:
+    """On the keys that `update` returns."""
+
+    site: Site
+    values: Tensor
+    cache: pf.Cache | None = None  # once they are stored, for later layers that share them
+
+
+class State:
+    """What the layers of a cache share. A forward call counts only once it has succeeded."""
+
+    def __init__(self) -> None:
+        self.recording = False  # if so, windows free only what lay behind them at the last crop
+        self.reset()
+
+    def reset(self) -> None:
+        self.real = np.zeros((0, 0), bool)  # [rows, columns], False for padding
+        self.pages: dict[tuple[int | None, int], Pages] = {}  # by window and ratio
+        self.layers: set[int | None] = set()  # that hold those columns
+        self.settled = 0  # the columns at the last crop
+        self.copies = 1  # `generate` has repeated each row this often, and the copies have not parted yet
+        self.pending: int | None = None  # the new columns, during a forward call
+        self.updated: set[int] = set()  # the layers that have been given them
+
+    @property
+    def columns(self) -> int:
+        return self.real.shape[1]
+
+    def crop(self, columns: int) -> None:
+        lengths = self.real[:, :columns].sum(1)
+        if not all(pages.can_continue(lengths) for pages in self.pages.values()):
+            raise ValueError(
+                f"the cache cannot be cropped to {columns} tokens, since its sliding windows have freed those pages: "
+                "call activate_past_recording() on it before the tokens are added"
+            )
+        self.real, self.settled = self.real[:, :columns], columns
+
+    def select(self, rows: Any) -> None:
+        """Keeps the rows that `rows` indexes, in that order and as often as it names them."""
+        if self.columns:
+            rows = torch.as_tensor(rows).cpu().numpy()
+            self.real, self.copies = self.real[rows], 1
+            for pages in self.pages.values():
+                pages.table = pages.table[rows]
 
 
 class PagedLayer(CacheLayerMixin):
-    """One layer's pool of pages.
-
-    The attention function is not given the cache. So `update` only labels the new keys with this layer, and the
-    attention function, which knows the step, stores them.
+    """The attention function is not given the cache. So `update` only labels the new keys with their site, and the
+    attention function stores them. transformers tells every layer to crop or reorder, and the first does it for all.
     """
 
-    is_sliding = False  # a windowed layer keeps all its pages too
+    is_sliding = False  # it would only shorten dense masks
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, table: PageTable, first: bool) -> None:
+    def __init__(self, state: State, index: int, window: int | None) -> None:
         super().__init__()
-        self.table = table
-        self.pool: pf.Cache | None = None
-        self._first = first  # transformers tells every layer to reorder its rows, but there is one table
-        self._columns = 0
-        self._unstored = False  # from `update` until `store`
+        self.state, self.index, self.site = state, index, Site(index, window)
 
     @torch.compiler.disable  # a graph would drop the label
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self._unstored or self._columns + key_states.shape[-2] != self.table.columns:
-            raise ValueError(
-                "the cache is paged, but this model does not run on pagefold or an earlier call failed midway: "
-                "start a new cache"
-            )
-        self._columns, self._unstored = self.table.columns, True
-        labelled = key_states.view(key_states.shape)
-        setattr(labelled, _ORIGIN, (self, value_states))
-        return labelled, value_states
-
-    def store(self, k: Tensor, v: Tensor, slots: Tensor) -> pf.Cache:
-        """Writes the step's tokens, `[tokens, kv_heads, dim]`, once however many layers share them."""
-        if self.pool is None:
-            self.pool = self._empty_pool(k, v)
-        if self._unstored:
-            pf.append(self.pool, k, v, slots)
-            self._unstored = False
-        return self.pool
-
-    def follow_table(self, copies: list[tuple[int, int]]) -> None:
-        """Grows the pool to the table's capacity, and copies pages as (from, to)."""
-        if self.pool is None:
-            return
-        if (held := self.pool.k.shape[0]) < self.table.capacity:
-            grown = self._empty_pool(self.pool.k, self.pool.v)
-            grown.k[:held], grown.v[:held] = self.pool.k, self.pool.v
-            self.pool = grown
-        for shared, own in copies:
-            with torch.inference_mode():  # the pool may have been made in it
-                self.pool.k[own], self.pool.v[own] = self.pool.k[shared], self.pool.v[shared]
-
-    def _empty_pool(self, k: Tensor, v: Tensor) -> pf.Cache:
-        return pf.Cache(*(side.new_empty((self.table.capacity, PAGE_SIZE, *side.shape[-2:])) for side in (k, v)))
+        if self.state.pending is None:
+            raise ValueError("the cache is paged, but this model does not run on pagefold: start a new cache")
+        if self.index in self.state.updated:
+            raise ValueError(f"layer {self.index} caches keys twice in one call: keep the model's own attention")
+        self.state.updated.add(self.index)
+        setattr(key_states, _LABEL, Label(self.site, value_states))
+        return key_states, value_states
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """Nothing to do: `store` makes the pool."""
+        """Nothing to do: a step makes the pools."""
 
     def get_seq_length(self) -> int:
-        return self._columns
+        return self.state.columns + (self.index in self.state.updated) * (self.state.pending or 0)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._columns + query_length, 0
+        return self.get_seq_length() + query_length, 0
 
     def get_max_length(self) -> int:
         return -1
 
+    def activate_past_recording(self, **_: Any) -> None:
+        if not self.state.recording:
+            self.state.recording, self.state.settled = True, self.state.columns
+
     def reset(self) -> None:
-        self.pool, self._columns, self._unstored = None, 0, False
+        self.state.reset()
 
     def crop(self, tokens_to_remove: int) -> None:
         """As in transformers, a negative number of columns goes, and a positive number stays."""
-        kept = int(tokens_to_remove if tokens_to_remove > 0 else self._columns + tokens_to_remove)
-        self._columns = max(0, min(kept, self._columns))
+        if not self.index:
+            kept = int(tokens_to_remove if tokens_to_remove > 0 else self.state.columns + tokens_to_remove)
+            self.state.crop(max(0, min(kept, self.state.columns)))
 
-    def batch_select_indices(self, indices: Tensor) -> None:
-        if self._first and self._columns:
-            self.table.select(torch.as_tensor(indices))
+    def batch_select_indices(self, indices: Any) -> None:
+        if not self.index:
+            self.state.select(indices)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.table.pages)).repeat_interleave(repeats))
+        self.batch_select_indices(np.arange(len(self.state.real)).repeat(repeats))
 
 
-def adopt(cache: Any, layers: int) -> None:
+def adopt(cache: Any, config: Any) -> State:
     """Gives an empty cache paged layers in place, since its owner expects it to fill. Refuses a foreign one."""
     if type(cache) is not DynamicCache or cache.offloading:
         kind = "an offloaded cache" if type(cache) is DynamicCache else f"a {type(cache).__name__}"
@@ -107,28 +129,20 @@ def adopt(cache: Any, layers: int) -> None:
             f"past_key_values is {kind}, but pagefold keeps its own pages: "
             "leave out past_key_values and cache_implementation, or pass an empty DynamicCache"
         )
-    if not cache.get_seq_length():
-        table = PageTable()
-        cache.layers = [PagedLayer(table, first=index == 0) for index in range(len(cache.layers) or layers)]
+    if not (cache.layers and isinstance(cache.layers[0], PagedLayer)):
+        if cache.get_seq_length():
+            raise ValueError(
+                f"past_key_values holds {cache.get_seq_length()} tokens that another attention cached: "
+                "pass an empty DynamicCache, or one that a model on pagefold filled"
+            )
+        state, layers = State(), cache.layers or [None] * config.num_hidden_layers
+        state.recording = any(getattr(layer, "record_past", False) for layer in layers)
+        cache.layers = [PagedLayer(state, i, getattr(layer, "sliding_window", None)) for i, layer in enumerate(layers)]
         cache.layer_class_to_replicate = None
-    if not isinstance(cache.layers[0], PagedLayer):
-        raise ValueError(
-            f"past_key_values holds {cache.get_seq_length()} tokens that another attention cached: "
-            "pass an empty DynamicCache, or one that a model on pagefold filled"
-        )
+    return cache.layers[0].state
 
 
-def make_room(cache: Any, real: Tensor) -> Tensor:
-    """Finds pages in an adopted cache for the tokens that `real` adds, and returns the page table."""
-    table = cache.layers[0].table
-    table.truncate(cache.get_seq_length())  # frees what was cropped, or reserved for a call that was then refused
-    copies = table.extend(real)
-    for layer in cache.layers:
-        layer.follow_table(copies)
-    return table.as_tensor()
-
-
-def layer_of(key: Tensor, value: Tensor) -> PagedLayer | None:
-    """The layer whose `update` returned exactly these."""
-    layer, its_value = getattr(key, _ORIGIN, (None, None))
-    return layer if its_value is value else None
+def label_of(key: Tensor, value: Tensor) -> Label | None:
+    """None unless a layer's `update` returned exactly these."""
+    label = getattr(key, _LABEL, None)
+    return label if label and label.values is value else None

@@ -1,97 +1,93 @@
-"""Which pages hold each row of a batch. It lives on the host, and all layers of a cache share it."""
+"""A page table on the host, and the pools that it describes."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
+
+import pagefold as pf
 
 PAGE_SIZE = 16
 
 
-class PageTable:
-    """transformers counts a row's columns, padding included. Only real tokens take slots, one after another.
+class Site(NamedTuple):
+    """Names a pool. Those with the same window and ratio share a page table."""
 
-    Rows may share pages, as beams do. A shared page is copied before it is written.
+    layer: int | None = None  # None in a call without a cache, whose pools are not kept
+    window: int | None = None  # tokens that lie further back are freed
+    ratio: int = 1  # tokens to a slot
+    name: str = "keys"
+
+
+class Pages:
+    """A page is free if the table does not name it. Rows may share pages, which are copied before they are written.
+
+    transformers counts a row's columns, padding included. Lengths here count real tokens, which alone take slots.
     """
 
-    def __init__(self) -> None:
-        self.real = torch.zeros((0, 0), dtype=torch.bool, device="cpu")  # [rows, columns], False for padding
-        self.pages: list[list[int]] = []  # of each row
-        self._users: list[int] = []  # of each page
-        self._free: list[int] = []
+    def __init__(self, rows: int, window: int | None, ratio: int) -> None:
+        self.table = np.full((rows, 0), -1, np.int32)
+        self.capacity = 0
+        self.pools: dict[Site, pf.Cache] = {}
+        self._window, self._ratio = window, ratio
 
-    @property
-    def columns(self) -> int:
-        return self.real.shape[1]
+    def advance(self, settled: np.ndarray, held: np.ndarray, wanted: np.ndarray, copies: int) -> np.ndarray:
+        """Gives each row pages of its own for the tokens from `held` to `wanted`, and returns the table.
 
-    @property
-    def capacity(self) -> int:
-        """The pages that each layer's pool must have."""
-        return len(self._users)
+        Pages past `held` are freed, and so are those that the window has left at `settled`. The arguments and the
+        result have one row for each `copies` equal rows of the table.
+        """
+        held, wanted = held[:, None] // self._ratio, wanted[:, None] // self._ratio
+        starts = np.arange(0, max(wanted.max(), 1), PAGE_SIZE)
+        ends, known = starts + PAGE_SIZE, self.table[::copies, : len(starts)]
+        table = np.full((len(held), len(starts)), -1, np.int32)
+        table[:, : known.shape[1]] = known
+        table[(starts >= held) | (ends <= self._first_seen(settled)[:, None])] = -1
+        users = np.bincount(table[table >= 0], minlength=self.capacity + 1)  # the last is that of -1
+        fresh = (wanted > held) & (ends > held) & (starts < wanted) & (users[table] != 1)
 
-    def extend(self, real: Tensor) -> list[tuple[int, int]]:
-        """Finds pages for the tokens that `real` adds. Returns the pages to copy first, as (from, to)."""
-        if not self.columns:
-            self.real, self.pages = real[:, :0], [[] for _ in range(len(real))]
-        if len(real) != len(self.pages):
-            raise ValueError(f"the batch has {len(real)} rows but the cache has {len(self.pages)}: start a new cache")
-        if not torch.equal(real[:, : self.columns], self.real):
-            raise ValueError(
-                "attention_mask marks other cached tokens as padding than it did when they were cached: "
-                "pass the earlier mask with the new columns added, or start a new cache"
-            )
-        held, wanted = self.real.sum(1).tolist(), real.sum(1).tolist()
-        missing = [_pages_for(length) - len(row) for row, length in zip(self.pages, wanted, strict=True)]
-        self._reserve(sum(missing))
-        self.real, copies = real, []
-        for row, before, after, count in zip(self.pages, held, wanted, missing, strict=True):
-            if after > before and before % PAGE_SIZE and self._users[row[-1]] > 1:
-                shared, row[-1] = row[-1], self._take()
-                self._release([shared])
-                copies.append((shared, row[-1]))
-            row.extend(self._take() for _ in range(count))
-        return copies
+        used, kept = np.flatnonzero(users), None
+        needed = len(used) + int(fresh.sum())
+        ample = needed + needed // 4 + len(table)  # resizing copies the pools, so it leaves room
+        if not max(needed, 1) <= self.capacity <= 2 * ample:
+            table[table >= 0] = np.searchsorted(used, table[table >= 0])
+            self.capacity, kept, used = ample, used, np.arange(len(used))
+        shared = table[fresh]
+        table[fresh] = own = np.delete(np.arange(self.capacity), used)[: len(shared)]
+        self.table = table.repeat(copies, 0)
+        self._move(kept, shared[shared >= 0], own[shared >= 0])
+        return table
 
-    def truncate(self, columns: int) -> None:
-        if columns < self.columns:
-            self.real = self.real[:, :columns]
-            for row, length in zip(self.pages, self.real.sum(1).tolist(), strict=True):
-                self._release(row[_pages_for(length) :])
-                del row[_pages_for(length) :]
+    def can_continue(self, lengths: np.ndarray) -> bool:
+        """Whether rows that were cut to `lengths` have the pages that their next tokens see."""
+        first = self._first_seen(lengths)
+        rows = np.flatnonzero(first < lengths // self._ratio)
+        return bool((self.table[rows, first[rows] // PAGE_SIZE] >= 0).all())
 
-    def select(self, rows: Tensor) -> None:
-        """Keeps the rows that `rows` indexes, in that order and as often as it names them."""
-        kept = torch.arange(len(self.pages), device="cpu")[rows.cpu()]
-        earlier, self.pages, self.real = self.pages, [list(self.pages[row]) for row in kept.tolist()], self.real[kept]
-        for row in self.pages:
-            for page in row:
-                self._users[page] += 1
-        for row in earlier:
-            self._release(row)
+    def empty_pool(self, k: Tensor, v: Tensor | int) -> pf.Cache:
+        """For tokens like these. An int is the `v_dim` of a latent cache."""
 
-    def as_tensor(self) -> Tensor:
-        """`[rows, width]`, with -1 past a row's last page."""
-        width = max(1, *map(len, self.pages))
-        return torch.tensor([row + [-1] * (width - len(row)) for row in self.pages], dtype=torch.int32, device="cpu")
+        def like(side: Tensor) -> Tensor:
+            return side.new_empty((self.capacity, PAGE_SIZE, *side.shape[-2:]))
 
-    def _reserve(self, count: int) -> None:
-        """Growing copies the pools, so each time it leaves a quarter to spare."""
-        if count > len(self._free):
-            needed = self.capacity + count - len(self._free)
-            added = range(self.capacity, needed + needed // 4)
-            self._free[:0] = reversed(added)
-            self._users += [0] * len(added)
+        return pf.Cache.latent(like(k).squeeze(2), v) if isinstance(v, int) else pf.Cache(like(k), like(v))
 
-    def _take(self) -> int:
-        self._reserve(1)
-        page = self._free.pop()
-        self._users[page] = 1
-        return page
+    def _first_seen(self, lengths: np.ndarray) -> np.ndarray:
+        return np.maximum(lengths + 1 - self._window, 0) if self._window else np.zeros_like(lengths)
 
-    def _release(self, pages: list[int]) -> None:
-        for page in pages:
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free.append(page)
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+    def _move(self, kept: np.ndarray | None, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Starts resized pools with the pages `kept`, unless that is None, and then copies pages."""
+        if kept is None and not len(sources):
+            return
+        earlier, self.pools = self.pools, {}  # if memory runs out midway, a pool is missing rather than stale
+        while earlier:
+            site, old = earlier.popitem()
+            latent = old._pool.latent
+            new = old if kept is None else self.empty_pool(old.k, old.v.shape[-1] if latent else old.v)
+            for before, after in [(old.k, new.k)] if latent else [(old.k, new.k), (old.v, new.v)]:
+                with torch.inference_mode():  # the pool may have been made in it
+                    if kept is not None:
+                        after[: len(kept)] = before[kept]
+                    after[targets] = after[sources]
+            self.pools[site] = new
