@@ -58,10 +58,11 @@ Features features() {
   has.avx2 = has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   has.avx512 = has.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  has.avx512_bf16 = has.avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool has_vbmi = has.avx512 && __builtin_cpu_supports("avx512vbmi");
+  has.avx512_bf16 = has_vbmi && __builtin_cpu_supports("avx512bf16");
   has.amx = has.avx512_bf16 && has_amx();
 #ifdef PAGEFOLD_IMITATE
-  has.amx = has.avx512_bf16 = has.avx512;
+  has.amx = has.avx512_bf16 = has_vbmi;
 #endif
 #elif defined(__aarch64__)
   has.neon = true;

@@ -19,6 +19,9 @@ constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 8;
 constexpr int64_t kWideTileFloats = 128 * 1024, kMostWideRows = 512;
 // Likewise for a narrow tile, over all of its KV heads, and L1.
 constexpr int64_t kNarrowTileFloats = 16 * 1024;
+// In a head-major page each KV head is read as streams of its own. Measured on Zen 5: a tile does best with the heads
+// that make up about this much of a key.
+constexpr int64_t kHeadMajorKeyBytes = 512;
 
 int block_of(const Tile& tile, const Kernels& kernels) { return tile.wide ? kernels.wide_block : kernels.narrow_block; }
 
@@ -43,6 +46,13 @@ int64_t wide_tile_rows(const Attention& call, const Kernels& kernels) {
   return std::max<int64_t>(panels, 2) * kernels.panel_rows;
 }
 
+int64_t narrow_tile_heads(const Pool& pool, int64_t rows) {
+  int64_t heads = kNarrowTileFloats / rows / (pool.key_dim + pool.value_dim);
+  const bool head_major = pool.k.strides[2] > pool.k.strides[1];
+  if (head_major) heads = std::min(heads, kHeadMajorKeyBytes / (pool.key_dim * pool.k.item_size));
+  return std::max<int64_t>(heads, 1);
+}
+
 std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
   const Pool& pool = call.pool;
   const int64_t group = call.group(), tile_rows = wide_tile_rows(call, kernels);
@@ -53,7 +63,7 @@ std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
       const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
       const auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
       const bool wide = rows > kernels.most_narrow_rows(pool.latent, pool.dtype, call.invariant);
-      const int64_t heads = wide ? 1 : std::max<int64_t>(kNarrowTileFloats / rows / (pool.key_dim + pool.value_dim), 1);
+      const int64_t heads = wide ? 1 : narrow_tile_heads(pool, rows);
       for (int64_t head = 0; head < pool.kv_heads; head += heads) {
         const Tile tile{row, int(rows), int(head), int(std::min(heads, pool.kv_heads - head)), {sinks, keys}, wide};
         jobs.push_back({tile, cost_of(tile, pool, kernels), -1, 0});

@@ -22,8 +22,8 @@ def test_detection_agrees_with_the_operating_system():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
     avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    needs = {"amx": avx512 | {"avx512_bf16", "amx_tile", "amx_bf16"}}
-    needs |= {"avx512_bf16": avx512 | {"avx512_bf16"}, "avx512": avx512, "avx2": avx2}
+    needs = {"amx": avx512 | {"avx512vbmi", "avx512_bf16", "amx_tile", "amx_bf16"}}
+    needs |= {"avx512_bf16": avx512 | {"avx512vbmi", "avx512_bf16"}, "avx512": avx512, "avx2": avx2}
     needs |= {"neon_bf16": {"asimd", "bf16"}, "neon": {"asimd"}, "portable": set()}
     assert cpu.supported_isas() == tuple(isa for isa, needed in needs.items() if needed <= flags)
 

@@ -61,6 +61,12 @@ def test_more_kv_heads_than_a_narrow_tile_holds(splits, force_splits):
     make_case([(1, 40), (2, 33)], heads=(75, 25), dims=(256, 256), kv_dtype=FP8[0], **options).check()
 
 
+def test_a_head_major_cache_is_read_a_few_heads_at_a_time():
+    case = make_case([(1, 70), (2, 33)], heads=(10, 5), dims=(128, 128), dtype=torch.bfloat16)
+    k, v = (side.transpose(1, 2).contiguous().transpose(1, 2) for side in (case.cache.k, case.cache.v))
+    replace(case, cache=pf.Cache(k, v)).check()
+
+
 @pytest.mark.parametrize("dims", [(1, 1), (2, 15), (31, 17), (33, 65), (63, 97), (575, 511), (576, 512)], ids=str)
 @pytest.mark.parametrize(("dtype", "kv_dtype"), FORMATS, ids=str)
 def test_nothing_past_a_row_is_touched(dims, dtype, kv_dtype):

@@ -44,6 +44,7 @@ PAGEFOLD_INLINE Bytes to_fp8(Floats x, float most) {
 struct E4m3 {
   using Raw = Bytes;
   static constexpr float kUnit = 256;  // the difference between its exponent bias and that of fp16
+  static constexpr int kMantissa = 3, kLargestCode = 0x7e, kInfinityCode = -1;
 
   // The shift leaves a copy of the sign in the top bit of the exponent. The sum carries into that bit only for the NaN
   // code, so the exclusive or clears it for numbers and sets it for NaN.
@@ -53,15 +54,16 @@ struct E4m3 {
   }
 
   PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(as_fp16(raw)); }
-  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<3, 7>(x, 448); }
+  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<kMantissa, 7>(x, 448); }
 };
 
 struct E5m2 {
   using Raw = Bytes;
   static constexpr float kUnit = 1;
+  static constexpr int kMantissa = 2, kLargestCode = 0x7b, kInfinityCode = 0x7c;
   PAGEFOLD_INLINE static auto as_fp16(auto codes) { return widen(codes) << 8; }
   PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(as_fp16(raw)); }
-  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<2, 15>(x, 57344); }
+  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<kMantissa, 15>(x, 57344); }
 };
 
 template <class Format>

@@ -13,10 +13,11 @@ namespace {
 // In an invariant plan both kernels must multiply alike, and so as the narrow one does.
 template <class Visit>
 void with_narrow_arithmetic([[maybe_unused]] const Attention& call, Visit visit) {
-  // Each element of FP8 serves too few rows to repay converting it to anything but a float. And where there is AMX,
-  // vectors multiply floats faster than pairs.
+  // Without a lookup, each element of FP8 serves too few rows to repay converting it to anything but a float. And
+  // where there is AMX, vectors multiply floats faster than pairs.
 #if defined(PAGEFOLD_BF16_DOT) && !defined(PAGEFOLD_AMX)
-  if (call.pool.dtype == Dtype::bf16) return visit.template operator()<Bf16Arithmetic>();
+  const bool looks_up = kLooksUpFp8 && call.dtype == Dtype::bf16 && call.pool.k.item_size == 1;
+  if (call.pool.dtype == Dtype::bf16 || looks_up) return visit.template operator()<Bf16Arithmetic>();
 #endif
   visit.template operator()<Fp32Arithmetic>();
 }
@@ -75,11 +76,10 @@ void attend(const Attention& call, const Task& given, std::byte* scratch) {
   }
   with_narrow_arithmetic(call, [&]<class Arithmetic>() {
     Narrow<Arithmetic> kernel(call, task, arena);
-    if constexpr (Arithmetic::kDepth == 2) {
-      kernel.template run<Bf16>();
-    } else {
-      with_cache_format(call.pool.dtype, [&]<class Format>() { kernel.template run<Format>(); });
-    }
+    with_cache_format(call.pool.dtype, [&]<class Format>() {
+      constexpr bool kMakesPairs = __is_same(Format, Bf16) || (kLooksUpFp8 && kItemSize<Format> == 1);
+      if constexpr (Arithmetic::kDepth == 1 || kMakesPairs) kernel.template run<Format>();
+    });
   });
 }
 

@@ -14,11 +14,14 @@ struct NarrowScratch {
   NarrowScratch(const Pool& pool, const Tile& tile, int depth, Arena& arena) {
     latent = pool.latent && tile.rows > kShortRows;
     bundles.kv_heads = tile.kv_heads;
-    bundles.per_head = ceil_div(tile.rows, kTallRows);
+    // Tall bundles repay their extra loads of queries only where widening is dear, or short ones are very short.
+    const bool tall = latent || pool.k.item_size == 1 || kRegisters < 32;
+    bundles.per_head = ceil_div(tile.rows, tall ? kTallRows : kShortRows);
     bundles.key_dim = int(pool.key_dim);
     bundles.key_steps = round_up(bundles.key_dim, kSpan) / (kLanes * depth);
     bundles.value_dim = int(pool.value_dim);
     bundles.value_stride = round_up(value_vectors(pool), 2);  // whole spans
+    if (latent && tile.rows > 16) bundles.value_stride += 2;  // or a column of the sums overflows its sets of L1
     bundle_rows = ceil_div(tile.rows, bundles.per_head);
     if (bundle_rows > kShortRows) bundle_rows = round_up(bundle_rows, 2);
     head_slots = bundles.per_head * bundle_rows;

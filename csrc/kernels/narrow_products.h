@@ -77,13 +77,14 @@ class NarrowProducts {
       const int64_t offset = column * kItemSize<Format>;
       at_offset(offset);
       PAGEFOLD_UNROLL for (int pair = 0; pair < kWidth; pair += 2) {
-        Floats operands[2][Cache::kOperands];
-        PAGEFOLD_UNROLL for (int j = 0; j < 2; ++j) Cache::load_along(keys[pair + j] + offset, left, operands[j]);
+        Floats operands[2 * Cache::kOperands];
+        Cache::load_along(keys + pair, offset, left, operands);
         PAGEFOLD_UNROLL for (int step = 0; step < Cache::kOperands; ++step) {
           PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
             const Floats row = in_register(query[step * Rows + i]);
             PAGEFOLD_UNROLL for (int j = 0, index = i * kWidth + pair; j < 2; ++j, ++index) {
-              sums[index / 4][index % 4] = Arithmetic::dot(sums[index / 4][index % 4], row, operands[j][step]);
+              Floats& sum = sums[index / 4][index % 4];
+              sum = Arithmetic::dot(sum, row, operands[j * Cache::kOperands + step]);
             }
           }
         }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "fp8_lookup.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
@@ -28,8 +29,32 @@ template <class Arithmetic, class Format>
 struct Span {
   static constexpr int kDepth = Arithmetic::kDepth, kOperands = 2 / kDepth;
 
-  // `kOperands` operands for sums along the row.
-  PAGEFOLD_INLINE static void load_along(const std::byte* row, int left, Floats* operands) {
+  // For each of two rows, `kOperands` operands for sums along it.
+  PAGEFOLD_INLINE static void load_along(const std::byte* const* rows, int64_t offset, int left, Floats* operands) {
+    if constexpr (kLooksUp) {
+      look_up_fp8<Format, false>(codes(rows[0] + offset, left), codes(rows[1] + offset, left), operands);
+    } else {
+      PAGEFOLD_UNROLL for (int j = 0; j < 2; ++j) load_row(rows[j] + offset, left, operands + j * kOperands);
+    }
+  }
+
+  // Two operands for sums across `kDepth` rows.
+  PAGEFOLD_INLINE static void load_across(const std::byte* const* rows, int64_t offset, int left, Floats* operands) {
+    if constexpr (kLooksUp) {
+      look_up_fp8<Format, true>(codes(rows[0] + offset, left), codes(rows[1] + offset, left), operands);
+    } else if constexpr (kDepth == 2) {
+      Arithmetic::template load_across<Format>(rows, offset, 0, left, operands);
+    } else {
+      load_row(rows[0] + offset, left, operands);
+    }
+  }
+
+ private:
+  static constexpr bool kLooksUp = kDepth == 2 && kItemSize<Format> == 1;
+
+  PAGEFOLD_INLINE static TwiceBytes codes(const std::byte* row, int left) { return read<TwiceBytes>(row, left); }
+
+  PAGEFOLD_INLINE static void load_row(const std::byte* row, int left, Floats* operands) {
     if constexpr (kDepth == 2) {
       operands[0] = Arithmetic::template load_along<Format>(row, 0, left);
     } else if constexpr (__is_same(Format, Bf16)) {
@@ -38,15 +63,6 @@ struct Span {
       operands[1] = Floats(pairs & 0xffff0000);
     } else {
       load_two<Format>(row, left, operands);
-    }
-  }
-
-  // Two operands for sums across `kDepth` rows.
-  PAGEFOLD_INLINE static void load_across(const std::byte* const* rows, int64_t offset, int left, Floats* operands) {
-    if constexpr (kDepth == 2) {
-      Arithmetic::template load_across<Format>(rows, offset, 0, left, operands);
-    } else {
-      load_along(rows[0] + offset, left, operands);
     }
   }
 };

@@ -1,0 +1,60 @@
+// FP8 codes to bf16 through tables in registers, one for each byte of the result. Shifts alone would not do, since
+// they make FP8's subnormal numbers subnormal in bf16, where products take them for 0.
+#pragma once
+
+#include "formats.h"
+
+namespace pagefold::PAGEFOLD_ISA {
+
+// Two operands from the codes of two rows: one for each row or, if `Zipped`, with a code of each in every lane.
+template <class Format, bool Zipped>
+void look_up_fp8(TwiceBytes first, TwiceBytes second, Floats* operands);
+
+#ifndef __AVX512VBMI__
+constexpr bool kLooksUpFp8 = false;
+#else
+constexpr bool kLooksUpFp8 = true;
+
+// Two registers of bytes.
+struct ByteTable {
+  consteval explicit ByteTable(auto entry) {
+    for (int index = 0; index < 128; ++index) bytes[index] = std::uint8_t(entry(index));
+  }
+
+  PAGEFOLD_INLINE __m512i half(int index) const { return read<__m512i>(bytes + 64 * index); }
+  PAGEFOLD_INLINE __m512i at(__m512i indices) const { return _mm512_permutex2var_epi8(half(0), indices, half(1)); }
+
+  alignas(64) std::uint8_t bytes[128]{};
+};
+
+// What `Format::decode` makes of a positive code, as the bits of a bf16.
+template <class Format>
+constexpr unsigned bf16_of(int code) {
+  if (code > Format::kLargestCode) return code == Format::kInfinityCode ? 0x7f80 : 0x7fc0;
+  const int exponent = code >> Format::kMantissa, one = 1 << Format::kMantissa, fraction = code % one;
+  const float steps = exponent ? float(one + fraction) * float(1 << (exponent - 1)) : float(fraction);
+  return __builtin_bit_cast(unsigned, steps * 0x1p-14f / float(one)) >> 16;
+}
+
+template <class Format, int Byte>
+constexpr ByteTable kBf16Bytes([](int code) { return bf16_of<Format>(code) >> 8 * Byte; });
+
+// Where the operands' bytes are, among 64 low ones and then 64 high ones.
+template <bool Zipped>
+constexpr ByteTable kBytePlaces([](int byte) {
+  const int number = byte / 2;
+  return (Zipped ? number / 2 + number % 2 * 32 : number) + byte % 2 * 64;
+});
+
+template <class Format, bool Zipped>
+PAGEFOLD_INLINE void look_up_fp8(TwiceBytes first, TwiceBytes second, Floats* operands) {
+  const __m512i codes = _mm512_inserti64x4(_mm512_castsi256_si512(__m256i(first)), __m256i(second), 1);
+  const __m512i low = kBf16Bytes<Format, 0>.at(codes);  // a lookup ignores the sign
+  const __m512i high = kBf16Bytes<Format, 1>.at(codes) | (codes & _mm512_set1_epi8(-0x80));
+  PAGEFOLD_UNROLL for (int i = 0; i < 2; ++i) {
+    operands[i] = Floats(_mm512_permutex2var_epi8(low, kBytePlaces<Zipped>.half(i), high));
+  }
+}
+#endif
+
+}  // namespace pagefold::PAGEFOLD_ISA
