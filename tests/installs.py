@@ -8,12 +8,13 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-TORCH = os.environ.get("TORCH", "torch")
+TORCH = os.environ.get("TORCH") or f"torch=={version('torch').partition('+')[0]}"  # never pip's choice
 
 pytestmark = pytest.mark.timeout(3600)
 
