@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from entry_points import ENTRIES
+from entry_points import ENTRIES, Entry
 from indexer_support import PACKED, make_index_case
 from sparse_support import KEY_DIMS, LATENT_FORMATS, make_sparse, packed_pages, quantise
 from support import FP8, Guarded, assert_same_bits, random_step
@@ -61,6 +61,7 @@ class Trial:
 
     def __init__(self, seed, target, checked):
         self.seed, self.device, self.checked, self.small = seed, target.device, checked, target.interpreted
+        self.has_invariance = target.backend == "cpu"
         self.model = random.Random(f"model {seed // 20 if target.device == 'cuda' else seed}")
         self.rng, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.index_dtype = self.model.choice([torch.int32, torch.int64])
@@ -135,14 +136,38 @@ def tensors_of(batch):
     return {name: value for name, value in vars(batch).items() if torch.is_tensor(value)}
 
 
+def invariant_attention(case, out):
+    return pf.attention(case.q, case.cache, case.plan(invariant=True), out=out, return_lse=True, **case.options)[1]
+
+
+INVARIANT = Entry("invariant", invariant_attention, set())
+
+
+def check_alone(trial, case, result):
+    """One request's last tokens have the same bits in a step of their own, on other threads and splits."""
+    offsets, tree = case.batch.query_offsets, case.batch.tree
+    request = trial.rng.randrange(len(offsets) - 1)
+    first, end = offsets[request : request + 2].tolist()
+    if tree is None:
+        first = max(first, end - trial.rng.choice([1, 3, 40, end]))
+    offsets = (torch.arange(len(offsets)) > request) * (end - first)
+    batch = replace(case.batch, query_offsets=offsets, tree=None if tree is None else tree[first:end])
+    alone = replace(case, q=case.q[first:end], batch=batch)
+    assert_same_bits(trial.attempt(lambda: INVARIANT.run(alone)), [part[first:end] for part in result])
+
+
 def attend(trial):
     model, rng = trial.model, trial.rng
-    entry = model.choice([*ENTRIES.values(), *[ENTRIES["dense"]] * 4])
+    entry = model.choice([*ENTRIES.values(), *[ENTRIES["dense"]] * 4, *[INVARIANT] * (3 * trial.has_invariance)])
     heads, dims, spoils = trial.heads(), trial.dims(), trial.will_spoil()
     longest = 20 if trial.small else rng.choice([40, 150, 150, 700 if heads[0] * sum(dims) < 2048 else 150])
     arguments = random_step(trial.seed, longest) | {"heads": heads, "dims": dims, "dtype": model.choice(FLOATS)}
     if trial.small:
         arguments |= {"requests": [(min(new, 5), length) for new, length in arguments["requests"]], "tree": None}
+    elif entry is INVARIANT and rng.random() < 0.5:  # past the fixed positions at which keys are cut
+        arguments["requests"] = [
+            (min(new, 64), length + rng.randint(600, 1700)) for new, length in arguments["requests"]
+        ]
     arguments |= {"page_size": trial.page_size() if model.random() < 0.85 else None, "latent": model.random() < 0.15}
     arguments |= {"index_dtype": trial.index_dtype, "poison": 1.0 if spoils else rng.choice([math.nan, math.inf])}
     for name, drawer, value in (
@@ -166,6 +191,8 @@ def attend(trial):
         )
     if (lse := trial.attempt(lambda: entry.attend(case, out), out)) is not None:
         entry.check(case, (out, lse))
+        if entry is INVARIANT and not trial.spoilt:
+            check_alone(trial, case, (out, lse))
 
 
 def attend_to_selections(trial):
