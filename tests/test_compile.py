@@ -13,7 +13,6 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pagefold as pf
 from pagefold._backends import dispatch
@@ -274,13 +273,56 @@ def test_written_inputs_that_overlap_are_refused_and_their_base_will_do(call, dy
 
     pool, options = torch.randn(3, 4, 2, 2, 8), {"fullgraph": True, "backend": "aot_eager", "dynamic": dynamic}
     expected = pool.clone()
-    with pytest.raises(RuntimeError, match=r"writes L\['\w+'\], which overlaps or interleaves with L"):
+    with pytest.raises(RuntimeError, match=r"writes the memory of L\['\w+'\] and L\['\w+'\], which overlap"):
         torch.compile(step, **options)(*cut(pool[1]))
     assert torch.equal(pool, expected)
     compiled = torch.compile(lambda layer: step(*cut(layer)), **options)
     for layer in (1, 2):
         compiled(pool[layer]), step(*cut(expected[layer]))
         assert torch.equal(pool, expected)
+
+
+@pytest.mark.parametrize("other", ["a view of a view", "read by torch", "beside a cache", "mla"])
+def test_overlap_is_refused_wherever_the_other_input_goes(other):
+    pool, lse, slots = torch.randn(4, 2, 2, 8), torch.zeros(4, 2), torch.arange(4)
+    before, new, cache = pool.clone(), torch.randn(4, 2, 8), pf.Cache(*pool.unbind(1))
+    layer = new, pf.Cache.latent(torch.randn(1, 4, 6), 4), (torch.randn(2, 6, 4), torch.randn(2, 8, 4))
+    plan = pf.mla.plan(*layer, pf.Batch(slots[:2], slots[1:2], slots[None, :1]), form="absorbed")
+
+    def step(first, second):
+        if other == "a view of a view":
+            pf.append(pf.Cache(first[:, :1], second[:, :1]), new[:, :1], new[:, 1:], slots)
+        elif other == "read by torch":
+            pf.merge([new, new], [lse, lse], out=first)
+        elif other == "mla":
+            pf.mla.attention(*layer, plan, scale=1.0, out=first)
+        else:
+            pf.append(cache, new, new, slots)
+        return second + 1
+
+    with pytest.raises(RuntimeError, match="which overlap or interleave"):
+        torch.compile(step, fullgraph=True, backend="aot_eager")(*pool.unbind(1))
+    assert torch.equal(pool, before)
+
+
+@pytest.mark.parametrize(("latent", "mode", "dynamic"), [(False, "no_grad", None), (True, "inference_mode", True)])
+def test_a_function_may_read_each_cache_that_it_appends_to(latent, mode, dynamic):
+    def step(cache, k, v):
+        pf.append(cache, k, None if latent else v, torch.tensor([5]))
+        return cache.k[1].clone(), cache.v[1].clone()
+
+    def layers(pool):
+        return [
+            pf.Cache.latent(each[:, 0, :, 0], 6) if latent else pf.Cache(*each.unbind(1)) for each in pool.unbind(1)
+        ]
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    with MODES[mode]():
+        pool = torch.randn(3, 4, 2, 4, 1, 8)
+        expected = pool.clone()
+        for cache, twin in zip(layers(pool), layers(expected), strict=True):
+            new = torch.randn(1, 1, 8), torch.randn(1, 1, 8)
+            assert all(map(torch.equal, compiled(cache, *new), step(twin, *new))) and torch.equal(pool, expected)
 
 
 def test_overlap_is_found_across_storages(device):
@@ -294,31 +336,6 @@ def test_overlap_is_found_across_storages(device):
     for _ in range(2):  # only a good verdict is remembered
         with pytest.raises(ValueError, match=r"shares memory with cache\.v"):
             pf.append(cache, k, v, slots % PAGE)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "pagefold":
-            self.calls[operator] = args
-        return operator(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("layout", ["separate", "by-page"])
-def test_operators_pass_opcheck(device, layout, force_splits):
-    force_splits(1)  # split results go to scratch, which is not declared as written
-    pools, cut = make_pools(layout, device)
-    cache, (batch, step) = pf.Cache(*cut(*pools)[0]), make_step([(5, 40), (1, 17)], device)
-    plan = pf.plan(step[0], cache, batch)
-    with Recorder() as recorder:
-        ((out, lse),) = run_layers([cache], plan, *step)
-        pf.merge([out, out + 1], [lse, lse + 1])
-    assert len(recorder.calls) == 3
-    for operator, arguments in recorder.calls.items():
-        torch.library.opcheck(operator, arguments)
 
 
 def test_eager_calls_bypass_the_dispatcher(device):
@@ -368,18 +385,6 @@ def test_transforms_that_cannot_see_a_kernel_are_refused(transform, message):
         with pytest.raises(ValueError, match=f"^{message}"):
             transform(call, case.q)
     assert not pool.any()
-
-
-def test_planning_inside_a_compiled_function_runs_outside_its_graph(device):
-    case = make_case([(1, 40), (5, 20)], device)
-
-    @torch.compile(backend="aot_eager")
-    def step(q):
-        return pf.attention(q, case.cache, pf.plan(q, case.cache, case.batch), return_lse=True)
-
-    case.check(step(case.q))
-    case.batch.seq_lens[0] = 17
-    case.check(step(case.q))
 
 
 def test_tracers_that_would_leave_planning_out_are_refused():

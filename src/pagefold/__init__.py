@@ -13,6 +13,7 @@ from pagefold._selection import Selection
 from pagefold._sliced import sliced_attention
 from pagefold._slicing import Slicing
 from pagefold._sparse import sparse_attention
+from pagefold._warm_up import warm_up
 
 __all__ = [
     "Batch",
@@ -36,4 +37,5 @@ __all__ = [
     "sliced_attention",
     "sparse_attention",
     "tile_kernels",
+    "warm_up",
 ]

@@ -28,7 +28,7 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     """
     if type(cache) is not Cache:
         _validate.instance("cache", cache, Cache)
-    if _ops.traced(cache.k, cache.v, k, slots):
+    if _ops.traced(cache._k, cache._v, k, slots):
         _check(cache, k, v, slots)
         _ops.trace_append(cache, k, v, slots)
         return
@@ -55,10 +55,10 @@ def _signature(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> Hash
 
 
 def _check(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-    dtype, device = cache.k.dtype, cache.k.device
+    dtype, device = cache._k.dtype, cache._k.device
     _validate.tensor("slots", slots, INDEX_DTYPES, ("tokens",))
     _validate.tensor("k", k, FLOAT_DTYPES if dtype in QUANTISED_DTYPES else (dtype,))
-    kv_heads, (key_dim, value_dim) = cache.k.shape[-2], cache._pool.widths()
+    kv_heads, (key_dim, value_dim) = cache._k.shape[-2], cache._pool.widths()
     sides = [("k", k, key_dim)]
     if not cache._pool.latent:
         _validate.tensor("v", v, (k.dtype,))
@@ -69,4 +69,4 @@ def _check(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         _validate.shape(name, new, (slots.shape[0], kv_heads, dim), "the cache's [kv_heads, dim] for each of slots")
         _validate.on_device(name, new, device, "the cache")
     _validate.on_device("slots", slots, device, "the cache")
-    _validate.no_gradient(k=k, v=v, cache=cache.k if cache.k.requires_grad else cache.v)
+    _validate.no_gradient(k=k, v=v, cache=cache._k if cache._k.requires_grad else cache._v)

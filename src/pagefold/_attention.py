@@ -80,7 +80,7 @@ def attention(
     """
     if type(cache) is not Cache:
         _validate.instance("cache", cache, Cache)
-    if _ops.traced(q, cache.k, cache.v, q if out is None else out):
+    if _ops.traced(q, cache._k, cache._v, q if out is None else out):
         shape, scoring = _check(q, cache, plan, scale, sink_logits, softcap, alibi_slopes, out, return_lse)
         result = q.new_empty(shape) if out is None else out
         lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
@@ -144,7 +144,7 @@ def _check(
     if tokens > plan._capacity.tokens:
         raise ValueError(f"q has {tokens} rows but the plan was made for {plan._capacity.tokens}: plan with this q")
     _validate.on_device("q", q, device, "the plan's batch")
-    _validate.on_device("cache", cache.k, device, "the plan's batch")
+    _validate.on_device("cache", cache._k, device, "the plan's batch")
     _validate.flag("return_lse", return_lse)
     if alibi_slopes is not None and plan._sharded:
         raise ValueError("alibi_slopes is given but the plan was made for a shard: ALiBi needs a Batch without one")

@@ -38,6 +38,8 @@ class Batch:
         _validate.tensor("query_offsets", self.query_offsets, INDEX_DTYPES, ("requests + 1",))
         _validate.tensor("seq_lens", self.seq_lens, INDEX_DTYPES, ("requests",))
         requests, device = self.seq_lens.shape[0], self.seq_lens.device
+        if requests > MAX_LENGTH:
+            raise ValueError(f"seq_lens has {requests} entries: pass at most {MAX_LENGTH} requests at a time")
         _validate.shape("query_offsets", self.query_offsets, (requests + 1,), "one entry more than seq_lens")
         _validate.on_device("query_offsets", self.query_offsets, device, "seq_lens")
         for name, value, axes in (

@@ -6,12 +6,13 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pagefold import _validate
 from pagefold._backends import packed
-from pagefold._backends.interface import MAX_KEY_DIM, MAX_VALUE_DIM, Pool
+from pagefold._backends.interface import MAX_KEY_DIM, MAX_PAGES, MAX_VALUE_DIM, Pool
 from pagefold._memo import Watch
-from pagefold._placement import Placement, locate
+from pagefold._placement import Placement, in_graph, locate
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
 
 
@@ -33,6 +34,8 @@ class Cache:
     _: KW_ONLY
     k_scale: float | Tensor | None = None
     v_scale: float | Tensor | None = None
+    _k: Tensor = field(init=False)  # behind the properties `k` and `v`, which follow the class
+    _v: Tensor = field(init=False)
     _pool: Pool = field(init=False)
     _placements: tuple[Placement, ...] = field(init=False)  # k, and v unless latent, as a compiled graph takes them
     _given: dict[str, Tensor] = field(init=False)  # the tensors that the caller can reach, by name
@@ -40,7 +43,7 @@ class Cache:
     _known_writable: bool = field(init=False, default=False)  # set by the first `append`: no two elements overlap
 
     def __post_init__(self) -> None:
-        k, v = self.k, self.v
+        k, v = self._k, self._v
         _validate.tensor("k", k, FLOAT_DTYPES + FP8_DTYPES)
         _validate.tensor("v", v, (k.dtype,))
         if k.ndim not in (3, 4) or 0 in k.shape[1:]:
@@ -60,6 +63,9 @@ class Cache:
 
     def _derive(self, pool: Pool, **others: float | Tensor | None) -> None:
         k, v = pool.k, pool.v
+        if k.shape[0] > MAX_PAGES:
+            unit = "pages" if k.ndim == 4 else "rows"
+            raise ValueError(f"the cache has {k.shape[0]} {unit}: pass at most {MAX_PAGES}, or use larger pages")
         given = {name: value for name, value in {**others, "k": k, "v": v}.items() if isinstance(value, Tensor)}
         object.__setattr__(self, "_pool", pool)
         object.__setattr__(self, "_placements", (locate(k),) if pool.latent else (locate(k), locate(v)))
@@ -110,7 +116,7 @@ class Cache:
         _check_packed(raw, format)
         k = raw.unsqueeze(-2)
         cache = object.__new__(cls)
-        for name, value in (("k", k), ("v", k), ("k_scale", None), ("v_scale", None)):
+        for name, value in (("_k", k), ("_v", k), ("k_scale", None), ("v_scale", None)):
             object.__setattr__(cache, name, value)
         cache._derive(Pool(k, k, None, None, latent=True), raw=raw)
         return cache
@@ -129,6 +135,27 @@ class Cache:
             sizes = f"kv={list(self.k.squeeze(-2).shape)}, v_dim={self.v.shape[-1]}"
             return f"Cache.latent({sizes}, dtype={self.k.dtype}, device={self.k.device})"
         return f"Cache(k={list(self.k.shape)}, v={list(self.v.shape)}, dtype={self.k.dtype}, device={self.k.device})"
+
+
+def _side(name: str) -> property:
+    """In a compiled function, K and V are cut from the memory that the operators take.
+
+    As inputs of their own they would overlap it, and torch would keep their offsets for the next layer's cache.
+    """
+
+    def get(cache: Cache) -> Tensor:
+        if not is_dynamo_compiling():
+            return getattr(cache, name)
+        side = in_graph(cache._placements[0 if name == "_k" else -1])
+        return side[..., : cache._v.shape[-1]] if name == "_v" and cache._pool.latent else side
+
+    def put(cache: Cache, value: Tensor) -> None:
+        object.__setattr__(cache, name, value)
+
+    return property(get, put)
+
+
+Cache.k, Cache.v = _side("_k"), _side("_v")  # type: ignore[assignment, misc]
 
 
 def _rebuild(k: Tensor, v: Tensor | int, k_scale: float | Tensor | None, v_scale: float | Tensor | None) -> Cache:

@@ -51,8 +51,8 @@ def compress(
         bias: `[ratio, kv_heads * dim]`.
     """
     table = paged_table("compress", "state", state, batch, honours=("first_key",))
-    k, device, requests = state.k, table.device, table.shape[0]
-    if k.dtype not in FLOAT_DTYPES or state._pool.latent or k.shape[2] > 2 or k.shape != state.v.shape:
+    k, device, requests = state._k, table.device, table.shape[0]
+    if k.dtype not in FLOAT_DTYPES or state._pool.latent or k.shape[2] > 2 or k.shape != state._v.shape:
         raise ValueError(
             f"state is {state}: pass a Cache(values, gates) of two float tensors [pages, page_size, 1 or 2, dim]"
         )

@@ -29,23 +29,20 @@ def paged_table(call: str, name: str, cache: Cache, batch: Batch, honours: tuple
     table = table_of(call, batch, honours)
     if cache._pool.k.ndim != 4:
         raise ValueError(f"{name} is ragged, {cache}: view it as pages")
-    _validate.on_device(name, cache.k, table.device, "the batch")
+    _validate.on_device(name, cache._k, table.device, "the batch")
     return table
 
 
 def cache_operator(name: str, arguments: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Makes `function(pool, ...)` take a `Cache`, and go through a torch operator when it is traced."""
-    cache_schema = (
-        "Tensor k_memory, SymInt[] k_view, Tensor? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale"
-    )
 
     def wrap(function: Callable[..., None]) -> Callable[..., None]:
-        @_ops.operator(name, f"{cache_schema}, {arguments}")
+        @_ops.operator(name, f"{_ops.CACHE}, {arguments}")
         def _(*values: Any) -> None:
             function(_ops.pool_of(*values[:6]), *values[6:])
 
         def call(cache: Cache, *values: Any) -> None:
-            if _ops.traced(cache.k, cache.v, *[value for value in values if isinstance(value, Tensor)]):
+            if _ops.traced(cache._k, cache._v, *[value for value in values if isinstance(value, Tensor)]):
                 getattr(torch.ops.pagefold, name)(*_ops.cache_arguments(cache), *values)
             else:
                 cache._signature()  # raises if its tensors were changed in place, or have lost their memory

@@ -193,28 +193,39 @@ def check_writable(pool: Pool) -> None:
 
 library = torch.library.Library("pagefold", "DEF")
 
+# Parts of schemas: for `cache_arguments`, and for an output that may be a view, which `cut` restores.
+CACHE = "Tensor k_memory, SymInt[] k_view, Tensor? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale"
+RESULTS = "Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!)? lse"
 
-def operator(name: str, arguments: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+
+def operator(name: str, arguments: str, *tags: torch.Tag) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Registers an operator that writes into the arguments marked `!` and returns nothing."""
+    # Exact strides keep a compiler from laying an argument out anew, which for a cache would be a copy.
+    tags = (*tags, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
-        # Exact strides keep a compiler from laying an argument out anew, which for a cache would be a copy.
-        library.define(f"{name}({arguments}) -> ()", tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+        library.define(f"{name}({arguments}) -> ()", tags=tags)
         library.impl(name, function, "CompositeExplicitAutograd")
         schema = getattr(torch.ops.pagefold, name).default._schema
         torch.library.register_fake(f"pagefold::{name}", lambda *fakes: refuse_overlap(schema, fakes), lib=library)
+        if arguments.endswith(RESULTS):
+            torch.library.register_torch_dispatch(schema.name, FunctionalTensorMode, _functionalize_out, lib=library)
         return function
 
     return register
+
+
+# Functionalisation is where a compiler learns what an operator writes. Each written view is shown to it as its base.
+def _functionalize_out(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+    *inputs, out_memory, out_view, lse = args
+    mode.__torch_dispatch__(op, types, (*inputs, *rebase(out_memory, out_view), lse), kwargs)
 
 
 # `buffers` count as read: what a kernel leaves in its scratch reaches neither the caller nor a later call.
 @operator(
     "attend",
     "str backend, int[] variant, Tensor rows, Tensor[] buffers, Tensor? page_table, Tensor q, "
-    "Tensor k_memory, SymInt[] k_view, Tensor? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale, "
-    "float scale, float? softcap, Tensor? sink_logits, Tensor? alibi_slopes, "
-    "Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!)? lse",
+    f"{CACHE}, float scale, float? softcap, Tensor? sink_logits, Tensor? alibi_slopes, {RESULTS}",
 )
 def _attend(
     backend: str,
@@ -266,10 +277,7 @@ def _append(
     BoundAppend(pool, k, v, slots).run(pool, k, v, slots)
 
 
-@operator(
-    "merge",
-    "Tensor[] outs, Tensor[] lses, Tensor? sink_logits, Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!) lse",
-)
+@operator("merge", f"Tensor[] outs, Tensor[] lses, Tensor? sink_logits, {RESULTS}")
 def _merge(
     outs: list[Tensor],
     lses: list[Tensor],
@@ -285,14 +293,6 @@ def _merge(
     others |= {f"lses[{index}]": part for index, part in enumerate(lses)}
     require_separate("out", out, {**others, "sink_logits": sink_logits})
     dispatch.merge(outs, lses, weight("sink_logits", sink_logits), out, lse)
-
-
-# Functionalisation is where a compiler learns what an operator writes. Each written view is shown to it as its base.
-@torch.library.register_torch_dispatch("pagefold::attend", FunctionalTensorMode, lib=library)
-@torch.library.register_torch_dispatch("pagefold::merge", FunctionalTensorMode, lib=library)
-def functionalize_out(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> None:
-    *inputs, out_memory, out_view, lse = args
-    mode.__torch_dispatch__(op, types, (*inputs, *rebase(out_memory, out_view), lse), kwargs)
 
 
 @torch.library.register_torch_dispatch("pagefold::append", FunctionalTensorMode, lib=library)

@@ -34,6 +34,13 @@ def locate(side: Tensor) -> Placement:
     return Placement(memory, () if memory is side else (int(side.storage_offset()), *side.shape, *side.stride()))
 
 
+def in_graph(placement: Placement) -> Tensor:
+    """`cut` for a result of `locate`, whose memory begins its storage: a trace cannot read an offset."""
+    memory, view = placement
+    axes = len(view) // 2
+    return memory.as_strided(view[1 : 1 + axes], view[1 + axes :], view[0]) if view else memory
+
+
 def rebase(memory: Any, view: Sequence[int]) -> Placement:
     """While functionalising: a view that was made inside the graph, as a part of its base.
 

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from pagefold import _eager, _validate
+from pagefold import _eager, _plan_ops, _validate
 from pagefold._backends import dispatch
 from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, Rule, Schedule, Step
 from pagefold._batch import Batch
@@ -29,11 +30,12 @@ class Plan:
     _sharded: bool  # may hold a shard, whose keys the kernels know by their place in the table and not by position
     _invariant: bool
     _shard: tuple[int, int] = (0, 1)  # of the last fill
-    _signature: Hashable = field(init=False)  # stands for all that `attention` checks or binds, and no refill changes
 
-    def __post_init__(self) -> None:
+    @functools.cached_property
+    def _signature(self) -> Hashable:
+        """Stands for all that an eager `attention` checks or binds, and no refill changes."""
         kernel = self._schedule.backend, self._schedule.variant
-        self._signature = token(self._geometry, self._capacity.tokens, self._device, self._sharded, *kernel)
+        return token(self._geometry, self._capacity.tokens, self._device, self._sharded, *kernel)
 
     def explain(self) -> str:
         """Which kernel runs, on the first line, then why each other back end does not."""
@@ -44,7 +46,6 @@ class Plan:
         return f"Plan(backend={self._schedule.backend!r}, device={self._device}, {self._geometry}, {self._capacity})"
 
 
-@_eager.outside_graphs
 def plan(
     q: Tensor,
     cache: Cache,
@@ -74,7 +75,8 @@ def plan(
     """
     geometry = geometry_of(q, cache)
     check_batch(batch, cache, mask)
-    _eager.refuse_tracers("plan", vars(batch))
+    if not (compiling := is_dynamo_compiling()):
+        _eager.refuse_tracers("plan", vars(batch))
     _validate.flag("invariant", invariant)
     hints = Hints(_hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len), invariant)
     table, device = batch.page_table, batch.seq_lens.device
@@ -84,7 +86,7 @@ def plan(
 
     sharded = batch.shard is not None and batch.shard[1] > 1
     if reuse is None:
-        schedule, declined = dispatch.prepare(geometry, needed, hints, device)
+        schedule, declined = (_plan_ops if compiling else dispatch).prepare(geometry, needed, hints, device)
         result = Plan(geometry, needed, device, schedule, declined, sharded, invariant)
     else:
         _check_reuse(reuse, geometry, needed, device)
@@ -93,20 +95,20 @@ def plan(
         if invariant != reuse._invariant:
             raise ValueError(f"invariant={invariant} but reuse was made with {reuse._invariant}: pass the same value")
         result = reuse
-    result._schedule = dispatch.fill(result._schedule, geometry, step_of(batch, mask))
+    result._schedule = (_plan_ops if compiling else dispatch).fill(result._schedule, geometry, step_of(batch, mask))
     result._shard = batch.shard or (0, 1)
     return result
 
 
 def step_of(batch: Batch, mask: Mask) -> Step:
     tensors = batch.query_offsets, batch.seq_lens, batch.page_table, batch.spans, batch.first_key, batch.tree
-    return Step(*tensors, _rule(mask), batch.shard or (0, 1))
+    return Step(*tensors, (_rule if is_dynamo_compiling() else _known_rule)(mask), batch.shard or (0, 1))
 
 
 def geometry_of(q: Tensor, cache: Cache) -> Geometry:
     """Checks that `q` suits `cache`."""
     _validate.instance("cache", cache, Cache)
-    k = cache.k
+    k = cache._k
     _validate.tensor("q", q, FLOAT_DTYPES if k.dtype in QUANTISED_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
     geometry = cache._pool.geometry(q)
     (_, heads, dim), kv_heads, key_dim = q.shape, geometry.kv_heads, geometry.key_dim
@@ -120,11 +122,11 @@ def geometry_of(q: Tensor, cache: Cache) -> Geometry:
 def check_batch(batch: Batch, cache: Cache, mask: Mask) -> None:
     _validate.instance("batch", batch, Batch)
     _validate.instance("mask", mask, Mask)
-    if batch.page_table is None and cache.k.ndim == 4:
-        raise ValueError(f"page_table is None but the cache is paged, {list(cache.k.shape)}: give the Batch a table")
-    if batch.page_table is not None and cache.k.ndim == 3:
+    if batch.page_table is None and cache._k.ndim == 4:
+        raise ValueError(f"page_table is None but the cache is paged, {list(cache._k.shape)}: give the Batch a table")
+    if batch.page_table is not None and cache._k.ndim == 3:
         raise ValueError(
-            f"page_table is given but the cache is ragged, {list(cache.k.shape)}: "
+            f"page_table is given but the cache is ragged, {list(cache._k.shape)}: "
             "leave the table out, or view the cache as [pages, page_size, kv_heads, dim]"
         )
 
@@ -153,7 +155,6 @@ def _hint(name: str, value: int | None) -> int | None:
     return None if value is None else _validate.integer(name, value, 0)
 
 
-@functools.lru_cache(256)
 def _rule(mask: Mask) -> Rule:
     def bounded(limit: int | None) -> int:
         return MAX_LENGTH if limit is None else min(limit, MAX_LENGTH)
@@ -166,3 +167,6 @@ def _rule(mask: Mask) -> Rule:
         span_back=bounded(mask.span_reach[0]),
         span_ahead=bounded(mask.span_reach[1]),
     )
+
+
+_known_rule = functools.lru_cache(256)(_rule)

@@ -33,7 +33,7 @@ class Selection:
             raise ValueError(
                 f"slots has shape {list(slots.shape)}: pass [tokens, width], with a width of at most {MAX_LENGTH}"
             )
-        _validate.on_device("slots", slots, self.cache.k.device, "the cache")
+        _validate.on_device("slots", slots, self.cache._k.device, "the cache")
         if lens is not None:
             _validate.tensor("lens", lens, INDEX_DTYPES)
             _validate.shape("lens", lens, slots.shape[:1], "one length for each row of slots")

@@ -80,7 +80,7 @@ def sparse_attention(
 def attend(q: Tensor, selections: Sequence[Keys], options: Options) -> Results:
     caches = [_cache_of(index, selection) for index, selection in enumerate(selections)]
     sources = [_source_of(selection, options.lenient) for selection in selections]
-    if _ops.traced(q, q if options.out is None else options.out, *(cache.k for cache in caches)):
+    if _ops.traced(q, q if options.out is None else options.out, *(cache._k for cache in caches)):
         shape, scale, sinks = check(q, selections, options)
         results = Results(
             q.new_empty(shape) if options.out is None else options.out,
@@ -144,7 +144,7 @@ def check(q: Tensor, selections: Sequence[Keys], options: Options) -> tuple[tupl
     if not selections:
         raise ValueError("selections is empty: pass at least one Selection or (cache, plan) pair after q")
     caches = [_cache_of(index, selection) for index, selection in enumerate(selections)]
-    sizes = [(cache.k.shape[-2], *cache._pool.widths()) for cache in caches]
+    sizes = [(cache._k.shape[-2], *cache._pool.widths()) for cache in caches]
     for index, size in enumerate(sizes):
         if size != sizes[0]:
             raise ValueError(
@@ -153,7 +153,7 @@ def check(q: Tensor, selections: Sequence[Keys], options: Options) -> tuple[tupl
             )
     for index, (selection, cache) in enumerate(zip(selections, caches, strict=True)):
         _check_selection(f"selections[{index}]", selection, q, geometry_of(q, cache))
-        _validate.on_device(f"the cache of selections[{index}]", cache.k, q.device, "q")
+        _validate.on_device(f"the cache of selections[{index}]", cache._k, q.device, "q")
         _validate.no_gradient(**cache._given)
     shape = (q.shape[0], q.shape[1], sizes[0][2])
     _validate.flag("return_lse", options.return_lse)

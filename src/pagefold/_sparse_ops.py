@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from pagefold import _ops
 from pagefold._allocate import allocator
@@ -80,7 +79,7 @@ def trace(
 @_ops.operator(
     "attend_sparse",
     "Tensor q, Tensor[] present, int[] mask, SymInt[] views, int[] layout, float scale, Tensor? sink_logits, "
-    "Tensor(c!)? tops, Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!)? lse",
+    f"Tensor(c!)? tops, {_ops.RESULTS}",
 )
 def _attend_sparse(
     q: Tensor,
@@ -109,8 +108,3 @@ def _attend_sparse(
     results = Results(cut(out_memory, out_view), lse, tops)
     _check_out(results.out, q, sources, sink_logits)
     sparse_dispatch.bind(q, sources, scale, results)(q, sources, _ops.weight("sink_logits", sink_logits), results)
-
-
-torch.library.register_torch_dispatch(
-    "pagefold::attend_sparse", FunctionalTensorMode, _ops.functionalize_out, lib=_ops.library
-)

@@ -162,11 +162,17 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Schedule:
         tensors = {name: value.cpu() for name, value in step._asdict().items() if isinstance(value, Tensor)}
         cpu.check_step(step._replace(**tensors), schedule.rows.shape[0], geometry.page_size)  # type: ignore[arg-type]
     table, previous = step.page_table, schedule.page_table
-    if table is not None and previous is not None and table.dtype != previous.dtype and table.is_cuda:
-        table = table.clamp(-1, 2**31 - 1).to(previous.dtype)  # the type that a captured kernel reads
-        step = step._replace(page_table=table)
+    if table is not None and previous is not None and table.dtype != previous.dtype:
+        step = step._replace(page_table=(table := converted(table, previous)))
     _load(schedule.backend).fill(schedule, geometry, step)
     return Schedule(*schedule[:-1], table)
+
+
+def converted(table: Tensor, previous: Tensor | None) -> Tensor:
+    """A refill's table, in the dtype that a captured kernel reads."""
+    if previous is None or table.dtype == previous.dtype or not table.is_cuda:
+        return table
+    return table.clamp(-1, 2**31 - 1).to(previous.dtype)
 
 
 def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch | None:

@@ -11,7 +11,8 @@ from pagefold._backends import packed
 
 MAX_KEY_DIM = 576
 MAX_VALUE_DIM = 512
-MAX_LENGTH = 2**30  # keys of a request and tokens of a step, so that the difference of two positions fits int32
+MAX_LENGTH = 2**30  # keys of a request, and tokens or requests of a step: the difference of two positions fits int32
+MAX_PAGES = 2**31 - 1  # or rows of a ragged cache: GPU kernels number them in int32
 MAX_TREE_TOKENS = 64
 SMALLEST_RATE = 1e-12  # a scale above this stays positive beside an FP8 scale, so the top product is the top score
 

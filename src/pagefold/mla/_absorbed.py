@@ -1,10 +1,16 @@
 """The absorbed form: queries move into the latent space, and results move out of it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from pagefold import _ops
 from pagefold._attention import attention as attend_pages
 from pagefold._cache import Cache
+from pagefold._overlap import require_separate
+from pagefold._placement import cut
 from pagefold._plan import Plan as KernelPlan
 from pagefold.mla._layer import Layer, Weights
 
@@ -17,12 +23,13 @@ def query_like(layer: Layer, tokens: int) -> Tensor:
 def attend(q: Tensor, cache: Cache, weights: Weights, plan: KernelPlan, scale: float, out: Tensor) -> Tensor:
     """Writes `out`, and returns the LSE."""
     key_up, value_up = weights
-    (_, nope_dim, rank), latent_dim = key_up.shape, cache.k.shape[-1]
+    (_, nope_dim, rank), latent_dim = key_up.shape, cache._k.shape[-1]
     absorbed = q.new_empty((*q.shape[:2], latent_dim))
-    _project(q[..., :nope_dim], key_up, absorbed[..., :rank])
+    project = _trace_project if is_dynamo_compiling() else _project
+    project(q[..., :nope_dim], key_up, absorbed[..., :rank])
     absorbed[..., rank:] = q[..., nope_dim:]
     latent_out, lse = attend_pages(absorbed, cache, plan, scale=scale, return_lse=True)
-    _project(latent_out, value_up.mT, out)
+    project(latent_out, value_up.mT, out)
     return lse
 
 
@@ -33,3 +40,15 @@ def _project(rows: Tensor, matrices: Tensor, out: Tensor) -> None:
         out.copy_(torch.bmm(rows, matrices, out=out.new_empty(out.shape)))
     else:
         torch.bmm(rows, matrices, out=out)
+
+
+def _trace_project(rows: Tensor, matrices: Tensor, out: Tensor) -> None:
+    """torch.compile takes no strided `out=`, and would not notice one that overlaps another input."""
+    torch.ops.pagefold.mla_project(rows, matrices, out, (), None)
+
+
+@_ops.operator("mla_project", f"Tensor rows, Tensor matrices, {_ops.RESULTS}")
+def _(rows: Tensor, matrices: Tensor, out_memory: Tensor, out_view: Sequence[int], lse: None) -> None:
+    out = cut(out_memory, out_view)
+    require_separate("out", out, {"weights": matrices})
+    _project(rows, matrices, out)

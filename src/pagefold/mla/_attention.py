@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pagefold import _eager, _validate
-from pagefold._backends import dispatch
 from pagefold._cache import Cache
 from pagefold._overlap import require_separate
-from pagefold.mla import _absorbed
+from pagefold._plan import Plan as KernelPlan
+from pagefold.mla import _absorbed, _mixed
 from pagefold.mla._layer import Weights, layer_of
 from pagefold.mla._plan import Plan, check_layer
 
 
-@_eager.outside_graphs
 def attention(
     q: Tensor,
     cache: Cache,
@@ -42,33 +42,30 @@ def attention(
     """
     layer = layer_of(q, cache, weights)
     check_layer("plan", plan, layer)
-    if len(q) not in plan._rows:
-        raise ValueError(f"q has {len(q)} rows: pass {plan._rows[0]} to {plan._rows[-1]}, or plan with this q")
-    inputs = {"q": q, "cache": cache.k, "weights[0]": weights[0], "weights[1]": weights[1]}
+    tokens, (fewest, most) = q.shape[0], plan._rows
+    if not fewest <= tokens <= most:
+        raise ValueError(f"q has {tokens} rows: pass {fewest} to {most}, or plan with this q")
+    inputs = {"q": q, "cache": cache._k, "weights[0]": weights[0], "weights[1]": weights[1]}
     for name, value in inputs.items():
         _validate.on_device(name, value, plan._device, "the plan's batch")
-    scale, shape = _validate.real("scale", scale), (len(q), layer.heads, layer.v_dim)
+    scale, shape = _validate.real("scale", scale), (tokens, layer.heads, layer.v_dim)
     _validate.flag("return_lse", return_lse)
-    _eager.refuse_tracers("mla.attention", inputs)
-    cache._signature()  # refuses one that was changed in place, or has lost its memory
     if out is not None:
         _validate.output(out, shape, q, "q")
-        require_separate("out", out, inputs)
+    if not (compiling := is_dynamo_compiling()):
+        _eager.refuse_tracers("mla.attention", inputs)
+        cache._signature()  # refuses one that was changed in place, or has lost its memory
+        if out is not None:
+            require_separate("out", out, inputs)
     _validate.no_gradient(**inputs | cache._given, out=out)
 
     out = q.new_empty(shape) if out is None else out
-    if plan._expansion is None:
-        assert plan._absorbed is not None
-        lse = _absorbed.attend(q, cache, weights, plan._absorbed, scale, out)
-        return (out, lse) if return_lse else out
-
-    if plan._whole is not None and dispatch.checks_values(q.device):
-        dispatch.check_reads(plan._whole._schedule, len(q), cache._pool)
-    lse = q.new_empty(shape[:2], dtype=torch.float32)
-    plan._expansion.attend(q, cache, weights, scale, out, lse)
-    if plan._absorbed is not None and (rows := plan._absorbed_tokens) is not None:
-        part = out.new_empty((len(rows), *shape[1:]))
-        lse[rows] = _absorbed.attend(q[rows], cache, weights, plan._absorbed, scale, part)
-        out[rows] = part
-    out[plan._rows[0] :], lse[plan._rows[0] :] = 0, -torch.inf  # padding
+    if isinstance(plan._step, KernelPlan):
+        lse = _absorbed.attend(q, cache, weights, plan._step, scale, out)
+    else:
+        lse = q.new_empty(shape[:2], dtype=torch.float32)
+        if compiling:
+            _mixed.trace(plan._key, q, cache, weights, scale, out, lse)
+        else:
+            plan._step.attend(q, cache, weights, scale, out, lse)
     return (out, lse) if return_lse else out

@@ -48,9 +48,9 @@ class Layer(NamedTuple):
 def layer_of(q: Tensor, cache: Cache, weights: Weights) -> Layer:
     """Checks that the three suit each other."""
     _validate.instance("cache", cache, Cache)
-    if not cache._pool.latent or cache._pool.format or cache.k.ndim != 4:
+    if not cache._pool.latent or cache._pool.format or cache._k.ndim != 4:
         raise ValueError(f"cache is {cache}: pass a Cache.latent of [pages, page_size, dim]")
-    (_, page_size, _, latent_dim), rank, kv_dtype = cache.k.shape, cache.v.shape[-1], cache.k.dtype
+    (_, page_size, _, latent_dim), rank, kv_dtype = cache._k.shape, cache._v.shape[-1], cache._k.dtype
     _validate.tensor("q", q, FLOAT_DTYPES if kv_dtype in FP8_DTYPES else (kv_dtype,), ("tokens", "heads", "dim"))
     heads, rope_dim = q.shape[1], latent_dim - rank
     if not heads or not rope_dim < q.shape[2] <= MAX_KEY_DIM:

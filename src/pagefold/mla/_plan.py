@@ -2,10 +2,11 @@
 
 import operator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pagefold import _eager, _validate
 from pagefold._backends import cpu, dispatch
@@ -19,6 +20,7 @@ from pagefold._validate import INDEX_DTYPES
 from pagefold.mla import _absorbed
 from pagefold.mla._expanded import Expansion, Workspace, upload
 from pagefold.mla._layer import Layer, Weights, layer_of
+from pagefold.mla._mixed import Mixed, key_of
 
 
 class _Request(NamedTuple):
@@ -32,22 +34,21 @@ class Plan:
 
     _layer: Layer
     _device: torch.device
-    _rows: range  # that q may have
-    _absorbed: KernelPlan | None  # for all of q, unless some requests are expanded
-    _absorbed_tokens: Tensor | None = None  # the rows of q that it then takes
-    _expansion: Expansion | None = None
-    _whole: KernelPlan | None = None  # of all requests, to check the pages of the expanded ones
+    _rows: tuple[int, int]  # the fewest and the most that q may have
+    _step: KernelPlan | Mixed  # the first if all requests are absorbed
+    _key: Tensor | None = None  # of the second, for a compiled graph
 
     def explain(self) -> str:
         """A line for each form that the step uses."""
-        lines = [] if self._absorbed is None else ["absorbed: " + self._absorbed.explain().partition("\n")[0]]
-        return "\n".join(lines if self._expansion is None else [*lines, f"expanded: {self._expansion.explain()}"])
+        step = self._step
+        absorbed = step if isinstance(step, KernelPlan) else step.absorbed and step.absorbed[0]
+        lines = ["absorbed: " + absorbed.explain().partition("\n")[0]] if absorbed else []
+        return "\n".join([*lines, f"expanded: {step.expansion.explain()}"] if isinstance(step, Mixed) else lines)
 
     def __repr__(self) -> str:
         return f"mla.Plan(device={self._device}, {self._layer})"
 
 
-@_eager.outside_graphs
 def plan(
     q: Tensor,
     cache: Cache,
@@ -78,42 +79,68 @@ def plan(
     """
     layer = layer_of(q, cache, weights)
     check_batch(batch, cache, mask)
-    _eager.refuse_tracers("mla.plan", vars(batch))
-    device, world = batch.seq_lens.device, (batch.shard or (0, 1))[1]
+    if not (compiling := is_dynamo_compiling()):
+        _eager.refuse_tracers("mla.plan", vars(batch))
     workspace_bytes = _validate.integer("workspace_bytes", workspace_bytes, 0)
-    _check_form(form, reuse, layer, device)
-
-    def plan_absorbed(part: Batch, tokens: int, requests: list[_Request]) -> KernelPlan:
-        return plan_kernel(
-            _absorbed.query_like(layer, tokens),
-            cache,
-            part,
-            mask,
-            max_query_len=max((each.queries for each in requests), default=None),
-            max_seq_len=max((each.keys for each in requests), default=None),
-            reuse=None if reuse is None else reuse._absorbed,
+    _check_form(form, reuse, layer)
+    if form == "absorbed" and query_offsets_cpu is None and seq_lens_cpu is None:
+        return _all_absorbed(layer, q.shape[0], cache, batch, mask, [], reuse)
+    if compiling:
+        torch._dynamo.graph_break(
+            msg='mla.plan reads lengths: plan outside, or pass form="absorbed" and no host copies'
         )
+    hosts = query_offsets_cpu, seq_lens_cpu
+    return _by_lengths(layer, q.shape[0], cache, batch, mask, hosts, form, workspace_bytes, reuse)
 
-    requests, page_counts = [], []
-    if form != "absorbed" or query_offsets_cpu is not None or seq_lens_cpu is not None:
-        offsets, seq_lens = _host_lengths(batch, mask, len(q), layer, query_offsets_cpu, seq_lens_cpu)
-        requests = [*map(_Request, map(operator.sub, offsets[1:], offsets), seq_lens)]
+
+@_eager.outside_graphs
+def _by_lengths(
+    layer: Layer,
+    tokens: int,
+    cache: Cache,
+    batch: Batch,
+    mask: Mask,
+    hosts: tuple[Tensor | None, Tensor | None],
+    form: str | None,
+    workspace_bytes: int,
+    reuse: Plan | None,
+) -> Plan:
+    device, world = batch.seq_lens.device, (batch.shard or (0, 1))[1]
+    if form != "absorbed" and device.type == "cuda":
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise ValueError(f'form={form!r} depends on lengths, which a CUDA graph would fix: pass "absorbed"')
+    offsets, seq_lens = _host_lengths(batch, mask, tokens, layer, *hosts)
+    requests, page_counts = [*map(_Request, map(operator.sub, offsets[1:], offsets), seq_lens)], []
     if form != "absorbed":
         workspace = Workspace.within(workspace_bytes, layer, world)
         page_counts = [_expanded_pages(layer, batch, mask, form, workspace.page_size, *each) for each in requests]
     if not any(page_counts):
-        kernel_plan = plan_absorbed(batch, len(q), requests)
-        return reuse or Plan(layer, device, range(len(q) + 1), kernel_plan)
+        return _all_absorbed(layer, tokens, cache, batch, mask, requests, reuse)
 
-    result = Plan(layer, device, range(offsets[-1], len(q) + 1), None)
-    if dispatch.checks_values(device):
-        result._whole = plan_absorbed(batch, len(q), requests)
-    result._expansion = Expansion(layer, batch, mask, workspace, offsets, page_counts)
+    whole = _plan_absorbed(layer, tokens, cache, batch, mask, requests) if dispatch.checks_values(device) else None
+    step = Mixed(offsets[-1], Expansion(layer, batch, mask, workspace, offsets, page_counts), whole, None)
     absorbed = [_Request(0, 0) if pages else each for each, pages in zip(requests, page_counts, strict=True)]
     if any(each.queries for each in absorbed):
         part, rows = _without_other_tokens(batch, offsets, [each.queries for each in absorbed])
-        result._absorbed, result._absorbed_tokens = plan_absorbed(part, len(rows), absorbed), rows
-    return result
+        step.absorbed = _plan_absorbed(layer, len(rows), cache, part, mask, absorbed), rows
+    return Plan(layer, device, (offsets[-1], tokens), step, key_of(step))
+
+
+def _all_absorbed(
+    layer: Layer, tokens: int, cache: Cache, batch: Batch, mask: Mask, requests: list[_Request], reuse: Plan | None
+) -> Plan:
+    step = _plan_absorbed(layer, tokens, cache, batch, mask, requests, None if reuse is None else reuse._step)
+    return Plan(layer, batch.seq_lens.device, (0, tokens), step) if reuse is None else reuse
+
+
+def _plan_absorbed(
+    layer: Layer, tokens: int, cache: Cache, batch: Batch, mask: Mask, requests: list[_Request], reuse: Any = None
+) -> KernelPlan:
+    """`requests` give the hints, and may be left empty."""
+    queries, keys = map(max, zip(*requests, strict=True)) if requests else (None, None)
+    q = _absorbed.query_like(layer, tokens)
+    return plan_kernel(q, cache, batch, mask, max_query_len=queries, max_seq_len=keys, reuse=reuse)
 
 
 def _without_other_tokens(batch: Batch, offsets: list[int], query_lens: list[int]) -> tuple[Batch, Tensor]:
@@ -135,17 +162,13 @@ def check_layer(name: str, planned: Plan, layer: Layer) -> None:
         raise ValueError(f"{name} was made for a layer of other dimensions ({changes}): make a plan for this one")
 
 
-def _check_form(form: str | None, reuse: Plan | None, layer: Layer, device: torch.device) -> None:
+def _check_form(form: str | None, reuse: Plan | None, layer: Layer) -> None:
     if form not in (None, "absorbed", "expanded"):
         raise ValueError(f'form={form!r}: pass "absorbed", "expanded", or None to choose by cost')
     if reuse is not None:
         check_layer("reuse", reuse, layer)
-        if form != "absorbed" or reuse._expansion is not None:
+        if form != "absorbed" or isinstance(reuse._step, Mixed):
             raise ValueError('reuse cannot follow a change of chunks: make both plans with form="absorbed"')
-    if form != "absorbed" and device.type == "cuda":
-        with torch.cuda.device(device):
-            if torch.cuda.is_current_stream_capturing():
-                raise ValueError(f'form={form!r} depends on lengths, which a CUDA graph would fix: pass "absorbed"')
 
 
 def _host_lengths(

@@ -33,10 +33,10 @@ def allocate(
     launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry, capacity: Capacity, device: torch.device
 ) -> Work:
     packing = tuning.packing(tile, geometry)
-    # Each request, and the padding, may end in a tile that is not full.
-    tiles = capacity.tokens // packing.tokens + min(capacity.requests + 1, capacity.tokens // launch.fewest)
-    tiles = min(tiles, capacity.tokens)
-    pieces = max(launch.pieces, tiles) if launch.wide and not launch.forced else launch.pieces
+    # Each request, and the padding, may end in a tile that is not full. A compiler would guard on a plain `min`.
+    tiles = capacity.tokens // packing.tokens + torch.sym_min(capacity.requests + 1, capacity.tokens // launch.fewest)
+    tiles = torch.sym_min(tiles, capacity.tokens)
+    pieces = torch.sym_max(launch.pieces, tiles) if launch.wide and not launch.forced else launch.pieces
     partials = (2 * launch.pieces, packing.lanes, tile.rows, tuning.widths(geometry).value + 4)
     return Work(
         torch.empty((tiles, len(Tile)), dtype=torch.int64, device=device),

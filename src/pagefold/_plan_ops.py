@@ -1,0 +1,99 @@
+"""`dispatch.prepare` and `dispatch.fill` for a function that torch.compile is tracing.
+
+It cannot follow a back end's choice of kernels, which reads the environment and the device. So the choice is made in an
+operator's fake implementation, which is ordinary Python on symbolic sizes, and enters the graph as constants.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagefold import _ops
+from pagefold._backends import dispatch
+from pagefold._backends.interface import Capacity, Geometry, Hints, Row, Rule, Schedule, Step
+
+_GEOMETRY = (
+    "int heads, int kv_heads, int key_dim, int value_dim, ScalarType q_dtype, ScalarType kv_dtype, int? page_size, "
+    "bool latent, str? format"
+)
+_WORK = f"Tensor like, SymInt[] capacity, SymInt? max_query_len, SymInt? max_seq_len, bool invariant, {_GEOMETRY}"
+_ROW_COLUMNS = len(Row)
+
+# A back end, its variant, why the others declined, and whether it has buffers.
+_Choice = tuple[str, tuple[int, ...], tuple[tuple[str, str], ...], bool]
+_choices: list[_Choice] = []
+
+
+def prepare(
+    geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
+) -> tuple[Schedule, dict[str, str]]:
+    like = torch.empty(0, device=device)
+    work = like, [*capacity], *hints, *geometry
+    backend, variant, declined, has_buffers = _choice(torch.ops.pagefold.choose_kernels(*work).shape[1])
+    models = torch.ops.pagefold.model_buffers(backend, variant, *work) if has_buffers else ()
+    rows = like.new_empty((capacity.tokens, _ROW_COLUMNS), dtype=torch.int32)
+    buffers = tuple([like.new_empty(model.shape, dtype=model.dtype) for model in models])
+    return Schedule(backend, variant, rows, buffers, None), dict(declined)
+
+
+def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Schedule:
+    backend, variant, rows, buffers, previous = schedule
+    offsets, seq_lens, table, *others, rule, shard = step
+    if table is not None and buffers:
+        # These hold the table's address, and only a tensor that the graph makes is sure to stay where it was then.
+        table = dispatch.converted(table, previous).clone(memory_format=torch.contiguous_format)
+    torch.ops.pagefold.plan(
+        backend, variant, rows, buffers, offsets, seq_lens, table, *others, [*rule], shard, *geometry
+    )
+    return Schedule(backend, variant, rows, buffers, table)
+
+
+def _choice(index: int) -> _Choice:
+    return _choices[index]
+
+
+_choice._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as `assume_constant_result`, less its imports
+
+
+def _prepare(like: Tensor, capacity: Sequence[int], *rest: Any) -> tuple[Schedule, dict[str, str]]:
+    return dispatch.prepare(Geometry(*rest[3:]), Capacity(*capacity), Hints(*rest[:3]), like.device)
+
+
+def _choose_kernels(like: Tensor, *work: Any) -> Tensor:
+    """An empty tensor whose width is the choice's index: a tensor's shape is what a trace takes as a constant."""
+    schedule, declined = _prepare(like, *work)
+    choice = schedule.backend, tuple(map(int, schedule.variant)), tuple(declined.items()), bool(schedule.buffers)
+    if choice not in _choices:
+        _choices.append(choice)
+    return like.new_empty((0, _choices.index(choice)))
+
+
+def _model_buffers(backend: str, variant: Sequence[int], like: Tensor, *work: Any) -> list[Tensor]:
+    """With the shapes and dtypes of the schedule's buffers."""
+    schedule, _ = _prepare(like, *work)
+    if (schedule.backend, schedule.variant) != (backend, tuple(variant)):
+        raise ValueError(f"plan was compiled for {backend} under other settings: call torch.compiler.reset()")
+    return [each.new_zeros(()).expand(each.shape) for each in schedule.buffers]
+
+
+# Inductor drops these two from the graph, since only their results' shapes are used.
+for _name, _schema, _function in (
+    ("choose_kernels", f"({_WORK}) -> Tensor", _choose_kernels),
+    ("model_buffers", f"(str backend, int[] variant, {_WORK}) -> Tensor[]", _model_buffers),
+):
+    _ops.library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _ops.library.impl(_name, _function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"pagefold::{_name}", _function, lib=_ops.library)
+
+
+@_ops.operator(
+    "plan",
+    "str backend, int[] variant, Tensor(a!) rows, Tensor(b!)[] buffers, Tensor query_offsets, Tensor seq_lens, "
+    f"Tensor? page_table, Tensor? spans, Tensor? first_key, Tensor? tree, SymInt[] rule, SymInt[] shard, {_GEOMETRY}",
+)
+def _plan(backend: str, variant: list[int], rows: Tensor, buffers: list[Tensor], *rest: Any) -> None:
+    offsets, seq_lens, table, spans, first_key, tree, rule, (rank, world), *geometry = rest
+    step = Step(offsets, seq_lens, table, spans, first_key, tree, Rule(*rule), (rank, world))
+    dispatch.fill(Schedule(backend, tuple(variant), rows, tuple(buffers), None), Geometry(*geometry), step)
