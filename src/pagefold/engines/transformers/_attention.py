@@ -50,17 +50,25 @@ def attend(
 ) -> tuple[Tensor, None]:
     """From the new tokens' `[rows, heads, columns, dim]` to `[rows, columns, heads, v_dim]`, and no weights."""
     latent = "expand_kv" in vars(module)
-    unserved = {"softcap": softcap, "s_aux": s_aux} if latent else {}
-    step = check_call(module, pagefold_step, attention_mask, dropout, others | unserved)
+    if latent:
+        others |= {"softcap": softcap, "s_aux": s_aux}
+    step = check_call(module, pagefold_step, attention_mask, dropout, others)
     label = label_of(key, value) if step.state else Label(Site(), value)
-    shapes = {(len(states), states.shape[2]) for states in (query, key, value)}
-    if label is None or shapes != {step.shape} or (latent and getattr(key, _UNEXPANDED, None) is not value):
+    (rows, columns), q_shape, k_shape, v_shape = step.shape, query.shape, key.shape, value.shape
+    fits = rows == q_shape[0] == k_shape[0] == v_shape[0] and columns == q_shape[2] == k_shape[2] == v_shape[2]
+    if label is None or not fits or (latent and getattr(key, _UNEXPANDED, None) is not value):
         raise ValueError(
             f"{type(module).__name__} attends to other keys or values than it caches for the input's tokens, which "
             "pagefold cannot follow: keep the model's own attention"
         )
 
-    q, k, v = (autocast(step.pack(states.transpose(1, 2))) for states in (query, key, value))
+    # A decode step's weights push this code out of the CPU's caches, so each operator saved counts in every layer.
+    if step.one_token_a_row:
+        q, k, v = query.squeeze(2), key.squeeze(2), value.squeeze(2)
+    else:
+        q, k, v = (step.pack(states.transpose(1, 2)) for states in (query, key, value))
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = map(autocast, (q, k, v))
     site, stored = label.site, (torch.cat([k, v], -1), k.shape[-1]) if latent else (k, v)
     cache = label.cache = label.cache or step.store(site, *stored)
     if latent:
@@ -70,7 +78,7 @@ def attend(
     else:
         plan = step.plan(site, attention_mask, q, cache)
         out = pf.attention(q, cache, plan, scale=scaling, softcap=softcap, sink_logits=s_aux)
-    return step.unpack(out), None
+    return out.unsqueeze(1) if step.one_token_a_row else step.unpack(out), None
 
 
 @torch.compiler.disable  # a graph would drop the label
@@ -114,7 +122,9 @@ def check_call(module: Any, step: Any, attention_mask: Any, dropout: float, othe
         raise ValueError(f"{name} uses a mask of its own making, or none: keep the model's own attention")
     if dropout:
         raise ValueError(f"dropout={dropout}, but pagefold is for inference: call model.eval()")
-    if unknown := [keyword for keyword, value in others.items() if value is not None and keyword not in _INERT]:
+    if not _INERT.issuperset(others) and (
+        unknown := [keyword for keyword, value in others.items() if value is not None and keyword not in _INERT]
+    ):
         raise ValueError(
             f"{name} passes {', '.join(unknown)} to its attention, which pagefold cannot honour: "
             "leave that out of the call, or keep the model's own attention"

@@ -58,7 +58,8 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         if config.model_type == "deepseek_v4" and kwargs.get("position_ids") is None:  # its entries skip padding
             kwargs["position_ids"] = torch.as_tensor(step.positions(), dtype=torch.long, device=tokens.device)
     if config.model_type.startswith("gemma") and "logits_to_keep" in names:
-        kwargs["logits_to_keep"] = 0  # or its last layers cut queries out of a dense mask. Its head cuts them too
+        # Given an int, its last layers cut queries out of a dense mask. Its head cuts the logits anyway.
+        kwargs["logits_to_keep"] = torch.arange(tokens.shape[1], device=tokens.device)
     if step.state:
         step.state.pending = tokens.shape[1]
     return (), kwargs | {"cache" if "cache" in names else "past_key_values": cache, _STEP_KEYWORD: step}

@@ -22,9 +22,11 @@ def once(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def remembering(step: "Step", *arguments: Any) -> Any:
-        if (key := (method, *arguments)) not in step.answers:
-            step.answers[key] = method(step, *arguments)
-        return step.answers[key]
+        try:
+            return step.answers[method, arguments]
+        except KeyError:
+            pass
+        return step.answers.setdefault((method, arguments), method(step, *arguments))
 
     return remembering  # type: ignore[return-value]
 
@@ -43,6 +45,7 @@ class Step(abc.ABC):
 
     def __init__(self, shape: tuple[int, int], state: State | None) -> None:
         self.shape, self.state = shape, state
+        self.one_token_a_row = False  # if so, packing only drops the axis of columns
         self.plans: dict[tuple[object, ...], Any] = {}
         self.answers: dict[tuple[object, ...], Any] = {}
         self.stored: set[int | None] = set()  # the layers whose keys were
@@ -65,7 +68,8 @@ class Step(abc.ABC):
     def plan(self, site: Site, mask: LayerMask, q: Tensor, cache: pf.Cache, weights: Any = None) -> Any:
         """For `attention`, or with `weights` for `mla.attention`."""
         view = self.view(site, mask, q.device)
-        kind = (id(view), q.shape, q.dtype, cache.v.shape[-2:], weights and weights[1].shape)
+        v_shape = cache.v.shape
+        kind = (id(view), q.shape, q.dtype, v_shape[-2], v_shape[-1], weights and weights[1].shape)
         if kind not in self.plans:
             hints: dict[str, Any] = {"max_query_len": view.max_query_len, "max_seq_len": view.max_seq_len}
             self.plans[kind] = (
@@ -98,6 +102,7 @@ class PaddedStep(Step):
         self._rows, new = self._real[:, self._cached :].nonzero()  # of each token, as are the next two
         self._columns = new + self._cached
         self._positions = self._before[self._rows, self._columns]
+        self.one_token_a_row = columns == 1 and len(new) == len(real)
 
     def positions(self) -> np.ndarray:
         """`[rows, new columns]`, not counting padding."""
