@@ -110,6 +110,19 @@ def test_a_crop_into_freed_pages_is_refused():
         assert_close(model(tokens[:, 20:], past_key_values=cache).logits, expected[:, 20:])
 
 
+def test_windows_free_pages_again_once_recording_stops():
+    model, tokens = enable(tiny("mistral")), left_padded([52])["input_ids"]
+    cache = transformers.DynamicCache(config=model.config)
+    cache.activate_past_recording()
+    held = []
+    for start, end in [(0, 50), (50, 51), (51, 52)]:
+        model(tokens[:, start:end], past_key_values=cache)
+        held.append(int((pages_of(cache)[8, 1].table >= 0).sum()))
+        for layer in cache.layers if start else ():  # as `generate` does before it returns a cache, on a GPU
+            layer.record_past = False
+    assert held == [4, 4, 2]
+
+
 @pytest.mark.parametrize("family", ["gemma2", "deepseek_v32", "deepseek_v4"])
 @pytest.mark.parametrize("seed", range(2))
 def test_random_use_of_a_cache(family, seed):

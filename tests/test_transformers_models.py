@@ -52,6 +52,14 @@ def test_v4_matches_eager_on_each_prompt_alone(device):
             assert_close(logits[row, -length:], eager(prompt).logits[0])
 
 
+def test_v4_beams_match_eager_without_a_cache():
+    """transformers' own cache may leave the compressors' state unordered."""
+    (model, eager), options = pair("deepseek_v4"), GREEDY | left_padded([13]) | {"num_beams": 3, "max_new_tokens": 8}
+    ours, theirs = model.generate(**options), eager.generate(**options, use_cache=False)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 def test_a_step_plans_once_for_each_kind_of_layer(family, calls):
     model = enable(tiny(family))
@@ -122,6 +130,22 @@ def test_gemma3_is_built_by_name_and_its_vision_tower_keeps_its_attention(calls)
     inputs["attention_mask"][0, 22] = 0
     with pytest.raises(ValueError, match=r"holes.*sliding_window=8.*images"):
         model(**inputs)
+
+
+@pytest.mark.parametrize("earlier", [12, 30])
+def test_a_later_turn_may_bring_an_image(earlier):
+    """Held to one pass over both turns: on a cache, transformers' own attention may misplace the image."""
+    eager, inputs = gemma3(), with_images()
+    model = enable(copy.deepcopy(eager))
+    first = model.generate(left_padded([earlier])["input_ids"].clamp(max=IMAGE - 1), **GREEDY, max_new_tokens=2)
+    tokens = torch.cat([first.sequences.clamp(max=IMAGE - 1), inputs["input_ids"][1:2, 20:]], 1)
+    inputs = {
+        "input_ids": tokens,
+        "token_type_ids": (tokens == IMAGE).long(),
+        "pixel_values": torch.randn(1, 3, 16, 16),
+    }
+    second = model.generate(**inputs, **GREEDY, max_new_tokens=3, past_key_values=cache_of(first))
+    assert_close(torch.stack(second.logits), torch.stack(eager.generate(**inputs, **GREEDY, max_new_tokens=3).logits))
 
 
 def test_an_image_split_between_calls_is_refused():

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = _load(transformers.AutoConfig, arguments.model)
     tokenizer = _load(transformers.AutoTokenizer, arguments.model)
     prompts = [_encode(tokenizer, prompt) for prompt in arguments.prompts]
-    new_tokens = _fit_context(config, max(map(len, prompts)), arguments.max_new_tokens)
+    new_tokens = _fit_context(config.get_text_config(), max(map(len, prompts)), arguments.max_new_tokens)
     model = _load(transformers.AutoModelForCausalLM, arguments.model, dtype=arguments.dtype, use_kernels=False)
     enable(model.to(device))
 

@@ -11,7 +11,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 
 from pagefold.engines.transformers._attention import attend, keep_latents
 from pagefold.engines.transformers._continuous import check_options
-from pagefold.engines.transformers._forward import CACHE_NAMES, begin_step, end_step
+from pagefold.engines.transformers._forward import CACHE_NAMES, begin_step, end_step, place_images
 from pagefold.engines.transformers._layers import adopt
 from pagefold.engines.transformers._masks import describe_mask
 from pagefold.engines.transformers._models import IMPLEMENTATION, check, decoder_of, forward_for, is_on
@@ -109,6 +109,9 @@ def _attach(model: Any) -> None:
         return
     decoder.register_forward_pre_hook(begin_step, with_kwargs=True)
     decoder.register_forward_hook(end_step, with_kwargs=True, always_call=True)
+    for part in owners:
+        if part.config.model_type == "gemma3" and decoder in part.children():
+            part.register_forward_pre_hook(place_images, with_kwargs=True)
     for module in decoder.modules():
         if forward := forward_for(module):
             _override(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)  # accelerate

@@ -15,7 +15,7 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 from pagefold.engines.transformers._continuous import ContinuousStep
 from pagefold.engines.transformers._layers import State, adopt
 from pagefold.engines.transformers._masks import LayerMask
-from pagefold.engines.transformers._models import IMPLEMENTATION, check, decoder_of
+from pagefold.engines.transformers._models import IMPLEMENTATION, check, decoder_of, is_on
 from pagefold.engines.transformers._step import PaddedStep, Step, real_tokens
 
 CACHE_NAMES = ("cache", "past_key_values")  # later versions of transformers use the first, and take both
@@ -35,15 +35,14 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         _checked.add(decoder)
     names = _parameters(type(decoder).forward)
     kwargs = dict(zip(names[: len(args)], args, strict=True), **kwargs)
-    tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-    if tokens is None:
+    if (tokens := _tokens_in(kwargs)) is None:
         raise ValueError("input_ids and inputs_embeds are both None: pass one of them")
     if kwargs.get("output_attentions", config.output_attentions):
         raise ValueError('output_attentions=True, but pagefold forms no attention weights: use "eager" attention')
 
-    given = [kwargs.pop(name, None) for name in CACHE_NAMES]
-    cache = next((cache for cache in given if cache is not None), None)
-    use_cache = kwargs.get("use_cache")
+    cache, use_cache = _cache_in(kwargs), kwargs.get("use_cache")
+    for name in CACHE_NAMES:
+        kwargs.pop(name, None)
     if cache is None and (getattr(config, "use_cache", False) if use_cache is None else use_cache):
         cache = DynamicCache(config=config)
     step: Step
@@ -76,6 +75,19 @@ def end_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output
             step.state.pending, step.state.updated = None, set()
 
 
+@torch.compiler.disable
+def place_images(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """Gemma 3's forward pre-hook. `generate` cuts `token_type_ids` to the new tokens, but the mask counts them from
+    the first cached one. That would put a later turn's image in the wrong place."""
+    types, cache = kwargs.get("token_type_ids"), _cache_in(kwargs)
+    if types is None or cache is None or not is_on(wrapper):
+        return None
+    tokens = args[0] if args else _tokens_in(kwargs)
+    if tokens is None or types.shape[1] != tokens.shape[1] or isinstance(cache, PagedAttentionCache):
+        return None
+    return args, kwargs | {"token_type_ids": torch.nn.functional.pad(types, (cache.get_seq_length(), 0))}
+
+
 def watch_plans(model: Any, watcher: Callable[[Any], object]) -> None:
     """Shows `watcher` the plans of each later forward call of an enabled model."""
 
@@ -84,6 +96,14 @@ def watch_plans(model: Any, watcher: Callable[[Any], object]) -> None:
             watcher(plan)
 
     decoder_of(model).register_forward_hook(after_step, with_kwargs=True)
+
+
+def _tokens_in(kwargs: dict[str, Any]) -> Tensor | None:
+    return kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+
+
+def _cache_in(kwargs: dict[str, Any]) -> Any:
+    return next((kwargs[name] for name in CACHE_NAMES if kwargs.get(name) is not None), None)
 
 
 @functools.cache

@@ -97,9 +97,18 @@ class PagedLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return -1
 
+    @property
+    def record_past(self) -> bool:
+        """transformers stops recording by setting this."""
+        return self.state.recording
+
+    @record_past.setter
+    def record_past(self, recording: bool) -> None:
+        if recording != self.state.recording:
+            self.state.recording, self.state.settled = recording, self.state.columns
+
     def activate_past_recording(self, **_: Any) -> None:
-        if not self.state.recording:
-            self.state.recording, self.state.settled = True, self.state.columns
+        self.record_past = True
 
     def reset(self) -> None:
         self.state.reset()
