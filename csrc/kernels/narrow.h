@@ -78,6 +78,7 @@ class Narrow : NarrowScratch {
  private:
   using KeyBlock = Block<kNarrowBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kScoreVectors = kNarrowBlock / kLanes;
+  static constexpr int kPrefetchedBytes = 8192;  // measured on Zen 5: less leaves memory idle, and more crowds L1
 
   Floats* scores_of(int slot) const { return reinterpret_cast<Floats*>(bundles.scores) + slot * kScoreVectors; }
   Floats* values_of(int slot) const { return bundles.values + slot * bundles.value_stride; }
@@ -109,20 +110,22 @@ class Narrow : NarrowScratch {
     });
   }
 
-  // How many keys' values are taken through all heads at a time, which is also how far prefetches run ahead. Measured
-  // on Zen 5: about 8 KiB is best, as more crowds L1; but with several bundles, adding to the sums must be rarer.
+  // How many keys' values are taken through all heads at a time, which is also the most that prefetches run ahead.
+  // With several bundles, adding to the sums must be rarer.
   int keys_per_pass() const {
-    const int64_t key_bytes = tile_.kv_heads * bundles.value_dim * call_.pool.v.item_size;
     int keys = tile_.rows > kShortRows ? 8 : 4;
-    while (keys < 16 && 2 * keys * key_bytes <= 8192) keys *= 2;
+    while (keys < 16 && 2 * keys * tile_.kv_heads * value_bytes() <= kPrefetchedBytes) keys *= 2;
     return keys;
   }
+
+  int value_bytes() const { return int(bundles.value_dim * call_.pool.v.item_size); }
 
   void add_blocks(NarrowLoops loops) {
     const Pool& pool = call_.pool;
     const int64_t k_head_bytes = pool.k.strides[2] * pool.k.item_size;
     const int64_t v_head_bytes = pool.v.strides[2] * pool.v.item_size;
     const int pass = keys_per_pass();
+    bundles.heads_ahead = min(ceil_div(kPrefetchedBytes, 4 * value_bytes()), tile_.kv_heads);
     const auto later = [pass](Cursor side, Cursor following, int place) {
       return place + pass < kNarrowBlock ? side + (place + pass) : following + (place + pass - kNarrowBlock);
     };

@@ -18,6 +18,12 @@ struct Cursor {
   Cursor operator+(int places) const { return {rows + places, head_bytes}; }
 };
 
+// Such rows from some head or column on.
+struct Columns {
+  const std::byte* const* rows;
+  int64_t offset;
+};
+
 // The query rows of a tile, in bundles of one size. A `slot` is a place in a bundle, counted through all KV heads.
 struct Bundles {
   int kv_heads, per_head, key_dim, key_steps, value_dim, value_stride;
@@ -27,6 +33,14 @@ struct Bundles {
   // Sums go on from key to key, as an invariant plan needs, whose segments are short. Otherwise some keys are summed
   // apart and then added, so that rounding errors do not grow with each.
   bool chained;
+  int heads_ahead;  // how far prefetches run ahead, up to `kv_heads`
+
+  // What to prefetch beside a KV head of the keys `now`, which the keys `later` follow.
+  PAGEFOLD_INLINE Columns ahead(int kv_head, Cursor now, Cursor later) const {
+    const int head = kv_head + heads_ahead;
+    if (head < kv_heads) return {now.rows, head * now.head_bytes};
+    return {later.rows, (head - kv_heads) * later.head_bytes};
+  }
 
   template <int Rows, int Vectors>
   PAGEFOLD_INLINE void begin_sums(Floats (&sums)[Rows][Vectors], const Floats* running) const {
@@ -50,12 +64,13 @@ class NarrowProducts {
     const Floats* queries = bundles.queries;
     float* target = bundles.scores + place;
     for (int kv_head = 0; kv_head < bundles.kv_heads; ++kv_head) {
+      const Columns ahead = bundles.ahead(kv_head, k, later);
       for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
         for (int first = 0; first < 4; first += kWidth) {
           const std::byte *keys[kWidth], *wanted[kWidth];
           PAGEFOLD_UNROLL for (int j = 0; j < kWidth; ++j) {
             keys[j] = k.rows[first + j] + kv_head * k.head_bytes;
-            wanted[j] = later.rows[first + j] + kv_head * later.head_bytes;
+            wanted[j] = ahead.rows[first + j] + ahead.offset;
           }
           score_keys(queries, keys, key_dim, target + first, [&](int64_t offset) PAGEFOLD_INLINE_LAMBDA {
             if (kSpanBytes < kCacheLine && offset % kCacheLine) return;
@@ -106,13 +121,14 @@ class NarrowProducts {
     const float* weights = bundles.scores + places.begin / kDepth;
     Floats* running = bundles.values;
     for (int kv_head = 0; kv_head < bundles.kv_heads; ++kv_head) {
+      const Columns ahead = bundles.ahead(kv_head, v, later);
       for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
         const auto add = [&]<int Vectors>(int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
           const int64_t offset = column * kItemSize<Format>;
           Floats sums[Rows][Vectors];
           bundles.begin_sums(sums, running + column / kLanes);
           sum_columns(sums, weights, places.size(), left, {v.rows, kv_head * v.head_bytes + offset},
-                      {later.rows, kv_head * later.head_bytes + offset});
+                      {ahead.rows, ahead.offset + offset});
           bundles.end_sums(sums, running + column / kLanes);
         };
         int64_t column = 0;
@@ -137,11 +153,6 @@ class NarrowProducts {
   PAGEFOLD_INLINE static void prefetch_lines(const std::byte* row) {
     PAGEFOLD_UNROLL for (int line = 0; line < Bytes; line += kCacheLine) prefetch<kIntoL1>(row + line);
   }
-
-  struct Columns {
-    const std::byte* const* rows;
-    int64_t offset;
-  };
 
   template <int Vectors>
   PAGEFOLD_INLINE static void sum_columns(Floats (&sums)[Rows][Vectors], const float* weights, int count, int left,
