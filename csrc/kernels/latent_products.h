@@ -24,12 +24,14 @@ class LatentProducts {
   [[gnu::noinline]] static void score(const Bundles& shared, const std::byte* const* latents, LatentLookahead& later) {
     const Bundles bundles = shared;  // a copy, which stores cannot change
     for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
+      const Floats* const queries = bundles.queries + bundle * Rows * bundles.key_steps;
       float* const target = bundles.scores + bundle * Rows * kNarrowBlock;
       for (int place = 0; place < kNarrowBlock; place += 2) {
         later.advance();
         const std::byte* const keys[] = {latents[place], latents[place + 1]};
-        NarrowProducts<Arithmetic, Format, Rows>::score_keys(bundles.queries + bundle * Rows * bundles.key_steps, keys,
-                                                             bundles.key_dim, target + place, [](int64_t) {});
+        const int next = (place + 2) % kNarrowBlock;
+        const std::byte* const wanted[] = {latents[next], latents[next + 1]};  // from L2
+        NarrowProducts<Arithmetic, Format, Rows>::score_keys(queries, keys, wanted, bundles.key_dim, target + place);
       }
     }
   }

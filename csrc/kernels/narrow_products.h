@@ -72,10 +72,7 @@ class NarrowProducts {
             keys[j] = k.rows[first + j] + kv_head * k.head_bytes;
             wanted[j] = ahead.rows[first + j] + ahead.offset;
           }
-          score_keys(queries, keys, key_dim, target + first, [&](int64_t offset) PAGEFOLD_INLINE_LAMBDA {
-            if (kSpanBytes < kCacheLine && offset % kCacheLine) return;
-            PAGEFOLD_UNROLL for (const std::byte* row : wanted) prefetch_lines<kSpanBytes>(row + offset);
-          });
+          score_keys(queries, keys, wanted, key_dim, target + first);
         }
         queries += Rows * bundles.key_steps;
         target += Rows * kNarrowBlock;
@@ -83,14 +80,15 @@ class NarrowProducts {
     }
   }
 
-  // Multiplies a bundle's rows with `keys`, and calls `at_offset` with each span's first byte.
-  template <class AtOffset>
-  PAGEFOLD_INLINE static void score_keys(const Floats* query, const std::byte* const* keys, int64_t key_dim,
-                                         float* target, AtOffset at_offset) {
+  // Multiplies a bundle's rows with `keys`, and prefetches as many that are `wanted`.
+  PAGEFOLD_INLINE static void score_keys(const Floats* query, const std::byte* const* keys,
+                                         const std::byte* const* wanted, int64_t key_dim, float* target) {
     Floats sums[Rows * kWidth / 4][4] = {};  // [row][key] in fours
     for_each_chunk<kSpan>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
       const int64_t offset = column * kItemSize<Format>;
-      at_offset(offset);
+      if (kSpanBytes >= kCacheLine || offset % kCacheLine == 0) {
+        PAGEFOLD_UNROLL for (int j = 0; j < kWidth; ++j) prefetch_lines<kSpanBytes>(wanted[j] + offset);
+      }
       PAGEFOLD_UNROLL for (int pair = 0; pair < kWidth; pair += 2) {
         Floats operands[2 * Cache::kOperands];
         Cache::load_along(keys + pair, offset, left, operands);
