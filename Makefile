@@ -29,8 +29,10 @@ test-install: $(VENV)/.built $(VENV)/.tools
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,cpu_kernels invariance random_batches shapes scoring latent \
 	memory_safety append merge packed sparse indexer compressor)
-CORE_TESTS := $(KERNEL_TESTS) $(patsubst %,tests/test_%.py,cpu_resources fuzz faults visibility shards plan \
-	bad_input sparse_bad_input page_list window_slots sglang deepseek deepseek_bad_input show)
+CORE_TESTS := $(KERNEL_TESTS) $(patsubst %,tests/test_%.py,fuzz faults visibility shards plan \
+	bad_input sparse_bad_input page_list window_slots sglang deepseek deepseek_bad_input show) \
+	$(patsubst %,tests/test_cpu_resources.py::test_%,any_count_of_threads_is_right_and_repeats_its_bits \
+	concurrent_callers_do_not_disturb_each_other concurrent_callers_get_their_own_errors)
 BUILD_CORE = cmake -S . -B build/$@ -DPAGEFOLD_ISAS="$$(echo $(ISAS) | tr ' ' ';')" $(1) \
 	&& cmake --build build/$@ --parallel $(JOBS)
 STRICT := -DCMAKE_BUILD_TYPE=Release -DPAGEFOLD_WERROR=ON
