@@ -350,3 +350,26 @@ def test_deepseek_with_an_fp8_cache_and_larger_pages(save, tmp_path, calls):
         assert llm.llm_engine.vllm_config.cache_config.block_size == 64
         check_decoding(llm, lambda ids: model(ids, past_key_values=round_as_fp8(torch.float8_e5m2)))
     assert calls["attention"] == calls["append"] == calls["plan"] > STEPS
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "DeepseekV2ForCausalLM"])
+def test_a_compiled_model(save, tmp_path, calls, monkeypatch, architecture):
+    """Which is vLLM's default."""
+    from torch._dynamo.utils import counters
+
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+    model, graphs = save(architecture, **DEEPSEEK), counters["stats"]["unique_graphs"]
+    with engine(tmp_path, enforce_eager=False) as llm:
+        check_serving(llm, model)
+    assert counters["stats"]["unique_graphs"] > graphs
+    assert calls["attention"] == 2 * calls["plan"] >= calls["append"] > 4 * STEPS
+
+
+def test_two_spawned_workers_share_the_heads(save, tmp_path, monkeypatch):
+    model = save("LlamaForCausalLM", **TINY)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    with engine(tmp_path, tensor_parallel_size=2, worker_extension_cls="vllm_worker.Counter") as llm:
+        check_serving(llm, model)
+        first, second = llm.collective_rpc("pagefold_calls")
+    assert first == second
+    assert_planned_once(first, layers=2)
