@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -119,6 +120,7 @@ def main() -> None:
         for engine in ENGINES:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 runs[engine].append(process.submit(serve, arguments, engine).result())
+            print(engine, {figure: round(value, 2) for figure, value in runs[engine][-1].items()}, file=sys.stderr)
     print("| | Stock | pagefold | Gain |\n|---|---|---|---|")
     for figure in runs["stock"][0]:
         stock, ours = (statistics.median(run[figure] for run in runs[engine]) for engine in ENGINES)
