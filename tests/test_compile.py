@@ -325,6 +325,23 @@ def test_a_function_may_read_each_cache_that_it_appends_to(latent, mode, dynamic
             assert all(map(torch.equal, compiled(cache, *new), step(twin, *new))) and torch.equal(pool, expected)
 
 
+def test_views_of_a_whole_storage_do_not_stand_for_parts_of_a_larger_one():
+    new, slots = torch.ones(1, 1, 8), torch.tensor([1])
+
+    def step(cache, pool):
+        pf.append(cache or pf.Cache(*pool[0].unbind(1)), new, new, slots)
+        return pool[1].clone()
+
+    run = torch.compile(step, fullgraph=True, backend="aot_eager", dynamic=False)
+    with torch.inference_mode():
+        alone, layers = torch.zeros(4, 2, 1, 8), torch.zeros(3, 4, 2, 1, 8)
+        assert run(pf.Cache(*alone.unbind(1)), [None, alone])[1].all()
+        with pytest.raises(RuntimeError, match="which overlap"):
+            run(pf.Cache(*layers[2].unbind(1)), [None, layers[2]])
+        with pytest.raises(RuntimeError, match="which overlap"):
+            run(None, [alone, alone.flatten()])
+
+
 def test_overlap_is_found_across_storages(device):
     case = make_case([(3, 37)], device)
     twin = torch.from_dlpack(case.q[1:])  # a storage of its own, over the same memory

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -28,8 +29,7 @@ def one_trace_for_each_graph():
 
 
 def assert_compilations(counter, most):
-    reasons = [failure.reason for failures in torch._dynamo.guard_failures.values() for failure in failures]
-    assert 1 <= counter.frame_count <= most, "\n".join(reasons)
+    assert 1 <= counter.frame_count <= most, list(torch._dynamo.guard_failures.values())
 
 
 def compiled(function, backend="aot_eager", dynamic=True):
@@ -113,6 +113,22 @@ def test_a_compiled_plan_checks_its_values():
     case.batch.seq_lens[1] = -4
     with pytest.raises(ValueError, match=r"^seq_lens\[1\] is -4"):
         run()
+
+
+def test_threads_share_a_compiled_step_and_not_its_plans(device, force_splits):
+    force_splits(3)
+    cases = [make_case([(3, 400), (3, 60)], device, seed=seed) for seed in range(2)]
+    for case, seq_lens in zip(cases, ([400, 60], [310, 7]), strict=True):
+        case.batch.seq_lens.copy_(indices(seq_lens))
+    run, counter = compiled(lambda case: case.run(), dynamic=False)
+    alone = [run(case) for case in cases]
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda case: [run(case) for _ in range(20)], cases))
+    for case, expected, results in zip(cases, alone, together, strict=True):
+        case.check(expected)
+        for result in results:
+            assert_same_bits(result, expected)
+    assert_compilations(counter, 2)  # a new thread may have another count of threads
 
 
 def test_selected_slots_of_changing_shapes(device):

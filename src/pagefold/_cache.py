@@ -16,7 +16,7 @@ from pagefold._placement import Placement, in_graph, locate
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class Cache:
     """Views of the caller's memory, never copies.
 
@@ -42,8 +42,9 @@ class Cache:
     _watch: Watch | None = field(init=False, default=None)  # over those; None while they are a tracer's
     _known_writable: bool = field(init=False, default=False)  # set by the first `append`: no two elements overlap
 
-    def __post_init__(self) -> None:
-        k, v = self._k, self._v
+    def __init__(
+        self, k: Tensor, v: Tensor, *, k_scale: float | Tensor | None = None, v_scale: float | Tensor | None = None
+    ) -> None:
         _validate.tensor("k", k, FLOAT_DTYPES + FP8_DTYPES)
         _validate.tensor("v", v, (k.dtype,))
         if k.ndim not in (3, 4) or 0 in k.shape[1:]:
@@ -58,8 +59,10 @@ class Cache:
             if not 1 <= side.shape[-1] <= widest:
                 raise ValueError(f"{name} has head size {side.shape[-1]}: pass heads of 1 to {widest} elements")
             _validate.unit_stride(name, side)
-        pool = Pool(k, v, _scale("k_scale", self.k_scale, k), _scale("v_scale", self.v_scale, k))
-        self._derive(pool, k_scale=self.k_scale, v_scale=self.v_scale)
+        object.__setattr__(self, "k_scale", k_scale)
+        object.__setattr__(self, "v_scale", v_scale)
+        pool = Pool(k, v, _scale("k_scale", k_scale, k), _scale("v_scale", v_scale, k))
+        self._derive(pool, k_scale=k_scale, v_scale=v_scale)
 
     def _derive(self, pool: Pool, **others: float | Tensor | None) -> None:
         k, v = pool.k, pool.v
@@ -67,6 +70,8 @@ class Cache:
             unit = "pages" if k.ndim == 4 else "rows"
             raise ValueError(f"the cache has {k.shape[0]} {unit}: pass at most {MAX_PAGES}, or use larger pages")
         given = {name: value for name, value in {**others, "k": k, "v": v}.items() if isinstance(value, Tensor)}
+        object.__setattr__(self, "_k", k)
+        object.__setattr__(self, "_v", v)
         object.__setattr__(self, "_pool", pool)
         object.__setattr__(self, "_placements", (locate(k),) if pool.latent else (locate(k), locate(v)))
         object.__setattr__(self, "_given", given)
@@ -116,8 +121,6 @@ class Cache:
         _check_packed(raw, format)
         k = raw.unsqueeze(-2)
         cache = object.__new__(cls)
-        for name, value in (("_k", k), ("_v", k), ("k_scale", None), ("v_scale", None)):
-            object.__setattr__(cache, name, value)
         cache._derive(Pool(k, k, None, None, latent=True), raw=raw)
         return cache
 
@@ -149,10 +152,7 @@ def _side(name: str) -> property:
         side = in_graph(cache._placements[0 if name == "_k" else -1])
         return side[..., : cache._v.shape[-1]] if name == "_v" and cache._pool.latent else side
 
-    def put(cache: Cache, value: Tensor) -> None:
-        object.__setattr__(cache, name, value)
-
-    return property(get, put)
+    return property(get)
 
 
 Cache.k, Cache.v = _side("_k"), _side("_v")  # type: ignore[assignment, misc]

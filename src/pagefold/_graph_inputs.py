@@ -35,9 +35,11 @@ def _check(operator: str, written: Any, graph: torch.fx.GraphModule) -> None:
     if len(views) < 2:
         return
     with written.fake_mode.shape_env.suppress_guards():
-        if all(view.numel() * view.itemsize == storage.nbytes() for view in views):  # these have no offsets to lose
-            return
+        whole = all(view.numel() * view.itemsize == storage.nbytes() for view in views)
         overlapping = [names[index] for index in sorted(compute_overlapping_tensors(views, symbolic=True))]
+    # A Cache's memory is its whole storage, so a view of that size has no offset to lose. Comparing sets a guard.
+    if whole and any("._placements[" in name for name in names) and all(v.numel() == views[0].numel() for v in views):
+        return
     if overlapping:
         raise ValueError(
             f"{operator} writes the memory of {' and '.join(overlapping)}, which overlap or interleave, and "
