@@ -170,10 +170,12 @@ def attend(trial):
         ]
     arguments |= {"page_size": trial.page_size() if model.random() < 0.85 else None, "latent": model.random() < 0.15}
     arguments |= {"index_dtype": trial.index_dtype, "poison": 1.0 if spoils else rng.choice([math.nan, math.inf])}
+    # The CPU flushes a weight below exp(-87) to zero, which shows where the nearer keys' values are all 0.
+    steepest = min(0.25, 70 / max(1, *map(max, arguments["requests"])))
     for name, drawer, value in (
         ("kv_dtype", model, model.choice(FP8)),
         ("softcap", model, rng.choice([0.5, 30.0])),
-        ("alibi_slopes", model, torch.rand(heads[0], generator=trial.generator) / 4),
+        ("alibi_slopes", model, torch.rand(heads[0], generator=trial.generator) * steepest),
         ("sink_logits", rng, 2 * torch.randn(heads[0], generator=trial.generator)),
         ("scale", rng, rng.choice([0.02, 0.1, -0.1, 0.0])),
     ):

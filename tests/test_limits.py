@@ -1,5 +1,6 @@
 """The limits of the API page: far beyond real use all works, and beyond them the refusal is quick."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -41,7 +42,8 @@ def test_100_000_requests(entry, device):
     seq_lens, pages = number % 13 + 1, number % 1009
     batch = pf.Batch(*(each.to(device, torch.int32) for each in (torch.arange(100_001), seq_lens, pages[:, None])))
     case = replace(case, q=case.q.expand(100_000, -1, -1), cache=numbered_pages(case, entry, 1009), batch=batch)
-    assert_means(entry.run(case), pages, seq_lens)
+    out = torch.full_like(case.q, math.nan)
+    assert_means((out, entry.attend(case, out)), pages, seq_lens)
 
 
 def test_a_request_of_the_greatest_length(backend):
