@@ -1,6 +1,7 @@
 """With `invariant=True` a token's bits depend on its own request alone."""
 
 import math
+import platform
 import random
 from dataclasses import replace
 
@@ -83,6 +84,22 @@ def test_threads_and_splits_change_nothing(isa, geometry, query_len, set_threads
         set_threads(threads)
         force_splits(splits)
         assert_same_bits(invariant(case), alone)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 kernels set how subnormal numbers are taken")
+def test_a_thread_that_flushes_subnormal_numbers_gets_the_same_bits(isa, set_threads):
+    case = make_case([(1, 50), (20, 50)], dtype=torch.float32)
+    case.cache.v.abs_().mul_(4 * torch.finfo(torch.float32).tiny)
+    set_threads(1)
+    usual = invariant(case)
+    assert usual[0].any()
+    assert torch.set_flush_denormal(True)
+    try:
+        flushing = invariant(case)
+        assert torch.tensor(1e-39).mul(1e9) == 0, "the caller's setting is gone"
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(flushing, usual)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -323,14 +323,16 @@ PAGEFOLD_INLINE void prefetch(const std::byte* address, int bytes = 1) {
 }
 
 // While one lives, results too small for a normal float become 0. Weights far below a row's largest would otherwise
-// be subnormal, which costs some x86 cores a hundred cycles an operation.
+// be subnormal, which costs some x86 cores a hundred cycles an operation. Subnormal inputs count on every thread:
+// `torch.set_flush_denormal` turns them to 0 on one alone, and bits would depend on which thread took a task.
 class FlushToZero {
 #ifdef __x86_64__
  public:
-  FlushToZero() : saved_(__builtin_ia32_stmxcsr()) { __builtin_ia32_ldmxcsr(saved_ | 0x8000); }
+  FlushToZero() : saved_(__builtin_ia32_stmxcsr()) { __builtin_ia32_ldmxcsr((saved_ | kResults) & ~kInputs); }
   ~FlushToZero() { __builtin_ia32_ldmxcsr(saved_); }
 
  private:
+  static constexpr unsigned kResults = 0x8000, kInputs = 0x40;  // the flags FTZ and DAZ
   unsigned saved_;
 #endif
 };
