@@ -5,8 +5,6 @@
 
 using namespace latent;
 
-constexpr int kScoringRegisters = 184, kSummingRegisters = 160;
-
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) __cluster_dims__(kPaired ? 2 : 1)
     attend(const __grid_constant__ Layer layer) {
   extern __shared__ __align__(1024) char memory[];

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cluster.cuh"
-#include "latent_ring.cuh"
+#include "latent_stint.cuh"
 
 namespace latent {
 

@@ -2,38 +2,17 @@
 // the work of folding it.
 #pragma once
 
-#include "latent_ring.cuh"
+#include "latent_partial.cuh"
+#include "latent_stint.cuh"
 #include "softmax.cuh"
 
 namespace latent {
-
-constexpr int kQuads = kValueDim / 4;
-
-// A quad is a thread's four columns of a row: 2t, 2t + 1, 2t + 8 and 2t + 9 of sixteen, where t = quad % 4.
-struct Partial {
-  float4 sums[kRows][kQuads];
-  float2 states[kRows];  // top and total
-  float2 padding[kRows];
-};
 
 static_assert(sizeof(Partial) == sizeof(Workspace::decode_partials[0]));
 
 // Slots `holders.first + piece` of a tile are adjacent, and lie below those of any later tile.
 DEVICE Partial& partial_of(const Layer& layer, Holders holders, int piece) {
   return *reinterpret_cast<Partial*>(layer.work->decode_partials[(holders.first + piece) * kKvHeads + own_head()]);
-}
-
-DEVICE u32 column_of(u32 quad) { return quad / 4 * 16 + quad % 2 * 8 + quad / 2 % 2 * 4; }
-
-// Lanes 2i and 2i + 1 hold neighbouring quads, and trade so that each has four adjacent columns.
-// A row without weights is 0 even if another row's values were not finite.
-DEVICE void write_quad(short* target, float4 sums, float factor, bool writes) {
-  const u32 low = pack<kFormat>(sums.x * factor, sums.y * factor);
-  const u32 high = pack<kFormat>(sums.z * factor, sums.w * factor);
-  const bool odd = threadIdx.x % 2;
-  const u32 traded = __shfl_xor_sync(kWholeWarp, odd ? low : high, 1);
-  const uint2 columns = factor == 0.0f ? uint2{} : odd ? uint2{traded, high} : uint2{low, traded};
-  if (writes) *reinterpret_cast<uint2*>(target) = columns;
 }
 
 // How far the holders of a tile are, in one word.

@@ -3,7 +3,7 @@
 
 #include "latent_fold.cuh"
 #include "latent_loader.cuh"
-#include "mma.cuh"
+#include "latent_products.cuh"
 
 namespace latent {
 
@@ -28,7 +28,7 @@ class Summer {
       float2 factors;
       for (; left >= 0; --left) {
         factors = await_factors();
-        if (left > 0) add_block(factors);
+        if (left > 0) add_block(sums_, shared_, place_, half_, factors);
         recycle();
       }
       if (uniform(Stint(layer_, tile_).holders().count) == 1) write_out(factors);
@@ -48,34 +48,15 @@ class Summer {
     place_.advance();
   }
 
-  DEVICE void add_block(float2 decay) {
-    const auto weights = operand_of(shared_.rope, place_);
-    const auto values = operand_of(shared_.halves[half_], place_);
-    if (__any_sync(kWholeWarp, decay.x != 1.0f || decay.y != 1.0f)) scale_rows(sums_, {decay.x, decay.y});
-    fence_async_proxy();  // for the weights: the scoring warps have no time to spare
-    shared_.turn[place_.stage].wait(place_.lap);
-    pin(sums_);
-    begin_products();
-    UNROLL for (int i = 0; i < kKeys / 16; ++i)
-      wide_group_mma<kFormat>(sums_, weights.at(32 * i), values.at(i * Half::kBoxBytes));
-    commit_products();
-    await_products<0>();
-    pin(sums_);
-  }
-
   DEVICE int own_row(int r) const { return 16 * warp_ + opaque(threadIdx.x) % 32u / 4 + 8 * r; }
-  DEVICE int first_quad() const { return half_ * kQuads / 2 + opaque(threadIdx.x) % 4u; }
-  DEVICE float4 quad_of(int r, int j) const {
-    return {sums_[8 * j + 2 * r], sums_[8 * j + 2 * r + 1], sums_[8 * j + 2 * r + 4], sums_[8 * j + 2 * r + 5]};
-  }
 
   DEVICE void write_out(float2 factors) const {
     UNROLL for (int r = 0; r < 2; ++r) {
       const Query query(layer_, Stint(layer_, tile_).tile, own_head(), own_row(r));
       if (!__any_sync(kWholeWarp, query.live)) return;
-      short* out = query.out(layer_) + column_of(first_quad());
+      short* out = query.out(layer_) + column_of(first_quad(half_));
       UNROLL for (int j = 0; j < kHalfDim / 16; ++j)
-        write_quad(out + 16 * j, quad_of(r, j), r ? factors.y : factors.x, query.live);
+        write_quad(out + 16 * j, quad_of(sums_, r, j), r ? factors.y : factors.x, query.live);
     }
   }
 
@@ -87,11 +68,7 @@ class Summer {
   DEVICE void write_part() {
     const Stint stint(layer_, tile_);
     const Holders holders = stint.holders();
-    const int row = own_row(0), rows = uniform(stint.tile.count) * kGroup;
-    float4* quads = partial_of(layer_, holders, stint.share.piece).sums[row] + first_quad();
-    UNROLL for (int j = 0; j < kHalfDim / 16; ++j)
-      UNROLL for (int r = 0; r < 2; ++r)
-        if (row + 8 * r < rows) quads[8 * r * kQuads + 4 * j] = quad_of(r, j);
+    write_sums(partial_of(layer_, holders, stint.share.piece), sums_, half_, warp_, uniform(stint.tile.count) * kGroup);
     named_sync(kSummingMeeting, 2 * kGroupThreads);
     if (tile_ + 1 < end_tile_ && leads()) shared_.duties[0] = pass_by(counter(holders), holders.count);
     __syncwarp();

@@ -31,7 +31,8 @@ DEVICE float accurate_tanh(float x) {
 }
 
 // The factor that turns weighted values into the output. Writes the row's LSE if `writes_lse`.
-DEVICE float finish_row(const Layer& layer, const Query& query, float top, float total, bool writes_lse) {
+template <class Call, class Place>
+DEVICE float finish_row(const Call& layer, const Place& query, float top, float total, bool writes_lse) {
   if (layer.lse && writes_lse) layer.lse[i64{query.token} * kHeads + query.head] = top * kLn2 + logf(total);
   const float sink = layer.sink_logits ? fast_exp2(layer.sink_logits[query.head] * kLog2E - top) : 0.0f;
   return total == 0.0f ? 0.0f : __fdividef(1.0f, total + sink);
