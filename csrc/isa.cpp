@@ -97,10 +97,8 @@ bool is_taken_unasked([[maybe_unused]] std::string_view name) {
 #if defined(__x86_64__) && !defined(PAGEFOLD_IMITATE)
   // Measured on Sapphire Rapids: Intel's cores multiply floats 1.3 to 1.6 times as fast as pairs of bf16.
   if (name == "avx512_bf16") return !__builtin_cpu_is("intel");
-  return name != "amx";  // its kernel has run only on imitated instructions
-#else
-  return true;
 #endif
+  return true;
 }
 
 }  // namespace

@@ -29,8 +29,8 @@ def test_detection_agrees_with_the_operating_system():
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc/cpuinfo")
-def test_the_default_is_the_newest_that_is_proven_and_fast():
-    left_out = {"amx", "avx512_bf16"} if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else {"amx"}
+def test_the_default_is_the_newest_that_is_fast():
+    left_out = {"avx512_bf16"} if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else set()
     best = next(isa for isa in cpu.supported_isas() if isa not in left_out)
     assert make_case([(1, 5)]).plan().explain().startswith(f"cpu: {best},")
 
