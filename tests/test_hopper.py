@@ -62,6 +62,19 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
 
 
+@needs_nvrtc
+@pytest.mark.parametrize("source", ["plan.cu", "attend.cu"])
+def test_the_invariant_variant_compiles_cleanly_without_spills(source):
+    _, report = compiler.build(source, variant.Variant(LLAMA, 132, invariant=True).header())
+    assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
+
+
+def test_hints_do_not_choose_the_back_end_of_an_invariant_plan():
+    decode = HOT["256-fp8"], Capacity(2, 2, 10)
+    assert variant.declines(*decode, Hints(1, None), 132) is None
+    assert "not invariant" in variant.declines(*decode, Hints(1, None, True), 132)
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -49,6 +49,13 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
 
 
+@needs_nvrtc
+def test_the_invariant_variant_compiles_cleanly():
+    """Its fold spills a few registers, once for each segment."""
+    _, report = compiler.build("latent.cu", variant.Variant(HOT["128"], 132, invariant=True).header())
+    assert not re.search("warning|Performance Loss", report), report
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -35,42 +35,48 @@ def _processors(device: int) -> int:
 
 
 @functools.cache
-def _planner(geometry: Geometry, device: int) -> tuple["Kernel", "Kernel"]:
+def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel", "Kernel"]:
     from pagefold._backends.hopper.driver import Kernel
 
-    cubin = compiler.cubin_of("plan.cu", Variant(geometry, _processors(device)).header())
+    cubin = compiler.cubin_of("plan.cu", Variant(geometry, _processors(device), invariant=invariant).header())
     return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device)
 
 
 @functools.cache
-def _attender(geometry: Geometry, device: int, softcap: bool) -> "Kernel":
+def _attender(geometry: Geometry, device: int, softcap: bool, invariant: bool) -> "Kernel":
     from pagefold._backends.hopper.driver import Kernel
 
     source = "latent.cu" if geometry.latent else "attend.cu"
-    cubin = compiler.cubin_of(source, Variant(geometry, _processors(device), softcap).header())
+    cubin = compiler.cubin_of(source, Variant(geometry, _processors(device), softcap, invariant).header())
     return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
 
 
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
-    """One kernel and one grid serve every batch, so hints are of no use. The one buffer is a `Workspace`."""
-    size = variant.workspace_bytes(geometry, _processors(device.index))
+    """One kernel and one grid serve every batch, so lengths are of no use. The one buffer is a `Workspace`."""
+    size = variant.workspace_bytes(geometry, _processors(device.index), hints.invariant)
     size += variant.WORKSPACE_BYTES_PER_TOKEN * capacity.tokens
-    return (settings.forced_splits or 0,), (torch.empty(size // 8, dtype=torch.int64, device=device),)
+    workspace = torch.empty(size // 8, dtype=torch.int64, device=device)
+    return (settings.forced_splits or 0, int(hints.invariant)), (workspace,)
+
+
+def is_invariant(schedule: Schedule) -> bool:
+    return bool(schedule.variant[1])
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     by_keys = geometry.latent if geometry.page_size is None else geometry.page_size % variant.BOX_KEYS
     loader = "key by key" if by_keys else "by TMA"
-    return f"one persistent kernel on {_processors(schedule.rows.get_device())} processors, loading {loader}"
+    kind = "invariant" if is_invariant(schedule) else "persistent"
+    return f"one {kind} kernel on {_processors(schedule.rows.get_device())} processors, loading {loader}"
 
 
 def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     tokens = schedule.rows.shape[0]
     if not tokens:
         return
-    write_rows, plan = _planner(geometry, schedule.rows.get_device())
+    write_rows, plan = _planner(geometry, schedule.rows.get_device(), is_invariant(schedule))
     packed = arguments.pack_step(schedule, step, geometry.page_size)
     if tokens > plan.threads:
         write_rows.launch(-(-tokens // write_rows.threads), packed)
@@ -79,7 +85,7 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
 
 @functools.lru_cache(64)
 def _launchers(
-    geometry: Geometry, device: int, softcap: bool, k: Layout, v: Layout
+    geometry: Geometry, device: int, softcap: bool, invariant: bool, k: Layout, v: Layout
 ) -> Callable[[int, int], tuple["Kernel", bytes] | None]:
     """By the addresses of K and V: the kernel and its description of the cache, or None if it cannot address it."""
 
@@ -88,7 +94,7 @@ def _launchers(
         item, keys = geometry.kv_dtype.itemsize, (k_address, *k)
         sides = arguments.latent_sides(item, keys) if geometry.latent else (keys, (v_address, *v))
         cache = arguments.pack_cache(device, item, *sides)
-        return None if cache is None else (_attender(geometry, device, softcap), cache)
+        return None if cache is None else (_attender(geometry, device, softcap, invariant), cache)
 
     return launcher
 
@@ -100,7 +106,7 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
     if pack_layer is None or scoring.alibi_slopes is not None or scoring.scale <= SMALLEST_RATE:
         return None
     device, layouts = q.get_device(), ((side.shape, side.stride()) for side in (pool.k, pool.v))
-    launchers = _launchers(pool.geometry(q), device, scoring.softcap is not None, *layouts)
+    launchers = _launchers(pool.geometry(q), device, scoring.softcap is not None, is_invariant(schedule), *layouts)
     blocks = _processors(device)
 
     def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:

@@ -41,7 +41,7 @@ def pack_step(schedule: Schedule, step: Step, page_size: int | None) -> bytes:
         MAX_LENGTH if table is None or page_size is None else min(table.shape[1] * page_size, MAX_LENGTH),
         *step.rule,
         *step.shard,
-        *schedule.variant,
+        schedule.variant[0],
     )
 
 

@@ -51,8 +51,10 @@ def build(source: str, model_header: str) -> tuple[bytes, str]:
     nvrtc, headers = _nvrtc(), _sources() | {"model.h": model_header.encode()}
     names = [name.encode() for name in headers]
     program = _checked(nvrtc.nvrtcCreateProgram(headers[source], b"main.cu", len(names), [*headers.values()], names))
+    # The compiler might fuse a multiply and an add in one copy of some code, and not in another.
+    options = _OPTIONS + [b"--fmad=false"] * ("kInvariant = true" in model_header)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), _OPTIONS)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.rstrip(b"\0").decode()

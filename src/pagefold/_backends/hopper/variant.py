@@ -10,6 +10,7 @@ from pagefold._backends.interface import Capacity, Geometry, Hints
 BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
 WORKSPACE_BYTES_PER_TOKEN = 112
+SEGMENT_KEYS = 2048  # the shortest run of keys that an invariant plan sums by itself
 
 _HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _FP8_HEAD_SIZES = ((128, 128), (256, 256))
@@ -37,6 +38,8 @@ def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: i
         return f"{group} query heads for each KV head: a tile has {rows} rows"
     if geometry.kv_heads > processors:
         return f"{geometry.kv_heads} KV heads: each needs one of the {processors} processors"
+    if rows == _DECODE_ROWS and hints.invariant:
+        return "for such FP8 heads it has only decode tiles, which are not invariant"
     if rows == _DECODE_ROWS and hints.likely_query_len(capacity) * group > rows:
         return f"for such FP8 heads it has only decode tiles, for max_query_len up to {rows // group}"
     return None
@@ -61,6 +64,7 @@ class Variant(NamedTuple):
     geometry: Geometry
     processors: int
     softcap: bool = False
+    invariant: bool = False
 
     def header(self) -> str:
         """`model.h`."""
@@ -73,12 +77,14 @@ class Variant(NamedTuple):
             "kPageSize": geometry.page_size or 0,
             "kProcessors": self.processors,
             "kSharedBytes": SHARED_BYTES,
-            "kWorkspaceBytes": workspace_bytes(geometry, self.processors),
+            "kWorkspaceBytes": workspace_bytes(geometry, self.processors, self.invariant),
             "kWorkspaceBytesPerToken": WORKSPACE_BYTES_PER_TOKEN,
+            "kSegmentKeys": SEGMENT_KEYS,
         }
         return (
             "".join(f"constexpr int {name} = {value};\n" for name, value in integers.items())
             + f"constexpr bool kSoftcap = {str(self.softcap).lower()};\n"
+            + f"constexpr bool kInvariant = {str(self.invariant).lower()};\n"
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
             + f"constexpr Format kFormat = Format::{_FORMATS[geometry.q_dtype]};\n"
             + f"constexpr Format kKvFormat = Format::{_FORMATS[geometry.kv_dtype]};\n"
@@ -86,9 +92,11 @@ class Variant(NamedTuple):
 
 
 @functools.cache
-def workspace_bytes(geometry: Geometry, processors: int) -> int:
+def workspace_bytes(geometry: Geometry, processors: int, invariant: bool) -> int:
     """Room for `Workspace` of records.cuh, which asserts that it fits."""
     prefill_rows = 4 * _PREFILL_ROWS if _has_prefill(geometry) else 2
     rows = 2 * _LATENT_ROWS + 2 + head_runs(geometry) if geometry.latent else 2 * _DECODE_ROWS + prefill_rows
+    if invariant:  # 3 slots and a stack of 5; a latent's slot has its tops and totals twice
+        rows = 8 * (_LATENT_ROWS + 1 if geometry.latent else _PREFILL_ROWS) + 1 + (geometry.heads + 64) // processors
     records = 2048 + 116 * -(-_PREFILL_ROWS // geometry.heads)
     return processors * (rows * (geometry.value_dim + 8) * 4 + 8 * -(-records // 8))

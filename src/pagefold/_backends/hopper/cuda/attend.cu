@@ -54,24 +54,30 @@ DEVICE int claim_role(Workspace& work) {
 template <Round kRound>
 DEVICE void load_round(const Layer& layer, Shared& shared, u32 warp) {
   constexpr int kSideWarps = prefill::Keys::kLoaders;
-  prefill::Control& control = shared.prefill_controls[kRound];
+  prefill::Control& control = shared.prefill_controls[place_of(kRound)];
   Mailbox& mailbox = control.mailbox;
-  Scheduler scheduler(layer, kRound, shared.queues[kRound], mailbox);
+  Scheduler scheduler(layer, kRound, shared.queues[place_of(kRound)], mailbox);
   bool more = warp == kErrandWarp && scheduler.post_first(shared.role);
   if (warp / kSideWarps == 0) {
-    prefill::load<false>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&] {
-      if constexpr (kByBoxes) mailbox.wanted.arrive_as_warp();
+    prefill::load<kRound, false>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&](const Job& job) {
+      if (kByBoxes && job.asks(kRound)) mailbox.wanted.arrive_as_warp();
     });
   } else if (warp / kSideWarps == 1) {
-    prefill::load<true>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&] {
+    prefill::load<kRound, true>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&](const Job&) {
       if (!kByBoxes && warp == kErrandWarp) scheduler.post_next();
     });
   } else if constexpr (kByBoxes) {
-    for (u32 parity = 0; more; parity ^= 1) mailbox.wanted.wait(parity), more = scheduler.post_next();
+    for (u32 parity = 0; more; parity ^= 1) {
+      while (more && !scheduler.awaits_request()) more = scheduler.post_next();
+      if (more) mailbox.wanted.wait(parity), more = scheduler.post_next();
+    }
   }
 }
 
 DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.queues[round].jobs) > 0; }
+
+// In an invariant plan.
+DEVICE bool decodes(const Shared& shared) { return uniform(shared.role < shared.queues[kPrefillRound].first_free); }
 
 DEVICE void load(const Layer& layer, Shared& shared, u32 warp) {
   if constexpr (kFindsPrefixes) {
@@ -81,7 +87,9 @@ DEVICE void load(const Layer& layer, Shared& shared, u32 warp) {
       end_phase();
     }
   }
-  if constexpr (kHasDecode) {
+  if constexpr (kInvariant && kHasDecode) {
+    if (decodes(shared)) load_round<kDecodeRound>(layer, shared, warp);
+  } else if constexpr (kHasDecode) {
     constexpr int kSideWarps = decode::Keys::kLoaders;
     decode::Control& control = shared.decode_control;
     const bool errands = warp == kErrandWarp;
@@ -106,7 +114,12 @@ DEVICE void compute(const Layer& layer, Shared& shared, int warp) {
       end_phase();
     }
   }
-  if constexpr (kHasDecode) decode::compute(layer, shared.share, warp, shared.decode, shared.decode_control);
+  if constexpr (kInvariant && kHasDecode) {
+    prefill::Control& control = shared.prefill_controls[place_of(kDecodeRound)];
+    if (decodes(shared) && warp < 4) prefill::Consumer<kDecodeRound>(layer, warp, shared.prefill, control).run();
+  } else if constexpr (kHasDecode) {
+    decode::compute(layer, shared.share, warp, shared.decode, shared.decode_control);
+  }
   if constexpr (kHasPrefill) {
     if (!has_jobs(shared, kPrefillRound)) return;
     end_phase();
@@ -119,11 +132,11 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_id();
   if (threadIdx.x == 0) shared.decode_control.init();
-  if (threadIdx.x == 32) shared.prefill_controls[0].init();
-  if (threadIdx.x == 64) shared.prefill_controls[1].init();
+  if (threadIdx.x == 32) shared.prefill_controls[0].init(kInvariant ? 4 : kWarps);
+  if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
   if (threadIdx.x == 96 && kCopiesBoxes)
     prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
-  if (kHasDecode && kCopiesBoxes && warp == 8) warm_up(layer);
+  if (kHasShares && kCopiesBoxes && warp == 8) warm_up(layer);
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();

@@ -52,7 +52,9 @@ class Refiller {
   }
 
  private:
-  static constexpr int kBorder = -1;
+  static constexpr int kBorder = -1, kPause = -2;  // the latter lies between two segments
+
+  DEVICE static bool holds_keys(int block) { return kInvariant ? block >= 0 : block != kBorder; }
 
   DEVICE static int own_row() { return opaque(threadIdx.x) % u32{kBoxKeys}; }
 
@@ -66,7 +68,7 @@ class Refiller {
     Barrier& full = shared_.rings[half_].full[place.stage];
     Barrier& landed = kFp8 ? shared_.landed[half_][place.stage] : full;
     const int current = block_;
-    const bool is_block = current != kBorder;
+    const bool is_block = holds_keys(current);
     if (kFp8 && !is_block) arrive_for_warp(landed);  // keeps its phases in step
     if (is_block) {
       const Landing<kKvBytes> to(shared_, place.stage, half_, warp_);
@@ -75,11 +77,16 @@ class Refiller {
         copy_boxes(layer_, to, uniform(page), uniform(slot_), warp_ % 2 == rank_in_pair(), policy_, landed);
       else copy_rows(to, address_of(page), page >= 0, landed);
       if (++block_ < end_) look_up(Stint(layer_, tile_, at_start).tile);
+      else if (kInvariant && end_ < Stint(layer_, tile_).end()) block_ = kPause;
       else block_ = kBorder, ++tile_;
+    } else if (kInvariant && current == kPause) {
+      block_ = end_, end_ = Stint(layer_, tile_).end_from(end_);
+      look_up(Stint(layer_, tile_).tile);
+      arrive_for_warp(full);
     } else if (tile_ < end_tile_) {
       const Stint stint(layer_, tile_, at_start);
       const Query query(layer_, stint.tile, own_head(), warp_ * kBoxKeys + own_row());
-      block_ = stint.begin(), end_ = stint.end();
+      block_ = stint.begin(), end_ = stint.end_from(block_);
       look_up(stint.tile);
       copy_rows(Landing<2>(shared_, place.stage, half_, warp_), query.q(layer_), query.live, full);
     } else {
@@ -88,7 +95,7 @@ class Refiller {
       ++tile_;
     }
     if constexpr (kFp8) {
-      if (previous_ != kBorder) widen(place.previous());
+      if (holds_keys(previous_)) widen(place.previous());
       previous_ = current;
     }
   }

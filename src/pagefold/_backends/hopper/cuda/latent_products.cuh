@@ -8,26 +8,26 @@
 namespace latent {
 
 // Its weights go straight to shared memory, since registers cannot hold them beside the scores.
-struct StoringSoftmax : LazySoftmax<kFormat> {
+struct StoringSoftmax : LazySoftmax<kFormat, kInvariant> {
   // `target` is where the lane's row of the first 16 keys goes. Returns the decay of earlier sums.
   DEVICE float2 weigh(float (&scores)[kKeys / 2], float rate, u32 target) {
     const bool tries = __all_sync(kWholeWarp, moderate());
-    if (tries && store<true>(scores, rate, {top[0], top[1]}, target)) return {1.0f, 1.0f};
+    if (tries && store<true>(scores, {rate, rate}, {top[0], top[1]}, target)) return {1.0f, 1.0f};
     float rates[2] = {rate, rate}, decay[2];
-    move_tops<kLift>(scores, rates, decay);
-    store<false>(scores, rates[0], {reference_of(top[0]), reference_of(top[1])}, target);
+    move_tops<kLift, kSlack>(scores, rates, decay);
+    store<false>(scores, {rates[0], rates[kInvariant]}, {reference_of(top[0]), reference_of(top[1])}, target);
     return {decay[0], decay[1]};
   }
 
  private:
   template <bool kMayOverflow>
-  DEVICE bool store(const float (&scores)[kKeys / 2], float rate, const float (&reference)[2], u32 target) {
+  DEVICE bool store(const float (&scores)[kKeys / 2], const float (&rate)[2], const float (&reference)[2], u32 target) {
     float added[2];
     UNROLL for (int first = 0; first < kKeys / 2; first += 8) {
       u32 pairs[4];
       UNROLL for (int i = 0; i < 4; ++i) {
-        const float low = fast_exp2(fmaf(scores[first + 2 * i], rate, -reference[i % 2]));
-        const float high = fast_exp2(fmaf(scores[first + 2 * i + 1], rate, -reference[i % 2]));
+        const float low = fast_exp2(fmaf(scores[first + 2 * i], rate[i % 2], -reference[i % 2]));
+        const float high = fast_exp2(fmaf(scores[first + 2 * i + 1], rate[i % 2], -reference[i % 2]));
         added[i % 2] = first == 0 && i < 2 ? low + high : added[i % 2] + (low + high);
         pairs[i] = pack<kFormat>(low, high);
       }
@@ -55,6 +55,9 @@ class Scoring {
     await_half(0), await_half(1);
     own_factors(shared_, place_, warp_) = factors;
     if constexpr (kTakesQueries) take_queries();
+    if constexpr (kInvariant)
+      own_state(shared_, place_, warp_) = {softmax_.top[0], softmax_.top[1], row_sum(softmax_.total[0]),
+                                           row_sum(softmax_.total[1])};
     arrive_for_warp(shared_.weighed[place_.stage]), arrive_for_warp(shared_.turn[place_.stage]);
     place_.advance();
   }

@@ -1,5 +1,5 @@
 // Shared memory of the latent and the sparse kernel: one ring, through which pass a border with a tile's queries, then
-// the tile's blocks of keys, and after the last tile an empty border.
+// the tile's blocks of keys, and after the last tile an empty border. An invariant plan has one between segments too.
 #pragma once
 
 #include "loader.cuh"
@@ -64,6 +64,12 @@ DEVICE void arrive_for_warp(Barrier& barrier) {
 
 DEVICE float2& own_factors(Buffers& shared, Place place, int warp) {
   return shared.factors[place.stage][8 * warp + opaque(threadIdx.x) % 32u / 4];
+}
+
+// In an invariant plan, a border brings the tops and totals of a thread's two rows, in place of their queries' rope.
+DEVICE float4& own_state(Buffers& shared, Place place, int warp) {
+  char* rows = shared.rope.bytes + place.stage * Rope::kBytes + warp * Rope::kBoxBytes;
+  return reinterpret_cast<float4*>(rows)[opaque(threadIdx.x) % 32u / 4];
 }
 
 }  // namespace latent

@@ -16,15 +16,19 @@ class Scorer : Scoring<!kByBoxes || kFp8> {
     for (tile_ = first_tile; tile_ < end_tile; ++tile_) {
       const Stint stint(layer_, tile_);
       const Tile& tile = stint.tile;
-      const int origin = Blocks(tile, kKeys).origin(), begin = stint.begin(), end = stint.end();
+      const int origin = Blocks(tile, kKeys).origin(), begin = stint.begin();
+      int end = stint.end_from(begin);
       const int inner_begin = uniform(ceil_div(tile.inner_lo - origin, kKeys));
       const int inner_end = uniform((tile.inner_hi - origin) / kKeys);
       prefetch_bounds();
       cross_border<true>(factors);
       softmax_ = {};
-      for (int index = begin; index < end; ++index)
+      for (int index = begin; index < end; ++index) {
         weigh(index, index < inner_begin || index >= inner_end, index + 1 == end);
-      factors = finish_tile();
+        if (kInvariant && index + 1 == end && end < Stint(layer_, tile_).end())
+          cross_border<false>({}), softmax_ = {}, end = Stint(layer_, tile_).end_from(end);
+      }
+      if constexpr (!kInvariant) factors = finish_tile();
     }
     admit_next_kernel();
     cross_border<false>(factors);
@@ -58,17 +62,19 @@ class Scorer : Scoring<!kByBoxes || kFp8> {
   DEVICE void weigh(int index, bool edge, bool last) {
     multiply([] {});
     const float2 rates = to_scores(scores_, {scale_, scale_}, layer_.softcap);
-    if (edge) hide(Blocks(tile(), kKeys)[index]);
+    if (edge) hide(index);
     pass_weights(rates.x, last, [&] {
       if (kByBoxes && edge) clear_unneeded(Blocks(tile(), kKeys)[index]);
     });
   }
 
   // The four threads that share two rows each work out one word of one row.
-  DEVICE void hide(const Block& block) {
+  DEVICE void hide(int index) {
+    const Block block = Blocks(tile(), kKeys)[index];
     const u32 lane = opaque(threadIdx.x) % 32u;
     const int first = block.first + lane % 2 * 32;
-    const Row row = Query(layer_, tile(), own_head(), 16 * warp_ + lane / 4 + lane / 2 % 2 * 8).bounds(layer_);
+    Row row = Query(layer_, tile(), own_head(), 16 * warp_ + lane / 4 + lane / 2 % 2 * 8).bounds(layer_);
+    if constexpr (kInvariant) row = Blocks(tile(), kKeys).confined(row, index);
     const u32 own = row.seen(first) & bits_within(block.lo, block.hi, first);
     u32 seen[2][2];
     UNROLL for (int i = 0; i < 4; ++i) seen[i / 2][i % 2] = __shfl_sync(kWholeWarp, own, i, 4) >> lane % 4 * 2;

@@ -2,6 +2,7 @@
 // read the same keys.
 #pragma once
 
+#include "segments.cuh"
 #include "shares.cuh"
 
 namespace latent {
@@ -76,6 +77,34 @@ DEVICE int fitting_limit(const Tiles& tiles, int least, float most, int& parts) 
   return 0;
 }
 
+// An invariant plan's equal pieces, with each cut moved to where a part begins. Parts are about a quarter of a piece,
+// or as much longer as makes the slots suffice.
+DEVICE void deal_parts(const Step& step, const Tiles& tiles, i64 total, int pieces, int tile_cost) {
+  __shared__ int slots;
+  for (int limit = int(min(total / pieces / 4 + 1, i64{kMaxLength}));; limit *= 2) {
+    if (threadIdx.x == 0) slots = 0;
+    __syncthreads();
+    i64 own = 0;
+    tiles.for_each([&](Tile& tile) {
+      const int span = Segments(tile).span_for(limit), needs = Segments(tile).slots(span);
+      tile.set_parting(span, needs ? atomicAdd(&slots, needs) : 0), own += needs;
+    });
+    if (sum_of(own) * kKvHeads <= kPrefillSlots) break;
+  }
+  lay_end_to_end(tiles, [&](int blocks) { return blocks + tile_cost; });
+  write_shares(step, tiles, pieces, [&](int piece) {
+    const i64 place = piece * total / pieces;
+    const int index = tile_at(tiles, place);
+    const Tile& tile = tiles.first[index];
+    const Segments segments(tile);
+    const int blocks = Blocks(tile, kDecodeKeys).count(), done = max(int(place - tile.start) - tile_cost, 0);
+    const int span = tile.parting().span, part = segments.part_of(min(done, blocks - 1), span);
+    const int before = segments.begin_of(part, span), after = segments.begin_of(part + 1, span);
+    const int cut = done - before <= after - done ? before : after;
+    return cut < blocks ? int2{index, cut} : int2{index + 1, 0};
+  });
+}
+
 // Takes the quickest of three ways to cut.
 DEVICE void deal_shares(const Step& step, const Tiles& tiles) {
   if (tiles.count == 0) return;
@@ -88,6 +117,8 @@ DEVICE void deal_shares(const Step& step, const Tiles& tiles) {
   const i64 total = load.total + i64{costs.tile} * tiles.count;
   const int most = step.forced_splits ? min(step.forced_splits, kMostPieces) : kMostPieces / lanes * lanes;
   const int pieces = int(min(total, i64{most}));
+  if constexpr (kInvariant)
+    return deal_parts(step, tiles, total, pieces, costs.tile), seat_lanes_together(step, pieces, lanes);
   const float distinct = float(load.total) / lanes, piece = fmaxf(float(total) / pieces, costs.least_blocks);
 
   const float equal_time = Costs::duration(piece + costs.tile, piece, distinct) + costs.part + costs.fold;

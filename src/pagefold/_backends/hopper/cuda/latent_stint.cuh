@@ -2,6 +2,7 @@
 #pragma once
 
 #include "latent_ring.cuh"
+#include "segments.cuh"
 
 namespace latent {
 
@@ -48,6 +49,8 @@ struct Stint {
   DEVICE int end() const {
     return uniform(index + 1 == share.end_tile ? share.end_block : Blocks(tile, kKeys).count());
   }
+  // Of the blocks from `block` on that are summed without a border.
+  DEVICE int end_from(int block) const { return kInvariant ? uniform(Segments(tile).end_of(block)) : end(); }
   DEVICE Holders holders() const {
     return index == share.first_tile ? share.of_first : index + 1 == share.end_tile ? share.of_last : Holders{0, 1};
   }

@@ -21,6 +21,12 @@ class Summer {
   DEVICE void run() {
     await_factors();
     recycle();
+    if constexpr (kInvariant) run_segments();
+    else run_tiles();
+  }
+
+ private:
+  DEVICE void run_tiles() {
     do {
       const Stint stint(layer_, tile_);
       int left = stint.end() - stint.begin();
@@ -37,7 +43,32 @@ class Summer {
     fold_split_tiles();
   }
 
- private:
+  DEVICE void run_segments() {
+    for (int block = Stint(layer_, tile_).begin(); tile_ < end_tile_;) {
+      UNROLL for (float& sum : sums_) sum = 0.0f;
+      for (const int end = Stint(layer_, tile_).end_from(block); block < end; ++block)
+        add_block(sums_, shared_, place_, half_, await_factors()), recycle();
+      await_factors();
+      const float4 state = own_state(shared_, place_, warp_);
+      recycle();
+      finish_segment(block - 1, state);
+      if (block == Stint(layer_, tile_).end()) block = 0, ++tile_;
+    }
+  }
+
+  DEVICE void finish_segment(int block, float4 state) {
+    const Tile& tile = Stint(layer_, tile_).tile;
+    float top[2] = {state.x, state.y}, total[2] = {state.z, state.w}, factors[2] = {};
+    if (16 * warp_ >= uniform(tile.count) * kGroup) return;
+    if (!Segments(tile).climb(*layer_.work, tile.parting(), block, own_head(), 4 * half_ + warp_, top, total, sums_))
+      return;
+    const bool writes_lse = half_ == 0 && opaque(threadIdx.x) % 4u == 0;
+    UNROLL for (int r = 0; r < 2; ++r)
+      if (const Query query(layer_, tile, own_head(), own_row(r)); query.live)
+        factors[r] = finish_row(layer_, query, top[r], total[r], writes_lse) * cache_scale(layer_);
+    write_out({factors[0], factors[1]});
+  }
+
   DEVICE float2 await_factors() {
     shared_.weighed[place_.stage].wait(place_.lap);
     return own_factors(shared_, place_, warp_);

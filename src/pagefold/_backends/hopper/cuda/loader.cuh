@@ -76,7 +76,8 @@ class Loader {
     UNROLL for (int i = 0; i < kPagesALane; ++i) {
       const int offset = kByBoxes ? lane_id() * kBoxKeys : first_ + 32 * i + lane_id() % 8 * 4 + lane_id() / 8;
       const int key = block.first + offset;
-      const bool needed = wanted && key < block.hi && (kByBoxes ? offset < kKeys : block.lo <= key);
+      const bool early = kInvariant && key + kBoxKeys <= block.lo;
+      const bool needed = wanted && key < block.hi && (kByBoxes ? offset < kKeys && !early : block.lo <= key);
       entries[i] = kPageSize ? table_.page(source, key, needed) : !needed ? ~0u : kByBoxes ? 0 : u32(source) + key;
     }
   }

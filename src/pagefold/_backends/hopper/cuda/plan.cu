@@ -7,7 +7,8 @@
 
 // A cost model, in microseconds on an H100. It needs to be right only in its ratios.
 constexpr float kMemoryBytesPerUs = 3.0e6f;
-constexpr float kProcessorBytesPerUs = kFp8 ? 36e3f : 48e3f;  // what one processor decodes when memory is not the limit
+// What one processor decodes when memory is not the limit.
+constexpr float kProcessorBytesPerUs = !kFp8 ? 48e3f : kInvariant ? 20e3f : 36e3f;
 constexpr float kPrefillBlockUs =
     2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / (kFp8 || !kCopiesBoxes ? 3.8e6f : 4.9e6f);
 
@@ -16,9 +17,9 @@ struct Division {
   int reading, multiplying;
 };
 
-DEVICE Division divide_processors(const Load& reads, const Load& blocks, int prefill_tiles) {
-  if (reads.total == 0 || blocks.total == 0) return {kProcessors, kProcessors};
-  const float bytes = float(reads.total) * kDecodeKeys * kBytesAKey;
+DEVICE Division divide_processors(float decode_keys, const Load& blocks, int prefill_tiles) {
+  if (decode_keys == 0 || blocks.total == 0) return {kProcessors, kProcessors};
+  const float bytes = decode_keys * kBytesAKey;
   const float prefill_us = (blocks.total + kJobBlocks * prefill_tiles) * kKvHeads * kPrefillBlockUs;
   int best = kKvHeads;
   float soonest = -minus_infinity();
@@ -28,6 +29,20 @@ DEVICE Division divide_processors(const Load& reads, const Load& blocks, int pre
     if (end < 0.995f * soonest) best = reading, soonest = end;
   }
   return {best, min(int(prefill_us / soonest) + 1, kProcessors)};
+}
+
+// An invariant plan queues both kinds of tile. The processors that decode then help with prefill.
+DEVICE void queue_both(const Step& step, const Tiles& decode, const Tiles& prefill) {
+  const Load reads(decode, kPrefillKeys), blocks(prefill, kPrefillKeys);
+  const Division division = divide_processors(float(reads.total) * kPrefillKeys, blocks, prefill.count);
+  const int reading = decode.count ? division.reading : 0, all = Room{}.count;
+  const int slots = !decode.count ? 0 : prefill.count ? all / 2 : all;  // for decode
+  Queue first = queue_tiles(step, kPrefillRound, prefill, blocks, max(kProcessors - reading, division.multiplying), 0,
+                            {slots, all - slots});
+  Queue second = queue_tiles(step, kDecodeRound, decode, reads, reading, 0, {0, slots});
+  first.first_free = second.first_free = reading;
+  second.interleaved_heads = kKvHeads;  // a page's heads are read together
+  if (threadIdx.x == 0) step.work->queues[kPrefillRound] = first, step.work->queues[place_of(kDecodeRound)] = second;
 }
 
 DEVICE void schedule_rows(const Step& step) {
@@ -43,6 +58,7 @@ DEVICE void schedule_rows(const Step& step) {
   Tiles decode, prefill;
   list_tiles(step, decode, prefill);
   if constexpr (kLatent) return latent::deal_shares(step, decode);
+  if constexpr (kInvariant) return queue_both(step, decode, prefill);
   Load reads(decode, kDecodeKeys);
   const Tiles prefixes = take_prefixes(step, decode, reads);
   if (prefixes.count) reads = {decode, kDecodeKeys};
@@ -50,7 +66,7 @@ DEVICE void schedule_rows(const Step& step) {
       queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, kProcessors, kProcessors);
 
   const Load blocks(prefill, kPrefillKeys);
-  const Division division = divide_processors(reads, blocks, prefill.count);
+  const Division division = divide_processors(float(reads.total) * kDecodeKeys, blocks, prefill.count);
   const int reading = decode.count ? deal_shares(step, decode, reads, division.reading) : 0;
   const int multiplying = max(kProcessors - reading, division.multiplying);
   const Queue prefill_queue = queue_tiles(step, kPrefillRound, prefill, blocks, multiplying, reading);

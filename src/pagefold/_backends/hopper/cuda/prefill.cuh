@@ -33,29 +33,30 @@ struct Control {
   Ring<Keys::kStages> keys;
   Ring<Values::kStages> values;
 
-  DEVICE void init() {
-    mailbox.init(kWarps + 2 * Keys::kLoaders);  // and the loaders
-    keys.init(Keys::kArrivals, kWarps);
-    values.init(Values::kArrivals, kWarps);
+  DEVICE void init(int consumers) {
+    mailbox.init(consumers + 2 * Keys::kLoaders);  // and the loaders
+    keys.init(Keys::kArrivals, consumers);
+    values.init(Values::kArrivals, consumers);
   }
 };
 
-// Calls `ask()` once in each job, when it is time to claim the next.
-template <bool kValues, class Ask>
+// Calls `ask(job)` once in each job, when it is time to claim the next.
+template <Round kRound, bool kValues, class Ask>
 DEVICE void load(const Layer& layer, const Table& table, Buffers& buffers, Control& control, int warp, Ask ask) {
-  auto loader = loader_of<kValues, false>(layer, table, buffers, control, warp);
+  auto loader = loader_of<kValues, kRound == kDecodeRound>(layer, table, buffers, control, warp);
   control.mailbox.for_each_job([&](const Job& job) {
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
     loader.load(job.tile, job.begin, job.end, job.head, [&](int index) {
-      if (index == asks_at) ask();
+      if (index == asks_at) ask(job);
       // A split tile's keys come from memory, not L2. Values far ahead would then delay the keys that are due first.
-      if (kValues && Values::kStages > Keys::kStages && job.parts > 1) loader.hold_back();
+      // So do a decode tile's.
+      if (kValues && Values::kStages > Keys::kStages && (kRound == kDecodeRound || job.parts > 1)) loader.hold_back();
     });
   });
   await_copies();
 }
 
-// Prefix tiles need no masks, and their results go to the decode tiles.
+// Prefix tiles need no masks, and their results go to the decode tiles. The decode round has one warpgroup.
 template <Round kRound>
 class Consumer {
  public:
@@ -71,7 +72,7 @@ class Consumer {
   DEVICE void run() {
     fetch_queries(jobs_);
     if (!start_job()) return;
-    if (warp_ >= 4) named_arrive(kFirstTurn, 256);
+    if (kTakesTurns && warp_ >= 4) named_arrive(kFirstTurn, 256);
     multiply_edge_block<false>();
     int ended_stage = -1;  // in the mailbox, of a job whose sums have just become whole
     for (bool first = true, tries = false;;) {
@@ -92,10 +93,12 @@ class Consumer {
       if (index_ < end_) multiply_edge_block<true>();
       else multiply_last_values();
     }
-    if (warp_ < 4) named_sync(kFirstTurn, 256);  // takes the last turn, so that a later round starts afresh
+    if (kTakesTurns && warp_ < 4) named_sync(kFirstTurn, 256);  // the last turn, so that a later round starts afresh
   }
 
  private:
+  static constexpr bool kTakesTurns = kRound != kDecodeRound;
+
   DEVICE const Job& job() const { return mailbox_.jobs[jobs_.stage()]; }
 
   // Each warp copies its own queries, as soon as it is done with the last ones. A tensor map of them would have to be
@@ -118,7 +121,7 @@ class Consumer {
       UNROLL for (int panel = 0; panel < kKeyDim / 64; ++panel)
         copy_16_or_zero(target + panel * kQueryPanelBytes, source + 64 * panel, live);
     }
-    if (const u32 row = 16 * warp_ + lane % 16; kRound == kPrefillRound)
+    if (const u32 row = 16 * warp_ + lane % 16; kRound != kPrefixRound)
       copy_8_or_zero(shared_address(&buffers_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
                      int(row) < rows);
   }
@@ -175,7 +178,7 @@ class Consumer {
   template <bool kPending>
   DEVICE void multiply_edge_block() {
     multiply<kPending>();
-    if (kRound == kPrefillRound && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
+    if (kRound != kPrefixRound && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
     if (index_ + 1 == end_) {
       Cursor next = jobs_;
       next.advance();
@@ -202,10 +205,10 @@ class Consumer {
     if constexpr (kFences) fence_async_proxy();
     const float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
     pin(sums_), pin(weights_);
-    named_sync(kFirstTurn + group, 256);
+    if constexpr (kTakesTurns) named_sync(kFirstTurn + group, 256);
     start_scores(queries, keys);
     if constexpr (kPending) start_values(values);
-    named_arrive(kFirstTurn + (group ^ 1), 256);
+    if constexpr (kTakesTurns) named_arrive(kFirstTurn + (group ^ 1), 256);
     await_products<kPending>();
     pin(scores_);
     keys_.release();
@@ -258,7 +261,8 @@ class Consumer {
       const Block block = Blocks(job().tile, kPrefillKeys)[index_];
 #pragma unroll 1
       for (int r = 0; r < 2; ++r) {
-        const Row bounds = Query(layer_, job().tile, 0, row + 8 * r).bounds(layer_);
+        Row bounds = Query(layer_, job().tile, 0, row + 8 * r).bounds(layer_);
+        if constexpr (kInvariant) bounds = Blocks(job().tile, kPrefillKeys).confined(bounds, index_);
         seen[0] = seen[1], seen[1] = 0;  // `seen[r]` would put them in memory
 #pragma unroll 1
         for (int word = 0; word < kPrefillKeys / 32; ++word) {
@@ -277,10 +281,12 @@ class Consumer {
     const float4 state = parked();
     Result result{{state.x, state.y}, {row_sum(state.z), row_sum(state.w)}, sums_};
     __syncwarp();
-    if (16 * warp_ < job.rows && (__builtin_expect(job.parts == 1, 1) || result.fold(layer_, job, warp_))) {
+    if (16 * warp_ < job.rows && result.completes(layer_, job, warp_)) {
       if constexpr (kRound == kPrefixRound) result.leave_for_decode(layer_, job, warp_);
       else result.write(layer_, job, warp_, buffers_.staging[warp_]);
     }
+    if constexpr (kInvariant)  // so that the fold may have their registers
+      UNROLL for (float& score : scores_) score = 0.0f;
     __syncwarp();
     if (kRound == kPrefixRound && lane_id() == 0) publish(&layer_.work->prefix_jobs_done);
   }
@@ -296,7 +302,7 @@ class Consumer {
   int index_, end_, inner_begin_, inner_end_;  // blocks of the job; the inner ones need no mask
   float2 rates_;                               // make the two rows' scores base-2 logarithms
   bool adds_ = false;                          // the pending weights are not their job's first
-  LazySoftmax<kOperands> softmax_;
+  LazySoftmax<kOperands, kInvariant> softmax_;
   float scores_[kPrefillKeys / 2] = {};
   u32 weights_[kPrefillKeys / 4] = {};
   float sums_[kValueDim / 2] = {};

@@ -15,13 +15,16 @@ constexpr int kBoxKeys = 16;                         // what one copy brings
 constexpr int kWarps = 8;                            // that compute
 constexpr int kDecodeRows = kLatent ? 64 : 16;       // (token, head) pairs of a tile
 constexpr int kPrefillRows = 128;                    // each warp holds 16
-constexpr int kDecodeTokens = kDecodeRows / kGroup;  // 0 if a group does not fit: then all tiles are prefill tiles
+// 0 if a group does not fit: then all tiles are prefill tiles.
+constexpr int kDecodeTokens = (kInvariant ? 64 : kDecodeRows) / kGroup;
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
 constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kBoxKeys;  // of a block
 constexpr int kPrefillKeys = kValueDim > 128 ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
 constexpr bool kHasPrefill = (!kFp8 || kKeyDim == 128) && !kLatent;
-constexpr bool kFindsPrefixes = kHasDecode && kHasPrefill && kPageSize > 0;
+// In an invariant plan, decode tiles are jobs for one warpgroup of the prefill code.
+constexpr bool kHasShares = kHasDecode && !kInvariant;
+constexpr bool kFindsPrefixes = kHasShares && kHasPrefill && kPageSize > 0;
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
 
 namespace latent {
@@ -49,6 +52,11 @@ struct alignas(16) Row {
   }
 };
 
+// How an invariant plan splits a tile: the level of its parts, and the first of their slots. See segments.cuh.
+struct alignas(4) Parting {
+  short span, slot;
+};
+
 // Consecutive tokens of one request. Or, in a prefix tile, decoding tokens of several requests that share its keys.
 struct alignas(16) Tile {
   int token;
@@ -56,9 +64,13 @@ struct alignas(16) Tile {
   short plain;                   // no sink tokens and no tree
   int source;                    // the request; in a ragged cache, the row of its key 0
   int prefix;                    // the first token's place in `Workspace::prefix_*`, or -1 if it shares nothing
-  int lo, hi, sink_lo, sink_hi;  // the unions of the tokens' ranges; the sinks end at or before lo
+  int lo, hi, sink_lo, sink_hi;  // the unions of the tokens' ranges; unless kInvariant, the sinks end by lo
   int inner_lo, inner_hi;        // keys that every token sees
   i64 start;                     // decode tiles: the blocks of all tiles before this one
+
+  // An invariant plan shares no prefixes, and uses their field.
+  DEVICE Parting parting() const { return __builtin_bit_cast(Parting, prefix); }
+  DEVICE void set_parting(int span, int slot) { prefix = span | slot << 16; }
 };
 
 // Keys [first, first + size), of which the tile needs those in [lo, hi).
@@ -67,19 +79,27 @@ struct Block {
 };
 
 // A tile's keys in blocks of `size`, sinks first. A tile without keys has one empty block, so it is no special case.
+// In an invariant plan blocks lie at multiples of their size, and at least one follows the sinks.
 class Blocks {
  public:
   DEVICE Blocks(const Tile& tile, int size)
-      : sinks_{tile.sink_lo & -kBoxKeys, tile.sink_lo, tile.sink_hi},
-        main_{tile.lo & -kBoxKeys, tile.lo, tile.hi},
+      : sinks_{tile.sink_lo & -(kInvariant ? size : kBoxKeys), tile.sink_lo, tile.sink_hi},
+        main_{tile.lo & -(kInvariant ? size : kBoxKeys), tile.lo, tile.hi},
         size_(size),
         sink_count_(tile.sink_lo < tile.sink_hi ? ceil_div(sinks_.hi - sinks_.first, size) : 0) {}
 
-  DEVICE int count() const { return max(1, sink_count_ + ceil_div(main_.hi - main_.first, size_)); }
+  DEVICE int count() const {
+    return max(kInvariant ? sink_count_ + 1 : 1, sink_count_ + ceil_div(main_.hi - main_.first, size_));
+  }
+  DEVICE int sink_count() const { return sink_count_; }
   DEVICE int origin() const { return main_.first - sink_count_ * size_; }  // where block 0 would begin, but for sinks
   DEVICE Block operator[](int index) const {
     if (index < sink_count_) return {sinks_.first + index * size_, sinks_.lo, sinks_.hi};
     return {main_.first + (index - sink_count_) * size_, main_.lo, main_.hi};
+  }
+  // For an invariant plan: one token's sinks may lie in another's main range, and must not be summed with those blocks.
+  DEVICE Row confined(Row row, int index) const {
+    return row.hi = index < sink_count_ ? 0 : row.hi, row.sink_hi = index < sink_count_ ? row.sink_hi : 0, row;
   }
 
  private:
@@ -125,19 +145,23 @@ struct Table {
 constexpr int kPartialRow = kValueDim + 4;  // weighted values, the top score, the sum of weights
 // Decode's weights, and so its weighted values, are this much larger: float16's whole range, so small ones survive.
 constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;
-constexpr int kDecodeSlots = kHasDecode ? 2 * kProcessors : 1;
-constexpr int kPrefillSlots = kHasPrefill ? 3 * kProcessors : 1;
+constexpr int kDecodeSlots = kHasShares ? 2 * kProcessors : 1;
+constexpr int kPrefillSlots = kHasPrefill || kInvariant ? 3 * kProcessors : 1;
+constexpr int kStack = kInvariant ? 5 : 0;                 // further slots of each processor; see segments.cuh
+constexpr int kOwnSums = kValueDim / (kLatent ? 4 : 2);  // of a computing thread
 constexpr int kPrefixTokens = kFindsPrefixes ? kProcessors * kPrefillRows / kHeads : 1;
 
 // The kernel runs the queue of shared prefixes, then the decode shares, then the queue of prefill tiles.
-enum Round { kPrefixRound, kPrefillRound };
+// An invariant plan has a queue of decode tiles instead of the first two, in the place of the prefixes'.
+enum Round { kPrefixRound, kPrefillRound, kDecodeRound };
+DEVICE constexpr int place_of(Round round) { return round == kPrefillRound; }
 
 // Prefill jobs go head by head, so that those running together share their keys in L2. Only the last few heads are
 // interleaved: as many as give the shorter jobs time to even out the longest.
 struct alignas(16) Queue {
   int jobs;
   int interleaved_heads;
-  int first_free;  // roles from here on have no decode share, and start on job `role - first_free`
+  int first_free;  // roles from here on have no decode share, and start on prefill job `role - first_free`
   u32 claimed;
 };
 
@@ -153,15 +177,18 @@ struct Workspace {
   u32 decode_arrivals[kDecodeSlots][2];       // of a group of parts, and of a tile's groups
   u32 prefill_arrivals[kPrefillSlots][kWarps];
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
-  float4 prefill_partials[kPrefillSlots][kWarps][kValueDim / 8 + 1][32];  // each thread's registers, as they are
+  // Each thread's registers, as they are.
+  float4 prefill_partials[kPrefillSlots + kStack * kProcessors][kWarps][kOwnSums / 4 + 1][32];
   float prefix_results[kPrefixTokens][kHeads][kPartialRow];
   Tile prefix_tiles[kPrefixTokens];
-  Part prefix_parts[kPrefixTokens + kPrefillSlots];
+  Part prefix_parts[kPrefixTokens + (kInvariant ? 0 : kPrefillSlots)];
   int prefix_tokens[kPrefixTokens];
 
   DEVICE Tile* tiles() { return reinterpret_cast<Tile*>(this + 1); }
-  DEVICE Part* parts(int round, int planned_tokens) {
-    return round == kPrefixRound ? prefix_parts : reinterpret_cast<Part*>(tiles() + planned_tokens);
+  // `count` parts of a round. Decode's lie at the far end of the room.
+  DEVICE Part* queued(Round round, int planned_tokens, int count) {
+    Part* room = round == kPrefixRound ? prefix_parts : reinterpret_cast<Part*>(tiles() + planned_tokens);
+    return round == kDecodeRound ? room + planned_tokens + kPrefillSlots - count : room;
   }
 };
 

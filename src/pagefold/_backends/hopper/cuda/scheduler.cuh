@@ -1,8 +1,10 @@
 // Prefill jobs: one warp claims them from the plan's queue, longest first, and posts them to the other warps.
+// In an invariant plan it posts what it claims segment by segment.
 #pragma once
 
 #include "layer.cuh"
 #include "pipeline.cuh"
+#include "segments.cuh"
 
 struct Job {
   Tile tile;
@@ -16,6 +18,8 @@ struct Job {
   float score_scale, value_scale;  // only beside FP8
 
   DEVICE bool stops() const { return begin == end; }
+  // Whether a loader says when to claim the next job. After a short decode job, that would be too late.
+  DEVICE bool asks(Round round) const { return round != kDecodeRound || end - begin > 2; }
 };
 
 struct Mailbox {
@@ -43,12 +47,13 @@ struct Mailbox {
   }
 };
 
-DEVICE void describe_job(const Layer& layer, int round, const Queue& queue, int index, Job& job) {
+// The job has all blocks of its part.
+DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, int index, Job& job) {
   const int parts = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
   const int late = index - single_heads * parts;
   const int head = late < 0 ? index / parts : single_heads + late % queue.interleaved_heads;
-  const Part part =
-      layer.work->parts(round, layer.planned_tokens)[late < 0 ? index % parts : late / queue.interleaved_heads];
+  const Part* queued = layer.work->queued(round, layer.planned_tokens, parts);
+  const Part part = queued[late < 0 ? index % parts : late / queue.interleaved_heads];
   const Tile& tile = part.tile;
   job.tile = tile;
   job.head = head, job.part = part.part, job.parts = part.parts, job.slot = part.slot;
@@ -60,6 +65,11 @@ DEVICE void describe_job(const Layer& layer, int round, const Queue& queue, int 
   if constexpr (kFp8) job.score_scale = layer.score_scale(head), job.value_scale = layer.value_scale(head);
   const Query first_row(layer, tile, head, 0);
   job.q = first_row.q(layer), job.out = first_row.out(layer);
+  if constexpr (kInvariant) {
+    job.begin = Segments(tile).begin_of(part.part, tile.parting().span);
+    job.end = Segments(tile).begin_of(part.part + 1, tile.parting().span);
+    return;
+  }
   const u32 count = blocks.count(), each = count / part.parts, longer = count % part.parts;
   const int begin = job.begin = part.part * each + min(part.part, longer);
   job.end = begin + each + (part.part < longer);
@@ -72,15 +82,19 @@ class Scheduler {
       : layer_(layer), round_(round), queue_(queue), mailbox_(mailbox), cursor_(mailbox.ring) {}
 
   // These return false once they have posted the job that says to stop.
-  DEVICE bool post_first(int role) { return post(role >= queue_.first_free ? role - queue_.first_free : claim()); }
-  DEVICE bool post_next() { return post(claim()); }
+  DEVICE bool post_first(int role) {
+    return post(round_ == kDecodeRound ? role : role >= queue_.first_free ? role - queue_.first_free : claim());
+  }
+  DEVICE bool post_next() { return post(kInvariant && resume_ ? index_ : claim()); }
+  DEVICE bool awaits_request() const { return asks_; }
 
  private:
   // Every processor claims until it fails once, so the number of claims is known and the counter wraps to 0.
   DEVICE int claim() const {
-    const int dealt = min(queue_.jobs, kProcessors - queue_.first_free);
+    const int processors = round_ == kDecodeRound ? queue_.first_free : kProcessors;
+    const int dealt = min(queue_.jobs, round_ == kDecodeRound ? processors : kProcessors - queue_.first_free);
     if (dealt == queue_.jobs) return dealt;
-    return dealt + draw_ticket(&layer_.work->queues[round_].claimed, queue_.jobs - dealt + kProcessors - 1);
+    return dealt + draw_ticket(&layer_.work->queues[place_of(round_)].claimed, queue_.jobs - dealt + processors - 1);
   }
 
   DEVICE bool post(int index) {
@@ -89,6 +103,12 @@ class Scheduler {
     const bool more = index < queue_.jobs;
     if (more) describe_job(layer_, round_, queue_, index, job);
     else job.begin = job.end = job.rows = 0;
+    if (kInvariant && more) {
+      const int begin = resume_ ? resume_ : job.begin, end = Segments(job.tile).end_of(begin);
+      index_ = index, resume_ = uniform(end < job.end ? end : 0);
+      job.begin = begin, job.end = end;
+      if (round_ == kDecodeRound) asks_ = uniform(job.asks(round_));
+    }
     __syncwarp();
     posted.arrive_as_warp();
     cursor_.advance();
@@ -100,4 +120,6 @@ class Scheduler {
   const Queue& queue_;
   Mailbox& mailbox_;
   Cursor<Mailbox::kJobs> cursor_;
+  int index_, resume_ = 0;  // what was claimed last, and its next segment's first block, if it has one
+  bool asks_ = true;
 };

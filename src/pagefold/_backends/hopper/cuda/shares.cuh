@@ -27,7 +27,8 @@ DEVICE int tile_at(const Tiles& tiles, i64 place) {
   return index;
 }
 
-// `cut(piece)` says where a piece begins, as (tile, block). Two cuts may coincide only at a tile's beginning.
+// `cut(piece)` says where a piece begins, as (tile, block). Two cuts may coincide only at a tile's beginning, or in an
+// invariant plan, which needs no holders.
 template <class Cut>
 DEVICE void write_shares(const Step& step, const Tiles& tiles, int pieces, Cut cut) {
   __shared__ int2 cuts[kProcessors + 1];
@@ -46,7 +47,7 @@ DEVICE void write_shares(const Step& step, const Tiles& tiles, int pieces, Cut c
   if (const int piece = threadIdx.x / kKvHeads; piece < pieces) {
     const int2 begin = cuts[piece], end = cuts[piece + 1];
     const int last = end.x - (end.y == 0);
-    if (begin.x <= last)
+    if (begin.x <= last && !(kInvariant && begin.x == end.x && begin.y == end.y))
       step.work->shares[threadIdx.x] = {.tile = tiles.first[begin.x],
                                         .first_tile = begin.x,
                                         .first_block = begin.y,

@@ -75,25 +75,30 @@ struct Softmax {
   static constexpr float kHuge = 65536.0f;
 
   // To at least kLift above the rows' largest scores. Huge scores are multiplied by their rate, which becomes 1.
-  template <int kLift, int N>
+  // With kSlack, each row decides alone, and keeps a moderate top unless a weight would pass 2^(kSlack - 1/2).
+  template <int kLift, int kSlack = 0, int N>
   DEVICE void move_tops(float (&scores)[N], float (&rate)[2], float (&decay)[2]) {
     UNROLL for (int r = 0; r < 2; ++r) {
       float even = scores[2 * r], odd = scores[2 * r + 1];
       UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float new_top = fmaxf(top[r], __fmul_rn(row_max(fmaxf(even, odd)), rate[r]) + kLift);
+      const float most = row_max(fmaxf(even, odd));
+      const bool keeps = kSlack && fabsf(top[r]) <= kHuge && fmaf(most, rate[r], -top[r]) <= kSlack - 0.5f;
+      const float new_top = keeps ? top[r] : fmaxf(top[r], __fmul_rn(most, rate[r]) + kLift);
       decay[r] = fast_exp2(top[r] - reference_of(new_top));
       top[r] = new_top, total[r] *= decay[r];
     }
     if (__any_sync(kWholeWarp, fmaxf(fabsf(reference_of(top[0])), fabsf(reference_of(top[1]))) > kHuge)) {
-      UNROLL for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], rate[i / 2 % 2]);
-      rate[0] = rate[1] = 1.0f;
+      const auto huge = [&](int r) { return !kSlack || fabsf(reference_of(top[r])) > kHuge; };
+      UNROLL for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], huge(i / 2 % 2) ? rate[i / 2 % 2] : 1.0f);
+      UNROLL for (int r = 0; r < 2; ++r) rate[r] = huge(r) ? 1.0f : rate[r];
     }
   }
 };
 
 // Any top serves as long as no weight overflows, so a block first tries the tops that it finds: no maximum, no
 // exchange between threads and no rescaling. Its scores are left as they are, so that it can start over.
-template <Format F>
+// With kAlone, a row that could have kept its top does so even then, so that no other row changes its bits.
+template <Format F, bool kAlone = false>
 struct LazySoftmax : Softmax {
   // Writes the weights as a product's left operand, calling `await_pairs()` first, after kEarly of the exponentials.
   template <int kEarly, int N, class Await>
@@ -105,7 +110,7 @@ struct LazySoftmax : Softmax {
   template <int N>
   DEVICE bool weigh(float (&scores)[N], float2 rates, bool tries, u32 (&pairs)[N / 2], float (&decay)[2]) {
     for (float rate[2] = {rates.x, rates.y};; tries = false) {
-      if (!tries) move_tops<kLift>(scores, rate, decay);
+      if (!tries) move_tops<kLift, kSlack>(scores, rate, decay);
       if (exponentiate<0>(scores, rate, {reference_of(top[0]), reference_of(top[1])}, tries, pairs, [] {}))
         return !tries;
     }
@@ -116,6 +121,7 @@ struct LazySoftmax : Softmax {
   // not taken since a huge top could round it to 2^16.
   static constexpr int kLift = F == Format::bf16 ? 24 : -7;
   static constexpr float kLimit = F == Format::bf16 ? 1 : 0x1p15f;
+  static constexpr int kSlack = !kAlone ? 0 : F == Format::bf16 ? 1 : 16;  // twice kLimit
 
   // Neither huge nor -inf: only such tops can be kept.
   DEVICE bool moderate() const { return fmaxf(fabsf(top[0]), fabsf(top[1])) <= kHuge; }

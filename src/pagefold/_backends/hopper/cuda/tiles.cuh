@@ -45,7 +45,8 @@ DEVICE Tile describe_tile(const Step& step, int token, const Row& first, const E
     tile.plain &= row.sink_hi == 0 && row.tree_start == kMaxLength;
   }
   tile.lo = min(tile.lo, tile.hi);
-  tile.sink_hi = min(tile.sink_hi, tile.lo), tile.sink_lo = min(tile.sink_lo, tile.sink_hi);
+  if constexpr (!kInvariant) tile.sink_hi = min(tile.sink_hi, tile.lo);
+  tile.sink_lo = min(tile.sink_lo, tile.sink_hi);
   return tile;
 }
 
