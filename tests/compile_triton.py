@@ -109,6 +109,9 @@ if __name__ == "__main__":
     for name in sys.argv[2:]:
         if name in SPARSE:
             make_sparse(**SPARSE[name], page_size=64).run()
+        elif name.startswith("invariant-"):
+            case = make_case([(1, 5)], **MODELS[name.removeprefix("invariant-")])
+            case.run(case.plan(invariant=True))
         elif name in PACKED:
             launch_packed(PACKED[name])
         else:

@@ -61,7 +61,6 @@ class Trial:
 
     def __init__(self, seed, target, checked):
         self.seed, self.device, self.checked, self.small = seed, target.device, checked, target.interpreted
-        self.has_invariance = target.backend == "cpu"
         self.model = random.Random(f"model {seed // 20 if target.device == 'cuda' else seed}")
         self.rng, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.index_dtype = self.model.choice([torch.int32, torch.int64])
@@ -158,7 +157,7 @@ def check_alone(trial, case, result):
 
 def attend(trial):
     model, rng = trial.model, trial.rng
-    entry = model.choice([*ENTRIES.values(), *[ENTRIES["dense"]] * 4, *[INVARIANT] * (3 * trial.has_invariance)])
+    entry = model.choice([*ENTRIES.values(), *[ENTRIES["dense"]] * 4, *[INVARIANT] * 3])
     heads, dims, spoils = trial.heads(), trial.dims(), trial.will_spoil()
     longest = 20 if trial.small else rng.choice([40, 150, 150, 700 if heads[0] * sum(dims) < 2048 else 150])
     arguments = random_step(trial.seed, longest) | {"heads": heads, "dims": dims, "dtype": model.choice(FLOATS)}

@@ -3,11 +3,11 @@
 import math
 import platform
 import random
-from dataclasses import replace
 
 import pytest
 import torch
-from support import assert_same_bits, indices, make_case, random_step
+from invariance_support import check_each_request_alone, chunk_of, invariant
+from support import assert_same_bits, make_case, random_step
 
 import pagefold as pf
 
@@ -32,7 +32,7 @@ RULES = {
 @pytest.fixture
 def isa(target):
     if target.backend != "cpu":
-        pytest.skip("only the CPU has invariant kernels")
+        pytest.skip("the GPU back ends have tests of their own")
 
 
 @pytest.fixture
@@ -40,17 +40,6 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
-
-
-def invariant(case):
-    return case.run(case.plan(invariant=True))
-
-
-def chunk_of(case, first, end):
-    """The step that computes the new tokens `first` to `end` of a case's only request."""
-    seq_len = int(case.batch.seq_lens[0]) - len(case.q) + end
-    batch = replace(case.batch, query_offsets=indices([0, end - first]), seq_lens=indices([seq_len]))
-    return replace(case, q=case.q[first:end], batch=batch)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -107,26 +96,7 @@ def test_a_request_is_the_same_alone_and_on_other_pages(isa, seed):
     rng = random.Random(seed)
     geometry = {**rng.choice(list(GEOMETRIES.values())), "page_size": 16}
     case = make_case(**random_step(seed, longest=rng.choice([150, 900])), **geometry)
-    together = invariant(case)
-    case.check(together)
-
-    pages = len(case.cache.k)
-    table, offsets = case.batch.page_table, case.batch.query_offsets.tolist()
-    mirrored = torch.where((table >= 0) & (table < pages), pages - 1 - table, table)
-    k, v = (side.view(torch.uint8).flip(0).view(side.dtype) for side in (case.cache.k, case.cache.v))
-    cache = pf.Cache.latent(k[:, :, 0], v.shape[-1]) if geometry.get("latent") else replace(case.cache, k=k, v=v)
-    for request in range(len(table)):
-        rows = slice(offsets[request], offsets[request + 1])
-        own = {name: getattr(case.batch, name) for name in ("spans", "first_key")}
-        batch = pf.Batch(
-            indices([0, rows.stop - rows.start]),
-            case.batch.seq_lens[request : request + 1],
-            mirrored[request : request + 1],
-            tree=None if case.batch.tree is None else case.batch.tree[rows],
-            **{name: None if value is None else value[request : request + 1] for name, value in own.items()},
-        )
-        alone = invariant(replace(case, q=case.q[rows], cache=cache, batch=batch))
-        assert_same_bits(alone, [part[rows] for part in together])
+    check_each_request_alone(case)
 
 
 def test_errors_do_not_grow_with_the_length(isa):
@@ -152,12 +122,3 @@ def test_sparse_attention_refuses_an_invariant_plan():
     case = make_case([(1, 5)])
     with pytest.raises(ValueError, match=r"selections\[0\] has invariant=True"):
         pf.sparse_attention(case.q, (case.cache, case.plan(invariant=True)), scale=1.0)
-
-
-def test_other_back_ends_refuse(backend):
-    case = make_case([(1, 5)], backend.device)
-    if backend.backend == "cpu":
-        case.check(invariant(case))
-        return
-    with pytest.raises(ValueError, match=r"invariant=True needs the cpu back end.*leave it out"):
-        case.plan(invariant=True)

@@ -98,7 +98,9 @@ def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits
 )
 def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
     script = Path(__file__).with_name("compile_triton.py")
-    process = subprocess.run([sys.executable, script, str(arch), *models, sparse], capture_output=True, text=True)
+    invariant = ["invariant-llama"] * (arch in (80, 90))
+    command = [sys.executable, script, str(arch), *models, sparse, *invariant]
+    process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     report = json.loads(process.stdout)
     for model in models:
@@ -113,5 +115,6 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
     assert any(kernel["name"] == "attend" and kernel["tensor_cores"] for kernel in report[sparse])
     assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[sparse]), report[sparse]
     decode, prefill = (kernel for kernel in report["llama"] if kernel["name"] == "_attend")
-    for kernel in (decode, prefill):
+    for kernel in (decode, prefill, *(report[name][-1] for name in invariant)):
+        assert kernel["shared"] <= shared_kib * 1024
         assert kernel["tensor_cores"] and kernel["async_copies"], kernel

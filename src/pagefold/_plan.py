@@ -69,7 +69,7 @@ def plan(
             wrong one may cost time, never the right result.
         max_seq_len: An upper bound on `seq_lens`.
         invariant: Makes a token's bits independent of the other requests, of where pages lie, of the thread count,
-            and of how its prompt was cut into steps. On the CPU only.
+            and of how its prompt was cut into steps.
         reuse: A plan to refill in place and return. It keeps its kernel, grid and addresses, so a captured graph
             stays valid. The first call fixed how many tokens, requests and table columns it holds.
     """

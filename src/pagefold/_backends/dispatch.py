@@ -46,8 +46,6 @@ def declines_device(name: str, device: torch.device) -> str | None:
 
 
 def _declines_work(name: str, device: torch.device, work: _Work) -> str | None:
-    if name != "cpu" and work is not None and work[2].invariant:
-        return "it has no kernels for invariant=True"
     if name != "hopper":
         return None
     if work is not None and work[0].format:
@@ -86,8 +84,6 @@ def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, st
             chosen = name
     if chosen is None:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
-        if work is not None and work[2].invariant:
-            raise ValueError(f"invariant=True needs the cpu back end ({reasons}): leave it out, or use the CPU")
         raise ValueError(f"no back end serves device {device} ({reasons}): use the CPU, or a GPU with triton installed")
     return chosen, declined
 
@@ -144,7 +140,7 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[Schedule, dict[str, str]]:
     """An unfilled schedule, and why the other back ends declined."""
-    if device == _CPU and not hints.invariant:  # no other work makes a back end decline there
+    if device == _CPU:  # no work makes a back end decline there
         name, declined = _remembered_choice(device, forced_choice())
     else:
         name, declined = _choose(device, (geometry, capacity, hints))
@@ -190,7 +186,7 @@ def attend(
     if launch is None or not launch(schedule, q, pool, scoring, out, lse):
         from pagefold._backends import triton  # serves every layer, from any back end's rows
 
-        schedule = triton.adopt(schedule, q, pool)
+        schedule = triton.adopt(schedule, q, pool, hopper.is_invariant(schedule))
         triton.bind(schedule, q, pool, scoring, out)(schedule, q, pool, scoring, out, lse)
 
 

@@ -43,7 +43,7 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
     for launch, _ in _passes(schedule):
         tile = tuning.tiling(gpu, geometry, launch.wide)
         scope = f" for query lengths to {launch.most}" if launch.most < MAX_LENGTH else ""
-        kind = "prefill" if launch.wide else "decode"
+        kind = ("decode", "prefill", "invariant")[launch.wide]
         parts.append(f"{kind} tiles of {tile.rows} rows x {tile.keys} keys in {launch.pieces} pieces{scope}")
     return ", then ".join(parts) + (" (interpreted)" if INTERPRETED else "")
 
@@ -61,10 +61,10 @@ def _write_work(schedule: Schedule, geometry: Geometry) -> None:
         scheduler.write_work(work, schedule.rows, launch, tuning.tiling(gpu, geometry, launch.wide), geometry)
 
 
-def adopt(foreign: Schedule, q: Tensor, pool: Pool) -> Schedule:
+def adopt(foreign: Schedule, q: Tensor, pool: Pool, invariant: bool) -> Schedule:
     """A schedule for one call, made on the device from the rows of another back end's."""
     geometry, tokens = pool.geometry(q), foreign.rows.shape[0]
-    variant, buffers = prepare(geometry, Capacity(tokens, tokens, 0), Hints(tokens, None), q.device)
+    variant, buffers = prepare(geometry, Capacity(tokens, tokens, 0), Hints(tokens, None, invariant), q.device)
     schedule = Schedule("triton", variant, foreign.rows, (foreign.buffers[0], *buffers[1:]), foreign.page_table)
     with on_device_of(q):
         _write_work(schedule, geometry)
@@ -74,7 +74,7 @@ def adopt(foreign: Schedule, q: Tensor, pool: Pool) -> Schedule:
 def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
     if not q.shape[0]:
         return lambda *_: True
-    passes = [flash.bind_pass(each.wide, q, pool, scoring, out) for each, _ in _passes(schedule)]
+    passes = [flash.bind_pass(each, q, pool, scoring, out) for each, _ in _passes(schedule)]
 
     def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
         with on_device_of(q):

@@ -33,17 +33,26 @@ class Constants(packed.Storage):
     sum_lanes: tl.constexpr  # a row's weights are summed in this many columns, so that threads need not meet
     fold_rows: tl.constexpr  # partial results are folded in slabs of [fold_parts, fold_rows, value_width]
     fold_parts: tl.constexpr
+    segment: tl.constexpr  # see `tuning.Pass`
 
 
 @functools.cache
 def constants(
-    gpu: tuning.Gpu, geometry: Geometry, wide: int, q_unit: int, kv_unit: int, compact: bool, raw_scores: bool
+    gpu: tuning.Gpu,
+    geometry: Geometry,
+    wide: int,
+    q_unit: int,
+    kv_unit: int,
+    compact: bool,
+    raw_scores: bool,
+    segment: int = 0,
 ) -> Constants:
     tile = tuning.tiling(gpu, geometry, wide)
     heads, (key_head, key_tail, width) = tuning.packing(tile, geometry).heads, tuning.widths(geometry)
     slab_rows = max(4096, tile.warps * 1024) // width
     fold_rows = min(slab_rows, tile.rows if wide else triton.next_power_of_2(heads))
     shares_rows = tile.rows == 64 and tile.warps == 8 and geometry.latent
+    multiplies = tile.rows >= 64 if segment else bool(wide)
     values = {
         "rows": tile.rows,
         "keys": tile.keys,
@@ -63,10 +72,11 @@ def constants(
         "kv_unit": kv_unit,
         "compact": compact,
         "raw_scores": raw_scores,
-        "unmasked_inner": bool(wide) and geometry.q_dtype.itemsize == 2 and not shares_rows,
+        "unmasked_inner": multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows,
         "shares_rows": shares_rows,
         "sum_lanes": 1 if shares_rows else 8 if tile.rows >= 64 else tile.keys,
         "fold_rows": fold_rows,
         "fold_parts": min(slab_rows // fold_rows, 8),
+        "segment": segment,
     }
     return Constants(**{name: tl.constexpr(value) for name, value in values.items()})

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends.interface import SMALLEST_RATE, Pool, Schedule, Scoring
-from pagefold._backends.triton import formats, packed, softmax, tuning
+from pagefold._backends.triton import formats, packed, segments, softmax, tuning
 from pagefold._backends.triton.constants import constants
 from pagefold._backends.triton.launch import (
     Relauncher,
@@ -22,23 +22,24 @@ from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.sweep import sweep
 
 
-def bind_pass(wide: int, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Callable[..., None]:
+def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Callable[..., None]:
     """As `Backend.bind`, for one pass."""
     gpu, geometry, tokens = tuning.gpu_of(q.device), pool.geometry(q), q.shape[0]
-    tile = tuning.tiling(gpu, geometry, wide)
+    tile = tuning.tiling(gpu, geometry, launch.wide)
     k, v = packed.sides(pool)
     lanes, pages = tuning.packing(tile, geometry).lanes, min(k.shape[0], 2**31 - 1)
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
     compact = all(k.shape[0] * page + k.shape[1] * slot < 2**32 for page, slot, _ in (k_strides, v_strides))
     raw_scores = scoring.scale > SMALLEST_RATE and scoring.softcap is None and scoring.alibi_slopes is None
-    fixed = constants(gpu, geometry, wide, q_unit, kv_unit, compact, raw_scores)
+    fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
     attend = Relauncher(
         _attend,
         num_warps=tile.warps,
         num_stages=tile.stages,
         # Fusing the scale into `score - top` would leave the rounding error of a huge top score in the exponent.
-        enable_fp_fusion=raw_scores or scoring.softcap is not None,
+        # Nor may an invariant kernel round one sum in two ways.
+        enable_fp_fusion=(raw_scores or scoring.softcap is not None) and not launch.segment,
         **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
     )
 
@@ -51,7 +52,7 @@ def bind_pass(wide: int, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -
             (None if table is None else table.dtype, alignments(q, k, v, out)),
             ((work.cuts.shape[0] - 1) * lanes, 1, 1),
             *work,
-            *(schedule.rows, table, schedule.buffers[0], lanes, tokens, pages),
+            *(schedule.rows, table, schedule.buffers[0], lanes, (launch.pieces + 1) * lanes, tokens, pages),
             *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
             *(*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
             *((absent, 0) if lse is None else (lse, geometry.heads)),
@@ -72,6 +73,7 @@ def _attend(
     table: tl.tensor,  # for its type alone
     table_place: tl.tensor,
     lanes: tl.tensor,
+    seats: tl.tensor,  # see `segments.take_seat`
     tokens: tl.tensor,
     pages: tl.tensor,
     q: tl.tensor,
@@ -121,6 +123,8 @@ def _attend(
     cut = cuts + piece.to(tl.int64) * CUT.WIDTH
     first_tile, first_block = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
     last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
+    if S.segment:
+        seat = segments.take_seat(arrivals, seats)
     for number in range(first_tile, last_tile + (last_block > 0)):
         tile = tiles + tl.cast(number, tl.int64) * TILE.WIDTH
         blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
@@ -141,32 +145,78 @@ def _attend(
         # What a sweep works on: the queries, the cache, the tokens' rows of bounds, and how products become scores.
         task = (tile, query, query_tail, keys, values, pages, source, rows, token, live, tokens, scale, rate)
 
-        state = softmax.start(S.rows, S.value_width)
-        if S.unmasked_inner:
-            inner_begin = tl.minimum(tl.maximum(field(tile, TILE.INNER_BEGIN), begin), end)
-            inner_end = tl.minimum(tl.maximum(field(tile, TILE.INNER_END), inner_begin), end)
-            edges, inner = (begin, inner_begin, inner_end, end), (inner_begin, inner_end, inner_end, inner_end)
-            state = sweep(state, edges, task, q, table, softcap, slope, S, True)
-            state = sweep(state, inner, task, q, table, softcap, slope, S, False)
+        if S.segment:
+            while begin < end:
+                position, stop = segments.segment_at(tile, begin, S)
+                state = _sweep_in_order(begin, tl.minimum(stop, end), task, q, table, softcap, slope, S)
+                scratch = (arrivals, partials, seat, seats, lane, lanes)
+                whole, top, total, weighted = segments.climb(state, tile, position, scratch, live, rate, S)
+                if whole:
+                    _store(top, total, weighted, rate, token, head, live, results, S)
+                begin = stop
         else:
-            state = sweep(state, (begin, end, end, end), task, q, table, softcap, slope, S, True)
-        top, total, weighted = state
+            state = softmax.start(S.rows, S.value_width)
+            if S.unmasked_inner:
+                inner_begin, inner_end = _inner_blocks(tile, begin, end)
+                edges, inner = (begin, inner_begin, inner_end, end), (inner_begin, inner_end, inner_end, inner_end)
+                state = sweep(state, edges, task, q, table, softcap, slope, S, True)
+                state = sweep(state, inner, task, q, table, softcap, slope, S, False)
+            else:
+                state = sweep(state, (begin, end, end, end), task, q, table, softcap, slope, S, True)
+            top, total, weighted = state
 
-        if end - begin == blocks:
-            _store(top, total, weighted, rate, token, head, live, results, S)
-        else:
-            share, start = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START)
-            parts = ((start // share).to(tl.int32), ((start + blocks - 1) // share).to(tl.int32), lane, lanes)
-            partial = _partial(partials, piece, tl.arange(0, S.rows), parts, S)
-            tl.store(partial[:, None] + tl.arange(0, S.value_width)[None, :], weighted, mask=live[:, None])
-            tl.store(partial + S.value_width, top, mask=live)
-            tl.store(partial + S.value_width + 1, total, mask=live)
-            # The barrier and the atomic's release publish every thread's stores. The last part to arrive folds.
-            tl.debug_barrier()
-            arrived = arrivals + parts[0] * lanes + lane
-            if tl.atomic_add(arrived, 1, sem="acq_rel") == parts[1] - parts[0]:
-                tl.store(arrived, 0)
-                _fold(partials, parts, members, rate, results, S)
+            if end - begin == blocks:
+                _store(top, total, weighted, rate, token, head, live, results, S)
+            else:
+                share, start = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START)
+                parts = ((start // share).to(tl.int32), ((start + blocks - 1) // share).to(tl.int32), lane, lanes)
+                partial = _partial(partials, piece, tl.arange(0, S.rows), parts, S)
+                tl.store(partial[:, None] + tl.arange(0, S.value_width)[None, :], weighted, mask=live[:, None])
+                tl.store(partial + S.value_width, top, mask=live)
+                tl.store(partial + S.value_width + 1, total, mask=live)
+                # The barrier and the atomic's release publish every thread's stores. The last part to arrive folds.
+                tl.debug_barrier()
+                arrived = arrivals + parts[0] * lanes + lane
+                if tl.atomic_add(arrived, 1, sem="acq_rel") == parts[1] - parts[0]:
+                    tl.store(arrived, 0)
+                    _fold(partials, parts, members, rate, results, S)
+    if S.segment:
+        tl.debug_barrier()
+        tl.atomic_xchg(arrivals + seat, 0, sem="release")
+
+
+@triton.jit
+def _inner_blocks(tile: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    inner_begin = tl.minimum(tl.maximum(field(tile, TILE.INNER_BEGIN), begin), end)
+    return inner_begin, tl.minimum(tl.maximum(field(tile, TILE.INNER_END), inner_begin), end)
+
+
+@triton.jit
+def _sweep_in_order(
+    begin: tl.tensor,
+    end: tl.tensor,
+    task: tl.tuple,
+    q: tl.tensor,
+    table: tl.tensor,
+    softcap: tl.tensor,
+    slope: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The state of a segment. Which blocks are inner depends on the tile, so it must not decide the order of a sum."""
+    top, _, weighted = softmax.start(S.rows, S.value_width)
+    state = (top, tl.zeros([S.rows, S.sum_lanes], tl.float32), weighted)
+    if S.unmasked_inner:
+        inner_begin, inner_end = _inner_blocks(task[0], begin, end)
+        edge, inner = (begin, inner_begin, inner_begin, inner_begin), (inner_begin, inner_end, inner_end, inner_end)
+        if begin < inner_begin:  # even an empty sweep fills its pipeline
+            state = sweep(state, edge, task, q, table, softcap, slope, S, True)
+        if inner_begin < inner_end:
+            state = sweep(state, inner, task, q, table, softcap, slope, S, False)
+        begin = inner_end
+    if begin < end:
+        state = sweep(state, (begin, end, end, end), task, q, table, softcap, slope, S, True)
+    top, totals, weighted = state
+    return top, tl.sum(totals, 1), weighted
 
 
 @triton.jit

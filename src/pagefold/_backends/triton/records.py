@@ -27,6 +27,8 @@ class Tile(IntEnum):
     INNER_END = 9
     START = 10  # the work ahead of the first block, in blocks
     SOURCE = 11  # the request; in a ragged cache, the row of its key 0
+    SPAN = 12  # in an invariant plan: the level of the tile's parts; see `segments`
+    SLOT = 13  # and the first of their slots
 
 
 class Cut(IntEnum):

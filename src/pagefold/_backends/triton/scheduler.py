@@ -1,7 +1,7 @@
 """The planner's second kernel: tokens form tiles, and the tiles' blocks, laid end to end, are cut into equal pieces.
 
 A piece shares at most its first and its last tile with other pieces. So it leaves at most two partial results, and
-scratch memory depends on the number of pieces alone.
+scratch memory depends on the number of pieces alone. An invariant plan cuts only where `segments` allows.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends.interface import Capacity, Geometry, Row
-from pagefold._backends.triton import tuning
+from pagefold._backends.triton import segments, tuning
 from pagefold._backends.triton.launch import kernel
 from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, TILE, Cut, Tile
 
@@ -21,12 +21,16 @@ _AT_ONCE = 1024
 
 
 class Work(NamedTuple):
-    """The buffers of one pass."""
+    """The buffers of one pass. In an invariant plan, `segments.climb` lays the last two out in its own way."""
 
     tiles: Tensor  # int64 [most tiles, len(Tile)]
     cuts: Tensor  # int64 [most pieces + 1, len(Cut)]
     arrivals: Tensor  # int32 [pieces, lanes]: how many parts of the split tile that begins in a piece are done
     partials: Tensor  # float32 [2 * pieces, lanes, rows, value width + 4]: weighted values, then maximum and sum
+
+
+def _may_keep_whole(launch: tuning.Pass) -> bool:
+    return bool(launch.wide) and not launch.forced
 
 
 def allocate(
@@ -36,12 +40,16 @@ def allocate(
     # Each request, and the padding, may end in a tile that is not full. A compiler would guard on a plain `min`.
     tiles = capacity.tokens // packing.tokens + torch.sym_min(capacity.requests + 1, capacity.tokens // launch.fewest)
     tiles = torch.sym_min(tiles, capacity.tokens)
-    pieces = torch.sym_max(launch.pieces, tiles) if launch.wide and not launch.forced else launch.pieces
-    partials = (2 * launch.pieces, packing.lanes, tile.rows, tuning.widths(geometry).value + 4)
+    pieces = torch.sym_max(launch.pieces, tiles) if _may_keep_whole(launch) else launch.pieces
+    counters, slots = launch.pieces, 2 * launch.pieces
+    if launch.segment:
+        seats = launch.pieces + 1  # for each lane: enough for all programs that run at once
+        counters, slots = seats * (1 + segments.SLOTS), seats * (segments.SLOTS + segments.STACK)
+    partials = (slots, packing.lanes, tile.rows, tuning.widths(geometry).value + 4)
     return Work(
         torch.empty((tiles, len(Tile)), dtype=torch.int64, device=device),
         torch.empty((pieces + 1, len(Cut)), dtype=torch.int64, device=device),
-        torch.empty((launch.pieces, packing.lanes), dtype=torch.int32, device=device),
+        torch.empty((counters, packing.lanes), dtype=torch.int32, device=device),
         torch.empty(partials, dtype=torch.float32, device=device),
     )
 
@@ -52,7 +60,9 @@ def write_work(work: Work, rows: Tensor, launch: tuning.Pass, tile: tuning.Tilin
     # Folding one partial row reads as many bytes as this share of a block.
     key_elements = geometry.key_dim + (0 if geometry.latent else geometry.value_dim)
     block_bytes = tile.keys * key_elements * geometry.kv_dtype.itemsize
-    fold_cost = 0.0 if launch.forced else packing.heads * 4 * tuning.widths(geometry).value / block_bytes
+    fold_cost = (
+        0.0 if launch.forced or launch.segment else packing.heads * 4 * tuning.widths(geometry).value / block_bytes
+    )
     _write_work[(1,)](
         *work[:3],
         work.tiles.shape[0],
@@ -64,10 +74,11 @@ def write_work(work: Work, rows: Tensor, launch: tuning.Pass, tile: tuning.Tilin
         launch.fewest,
         launch.most,
         launch.pieces,
-        int(launch.wide and not launch.forced),
+        int(_may_keep_whole(launch)),
         fold_cost,
         packing.tokens,
         KEYS=tile.keys,
+        SEGMENT=launch.segment,
         TOKEN_SLOTS=token_slots,
         AT_ONCE=_AT_ONCE,
         num_warps=8,
@@ -107,6 +118,7 @@ def _write_work(
     fold_cost: tl.tensor,
     tile_tokens: tl.tensor,
     KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
     TOKEN_SLOTS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
@@ -144,8 +156,10 @@ def _write_work(
         lo, hi, inner_lo, inner_hi = _union(row, member, ROW.LO, ROW.HI)
         sink_lo, sink_hi, _, _ = _union(row, member, ROW.SINK_LO, ROW.SINK_HI)
         tree_start = tl.min(tl.load(row + ROW.TREE_START, mask=member, other=MAX_LENGTH), 1)
-        sink_blocks = _blocks(sink_lo, tl.minimum(sink_hi, lo), KEYS)
-        blocks = sink_blocks + _blocks(lo, hi, KEYS)
+        if not SEGMENT:
+            sink_hi = tl.minimum(sink_hi, lo)
+        sink_blocks = _blocks(sink_lo, sink_hi, KEYS)
+        blocks = sink_blocks + tl.maximum(_blocks(lo, hi, KEYS), 1 if SEGMENT else 0)
         cost = tl.where(exists, _TILE_OVERHEAD + tl.maximum(blocks, 1), 0).to(tl.int64)
         source = tl.load(rows + first * ROW.WIDTH + source_column, mask=exists, other=0)
 
@@ -153,7 +167,7 @@ def _write_work(
         tl.store(tile + TILE.LO, lo, mask=exists)
         tl.store(tile + TILE.HI, hi, mask=exists)
         tl.store(tile + TILE.SINK_LO, sink_lo, mask=exists)
-        tl.store(tile + TILE.SINK_HI, tl.minimum(sink_hi, lo), mask=exists)
+        tl.store(tile + TILE.SINK_HI, sink_hi, mask=exists)
         tl.store(tile + TILE.INNER_BEGIN, sink_blocks - lo // KEYS + tl.cdiv(inner_lo, KEYS), mask=exists)
         tl.store(
             tile + TILE.INNER_END, sink_blocks - lo // KEYS + tl.minimum(inner_hi, tree_start) // KEYS, mask=exists
@@ -171,11 +185,17 @@ def _write_work(
     share = tl.maximum(tl.cdiv(total, pieces), tl.sqrt(heaviest_fold).to(tl.int64) + 1)
     # Many short tiles balance well enough whole, and then neighbours read the same keys at the same time, from L2.
     keep_whole = (may_keep_whole != 0) & (2 * longest <= share)
+    if SEGMENT:
+        keep_whole &= tokens > tile_count  # decodes have no keys in common
+        share = tl.where(keep_whole, 8 * share, share)  # at which no tile has parts
+        segments.choose_parts(tiles, tile_count, share, pieces, KEYS, SEGMENT // KEYS, AT_ONCE)
     for base in range(0, cut_count, AT_ONCE):
         piece = base + lane
         number, block = tl.minimum(piece, tile_count), tl.zeros([AT_ONCE], tl.int64)
         if not keep_whole:
             number, block = _locate(tiles, tile_count, piece * share)
+        if SEGMENT:
+            number, block = segments.nearest_cut(tiles, tile_count, number, block, KEYS)
         cut, exists = cuts + piece * CUT.WIDTH, piece < cut_count
         tl.store(cut + CUT.TILE, number, mask=exists)
         tl.store(cut + CUT.BLOCK, block, mask=exists)

@@ -21,7 +21,7 @@ def sweep(
 ) -> tuple[tl.tensor, ...]:
     """Adds two ranges of a tile's blocks, `blocks[0:2]` and `blocks[2:4]`, to a softmax `state`.
 
-    `q` and `table` give types alone.
+    `q` and `table` give types alone. In an invariant plan the state's totals stay in their `S.sum_lanes` columns.
     Masking is a property of the loop, since a branch inside it makes the compiler repeat the softmax in three layouts.
     But if a product feeds another directly, the compiler shares it out by rows alone, and with too few rows two groups
     of warps compute the same scores. There (`S.shares_rows`) a branch hides the one from the other.
@@ -40,7 +40,7 @@ def sweep(
         drafts = (tl.load(tile + TILE.TOKEN) - tl.load(first_row + ROW.INDEX), tl.load(first_row + ROW.TREE_START))
 
     page = _pages(_block(0, route, S, MASKED), table, source, S, MASKED)
-    totals = tl.zeros([S.rows, S.sum_lanes], tl.float32) + total[:, None] / S.sum_lanes
+    totals = total if S.segment else tl.zeros([S.rows, S.sum_lanes], tl.float32) + total[:, None] / S.sum_lanes
     for step in range(blocks[1] - blocks[0] + blocks[3] - blocks[2]):
         block = _block(step, route, S, MASKED)
         key = block[0] + tl.arange(0, S.keys)
@@ -76,7 +76,7 @@ def sweep(
         sums = tl.sum(tl.reshape(weights, [S.rows, S.keys // S.sum_lanes, S.sum_lanes]), 1)
         top, totals = new_top, totals * decay[:, None] + sums
         weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
-    return top, tl.sum(totals, 1), weighted
+    return top, totals if S.segment else tl.sum(totals, 1), weighted
 
 
 @triton.jit
@@ -92,16 +92,16 @@ def _unsigned(page: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _block(step: tl.tensor, route: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The first key of a sweep's `step`-th block, and the range of keys that it serves, empty past the last step."""
+    """A sweep's `step`-th block: its first key, the keys that it serves (none past the last step), and if sinks."""
     blocks, extent, sink_blocks = route
     lo, hi, sink_lo, sink_hi = extent
-    block, origin = blocks[0] + step, lo // S.keys - sink_blocks
+    block, origin, sinks = blocks[0] + step, lo // S.keys - sink_blocks, False
     if MASKED:
         block += tl.where(block < blocks[1], 0, blocks[2] - blocks[1])
         sinks = block < sink_blocks
         origin = tl.where(sinks, sink_lo // S.keys, origin)
         lo, hi = tl.where(sinks, sink_lo, lo), tl.where(sinks, sink_hi, hi)
-    return (origin + block) * S.keys, lo, tl.where(block < blocks[3], hi, 0)
+    return (origin + block) * S.keys, lo, tl.where(block < blocks[3], hi, 0), sinks
 
 
 @triton.jit
@@ -110,7 +110,7 @@ def _pages(block: tl.tuple, table: tl.tensor, source: tl.tuple, S: tl.constexpr,
 
     `source` is the address and the stride of the request's row of the table, or where its ragged keys begin.
     """
-    first, lo, hi = block
+    first, lo, hi, _ = block
     key = first + tl.arange(0, S.keys)
     needed = (lo <= key) & (key < hi) if MASKED else tl.broadcast_to(hi, [S.keys]) > 0
     if table is None:
@@ -172,8 +172,10 @@ def _bits_below(count: tl.tensor) -> tl.tensor:
 def _sees(block: tl.tuple, bounds: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """The test that `interface.Row` describes, as `[rows, keys]`: one word a row, and then one bit a score."""
     tl.static_assert(S.keys <= 64)
-    first, block_lo, block_hi = block
+    first, block_lo, block_hi, sinks = block
     lo, hi, sink_lo, sink_hi, tree_start, tree = bounds
+    if S.segment:  # one token's sinks may lie in another's main range, and must not be summed with those blocks
+        hi, sink_hi = tl.where(sinks, 0, hi), tl.where(sinks, sink_hi, 0)
     ahead = tree_start - first
     shift = tl.minimum(tl.abs(ahead), 63).to(tl.int64)
     word = tl.where(ahead < 0, tree >> shift, tree << shift | _bits_below(ahead))

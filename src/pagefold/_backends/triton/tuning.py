@@ -10,6 +10,9 @@ from pagefold._backends import packed
 from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints
 from pagefold._backends.triton.launch import padded
 
+EITHER = 2  # as `Pass.wide`
+SEGMENT_KEYS = 2048  # the shortest run of keys that an invariant plan sums by itself
+
 
 class Gpu(NamedTuple):
     arch: int  # 90 for sm_90; 0 if not NVIDIA's
@@ -36,11 +39,12 @@ class Widths(NamedTuple):
 class Pass(NamedTuple):
     """One launch of the attention kernel, for the requests whose new tokens number `fewest` to `most`."""
 
-    wide: int  # 0: a tile for decoding, bound by memory. 1: one for prefill, bound by arithmetic
+    wide: int  # 0: a tile for decoding, bound by memory. 1: one for prefill, bound by arithmetic. Or EITHER
     fewest: int
     most: int
     pieces: int  # equal shares of the work, each run by one program for each lane
     forced: int  # 1 if a test chose `pieces`
+    segment: int = 0  # SEGMENT_KEYS in an invariant plan
 
 
 class Packing(NamedTuple):
@@ -98,7 +102,9 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     if geometry.q_dtype == torch.float32:  # no tensor cores: a product is unrolled into scalar multiply-adds
         best = Tiling(32 if wide and width <= 128 else 16, 32 if width <= 128 else 16, 4 if width <= 256 else 8, 2, 2)
     elif geometry.latent and value_width > 256:
-        best = _latent_tiling(gpu, geometry, wide)
+        best = _latent_tiling(gpu, geometry, wide == 1)
+    elif wide == EITHER and value_width <= 256:
+        best = Tiling(64, 64 if width <= 192 else 32, 4, 2, 2)
     elif wide:
         best = Tiling(128 if value_width <= 256 else 32, 64 if width <= 192 else 32, 8, 3, 1)
     else:
@@ -142,6 +148,14 @@ def packing(tile: Tiling, geometry: Geometry) -> Packing:
 
 def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, forced_pieces: int | None) -> list[Pass]:
     """One pass, or two that share the requests. Either tile serves any request, so a wrong guess costs only time."""
+
+    def pieces(kind: int) -> int:
+        tile = tiling(gpu, geometry, kind)
+        return forced_pieces or max(1, gpu.processors * tile.resident // packing(tile, geometry).lanes)
+
+    forced = int(forced_pieces is not None)
+    if hints.invariant:  # tiles of two shapes could sum in two orders
+        return [Pass(EITHER, 1, MAX_LENGTH, pieces(EITHER), forced, SEGMENT_KEYS)]
     narrow, wide = tiling(gpu, geometry, 0), tiling(gpu, geometry, 1)
     fits_narrow = packing(narrow, geometry).tokens
     longest = hints.likely_query_len(capacity)
@@ -151,9 +165,4 @@ def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, force
         ranges = [(1, 1, MAX_LENGTH)]
     else:
         ranges = [(0, 1, fits_narrow), (1, fits_narrow + 1, MAX_LENGTH)]
-
-    def pieces(tile: Tiling) -> int:
-        return forced_pieces or max(1, gpu.processors * tile.resident // packing(tile, geometry).lanes)
-
-    forced = int(forced_pieces is not None)
-    return [Pass(kind, fewest, most, pieces(wide if kind else narrow), forced) for kind, fewest, most in ranges]
+    return [Pass(kind, fewest, most, pieces(kind), forced) for kind, fewest, most in ranges]

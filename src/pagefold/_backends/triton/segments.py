@@ -1,0 +1,167 @@
+"""Where an invariant plan cuts a tile's keys, and in what order the parts fold. docs/invariance.md draws the tree.
+
+A position numbers a request's blocks of keys. A node at `level` is the positions that agree but for that many low bits.
+Segments are the leaves, and sink tokens lie at position 0. Parts are the nodes at a tile's `SPAN`.
+"""
+
+import triton
+import triton.language as tl
+
+from pagefold._backends.triton import softmax
+from pagefold._backends.triton.records import TILE, field
+
+_OCTAVE_BITS = tl.constexpr(4)  # far out, segments grow: there are 16 to each doubling of the position
+STACK = _OCTAVE_BITS.value + 1  # so a program has at most this many states that wait for their sibling
+SLOTS = 3  # for each seat, for the parts of split tiles
+_STACK, _SLOTS, _WHOLE = tl.constexpr(STACK), tl.constexpr(SLOTS), tl.constexpr(30)
+
+
+@triton.jit
+def _log2(count: tl.tensor) -> tl.tensor:
+    """Rounded down, below 2^24. Negative for 0."""
+    return (count.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
+def _leaf_level(position: tl.tensor, SEGMENT_BLOCKS: tl.constexpr) -> tl.tensor:
+    return _log2(tl.maximum(position >> _OCTAVE_BITS, SEGMENT_BLOCKS))
+
+
+@triton.jit
+def _extent(tile: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The first and last position of the blocks that follow a tile's sink blocks, and the number of those."""
+    first, sink_blocks = field(tile, TILE.LO) // KEYS, field(tile, TILE.SINK_BLOCKS)
+    return first, first + field(tile, TILE.BLOCKS) - sink_blocks - 1, sink_blocks
+
+
+@triton.jit
+def choose_parts(
+    tiles: tl.tensor,
+    tile_count: tl.tensor,
+    share: tl.tensor,
+    pieces: tl.tensor,
+    KEYS: tl.constexpr,
+    SEGMENT_BLOCKS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    """Sets `SPAN` and `SLOT`. Parts are about a quarter of a `share`, or as much longer as makes the slots suffice."""
+    level, needed = _log2(tl.minimum(share // 4 + 1, 2**24)), pieces.to(tl.int64) * _SLOTS + 1
+    while needed > pieces * _SLOTS:
+        needed *= 0
+        for base in range(0, tile_count, AT_ONCE):
+            number = base + tl.arange(0, AT_ONCE)
+            tile, exists = tiles + tl.minimum(number, tile_count - 1).to(tl.int64) * TILE.WIDTH, number < tile_count
+            first, last, sink_blocks = _extent(tile, KEYS)
+            span = tl.maximum(level, _leaf_level(last, SEGMENT_BLOCKS))
+            parts = (last >> span) - (first >> span) + 1
+            splits = exists & (parts > 1) & ((last - first) >> level > 0)
+            own = tl.where(splits, parts + (sink_blocks > 0), 0).to(tl.int64)
+            tl.store(tile + TILE.SPAN, tl.where(splits, span, _WHOLE), mask=exists)
+            tl.store(tile + TILE.SLOT, needed + tl.cumsum(own, 0) - own, mask=exists)
+            needed += tl.sum(own)
+        level += 1
+    tl.debug_barrier()
+
+
+@triton.jit
+def nearest_cut(
+    tiles: tl.tensor, tile_count: tl.tensor, number: tl.tensor, block: tl.tensor, KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Moves a cut, at a `block` of tile `number`, to where a part begins."""
+    tile = tiles + tl.maximum(tl.minimum(number, tile_count - 1), 0) * TILE.WIDTH
+    first, last, sink_blocks = _extent(tile, KEYS)
+    span, position = field(tile, TILE.SPAN), first + tl.maximum(block - sink_blocks, 0)
+    before = tl.maximum(position >> span << span, first)
+    after = tl.minimum(((position >> span) + 1) << span, last + 1)
+    position = tl.where(position - before <= after - position, before, after)
+    ends, within = (number < tile_count) & (position > last), (first < position) & (position <= last)
+    return number + ends, tl.where((number < tile_count) & within, position - first + sink_blocks, 0)
+
+
+@triton.jit
+def take_seat(arrivals: tl.tensor, seats: tl.tensor) -> tl.tensor:
+    """A stack that no running program has. Its flag in `arrivals` is to be cleared afterwards."""
+    seat = tl.program_id(0) % seats
+    while tl.atomic_xchg(arrivals + seat, 1, sem="acquire") == 1:
+        seat = (seat + 1) % seats
+    return seat
+
+
+@triton.jit
+def segment_at(tile: tl.tensor, block: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The position of a tile's `block`, and the block at which its segment ends, if the tile goes so far."""
+    first, _, sink_blocks = _extent(tile, S.keys)
+    position = tl.where(block < sink_blocks, 0, first + block - sink_blocks)
+    leaf = _leaf_level(position, S.segment // S.keys)
+    return position, sink_blocks + tl.maximum((((position >> leaf) + 1) << leaf) - first, 0)
+
+
+@triton.jit
+def climb(
+    state: tl.tuple,
+    tile: tl.tensor,
+    position: tl.tensor,
+    scratch: tl.tuple,
+    live: tl.tensor,
+    rate: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Takes a segment's state up the tree, until it has to wait for a sibling. Returns whether it reached the root."""
+    top, total, weighted = state
+    arrivals, partials, seat, seats, lane, lanes = scratch
+    first, last, sink_blocks = _extent(tile, S.keys)
+    has_sinks, span = sink_blocks > 0, field(tile, TILE.SPAN)
+    leaf = _leaf_level(position, S.segment // S.keys)
+    level, climbs = leaf, position >= 0
+    while climbs & (tl.where(has_sinks, 0, first) >> level != last >> level):
+        node = position >> level
+        sibling = node ^ 1
+        if ((first >> level <= sibling) & (sibling <= last >> level)) | (has_sinks & (sibling == 0)):
+            # Within a part, the earlier of the two waits on this program's stack. Above, both go to the tile's slots.
+            within = level < span
+            stacked = seats * _SLOTS + seat * _STACK + tl.where(node < 2, _OCTAVE_BITS, level - leaf)
+            own, other = _slot(tile, node, level, S) * lanes + lane, _slot(tile, sibling, level, S) * lanes + lane
+            if ~within | (node < sibling):
+                stored = _rows(partials, tl.where(within, stacked, own), S)
+                tl.debug_barrier()  # the slot may just have been read
+                tl.store(stored[:, None] + tl.arange(0, S.value_width)[None, :], weighted, mask=live[:, None])
+                tl.store(stored + S.value_width, top, mask=live)
+                tl.store(stored + S.value_width + 1, total, mask=live)
+                tl.debug_barrier()
+            climbs = node > sibling
+            if ~within:
+                climbs = tl.atomic_xor(arrivals + seats + tl.maximum(own, other), 1, sem="acq_rel") == 1
+            if climbs:
+                stored = _rows(partials, tl.where(within, stacked, other), S)
+                top, total, weighted = _absorb((top, total, weighted), stored, live, rate, S)
+        level += 1
+    return climbs, top, total, weighted
+
+
+@triton.jit
+def _slot(tile: tl.tensor, node: tl.tensor, level: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A node has the slot of its first part. Sink tokens have one of their own, ahead of the others."""
+    first, _, sink_blocks = _extent(tile, S.keys)
+    span = field(tile, TILE.SPAN)
+    part = (tl.maximum(node << level, first) >> span) - (first >> span)
+    return field(tile, TILE.SLOT) + part + ((sink_blocks > 0) & (node > 0))
+
+
+@triton.jit
+def _rows(partials: tl.tensor, slot: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return partials + (slot.to(tl.int64) * S.rows + tl.arange(0, S.rows)) * (S.value_width + 4)
+
+
+@triton.jit
+def _absorb(
+    state: tl.tuple, stored: tl.tensor, live: tl.tensor, rate: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Without fused multiply-adds the two sides may change places, and one that saw nothing changes no bit."""
+    top, total, weighted = state
+    column = tl.arange(0, S.value_width)[None, :]
+    other_weighted = tl.load(stored[:, None] + column, mask=live[:, None], other=0.0, cache_modifier=".cg")
+    other_top = tl.load(stored + S.value_width, mask=live, other=0.0, cache_modifier=".cg")
+    other_total = tl.load(stored + S.value_width + 1, mask=live, other=0.0, cache_modifier=".cg")
+    new_top = tl.maximum(top, other_top)
+    own, other = softmax.weight(top, new_top, rate), softmax.weight(other_top, new_top, rate)
+    return new_top, total * own + other_total * other, weighted * own[:, None] + other_weighted * other[:, None]
