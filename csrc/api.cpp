@@ -60,8 +60,9 @@ PAGEFOLD_EXPORT int pagefold_isa_supported(int isa) {
 PAGEFOLD_EXPORT int pagefold_best_isa() { return best_isa(); }
 
 // The most query rows per KV head that go to the narrow kernel, or 0 if the instruction set is not supported.
-PAGEFOLD_EXPORT int pagefold_narrow_rows(int isa, int latent, int cache_dtype, int invariant) {
-  return pagefold_isa_supported(isa) ? kernels_of(isa).most_narrow_rows(latent, Dtype{cache_dtype}, invariant) : 0;
+PAGEFOLD_EXPORT int pagefold_narrow_rows(int isa, int latent, int queries, int cache, int invariant) {
+  if (!pagefold_isa_supported(isa)) return 0;
+  return kernels_of(isa).most_narrow_rows(latent, Dtype{queries}, Dtype{cache}, invariant);
 }
 
 PAGEFOLD_EXPORT int pagefold_check_step(const Step* step) {

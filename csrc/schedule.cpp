@@ -23,8 +23,6 @@ constexpr int64_t kNarrowTileFloats = 16 * 1024;
 // that make up about this much of a key.
 constexpr int64_t kHeadMajorKeyBytes = 512;
 
-int block_of(const Tile& tile, const Kernels& kernels) { return tile.wide ? kernels.wide_block : kernels.narrow_block; }
-
 int blocks_in(Range keys, int block) { return keys.empty() ? 0 : ceil_div(keys.end, block) - keys.begin / block; }
 
 int blocks_in(const Tile& tile, int block) {
@@ -40,7 +38,8 @@ double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
 
 // As many rows as fit the cache, or fewer if threads would otherwise go without a tile.
 int64_t wide_tile_rows(const Attention& call, const Kernels& kernels) {
-  const int64_t fitting = std::min(kWideTileFloats / (call.pool.key_dim + call.pool.value_dim), kMostWideRows);
+  const int64_t usual = std::min(kWideTileFloats / (call.pool.key_dim + call.pool.value_dim), kMostWideRows);
+  const int64_t fitting = usual * kernels.wide_limits(call, kMostWideRows).size;
   const int64_t share = call.reads.tokens * call.heads / (call.threads.count * kWideTasksPerWorker);
   const int64_t panels = std::min(fitting, call.threads.count > 1 ? share : fitting) / kernels.panel_rows;
   return std::max<int64_t>(panels, 2) * kernels.panel_rows;
@@ -62,8 +61,8 @@ std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
     for (int64_t row = token * group; row < end_row; row += tile_rows) {
       const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
       const auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
-      const bool wide = rows > kernels.most_narrow_rows(pool.latent, pool.dtype, call.invariant);
-      const int64_t heads = wide ? 1 : narrow_tile_heads(pool, rows);
+      const bool wide = rows > kernels.most_narrow_rows(pool.latent, call.dtype, pool.dtype, call.invariant);
+      const int64_t heads = wide ? kernels.wide_limits(call, rows).most_heads : narrow_tile_heads(pool, rows);
       for (int64_t head = 0; head < pool.kv_heads; head += heads) {
         const Tile tile{row, int(rows), int(head), int(std::min(heads, pool.kv_heads - head)), {sinks, keys}, wide};
         jobs.push_back({tile, cost_of(tile, pool, kernels), -1, 0});
@@ -106,7 +105,7 @@ std::vector<Tile> pieces_of(const Attention& call, const Kernels& kernels, const
     fold_tree(tile, span_for(tile, wanted), keep, std::plus{});
     return pieces;
   }
-  const int block = block_of(tile, kernels);
+  const int block = tile.wide ? kernels.wide_limits(call, tile.rows).block : kernels.narrow_block;
   const int64_t blocks = blocks_in(tile, block), count = std::min(wanted, blocks);
   for (int64_t piece = 0; piece < count; ++piece) {
     pieces.push_back(piece_of(tile, block, blocks * piece / count, blocks * (piece + 1) / count));

@@ -18,7 +18,7 @@ struct Tile {
   int rows;
   int first_kv_head, kv_heads;
   Range ranges[2];  // the keys to load, disjoint and ascending: sink tokens, then the rest
-  bool wide;        // which kernel: the wide one takes one KV head, the narrow one several
+  bool wide;        // which kernel
 };
 
 // A tile, with its ranges cut down to one piece if it is split.
@@ -40,13 +40,21 @@ constexpr int kScoreTokens = 8, kScoreBlock = 96;  // the most tokens of a task,
 
 constexpr std::size_t kScratchAlignment = 64;
 
+// What suits a wide kernel.
+struct WideLimits {
+  int block;       // keys are taken in blocks that start at multiples of this
+  int size;        // of a tile, in units of the usual
+  int most_heads;  // KV heads of a tile
+};
+
 struct Kernels {
   int lanes;
-  int panel_rows;                // the wide kernel is at its best on multiples of this
-  int narrow_block, wide_block;  // keys are taken in blocks that start at multiples of these
+  int panel_rows;    // the wide kernel is at its best on multiples of this
+  int narrow_block;  // the narrow one takes keys in blocks that start at multiples of this
+  WideLimits (*wide_limits)(const Attention&, int64_t rows);
 
   // The most rows per KV head for which the narrow kernel is the faster.
-  int (*most_narrow_rows)(bool latent, Dtype cache, bool invariant);
+  int (*most_narrow_rows)(bool latent, Dtype queries, Dtype cache, bool invariant);
   std::size_t (*scratch_bytes)(const Attention&, const Tile&);
   void (*attend)(const Attention&, const Task&, std::byte* scratch);
   void (*fold)(const Attention&, const Tile&, float* partial, float* later);

@@ -85,6 +85,7 @@ inline void multiply(Words* c, const Words* a, const Words* b) {
 #undef _mm512_cvtneps_pbh
 #undef _mm512_cvtne2ps_pbh
 #undef _tile_loadd
+#undef _tile_stream_loadd
 #undef _tile_stored
 #undef _tile_zero
 #undef _tile_dpbf16ps
@@ -94,6 +95,7 @@ inline void multiply(Words* c, const Words* a, const Words* b) {
 #define _tile_loadconfig imitated::configure
 #define _tile_release() (imitated::tiles.configured = false)
 #define _tile_loadd imitated::load
+#define _tile_stream_loadd imitated::load
 #define _tile_stored imitated::store
 #define _tile_zero(index) std::memset(imitated::tile(index), 0, 16 * 64)
 #define _tile_dpbf16ps(c, a, b) imitated::multiply(imitated::tile(c), imitated::tile(a), imitated::tile(b))

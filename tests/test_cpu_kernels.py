@@ -50,6 +50,33 @@ def test_prefill_of_several_tiles(mask, splits, force_splits):
     make_case([(411, 700)], heads=(3, 1), dims=(16, 16), dtype=torch.bfloat16, mask=mask).check()
 
 
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize(
+    "options",
+    [{"page_size": 16}, {"page_size": 24}, {"kv_dtype": FP8[0]}, {"softcap": 3.0, "alibi_slopes": torch.ones(22) / 9}],
+    ids=["even-keys", "uneven-keys", "fp8", "adjusted"],
+)
+def test_drafts_over_many_kv_heads(options, splits, force_splits):
+    """With AMX a tile of few rows has several heads, and loads keys in place if they are evenly spaced."""
+    force_splits(splits)
+    requests = [(5, 290), (9, 256), (17, 150)]
+    make_case(requests, heads=(22, 11), dims=(160, 72), dtype=torch.bfloat16, **options).check()
+
+
+@pytest.mark.parametrize("tokens", [20, 70])
+@pytest.mark.parametrize(
+    "shift",
+    [lambda key: key / 8, lambda key: -key / 8, lambda key: 3.0 * (key % 97 == 5), lambda key: 200.0 * (key == 300)],
+    ids=["rising", "falling", "bumps", "spike"],
+)
+def test_scores_that_move_along_the_keys(shift, tokens):
+    """With AMX a row's top lags behind its largest score, and is raised once a weight has come out too large."""
+    case = make_case([(tokens, 600)], heads=(1, 1), dtype=torch.bfloat16, page_size=None)
+    case.q[::3, 0, 0], case.cache.k[:600, 0, 0] = 8, shift(torch.arange(600))
+    case.q[1::3, 0, 0] = case.q[2::3, 0, 0] = 0
+    case.check()
+
+
 def test_a_group_larger_than_a_tile():
     make_case([(1, 40), (2, 100)], heads=(600, 1), dims=(8, 8), alibi_slopes=torch.rand(600)).check()
 

@@ -1,86 +1,150 @@
-// The wide kernel's products on Intel's matrix unit.
+// Products on Intel's matrix unit.
 //
 // A tile register holds 16 vectors. An instruction adds `a[item][step] * b[step][lane]` to `c[item][lane]` over 16
-// steps of bf16 pairs, which is the wide kernel's layout as it is. It sums them apart and adds once, so a running sum
-// may stay in `c`.
+// steps of bf16 pairs, which is the layout of a panel as it is. It sums them apart and adds once, so a running sum may
+// stay in `c`.
 #pragma once
 
-#include "wide_products.h"
+#include "arithmetic.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// Whether an arithmetic's products go through its `Tiles`.
-template <class Arithmetic>
-constexpr bool kInTiles = requires { typename Arithmetic::Tiles; };
+constexpr int kAmxVectors = 2;  // of a panel
 
-// The items of a product come in multiples of this, and its steps in multiples of half.
-constexpr int kTileItems = 32;
+// Keys come in groups of this many. A product has as many items, and each of its rounds sums over as many numbers.
+constexpr int kSquare = 32;
 
-#ifdef PAGEFOLD_AMX
-
-struct AmxArithmetic : Bf16Arithmetic {
-  // Tile registers are usable while one lives.
-  class Tiles {
-   public:
-    Tiles() { _tile_loadconfig(&kShapes); }
-    ~Tiles() { _tile_release(); }
-
-    // Sets `c[item][vector]` to the sum of `a[item][step] * b[step][vector]`, or adds that to it. `a` has a step stride
-    // of 1. Advances `later` once for each `kTileItems` items.
-    template <int Vectors, bool Add, class Later>
-    static void multiply(Scalars a, int items, const Floats* b, int steps, Floats* c, Later& later) {
-      for (int item = 0; item < items; item += kTileItems, a.data += kTileItems * a.item_stride) {
-        later.advance();
-        asm volatile("" ::: "memory");  // GCC does not know that tile loads and stores touch memory
-        for (int j = 0; j + 2 <= Vectors; j += 2) product<Vectors, Add, true>(a, b + j, steps, c + item * Vectors + j);
-        if (Vectors % 2) product<Vectors, Add, false>(a, b + Vectors - 1, steps, c + (item + 1) * Vectors - 1);
-        asm volatile("" ::: "memory");
-      }
-    }
-
-   private:
-    // Of `kTileItems` items, and one vector or `Two`. Registers 0 to 3 hold `c`, 4 and 5 `a`, and 6 and 7 `b`.
-    template <int Vectors, bool Add, bool Two>
-    PAGEFOLD_INLINE static void product(Scalars a, const Floats* b, int steps, Floats* c) {
-      const long a_bytes = a.item_stride * sizeof(float), bytes = Vectors * sizeof(Floats);  // from row to row
-      Floats* const lower_c = c + 16 * Vectors;
-      if (Add) {
-        _tile_loadd(0, c, bytes);
-        _tile_loadd(1, lower_c, bytes);
-        if (Two) _tile_loadd(2, c + 1, bytes);
-        if (Two) _tile_loadd(3, lower_c + 1, bytes);
-      } else {
-        _tile_zero(0);
-        _tile_zero(1);
-        if (Two) _tile_zero(2);
-        if (Two) _tile_zero(3);
-      }
-      for (int step = 0; step < steps; step += 16, b += 16 * Vectors) {
-        _tile_loadd(4, a.data + step, a_bytes);
-        _tile_loadd(6, b, bytes);
-        _tile_dpbf16ps(0, 4, 6);
-        _tile_loadd(5, a.data + 16 * a.item_stride + step, a_bytes);
-        _tile_dpbf16ps(1, 5, 6);
-        if (!Two) continue;
-        _tile_loadd(7, b + 1, bytes);
-        _tile_dpbf16ps(2, 4, 7);
-        _tile_dpbf16ps(3, 5, 7);
-      }
-      _tile_stored(0, c, bytes);
-      _tile_stored(1, lower_c, bytes);
-      if (Two) _tile_stored(2, c + 1, bytes);
-      if (Two) _tile_stored(3, lower_c + 1, bytes);
-    }
-
-    struct alignas(64) Shapes {
-      std::uint8_t palette, first_row, reserved[14];
-      std::uint16_t row_bytes[16];
-      std::uint8_t rows[16];
-    };
-    static constexpr Shapes kShapes{1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-  };
+// One round's `a[item]` or `b[step][vector]`.
+struct Square {
+  Floats operands[kSquare];
 };
 
-#endif
+// The groups of the block at `base` that hold `keys`.
+PAGEFOLD_INLINE Range groups_of(int32_t base, Range keys) {
+  return {(keys.begin - base) / kSquare, ceil_div(keys.end - base, kSquare)};
+}
+
+// The `a` of scores: `kSquare` columns of a group's keys, which have `left` more.
+template <class Format>
+PAGEFOLD_INLINE void copy_keys(const std::byte* const* rows, int64_t offset, int column, int left, Square& target) {
+  PAGEFOLD_UNROLL for (int key = 0; key < kSquare; ++key) {
+    target.operands[key] = Bf16Arithmetic::load_along<Format>(rows[key] + offset, column, left);
+  }
+}
+
+// Pairs up `kSquare` columns of two rows. That is cheapest within each quarter of a vector, so see `zipped_column`.
+template <class Format>
+PAGEFOLD_INLINE void zip_values(const std::byte* const* rows, int64_t offset, int column, int left, Floats& first,
+                                Floats& second) {
+  const auto even = __m512i(in_register(Bf16Arithmetic::load_along<Format>(rows[0] + offset, column, left)));
+  const auto odd = __m512i(in_register(Bf16Arithmetic::load_along<Format>(rows[1] + offset, column, left)));
+  first = Floats(_mm512_unpacklo_epi16(even, odd));
+  second = Floats(_mm512_unpackhi_epi16(even, odd));
+}
+
+PAGEFOLD_INLINE constexpr int zipped_column(int vector, int lane) { return lane / 4 * 8 + vector * 4 + lane % 4; }
+
+// As `to_zipped_bf16` in half the time, but ties round up, and a NaN may be lost: the sum of the weights keeps it.
+PAGEFOLD_INLINE Floats zip_weights(Floats even, Floats odd) {
+  const auto top_halves = __m512i(lane_numbers() % 4 * 0x0404 + 0x0302);
+  const auto low = __m512i(Words(even) + 0x8000), high = __m512i(Words(odd) + 0x8000);
+  return Floats(_mm512_mask_shuffle_epi8(high, 0x3333333333333333, low, top_halves));
+}
+
+// Tile registers are usable while one lives.
+class TileRegisters {
+ public:
+  TileRegisters() { _tile_loadconfig(&kShapes); }
+  ~TileRegisters() { _tile_release(); }
+
+ private:
+  struct alignas(64) Shapes {
+    std::uint8_t palette, first_row, reserved[14];
+    std::uint16_t row_bytes[16];
+    std::uint8_t rows[16];
+  };
+  static constexpr Shapes kShapes{1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+};
+
+// The operand that is read once, and should not displace the other from L1.
+enum class Streamed { neither, a, b };
+
+// A round's `a` where it lies: two halves of the items, each `stride` bytes apart.
+struct Items {
+  const void *upper, *lower;
+  long stride;
+};
+
+// Sums `c[item][vector]` for one or two `Halves` of a square's items, and one or two `Vectors`. Registers 0 to 3 hold
+// `c`, 4 and 5 `a`, and 6 and 7 `b`.
+template <int Halves, int Vectors>
+class TileSums {
+ public:
+  PAGEFOLD_INLINE static void clear() {
+    _tile_zero(0);
+    if (kRight) _tile_zero(1);
+    if (kLower) _tile_zero(2);
+    if (kLower && kRight) _tile_zero(3);
+  }
+
+  PAGEFOLD_INLINE static void load(const Floats* c) {
+    fence();
+    _tile_loadd(0, c, kBytes);
+    if (kRight) _tile_loadd(1, c + 1, kBytes);
+    if (kLower) _tile_loadd(2, c + kHalf, kBytes);
+    if (kLower && kRight) _tile_loadd(3, c + kHalf + 1, kBytes);
+  }
+
+  PAGEFOLD_INLINE static void store(Floats* c) {
+    fence();
+    _tile_stored(0, c, kBytes);
+    if (kRight) _tile_stored(1, c + 1, kBytes);
+    if (kLower) _tile_stored(2, c + kHalf, kBytes);
+    if (kLower && kRight) _tile_stored(3, c + kHalf + 1, kBytes);
+    fence();
+  }
+
+  // Adds a round. Calls `meanwhile()` four times, for vector work to run beside the products.
+  template <Streamed Once, class Meanwhile>
+  PAGEFOLD_INLINE static void add(const Floats* a, const Floats* b, Meanwhile meanwhile) {
+    add<Once>(Items{a, a + kLanes, sizeof(Floats)}, b, meanwhile);
+  }
+
+  template <Streamed Once, class Meanwhile>
+  PAGEFOLD_INLINE static void add(Items a, const Floats* b, Meanwhile meanwhile) {
+#define PAGEFOLD_LOAD_TILE(tile, side, source, bytes) \
+  if (Once == Streamed::side) {                       \
+    _tile_stream_loadd(tile, source, bytes);          \
+  } else {                                            \
+    _tile_loadd(tile, source, bytes);                 \
+  }
+    fence();
+    PAGEFOLD_LOAD_TILE(4, a, a.upper, a.stride)
+    PAGEFOLD_LOAD_TILE(6, b, b, kBytes)
+    _tile_dpbf16ps(0, 4, 6);
+    meanwhile();
+    if (kRight) {
+      PAGEFOLD_LOAD_TILE(7, b, b + 1, kBytes)
+      _tile_dpbf16ps(1, 4, 7);
+    }
+    meanwhile();
+    if (kLower) {
+      PAGEFOLD_LOAD_TILE(5, a, a.lower, a.stride)
+      _tile_dpbf16ps(2, 5, 6);
+    }
+    meanwhile();
+    if (kLower && kRight) _tile_dpbf16ps(3, 5, 7);
+    meanwhile();
+    fence();
+#undef PAGEFOLD_LOAD_TILE
+  }
+
+ private:
+  static constexpr bool kLower = Halves == 2, kRight = Vectors == 2;
+  static constexpr long kBytes = Vectors * sizeof(Floats), kHalf = kLanes * Vectors;
+
+  // GCC does not know that tile loads and stores touch memory.
+  PAGEFOLD_INLINE static void fence() { asm volatile("" ::: "memory"); }
+};
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -50,13 +50,13 @@ class Feed {
   // Makes `block` the tile's first that has keys at or past `from`, which never falls. `buffer` is 0 or 1.
   [[gnu::noinline]] void locate(KeyBlock& block, int32_t from, int buffer) {
     if (!block.begin_at(task_.tile, from)) return;
-    const Pool* owners[KeyBlock::kSize];  // by key, from the block's base
+    const Pool* owners[KeyBlock::kCapacity];  // by key, from the block's base
     if (call_.selects) {
       find_selected(block, owners);
     } else {
       const Pool& pool = call_.staged ? call_.sources->pool : call_.pool;
       block.find_pages(pool, call_.reads, task_.tile, call_.reads.rows[token_]);
-      if (call_.staged) fill(owners, KeyBlock::kSize, &pool);
+      if (call_.staged) fill(owners, block.size, &pool);
     }
     if (call_.staged) stage_block(block, owners, buffer);
     block.pad();
@@ -90,7 +90,7 @@ class Feed {
         prefetch<kIntoL1>(block.v[block.place_of(later)]);
       }
       if (index < first) continue;
-      std::byte* const row = task_.staging + (buffer * KeyBlock::kSize + index) * bytes;
+      std::byte* const row = task_.staging + (buffer * block.size + index) * bytes;
       const unsigned place = block.place_of(index);
       stage_key(*owners[index], block.k[place], block.v[place], staged, task_.tile, row);
       block.set(index, row, staged.latent ? row : row + staged.key_dim * staged.k.item_size);
@@ -105,12 +105,13 @@ class Feed {
   int32_t found_ = 0;
 };
 
-// Calls `visit(block, next)` for each of a task's blocks. `next` is there to be prefetched.
+// Calls `visit(block, next)` for each of a task's blocks of `size` keys. `next` is there to be prefetched.
 template <class KeyBlock, class Visit>
-PAGEFOLD_INLINE void for_each_block(const Attention& call, const Task& task, Order order, Visit visit) {
+PAGEFOLD_INLINE void for_each_block(const Attention& call, const Task& task, Order order, int size, Visit visit) {
   Feed<KeyBlock> feed(call, task);
   KeyBlock blocks[2];
   blocks[0].order = blocks[1].order = order;
+  blocks[0].size = blocks[1].size = size;
   feed.locate(blocks[0], 0, 0);
   for (int now = 0; !blocks[now].keys.empty(); now ^= 1) {
     feed.locate(blocks[now ^ 1], blocks[now].keys.end, now ^ 1);

@@ -6,6 +6,11 @@
 #include "narrow.h"
 #include "wide.h"
 
+#ifdef PAGEFOLD_AMX
+#include "amx_few.h"
+#include "amx_many.h"
+#endif
+
 namespace pagefold::PAGEFOLD_ISA {
 namespace {
 
@@ -22,29 +27,41 @@ void with_narrow_arithmetic([[maybe_unused]] const Attention& call, Visit visit)
   visit.template operator()<Fp32Arithmetic>();
 }
 
+bool is_wide_in_pairs(Dtype queries, Dtype cache, bool invariant) {
+  return queries == Dtype::bf16 && cache != Dtype::fp32 && !invariant;
+}
+
+// Calls `visit<Kernel>()` with the kernel for wide tiles.
 template <class Visit>
-void with_wide_arithmetic(const Attention& call, Visit visit) {
-  if (call.dtype == Dtype::bf16 && call.pool.dtype != Dtype::fp32 && !call.invariant) {
+void with_wide_kernel(const Attention& call, [[maybe_unused]] int64_t rows, Visit visit) {
+  if (is_wide_in_pairs(call.dtype, call.pool.dtype, call.invariant)) {
 #if defined(PAGEFOLD_AMX)
-    return visit.template operator()<AmxArithmetic>();
+    if (2 * rows <= call.pool.value_dim) return visit.template operator()<AmxFew>();
+    return visit.template operator()<AmxMany>();
 #elif defined(PAGEFOLD_BF16_DOT)
-    return visit.template operator()<Bf16Arithmetic>();
+    return visit.template operator()<Wide<Bf16Arithmetic>>();
 #endif
   }
-  with_narrow_arithmetic(call, visit);
+  with_narrow_arithmetic(call, [&]<class Arithmetic>() { visit.template operator()<Wide<Arithmetic>>(); });
+}
+
+WideLimits wide_limits(const Attention& call, int64_t rows) {
+  WideLimits limits{};
+  with_wide_kernel(call, rows, [&]<class Kernel>() { limits = Kernel::limits(call.pool); });
+  return limits;
 }
 
 // Measured on x86: the wide kernel wins once its rows fill more than one vector, or two with a latent cache that is
-// quick to widen. For AMX this is an estimate.
-int most_narrow_rows(bool latent, Dtype cache, [[maybe_unused]] bool invariant) {
+// quick to widen. With AMX it wins as soon as the narrow one needs two passes over the keys.
+int most_narrow_rows(bool latent, [[maybe_unused]] Dtype queries, Dtype cache, [[maybe_unused]] bool invariant) {
 #ifdef PAGEFOLD_AMX
-  if (latent && cache == Dtype::bf16 && !invariant) return kTallRows;
+  if (is_wide_in_pairs(queries, cache, invariant)) return kShortRows;
 #endif
   return latent && cache != Dtype::e4m3 && cache != Dtype::e5m2 && kRegisters == 32 ? 2 * kLanes : kLanes;
 }
 
 std::byte* take_staging(const Attention& call, const Tile& tile, Arena& arena) {
-  const int keys = call.staged ? 2 * (tile.wide ? kWideBlock : kNarrowBlock) : 0;
+  const int keys = call.staged ? 2 * (tile.wide ? wide_limits(call, tile.rows).block : kNarrowBlock) : 0;
   return arena.take<std::byte>(keys * staged_bytes(call.pool, tile));
 }
 
@@ -52,9 +69,7 @@ std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
   Arena arena(nullptr);
   take_staging(call, tile, arena);
   if (tile.wide) {
-    with_wide_arithmetic(call, [&]<class Arithmetic>() {
-      WideScratch(call.pool, tile, Arithmetic::kDepth, kInTiles<Arithmetic>, arena);
-    });
+    with_wide_kernel(call, tile.rows, [&]<class Kernel>() { Kernel::take_scratch(call.pool, tile, arena); });
   } else {
     NarrowScratch(call.pool, tile, 1, arena);  // deeper operands take less
   }
@@ -66,13 +81,7 @@ void attend(const Attention& call, const Task& given, std::byte* scratch) {
   Arena arena(scratch);
   const Task task{given.tile, given.partial, take_staging(call, given.tile, arena)};
   if (task.tile.wide) {
-    return with_wide_arithmetic(call, [&]<class Arithmetic>() {
-      if constexpr (kInTiles<Arithmetic>) {
-        [[maybe_unused]] const typename Arithmetic::Tiles tiles;
-        return Wide<Arithmetic>(call, task, arena).run();
-      }
-      Wide<Arithmetic>(call, task, arena).run();
-    });
+    return with_wide_kernel(call, task.tile.rows, [&]<class Kernel>() { Kernel(call, task, arena).run(); });
   }
   with_narrow_arithmetic(call, [&]<class Arithmetic>() {
     Narrow<Arithmetic> kernel(call, task, arena);
@@ -89,7 +98,7 @@ extern const Kernels kernels{
     .lanes = kLanes,
     .panel_rows = kPanelRows,
     .narrow_block = kNarrowBlock,
-    .wide_block = kWideBlock,
+    .wide_limits = wide_limits,
     .most_narrow_rows = most_narrow_rows,
     .scratch_bytes = scratch_bytes,
     .attend = attend,

@@ -129,7 +129,7 @@ class Narrow : NarrowScratch {
     const auto later = [pass](Cursor side, Cursor following, int place) {
       return place + pass < kNarrowBlock ? side + (place + pass) : following + (place + pass - kNarrowBlock);
     };
-    for_each_block<KeyBlock>(call_, task_, Order::streams, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, task_, Order::streams, kNarrowBlock, [&](const auto& block, const auto& next) {
       const Cursor k{block.k, k_head_bytes}, v{block.v, v_head_bytes};
       const Cursor next_k{next.keys.empty() ? block.k : next.k, k_head_bytes};
       for (int place = 0; place < kNarrowBlock; place += 4) loops.score(bundles, place, k + place, later(k, v, place));
@@ -144,7 +144,7 @@ class Narrow : NarrowScratch {
   void add_latent_blocks() {
     const int bytes = int(bundles.key_dim * call_.pool.k.item_size);
     LatentLookahead later;
-    for_each_block<KeyBlock>(call_, task_, Order::streams, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, task_, Order::streams, kNarrowBlock, [&](const auto& block, const auto& next) {
       later.clear();
       for (int place = 0; place < kNarrowBlock && !next.keys.empty(); ++place) {
         for (int at = 0; at < bytes; at += kLatentPiece) later.add(next.k[place] + at, min(bytes - at, kLatentPiece));

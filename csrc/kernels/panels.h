@@ -1,59 +1,228 @@
-// The wide kernel's scratch memory: a tile's rows in panels, and one unpacked block.
+// A tile's query rows in panels, with a row in each lane: loading their queries, and writing their results.
 #pragma once
 
-#include "amx.h"
-#include "softmax.h"
-#include "tile.h"
+#include "results.h"
+#include "wide_products.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// Up to `kPanelRows` rows of a tile. Lanes past the tile's end repeat its last row.
+// A few vectors of a tile's rows, at one KV head. Lanes past the tile's end repeat its last row.
 struct Panel {
+  int kv_head;               // of the tile's
+  float factor;              // see `Scorer`
+  const Query* row_queries;  // [row of the tile] at that head
   Range rows;
   int vectors;
   Range keys, sinks;  // that some row sees
   Range plain;        // that are plain for every row
-  enum { kWaiting, kOpen, kClosed } state;
+  enum { kWaiting, kOpen, kSumming, kClosed } state;  // `values` is first written in `kSumming`
   Floats* queries;  // [step along the key][vector] operands
   Floats* values;   // [column][vector] running sums
-  Floats tops[kPanelVectors];     // the largest scores so far
+  Floats tops[kPanelVectors];     // the scores that have a weight of 1
   Floats weights[kPanelVectors];  // running sums
   RowLanes lanes[kPanelVectors];
 
   Range keys_in(Range block) const { return block.within(keys).joined(block.within(sinks)); }
 };
 
-struct WideScratch {
-  WideScratch(const Pool& pool, const Tile& tile, int depth, bool in_tiles, Arena& arena) {
-    const int vectors = ceil_div(tile.rows, kLanes);
-    panel_count = ceil_div(vectors, kPanelVectors);
+struct PanelScratch {
+  PanelScratch(const Pool& pool, const Tile& tile, int depth, int panel_vectors, int column_multiple, Arena& arena) {
+    const int head_vectors = ceil_div(tile.rows, kLanes), vectors = tile.kv_heads * head_vectors;
+    head_panels = ceil_div(head_vectors, panel_vectors);
+    panel_count = tile.kv_heads * head_panels;
     key_steps = ceil_div(int(pool.key_dim), depth);
-    key_stride = round_up(key_steps, kLanes);
-    value_columns = round_up(int(pool.value_dim), in_tiles ? kTileItems : kLanes);
-    shares_block = pool.latent && depth == 1;
-    value_stride = round_up(shares_block ? key_stride : value_columns, 32) + 16;
-    if (shares_block) key_stride = value_stride;
+    query_steps = round_up(key_steps, kLanes);
+    value_columns = round_up(int(pool.value_dim), column_multiple);
 
     row_queries = arena.take<Query>(vectors * kLanes);
     panels = arena.take<Panel>(panel_count);
-    queries = arena.take<Floats>(vectors * key_stride);
+    queries = arena.take<Floats>(vectors * query_steps);
     values = arena.take<Floats>(vectors * value_columns);
-    block_k = arena.take<float>(kWideBlock * key_stride);
-    block_v = shares_block ? block_k : arena.take<float>(kWideBlock / depth * value_stride);
-    scores = arena.take<Floats>(kWideBlock * kPanelVectors);
     transposed = arena.take<Floats>(value_columns);
   }
 
-  int panel_count, key_steps, key_stride, value_columns;
-  bool shares_block;   // a latent's operands serve both products
-  int value_stride;    // an odd number of cache lines, so that a column spreads over all sets of L1
-  Query* row_queries;  // [row]
+  int head_panels, panel_count, key_steps;
+  int query_steps, value_columns;  // with padding
+  Query* row_queries;              // [KV head][row]
   Panel* panels;
   Floats *queries, *values;  // shared out among the panels
-  float* block_k;            // [place][key_stride] operands
-  float* block_v;            // [place / depth][value_stride] operands; for tiles, [column][place / depth]
-  Floats* scores;            // one panel's [place][vector], and then its weights as operands, [place / depth][vector]
   Floats* transposed;        // [lane][value_columns / kLanes] the sums of one vector of rows
+};
+
+// Panels of up to `Vectors` vectors.
+template <class Arithmetic, int Vectors>
+class Panels : PanelScratch {
+ public:
+  Panels(const Attention& call, const Task& task, const PanelScratch& scratch)
+      : PanelScratch(scratch),
+        call_(call),
+        task_(task),
+        tile_(task.tile),
+        scorer_(call, first_token_of(call, tile_)) {
+    const int head_rows = round_up(tile_.rows, kLanes);
+    for (int index = 0, vector = 0; index < panel_count; vector += panels[index++].vectors) {
+      Panel& panel = panels[index];
+      const int kv_head = index / head_panels, first_row = index % head_panels * kRows;
+      Query* row = row_queries + kv_head * head_rows;
+      panel.kv_head = kv_head;
+      panel.factor = scorer_.factor(tile_.first_kv_head + kv_head);
+      panel.row_queries = row;
+      if (first_row == 0) for_each_query(call_, tile_, kv_head, head_rows, [&](Query query) { *row++ = query; });
+      panel.rows = {first_row, min(first_row + kRows, tile_.rows)};
+      panel.vectors = ceil_div(panel.rows.size(), kLanes);
+      panel.state = Panel::kWaiting;
+      panel.queries = queries + vector * query_steps;
+      panel.values = values + vector * value_columns;
+      Range keys{}, sinks{}, plain{0, kMaxLength};
+      const Row* const last = &token_of(panel, panel.rows.end - 1);
+      for (const Row* token = &token_of(panel, first_row); token <= last; ++token) {
+        keys = keys.joined(token->keys);
+        sinks = sinks.joined(token->sinks);
+        plain = plain.within(scorer_.plain_keys(*token));
+      }
+      panel.keys = keys, panel.sinks = sinks, panel.plain = plain;
+    }
+  }
+
+  // Calls `add(panel, keys, closes)` for each panel that sees `keys` of a block, with what it should prefetch in
+  // `lookahead`. A panel opens at its first block and `closes` at its last, so that q and out move while other panels
+  // multiply.
+  template <class KeyBlock, class Add>
+  PAGEFOLD_INLINE void share_block(const KeyBlock& block, const KeyBlock& next, auto& lookahead, Add add) {
+    Range unfetched = next.keys;
+    for (int index = 0; index < panel_count; ++index) {
+      Panel& panel = panels[index];
+      const Range keys = panel.keys_in(block.keys);
+      if (keys.empty()) continue;
+      const bool opens = panel.state == Panel::kWaiting;
+      const bool closes = next.keys.empty() || next.keys.begin >= panel.keys.end;
+
+      lookahead.clear();
+      if (opens && index + 1 < panel_count) want_rows(call_.q, call_.pool.key_dim, panels[index + 1], lookahead);
+      if (closes && !task_.partial) want_rows(call_.out, call_.pool.value_dim, panel, lookahead);
+      const int32_t share_end = unfetched.begin + ceil_div(unfetched.size(), panel_count - index);
+      want_keys(next, {unfetched.begin, share_end}, lookahead);
+      unfetched.begin = share_end;
+
+      if (opens) open(panel);
+      add(panel, keys, closes);
+    }
+  }
+
+  void want_keys(const auto& block, Range keys, auto& lookahead) const {
+    const Pool& pool = call_.pool;
+    for (int32_t key = keys.begin; key < keys.end; ++key) {
+      const unsigned place = block.place_of(key - block.base);
+      lookahead.add(block.k[place], pool.key_dim * pool.k.item_size);
+      if (!pool.latent) lookahead.add(block.v[place], pool.value_dim * pool.v.item_size);
+    }
+  }
+
+  // Of q or out.
+  void want_rows(const View<3>& tensor, int64_t columns, const Panel& panel, auto& lookahead) const {
+    for (int row = panel.rows.begin; row < panel.rows.end; ++row) {
+      const Query query = panel.row_queries[row];
+      lookahead.add(tensor.address(query.token, query.head), columns * tensor.item_size);
+    }
+  }
+
+  [[gnu::noinline]] void open(Panel& panel) {
+    panel.state = Panel::kOpen;
+    for (int vector = 0, row = panel.rows.begin; vector < panel.vectors; ++vector, row += kLanes) {
+      panel.tops[vector] = splat(kNoScore);
+      panel.weights[vector] = Floats{};
+      panel.lanes[vector] = RowLanes::of([&](int lane) -> const Row& { return token_of(panel, row + lane); },
+                                         [&](int lane) { return scorer_.slope(panel.row_queries[row + lane].head); });
+      with_float_format(call_.dtype, [&]<class Format>() {
+        load_queries<Format>(panel.row_queries + row, panel.queries + vector, panel.vectors);
+      });
+    }
+  }
+
+  const Scorer& scorer() const { return scorer_; }
+
+  // Turns one vector of a panel's `products[key][vector]` with `keys` into scores, and returns the largest.
+  [[gnu::noinline]] Floats make_scores(const Panel& panel, int vector, Range keys, Range loaded,
+                                       Floats* products) const {
+    const Floats factor = splat(panel.factor);
+    const int stride = panel.vectors;
+    Floats top = splat(kNoScore), *score = products + vector;
+    if (keys.within(loaded).within(panel.plain).size() == keys.size()) {
+      for (int32_t key = keys.begin; key < keys.end; ++key, score += stride) top = max(*score *= factor, top);
+      return top;
+    }
+    const Scorer scorer = scorer_;
+    const RowLanes rows = panel.lanes[vector];
+    for (int32_t key = keys.begin; key < keys.end; ++key, score += stride) {
+      top = max(*score = scorer.adjust(*score * factor, rows, splat(key), loaded), top);
+    }
+    return top;
+  }
+
+  void clear_sums(Panel& panel) const {
+    panel.state = Panel::kSumming;
+    fill(panel.values, panel.vectors * value_columns, Floats{});
+  }
+
+  Results results_of(const Panel& panel) const { return {call_, tile_.first_kv_head + panel.kv_head}; }
+
+  PAGEFOLD_INLINE void finish(const Panel& panel, const Results& results, int row, const Floats* values) const {
+    const unsigned vector = unsigned(row - panel.rows.begin) / kLanes, lane = unsigned(row) % kLanes;
+    const RowSums sums{values, panel.tops[vector][lane], panel.weights[vector][lane]};
+    finish_row(call_, task_, results, panel.kv_head * tile_.rows + row, panel.row_queries[row], sums);
+  }
+
+  [[gnu::noinline]] void close(Panel& panel) {
+    panel.state = Panel::kClosed;
+    const Results results = results_of(panel);
+    const int chunks = value_columns / kLanes, stride = panel.vectors;
+    for (int vector = 0, row = panel.rows.begin; vector < panel.vectors; ++vector) {
+      const Floats* source = panel.values + vector;
+      for (Floats *target = transposed, *const end = transposed + chunks; target < end; ++target) {
+        Floats square[kLanes];
+        PAGEFOLD_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = source[i * stride];
+        transpose(square);
+        PAGEFOLD_UNROLL for (int lane = 0; lane < kLanes; ++lane) target[lane * chunks] = square[lane];
+        source += kLanes * stride;
+      }
+      for (int lane = 0; lane < kLanes && row < panel.rows.end; ++lane, ++row) {
+        finish(panel, results, row, transposed + lane * chunks);
+      }
+    }
+  }
+
+  // Also those that saw no key.
+  void close_all() {
+    for (Panel* panel = panels; panel < panels + panel_count; ++panel) {
+      if (panel->state == Panel::kWaiting) open(*panel);
+      if (panel->state == Panel::kOpen) clear_sums(*panel);
+      if (panel->state == Panel::kSumming) close(*panel);
+    }
+  }
+
+ private:
+  static constexpr int kRows = Vectors * kLanes, kChunk = kLanes * Arithmetic::kDepth;
+
+  const Row& token_of(const Panel& panel, int row) const { return call_.reads.rows[panel.row_queries[row].token]; }
+
+  template <class Format>
+  void load_queries(const Query* query, Floats* target, int stride) const {
+    const std::byte* rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) rows[lane] = call_.q.address(query[lane].token, query[lane].head);
+    for (int column = 0, columns = int(call_.pool.key_dim); column < columns; column += kChunk) {
+      Floats square[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = Arithmetic::template load_along<Format>(rows[i], column, columns - column);
+      }
+      transpose(square);
+      PAGEFOLD_UNROLL for (int i = 0; i < kLanes; ++i, target += stride) *target = square[i];
+    }
+  }
+
+  const Attention& call_;
+  const Task& task_;
+  const Tile& tile_;
+  const Scorer scorer_;
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -20,6 +20,16 @@ PAGEFOLD_INLINE Floats exp2(Floats x) {
   });
 }
 
+// For weights that are rounded to bf16: within 4e-6.
+PAGEFOLD_INLINE Floats rough_exp2(Floats x) {
+  return by_octave(x, [](Floats fraction) PAGEFOLD_INLINE_LAMBDA {
+    Floats power = multiply_add(fraction, splat(0.01342668f), splat(0.05224247f));
+    power = multiply_add(fraction, power, splat(0.24128021f));
+    power = multiply_add(fraction, power, splat(0.69304484f));
+    return multiply_add(fraction, power, splat(1.f));
+  });
+}
+
 // Near 0, where the exponential form cancels, this takes Lambert's continued fraction instead.
 PAGEFOLD_INLINE Floats tanh(Floats x) {
   const Floats size = abs(x), square = x * x, decay = exp2(size * float(-2 * kLog2E));

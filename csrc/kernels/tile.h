@@ -29,20 +29,21 @@ PAGEFOLD_INLINE const Row* first_token_of(const Attention& call, const Tile& til
 // each in turn. Measured on Zen 5: 12% faster to read than one run, and faster than two or eight.
 enum class Order { keys, streams };
 
-// The keys of a tile between two multiples of `Size`, so that sums do not depend on how the batch was cut into tiles.
+// The keys of a tile between two multiples of `size`, so that sums do not depend on how the batch was cut into tiles.
 // A kernel takes them by `place`.
-template <int Size>
+template <int Capacity>
 struct Block {
-  static constexpr int kSize = Size;
+  static constexpr int kCapacity = Capacity;
 
   Order order;
-  int32_t base;  // the multiple of `Size`
+  int size;
+  int32_t base;  // the multiple of `size`
   Range keys;    // empty past the tile's last block
   Range gap;     // among `keys`, between the tile's two ranges. No row sees it
   // By place, rows at the tile's first KV head. Keys outside `keys` or in `gap` get a seen row, so that a kernel may
   // round its loops up, hide their scores, and still read nothing that is unseen.
-  const std::byte* k[Size];
-  const std::byte* v[Size];
+  const std::byte* k[Capacity];
+  const std::byte* v[Capacity];
 
   unsigned place_of(unsigned offset) const {
     return order == Order::keys ? offset : (offset & ~31u) + offset % 8 * 4 + offset % 32 / 8;
@@ -57,8 +58,8 @@ struct Block {
   // Takes the range of the tile's first block that has keys at or past `from`, and says whether there is one.
   bool begin_at(const Tile& tile, int32_t from) {
     Range sinks = tile.ranges[0].within({from, kMaxLength}), rest = tile.ranges[1].within({from, kMaxLength});
-    base = (sinks.empty() ? rest : sinks).begin / Size * Size;
-    sinks = sinks.within({base, base + Size}), rest = rest.within({base, base + Size});
+    base = (sinks.empty() ? rest : sinks).begin / size * size;
+    sinks = sinks.within({base, base + size}), rest = rest.within({base, base + size});
     keys = sinks.joined(rest);
     gap = sinks.empty() || rest.empty() ? Range{keys.end, keys.end} : Range{sinks.end, rest.begin};
     return !keys.empty();
@@ -73,7 +74,7 @@ struct Block {
 
   void pad() {
     repeat(keys.begin, {base, keys.begin});
-    repeat(keys.end - 1, {keys.end, base + Size});
+    repeat(keys.end - 1, {keys.end, base + size});
   }
 
   void set(int offset, const std::byte* key, const std::byte* value) {

@@ -8,147 +8,64 @@
 #include "lookahead.h"
 #include "narrow_products.h"
 #include "panels.h"
-#include "results.h"
 #include "wide_products.h"
 
 namespace pagefold::PAGEFOLD_ISA {
+
+struct WideScratch : PanelScratch {
+  WideScratch(const Pool& pool, const Tile& tile, int depth, Arena& arena)
+      : PanelScratch(pool, tile, depth, kPanelVectors, kLanes, arena) {
+    shares_block = pool.latent && depth == 1;
+    value_stride = round_up(shares_block ? query_steps : value_columns, 32) + 16;
+    key_stride = shares_block ? value_stride : query_steps;
+
+    block_k = arena.take<float>(kWideBlock * key_stride);
+    block_v = shares_block ? block_k : arena.take<float>(kWideBlock / depth * value_stride);
+    scores = arena.take<Floats>(kWideBlock * kPanelVectors);
+  }
+
+  bool shares_block;  // a latent's operands serve both products
+  int key_stride;
+  int value_stride;  // an odd number of cache lines, so that a column spreads over all sets of L1
+  float* block_k;    // [place][key_stride] operands
+  float* block_v;    // [place / depth][value_stride] operands
+  Floats* scores;    // one panel's [place][vector], and then its weights as operands, [place / depth][vector]
+};
 
 template <class Arithmetic>
 class Wide : WideScratch {
  public:
   Wide(const Attention& call, const Task& task, Arena arena)
-      : WideScratch(call.pool, task.tile, kDepth, kInTiles<Arithmetic>, arena),
+      : WideScratch(call.pool, task.tile, kDepth, arena),
         call_(call),
         task_(task),
-        tile_(task.tile),
-        scorer_(call, first_token_of(call, tile_)),
-        factor_(scorer_.factor(tile_.first_kv_head)),
+        panels_(call, task, *this),
         lane_order_(call.invariant ? key_steps : 0, is_even_then_odd(kDepth, call.pool.dtype)) {}
 
-  // A panel opens at its first block and closes at its last, so that q and out move while other panels multiply.
+  static WideLimits limits(const Pool&) { return {kWideBlock, 1, 1}; }
+  static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) { WideScratch(pool, tile, kDepth, arena); }
+
   void run() {
-    lay_out_panels();
     const Order order = call_.invariant ? Order::streams : Order::keys;
-    for_each_block<KeyBlock>(call_, task_, order, [&](const KeyBlock& block, const KeyBlock& next) {
+    for_each_block<KeyBlock>(call_, task_, order, kWideBlock, [&](const KeyBlock& block, const KeyBlock& next) {
       with_cache_format(call_.pool.dtype, [&]<class Format>() { unpack<Format>(block); });
-      Range unfetched = next.keys;
-      for (int index = 0; index < panel_count; ++index) {
-        Panel& panel = panels[index];
-        const Range keys = panel.keys_in(block.keys);
-        if (keys.empty()) continue;
-        const bool opens = panel.state == Panel::kWaiting;
-        const bool closes = next.keys.empty() || next.keys.begin >= panel.keys.end;
-
-        lookahead_.clear();
-        if (opens && index + 1 < panel_count) want_rows(call_.q, call_.pool.key_dim, panels[index + 1]);
-        if (closes && !task_.partial) want_rows(call_.out, call_.pool.value_dim, panel);
-        want_keys(next, unfetched, ceil_div(unfetched.size(), panel_count - index));
-
-        if (opens) open(panel);
+      panels_.share_block(block, next, lookahead_, [&](Panel& panel, Range keys, bool closes) {
+        if (panel.state == Panel::kOpen) panels_.clear_sums(panel);
         add_block(panel, block, keys);
-        if (closes) close(panel);
-      }
+        if (closes) panels_.close(panel);
+      });
     });
-    for (Panel* panel = panels; panel < panels + panel_count; ++panel) {
-      if (panel->state == Panel::kWaiting) open(*panel);
-      if (panel->state == Panel::kOpen) close(*panel);
-    }
+    panels_.close_all();
   }
 
  private:
   using KeyBlock = Block<kWideBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
 
-  // Rounded outwards to whole operands, or to whole tiles or runs of streams.
+  // Rounded outwards to whole operands, or to whole runs of streams.
   static Range places_of(const KeyBlock& block, Range keys) {
-    const int step = kInTiles<Arithmetic> || block.order == Order::streams ? kNarrowBlock : kDepth;
+    const int step = block.order == Order::streams ? kNarrowBlock : kDepth;
     return {(keys.begin - block.base) & -step, (keys.end - block.base + step - 1) & -step};
-  }
-
-  const Row& token_of(int row) const { return call_.reads.rows[row_queries[row].token]; }
-
-  void lay_out_panels() {
-    for_each_query(call_, tile_, 0, round_up(tile_.rows, kLanes), [row = row_queries](Query query) mutable {
-      *row++ = query;
-    });
-    for (int index = 0; index < panel_count; ++index) {
-      Panel& panel = panels[index];
-      panel.rows = {index * kPanelRows, min((index + 1) * kPanelRows, tile_.rows)};
-      panel.vectors = ceil_div(panel.rows.size(), kLanes);
-      panel.state = Panel::kWaiting;
-      panel.queries = queries + index * kPanelVectors * key_stride;
-      panel.values = values + index * kPanelVectors * value_columns;
-      Range keys{}, sinks{}, plain{0, kMaxLength};
-      for (const Row* token = &token_of(panel.rows.begin); token <= &token_of(panel.rows.end - 1); ++token) {
-        keys = keys.joined(token->keys);
-        sinks = sinks.joined(token->sinks);
-        plain = plain.within(scorer_.plain_keys(*token));
-      }
-      panel.keys = keys, panel.sinks = sinks, panel.plain = plain;
-    }
-  }
-
-  void want_rows(const View<3>& tensor, int64_t columns, const Panel& panel) {
-    for (int row = panel.rows.begin; row < panel.rows.end; ++row) {
-      lookahead_.add(tensor.address(row_queries[row].token, row_queries[row].head), columns * tensor.item_size);
-    }
-  }
-
-  void want_keys(const KeyBlock& block, Range& keys, int count) {
-    const Pool& pool = call_.pool;
-    for (; count > 0; --count, ++keys.begin) {
-      const unsigned place = block.place_of(keys.begin - block.base);
-      lookahead_.add(block.k[place], pool.key_dim * pool.k.item_size);
-      if (!pool.latent) lookahead_.add(block.v[place], pool.value_dim * pool.v.item_size);
-    }
-  }
-
-  [[gnu::noinline]] void open(Panel& panel) {
-    panel.state = Panel::kOpen;
-    fill(panel.values, panel.vectors * value_columns, Floats{});
-    for (int vector = 0, row = panel.rows.begin; vector < panel.vectors; ++vector, row += kLanes) {
-      panel.tops[vector] = splat(kNoScore);
-      panel.weights[vector] = Floats{};
-      panel.lanes[vector] = RowLanes::of([&](int lane) -> const Row& { return token_of(row + lane); },
-                                         [&](int lane) { return scorer_.slope(row_queries[row + lane].head); });
-      with_float_format(call_.dtype, [&]<class Format>() {
-        load_queries<Format>(row_queries + row, panel.queries + vector, panel.vectors);
-      });
-    }
-  }
-
-  template <class Format>
-  void load_queries(const Query* query, Floats* target, int stride) const {
-    const std::byte* rows[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) rows[lane] = call_.q.address(query[lane].token, query[lane].head);
-    for (int column = 0, columns = int(call_.pool.key_dim); column < columns; column += kChunk) {
-      Floats square[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        square[i] = Arithmetic::template load_along<Format>(rows[i], column, columns - column);
-      }
-      transpose(square);
-      PAGEFOLD_UNROLL for (int i = 0; i < kLanes; ++i, target += stride) *target = square[i];
-    }
-  }
-
-  [[gnu::noinline]] void close(Panel& panel) {
-    panel.state = Panel::kClosed;
-    const Results results(call_, tile_.first_kv_head);
-    const int chunks = value_columns / kLanes, stride = panel.vectors;
-    for (int vector = 0, row = panel.rows.begin; vector < panel.vectors; ++vector) {
-      const Floats* source = panel.values + vector;
-      for (Floats *target = transposed, *const end = transposed + chunks; target < end; ++target) {
-        Floats square[kLanes];
-        PAGEFOLD_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = source[i * stride];
-        transpose(square);
-        PAGEFOLD_UNROLL for (int lane = 0; lane < kLanes; ++lane) target[lane * chunks] = square[lane];
-        source += kLanes * stride;
-      }
-      for (int lane = 0; lane < kLanes && row < panel.rows.end; ++lane, ++row) {
-        const RowSums sums{transposed + lane * chunks, panel.tops[vector][lane], panel.weights[vector][lane]};
-        finish_row(call_, task_, results, row, row_queries[row], sums);
-      }
-    }
   }
 
   template <class Format>
@@ -163,33 +80,12 @@ class Wide : WideScratch {
       });
     }
     if (shares_block) return;
-    if constexpr (kInTiles<Arithmetic>) return transpose_values<Format>(block, places);
     for (int place = places.begin; place < places.end; place += kDepth) {
       const std::byte* const rows[] = {block.v[place], block.v[place + kDepth - 1]};
       auto* target = reinterpret_cast<Floats*>(block_v + place / kDepth * value_stride);
       for_each_chunk<kChunk>(value_dim, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
         Arithmetic::template load_across<Format>(rows, 0, column, left, target);
         target += kDepth;
-      });
-    }
-  }
-
-  template <class Format>
-  void transpose_values(const KeyBlock& block, Range places) {
-    constexpr int kVectors = kWideBlock / kChunk;  // of a column
-    for (int place = places.begin; place < places.end; place += kChunk) {
-      Floats* target = reinterpret_cast<Floats*>(block_v) + place / kChunk;
-      for_each_chunk<kChunk>(int(call_.pool.value_dim), [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-        Floats squares[kDepth][kLanes];
-        for (int i = 0; i < kLanes; ++i) {
-          Floats operands[kDepth];
-          Arithmetic::template load_across<Format>(block.v + place + i * kDepth, 0, column, left, operands);
-          PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) squares[j][i] = operands[j];
-        }
-        for (auto& square : squares) {
-          transpose(square);
-          PAGEFOLD_UNROLL for (int i = 0; i < kLanes; ++i, target += kVectors) *target = square[i];
-        }
       });
     }
   }
@@ -201,16 +97,11 @@ class Wide : WideScratch {
     }
     const int parts = call_.invariant ? ceil_div(keys.size(), kNarrowBlock) : 1;
     const int items = keys.size() + parts * int(call_.pool.value_dim);
-    lookahead_.spread_over(items / (kInTiles<Arithmetic> ? kTileItems : kProductItems<Vectors>));
-    if constexpr (!kInTiles<Arithmetic>) {
-      if (call_.invariant) {
-        for (int32_t base = keys.begin / kNarrowBlock * kNarrowBlock; base < keys.end; base += kNarrowBlock) {
-          add_keys<Vectors, true>(panel, block, keys.within({base, base + kNarrowBlock}));
-        }
-        return;
-      }
+    lookahead_.spread_over(items / kProductItems<Vectors>);
+    if (!call_.invariant) return add_keys<Vectors, false>(panel, block, keys);
+    for (int32_t base = keys.begin / kNarrowBlock * kNarrowBlock; base < keys.end; base += kNarrowBlock) {
+      add_keys<Vectors, true>(panel, block, keys.within({base, base + kNarrowBlock}));
     }
-    add_keys<Vectors, false>(panel, block, keys);
   }
 
   // If `Invariant`, the keys are of one block of the narrow kernel, and every sum has its terms in that kernel's order.
@@ -218,18 +109,10 @@ class Wide : WideScratch {
   void add_keys(Panel& panel, const KeyBlock& block, Range keys) {
     const Range places = places_of(block, keys);
     Floats tops[Vectors], decay[Vectors];
-    if constexpr (kInTiles<Arithmetic>) {
-      score_in_tiles<Vectors>(panel, places, tops);
-    } else {
-      score<Vectors, Invariant>(panel, places, tops);
-    }
+    score<Vectors, Invariant>(panel, places, tops);
     if (keys.within(panel.plain).size() < places.size()) adjust(panel, block, places, tops);
     weigh<Vectors>(panel, places, tops, decay);
-    if constexpr (kInTiles<Arithmetic>) {
-      add_values_in_tiles<Vectors>(panel, places, decay);
-    } else {
-      add_values<Vectors, Invariant>(panel, places, decay);
-    }
+    add_values<Vectors, Invariant>(panel, places, decay);
   }
 
   // Also finds the rows' largest scores, which stand unless they are adjusted.
@@ -240,7 +123,7 @@ class Wide : WideScratch {
       lookahead_.advance();
       Floats* const target = scores + place * Vectors;
       const auto keep = [&](int j, const Floats (&sums)[Keys]) PAGEFOLD_INLINE_LAMBDA {
-        const Floats factor = splat(factor_);
+        const Floats factor = splat(panel.factor);
         Floats top = tops[j];
         PAGEFOLD_UNROLL for (int i = 0; i < Keys; ++i) top = max(target[i * Vectors + j] = sums[i] * factor, top);
         tops[j] = top;
@@ -252,7 +135,7 @@ class Wide : WideScratch {
   }
 
   [[gnu::noinline]] void adjust(const Panel& panel, const KeyBlock& block, Range places, Floats* tops) {
-    const Scorer scorer = scorer_;
+    const Scorer scorer = panels_.scorer();
     const Range loaded = block.keys;
     for (int j = 0, stride = panel.vectors; j < stride; ++j) {
       const RowLanes rows = panel.lanes[j];
@@ -307,40 +190,9 @@ class Wide : WideScratch {
     });
   }
 
-  template <int Vectors>
-  [[gnu::noinline]] void score_in_tiles(const Panel& panel, Range places, Floats* tops) {
-    Floats* const first = scores + places.begin * Vectors;
-    const Scalars k{block_k + places.begin * key_stride, key_stride, 1};
-    using Tiles = typename Arithmetic::Tiles;
-    Tiles::template multiply<Vectors, false>(k, places.size(), panel.queries, key_stride, first, lookahead_);
-    const Floats factor = splat(factor_);
-    Floats top[Vectors];
-    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) top[j] = panel.tops[j];
-    for (Floats *score = first, *const end = first + places.size() * Vectors; score < end; score += Vectors) {
-      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) top[j] = max(score[j] *= factor, top[j]);
-    }
-    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) tops[j] = top[j];
-  }
-
-  template <int Vectors>
-  [[gnu::noinline]] void add_values_in_tiles(Panel& panel, Range places, const Floats* decay) {
-    for (int j = 0; j < Vectors; ++j) {
-      const Floats kept = decay[j];
-      if (!any_greater(splat(1.f), kept)) continue;
-      for (int column = 0; column < value_columns; ++column) panel.values[column * Vectors + j] *= kept;
-    }
-    const int first = places.begin / kDepth, steps = places.size() / kDepth;
-    const Scalars v{block_v + first, kWideBlock / kDepth, 1};
-    const Floats* const weights = scores + first * Vectors;
-    using Tiles = typename Arithmetic::Tiles;
-    Tiles::template multiply<Vectors, true>(v, value_columns, weights, steps, panel.values, lookahead_);
-  }
-
   const Attention& call_;
   const Task& task_;
-  const Tile& tile_;
-  const Scorer scorer_;
-  const float factor_;
+  Panels<Arithmetic, kPanelVectors> panels_;
   const LaneOrder lane_order_;
   Lookahead<2 * kWideBlock + 2 * kPanelRows> lookahead_;  // K, V, q and out
 };

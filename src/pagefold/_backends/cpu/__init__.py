@@ -39,7 +39,7 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
     core = library.load()
     isa, forced_splits, invariant = schedule.variant
     cache_dtype = DTYPES[geometry.q_dtype if geometry.format else geometry.kv_dtype]
-    rows = core.narrow_rows(isa, geometry.latent, cache_dtype, invariant)
+    rows = core.narrow_rows(isa, geometry.latent, DTYPES[geometry.q_dtype], cache_dtype, invariant)
     tokens = rows // (geometry.heads // geometry.kv_heads)
     kernels = f"narrow kernel for query lengths up to {tokens}, wide kernel beyond" if tokens else "wide kernel"
     splits = f"KV splits forced to {forced_splits}" if forced_splits else "KV splits as the threads need them"

@@ -42,7 +42,7 @@ class Library:
         self.score_entries = self._function("score_entries", pointers=1)
         self.compress = self._function("compress", pointers=1)
         self.list_jobs = self._function("list_jobs", pointers=1)
-        self.narrow_rows: Callable[[int, bool, int, int], int] = native.pagefold_narrow_rows
+        self.narrow_rows: Callable[[int, bool, int, int, int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []
         while name := native.pagefold_isa_name(len(names)):
