@@ -71,7 +71,7 @@ def test_prefill_chunks_and_decodes_agree(unchecked, model, segment, rule, force
     cuts = [0, 1, 19, 20, new] if unchecked.interpreted else [0, 1, 3, 9, 10, 19, 20, 21, 22, 60, new - 1, new]
     for index, (first, end) in enumerate(itertools.pairwise(cuts)):
         force_splits([None, 1, 3][index % 3])
-        result = invariant(chunk_of(case, first, end), max_query_len=[1, None][index % 2])
+        result = invariant(chunk_of(case, first, end), max_query_len=[1, None, 512, None][index % 4])
         assert_same_bits(result, [part[first:end] for part in whole])
 
 
@@ -97,6 +97,18 @@ def test_a_request_is_the_same_alone_and_on_other_pages(unchecked, model, segmen
         arguments, rng = random_step(seed, 20 if unchecked.interpreted else 150), random.Random(seed)
         longer = [(new, length + rng.choice([0, rng.randrange(3 * segment)])) for new, length in arguments["requests"]]
         check_each_request_alone(make_case(**model | arguments | {"requests": longer}))
+
+
+def test_a_hint_beyond_the_tokens_may_leave_a_pass_without_tiles(unchecked, monkeypatch):
+    """On sm_90, Triton has a pass of its own for long queries."""
+    from pagefold._backends.triton import tuning
+
+    if unchecked.interpreted:
+        monkeypatch.setattr(tuning, "gpu_of", lambda _: tuning.Gpu(90, 2, 227 * 1024))
+    case = make_case([(4, 40)], unchecked.device, heads=(8, 2), dims=(96, 96), page_size=11)
+    hinted = invariant(case, max_query_len=512)
+    case.check(hinted)
+    assert_same_bits(hinted, invariant(case))
 
 
 @pytest.mark.parametrize("name", ["bf16_128", "latent_16"])

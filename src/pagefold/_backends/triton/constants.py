@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from pagefold._backends.interface import Geometry
 from pagefold._backends.packed import BY_NAME
@@ -34,6 +35,11 @@ class Constants(packed.Storage):
     fold_rows: tl.constexpr  # partial results are folded in slabs of [fold_parts, fold_rows, value_width]
     fold_parts: tl.constexpr
     segment: tl.constexpr  # see `tuning.Pass`
+
+
+def is_compact(k: Tensor, *strides: list[int]) -> bool:
+    """`Constants.compact`, from the strides of K and V in `kv_unit`."""
+    return all(k.shape[0] * page + k.shape[1] * slot < 2**32 for page, slot, _ in strides)
 
 
 @functools.cache

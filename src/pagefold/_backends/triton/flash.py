@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pagefold._backends.interface import SMALLEST_RATE, Pool, Schedule, Scoring
 from pagefold._backends.triton import formats, packed, segments, softmax, tuning
-from pagefold._backends.triton.constants import constants
+from pagefold._backends.triton.constants import constants, is_compact
 from pagefold._backends.triton.launch import (
     Relauncher,
     alignments,
@@ -30,7 +30,7 @@ def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out:
     lanes, pages = tuning.packing(tile, geometry).lanes, min(k.shape[0], 2**31 - 1)
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
-    compact = all(k.shape[0] * page + k.shape[1] * slot < 2**32 for page, slot, _ in (k_strides, v_strides))
+    compact = is_compact(k, k_strides, v_strides)
     raw_scores = scoring.scale > SMALLEST_RATE and scoring.softcap is None and scoring.alibi_slopes is None
     fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
     attend = Relauncher(
@@ -73,7 +73,7 @@ def _attend(
     table: tl.tensor,  # for its type alone
     table_place: tl.tensor,
     lanes: tl.tensor,
-    seats: tl.tensor,  # see `segments.take_seat`
+    seats: tl.tensor,  # see `segments.climb`
     tokens: tl.tensor,
     pages: tl.tensor,
     q: tl.tensor,
@@ -123,8 +123,7 @@ def _attend(
     cut = cuts + piece.to(tl.int64) * CUT.WIDTH
     first_tile, first_block = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
     last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
-    if S.segment:
-        seat = segments.take_seat(arrivals, seats)
+    seat = -1
     for number in range(first_tile, last_tile + (last_block > 0)):
         tile = tiles + tl.cast(number, tl.int64) * TILE.WIDTH
         blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
@@ -150,7 +149,7 @@ def _attend(
                 position, stop = segments.segment_at(tile, begin, S)
                 state = _sweep_in_order(begin, tl.minimum(stop, end), task, q, table, softcap, slope, S)
                 scratch = (arrivals, partials, seat, seats, lane, lanes)
-                whole, top, total, weighted = segments.climb(state, tile, position, scratch, live, rate, S)
+                whole, seat, top, total, weighted = segments.climb(state, tile, position, scratch, live, rate, S)
                 if whole:
                     _store(top, total, weighted, rate, token, head, live, results, S)
                 begin = stop
@@ -181,8 +180,7 @@ def _attend(
                     tl.store(arrived, 0)
                     _fold(partials, parts, members, rate, results, S)
     if S.segment:
-        tl.debug_barrier()
-        tl.atomic_xchg(arrivals + seat, 0, sem="release")
+        segments.leave_seat(arrivals, seat)
 
 
 @triton.jit

@@ -39,7 +39,7 @@ def allocate(
     packing = tuning.packing(tile, geometry)
     # Each request, and the padding, may end in a tile that is not full. A compiler would guard on a plain `min`.
     tiles = capacity.tokens // packing.tokens + torch.sym_min(capacity.requests + 1, capacity.tokens // launch.fewest)
-    tiles = torch.sym_min(tiles, capacity.tokens)
+    tiles = torch.sym_max(torch.sym_min(tiles, capacity.tokens), 1)  # the planner may read the first, used or not
     pieces = torch.sym_max(launch.pieces, tiles) if _may_keep_whole(launch) else launch.pieces
     counters, slots = launch.pieces, 2 * launch.pieces
     if launch.segment:

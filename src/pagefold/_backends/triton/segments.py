@@ -79,12 +79,18 @@ def nearest_cut(
 
 
 @triton.jit
-def take_seat(arrivals: tl.tensor, seats: tl.tensor) -> tl.tensor:
-    """A stack that no running program has. Its flag in `arrivals` is to be cleared afterwards."""
+def _take_seat(arrivals: tl.tensor, seats: tl.tensor) -> tl.tensor:
     seat = tl.program_id(0) % seats
     while tl.atomic_xchg(arrivals + seat, 1, sem="acquire") == 1:
         seat = (seat + 1) % seats
     return seat
+
+
+@triton.jit
+def leave_seat(arrivals: tl.tensor, seat: tl.tensor) -> None:
+    if seat >= 0:
+        tl.debug_barrier()
+        tl.atomic_xchg(arrivals + seat, 0, sem="release")
 
 
 @triton.jit
@@ -106,7 +112,10 @@ def climb(
     rate: tl.tensor,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Takes a segment's state up the tree, until it has to wait for a sibling. Returns whether it reached the root."""
+    """Takes a segment's state up the tree, until it has to wait for a sibling. Returns whether it reached the root.
+
+    A grid may have far more programs than run at once, so stacks belong to seats. A program's is -1 until it needs one.
+    """
     top, total, weighted = state
     arrivals, partials, seat, seats, lane, lanes = scratch
     first, last, sink_blocks = _extent(tile, S.keys)
@@ -119,6 +128,8 @@ def climb(
         if ((first >> level <= sibling) & (sibling <= last >> level)) | (has_sinks & (sibling == 0)):
             # Within a part, the earlier of the two waits on this program's stack. Above, both go to the tile's slots.
             within = level < span
+            if within & (seat < 0):
+                seat = _take_seat(arrivals, seats)
             stacked = seats * _SLOTS + seat * _STACK + tl.where(node < 2, _OCTAVE_BITS, level - leaf)
             own, other = _slot(tile, node, level, S) * lanes + lane, _slot(tile, sibling, level, S) * lanes + lane
             if ~within | (node < sibling):
@@ -135,7 +146,7 @@ def climb(
                 stored = _rows(partials, tl.where(within, stacked, other), S)
                 top, total, weighted = _absorb((top, total, weighted), stored, live, rate, S)
         level += 1
-    return climbs, top, total, weighted
+    return climbs, seat, top, total, weighted
 
 
 @triton.jit

@@ -154,15 +154,19 @@ def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, force
         return forced_pieces or max(1, gpu.processors * tile.resident // packing(tile, geometry).lanes)
 
     forced = int(forced_pieces is not None)
-    if hints.invariant:  # tiles of two shapes could sum in two orders
-        return [Pass(EITHER, 1, MAX_LENGTH, pieces(EITHER), forced, SEGMENT_KEYS)]
-    narrow, wide = tiling(gpu, geometry, 0), tiling(gpu, geometry, 1)
+    short, segment = (EITHER, SEGMENT_KEYS) if hints.invariant else (0, 0)
+    narrow, wide = tiling(gpu, geometry, short), tiling(gpu, geometry, 1)
     fits_narrow = packing(narrow, geometry).tokens
     longest = hints.likely_query_len(capacity)
-    if longest <= fits_narrow or wide.rows <= narrow.rows:
-        ranges = [(0, 1, MAX_LENGTH)]
+    if (hints.invariant and not _round_alike(gpu, narrow, wide)) or longest <= fits_narrow or wide.rows <= narrow.rows:
+        ranges = [(short, 1, MAX_LENGTH)]
     elif capacity.tokens >= capacity.requests * longest:  # all requests are long
         ranges = [(1, 1, MAX_LENGTH)]
     else:
-        ranges = [(0, 1, fits_narrow), (1, fits_narrow + 1, MAX_LENGTH)]
-    return [Pass(kind, fewest, most, pieces(kind), forced) for kind, fewest, most in ranges]
+        ranges = [(short, 1, fits_narrow), (1, fits_narrow + 1, MAX_LENGTH)]
+    return [Pass(kind, fewest, most, pieces(kind), forced, segment) for kind, fewest, most in ranges]
+
+
+def _round_alike(gpu: Gpu, *tiles: Tiling) -> bool:
+    """On sm_90 a warpgroup takes 64 whole rows, by the same instructions however many others the tile has."""
+    return gpu.arch == 90 and all(t.keys == tiles[0].keys and t.rows == 16 * t.warps >= 64 for t in tiles)

@@ -136,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
   if (threadIdx.x == 96 && kCopiesBoxes)
     prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
-  if (kHasShares && kCopiesBoxes && warp == 8) warm_up(layer);
+  if (kHasDecode && kCopiesBoxes && warp == 8) warm_up(layer);
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();

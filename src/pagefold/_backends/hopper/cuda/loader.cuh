@@ -57,6 +57,7 @@ class Loader {
       else if constexpr (Buffer::kWidens) widen_and_copy_codes(blocks[index], head, pages, full);
       else copy_keys(blocks[index], head, pages, full);
       cursor_.advance();
+      if constexpr (Buffer::kWidens && kReadOnce) prefetch_keys(blocks[index + 1], head, entries);
     }
   }
 
@@ -142,6 +143,19 @@ class Loader {
       if constexpr (!kReadOnce) pace_copies<7>();
     });
     arrive_after_copies(full);
+  }
+
+  // There is room for only one block of codes on their way, which is too few to keep memory busy.
+  DEVICE void prefetch_keys(const Block& block, int head, const u64 (&entries)[kPagesALane]) const {
+    const Side& side = kValues ? layer_.values : layer_.keys;
+    const int lane = opaque_lane();
+    UNROLL for (int i = 0; i < kPagesALane; ++i) {
+      const u32 slot = u32(block.first + first_ + 32 * i + lane % 8 * 4 + lane / 8) % max(kPageSize, 1);
+      const char* line = side.address + head * side.head_stride + u64{slot} * u32(side.slot_stride);
+      if (entries[i] < (kPageSize ? layer_.pages : layer_.slots))
+        prefetch(add_product(line, entries[i], kPageSize ? side.page_stride : side.slot_stride));
+    }
+    __syncwarp();
   }
 
   // A lane widens the codes that it copied itself.

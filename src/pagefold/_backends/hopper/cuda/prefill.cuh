@@ -57,6 +57,7 @@ DEVICE void load(const Layer& layer, const Table& table, Buffers& buffers, Contr
 }
 
 // Prefix tiles need no masks, and their results go to the decode tiles. The decode round has one warpgroup.
+// In an invariant plan each segment ends as a job does, but the queries stay and the loaders go on unaware.
 template <Round kRound>
 class Consumer {
  public:
@@ -79,16 +80,19 @@ class Consumer {
       const bool more = index_ < end_;
       if (more) weigh(first, tries);
       if (ended_stage >= 0) {
-        finish_job(mailbox_.jobs[ended_stage]);
+        const Job& ended = mailbox_.jobs[ended_stage];
+        const bool goes_on = kInvariant && ended_stage == jobs_.stage();  // and has weighed one more block
+        finish_job(ended, goes_on ? index_ - 2 : ended.end - 1);
         if (!more) break;
-        jobs_.release(ended_stage);
+        if (!goes_on) jobs_.release(ended_stage);
       }
       const bool overflowed = !run_inner_blocks();
       first = index_ == end_, ended_stage = first ? jobs_.stage() : -1, tries = !overflowed && !first;
       if (overflowed) continue;
       if (first) {
         parked() = {softmax_.top[0], softmax_.top[1], softmax_.total[0], softmax_.total[1]};
-        jobs_.advance(), start_job();
+        if (ends_job()) jobs_.advance(), start_job();
+        else start_segment();
       }
       if (index_ < end_) multiply_edge_block<true>();
       else multiply_last_values();
@@ -130,6 +134,7 @@ class Consumer {
   DEVICE bool start_job() {
     index_ = uniform(job().begin), end_ = uniform(job().end);
     inner_begin_ = uniform(job().inner_begin), inner_end_ = uniform(job().inner_end);
+    if (kInvariant && index_ < end_) start_segment();
     softmax_ = {};
     await_copies();
     if constexpr (kFp8) scales() = {job().score_scale * shrink_query(0), job().score_scale * shrink_query(1)};
@@ -137,6 +142,9 @@ class Consumer {
     __syncwarp();
     return index_ != end_;
   }
+
+  DEVICE void start_segment() { end_ = uniform(Segments(job().tile).end_of(index_)), softmax_ = {}; }
+  DEVICE bool ends_job() const { return !kInvariant || end_ == uniform(job().end); }
 
   DEVICE float2& scales() const { return reinterpret_cast<float2*>(buffers_.staging[warp_] + 16 * 8)[lane_id() / 4]; }
 
@@ -179,7 +187,7 @@ class Consumer {
   DEVICE void multiply_edge_block() {
     multiply<kPending>();
     if (kRound != kPrefixRound && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
-    if (index_ + 1 == end_) {
+    if (index_ + 1 == end_ && ends_job()) {
       Cursor next = jobs_;
       next.advance();
       __syncwarp();
@@ -277,11 +285,11 @@ class Consumer {
   // The softmax of a job whose last product is still to come.
   DEVICE float4& parked() const { return reinterpret_cast<float4&>(buffers_.staging[warp_][opaque_lane()]); }
 
-  DEVICE void finish_job(const Job& job) {
+  DEVICE void finish_job(const Job& job, int last_block) {
     const float4 state = parked();
     Result result{{state.x, state.y}, {row_sum(state.z), row_sum(state.w)}, sums_};
     __syncwarp();
-    if (16 * warp_ < job.rows && result.completes(layer_, job, warp_)) {
+    if (16 * warp_ < job.rows && result.completes(layer_, job, last_block, warp_)) {
       if constexpr (kRound == kPrefixRound) result.leave_for_decode(layer_, job, warp_);
       else result.write(layer_, job, warp_, buffers_.staging[warp_]);
     }
@@ -299,7 +307,7 @@ class Consumer {
   Cursor<Keys::kStages> keys_;
   Cursor<Values::kStages> values_;
 
-  int index_, end_, inner_begin_, inner_end_;  // blocks of the job; the inner ones need no mask
+  int index_, end_, inner_begin_, inner_end_;  // blocks of the job or segment; the inner ones need no mask
   float2 rates_;                               // make the two rows' scores base-2 logarithms
   bool adds_ = false;                          // the pending weights are not their job's first
   LazySoftmax<kOperands, kInvariant> softmax_;

@@ -11,10 +11,10 @@ struct Result {
   float top[2], total[2];
   float (&sums)[kValueDim / 2];
 
-  // Whether the warp now holds its rows of the whole tile.
-  DEVICE bool completes(const Layer& layer, const Job& job, int warp) {
+  // Whether the warp now holds its rows of the whole tile. In an invariant plan it comes with `block`'s segment.
+  DEVICE bool completes(const Layer& layer, const Job& job, int block, int warp) {
     if constexpr (!kInvariant) return __builtin_expect(job.parts == 1, 1) || fold(layer, job, warp);
-    else return Segments(job.tile).climb(*layer.work, job.tile.parting(), job.begin, job.head, warp, top, total, sums);
+    else return Segments(job.tile).climb(*layer.work, job.tile.parting(), block, job.head, warp, top, total, sums);
   }
 
   // Leaves this part of a split tile in scratch. The last warp to do so gets true, and holds the whole.

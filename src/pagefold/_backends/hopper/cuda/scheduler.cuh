@@ -1,5 +1,4 @@
 // Prefill jobs: one warp claims them from the plan's queue, longest first, and posts them to the other warps.
-// In an invariant plan it posts what it claims segment by segment.
 #pragma once
 
 #include "layer.cuh"
@@ -47,7 +46,6 @@ struct Mailbox {
   }
 };
 
-// The job has all blocks of its part.
 DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, int index, Job& job) {
   const int parts = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
   const int late = index - single_heads * parts;
@@ -85,7 +83,7 @@ class Scheduler {
   DEVICE bool post_first(int role) {
     return post(round_ == kDecodeRound ? role : role >= queue_.first_free ? role - queue_.first_free : claim());
   }
-  DEVICE bool post_next() { return post(kInvariant && resume_ ? index_ : claim()); }
+  DEVICE bool post_next() { return post(claim()); }
   DEVICE bool awaits_request() const { return asks_; }
 
  private:
@@ -103,12 +101,7 @@ class Scheduler {
     const bool more = index < queue_.jobs;
     if (more) describe_job(layer_, round_, queue_, index, job);
     else job.begin = job.end = job.rows = 0;
-    if (kInvariant && more) {
-      const int begin = resume_ ? resume_ : job.begin, end = Segments(job.tile).end_of(begin);
-      index_ = index, resume_ = uniform(end < job.end ? end : 0);
-      job.begin = begin, job.end = end;
-      if (round_ == kDecodeRound) asks_ = uniform(job.asks(round_));
-    }
+    if (round_ == kDecodeRound) asks_ = uniform(job.asks(round_));
     __syncwarp();
     posted.arrive_as_warp();
     cursor_.advance();
@@ -120,6 +113,5 @@ class Scheduler {
   const Queue& queue_;
   Mailbox& mailbox_;
   Cursor<Mailbox::kJobs> cursor_;
-  int index_, resume_ = 0;  // what was claimed last, and its next segment's first block, if it has one
   bool asks_ = true;
 };
