@@ -1,8 +1,10 @@
 """What all launches share: no recompiling for a length, wide loads where strides allow, and the right device."""
 
 import contextlib
+import functools
 import inspect
 import math
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,6 +13,8 @@ import triton
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# Triton marks a kernel as loaded before it is, so a second thread could launch one that is not there.
+LOADING = threading.RLock()
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
@@ -22,9 +26,16 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
     def define(function: Callable[..., None]) -> Any:
         names = inspect.signature(function).parameters
         general = [name for name in names if name not in aligned and not name.isupper()]
-        return triton.jit(function, do_not_specialize=general)
+        jitted = triton.jit(function, do_not_specialize=general)
+        jitted.run = functools.partial(_in_turn, jitted.run)
+        return jitted
 
     return define
+
+
+def _in_turn(run: Callable[..., Any], /, *arguments: object, **options: object) -> Any:
+    with LOADING:
+        return run(*arguments, **options)
 
 
 class Relauncher:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from pagefold._backends.index_interface import Launch
-from pagefold._backends.triton.launch import INTERPRETED
+from pagefold._backends.triton.launch import INTERPRETED, LOADING
 
 # Triton reads a parameter's type and alignment from a first value. These say int32 and int64, and nothing more.
 _ANY_NUMBER, _ANY_OFFSET = 3, 2**40 + 3
@@ -44,7 +44,7 @@ class Launcher:
 
         key = (index, warps, *constants, *[view[1] if view[2] == 1 else -view[1] for view in self._views(call)])
         if (loaded := self._loaded.get(key)) is None:
-            with torch.cuda.device(index):
+            with LOADING, torch.cuda.device(index):
                 early = torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0)
                 compiled = self.compile(call, warps, early, constants)
                 # Asking for `run` loads the kernel, and so comes before `function`.
