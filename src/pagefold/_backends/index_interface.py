@@ -216,7 +216,7 @@ class BestEntries(NamedTuple):
     keeps all, and its scores are not read. `requests` and `counts` are from `SeenEntries`.
     """
 
-    scores: Matrix  # float32, a column for each candidate. Row 0 serves `first_token`
+    scores: Matrix  # float32, a column for each candidate, contiguous and padded to 32s. Row 0 serves `first_token`
     spare: Matrix  # int32 like `scores`, for a GPU to work in
     requests: Vector
     counts: Vector

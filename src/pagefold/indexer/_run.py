@@ -101,9 +101,10 @@ def top_k(
     if within is not None:
         columns, unscored = within.shape[1] * block_size, 0
 
-    rows = max(min(_SCORES_AT_ONCE[device.type] // max(columns, 1), tokens), 1)
-    work = torch.empty((2, rows, columns), dtype=torch.int32, device=device)  # the CPU never touches the second half
-    scored = work[0].view(torch.float32)
+    width = -(-columns // 32) * 32
+    rows = max(min(_SCORES_AT_ONCE[device.type] // max(width, 1), tokens), 1)
+    work = torch.empty((2, rows, width), dtype=torch.int32, device=device)  # the CPU never touches the second half
+    scored = work[0, :, :columns].view(torch.float32)
     score_bits, spare = step.matrix(work[0]), step.matrix(work[1])
     for first in range(0, tokens, rows):
         run, count = slice(first, first + rows), min(rows, tokens - first)

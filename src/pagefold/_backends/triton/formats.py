@@ -7,6 +7,24 @@ import triton.language as tl
 from pagefold._backends.triton import launch
 
 _INTERPRETED = tl.constexpr(launch.INTERPRETED)
+_HAS_PTX = tl.constexpr(not launch.INTERPRETED and torch.version.hip is None)
+
+# The last branch of `decode_fp8` for four codes, two to a word. The compiler would take them one by one, and spill.
+_WIDEN_PAIR = """
+    prmt.b32 codes, $2, 0, {selector};
+    shr.b32 bits, codes, 1;
+    and.b32 bits, bits, 0x3F803F80;
+    add.u32 carry, bits, 0x00800080;
+    lop3.b32 bits, bits, carry, 0x40004000, 0xF8;
+    lop3.b32 bits, bits, codes, 0x80008000, 0xF8;
+    mul.rn.f16x2 {result}, bits, rebias;
+"""
+_WIDEN_E4M3 = tl.constexpr(
+    "{ .reg .b32 codes, bits, carry, rebias, first; mov.b32 rebias, 0x5C005C00;"
+    + _WIDEN_PAIR.format(selector=0x1404, result="first")
+    + _WIDEN_PAIR.format(selector=0x3424, result="$1")
+    + "mov.b32 $0, first; }"
+)
 
 
 def mantissa_bits(dtype: torch.dtype) -> int:
@@ -17,6 +35,27 @@ def mantissa_bits(dtype: torch.dtype) -> int:
 def to_operand(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x` as a matrix product takes it. The interpreter's bfloat16 arithmetic is wrong, so there it is float32."""
     return x.to(tl.float32 if _INTERPRETED and tl.bfloat16 == DTYPE else DTYPE)
+
+
+@triton.jit
+def settled(x: tl.tensor) -> tl.tensor:
+    """`x`, computed once and in the layout of its loads.
+
+    The compiler would decode a block anew for each product that takes it, from narrow reads of shared memory.
+    """
+    if _HAS_PTX and x.dtype.primitive_bitwidth == 16:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
+    return x
+
+
+@triton.jit
+def from_bfloat16_bits(bits: tl.tensor) -> tl.tensor:
+    """uint16 to an operand, with subnormal numbers kept."""
+    if _INTERPRETED:
+        values = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        values = bits.to(tl.bfloat16, bitcast=True)
+    return values
 
 
 @triton.jit
@@ -37,6 +76,8 @@ def decode_fp8(codes: tl.tensor, MANTISSA: tl.constexpr, NATIVE: tl.constexpr) -
         values = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif NATIVE:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif _HAS_PTX:
+        values = tl.inline_asm_elementwise(_WIDEN_E4M3, "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4)
     else:
         bits = codes.to(tl.uint16)
         magnitude = tl.where((bits & 0x7F) == 0x7F, 0x7E00, (bits & 0x7F) << 7).to(tl.uint16)  # 0x7F is NaN

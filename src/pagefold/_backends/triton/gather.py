@@ -11,7 +11,7 @@ from pagefold._backends.triton import formats, softmax
 from pagefold._backends.triton.flash import _load_query
 from pagefold._backends.triton.launch import kernel
 from pagefold._backends.triton.records import ROW
-from pagefold._backends.triton.sweep import _dot, _load_block
+from pagefold._backends.triton.sweep import _dot, _load_block, _unsigned
 
 SOURCE_ARGUMENTS = 22
 _FOLD_PARTS = tl.constexpr(4)  # at a time
@@ -44,14 +44,14 @@ def attend(
     a_v_page_stride: tl.tensor,
     a_v_slot_stride: tl.tensor,
     a_v_head_stride: tl.tensor,
-    a_pages: tl.tensor,
+    a_capacity: tl.tensor,  # in slots
     a_k_scales: tl.tensor,
     a_k_scales_stride: tl.tensor,
     a_v_scales: tl.tensor,
     a_v_scales_stride: tl.tensor,
     a_slots: tl.tensor,
     a_token_stride: tl.tensor,
-    a_column_stride: tl.tensor,
+    a_column_stride: tl.tensor,  # None for 1
     a_width: tl.tensor,
     a_lens: tl.tensor,
     a_lens_stride: tl.tensor,
@@ -66,7 +66,7 @@ def attend(
     b_v_page_stride: tl.tensor,
     b_v_slot_stride: tl.tensor,
     b_v_head_stride: tl.tensor,
-    b_pages: tl.tensor,
+    b_capacity: tl.tensor,
     b_k_scales: tl.tensor,
     b_k_scales_stride: tl.tensor,
     b_v_scales: tl.tensor,
@@ -105,26 +105,42 @@ def attend(
 
     k = (a_k + kv_head * a_k_head_stride * A.kv_unit, a_k_page_stride, a_k_slot_stride)
     v = (a_v + kv_head * a_v_head_stride * A.kv_unit, a_v_page_stride, a_v_slot_stride)
-    columns = (begin * A.keys, tl.minimum(end * A.keys, a_count), token, a_token_stride, a_column_stride, a_pages)
+    columns = (begin * A.keys, tl.minimum(end * A.keys, a_count), token, a_token_stride, a_capacity)
     k_scale, v_scale = 1.0, 1.0
     if A.fp8:
         k_scale = tl.load(a_k_scales + kv_head * a_k_scales_stride)
         v_scale = tl.load(a_v_scales + kv_head * a_v_scales_stride)
     state = softmax.start(A.rows, A.value_width)
-    state = _sweep(state, queries, k, v, scale * k_scale, columns, a_slots, a_rows, a_table, a_table_place, q, A)
+    state = _sweep(
+        state, queries, k, v, scale * k_scale, columns, a_slots, a_column_stride, a_rows, a_table, a_table_place, q, A
+    )
 
     if B is not None:
         k = (b_k + kv_head * b_k_head_stride * B.kv_unit, b_k_page_stride, b_k_slot_stride)
         v = (b_v + kv_head * b_v_head_stride * B.kv_unit, b_v_page_stride, b_v_slot_stride)
         first, last = tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count)
-        columns = (first, last, token, b_token_stride, b_column_stride, b_pages)
+        columns = (first, last, token, b_token_stride, b_capacity)
         a_v_scale, k_scale, v_scale = v_scale, 1.0, 1.0
         if B.fp8:
             k_scale = tl.load(b_k_scales + kv_head * b_k_scales_stride)
             v_scale = tl.load(b_v_scales + kv_head * b_v_scales_stride)
         if A.fp8 or B.fp8:  # the sums change their unit
             state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
-        state = _sweep(state, queries, k, v, scale * k_scale, columns, b_slots, b_rows, b_table, b_table_place, q, B)
+        state = _sweep(
+            state,
+            queries,
+            k,
+            v,
+            scale * k_scale,
+            columns,
+            b_slots,
+            b_column_stride,
+            b_rows,
+            b_table,
+            b_table_place,
+            q,
+            B,
+        )
 
     top, total, weighted = state[0], state[1], state[2] * v_scale
     if partials is None:
@@ -155,16 +171,19 @@ def _slots(
     first: tl.tensor,
     columns: tl.tuple,
     slots: tl.tensor,
+    column_stride: tl.tensor,
     rows: tl.tensor,
     table: tl.tensor,  # for its type alone
     table_place: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Of the block of columns from `first` on. Negative where there is no key."""
-    _, end, token, token_stride, column_stride, _ = columns
+    """Of the block of columns from `first` on. Unsigned, and at least the capacity where there is no key."""
+    _, end, token, token_stride, capacity = columns
     column = first + tl.arange(0, S.keys)
     if rows is None:
-        place = slots + token * token_stride + column.to(tl.int64) * column_stride
+        place = (
+            slots + token * token_stride + (column if column_stride is None else column.to(tl.int64) * column_stride)
+        )
         slot = tl.load(place, mask=column < end, other=-1)
     else:
         row = rows + token * ROW.WIDTH
@@ -182,7 +201,11 @@ def _slots(
             )
             page = tl.load(tl.load(table_place).to(table.dtype) + entry, mask=seen, other=-1).to(tl.int64)
             slot = tl.where((page >= 0) & (page < 2**31 - 1), page * S.page_size + key % S.page_size, -1)
-    return slot
+    if not S.compact:
+        slot = slot.to(tl.int64)
+    elif slot.dtype == tl.int64:
+        slot = tl.minimum(_unsigned(slot), capacity.to(tl.uint64)).to(tl.int32)
+    return _unsigned(slot)
 
 
 @triton.jit
@@ -194,6 +217,7 @@ def _sweep(
     scale: tl.tensor,
     columns: tl.tuple,
     slots: tl.tensor,
+    column_stride: tl.tensor,
     rows: tl.tensor,
     table: tl.tensor,
     table_place: tl.tensor,
@@ -202,18 +226,17 @@ def _sweep(
 ) -> tuple[tl.tensor, ...]:
     """Adds a range of one selection's columns to a softmax `state`. `sweep.sweep` explains the loop's form."""
     top, total, weighted = state
-    begin, end, _, _, _, pages = columns
-    slot = _slots(begin, columns, slots, rows, table, table_place, S)
+    begin, end, _, _, capacity = columns
+    slot = _slots(begin, columns, slots, column_stride, rows, table, table_place, S)
     totals = tl.zeros([S.rows, S.sum_lanes], tl.float32) + total[:, None] / S.sum_lanes
     for first in range(begin, end, S.keys):
-        page = slot // S.page_size
-        readable = (slot >= 0) & (page < pages)  # any other key loads as zeros: its memory may hold NaN
-        place = (page, slot % S.page_size, readable)
+        readable = slot < capacity.to(slot.dtype)  # any other key loads as zeros: its memory may hold NaN
+        place = (slot // S.page_size, slot % S.page_size, readable)
         key_block = _load_block(keys, place, q, 0, S.key_head, S.key_dim, S)
         if S.key_tail:
             key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
         value_block = key_block if S.latent else _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
-        slot = _slots(first + S.keys, columns, slots, rows, table, table_place, S)
+        slot = _slots(first + S.keys, columns, slots, column_stride, rows, table, table_place, S)
 
         scores = _dot(queries[0], tl.trans(key_block), None)
         if S.key_tail and S.shares_rows:
@@ -221,7 +244,7 @@ def _sweep(
         elif S.key_tail:
             scores = _dot(queries[1], tl.trans(key_tail), scores)
         if S.shares_rows:
-            if pages >= 0:  # always, but the branch hides the first product from the second
+            if capacity >= 0:  # always, but the branch hides the first product from the second
                 scores = tl.where(readable[None, :], scores * scale, float("-inf"))
         else:
             scores = tl.where(readable[None, :], scores * scale, float("-inf"))

@@ -64,6 +64,17 @@ def _plain_of(row: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_scales(scales: tl.tensor, group: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """As they are stored. Bytes come in words, since no narrower load is made ahead of its step."""
+    if S.scales == "float32":
+        stored = tl.load(scales + group, mask=exists, other=0)
+    else:
+        word = tl.load(scales.to(tl.pointer_type(tl.uint32)) + group // 4, mask=exists, other=0)
+        stored = (word >> group % 4 * 8).to(tl.uint8)
+    return stored
+
+
+@triton.jit
 def _decode_scale(stored: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.scales == "ue8m0":
         scale = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
@@ -75,10 +86,15 @@ def _decode_scale(stored: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _decode_fp4(codes: tl.tensor) -> tl.tensor:
-    """The low half of each byte. In float16's place the bits of e2m1 are 2^14 times too small."""
-    bits = codes.to(tl.uint16)
-    return ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+def _decode_fp4(pairs: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Bytes to their two values, along a new axis. bfloat16 holds every one exactly.
+
+    Both codes move at once to the halves of a word, where the bits of e2m1 are 2^126 times too small.
+    """
+    word = pairs.to(tl.uint32) * 0x01001000
+    word = word & 0x80008000 | word >> 6 & 0x01C001C0
+    codes = formats.from_bfloat16_bits(tl.join(word.to(tl.uint16), (word >> 16).to(tl.uint16)))
+    return codes * tl.full([], 2.0**126, codes.dtype) * scale.to(codes.dtype)[:, :, :, None]
 
 
 @triton.jit
@@ -92,30 +108,39 @@ def _encode_fp4(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load(
-    row: tl.tensor, offset: tl.tensor, readable: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr
+    row: tl.tensor,
+    offset: tl.tensor,
+    readable: tl.tensor,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    """float32 `[keys, WIDTH]`: all of each key's first 512 elements or fewer, or with `FIRST` all the others.
+    """The operand `[keys, WIDTH]`: all of each key's first 512 elements or fewer, or with `FIRST` all the others.
 
     `row` points to each key's data, and `offset` is its place in its page. A key that is not `readable` is 0.
     """
     if FIRST:
         plain = _plain_of(row, S)[:, None] + tl.arange(0, WIDTH)[None, :]
-        block = tl.load(plain, mask=readable[:, None], other=0.0).to(tl.float32)
+        block = formats.to_operand(tl.load(plain, mask=readable[:, None], other=0.0), DTYPE)
     else:
         group = tl.arange(0, WIDTH // S.scale_group)[None, :, None]
         data, exists = row[:, None, None], readable[:, None, None]
-        coded = exists & (group < S.coded // S.scale_group) if S.coded < WIDTH else exists
-        scale = _decode_scale(tl.load(scales_of(row, offset, S)[:, None, None] + group, mask=exists, other=0), S)
+        is_coded = group < S.coded // S.scale_group
+        scale = _decode_scale(_load_scales(scales_of(row, offset, S)[:, None, None], group, exists, S), S)
         if S.codes == "e2m1":
-            pairs = tl.load(data + group * (S.scale_group // 2) + tl.arange(0, S.scale_group // 2), mask=coded, other=0)
-            groups = tl.join(_decode_fp4(pairs) * scale, _decode_fp4(pairs >> 4) * scale)
+            pairs = tl.load(row[:, None] + tl.arange(0, WIDTH // 2), mask=readable[:, None], other=0)
+            groups = _decode_fp4(tl.reshape(pairs, [row.shape[0], WIDTH // S.scale_group, S.scale_group // 2]), scale)
         else:
+            coded = exists & is_coded if S.coded < WIDTH else exists
             codes = tl.load(data + group * S.scale_group + tl.arange(0, S.scale_group), mask=coded, other=0)
-            groups = formats.decode_fp8(codes, 3, S.native_fp8).to(tl.float32) * scale
-        if S.coded < WIDTH:  # the plain elements take the place of the last group
-            plain = tl.load(_plain_of(data, S) + tl.arange(0, S.scale_group), mask=exists, other=0.0)
-            groups = tl.where(group < S.coded // S.scale_group, groups, plain.to(tl.float32))
-        block = tl.reshape(groups, [row.shape[0], WIDTH])
+            groups = formats.decode_fp8(codes, 3, S.native_fp8).to(tl.float32)
+            if S.coded < WIDTH:  # the plain elements take the place of the last group
+                plain = tl.load(_plain_of(data, S) + tl.arange(0, S.scale_group), mask=exists, other=0.0)
+                groups = tl.where(is_coded, groups * scale, plain.to(tl.float32))
+            else:
+                groups *= scale
+        block = formats.to_operand(tl.reshape(groups, [row.shape[0], WIDTH]), DTYPE)
     return block
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pagefold._backends import settings
 from pagefold._backends.interface import MAX_LENGTH, Geometry, Results, Source, SparseLaunch
 from pagefold._backends.triton import gather, packed, tuning
-from pagefold._backends.triton.constants import Constants, constants
+from pagefold._backends.triton.constants import Constants, constants, is_compact
 from pagefold._backends.triton.launch import Relauncher, alignments, as_bytes, on_device_of, outer_strides, with_stride
 
 _MOST_PIECES = 16
@@ -22,9 +22,23 @@ _NO_SOURCE = (None,) * gather.SOURCE_ARGUMENTS
 
 def tiling(gpu: tuning.Gpu, geometries: Sequence[Geometry]) -> tuning.Tiling:
     """A tile is heads of one token, as in decoding. It is the largest that suits every cache."""
-    tiles = [tuning.tiling(gpu, geometry, 0) for geometry in geometries]
+    tiles = [_tiling(gpu, geometry) for geometry in geometries]
     smallest = tuning.Tiling(*map(min, zip(*tiles, strict=True)))
     return smallest._replace(warps=min(tiles).warps)
+
+
+def _tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling:
+    """The dense kernel's, but for up to 32 rows on wide latents of 16 bits.
+
+    A token has few blocks, so small programs that hide one another's waits beat one deep pipeline: on an H100 by 1.46
+    times with 16 rows, and by 1.15 with 32.
+    """
+    dense = tuning.tiling(gpu, geometry, 0)
+    if dense.rows > 32 or not geometry.latent or geometry.value_dim <= 256 or geometry.kv_dtype.itemsize != 2:
+        return dense
+    small = tuning.Tiling(dense.rows, 32, 4, 2, 64 // dense.rows)
+    fitting = gpu.shared_bytes // tuning.shared_bytes(gpu, small, geometry)
+    return small._replace(resident=min(small.resident, fitting)) if fitting >= 2 else dense
 
 
 def pieces_of(gpu: tuning.Gpu, tile: tuning.Tiling, tiles: int, keys: int) -> int:
@@ -52,9 +66,9 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
 
     layouts, fixed = [], []
     for source, geometry in zip(sources, geometries, strict=True):
-        kv_unit, layout = _bind_source(source)
+        kv_unit, compact, layout = _bind_source(source)
         layouts.append(layout)
-        fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, False, False), tile, tile_heads))
+        fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, compact, False), tile, tile_heads))
     keys = sum(source.keys.shape[1] if isinstance(source.keys, Tensor) else MAX_LENGTH for source in sources)
     pieces, pairs = settings.forced_splits or pieces_of(gpu, tile, tokens * lanes, keys), triton.cdiv(len(sources), 2)
     parts, width = pieces * pairs, tuning.widths(geometries[0]).value
@@ -82,20 +96,22 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
     return launch
 
 
-def _bind_source(like: Source) -> tuple[int, Callable[[Source], tuple[object, ...]]]:
-    """The unit of a cache's strides, and the kernel's arguments for any source with the layout of this one."""
+def _bind_source(like: Source) -> tuple[int, bool, Callable[[Source], tuple[object, ...]]]:
+    """A cache's `kv_unit` and `compact`, and the kernel's arguments for any source with the layout of this one."""
     k, v = packed.sides(like.pool)
     unit, (k_strides, v_strides) = outer_strides(k, v)
-    pages = min(k.shape[0], 2**31 - 1)
+    slots = min(k.shape[0], 2**31 - 1) * k.shape[1]
+    compact = slots < 2**31 and is_compact(k, k_strides, v_strides)
 
     def arguments(source: Source) -> tuple[object, ...]:
         pool, keys, lens, _ = source
-        cache = as_bytes(pool.k), *k_strides, as_bytes(pool.v), *v_strides, pages
+        cache = as_bytes(pool.k), *k_strides, as_bytes(pool.v), *v_strides, slots
         scales = *with_stride(pool.k_scale), *with_stride(pool.v_scale)
         if isinstance(keys, Tensor):
-            return *cache, *scales, keys, *keys.stride(), keys.shape[1], *with_stride(lens), None, None, None
+            strides = keys.stride(0), None if keys.stride(1) == 1 else keys.stride(1)
+            return *cache, *scales, keys, *strides, keys.shape[1], *with_stride(lens), None, None, None
         if not keys.buffers:
             raise ValueError("a plan was made by the CPU back end, but Triton is to run it: plan again")
         return *cache, *scales, None, 0, 0, 0, None, 0, keys.rows, keys.page_table, keys.buffers[0]
 
-    return unit, arguments
+    return unit, compact, arguments

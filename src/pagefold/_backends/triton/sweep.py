@@ -142,7 +142,9 @@ def _load_block(
     if FIRST + WIDTH > DIM:
         mask = mask & (column < DIM)
     if S.coded:
-        block = packed.load(row, slot, readable, FIRST, WIDTH, S)
+        block = packed.load(row, slot, readable, FIRST, WIDTH, q.dtype.element_ty, S)
+        if not FIRST:
+            block = formats.settled(block)
     else:
         block = tl.load(row[:, None] + column, mask=mask, other=0.0)
     if S.fp8:

@@ -30,7 +30,7 @@ def compress(call: Compression) -> None:
         )
 
 
-@kernel("values", "gates", "out")
+@kernel("values", "gates", "bias", "out")
 def _compress(
     values: tl.tensor,
     value_page_stride: tl.tensor,

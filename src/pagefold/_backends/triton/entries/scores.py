@@ -3,8 +3,6 @@
 Keys are the rows of each product, so the sum over heads stays mostly within a thread.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,29 +11,31 @@ from pagefold._backends.entry_interface import EntryScores
 from pagefold._backends.triton import formats, packed, tuning
 from pagefold._backends.triton.launch import as_bytes, kernel, on_device_of, outer_strides, padded
 
-_WAVES = 8  # programs for each processor, so that uneven requests even out
+_WAVES = 2  # programs for each place on a processor, so that uneven requests even out
 _FEWEST_KEYS = 512  # of a share of the longest possible row, to repay loading the queries
 
 
-class _Tiling(NamedTuple):
-    lanes: int  # (token, head) pairs, if tokens share their keys
-    keys: int
-    warps: int
-    stages: int  # of which the table's loads take half
+def _tiling(gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool) -> tuple[tuning.Tiling, int]:
+    """The tile of one product, and how many products a block of keys enters. Measured on an H100.
 
-
-def _tiling(dtype: torch.dtype) -> _Tiling:
-    return _Tiling(0, 16, 8, 2) if dtype == torch.float32 else _Tiling(128, 64, 4, 5)
+    While one program weighs its products, another's keep the tensor cores busy.
+    """
+    if dtype == torch.float32:
+        return tuning.Tiling(head_lanes, 16, 8, 2, 2), 1
+    if not sharing:
+        return tuning.Tiling(head_lanes, 64, 4, 3, 4 if head_lanes <= 64 and gpu.arch == 90 else 2), 1
+    return tuning.Tiling(128, 64, 4, 3, 2), 2 if gpu.arch == 90 else 1
 
 
 def score_entries(call: EntryScores) -> None:
     q, pool, table, within, scores = call.q, call.pool, call.page_table, call.within, call.scores
-    (tokens, heads, dim), gpu, tiling = q.shape, tuning.gpu_of(q.device), _tiling(q.dtype)
+    (tokens, heads, dim), gpu = q.shape, tuning.gpu_of(q.device)
     # Tokens share their keys only if they are of one request.
-    sharing = within is None and tokens >= 2 * table.shape[0]
-    tile = max(tiling.lanes // padded(heads), 1) if sharing else 1
-    tiles = triton.cdiv(tokens, tile)
-    shares = min(triton.cdiv(_WAVES * gpu.processors, tiles), triton.cdiv(scores.shape[1], _FEWEST_KEYS))
+    tiling, products = _tiling(gpu, q.dtype, padded(heads), sharing=within is None and tokens >= 2 * table.shape[0])
+    tile_tokens = tiling.rows // padded(heads)
+    tiles = triton.cdiv(tokens, tile_tokens * products)
+    shares = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
+    shares = min(shares, triton.cdiv(scores.shape[1], _FEWEST_KEYS))
 
     keys, format, native_fp8 = packed.sides(pool)[0], pool.format, gpu.arch >= 89
     q_unit, (q_strides,) = outer_strides(q)
@@ -47,7 +47,8 @@ def score_entries(call: EntryScores) -> None:
             *(call.requests, call.counts, call.unscored),
             *((None, 0, 0) if within is None else (within, *within.stride())),
             *(scores, *scores.shape[1:], scores.stride(0)),
-            TOKENS=tile,
+            TOKENS=tile_tokens,
+            PRODUCTS=products,
             HEADS=heads,
             DIM=dim,
             HEAD_LANES=padded(heads),
@@ -64,6 +65,7 @@ def score_entries(call: EntryScores) -> None:
             KEY_UNIT=key_unit,
             STAGES=tiling.stages,
             num_warps=tiling.warps,
+            **({"maxnreg": tuning.registers(tiling)} if gpu.arch else {}),
         )
 
 
@@ -94,6 +96,7 @@ def _score_entries(
     columns: tl.tensor,
     scores_stride: tl.tensor,
     TOKENS: tl.constexpr,
+    PRODUCTS: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HEAD_LANES: tl.constexpr,
@@ -110,21 +113,27 @@ def _score_entries(
     KEY_UNIT: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    first_token = tl.program_id(0).to(tl.int64) * TOKENS
-    token = first_token + tl.arange(0, TOKENS)
+    first_token = tl.program_id(0).to(tl.int64) * (PRODUCTS * TOKENS)
+    token = first_token + tl.arange(0, PRODUCTS * TOKENS)
     owners, unserved = tl.load(requests + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
     unserved = tl.where(unserved > unscored, unserved, 0)
 
     lane, element = tl.arange(0, TOKENS * HEAD_LANES), tl.arange(0, DIM_LANES)
-    lane_token, head = first_token + lane // HEAD_LANES, (lane % HEAD_LANES).to(tl.int64)
-    live = (lane_token < tl.where(tl.max(unserved) > 0, tokens, 0)) & (head < HEADS)
-    weight = tl.load(weights + lane_token * weights_token_stride + head * weights_head_stride, live, 0).to(tl.float32)
-    rows = q + (lane_token * q_token_stride + head * q_head_stride) * Q_UNIT
-    query = tl.load(rows[:, None] + element, live[:, None] & (element < DIM), 0)
-    if Q_FP8:
-        query = formats.to_operand(formats.decode_fp8(query, Q_FP8, NATIVE_FP8), tl.bfloat16 if FP4 else tl.float16)
-    else:
-        query = formats.to_operand(query, query.dtype)
+    head = (lane % HEAD_LANES).to(tl.int64)
+    queries: tl.tuple = ()
+    for product in tl.static_range(PRODUCTS):
+        own = first_token + product * TOKENS + lane // HEAD_LANES
+        live = (own < tl.where(tl.max(unserved) > 0, tokens, 0)) & (head < HEADS)
+        weight = tl.load(weights + own * weights_token_stride + head * weights_head_stride, live, 0).to(tl.float32)
+        rows = q + (own * q_token_stride + head * q_head_stride) * Q_UNIT
+        query = tl.load(rows[:, None] + element, live[:, None] & (element < DIM), 0)
+        if Q_FP8:
+            query = formats.to_operand(formats.decode_fp8(query, Q_FP8, NATIVE_FP8), tl.bfloat16 if FP4 else tl.float16)
+        elif KEY_FP8 and query.dtype == tl.bfloat16:
+            query, weight = _in_float16(query, weight)
+        if FP4 or KEY_FP8:
+            query = _dealt(query)
+        queries += ((tl.trans(formats.to_operand(query, query.dtype)), weight),)
 
     while tl.max(unserved) > 0:  # once for each request in the tile
         request = tl.min(tl.where(unserved > 0, owners, 2**31 - 1))
@@ -136,30 +145,85 @@ def _score_entries(
         blocks = tl.cdiv(tl.max(ends), KEYS)
         share = tl.cdiv(blocks, tl.num_programs(1))
         first = tl.program_id(1) * share
+        source = (table + request.to(tl.int64) * table_row_stride, table_stride, seen, columns, within_stride)
+        listed = None if within is None else within + first_token * within_row_stride
+        page, offset = _locate(first, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
         for block in tl.range(first, tl.minimum(first + share, blocks), num_stages=STAGES):
-            column = block * KEYS + tl.arange(0, KEYS)
-            entry = column
-            if within is not None:
-                listed = within + first_token * within_row_stride + (column // BLOCK_SIZE).to(tl.int64) * within_stride
-                named = tl.load(listed, column < columns, -1).to(tl.int64)
-                entry = tl.where((named >= 0) & (named < seen), named * BLOCK_SIZE + column % BLOCK_SIZE, seen)
-            place = request.to(tl.int64) * table_row_stride + (entry // PAGE_SIZE).to(tl.int64) * table_stride
-            page = tl.load(table + place, entry < seen, -1).to(tl.int64)
-            exists, offset = (page >= 0) & (page < pages), (entry % PAGE_SIZE).to(tl.int64)
-            row = keys + (page * page_stride + offset * slot_stride) * KEY_UNIT
+            if within is not None:  # Triton 3.6 cannot make two dependent loads a step early
+                page, offset = _locate(block, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
+            wide = page.to(tl.int64) + tl.zeros([KEYS], tl.int64)
+            exists = (wide >= 0) & (wide < pages)
+            slot = (offset + tl.arange(0, KEYS) if len(offset.shape) == 0 else offset).to(tl.int64)
+            row = keys + wide * page_stride * KEY_UNIT + slot * slot_stride * KEY_UNIT
             if FP4:
-                key = packed.load(row, offset, exists, 0, DIM, STORAGE)
+                key = _dealt(packed.load(row, slot, exists, 0, DIM, queries[0][0].dtype, STORAGE))
             else:
                 key = tl.load(row[:, None] + element, exists[:, None] & (element < DIM), 0)
                 if KEY_FP8:
-                    key = formats.decode_fp8(key, KEY_FP8, NATIVE_FP8)
-
-            products = tl.dot(key.to(query.dtype), tl.trans(query), input_precision="ieee")
-            terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight
-            sums = tl.sum(tl.reshape(terms, [KEYS, TOKENS, HEAD_LANES]), 2)
-            # A key's one scale is positive, so it can wait until here, and the product takes the codes unrounded.
+                    key = formats.decode_fp8(_dealt(key), KEY_FP8, NATIVE_FP8)
+            key = key.to(queries[0][0].dtype)
+            # A key's one scale is positive, so it can wait for the sums, and the products take the codes unrounded.
+            scale = 1.0
             if key_scale is not None:
-                sums *= tl.load(key_scale)
+                scale = tl.load(key_scale)
             elif KEY_FP8:
-                sums *= tl.load(packed.scales_of(row, offset, STORAGE), exists, 0)[:, None]
-            tl.store(scores + token * scores_stride + column[:, None], sums, column[:, None] < ends)
+                scale = tl.load(packed.scales_of(row, slot, STORAGE), exists, 0)[:, None]
+            if within is None:  # a step early, so that the compiler gives all its pipeline stages to the keys
+                page, offset = _locate(block + 1, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
+
+            sums = _weighted_sums(key, queries[0], TOKENS)
+            if PRODUCTS == 2:
+                both = tl.join(sums, _weighted_sums(key, queries[1], TOKENS))
+                sums = tl.reshape(tl.permute(both, 0, 2, 1), [KEYS, 2 * TOKENS])
+            column = block * KEYS + tl.arange(0, KEYS)[:, None]
+            tl.store(scores + token * scores_stride + column, sums * scale, column < ends)
+
+
+@triton.jit
+def _dealt(x: tl.tensor) -> tl.tensor:
+    """Reorders columns, so that the pairs which a thread gives to tensor cores were neighbours, and take wide loads."""
+    return tl.reshape(tl.permute(tl.reshape(x, [x.shape[0], 4, x.shape[1] // 8, 2]), 0, 2, 1, 3), x.shape)
+
+
+@triton.jit
+def _in_float16(query: tl.tensor, weight: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """FP8 keys widen to float16 in a quarter of the instructions, so bfloat16 queries go there to meet them.
+
+    A power of two moves from each head to its weight. Elements down to 2^-31 of the head's largest stay exact.
+    """
+    wide = query.to(tl.float32)
+    exponent = tl.maximum(tl.max(wide.to(tl.int32, bitcast=True) & 0x7F800000, 1) - (14 << 23), 1 << 23)
+    inverse = ((254 << 23) - exponent).to(tl.float32, bitcast=True)
+    return (wide * inverse[:, None]).to(tl.float16), weight * exponent.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _locate(
+    block: tl.tensor,
+    source: tl.tuple,
+    listed: tl.tensor,
+    KEYS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each key's page, or -1, and its place there. If a block never leaves its page, only the first key's."""
+    table, table_stride, seen, columns, listed_stride = source
+    entry = block * KEYS
+    if listed is not None:
+        column = entry + tl.arange(0, KEYS)
+        named = tl.load(listed + (column // BLOCK_SIZE).to(tl.int64) * listed_stride, column < columns, -1).to(tl.int64)
+        entry = named * BLOCK_SIZE + column % BLOCK_SIZE
+        entry = tl.where((named >= 0) & (named < seen), tl.minimum(entry, seen), seen).to(tl.int32)
+    elif PAGE_SIZE % KEYS:
+        entry += tl.arange(0, KEYS)
+    unsigned = entry.to(tl.uint32)
+    page = tl.load(table + (unsigned // PAGE_SIZE).to(tl.int64) * table_stride, entry < seen, -1)
+    return page, (unsigned % PAGE_SIZE).to(tl.int32)
+
+
+@triton.jit
+def _weighted_sums(key: tl.tensor, queries: tl.tuple, TOKENS: tl.constexpr) -> tl.tensor:
+    """`[keys, TOKENS]`."""
+    query, weight = queries
+    terms = tl.maximum(tl.dot(key, query, input_precision="ieee"), 0.0, propagate_nan=tl.PropagateNan.ALL) * weight
+    return tl.sum(tl.reshape(terms, [key.shape[0], TOKENS, weight.shape[0] // TOKENS]), 2)

@@ -14,13 +14,17 @@ from pagefold._backends.triton.indices.views import await_inputs, load, load_ind
 
 # A rank is a score as an int32 that orders it wholly.
 _HIDDEN, _NAN, _ALWAYS = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 2), tl.constexpr(2**31 - 1)
-_FEWEST_LANES, _MOST_LANES = 2048, 8192
+_INFINITY = tl.constexpr(0x7F800000)
+_FEWEST_LANES, _MOST_LANES = 1024, 8192
+_MOST_LOADED = 16384  # scores at a time, which registers must hold
 
 
 def pick_best_entries(call: BestEntries, device: torch.device) -> Launch:
     lanes = min(max(2 * reach(call.out[3]), _FEWEST_LANES), _MOST_LANES) if call.scores[1] else 256
-    constants = (call.page_size, call.block_size, call.block_size if call.whole_blocks else 0, lanes)
-    return _pick_best_entries.bind(call, device, (call.rows, 1), min(max(lanes // 256, 4), 16), *constants)
+    group = call.block_size if call.whole_blocks else 0
+    in_flight = 1 if group or call.within[1] else min(_MOST_LOADED // lanes, 8)  # loads of `lanes` scores
+    constants = (call.page_size, call.block_size, group, lanes, in_flight)
+    return _pick_best_entries.bind(call, device, (call.rows, 1), min(max(lanes // 128, 4), 16), *constants)
 
 
 @triton.jit
@@ -36,10 +40,45 @@ def _candidates(within: tl.tuple, place: tl.tuple, column: tl.tensor, BLOCK_SIZE
 
 
 @triton.jit
-def _load_ranks(scores: tl.tuple, row: tl.tensor, column: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    bits = load(scores, row, column, 0, wanted)
+def _load_scores(
+    scores: tl.tuple, row: tl.tensor, column: tl.tensor, wanted: tl.tensor, ALIGNED: tl.constexpr = False
+) -> tl.tensor:
+    return load(scores, row, column, _HIDDEN + _INFINITY, wanted, ALIGNED).to(tl.float32, bitcast=True)  # else -inf
+
+
+@triton.jit
+def _scores(
+    scores: tl.tuple,
+    within: tl.tuple,
+    place: tl.tuple,
+    column: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each column's score, and whether it is a candidate. Others have -inf, and the newest block has NaN."""
+    row, _, seen, size = place
+    exists = _candidates(within, place, column, BLOCK_SIZE) >= 0
+    if GROUP:
+        values = tl.where(exists & (column == size - 1), float("nan"), float("-inf"))
+        for member in range(GROUP):
+            entry = column * GROUP + member
+            values = _better(values, _load_scores(scores, row, entry, exists & (entry < seen)))
+    else:  # a mask that is alike for four columns lets them share a load
+        values = _load_scores(scores, row, column, column < (size + 3) // 4 * 4, True)
+        values = tl.where(exists, values, float("-inf"))
+    return values, exists
+
+
+@triton.jit
+def _better(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _rank_of(score: tl.tensor) -> tl.tensor:
+    bits = score.to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF
-    return tl.where(wanted, tl.where(magnitude > 0x7F800000, _NAN, tl.where(bits < 0, -magnitude, magnitude)), _HIDDEN)
+    return tl.where(magnitude > _INFINITY, _NAN, tl.where(bits < 0, -magnitude, magnitude))
 
 
 @triton.jit
@@ -51,21 +90,81 @@ def _ranks(
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    row, _, seen, size = place
-    exists = _candidates(within, place, column, BLOCK_SIZE) >= 0
+    values, exists = _scores(scores, within, place, column, BLOCK_SIZE, GROUP)
+    ranks = _rank_of(values)
     if GROUP:
-        ranks = tl.where(exists & (column == size - 1), _ALWAYS, _HIDDEN)
-        for member in range(GROUP):
-            entry = column * GROUP + member
-            ranks = tl.maximum(ranks, _load_ranks(scores, row, entry, exists & (entry < seen)))
-    else:
-        ranks = _load_ranks(scores, row, column, exists)
-    return ranks
+        ranks = tl.where(column == place[3] - 1, _ALWAYS, ranks)
+    return tl.where(exists, ranks, _HIDDEN)
 
 
 @triton.jit
 def _count(flags: tl.tensor) -> tl.tensor:
     return tl.sum(flags.to(tl.int32))
+
+
+@triton.jit
+def _floor(best: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """A score that at least `k` of `best` reach, and if it can be had, few more. -inf if there are not as many."""
+    ranks = tl.minimum(_rank_of(best), _INFINITY)
+    low, high = tl.where(k <= best.shape[0], tl.min(ranks), -_INFINITY), tl.max(ranks)
+    while low < high:
+        trial = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        reached = _count(ranks >= trial)
+        low = tl.where(reached >= k, trial, low)
+        high = tl.where(reached < k, trial - 1, tl.where(reached - k <= k // 8, trial, high))
+    return tl.where(low < 0, -low | _HIDDEN, low).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _ones(word: tl.tensor) -> tl.tensor:
+    """How many bits are set."""
+    word -= (word >> 1) & 0x55555555
+    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+    word = (word + (word >> 4)) & 0x0F0F0F0F
+    word += word >> 8
+    return (word + (word >> 16)) & 63
+
+
+@triton.jit
+def _list_finalists(
+    floor: tl.tensor,
+    scores: tl.tuple,
+    spare: tl.tuple,
+    within: tl.tuple,
+    place: tl.tuple,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    LANES: tl.constexpr,
+    IN_FLIGHT: tl.constexpr,
+) -> tl.tensor:
+    """Lists the columns that reach `floor` in the row of `spare`, rising, and returns their number.
+
+    They are first marked in words of 32 bits, since a running sum costs far more than a comparison. The words lie at
+    the row's end, where the list reaches none that is still to be read.
+    """
+    row, _, _, size = place
+    words, bit = tl.cdiv(size, 32), tl.arange(0, 32)
+    marks = size_of(spare) - words
+    for first in range(0, words, LANES * IN_FLIGHT // 32):
+        index = first + tl.arange(0, LANES * IN_FLIGHT // 32)
+        values, exists = _scores(scores, within, place, index[:, None] * 32 + bit, BLOCK_SIZE, GROUP)
+        store(spare, row, marks + index, tl.sum(tl.where(exists & ~(values < floor), 1 << bit, 0), 1), None)
+    tl.debug_barrier()
+    finalists = 0
+    for first in range(0, words, LANES // 2):
+        index = first + tl.arange(0, LANES // 2)
+        word = load(spare, row, marks + index, 0, None)
+        tl.debug_barrier()
+        ones = _ones(word)
+        target = finalists + tl.cumsum(ones) - ones
+        for nth in range(tl.max(ones)):
+            rest = word & (word - 1)
+            lowest = ((word ^ rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+            store(spare, row, target + nth, index * 32 + lowest, word != 0)
+            word = rest
+        finalists += tl.sum(ones)
+    tl.debug_barrier()
+    return finalists
 
 
 @triton.jit
@@ -116,6 +215,7 @@ def _pick_best_entries(
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
     LANES: tl.constexpr,
+    IN_FLIGHT: tl.constexpr,
 ) -> None:
     row, lane, k = tl.program_id(0), tl.arange(0, LANES), size_of(out)
     token = first_token + row
@@ -132,18 +232,15 @@ def _pick_best_entries(
     finalists, lowest, ties = size, tl.full([], _HIDDEN, tl.int32), k  # the lowest rank that is kept, and how often
     if scores[1] != 0:  # noqa: SIM102 (the first test is made when compiling)
         if size > k:
-            floor = tl.full([], _HIDDEN + 1, tl.int32)
+            floor = tl.full([], float("-inf"), tl.float32)
             if size > LANES:
-                best = tl.full([LANES], _HIDDEN, tl.int32)
-                for first in range(0, size, LANES):
-                    best = tl.maximum(best, _ranks(scores, within, place, first + lane, BLOCK_SIZE, GROUP))
-                floor = tl.maximum(_bisect(best, 0, k, scores, spare, within, place, BLOCK_SIZE, GROUP)[0], floor)
-            finalists = 0
-            for first in range(0, size, LANES):
-                passes = _ranks(scores, within, place, first + lane, BLOCK_SIZE, GROUP) >= floor
-                store(spare, row, finalists + tl.cumsum(passes.to(tl.int32)) - 1, first + lane, passes)
-                finalists += _count(passes)
-            tl.debug_barrier()
+                best = tl.full([LANES], float("-inf"), tl.float32)
+                for first in range(0, size, LANES * IN_FLIGHT):
+                    for part in tl.static_range(IN_FLIGHT):
+                        values, _ = _scores(scores, within, place, first + part * LANES + lane, BLOCK_SIZE, GROUP)
+                        best = _better(best, values)
+                floor = _floor(best, k)
+            finalists = _list_finalists(floor, scores, spare, within, place, BLOCK_SIZE, GROUP, LANES, IN_FLIGHT)
             leading = _ranks(scores, within, place, load(spare, row, lane, -1, lane < finalists), BLOCK_SIZE, GROUP)
             lowest, ties = _bisect(leading, finalists, k, scores, spare, within, place, BLOCK_SIZE, GROUP)
 
