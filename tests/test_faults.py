@@ -171,10 +171,17 @@ def test_a_request_is_untouched_by_nan_in_its_batch_mates(entry, place):
 
 
 @others()
+def test_a_row_of_odd_width_takes_nothing_from_the_next(entry):
+    """torch's own products do, with AMX."""
+    model = {"heads": (32, 2), "dims": (305, 305), "dtype": torch.bfloat16, "page_size": 9}
+    entry.check(entry.case([(68, 65)], "cpu", padding=1, poison=math.inf, **model))
+
+
+@others()
 def test_threads_do_not_disturb_one_another(entry, device, force_splits):
-    """All have the same layouts, so they share whatever is remembered of a call."""
+    """All have the same layouts, so they share whatever is remembered of a call, and load its kernels at once."""
     force_splits(3)
-    cases = [entry.case([(3, 400), (3, 60)], device, seed=seed) for seed in range(4)]
+    cases = [entry.case([(3, 400), (3, 60)], device, page_size=13, seed=seed) for seed in range(4)]
     with ThreadPoolExecutor(len(cases)) as pool:
         together = list(pool.map(lambda case: [entry.run(case) for _ in range(8)], cases))
     for case, results in zip(cases, together, strict=True):

@@ -13,6 +13,7 @@ from pagefold._overlap import require_separate
 from pagefold._placement import cut
 from pagefold._plan import Plan as KernelPlan
 from pagefold.mla._layer import Layer, Weights
+from pagefold.mla._operands import in_whole_tiles
 
 
 def query_like(layer: Layer, tokens: int) -> Tensor:
@@ -37,7 +38,7 @@ def _project(rows: Tensor, matrices: Tensor, out: Tensor) -> None:
     """`[tokens, heads, a]` by `[heads, a, b]`."""
     rows, out = rows.transpose(0, 1), out.transpose(0, 1)
     if rows.is_cpu:  # where a strided result would be computed head by head, each in a parallel region of its own
-        out.copy_(torch.bmm(rows, matrices, out=out.new_empty(out.shape)))
+        out.copy_(torch.bmm(*in_whole_tiles(rows, matrices), out=out.new_empty(out.shape)))
     else:
         torch.bmm(rows, matrices, out=out)
 

@@ -19,6 +19,7 @@ from pagefold._mask import Mask
 from pagefold._parts import Part, merge_into
 from pagefold._plan import plan as plan_kernel
 from pagefold.mla._layer import Layer, Weights
+from pagefold.mla._operands import in_whole_tiles
 
 _CHUNK_KEYS = 8192  # enough that merging is a few percent of a chunk's time
 _PAGE_UNIT = 16  # the quickest loaders need pages that are a multiple of this
@@ -188,7 +189,7 @@ def _expand_in_turn(cache: Cache, pages: Tensor, ups: list[Weights], latents: Te
         for up, target in zip(pair, targets, strict=True):
             if source.is_cpu:  # where a batched product would copy the latents for each head
                 for head in range(heads):
-                    torch.mm(source[head], up[head], out=target[head])
+                    torch.mm(*in_whole_tiles(source[head], up[head]), out=target[head])
             else:
                 torch.bmm(source, up, out=target)
         yield index
