@@ -30,8 +30,11 @@ def _check(operator: str, written: Any, graph: torch.fx.GraphModule) -> None:
     for node in graph.graph.find_nodes(op="placeholder"):
         value = node.meta.get("example_value")
         if isinstance(value, Tensor) and not value.is_sparse and value.untyped_storage()._cdata == storage._cdata:
-            names.append(node.meta["grapharg"].source.name)
-            views.append(value)
+            name = node.meta["grapharg"].source.name
+            # torch 2.11 keeps a Cache's own view as an input when only its shape was read.
+            if "._pool." not in name or any(user.target != "size" for user in node.users):
+                names.append(name)
+                views.append(value)
     if len(views) < 2:
         return
     with written.fake_mode.shape_env.suppress_guards():
