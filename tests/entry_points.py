@@ -61,6 +61,10 @@ def _scaled(case):
     return {"scale": case.q.shape[2] ** -0.5} | case.options
 
 
+def invariant_attention(case, out):
+    return pf.attention(case.q, case.cache, case.plan(invariant=True), out=out, return_lse=True, **case.options)[1]
+
+
 def _listed(case):
     """The slots that each token sees, and how many."""
     k, table = case.cache.k, case.batch.page_table
@@ -193,6 +197,7 @@ ENTRIES = {
         Entry("flash_mla-prefill", flash_mla_prefill, _SCORING | {"kv_dtype", "page checks"}, latent=True),
         Entry("flash_attn-varlen", flash_attn_varlen, _FLASH_ATTN),
         Entry("flash_attn-kvcache", flash_attn_kvcache, _FLASH_ATTN | {"ragged"}),
+        Entry("invariant", invariant_attention, set()),
     )
 }
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from entry_points import ENTRIES, Entry
+from entry_points import ENTRIES
 from indexer_support import PACKED, make_index_case
 from sparse_support import KEY_DIMS, LATENT_FORMATS, make_sparse, packed_pages, quantise
 from support import FP8, Guarded, assert_same_bits, random_step
@@ -24,6 +24,7 @@ from pagefold import _allocate
 from pagefold._backends import settings
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
+INVARIANT = ENTRIES["invariant"]
 _WILD = [-(2**31), -2, -1, 0, 1, 64, 1000, 2**30, 2**30 + 1, 2**31 - 1]
 _WILD_64 = [-(2**63), -(2**32), 2**31, 2**32, 2**32 + 1, 2**63 - 1]
 _CLEAR_ERROR = re.compile(r"[a-z_]+\b.*\d.*: [a-z]")  # an argument, a value and a remedy
@@ -135,13 +136,6 @@ def tensors_of(batch):
     return {name: value for name, value in vars(batch).items() if torch.is_tensor(value)}
 
 
-def invariant_attention(case, out):
-    return pf.attention(case.q, case.cache, case.plan(invariant=True), out=out, return_lse=True, **case.options)[1]
-
-
-INVARIANT = Entry("invariant", invariant_attention, set())
-
-
 def check_alone(trial, case, result):
     """One request's last tokens have the same bits in a step of their own, on other threads and splits."""
     offsets, tree = case.batch.query_offsets, case.batch.tree
@@ -149,7 +143,7 @@ def check_alone(trial, case, result):
     first, end = offsets[request : request + 2].tolist()
     if tree is None:
         first = max(first, end - trial.rng.choice([1, 3, 40, end]))
-    offsets = (torch.arange(len(offsets)) > request) * (end - first)
+    offsets = (torch.arange(len(offsets), device=offsets.device) > request) * (end - first)
     batch = replace(case.batch, query_offsets=offsets, tree=None if tree is None else tree[first:end])
     alone = replace(case, q=case.q[first:end], batch=batch)
     assert_same_bits(trial.attempt(lambda: INVARIANT.run(alone)), [part[first:end] for part in result])
@@ -157,16 +151,15 @@ def check_alone(trial, case, result):
 
 def attend(trial):
     model, rng = trial.model, trial.rng
-    entry = model.choice([*ENTRIES.values(), *[ENTRIES["dense"]] * 4, *[INVARIANT] * 3])
+    entry = model.choice([*ENTRIES.values(), *[ENTRIES["dense"]] * 4, *[INVARIANT] * 2])
     heads, dims, spoils = trial.heads(), trial.dims(), trial.will_spoil()
     longest = 20 if trial.small else rng.choice([40, 150, 150, 700 if heads[0] * sum(dims) < 2048 else 150])
     arguments = random_step(trial.seed, longest) | {"heads": heads, "dims": dims, "dtype": model.choice(FLOATS)}
     if trial.small:
         arguments |= {"requests": [(min(new, 5), length) for new, length in arguments["requests"]], "tree": None}
     elif entry is INVARIANT and rng.random() < 0.5:  # past the fixed positions at which keys are cut
-        arguments["requests"] = [
-            (min(new, 64), length + rng.randint(600, 1700)) for new, length in arguments["requests"]
-        ]
+        more = (1600, 4500) if trial.device == "cuda" else (600, 1700)
+        arguments["requests"] = [(min(new, 64), length + rng.randint(*more)) for new, length in arguments["requests"]]
     arguments |= {"page_size": trial.page_size() if model.random() < 0.85 else None, "latent": model.random() < 0.15}
     arguments |= {"index_dtype": trial.index_dtype, "poison": 1.0 if spoils else rng.choice([math.nan, math.inf])}
     # The CPU flushes a weight below exp(-87) to zero, which shows where the nearer keys' values are all 0.
