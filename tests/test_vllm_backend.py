@@ -1,61 +1,58 @@
-"""The dense backend through vLLM's attention interface, on every device, with no engine around it.
-
-Where vLLM is not installed, as on a GPU machine without a network, the one file that defines that interface will do:
-`make vllm-interface` copies it to build/vllm/.
-"""
+"""The dense backend through vLLM's attention interface, on every device, with no engine around it."""
 
 import gc
 import importlib
-import importlib.util
 import math
 import sys
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
 from support import FP8, assert_earned, assert_same_bits, indices, make_case
+from vllm_interface import BACKEND, alone, needs_interface
 from vllm_support import HAS_VLLM
 
 import pagefold as pf
 
-INTERFACE = Path(__file__).parents[1] / "build/vllm/backend.py"
-MODULES = [f"pagefold.engines.vllm.{name}" for name in ("_dense", "_pages")]
 MIXED = [(1, 70), (37, 37), (3, 130), (20, 85)]
 PAGES, WIDTH = 32, 12
 
-pytestmark = pytest.mark.skipif(not HAS_VLLM and not INTERFACE.exists(), reason="run `make vllm-interface`")
+pytestmark = needs_interface
 
 
 @pytest.fixture(scope="module")
 def vllm():
     """vLLM's interface, and our module that implements it."""
-    importlib.import_module("pagefold.engines.vllm")
-    with pytest.MonkeyPatch.context() as patch:
-        if not HAS_VLLM:
-            load_interface_alone(patch)
-        dense = importlib.import_module(MODULES[0])
-        yield SimpleNamespace(interface=sys.modules["vllm.v1.attention.backend"], dense=dense)
-    for name in [] if HAS_VLLM else MODULES:
-        del sys.modules[name]
+    with nullcontext(importlib.import_module("pagefold.engines.vllm._dense")) if HAS_VLLM else alone("_dense") as dense:
+        yield SimpleNamespace(interface=sys.modules[BACKEND], dense=dense)
 
 
-def load_interface_alone(patch):
-    one_process = Mock(get_dcp_world_size_and_rank=lambda *_: (1, 0), get_pcp_group=Mock(side_effect=AssertionError))
-    for name, stand_in in {
-        "config": Mock(get_current_vllm_config_or_none=lambda: None),
-        "distributed.parallel_state": one_process,
-        "forward_context": Mock(),
-        "model_executor.layers.quantization.utils.quant_utils": Mock(),
-        "v1.kv_cache_interface": Mock(),
-    }.items():
-        patch.setitem(sys.modules, f"vllm.{name}", stand_in)
-    spec = importlib.util.spec_from_file_location("vllm.v1.attention.backend", INTERFACE)
-    patch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
-    spec.loader.exec_module(sys.modules[spec.name])
+def common_metadata(vllm, case, **changes):
+    batch, ranges = case.batch, None
+    table = torch.zeros(len(batch.seq_lens), WIDTH, dtype=torch.int32, device=case.q.device)
+    if batch.page_table is not None:
+        table[:, : batch.page_table.shape[1]] = batch.page_table
+    if batch.spans is not None:
+        rows = [[(start, end - 1) for start, end in row if start < end] for row in batch.spans.tolist()]
+        ranges = {request: row for request, row in enumerate(rows) if row}
+    fields = {
+        "query_start_loc": batch.query_offsets,
+        "query_start_loc_cpu": batch.query_offsets.cpu(),
+        "seq_lens": batch.seq_lens,
+        "num_reqs": len(batch.seq_lens),
+        "num_actual_tokens": len(case.q),
+        "max_query_len": int(batch.query_offsets.diff().max()),
+        "max_seq_len": int(batch.seq_lens.max()),
+        "block_table_tensor": table,
+        "slot_mapping": torch.full((len(case.q),), -1, device=case.q.device),
+        "causal": case.mask.causal,
+        "mm_req_doc_ranges": ranges,
+    }
+    return vllm.interface.CommonAttentionMetadata(**fields | changes)
 
 
 class Runner:
@@ -115,27 +112,7 @@ class Runner:
         self.layer.impl.do_kv_cache_update(self.layer, *rows, self.pages, slots)
 
     def step(self, case, **changes):
-        batch, ranges = case.batch, None
-        table = torch.zeros(len(batch.seq_lens), WIDTH, dtype=torch.int32, device=self.device)
-        if batch.page_table is not None:
-            table[:, : batch.page_table.shape[1]] = batch.page_table
-        if batch.spans is not None:
-            rows = [[(start, end - 1) for start, end in row if start < end] for row in batch.spans.tolist()]
-            ranges = {request: row for request, row in enumerate(rows) if row}
-        fields = {
-            "query_start_loc": batch.query_offsets,
-            "query_start_loc_cpu": batch.query_offsets.cpu(),
-            "seq_lens": batch.seq_lens,
-            "num_reqs": len(batch.seq_lens),
-            "num_actual_tokens": len(case.q),
-            "max_query_len": int(batch.query_offsets.diff().max()),
-            "max_seq_len": int(batch.seq_lens.max()),
-            "block_table_tensor": table,
-            "slot_mapping": torch.full((len(case.q),), -1, device=self.device),
-            "causal": case.mask.causal,
-            "mm_req_doc_ranges": ranges,
-        }
-        return self.vllm.interface.CommonAttentionMetadata(**fields | changes)
+        return common_metadata(self.vllm, case, **changes)
 
     def forward(self, q, metadata, key=None, value=None, **options):
         out = q.new_full((*q.shape[:2], self.layer.head_size_v), math.nan)
