@@ -34,7 +34,8 @@ class Plan:
     @functools.cached_property
     def _signature(self) -> Hashable:
         """Stands for all that an eager `attention` checks or binds, and no refill changes."""
-        kernel = self._schedule.backend, self._schedule.variant
+        table = self._schedule.page_table
+        kernel = self._schedule.backend, self._schedule.variant, None if table is None else table.dtype
         return token(self._geometry, self._capacity.tokens, self._device, self._sharded, *kernel)
 
     def explain(self) -> str:

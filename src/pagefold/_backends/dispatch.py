@@ -98,6 +98,11 @@ def general_backend(device: torch.device) -> str:
     return _remembered_choice(device, forced_choice())[0]
 
 
+def prefers_hopper(device: torch.device) -> bool:
+    """For sparse attention, which has no plan to choose its back end."""
+    return settings.choice("PAGEFOLD_BACKEND", NAMES) != "triton" and not hopper.declines_device(device)
+
+
 @functools.lru_cache(64)
 def _remembered_choice(device: torch.device, forced: Hashable) -> tuple[str, dict[str, str]]:
     return _choose(device)

@@ -7,21 +7,27 @@ from torch import Tensor
 
 from pagefold._backends import dispatch
 from pagefold._backends.cpu import sparse as cpu_sparse
+from pagefold._backends.hopper import sparse as hopper_sparse
 from pagefold._backends.interface import Results, Source, SparseLaunch
 
 
 def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -> SparseLaunch:
     """The result keeps no tensor. It serves any of these layouts for as long as `dispatch.forced_choice` stays."""
     name = dispatch.general_backend(q.device)
-    run = importlib.import_module(f"pagefold._backends.{name}.sparse").bind(q, sources, scale, results)
+    hot = hopper_sparse.bind(q, sources, scale, results) if dispatch.prefers_hopper(q.device) else None
+    general: SparseLaunch | None = None
 
     def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:
+        nonlocal general
         if dispatch._needs_host_check(name, q.device):
             _check_keys(sources, len(q))
         elif q.is_cpu:
             for source in sources:
                 dispatch.check_scales(source.pool)
-        run(q, sources, sink_logits, results)
+        if hot is None or not hot(q, sources, sink_logits, results):
+            if general is None:
+                general = importlib.import_module(f"pagefold._backends.{name}.sparse").bind(q, sources, scale, results)
+            general(q, sources, sink_logits, results)
 
     return launch
 

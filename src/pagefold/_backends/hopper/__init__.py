@@ -26,11 +26,11 @@ def declines_device(device: torch.device) -> str | None:
 
 
 def declines_step(geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device) -> str | None:
-    return variant.declines(geometry, capacity, hints, _processors(device.index))
+    return variant.declines(geometry, capacity, hints, processors(device.index))
 
 
 @functools.cache
-def _processors(device: int) -> int:
+def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
@@ -38,7 +38,7 @@ def _processors(device: int) -> int:
 def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel", "Kernel"]:
     from pagefold._backends.hopper.driver import Kernel
 
-    cubin = compiler.cubin_of("plan.cu", Variant(geometry, _processors(device), invariant=invariant).header())
+    cubin = compiler.cubin_of("plan.cu", Variant(geometry, processors(device), invariant=invariant).header())
     return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device)
 
 
@@ -47,7 +47,7 @@ def _attender(geometry: Geometry, device: int, softcap: bool, invariant: bool) -
     from pagefold._backends.hopper.driver import Kernel
 
     source = "latent.cu" if geometry.latent else "attend.cu"
-    cubin = compiler.cubin_of(source, Variant(geometry, _processors(device), softcap, invariant).header())
+    cubin = compiler.cubin_of(source, Variant(geometry, processors(device), softcap, invariant).header())
     return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
 
 
@@ -55,7 +55,7 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
     """One kernel and one grid serve every batch, so lengths are of no use. The one buffer is a `Workspace`."""
-    size = variant.workspace_bytes(geometry, _processors(device.index), hints.invariant)
+    size = variant.workspace_bytes(geometry, processors(device.index), hints.invariant)
     size += variant.WORKSPACE_BYTES_PER_TOKEN * capacity.tokens
     workspace = torch.empty(size // 8, dtype=torch.int64, device=device)
     return (settings.forced_splits or 0, int(hints.invariant)), (workspace,)
@@ -69,7 +69,7 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
     by_keys = geometry.latent if geometry.page_size is None else geometry.page_size % variant.BOX_KEYS
     loader = "key by key" if by_keys else "by TMA"
     kind = "invariant" if is_invariant(schedule) else "persistent"
-    return f"one {kind} kernel on {_processors(schedule.rows.get_device())} processors, loading {loader}"
+    return f"one {kind} kernel on {processors(schedule.rows.get_device())} processors, loading {loader}"
 
 
 def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
@@ -107,7 +107,7 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
         return None
     device, layouts = q.get_device(), ((side.shape, side.stride()) for side in (pool.k, pool.v))
     launchers = _launchers(pool.geometry(q), device, scoring.softcap is not None, is_invariant(schedule), *layouts)
-    blocks = _processors(device)
+    blocks = processors(device)
 
     def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
         launcher = launchers(pool.k.data_ptr(), pool.v.data_ptr())

@@ -27,10 +27,10 @@ def _has_prefill(geometry: Geometry) -> bool:
 def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: int) -> str | None:
     fp8, group = geometry.kv_dtype.itemsize == 1, geometry.heads // geometry.kv_heads
     sizes, rows = _FP8_HEAD_SIZES if fp8 else _HEAD_SIZES, _PREFILL_ROWS if _has_prefill(geometry) else _DECODE_ROWS
-    if geometry.q_dtype not in _FORMATS:
-        return f"q is {geometry.q_dtype}: these kernels multiply float16 and bfloat16"
     if geometry.latent:
-        return _declines_latent(geometry)
+        return declines_latent(geometry)
+    if reason := _declines_dtype(geometry.q_dtype):
+        return reason
     if (geometry.key_dim, geometry.value_dim) not in sizes:
         served = ", ".join(f"{key}/{value}" for key, value in sizes)
         return f"head sizes {geometry.key_dim}/{geometry.value_dim}: with {geometry.kv_dtype} it has {served}"
@@ -45,7 +45,13 @@ def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: i
     return None
 
 
-def _declines_latent(geometry: Geometry) -> str | None:
+def _declines_dtype(dtype: torch.dtype) -> str | None:
+    return None if dtype in _FORMATS else f"q is {dtype}: these kernels multiply float16 and bfloat16"
+
+
+def declines_latent(geometry: Geometry) -> str | None:
+    if reason := _declines_dtype(geometry.q_dtype):
+        return reason
     if (geometry.key_dim, geometry.value_dim) not in ((576, 512), (512, 512)):
         return f"a latent of {geometry.key_dim}/{geometry.value_dim}: it has 576/512 and 512/512"
     if geometry.heads > _LATENT_HEADS:

@@ -7,9 +7,7 @@ using namespace latent;
 
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) __cluster_dims__(kPaired ? 2 : 1)
     attend(const __grid_constant__ Layer layer) {
-  extern __shared__ __align__(1024) char memory[];
-  // In a cluster, the compiler would read the block's rank anew for each use of this address.
-  Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(uniform(opaque(shared_address(memory)))));
+  Shared& shared = shared_memory<Shared>();
   const int warp = warp_id();
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32 && kByBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);

@@ -70,12 +70,7 @@ DEVICE void copy_rows(const Landing<kItem>& to, const void* own, bool real, Barr
 // FP8 codes in the format of the queries, which holds them exactly.
 DEVICE uint4 widen_eight(u32 low, u32 high) {
   const auto convert = [](u32 halves) {
-    if constexpr (kFormat == Format::f16) return halves;
-    float2 wide;
-    asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
-        : "=f"(wide.x), "=f"(wide.y)
-        : "r"(halves));
-    return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+    return kFormat == Format::f16 ? halves : upper_halves(floats_of(halves));
   };
   const uint2 first = widen<kKvFormat>(low), second = widen<kKvFormat>(high);
   return {convert(first.x), convert(first.y), convert(second.x), convert(second.y)};

@@ -39,15 +39,17 @@ struct StoringSoftmax : LazySoftmax<kFormat, kInvariant> {
   }
 };
 
-// With kPlainWrites, something other than TMA wrote the keys.
-template <bool kPlainWrites>
+// With kPlainWrites, something other than TMA wrote the keys. With one ring, that stands for both halves.
+template <bool kPlainWrites, int kRings = 2>
 class Scoring {
  protected:
   static constexpr int kHalfSteps = kHalfDim / 16, kNobody = -1;
 
   DEVICE Scoring(Buffers& shared, int warp) : shared_(shared), warp_(warp) {}
 
-  DEVICE void await_half(int half) { shared_.rings[half].full[place_.stage].wait(place_.lap); }
+  DEVICE void await_half(int half) {
+    if (half < kRings) shared_.rings[half].full[place_.stage].wait(place_.lap);
+  }
 
   // Hands over the factors that end the tile before, and takes the next one's queries.
   template <bool kTakesQueries>
@@ -91,7 +93,7 @@ class Scoring {
     const u64 queries = u64{256 / 16} << 32 | 128 / 16 << 16 | shared_address(shared_.queries) / 16 % (1 << 14);
     UNROLL for (int step = 0; step < kSteps; ++step) {
       const int half = step / kHalfSteps, within = step % kHalfSteps / 4 * Half::kPanelBytes + step % 4 * 32;
-      if (half < 2 && within == 0) {
+      if (half < kRings && within == 0) {
         if (half == 1 || waiting_ == kNobody) await_half(half);
         if constexpr (kPlainWrites) fence_async_proxy();
         begin_products();
@@ -139,19 +141,22 @@ class Scoring {
   float scores_[kKeys / 2] = {};
 };
 
-// For a summing warpgroup, once the block is weighed. Unless it `adds`, the block's sums replace the earlier ones.
+// For a summing warpgroup, once the block is weighed. `meanwhile()` runs under the product.
+// With kFenced, the scoring warps have fenced their weights.
+template <bool kFenced = false, class Work>
 DEVICE void add_block(float (&sums)[kHalfDim / 2], Buffers& shared, Place place, int half, float2 decay,
-                      bool adds = true) {
+                      Work meanwhile) {
   const auto weights = operand_of(shared.rope, place);
   const auto values = operand_of(shared.halves[half], place);
-  if (adds && __any_sync(kWholeWarp, decay.x != 1.0f || decay.y != 1.0f)) scale_rows(sums, {decay.x, decay.y});
-  fence_async_proxy();  // for the weights: the scoring warps have no time to spare
+  if (__any_sync(kWholeWarp, decay.x != 1.0f || decay.y != 1.0f)) scale_rows(sums, {decay.x, decay.y});
+  if constexpr (!kFenced) fence_async_proxy();
   shared.turn[place.stage].wait(place.lap);
   pin(sums);
   begin_products();
   UNROLL for (int i = 0; i < kKeys / 16; ++i)
-    wide_group_mma<kFormat>(sums, weights.at(32 * i), values.at(i * Half::kBoxBytes), adds || i > 0);
+    wide_group_mma<kFormat>(sums, weights.at(32 * i), values.at(i * Half::kBoxBytes));
   commit_products();
+  meanwhile();
   await_products<0>();
   pin(sums);
 }

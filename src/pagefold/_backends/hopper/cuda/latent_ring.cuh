@@ -33,12 +33,19 @@ struct Buffers {
   Ring<kStages> rings[2];              // of each half; the second stands for `rope` too
   Barrier weighed[kStages], turn[kStages];
 
-  // Of the warps that release each half.
-  DEVICE void init(int first_half, int second_half) {
-    rings[0].init(4, first_half), rings[1].init(4, second_half);
+  // Of the warps that fill a half, and that release each.
+  DEVICE void init(int fillers, int first_half, int second_half) {
+    rings[0].init(fillers, first_half), rings[1].init(fillers, second_half);
     for (int stage = 0; stage < kStages; ++stage) weighed[stage].init(4), turn[stage].init(4);
   }
 };
+
+// Left to itself, the compiler would read the block's rank in its cluster anew for each use of this address.
+template <class Shared>
+DEVICE Shared& shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return *static_cast<Shared*>(__cvta_shared_to_generic(uniform(opaque(shared_address(memory)))));
+}
 
 // A place in the ring.
 struct Place {

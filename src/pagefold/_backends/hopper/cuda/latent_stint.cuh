@@ -19,7 +19,7 @@ struct Shared : Buffers {
   DEVICE void init() {
     constexpr int kBlocks = kPaired ? 2 : 1;
     duties[0] = duties[1] = {};
-    Buffers::init(4 * kBlocks, 8 * kBlocks);
+    Buffers::init(4, 4 * kBlocks, 8 * kBlocks);
     for (int stage = 0; stage < kStages; ++stage) landed[0][stage].init(4), landed[1][stage].init(4);
   }
 };

@@ -34,7 +34,7 @@ class Summer {
       float2 factors;
       for (; left >= 0; --left) {
         factors = await_factors();
-        if (left > 0) add_block(sums_, shared_, place_, half_, factors);
+        if (left > 0) add_block(sums_, shared_, place_, half_, factors, [] {});
         recycle();
       }
       if (uniform(Stint(layer_, tile_).holders().count) == 1) write_out(factors);
@@ -47,7 +47,7 @@ class Summer {
     for (int block = Stint(layer_, tile_).begin(); tile_ < end_tile_;) {
       UNROLL for (float& sum : sums_) sum = 0.0f;
       for (const int end = Stint(layer_, tile_).end_from(block); block < end; ++block)
-        add_block(sums_, shared_, place_, half_, await_factors()), recycle();
+        add_block(sums_, shared_, place_, half_, await_factors(), [] {}), recycle();
       await_factors();
       const float4 state = own_state(shared_, place_, warp_);
       recycle();

@@ -81,12 +81,11 @@ DEVICE void pin(u32 (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-// One warpgroup, with both operands in shared memory: d[64 x 256] = a[64 x 16] b[16 x 256], plus d if `adds`.
+// One warpgroup, with both operands in shared memory: d[64 x 256] += a[64 x 16] b[16 x 256].
 template <Format F>
-DEVICE void wide_group_mma(float* d, u64 a, u64 b, bool adds) {
-  FOR_FORMAT(F, "{.reg .pred adds; setp.ne.b32 adds, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32",
-             " {" NAMES_128 "}, %128, %129, adds, 1, 1, 0, 1;}", REGS_32(d, 0), REGS_32(d, 32), REGS_32(d, 64),
-             REGS_32(d, 96) : "l"(a), "l"(b), "r"(int{adds}));
+DEVICE void wide_group_mma(float* d, u64 a, u64 b) {
+  FOR_FORMAT(F, "wgmma.mma_async.sync.aligned.m64n256k16.f32", " {" NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;",
+             REGS_32(d, 0), REGS_32(d, 32), REGS_32(d, 64), REGS_32(d, 96) : "l"(a), "l"(b));
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

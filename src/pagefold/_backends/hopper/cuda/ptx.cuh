@@ -92,6 +92,18 @@ DEVICE uint2 widen(u32 codes) {
   return pairs;
 }
 
+// Of a pair of float16.
+DEVICE float2 floats_of(u32 halves) {
+  float2 wide;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(wide.x), "=f"(wide.y)
+      : "r"(halves));
+  return wide;
+}
+
+// A pair of bfloat16, for values that it holds exactly.
+DEVICE u32 upper_halves(float2 wide) { return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632); }
+
 // --- Barriers
 
 class Barrier {
@@ -218,6 +230,18 @@ DEVICE void copy_8_or_zero(u32 target, const void* source, bool real) {
       "l"(source), "r"(int{real})
       : "memory");
 }
+// The same, for what L2 need not keep.
+template <int kBytes>
+DEVICE void stream_or_zero(u32 target, const void* source, bool real) {
+#define STREAM(level)                                                                                           \
+  asm volatile("{.reg .pred zero; setp.eq.b32 zero, %2, 0;"                                                     \
+               "cp.async." level ".shared.global.L2::cache_hint [%0], [%1], %3, zero, %4;}" ::"r"(target),      \
+               "l"(source), "r"(int{real}), "n"(kBytes), "l"(l2_policy<true>())                                 \
+               : "memory")
+  if constexpr (kBytes == 16) STREAM("cg");
+  else STREAM("ca");
+#undef STREAM
+}
 DEVICE void arrive_after_copies(Barrier& done) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(done.at()) : "memory");
 }
@@ -242,6 +266,11 @@ template <int kInFlight>
 DEVICE void pace_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
 }
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kInFlight>
+DEVICE void await_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
+}
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Where the 128-byte swizzle puts a 16-byte piece in a panel of 128-byte rows.
@@ -256,6 +285,12 @@ DEVICE void store_16(u32 address, uint2 low, uint2 high) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(low.x), "r"(low.y), "r"(high.x),
                "r"(high.y)
                : "memory");
+}
+DEVICE void store_shared_16_if(u32 address, uint4 data, bool wanted) {
+  asm volatile(
+      "{.reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.shared.v4.b32 [%0], {%1, %2, %3, %4};}" ::"r"(address),
+      "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w), "r"(int{wanted})
+      : "memory");
 }
 
 template <bool kTransposed>

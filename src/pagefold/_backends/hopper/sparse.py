@@ -1,0 +1,150 @@
+"""Launches sparse.cu: sparse attention over one or two latent caches, plain or packed."""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagefold._backends import hopper, packed, settings
+from pagefold._backends.hopper import compiler, variant
+from pagefold._backends.interface import MAX_PAGES, SMALLEST_RATE, Geometry, Results, Source
+
+if TYPE_CHECKING:
+    from pagefold._backends.hopper.driver import Kernel
+
+_SOURCE = struct.Struct("=q 4I 6q")  # `Source` of sparse_call.cuh
+_CALL = struct.Struct(f"={2 * _SOURCE.size}s 10q 3I f")
+_PARTIAL_BYTES = 64 * (512 + 4) * 4
+_BLOCK_KEYS = 64
+_MOST_PIECES = 32  # `fold` has a lane for each
+_PLANNED_KEYS = 1024  # a guess, since only the device knows how many keys a plan shows
+
+
+class Storage(NamedTuple):
+    """What is compiled in of a selection."""
+
+    listing: str
+    page_size: int
+    format: packed.Format | None
+
+    def initializer(self) -> str:
+        fields = [f"Listing::{self.listing}", self.page_size]
+        if format := self.format:
+            fields += [f"Codes::{format.codes}", f"Scales::{format.scales}", format.coded, format.scale_group]
+            fields += [format.scale_bytes, format.data_bytes, str(format.split).lower()]
+        return f"{{{', '.join(map(str, fields))}}}"
+
+
+class Variant(NamedTuple):
+    heads: int
+    key_dim: int
+    dtype: torch.dtype
+    storages: tuple[Storage, ...]
+    tops: bool = False
+
+    def geometry(self) -> Geometry:
+        """Of the keys as they lie in shared memory."""
+        return Geometry(self.heads, 1, self.key_dim, 512, self.dtype, self.dtype, None, latent=True)
+
+    def header(self, processors: int) -> str:
+        """`model.h`."""
+        return (
+            variant.Variant(self.geometry(), processors).header()
+            + f"constexpr int kSources = {len(self.storages)};\n"
+            + f"constexpr bool kTops = {str(self.tops).lower()};\n"
+            + f"#define STORAGES {', '.join(each.initializer() for each in dict.fromkeys(self.storages))}\n"
+        )
+
+
+def cut(tiles: int, blocks: int, rows: int, processors: int) -> tuple[int, int]:
+    """How many tiles are a job each, and into how many pieces the others are split: those of a last, partial round."""
+    if forced := settings.forced_splits:
+        return (tiles, 1) if forced == 1 else (0, min(forced, _MOST_PIECES))
+    rest = tiles % processors
+
+    def cost(pieces: int) -> float:
+        """In the time of a block. The fold is a launch, and reads all pieces."""
+        return -(-blocks // pieces) + (pieces > 1) * (1.5 + rows / 64 * (0.5 + 2 * rest * pieces / processors))
+
+    pieces = min(range(1, min(processors // rest, _MOST_PIECES) + 1), key=cost) if rest else 1
+    return (tiles - rest, pieces) if pieces > 1 else (tiles, 1)
+
+
+@functools.cache
+def _kernels(chosen: Variant, device: int) -> tuple["Kernel", "Kernel"]:
+    from pagefold._backends.hopper.driver import Kernel
+
+    cubin = compiler.cubin_of("sparse.cu", chosen.header(hopper.processors(device)))
+    return Kernel(cubin, "attend", device, variant.SHARED_BYTES), Kernel(cubin, "fold", device)
+
+
+def _bind_source(like: Source, q: Tensor) -> tuple[Storage, Callable[[Source], bytes]] | None:
+    """Packs any source with the layout of this one; None if the kernel cannot address it."""
+    k, format, keys, lens = like.pool.k, like.pool.format, like.keys, like.lens
+    pages, page_size = k.shape[0], k.shape[1] if k.ndim == 4 else 1
+    page_stride = k.stride(0) * k.itemsize if pages > 1 else 0
+    slot_stride = 0 if page_size == 1 else format.places(k)[0] if format else k.stride(1) * k.itemsize
+    if not like.pool.latent or not (format or k.dtype == q.dtype) or not 0 < pages * page_size <= MAX_PAGES:
+        return None
+    if (page_stride | slot_stride) % 16 or max(page_stride, slot_stride, page_size * k.shape[-1]) >= 2**32:
+        return None
+    cache = page_stride, slot_stride, pages
+    if isinstance(keys, Tensor):
+        listing, width = f"slots{8 * keys.itemsize}", keys.shape[1]
+        strides = [stride * keys.itemsize for stride in keys.stride()]
+        of_lens = (0, 0) if lens is None else (lens.stride(0) * lens.itemsize, lens.itemsize)
+    else:
+        listing = "ragged" if keys.page_table is None else f"table{8 * keys.page_table.itemsize}"
+
+    def pack(source: Source) -> bytes:
+        pool, keys, lens, _ = source
+        if isinstance(keys, Tensor):
+            lens_address = 0 if lens is None else lens.data_ptr()
+            return _SOURCE.pack(pool.k.data_ptr(), *cache, width, keys.data_ptr(), *strides, lens_address, *of_lens)
+        return _SOURCE.pack(pool.k.data_ptr(), *cache, 0, keys.rows.data_ptr(), 0, 0, keys.buffers[0].data_ptr(), 0, 0)
+
+    return Storage(listing, page_size, format), pack
+
+
+def bind(
+    q: Tensor, sources: Sequence[Source], scale: float, results: Results
+) -> Callable[[Tensor, Sequence[Source], Tensor | None, Results], bool] | None:
+    """As the other back ends' `bind`, but None if it declines. Its result declines unaligned tensors with False."""
+    tokens, heads, key_dim = q.shape
+    q_strides, out_strides = q.stride()[:2], results.out.stride()[:2]
+    bound = [each for source in sources if (each := _bind_source(source, q))]
+    if not tokens or not len(sources) == len(bound) <= 2 or any(stride % 8 for stride in q_strides + out_strides):
+        return None
+    chosen = Variant(heads, key_dim, q.dtype, tuple(storage for storage, _ in bound), results.tops is not None)
+    geometry, device = chosen.geometry()._replace(value_dim=results.out.shape[2]), q.get_device()
+    runs, processors = variant.head_runs(geometry), hopper.processors(device)
+    if variant.declines_latent(geometry) or scale <= SMALLEST_RATE or tokens * runs * _MOST_PIECES >= 2**32:
+        return None
+
+    widths = [source.keys.shape[1] if isinstance(source.keys, Tensor) else _PLANNED_KEYS for source in sources]
+    tiles, rows = tokens * runs, -(-heads // runs)
+    whole, pieces = cut(tiles, sum(-(-width // _BLOCK_KEYS) for width in widths), rows, processors)
+    parts = (tiles - whole) * pieces
+
+    def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> bool:
+        out, lse, tops = results
+        q_address, out_address = q.data_ptr(), out.data_ptr()
+        if (q_address | out_address | sources[0].pool.k.data_ptr() | sources[-1].pool.k.data_ptr()) % 16:
+            return False
+        partials = q.new_empty(parts * _PARTIAL_BYTES, dtype=torch.uint8) if parts else None
+        call = _CALL.pack(
+            b"".join([pack(source) for (_, pack), source in zip(bound, sources, strict=True)]),
+            *(q_address, *q_strides, out_address, *out_strides),
+            *[0 if each is None else each.data_ptr() for each in (lse, tops, sink_logits, partials)],
+            *(whole, pieces, whole + parts, scale),
+        )
+        attend, fold = _kernels(chosen, device)
+        attend.launch(min(whole + parts, processors), call)
+        if parts:
+            fold.launch((tiles - whole) * rows, call)
+        return True
+
+    return launch
