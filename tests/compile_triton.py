@@ -21,7 +21,6 @@ from triton.backends.compiler import GPUTarget
 
 import pagefold as pf
 from pagefold._backends import dispatch
-from pagefold._backends.triton import tuning
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 EXTRAS = {"softcap": 30.0, "alibi_slopes": torch.ones(8), "index_dtype": torch.int64}
@@ -52,7 +51,10 @@ PACKED = {f"packed-{format}": format for format in KEY_DIMS}
 
 
 def compile_instead_of_launching(arch):
-    """Makes the back end plan for `arch`. Returns the list to which each launch adds its compiled kernel."""
+    """Makes the back end plan for `arch`. Returns the list to which each launch adds its compiled kernel.
+
+    It must come before the back end is imported, since a kernel keeps the `run` that it was defined with.
+    """
     compiled, run = [], triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -62,6 +64,8 @@ def compile_instead_of_launching(arch):
         )
     )
     triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
+    from pagefold._backends.triton import tuning
+
     tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
     dispatch._choose = lambda *_: ("triton", {})
     dispatch._needs_host_check = lambda *_: False

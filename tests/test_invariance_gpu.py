@@ -1,9 +1,11 @@
 """`invariant=True` in the GPU back ends. Under the interpreter, segments are one block long and cases are few."""
 
+import functools
 import itertools
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from invariance_support import check_each_request_alone, chunk_of, invariant
@@ -25,6 +27,12 @@ MODELS = {
     "latent_fp8": {"dtype": BF16, "kv_dtype": E4M3, "heads": (20, 1), **LATENT, "page_size": 5},
     "fp32_odd": {"dtype": torch.float32, "heads": (1, 1), "dims": (41, 73)},
 }
+
+
+@pytest.fixture(autouse=True)
+def rows_round_alike(monkeypatch):
+    """The interpreter's products are NumPy's, whose BLAS, unlike a GPU, may round a row by its place in the matrix."""
+    monkeypatch.setattr(np, "matmul", functools.partial(np.einsum, "...ik,...kj->...ij"))
 
 
 @pytest.fixture
