@@ -10,6 +10,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("quick_interpreter").install()
 
 from models import unavailable
 from support import TARGETS, Target
