@@ -9,6 +9,7 @@ from deepseek_steps import Request, Step
 from index_support import placer
 
 import pagefold as pf
+from pagefold._backends.triton.indices.launcher import Launcher
 from pagefold.compat import deepseek_v4, sglang
 
 
@@ -36,7 +37,6 @@ def launch_everything(place):
 if __name__ == "__main__":
     arch = int(sys.argv[1])
     kernels = compile_triton.compile_instead_of_launching(arch)
-    from pagefold._backends.triton.indices.launcher import Launcher
 
     def compile_for_launch(self, call, device, grid, warps, *constants):
         return lambda: self.compile(call, warps, arch >= 90, constants)

@@ -15,12 +15,19 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
 import triton
+
+# A kernel keeps the `run` that it was defined with, so this comes before any is.
+COMPILED, run = [], triton.JITFunction.run
+triton.JITFunction.run = lambda *args, **kwargs: COMPILED.append(run(*args, **kwargs | {"warmup": True}))
+
+# ruff: noqa: E402
 from sparse_support import KEY_DIMS, make_sparse, packed_pages
 from support import make_case
 from triton.backends.compiler import GPUTarget
 
 import pagefold as pf
 from pagefold._backends import dispatch
+from pagefold._backends.triton import tuning
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 EXTRAS = {"softcap": 30.0, "alibi_slopes": torch.ones(8), "index_dtype": torch.int64}
@@ -51,11 +58,7 @@ PACKED = {f"packed-{format}": format for format in KEY_DIMS}
 
 
 def compile_instead_of_launching(arch):
-    """Makes the back end plan for `arch`. Returns the list to which each launch adds its compiled kernel.
-
-    It must come before the back end is imported, since a kernel keeps the `run` that it was defined with.
-    """
-    compiled, run = [], triton.JITFunction.run
+    """Makes the back end plan for `arch`. Returns the list to which each launch adds its compiled kernel."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -63,13 +66,10 @@ def compile_instead_of_launching(arch):
             get_current_target=lambda: GPUTarget("cuda", arch, 32),
         )
     )
-    triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
-    from pagefold._backends.triton import tuning
-
     tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
     dispatch._choose = lambda *_: ("triton", {})
     dispatch._needs_host_check = lambda *_: False
-    return compiled
+    return COMPILED
 
 
 def resources(kernel):
