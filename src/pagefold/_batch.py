@@ -35,6 +35,11 @@ class Batch:
     shard: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
+        self._check_tensors()
+        if self.shard is not None:
+            object.__setattr__(self, "shard", _shard(self.shard, self.page_table))
+
+    def _check_tensors(self) -> None:
         _validate.tensor("query_offsets", self.query_offsets, INDEX_DTYPES, ("requests + 1",))
         _validate.tensor("seq_lens", self.seq_lens, INDEX_DTYPES, ("requests",))
         requests, device = self.seq_lens.shape[0], self.seq_lens.device
@@ -56,8 +61,12 @@ class Batch:
         if self.tree is not None:
             _validate.tensor("tree", self.tree, (torch.int64,), ("tokens",))
             _validate.on_device("tree", self.tree, device, "seq_lens")
-        if self.shard is not None:
-            object.__setattr__(self, "shard", _shard(self.shard, self.page_table))
+
+
+def review(batch: Batch) -> None:
+    """For a call that takes a batch, whose tensors may have been resized or freed since it was made."""
+    _validate.instance("batch", batch, Batch)
+    batch._check_tensors()
 
 
 def _shard(shard: tuple[int, int], page_table: Tensor | None) -> tuple[int, int]:

@@ -45,8 +45,8 @@ class Cache:
     def __init__(
         self, k: Tensor, v: Tensor, *, k_scale: float | Tensor | None = None, v_scale: float | Tensor | None = None
     ) -> None:
-        _validate.tensor("k", k, FLOAT_DTYPES + FP8_DTYPES)
-        _validate.tensor("v", v, (k.dtype,))
+        _validate.layout("k", k, FLOAT_DTYPES + FP8_DTYPES)
+        _validate.layout("v", v, (k.dtype,))
         if k.ndim not in (3, 4) or 0 in k.shape[1:]:
             raise ValueError(
                 f"k has shape {list(k.shape)}: pass [pages, page_size, kv_heads, dim], or [tokens, kv_heads, dim] "
@@ -76,13 +76,13 @@ class Cache:
         object.__setattr__(self, "_placements", (locate(k),) if pool.latent else (locate(k), locate(v)))
         object.__setattr__(self, "_given", given)
         if not torch.compiler.is_compiling() and type(k) is type(v) is Tensor:
-            object.__setattr__(self, "_watch", Watch(given))
+            object.__setattr__(self, "_watch", Watch(given, pool.format))
 
     def _signature(self) -> Hashable:
         """For eager calls: see `Watch.signature`."""
         watch = self._watch
         if watch is None:
-            object.__setattr__(self, "_watch", watch := Watch(self._given))
+            object.__setattr__(self, "_watch", watch := Watch(self._given, self._pool.format))
         return watch.signature()
 
     @classmethod
@@ -94,7 +94,7 @@ class Cache:
             v_dim: The model's `kv_lora_rank`.
             kv_scale: For FP8, where an element is its code times this: a float, or a tensor of one element.
         """
-        _validate.tensor("kv", kv, FLOAT_DTYPES + FP8_DTYPES)
+        _validate.layout("kv", kv, FLOAT_DTYPES + FP8_DTYPES)
         if kv.ndim not in (2, 3) or 0 in kv.shape[1:] or kv.shape[-1] > MAX_KEY_DIM:
             raise ValueError(
                 f"kv has shape {list(kv.shape)}: pass [pages, page_size, dim], or [tokens, dim] for a ragged cache, "
@@ -121,7 +121,7 @@ class Cache:
         _check_packed(raw, format)
         k = raw.unsqueeze(-2)
         cache = object.__new__(cls)
-        cache._derive(Pool(k, k, None, None, latent=True), raw=raw)
+        cache._derive(Pool(k, k, None, None, latent=True, format=packed.BY_NAME[format]), raw=raw)
         return cache
 
     # Pickling parts a view from its base, so what was derived from the arguments is derived anew.
@@ -169,7 +169,7 @@ def _check_packed(raw: Tensor, name: str) -> None:
     if not isinstance(name, str) or name not in packed.BY_NAME:
         raise ValueError(f"format={name!r}: pass one of {', '.join(map(repr, packed.BY_NAME))}")
     format = packed.BY_NAME[name]
-    _validate.tensor("raw", raw, (torch.uint8,), ("pages", "page_size", "bytes"))
+    _validate.layout("raw", raw, (torch.uint8,), ("pages", "page_size", "bytes"))
     (pages, page_size, width), (page_stride, slot_stride, _) = raw.shape, raw.stride()
     if width != format.token_bytes or not page_size:
         raise ValueError(
@@ -199,7 +199,7 @@ def _scale(name: str, scale: float | Tensor | None, k: Tensor) -> Tensor | None:
     if not isinstance(scale, Tensor):
         value = 1.0 if scale is None else _validate.real(name, scale, positive=True)
         return torch.full((kv_heads,), value, dtype=torch.float32, device=k.device)
-    _validate.tensor(name, scale, (torch.float32,))
+    _validate.layout(name, scale, (torch.float32,))
     _validate.on_device(name, scale, k.device, "k")
     if scale.ndim > 1 or scale.numel() not in (1, kv_heads):
         raise ValueError(f"{name} has shape {list(scale.shape)}: pass one element, or [{kv_heads}] for one a KV head")

@@ -6,9 +6,9 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensor
 
 from pagefold import _ops
+from pagefold._gate import runs_own_operators
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -29,8 +29,9 @@ def refuse_tracers(call: str, tensors: Mapping[str, object]) -> None:
     """A trace would leave the call out, and a fake tensor would hand it a null pointer."""
     _ops.refuse_transforms()
     for name, value in tensors.items():
-        if type(value) not in _REAL and isinstance(value, FakeTensor):
-            raise TypeError(f"{name} is a FakeTensor: call {call} with real index tensors, outside the trace")
+        if type(value) not in _REAL and isinstance(value, torch.Tensor) and runs_own_operators(value):
+            kind = type(value).__name__
+            raise TypeError(f"{name} is a {kind}: call {call} with real, plain index tensors, outside any trace")
     if torch._C._len_torch_dispatch_stack():
         from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
 

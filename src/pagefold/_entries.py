@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from pagefold import _ops, _validate
-from pagefold._batch import Batch
+from pagefold._batch import Batch, review
 from pagefold._cache import Cache
 
 
 def table_of(call: str, batch: Batch, honours: tuple[str, ...] = ()) -> Tensor:
     """The batch's table. An entry is seen by position alone, so the other options of a batch are refused."""
-    _validate.instance("batch", batch, Batch)
+    review(batch)
     if batch.page_table is None:
         raise ValueError(f"page_table is None but {call} reads pages: give the Batch a table")
     given = {"spans": batch.spans, "first_key": batch.first_key, "tree": batch.tree, "shard": batch.shard}

@@ -8,14 +8,14 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C._dynamo.guards import TensorGuards
 
-from pagefold._overlap import require_allocated
+from pagefold._gate import admit
 
 _Value = TypeVar("_Value")
 _CAPACITY = 4096
-_address_of = Tensor.data_ptr
+_address_of, _size_of = Tensor.data_ptr, UntypedStorage.nbytes
 
 # What reading the layout of a list, or of a nested or sparse tensor, raises. The checks then say what is wrong.
 UNREADABLE = (AttributeError, RuntimeError, TypeError)
@@ -23,7 +23,8 @@ UNREADABLE = (AttributeError, RuntimeError, TypeError)
 
 def layout_of(value: Any) -> tuple[object, ...]:
     """All that the host knows of a tensor but its address."""
-    return type(value), value.layout, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    flags = value.requires_grad, value.is_neg()
+    return type(value), value.layout, value.shape, value.stride(), value.dtype, value.device, flags
 
 
 def guard_of(*tensors: Tensor) -> Callable[..., bool]:
@@ -51,18 +52,20 @@ class Memo(Generic[_Value]):
 class Watch:
     """The tensors of a cache. Their storage may move, but all else was checked, and views were cut, as they were."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._named = [(name, tensor, _place(tensor)) for name, tensor in tensors.items()]
+    def __init__(self, tensors: Mapping[str, Tensor], format: Hashable) -> None:
+        self._named, self._format = [(name, tensor, _place(tensor)) for name, tensor in tensors.items()], format
         self._tensors = tuple({id(tensor): tensor for tensor in tensors.values()}.values())  # a guard takes each once
+        # Held, so that no later storage is taken for one of these.
+        self._storages = tuple({id(each): each for each in map(Tensor.untyped_storage, self._tensors)}.values())
         self._reviewed: tuple[list[int] | None, Any, Hashable] = (None, None, None)
 
     def signature(self) -> Hashable:
         """Stands for the tensors' layouts. Raises if one was changed in place, or has lost its memory."""
-        addresses = [*map(_address_of, self._tensors)]
-        reviewed_addresses, same_layouts, signature = self._reviewed
-        if addresses != reviewed_addresses or not same_layouts(*self._tensors):
+        memory = [*map(_address_of, self._tensors), *map(_size_of, self._storages)]
+        reviewed_memory, same_layouts, signature = self._reviewed
+        if memory != reviewed_memory or not same_layouts(*self._tensors):
             signature = self._review()
-            self._reviewed = addresses, guard_of(*self._tensors), signature
+            self._reviewed = memory, guard_of(*self._tensors), signature
         return signature
 
     def _review(self) -> Hashable:
@@ -72,8 +75,8 @@ class Watch:
                     f"cache.{name} was changed in place, as by set_ or resize_, and is now {list(tensor.shape)} of "
                     f"{tensor.dtype}: make a new Cache of it"
                 )
-            require_allocated(f"cache.{name}", tensor)
-        return token(*((name, layout_of(tensor)) for name, tensor, _ in self._named))
+            admit(f"cache.{name}", tensor)
+        return token(self._format, *((name, layout_of(tensor)) for name, tensor, _ in self._named))
 
 
 def _place(view: Tensor) -> tuple[object, ...]:

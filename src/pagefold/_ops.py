@@ -11,12 +11,13 @@ from torch.autograd import forward_ad
 
 from pagefold import _validate
 from pagefold._allocate import allocator
-from pagefold._backends import dispatch
+from pagefold._backends import dispatch, packed
 from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
+from pagefold._gate import admit, mark_written
 from pagefold._graph_inputs import refuse_overlap
 from pagefold._memo import guard_of
-from pagefold._overlap import overlap, reach, require_allocated, require_separate, require_unfreed
+from pagefold._overlap import overlap, reach, require_separate
 from pagefold._placement import cut, rebase
 
 _STRIDED = torch.strided
@@ -34,9 +35,9 @@ class BoundAttention:
         self._new_lse = allocator(shape[:2], torch.float32, q.device)
         given, q = q, _validate.with_unit_stride(q)
         self._copies_q = q is not given
+        self._reaches = reach(out), reach(given), reach(pool.k), reach(pool.v)
         if out is not None:
             _check_out(out, q, pool, scoring)
-            self._reaches = reach(out), reach(q), reach(pool.k), reach(pool.v)
         self._launch = dispatch.bind(schedule, q, pool, scoring, self._new_out() if out is None else out)
 
     def takes(self, q: Tensor, out: Tensor | None) -> bool:
@@ -60,22 +61,31 @@ class BoundAttention:
         scoring, per_head = self._scoring, sink_logits is not None or alibi_slopes is not None
         if per_head:
             scoring = Scoring(*scoring[:2], weight("sink_logits", sink_logits), weight("alibi_slopes", alibi_slopes))
+        out_bytes, q_bytes, k_bytes, v_bytes = self._reaches
+        admit("q", q, q_bytes)
         if self._copies_q:
             q = q.contiguous()
         if out is None:
             out = self._new_out()
         else:
-            begin, (out_bytes, q_bytes, k_bytes, v_bytes) = out.data_ptr(), self._reaches
+            admit("out", out, out_bytes)
+            begin = out.data_ptr()
             if (  # the check can fail only where ranges of addresses meet
                 -q_bytes < q.data_ptr() - begin < out_bytes
                 or -k_bytes < pool.k.data_ptr() - begin < out_bytes
                 or -v_bytes < pool.v.data_ptr() - begin < out_bytes
-                or (per_head and any(each is not None and overlap(out, each) for each in scoring[2:]))
+                or (per_head and _meets_any(out, scoring[2:]))
+                or (pool.k_scale is not None and _meets_any(out, pool[2:4]))
             ):
                 _check_out(out, q, pool, scoring)
+            mark_written((out,))
         lse = self._new_lse() if return_lse else None
         dispatch.attend(schedule, q, pool, scoring, out, lse, self._launch)
         return out if lse is None else (out, lse)
+
+
+def _meets_any(out: Tensor, others: Sequence[Any]) -> bool:
+    return any(each is not None and overlap(out, each) for each in others)
 
 
 class BoundAppend:
@@ -83,24 +93,25 @@ class BoundAppend:
 
     def __init__(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         self._copies = k.stride(-1) != 1 or (v is not None and v.stride(-1) != 1)
-        k, v = _with_unit_strides(k, v)
-        self._reaches = reach(pool.k), reach(pool.v), reach(k), reach(v)
-        self._writer = dispatch.bind_append(pool, k, v, slots)
+        self._reaches = reach(pool.k), reach(pool.v), reach(k), reach(v), reach(slots)
+        self._writer = dispatch.bind_append(pool, *_with_unit_strides(k, v), slots)
 
     def run(self, pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        writer, (keys_bytes, values_bytes, k_bytes, v_bytes, slots_bytes) = self._writer, self._reaches
+        keys, values, moves = pool.k.data_ptr(), pool.v.data_ptr(), False
+        for name, read, size in (("k", k, k_bytes), ("v", v, v_bytes), ("slots", slots, slots_bytes)):
+            if read is not None:
+                admit(name, read, size)
+                begin = read.data_ptr()
+                if -size < begin - keys < keys_bytes or -size < begin - values < values_bytes:
+                    moves = moves or overlap(read, pool.k) or overlap(read, pool.v)
         if self._copies:
             k, v = _with_unit_strides(k, v)
-        writer, (keys_bytes, values_bytes, k_bytes, v_bytes) = self._writer, self._reaches
-        keys, values = pool.k.data_ptr(), pool.v.data_ptr()
-        for new, new_bytes in ((k, k_bytes),) if v is None else ((k, k_bytes), (v, v_bytes)):
-            begin = new.data_ptr()
-            near = -new_bytes < begin - keys < keys_bytes or -new_bytes < begin - values < values_bytes
-            if near and (overlap(new, pool.k) or overlap(new, pool.v)):
-                # Tokens that move within the cache are copied first, or one could be overwritten before it is read.
-                k, v = k.clone(), None if v is None else v.clone()
-                writer = dispatch.bind_append(pool, k, v, slots)
-                break
+        if moves:  # tokens that move within the cache are copied first, or one could be overwritten before it is read
+            k, v, slots = k.clone(), None if v is None else v.clone(), slots.clone()
+            writer = dispatch.bind_append(pool, k, v, slots)
         dispatch.append(pool, k, v, slots, writer)
+        mark_written((pool.k, pool.v))
 
 
 def _with_unit_strides(k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -108,10 +119,10 @@ def _with_unit_strides(k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | No
 
 
 def weight(name: str, value: Tensor | None) -> Tensor | None:
-    """An optional weight as kernels read it. They would take the null address of an offloaded one for its absence."""
+    """An optional weight as kernels read it."""
     if value is None:
         return None
-    require_unfreed(name, value)
+    admit(name, value)
     return value if value.dtype is torch.float32 and value.is_contiguous() else _validate.as_float32(value)
 
 
@@ -156,9 +167,12 @@ def traced(*tensors: Tensor) -> bool:
 
 
 def cache_arguments(cache: Cache) -> tuple[Any, ...]:
-    """A latent cache has no memory for V, and the width of a value in place of its view."""
+    """A latent cache has no memory for V. In place of its view stands a value's width, or a packed format's number."""
     pool, placements = cache._pool, cache._placements
-    values = (None, (pool.v.shape[-1],)) if pool.latent else placements[1]
+    if pool.format is not None:
+        values: tuple[Any, ...] = None, (packed.NUMBERS[pool.format.name],)
+    else:
+        values = (None, (pool.v.shape[-1],)) if pool.latent else placements[1]
     return *placements[0], *values, pool.k_scale, pool.v_scale
 
 
@@ -171,24 +185,28 @@ def pool_of(
     v_scale: Tensor | None,
 ) -> Pool:
     """The inverse of `cache_arguments`."""
-    require_allocated("cache.k", k_memory)
     k = cut(k_memory, k_view)
-    if k.dtype == torch.uint8 and k.data_ptr() % 4:  # which `Cache.packed` cannot tell while it is compiled
-        raise ValueError(f"raw starts at byte {k.storage_offset()}: place each token at a multiple of 4 bytes")
+    if k.dtype == torch.uint8:
+        if k.data_ptr() % 4:  # which `Cache.packed` cannot tell while it is compiled
+            raise ValueError(f"raw starts at byte {k.storage_offset()}: place each token at a multiple of 4 bytes")
+        return Pool(k, k, None, None, latent=True, format=packed.FORMATS[v_view[0]])
     if v_memory is None:
         return Pool(k, k[..., : v_view[0]], k_scale, v_scale, latent=True)
-    require_allocated("cache.v", v_memory)
     return Pool(k, cut(v_memory, v_view), k_scale, v_scale)
 
 
 def _check_out(out: Tensor, q: Tensor, pool: Pool, scoring: Scoring) -> None:
     per_head = {"sink_logits": scoring.sink_logits, "alibi_slopes": scoring.alibi_slopes}
-    require_separate("out", out, {"q": q, "cache.k": pool.k, "cache.v": pool.v, **per_head})
+    require_separate("out", out, {"q": q, "cache.k": pool.k, "cache.v": pool.v, **scales_of(pool), **per_head})
+
+
+def scales_of(pool: Pool) -> dict[str, Tensor | None]:
+    return {"cache.k_scale": pool.k_scale, "cache.v_scale": pool.v_scale}
 
 
 def check_writable(pool: Pool) -> None:
-    require_separate("cache.k", pool.k, {} if pool.latent else {"cache.v": pool.v})
-    require_separate("cache.v", pool.v, {})
+    require_separate("cache.k", pool.k, scales_of(pool) | ({} if pool.latent else {"cache.v": pool.v}))
+    require_separate("cache.v", pool.v, scales_of(pool))
 
 
 library = torch.library.Library("pagefold", "DEF")
@@ -196,6 +214,7 @@ library = torch.library.Library("pagefold", "DEF")
 # Parts of schemas: for `cache_arguments`, and for an output that may be a view, which `cut` restores.
 CACHE = "Tensor k_memory, SymInt[] k_view, Tensor? v_memory, SymInt[] v_view, Tensor? k_scale, Tensor? v_scale"
 RESULTS = "Tensor(a!) out_memory, SymInt[] out_view, Tensor(b!)? lse"
+_USERS_NAMES = {"k_memory": "cache.k", "v_memory": "cache.v", "out_memory": "out", "present": "a selection's tensor"}
 
 
 def operator(name: str, arguments: str, *tags: torch.Tag) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -205,14 +224,36 @@ def operator(name: str, arguments: str, *tags: torch.Tag) -> Callable[[Callable[
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
         library.define(f"{name}({arguments}) -> ()", tags=tags)
-        library.impl(name, function, "CompositeExplicitAutograd")
         schema = getattr(torch.ops.pagefold, name).default._schema
+        library.impl(name, _behind_gate(function, schema), "CompositeExplicitAutograd")
         torch.library.register_fake(f"pagefold::{name}", lambda *fakes: refuse_overlap(schema, fakes), lib=library)
         if arguments.endswith(RESULTS):
             torch.library.register_torch_dispatch(schema.name, FunctionalTensorMode, _functionalize_out, lib=library)
         return function
 
     return register
+
+
+def _behind_gate(function: Callable[..., None], schema: torch.FunctionSchema) -> Callable[..., None]:
+    """A graph has checked its layouts as it was traced, but knows nothing of the memory behind them."""
+    gated = [
+        (place, _USERS_NAMES.get(each.name, each.name), each.alias_info is not None and each.alias_info.is_write)
+        for place, each in enumerate(schema.arguments)
+        if "Tensor" in str(each.type)
+    ]
+
+    def run(*arguments: Any) -> None:
+        written = []
+        for place, name, is_written in gated:
+            given = arguments[place]
+            for tensor in given if type(given) is list else () if given is None else (given,):
+                admit(name, tensor)
+                if is_written:
+                    written.append(tensor)
+        function(*arguments)
+        mark_written(written)
+
+    return run
 
 
 # Functionalisation is where a compiler learns what an operator writes. Each written view is shown to it as its base.
@@ -293,6 +334,7 @@ def _merge(
     others |= {f"lses[{index}]": part for index, part in enumerate(lses)}
     require_separate("out", out, {**others, "sink_logits": sink_logits})
     dispatch.merge(outs, lses, weight("sink_logits", sink_logits), out, lse)
+    mark_written((out,))
 
 
 @torch.library.register_torch_dispatch("pagefold::append", FunctionalTensorMode, lib=library)

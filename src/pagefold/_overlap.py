@@ -10,8 +10,6 @@ from torch import Tensor
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides, bytes of an element
 
-LOW_ADDRESS = 2**40  # a freed storage is at address 0, so its views lie below this, and little else does
-
 
 def _layout(view: Tensor) -> _Layout:
     return view.shape, view.stride(), view.itemsize
@@ -28,18 +26,6 @@ def _reach(layout: _Layout, period: int = 0) -> int:
 def reach(view: Tensor | None) -> int:
     """Bytes from the address of a view to the end of its last element."""
     return _reach(_layout(view)) if view is not None and view.numel() else 0
-
-
-def require_allocated(name: str, view: Tensor) -> None:
-    held, needed = view.untyped_storage().nbytes(), reach(view)
-    if needed and held < int(view.storage_offset()) * view.itemsize + needed:
-        raise ValueError(f"{name} lies outside its storage, which was resized to {held} bytes: restore the storage")
-
-
-def require_unfreed(name: str, view: Tensor | None) -> None:
-    """`require_allocated` for a storage that was resized to nothing, as by offloading, in a tenth of the time."""
-    if view is not None and view.data_ptr() < LOW_ADDRESS and not view.untyped_storage().nbytes():
-        require_allocated(name, view)
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:

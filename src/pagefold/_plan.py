@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from pagefold import _eager, _plan_ops, _validate
 from pagefold._backends import dispatch
 from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, Rule, Schedule, Step
-from pagefold._batch import Batch
+from pagefold._batch import Batch, review
 from pagefold._cache import Cache
 from pagefold._mask import CAUSAL, Mask
 from pagefold._memo import token
@@ -110,7 +110,7 @@ def geometry_of(q: Tensor, cache: Cache) -> Geometry:
     """Checks that `q` suits `cache`."""
     _validate.instance("cache", cache, Cache)
     k = cache._k
-    _validate.tensor("q", q, FLOAT_DTYPES if k.dtype in QUANTISED_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
+    _validate.layout("q", q, FLOAT_DTYPES if k.dtype in QUANTISED_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
     geometry = cache._pool.geometry(q)
     (_, heads, dim), kv_heads, key_dim = q.shape, geometry.kv_heads, geometry.key_dim
     if dim != key_dim:
@@ -121,7 +121,7 @@ def geometry_of(q: Tensor, cache: Cache) -> Geometry:
 
 
 def check_batch(batch: Batch, cache: Cache, mask: Mask) -> None:
-    _validate.instance("batch", batch, Batch)
+    review(batch)
     _validate.instance("mask", mask, Mask)
     if batch.page_table is None and cache._k.ndim == 4:
         raise ValueError(f"page_table is None but the cache is paged, {list(cache._k.shape)}: give the Batch a table")

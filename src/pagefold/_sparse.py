@@ -10,6 +10,7 @@ from pagefold import _ops, _sparse_ops, _validate
 from pagefold._backends import dispatch, settings
 from pagefold._backends.interface import MAX_LENGTH, Geometry, Results, Source
 from pagefold._cache import Cache
+from pagefold._gate import admit
 from pagefold._memo import UNREADABLE, Memo, layout_of
 from pagefold._plan import Plan, check_geometry, geometry_of
 from pagefold._selection import Selection
@@ -79,9 +80,9 @@ def sparse_attention(
 
 def attend(q: Tensor, selections: Sequence[Keys], options: Options) -> Results:
     caches = [_cache_of(index, selection) for index, selection in enumerate(selections)]
-    sources = [_source_of(selection, options.lenient) for selection in selections]
     if _ops.traced(q, q if options.out is None else options.out, *(cache._k for cache in caches)):
         shape, scale, sinks = check(q, selections, options)
+        sources = [_source_of(selection, options.lenient) for selection in selections]
         results = Results(
             q.new_empty(shape) if options.out is None else options.out,
             q.new_empty(shape[:2], dtype=torch.float32) if options.return_lse else None,
@@ -96,6 +97,16 @@ def attend(q: Tensor, selections: Sequence[Keys], options: Options) -> Results:
         shape, scale, _ = check(q, selections, options)
         call = _sparse_ops.BoundSparse(q, scale, shape, options.return_lse, options.return_tops)
         _known_calls.remember(signature, call)
+    admit("q", q)
+    if options.out is not None:
+        admit("out", options.out)
+    sources = []
+    for selection in selections:
+        if isinstance(selection, Selection):
+            admit("slots", selection.slots)
+            if selection.lens is not None:
+                admit("lens", selection.lens)
+        sources.append(_source_of(selection, options.lenient))
     return call.run(
         _validate.with_unit_stride(q), sources, _ops.weight("sink_logits", options.sink_logits), options.out
     )

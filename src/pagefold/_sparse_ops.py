@@ -11,6 +11,7 @@ from pagefold._allocate import allocator
 from pagefold._backends import sparse_dispatch
 from pagefold._backends.interface import Results, Schedule, Source, SparseLaunch
 from pagefold._cache import Cache
+from pagefold._gate import mark_written
 from pagefold._overlap import require_all_separate
 from pagefold._placement import cut
 
@@ -32,6 +33,7 @@ class BoundSparse:
             out = self._new_out()
         else:
             _check_out(out, q, sources, sink_logits)
+            mark_written((out,))
         results = Results(out, *[self._new_rows() if wanted else None for wanted in self._extras])
         if self._launch is None:
             self._launch = sparse_dispatch.bind(q, sources, self._scale, results)
@@ -42,8 +44,9 @@ class BoundSparse:
 def _check_out(out: Tensor, q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None) -> None:
     read = {"q": q, "sink_logits": sink_logits}
     for index, (pool, keys, lens, _) in enumerate(sources):
-        slots = keys if isinstance(keys, Tensor) else keys.page_table
+        slots = keys if isinstance(keys, Tensor) else None
         parts = {"cache.k": pool.k, "cache.v": None if pool.latent else pool.v, "slots": slots, "lens": lens}
+        parts |= _ops.scales_of(pool)
         read |= {f"selections[{index}].{name}": part for name, part in parts.items()}
     require_all_separate({"out": out}, {name: part for name, part in read.items() if part is not None})
 

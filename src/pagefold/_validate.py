@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagefold._gate import admit, has_address
+
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 QUANTISED_DTYPES = (*FP8_DTYPES, torch.uint8)  # of caches that take any float dtype; uint8 if packed
@@ -21,7 +23,14 @@ def instance(name: str, value: object, kind: type) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}: pass a pagefold.{kind.__name__}")
 
 
-def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], axes: tuple[str, ...] | None = None) -> None:
+def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], axes: tuple[str, ...] | None = None) -> None:
+    """`layout`, for a tensor whose elements are read or written."""
+    layout(name, value, dtypes, axes)
+    if has_address(value):  # an operator admits the others when it runs
+        admit(name, value)
+
+
+def layout(name: str, value: object, dtypes: tuple[torch.dtype, ...], axes: tuple[str, ...] | None = None) -> None:
     """`value` is a dense tensor of one of `dtypes`, with one dimension for each of `axes`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}: pass a torch.Tensor")

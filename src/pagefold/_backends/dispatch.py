@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pagefold._backends import cpu, hopper, settings
+from pagefold._backends import cpu, faults, hopper, settings
 from pagefold._backends.hopper import prefixes
 from pagefold._backends.interface import (
     Backend,
@@ -90,7 +90,8 @@ def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, st
 
 def forced_choice() -> Hashable:
     """Stands for the variables that `_choose` reads."""
-    return settings.raw_value("PAGEFOLD_BACKEND"), settings.raw_value("TRITON_INTERPRET")
+    forced = settings.raw_value(b"PAGEFOLD_BACKEND")
+    return forced and (forced, settings.raw_value(b"TRITON_INTERPRET"))
 
 
 def general_backend(device: torch.device) -> str:
@@ -108,10 +109,8 @@ def _remembered_choice(device: torch.device, forced: Hashable) -> tuple[str, dic
     return _choose(device)
 
 
-def _needs_host_check(backend: str, device: torch.device) -> bool:
-    """The CPU back end checks index values as it runs. For the others, its checks run on host copies."""
-    if backend == "cpu":
-        return False
+def _needs_host_check(device: torch.device) -> bool:
+    """For the back ends but the CPU's, which checks index values as it runs: whether its checks run on host copies."""
     if device == _CPU:
         return True
     if not settings.enabled("PAGEFOLD_CHECK"):
@@ -120,9 +119,28 @@ def _needs_host_check(backend: str, device: torch.device) -> bool:
         return not torch.cuda.is_current_stream_capturing()
 
 
+def screen(backend: str, device: torch.device) -> bool:
+    """Comes before each launch. Raises what earlier kernels have found, and says whether to check on the host."""
+    if backend == "cpu":
+        return False
+    faults.raise_pending()
+    return _needs_host_check(device)
+
+
 def checks_values(device: torch.device) -> bool:
-    """Whether index values on `device` are checked, for calls that read them outside a kernel."""
-    return _needs_host_check("", device)
+    """Whether index values on `device` are checked on the host, for calls that read them outside a kernel."""
+    return _needs_host_check(device)
+
+
+def refuse_where(wrong: Tensor, message: str) -> None:
+    """For a check written in torch: `wrong` is a vector of bools, and `message` may hold a true one's `{index}`.
+
+    It raises at once where values are checked on the host. Elsewhere a later call does, as for any kernel's fault.
+    """
+    if not screen("", wrong.device):
+        importlib.import_module("pagefold._backends.triton.faults").report_where(wrong, faults.code_of(message))
+    elif wrong.any():
+        raise ValueError(message.format(index=int(wrong.nonzero()[0])))
 
 
 def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
@@ -159,7 +177,7 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
 
 
 def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Schedule:
-    if _needs_host_check(schedule.backend, schedule.rows.device):
+    if screen(schedule.backend, schedule.rows.device):
         tensors = {name: value.cpu() for name, value in step._asdict().items() if isinstance(value, Tensor)}
         cpu.check_step(step._replace(**tensors), schedule.rows.shape[0], geometry.page_size)  # type: ignore[arg-type]
     table, previous = step.page_table, schedule.page_table
@@ -184,7 +202,7 @@ def attend(
     schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None, launch: Launch | None
 ) -> None:
     """`launch` is from `bind`."""
-    if schedule.backend != "cpu" and _needs_host_check(schedule.backend, q.device):  # spares reading the device
+    if schedule.backend != "cpu" and screen(schedule.backend, q.device):  # spares reading the device
         check_reads(schedule, q.shape[0], pool)
     elif pool.k_scale is not None and q.is_cpu:
         check_scales(pool)
@@ -203,7 +221,7 @@ def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> tuple
 
 def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor, writer: tuple[str, Write]) -> None:
     name, write = writer
-    if checked := name != "cpu" and _needs_host_check(name, slots.device):
+    if checked := name != "cpu" and screen(name, slots.device):
         cpu.check_slots(slots.cpu(), pool.k.shape)
     if pool.k_scale is not None and (checked or slots.is_cpu):
         check_scales(pool)
@@ -213,5 +231,6 @@ def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor, writer: tuple
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
     name = general_backend(out.device)
+    screen(name, out.device)
     if lse.numel():
         _load(name).merge(outs, lses, sink_logits, out, lse)

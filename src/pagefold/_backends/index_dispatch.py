@@ -18,14 +18,13 @@ _HOST = torch.device("cpu")
 
 def environment() -> list[object]:
     """Changes whenever a call would go elsewhere, or be checked otherwise."""
-    read = settings.raw_value
-    return [read("PAGEFOLD_BACKEND"), read("PAGEFOLD_CHECK"), read("TRITON_INTERPRET")]
+    return [dispatch.forced_choice(), settings.raw_value(b"PAGEFOLD_CHECK")]
 
 
 def run(calls: Sequence[Call], device: torch.device, operands: Sequence[Operand]) -> list[Launch]:
     """In order, since a call may read what the last one wrote. Returns their launches."""
     name, names, launches = dispatch.general_backend(device), [operand[0] for operand in operands], []
-    builder, checks = _load(name), dispatch._needs_host_check(name, device)
+    builder, checks = _load(name), dispatch.screen(name, device)
     for call in calls:
         if checks:
             _run_on_host_copies(call, operands, names)

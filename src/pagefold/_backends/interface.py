@@ -121,7 +121,7 @@ class Schedule(NamedTuple):
 class Pool(NamedTuple):
     """A cache. `k` and `v` are 4-D if paged and 3-D if ragged, with a last stride of 1.
 
-    A packed cache is latent, and both are uint8 `[pages, page_size, 1, bytes]`, whose width tells its format.
+    A packed cache is latent, and both are uint8 `[pages, page_size, 1, bytes]`.
     """
 
     k: Tensor
@@ -129,18 +129,13 @@ class Pool(NamedTuple):
     k_scale: Tensor | None  # float32 [kv_heads] with any stride, 0 included; None unless FP8
     v_scale: Tensor | None
     latent: bool = False  # one KV head, `v` is `k[..., :value_dim]`, and the two scales are one
+    format: packed.Format | None = None  # of a packed cache
 
     def geometry(self, q: Tensor) -> Geometry:
         k, format = self.k.shape, self.format
         page_size = k[1] if len(k) == 4 else None
         name = None if format is None else format.name
         return Geometry(q.shape[1], k[-2], *self.widths(), q.dtype, self.k.dtype, page_size, self.latent, name)
-
-    @property
-    def format(self) -> packed.Format | None:
-        if self.k.dtype != torch.uint8:
-            return None
-        return next(each for each in packed.FORMATS if each.token_bytes == self.k.shape[-1])  # the size may be symbolic
 
     def widths(self) -> tuple[int, int]:
         """The elements of a key and of a value."""

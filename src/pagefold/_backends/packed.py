@@ -45,3 +45,4 @@ FORMATS = (  # in the order of `Dtype` in csrc/arguments.h
     Format("mxfp4_68", 68, 128, 128, "e2m1", 32, "ue8m0", 4, least_scale=2**-126),
 )
 BY_NAME = {each.name: each for each in FORMATS}
+NUMBERS = {each.name: number for number, each in enumerate(FORMATS)}

@@ -1,5 +1,6 @@
 """Environment variables, read at each use, and the hook by which tests steer KV splitting."""
 
+import ctypes
 import difflib
 import functools
 import os
@@ -12,20 +13,12 @@ VARIABLES = ("PAGEFOLD_BACKEND", "PAGEFOLD_CACHE_DIR", "PAGEFOLD_CHECK", "PAGEFO
 
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
-# `os.environ.get` raises and catches two exceptions for an unset variable, which takes a microsecond.
-_encoded_environment = os.environ._data  # type: ignore[attr-defined]
-_encode = functools.cache(os.environ.encodekey)
-
-
-def raw_value(variable: str) -> object:
-    """Changes when the variable does, and is None if it is unset."""
-    return _encoded_environment.get(_encode(variable))
+# A variable's bytes, or None. `os.environ.get` would take four times as long, which is a tenth of a small call.
+raw_value = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.pythonapi))
 
 
 def choice(variable: str, options: tuple[str, ...]) -> str | None:
     """One of `options`, whatever its case and surrounding blanks, or None if the variable is unset or empty."""
-    if raw_value(variable) is None:
-        return None
     raw = os.environ.get(variable, "")
     value = raw.strip().lower()
     if value and value not in options:
@@ -34,7 +27,7 @@ def choice(variable: str, options: tuple[str, ...]) -> str | None:
 
 
 def enabled(variable: str) -> bool:
-    return raw_value(variable) is not None and choice(variable, _YES + _NO) in _YES
+    return raw_value(variable.encode()) is not None and choice(variable, _YES + _NO) in _YES
 
 
 def unknown_variables() -> dict[str, str]:

@@ -19,7 +19,7 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
 
     def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:
         nonlocal general
-        if dispatch._needs_host_check(name, q.device):
+        if dispatch.screen(name, q.device):
             _check_keys(sources, len(q))
         elif q.is_cpu:
             for source in sources:

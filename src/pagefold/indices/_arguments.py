@@ -9,7 +9,8 @@ from torch import Tensor
 from pagefold import _eager, _validate
 from pagefold._backends import index_dispatch
 from pagefold._backends.index_interface import NO_VECTOR, Call, Launch, Matrix, Operand, Vector
-from pagefold._overlap import LOW_ADDRESS, require_separate, require_unfreed
+from pagefold._gate import admit
+from pagefold._overlap import require_separate
 
 Dtypes = Mapping[torch.dtype, int]  # with the bytes of each
 _View = TypeVar("_View", Vector, Matrix)
@@ -55,8 +56,7 @@ class Arguments:
             raise
         if size < least:
             raise ValueError(f"{name} has shape [{size}]: pass at least {least} entries")
-        if address < LOW_ADDRESS:
-            require_unfreed(name, value)
+        admit(name, value)
         operands = self._operands
         operands.append((name, value, address, address + (size and ((size - 1) * stride + 1) * item)))
         return address, item, stride, size, len(operands) - 1
@@ -76,8 +76,7 @@ class Arguments:
             raise
         if rows < least:
             raise ValueError(f"{name} has shape [{rows}, {size}]: pass at least {least} rows")
-        if address < LOW_ADDRESS:
-            require_unfreed(name, value)
+        admit(name, value)
         operands, reach = self._operands, (rows - 1) * row_stride + (size - 1) * stride + 1
         operands.append((name, value, address, address + (rows and size and reach * item)))
         return address, item, stride, size, len(operands) - 1, row_stride, rows

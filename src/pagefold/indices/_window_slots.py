@@ -5,9 +5,8 @@ from torch import Tensor
 from pagefold import _eager, _validate
 from pagefold._backends.index_interface import NO_MATRIX, WindowSlots
 from pagefold._backends.interface import MAX_LENGTH
-from pagefold._batch import Batch
+from pagefold._batch import Batch, review
 from pagefold._mask import Mask
-from pagefold._overlap import require_unfreed
 from pagefold._plan import step_of
 from pagefold.indices._arguments import Arguments
 
@@ -25,7 +24,7 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
         tokens: Rows of the result. Those past `query_offsets[-1]` are empty.
         width: Columns of the result: at least as many as any token sees keys.
     """
-    _validate.instance("batch", batch, Batch)
+    review(batch)
     _validate.instance("mask", mask, Mask)
     if batch.page_table is not None:
         page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
@@ -34,8 +33,6 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
     tokens = _validate.integer("tokens", tokens, 0, MAX_LENGTH)
     width = _validate.integer("width", width, 0, MAX_LENGTH)
     _eager.refuse_tracers("window_slots", vars(batch))
-    for name in ("query_offsets", "seq_lens", "spans", "first_key", "tree"):
-        require_unfreed(name, getattr(batch, name))
 
     arguments = Arguments("window_slots", "the batch", batch.seq_lens)
     table = NO_MATRIX if batch.page_table is None else arguments.matrix("page_table", batch.page_table)

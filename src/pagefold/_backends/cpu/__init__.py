@@ -17,7 +17,7 @@ def supported_isas() -> tuple[str, ...]:
 
 
 def chosen_isa(core: library.Library) -> int:
-    if settings.raw_value("PAGEFOLD_CPU_ISA") is None:
+    if settings.raw_value(b"PAGEFOLD_CPU_ISA") is None:
         return core.best_isa
     name = settings.choice("PAGEFOLD_CPU_ISA", core.isas) or core.isas[core.best_isa]
     if name not in core.supported_isas:
@@ -62,7 +62,7 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
 
     # Spelt out, since each call of a helper, and each starred argument, would add a hundredth to a small step.
     def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
-        table, (k, v, k_scale, v_scale, _), (_, _, sink_logits, alibi_slopes) = schedule.page_table, pool, scoring
+        table, (k, v, k_scale, v_scale, _, _), (_, _, sink_logits, alibi_slopes) = schedule.page_table, pool, scoring
         requests, width = (0, 0) if table is None else table.shape
         row_stride, column_stride = (0, 0) if table is None else table.stride()
         call = pack(
@@ -97,7 +97,7 @@ def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write
     pack, value_offset = arguments.repeating(first, 9), arguments.value_offset(pool)
 
     def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-        keys, values, k_scale, v_scale, _ = pool
+        keys, values, k_scale, v_scale, _, _ = pool
         call = pack(
             chosen_isa(core),
             get_num_threads(),

@@ -56,7 +56,7 @@ def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
     sizes = (DTYPES[k.dtype], *shape, v.shape[-1], like.latent)
 
     def fields(cache: Pool) -> Fields:
-        k, v, k_scale, v_scale, _ = cache
+        k, v, k_scale, v_scale, _, _ = cache
         scales = _NO_SCALES if k_scale is None or v_scale is None else view(k_scale) + view(v_scale)
         return (*sizes, k.data_ptr(), item_size, *k_strides, v.data_ptr(), item_size, *v_strides, *scales)
 
@@ -65,7 +65,7 @@ def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
 
 def _bind_packed(like: Tensor, format: packed.Format) -> Callable[[Pool], Fields]:
     (data_step, first_scale, scale_step), page_step = format.places(like), like.stride(0)
-    sizes = (len(DTYPES) + packed.FORMATS.index(format), *like.shape[:3], format.key_dim, format.value_dim, True)
+    sizes = (len(DTYPES) + packed.NUMBERS[format.name], *like.shape[:3], format.key_dim, format.value_dim, True)
 
     def fields(cache: Pool) -> Fields:
         data = cache.k.data_ptr()

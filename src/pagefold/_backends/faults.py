@@ -1,0 +1,82 @@
+"""Bad index values on a GPU, where reading them back would take a sync.
+
+A kernel that meets one stores a code in a word of host memory that devices can write. Every later call on a GPU reads
+that word first, and the first to find it set raises. The word's low half is the code, and its high half an index.
+"""
+
+import ctypes
+import threading
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+_messages = [""]
+_words: dict[str, Tensor] = {}  # by type of device: the interpreter's needs no CUDA
+_views: list[ctypes.c_int64] = []  # of the same
+_lock = threading.Lock()
+
+
+def code_of(message: str) -> int:
+    """What a kernel stores to have `message` raised. That names the argument and the remedy, and may hold `{index}`."""
+    with _lock:
+        if message not in _messages:
+            _messages.append(message)
+        return _messages.index(message)
+
+
+def _scale(name: str) -> int:
+    return code_of(f"{name}[{{index}}] is not finite and positive: pass such a scale")
+
+
+class Fault(IntEnum):
+    """The codes that kernels are compiled with. The index is a request's, but for scales and slots."""
+
+    QUERY_OFFSETS = code_of(
+        "query_offsets is bad at request {index}: start at 0, never fall, and end within the rows of the planned q"
+    )
+    SEQ_LENS = code_of(
+        "seq_lens[{index}] is negative, or more than page_table's columns hold: widen the table, or correct the length"
+    )
+    FIRST_KEY = code_of("first_key[{index}] is negative: pass at least 0, which hides no key")
+    SPANS = code_of("spans[{index}] holds a bad span: pass 0 <= start <= end, or start == end for padding")
+    TREE = code_of(
+        "tree is bad for request {index}: pass a word for each of at most 64 new tokens, which count in seq_lens, "
+        "with the token's own bit set and none past the request's last"
+    )
+    PAGE_TABLE = code_of("page_table[{index}] names a page outside the cache: name one inside wherever a key is seen")
+    RAGGED = code_of(
+        "seq_lens[{index}] takes the keys past the ragged cache's end: correct the lengths, or pass the whole cache"
+    )
+    Q_ROWS = code_of("q lacks rows that the plan's query_offsets give request {index}: pass a row for every token")
+    K_SCALE, V_SCALE, KV_SCALE = _scale("k_scale"), _scale("v_scale"), _scale("kv_scale")
+    SLOTS = code_of("slots[{index}] is outside the cache: name one of its slots, or pass -1 to write nothing")
+
+
+def word_for(device: torch.device) -> Tensor:
+    """int64 `[1]`, on the host, at an address that stays and that kernels on `device` can write."""
+    with _lock:
+        if device.type not in _words:
+            with torch.inference_mode(False):
+                word = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+            _words[device.type] = word
+            _views.append(ctypes.c_int64.from_address(word.data_ptr()))
+        return _words[device.type]
+
+
+def raise_pending() -> None:
+    for view in _views:
+        if view.value:
+            _raise(view)
+
+
+def _raise(view: ctypes.c_int64) -> None:
+    index, code = divmod(view.value, 2**32)
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream().synchronize()  # or the step's other layers would report the same fault again
+    view.value = 0
+    if code:  # unless another thread has just raised it
+        raise ValueError(
+            f"{_messages[code].format(index=index)}. A kernel of an earlier call met this, and its results for that "
+            "value are NaN or missing. With PAGEFOLD_CHECK=1 the faulty call itself raises"
+        )
