@@ -96,6 +96,9 @@ struct Step {
   View<1> first_key, tree;
   Rule rule;
   Shard shard;
+  View<2> page_table;
+  int64_t* own_table;  // the plan's, which gets the seen entries; or null
+  int64_t own_width;
 };
 
 // How many slots a cache has. A ragged one is a single page that holds every token.
@@ -116,7 +119,6 @@ struct Pool {
 struct Reads {
   const Row* rows;
   int64_t planned_tokens, tokens;
-  int64_t table_rows, table_width;
   View<2> page_table;
 };
 
@@ -161,7 +163,7 @@ struct Attention {
   PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
 };
 
-static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 61 * 8, "change the Python side too");
+static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 59 * 8, "change the Python side too");
 
 struct SparseAttention {
   int64_t isa;

@@ -94,10 +94,6 @@ void check_tree(const Step& step, int64_t request) {
 
 void check_pages(const Reads& reads, int64_t request, Range keys, Extent cache) {
   const int64_t last = (keys.end - 1) / cache.page_size;
-  if (request >= reads.table_rows || last >= reads.table_width) {
-    refuse("page_table has shape [", reads.table_rows, ", ", reads.table_width, "] but the plan reads entry [", request,
-           ", ", last, "]: plan again after resizing the table");
-  }
   for (int64_t column = keys.begin / cache.page_size; column <= last; ++column) {
     const int64_t page = reads.page_table.integer(request, column);
     if (page < 0 || page >= cache.pages) {

@@ -18,8 +18,8 @@ struct RepeatedAttention {
   Attention first;
   int64_t threads;
   const Row* rows;
-  int64_t table_rows, table_width;
-  View<2> page_table;
+  std::byte* page_table;
+  int64_t table_width;
   PoolAddresses pool;
   std::byte *q, *out;
   float* lse;
@@ -28,7 +28,7 @@ struct RepeatedAttention {
   Attention call() const {
     Attention call = first;
     call.threads.count = threads;
-    call.reads = {rows, first.reads.planned_tokens, first.reads.tokens, table_rows, table_width, page_table};
+    call.reads.rows = rows, call.reads.page_table.data = page_table, call.reads.page_table.strides[0] = table_width;
     pool.move(call.pool);
     call.q.data = q, call.out.data = out, call.lse = lse;
     call.sink_logits = sink_logits, call.alibi_slopes = alibi_slopes;

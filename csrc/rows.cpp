@@ -2,20 +2,45 @@
 
 #include <algorithm>
 #include <bit>
+#include <vector>
 
 namespace pagefold {
 namespace {
-
-struct Request {
-  int64_t number, first_token, query_len, seq_len, first_key, key_offset;
-};
 
 struct Reach {
   int64_t back, ahead;
 };
 
+struct Span {
+  int64_t start, end;
+};
+
+struct Request {
+  int64_t number, first_token, query_len, seq_len, first_key, key_offset;
+  std::vector<Span> spans;  // if the step has any: for each new position, the union of those that hold it
+};
+
 Range range_or_empty(int64_t begin, int64_t end) {
   return begin < end ? Range{static_cast<int32_t>(begin), static_cast<int32_t>(end)} : Range{};
+}
+
+// A position's greatest end is that of all spans that start by it, and its least start that of all that end after it.
+void join_spans(const Step& step, Request& request) {
+  const int64_t count = request.query_len, first = request.seq_len - count;
+  std::vector<Span>& joined = request.spans;
+  joined.assign(count, {kMaxLength, first});
+  for (int64_t span = 0; span < step.span_count && count; ++span) {
+    const int64_t start = step.spans.integer(request.number, span, 0);
+    const int64_t end = step.spans.integer(request.number, span, 1);
+    if (start == end || start >= request.seq_len || end <= first) continue;
+    Span& opening = joined[std::max(start, first) - first];
+    Span& closing = joined[std::min(end, request.seq_len) - 1 - first];
+    opening.end = std::max(opening.end, end), closing.start = std::min(closing.start, start);
+  }
+  for (int64_t up = 1, down = count - 2; up < count; ++up, --down) {
+    joined[up].end = std::max(joined[up].end, joined[up - 1].end);
+    joined[down].start = std::min(joined[down].start, joined[down + 1].start);
+  }
 }
 
 Reach reach_of(const Step& step, const Request& request, int64_t position) {
@@ -25,14 +50,11 @@ Reach reach_of(const Step& step, const Request& request, int64_t position) {
     const int64_t offset = (position % rule.chunk + rule.chunk) % rule.chunk;
     reach = {std::min(reach.back, offset), std::min(reach.ahead, rule.chunk - 1 - offset)};
   }
-  for (int64_t span = 0; span < step.span_count; ++span) {
-    const int64_t start = step.spans.integer(request.number, span, 0);
-    const int64_t end = step.spans.integer(request.number, span, 1);
-    if (position < start || position >= end) continue;
-    reach.back = std::max(reach.back, std::min(position - start, rule.span_back));
-    reach.ahead = std::max(reach.ahead, std::min(end - 1 - position, rule.span_ahead));
-  }
-  return reach;
+  if (request.spans.empty()) return reach;
+  const auto [start, end] = request.spans[position - request.seq_len + request.query_len];
+  if (position >= end) return reach;
+  return {std::max(reach.back, std::min(position - start, rule.span_back)),
+          std::max(reach.ahead, std::min(end - 1 - position, rule.span_ahead))};
 }
 
 Row row_that_sees_nothing(const Request& request, int64_t index) {
@@ -97,6 +119,21 @@ void fill_request(const Step& step, const Request& request, Row* rows) {
   }
 }
 
+void copy_seen_pages(const Step& step, const Request& request, const Row* rows) {
+  int64_t* const own = step.own_table + request.number * step.own_width;
+  const int64_t stride = step.page_table.strides[1];
+  for (const Range keys : keys_seen(rows + request.first_token, request.query_len)) {
+    if (keys.empty()) continue;
+    const int64_t first = keys.begin / step.page_size, end = (keys.end - 1) / step.page_size + 1;
+    const auto copy = [&](const auto* given) {
+      if (stride == 1) std::copy(given + first, given + end, own + first);
+      else for (int64_t column = first; column < end; ++column) own[column] = given[column * stride];
+    };
+    const void* const row = step.page_table.address(request.number);
+    step.page_table.item_size == 4 ? copy(static_cast<const int32_t*>(row)) : copy(static_cast<const int64_t*>(row));
+  }
+}
+
 }  // namespace
 
 int64_t local_key(const Step& step, int64_t key) {
@@ -111,11 +148,14 @@ void fill_rows(const Step& step, Row* rows) {
   for (int64_t number = 0; number < step.requests; ++number) {
     const int64_t end = step.query_offsets.integer(number + 1), seq_len = step.seq_lens.integer(number);
     const int64_t first_key = step.first_key ? step.first_key.integer(number) : 0;
-    fill_request(step, {number, token, end - token, seq_len, first_key, key_offset}, rows);
+    Request request{number, token, end - token, seq_len, first_key, key_offset, {}};
+    if (step.span_count) join_spans(step, request);
+    fill_request(step, request, rows);
+    if (step.own_table) copy_seen_pages(step, request, rows);
     token = end;
     if (!step.page_size) key_offset += seq_len;
   }
-  fill_request(step, {-1, token, step.tokens - token, 0, 0, 0}, rows);
+  fill_request(step, {-1, token, step.tokens - token, 0, 0, 0, {}}, rows);
 }
 
 std::array<Range, 2> keys_seen(const Row* rows, int64_t count) {

@@ -10,7 +10,7 @@ namespace pagefold {
 // How many of a request's keys below `key` lie in the step's shard, which is the number that the shard gives to `key`.
 int64_t local_key(const Step& step, int64_t key);
 
-// Writes `step.tokens` rows. The step has passed `check_step`.
+// Writes `step.tokens` rows, and any `own_table`. The step has passed `check_step`.
 void fill_rows(const Step& step, Row* rows);
 
 // The keys that `count` consecutive tokens of a request may load, as two disjoint, ascending ranges.

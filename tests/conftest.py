@@ -1,10 +1,12 @@
 import collections
+import functools
 import importlib.util
 import os
 
 # Before torch loads. Where test processes share cores, threads that spin while idle slow small operators tenfold.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,9 +16,9 @@ if not torch.cuda.is_available():
         importlib.import_module("quick_interpreter").install()
 
 from models import unavailable
-from support import TARGETS, Target
+from support import TARGETS, Target, pending_fault
 
-from pagefold._backends import cpu, dispatch, settings
+from pagefold._backends import counters, cpu, dispatch, settings
 
 
 def pytest_addoption(parser):
@@ -34,6 +36,14 @@ def pytest_collection_modifyitems(items):
 def default_settings(monkeypatch):
     for variable in ("PAGEFOLD_BACKEND", "PAGEFOLD_CPU_ISA", "PAGEFOLD_CHECK"):
         monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    """So every test also shows that its good values are not reported."""
+    yield
+    assert pending_fault() is None
+    assert not any(arena.words.any() for arena in counters._arenas.values())
 
 
 def activate(target: Target, monkeypatch) -> Target:
@@ -87,6 +97,12 @@ def device(request):
 @pytest.fixture
 def force_splits(monkeypatch):
     return lambda count: monkeypatch.setattr(settings, "forced_splits", count)
+
+
+@pytest.fixture
+def rows_round_alike(monkeypatch):
+    """The interpreter's products are NumPy's, whose BLAS, unlike a GPU, may round a row by its place in the matrix."""
+    monkeypatch.setattr(np, "matmul", functools.partial(np.einsum, "...ik,...kj->...ij"))
 
 
 @pytest.fixture

@@ -13,15 +13,15 @@ from unittest import mock
 
 import torch
 from entry_points import ENTRIES
+from fuzz_changes import change_between_calls
 from indexer_support import PACKED, make_index_case
 from sparse_support import KEY_DIMS, LATENT_FORMATS, make_sparse, packed_pages, quantise
-from support import FP8, Guarded, assert_same_bits, random_step
+from support import FP8, Guarded, assert_same_bits, pending_fault, random_step
 from test_compressor import Stream
 from torch.overrides import TorchFunctionMode
 
 import pagefold as pf
-from pagefold import _allocate
-from pagefold._backends import settings
+from pagefold._backends import allocate, dispatch, faults, settings
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 INVARIANT = ENTRIES["invariant"]
@@ -99,23 +99,31 @@ class Trial:
             self.spoilt = True
 
     def attempt(self, call, *written):
-        """The result to compare, or None if there was a clear error, or if nothing checked a bad value."""
+        """The result to compare, or None if there was a clear error.
+
+        Unless `checked`, a call that the host refused runs again without its checks, and a kernel must report it.
+        """
         before, result = [tensor.clone() for tensor in written], None
         with contextlib.ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.rng.choice([1, 2, 5]))
             stack.enter_context(mock.patch.object(settings, "forced_splits", self.rng.choice([None, None, 1, 2, 5])))
-            stack.enter_context(mock.patch.object(_allocate, "guards", _VISIBLE_ALLOCATORS))
+            stack.enter_context(mock.patch.object(allocate, "guards", _VISIBLE_ALLOCATORS))
             allocations = stack.enter_context(GuardedAllocations())
             try:
-                result = call()
+                with mock.patch.object(dispatch, "_needs_host_check", lambda _: True):
+                    result = call()
             except ValueError as error:
                 if not self.spoilt or not _CLEAR_ERROR.match(str(error)):
                     raise
                 assert_same_bits(written, before)
+                if not self.checked:
+                    self.notes.append(str(error))
+                    assert_loud(call)
+        assert pending_fault() is None
         for guard in (allocations, *self.guards):
             guard.assert_intact()
-        return None if self.spoilt and not self.checked else result
+        return result
 
     def heads(self):
         kv_heads = self.model.choice([1, 1, 2, 3])
@@ -130,6 +138,19 @@ class Trial:
 
     def page_size(self):
         return self.model.choice([1, 16, 16, 64, self.model.randint(2, 70)])
+
+
+def assert_loud(call):
+    """No call raises meanwhile, so that the later kernels meet the bad value too."""
+    with mock.patch.object(faults, "raise_pending", lambda: None):
+        try:
+            call()
+        except ValueError as error:  # from a check that reads back in any case
+            assert _CLEAR_ERROR.match(str(error))
+            refused = True
+        else:
+            refused = False
+    assert pending_fault() or refused, "no kernel reported the bad value"
 
 
 def tensors_of(batch):
@@ -270,7 +291,8 @@ def pick_entries(trial):
     case.q, case.weights, case.batch = trial.place(case.q), trial.place(case.weights), trial.place_batch(case.batch)
     if trial.will_spoil():
         trial.spoil(**tensors_of(case.batch))
-    picks = trial.attempt(lambda: case.top_k(rng.choice([1, 7, 64, 512])))
+    count = rng.choice([1, 7, 64, 512])
+    picks = trial.attempt(lambda: case.top_k(count))
     if picks and not (trial.spoilt and any(scores.isnan().any() for _, scores, _ in case.exact())):
         case.check_picks(picks)
 
@@ -293,9 +315,10 @@ def compress(trial):
 
 
 def run(seed, target, checked=True):
-    """Without `checked`, each case has a bad value, and only its guards are looked at."""
+    """Without `checked`, each case has a changed index value."""
     trial = Trial(seed, target, checked)
-    (kind,) = trial.model.choices([attend, attend_to_selections, append, pick_entries, compress], [70, 13, 9, 5, 3])
+    kinds = [attend, attend_to_selections, append, pick_entries, compress, change_between_calls]
+    (kind,) = trial.model.choices(kinds, [70, 13, 9, 5, 3, 12 * checked])
     try:
         kind(trial)
     except Exception as error:

@@ -10,7 +10,7 @@ import torch
 
 import pagefold as pf
 from pagefold import reference
-from pagefold._backends import cpu
+from pagefold._backends import cpu, faults
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -226,6 +226,17 @@ def assert_probe(result, means, counts):
     means, counts = (torch.tensor(values, dtype=torch.float64) for values in (means, counts))
     torch.testing.assert_close(out, means[:, None, None].expand_as(out), rtol=2**-10, atol=0)
     torch.testing.assert_close(lse, counts.log()[:, None].expand_as(lse), rtol=0, atol=1e-5)
+
+
+def pending_fault():
+    """The message that the next call would raise for a kernel's report, which this takes; or None."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    try:
+        faults.raise_pending()
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def as_bytes(tensor):

@@ -103,7 +103,7 @@ def test_refills_and_calls_keep_their_order(device, compiler):
         for mask, result in zip(masks, run(case.q, case.cache, case.batch), strict=True):
             replace(case, mask=mask).check(result)
         assert_same_bits(case.run(plan), result)
-    assert counter.frame_count == 1 and plan._schedule.rows.data_ptr() == rows
+    assert counter.frame_count == 1 and (device == "cpu" or plan._schedule.rows.data_ptr() == rows)
 
 
 def test_a_compiled_plan_checks_its_values():

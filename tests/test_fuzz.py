@@ -18,14 +18,13 @@ def seeds(config, target, part):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_the_references_answer_or_a_clear_error(pytestconfig, monkeypatch, target, part):
-    monkeypatch.setenv("PAGEFOLD_CHECK", "1")
+def test_the_references_answer_or_a_clear_error(pytestconfig, target, part):
     for seed in seeds(pytestconfig, target, part):
         fuzz.run(seed, target)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of overflows
 @pytest.mark.parametrize("part", range(PARTS))
-def test_unchecked_bad_values_write_nowhere_else(pytestconfig, unchecked, part):
+def test_unchecked_bad_values_are_reported_and_write_nowhere_else(pytestconfig, unchecked, part):
     for seed in seeds(pytestconfig, unchecked, part):
         fuzz.run(seed, unchecked, checked=False)

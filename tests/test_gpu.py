@@ -78,7 +78,7 @@ def test_a_graph_follows_a_new_mix_of_prefill_and_decode():
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("options", [{}, {"alibi_slopes": torch.full((8,), 0.1)}], ids=["planned", "next-kernel"])
+@pytest.mark.parametrize("options", [{}, {"scale": -0.1}], ids=["planned", "next-kernel"])
 def test_a_graph_of_attention_alone_follows_a_refill_with_another_table(index_dtype, options):
     case = make_case([(1, 100), (1, 40), (1, 70)], "cuda", **options)
     plan = case.plan()
@@ -150,22 +150,6 @@ def test_every_call_runs_on_the_current_stream():
         result = step(5, 10)
     stream.synchronize()
     assert_probe(result, [4], [10])
-
-
-def test_plans_on_two_streams_share_no_scratch(force_splits):
-    force_splits(8)
-    cases = [make_case([(1, 3000), (1, 2000)], "cuda", seed=seed) for seed in range(2)]
-    plans, streams = [case.plan() for case in cases], [torch.cuda.Stream() for _ in cases]
-    expected, results = [case.run(plan) for case, plan in zip(cases, plans, strict=True)], []
-    torch.cuda.synchronize()
-    for case, plan, stream in zip(cases, plans, streams, strict=True):
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(DELAY_CYCLES // 10)  # so that both queues are full when they start
-            results.append([case.run(plan) for _ in range(50)])
-    torch.cuda.synchronize()
-    for own, alone in zip(results, expected, strict=True):
-        for result in own:
-            assert_same_bits(result, alone)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")

@@ -1,5 +1,6 @@
 """What is particular to the Hopper back end. Compiling needs NVRTC but no GPU."""
 
+import functools
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ import torch
 from support import assert_same_bits, make_case, random_step
 
 import pagefold as pf
-from pagefold._backends.hopper import compiler, variant
+from pagefold._backends import counters, hopper
+from pagefold._backends.hopper import compiler, sparse, variant
 from pagefold._backends.interface import Capacity, Geometry, Hints
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -51,7 +53,7 @@ def hopper_plan(case):
 
 
 def prefix_jobs(plan):
-    return plan._schedule.buffers[0].view(torch.int32)[8].item()  # `Workspace::queues`, after the table
+    return plan._schedule.buffers[1][:4].view(torch.int32).item()  # `Workspace::queues`
 
 
 @needs_nvrtc
@@ -67,6 +69,18 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
 def test_the_invariant_variant_compiles_cleanly_without_spills(source):
     _, report = compiler.build(source, variant.Variant(LLAMA, 132, invariant=True).header())
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("processors", "invariant"), [(16, False), (26, True), (144, False)])
+def test_the_records_fit_on_any_number_of_processors(monkeypatch, processors, invariant):
+    """The header alone holds the assertions."""
+    sources = compiler._sources() | {"records.cu": b'#include "records.cuh"'}
+    monkeypatch.setattr(compiler, "_sources", lambda: sources)
+    latents = [Geometry(heads, 1, 576, 512, BF16, BF16, 64, True) for heads in (1, 256)]
+    for geometry in (*latents, HOT["256-fp8"], LLAMA._replace(heads=1, kv_heads=1), LLAMA._replace(heads=1024)):
+        assert compiler.build("records.cu", variant.Variant(geometry, processors, invariant=invariant).header())[0]
+        assert variant.sizes(geometry, processors, invariant).counter_words <= counters.SET_WORDS
 
 
 def test_hints_do_not_choose_the_back_end_of_an_invariant_plan():
@@ -230,20 +244,15 @@ class TestOnHopper:
             assert_same_bits(result, alone)
 
     @pytest.mark.parametrize("request_index", [0, 5])
-    def test_the_check_notices_a_shared_prefix_that_changed_after_planning(
-        self, request_index, force_splits, monkeypatch
-    ):
+    def test_a_shared_prefix_that_changes_after_planning(self, request_index, force_splits):
         force_splits(1)
         case = make_case([(2, 700)] * 6, "cuda")
         table = case.batch.page_table
         table[:, :40] = table[0, :40].clone()
-        plan = hopper_plan(case)
-        monkeypatch.setenv("PAGEFOLD_CHECK", "1")
-        table[request_index, 41] = table[request_index, 42]
-        case.check(case.run(plan))
-        table[request_index, 39] = table[request_index, 42]
-        with pytest.raises(ValueError, match=r"page_table\[\d, 39\].*plan again"):
-            case.run(plan)
+        plan, planned = hopper_plan(case), replace(case, batch=replace(case.batch, page_table=table.clone()))
+        table[request_index] = table[request_index].flip(0)
+        assert prefix_jobs(plan) > 0
+        planned.check(case.run(plan))
 
     def test_more_sharing_than_there_is_room_for(self):
         case = make_case([(2, 600)] * 700, "cuda", heads=(32, 8))
@@ -270,9 +279,39 @@ class TestOnHopper:
         case = make_case([(1, 500), (90, 200)], "cuda")
         plan = hopper_plan(case)
         unaligned = torch.nn.functional.pad(case.cache.k, (1, 0))[..., 1:]
-        for layer in (
-            replace(case, options={"alibi_slopes": torch.rand(8, device="cuda") / 8}),
-            case,
-            replace(case, cache=pf.Cache(unaligned, case.cache.v)),
+        for layer, runs in (
+            (replace(case, options={"scale": -0.1}), "triton: .*its scale"),
+            (replace(case, options={"alibi_slopes": torch.rand(8, device="cuda") / 8}), "hopper: "),
+            (replace(case, cache=pf.Cache(unaligned, case.cache.v)), "triton: .*its cache"),
         ):
             layer.check(layer.run(plan))
+            assert re.match(runs, plan.explain())
+
+    @pytest.mark.parametrize("model", ["128", "e4m3", "pages-of-7"])
+    def test_alibi_under_every_mask_and_over_shared_prefixes(self, model, force_splits):
+        model = MODELS[model] | {"alibi_slopes": torch.rand(MODELS[model]["heads"][0]) / 16}
+        for seed in range(20):
+            case = make_case(device="cuda", **model | random_step(seed, longest=400))
+            case.check(case.run(hopper_plan(case)))
+        force_splits(2)
+        case = make_case([(2, 700), (1, 800), (3, 750)], "cuda", padding=1, **model)
+        shared = 640 // case.cache.k.shape[1]
+        case.batch.page_table[:, :shared] = case.batch.page_table[0, :shared].clone()
+        plan = hopper_plan(case)
+        case.check(case.run(plan))
+        assert prefix_jobs(plan) > 0 and plan.explain().startswith("hopper: ")
+
+    @pytest.mark.parametrize("processors", [16, 26])
+    def test_a_slice_of_the_chip(self, processors, monkeypatch):
+        """As MIG gives."""
+        monkeypatch.setattr(hopper, "processors", lambda _: processors)
+        monkeypatch.setattr(hopper, "_planner", functools.cache(hopper._planner.__wrapped__))
+        monkeypatch.setattr(sparse, "_kernels", functools.cache(sparse._kernels.__wrapped__))
+        latent = {"heads": (128, 1), "dims": (576, 512), "latent": True, "scale": 0.1}
+        for model in (MODELS["128"], MODELS["e5m2-ragged"], latent):
+            case = make_case([(1, 3000), (40, 500), *[(2, 300)] * 20], "cuda", **model)
+            plan = hopper_plan(case)
+            case.check(case.run(plan))
+        q, scale = case.q[:5].clone(), 0.1 + processors / 1000  # a layout that no other test has bound
+        step = replace(make_case([(5, 900)], "cuda", **latent), q=q, options={"scale": scale})
+        step.check(pf.sparse_attention(q, (step.cache, step.plan()), scale=scale, return_lse=True))

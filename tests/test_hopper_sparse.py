@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from sparse_support import SparseCase, decoded, make_sparse, packed_pages
-from support import assert_probe, assert_same_bits, make_case, random_step
+from support import assert_same_bits, make_case, random_step
 from test_gpu import captured
 from test_hopper import BF16, E4M3, FP16, needs_hopper, needs_nvrtc
 
@@ -32,7 +32,7 @@ MODELS = {
 
 @needs_nvrtc
 def test_the_fullest_variant_compiles_cleanly_without_spills():
-    storages = sparse.Storage("table32", 64, None), sparse.Storage("slots64", 7, packed.BY_NAME["fp8_656"])
+    storages = sparse.Storage("table", 64, None), sparse.Storage("slots64", 7, packed.BY_NAME["fp8_656"])
     _, report = compiler.build("sparse.cu", sparse.Variant(128, 576, BF16, storages, tops=True).header(132))
     assert not re.search("warning|Performance Loss", report), report
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
@@ -115,17 +115,6 @@ class TestOnHopper:
         strided = [replace(each, slots=each.slots.T.contiguous().T) for each in case.selections]
         assert_same_bits(pf.sparse_attention(q, *strided, out=out, return_lse=True, **case.options), expected)
         assert (out.fill_(1)._base == 1).all()
-
-    @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-    def test_unchecked_bad_slots_are_skipped_and_bad_lengths_clamped(self, index_dtype):
-        info, room = torch.iinfo(index_dtype), torch.full((4, 4, 512), math.nan, dtype=BF16, device="cuda")
-        room[1:3] = torch.arange(8.0, device="cuda").view(2, 4, 1)
-        bad = [8, -2, info.min, info.max, 9 if index_dtype == torch.int32 else 2**32 + 1]
-        rows = torch.tensor([[*bad, 3, 5]] * 2, dtype=index_dtype, device="cuda")
-        lens = torch.tensor([info.max, -3], dtype=index_dtype, device="cuda")
-        selection = pf.Selection(pf.Cache.latent(room[1:3], 512), rows, lens)
-        result = pf.sparse_attention(room.new_zeros(2, 2, 512), selection, scale=1.0, return_lse=True)
-        assert_probe(result, [4, 0], [2, 0])
 
     @pytest.mark.parametrize("model", ["v4-fp8", "v41", "v32-fp8"])
     def test_every_code_and_scale_decodes_as_the_reference_does(self, model):

@@ -1,11 +1,9 @@
 """`invariant=True` in the GPU back ends. Under the interpreter, segments are one block long and cases are few."""
 
-import functools
 import itertools
 import random
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from invariance_support import check_each_request_alone, chunk_of, invariant
@@ -29,10 +27,7 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def rows_round_alike(monkeypatch):
-    """The interpreter's products are NumPy's, whose BLAS, unlike a GPU, may round a row by its place in the matrix."""
-    monkeypatch.setattr(np, "matmul", functools.partial(np.einsum, "...ik,...kj->...ij"))
+pytestmark = pytest.mark.usefixtures("rows_round_alike")
 
 
 @pytest.fixture

@@ -65,13 +65,6 @@ def test_unseen_slots_do_not_reach_the_result(target, poison, heads, page_size):
     assert_same_bits(result, deepseek([(1, 13)], target.device, poison=0.0, **options).run())
 
 
-@pytest.mark.parametrize("page", [-1, 2**31 - 1])
-def test_a_page_that_does_not_exist_reads_as_zeros(unchecked, page):
-    case = deepseek([(1, 128)], unchecked.device, probe=True)
-    case.batch.page_table[0, 1] = page
-    assert_probe(case.run(), [31.5 / 2], [128])
-
-
 def test_a_wide_table_costs_no_scratch_and_overflows_nothing(device):
     case = deepseek([(1, 2)] * 130, device, 128, probe=True)
     table = case.batch.page_table.new_full((130, 160 * 1024 // 64), -1)

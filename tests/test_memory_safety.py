@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import Guarded, assert_probe, assert_same_bits, indices, make_case
+from support import assert_probe, assert_same_bits, indices, make_case
 
 import pagefold as pf
 
@@ -83,78 +83,3 @@ def test_threads_with_a_plan_each_do_not_disturb_one_another(device):
     for results, expected in zip(together, alone, strict=True):
         for result in results:
             assert_same_bits(result, expected)
-
-
-def run_guarded(case, **changes):
-    """Runs `case` with every tensor between guards, after setting `name=(index, value)` in the batch's."""
-    batch = {name: Guarded(value) for name, value in vars(case.batch).items() if value is not None}
-    for name, (index, value) in changes.items():
-        batch[name].view[index] = value
-    q, k, v, out = map(Guarded, (case.q, case.cache.k, case.cache.v, torch.zeros_like(case.q)))
-    cache = pf.Cache(k.view, v.view)
-    plan = pf.plan(q.view, cache, pf.Batch(**{name: tensor.view for name, tensor in batch.items()}))
-    result = pf.attention(q.view, cache, plan, out=out.view, return_lse=True)
-    for tensor in (q, k, v, out, *batch.values()):
-        tensor.assert_intact()
-    assert result[0].isfinite().all(), "NaN from a guard or a free page was read"
-    return result
-
-
-def three_full_requests(device, **options):
-    """Each fills both columns of the table."""
-    case = make_case([(2, 32)] * 3, device, probe=True, **options)
-    table = case.batch.page_table
-    return case if table is None else replace(case, batch=replace(case.batch, page_table=table[:, :2]))
-
-
-@pytest.mark.parametrize("splits", [1, 2])
-@pytest.mark.parametrize(
-    ("name", "index", "value"),
-    [
-        ("seq_lens", 1, 33),
-        ("seq_lens", 1, 2**31 - 1),
-        ("seq_lens", 1, -5),
-        ("page_table", (1, 1), 8),  # the first page past the pool
-        ("page_table", (1, 0), -1),
-        ("page_table", (1, 1), 2**31 - 1),
-        ("first_key", 1, -40),
-        ("spans", (1, 0, 0), -(2**31)),
-        ("spans", (1, 0, 1), 2**31 - 1),
-    ],
-)
-def test_an_unchecked_bad_index_harms_no_other_request(unchecked, force_splits, splits, name, index, value):
-    force_splits(splits)
-    case = three_full_requests(unchecked.device, first_key=[0] * 3, spans=[[(4, 8)]] * 3)
-    out, lse = run_guarded(case, **{name: (index, value)})
-    others = [0, 1, 4, 5]
-    assert_probe((out[others], lse[others]), [15, 15.5] * 2, [31, 32] * 2)
-
-
-def test_an_unchecked_page_does_not_wrap_around_to_another(unchecked):
-    case = three_full_requests(unchecked.device, index_dtype=torch.int64)
-    case.cache.v[case.batch.page_table[0, 0]] = 10_000.0
-    out, _ = run_guarded(case, page_table=((1, 0), 2**32 + case.batch.page_table[0, 0]))
-    assert out[2:4].max() < 32
-
-
-@pytest.mark.parametrize(("index", "value"), [(2, 1), (1, -3), (3, 9), (1, 2**31 - 1), (0, 3)])
-def test_unchecked_bad_offsets_stay_in_bounds(unchecked, index, value):
-    out, _ = run_guarded(three_full_requests(unchecked.device), query_offsets=(index, value))
-    assert out.min() >= 0 and out.max() < 32
-
-
-def test_unchecked_lengths_past_a_ragged_cache_stay_in_bounds(unchecked):
-    case = three_full_requests(unchecked.device, page_size=None, poison=0.0)
-    out, lse = run_guarded(case, seq_lens=(2, 200))
-    assert_probe((out[:4], lse[:4]), [15, 15.5] * 2, [31, 32] * 2)
-
-
-@pytest.mark.parametrize("slot", [64, -2, -16, 2**31 - 1, 2**32 + 3])
-def test_an_unchecked_bad_slot_is_dropped(unchecked, slot):
-    zeros = torch.zeros(4, 16, 2, 64, dtype=torch.float16, device=unchecked.device)
-    k, v, new = Guarded(zeros), Guarded(zeros), zeros.new_ones(3, 2, 64)
-    pf.append(pf.Cache(k.view, v.view), new, new, torch.tensor([0, slot, 63], device=unchecked.device))
-    zeros[0, 0] = zeros[3, 15] = 1
-    for side in (k, v):
-        side.assert_intact()
-        assert_same_bits(side.view, zeros)

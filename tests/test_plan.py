@@ -46,22 +46,6 @@ def test_lengths_are_copied(backend):
     assert_probe(case.run(plan), [1.5, 1.75, 5], [4, 4, 7])
 
 
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-def test_the_page_table_is_borrowed(backend, index_dtype):
-    case = make_case([(1, 32)], backend.device, probe=True, index_dtype=index_dtype)
-    plan, table = case.plan(), case.batch.page_table
-    table[0, 0] = table[0, 1]
-    assert_probe(case.run(plan), [23.5], [32])
-
-
-def test_a_plan_keeps_its_table_alive(backend):
-    case = make_case(STEP, backend.device)
-    plan = pf.plan(case.q, case.cache, replace(case.batch, page_table=case.batch.page_table.clone()))
-    litter = [torch.full_like(case.batch.page_table, -1) for _ in range(20)]  # would take the place of a freed table
-    case.check(case.run(plan))
-    del litter
-
-
 @pytest.mark.parametrize("max_query_len", [None, 0, 1, 2**40])
 @pytest.mark.parametrize("max_seq_len", [0, 2**40])
 def test_a_wrong_hint_costs_only_time(backend, max_query_len, max_seq_len):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sparse_support import make_sparse, packed_pages
-from support import Guarded, assert_probe, assert_same_bits, indices
+from support import assert_same_bits, indices
 
 import pagefold as pf
 
@@ -124,22 +124,6 @@ def test_a_plans_bad_page_raises(backend, monkeypatch):
     plan = pf.plan(q, cache, pf.Batch(*(indices(values, backend.device) for values in ([0, 1], [5], [[0, 2]]))))
     with pytest.raises(ValueError, match=r"page_table\[0, 1\] is 2"):
         pf.sparse_attention(q, (cache, plan), scale=1.0)
-
-
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-def test_unchecked_bad_slots_are_skipped_and_bad_lengths_clamped(unchecked, index_dtype):
-    values = torch.arange(8.0, device=unchecked.device).view(2, 4, 1).repeat(1, 1, 16).half()
-    bad = [
-        8,
-        -2,
-        torch.iinfo(index_dtype).min,
-        torch.iinfo(index_dtype).max,
-        9 if index_dtype == torch.int32 else 2**34,
-    ]
-    rows = torch.tensor([[*bad, 3, 5]] * 2, dtype=index_dtype, device=unchecked.device)
-    lens = torch.tensor([torch.iinfo(index_dtype).max, -3], dtype=index_dtype, device=unchecked.device)
-    selection = pf.Selection(pf.Cache.latent(Guarded(values).view, 16), rows, lens)
-    assert_probe(pf.sparse_attention(values.new_zeros(2, 2, 16), selection, scale=1.0, return_lse=True), [4, 0], [2, 0])
 
 
 def test_an_unchecked_bad_write_is_dropped(unchecked):

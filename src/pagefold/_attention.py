@@ -139,6 +139,7 @@ def _check(
 ) -> tuple[tuple[int, int, int], Scoring]:
     """The result's shape and the scoring. Whatever this reads is compared before a call is repeated."""
     geometry = geometry_of(q, cache)
+    _validate.memory("q", q)
     check_geometry("plan", plan, geometry)
     tokens, device = q.shape[0], plan._device
     if tokens > plan._capacity.tokens:

@@ -10,8 +10,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.autograd import forward_ad
 
 from pagefold import _validate
-from pagefold._allocate import allocator
 from pagefold._backends import dispatch, packed
+from pagefold._backends.allocate import allocator
 from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
 from pagefold._gate import admit, mark_written
@@ -262,7 +262,6 @@ def _functionalize_out(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kw
     mode.__torch_dispatch__(op, types, (*inputs, *rebase(out_memory, out_view), lse), kwargs)
 
 
-# `buffers` count as read: what a kernel leaves in its scratch reaches neither the caller nor a later call.
 @operator(
     "attend",
     "str backend, int[] variant, Tensor rows, Tensor[] buffers, Tensor? page_table, Tensor q, "

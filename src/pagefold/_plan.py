@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from pagefold._validate import FLOAT_DTYPES, QUANTISED_DTYPES
 
 @dataclass(eq=False, repr=False)
 class Plan:
-    """What `plan` returns and `attention` takes. It borrows the page table, and serves one stream at a time."""
+    """What `plan` returns and `attention` takes: a snapshot of the step, for any number of threads and streams."""
 
     _geometry: Geometry
     _capacity: Capacity
@@ -34,14 +35,24 @@ class Plan:
     @functools.cached_property
     def _signature(self) -> Hashable:
         """Stands for all that an eager `attention` checks or binds, and no refill changes."""
-        table = self._schedule.page_table
-        kernel = self._schedule.backend, self._schedule.variant, None if table is None else table.dtype
+        kernel = self._schedule.backend, self._schedule.variant
         return token(self._geometry, self._capacity.tokens, self._device, self._sharded, *kernel)
 
     def explain(self) -> str:
         """Which kernel runs, on the first line, then why each other back end does not."""
-        chosen = f"{self._schedule.backend}: {dispatch.describe(self._schedule, self._geometry)}"
-        return "\n".join([chosen, *(f"{name} declined: {reason}" for name, reason in self._declined.items())])
+        used = dispatch.describe(self._schedule, self._geometry)
+        unused = [(name, reason) for name, reason in self._declined.items() if not used[0].startswith(name)]
+        return "\n".join([*used, *(f"{name} declined: {reason}" for name, reason in unused)])
+
+    def __copy__(self) -> Self:
+        """With tensors of its own, since a refill of either must leave the other as it is."""
+        return replace(self, _schedule=dispatch.copy_of(self._schedule))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Plan is laid out for this device and release, so it cannot be pickled: pickle its Batch")
 
     def __repr__(self) -> str:
         return f"Plan(backend={self._schedule.backend!r}, device={self._device}, {self._geometry}, {self._capacity})"
@@ -63,16 +74,15 @@ def plan(
     Args:
         q: `[tokens, heads, dim]`. Only its shape and dtype are read, so a meta tensor will do.
         cache: Likewise.
-        batch: The requests. Their lengths are copied; the page table is borrowed. Plan again after changing its
-            entries, since a planner may have found shared prefixes in it.
+        batch: The requests. The plan copies all that it needs, page numbers too, so its tensors may then change.
         mask: The layers' visibility rule.
         max_query_len: An upper bound on a request's new tokens. Hints choose the kernel and its grid: a missing or
             wrong one may cost time, never the right result.
         max_seq_len: An upper bound on `seq_lens`.
         invariant: Makes a token's bits independent of the other requests, of where pages lie, of the thread count,
             and of how its prompt was cut into steps.
-        reuse: A plan to refill in place and return. It keeps its kernel, grid and addresses, so a captured graph
-            stays valid. The first call fixed how many tokens, requests and table columns it holds.
+        reuse: A plan to refill in place and return. On a GPU it keeps its kernel, grid and addresses, so a captured
+            graph stays valid. The first call fixed how many tokens, requests and table columns it holds.
     """
     geometry = geometry_of(q, cache)
     check_batch(batch, cache, mask)
@@ -95,9 +105,11 @@ def plan(
             raise ValueError(f"shard={batch.shard} but reuse was made for whole requests: plan without reuse")
         if invariant != reuse._invariant:
             raise ValueError(f"invariant={invariant} but reuse was made with {reuse._invariant}: pass the same value")
-        result = reuse
-    result._schedule = (_plan_ops if compiling else dispatch).fill(result._schedule, geometry, step_of(batch, mask))
-    result._shard = batch.shard or (0, 1)
+        result, schedule = reuse, reuse._schedule
+        if schedule.rows.is_cpu:  # where no graph holds its addresses, but another thread's kernel may be reading it
+            schedule = schedule.mapped(torch.empty_like)
+    (_plan_ops if compiling else dispatch).fill(schedule, geometry, step_of(batch, mask))
+    result._schedule, result._shard = schedule, batch.shard or (0, 1)
     return result
 
 

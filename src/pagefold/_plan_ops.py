@@ -33,21 +33,16 @@ def prepare(
     work = like, [*capacity], *hints, *geometry
     backend, variant, declined, has_buffers = _choice(torch.ops.pagefold.choose_kernels(*work).shape[1])
     models = torch.ops.pagefold.model_buffers(backend, variant, *work) if has_buffers else ()
-    rows = like.new_empty((capacity.tokens, _ROW_COLUMNS), dtype=torch.int32)
+    rows, table = like.new_empty((capacity.tokens, _ROW_COLUMNS), dtype=torch.int32), None
+    if geometry.page_size is not None:
+        table = like.new_empty((capacity.requests, capacity.table_width), dtype=dispatch.table_dtype(backend))
     buffers = tuple([like.new_empty(model.shape, dtype=model.dtype) for model in models])
-    return Schedule(backend, variant, rows, buffers, None), dict(declined)
+    return Schedule(backend, variant, rows, buffers, table), dict(declined)
 
 
-def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Schedule:
-    backend, variant, rows, buffers, previous = schedule
-    offsets, seq_lens, table, *others, rule, shard = step
-    if table is not None and buffers:
-        # These hold the table's address, and only a tensor that the graph makes is sure to stay where it was then.
-        table = dispatch.converted(table, previous).clone(memory_format=torch.contiguous_format)
-    torch.ops.pagefold.plan(
-        backend, variant, rows, buffers, offsets, seq_lens, table, *others, [*rule], shard, *geometry
-    )
-    return Schedule(backend, variant, rows, buffers, table)
+def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
+    *tensors, rule, shard = step
+    torch.ops.pagefold.plan(*schedule, *tensors, [*rule], shard, *geometry)
 
 
 def _choice(index: int) -> _Choice:
@@ -57,14 +52,14 @@ def _choice(index: int) -> _Choice:
 _choice._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as `assume_constant_result`, less its imports
 
 
-def _prepare(like: Tensor, capacity: Sequence[int], *rest: Any) -> tuple[Schedule, dict[str, str]]:
-    return dispatch.prepare(Geometry(*rest[3:]), Capacity(*capacity), Hints(*rest[:3]), like.device)
+def _choose(like: Tensor, capacity: Sequence[int], *rest: Any) -> dispatch.Choice:
+    return dispatch.choose_kernels(Geometry(*rest[3:]), Capacity(*capacity), Hints(*rest[:3]), like.device)
 
 
 def _choose_kernels(like: Tensor, *work: Any) -> Tensor:
     """An empty tensor whose width is the choice's index: a tensor's shape is what a trace takes as a constant."""
-    schedule, declined = _prepare(like, *work)
-    choice = schedule.backend, tuple(map(int, schedule.variant)), tuple(declined.items()), bool(schedule.buffers)
+    backend, variant, vectors, declined = _choose(like, *work)
+    choice = backend, tuple(map(int, variant)), tuple(declined.items()), bool(vectors)
     if choice not in _choices:
         _choices.append(choice)
     return like.new_empty((0, _choices.index(choice)))
@@ -72,10 +67,10 @@ def _choose_kernels(like: Tensor, *work: Any) -> Tensor:
 
 def _model_buffers(backend: str, variant: Sequence[int], like: Tensor, *work: Any) -> list[Tensor]:
     """With the shapes and dtypes of the schedule's buffers."""
-    schedule, _ = _prepare(like, *work)
-    if (schedule.backend, schedule.variant) != (backend, tuple(variant)):
+    *kernels, vectors, _ = _choose(like, *work)
+    if kernels != [backend, tuple(variant)]:
         raise ValueError(f"plan was compiled for {backend} under other settings: call torch.compiler.reset()")
-    return [each.new_zeros(()).expand(each.shape) for each in schedule.buffers]
+    return [like.new_zeros((), dtype=dtype).expand(length) for length, dtype in vectors]
 
 
 # Inductor drops these two from the graph, since only their results' shapes are used.
@@ -90,10 +85,11 @@ for _name, _schema, _function in (
 
 @_ops.operator(
     "plan",
-    "str backend, int[] variant, Tensor(a!) rows, Tensor(b!)[] buffers, Tensor query_offsets, Tensor seq_lens, "
-    f"Tensor? page_table, Tensor? spans, Tensor? first_key, Tensor? tree, SymInt[] rule, SymInt[] shard, {_GEOMETRY}",
+    "str backend, int[] variant, Tensor(a!) rows, Tensor(b!)[] buffers, Tensor(c!)? own_table, Tensor query_offsets, "
+    "Tensor seq_lens, Tensor? page_table, Tensor? spans, Tensor? first_key, Tensor? tree, SymInt[] rule, "
+    f"SymInt[] shard, {_GEOMETRY}",
 )
 def _plan(backend: str, variant: list[int], rows: Tensor, buffers: list[Tensor], *rest: Any) -> None:
-    offsets, seq_lens, table, spans, first_key, tree, rule, (rank, world), *geometry = rest
+    own_table, offsets, seq_lens, table, spans, first_key, tree, rule, (rank, world), *geometry = rest
     step = Step(offsets, seq_lens, table, spans, first_key, tree, Rule(*rule), (rank, world))
-    dispatch.fill(Schedule(backend, tuple(variant), rows, tuple(buffers), None), Geometry(*geometry), step)
+    dispatch.fill(Schedule(backend, tuple(variant), rows, tuple(buffers), own_table), Geometry(*geometry), step)

@@ -166,6 +166,7 @@ def check(q: Tensor, selections: Sequence[Keys], options: Options) -> tuple[tupl
         _check_selection(f"selections[{index}]", selection, q, geometry_of(q, cache))
         _validate.on_device(f"the cache of selections[{index}]", cache._k, q.device, "q")
         _validate.no_gradient(**cache._given)
+    _validate.memory("q", q)
     shape = (q.shape[0], q.shape[1], sizes[0][2])
     _validate.flag("return_lse", options.return_lse)
     sinks = _validate.per_head("sink_logits", options.sink_logits, shape[1], q.device)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pagefold import _ops
-from pagefold._allocate import allocator
 from pagefold._backends import sparse_dispatch
+from pagefold._backends.allocate import allocator
 from pagefold._backends.interface import Results, Schedule, Source, SparseLaunch
 from pagefold._cache import Cache
 from pagefold._gate import mark_written
@@ -101,11 +101,11 @@ def _attend_sparse(
     tensors: list[Any] = [next(remaining) if given else None for given in mask]
     for index in range(len(layout) // 3):
         kind, k_count, v_count = layout[3 * index :][:3]
-        k_memory, v_memory, k_scale, v_scale, first, second, place = tensors[_TENSORS * index :][:_TENSORS]
+        k_memory, v_memory, k_scale, v_scale, first, second, demands = tensors[_TENSORS * index :][:_TENSORS]
         pool = _ops.pool_of(k_memory, views[:k_count], v_memory, views[k_count:][:v_count], k_scale, v_scale)
         views = views[k_count + v_count :]
         if kind == _PLAN:  # its kernel choices are of no use here
-            sources.append(Source(pool, Schedule("", (), first, () if place is None else (place,), second)))
+            sources.append(Source(pool, Schedule("", (), first, () if demands is None else (demands,), second)))
         else:
             sources.append(Source(pool, first, second, kind == _LENIENT_SLOTS))
     results = Results(cut(out_memory, out_view), lse, tops)

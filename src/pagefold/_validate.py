@@ -26,6 +26,10 @@ def instance(name: str, value: object, kind: type) -> None:
 def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], axes: tuple[str, ...] | None = None) -> None:
     """`layout`, for a tensor whose elements are read or written."""
     layout(name, value, dtypes, axes)
+    memory(name, value)
+
+
+def memory(name: str, value: Tensor) -> None:
     if has_address(value):  # an operator admits the others when it runs
         admit(name, value)
 

@@ -10,8 +10,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pagefold._backends import cpu, faults, hopper, settings
-from pagefold._backends.hopper import prefixes
+from pagefold._backends import counters, cpu, faults, hopper, settings
+from pagefold._backends.allocate import empty
 from pagefold._backends.interface import (
     Backend,
     Capacity,
@@ -23,8 +23,10 @@ from pagefold._backends.interface import (
     Schedule,
     Scoring,
     Step,
+    Vectors,
     Write,
 )
+from pagefold._backends.turns import turns_of
 
 NAMES = ("cpu", "hopper", "triton")  # in order of preference
 _CPU = torch.device("cpu")
@@ -32,6 +34,8 @@ _ROW_COLUMNS = len(Row)
 
 # The geometry, capacity and hints of a step; None when appending or merging.
 _Work = tuple[Geometry, Capacity, Hints] | None
+# A back end, its variant and its buffers, and why the others declined.
+Choice = tuple[str, tuple[int, ...], Vectors, dict[str, str]]
 
 
 def declines_device(name: str, device: torch.device) -> str | None:
@@ -113,10 +117,7 @@ def _needs_host_check(device: torch.device) -> bool:
     """For the back ends but the CPU's, which checks index values as it runs: whether its checks run on host copies."""
     if device == _CPU:
         return True
-    if not settings.enabled("PAGEFOLD_CHECK"):
-        return False
-    with torch.cuda.device(device):
-        return not torch.cuda.is_current_stream_capturing()
+    return settings.enabled("PAGEFOLD_CHECK") and not counters.is_capturing(device.index)
 
 
 def screen(backend: str, device: torch.device) -> bool:
@@ -144,10 +145,8 @@ def refuse_where(wrong: Tensor, message: str) -> None:
 
 
 def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
-    rows, table = schedule.rows.cpu(), None if schedule.page_table is None else schedule.page_table.cpu()
-    cpu.check_reads(rows, table, tokens, pool.k.shape)
-    if schedule.backend == "hopper" and table is not None and len(rows):
-        prefixes.check_shared(schedule, rows, table, pool.k.shape[1])
+    table = None if schedule.page_table is None else schedule.page_table.cpu()
+    cpu.check_reads(schedule.rows.cpu(), table, tokens, pool.k.shape)
     check_scales(pool)
 
 
@@ -159,58 +158,85 @@ def check_scales(pool: Pool) -> None:
                 raise ValueError(f"{name}[{head}] is {value:g}: pass a finite, positive scale")
 
 
-def prepare(
-    geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
-) -> tuple[Schedule, dict[str, str]]:
-    """An unfilled schedule, and why the other back ends declined."""
+def choose_kernels(geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device) -> Choice:
     if device == _CPU:  # no work makes a back end decline there
         name, declined = _remembered_choice(device, forced_choice())
     else:
         name, declined = _choose(device, (geometry, capacity, hints))
-    variant, buffers = _load(name).prepare(geometry, capacity, hints, device)
-    rows = torch.empty(capacity.tokens, _ROW_COLUMNS, dtype=torch.int32, device=device)
-    return Schedule(name, variant, rows, buffers, None), declined
+    return name, *_load(name).prepare(geometry, capacity, hints, device), declined
 
 
-def describe(schedule: Schedule, geometry: Geometry) -> str:
-    return _load(schedule.backend).describe(schedule, geometry)
+def table_dtype(backend: str) -> torch.dtype:
+    """The CPU's messages quote a bad entry, so it keeps them whole."""
+    return torch.int64 if backend == "cpu" else torch.int32
 
 
-def fill(schedule: Schedule, geometry: Geometry, step: Step) -> Schedule:
+def prepare(
+    geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
+) -> tuple[Schedule, dict[str, str]]:
+    """An unfilled schedule, and why the other back ends declined."""
+    name, variant, vectors, declined = choose_kernels(geometry, capacity, hints, device)
+    (tokens, requests, width), index, table = capacity, -1 if device.index is None else device.index, None
+    rows = empty((tokens, _ROW_COLUMNS), (_ROW_COLUMNS, 1), torch.int32, index)
+    if geometry.page_size is not None:
+        table = empty((requests, width), (width, 1), table_dtype(name), index)
+    buffers = tuple([empty((length,), (1,), dtype, index) for length, dtype in vectors])
+    return Schedule(name, variant, rows, buffers, table), declined
+
+
+def describe(schedule: Schedule, geometry: Geometry) -> list[str]:
+    """A line for each back end that runs."""
+    lines = [f"{schedule.backend}: {_load(schedule.backend).describe(schedule, geometry)}"]
+    if schedule.backend == "hopper" and (reason := turns_of(schedule).handed_on):
+        lines.insert(0, f"triton: served the last layer, which hopper declined: {reason}")
+    return lines
+
+
+def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
+    if schedule.backend == "cpu":
+        return cpu.fill(schedule, geometry, step)
     if screen(schedule.backend, schedule.rows.device):
         tensors = {name: value.cpu() for name, value in step._asdict().items() if isinstance(value, Tensor)}
         cpu.check_step(step._replace(**tensors), schedule.rows.shape[0], geometry.page_size)  # type: ignore[arg-type]
-    table, previous = step.page_table, schedule.page_table
-    if table is not None and previous is not None and table.dtype != previous.dtype:
-        step = step._replace(page_table=(table := converted(table, previous)))
-    _load(schedule.backend).fill(schedule, geometry, step)
-    return Schedule(*schedule[:-1], table)
+    turns = turns_of(schedule)
+    with turns.lock:
+        turns.before_filling(schedule)
+        return _load(schedule.backend).fill(schedule, geometry, step)
 
 
-def converted(table: Tensor, previous: Tensor | None) -> Tensor:
-    """A refill's table, in the dtype that a captured kernel reads."""
-    if previous is None or table.dtype == previous.dtype or not table.is_cuda:
-        return table
-    return table.clamp(-1, 2**31 - 1).to(previous.dtype)
+def copy_of(schedule: Schedule) -> Schedule:
+    turns = turns_of(schedule)
+    with turns.lock:
+        turns.before_reading(schedule)
+        copy = schedule.mapped(Tensor.clone)
+    turns_of(copy).before_filling(copy)
+    return copy
 
 
-def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch | None:
+def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
     return _load(schedule.backend).bind(schedule, q, pool, scoring, out)
 
 
 def attend(
-    schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None, launch: Launch | None
+    schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None, launch: Launch
 ) -> None:
     """`launch` is from `bind`."""
-    if schedule.backend != "cpu" and screen(schedule.backend, q.device):  # spares reading the device
-        check_reads(schedule, q.shape[0], pool)
-    elif pool.k_scale is not None and q.is_cpu:
-        check_scales(pool)
-    if launch is None or not launch(schedule, q, pool, scoring, out, lse):
-        from pagefold._backends import triton  # serves every layer, from any back end's rows
+    if schedule.backend == "cpu":
+        if pool.k_scale is not None:
+            check_scales(pool)
+        launch(schedule, q, pool, scoring, out, lse)
+        return
+    turns = turns_of(schedule)
+    with turns.lock:
+        turns.before_reading(schedule)
+        if screen(schedule.backend, q.device):
+            check_reads(schedule, q.shape[0], pool)
+        turns.handed_on = launch(schedule, q, pool, scoring, out, lse)
+        if turns.handed_on:
+            from pagefold._backends import triton  # serves every layer, from any back end's rows
 
-        schedule = triton.adopt(schedule, q, pool, hopper.is_invariant(schedule))
-        triton.bind(schedule, q, pool, scoring, out)(schedule, q, pool, scoring, out, lse)
+            schedule = triton.adopt(schedule, q, pool, hopper.is_invariant(schedule))
+            triton.bind(schedule, q, pool, scoring, out)(schedule, q, pool, scoring, out, lse)
 
 
 def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> tuple[str, Write]:
@@ -223,7 +249,7 @@ def append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor, writer: tuple
     name, write = writer
     if checked := name != "cpu" and screen(name, slots.device):
         cpu.check_slots(slots.cpu(), pool.k.shape)
-    if pool.k_scale is not None and (checked or slots.is_cpu):
+    if pool.k_scale is not None and (checked or name == "cpu"):
         check_scales(pool)
     if slots.numel():
         write(pool, k, v, slots)

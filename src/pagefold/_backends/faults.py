@@ -32,9 +32,7 @@ def _scale(name: str) -> int:
 class Fault(IntEnum):
     """The codes that kernels are compiled with. The index is a request's, but for scales and slots."""
 
-    QUERY_OFFSETS = code_of(
-        "query_offsets is bad at request {index}: start at 0, never fall, and end within the rows of the planned q"
-    )
+    QUERY_OFFSETS = code_of("query_offsets is bad: start at 0, never fall, and end within the rows of the planned q")
     SEQ_LENS = code_of(
         "seq_lens[{index}] is negative, or more than page_table's columns hold: widen the table, or correct the length"
     )
@@ -51,6 +49,14 @@ class Fault(IntEnum):
     Q_ROWS = code_of("q lacks rows that the plan's query_offsets give request {index}: pass a row for every token")
     K_SCALE, V_SCALE, KV_SCALE = _scale("k_scale"), _scale("v_scale"), _scale("kv_scale")
     SLOTS = code_of("slots[{index}] is outside the cache: name one of its slots, or pass -1 to write nothing")
+
+
+def selection_codes(index: int, lenient: bool) -> tuple[int, int]:
+    """For the slots and the lengths of `selections[index]`. The first is 0 where a bad slot is to be skipped."""
+    name = f"selections[{index}]"
+    slots = f"{name}.slots[{{index}}] names a slot outside the cache: name one inside, or pass -1 to skip the column"
+    lens = f"{name}.lens[{{index}}] is negative, or more than slots has columns: pass a length from 0 to that"
+    return 0 if lenient else code_of(slots), code_of(lens)
 
 
 def word_for(device: torch.device) -> Tensor:

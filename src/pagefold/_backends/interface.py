@@ -14,6 +14,9 @@ MAX_VALUE_DIM = 512
 MAX_LENGTH = 2**30  # keys of a request, and tokens or requests of a step: the difference of two positions fits int32
 MAX_PAGES = 2**31 - 1  # or rows of a ragged cache: GPU kernels number them in int32
 MAX_TREE_TOKENS = 64
+SUMMARY_WORDS = 128  # see `Schedule`
+# GPU kernels sum at most this many keys in one accumulator: tensor cores drop what is below 2^-25 of a sum.
+RUN_KEYS = 2**14
 SMALLEST_RATE = 1e-12  # a scale above this stays positive beside an FP8 scale, so the top product is the top score
 
 
@@ -107,15 +110,29 @@ class Step(NamedTuple):
 class Schedule(NamedTuple):
     """A plan as back ends see it: tensors and constants, so that it can pass through a torch operator.
 
-    On a GPU, the first buffer is int64 and begins with the page table's address, row stride and column stride. Kernels
-    find the table there, so that a captured graph follows a refill that brings another table.
+    It holds no address, and all that it needs of the step. Attention only reads it.
+
+    On a GPU the first buffer is the int32 *demands*. From `SUMMARY_WORDS` on they have a word for the padding and then
+    one for each request: how many pages the cache must have, or in a ragged cache how many rows after `KEY_OFFSET`; or
+    the negated `Fault` of a bad request. The words before bound them all, as unsigned numbers and with the offsets.
     """
 
     backend: str
     variant: tuple[int, ...]  # the back end's kernel choices. No lengths: torch.compile specialises on these
     rows: Tensor  # int32 [planned tokens, len(Row)], contiguous
-    buffers: tuple[Tensor, ...]  # the back end's work lists and scratch
-    page_table: Tensor | None  # borrowed; None if ragged, and before the first fill
+    buffers: tuple[Tensor, ...]  # vectors: the back end's work lists
+    # The entries with a seen key, at their places, and anything in the others. None if ragged.
+    page_table: Tensor | None  # [planned requests, planned columns], contiguous; int32, but int64 on the CPU back end
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.rows, *self.buffers, *(() if self.page_table is None else (self.page_table,))
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Schedule":
+        table = None if self.page_table is None else function(self.page_table)
+        return Schedule(self.backend, self.variant, function(self.rows), tuple(map(function, self.buffers)), table)
+
+
+Vectors = tuple[tuple[int, torch.dtype], ...]  # the lengths and dtypes of buffers
 
 
 class Pool(NamedTuple):
@@ -145,9 +162,13 @@ class Pool(NamedTuple):
 
 class Scoring(NamedTuple):
     scale: float  # finite; may be 0 or negative
-    softcap: float | None  # at most 1e30
+    softcap: float | None
     sink_logits: Tensor | None  # float32 [heads], contiguous
     alibi_slopes: Tensor | None
+
+
+def demands_of(capacity: Capacity) -> tuple[int, torch.dtype]:
+    return SUMMARY_WORDS + 1 + capacity.requests, torch.int32
 
 
 class Source(NamedTuple):
@@ -167,8 +188,8 @@ class Results(NamedTuple):
 
 # Takes `(q, sources, sink_logits, results)`, and writes every row of the last.
 SparseLaunch = Callable[[Tensor, Sequence[Source], Tensor | None, Results], None]
-# Takes `(schedule, q, pool, scoring, out, lse)`. Writes every row of the last two, or declines by returning False.
-Launch = Callable[[Schedule, Tensor, Pool, Scoring, Tensor, Tensor | None], bool]
+# Takes `(schedule, q, pool, scoring, out, lse)`. Writes every row of the last two, or returns why it declines.
+Launch = Callable[[Schedule, Tensor, Pool, Scoring, Tensor, Tensor | None], str | None]
 # Takes `(pool, k, v, slots)`, with at least one token. Without `v`, only `pool.k` is written.
 Write = Callable[[Pool, Tensor, Tensor | None, Tensor], None]
 
@@ -181,17 +202,17 @@ class Backend(Protocol):
 
     def prepare(
         self, geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
-    ) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
-        """Chooses kernels and allocates: a schedule's `variant` and `buffers`."""
+    ) -> tuple[tuple[int, ...], Vectors]:
+        """Chooses kernels: a schedule's `variant`, and what its `buffers` are to be."""
 
     def describe(self, schedule: Schedule, geometry: Geometry) -> str:
         """The kernels that will run, in one line."""
 
     def fill(self, schedule: Schedule, geometry: Geometry, step: Step) -> None:
-        """Rewrites all of `rows`, and `buffers`, in place."""
+        """Rewrites the schedule's tensors in place."""
 
-    def bind(self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch | None:
-        """Does the part of attending that needs no address, or declines the layer by returning None.
+    def bind(self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
+        """Does the part of attending that needs no address.
 
         The result keeps no tensor. It serves these arguments, and any schedule of the same variant and rows with
         tensors of the same layouts, scale and soft cap. `q` has from none to as many rows as `schedule.rows`.

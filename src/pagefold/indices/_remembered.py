@@ -11,8 +11,8 @@ from typing import Any, ParamSpec
 from torch import Tensor
 
 from pagefold import _eager
-from pagefold._allocate import allocator
 from pagefold._backends import index_dispatch
+from pagefold._backends.allocate import allocator
 from pagefold._memo import UNREADABLE, Memo
 from pagefold.indices._arguments import Ran
 

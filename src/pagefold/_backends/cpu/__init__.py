@@ -8,7 +8,18 @@ from torch import Tensor, get_num_threads
 from pagefold._backends import settings
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.cpu.arguments import DTYPES, address, block, view
-from pagefold._backends.interface import Capacity, Geometry, Hints, Launch, Pool, Schedule, Scoring, Step, Write
+from pagefold._backends.interface import (
+    Capacity,
+    Geometry,
+    Hints,
+    Launch,
+    Pool,
+    Schedule,
+    Scoring,
+    Step,
+    Vectors,
+    Write,
+)
 
 
 def supported_isas() -> tuple[str, ...]:
@@ -30,7 +41,7 @@ def chosen_isa(core: library.Library) -> int:
 
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
-) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
+) -> tuple[tuple[int, ...], Vectors]:
     """Needs no bounds and no buffers: `attend` sees the true lengths, and the core keeps its own scratch."""
     return (chosen_isa(library.load()), settings.forced_splits or 0, int(hints.invariant)), ()
 
@@ -48,32 +59,27 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
 
 def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     core, rows = library.load(), schedule.rows
-    core.raise_for(core.fill(block(*arguments.step(step, rows.shape[0], geometry.page_size)), rows.data_ptr()))
+    fields = arguments.step(step, rows.shape[0], geometry.page_size, schedule.page_table)
+    core.raise_for(core.fill(block(*fields), rows.data_ptr()))
 
 
 def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
     core, (isa, *splitting), (tokens, heads, _) = library.load(), schedule.variant, q.shape
     first = arguments.ATTENTION.pack(
-        *(isa, *core.threads(), *splitting, *arguments.reads(schedule.rows, None, tokens)),
+        *(isa, *core.threads(), *splitting, *arguments.reads(schedule.rows, schedule.page_table, tokens)),
         *(*arguments.bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *view(out), 0),
         *(scoring.scale, scoring.softcap or 0.0, 0, 0),
     )
-    pack, attend, value_offset = arguments.repeating(first, 17), core.attend, arguments.value_offset(pool)
+    pack, attend, value_offset = arguments.repeating(first, 13), core.attend, arguments.value_offset(pool)
 
     # Spelt out, since each call of a helper, and each starred argument, would add a hundredth to a small step.
-    def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
+    def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
         table, (k, v, k_scale, v_scale, _, _), (_, _, sink_logits, alibi_slopes) = schedule.page_table, pool, scoring
-        requests, width = (0, 0) if table is None else table.shape
-        row_stride, column_stride = (0, 0) if table is None else table.stride()
         call = pack(
             get_num_threads(),
             schedule.rows.data_ptr(),
-            requests,
-            width,
             0 if table is None else table.data_ptr(),
-            0 if table is None else table.itemsize,
-            row_stride,
-            column_stride,
+            0 if table is None else table.stride(0),
             k.data_ptr(),
             v.data_ptr() + value_offset,
             0 if k_scale is None else k_scale.data_ptr(),
@@ -86,7 +92,6 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
         )
         if status := attend(call):
             core.raise_for(status)
-        return True
 
     return launch
 

@@ -14,9 +14,9 @@ Fields = tuple[int, ...]
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 
-ATTENTION = struct.Struct("=52q2d2q40x")
+ATTENTION = struct.Struct("=50q2d2q40x")
 
-_NO_SCALES = _NO_TABLE = (0,) * 6  # two views of rank 1; a shape and a view of rank 2
+_NO_SCALES = (0,) * 6  # two views of rank 1
 
 
 def block(*fields: int) -> bytes:
@@ -81,15 +81,14 @@ def value_offset(like: Pool) -> int:
 
 
 def reads(rows: Tensor, page_table: Tensor | None, tokens: int) -> Fields:
-    table = _NO_TABLE if page_table is None else (*page_table.shape, *view(page_table))
-    return (rows.data_ptr(), rows.shape[0], tokens, *table)
+    return (rows.data_ptr(), rows.shape[0], tokens, *optional_view(page_table, 2))
 
 
 def slots(values: Tensor) -> Fields:
     return (values.shape[0], *view(values))
 
 
-def step(batch: Step, tokens: int, page_size: int | None) -> Fields:
+def step(batch: Step, tokens: int, page_size: int | None, own_table: Tensor | None = None) -> Fields:
     return (
         tokens,
         page_size or 0,
@@ -104,4 +103,6 @@ def step(batch: Step, tokens: int, page_size: int | None) -> Fields:
         *optional_view(batch.tree, 1),
         *batch.rule,
         *batch.shard,
+        *optional_view(batch.page_table, 2),
+        *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.stride(0))),
     )

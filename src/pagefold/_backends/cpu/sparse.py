@@ -11,7 +11,7 @@ from pagefold._backends.cpu.arguments import DTYPES, Fields, address, block, opt
 from pagefold._backends.interface import Results, Source, SparseLaunch
 
 _CALL = struct.Struct("=21qd")
-_NO_READS, _NO_SLOTS = (0,) * 9, (0,) * 9
+_NO_READS, _NO_SLOTS = (0,) * 7, (0,) * 9
 
 
 def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -> SparseLaunch:

@@ -7,11 +7,25 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from pagefold._backends import settings
+from pagefold._backends import counters, settings, spans
+from pagefold._backends.allocate import allocator
 from pagefold._backends.hopper import arguments, compiler, variant
 from pagefold._backends.hopper.arguments import Layout
 from pagefold._backends.hopper.variant import Variant
-from pagefold._backends.interface import SMALLEST_RATE, Capacity, Geometry, Hints, Launch, Pool, Schedule, Scoring, Step
+from pagefold._backends.interface import (
+    SMALLEST_RATE,
+    SUMMARY_WORDS,
+    Capacity,
+    Geometry,
+    Hints,
+    Launch,
+    Pool,
+    Schedule,
+    Scoring,
+    Step,
+    Vectors,
+    demands_of,
+)
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
@@ -43,22 +57,20 @@ def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel"
 
 
 @functools.cache
-def _attender(geometry: Geometry, device: int, softcap: bool, invariant: bool) -> "Kernel":
+def _attender(chosen: Variant, device: int) -> "Kernel":
     from pagefold._backends.hopper.driver import Kernel
 
-    source = "latent.cu" if geometry.latent else "attend.cu"
-    cubin = compiler.cubin_of(source, Variant(geometry, processors(device), softcap, invariant).header())
+    cubin = compiler.cubin_of("latent.cu" if chosen.geometry.latent else "attend.cu", chosen.header())
     return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
 
 
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
-) -> tuple[tuple[int, ...], tuple[Tensor, ...]]:
-    """One kernel and one grid serve every batch, so lengths are of no use. The one buffer is a `Workspace`."""
-    size = variant.workspace_bytes(geometry, processors(device.index), hints.invariant)
+) -> tuple[tuple[int, ...], Vectors]:
+    """One kernel and one grid serve every batch, so lengths are of no use. A `Workspace` follows the demands."""
+    size = variant.sizes(geometry, processors(device.index), hints.invariant).workspace_bytes
     size += variant.WORKSPACE_BYTES_PER_TOKEN * capacity.tokens
-    workspace = torch.empty(size // 8, dtype=torch.int64, device=device)
-    return (settings.forced_splits or 0, int(hints.invariant)), (workspace,)
+    return (settings.forced_splits or 0, int(hints.invariant)), (demands_of(capacity), (size, torch.uint8))
 
 
 def is_invariant(schedule: Schedule) -> bool:
@@ -77,46 +89,52 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     if not tokens:
         return
     write_rows, plan = _planner(geometry, schedule.rows.get_device(), is_invariant(schedule))
-    packed = arguments.pack_step(schedule, step, geometry.page_size)
+    ordered_spans = spans.searchable(step.spans)
+    packed = arguments.pack_step(schedule, step, ordered_spans, geometry.page_size)
     if tokens > plan.threads:
         write_rows.launch(-(-tokens // write_rows.threads), packed)
-    plan.launch(1, packed)
+    plan.launch(1 + min(max(step.seq_lens.shape[0], 1), SUMMARY_WORDS), packed)
 
 
 @functools.lru_cache(64)
 def _launchers(
-    geometry: Geometry, device: int, softcap: bool, invariant: bool, k: Layout, v: Layout
+    chosen: Variant, device: int, k: Layout, v: Layout
 ) -> Callable[[int, int], tuple["Kernel", bytes] | None]:
     """By the addresses of K and V: the kernel and its description of the cache, or None if it cannot address it."""
 
     @functools.lru_cache(1024)
     def launcher(k_address: int, v_address: int) -> tuple["Kernel", bytes] | None:
-        item, keys = geometry.kv_dtype.itemsize, (k_address, *k)
-        sides = arguments.latent_sides(item, keys) if geometry.latent else (keys, (v_address, *v))
+        item, keys = chosen.geometry.kv_dtype.itemsize, (k_address, *k)
+        sides = arguments.latent_sides(item, keys) if chosen.geometry.latent else (keys, (v_address, *v))
         cache = arguments.pack_cache(device, item, *sides)
-        return None if cache is None else (_attender(geometry, device, softcap, invariant), cache)
+        return None if cache is None else (_attender(chosen, device), cache)
 
     return launcher
 
 
-def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch | None:
+def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
     if not q.shape[0]:
-        return lambda *_: True
-    pack_layer = arguments.bind_layer(schedule, q, out)
-    if pack_layer is None or scoring.alibi_slopes is not None or scoring.scale <= SMALLEST_RATE:
-        return None
-    device, layouts = q.get_device(), ((side.shape, side.stride()) for side in (pool.k, pool.v))
-    launchers = _launchers(pool.geometry(q), device, scoring.softcap is not None, is_invariant(schedule), *layouts)
-    blocks = processors(device)
+        return lambda *_: None
+    if scoring.scale <= SMALLEST_RATE:
+        return lambda *_: f"its scale is not above {SMALLEST_RATE}"
+    device, geometry, invariant = q.get_device(), pool.geometry(q), is_invariant(schedule)
+    blocks, pack_layer = processors(device), arguments.bind_layer(schedule, q, out)
+    chosen = Variant(geometry, blocks, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
+    launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
+    _, scratch_bytes, counter_words = variant.sizes(geometry, blocks, invariant)
+    new_scratch = allocator((scratch_bytes,), torch.uint8, q.device)
 
-    def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> bool:
+    def launch(
+        schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
+    ) -> str | None:
         launcher = launchers(pool.k.data_ptr(), pool.v.data_ptr())
         if launcher is None:
-            return False
-        kernel, cache = launcher
-        packed = pack_layer(schedule, cache, q, pool, scoring, out, lse)
-        if packed is not None:
-            kernel.launch(blocks, packed)
-        return packed is not None
+            return "TMA cannot address its cache"
+        (kernel, cache), zeros, scratch = launcher, counters.for_launch(device, counter_words), new_scratch()
+        packed = pack_layer(schedule, cache, q, pool, scoring, out, lse, zeros, scratch)
+        if packed is None:
+            return "the rows of its q or out do not start at multiples of 16 bytes"
+        kernel.launch(blocks, packed)
+        return None
 
     return launch

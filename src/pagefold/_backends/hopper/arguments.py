@@ -1,39 +1,55 @@
 """Packs the kernels' argument structs."""
 
+import functools
 import struct
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from pagefold._backends import faults
 from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._backends.interface import MAX_LENGTH, Pool, Schedule, Scoring, Step
 
-_STEP = struct.Struct("=15q 2q 4q 2q 14i")  # `Step` of bounds.cuh
-_LAYER = struct.Struct("=656s 14q 2i 2f 48x")  # `Layer` of layer.cuh
+_STEP = struct.Struct("=12q 10q 4q 6q 14i")  # `Step` of bounds.cuh
+_LAYER = struct.Struct("=656s 21q 2i 2f 56x")  # `Layer` of layer.cuh
 _SIDE = struct.Struct("=128s 128s 4q 32x")
-_ABSENT = (0, 0, 0)
+_ABSENT, _NO_SPANS = (0,) * 3, (0,) * 5
 _LATENT_HALF = 256
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
 Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K or V: its address, shape and strides
 
 
+@functools.cache
+def fault_word() -> int:
+    return faults.word_for(torch.device("cuda")).data_ptr()
+
+
 def _indices(values: Tensor | None) -> tuple[int, int, int]:
     return _ABSENT if values is None else (values.data_ptr(), values.stride(0), values.element_size())
 
 
-def pack_step(schedule: Schedule, step: Step, page_size: int | None) -> bytes:
-    table, spans, tree = step.page_table, step.spans, step.tree
+def _spans(values: Tensor | None) -> tuple[int, ...]:
+    return _NO_SPANS if values is None else (*_indices(values), *values.stride()[1:])
+
+
+def pack_step(schedule: Schedule, step: Step, ordered_spans: Tensor | None, page_size: int | None) -> bytes:
+    table, spans, tree, own_table = step.page_table, step.spans, step.tree, schedule.page_table
     return _STEP.pack(
         *_indices(step.query_offsets),
         *_indices(step.seq_lens),
         *_indices(step.first_key),
-        *_indices(spans),
         *_indices(tree),
-        *((0, 0) if spans is None else spans.stride()[1:]),
-        *((0, 0, 0, 0) if table is None else (table.data_ptr(), *table.stride(), table.element_size())),
+        *_spans(spans),
+        *_spans(ordered_spans),
+        *_indices(table),
+        0 if table is None else table.stride(1),
         schedule.rows.data_ptr(),
+        schedule.buffers[1].data_ptr(),
         schedule.buffers[0].data_ptr(),
+        *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.stride(0))),
+        fault_word(),
         schedule.rows.shape[0],
         step.seq_lens.shape[0],
         0 if spans is None else spans.shape[1],
@@ -72,21 +88,28 @@ def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
     return packed + struct.pack("=2q", pages, slots)
 
 
-def bind_layer(schedule: Schedule, q: Tensor, out: Tensor) -> Callable[..., bytes | None] | None:
-    """Packs `Layer` for these layouts. Either gives None unless all rows of `q` and `out` are 16-byte aligned."""
+def bind_layer(schedule: Schedule, q: Tensor, out: Tensor) -> Callable[..., bytes | None]:
+    """Packs `Layer` for these layouts, or gives None unless all rows of `q` and `out` are 16-byte aligned."""
     (q_token, q_head, _), (out_token, out_head, _) = q.stride(), out.stride()
-    tokens, planned_tokens = q.shape[0], schedule.rows.shape[0]
-    if (q_token | q_head | out_token | out_head) % 8:
-        return None
+    tokens, planned_tokens, word = q.shape[0], schedule.rows.shape[0], fault_word()
+    strides = (q_token | q_head | out_token | out_head) * 2
 
     def pack(
-        schedule: Schedule, cache: bytes, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
+        schedule: Schedule,
+        cache: bytes,
+        q: Tensor,
+        pool: Pool,
+        scoring: Scoring,
+        out: Tensor,
+        lse: Tensor | None,
+        counters: Tensor,
+        scratch: Tensor,
     ) -> bytes | None:
         q_address, out_address = q.data_ptr(), out.data_ptr()
-        if (q_address | out_address) % 16:
+        if (q_address | out_address | strides) % 16:
             return None
-        k_scale, v_scale, sink_logits = pool.k_scale, pool.v_scale, scoring.sink_logits
-        scales = (0, 0, 0, 0)
+        (_, _, rows, (demands, work), table), (scale, softcap, sink_logits, slopes) = schedule, scoring
+        k_scale, v_scale, scales = pool.k_scale, pool.v_scale, (0, 0, 0, 0)
         if k_scale is not None and v_scale is not None:
             scales = k_scale.data_ptr(), v_scale.data_ptr(), k_scale.stride(0), v_scale.stride(0)
         return _LAYER.pack(
@@ -99,13 +122,20 @@ def bind_layer(schedule: Schedule, q: Tensor, out: Tensor) -> Callable[..., byte
             out_head,
             0 if lse is None else lse.data_ptr(),
             0 if sink_logits is None else sink_logits.data_ptr(),
+            0 if slopes is None else slopes.data_ptr(),
             *scales,
-            schedule.rows.data_ptr(),
-            schedule.buffers[0].data_ptr(),
+            rows.data_ptr(),
+            work.data_ptr(),
+            demands.data_ptr(),
+            0 if table is None else table.data_ptr(),
+            0 if table is None else table.stride(0),
+            counters.data_ptr(),
+            scratch.data_ptr(),
+            word,
             tokens,
             planned_tokens,
-            scoring.scale,
-            scoring.softcap or 0.0,
+            scale,
+            softcap or 0.0,
         )
 
     return pack

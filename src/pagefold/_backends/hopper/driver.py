@@ -28,7 +28,7 @@ class Kernel:
 
     def __init__(self, cubin: bytes, name: str, device: int, shared_bytes: int = 0) -> None:
         self._device, self._context, self._shared_bytes = device, _context(device), shared_bytes
-        self._context_address, self._config = int(self._context), functools.lru_cache(256)(self._make_config)
+        self._config = functools.lru_cache(256)(self._make_config)
         _checked(cuda.cuCtxPushCurrent(self._context))
         try:
             self._function = _checked(cuda.cuModuleGetFunction(_checked(cuda.cuModuleLoadData(cubin)), name.encode()))
@@ -54,12 +54,10 @@ class Kernel:
     def launch(self, blocks: int, argument: bytes) -> None:
         config = self._config(blocks, torch._C._cuda_getCurrentRawStream(self._device))
         pointer = ctypes.c_char_p(argument)
-        if elsewhere := int(cuda.cuCtxGetCurrent()[1]) != self._context_address:
-            cuda.cuCtxPushCurrent(self._context)
-        result = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
-        if elsewhere:
+        if cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)[0]:
+            cuda.cuCtxPushCurrent(self._context)  # asking beforehand whether it is current would take a microsecond
+            result = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
             cuda.cuCtxPopCurrent()
-        if result[0]:
             _checked(result)
 
 

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold._backends import hopper, packed, settings
-from pagefold._backends.hopper import compiler, variant
-from pagefold._backends.interface import MAX_PAGES, SMALLEST_RATE, Geometry, Results, Source
+from pagefold._backends import faults, hopper, packed, settings
+from pagefold._backends.allocate import allocator
+from pagefold._backends.hopper import arguments, compiler, variant
+from pagefold._backends.interface import MAX_PAGES, RUN_KEYS, SMALLEST_RATE, Geometry, Results, Source
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
 
-_SOURCE = struct.Struct("=q 4I 6q")  # `Source` of sparse_call.cuh
-_CALL = struct.Struct(f"={2 * _SOURCE.size}s 10q 3I f")
+_SOURCE = struct.Struct("=q 6I 9q")  # `Source` of sparse_call.cuh
+_CALL = struct.Struct(f"={2 * _SOURCE.size}s 12q 4I f 4x")
 _PARTIAL_BYTES = 64 * (512 + 4) * 4
 _BLOCK_KEYS = 64
 _MOST_PIECES = 32  # `fold` has a lane for each
@@ -81,7 +82,7 @@ def _kernels(chosen: Variant, device: int) -> tuple["Kernel", "Kernel"]:
     return Kernel(cubin, "attend", device, variant.SHARED_BYTES), Kernel(cubin, "fold", device)
 
 
-def _bind_source(like: Source, q: Tensor) -> tuple[Storage, Callable[[Source], bytes]] | None:
+def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable[[Source], bytes]] | None:
     """Packs any source with the layout of this one; None if the kernel cannot address it."""
     k, format, keys, lens = like.pool.k, like.pool.format, like.keys, like.lens
     pages, page_size = k.shape[0], k.shape[1] if k.ndim == 4 else 1
@@ -93,18 +94,22 @@ def _bind_source(like: Source, q: Tensor) -> tuple[Storage, Callable[[Source], b
         return None
     cache = page_stride, slot_stride, pages
     if isinstance(keys, Tensor):
+        codes = faults.selection_codes(index, like.lenient)
         listing, width = f"slots{8 * keys.itemsize}", keys.shape[1]
         strides = [stride * keys.itemsize for stride in keys.stride()]
         of_lens = (0, 0) if lens is None else (lens.stride(0) * lens.itemsize, lens.itemsize)
     else:
-        listing = "ragged" if keys.page_table is None else f"table{8 * keys.page_table.itemsize}"
+        listing = "ragged" if keys.page_table is None else "table"
 
     def pack(source: Source) -> bytes:
         pool, keys, lens, _ = source
         if isinstance(keys, Tensor):
             lens_address = 0 if lens is None else lens.data_ptr()
-            return _SOURCE.pack(pool.k.data_ptr(), *cache, width, keys.data_ptr(), *strides, lens_address, *of_lens)
-        return _SOURCE.pack(pool.k.data_ptr(), *cache, 0, keys.rows.data_ptr(), 0, 0, keys.buffers[0].data_ptr(), 0, 0)
+            listed = keys.data_ptr(), *strides, lens_address, *of_lens
+            return _SOURCE.pack(pool.k.data_ptr(), *cache, width, *codes, *listed, 0, 0, 0)
+        rows, table = keys.rows, keys.page_table
+        planned = keys.buffers[0].data_ptr(), *((0, 0) if table is None else (table.data_ptr(), table.stride(0)))
+        return _SOURCE.pack(pool.k.data_ptr(), *cache, len(rows), 0, 0, rows.data_ptr(), 0, 0, 0, 0, 0, *planned)
 
     return Storage(listing, page_size, format), pack
 
@@ -115,7 +120,7 @@ def bind(
     """As the other back ends' `bind`, but None if it declines. Its result declines unaligned tensors with False."""
     tokens, heads, key_dim = q.shape
     q_strides, out_strides = q.stride()[:2], results.out.stride()[:2]
-    bound = [each for source in sources if (each := _bind_source(source, q))]
+    bound = [each for index, source in enumerate(sources) if (each := _bind_source(source, index, q))]
     if not tokens or not len(sources) == len(bound) <= 2 or any(stride % 8 for stride in q_strides + out_strides):
         return None
     chosen = Variant(heads, key_dim, q.dtype, tuple(storage for storage, _ in bound), results.tops is not None)
@@ -127,19 +132,23 @@ def bind(
     widths = [source.keys.shape[1] if isinstance(source.keys, Tensor) else _PLANNED_KEYS for source in sources]
     tiles, rows = tokens * runs, -(-heads // runs)
     whole, pieces = cut(tiles, sum(-(-width // _BLOCK_KEYS) for width in widths), rows, processors)
-    parts = (tiles - whole) * pieces
+    parts, word = (tiles - whole) * pieces, arguments.fault_word()
+    may_be_long = sum(widths) + 2 * _BLOCK_KEYS > RUN_KEYS or not all(isinstance(each.keys, Tensor) for each in sources)
+    scratch_bytes = parts * _PARTIAL_BYTES + may_be_long * processors * variant.run_bytes(geometry)
+    new_scratch = allocator((scratch_bytes,), torch.uint8, q.device)
 
     def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> bool:
         out, lse, tops = results
         q_address, out_address = q.data_ptr(), out.data_ptr()
         if (q_address | out_address | sources[0].pool.k.data_ptr() | sources[-1].pool.k.data_ptr()) % 16:
             return False
-        partials = q.new_empty(parts * _PARTIAL_BYTES, dtype=torch.uint8) if parts else None
+        scratch = new_scratch() if scratch_bytes else None
+        partials = 0 if scratch is None else scratch.data_ptr()
         call = _CALL.pack(
             b"".join([pack(source) for (_, pack), source in zip(bound, sources, strict=True)]),
             *(q_address, *q_strides, out_address, *out_strides),
-            *[0 if each is None else each.data_ptr() for each in (lse, tops, sink_logits, partials)],
-            *(whole, pieces, whole + parts, scale),
+            *[0 if each is None else each.data_ptr() for each in (lse, tops, sink_logits)],
+            *(partials, partials + parts * _PARTIAL_BYTES, word, tokens, whole, pieces, whole + parts, scale),
         )
         attend, fold = _kernels(chosen, device)
         attend.launch(min(whole + parts, processors), call)

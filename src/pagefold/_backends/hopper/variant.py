@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from pagefold._backends.interface import Capacity, Geometry, Hints
+from pagefold._backends import spans
+from pagefold._backends.faults import Fault
+from pagefold._backends.interface import RUN_KEYS, SUMMARY_WORDS, Capacity, Geometry, Hints
 
 BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
@@ -71,10 +73,11 @@ class Variant(NamedTuple):
     processors: int
     softcap: bool = False
     invariant: bool = False
+    alibi: bool = False
 
     def header(self) -> str:
         """`model.h`."""
-        geometry = self.geometry
+        geometry, room = self.geometry, sizes(self.geometry, self.processors, self.invariant)
         integers = {
             "kHeads": geometry.heads,
             "kKvHeads": head_runs(geometry) if geometry.latent else geometry.kv_heads,
@@ -83,13 +86,21 @@ class Variant(NamedTuple):
             "kPageSize": geometry.page_size or 0,
             "kProcessors": self.processors,
             "kSharedBytes": SHARED_BYTES,
-            "kWorkspaceBytes": workspace_bytes(geometry, self.processors, self.invariant),
+            "kWorkspaceBytes": room.workspace_bytes,
+            "kScratchBytes": room.scratch_bytes,
+            "kCounterWords": room.counter_words,
             "kWorkspaceBytesPerToken": WORKSPACE_BYTES_PER_TOKEN,
             "kSegmentKeys": SEGMENT_KEYS,
+            "kRunKeys": RUN_KEYS,
+            "kSummaryWords": SUMMARY_WORDS,
+            "kMostScannedSpans": spans.MOST_SCANNED,
         }
+        faults = ", ".join(f"k{fault.name.title().replace('_', '')} = {fault.value}" for fault in Fault)
         return (
             "".join(f"constexpr int {name} = {value};\n" for name, value in integers.items())
             + f"constexpr bool kSoftcap = {str(self.softcap).lower()};\n"
+            + f"constexpr bool kAlibi = {str(self.alibi).lower()};\n"
+            + f"struct Fault {{ enum : int {{ {faults} }}; }};\n"
             + f"constexpr bool kInvariant = {str(self.invariant).lower()};\n"
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
             + f"constexpr Format kFormat = Format::{_FORMATS[geometry.q_dtype]};\n"
@@ -97,12 +108,32 @@ class Variant(NamedTuple):
         )
 
 
+class Sizes(NamedTuple):
+    """Of the structs in records.cuh, which asserts that they fit."""
+
+    workspace_bytes: int  # but for its tokens
+    scratch_bytes: int
+    counter_words: int
+
+
+def run_bytes(geometry: Geometry) -> int:
+    """Of `Runs`."""
+    return _state_bytes(geometry) + 4 * 128 * 16
+
+
+def _state_bytes(geometry: Geometry) -> int:
+    """Of a `WarpState` for each of the 8 warps."""
+    return 8 * (geometry.value_dim // (16 if geometry.latent else 8) + 1) * 32 * 16
+
+
 @functools.cache
-def workspace_bytes(geometry: Geometry, processors: int, invariant: bool) -> int:
-    """Room for `Workspace` of records.cuh, which asserts that it fits."""
-    prefill_rows = 4 * _PREFILL_ROWS if _has_prefill(geometry) else 2
-    rows = 2 * _LATENT_ROWS + 2 + head_runs(geometry) if geometry.latent else 2 * _DECODE_ROWS + prefill_rows
-    if invariant:  # 3 slots and a stack of 5; a latent's slot has its tops and totals twice
-        rows = 8 * (_LATENT_ROWS + 1 if geometry.latent else _PREFILL_ROWS) + 1 + (geometry.heads + 64) // processors
-    records = 2048 + 116 * -(-_PREFILL_ROWS // geometry.heads)
-    return processors * (rows * (geometry.value_dim + 8) * 4 + 8 * -(-records // 8))
+def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
+    prefills = _has_prefill(geometry) and not geometry.latent
+    decode_slots = 1 if invariant else 2 * processors
+    prefill_slots = 3 * processors if prefills or invariant else 1
+    prefix_tokens = processors * _PREFILL_ROWS // geometry.heads if prefills and not invariant else 1
+    rows = decode_slots * (_LATENT_ROWS if geometry.latent else _DECODE_ROWS) + prefix_tokens * geometry.heads
+    states, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
+    scratch = rows * (geometry.value_dim + 4) * 4 + states * _state_bytes(geometry) + runs * run_bytes(geometry)
+    workspace = 64 + 96 * processors + 120 * prefix_tokens + 128 * prefill_slots
+    return Sizes(workspace, scratch + 256, 6 + processors + 2 * decode_slots + 8 * prefill_slots)

@@ -4,18 +4,25 @@ Index values are not trusted. Whatever they are, loads stay inside their tensors
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagefold._backends import faults, spans
 from pagefold._backends.interface import Step
+from pagefold._backends.triton import tuning
 from pagefold._backends.triton.launch import kernel
-from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW
+from pagefold._backends.triton.reach import depth_of, load_index, local_key, reach_of
+from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW, SUMMARY_WORDS
+from pagefold._backends.triton.snapshot import take_snapshot
 
 _TOKENS = 128
 
 
-def write_rows(rows: Tensor, table_place: Tensor, step: Step, page_size: int | None) -> None:
+def write_rows(
+    rows: Tensor, step: Step, page_size: int | None, demands: Tensor | None = None, own_table: Tensor | None = None
+) -> None:
+    """The same launch checks the step, and takes its snapshot if given a schedule's `demands` and `own_table`."""
+
     def strided(value: Tensor | None, axes: int) -> tuple[Tensor | int | None, ...]:
         return (None, *[0] * axes) if value is None else (value, *value.stride())
 
@@ -23,10 +30,15 @@ def write_rows(rows: Tensor, table_place: Tensor, step: Step, page_size: int | N
         key_ends, key_limit = None, min(step.page_table.shape[1] * page_size, MAX_LENGTH.value)
     else:
         key_ends, key_limit = step.seq_lens.cumsum(0, dtype=torch.int64), MAX_LENGTH.value
-    tokens, requests = rows.shape[0], step.seq_lens.shape[0]
-    _write_rows[(triton.cdiv(tokens, _TOKENS),)](
+    tokens, requests, device = rows.shape[0], step.seq_lens.shape[0], rows.device
+    checkers = max(min(requests, tuning.gpu_of(device).processors // 2, SUMMARY_WORDS.value), 1)
+    _write_rows[(checkers + -(-tokens // _TOKENS),)](
         rows,
-        table_place,
+        checkers,
+        faults.word_for(device),
+        demands,
+        own_table,
+        0 if own_table is None else own_table.stride(0),
         *strided(step.page_table, 2),
         tokens,
         requests,
@@ -35,6 +47,7 @@ def write_rows(rows: Tensor, table_place: Tensor, step: Step, page_size: int | N
         *strided(step.seq_lens, 1),
         *strided(step.first_key, 1),
         *strided(step.spans, 3),
+        *strided(spans.searchable(step.spans), 3),
         0 if step.spans is None else step.spans.shape[1],
         *strided(step.tree, 1),
         0 if step.tree is None else step.tree.shape[0],
@@ -48,37 +61,14 @@ def write_rows(rows: Tensor, table_place: Tensor, step: Step, page_size: int | N
     )
 
 
-@triton.jit
-def _load_index(values: tl.tensor, index: tl.tensor, stride: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    value = tl.load(values + index * stride, mask=valid, other=0).to(tl.int64)
-    return tl.minimum(tl.maximum(value, 0), MAX_LENGTH)
-
-
-@triton.jit
-def _depth(word: tl.tensor) -> tl.tensor:
-    """A token's ancestors: its word's set bits, less its own."""
-    count = word - ((word >> 1) & 0x5555555555555555)
-    count = (count & 0x3333333333333333) + ((count >> 2) & 0x3333333333333333)
-    count = (count + (count >> 4)) & 0x0F0F0F0F0F0F0F0F
-    count += count >> 8
-    count += count >> 16
-    return ((count + (count >> 32)) & 0x7F) - 1
-
-
-@triton.jit
-def _local_key(key: tl.tensor, rank: tl.tensor, world: tl.tensor, page_size: tl.tensor) -> tl.tensor:
-    """How many of a request's keys below `key` lie in the shard, which is the number that the shard gives to `key`."""
-    key = tl.maximum(key, 0).to(tl.int32)
-    page = key // page_size
-    holder = page % world
-    into_round = tl.where(holder == rank, key % page_size, tl.where(holder > rank, page_size, 0))
-    return (page // world * page_size + into_round).to(tl.int64)
-
-
 @kernel("rows")
 def _write_rows(
     rows: tl.tensor,
-    table_place: tl.tensor,
+    checkers: tl.tensor,  # the first programs, which take the snapshot
+    fault_word: tl.tensor,
+    demands: tl.tensor,
+    own_table: tl.tensor,
+    own_width: tl.tensor,
     table: tl.tensor,
     table_row_stride: tl.tensor,
     table_stride: tl.tensor,
@@ -91,6 +81,10 @@ def _write_rows(
     seq_lens_stride: tl.tensor,
     first_key: tl.tensor,
     first_key_stride: tl.tensor,
+    given_spans: tl.tensor,
+    given_request_stride: tl.tensor,
+    given_span_stride: tl.tensor,
+    given_end_stride: tl.tensor,
     spans: tl.tensor,
     spans_request_stride: tl.tensor,
     spans_span_stride: tl.tensor,
@@ -112,11 +106,32 @@ def _write_rows(
     page_size: tl.tensor,
     TOKENS: tl.constexpr,
 ) -> None:
-    if table is not None:
-        tl.store(table_place, table.to(tl.int64))
-        tl.store(table_place + 1, table_row_stride)
-        tl.store(table_place + 2, table_stride)
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    rule, shard = (max_back, max_ahead, chunk, span_back, span_ahead), (rank, world, page_size)
+    span_layout = (spans_request_stride, spans_span_stride, spans_end_stride, span_count)
+    if tl.program_id(0) < checkers:
+        take_snapshot(
+            tl.program_id(0),
+            checkers,
+            fault_word,
+            demands,
+            own_table,
+            table,
+            (table_row_stride, table_stride, own_width),
+            (tokens, requests, key_limit, sink_tokens),
+            (offsets, offsets_stride, seq_lens, seq_lens_stride),
+            first_key,
+            first_key_stride,
+            given_spans,
+            (given_request_stride, given_span_stride, given_end_stride, span_count),
+            spans,
+            span_layout,
+            tree,
+            (tree_stride, tree_len),
+            rule,
+            shard,
+        )
+        return
+    token = (tl.program_id(0) - checkers).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     zero = tl.zeros([TOKENS], tl.int64)
 
     # The last request that starts at or before the token; `requests` stands for the padding after them all.
@@ -124,13 +139,13 @@ def _write_rows(
     for step in range(search_steps):
         later = request + (1 << (search_steps - 1 - step))
         exists = later <= requests
-        request = tl.where(exists & (_load_index(offsets, later, offsets_stride, exists) <= token), later, request)
-    start = tl.minimum(_load_index(offsets, request, offsets_stride, request <= requests), token)
+        request = tl.where(exists & (load_index(offsets, later, offsets_stride, exists) <= token), later, request)
+    start = tl.minimum(load_index(offsets, request, offsets_stride, request <= requests), token)
     real = request < requests
-    end = tl.where(real, _load_index(offsets, request + 1, offsets_stride, real), tokens)
+    end = tl.where(real, load_index(offsets, request + 1, offsets_stride, real), tokens)
     query_len = tl.maximum(end, token + 1) - start
-    seq_len = _load_index(seq_lens, request, seq_lens_stride, real)
-    first = zero if first_key is None else _load_index(first_key, request, first_key_stride, real)
+    seq_len = load_index(seq_lens, request, seq_lens_stride, real)
+    first = zero if first_key is None else load_index(first_key, request, first_key_stride, real)
     cached = seq_len - query_len
 
     position = cached + token - start
@@ -138,22 +153,10 @@ def _write_rows(
     if tree is not None:
         in_tree = (seq_len > 0) & (token < tree_len)
         word = tl.load(tree + token * tree_stride, mask=in_tree, other=0)
-        position = tl.where(in_tree, cached + _depth(word), position)
+        position = tl.where(in_tree, cached + depth_of(word), position)
         tree_start = tl.where(in_tree, cached, tree_start)
 
-    back, ahead = zero + max_back, zero + max_ahead
-    if chunk > 0:
-        into_chunk = (position % chunk + chunk) % chunk  # Triton's remainder has the dividend's sign
-        back, ahead = tl.minimum(back, into_chunk), tl.minimum(ahead, chunk - 1 - into_chunk)
-    if spans is not None:
-        span = spans + request * spans_request_stride
-        for _ in range(span_count):
-            span_start = _load_index(span, zero, spans_end_stride, real)
-            span_end = _load_index(span, zero + 1, spans_end_stride, real)
-            inside = (span_start <= position) & (position < span_end)
-            back = tl.where(inside, tl.maximum(back, tl.minimum(position - span_start, span_back)), back)
-            ahead = tl.where(inside, tl.maximum(ahead, tl.minimum(span_end - 1 - position, span_ahead)), ahead)
-            span += spans_span_stride
+    back, ahead = reach_of(position, request, real, rule, spans, span_layout)
     floor = position - back
     lo = tl.maximum(tl.minimum(floor, tree_start), first)
     hi = tl.minimum(position + ahead + 1, seq_len)
@@ -163,7 +166,7 @@ def _write_rows(
         kept, place = zero, zero  # a shard's word has bits for its own keys alone
         for bit in range(tl.minimum(tl.max(tl.where(in_tree, query_len, 0)), MAX_TREE_TOKENS)):
             other = start + bit
-            other_position = cached + _depth(tl.load(tree + other * tree_stride, mask=other < tree_len, other=0))
+            other_position = cached + depth_of(tl.load(tree + other * tree_stride, mask=other < tree_len, other=0))
             visible = (cached + bit >= first) & ((other_position >= floor) | (other_position < sink_tokens))
             held = (cached + bit).to(tl.int32) // page_size % world == rank
             kept |= (word >> bit & (visible & held).to(tl.int64)) << place
@@ -172,9 +175,9 @@ def _write_rows(
 
     sink_lo, sink_hi = first, tl.minimum(lo, sink_tokens)
     if world > 1:  # the map keeps the keys' order, so ranges stay ranges and unions stay whole
-        lo, hi = _local_key(lo, rank, world, page_size), _local_key(hi, rank, world, page_size)
-        sink_lo, sink_hi = _local_key(sink_lo, rank, world, page_size), _local_key(sink_hi, rank, world, page_size)
-        tree_start = tl.where(tree_start < MAX_LENGTH, _local_key(tree_start, rank, world, page_size), tree_start)
+        lo, hi = local_key(lo, shard), local_key(hi, shard)
+        sink_lo, sink_hi = local_key(sink_lo, shard), local_key(sink_hi, shard)
+        tree_start = tl.where(tree_start < MAX_LENGTH, local_key(tree_start, shard), tree_start)
     hi = tl.minimum(hi, key_limit)
     sees_sinks = (sink_lo < sink_hi) & (lo <= hi)
     sees = (lo < hi) | sees_sinks

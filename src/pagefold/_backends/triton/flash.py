@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagefold._backends import counters, faults
+from pagefold._backends.allocate import allocator
 from pagefold._backends.interface import SMALLEST_RATE, Pool, Schedule, Scoring
-from pagefold._backends.triton import formats, packed, segments, softmax, tuning
+from pagefold._backends.triton import formats, packed, runs, segments, softmax, tuning
 from pagefold._backends.triton.constants import constants, is_compact
+from pagefold._backends.triton.faults import checked_scales, cut_request, judge
 from pagefold._backends.triton.launch import (
     Relauncher,
     alignments,
@@ -17,9 +21,11 @@ from pagefold._backends.triton.launch import (
     outer_strides,
     with_stride,
 )
-from pagefold._backends.triton.records import CUT, TILE, field
+from pagefold._backends.triton.records import CUT, RUN_KEYS, TILE, field
 from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.sweep import sweep
+
+_AUDITED = tl.constexpr(16)  # tokens at a time
 
 
 def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Callable[..., None]:
@@ -31,7 +37,7 @@ def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out:
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
     compact = is_compact(k, k_strides, v_strides)
-    raw_scores = scoring.scale > SMALLEST_RATE and scoring.softcap is None and scoring.alibi_slopes is None
+    raw_scores = scoring.scale > SMALLEST_RATE and scoring.alibi_slopes is None
     fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
     attend = Relauncher(
         _attend,
@@ -39,20 +45,23 @@ def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out:
         num_stages=tile.stages,
         # Fusing the scale into `score - top` would leave the rounding error of a huge top score in the exponent.
         # Nor may an invariant kernel round one sum in two ways.
-        enable_fp_fusion=(raw_scores or scoring.softcap is not None) and not launch.segment,
+        enable_fp_fusion=raw_scores and not launch.segment,
         **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
     )
+    seats, word, device = (launch.pieces + 1) * lanes, faults.word_for(q.device), q.get_device()
+    counts, states = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 3)  # a seat's
+    new_partials = allocator((seats * states, tile.rows, tuning.widths(geometry).value + 4), torch.float32, q.device)
 
     def run_pass(
         schedule: Schedule, work: Work, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
     ) -> None:
-        k, v, table = as_bytes(pool.k), as_bytes(pool.v), schedule.page_table
-        absent = work.partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
+        k, v, rows, table = as_bytes(pool.k), as_bytes(pool.v), schedule.rows, schedule.page_table
+        partials = absent = new_partials()  # the second is never followed, so that an option needs no kernel of its own
         attend.launch(
-            (None if table is None else table.dtype, alignments(q, k, v, out)),
-            ((work.cuts.shape[0] - 1) * lanes, 1, 1),
-            *work,
-            *(schedule.rows, table, schedule.buffers[0], lanes, (launch.pieces + 1) * lanes, tokens, pages),
+            alignments(q, k, v, out),
+            ((len(work.cuts) // CUT.WIDTH * lanes - lanes), 1, 1),
+            *(*work, counters.for_launch(device, 1 + seats * counts), partials, word),
+            *(rows, len(rows), schedule.buffers[0], *with_stride(table), lanes, seats, tokens, pages),
             *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
             *(*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
             *((absent, 0) if lse is None else (lse, geometry.heads)),
@@ -63,17 +72,20 @@ def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out:
     return run_pass
 
 
-@kernel("tiles", "cuts", "arrivals", "partials", "rows", "q", "k", "v", "out")
+@kernel("tiles", "cuts", "partials", "rows", "q", "k", "v", "out")
 def _attend(
     tiles: tl.tensor,
     cuts: tl.tensor,
-    arrivals: tl.tensor,
-    partials: tl.tensor,
+    counts: tl.tensor,  # the audit's, the seats', and then each piece's arrivals for the split tile that begins in it
+    partials: tl.tensor,  # the seats' runs, and then two parts for each piece
+    fault_word: tl.tensor,
     rows: tl.tensor,
-    table: tl.tensor,  # for its type alone
-    table_place: tl.tensor,
+    planned_tokens: tl.tensor,
+    demands: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
     lanes: tl.tensor,
-    seats: tl.tensor,  # see `segments.climb`
+    seats: tl.tensor,  # see `runs`
     tokens: tl.tensor,
     pages: tl.tensor,
     q: tl.tensor,
@@ -115,17 +127,20 @@ def _attend(
 
     v_scale = 1.0
     if S.fp8:
-        scale *= tl.load(k_scales + kv_head * k_scales_stride)
-        v_scale = tl.load(v_scales + kv_head * v_scales_stride)
+        k_scale, v_scale = tl.load(k_scales + kv_head * k_scales_stride), tl.load(v_scales + kv_head * v_scales_stride)
+        k_scale, v_scale = checked_scales(fault_word, k_scale, v_scale, kv_head, S.latent)
+        scale *= k_scale
     rate = scale if S.raw_scores else 1.0
     results = (out, out_token_stride, out_head_stride, lse, lse_heads, sink_logits, sink_heads, v_scale)
 
     cut = cuts + piece.to(tl.int64) * CUT.WIDTH
     first_tile, first_block = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
     last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
-    seat = -1
-    for number in range(first_tile, last_tile + (last_block > 0)):
-        tile = tiles + tl.cast(number, tl.int64) * TILE.WIDTH
+    lacking = cut_request(rows, tokens, planned_tokens)
+    audits = (tl.load(cut + CUT.DEMAND) > pages) | (lacking >= 0)
+    arrivals, seat, number, resumed = counts + 1, -1, first_tile, 0
+    while number < last_tile + (last_block > 0):  # a trip for each tile, or unless S.segment for each of its runs
+        tile = tiles + number.to(tl.int64) * TILE.WIDTH
         blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
         begin = tl.where(number == first_tile, first_block, 0)
         end = tl.where(number == last_tile, last_block, blocks)
@@ -137,50 +152,72 @@ def _attend(
         query = _load_query(q_rows, live, 0, S.key_head, S)
         query_tail = _load_query(q_rows, live, S.key_head, S.key_tail, S) if S.key_tail else query
         slope = None if slopes is None else tl.load(slopes + head, mask=live, other=0.0)
-        source = (tl.load(tile + TILE.SOURCE), 0)
-        if table is not None:
-            row_bytes = tl.load(table_place + 1) * (table.dtype.element_ty.primitive_bitwidth // 8)
-            source = (tl.load(table_place) + source[0] * row_bytes, tl.load(table_place + 2))
+        source = tl.load(tile + TILE.SOURCE) * (1 if table is None else table_width)
         # What a sweep works on: the queries, the cache, the tokens' rows of bounds, and how products become scores.
         task = (tile, query, query_tail, keys, values, pages, source, rows, token, live, tokens, scale, rate)
 
         if S.segment:
             while begin < end:
-                position, stop = segments.segment_at(tile, begin, S)
-                state = _sweep_in_order(begin, tl.minimum(stop, end), task, q, table, softcap, slope, S)
+                run = segments.run_at(tile, begin, S)
+                state = _sweep_in_order(begin, run[1], task, q, table, softcap, slope, S)
                 scratch = (arrivals, partials, seat, seats, lane, lanes)
-                whole, seat, top, total, weighted = segments.climb(state, tile, position, scratch, live, rate, S)
+                whole, seat, top, total, weighted = segments.climb(state, tile, run, scratch, live, rate, S)
                 if whole:
                     _store(top, total, weighted, rate, token, head, live, results, S)
-                begin = stop
+                begin = run[1]
         else:
+            start = tl.maximum(begin, resumed)
+            stop = tl.minimum(start + RUN_KEYS // S.keys, end)
             state = softmax.start(S.rows, S.value_width)
             if S.unmasked_inner:
-                inner_begin, inner_end = _inner_blocks(tile, begin, end)
-                edges, inner = (begin, inner_begin, inner_end, end), (inner_begin, inner_end, inner_end, inner_end)
+                inner_begin, inner_end = _inner_blocks(tile, start, stop)
+                edges, inner = (start, inner_begin, inner_end, stop), (inner_begin, inner_end, inner_end, inner_end)
                 state = sweep(state, edges, task, q, table, softcap, slope, S, True)
                 state = sweep(state, inner, task, q, table, softcap, slope, S, False)
             else:
-                state = sweep(state, (begin, end, end, end), task, q, table, softcap, slope, S, True)
+                state = sweep(state, (start, stop, stop, stop), task, q, table, softcap, slope, S, True)
             top, total, weighted = state
+            if stop - start < end - begin:
+                seat = runs.take_seat(seat, arrivals, seats)
+                waiting = runs.rows_of(partials, seat, S)
+                top, total, weighted = runs.end_run(state, resumed > 0, stop < end, waiting, live, rate, S)
+            resumed = tl.where(stop < end, stop, 0)
 
-            if end - begin == blocks:
+            if (stop == end) & (end - begin == blocks):
                 _store(top, total, weighted, rate, token, head, live, results, S)
-            else:
-                share, start = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START)
-                parts = ((start // share).to(tl.int32), ((start + blocks - 1) // share).to(tl.int32), lane, lanes)
-                partial = _partial(partials, piece, tl.arange(0, S.rows), parts, S)
-                tl.store(partial[:, None] + tl.arange(0, S.value_width)[None, :], weighted, mask=live[:, None])
-                tl.store(partial + S.value_width, top, mask=live)
-                tl.store(partial + S.value_width + 1, total, mask=live)
-                # The barrier and the atomic's release publish every thread's stores. The last part to arrive folds.
-                tl.debug_barrier()
-                arrived = arrivals + parts[0] * lanes + lane
+            elif stop == end:
+                share, work = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START)
+                parts = ((work // share).to(tl.int32), ((work + blocks - 1) // share).to(tl.int32), seats + lane, lanes)
+                # The store's barrier and the atomic's release publish it. The last part to arrive folds.
+                runs.store((top, total, weighted), _partial(partials, piece, tl.arange(0, S.rows), parts, S), live, S)
+                arrived = arrivals + seats + parts[0] * lanes + lane
                 if tl.atomic_add(arrived, 1, sem="acq_rel") == parts[1] - parts[0]:
                     tl.store(arrived, 0)
                     _fold(partials, parts, members, rate, results, S)
-    if S.segment:
-        segments.leave_seat(arrivals, seat)
+        number += tl.where(resumed == 0, 1, 0)
+    runs.leave_seat(arrivals, seat)
+
+    # Bad requests get NaN at no cost to good steps: the last program to end overwrites their rows.
+    if audits:
+        tl.debug_barrier()
+        if tl.atomic_add(counts, 1, sem="acq_rel") == tl.num_programs(0) - 1:
+            tl.store(counts, 0)
+            for first in range(0, tokens, _AUDITED):
+                judged = tl.minimum(first + tl.arange(0, _AUDITED), tokens - 1).to(tl.int64)
+                bad = judge(fault_word, demands, rows, judged, lacking, pages, table is not None)
+                if tl.max(bad.to(tl.int32)) > 0:
+                    _store_nan(judged, bad, lanes // LANES_A_HEAD * S.group, results, S)
+
+
+@triton.jit
+def _store_nan(token: tl.tensor, bad: tl.tensor, heads: tl.tensor, results: tl.tuple, S: tl.constexpr) -> None:
+    out, token_stride, head_stride, lse, lse_heads, _, _, _ = results
+    column = tl.arange(0, S.value_width)[None, :]
+    nan = formats.to_result(tl.full([1, S.value_width], float("nan"), tl.float32), out.dtype.element_ty)
+    for head in range(heads):
+        out_rows = out + (token * token_stride + tl.cast(head, tl.int64) * head_stride) * S.q_unit
+        tl.store(out_rows[:, None] + column, nan, mask=bad[:, None] & (column < S.value_dim))
+        tl.store(lse + token * lse_heads + head, float("nan"), mask=bad & (token * 0 < lse_heads))
 
 
 @triton.jit
@@ -237,8 +274,8 @@ def _load_query(
 @triton.jit
 def _partial(partials: tl.tensor, piece: tl.tensor, tile_row: tl.tensor, parts: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """Where a piece leaves a row of a split tile: a tile's slots lie below those of any later tile."""
-    first_piece, _, lane, lanes = parts
-    slot = (first_piece + piece) * lanes + lane
+    first_piece, _, first_slot, lanes = parts
+    slot = (first_piece + piece) * lanes + first_slot
     return partials + (slot.to(tl.int64) * S.rows + tile_row) * (S.value_width + 4)
 
 

@@ -7,17 +7,19 @@ else a plan's `rows` and `table`. `A` and `B` are their `constants.Constants`, w
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import formats, softmax
+from pagefold._backends.triton import formats, runs, softmax
+from pagefold._backends.triton.faults import checked_scales, cut_request, judge, report
 from pagefold._backends.triton.flash import _load_query
 from pagefold._backends.triton.launch import kernel
-from pagefold._backends.triton.records import ROW
+from pagefold._backends.triton.records import ROW, RUN_KEYS
 from pagefold._backends.triton.sweep import _dot, _load_block, _unsigned
 
-SOURCE_ARGUMENTS = 22
+SOURCE_ARGUMENTS = 24
+_CHECKED = tl.constexpr(1024)  # slots at a time
 _FOLD_PARTS = tl.constexpr(4)  # at a time
 
 
-@kernel("q", "out", "partials", "a_k", "a_v", "b_k", "b_v")
+@kernel("q", "out", "partials", "waiting", "a_k", "a_v", "b_k", "b_v")
 def attend(
     q: tl.tensor,
     q_token_stride: tl.tensor,
@@ -29,6 +31,11 @@ def attend(
     tops: tl.tensor,
     sink_logits: tl.tensor,
     partials: tl.tensor,  # [tokens, heads, parts, value_width + 4], or None to write the results
+    waiting: tl.tensor,  # each seat's earlier runs, or None if no piece can be longer than one
+    taken: tl.tensor,
+    seats: tl.tensor,
+    fault_word: tl.tensor,
+    tokens: tl.tensor,
     heads: tl.tensor,
     lanes: tl.tensor,
     pieces: tl.tensor,
@@ -50,14 +57,16 @@ def attend(
     a_v_scales: tl.tensor,
     a_v_scales_stride: tl.tensor,
     a_slots: tl.tensor,
-    a_token_stride: tl.tensor,
+    a_token_stride: tl.tensor,  # or that of a plan's table
     a_column_stride: tl.tensor,  # None for 1
-    a_width: tl.tensor,
+    a_width: tl.tensor,  # or a plan's tokens
     a_lens: tl.tensor,
     a_lens_stride: tl.tensor,
+    a_slots_fault: tl.tensor,
+    a_lens_fault: tl.tensor,
     a_rows: tl.tensor,
+    a_demands: tl.tensor,
     a_table: tl.tensor,
-    a_table_place: tl.tensor,
     b_k: tl.tensor,
     b_k_page_stride: tl.tensor,
     b_k_slot_stride: tl.tensor,
@@ -77,9 +86,11 @@ def attend(
     b_width: tl.tensor,
     b_lens: tl.tensor,
     b_lens_stride: tl.tensor,
+    b_slots_fault: tl.tensor,
+    b_lens_fault: tl.tensor,
     b_rows: tl.tensor,
+    b_demands: tl.tensor,
     b_table: tl.tensor,
-    b_table_place: tl.tensor,
     A: tl.constexpr,
     B: tl.constexpr,  # None without a second selection
 ) -> None:
@@ -94,76 +105,142 @@ def attend(
     query = _load_query(q_rows, live, 0, A.key_head, A)
     queries = (query, _load_query(q_rows, live, A.key_head, A.key_tail, A) if A.key_tail else query)
 
-    a_count = _count(token, a_width, a_lens, a_lens_stride, a_rows)
+    a_count, bad = _count(token, a_width, a_lens, a_lens_stride, a_rows, fault_word, a_lens_fault)
+    bad |= _judge(token, tokens, a_rows, a_demands, a_table, a_width, a_capacity, fault_word, A)
     a_blocks = tl.cdiv(a_count, A.keys)
     blocks = a_blocks
     if B is not None:
-        b_count = _count(token, b_width, b_lens, b_lens_stride, b_rows)
+        b_count, b_bad = _count(token, b_width, b_lens, b_lens_stride, b_rows, fault_word, b_lens_fault)
+        bad |= b_bad | _judge(token, tokens, b_rows, b_demands, b_table, b_width, b_capacity, fault_word, B)
         blocks += tl.cdiv(b_count, A.keys)
-    begin = (blocks.to(tl.int64) * piece // pieces).to(tl.int32)
-    end = (blocks.to(tl.int64) * (piece + 1) // pieces).to(tl.int32)
+    first_block = (blocks.to(tl.int64) * piece // pieces).to(tl.int32)
+    last_block = (blocks.to(tl.int64) * (piece + 1) // pieces).to(tl.int32)
 
-    k = (a_k + kv_head * a_k_head_stride * A.kv_unit, a_k_page_stride, a_k_slot_stride)
-    v = (a_v + kv_head * a_v_head_stride * A.kv_unit, a_v_page_stride, a_v_slot_stride)
-    columns = (begin * A.keys, tl.minimum(end * A.keys, a_count), token, a_token_stride, a_capacity)
-    k_scale, v_scale = 1.0, 1.0
-    if A.fp8:
-        k_scale = tl.load(a_k_scales + kv_head * a_k_scales_stride)
-        v_scale = tl.load(a_v_scales + kv_head * a_v_scales_stride)
-    state = softmax.start(A.rows, A.value_width)
-    state = _sweep(
-        state, queries, k, v, scale * k_scale, columns, a_slots, a_column_stride, a_rows, a_table, a_table_place, q, A
-    )
+    RUN: tl.constexpr = RUN_KEYS // A.keys
+    seat, run_count = -1, 1 if waiting is None else tl.maximum(tl.cdiv(last_block - first_block, RUN), 1)
+    for run in range(run_count):
+        begin = first_block + run * RUN
+        end = last_block if waiting is None else tl.minimum(begin + RUN, last_block)
+        k = (a_k + kv_head * a_k_head_stride * A.kv_unit, a_k_page_stride, a_k_slot_stride)
+        v = (a_v + kv_head * a_v_head_stride * A.kv_unit, a_v_page_stride, a_v_slot_stride)
+        a_columns = (begin * A.keys, tl.minimum(end * A.keys, a_count), token, a_token_stride, a_capacity)
+        k_scale, v_scale = _scales(a_k_scales, a_k_scales_stride, a_v_scales, a_v_scales_stride, kv_head, fault_word, A)
+        state, rate = softmax.start(A.rows, A.value_width), scale * k_scale
+        state = _sweep(state, queries, k, v, rate, a_columns, a_slots, a_column_stride, a_rows, a_table, q, A)
 
-    if B is not None:
-        k = (b_k + kv_head * b_k_head_stride * B.kv_unit, b_k_page_stride, b_k_slot_stride)
-        v = (b_v + kv_head * b_v_head_stride * B.kv_unit, b_v_page_stride, b_v_slot_stride)
-        first, last = tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count)
-        columns = (first, last, token, b_token_stride, b_capacity)
-        a_v_scale, k_scale, v_scale = v_scale, 1.0, 1.0
-        if B.fp8:
-            k_scale = tl.load(b_k_scales + kv_head * b_k_scales_stride)
-            v_scale = tl.load(b_v_scales + kv_head * b_v_scales_stride)
-        if A.fp8 or B.fp8:  # the sums change their unit
-            state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
-        state = _sweep(
-            state,
-            queries,
-            k,
-            v,
-            scale * k_scale,
-            columns,
-            b_slots,
-            b_column_stride,
-            b_rows,
-            b_table,
-            b_table_place,
-            q,
-            B,
-        )
+        if B is not None:
+            k = (b_k + kv_head * b_k_head_stride * B.kv_unit, b_k_page_stride, b_k_slot_stride)
+            v = (b_v + kv_head * b_v_head_stride * B.kv_unit, b_v_page_stride, b_v_slot_stride)
+            first, last = tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count)
+            b_columns, a_v_scale = (first, last, token, b_token_stride, b_capacity), v_scale
+            k_scale, v_scale = _scales(
+                b_k_scales, b_k_scales_stride, b_v_scales, b_v_scales_stride, kv_head, fault_word, B
+            )
+            if A.fp8 or B.fp8:  # the sums change their unit
+                state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
+            rate = scale * k_scale
+            state = _sweep(state, queries, k, v, rate, b_columns, b_slots, b_column_stride, b_rows, b_table, q, B)
+            bad |= _has_bad_slot(b_columns, b_slots, b_column_stride, fault_word, b_slots_fault)
+        bad |= _has_bad_slot(a_columns, a_slots, a_column_stride, fault_word, a_slots_fault)
 
-    top, total, weighted = state[0], state[1], state[2] * v_scale
-    if partials is None:
-        out_rows = out + (token * out_token_stride + head * out_head_stride) * A.q_unit
-        _store((top, total, weighted), out_rows, token * heads + head, head, live, lse, tops, sink_logits, A)
-    else:
-        partial = partials + ((token * heads + head) * parts + first_part + piece) * (A.value_width + 4)
-        tl.store(partial[:, None] + tl.arange(0, A.value_width)[None, :], weighted, mask=live[:, None])
-        tl.store(partial + A.value_width, top, mask=live)
-        tl.store(partial + A.value_width + 1, total, mask=live)
+        top, total, weighted = state[0], tl.where(bad, float("nan"), state[1]), state[2] * v_scale
+        if waiting is not None and run_count > 1:
+            seat = runs.take_seat(seat, taken, seats)
+            stored = runs.rows_of(waiting, seat, A)
+            top, total, weighted = runs.end_run((top, total, weighted), run > 0, end < last_block, stored, live, 1.0, A)
+        if run == run_count - 1:
+            if partials is None:
+                out_rows = out + (token * out_token_stride + head * out_head_stride) * A.q_unit
+                _store((top, total, weighted), out_rows, token * heads + head, head, live, lse, tops, sink_logits, A)
+            else:
+                partial = partials + ((token * heads + head) * parts + first_part + piece) * (A.value_width + 4)
+                runs.store((top, total, weighted), partial, live, A)
+    if waiting is not None:
+        runs.leave_seat(taken, seat)
 
 
 @triton.jit
-def _count(token: tl.tensor, width: tl.tensor, lens: tl.tensor, lens_stride: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """A token's columns. Those of a plan are its sink keys and then its other keys."""
+def _scales(
+    k_scales: tl.tensor,
+    k_stride: tl.tensor,
+    v_scales: tl.tensor,
+    v_stride: tl.tensor,
+    kv_head: tl.tensor,
+    word: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    k_scale, v_scale = 1.0, 1.0
+    if S.fp8:
+        k_scale, v_scale = tl.load(k_scales + kv_head * k_stride), tl.load(v_scales + kv_head * v_stride)
+        k_scale, v_scale = checked_scales(word, k_scale, v_scale, kv_head, S.latent)
+    return k_scale, v_scale
+
+
+@triton.jit
+def _count(
+    token: tl.tensor,
+    width: tl.tensor,
+    lens: tl.tensor,
+    lens_stride: tl.tensor,
+    rows: tl.tensor,
+    word: tl.tensor,
+    fault: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A token's columns, and whether its length is bad. Those of a plan are its sink keys and then its other keys."""
+    bad = token < 0
     if rows is not None:
         row = rows + token * ROW.WIDTH
         count = tl.load(row + ROW.SINK_HI) - tl.load(row + ROW.SINK_LO) + tl.load(row + ROW.HI) - tl.load(row + ROW.LO)
     elif lens is not None:
-        count = tl.minimum(tl.maximum(tl.load(lens + token * lens_stride), 0), width).to(tl.int32)
+        given = tl.load(lens + token * lens_stride)
+        bad = (given < 0) | (given > width)
+        report(word, fault, token, bad)
+        count = tl.where(bad, 0, given).to(tl.int32)
     else:
         count = width
-    return count
+    return count, bad
+
+
+@triton.jit
+def _judge(
+    token: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    demands: tl.tensor,
+    table: tl.tensor,
+    planned_tokens: tl.tensor,
+    capacity: tl.tensor,
+    word: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Whether the selection is a plan in which the token's request is bad."""
+    bad = token < 0
+    if rows is not None:
+        cut = cut_request(rows, tokens, planned_tokens)
+        bad = judge(word, demands, rows, token, cut, capacity // S.page_size, table is not None)
+    return bad
+
+
+@triton.jit
+def _has_bad_slot(
+    columns: tl.tuple, slots: tl.tensor, column_stride: tl.tensor, word: tl.tensor, fault: tl.tensor
+) -> tl.tensor:
+    """After a sweep, which has brought them near. `fault` is 0 if bad slots are skipped."""
+    begin, end, token, token_stride, capacity = columns
+    bad = token < 0
+    if slots is not None:
+        for first in range(begin, tl.where(fault > 0, end, 0), _CHECKED):
+            column = first + tl.arange(0, _CHECKED)
+            slot = _listed(column, column < end, slots + token * token_stride, column_stride)
+            bad |= tl.max(((slot < -1) | (slot >= capacity)).to(tl.int32)) > 0
+        report(word, fault, token, bad)
+    return bad
+
+
+@triton.jit
+def _listed(column: tl.tensor, wanted: tl.tensor, row: tl.tensor, column_stride: tl.tensor) -> tl.tensor:
+    place = row + (column if column_stride is None else column.to(tl.int64) * column_stride)
+    return tl.load(place, mask=wanted, other=-1)
 
 
 @triton.jit
@@ -173,18 +250,14 @@ def _slots(
     slots: tl.tensor,
     column_stride: tl.tensor,
     rows: tl.tensor,
-    table: tl.tensor,  # for its type alone
-    table_place: tl.tensor,
+    table: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
     """Of the block of columns from `first` on. Unsigned, and at least the capacity where there is no key."""
     _, end, token, token_stride, capacity = columns
     column = first + tl.arange(0, S.keys)
     if rows is None:
-        place = (
-            slots + token * token_stride + (column if column_stride is None else column.to(tl.int64) * column_stride)
-        )
-        slot = tl.load(place, mask=column < end, other=-1)
+        slot = _listed(column, column < end, slots + token * token_stride, column_stride)
     else:
         row = rows + token * ROW.WIDTH
         sink_lo, tree_start = tl.load(row + ROW.SINK_LO), tl.load(row + ROW.TREE_START)
@@ -196,10 +269,8 @@ def _slots(
         if table is None:
             slot = tl.where(seen, tl.load(row + ROW.KEY_OFFSET) + key.to(tl.int64), -1)
         else:
-            entry = tl.load(row + ROW.REQUEST) * tl.load(table_place + 1) + key // S.page_size * tl.load(
-                table_place + 2
-            )
-            page = tl.load(tl.load(table_place).to(table.dtype) + entry, mask=seen, other=-1).to(tl.int64)
+            entry = tl.load(row + ROW.REQUEST).to(tl.int64) * token_stride + key // S.page_size
+            page = tl.load(table + entry, mask=seen, other=-1).to(tl.int64)
             slot = tl.where((page >= 0) & (page < 2**31 - 1), page * S.page_size + key % S.page_size, -1)
     if not S.compact:
         slot = slot.to(tl.int64)
@@ -220,14 +291,13 @@ def _sweep(
     column_stride: tl.tensor,
     rows: tl.tensor,
     table: tl.tensor,
-    table_place: tl.tensor,
     q: tl.tensor,  # for its type alone
     S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Adds a range of one selection's columns to a softmax `state`. `sweep.sweep` explains the loop's form."""
     top, total, weighted = state
     begin, end, _, _, capacity = columns
-    slot = _slots(begin, columns, slots, column_stride, rows, table, table_place, S)
+    slot = _slots(begin, columns, slots, column_stride, rows, table, S)
     totals = tl.zeros([S.rows, S.sum_lanes], tl.float32) + total[:, None] / S.sum_lanes
     for first in range(begin, end, S.keys):
         readable = slot < capacity.to(slot.dtype)  # any other key loads as zeros: its memory may hold NaN
@@ -236,7 +306,7 @@ def _sweep(
         if S.key_tail:
             key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
         value_block = key_block if S.latent else _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
-        slot = _slots(first + S.keys, columns, slots, column_stride, rows, table, table_place, S)
+        slot = _slots(first + S.keys, columns, slots, column_stride, rows, table, S)
 
         scores = _dot(queries[0], tl.trans(key_block), None)
         if S.key_tail and S.shares_rows:
@@ -278,7 +348,7 @@ def _store(
     if lse is not None:
         tl.store(lse + row, log_total, mask=live)
     if tops is not None:
-        tl.store(tops + row, top, mask=live)
+        tl.store(tops + row, tl.where(total == total, top, total), mask=live)
 
 
 @kernel("out", "partials")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pagefold._backends.interface import Capacity, Geometry, Hints
+from pagefold._backends.interface import Capacity, Geometry, Hints, demands_of
 from pagefold._backends.triton import scheduler, tuning
 from pagefold._backends.triton.launch import on_device_of
 from pagefold._backends.triton.records import Cut, Tile
@@ -25,10 +25,12 @@ def list_programs(
 ) -> Iterator[Programs]:
     for launch in tuning.passes(gpu, geometry, capacity, hints, None):
         tiling = tuning.tiling(gpu, geometry, launch.wide)
-        work = scheduler.allocate(launch, tiling, geometry, capacity, rows.device)
+        vectors = (*scheduler.vectors_of(launch, tiling, geometry, capacity), demands_of(capacity))
+        *buffers, demands = (rows.new_zeros(length, dtype=dtype) for length, dtype in vectors)
+        work = scheduler.Work(*buffers)
         with on_device_of(rows):
-            scheduler.write_work(work, rows, launch, tiling, geometry)
-        tiles, cuts = work.tiles.tolist(), work.cuts.tolist()
+            scheduler.write_work(work, rows, demands, launch, tiling, geometry)
+        tiles, cuts = work.tiles.view(-1, len(Tile)).tolist(), work.cuts.view(-1, len(Cut)).tolist()
         pieces = [_visits(tiles, begin, end) for begin, end in itertools.pairwise(cuts)]
         lanes = tuning.packing(tiling, geometry).lanes
         yield Programs(bool(launch.wide), tiling, [piece for piece in pieces[::-1] if piece for _ in range(lanes)])

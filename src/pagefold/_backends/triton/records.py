@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import triton
 import triton.language as tl
 
-from pagefold._backends import interface
+from pagefold._backends import faults, interface
 
 
 class Tile(IntEnum):
@@ -37,6 +37,7 @@ class Cut(IntEnum):
     TILE = 0
     BLOCK = 1
     SHARE = 2  # the work of one piece, in blocks
+    DEMAND = 3  # the most of the plan's summary, here so that a program needs no other load
 
 
 def _columns(record: type[IntEnum]) -> tl.constexpr:
@@ -48,6 +49,8 @@ def _columns(record: type[IntEnum]) -> tl.constexpr:
 
 
 ROW, TILE, CUT = _columns(interface.Row), _columns(Tile), _columns(Cut)
+FAULT = _columns(faults.Fault)
+RUN_KEYS, SUMMARY_WORDS = tl.constexpr(interface.RUN_KEYS), tl.constexpr(interface.SUMMARY_WORDS)
 MAX_LENGTH = tl.constexpr(interface.MAX_LENGTH)
 MAX_TREE_TOKENS = tl.constexpr(interface.MAX_TREE_TOKENS)
 

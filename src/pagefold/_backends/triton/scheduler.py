@@ -11,50 +11,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.interface import Capacity, Geometry, Row
+from pagefold._backends.interface import Capacity, Geometry, Row, Vectors
 from pagefold._backends.triton import segments, tuning
-from pagefold._backends.triton.launch import kernel
-from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, TILE, Cut, Tile
+from pagefold._backends.triton.launch import Relauncher, kernel
+from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, SUMMARY_WORDS, TILE
 
 _TILE_OVERHEAD = tl.constexpr(1)  # what starting and finishing a tile costs, in blocks
 _AT_ONCE = 1024
 
 
 class Work(NamedTuple):
-    """The buffers of one pass. In an invariant plan, `segments.climb` lays the last two out in its own way."""
+    """The buffers of one pass: int64 vectors."""
 
-    tiles: Tensor  # int64 [most tiles, len(Tile)]
-    cuts: Tensor  # int64 [most pieces + 1, len(Cut)]
-    arrivals: Tensor  # int32 [pieces, lanes]: how many parts of the split tile that begins in a piece are done
-    partials: Tensor  # float32 [2 * pieces, lanes, rows, value width + 4]: weighted values, then maximum and sum
+    tiles: Tensor  # a `Tile` for each of the most tiles
+    cuts: Tensor  # a `Cut` for each of the most pieces, and one more
 
 
 def _may_keep_whole(launch: tuning.Pass) -> bool:
     return bool(launch.wide) and not launch.forced
 
 
-def allocate(
-    launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry, capacity: Capacity, device: torch.device
-) -> Work:
+def vectors_of(launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry, capacity: Capacity) -> Vectors:
+    """What a pass's `Work` is to be."""
     packing = tuning.packing(tile, geometry)
     # Each request, and the padding, may end in a tile that is not full. A compiler would guard on a plain `min`.
     tiles = capacity.tokens // packing.tokens + torch.sym_min(capacity.requests + 1, capacity.tokens // launch.fewest)
     tiles = torch.sym_max(torch.sym_min(tiles, capacity.tokens), 1)  # the planner may read the first, used or not
     pieces = torch.sym_max(launch.pieces, tiles) if _may_keep_whole(launch) else launch.pieces
-    counters, slots = launch.pieces, 2 * launch.pieces
-    if launch.segment:
-        seats = launch.pieces + 1  # for each lane: enough for all programs that run at once
-        counters, slots = seats * (1 + segments.SLOTS), seats * (segments.SLOTS + segments.STACK)
-    partials = (slots, packing.lanes, tile.rows, tuning.widths(geometry).value + 4)
-    return Work(
-        torch.empty((tiles, len(Tile)), dtype=torch.int64, device=device),
-        torch.empty((pieces + 1, len(Cut)), dtype=torch.int64, device=device),
-        torch.empty((counters, packing.lanes), dtype=torch.int32, device=device),
-        torch.empty(partials, dtype=torch.float32, device=device),
-    )
+    return (tiles * TILE.WIDTH, torch.int64), ((pieces + 1) * CUT.WIDTH, torch.int64)
 
 
-def write_work(work: Work, rows: Tensor, launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry) -> None:
+def write_work(
+    work: Work, rows: Tensor, demands: Tensor, launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry
+) -> None:
     packing = tuning.packing(tile, geometry)
     token_slots = triton.next_power_of_2(packing.tokens)
     # Folding one partial row reads as many bytes as this share of a block.
@@ -63,11 +52,13 @@ def write_work(work: Work, rows: Tensor, launch: tuning.Pass, tile: tuning.Tilin
     fold_cost = (
         0.0 if launch.forced or launch.segment else packing.heads * 4 * tuning.widths(geometry).value / block_bytes
     )
-    _write_work[(1,)](
-        *work[:3],
-        work.tiles.shape[0],
-        work.cuts.shape[0],
-        work.arrivals.numel(),
+    _work_writer.launch(
+        (rows.device, tile.keys, launch.segment, token_slots),
+        (1, 1, 1),
+        *work,
+        len(work.tiles) // TILE.WIDTH,
+        len(work.cuts) // CUT.WIDTH,
+        demands,
         rows,
         rows.shape[0],
         (Row.KEY_OFFSET if geometry.page_size is None else Row.REQUEST).value,
@@ -77,12 +68,7 @@ def write_work(work: Work, rows: Tensor, launch: tuning.Pass, tile: tuning.Tilin
         int(_may_keep_whole(launch)),
         fold_cost,
         packing.tokens,
-        KEYS=tile.keys,
-        SEGMENT=launch.segment,
-        TOKEN_SLOTS=token_slots,
-        AT_ONCE=_AT_ONCE,
-        num_warps=8,
-        enable_fp_fusion=False,
+        *(tile.keys, launch.segment, token_slots, _AT_ONCE),
     )
 
 
@@ -100,14 +86,13 @@ def _blocks(lo: tl.tensor, hi: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     return tl.where(lo < hi, tl.cdiv(hi, KEYS) - lo // KEYS, 0)
 
 
-@kernel("tiles", "cuts", "arrivals", "rows")
+@kernel("tiles", "cuts", "rows")
 def _write_work(
     tiles: tl.tensor,
     cuts: tl.tensor,
-    arrivals: tl.tensor,
     tile_capacity: tl.tensor,
     cut_count: tl.tensor,
-    arrival_count: tl.tensor,
+    demands: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
     source_column: tl.tensor,
@@ -123,8 +108,7 @@ def _write_work(
     AT_ONCE: tl.constexpr,
 ) -> None:
     lane = tl.arange(0, AT_ONCE).to(tl.int64)
-    for base in range(0, arrival_count, AT_ONCE):
-        tl.store(arrivals + base + lane, 0, mask=base + lane < arrival_count)
+    demand = tl.max(tl.load(demands + tl.arange(0, SUMMARY_WORDS)).to(tl.int64) & 0xFFFFFFFF)
 
     # List the tokens that begin a tile of this pass.
     tile_count = 0
@@ -200,6 +184,10 @@ def _write_work(
         tl.store(cut + CUT.TILE, number, mask=exists)
         tl.store(cut + CUT.BLOCK, block, mask=exists)
         tl.store(cut + CUT.SHARE, share, mask=exists)
+        tl.store(cut + CUT.DEMAND, demand, mask=exists)
+
+
+_work_writer = Relauncher(_write_work, num_warps=8, enable_fp_fusion=False)
 
 
 @triton.jit

@@ -7,11 +7,11 @@ Segments are the leaves, and sink tokens lie at position 0. Parts are the nodes 
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import softmax
-from pagefold._backends.triton.records import TILE, field
+from pagefold._backends.triton import runs
+from pagefold._backends.triton.records import RUN_KEYS, TILE, field
 
 _OCTAVE_BITS = tl.constexpr(4)  # far out, segments grow: there are 16 to each doubling of the position
-STACK = _OCTAVE_BITS.value + 1  # so a program has at most this many states that wait for their sibling
+STACK = _OCTAVE_BITS.value + 2  # so a program has at most this many states that wait: for a sibling, or for a run
 SLOTS = 3  # for each seat, for the parts of split tiles
 _STACK, _SLOTS, _WHOLE = tl.constexpr(STACK), tl.constexpr(SLOTS), tl.constexpr(30)
 
@@ -79,72 +79,72 @@ def nearest_cut(
 
 
 @triton.jit
-def _take_seat(arrivals: tl.tensor, seats: tl.tensor) -> tl.tensor:
-    seat = tl.program_id(0) % seats
-    while tl.atomic_xchg(arrivals + seat, 1, sem="acquire") == 1:
-        seat = (seat + 1) % seats
-    return seat
+def _end_of_node(tile: tl.tensor, position: tl.tensor, level: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """As a block of the tile."""
+    first, last, sink_blocks = _extent(tile, S.keys)
+    return sink_blocks + tl.maximum(tl.minimum(((position >> level) + 1) << level, last + 1) - first, 0)
 
 
 @triton.jit
-def leave_seat(arrivals: tl.tensor, seat: tl.tensor) -> None:
-    if seat >= 0:
-        tl.debug_barrier()
-        tl.atomic_xchg(arrivals + seat, 0, sem="release")
+def run_at(tile: tl.tensor, block: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Of the run that begins at a tile's `block`: its position, its end, and if its segment has runs before and after.
 
-
-@triton.jit
-def segment_at(tile: tl.tensor, block: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The position of a tile's `block`, and the block at which its segment ends, if the tile goes so far."""
+    A run ends with its segment, at a multiple of RUN_KEYS, or with the sinks.
+    """
+    RUN: tl.constexpr = RUN_KEYS // S.keys
     first, _, sink_blocks = _extent(tile, S.keys)
     position = tl.where(block < sink_blocks, 0, first + block - sink_blocks)
     leaf = _leaf_level(position, S.segment // S.keys)
-    return position, sink_blocks + tl.maximum((((position >> leaf) + 1) << leaf) - first, 0)
+    segment_begin = tl.where(position >> leaf > 0, sink_blocks + tl.maximum((position >> leaf << leaf) - first, 0), 0)
+    segment_end = _end_of_node(tile, position, leaf, S)
+    end = tl.where(block < sink_blocks, tl.minimum(block + RUN, sink_blocks), block + RUN - position % RUN)
+    return position, tl.minimum(end, segment_end), block > segment_begin, end < segment_end
 
 
 @triton.jit
 def climb(
     state: tl.tuple,
     tile: tl.tensor,
-    position: tl.tensor,
+    run: tl.tuple,
     scratch: tl.tuple,
     live: tl.tensor,
     rate: tl.tensor,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Takes a segment's state up the tree, until it has to wait for a sibling. Returns whether it reached the root.
+    """Takes a run's state up the tree, until it has to wait. Returns whether it reached the root, and the seat.
 
-    A grid may have far more programs than run at once, so stacks belong to seats. A program's is -1 until it needs one.
+    `run` is a result of `run_at`. The counters are the seats' and then the slots'; the states, the slots' and then the
+    seats' stacks. A segment's runs fold in a row, on top of the stack.
     """
     top, total, weighted = state
+    position, _, follows, precedes = run
     arrivals, partials, seat, seats, lane, lanes = scratch
     first, last, sink_blocks = _extent(tile, S.keys)
     has_sinks, span = sink_blocks > 0, field(tile, TILE.SPAN)
     leaf = _leaf_level(position, S.segment // S.keys)
-    level, climbs = leaf, position >= 0
+    if follows | precedes:
+        seat = runs.take_seat(seat, arrivals, seats)
+        waiting = runs.rows_of(partials, seats * _SLOTS + seat * _STACK + _STACK - 1, S)
+        top, total, weighted = runs.end_run(state, follows, precedes, waiting, live, rate, S)
+    level, climbs = leaf, ~precedes
     while climbs & (tl.where(has_sinks, 0, first) >> level != last >> level):
         node = position >> level
         sibling = node ^ 1
         if ((first >> level <= sibling) & (sibling <= last >> level)) | (has_sinks & (sibling == 0)):
             # Within a part, the earlier of the two waits on this program's stack. Above, both go to the tile's slots.
             within = level < span
-            if within & (seat < 0):
-                seat = _take_seat(arrivals, seats)
+            if within:
+                seat = runs.take_seat(seat, arrivals, seats)
             stacked = seats * _SLOTS + seat * _STACK + tl.where(node < 2, _OCTAVE_BITS, level - leaf)
             own, other = _slot(tile, node, level, S) * lanes + lane, _slot(tile, sibling, level, S) * lanes + lane
             if ~within | (node < sibling):
-                stored = _rows(partials, tl.where(within, stacked, own), S)
-                tl.debug_barrier()  # the slot may just have been read
-                tl.store(stored[:, None] + tl.arange(0, S.value_width)[None, :], weighted, mask=live[:, None])
-                tl.store(stored + S.value_width, top, mask=live)
-                tl.store(stored + S.value_width + 1, total, mask=live)
-                tl.debug_barrier()
+                runs.store((top, total, weighted), runs.rows_of(partials, tl.where(within, stacked, own), S), live, S)
             climbs = node > sibling
             if ~within:
                 climbs = tl.atomic_xor(arrivals + seats + tl.maximum(own, other), 1, sem="acq_rel") == 1
             if climbs:
-                stored = _rows(partials, tl.where(within, stacked, other), S)
-                top, total, weighted = _absorb((top, total, weighted), stored, live, rate, S)
+                stored = runs.rows_of(partials, tl.where(within, stacked, other), S)
+                top, total, weighted = runs.absorb((top, total, weighted), stored, live, rate, S)
         level += 1
     return climbs, seat, top, total, weighted
 
@@ -156,23 +156,3 @@ def _slot(tile: tl.tensor, node: tl.tensor, level: tl.tensor, S: tl.constexpr) -
     span = field(tile, TILE.SPAN)
     part = (tl.maximum(node << level, first) >> span) - (first >> span)
     return field(tile, TILE.SLOT) + part + ((sink_blocks > 0) & (node > 0))
-
-
-@triton.jit
-def _rows(partials: tl.tensor, slot: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return partials + (slot.to(tl.int64) * S.rows + tl.arange(0, S.rows)) * (S.value_width + 4)
-
-
-@triton.jit
-def _absorb(
-    state: tl.tuple, stored: tl.tensor, live: tl.tensor, rate: tl.tensor, S: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Without fused multiply-adds the two sides may change places, and one that saw nothing changes no bit."""
-    top, total, weighted = state
-    column = tl.arange(0, S.value_width)[None, :]
-    other_weighted = tl.load(stored[:, None] + column, mask=live[:, None], other=0.0, cache_modifier=".cg")
-    other_top = tl.load(stored + S.value_width, mask=live, other=0.0, cache_modifier=".cg")
-    other_total = tl.load(stored + S.value_width + 1, mask=live, other=0.0, cache_modifier=".cg")
-    new_top = tl.maximum(top, other_top)
-    own, other = softmax.weight(top, new_top, rate), softmax.weight(other_top, new_top, rate)
-    return new_top, total * own + other_total * other, weighted * own[:, None] + other_weighted * other[:, None]

@@ -22,11 +22,16 @@ def weight(score: tl.tensor, top: tl.tensor, rate: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    """To about 1e-7 of its value, which a soft cap multiplies. The series serves where the quotient cancels."""
+def capped(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """The soft cap in the products' own unit, where a huge one underflows nothing that counts.
+
+    To about 1e-7 of its value, which the cap multiplies. The series serves where the quotient cancels.
+    """
+    size = tl.maximum(tl.abs(tl.cast(scale, tl.float32)), 2e-38)
+    x, limit = products * tl.minimum(size / softcap, 1e38), tl.minimum(softcap / size, 1.7e38)
     square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp2(x * (2 * _LOG2_E)) + 1.0))
+    series = products + products * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, series, limit - 2.0 * limit / (tl.exp2(x * (2 * _LOG2_E)) + 1.0))
 
 
 @triton.jit

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends import settings
-from pagefold._backends.interface import MAX_LENGTH, Geometry, Results, Source, SparseLaunch
+from pagefold._backends import counters, faults, settings
+from pagefold._backends.interface import MAX_LENGTH, RUN_KEYS, Geometry, Results, Source, SparseLaunch
 from pagefold._backends.triton import gather, packed, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
 from pagefold._backends.triton.launch import Relauncher, alignments, as_bytes, on_device_of, outer_strides, with_stride
@@ -65,8 +65,8 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
     q_unit, (q_strides, out_strides) = outer_strides(q, results.out)
 
     layouts, fixed = [], []
-    for source, geometry in zip(sources, geometries, strict=True):
-        kv_unit, compact, layout = _bind_source(source)
+    for index, (source, geometry) in enumerate(zip(sources, geometries, strict=True)):
+        kv_unit, compact, layout = _bind_source(source, index)
         layouts.append(layout)
         fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, compact, False), tile, tile_heads))
     keys = sum(source.keys.shape[1] if isinstance(source.keys, Tensor) else MAX_LENGTH for source in sources)
@@ -74,11 +74,14 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
     parts, width = pieces * pairs, tuning.widths(geometries[0]).value
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
     attend = Relauncher(gather.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
-    fold = Relauncher(gather.fold, enable_fp_fusion=False)
+    fold, word = Relauncher(gather.fold, enable_fp_fusion=False), faults.word_for(q.device)
+    seats = gpu.processors * tile.resident if keys + 2 * tile.keys > RUN_KEYS else 0
 
     def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:
         out, lse, tops = results
         partials = q.new_empty((tokens, heads, parts, width + 4), dtype=torch.float32) if parts > 1 else None
+        waiting = q.new_empty((seats, tile.rows, width + 4), dtype=torch.float32) if seats else None
+        room = partials, waiting, counters.for_launch(q.get_device(), seats) if seats else None, seats, word
         ends = out, *out_strides, lse, tops, sink_logits
         given = [layout(source) for layout, source in zip(layouts, sources, strict=True)]
         pointers = (argument for each in given for argument in each if isinstance(argument, Tensor))
@@ -86,22 +89,23 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
         with on_device_of(q):
             for pair in range(pairs):
                 a, b = (*given[2 * pair :], _NO_SOURCE)[:2]
-                sizes = heads, lanes, pieces, pair * pieces, parts, scale
+                sizes = tokens, heads, lanes, pieces, pair * pieces, parts, scale
                 both = (*fixed[2 * pair :], None)[:2]
                 grid = tokens * lanes * pieces, 1, 1
-                attend.launch((pair, kind), grid, q, *q_strides, *ends, partials, *sizes, *a, *b, *both)
+                attend.launch((pair, kind), grid, q, *q_strides, *ends, *room, *sizes, *a, *b, *both)
             if parts > 1:
                 fold.launch(kind, (tokens * heads, 1, 1), *ends, partials, heads, parts, fixed[0])
 
     return launch
 
 
-def _bind_source(like: Source) -> tuple[int, bool, Callable[[Source], tuple[object, ...]]]:
+def _bind_source(like: Source, index: int) -> tuple[int, bool, Callable[[Source], tuple[object, ...]]]:
     """A cache's `kv_unit` and `compact`, and the kernel's arguments for any source with the layout of this one."""
     k, v = packed.sides(like.pool)
     unit, (k_strides, v_strides) = outer_strides(k, v)
     slots = min(k.shape[0], 2**31 - 1) * k.shape[1]
     compact = slots < 2**31 and is_compact(k, k_strides, v_strides)
+    codes = faults.selection_codes(index, like.lenient)
 
     def arguments(source: Source) -> tuple[object, ...]:
         pool, keys, lens, _ = source
@@ -109,9 +113,10 @@ def _bind_source(like: Source) -> tuple[int, bool, Callable[[Source], tuple[obje
         scales = *with_stride(pool.k_scale), *with_stride(pool.v_scale)
         if isinstance(keys, Tensor):
             strides = keys.stride(0), None if keys.stride(1) == 1 else keys.stride(1)
-            return *cache, *scales, keys, *strides, keys.shape[1], *with_stride(lens), None, None, None
+            return *cache, *scales, keys, *strides, keys.shape[1], *with_stride(lens), *codes, None, None, None
         if not keys.buffers:
             raise ValueError("a plan was made by the CPU back end, but Triton is to run it: plan again")
-        return *cache, *scales, None, 0, 0, 0, None, 0, keys.rows, keys.page_table, keys.buffers[0]
+        (table, table_width), rows = with_stride(keys.page_table), keys.rows
+        return *cache, *scales, None, table_width, 0, len(rows), None, 0, 0, 0, rows, keys.buffers[0], table
 
     return unit, compact, arguments

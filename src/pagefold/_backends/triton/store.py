@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagefold._backends import faults
 from pagefold._backends.interface import Pool, Write
 from pagefold._backends.triton import formats, packed, tuning
+from pagefold._backends.triton.faults import checked_scales, report
 from pagefold._backends.triton.launch import (
     Relauncher,
     alignments,
@@ -17,6 +19,7 @@ from pagefold._backends.triton.launch import (
     padded,
     with_stride,
 )
+from pagefold._backends.triton.records import FAULT
 
 _ELEMENTS = 2048  # of K, and of V, for one program
 
@@ -32,7 +35,7 @@ def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write
     grid, sizes = (tokens, triton.cdiv(heads, heads_at_once), 1), (slots.stride(0), *k_pages.shape[:3])
     fixed = heads_at_once, key_dim, value_dim, formats.mantissa_bits(pool.k.dtype), new_unit, pool_unit
     admits_next = tuning.gpu_of(k.device).arch >= 90
-    append = Relauncher(_append, enable_fp_fusion=False)
+    append, word = Relauncher(_append, enable_fp_fusion=False), faults.word_for(k.device)
 
     def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         k_pages, v_pages = as_bytes(pool.k), as_bytes(pool.v)
@@ -40,7 +43,7 @@ def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write
             append.launch(
                 alignments(k, k_pages, v_pages, k if v is None else v),
                 grid,
-                *(slots, *sizes),
+                *(word, slots, *sizes),
                 *(k, *k_strides, k_pages, *k_pages_strides, *with_stride(pool.k_scale)),
                 *(v, *v_strides, v_pages, *v_pages_strides, *with_stride(pool.v_scale)),
                 *(*fixed, admits_next),
@@ -51,6 +54,7 @@ def bind_append(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> Write
 
 @kernel("k", "k_pages", "v", "v_pages")
 def _append(
+    fault_word: tl.tensor,
     slots: tl.tensor,
     slots_stride: tl.tensor,
     pages: tl.tensor,
@@ -87,16 +91,22 @@ def _append(
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slots_stride).to(tl.int64)
     page, offset = slot // page_size, slot % page_size
-    if (slot >= 0) & (page < pages):  # -1 is padding, and any other bad write is dropped
+    report(fault_word, FAULT.SLOTS, token, (slot < -1) | ((slot >= 0) & (page >= pages)))
+    if (slot >= 0) & (page < pages):
         head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
         live = head < heads
+        k_scale, v_scale = None, None
+        if FP8:
+            k_scale = tl.load(k_scales + head * k_scales_stride, mask=live, other=1.0)
+            v_scale = tl.load(v_scales + head * v_scales_stride, mask=live, other=1.0)
+            k_scale, v_scale = checked_scales(fault_word, k_scale, v_scale, head, v is None)
         source = k + (token * k_token_stride + head * k_head_stride) * NEW_UNIT
         target = k_pages + (page * k_page_stride + offset * k_slot_stride + head * k_pages_head_stride) * POOL_UNIT
-        _copy(source, target, live, k_scales, head * k_scales_stride, KEY_DIM, FP8)
+        _copy(source, target, live, k_scale, KEY_DIM, FP8)
         if v is not None:
             source = v + (token * v_token_stride + head * v_head_stride) * NEW_UNIT
             target = v_pages + (page * v_page_stride + offset * v_slot_stride + head * v_pages_head_stride) * POOL_UNIT
-            _copy(source, target, live, v_scales, head * v_scales_stride, VALUE_DIM, FP8)
+            _copy(source, target, live, v_scale, VALUE_DIM, FP8)
 
 
 @triton.jit
@@ -104,8 +114,7 @@ def _copy(
     source: tl.tensor,
     target: tl.tensor,
     live: tl.tensor,
-    scales: tl.tensor,
-    scale_index: tl.tensor,
+    scale: tl.tensor,
     DIM: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
@@ -113,6 +122,5 @@ def _copy(
     mask = live[:, None] & (column < DIM)
     data = tl.load(source[:, None] + column, mask=mask)
     if FP8:
-        scale = tl.load(scales + scale_index, mask=live, other=1.0)
         data = formats.encode_fp8(tl.div_rn(data.to(tl.float32), tl.broadcast_to(scale[:, None], data.shape)), FP8)
     tl.store(target[:, None] + column, data, mask=mask)

@@ -21,7 +21,7 @@ def sweep(
 ) -> tuple[tl.tensor, ...]:
     """Adds two ranges of a tile's blocks, `blocks[0:2]` and `blocks[2:4]`, to a softmax `state`.
 
-    `q` and `table` give types alone. In an invariant plan the state's totals stay in their `S.sum_lanes` columns.
+    `q` gives its type alone. In an invariant plan the state's totals stay in their `S.sum_lanes` columns.
     Masking is a property of the loop, since a branch inside it makes the compiler repeat the softmax in three layouts.
     But if a product feeds another directly, the compiler shares it out by rows alone, and with too few rows two groups
     of warps compute the same scores. There (`S.shares_rows`) a branch hides the one from the other.
@@ -59,8 +59,8 @@ def sweep(
         elif S.key_tail:
             scores = _dot(query_tail, tl.trans(key_tail), scores)
         if softcap is not None:
-            scores = softcap * softmax.tanh(scores * (scale / softcap))
-        elif not S.raw_scores:
+            scores = softmax.capped(scores, scale, softcap)
+        if not S.raw_scores:
             scores *= scale
         if slope is not None:
             key_position = _positions(key, rows, drafts, tokens) if MASKED else key
@@ -105,19 +105,19 @@ def _block(step: tl.tensor, route: tl.tuple, S: tl.constexpr, MASKED: tl.constex
 
 
 @triton.jit
-def _pages(block: tl.tuple, table: tl.tensor, source: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+def _pages(block: tl.tuple, table: tl.tensor, source: tl.tensor, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
     """The page of each key of a block, or -1 for a key outside its range.
 
-    `source` is the address and the stride of the request's row of the table, or where its ragged keys begin.
+    `source` is where the request's row of the table begins, or its ragged keys.
     """
     first, lo, hi, _ = block
     key = first + tl.arange(0, S.keys)
     needed = (lo <= key) & (key < hi) if MASKED else tl.broadcast_to(hi, [S.keys]) > 0
     if table is None:
-        page = tl.where(needed, source[0] + key, -1)
+        page = tl.where(needed, source + key, -1)
     else:
         column = key.to(tl.uint32) // S.page_size  # unsigned division needs no correction for the sign
-        page = tl.load(source[0].to(table.dtype) + column.to(tl.int64) * source[1], mask=needed, other=-1)
+        page = tl.load(table + source + column.to(tl.int32), mask=needed, other=-1)
     return page
 
 

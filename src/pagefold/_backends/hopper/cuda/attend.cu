@@ -1,6 +1,7 @@
 // The attention kernel: one persistent block on each processor. After any shared prefixes it does its share of the
 // decode tiles, if it has one, and then takes prefill jobs. In a mixed batch, some processors thus read memory while
 // the others multiply.
+#include "audit.cuh"
 #include "decode.cuh"
 #include "prefill.cuh"
 #include "warm_up.cuh"
@@ -12,10 +13,10 @@ struct Shared {
   };
   decode::Control decode_control;
   prefill::Control prefill_controls[2];
-  Table table;
   Queue queues[2];
   Share share;
   int role;  // the index of the share
+  bool audits;
 };
 
 static_assert(sizeof(Shared) <= kSharedBytes);
@@ -35,19 +36,19 @@ DEVICE void end_phase() {
 }
 
 // No prefix job is dealt out beforehand, so those that this waits for are on processors that run: it cannot deadlock.
-DEVICE void await_prefixes(Workspace& work, int jobs) {
-  await_count(&work.prefix_jobs_done, jobs * kWarps);
-  if (arrive_last(&work.prefix_waits_done, kProcessors)) work.prefix_jobs_done = 0;
+DEVICE void await_prefixes(Counters& counters, int jobs) {
+  await_count(&counters.prefix_jobs_done, jobs * kWarps);
+  if (arrive_last(&counters.prefix_waits_done, kProcessors)) counters.prefix_jobs_done = 0;
 }
 
 // In a mixed batch the low roles read at a processor's full rate, and a part of the chip that has too many of them
 // holds the step up. Blocks land anywhere, so roles go by processor instead, whose numbers alternate between parts.
 // A role that is taken in this launch (when blocks share processors) passes to the next.
-DEVICE int claim_role(Workspace& work) {
+DEVICE int claim_role(Counters& counters) {
   int role = processor_id() % kProcessors;
-  while (atomicExch(&work.roles_taken[role], 1)) role = (role + 1) % kProcessors;
-  if (arrive_last(&work.role_claims, kProcessors))
-    for (u32& taken : work.roles_taken) taken = 0;
+  while (atomicExch(&counters.roles_taken[role], 1)) role = (role + 1) % kProcessors;
+  if (arrive_last(&counters.role_claims, kProcessors))
+    for (u32& taken : counters.roles_taken) taken = 0;
   return role;
 }
 
@@ -59,11 +60,11 @@ DEVICE void load_round(const Layer& layer, Shared& shared, u32 warp) {
   Scheduler scheduler(layer, kRound, shared.queues[place_of(kRound)], mailbox);
   bool more = warp == kErrandWarp && scheduler.post_first(shared.role);
   if (warp / kSideWarps == 0) {
-    prefill::load<kRound, false>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&](const Job& job) {
+    prefill::load<kRound, false>(layer, shared.prefill, control, warp % kSideWarps, [&](const Job& job) {
       if (kByBoxes && job.asks(kRound)) mailbox.wanted.arrive_as_warp();
     });
   } else if (warp / kSideWarps == 1) {
-    prefill::load<kRound, true>(layer, shared.table, shared.prefill, control, warp % kSideWarps, [&](const Job&) {
+    prefill::load<kRound, true>(layer, shared.prefill, control, warp % kSideWarps, [&](const Job&) {
       if (!kByBoxes && warp == kErrandWarp) scheduler.post_next();
     });
   } else if constexpr (kByBoxes) {
@@ -83,7 +84,7 @@ DEVICE void load(const Layer& layer, Shared& shared, u32 warp) {
   if constexpr (kFindsPrefixes) {
     if (has_jobs(shared, kPrefixRound)) {
       load_round<kPrefixRound>(layer, shared, warp);
-      if (threadIdx.x == 0) await_prefixes(*layer.work, shared.queues[kPrefixRound].jobs);
+      if (threadIdx.x == 0) await_prefixes(*layer.counters, shared.queues[kPrefixRound].jobs);
       end_phase();
     }
   }
@@ -94,11 +95,10 @@ DEVICE void load(const Layer& layer, Shared& shared, u32 warp) {
     decode::Control& control = shared.decode_control;
     const bool errands = warp == kErrandWarp;
     if (warp / kSideWarps == 0)
-      decode::load<false>(layer, shared.table, shared.share, shared.decode, control, warp % kSideWarps, false);
+      decode::load<false>(layer, shared.share, shared.decode, control, warp % kSideWarps, false);
     else if (warp / kSideWarps == 1)
-      decode::load<true>(layer, shared.table, shared.share, shared.decode, control, warp % kSideWarps,
-                         !kCopiesBoxes && errands);
-    else if (errands) decode::load_queries(layer, shared.table, shared.share, shared.decode, control);
+      decode::load<true>(layer, shared.share, shared.decode, control, warp % kSideWarps, !kCopiesBoxes && errands);
+    else if (errands) decode::load_queries(layer, shared.share, shared.decode, control);
   }
   if constexpr (kHasPrefill) {
     if (!has_jobs(shared, kPrefillRound)) return;
@@ -140,12 +140,12 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();
-  if (threadIdx.x == 128) shared.table = layer.work->table;
+  if (warp == 4) shared.audits = needs_audit(layer);
   if (threadIdx.x == 160) shared.role = blockIdx.x, shared.share = layer.work->shares[blockIdx.x];
   if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
   __syncthreads();
   if (const Queue& queue = shared.queues[kPrefillRound]; queue.jobs > 0 && queue.first_free > 0) {
-    if (threadIdx.x == 0) shared.role = claim_role(*layer.work), shared.share = layer.work->shares[shared.role];
+    if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.share = layer.work->shares[shared.role];
     __syncthreads();
   }
 
@@ -155,5 +155,6 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   } else {
     grow_registers<kComputeRegisters>();
     compute(layer, shared, warp - kLoaderWarps);
+    if (uniform(shared.audits)) audit(layer, kWarps);
   }
 }

@@ -17,13 +17,35 @@ struct Indices {
   DEVICE int operator[](int index) const { return length(index * stride); }
 };
 
+// `[requests, spans, 2]`.
+struct Spans {
+  Indices values;
+  i64 span_stride, end_stride;
+
+  DEVICE i64 raw(int request, int span, int end) const {
+    return values.raw(request * values.stride + span * span_stride + end * end_stride);
+  }
+};
+
+// The caller's page table.
+struct GivenTable {
+  Indices values;
+  i64 column_stride;
+
+  DEVICE i64 entry(int request, int column) const { return values.raw(request * values.stride + column * column_stride); }
+  DEVICE i64 page(int request, int key) const { return entry(request, u32(key) / max(kPageSize, 1)); }
+};
+
 // Packed by `_STEP` in arguments.py.
 struct Step {
-  Indices offsets, seq_lens, first_key, spans, tree;
-  i64 span_stride, span_end_stride;
-  Table table;
+  Indices offsets, seq_lens, first_key, tree;
+  Spans given_spans, spans;  // the same, unless there are more than kMostScannedSpans: then as spans.py orders them
+  GivenTable table;
   Row* rows;
   Workspace* work;
+  int *demands, *own_table;
+  i64 own_width;
+  u64* fault_word;
   int tokens, requests, span_count, tree_len, key_limit;
   int back, ahead, chunk, sink_tokens, span_back, span_ahead;  // `Rule` of interface.py
   int rank, world;                                             // the table holds pages rank, rank + world, ...
@@ -48,6 +70,37 @@ DEVICE int request_of(const Step& step, int token) {
   return request;
 }
 
+struct Reach {
+  i64 back, ahead;
+};
+
+// How far a token sees.
+DEVICE Reach reach_of(const Step& step, int request, int position) {
+  Reach reach{step.back, step.ahead};
+  if (step.chunk) {
+    const int remainder = position % step.chunk;
+    const i64 into_chunk = remainder < 0 ? remainder + step.chunk : remainder;
+    reach = {min(reach.back, into_chunk), min(reach.ahead, step.chunk - 1 - into_chunk)};
+  }
+  const auto bound = [&](int span, int end) { return max(step.spans.raw(request, span, end), 0ll); };
+  // Of ordered spans, how many start, or end, at or before the position.
+  const auto passed = [&](int end) {
+    int count = 0;
+    for (int jump = 1 << (31 - __clz(step.span_count)); jump; jump /= 2)
+      if (count + jump <= step.span_count && bound(count + jump - 1, end) <= position) count += jump;
+    return count;
+  };
+  int first = 0, last = step.span_count - 1, apart = 1;
+  if (step.span_count > kMostScannedSpans) first = passed(1), last = passed(0) - 1, apart = max(last - first, 1);
+  for (int span = first; span <= last; span += apart) {
+    const i64 start = bound(span, 0), end = min(bound(span, 1), i64{kMaxLength});
+    if (position < start || position >= end) continue;
+    reach = {max(reach.back, min(position - start, i64{step.span_back})),
+             max(reach.ahead, min(end - 1 - position, i64{step.span_ahead}))};
+  }
+  return reach;
+}
+
 // All but `key_offset`.
 DEVICE Row bounds_of(const Step& step, int token) {
   const int request = request_of(step, token);
@@ -64,19 +117,7 @@ DEVICE Row bounds_of(const Step& step, int token) {
   if (in_tree) row.position = cached + __popcll(word_of(token)) - 1, row.tree_start = cached;
 
   const i64 position = row.position;
-  i64 back = step.back, ahead = step.ahead;
-  if (step.chunk) {
-    const int remainder = row.position % step.chunk;
-    const i64 into_chunk = remainder < 0 ? remainder + step.chunk : remainder;
-    back = min(back, into_chunk), ahead = min(ahead, step.chunk - 1 - into_chunk);
-  }
-  for (int span = 0; real && span < step.span_count; ++span) {
-    const i64 at = request * step.spans.stride + span * step.span_stride;
-    const i64 span_start = step.spans.length(at), span_end = step.spans.length(at + step.span_end_stride);
-    if (position < span_start || position >= span_end) continue;
-    back = max(back, min(position - span_start, i64{step.span_back}));
-    ahead = max(ahead, min(span_end - 1 - position, i64{step.span_ahead}));
-  }
+  const auto [back, ahead] = real ? reach_of(step, request, row.position) : Reach{};
   const i64 floor = position - back;
   const int lo = step.local_key(int(max(min(floor, i64{row.tree_start}), i64{first})));
   const int hi = min(step.local_key(in_tree ? seq_len : int(min(position + ahead + 1, i64{seq_len}))), step.key_limit);

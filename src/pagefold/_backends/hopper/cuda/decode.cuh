@@ -2,9 +2,11 @@
 // warps meet only when a tile ends.
 #pragma once
 
+#include "alibi.cuh"
 #include "decode_result.cuh"
 #include "loader.cuh"
 #include "mma.cuh"
+#include "runs.cuh"
 #include "shrink.cuh"
 
 namespace decode {
@@ -14,6 +16,7 @@ constexpr int kRingBytes = (kKeyDim == 256 ? 128 : kFp8 ? 96 : 160) * 1024;
 constexpr int kKeyBytes = Stages<kKeyDim, kWarps, 1>::kBytes, kValueBytes = Stages<kValueDim, kWarps, 1>::kBytes;
 constexpr int kKeyStages = kRingBytes / 2 / kKeyBytes;
 constexpr int kQueryStages = 4;
+constexpr int kRunBlocks = kRunKeys / kBoxKeys;
 using Keys = Stages<kKeyDim, kWarps, kKeyStages>;
 using Values = Stages<kValueDim, kWarps, (kRingBytes - kKeyStages * kKeyBytes) / kValueBytes>;
 
@@ -84,9 +87,9 @@ DEVICE void copy_queries(const Layer& layer, int index, const Tile& tile, int he
 
 // With `brings_queries`, the warp copies those too.
 template <bool kValues>
-DEVICE void load(const Layer& layer, const Table& table, const Share& share, Buffers& buffers, Control& control,
-                 int warp, bool brings_queries) {
-  auto loader = loader_of<kValues, true>(layer, table, buffers, control, warp);
+DEVICE void load(const Layer& layer, const Share& share, Buffers& buffers, Control& control, int warp,
+                 bool brings_queries) {
+  auto loader = loader_of<kValues, true>(layer, buffers, control, warp);
   Cursor queries(control.queries);
   for_each_tile(layer, share, [&](int index, const Tile& tile) {
     if (brings_queries) copy_queries(layer, index, tile, share.head, buffers, queries);
@@ -96,13 +99,12 @@ DEVICE void load(const Layer& layer, const Table& table, const Share& share, Buf
 }
 
 // Runs some tiles ahead of the other warps, so it also brings the table's entries into L2 for the page loaders.
-DEVICE void load_queries(const Layer& layer, const Table& table, const Share& share, Buffers& buffers,
-                         Control& control) {
+DEVICE void load_queries(const Layer& layer, const Share& share, Buffers& buffers, Control& control) {
   Cursor cursor(control.queries);
   for_each_tile(layer, share, [&](int index, const Tile& tile) {
     const Block first = Blocks(tile, kDecodeKeys)[begin_of(share, index)];
     const int key = first.first + lane_id() * 2 * kDecodeKeys;
-    if (kPageSize && key < first.hi) prefetch(table.entry(tile.source, key));
+    if (kPageSize && key < first.hi) prefetch(layer.table.entry(tile.source, key));
     copy_queries(layer, index, tile, share.head, buffers, cursor);
   });
   await_copies();
@@ -195,7 +197,8 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
 
       const Block block = blocks[index];
       const int first = block.first + warp * kBoxKeys;
-      const float2 rates = to_scores(scores, scales, layer.softcap);
+      const auto query_of = [&](int r) { return Query(layer, tile, share.head, lane_id() / 4 + 8 * r); };
+      const float2 rates = add_alibi(scores, to_scores(scores, scales, layer.softcap), layer, first, query_of);
       if (first < inner_lo || first + kBoxKeys > min(inner_hi, block.hi)) {
         const int key = own_first_key(first);
         const u32 needed = bits_within(block.lo, block.hi, key);
@@ -211,6 +214,13 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
       values.await();
       multiply_values(weights, buffers.values.at(values.stage()) + warp * Values::kBoxBytes, sums);
       values.release();
+      if (u32(end - 1 - index) % kRunBlocks == 0) {  // the first run is the short one
+        const u32 flags = run_flags(uniform(index - begin_of(share, tile_index)) >= kRunBlocks, index + 1 < end);
+        if (__builtin_expect(flags, 0) && !end_run(flags, layer, warp, softmax.top, softmax.total, sums)) {
+          softmax = {};
+          UNROLL for (float& sum : sums) sum = 0.0f;
+        }
+      }
     }
     const Holders holders = tile_index == share.first_tile ? share.of_first
                             : tile_index + 1 == end_tile   ? share.of_last

@@ -84,7 +84,7 @@ DEVICE void finish_tile(const Layer& layer, const Share& share, const Tile& tile
   const int rows = layer.live_tokens(tile) * kGroup;
   // Slots `holders.first + piece` of a tile are adjacent, and lie below those of any later tile.
   const auto slot = [&](int piece) { return (holders.first + piece) * kKvHeads + share.head; };
-  const auto partial = [&](int piece, int row) { return layer.work->decode_partials[slot(piece)][row]; };
+  const auto partial = [&](int piece, int row) { return layer.scratch->decode_partials[slot(piece)][row]; };
 
   const float totals[2] = {row_sum(softmax.total[0]), row_sum(softmax.total[1])};
   for (int first_row = 0; first_row < rows; first_row += kRowsAtOnce) {
@@ -116,7 +116,7 @@ DEVICE void finish_tile(const Layer& layer, const Share& share, const Tile& tile
     const int count = grouped && !level ? min(holders.count - group, kGroupParts) : ceil_div(holders.count, apart);
     named_sync(kMeeting, kThreads);
     if (warp == 0 && lane_id() == 0)
-      meeting.folds = arrive_last(&layer.work->decode_arrivals[slot(first)][level], count);
+      meeting.folds = arrive_last(&layer.counters->decode_arrivals[slot(first)][level], count);
     named_sync(kMeeting, kThreads);
     if (!meeting.folds) return;
     for_each_slice(warp, rows, [&](int row, int column) {

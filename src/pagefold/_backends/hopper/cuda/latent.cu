@@ -1,5 +1,6 @@
 // The kernel for a latent cache: one persistent block on each processor, which does its share of tiles of 64 rows.
 // docs/hopper-latent.md draws the protocol.
+#include "audit.cuh"
 #include "latent_scores.cuh"
 #include "latent_sums.cuh"
 
@@ -16,18 +17,19 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) __cluster_dim
   if (warp >= 4) warm_up(layer, warp - 4);
   __syncwarp();
   await_previous_kernel();
-  if (threadIdx.x == 64) shared.table = layer.work->table;
+  if (warp == 2) shared.audits = needs_audit(layer);
   if (warp == 3 && lane_id() < sizeof(Share) / 16)
     prefetch_to_l1(reinterpret_cast<const uint4*>(&share_of(layer)) + lane_id());
   const int first_tile = uniform(share_of(layer).first_tile), end_tile = uniform(share_of(layer).end_tile);
   __syncthreads();
-  if (first_tile == end_tile) return;
 
   if (warp < 4) {
     grow_registers<kScoringRegisters>();
-    Scorer(layer, shared, warp).run(first_tile, end_tile);
+    if (first_tile < end_tile) Scorer(layer, shared, warp).run(first_tile, end_tile);
+    if (uniform(shared.audits)) audit(layer, 4 + kWarps);
   } else {
     shrink_registers<kSummingRegisters>();
-    Summer(layer, shared, warp / 4 - 1, warp % 4, first_tile, end_tile).run();
+    if (first_tile < end_tile) Summer(layer, shared, warp / 4 - 1, warp % 4, first_tile, end_tile).run();
+    if (uniform(shared.audits)) audit(layer, 4 + kWarps);
   }
 }

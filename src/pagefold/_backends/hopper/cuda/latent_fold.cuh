@@ -8,11 +8,11 @@
 
 namespace latent {
 
-static_assert(sizeof(Partial) == sizeof(Workspace::decode_partials[0]));
+static_assert(sizeof(Partial) == sizeof(Scratch::decode_partials[0]));
 
 // Slots `holders.first + piece` of a tile are adjacent, and lie below those of any later tile.
 DEVICE Partial& partial_of(const Layer& layer, Holders holders, int piece) {
-  return *reinterpret_cast<Partial*>(layer.work->decode_partials[(holders.first + piece) * kKvHeads + own_head()]);
+  return *reinterpret_cast<Partial*>(layer.scratch->decode_partials[(holders.first + piece) * kKvHeads + own_head()]);
 }
 
 // How far the holders of a tile are, in one word.

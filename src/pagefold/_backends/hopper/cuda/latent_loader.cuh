@@ -21,7 +21,7 @@ DEVICE void warm_up(const Layer& layer, int warp) {
   const int end = share.first_tile + 1 == share.end_tile ? share.end_block : blocks.count();
   if (!kByBoxes || box >= 4 * kBlocks || index >= end || key >= blocks[index].hi) return;
   if (kPaired && box % 2 != rank_in_pair()) return;
-  const int page = __ldcg(reinterpret_cast<const int*>(layer.work->table.entry(share.tile.source, key)));
+  const int page = __ldcg(layer.table.entry(share.tile.source, key));
   prefetch_box(layer.keys.boxes, slot, 0, page, policy_of(share));
   prefetch_box(layer.keys.boxes, slot, Landing<kKvBytes>::Layout::kPanels, page, policy_of(share));
   if (kRopeDim > 0) prefetch_box(layer.values.boxes, slot, 0, page, policy_of(share));
@@ -52,9 +52,9 @@ class Refiller {
   }
 
  private:
-  static constexpr int kBorder = -1, kPause = -2;  // the latter lies between two segments
+  static constexpr int kBorder = -1, kPause = -2;  // the latter lies between two runs
 
-  DEVICE static bool holds_keys(int block) { return kInvariant ? block >= 0 : block != kBorder; }
+  DEVICE static bool holds_keys(int block) { return block >= 0; }
 
   DEVICE static int own_row() { return opaque(threadIdx.x) % u32{kBoxKeys}; }
 
@@ -77,9 +77,9 @@ class Refiller {
         copy_boxes(layer_, to, uniform(page), uniform(slot_), warp_ % 2 == rank_in_pair(), policy_, landed);
       else copy_rows(to, address_of(page), page >= 0, landed);
       if (++block_ < end_) look_up(Stint(layer_, tile_, at_start).tile);
-      else if (kInvariant && end_ < Stint(layer_, tile_).end()) block_ = kPause;
+      else if (end_ < Stint(layer_, tile_, at_start).end()) block_ = kPause;
       else block_ = kBorder, ++tile_;
-    } else if (kInvariant && current == kPause) {
+    } else if (current == kPause) {
       block_ = end_, end_ = Stint(layer_, tile_).end_from(end_);
       look_up(Stint(layer_, tile_).tile);
       arrive_for_warp(full);
@@ -112,7 +112,7 @@ class Refiller {
     const int key = block.first + warp_ * kBoxKeys + own_row();
     const bool needed = key < block.hi && (kByBoxes || block.lo <= key);
     slot_ = kPageSize > 0 ? slot_of(tile.source, key) : min(u32(tile.source) + key, u32(layer_.slots));
-    entry_ = kPageSize > 0 ? shared_.table.page(tile.source, key, needed) : needed && slot_ < layer_.slots ? 0 : -1;
+    entry_ = kPageSize > 0 ? layer_.table.page(tile.source, key, needed) : needed && slot_ < layer_.slots ? 0 : -1;
   }
 
   DEVICE int next_page() const { return entry_ < layer_.pages ? int(entry_) : -1; }
@@ -127,8 +127,7 @@ class Refiller {
   const u64 policy_;
   const int end_tile_;
   int tile_, block_ = kBorder, end_;  // what comes next: the border before this tile, or one of its blocks
-  u64 entry_;
-  u32 slot_;
+  u32 entry_, slot_;
   int previous_ = kBorder;
 };
 

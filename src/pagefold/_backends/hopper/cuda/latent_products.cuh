@@ -3,7 +3,7 @@
 #pragma once
 
 #include "latent_ring.cuh"
-#include "softmax.cuh"
+#include "runs.cuh"
 
 namespace latent {
 
@@ -51,11 +51,24 @@ class Scoring {
     if (half < kRings) shared_.rings[half].full[place_.stage].wait(place_.lap);
   }
 
-  // Hands over the factors that end the tile before, and takes the next one's queries.
+  // `::end_run` for the tops and totals, ahead of the run's border. The summing warps get the factors for their sums.
+  DEVICE void end_run(u32 flags, Runs& runs) {
+    await_half(0), await_half(1);
+    float total[2] = {row_sum(softmax_.total[0]), row_sum(softmax_.total[1])};
+    const u32 thread = opaque(threadIdx.x);
+    float4* earlier = &runs.scored[0][thread];
+    if (flags & kFollowsRun)
+      __stcg(&runs.scored[1 + place_.stage][thread], absorb_totals(__ldcg(earlier), softmax_.top, total));
+    __stcg(earlier, {softmax_.top[0], softmax_.top[1], total[0], total[1]});
+    UNROLL for (int r = 0; r < 2; ++r) softmax_.total[r] = thread % 4 ? 0.0f : total[r];
+  }
+
+  // Hands over the factors that end the tile before, and its last run's flags, and takes the next one's queries.
   template <bool kTakesQueries>
-  DEVICE void cross_border(float2 factors) {
+  DEVICE void cross_border(float2 factors, u32 flags = 0) {
     await_half(0), await_half(1);
     own_factors(shared_, place_, warp_) = factors;
+    if constexpr (!kInvariant) shared_.runs[place_.stage] = flags;
     if constexpr (kTakesQueries) take_queries();
     if constexpr (kInvariant)
       own_state(shared_, place_, warp_) = {softmax_.top[0], softmax_.top[1], row_sum(softmax_.total[0]),
@@ -140,6 +153,21 @@ class Scoring {
   u32 queries_[4 * kStepsInRegisters];
   float scores_[kKeys / 2] = {};
 };
+
+// For a summing warp, once a border is weighed. Returns whether the tile ends there; if not, the sums start afresh.
+template <bool kSparing = false>
+DEVICE bool end_run(float (&sums)[kHalfDim / 2], Buffers& shared, Place place, Runs* runs) {
+  const u32 flags = uniform(shared.runs[place.stage]);
+  if (__builtin_expect(!flags, 1)) return true;
+  const u32 thread = opaque(threadIdx.x) - kGroupThreads;
+  float4* earlier = &runs[blockIdx.x].warps[thread / 32][0][thread % 32];
+  if (flags & kFollowsRun)
+    absorb_sums<kSparing>(earlier, __ldcg(&runs[blockIdx.x].scored[1 + place.stage][thread % kGroupThreads]), sums);
+  if (!(flags & kPrecedesRun)) return true;
+  store_sums(earlier, sums);
+  UNROLL for (float& sum : sums) sum = 0.0f;
+  return false;
+}
 
 // For a summing warpgroup, once the block is weighed. `meanwhile()` runs under the product.
 // With kFenced, the scoring warps have fenced their weights.

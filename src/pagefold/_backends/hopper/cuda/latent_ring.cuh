@@ -1,5 +1,5 @@
 // Shared memory of the latent and the sparse kernel: one ring, through which pass a border with a tile's queries, then
-// the tile's blocks of keys, and after the last tile an empty border. An invariant plan has one between segments too.
+// the tile's blocks of keys, and after the last tile an empty border. Runs of one tile have one between them too.
 #pragma once
 
 #include "loader.cuh"
@@ -7,7 +7,7 @@
 
 namespace latent {
 
-constexpr int kRows = kDecodeRows, kKeys = kDecodeKeys, kStages = 3;
+constexpr int kRows = kDecodeRows, kKeys = kDecodeKeys, kStages = 3, kRunBlocks = kRunKeys / kKeys;
 constexpr int kHalfDim = kValueDim / 2, kRopeDim = kKeyDim - kValueDim;
 // Of the scores' product. The registers hold no more queries than this, and shared memory no more than the rest.
 constexpr int kSteps = kKeyDim / 16, kStepsInRegisters = 31;
@@ -32,6 +32,7 @@ struct Buffers {
   float2 factors[kStages][kRows / 2];  // of a thread's two rows: the decay before a block, or what ends a tile
   Ring<kStages> rings[2];              // of each half; the second stands for `rope` too
   Barrier weighed[kStages], turn[kStages];
+  u32 runs[kStages];  // with a border, unless kInvariant: the `RunFlags` of the run before it
 
   // Of the warps that fill a half, and that release each.
   DEVICE void init(int fillers, int first_half, int second_half) {

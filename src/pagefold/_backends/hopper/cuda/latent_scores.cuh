@@ -1,6 +1,7 @@
 // The latent kernel's scoring warpgroup: its way through a share, its masks and its LSE.
 #pragma once
 
+#include "alibi.cuh"
 #include "latent_fold.cuh"
 #include "latent_products.cuh"
 
@@ -13,6 +14,7 @@ class Scorer : Scoring<!kByBoxes || kFp8> {
 
   DEVICE void run(int first_tile, int end_tile) {
     float2 factors = {};
+    u32 flags = 0;
     for (tile_ = first_tile; tile_ < end_tile; ++tile_) {
       const Stint stint(layer_, tile_);
       const Tile& tile = stint.tile;
@@ -21,17 +23,20 @@ class Scorer : Scoring<!kByBoxes || kFp8> {
       const int inner_begin = uniform(ceil_div(tile.inner_lo - origin, kKeys));
       const int inner_end = uniform((tile.inner_hi - origin) / kKeys);
       prefetch_bounds();
-      cross_border<true>(factors);
+      cross_border<true>(factors, flags);
       softmax_ = {};
       for (int index = begin; index < end; ++index) {
         weigh(index, index < inner_begin || index >= inner_end, index + 1 == end);
-        if (kInvariant && index + 1 == end && end < Stint(layer_, tile_).end())
-          cross_border<false>({}), softmax_ = {}, end = Stint(layer_, tile_).end_from(end);
+        if (index + 1 < end) continue;
+        const Stint own(layer_, tile_);
+        flags = run_flags(end - own.begin() > kRunBlocks, end < own.end());
+        if (!kInvariant && __builtin_expect(flags, 0)) end_run(flags, layer_.scratch->runs[blockIdx.x]);
+        if (flags & kPrecedesRun) cross_border<false>({}, flags), softmax_ = {}, end = own.end_from(end);
       }
       if constexpr (!kInvariant) factors = finish_tile();
     }
     admit_next_kernel();
-    cross_border<false>(factors);
+    cross_border<false>(factors, flags);
   }
 
  private:
@@ -61,7 +66,12 @@ class Scorer : Scoring<!kByBoxes || kFp8> {
 
   DEVICE void weigh(int index, bool edge, bool last) {
     multiply([] {});
-    const float2 rates = to_scores(scores_, {scale_, scale_}, layer_.softcap);
+    float2 rates = to_scores(scores_, {scale_, scale_}, layer_.softcap);
+    if constexpr (kAlibi) {
+      const int row = 16 * warp_ + opaque(threadIdx.x) % 32u / 4;
+      const auto query_of = [&](int r) { return Query(layer_, tile(), own_head(), row + 8 * r); };
+      rates = add_alibi(scores_, rates, layer_, Blocks(tile(), kKeys)[index].first, query_of);
+    }
     if (edge) hide(index);
     pass_weights(rates.x, last, [&] {
       if (kByBoxes && edge) clear_unneeded(Blocks(tile(), kKeys)[index]);

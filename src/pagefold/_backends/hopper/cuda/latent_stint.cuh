@@ -13,7 +13,7 @@ struct Duty {
 
 struct Shared : Buffers {
   Barrier landed[2][kStages];  // FP8 codes of each half, which are `full` once widened
-  Table table;
+  bool audits;
   Duty duties[2];  // for the share's first tile, if others follow, and for its last
 
   DEVICE void init() {
@@ -49,8 +49,10 @@ struct Stint {
   DEVICE int end() const {
     return uniform(index + 1 == share.end_tile ? share.end_block : Blocks(tile, kKeys).count());
   }
-  // Of the blocks from `block` on that are summed without a border.
-  DEVICE int end_from(int block) const { return kInvariant ? uniform(Segments(tile).end_of(block)) : end(); }
+  // Of the run from `block` on, which is summed without a border. Unless kInvariant, the first is the short one.
+  DEVICE int end_from(int block) const {
+    return kInvariant ? uniform(Segments(tile).end_of(block)) : block + 1 + u32(end() - block - 1) % kRunBlocks;
+  }
   DEVICE Holders holders() const {
     return index == share.first_tile ? share.of_first : index + 1 == share.end_tile ? share.of_last : Holders{0, 1};
   }

@@ -32,9 +32,10 @@ class Summer {
       int left = stint.end() - stint.begin();
       UNROLL for (float& sum : sums_) sum = 0.0f;
       float2 factors;
-      for (; left >= 0; --left) {
+      for (bool border = false; left > 0 || border; border = !border && u32(--left) % kRunBlocks == 0) {
         factors = await_factors();
-        if (left > 0) add_block(sums_, shared_, place_, half_, factors, [] {});
+        if (border) end_run(sums_, shared_, place_, layer_.scratch->runs);
+        else add_block(sums_, shared_, place_, half_, factors, [] {});
         recycle();
       }
       if (uniform(Stint(layer_, tile_).holders().count) == 1) write_out(factors);
@@ -60,7 +61,7 @@ class Summer {
     const Tile& tile = Stint(layer_, tile_).tile;
     float top[2] = {state.x, state.y}, total[2] = {state.z, state.w}, factors[2] = {};
     if (16 * warp_ >= uniform(tile.count) * kGroup) return;
-    if (!Segments(tile).climb(*layer_.work, tile.parting(), block, own_head(), 4 * half_ + warp_, top, total, sums_))
+    if (!Segments(tile).climb(layer_, tile.parting(), block, own_head(), 4 * half_ + warp_, top, total, sums_))
       return;
     const bool writes_lse = half_ == 0 && opaque(threadIdx.x) % 4u == 0;
     UNROLL for (int r = 0; r < 2; ++r)
@@ -93,7 +94,7 @@ class Summer {
 
   DEVICE bool leads() const { return opaque(threadIdx.x) == kGroupThreads; }
   DEVICE u32* counter(Holders holders) const {
-    return layer_.work->decode_arrivals[holders.first * kKvHeads + own_head()];
+    return layer_.counters->decode_arrivals[holders.first * kKvHeads + own_head()];
   }
 
   DEVICE void write_part() {

@@ -29,11 +29,17 @@ struct Layer {
   i64 out_token_stride, out_head_stride;
   float* lse;
   const float* sink_logits;
+  const float* alibi_slopes;
   const float* k_scales;
   const float* v_scales;
   i64 k_scales_stride, v_scales_stride;
   const Row* rows;
   Workspace* work;
+  const int* demands;
+  Table table;
+  Counters* counters;
+  Scratch* scratch;
+  u64* fault_word;
   int tokens, planned_tokens;
   float scale, softcap;
 
@@ -42,6 +48,8 @@ struct Layer {
   DEVICE float score_scale(int kv_head) const { return kFp8 ? scale * k_scales[kv_head * k_scales_stride] : scale; }
   DEVICE float value_scale(int kv_head) const { return kFp8 ? v_scales[kv_head * v_scales_stride] : 1.0f; }
 };
+
+static_assert(sizeof(Layer) == 896);
 
 // A row of a tile: tokens by the query heads of one KV head.
 struct Query {
@@ -55,7 +63,7 @@ struct Query {
 
   // Where the result over a shared prefix waits for the row's decode tile.
   DEVICE float* prefix_result(const Layer& layer, const Tile& tile) const {
-    return layer.work->prefix_results[tile.prefix + token - tile.token][head];
+    return layer.scratch->prefix_results[tile.prefix + token - tile.token][head];
   }
   DEVICE const short* q(const Layer& layer) const {
     return layer.q + token * layer.q_token_stride + head * layer.q_head_stride;

@@ -30,8 +30,8 @@ struct Stages {
 template <class Buffer, bool kValues, bool kReadOnce>
 class Loader {
  public:
-  DEVICE Loader(const Layer& layer, const Table& table, Buffer& buffer, Ring<Buffer::kStages>& ring, u32 warp)
-      : layer_(layer), table_(table), buffer_(buffer), cursor_(ring), first_(warp * kKeys / Buffer::kLoaders) {}
+  DEVICE Loader(const Layer& layer, Buffer& buffer, Ring<Buffer::kStages>& ring, u32 warp)
+      : layer_(layer), buffer_(buffer), cursor_(ring), first_(warp * kKeys / Buffer::kLoaders) {}
 
   // Blocks [begin, end) of a tile, for one KV head. `before_block(index)` is called ahead of each.
   template <class Callback>
@@ -39,11 +39,11 @@ class Loader {
     if constexpr (Buffer::kWidens) await_copies();  // of zeros, after the last block
     const Blocks blocks(tile, kKeys);
     const int source = tile.source;
-    u64 entries[kPagesALane];
+    u32 entries[kPagesALane];
     look_up(blocks[begin], source, true, entries);
     for (int index = begin; index < end + Buffer::kWidens; ++index) {
       before_block(index);
-      const u64 limit = kPageSize || kByBoxes ? layer_.pages : layer_.slots;
+      const u32 limit = kPageSize || kByBoxes ? layer_.pages : layer_.slots;
       int pages[kPagesALane];
       UNROLL for (int i = 0; i < kPagesALane; ++i) pages[i] = entries[i] < limit ? int(entries[i]) : -1;
       look_up(blocks[index + 1], source, index + 1 < end, entries);
@@ -73,13 +73,13 @@ class Loader {
 
   // The page of the lane's box, or those of its keys; too large where no key is needed. A ragged cache is one page of
   // boxes, or a page for each key.
-  DEVICE void look_up(const Block& block, int source, bool wanted, u64 (&entries)[kPagesALane]) const {
+  DEVICE void look_up(const Block& block, int source, bool wanted, u32 (&entries)[kPagesALane]) const {
     UNROLL for (int i = 0; i < kPagesALane; ++i) {
       const int offset = kByBoxes ? lane_id() * kBoxKeys : first_ + 32 * i + lane_id() % 8 * 4 + lane_id() / 8;
       const int key = block.first + offset;
       const bool early = kInvariant && key + kBoxKeys <= block.lo;
       const bool needed = wanted && key < block.hi && (kByBoxes ? offset < kKeys && !early : block.lo <= key);
-      entries[i] = kPageSize ? table_.page(source, key, needed) : !needed ? ~0u : kByBoxes ? 0 : u32(source) + key;
+      entries[i] = kPageSize ? layer_.table.page(source, key, needed) : !needed ? ~0u : kByBoxes ? 0 : u32(source) + key;
     }
   }
 
@@ -146,7 +146,7 @@ class Loader {
   }
 
   // There is room for only one block of codes on their way, which is too few to keep memory busy.
-  DEVICE void prefetch_keys(const Block& block, int head, const u64 (&entries)[kPagesALane]) const {
+  DEVICE void prefetch_keys(const Block& block, int head, const u32 (&entries)[kPagesALane]) const {
     const Side& side = kValues ? layer_.values : layer_.keys;
     const int lane = opaque_lane();
     UNROLL for (int i = 0; i < kPagesALane; ++i) {
@@ -184,7 +184,6 @@ class Loader {
   }
 
   const Layer& layer_;
-  const Table& table_;
   Buffer& buffer_;
   Cursor<Buffer::kStages> cursor_;
   const int first_;  // this warp's first key of a block
@@ -192,8 +191,8 @@ class Loader {
 
 // For the `keys` or the `values` of a kernel's buffers, and its rings of the same names.
 template <bool kValues, bool kReadOnce, class Buffers, class Rings>
-DEVICE auto loader_of(const Layer& layer, const Table& table, Buffers& buffers, Rings& rings, u32 warp) {
+DEVICE auto loader_of(const Layer& layer, Buffers& buffers, Rings& rings, u32 warp) {
   if constexpr (kValues)
-    return Loader<decltype(buffers.values), true, kReadOnce>(layer, table, buffers.values, rings.values, warp);
-  else return Loader<decltype(buffers.keys), false, kReadOnce>(layer, table, buffers.keys, rings.keys, warp);
+    return Loader<decltype(buffers.values), true, kReadOnce>(layer, buffers.values, rings.values, warp);
+  else return Loader<decltype(buffers.keys), false, kReadOnce>(layer, buffers.keys, rings.keys, warp);
 }

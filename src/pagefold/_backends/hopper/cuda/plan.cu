@@ -1,9 +1,10 @@
 // The planner: rows of bounds, then tiles, then a queue of shared prefixes, equal shares of the decode tiles, and a
-// queue of prefill jobs.
+// queue of prefill jobs. That is one block's work. Beside it, others take a snapshot of the page table.
 #include "latent_shares.cuh"
 #include "prefixes.cuh"
 #include "queue.cuh"
 #include "shares.cuh"
+#include "snapshot.cuh"
 
 // A cost model, in microseconds on an H100. It needs to be right only in its ratios.
 constexpr float kMemoryBytesPerUs = 3.0e6f;
@@ -47,13 +48,7 @@ DEVICE void queue_both(const Step& step, const Tiles& decode, const Tiles& prefi
 
 DEVICE void schedule_rows(const Step& step) {
   Workspace& work = *step.work;
-  if (threadIdx.x == 0) work.table = step.table, work.prefix_lists = {};
-  if (threadIdx.x == 0) work.prefix_jobs_done = work.prefix_waits_done = work.role_claims = 0;
-  if (const int role = threadIdx.x; role < kProcessors) work.roles_taken[role] = 0, work.shares[role] = {};
-  if (const int slot = threadIdx.x; slot < kDecodeSlots)
-    work.decode_arrivals[slot][0] = work.decode_arrivals[slot][1] = 0;
-  for (int index = threadIdx.x; index < kPrefillSlots * kWarps; index += kPlanThreads)
-    work.prefill_arrivals[index / kWarps][index % kWarps] = 0;
+  if (const int role = threadIdx.x; role < kProcessors) work.shares[role] = {};
 
   Tiles decode, prefill;
   list_tiles(step, decode, prefill);
@@ -81,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) write_rows(const _
 
 extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) plan(const __grid_constant__ Step step) {
   await_previous_kernel();
-  schedule_rows(step);
+  if (blockIdx.x == 0) schedule_rows(step);
+  else take_snapshot(step, blockIdx.x - 1, gridDim.x - 1);
   __threadfence();  // for `warm_up`, which reads before it waits
 }

@@ -2,6 +2,7 @@
 // A step multiplies one block's keys and the previous block's values, and that pipeline runs on from job to job.
 #pragma once
 
+#include "alibi.cuh"
 #include "loader.cuh"
 #include "mma.cuh"
 #include "prefill_result.cuh"
@@ -42,8 +43,8 @@ struct Control {
 
 // Calls `ask(job)` once in each job, when it is time to claim the next.
 template <Round kRound, bool kValues, class Ask>
-DEVICE void load(const Layer& layer, const Table& table, Buffers& buffers, Control& control, int warp, Ask ask) {
-  auto loader = loader_of<kValues, kRound == kDecodeRound>(layer, table, buffers, control, warp);
+DEVICE void load(const Layer& layer, Buffers& buffers, Control& control, int warp, Ask ask) {
+  auto loader = loader_of<kValues, kRound == kDecodeRound>(layer, buffers, control, warp);
   control.mailbox.for_each_job([&](const Job& job) {
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
     loader.load(job.tile, job.begin, job.end, job.head, [&](int index) {
@@ -221,6 +222,19 @@ class Consumer {
     pin(scores_);
     keys_.release();
     rates_ = to_scores(scores_, scales, layer_.softcap);
+    if constexpr (kAlibi) {
+      const int first = Blocks(job().tile, kPrefillKeys)[index_].first;
+      rates_ = add_alibi(scores_, rates_, layer_, first, [&](int r) { return query_of(r); });
+    }
+  }
+
+  DEVICE Query query_of(int r) const {
+    Query query(layer_, job().tile, job().head, 16 * warp_ + opaque_lane() / 4 + 8 * r);
+    if constexpr (kRound == kPrefixRound) {
+      query.live = query.token < job().tile.count;
+      query.token = load_4_if(layer_.work->prefix_tokens + job().tile.prefix + query.token, query.live, 0);
+    }
+    return query;
   }
 
   DEVICE void multiply_last_values() {
@@ -296,7 +310,8 @@ class Consumer {
     if constexpr (kInvariant)  // so that the fold may have their registers
       UNROLL for (float& score : scores_) score = 0.0f;
     __syncwarp();
-    if (kRound == kPrefixRound && lane_id() == 0) publish(&layer_.work->prefix_jobs_done);
+    if (kRound == kPrefixRound && lane_id() == 0 && !(job.run & kPrecedesRun))
+      publish(&layer_.counters->prefix_jobs_done);
   }
 
   const Layer& layer_;

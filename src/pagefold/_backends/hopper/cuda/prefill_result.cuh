@@ -13,8 +13,11 @@ struct Result {
 
   // Whether the warp now holds its rows of the whole tile. In an invariant plan it comes with `block`'s segment.
   DEVICE bool completes(const Layer& layer, const Job& job, int block, int warp) {
-    if constexpr (!kInvariant) return __builtin_expect(job.parts == 1, 1) || fold(layer, job, warp);
-    else return Segments(job.tile).climb(*layer.work, job.tile.parting(), block, job.head, warp, top, total, sums);
+    if constexpr (kInvariant)
+      return Segments(job.tile).climb(layer, job.tile.parting(), block, job.head, warp, top, total, sums);
+    if (__builtin_expect(job.parts + job.run == 1, 1)) return true;
+    if (!end_run(uniform(job.run), layer, warp, top, total, sums)) return false;
+    return uniform(job.parts) == 1 || fold(layer, job, warp);
   }
 
   // Leaves this part of a split tile in scratch. The last warp to do so gets true, and holds the whole.
@@ -22,13 +25,13 @@ struct Result {
     constexpr int kState = kValueDim / 8;
     const int parts = uniform(job.parts);
     const auto slot = [&](int part) { return (job.slot + part) * kKvHeads + job.head; };
-    const auto stored = [&](int part) { return &layer.work->prefill_partials[slot(part)][warp][0][lane_id()]; };
+    const auto stored = [&](int part) { return &layer.scratch->prefill_partials[slot(part)][warp][0][lane_id()]; };
     float4* own = stored(job.part);
     UNROLL for (int i = 0; i < kState; ++i)
       own[32 * i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
     own[32 * kState] = {top[0], top[1], total[0], total[1]};
     __syncwarp();
-    const bool last = lane_id() == 0 && arrive_last(&layer.work->prefill_arrivals[slot(0)][warp], job.parts);
+    const bool last = lane_id() == 0 && arrive_last(&layer.counters->prefill_arrivals[slot(0)][warp], job.parts);
     if (!__any_sync(kWholeWarp, last)) return false;
     __syncwarp();
 

@@ -29,7 +29,7 @@ DEVICE int first_with_page(bool asks, u64 page) {
 
 // The thread that leads this tile's group, or -1. `reach` is how many leading keys all its tokens see.
 // Tiles that agree deepest group first, so that a request which shares a little does not shorten a long prefix.
-DEVICE int find_leader(const Table& table, int request, int reach) {
+DEVICE int find_leader(const GivenTable& table, int request, int reach) {
   const auto mates_at = [&](int depth, bool free) {
     const bool asks = free && reach >= depth;
     return first_with_page(asks, asks ? table.page(request, depth - 1) : 0);
@@ -43,7 +43,7 @@ DEVICE int find_leader(const Table& table, int request, int reach) {
 }
 
 // How many leading keys of two requests, up to `reach`, lie on the same pages. For a whole warp.
-DEVICE int common_keys(const Table& table, int request, int other, int reach) {
+DEVICE int common_keys(const GivenTable& table, int request, int other, int reach) {
   constexpr i64 kStep = kPageSize ? kPageSize : 1;
   int common = reach;
 #pragma unroll 8
@@ -109,10 +109,6 @@ DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode, const Load& lo
           .hi = length,
           .inner_hi = length};
     prefixes.count += int(made.total);
-    const auto offset = [&](const void* list) {
-      return int(static_cast<const char*>(list) - reinterpret_cast<char*>(step.work));
-    };
-    if (own == 0) step.work->prefix_lists = {prefixes.count, offset(prefixes.first), offset(step.work->prefix_tokens)};
     __syncthreads();
   }
   return prefixes;

@@ -127,19 +127,16 @@ struct alignas(16) Part {
   int part, parts, slot;  // slot: where the tile's partial results begin
 };
 
-// The borrowed page table. Kernels find it here, so that a captured graph follows a refill that brings another.
+// The plan's own page table.
 struct Table {
-  const char* address;
-  i64 row_stride, stride, entry_bytes;  // strides in entries
+  const int* entries;
+  i64 width;
 
-  DEVICE const char* entry(int request, int key) const {
-    return address + (u32(request) * row_stride + u32(key) / max(kPageSize, 1) * stride) * u32(entry_bytes);
+  DEVICE const int* entry(int request, int key) const {
+    return entries + (u64{u32(request)} * u32(width) + u32(key) / max(kPageSize, 1));
   }
-  // A negative entry comes out too large. Extending its sign would make the thread wait for the load at once.
-  DEVICE u64 page(int request, int key, bool wanted = true) const {
-    const char* at = entry(request, key);
-    return load_4_if(at, wanted, ~0u) | u64{load_4_if(at + 4, wanted && entry_bytes == 8, 0)} << 32;
-  }
+  // A negative entry comes out too large.
+  DEVICE u32 page(int request, int key, bool wanted) const { return load_4_if(entry(request, key), wanted, ~0u); }
 };
 
 constexpr int kPartialRow = kValueDim + 4;  // weighted values, the top score, the sum of weights
@@ -147,7 +144,7 @@ constexpr int kPartialRow = kValueDim + 4;  // weighted values, the top score, t
 constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;
 constexpr int kDecodeSlots = kHasShares ? 2 * kProcessors : 1;
 constexpr int kPrefillSlots = kHasPrefill || kInvariant ? 3 * kProcessors : 1;
-constexpr int kStack = kInvariant ? 5 : 0;                 // further slots of each processor; see segments.cuh
+constexpr int kStack = kInvariant ? 6 : 0;                 // further slots of each processor; see segments.cuh
 constexpr int kOwnSums = kValueDim / (kLatent ? 4 : 2);  // of a computing thread
 constexpr int kPrefixTokens = kFindsPrefixes ? kProcessors * kPrefillRows / kHeads : 1;
 
@@ -162,24 +159,38 @@ struct alignas(16) Queue {
   int jobs;
   int interleaved_heads;
   int first_free;  // roles from here on have no decode share, and start on prefill job `role - first_free`
-  u32 claimed;
 };
 
-// A plan's buffer. Tiles follow it, one for each planned token (decode tiles from the front, prefill tiles from the
-// back), and then the parts. Counters return to 0 by themselves.
-struct Workspace {
-  Table table;
-  Queue queues[2];
-  int4 prefix_lists;  // for prefixes.py: the number of prefix tiles, and the bytes to them and to their tokens
-  Share shares[kProcessors];
-  u32 prefix_jobs_done, prefix_waits_done;
+// One call's, from counters.py. They return to 0 by themselves.
+struct Counters {
+  u32 claimed[2];  // of each queue
+  u32 prefix_jobs_done, prefix_waits_done, audit_arrivals;
   u32 role_claims, roles_taken[kProcessors];  // see `claim_role`
   u32 decode_arrivals[kDecodeSlots][2];       // of a group of parts, and of a tile's groups
   u32 prefill_arrivals[kPrefillSlots][kWarps];
+};
+
+using WarpState = float4[kOwnSums / 4 + 1][32];  // each thread's registers, as they are
+
+// Where a processor's earlier runs of keys wait: see runs.cuh.
+struct Runs {
+  WarpState warps[kWarps];
+  float4 scored[4][128];  // over a latent cache, the scoring threads' tops and totals, then each stage's factors
+};
+
+// One call's. It needs no contents.
+struct Scratch {
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
-  // Each thread's registers, as they are.
-  float4 prefill_partials[kPrefillSlots + kStack * kProcessors][kWarps][kOwnSums / 4 + 1][32];
+  WarpState prefill_partials[kPrefillSlots + kStack * kProcessors][kWarps];
   float prefix_results[kPrefixTokens][kHeads][kPartialRow];
+  alignas(128) Runs runs[kInvariant ? 1 : kProcessors];
+};
+
+// A plan's buffer. Tiles follow it, one for each planned token (decode tiles from the front, prefill tiles from the
+// back), and then the parts.
+struct Workspace {
+  Queue queues[2];
+  Share shares[kProcessors];
   Tile prefix_tiles[kPrefixTokens];
   Part prefix_parts[kPrefixTokens + (kInvariant ? 0 : kPrefillSlots)];
   int prefix_tokens[kPrefixTokens];
@@ -193,4 +204,5 @@ struct Workspace {
 };
 
 static_assert(sizeof(Workspace) + kPrefillSlots * sizeof(Part) <= kWorkspaceBytes);
+static_assert(sizeof(Scratch) <= kScratchBytes && sizeof(Counters) <= 4 * kCounterWords);
 static_assert(sizeof(Tile) + sizeof(Part) == kWorkspaceBytesPerToken);

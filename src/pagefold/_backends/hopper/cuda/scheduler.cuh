@@ -10,6 +10,7 @@ struct Job {
   int begin, end;              // blocks; none in the job that says to stop
   int inner_begin, inner_end;  // blocks that need no mask
   int head, part, parts, slot;
+  u32 run;         // `RunFlags`: a long part is posted as several jobs in a row, unless kInvariant
   int origin;      // of the tile's `Blocks`
   int rows;        // the live ones; in a prefix tile, those that may be
   const short* q;  // row 0
@@ -46,7 +47,8 @@ struct Mailbox {
   }
 };
 
-DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, int index, Job& job) {
+// `resumed` is the block at which the job before has left off, or 0.
+DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, int index, int resumed, Job& job) {
   const int parts = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
   const int late = index - single_heads * parts;
   const int head = late < 0 ? index / parts : single_heads + late % queue.interleaved_heads;
@@ -69,8 +71,9 @@ DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, in
     return;
   }
   const u32 count = blocks.count(), each = count / part.parts, longer = count % part.parts;
-  const int begin = job.begin = part.part * each + min(part.part, longer);
-  job.end = begin + each + (part.part < longer);
+  const int first = part.part * each + min(part.part, longer), last = first + each + (part.part < longer);
+  const int begin = job.begin = max(first, resumed), end = job.end = min(last, begin + kRunKeys / kPrefillKeys);
+  job.run = run_flags(resumed > 0, end < last);
 }
 
 // For one warp, whose lanes all do the same.
@@ -83,7 +86,7 @@ class Scheduler {
   DEVICE bool post_first(int role) {
     return post(round_ == kDecodeRound ? role : role >= queue_.first_free ? role - queue_.first_free : claim());
   }
-  DEVICE bool post_next() { return post(claim()); }
+  DEVICE bool post_next() { return post(resumed_ ? index_ : claim()); }
   DEVICE bool awaits_request() const { return asks_; }
 
  private:
@@ -92,15 +95,16 @@ class Scheduler {
     const int processors = round_ == kDecodeRound ? queue_.first_free : kProcessors;
     const int dealt = min(queue_.jobs, round_ == kDecodeRound ? processors : kProcessors - queue_.first_free);
     if (dealt == queue_.jobs) return dealt;
-    return dealt + draw_ticket(&layer_.work->queues[place_of(round_)].claimed, queue_.jobs - dealt + processors - 1);
+    return dealt + draw_ticket(&layer_.counters->claimed[place_of(round_)], queue_.jobs - dealt + processors - 1);
   }
 
   DEVICE bool post(int index) {
     Barrier& posted = cursor_.acquire();
     Job& job = mailbox_.jobs[cursor_.stage()];
     const bool more = index < queue_.jobs;
-    if (more) describe_job(layer_, round_, queue_, index, job);
+    if (more) describe_job(layer_, round_, queue_, index, resumed_, job);
     else job.begin = job.end = job.rows = 0;
+    if constexpr (!kInvariant) index_ = index, resumed_ = uniform(more && job.run & kPrecedesRun ? job.end : 0);
     if (round_ == kDecodeRound) asks_ = uniform(job.asks(round_));
     __syncwarp();
     posted.arrive_as_warp();
@@ -114,4 +118,5 @@ class Scheduler {
   Mailbox& mailbox_;
   Cursor<Mailbox::kJobs> cursor_;
   bool asks_ = true;
+  int index_ = 0, resumed_ = 0;  // of the last job, and where it is to go on
 };

@@ -3,7 +3,7 @@
 // bits. Segments are the leaves, and sink tokens lie at position 0. Parts are the nodes at a tile's `span`.
 #pragma once
 
-#include "softmax.cuh"
+#include "runs.cuh"
 
 class Segments {
  public:
@@ -14,8 +14,11 @@ class Segments {
         last_(max((tile.hi - 1) / kKeys, first_)),
         sinks_(Blocks(tile, kKeys).sink_count()) {}
 
-  // The block at which the segment of `block` ends.
-  DEVICE int end_of(int block) const { return end_of_node(position_of(block), leaf_level(position_of(block))); }
+  // The block at which the run of `block` ends: with its segment, at a multiple of kRunKeys, or with the sinks.
+  DEVICE int end_of(int block) const {
+    if (block < sinks_) return min((block >> kRunLevel) + 1 << kRunLevel, sinks_);
+    return end_of_node(position_of(block), min(leaf_level(position_of(block)), kRunLevel));
+  }
 
   // For parts of at most `limit` blocks, or of single segments.
   DEVICE int span_for(int limit) const {
@@ -29,68 +32,57 @@ class Segments {
     return part ? end_of_node((first_ >> span) + part - 1 << span, span) : 0;
   }
 
-  // Takes a warp's state of the segment of `block` up the tree, until it has to wait for a sibling. Returns whether it
-  // reached the root. Within a part, the earlier sibling waits on this processor's stack. Above, both go to the tile's
-  // slots, and the second to arrive goes on.
-  DEVICE bool climb(Workspace& work, Parting parting, int block, int head, int warp, float (&top)[2], float (&total)[2],
-                    float (&sums)[kOwnSums]) {
+  // Takes a warp's state of the run that ends with `block` up the tree, until it has to wait. Returns whether it reached
+  // the root. A segment's runs fold in a row. Within a part, the earlier sibling waits on this processor's stack. Above,
+  // both go to the tile's slots, and the second to arrive goes on.
+  DEVICE bool climb(const Layer& layer, Parting parting, int block, int head, int warp, float (&top)[2],
+                    float (&total)[2], float (&sums)[kOwnSums]) {
     first_ = uniform(first_), last_ = uniform(last_), sinks_ = uniform(sinks_);
     const int position = position_of(uniform(block)), leaf = leaf_level(position), span = uniform(parting.span);
+    u32 flags = 0;
+    if (__builtin_expect(sinks_ || leaf > kRunLevel, 0)) {
+      const int begin = position >> leaf ? end_of_node((position >> leaf << leaf) - 1, 0) : 0;
+      flags = uniform(run_flags(end_of(begin) <= block, block + 1 < end_of_node(position, leaf)));
+    }
+    // Two levels below the leaves a run is the later sibling of those before it, and one below the earlier of the next.
 #pragma unroll 1
-    for (int level = leaf; (sinks_ ? 0 : first_) >> level != last_ >> level; ++level) {
-      const int node = position >> level, sibling = node ^ 1;
-      if ((sibling < first_ >> level || sibling > last_ >> level) && (sibling || !sinks_)) continue;
+    for (int level = flags ? leaf - 2 : leaf; level < leaf || (sinks_ ? 0 : first_) >> level != last_ >> level; ++level) {
+      const int node = level < leaf ? leaf - 1 - level : position >> level, sibling = node ^ 1;
+      if (level < leaf ? !(flags & (node ? kFollowsRun : kPrecedesRun))
+                       : (sibling < first_ >> level || sibling > last_ >> level) && (sibling || !sinks_))
+        continue;
       const bool within = level < span;
       // A node has the slot of its first part. Sink tokens have one of their own, ahead of the others.
       const auto slot = [&](int of) {
-        if (within) return kPrefillSlots + int(blockIdx.x) * kStack + (of < 2 ? kOctaveBits : level - leaf);
+        const int height = level < leaf ? kOctaveBits + 1 : of < 2 ? kOctaveBits : level - leaf;
+        if (within) return kPrefillSlots + int(blockIdx.x) * kStack + height;
         const int part = (max(of << level, first_) >> span) - (first_ >> span);
         return (parting.slot + part + (sinks_ && of)) * kKvHeads + head;
       };
-      const auto stored = [&](int of) { return &work.prefill_partials[slot(of)][warp][0][opaque_lane()]; };
+      const auto stored = [&](int of) { return &layer.scratch->prefill_partials[slot(of)][warp][0][opaque_lane()]; };
       if (!within || node < sibling) {
-        store(stored(node), top, total, sums);
+        store_state(stored(node), top, total, sums);
         if (within) return false;
         __syncwarp();
-        const bool last = lane_id() == 0 && arrive_last(&work.prefill_arrivals[slot(node | 1)][warp], 2);
+        const bool last = lane_id() == 0 && arrive_last(&layer.counters->prefill_arrivals[slot(node | 1)][warp], 2);
         if (!__any_sync(kWholeWarp, last)) return false;
         __syncwarp();
       }
-      absorb(stored(sibling), top, total, sums);
+      absorb_state(stored(sibling), top, total, sums);
     }
     return true;
   }
 
  private:
   // Far out, segments grow: there are 16 to each doubling of the position. That bounds the stack.
-  static constexpr int kOctaveBits = 4, kQuads = kOwnSums / 4;
-  static_assert(!kInvariant || kStack == kOctaveBits + 1);
+  static constexpr int kOctaveBits = 4, kRunLevel = kKeys == 64 ? 8 : 7;
+  static_assert(kKeys << kRunLevel == kRunKeys);
+  static_assert(!kInvariant || kStack == kOctaveBits + 2);
 
   DEVICE static int leaf_level(int position) { return 31 - __clz(max(position >> kOctaveBits, kSegmentKeys / kKeys)); }
   DEVICE int position_of(int block) const { return block < sinks_ ? 0 : first_ + block - sinks_; }
   DEVICE int end_of_node(int position, int level) const {
     return sinks_ + max(min((position >> level) + 1 << level, last_ + 1) - first_, 0);
-  }
-
-  DEVICE static void store(float4* own, const float (&top)[2], const float (&total)[2], const float (&sums)[kOwnSums]) {
-    UNROLL for (int i = 0; i < kQuads; ++i)
-      __stcg(own + 32 * i, {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
-    __stcg(own + 32 * kQuads, {top[0], top[1], total[0], total[1]});
-  }
-
-  // Without fused multiply-adds the two sides may change places, and one that saw nothing changes no bit.
-  DEVICE static void absorb(const float4* other, float (&top)[2], float (&total)[2], float (&sums)[kOwnSums]) {
-    const float4 state = __ldcg(other + 32 * kQuads);
-    float own[2], theirs[2];
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const float other_top = r ? state.y : state.x, new_top = fmaxf(top[r], other_top);
-      own[r] = fast_exp2(top[r] - reference_of(new_top)), theirs[r] = fast_exp2(other_top - reference_of(new_top));
-      top[r] = new_top, total[r] = total[r] * own[r] + (r ? state.w : state.z) * theirs[r];
-    }
-    UNROLL for (int i = 0; i < kQuads; ++i) {
-      const float4 quad = __ldcg(other + 32 * i);
-      UNROLL for (int j = 0; j < 4; ++j) sums[4 * i + j] = sums[4 * i + j] * own[j / 2] + (&quad.x)[j] * theirs[j / 2];
-    }
   }
 
   int first_, last_;  // the positions of the blocks that follow the sinks

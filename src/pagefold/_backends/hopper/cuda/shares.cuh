@@ -3,7 +3,7 @@
 
 #include "tiles.cuh"
 
-static_assert(kDecodeSlots <= kPlanThreads && kProcessors < kPlanThreads);
+static_assert(kProcessors < kPlanThreads);
 
 // Sets each tile's `start` to the sum of `length(blocks)` over the tiles before it.
 template <class Length>

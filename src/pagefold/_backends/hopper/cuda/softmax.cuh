@@ -22,12 +22,13 @@ DEVICE float row_sum(float value) {
 // What weights are relative to: the top score, or 0 while nothing was seen.
 DEVICE float reference_of(float top) { return top == minus_infinity() ? 0.0f : top; }
 
-// To about 1e-7 of its value, which a soft cap multiplies; the hardware's tanh has 11 bits.
-DEVICE float accurate_tanh(float x) {
-  const float square = x * x;
+// `limit * tanh(product * inner)`, where those two are each other's inverse. To about 1e-7 of its value, which a soft
+// cap multiplies; the hardware's tanh has 11 bits. Under a huge cap `inner` may flush to 0, and `limit` overflow.
+DEVICE float capped(float product, float inner, float limit) {
+  const float x = product * inner, square = x * x;
   const float series =
-      x + x * square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
-  return square < 0.09f ? series : 1.0f - __fdividef(2.0f, fast_exp2(x * (2 * kLog2E)) + 1.0f);
+      product + product * square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
+  return square < 0.09f ? series : fmaf(-2.0f * limit, __fdividef(1.0f, fast_exp2(x * (2 * kLog2E)) + 1.0f), limit);
 }
 
 // The factor that turns weighted values into the output. Writes the row's LSE if `writes_lse`.
@@ -42,10 +43,12 @@ DEVICE float finish_row(const Call& layer, const Place& query, float top, float 
 // positive.
 template <int N>
 DEVICE float2 to_scores(float (&products)[N], float2 scale, float softcap) {
-  if constexpr (!kSoftcap) return {scale.x * kLog2E, scale.y * kLog2E};
-  const float inner[2] = {scale.x / softcap, scale.y / softcap};
-  UNROLL for (int i = 0; i < N; ++i) products[i] = accurate_tanh(products[i] * inner[i / 2 % 2]);
-  return {softcap * kLog2E, softcap * kLog2E};
+  if constexpr (kSoftcap) {
+    const float inner[2] = {fminf(scale.x / softcap, 1e38f), fminf(scale.y / softcap, 1e38f)};
+    const float limit[2] = {softcap / scale.x, softcap / scale.y};
+    UNROLL for (int i = 0; i < N; ++i) products[i] = capped(products[i], inner[i / 2 % 2], limit[i / 2 % 2]);
+  }
+  return {scale.x * kLog2E, scale.y * kLog2E};
 }
 
 // Weights as the left operand of a product, whose layout is the accumulator's in pairs.

@@ -10,27 +10,39 @@ class Scorer : Scoring<true, 1> {
   DEVICE Scorer(const Call& call, Shared& shared, int warp) : Scoring(shared, warp), call_(call) {}
 
   DEVICE void run() {
+    bool judges = false;
+    UNROLL for (int i = 0; i < kSources; ++i)
+      judges |= with_selection(call_, i, [&](auto keys) { return keys.kPlanned && keys.demands(call_).may_fail(); });
+    shared().judges = judges;
+
     float2 factors = {};
-    for (u32 job = blockIdx.x; job < call_.jobs; job += gridDim.x) {
-      cross_border<true>(factors);
+    u32 flags = 0;
+    for (u32 job = blockIdx.x; job < call_.jobs;) {
+      cross_border<true>(factors, flags);
       softmax_ = {};
-      best_[0] = best_[1] = minus_infinity();
-      while (!weigh()) {}
-      factors = finish(job);
+      if (!(flags & kPrecedesRun)) best_[0] = best_[1] = minus_infinity();
+      u32 ending;
+      do ending = weigh();
+      while (ending == kEndsNothing);
+      flags = run_flags(flags & kPrecedesRun, ending == kEndsRun);
+      if (__builtin_expect(flags, 0)) end_run(flags, call_.runs[blockIdx.x]);
+      if (ending == kEndsJob) factors = finish(job), job += gridDim.x;
     }
     admit_next_kernel();
-    cross_border<false>(factors);
+    cross_border<false>(factors, flags);
   }
 
  private:
-  DEVICE const Note& note() const { return static_cast<Shared&>(shared_).notes[place_.stage]; }
+  DEVICE Shared& shared() const { return static_cast<Shared&>(shared_); }
+  DEVICE const Note& note() const { return shared().notes[place_.stage]; }
 
-  // Returns whether the block was its job's last.
-  DEVICE bool weigh() {
-    bool last, gaps;
+  // Returns the block's `Ending`.
+  DEVICE u32 weigh() {
+    u32 ending;
+    bool gaps;
     multiply([&] {
       const uint4 words = reinterpret_cast<const uint4&>(note());
-      gaps = __any_sync(kWholeWarp, ~(words.x & words.y)), last = __any_sync(kWholeWarp, words.z);
+      gaps = __any_sync(kWholeWarp, ~(words.x & words.y)), ending = uniform(words.z);
     });
     if (gaps) {
       const uint2 present = reinterpret_cast<const uint2&>(note());
@@ -40,14 +52,27 @@ class Scorer : Scoring<true, 1> {
     }
     if constexpr (kTops)
       UNROLL for (int i = 0; i < kKeys / 2; ++i) best_[i / 2 % 2] = fmaxf(best_[i / 2 % 2], scores_[i]);
-    pass_weights(call_.scale * kLog2E, last, [] { fence_async_proxy(); });
-    return last;
+    pass_weights(call_.scale * kLog2E, ending != kEndsNothing, [] { fence_async_proxy(); });
+    return ending;
+  }
+
+  DEVICE bool is_bad(u32 job) const {
+    const uint4 condemned = shared().condemned;
+    bool bad = condemned.x == job || condemned.y == job || condemned.z == job || condemned.w == job;
+    if (__builtin_expect(uniform(shared().judges), 0))
+      UNROLL for (int i = 0; i < kSources; ++i)
+        bad |= with_selection(call_, i, [&](auto keys) {
+          const int token = tile_of(call_, job) / kKvHeads;
+          return keys.kPlanned && keys.demands(call_).judge(token, keys.kListing == Listing::table, call_.fault_word);
+        });
+    return bad;
   }
 
   // Returns what turns the sums of a whole tile into its output. A piece leaves its state for the fold instead.
   DEVICE float2 finish(u32 job) {
     const u32 lane = opaque(threadIdx.x) % 32u;
     float factors[2] = {};
+    if (is_bad(job)) softmax_.total[0] = softmax_.total[1] = not_a_number();
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp_ + lane / 4 + 8 * r;
       const float top = softmax_.top[r], total = row_sum(softmax_.total[r]);
@@ -58,7 +83,7 @@ class Scorer : Scoring<true, 1> {
         if constexpr (kTops) partial.best[row] = best;
       } else if (const Head head(job, row); head.live) {
         factors[r] = finish_row(call_, head, top, total, lane % 4 == 0);
-        if constexpr (kTops) head.write_top(call_, best);
+        if constexpr (kTops) head.write_top(call_, best, total);
       }
     }
     return {factors[0], factors[1]};
@@ -96,7 +121,7 @@ class Summer {
   // Ends the job before the border, if there is one. Returns whether another follows.
   DEVICE bool cross_border(Place place) {
     const float2 factors = await_factors(place);
-    if (refiller_.recycled() == kNothing) return true;
+    if (refiller_.recycled() == kNothing || !end_run<true>(sums_, shared_, place, call_.runs)) return true;
     if (job_ < call_.whole) write_out(factors, shared_.halves[half_].at(place.stage) + warp_ * Half::kBoxBytes);
     else write_sums(call_.partials[job_ - call_.whole], sums_, half_, warp_, kGroup);
     UNROLL for (float& sum : sums_) sum = 0.0f;
@@ -138,7 +163,7 @@ class Summer {
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) attend(const __grid_constant__ Call call) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_id();
-  if (threadIdx.x == 0) shared.init(kLoadingWarps, kLoadingWarps, 1);
+  if (threadIdx.x == 0) shared.init(kLoadingWarps, kLoadingWarps, 1), shared.condemned = {~0u, ~0u, ~0u, ~0u};
   if (warp >= 4) prefetch_job<true>(call, blockIdx.x);
   __syncthreads();
   await_previous_kernel();
@@ -182,7 +207,7 @@ extern "C" __global__ void __launch_bounds__(kQuads) fold(const __grid_constant_
     }
   }
   write_quad(head.out(call) + column_of(threadIdx.x), sums, finish_row(call, head, top, total, threadIdx.x == 0), true);
-  if (kTops && threadIdx.x == 0) head.write_top(call, best);
+  if (kTops && threadIdx.x == 0) head.write_top(call, best, total);
 }
 
 }  // namespace sparse

@@ -1,13 +1,14 @@
 // The arguments of a sparse call, its jobs, and the slots that a token selects.
 #pragma once
 
+#include "faults.cuh"
 #include "latent_partial.cuh"
 
 namespace sparse {
 
 using namespace latent;
 
-enum class Listing { slots32, slots64, table32, table64, ragged };  // the last three are plans
+enum class Listing { slots32, slots64, table, ragged };  // the last two are plans
 enum class Codes { none, e4m3, e2m1 };
 enum class Scales { none, float32, ue8m0, e4m3 };
 
@@ -20,7 +21,7 @@ struct Storage {
   int coded, scale_group, scale_bytes, data_bytes;
   bool split;
 
-  constexpr bool is_wide() const { return listing == Listing::slots64 || listing == Listing::table64; }
+  constexpr bool is_wide() const { return listing == Listing::slots64; }
 };
 
 constexpr Storage kStorages[] = {STORAGES};  // of the kSources selections, or just one if they are alike
@@ -30,11 +31,14 @@ constexpr int kLastStorage = sizeof(kStorages) / sizeof(Storage) - 1;
 struct Source {
   const char* cache;
   u32 page_stride, slot_stride;
-  u32 pages, width;
-  const char* slots;  // or a plan's rows
+  u32 pages, width;              // or a plan's tokens
+  int slots_fault, lens_fault;   // the codes to report; the first is 0 if a bad slot is skipped, as -1 is
+  const char* slots;             // or a plan's rows
   i64 token_stride, column_stride;
-  const char* lens;  // or a plan's `Table`
+  const char* lens;
   i64 lens_stride, lens_bytes;
+  const int* demands;  // of a plan
+  Table table;
 };
 
 // A tile is a run of one token's heads. The first `whole` are a job each, and any other is `pieces` jobs.
@@ -47,7 +51,9 @@ struct Call {
   float *lse, *tops;
   const float* sink_logits;
   Partial* partials;  // one for each job that is a piece
-  u32 whole, pieces, jobs;
+  Runs* runs;         // one for each block, if a job may be that long
+  u64* fault_word;
+  u32 tokens, whole, pieces, jobs;
   float scale;
 };
 
@@ -67,14 +73,16 @@ struct Head {
   DEVICE short* out(const Call& call) const {
     return call.out + token * call.out_token_stride + head * call.out_head_stride;
   }
-  DEVICE void write_top(const Call& call, float best) const { call.tops[i64{token} * kHeads + head] = best; }
+  DEVICE void write_top(const Call& call, float best, float total) const {
+    call.tops[i64{token} * kHeads + head] = total == total ? best : total;
+  }
 };
 
 DEVICE u32 tile_of(const Call& call, u32 job) {
   return job < call.whole ? job : call.whole + (job - call.whole) / call.pieces;
 }
 
-constexpr u32 kNoSlot = ~0u;
+constexpr u32 kNoSlot = ~0u, kBadCount = ~0u;
 constexpr int kLoadingWarps = 8, kWarpRows = kKeys / kLoadingWarps;
 
 // Where a column's slot or page is listed.
@@ -85,7 +93,7 @@ struct Entry {
 
   DEVICE u64 read() const {
     constexpr bool kAnyWide = kStorages[0].is_wide() || kStorages[kLastStorage].is_wide();
-    return load_4_if(at, wanted, otherwise) | u64{kAnyWide ? load_4_if(at + 4, wanted && wide, 0) : 0} << 32;
+    return load_4_if(at, wanted, otherwise) | u64{kAnyWide ? load_4_if(at + 4, wanted && wide, -wide) : 0} << 32;
   }
 };
 
@@ -93,7 +101,7 @@ template <int kIndex>
 struct Selection {
   static constexpr Storage kStorage = kStorages[kIndex];
   static constexpr Listing kListing = kStorage.listing;
-  static constexpr bool kPlanned = kListing >= Listing::table32;
+  static constexpr bool kPlanned = kListing >= Listing::table;
   static constexpr u32 kPageSize = kStorage.page_size;
 
   const Source& source;
@@ -108,8 +116,18 @@ struct Selection {
     }
     if (!source.lens) return source.width;
     const char* at = source.lens + token * source.lens_stride;
-    const i64 length = source.lens_bytes == 8 ? *reinterpret_cast<const i64*>(at) : *reinterpret_cast<const int*>(at);
-    return min(max(length, i64{0}), i64{source.width});
+    const u64 length = source.lens_bytes == 8 ? *reinterpret_cast<const i64*>(at) : *reinterpret_cast<const int*>(at);
+    return length <= source.width ? length : kBadCount;
+  }
+
+  DEVICE Demands demands(const Call& call) const {
+    const Row* rows = reinterpret_cast<const Row*>(source.slots);
+    return {source.demands, rows, int(source.width), int(call.tokens), source.pages};
+  }
+
+  // A plan's entries are judged by its demands.
+  DEVICE bool is_bad(u64 entry) const {
+    return !kPlanned && (kWide ? entry + 1 : u32(entry) + 1) > source.pages * kPageSize && source.slots_fault;
   }
 
   // What `count` reads, if anything.
@@ -127,8 +145,7 @@ struct Selection {
       wanted &= key < row.sink_hi || key < row.tree_start || row.tree >> (key - row.tree_start & 63) & 1;
       if constexpr (kListing == Listing::ragged)
         return {nullptr, false, false, wanted ? u32(row.key_offset) + key : kNoSlot};
-      const Table& table = *reinterpret_cast<const Table*>(source.lens);
-      at = table.address + (row.request * table.row_stride + key / kPageSize * table.stride) * (kWide ? 8 : 4);
+      at = reinterpret_cast<const char*>(source.table.entries + (row.request * source.table.width + key / kPageSize));
     } else {
       at = source.slots + token * source.token_stride + column * source.column_stride;
     }
@@ -163,14 +180,18 @@ DEVICE auto with_selection(const Call& call, bool second, Work work) {
   else return work(Selection<0>{call.sources[0]});
 }
 
+enum Ending : u32 { kEndsNothing, kEndsJob, kEndsRun };
+
 // What the scoring warps learn of a block from those that load it.
 struct alignas(16) Note {
   unsigned char present[kLoadingWarps];  // a bit for each key
-  u32 last;                              // of its job
+  u32 ends;                              // an `Ending`
 };
 
 struct Shared : Buffers {
   Note notes[kStages];
+  uint4 condemned;  // jobs with a bad slot or length, in turn: the loaders are less than four ahead
+  bool judges;      // a plan may have bad requests
 };
 
 static_assert(sizeof(Shared) <= kSharedBytes);

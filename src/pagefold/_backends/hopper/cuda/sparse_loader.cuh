@@ -69,10 +69,12 @@ class Refiller {
     due_ = next_;
     if (due_ >= kFirstSelection) {
       slot_ = with_selection(call_, in_second(), [&](auto keys) { return keys.slot_from(entry_, token(), column()); });
+      if (__any_sync(kWholeWarp, with_selection(call_, in_second(), [&](auto keys) { return keys.is_bad(entry_); })))
+        condemn(call_.sources[in_second()].slots_fault);
       if (++block_ >= end_) job_ += gridDim.x;
-      next_ = block_ >= end_ ? kBorder : Content(kFirstSelection + in_second());
+      next_ = block_ >= end_ || (end_ - block_) % kRunBlocks == 0 ? kBorder : Content(kFirstSelection + in_second());
     } else if (job_ < call_.jobs) {
-      start_job();
+      if (block_ >= end_) start_job();
       next_ = Content(kFirstSelection + in_second());
     } else {
       next_ = kNothing;
@@ -109,7 +111,8 @@ class Refiller {
   DEVICE void load_block(int stage) const {
     with_selection(call_, due_ == kSecondSelection, [&]<class Keys>(Keys keys) {
       const Rows rows(keys.address_of(slot_), slot_ != kNoSlot);
-      shared_.notes[stage].present[loading_warp()] = rows.reals, shared_.notes[stage].last = next_ == kBorder;
+      shared_.notes[stage].present[loading_warp()] = rows.reals;
+      shared_.notes[stage].ends = next_ != kBorder ? kEndsNothing : block_ >= end_ ? kEndsJob : kEndsRun;
       if constexpr (Keys::kStorage.codes != Codes::none) Packed<Keys>::copy({shared_, stage}, rows, slot_);
       else copy_plain({shared_, stage}, rows), announce_copies(stage);
     });
@@ -118,12 +121,19 @@ class Refiller {
   // The selections' blocks lie end to end. A job without any has one that is empty, so it is no special case.
   DEVICE void start_job() {
     tile_ = uniform(tile_of(call_, job_));
-    UNROLL for (int i = 0; i < kSources; ++i)
+    UNROLL for (int i = 0; i < kSources; ++i) {
       counts_[i] = uniform(with_selection(call_, i, [&](auto keys) { return keys.count(token()); }));
+      if (counts_[i] == kBadCount) counts_[i] = 0, condemn(call_.sources[i].lens_fault);
+    }
     block_ = 0, end_ = first_blocks() + ceil_div(counts_[1], u32{kKeys});
     if (job_ < call_.whole) return;
     const u32 piece = (job_ - call_.whole) % call_.pieces;
     block_ = uniform(end_ * piece / call_.pieces), end_ = uniform(end_ * (piece + 1) / call_.pieces);
+  }
+
+  DEVICE void condemn(int fault) const {
+    (&shared_.condemned.x)[job_ / gridDim.x % 4] = job_;
+    report(call_.fault_word, fault, token());
   }
 
   DEVICE u32 token() const { return tile_ / kKvHeads; }
@@ -133,7 +143,7 @@ class Refiller {
 
   const Call& call_;
   Shared& shared_;
-  u32 job_ = blockIdx.x, tile_, block_, end_, counts_[2] = {};
+  u32 job_ = blockIdx.x, tile_, block_ = 0, end_ = 0, counts_[2] = {};
   Content due_, next_ = kBorder;
   u32 slot_;          // of the lane's key in `due_`
   u32 contents_ = 0;  // two bits for each stage, the newest lowest

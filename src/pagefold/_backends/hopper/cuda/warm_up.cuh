@@ -13,8 +13,7 @@ DEVICE void prefetch_blocks(const Layer& layer, const Tile& tile, int begin, int
   const Block block = Blocks(tile, kKeys)[index];
   const int key = block.first + offset % kKeys;
   if (offset >= kAhead || index >= end || key >= block.hi || (kInvariant && key + kBoxKeys <= block.lo)) return;
-  // The caller's table may yet change, so the entry must not stay in L1.
-  const int page = kPageSize ? __ldcg(reinterpret_cast<const int*>(layer.work->table.entry(tile.source, key))) : 0;
+  const int page = kPageSize ? __ldcg(layer.table.entry(tile.source, key)) : 0;
   const int slot = slot_of(tile.source, key);
   if (!kPageSize && slot + kBoxKeys > layer.slots) return;  // the map of boxes cannot see a ragged cache's end
   prefetch_box(layer.keys.boxes, slot, layer.keys.first_panel(head), page, l2_policy<true>());

@@ -39,9 +39,8 @@ def list_window_slots(call: WindowSlots, device: torch.device) -> Launch:
 
     def launch() -> None:
         if tokens:
-            unused_place = torch.empty(3, dtype=torch.int64, device=device)
             with on_device_of(rows):
-                bounds.write_rows(rows, unused_place, call.step, call.page_size or None)
+                bounds.write_rows(rows, call.step, call.page_size or None)
             spell_out()
 
     return launch

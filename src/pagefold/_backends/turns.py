@@ -1,0 +1,59 @@
+"""The order in which threads and streams fill and read a plan on a GPU, where a refill writes in place.
+
+A lock keeps one thread's launches apart from another's. A stream waits for the last fill before it first reads, and a
+fill waits for the streams that have read. A graph's replays are the caller's to order, as for any of its tensors.
+"""
+
+import threading
+from typing import Any
+
+import torch
+
+from pagefold._backends.counters import is_capturing
+from pagefold._backends.interface import Schedule
+
+
+class Turns:
+    """Hold `lock` from `before_reading` or `before_filling` until the launches are made."""
+
+    __slots__ = ("_device", "_streams", "handed_on", "lock")
+
+    def __init__(self, device: int) -> None:
+        self.lock, self._device = threading.RLock(), device
+        self._streams: list[int] = []  # that of the last fill, and then those that have read since
+        self.handed_on: str | None = None  # why the plan's back end last left a layer to Triton
+
+    def before_reading(self, schedule: Schedule) -> None:
+        if self._device >= 0:
+            stream = torch._C._cuda_getCurrentRawStream(self._device)
+            if stream not in self._streams and self._follow(schedule, self._streams[:1]):
+                self._streams.append(stream)
+
+    def before_filling(self, schedule: Schedule) -> None:
+        if self._device >= 0:
+            alone = [torch._C._cuda_getCurrentRawStream(self._device)]
+            if not self._streams or (self._streams != alone and self._follow(schedule, self._streams)):
+                self._streams = alone
+
+    def _follow(self, schedule: Schedule, earlier: list[int]) -> bool:
+        """Makes the current stream wait for these, and the allocator for it. A capture can do neither."""
+        if is_capturing(self._device):
+            return False
+        current, default = torch.cuda.current_stream(self._device), torch.cuda.default_stream(self._device)
+        for address in earlier:
+            other = torch.cuda.ExternalStream(address, self._device) if address else default
+            with torch.cuda.stream(other):
+                if not is_capturing(self._device):
+                    current.wait_stream(other)
+        for tensor in schedule.tensors():
+            tensor.record_stream(current)
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Turns, (self._device,)  # for a copy of the tensor that it is kept on
+
+
+def turns_of(schedule: Schedule) -> Turns:
+    """They are kept on the rows, since an operator gets a plan as its tensors."""
+    kept = schedule.rows.__dict__
+    return kept.get("turns") or kept.setdefault("turns", Turns(schedule.rows.get_device()))
