@@ -90,13 +90,17 @@ struct Shard {
 struct Step {
   int64_t tokens;     // planned
   int64_t page_size;  // 0 if ragged
-  int64_t requests, table_width, span_count, tree_tokens;
+  int64_t requests;
   View<1> query_offsets, seq_lens;
+  int64_t table_width;
+  View<2> page_table;
+  int64_t span_count;
   View<3> spans;
-  View<1> first_key, tree;
+  View<1> first_key;
+  int64_t tree_tokens;
+  View<1> tree;
   Rule rule;
   Shard shard;
-  View<2> page_table;
   int64_t* own_table;  // the plan's, which gets the seen entries; or null
   int64_t own_width;
 };
@@ -163,7 +167,8 @@ struct Attention {
   PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
 };
 
-static_assert(sizeof(Row) == 12 * 4 && sizeof(Attention) == 59 * 8, "change the Python side too");
+static_assert(sizeof(Row) == 12 * 4 && sizeof(Step) == 37 * 8 && sizeof(Attention) == 59 * 8,
+              "change the Python side too");
 
 struct SparseAttention {
   int64_t isa;

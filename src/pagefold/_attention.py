@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Literal, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from pagefold import _ops, _validate
 from pagefold._backends.interface import Scoring
@@ -120,7 +120,7 @@ def _signature(
             alibi_slopes is None or layout_of(alibi_slopes),
             scale,
             softcap,
-            torch.is_grad_enabled(),
+            is_grad_enabled(),
         )
     except UNREADABLE:
         return None

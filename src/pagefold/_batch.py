@@ -1,13 +1,20 @@
 """The requests of one engine step."""
 
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
+from torch.compiler import is_compiling
 
 from pagefold import _validate
 from pagefold._backends.interface import MAX_LENGTH
+from pagefold._gate import admit
+from pagefold._memo import Memo
 from pagefold._validate import INDEX_DTYPES
+
+_sound: Memo[bool] = Memo()  # by the tensors' layouts
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +47,8 @@ class Batch:
             object.__setattr__(self, "shard", _shard(self.shard, self.page_table))
 
     def _check_tensors(self) -> None:
-        _validate.tensor("query_offsets", self.query_offsets, INDEX_DTYPES, ("requests + 1",))
-        _validate.tensor("seq_lens", self.seq_lens, INDEX_DTYPES, ("requests",))
+        _validate.layout("query_offsets", self.query_offsets, INDEX_DTYPES, ("requests + 1",))
+        _validate.layout("seq_lens", self.seq_lens, INDEX_DTYPES, ("requests",))
         requests, device = self.seq_lens.shape[0], self.seq_lens.device
         if requests > MAX_LENGTH:
             raise ValueError(f"seq_lens has {requests} entries: pass at most {MAX_LENGTH} requests at a time")
@@ -53,20 +60,41 @@ class Batch:
             ("first_key", self.first_key, ("requests",)),
         ):
             if value is not None:
-                _validate.tensor(name, value, INDEX_DTYPES, axes)
+                _validate.layout(name, value, INDEX_DTYPES, axes)
                 _validate.shape(name, value, (requests, *value.shape[1:]), "one row for each entry of seq_lens")
                 _validate.on_device(name, value, device, "seq_lens")
         if self.spans is not None:
             _validate.shape("spans", self.spans, (*self.spans.shape[:2], 2), "a start and an end for each span")
         if self.tree is not None:
-            _validate.tensor("tree", self.tree, (torch.int64,), ("tokens",))
+            _validate.layout("tree", self.tree, (torch.int64,), ("tokens",))
             _validate.on_device("tree", self.tree, device, "seq_lens")
 
 
 def review(batch: Batch) -> None:
     """For a call that takes a batch, whose tensors may have been resized or freed since it was made."""
-    _validate.instance("batch", batch, Batch)
-    batch._check_tensors()
+    if type(batch) is not Batch:
+        _validate.instance("batch", batch, Batch)
+    if (signature := signature_of(batch)) is None or not _sound.get(signature):
+        batch._check_tensors()
+        for name, value in vars(batch).items():
+            if isinstance(value, Tensor):
+                _validate.memory(name, value)
+        if signature is not None:
+            _sound.remember(signature, True)
+
+
+def signature_of(batch: Batch) -> Hashable:
+    """All that `_check_tensors` reads and that can change. It admits the tensors, or is None if one is not plain."""
+    if is_compiling():
+        return None
+    signature: list[object] = []
+    for name, value in vars(batch).items():
+        if type(value) is Tensor and _has_storage(value):
+            admit(name, value)
+            signature += name, value.shape, value.dtype, value.device
+        elif value is not None and name != "shard":
+            return None
+    return tuple(signature)
 
 
 def _shard(shard: tuple[int, int], page_table: Tensor | None) -> tuple[int, int]:

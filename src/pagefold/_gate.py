@@ -1,12 +1,16 @@
 """The gate that every tensor passes before a kernel gets its address. `_overlap` says which of them share memory.
 
 `_validate.tensor` takes each checked argument through it, and an operator each of its own. A call that skips the
-checks, because it has seen its layouts before, must still `admit` its tensors: a storage shrinks without a trace in
-any layout.
+checks, because it has seen its layouts before, must still `admit` its tensors or ask a `readmitter`: a storage
+shrinks without a trace in any layout.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_compiling
 
 from pagefold._overlap import reach
@@ -34,3 +38,30 @@ def admit(name: str, tensor: Tensor, known_reach: int | None = None) -> None:
     held = tensor.untyped_storage().nbytes()
     if held < tensor.storage_offset() * tensor.itemsize + known_reach and known_reach:
         raise ValueError(f"{name} lies outside its storage, which was resized to {held} bytes: restore the storage")
+
+
+def guard_of(*tensors: Tensor) -> Callable[..., bool]:
+    """torch.compile's test that as many distinct tensors have these layouts, in a third of the time of reading them.
+
+    It aborts the process on a nested or sparse tensor, so rule those out first.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def readmitter(q: Tensor, out: Tensor | None) -> Callable[[Tensor, Any], bool]:
+    """The quickest test that two tensors have the layouts of these, and would be admitted. `out` is None if it was."""
+    guard, item, q_bytes, out_bytes = guard_of(q) if out is None else guard_of(q, out), q.itemsize, reach(q), reach(out)
+
+    def readmits(q: Tensor, out: Any) -> bool:
+        try:
+            if q.is_nested or q.untyped_storage().nbytes() < q.storage_offset() * item + q_bytes:
+                return False
+            if out is None:
+                return guard(q)
+            if out.is_nested or out.untyped_storage().nbytes() < out.storage_offset() * item + out_bytes:
+                return False
+        except RuntimeError:  # a sparse tensor has no storage
+            return False
+        return guard(q, out)
+
+    return readmits

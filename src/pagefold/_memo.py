@@ -5,13 +5,12 @@ checks themselves every time.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, UntypedStorage
-from torch._C._dynamo.guards import TensorGuards
 
-from pagefold._gate import admit
+from pagefold._gate import admit, guard_of
 
 _Value = TypeVar("_Value")
 _CAPACITY = 4096
@@ -25,14 +24,6 @@ def layout_of(value: Any) -> tuple[object, ...]:
     """All that the host knows of a tensor but its address."""
     flags = value.requires_grad, value.is_neg()
     return type(value), value.layout, value.shape, value.stride(), value.dtype, value.device, flags
-
-
-def guard_of(*tensors: Tensor) -> Callable[..., bool]:
-    """torch.compile's test that as many distinct tensors have these layouts, in a third of the time of `layout_of`.
-
-    It aborts the process on a nested or sparse tensor, so rule those out first.
-    """
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class Memo(Generic[_Value]):

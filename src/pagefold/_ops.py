@@ -8,19 +8,17 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from pagefold import _validate
 from pagefold._backends import dispatch, packed
 from pagefold._backends.allocate import allocator
 from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
-from pagefold._gate import admit, mark_written
+from pagefold._gate import admit, mark_written, readmitter
 from pagefold._graph_inputs import refuse_overlap
-from pagefold._memo import guard_of
 from pagefold._overlap import overlap, reach, require_separate
 from pagefold._placement import cut, rebase
-
-_STRIDED = torch.strided
 
 
 class BoundAttention:
@@ -30,7 +28,7 @@ class BoundAttention:
         self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, shape: tuple[int, ...], out: Tensor | None
     ) -> None:
         self._scoring = Scoring(scoring.scale, scoring.softcap, None, None)
-        self._guard = guard_of(q) if out is None else guard_of(q, out)
+        self.takes = readmitter(q, out)  # whether a later call's have the layouts that were checked, and their memory
         self._new_out = allocator(shape, q.dtype, q.device)
         self._new_lse = allocator(shape[:2], torch.float32, q.device)
         given, q = q, _validate.with_unit_stride(q)
@@ -39,14 +37,6 @@ class BoundAttention:
         if out is not None:
             _check_out(out, q, pool, scoring)
         self._launch = dispatch.bind(schedule, q, pool, scoring, self._new_out() if out is None else out)
-
-    def takes(self, q: Tensor, out: Tensor | None) -> bool:
-        """Whether these have the layouts that were checked. `out` is None if it was then."""
-        if q.is_nested or q.layout is not _STRIDED:
-            return False
-        if out is None:
-            return self._guard(q)
-        return not out.is_nested and out.layout is _STRIDED and self._guard(q, out)
 
     def run(
         self,
@@ -61,15 +51,12 @@ class BoundAttention:
         scoring, per_head = self._scoring, sink_logits is not None or alibi_slopes is not None
         if per_head:
             scoring = Scoring(*scoring[:2], weight("sink_logits", sink_logits), weight("alibi_slopes", alibi_slopes))
-        out_bytes, q_bytes, k_bytes, v_bytes = self._reaches
-        admit("q", q, q_bytes)
         if self._copies_q:
             q = q.contiguous()
         if out is None:
             out = self._new_out()
         else:
-            admit("out", out, out_bytes)
-            begin = out.data_ptr()
+            begin, (out_bytes, q_bytes, k_bytes, v_bytes) = out.data_ptr(), self._reaches
             if (  # the check can fail only where ranges of addresses meet
                 -q_bytes < q.data_ptr() - begin < out_bytes
                 or -k_bytes < pool.k.data_ptr() - begin < out_bytes
@@ -155,9 +142,10 @@ def refuse_transforms() -> None:
 
 def traced(*tensors: Tensor) -> bool:
     """Whether a compiler, a dispatch mode or a tensor subclass needs to see the call."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return True
-    refuse_transforms()
+    if _is_tracing() or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+        refuse_transforms()
     if _len_torch_dispatch_stack():
         return True
     for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)

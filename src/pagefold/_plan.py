@@ -1,6 +1,7 @@
 """The work of one step, prepared once for all layers of a kind."""
 
 import functools
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NoReturn, Self
@@ -12,11 +13,13 @@ from torch.compiler import is_dynamo_compiling
 from pagefold import _eager, _plan_ops, _validate
 from pagefold._backends import dispatch
 from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints, Rule, Schedule, Step
-from pagefold._batch import Batch, review
+from pagefold._batch import Batch, review, signature_of
 from pagefold._cache import Cache
 from pagefold._mask import CAUSAL, Mask
-from pagefold._memo import token
+from pagefold._memo import UNREADABLE, Memo, token
 from pagefold._validate import FLOAT_DTYPES, QUANTISED_DTYPES
+
+_known_calls: Memo[tuple[Geometry, Capacity, torch.device]] = Memo()
 
 
 @dataclass(eq=False, repr=False)
@@ -84,20 +87,21 @@ def plan(
         reuse: A plan to refill in place and return. On a GPU it keeps its kernel, grid and addresses, so a captured
             graph stays valid. The first call fixed how many tokens, requests and table columns it holds.
     """
-    geometry = geometry_of(q, cache)
-    check_batch(batch, cache, mask)
-    if not (compiling := is_dynamo_compiling()):
-        _eager.refuse_tracers("plan", vars(batch))
-    _validate.flag("invariant", invariant)
-    hints = Hints(_hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len), invariant)
-    table, device = batch.page_table, batch.seq_lens.device
-    needed = Capacity(q.shape[0], batch.seq_lens.shape[0], 0 if table is None else table.shape[1])
-    if needed.tokens > MAX_LENGTH:
-        raise ValueError(f"q has {needed.tokens} rows: plan at most {MAX_LENGTH} at a time")
+    if compiling := is_dynamo_compiling():
+        geometry, needed, device = _check(q, cache, batch, mask)
+    else:
+        signature = _signature(q, cache, batch, mask)
+        if (known := _known_calls.get(signature)) is None:
+            _known_calls.remember(signature, known := _check(q, cache, batch, mask))
+        _eager.refuse_tracers("plan", {} if signature else vars(batch))
+        geometry, needed, device = known
+    if type(invariant) is not bool:
+        _validate.flag("invariant", invariant)
+    hints = _hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len), invariant
 
     sharded = batch.shard is not None and batch.shard[1] > 1
     if reuse is None:
-        schedule, declined = (_plan_ops if compiling else dispatch).prepare(geometry, needed, hints, device)
+        schedule, declined = (_plan_ops if compiling else dispatch).prepare(geometry, needed, Hints(*hints), device)
         result = Plan(geometry, needed, device, schedule, declined, sharded, invariant)
     else:
         _check_reuse(reuse, geometry, needed, device)
@@ -111,6 +115,26 @@ def plan(
     (_plan_ops if compiling else dispatch).fill(schedule, geometry, step_of(batch, mask))
     result._schedule, result._shard = schedule, batch.shard or (0, 1)
     return result
+
+
+def _signature(q: Tensor, cache: Cache, batch: Batch, mask: Mask) -> Hashable:
+    """All that `_check` reads. It admits the batch's tensors."""
+    if type(q) is not Tensor or type(cache) is not Cache or type(batch) is not Batch or type(mask) is not Mask:
+        return None
+    layouts, (k, v, _, _, latent, format) = signature_of(batch), cache._pool
+    try:
+        return layouts and (layouts, q.shape, q.dtype, q.layout, k.shape, k.dtype, v.shape, latent, format)
+    except UNREADABLE:
+        return None
+
+
+def _check(q: Tensor, cache: Cache, batch: Batch, mask: Mask) -> tuple[Geometry, Capacity, torch.device]:
+    geometry, tokens = geometry_of(q, cache), q.shape[0]
+    check_batch(batch, cache, mask)
+    if tokens > MAX_LENGTH:
+        raise ValueError(f"q has {tokens} rows: plan at most {MAX_LENGTH} at a time")
+    seq_lens, table = batch.seq_lens, batch.page_table
+    return geometry, Capacity(tokens, seq_lens.shape[0], 0 if table is None else table.shape[1]), seq_lens.device
 
 
 def step_of(batch: Batch, mask: Mask) -> Step:
@@ -156,6 +180,8 @@ def _check_reuse(reuse: Plan, geometry: Geometry, needed: Capacity, device: torc
     check_geometry("reuse", reuse, geometry)
     if device != reuse._device:
         raise ValueError(f"reuse is on {reuse._device} but the batch is on {device}: keep a plan for each device")
+    if all(map(operator.le, needed, reuse._capacity)):
+        return
     for name, held, wanted in zip(Capacity._fields, reuse._capacity, needed, strict=True):
         if wanted > held:
             raise ValueError(
@@ -165,7 +191,7 @@ def _check_reuse(reuse: Plan, geometry: Geometry, needed: Capacity, device: torc
 
 
 def _hint(name: str, value: int | None) -> int | None:
-    return None if value is None else _validate.integer(name, value, 0)
+    return value if value is None or (type(value) is int and value >= 0) else _validate.integer(name, value, 0)
 
 
 def _rule(mask: Mask) -> Rule:

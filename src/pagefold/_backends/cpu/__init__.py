@@ -60,7 +60,8 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
 def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     core, rows = library.load(), schedule.rows
     fields = arguments.step(step, rows.shape[0], geometry.page_size, schedule.page_table)
-    core.raise_for(core.fill(block(*fields), rows.data_ptr()))
+    if status := core.fill(arguments.STEP.pack(*fields), rows.data_ptr()):
+        core.raise_for(status)
 
 
 def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
@@ -79,7 +80,7 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
             get_num_threads(),
             schedule.rows.data_ptr(),
             0 if table is None else table.data_ptr(),
-            0 if table is None else table.stride(0),
+            0 if table is None else table.shape[1],
             k.data_ptr(),
             v.data_ptr() + value_offset,
             0 if k_scale is None else k_scale.data_ptr(),

@@ -15,8 +15,10 @@ Fields = tuple[int, ...]
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 
 ATTENTION = struct.Struct("=50q2d2q40x")
+STEP = struct.Struct("=37q")
 
 _NO_SCALES = (0,) * 6  # two views of rank 1
+_NO_VECTOR, _NO_TREE, _NO_TABLE, _NO_SPANS = ((0,) * fields for fields in (3, 4, 5, 6))
 
 
 def block(*fields: int) -> bytes:
@@ -89,20 +91,18 @@ def slots(values: Tensor) -> Fields:
 
 
 def step(batch: Step, tokens: int, page_size: int | None, own_table: Tensor | None = None) -> Fields:
+    offsets, seq_lens, table, spans, first_key, tree, rule, shard = batch
     return (
         tokens,
         page_size or 0,
-        batch.seq_lens.shape[0],
-        0 if batch.page_table is None else batch.page_table.shape[1],
-        0 if batch.spans is None else batch.spans.shape[1],
-        0 if batch.tree is None else batch.tree.shape[0],
-        *view(batch.query_offsets),
-        *view(batch.seq_lens),
-        *optional_view(batch.spans, 3),
-        *optional_view(batch.first_key, 1),
-        *optional_view(batch.tree, 1),
-        *batch.rule,
-        *batch.shard,
-        *optional_view(batch.page_table, 2),
-        *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.stride(0))),
+        seq_lens.numel(),
+        *view(offsets),
+        *view(seq_lens),
+        *(_NO_TABLE if table is None else (table.shape[1], *view(table))),
+        *(_NO_SPANS if spans is None else (spans.shape[1], *view(spans))),
+        *(_NO_VECTOR if first_key is None else view(first_key)),
+        *(_NO_TREE if tree is None else (tree.numel(), *view(tree))),
+        *rule,
+        *shard,
+        *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.shape[1])),
     )

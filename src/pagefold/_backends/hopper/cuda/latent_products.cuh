@@ -155,14 +155,13 @@ class Scoring {
 };
 
 // For a summing warp, once a border is weighed. Returns whether the tile ends there; if not, the sums start afresh.
-template <bool kSparing = false>
 DEVICE bool end_run(float (&sums)[kHalfDim / 2], Buffers& shared, Place place, Runs* runs) {
   const u32 flags = uniform(shared.runs[place.stage]);
   if (__builtin_expect(!flags, 1)) return true;
   const u32 thread = opaque(threadIdx.x) - kGroupThreads;
   float4* earlier = &runs[blockIdx.x].warps[thread / 32][0][thread % 32];
   if (flags & kFollowsRun)
-    absorb_sums<kSparing>(earlier, __ldcg(&runs[blockIdx.x].scored[1 + place.stage][thread % kGroupThreads]), sums);
+    absorb_sums<true>(earlier, __ldcg(&runs[blockIdx.x].scored[1 + place.stage][thread % kGroupThreads]), sums);
   if (!(flags & kPrecedesRun)) return true;
   store_sums(earlier, sums);
   UNROLL for (float& sum : sums) sum = 0.0f;

@@ -33,9 +33,10 @@ class Summer {
       UNROLL for (float& sum : sums_) sum = 0.0f;
       float2 factors;
       for (bool border = false; left > 0 || border; border = !border && u32(--left) % kRunBlocks == 0) {
-        factors = await_factors();
+        shared_.weighed[place_.stage].wait(place_.lap);
         if (border) end_run(sums_, shared_, place_, layer_.scratch->runs);
-        else add_block(sums_, shared_, place_, half_, factors, [] {});
+        factors = own_factors(shared_, place_, warp_);
+        if (!border) add_block(sums_, shared_, place_, half_, factors, [] {});
         recycle();
       }
       if (uniform(Stint(layer_, tile_).holders().count) == 1) write_out(factors);

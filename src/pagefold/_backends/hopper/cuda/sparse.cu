@@ -121,7 +121,7 @@ class Summer {
   // Ends the job before the border, if there is one. Returns whether another follows.
   DEVICE bool cross_border(Place place) {
     const float2 factors = await_factors(place);
-    if (refiller_.recycled() == kNothing || !end_run<true>(sums_, shared_, place, call_.runs)) return true;
+    if (refiller_.recycled() == kNothing || !end_run(sums_, shared_, place, call_.runs)) return true;
     if (job_ < call_.whole) write_out(factors, shared_.halves[half_].at(place.stage) + warp_ * Half::kBoxBytes);
     else write_sums(call_.partials[job_ - call_.whole], sums_, half_, warp_, kGroup);
     UNROLL for (float& sum : sums_) sum = 0.0f;
