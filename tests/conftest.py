@@ -18,7 +18,7 @@ if not torch.cuda.is_available():
 from models import unavailable
 from support import TARGETS, Target, pending_fault
 
-from pagefold._backends import counters, cpu, dispatch, settings
+from pagefold._backends import cpu, dispatch, scratch, settings
 
 
 def pytest_addoption(parser):
@@ -43,7 +43,7 @@ def nothing_is_left_behind():
     """So every test also shows that its good values are not reported."""
     yield
     assert pending_fault() is None
-    assert not any(arena.words.any() for arena in counters._arenas.values())
+    assert not any(arena.words.any() for arena in scratch._arenas.values())
 
 
 def activate(target: Target, monkeypatch) -> Target:

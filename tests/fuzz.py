@@ -21,7 +21,7 @@ from test_compressor import Stream
 from torch.overrides import TorchFunctionMode
 
 import pagefold as pf
-from pagefold._backends import allocate, dispatch, faults, settings
+from pagefold._backends import allocate, dispatch, faults, scratch, settings
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 INVARIANT = ENTRIES["invariant"]
@@ -109,6 +109,9 @@ class Trial:
             torch.set_num_threads(self.rng.choice([1, 2, 5]))
             stack.enter_context(mock.patch.object(settings, "forced_splits", self.rng.choice([None, None, 1, 2, 5])))
             stack.enter_context(mock.patch.object(allocate, "guards", _VISIBLE_ALLOCATORS))
+            stack.enter_context(mock.patch.object(scratch, "_KEPT_ROOMS", 0))
+            for arena in scratch._arenas.values():
+                arena.kept.clear()
             allocations = stack.enter_context(GuardedAllocations())
             try:
                 with mock.patch.object(dispatch, "_needs_host_check", lambda _: True):

@@ -11,7 +11,7 @@ import torch
 from support import assert_same_bits, make_case, random_step
 
 import pagefold as pf
-from pagefold._backends import counters, hopper
+from pagefold._backends import hopper, scratch
 from pagefold._backends.hopper import compiler, sparse, variant
 from pagefold._backends.interface import Capacity, Geometry, Hints
 
@@ -80,7 +80,7 @@ def test_the_records_fit_on_any_number_of_processors(monkeypatch, processors, in
     latents = [Geometry(heads, 1, 576, 512, BF16, BF16, 64, True) for heads in (1, 256)]
     for geometry in (*latents, HOT["256-fp8"], LLAMA._replace(heads=1, kv_heads=1), LLAMA._replace(heads=1024)):
         assert compiler.build("records.cu", variant.Variant(geometry, processors, invariant=invariant).header())[0]
-        assert variant.sizes(geometry, processors, invariant).counter_words <= counters.SET_WORDS
+        assert variant.sizes(geometry, processors, invariant).counter_words <= scratch.SET_WORDS
 
 
 def test_hints_do_not_choose_the_back_end_of_an_invariant_plan():

@@ -13,7 +13,7 @@ import torch
 from support import assert_same_bits, make_case
 
 import pagefold as pf
-from pagefold._backends import counters, spans
+from pagefold._backends import scratch, spans
 
 STEP = [(3, 70), (1, 33)]
 DELAY_CYCLES = 10**8
@@ -124,7 +124,7 @@ class TestStreams:
         plan, graphs = layers[0].plan(), [torch.cuda.CUDAGraph() for _ in layers]
         expected, results = [layer.run(plan) for layer in layers], []
         if not sets_left:
-            monkeypatch.setattr(counters, "_SETS", 0)
+            monkeypatch.setattr(scratch, "_SETS", 0)
         for graph, layer in zip(graphs, layers, strict=True):
             with torch.cuda.graph(graph):
                 results.append([layer.run(plan) for _ in range(30)])

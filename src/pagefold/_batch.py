@@ -76,8 +76,8 @@ def review(batch: Batch) -> None:
         _validate.instance("batch", batch, Batch)
     if (signature := signature_of(batch)) is None or not _sound.get(signature):
         batch._check_tensors()
-        for name, value in vars(batch).items():
-            if isinstance(value, Tensor):
+        for name in () if is_compiling() else vars(batch):
+            if isinstance(value := getattr(batch, name), Tensor):
                 _validate.memory(name, value)
         if signature is not None:
             _sound.remember(signature, True)

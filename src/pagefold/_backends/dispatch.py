@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pagefold._backends import counters, cpu, faults, hopper, settings
+from pagefold._backends import cpu, faults, hopper, scratch, settings
 from pagefold._backends.allocate import empty
 from pagefold._backends.interface import (
     Backend,
@@ -31,6 +31,7 @@ from pagefold._backends.turns import turns_of
 NAMES = ("cpu", "hopper", "triton")  # in order of preference
 _CPU = torch.device("cpu")
 _ROW_COLUMNS = len(Row)
+_ANY_CAPACITY = Capacity(0, 0, 0)
 
 # The geometry, capacity and hints of a step; None when appending or merging.
 _Work = tuple[Geometry, Capacity, Hints] | None
@@ -108,16 +109,16 @@ def prefers_hopper(device: torch.device) -> bool:
     return settings.choice("PAGEFOLD_BACKEND", NAMES) != "triton" and not hopper.declines_device(device)
 
 
-@functools.lru_cache(64)
-def _remembered_choice(device: torch.device, forced: Hashable) -> tuple[str, dict[str, str]]:
-    return _choose(device)
+@functools.lru_cache(1024)
+def _remembered_choice(device: torch.device, forced: Hashable, work: _Work = None) -> tuple[str, dict[str, str]]:
+    return _choose(device, work)
 
 
 def _needs_host_check(device: torch.device) -> bool:
     """For the back ends but the CPU's, which checks index values as it runs: whether its checks run on host copies."""
-    if device == _CPU:
-        return True
-    return settings.enabled("PAGEFOLD_CHECK") and not counters.is_capturing(device.index)
+    if settings.raw_value(b"PAGEFOLD_CHECK") is None or device == _CPU:
+        return device == _CPU
+    return settings.enabled("PAGEFOLD_CHECK") and not scratch.is_capturing(device.index)
 
 
 def screen(backend: str, device: torch.device) -> bool:
@@ -161,6 +162,9 @@ def check_scales(pool: Pool) -> None:
 def choose_kernels(geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device) -> Choice:
     if device == _CPU:  # no work makes a back end decline there
         name, declined = _remembered_choice(device, forced_choice())
+    elif type(capacity.tokens) is type(capacity.requests) is int and not isinstance(hints.max_query_len, torch.SymInt):
+        likely = Hints(hints.likely_query_len(capacity), None, hints.invariant)  # all that the choice reads of sizes
+        name, declined = _remembered_choice(device, forced_choice(), (geometry, _ANY_CAPACITY, likely))
     else:
         name, declined = _choose(device, (geometry, capacity, hints))
     return name, *_load(name).prepare(geometry, capacity, hints, device), declined

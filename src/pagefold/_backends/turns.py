@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from pagefold._backends.counters import is_capturing
 from pagefold._backends.interface import Schedule
+from pagefold._backends.scratch import is_capturing
 
 
 class Turns:

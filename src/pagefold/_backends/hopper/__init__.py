@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from pagefold._backends import counters, settings, spans
-from pagefold._backends.allocate import allocator
+from pagefold._backends import scratch, settings, spans
 from pagefold._backends.hopper import arguments, compiler, variant
 from pagefold._backends.hopper.arguments import Layout
 from pagefold._backends.hopper.variant import Variant
@@ -88,12 +87,13 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     tokens = schedule.rows.shape[0]
     if not tokens:
         return
-    write_rows, plan = _planner(geometry, schedule.rows.get_device(), is_invariant(schedule))
+    device = schedule.rows.get_device()
+    (write_rows, plan), stream = _planner(geometry, device, is_invariant(schedule)), scratch.current_stream(device)
     ordered_spans = spans.searchable(step.spans)
     packed = arguments.pack_step(schedule, step, ordered_spans, geometry.page_size)
     if tokens > plan.threads:
-        write_rows.launch(-(-tokens // write_rows.threads), packed)
-    plan.launch(1 + min(max(step.seq_lens.shape[0], 1), SUMMARY_WORDS), packed)
+        write_rows.launch(-(-tokens // write_rows.threads), stream, packed)
+    plan.launch(1 + (min(step.seq_lens.numel(), SUMMARY_WORDS) or 1), stream, packed)
 
 
 @functools.lru_cache(64)
@@ -122,7 +122,7 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
     chosen = Variant(geometry, blocks, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
     _, scratch_bytes, counter_words = variant.sizes(geometry, blocks, invariant)
-    new_scratch = allocator((scratch_bytes,), torch.uint8, q.device)
+    floats, current_stream = scratch_bytes // 4, torch._C._cuda_getCurrentRawStream
 
     def launch(
         schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
@@ -130,11 +130,12 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
         launcher = launchers(pool.k.data_ptr(), pool.v.data_ptr())
         if launcher is None:
             return "TMA cannot address its cache"
-        (kernel, cache), zeros, scratch = launcher, counters.for_launch(device, counter_words), new_scratch()
-        packed = pack_layer(schedule, cache, q, pool, scoring, out, lse, zeros, scratch)
+        (kernel, cache), stream = launcher, current_stream(device)
+        held = scratch.for_launch(device, stream, counter_words, floats)
+        packed = pack_layer(schedule, cache, q, pool, scoring, out, lse, held.addresses)
         if packed is None:
             return "the rows of its q or out do not start at multiples of 16 bytes"
-        kernel.launch(blocks, packed)
+        kernel.launch(blocks, stream, packed)
         return None
 
     return launch

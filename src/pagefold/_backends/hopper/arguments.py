@@ -14,7 +14,7 @@ from pagefold._backends.interface import MAX_LENGTH, Pool, Schedule, Scoring, St
 _STEP = struct.Struct("=12q 10q 4q 6q 14i")  # `Step` of bounds.cuh
 _LAYER = struct.Struct("=656s 21q 2i 2f 56x")  # `Layer` of layer.cuh
 _SIDE = struct.Struct("=128s 128s 4q 32x")
-_ABSENT, _NO_SPANS = (0,) * 3, (0,) * 5
+_NO_VECTOR, _NO_TABLE, _NO_SPANS = (0,) * 3, (0,) * 4, (0,) * 10
 _LATENT_HALF = 256
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
@@ -26,38 +26,33 @@ def fault_word() -> int:
     return faults.word_for(torch.device("cuda")).data_ptr()
 
 
-def _indices(values: Tensor | None) -> tuple[int, int, int]:
-    return _ABSENT if values is None else (values.data_ptr(), values.stride(0), values.element_size())
-
-
-def _spans(values: Tensor | None) -> tuple[int, ...]:
-    return _NO_SPANS if values is None else (*_indices(values), *values.stride()[1:])
+def _indices(values: Tensor) -> tuple[int, ...]:
+    return values.data_ptr(), values.itemsize, *values.stride()
 
 
 def pack_step(schedule: Schedule, step: Step, ordered_spans: Tensor | None, page_size: int | None) -> bytes:
-    table, spans, tree, own_table = step.page_table, step.spans, step.tree, schedule.page_table
+    offsets, seq_lens, table, spans, first_key, tree, rule, shard = step
+    _, (forced_splits, _), rows, (demands, work), own_table = schedule
     return _STEP.pack(
-        *_indices(step.query_offsets),
-        *_indices(step.seq_lens),
-        *_indices(step.first_key),
-        *_indices(tree),
-        *_spans(spans),
-        *_spans(ordered_spans),
-        *_indices(table),
-        0 if table is None else table.stride(1),
-        schedule.rows.data_ptr(),
-        schedule.buffers[1].data_ptr(),
-        schedule.buffers[0].data_ptr(),
-        *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.stride(0))),
+        *_indices(offsets),
+        *_indices(seq_lens),
+        *(_NO_VECTOR if first_key is None else _indices(first_key)),
+        *(_NO_VECTOR if tree is None else _indices(tree)),
+        *(_NO_SPANS if spans is None or ordered_spans is None else _indices(spans) + _indices(ordered_spans)),
+        *(_NO_TABLE if table is None else _indices(table)),
+        rows.data_ptr(),
+        work.data_ptr(),
+        demands.data_ptr(),
+        *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.shape[1])),
         fault_word(),
-        schedule.rows.shape[0],
-        step.seq_lens.shape[0],
+        rows.shape[0],
+        seq_lens.numel(),
         0 if spans is None else spans.shape[1],
         0 if tree is None else min(tree.shape[0], MAX_LENGTH),
         MAX_LENGTH if table is None or page_size is None else min(table.shape[1] * page_size, MAX_LENGTH),
-        *step.rule,
-        *step.shard,
-        schedule.variant[0],
+        *rule,
+        *shard,
+        forced_splits,
     )
 
 
@@ -102,8 +97,7 @@ def bind_layer(schedule: Schedule, q: Tensor, out: Tensor) -> Callable[..., byte
         scoring: Scoring,
         out: Tensor,
         lse: Tensor | None,
-        counters: Tensor,
-        scratch: Tensor,
+        scratch: tuple[int, int],
     ) -> bytes | None:
         q_address, out_address = q.data_ptr(), out.data_ptr()
         if (q_address | out_address | strides) % 16:
@@ -128,9 +122,8 @@ def bind_layer(schedule: Schedule, q: Tensor, out: Tensor) -> Callable[..., byte
             work.data_ptr(),
             demands.data_ptr(),
             0 if table is None else table.data_ptr(),
-            0 if table is None else table.stride(0),
-            counters.data_ptr(),
-            scratch.data_ptr(),
+            0 if table is None else table.shape[1],
+            *scratch,
             word,
             tokens,
             planned_tokens,

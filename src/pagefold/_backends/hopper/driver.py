@@ -1,10 +1,9 @@
-"""The few calls of the CUDA driver: loading a kernel, launching it on torch's stream, and describing a cache to TMA."""
+"""The few calls of the CUDA driver: loading a kernel, launching it, and describing a cache to TMA."""
 
 import ctypes
 import functools
 from typing import Any
 
-import torch
 from cuda.bindings import driver as cuda
 
 TENSOR_MAP_BYTES = 128
@@ -27,7 +26,7 @@ class Kernel:
     """A kernel that takes one struct, and that waits for the kernel before it by itself (`await_previous_kernel`)."""
 
     def __init__(self, cubin: bytes, name: str, device: int, shared_bytes: int = 0) -> None:
-        self._device, self._context, self._shared_bytes = device, _context(device), shared_bytes
+        self._context, self._shared_bytes = _context(device), shared_bytes
         self._config = functools.lru_cache(256)(self._make_config)
         _checked(cuda.cuCtxPushCurrent(self._context))
         try:
@@ -51,8 +50,8 @@ class Kernel:
         config.attrs, config.numAttrs = [overlap], 1
         return config
 
-    def launch(self, blocks: int, argument: bytes) -> None:
-        config = self._config(blocks, torch._C._cuda_getCurrentRawStream(self._device))
+    def launch(self, blocks: int, stream: int, argument: bytes) -> None:
+        config = self._config(blocks, stream)
         pointer = ctypes.c_char_p(argument)
         if cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)[0]:
             cuda.cuCtxPushCurrent(self._context)  # asking beforehand whether it is current would take a microsecond

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold._backends import faults, hopper, packed, settings
-from pagefold._backends.allocate import allocator
+from pagefold._backends import faults, hopper, packed, scratch, settings
 from pagefold._backends.hopper import arguments, compiler, variant
-from pagefold._backends.interface import MAX_PAGES, RUN_KEYS, SMALLEST_RATE, Geometry, Results, Source
+from pagefold._backends.interface import MAX_LENGTH, MAX_PAGES, RUN_KEYS, SMALLEST_RATE, Geometry, Results, Source
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
@@ -45,6 +44,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     storages: tuple[Storage, ...]
     tops: bool = False
+    runs: bool = True  # a token may have more keys than one run takes
 
     def geometry(self) -> Geometry:
         """Of the keys as they lie in shared memory."""
@@ -56,6 +56,7 @@ class Variant(NamedTuple):
             variant.Variant(self.geometry(), processors).header()
             + f"constexpr int kSources = {len(self.storages)};\n"
             + f"constexpr bool kTops = {str(self.tops).lower()};\n"
+            + f"constexpr bool kRuns = {str(self.runs).lower()};\n"
             + f"#define STORAGES {', '.join(each.initializer() for each in dict.fromkeys(self.storages))}\n"
         )
 
@@ -123,7 +124,9 @@ def bind(
     bound = [each for index, source in enumerate(sources) if (each := _bind_source(source, index, q))]
     if not tokens or not len(sources) == len(bound) <= 2 or any(stride % 8 for stride in q_strides + out_strides):
         return None
-    chosen = Variant(heads, key_dim, q.dtype, tuple(storage for storage, _ in bound), results.tops is not None)
+    keys = sum(each.keys.shape[1] + _BLOCK_KEYS if isinstance(each.keys, Tensor) else MAX_LENGTH for each in sources)
+    storages = tuple(storage for storage, _ in bound)
+    chosen = Variant(heads, key_dim, q.dtype, storages, results.tops is not None, keys > RUN_KEYS)
     geometry, device = chosen.geometry()._replace(value_dim=results.out.shape[2]), q.get_device()
     runs, processors = variant.head_runs(geometry), hopper.processors(device)
     if variant.declines_latent(geometry) or scale <= SMALLEST_RATE or tokens * runs * _MOST_PIECES >= 2**32:
@@ -133,17 +136,16 @@ def bind(
     tiles, rows = tokens * runs, -(-heads // runs)
     whole, pieces = cut(tiles, sum(-(-width // _BLOCK_KEYS) for width in widths), rows, processors)
     parts, word = (tiles - whole) * pieces, arguments.fault_word()
-    may_be_long = sum(widths) + 2 * _BLOCK_KEYS > RUN_KEYS or not all(isinstance(each.keys, Tensor) for each in sources)
-    scratch_bytes = parts * _PARTIAL_BYTES + may_be_long * processors * variant.run_bytes(geometry)
-    new_scratch = allocator((scratch_bytes,), torch.uint8, q.device)
+    floats = (parts * _PARTIAL_BYTES + chosen.runs * processors * variant.run_bytes(geometry)) // 4
 
     def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> bool:
         out, lse, tops = results
         q_address, out_address = q.data_ptr(), out.data_ptr()
         if (q_address | out_address | sources[0].pool.k.data_ptr() | sources[-1].pool.k.data_ptr()) % 16:
             return False
-        scratch = new_scratch() if scratch_bytes else None
-        partials = 0 if scratch is None else scratch.data_ptr()
+        stream = scratch.current_stream(device)
+        held = scratch.for_launch(device, stream, 0, floats) if floats else None
+        partials = 0 if held is None else held.addresses[1]
         call = _CALL.pack(
             b"".join([pack(source) for (_, pack), source in zip(bound, sources, strict=True)]),
             *(q_address, *q_strides, out_address, *out_strides),
@@ -151,9 +153,9 @@ def bind(
             *(partials, partials + parts * _PARTIAL_BYTES, word, tokens, whole, pieces, whole + parts, scale),
         )
         attend, fold = _kernels(chosen, device)
-        attend.launch(min(whole + parts, processors), call)
+        attend.launch(min(whole + parts, processors), stream, call)
         if parts:
-            fold.launch((tiles - whole) * rows, call)
+            fold.launch((tiles - whole) * rows, stream, call)
         return True
 
     return launch

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends import counters, faults
-from pagefold._backends.allocate import allocator
+from pagefold._backends import faults, scratch
 from pagefold._backends.interface import SMALLEST_RATE, Pool, Schedule, Scoring
 from pagefold._backends.triton import formats, packed, runs, segments, softmax, tuning
 from pagefold._backends.triton.constants import constants, is_compact
@@ -49,19 +47,20 @@ def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out:
         **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
     )
     seats, word, device = (launch.pieces + 1) * lanes, faults.word_for(q.device), q.get_device()
-    counts, states = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 3)  # a seat's
-    new_partials = allocator((seats * states, tile.rows, tuning.widths(geometry).value + 4), torch.float32, q.device)
+    counts, states = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
+    needs = 1 + seats * counts, seats * states * tile.rows * (tuning.widths(geometry).value + 4)
 
     def run_pass(
         schedule: Schedule, work: Work, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
     ) -> None:
         k, v, rows, table = as_bytes(pool.k), as_bytes(pool.v), schedule.rows, schedule.page_table
-        partials = absent = new_partials()  # the second is never followed, so that an option needs no kernel of its own
+        counters, partials, _, _ = scratch.for_launch(device, scratch.current_stream(device), *needs)
+        absent = partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
         attend.launch(
             alignments(q, k, v, out),
-            ((len(work.cuts) // CUT.WIDTH * lanes - lanes), 1, 1),
-            *(*work, counters.for_launch(device, 1 + seats * counts), partials, word),
-            *(rows, len(rows), schedule.buffers[0], *with_stride(table), lanes, seats, tokens, pages),
+            ((work.cuts.numel() // CUT.WIDTH - 1) * lanes, 1, 1),
+            *(*work, counters, partials, word),
+            *(rows, rows.shape[0], schedule.buffers[0], *with_stride(table), lanes, seats, tokens, pages),
             *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
             *(*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
             *((absent, 0) if lse is None else (lse, geometry.heads)),
@@ -77,7 +76,7 @@ def _attend(
     tiles: tl.tensor,
     cuts: tl.tensor,
     counts: tl.tensor,  # the audit's, the seats', and then each piece's arrivals for the split tile that begins in it
-    partials: tl.tensor,  # the seats' runs, and then two parts for each piece
+    partials: tl.tensor,  # two states for each seat, and then two for each piece
     fault_word: tl.tensor,
     rows: tl.tensor,
     planned_tokens: tl.tensor,
@@ -136,8 +135,6 @@ def _attend(
     cut = cuts + piece.to(tl.int64) * CUT.WIDTH
     first_tile, first_block = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
     last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
-    lacking = cut_request(rows, tokens, planned_tokens)
-    audits = (tl.load(cut + CUT.DEMAND) > pages) | (lacking >= 0)
     arrivals, seat, number, resumed = counts + 1, -1, first_tile, 0
     while number < last_tile + (last_block > 0):  # a trip for each tile, or unless S.segment for each of its runs
         tile = tiles + number.to(tl.int64) * TILE.WIDTH
@@ -160,8 +157,8 @@ def _attend(
             while begin < end:
                 run = segments.run_at(tile, begin, S)
                 state = _sweep_in_order(begin, run[1], task, q, table, softcap, slope, S)
-                scratch = (arrivals, partials, seat, seats, lane, lanes)
-                whole, seat, top, total, weighted = segments.climb(state, tile, run, scratch, live, rate, S)
+                room = (arrivals, partials, seat, seats, lane, lanes)
+                whole, seat, top, total, weighted = segments.climb(state, tile, run, room, live, rate, S)
                 if whole:
                     _store(top, total, weighted, rate, token, head, live, results, S)
                 begin = run[1]
@@ -177,28 +174,36 @@ def _attend(
             else:
                 state = sweep(state, (start, stop, stop, stop), task, q, table, softcap, slope, S, True)
             top, total, weighted = state
-            if stop - start < end - begin:
-                seat = runs.take_seat(seat, arrivals, seats)
-                waiting = runs.rows_of(partials, seat, S)
-                top, total, weighted = runs.end_run(state, resumed > 0, stop < end, waiting, live, rate, S)
-            resumed = tl.where(stop < end, stop, 0)
 
-            if (stop == end) & (end - begin == blocks):
+            if stop - start == blocks:
                 _store(top, total, weighted, rate, token, head, live, results, S)
-            elif stop == end:
-                share, work = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START)
-                parts = ((work // share).to(tl.int32), ((work + blocks - 1) // share).to(tl.int32), seats + lane, lanes)
-                # The store's barrier and the atomic's release publish it. The last part to arrive folds.
-                runs.store((top, total, weighted), _partial(partials, piece, tl.arange(0, S.rows), parts, S), live, S)
-                arrived = arrivals + seats + parts[0] * lanes + lane
-                if tl.atomic_add(arrived, 1, sem="acq_rel") == parts[1] - parts[0]:
-                    tl.store(arrived, 0)
+            else:
+                # The runs of a split tile's part add up where that part belongs, and those of a whole one in a seat.
+                if stop - start < end - begin:
+                    seat = runs.take_seat(seat, arrivals, seats)
+                share, work, split = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START), end - begin < blocks
+                first_piece = tl.where(split, work // share, 0).to(tl.int32)
+                last_piece = tl.where(split, (work + blocks - 1) // share, 0).to(tl.int32)
+                parts = (first_piece, last_piece, tl.where(split, 2 * seats + lane, 2 * seat), lanes)
+                own = _slot(tl.where(split, piece, 0), parts)
+                runs.store(state, runs.rows_of(partials, tl.where(resumed > 0, 2 * seat + 1, own), S), live, S)
+                if resumed > 0:
+                    runs.add_stored(partials, own, 2 * seat + 1, members, rate, S)
+                folds = stop == end
+                if folds & split:  # the store's barrier and the atomic's release publish it. The last to arrive folds
+                    arrived = arrivals + seats + first_piece * lanes + lane
+                    folds = tl.atomic_add(arrived, 1, sem="acq_rel") == last_piece - first_piece
+                    tl.store(arrived, 0, mask=folds)
+                if folds:
                     _fold(partials, parts, members, rate, results, S)
+                    tl.debug_barrier()  # a seat may now be written
+            resumed = tl.where(stop < end, stop, 0)
         number += tl.where(resumed == 0, 1, 0)
     runs.leave_seat(arrivals, seat)
 
     # Bad requests get NaN at no cost to good steps: the last program to end overwrites their rows.
-    if audits:
+    lacking = cut_request(rows, tokens, planned_tokens)
+    if (tl.load(cut + CUT.DEMAND) > pages) | (lacking >= 0):
         tl.debug_barrier()
         if tl.atomic_add(counts, 1, sem="acq_rel") == tl.num_programs(0) - 1:
             tl.store(counts, 0)
@@ -272,11 +277,10 @@ def _load_query(
 
 
 @triton.jit
-def _partial(partials: tl.tensor, piece: tl.tensor, tile_row: tl.tensor, parts: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    """Where a piece leaves a row of a split tile: a tile's slots lie below those of any later tile."""
+def _slot(piece: tl.tensor, parts: tl.tuple) -> tl.tensor:
+    """Where a piece leaves its part of a split tile: a tile's slots lie below those of any later tile."""
     first_piece, _, first_slot, lanes = parts
-    slot = (first_piece + piece) * lanes + first_slot
-    return partials + (slot.to(tl.int64) * S.rows + tile_row) * (S.value_width + 4)
+    return (first_piece + piece) * lanes + first_slot
 
 
 @triton.jit
@@ -298,7 +302,7 @@ def _fold(
         sums = tl.zeros([S.fold_parts, S.fold_rows, S.value_width], tl.float32)
         for first_piece in range(parts[0], parts[1] + 1, S.fold_parts):
             piece = first_piece + tl.arange(0, S.fold_parts)[:, None, None]
-            partial = _partial(partials, piece, tile_row[None, :, None], parts, S)
+            partial = runs.row_of(partials, _slot(piece, parts), tile_row[None, :, None], S)
             exists = (piece <= parts[1]) & live[None, :, None]
             # ".cg" reads past L1, which other processors' stores do not reach.
             part_sums = tl.load(partial + tl.arange(0, S.value_width), mask=exists, other=0.0, cache_modifier=".cg")

@@ -15,7 +15,7 @@ from pagefold._backends.triton.records import ROW, RUN_KEYS
 from pagefold._backends.triton.sweep import _dot, _load_block, _unsigned
 
 SOURCE_ARGUMENTS = 24
-_CHECKED = tl.constexpr(1024)  # slots at a time
+_CHECKED = tl.constexpr(2048)  # slots at a time
 _FOLD_PARTS = tl.constexpr(4)  # at a time
 
 
@@ -116,6 +116,20 @@ def attend(
     first_block = (blocks.to(tl.int64) * piece // pieces).to(tl.int32)
     last_block = (blocks.to(tl.int64) * (piece + 1) // pieces).to(tl.int32)
 
+    a_listed = (first_block * A.keys, tl.minimum(last_block * A.keys, a_count), token * a_token_stride, a_capacity)
+    outside = _outside(a_listed[0], a_listed, a_slots, a_column_stride, a_slots_fault)
+    if B is not None:
+        b_first, b_last = tl.maximum(first_block - a_blocks, 0) * A.keys, (last_block - a_blocks) * A.keys
+        b_listed = (b_first, tl.minimum(b_last, b_count), token * b_token_stride, b_capacity)
+        outside = tl.maximum(outside, _outside(b_first, b_listed, b_slots, b_column_stride, b_slots_fault))
+    for done in range(_CHECKED, (last_block - first_block) * A.keys, _CHECKED):
+        outside = tl.maximum(outside, _outside(a_listed[0] + done, a_listed, a_slots, a_column_stride, a_slots_fault))
+        if B is not None:
+            outside = tl.maximum(outside, _outside(b_first + done, b_listed, b_slots, b_column_stride, b_slots_fault))
+    fault = tl.max(outside)
+    report(fault_word, fault, token, fault > 0)
+    spoiler = tl.where(bad | (fault > 0), float("nan"), 0.0)  # a sum of weights that starts as NaN stays so
+
     RUN: tl.constexpr = RUN_KEYS // A.keys
     seat, run_count = -1, 1 if waiting is None else tl.maximum(tl.cdiv(last_block - first_block, RUN), 1)
     for run in range(run_count):
@@ -125,7 +139,8 @@ def attend(
         v = (a_v + kv_head * a_v_head_stride * A.kv_unit, a_v_page_stride, a_v_slot_stride)
         a_columns = (begin * A.keys, tl.minimum(end * A.keys, a_count), token, a_token_stride, a_capacity)
         k_scale, v_scale = _scales(a_k_scales, a_k_scales_stride, a_v_scales, a_v_scales_stride, kv_head, fault_word, A)
-        state, rate = softmax.start(A.rows, A.value_width), scale * k_scale
+        top, total, weighted = softmax.start(A.rows, A.value_width)
+        state, rate = (top, total + spoiler, weighted), scale * k_scale
         state = _sweep(state, queries, k, v, rate, a_columns, a_slots, a_column_stride, a_rows, a_table, q, A)
 
         if B is not None:
@@ -140,10 +155,8 @@ def attend(
                 state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
             rate = scale * k_scale
             state = _sweep(state, queries, k, v, rate, b_columns, b_slots, b_column_stride, b_rows, b_table, q, B)
-            bad |= _has_bad_slot(b_columns, b_slots, b_column_stride, fault_word, b_slots_fault)
-        bad |= _has_bad_slot(a_columns, a_slots, a_column_stride, fault_word, a_slots_fault)
 
-        top, total, weighted = state[0], tl.where(bad, float("nan"), state[1]), state[2] * v_scale
+        top, total, weighted = state[0], state[1], state[2] * v_scale
         if waiting is not None and run_count > 1:
             seat = runs.take_seat(seat, taken, seats)
             stored = runs.rows_of(waiting, seat, A)
@@ -222,19 +235,17 @@ def _judge(
 
 
 @triton.jit
-def _has_bad_slot(
-    columns: tl.tuple, slots: tl.tensor, column_stride: tl.tensor, word: tl.tensor, fault: tl.tensor
+def _outside(
+    first: tl.tensor, listed: tl.tuple, slots: tl.tensor, column_stride: tl.tensor, fault: tl.tensor
 ) -> tl.tensor:
-    """After a sweep, which has brought them near. `fault` is 0 if bad slots are skipped."""
-    begin, end, token, token_stride, capacity = columns
-    bad = token < 0
+    """For the columns from `first` on: `fault` where a slot is bad, and else 0. A look in the main loop costs more."""
+    _, end, offset, capacity = listed
+    column = first + tl.arange(0, _CHECKED)
+    found = column * 0
     if slots is not None:
-        for first in range(begin, tl.where(fault > 0, end, 0), _CHECKED):
-            column = first + tl.arange(0, _CHECKED)
-            slot = _listed(column, column < end, slots + token * token_stride, column_stride)
-            bad |= tl.max(((slot < -1) | (slot >= capacity)).to(tl.int32)) > 0
-        report(word, fault, token, bad)
-    return bad
+        slot = _listed(column, column < end, slots + offset, column_stride)
+        found = tl.where((slot < -1) | (slot >= capacity), fault, 0)
+    return found
 
 
 @triton.jit

@@ -27,9 +27,14 @@ def leave_seat(taken: tl.tensor, seat: tl.tensor) -> None:
 
 
 @triton.jit
-def rows_of(states: tl.tensor, slot: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def row_of(states: tl.tensor, slot: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """A row is its weighted values, its top score and its sum of weights."""
-    return states + (slot.to(tl.int64) * S.rows + tl.arange(0, S.rows)) * (S.value_width + 4)
+    return states + (slot.to(tl.int64) * S.rows + row) * (S.value_width + 4)
+
+
+@triton.jit
+def rows_of(states: tl.tensor, slot: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return row_of(states, slot, tl.arange(0, S.rows), S)
 
 
 @triton.jit
@@ -42,19 +47,38 @@ def store(state: tl.tuple, stored: tl.tensor, live: tl.tensor, S: tl.constexpr) 
 
 
 @triton.jit
+def load(stored: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Past L1, which other processors' stores do not reach."""
+    column = tl.arange(0, S.value_width)[None, :]
+    weighted = tl.load(stored[:, None] + column, mask=live[:, None], other=0.0, cache_modifier=".cg")
+    top = tl.load(stored + S.value_width, mask=live, other=0.0, cache_modifier=".cg")
+    return top, tl.load(stored + S.value_width + 1, mask=live, other=0.0, cache_modifier=".cg"), weighted
+
+
+@triton.jit
 def absorb(
     state: tl.tuple, stored: tl.tensor, live: tl.tensor, rate: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Without fused multiply-adds the two sides may change places, and one that saw nothing changes no bit."""
     top, total, weighted = state
-    column = tl.arange(0, S.value_width)[None, :]
-    other_weighted = tl.load(stored[:, None] + column, mask=live[:, None], other=0.0, cache_modifier=".cg")
-    other_top = tl.load(stored + S.value_width, mask=live, other=0.0, cache_modifier=".cg")
-    other_total = tl.load(stored + S.value_width + 1, mask=live, other=0.0, cache_modifier=".cg")
+    other_top, other_total, other_weighted = load(stored, live, S)
     tl.debug_barrier()  # the slot may now be written
     new_top = tl.maximum(top, other_top)
     own, other = softmax.weight(top, new_top, rate), softmax.weight(other_top, new_top, rate)
     return new_top, total * own + other_total * other, weighted * own[:, None] + other_weighted * other[:, None]
+
+
+@triton.jit
+def add_stored(
+    states: tl.tensor, slot: tl.tensor, other: tl.tensor, members: tl.tuple, rate: tl.tensor, S: tl.constexpr
+) -> None:
+    """Adds the state in slot `other` to that in `slot`, a few rows at a time, so as to spare registers."""
+    _, token_count, _, head_count = members
+    for first in range(0, token_count * S.tile_heads, S.fold_rows):
+        row = first + tl.arange(0, S.fold_rows)
+        live = (row // S.tile_heads < token_count) & (row % S.tile_heads < head_count)
+        own = row_of(states, slot, row, S)
+        store(absorb(load(own, live, S), row_of(states, other, row, S), live, rate, S), own, live, S)
 
 
 @triton.jit

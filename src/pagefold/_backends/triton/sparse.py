@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends import counters, faults, settings
+from pagefold._backends import faults, scratch, settings
 from pagefold._backends.interface import MAX_LENGTH, RUN_KEYS, Geometry, Results, Source, SparseLaunch
 from pagefold._backends.triton import gather, packed, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
@@ -76,12 +76,15 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
     attend = Relauncher(gather.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
     fold, word = Relauncher(gather.fold, enable_fp_fusion=False), faults.word_for(q.device)
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > RUN_KEYS else 0
+    device, seat_floats = q.get_device(), seats * tile.rows * (width + 4)
 
     def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:
         out, lse, tops = results
         partials = q.new_empty((tokens, heads, parts, width + 4), dtype=torch.float32) if parts > 1 else None
-        waiting = q.new_empty((seats, tile.rows, width + 4), dtype=torch.float32) if seats else None
-        room = partials, waiting, counters.for_launch(q.get_device(), seats) if seats else None, seats, word
+        taken, waiting = None, None
+        if seats:
+            taken, waiting, _, _ = scratch.for_launch(device, scratch.current_stream(device), seats, seat_floats)
+        room = partials, waiting, taken, seats, word
         ends = out, *out_strides, lse, tops, sink_logits
         given = [layout(source) for layout, source in zip(layouts, sources, strict=True)]
         pointers = (argument for each in given for argument in each if isinstance(argument, Tensor))
@@ -117,6 +120,6 @@ def _bind_source(like: Source, index: int) -> tuple[int, bool, Callable[[Source]
         if not keys.buffers:
             raise ValueError("a plan was made by the CPU back end, but Triton is to run it: plan again")
         (table, table_width), rows = with_stride(keys.page_table), keys.rows
-        return *cache, *scales, None, table_width, 0, len(rows), None, 0, 0, 0, rows, keys.buffers[0], table
+        return *cache, *scales, None, table_width, 0, rows.shape[0], None, 0, 0, 0, rows, keys.buffers[0], table
 
     return unit, compact, arguments

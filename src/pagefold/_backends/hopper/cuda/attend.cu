@@ -137,10 +137,10 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   if (threadIdx.x == 96 && kCopiesBoxes)
     prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
   if (kHasDecode && kCopiesBoxes && warp == 8) warm_up(layer);
+  if (warp == 9) prefetch_small_records(layer);
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();
-  if (warp == 4) shared.audits = needs_audit(layer);
   if (threadIdx.x == 160) shared.role = blockIdx.x, shared.share = layer.work->shares[blockIdx.x];
   if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
   __syncthreads();
@@ -154,6 +154,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
     load(layer, shared, warp);
   } else {
     grow_registers<kComputeRegisters>();
+    shared.audits = needs_audit(layer);
     compute(layer, shared, warp - kLoaderWarps);
     if (uniform(shared.audits)) audit(layer, kWarps);
   }

@@ -25,7 +25,7 @@ DEVICE bool has_bad_scale(const Layer& layer) {
   return any;
 }
 
-// For a whole warp, at the kernel's start. All blocks get the same answer.
+// For a whole warp, while it waits for its first keys. All warps of all blocks get the same answer.
 DEVICE bool needs_audit(const Layer& layer) { return demands_of(layer).may_fail() | has_bad_scale(layer); }
 
 // For each of a block's `warps` that write results, when it has. The grid's last overwrites the bad requests' rows.

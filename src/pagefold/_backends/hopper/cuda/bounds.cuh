@@ -7,7 +7,7 @@
 // An int32 or int64 tensor; absent if `address` is null.
 struct Indices {
   const char* address;
-  i64 stride, entry_bytes;
+  i64 entry_bytes, stride;
 
   DEVICE i64 raw(i64 offset) const {
     if (entry_bytes == 8) return reinterpret_cast<const i64*>(address)[offset];

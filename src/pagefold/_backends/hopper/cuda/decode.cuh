@@ -189,7 +189,8 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
 
     Softmax softmax;
     float sums[kValueDim / 2] = {};
-    for (int index = uniform(begin_of(share, tile_index)); index < end; ++index) {
+    const int begin = uniform(begin_of(share, tile_index));
+    for (int index = begin; index < end; ++index) {
       float scores[8] = {}, decay[2];
       keys.await();
       multiply_keys(query, buffers.keys.at(keys.stage()) + warp * Keys::kBoxBytes, scores);
@@ -214,12 +215,11 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
       values.await();
       multiply_values(weights, buffers.values.at(values.stage()) + warp * Values::kBoxBytes, sums);
       values.release();
-      if (u32(end - 1 - index) % kRunBlocks == 0) {  // the first run is the short one
-        const u32 flags = run_flags(uniform(index - begin_of(share, tile_index)) >= kRunBlocks, index + 1 < end);
-        if (__builtin_expect(flags, 0) && !end_run(flags, layer, warp, softmax.top, softmax.total, sums)) {
-          softmax = {};
-          UNROLL for (float& sum : sums) sum = 0.0f;
-        }
+      if (__builtin_expect(end - begin > kRunBlocks && u32(end - 1 - index) % kRunBlocks == 0, 0)) {
+        const u32 flags = run_flags(index - begin >= kRunBlocks, index + 1 < end);  // the first run is the short one
+        if (end_run(flags, layer, warp, softmax.top, softmax.total, sums)) break;
+        softmax = {};
+        UNROLL for (float& sum : sums) sum = 0.0f;
       }
     }
     const Holders holders = tile_index == share.first_tile ? share.of_first

@@ -15,6 +15,7 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) __cluster_dim
   fence_async_proxy();
   if constexpr (kPaired) sync_pair();
   if (warp >= 4) warm_up(layer, warp - 4);
+  if (warp == 2) prefetch_small_records(layer);
   __syncwarp();
   await_previous_kernel();
   if (warp == 2) shared.audits = needs_audit(layer);

@@ -160,8 +160,17 @@ DEVICE bool end_run(float (&sums)[kHalfDim / 2], Buffers& shared, Place place, R
   if (__builtin_expect(!flags, 1)) return true;
   const u32 thread = opaque(threadIdx.x) - kGroupThreads;
   float4* earlier = &runs[blockIdx.x].warps[thread / 32][0][thread % 32];
-  if (flags & kFollowsRun)
-    absorb_sums<true>(earlier, __ldcg(&runs[blockIdx.x].scored[1 + place.stage][thread % kGroupThreads]), sums);
+  if (flags & kFollowsRun) {  // in small steps, since hardly a register is free
+    const float2* factors = reinterpret_cast<float2*>(&runs[blockIdx.x].scored[1 + place.stage][thread % kGroupThreads]);
+    const float2 own = __ldcg(factors);
+    scale_rows(sums, {own.x, own.y});
+    const float2 theirs = __ldcg(factors + 1);
+    UNROLL for (int i = 0; i < kOwnSums / 4; ++i) {
+      if (i % 2 == 0) __syncwarp();
+      const float4 quad = __ldcg(earlier + 32 * i);
+      UNROLL for (int j = 0; j < 4; ++j) sums[4 * i + j] += (&quad.x)[j] * (&theirs.x)[j / 2];
+    }
+  }
   if (!(flags & kPrecedesRun)) return true;
   store_sums(earlier, sums);
   UNROLL for (float& sum : sums) sum = 0.0f;

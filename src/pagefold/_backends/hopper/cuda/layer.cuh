@@ -51,6 +51,13 @@ struct Layer {
 
 static_assert(sizeof(Layer) == 896);
 
+// For a whole warp. Other layers have pushed these out of L2, and a first use would wait for memory.
+DEVICE void prefetch_small_records(const Layer& layer) {
+  if (lane_id() < kSummaryWords / 32) prefetch(layer.demands + 32 * lane_id());
+  if (const u32 line = blockIdx.x + kProcessors * lane_id(); 128 * line < sizeof(Counters))
+    prefetch(reinterpret_cast<const char*>(layer.counters) + 128 * line);
+}
+
 // A row of a tile: tokens by the query heads of one KV head.
 struct Query {
   int token, head;

@@ -161,7 +161,7 @@ struct alignas(16) Queue {
   int first_free;  // roles from here on have no decode share, and start on prefill job `role - first_free`
 };
 
-// One call's, from counters.py. They return to 0 by themselves.
+// One call's, from scratch.py. They return to 0 by themselves.
 struct Counters {
   u32 claimed[2];  // of each queue
   u32 prefix_jobs_done, prefix_waits_done, audit_arrivals;

@@ -27,20 +27,14 @@ DEVICE float4 absorb_totals(float4 other, float (&top)[2], float (&total)[2]) {
   return {own[0], own[1], theirs[0], theirs[1]};
 }
 
-// With kSparing, few loads are in flight, for a warp that has no registers for more.
-template <bool kSparing = false>
-DEVICE void absorb_sums(const float4* place, float4 factors, float (&sums)[kOwnSums]) {
+// Without fused multiply-adds the two sides may change places, and one that saw nothing changes no bit.
+DEVICE void absorb_state(const float4* place, float (&top)[2], float (&total)[2], float (&sums)[kOwnSums]) {
+  const float4 factors = absorb_totals(__ldcg(place + 8 * kOwnSums), top, total);
   UNROLL for (int i = 0; i < kOwnSums / 4; ++i) {
-    if (kSparing && i % 2 == 0) __syncwarp();
     const float4 quad = __ldcg(place + 32 * i);
     UNROLL for (int j = 0; j < 4; ++j)
       sums[4 * i + j] = sums[4 * i + j] * (&factors.x)[j / 2] + (&quad.x)[j] * (&factors.z)[j / 2];
   }
-}
-
-// Without fused multiply-adds the two sides may change places, and one that saw nothing changes no bit.
-DEVICE void absorb_state(const float4* place, float (&top)[2], float (&total)[2], float (&sums)[kOwnSums]) {
-  absorb_sums(place, absorb_totals(__ldcg(place + 8 * kOwnSums), top, total), sums);
 }
 
 // A run's place among those of its sum: no bit is set if it is the only one.

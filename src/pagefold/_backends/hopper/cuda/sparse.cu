@@ -12,21 +12,21 @@ class Scorer : Scoring<true, 1> {
   DEVICE void run() {
     bool judges = false;
     UNROLL for (int i = 0; i < kSources; ++i)
-      judges |= with_selection(call_, i, [&](auto keys) { return keys.kPlanned && keys.demands(call_).may_fail(); });
+      judges |= with_selection(call_, i, [&](auto keys) { return keys.may_fail(call_); });
     shared().judges = judges;
 
     float2 factors = {};
-    u32 flags = 0;
+    u32 flags = 0, marks;
     for (u32 job = blockIdx.x; job < call_.jobs;) {
       cross_border<true>(factors, flags);
       softmax_ = {};
-      if (!(flags & kPrecedesRun)) best_[0] = best_[1] = minus_infinity();
-      u32 ending;
-      do ending = weigh();
-      while (ending == kEndsNothing);
-      flags = run_flags(flags & kPrecedesRun, ending == kEndsRun);
+      if (!(flags & kPrecedesRun)) best_[0] = best_[1] = minus_infinity(), marks = 0;
+      marks &= ~kEndsRun;
+      do marks |= weigh();
+      while (!(marks & (kEndsJob | kEndsRun)));
+      if constexpr (kRuns) flags = run_flags(flags & kPrecedesRun, marks & kEndsRun);
       if (__builtin_expect(flags, 0)) end_run(flags, call_.runs[blockIdx.x]);
-      if (ending == kEndsJob) factors = finish(job), job += gridDim.x;
+      if (!(flags & kPrecedesRun)) factors = finish(job, marks), job += gridDim.x;
     }
     admit_next_kernel();
     cross_border<false>(factors, flags);
@@ -36,13 +36,14 @@ class Scorer : Scoring<true, 1> {
   DEVICE Shared& shared() const { return static_cast<Shared&>(shared_); }
   DEVICE const Note& note() const { return shared().notes[place_.stage]; }
 
-  // Returns the block's `Ending`.
+  // Returns the block's marks.
   DEVICE u32 weigh() {
-    u32 ending;
+    u32 marks;
     bool gaps;
     multiply([&] {
-      const uint4 words = reinterpret_cast<const uint4&>(note());
-      gaps = __any_sync(kWholeWarp, ~(words.x & words.y)), ending = uniform(words.z);
+      const uint2 present = reinterpret_cast<const uint2&>(note());
+      gaps = __any_sync(kWholeWarp, ~(present.x & present.y));
+      marks = __reduce_or_sync(kWholeWarp, note().marks[opaque(threadIdx.x) % kLoadingWarps]);
     });
     if (gaps) {
       const uint2 present = reinterpret_cast<const uint2&>(note());
@@ -52,27 +53,28 @@ class Scorer : Scoring<true, 1> {
     }
     if constexpr (kTops)
       UNROLL for (int i = 0; i < kKeys / 2; ++i) best_[i / 2 % 2] = fmaxf(best_[i / 2 % 2], scores_[i]);
-    pass_weights(call_.scale * kLog2E, ending != kEndsNothing, [] { fence_async_proxy(); });
-    return ending;
+    pass_weights(call_.scale * kLog2E, marks & (kEndsJob | kEndsRun), [] { fence_async_proxy(); });
+    return marks;
   }
 
-  DEVICE bool is_bad(u32 job) const {
-    const uint4 condemned = shared().condemned;
-    bool bad = condemned.x == job || condemned.y == job || condemned.z == job || condemned.w == job;
-    if (__builtin_expect(uniform(shared().judges), 0))
-      UNROLL for (int i = 0; i < kSources; ++i)
-        bad |= with_selection(call_, i, [&](auto keys) {
-          const int token = tile_of(call_, job) / kKvHeads;
-          return keys.kPlanned && keys.demands(call_).judge(token, keys.kListing == Listing::table, call_.fault_word);
-        });
+  // Reports what it finds.
+  DEVICE bool is_bad(u32 job, u32 marks) const {
+    if (__builtin_expect(marks < kHasBadSlot && !uniform(shared().judges), 1)) return false;
+    const u32 token = tile_of(call_, opaque(job)) / kKvHeads;
+    bool bad = false;
+    UNROLL for (int i = 0; i < kSources; ++i) {
+      const int fault = marks & kHasBadSlot << i ? call_.sources[i].slots_fault : 0;
+      if (fault) report(call_.fault_word, fault, token);
+      bad |= with_selection(call_, i, [&](auto keys) { return keys.judge(call_, token); }) || fault;
+    }
     return bad;
   }
 
   // Returns what turns the sums of a whole tile into its output. A piece leaves its state for the fold instead.
-  DEVICE float2 finish(u32 job) {
+  DEVICE float2 finish(u32 job, u32 marks) {
     const u32 lane = opaque(threadIdx.x) % 32u;
     float factors[2] = {};
-    if (is_bad(job)) softmax_.total[0] = softmax_.total[1] = not_a_number();
+    if (is_bad(job, marks)) softmax_.total[0] = softmax_.total[1] = not_a_number();
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp_ + lane / 4 + 8 * r;
       const float top = softmax_.top[r], total = row_sum(softmax_.total[r]);
@@ -120,8 +122,9 @@ class Summer {
 
   // Ends the job before the border, if there is one. Returns whether another follows.
   DEVICE bool cross_border(Place place) {
-    const float2 factors = await_factors(place);
-    if (refiller_.recycled() == kNothing || !end_run(sums_, shared_, place, call_.runs)) return true;
+    shared_.weighed[place.stage].wait(place.lap);
+    if (refiller_.recycled() == kNothing || (kRuns && !end_run(sums_, shared_, place, call_.runs))) return true;
+    const float2 factors = own_factors(shared_, place, warp_);
     if (job_ < call_.whole) write_out(factors, shared_.halves[half_].at(place.stage) + warp_ * Half::kBoxBytes);
     else write_sums(call_.partials[job_ - call_.whole], sums_, half_, warp_, kGroup);
     UNROLL for (float& sum : sums_) sum = 0.0f;
@@ -163,7 +166,7 @@ class Summer {
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) attend(const __grid_constant__ Call call) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_id();
-  if (threadIdx.x == 0) shared.init(kLoadingWarps, kLoadingWarps, 1), shared.condemned = {~0u, ~0u, ~0u, ~0u};
+  if (threadIdx.x == 0) shared.init(kLoadingWarps, kLoadingWarps, 1);
   if (warp >= 4) prefetch_job<true>(call, blockIdx.x);
   __syncthreads();
   await_previous_kernel();

@@ -82,7 +82,7 @@ DEVICE u32 tile_of(const Call& call, u32 job) {
   return job < call.whole ? job : call.whole + (job - call.whole) / call.pieces;
 }
 
-constexpr u32 kNoSlot = ~0u, kBadCount = ~0u;
+constexpr u32 kNoSlot = ~0u, kBadSlot = kNoSlot - 1;
 constexpr int kLoadingWarps = 8, kWarpRows = kKeys / kLoadingWarps;
 
 // Where a column's slot or page is listed.
@@ -114,20 +114,18 @@ struct Selection {
       const int4 bounds = *reinterpret_cast<const int4*>(&row_of(token).lo);
       return bounds.y - bounds.x + bounds.w - bounds.z;
     }
-    if (!source.lens) return source.width;
-    const char* at = source.lens + token * source.lens_stride;
-    const u64 length = source.lens_bytes == 8 ? *reinterpret_cast<const i64*>(at) : *reinterpret_cast<const int*>(at);
-    return length <= source.width ? length : kBadCount;
+    return source.lens ? min(given_length(token), u64{source.width}) : source.width;
   }
 
-  DEVICE Demands demands(const Call& call) const {
-    const Row* rows = reinterpret_cast<const Row*>(source.slots);
-    return {source.demands, rows, int(source.width), int(call.tokens), source.pages};
-  }
+  // For a whole warp: false if `judge` is sure to pass every token.
+  DEVICE bool may_fail(const Call& call) const { return kPlanned ? demands(call).may_fail() : source.lens != nullptr; }
 
-  // A plan's entries are judged by its demands.
-  DEVICE bool is_bad(u64 entry) const {
-    return !kPlanned && (kWide ? entry + 1 : u32(entry) + 1) > source.pages * kPageSize && source.slots_fault;
+  // Whether the token's length is bad, or its request in a plan. This reports it.
+  DEVICE bool judge(const Call& call, u32 token) const {
+    if constexpr (kPlanned) return demands(call).judge(token, kListing == Listing::table, call.fault_word);
+    const bool bad = source.lens && given_length(token) > source.width;
+    if (bad) report(call.fault_word, source.lens_fault, token);
+    return bad;
   }
 
   // What `count` reads, if anything.
@@ -152,11 +150,15 @@ struct Selection {
     return {at, wanted, kWide};
   }
 
-  // Whatever lies outside the cache is kNoSlot. A cache has under 2^31 slots, so that takes in what is negative.
+  // A cache has under 2^31 slots, so what is negative lies outside it.
   DEVICE u32 slot_from(u64 entry, u32 token, u32 column) const {
-    if constexpr (!kPlanned || kListing == Listing::ragged) return entry < source.pages * kPageSize ? entry : kNoSlot;
-    else return entry < source.pages ? u32(entry) * kPageSize + key_of(row_of(token), column) % kPageSize : kNoSlot;
+    if constexpr (kListing == Listing::table)
+      return entry < source.pages ? u32(entry) * kPageSize + key_of(row_of(token), column) % kPageSize : kNoSlot;
+    return !kWide || entry + 1 <= kNoSlot ? u32(entry) : kBadSlot;
   }
+  DEVICE bool holds(u32 slot) const { return slot < source.pages * kPageSize; }
+  // A plan's slots are judged by its demands.
+  DEVICE bool is_bad(u32 slot) const { return !kPlanned && slot + 1 > source.pages * kPageSize; }
 
   DEVICE const char* address_of(u32 slot) const {
     const char* page = add_product(source.cache, slot / kPageSize, source.page_stride);
@@ -165,6 +167,17 @@ struct Selection {
 
  private:
   static constexpr bool kWide = kStorage.is_wide();
+
+  // A negative one comes out too large.
+  DEVICE u64 given_length(u32 token) const {
+    const char* at = source.lens + token * source.lens_stride;
+    return source.lens_bytes == 8 ? *reinterpret_cast<const i64*>(at) : *reinterpret_cast<const int*>(at);
+  }
+
+  DEVICE Demands demands(const Call& call) const {
+    const Row* rows = reinterpret_cast<const Row*>(source.slots);
+    return {source.demands, rows, int(source.width), int(call.tokens), source.pages};
+  }
 
   DEVICE static int key_of(const Row& row, int column) {
     const int past_sinks = column - (row.sink_hi - row.sink_lo);
@@ -180,18 +193,17 @@ DEVICE auto with_selection(const Call& call, bool second, Work work) {
   else return work(Selection<0>{call.sources[0]});
 }
 
-enum Ending : u32 { kEndsNothing, kEndsJob, kEndsRun };
+enum Mark : u32 { kEndsJob = 1, kEndsRun = 2, kHasBadSlot = 4 };  // the last is doubled in the second selection
 
-// What the scoring warps learn of a block from those that load it.
+// What the scoring warps learn of a block from each of those that load it.
 struct alignas(16) Note {
   unsigned char present[kLoadingWarps];  // a bit for each key
-  u32 ends;                              // an `Ending`
+  unsigned char marks[kLoadingWarps];
 };
 
 struct Shared : Buffers {
   Note notes[kStages];
-  uint4 condemned;  // jobs with a bad slot or length, in turn: the loaders are less than four ahead
-  bool judges;      // a plan may have bad requests
+  bool judges;  // some token's length or request may be bad
 };
 
 static_assert(sizeof(Shared) <= kSharedBytes);

@@ -69,15 +69,11 @@ class Refiller {
     due_ = next_;
     if (due_ >= kFirstSelection) {
       slot_ = with_selection(call_, in_second(), [&](auto keys) { return keys.slot_from(entry_, token(), column()); });
-      if (__any_sync(kWholeWarp, with_selection(call_, in_second(), [&](auto keys) { return keys.is_bad(entry_); })))
-        condemn(call_.sources[in_second()].slots_fault);
-      if (++block_ >= end_) job_ += gridDim.x;
-      next_ = block_ >= end_ || (end_ - block_) % kRunBlocks == 0 ? kBorder : Content(kFirstSelection + in_second());
-    } else if (job_ < call_.jobs) {
-      if (block_ >= end_) start_job();
-      next_ = Content(kFirstSelection + in_second());
+      next_ = ++block_ >= run_end() ? kBorder : Content(kFirstSelection + in_second());
     } else {
-      next_ = kNothing;
+      if ((!kRuns || block_ >= end_) && (job_ += gridDim.x) < call_.jobs) start_job();
+      run_end_ = min(end_, block_ + kRunBlocks);
+      next_ = job_ < call_.jobs ? Content(kFirstSelection + in_second()) : kNothing;
     }
     const bool wanted = block_ < end_ && column() < (in_second() ? counts_[1] : counts_[0]);
     entry_ = with_selection(call_, in_second(), [&](auto keys) { return keys.find(token(), column(), wanted); }).read();
@@ -110,32 +106,30 @@ class Refiller {
 
   DEVICE void load_block(int stage) const {
     with_selection(call_, due_ == kSecondSelection, [&]<class Keys>(Keys keys) {
-      const Rows rows(keys.address_of(slot_), slot_ != kNoSlot);
-      shared_.notes[stage].present[loading_warp()] = rows.reals;
-      shared_.notes[stage].ends = next_ != kBorder ? kEndsNothing : block_ >= end_ ? kEndsJob : kEndsRun;
-      if constexpr (Keys::kStorage.codes != Codes::none) Packed<Keys>::copy({shared_, stage}, rows, slot_);
-      else copy_plain({shared_, stage}, rows), announce_copies(stage);
+      constexpr bool kPacked = Keys::kStorage.codes != Codes::none;
+      const Rows rows(keys.address_of(slot_), keys.holds(slot_));
+      if constexpr (kPacked) Packed<Keys>::copy({shared_, stage}, rows, keys.holds(slot_) ? slot_ : kNoSlot);
+      else copy_plain({shared_, stage}, rows);
+      const u32 ends = next_ != kBorder ? 0 : kRuns && block_ < end_ ? kEndsRun : kEndsJob;
+      const u32 bad = __any_sync(kWholeWarp, keys.is_bad(slot_)) ? kHasBadSlot << (due_ - kFirstSelection) : 0;
+      Note& note = shared_.notes[stage];
+      note.present[loading_warp()] = rows.reals, note.marks[loading_warp()] = ends | bad;
+      if constexpr (!kPacked) announce_copies(stage);
     });
   }
 
   // The selections' blocks lie end to end. A job without any has one that is empty, so it is no special case.
   DEVICE void start_job() {
     tile_ = uniform(tile_of(call_, job_));
-    UNROLL for (int i = 0; i < kSources; ++i) {
+    UNROLL for (int i = 0; i < kSources; ++i)
       counts_[i] = uniform(with_selection(call_, i, [&](auto keys) { return keys.count(token()); }));
-      if (counts_[i] == kBadCount) counts_[i] = 0, condemn(call_.sources[i].lens_fault);
-    }
     block_ = 0, end_ = first_blocks() + ceil_div(counts_[1], u32{kKeys});
     if (job_ < call_.whole) return;
     const u32 piece = (job_ - call_.whole) % call_.pieces;
     block_ = uniform(end_ * piece / call_.pieces), end_ = uniform(end_ * (piece + 1) / call_.pieces);
   }
 
-  DEVICE void condemn(int fault) const {
-    (&shared_.condemned.x)[job_ / gridDim.x % 4] = job_;
-    report(call_.fault_word, fault, token());
-  }
-
+  DEVICE u32 run_end() const { return kRuns ? run_end_ : end_; }
   DEVICE u32 token() const { return tile_ / kKvHeads; }
   DEVICE u32 first_blocks() const { return ceil_div(counts_[0], u32{kKeys}); }
   DEVICE bool in_second() const { return kSources > 1 && block_ >= first_blocks(); }
@@ -143,7 +137,7 @@ class Refiller {
 
   const Call& call_;
   Shared& shared_;
-  u32 job_ = blockIdx.x, tile_, block_ = 0, end_ = 0, counts_[2] = {};
+  u32 job_ = blockIdx.x - gridDim.x, tile_, block_ = 0, end_ = 0, run_end_, counts_[2] = {};
   Content due_, next_ = kBorder;
   u32 slot_;          // of the lane's key in `due_`
   u32 contents_ = 0;  // two bits for each stage, the newest lowest
