@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pagefold._overlap import reach
+
 
 class Placement(NamedTuple):
     memory: Tensor
@@ -29,9 +31,35 @@ def locate(side: Tensor) -> Placement:
     elements = storage.nbytes() // side.itemsize
     # The caller's own pool is best, as the graph may take it too. Inference tensors do not remember theirs.
     memory = side if side._base is None else side._base
-    if memory.dtype != side.dtype or memory.numel() != elements or not memory.is_contiguous():
+    if not (_holds(memory, side) and fills_storage(memory)):
         memory = _flat_views.setdefault((storage._cdata, elements, side.dtype), side.as_strided((elements,), (1,), 0))
     return Placement(memory, () if memory is side else (int(side.storage_offset()), *side.shape, *side.stride()))
+
+
+def fills_storage(view: Tensor) -> bool:
+    return view.is_contiguous() and view.numel() == view.untyped_storage().nbytes() // view.itemsize
+
+
+def _holds(memory: Tensor, side: Tensor) -> bool:
+    """A tensor that was changed in place is still the `_base` of the views that were cut from it before."""
+    return memory.untyped_storage() is side.untyped_storage() and memory.dtype is side.dtype
+
+
+def require_placed(name: str, side: Tensor, placement: Placement) -> None:
+    """For a side that is as it was. Its memory may be the caller's pool, of which eager calls know nothing."""
+    memory = placement.memory
+    if memory is side or (_holds(memory, side) and (fills_storage(memory) or _covers(memory, side))):
+        return
+    raise ValueError(
+        f"the tensor that cache.{name} was cut from was changed in place, as by set_ or resize_, and is now "
+        f"{list(memory.shape)} of {memory.dtype}: make a new Cache of it"
+    )
+
+
+def _covers(memory: Tensor, side: Tensor) -> bool:
+    """As it does after its storage has grown."""
+    end = int(side.storage_offset()) * side.itemsize + reach(side)
+    return memory.is_contiguous() and memory.storage_offset() == 0 and end <= memory.nbytes
 
 
 def in_graph(placement: Placement) -> Tensor:
