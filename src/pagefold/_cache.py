@@ -11,8 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from pagefold import _validate
 from pagefold._backends import packed
 from pagefold._backends.interface import MAX_KEY_DIM, MAX_PAGES, MAX_VALUE_DIM, Pool
+from pagefold._graph_inputs import note_cache
 from pagefold._memo import Watch
-from pagefold._placement import Placement, in_graph, locate
+from pagefold._placement import Placement, in_graph, locate, require_placed
 from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
 
 
@@ -85,6 +86,21 @@ class Cache:
             object.__setattr__(self, "_watch", watch := Watch(self._given, self._pool.format))
         return watch.signature()
 
+    def _traced_placements(self) -> tuple[Placement, ...]:
+        """Checked now, and by torch.compile's function at each later call."""
+        if is_dynamo_compiling():
+            note_cache(self)
+        else:
+            self._check_placements()
+        return self._placements
+
+    def _check_placements(self) -> None:
+        """Raises unless they still stand for K and V."""
+        if type(self._k) is type(self._v) is Tensor:
+            self._signature()
+            require_placed("k", self._k, self._placements[0])
+            require_placed("v", self._v, self._placements[-1])
+
     @classmethod
     def latent(cls, kv: Tensor, v_dim: int, *, kv_scale: float | Tensor | None = None) -> Self:
         """The cache of absorbed MLA: one KV head, whose value is the first `v_dim` elements of its key.
@@ -149,7 +165,7 @@ def _side(name: str) -> property:
     def get(cache: Cache) -> Tensor:
         if not is_dynamo_compiling():
             return getattr(cache, name)
-        side = in_graph(cache._placements[0 if name == "_k" else -1])
+        side = in_graph(cache._traced_placements()[0 if name == "_k" else -1])
         return side[..., : cache._v.shape[-1]] if name == "_v" and cache._pool.latent else side
 
     return property(get)

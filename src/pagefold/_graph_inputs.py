@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-def refuse_overlap(schema: torch.FunctionSchema, arguments: Sequence[Any]) -> None:
+def note_writes(schema: torch.FunctionSchema, arguments: Sequence[Any]) -> None:
     """For an operator's fake arguments."""
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
     tracer = dynamo and getattr(dynamo.tls, "current_tx", None)

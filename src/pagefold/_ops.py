@@ -16,7 +16,7 @@ from pagefold._backends.allocate import allocator
 from pagefold._backends.interface import Pool, Schedule, Scoring
 from pagefold._cache import Cache
 from pagefold._gate import admit, mark_written, readmitter
-from pagefold._graph_inputs import refuse_overlap
+from pagefold._graph_inputs import note_writes
 from pagefold._overlap import overlap, reach, require_separate
 from pagefold._placement import cut, rebase
 
@@ -156,7 +156,7 @@ def traced(*tensors: Tensor) -> bool:
 
 def cache_arguments(cache: Cache) -> tuple[Any, ...]:
     """A latent cache has no memory for V. In place of its view stands a value's width, or a packed format's number."""
-    pool, placements = cache._pool, cache._placements
+    pool, placements = cache._pool, cache._traced_placements()
     if pool.format is not None:
         values: tuple[Any, ...] = None, (packed.NUMBERS[pool.format.name],)
     else:
@@ -214,7 +214,7 @@ def operator(name: str, arguments: str, *tags: torch.Tag) -> Callable[[Callable[
         library.define(f"{name}({arguments}) -> ()", tags=tags)
         schema = getattr(torch.ops.pagefold, name).default._schema
         library.impl(name, _behind_gate(function, schema), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"pagefold::{name}", lambda *fakes: refuse_overlap(schema, fakes), lib=library)
+        torch.library.register_fake(f"pagefold::{name}", lambda *fakes: note_writes(schema, fakes), lib=library)
         if arguments.endswith(RESULTS):
             torch.library.register_torch_dispatch(schema.name, FunctionalTensorMode, _functionalize_out, lib=library)
         return function
