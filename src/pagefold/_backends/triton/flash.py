@@ -149,7 +149,8 @@ def _attend(
         query = _load_query(q_rows, live, 0, S.key_head, S)
         query_tail = _load_query(q_rows, live, S.key_head, S.key_tail, S) if S.key_tail else query
         slope = None if slopes is None else tl.load(slopes + head, mask=live, other=0.0)
-        source = tl.load(tile + TILE.SOURCE) * (1 if table is None else table_width)
+        origin = tl.load(tile + TILE.SOURCE)
+        source = origin if table is None else table + origin * table_width
         # What a sweep works on: the queries, the cache, the tokens' rows of bounds, and how products become scores.
         task = (tile, query, query_tail, keys, values, pages, source, rows, token, live, tokens, scale, rate)
 

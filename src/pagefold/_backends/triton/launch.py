@@ -39,19 +39,25 @@ def _in_turn(run: Callable[..., Any], /, *arguments: object, **options: object) 
 
 
 class Relauncher:
-    """Launches a `kernel` without Triton's search for the compiled variant, which inspects every argument."""
+    """Launches a `kernel` without Triton's search for the compiled variant, and without its inspection of pointers."""
 
     def __init__(self, function: Any, **options: Any) -> None:
         self._function, self._options = function, options
-        self._compiled: dict[Hashable, Any] = {}
+        self._loaded: dict[Hashable, tuple[Any, ...]] = {}
 
-    def launch(self, specialisation: Hashable, grid: tuple[int, int, int], *arguments: object) -> None:
-        """Calls with one `specialisation` have the same constants, types and alignments of pointers."""
-        compiled = self._compiled.get(specialisation)
-        if compiled is None:  # as it stays under the interpreter
-            self._compiled[specialisation] = self._function[grid](*arguments, **self._options)
-        else:
-            compiled[grid](*arguments)
+    def launch(self, specialisation: Hashable, grid: tuple[int, int, int], *arguments: Any) -> None:
+        """On the current device. Calls with one `specialisation` have the same constants, types and alignments."""
+        loaded = self._loaded.get(specialisation)
+        if loaded is None:  # as it stays under the interpreter
+            if (compiled := self._function[grid](*arguments, **self._options)) is not None:
+                pointers = [place for place, argument in enumerate(arguments) if isinstance(argument, Tensor)]
+                head = compiled.function, compiled.packed_metadata, None, None, None  # no hooks
+                self._loaded[specialisation] = compiled.run, head, pointers, torch.cuda.current_device()
+            return
+        (run, head, pointers, device), values = loaded, [*arguments]
+        for place in pointers:
+            values[place] = values[place].data_ptr()
+        run(*grid, torch._C._cuda_getCurrentRawStream(device), *head, *values)
 
 
 def alignments(*pointers: Tensor) -> tuple[int, ...]:

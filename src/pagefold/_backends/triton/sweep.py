@@ -45,7 +45,8 @@ def sweep(
         block = _block(step, route, S, MASKED)
         key = block[0] + tl.arange(0, S.keys)
         # Keys that are not needed, or whose page does not exist, load as zeros: their memory may hold NaN.
-        place = (page, key.to(tl.uint32) % S.page_size, _unsigned(page) < pages.to(tl.uint32))
+        own_page = page if S.page_size % S.keys else tl.where(_needed(block, S, MASKED), page, -1)
+        place = (own_page, key.to(tl.uint32) % S.page_size, _unsigned(own_page) < pages.to(tl.uint32))
         key_block = _load_block(keys, place, q, 0, S.key_head, S.key_dim, S)
         if S.key_tail:
             key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
@@ -105,19 +106,28 @@ def _block(step: tl.tensor, route: tl.tuple, S: tl.constexpr, MASKED: tl.constex
 
 
 @triton.jit
+def _needed(block: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    first, lo, hi, _ = block
+    key = first + tl.arange(0, S.keys)
+    return (lo <= key) & (key < hi) if MASKED else tl.broadcast_to(hi, [S.keys]) > 0
+
+
+@triton.jit
 def _pages(block: tl.tuple, table: tl.tensor, source: tl.tensor, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
-    """The page of each key of a block, or -1 for a key outside its range.
+    """The page of each key of a block, or -1 for a key outside its range. Just one if a page holds whole blocks.
 
     `source` is where the request's row of the table begins, or its ragged keys.
     """
-    first, lo, hi, _ = block
-    key = first + tl.arange(0, S.keys)
-    needed = (lo <= key) & (key < hi) if MASKED else tl.broadcast_to(hi, [S.keys]) > 0
+    first, _, hi, _ = block
+    if S.page_size % S.keys:
+        key, needed = first + tl.arange(0, S.keys), _needed(block, S, MASKED)
+    else:
+        key, needed = first, first < hi
     if table is None:
         page = tl.where(needed, source + key, -1)
     else:
         column = key.to(tl.uint32) // S.page_size  # unsigned division needs no correction for the sign
-        page = tl.load(table + source + column.to(tl.int32), mask=needed, other=-1)
+        page = tl.load(source + column.to(tl.int64), mask=needed, other=-1)
     return page
 
 

@@ -176,9 +176,9 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
   Cursor values(control.values);
   const float scale = layer.score_scale(share.head);
   const float value_scale = layer.value_scale(share.head) / kWeightUnit;
-  const int end_tile = uniform(share.end_tile);
+  const int first_tile = uniform(share.first_tile), end_tile = uniform(share.end_tile);
 
-  for (int tile_index = uniform(share.first_tile); tile_index < end_tile; ++tile_index, queries.release()) {
+  for (int tile_index = first_tile; tile_index < end_tile; ++tile_index, queries.release()) {
     queries.await();
     const Queries& given = buffers.queries[queries.stage()];
     const Tile& tile = given.tile;
@@ -186,45 +186,45 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
     const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi, end = uniform(end_of(share, tile_index, blocks));
     const QueryOperand query(given);
     const float2 scales = {scale * query.restore(0), scale * query.restore(1)};
+    const int begin = uniform(begin_of(share, tile_index));
+    const Holders of_first = share.of_first, of_last = share.of_last;
+    const Holders holders = tile_index == first_tile ? of_first : tile_index + 1 == end_tile ? of_last : Holders{0, 1};
 
     Softmax softmax;
-    float sums[kValueDim / 2] = {};
-    const int begin = uniform(begin_of(share, tile_index));
-    for (int index = begin; index < end; ++index) {
-      float scores[8] = {}, decay[2];
-      keys.await();
-      multiply_keys(query, buffers.keys.at(keys.stage()) + warp * Keys::kBoxBytes, scores);
-      keys.release();
+    float sums[kValueDim / 2];
+    for (int index = begin;;) {
+      const int run_begin = index, run_end = min(end, index + kRunBlocks);
+      softmax = {};
+      UNROLL for (float& sum : sums) sum = 0.0f;
+      for (; index < run_end; ++index) {
+        float scores[8] = {}, decay[2];
+        keys.await();
+        multiply_keys(query, buffers.keys.at(keys.stage()) + warp * Keys::kBoxBytes, scores);
+        keys.release();
 
-      const Block block = blocks[index];
-      const int first = block.first + warp * kBoxKeys;
-      const auto query_of = [&](int r) { return Query(layer, tile, share.head, lane_id() / 4 + 8 * r); };
-      const float2 rates = add_alibi(scores, to_scores(scores, scales, layer.softcap), layer, first, query_of);
-      if (first < inner_lo || first + kBoxKeys > min(inner_hi, block.hi)) {
-        const int key = own_first_key(first);
-        const u32 needed = bits_within(block.lo, block.hi, key);
-        const Row* rows = given.rows + lane_id() / 4;
-        const u32 seen[2][1] = {{rows[0].seen(key) & needed}, {rows[8].seen(key) & needed}};
-        hide_unseen(scores, seen);
-      }
-      if (softmax.update(scores, rates, decay)) scale_rows(sums, decay);
-      scale_rows(scores, {kWeightUnit, kWeightUnit});
-      u32 weights[4];
-      pack_weights<kOperands>(scores, weights);
+        const Block block = blocks[index];
+        const int first = block.first + warp * kBoxKeys;
+        const auto query_of = [&](int r) { return Query(layer, tile, share.head, lane_id() / 4 + 8 * r); };
+        const float2 rates = add_alibi(scores, to_scores(scores, scales, layer.softcap), layer, first, query_of);
+        if (first < inner_lo || first + kBoxKeys > min(inner_hi, block.hi)) {
+          const int key = own_first_key(first);
+          const u32 needed = bits_within(block.lo, block.hi, key);
+          const Row* rows = given.rows + lane_id() / 4;
+          const u32 seen[2][1] = {{rows[0].seen(key) & needed}, {rows[8].seen(key) & needed}};
+          hide_unseen(scores, seen);
+        }
+        if (softmax.update(scores, rates, decay)) scale_rows(sums, decay);
+        scale_rows(scores, {kWeightUnit, kWeightUnit});
+        u32 weights[4];
+        pack_weights<kOperands>(scores, weights);
 
-      values.await();
-      multiply_values(weights, buffers.values.at(values.stage()) + warp * Values::kBoxBytes, sums);
-      values.release();
-      if (__builtin_expect(end - begin > kRunBlocks && u32(end - 1 - index) % kRunBlocks == 0, 0)) {
-        const u32 flags = run_flags(index - begin >= kRunBlocks, index + 1 < end);  // the first run is the short one
-        if (end_run(flags, layer, warp, softmax.top, softmax.total, sums)) break;
-        softmax = {};
-        UNROLL for (float& sum : sums) sum = 0.0f;
+        values.await();
+        multiply_values(weights, buffers.values.at(values.stage()) + warp * Values::kBoxBytes, sums);
+        values.release();
       }
+      if (__builtin_expect(end - begin <= kRunBlocks, 1)) break;
+      if (end_run(run_flags(run_begin > begin, index < end), layer, warp, softmax.top, softmax.total, sums)) break;
     }
-    const Holders holders = tile_index == share.first_tile ? share.of_first
-                            : tile_index + 1 == end_tile   ? share.of_last
-                                                           : Holders{0, 1};
     finish_tile(layer, share, tile, holders, warp, softmax, sums, value_scale, buffers.meeting);
   }
 }

@@ -51,11 +51,11 @@ struct Layer {
 
 static_assert(sizeof(Layer) == 896);
 
-// For a whole warp. Other layers have pushed these out of L2, and a first use would wait for memory.
+// For a whole warp. Other layers have pushed these out of L2 and their pages out of the TLB, so a first use would wait.
 DEVICE void prefetch_small_records(const Layer& layer) {
   if (lane_id() < kSummaryWords / 32) prefetch(layer.demands + 32 * lane_id());
-  if (const u32 line = blockIdx.x + kProcessors * lane_id(); 128 * line < sizeof(Counters))
-    prefetch(reinterpret_cast<const char*>(layer.counters) + 128 * line);
+  if (lane_id() == 4) prefetch(reinterpret_cast<const char*>(layer.counters) + 128 * blockIdx.x % sizeof(Counters));
+  if (lane_id() == 5) prefetch(layer.scratch->decode_partials[blockIdx.x % kDecodeSlots]);
 }
 
 // A row of a tile: tokens by the query heads of one KV head.
