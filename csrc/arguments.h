@@ -18,7 +18,10 @@ constexpr int32_t kMaxLength = 1 << 30;
 constexpr int kMaxKeyDim = 576;
 constexpr int kMaxTreeTokens = 64;
 
-enum class Dtype : int64_t { fp32, fp16, bf16, e4m3, e5m2, fp8_656, fp8_584, fp8_528, nvfp4_288, fp8_132, mxfp4_68 };
+enum class Dtype : int64_t {
+  fp32, fp16, bf16, e4m3, e5m2,
+  fp8_656, fp8_584, fp8_528, nvfp4_288, fp8_132, mxfp4_68, fp8_528_interleaved, nvfp4_288_interleaved, fp8_528_group128
+};
 
 PAGEFOLD_INLINE bool is_packed(Dtype dtype) { return dtype >= Dtype::fp8_656; }
 

@@ -9,13 +9,23 @@ from support import FP8, assert_earned
 import pagefold as pf
 from pagefold import reference
 
-KEY_DIMS = {"fp8_656": 576, "fp8_584": 512, "fp8_528": 512, "nvfp4_288": 512, "fp8_132": 128, "mxfp4_68": 128}
-LATENT_FORMATS = list(KEY_DIMS)[:4]
+KEY_DIMS = {
+    "fp8_656": 576,
+    "fp8_584": 512,
+    "fp8_528": 512,
+    "fp8_528_interleaved": 512,
+    "fp8_528_group128": 512,
+    "nvfp4_288": 512,
+    "nvfp4_288_interleaved": 512,
+    "fp8_132": 128,
+    "mxfp4_68": 128,
+}
+LATENT_FORMATS = [format for format, dim in KEY_DIMS.items() if dim >= 512]
 
 
 def packed_pages(format, pages, page_size, device="cpu", gap=64):
     """Bytes of all ones, which are NaN in every format, with `gap` more between pages."""
-    width = int(format.partition("_")[2])
+    width = int(format.split("_")[1])
     pool = torch.full((pages, page_size * width + gap), 255, dtype=torch.uint8, device=device)
     return pool[:, : page_size * width].unflatten(1, (page_size, width))
 
@@ -23,10 +33,13 @@ def packed_pages(format, pages, page_size, device="cpu", gap=64):
 def quantise(raw, format, values, slots):
     """Writes `values [tokens, dim]` in plain torch, by the formulas of vLLM's writers."""
     page_size, x = raw.shape[1], values.float().cpu()
+    float_rows = format in ("fp8_656", "fp8_528_group128")
+    interleaved, format = float_rows or format.endswith("_interleaved"), format.removesuffix("_interleaved")
     coded, group = {
         "fp8_656": (512, 128),
         "fp8_584": (448, 64),
         "fp8_528": (512, 32),
+        "fp8_528_group128": (512, 128),
         "nvfp4_288": (512, 16),
         "fp8_132": (128, 128),
         "mxfp4_68": (128, 32),
@@ -37,10 +50,10 @@ def quantise(raw, format, values, slots):
         stored = (top * (1 / 6)).clamp(2**-9, 448).to(torch.float8_e4m3fn)
         scale = stored.float()
     else:
-        least = {"fp8_656": (top / 448).clamp(min=1e-4), "mxfp4_68": (top / 6).clamp(min=2**-126)}
-        exponent = least.get(format, top.clamp(min=1e-4) / 448).double().log2().ceil()
+        least = (top / 448).clamp(min=1e-4) if float_rows else top.clamp(min=1e-4) / 448
+        exponent = ((top / 6).clamp(min=2**-126) if format == "mxfp4_68" else least).double().log2().ceil()
         scale = (2**exponent).float()
-        stored = scale if format in ("fp8_656", "fp8_132") else (exponent + 127).to(torch.uint8)
+        stored = scale if float_rows or format == "fp8_132" else (exponent + 127).to(torch.uint8)
     scales, ratio = stored.view(torch.uint8), (groups / scale[..., None]).flatten(1)
     if format.startswith("fp8"):
         codes = ratio.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
@@ -49,7 +62,7 @@ def quantise(raw, format, values, slots):
         sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[order]
         nibbles = order[(ratio.abs().clamp(max=6)[..., None] - sizes).abs().argmin(2)] + 8 * ratio.signbit()
         codes = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).to(torch.uint8)
-    if format == "fp8_656":
+    if interleaved:
         data, scales = torch.cat([codes, scales, plain], 1), scales[:, :0]
     else:
         data, scales = torch.cat([codes, plain], 1), torch.nn.functional.pad(scales, (0, format == "fp8_584"))

@@ -23,6 +23,8 @@ MODELS = {
     "v4-fp8": {"kinds": [("fp8_584", 130), ("fp8_584", 300)], "heads": 64},
     "v41": {"kinds": [("fp8_528", 64), ("nvfp4_288", 200)], "heads": 5, "page_size": 7, "index_dtype": torch.int64},
     "v41-fp16": {"kinds": [("nvfp4_288", 70), ("fp8_584", 200)], "heads": 16, "dtype": FP16, "sinks": False},
+    "v41-interleaved": {"kinds": [("fp8_528_interleaved", 64), ("nvfp4_288_interleaved", 200)], "page_size": 7},
+    "no-rope-fp8": {"kinds": [("fp8_528_group128", 130)], "heads": 64},
     "plain-then-packed": {"kinds": [(None, 100), ("fp8_584", 100)], "heads": 130},
     "v32": {"kinds": [(None, 330)], "page_size": None, "pages": 90, **V32},
     "v32-fp8": {"kinds": [("fp8_656", 330)], "lens": False, **V32},
@@ -116,7 +118,7 @@ class TestOnHopper:
         assert_same_bits(pf.sparse_attention(q, *strided, out=out, return_lse=True, **case.options), expected)
         assert (out.fill_(1)._base == 1).all()
 
-    @pytest.mark.parametrize("model", ["v4-fp8", "v41", "v32-fp8"])
+    @pytest.mark.parametrize("model", ["v4-fp8", "v41", "v41-interleaved", "no-rope-fp8", "v32-fp8"])
     def test_every_code_and_scale_decodes_as_the_reference_does(self, model):
         """Each token selects one key of random bytes with a query of zeros, so its output is that key."""
         case = make_sparse(device="cuda", tokens=35, **MODELS[model])

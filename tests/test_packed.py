@@ -51,6 +51,52 @@ def test_the_worked_example_of_fp8_584(backend):
     assert torch.equal(decoded(cache)[0][133], k[0].double())
 
 
+@pytest.mark.parametrize(
+    ("format", "data_at", "codes", "scales_at", "scales"),
+    [
+        ("fp8_528", 512, [0x7C] * 512, 3 * 512 + 16, [120] * 16),  # 384 / 128
+        ("fp8_528_interleaved", 528, [0x7C] * 512, 528 + 512, [120] * 16),
+        ("fp8_528_group128", 528, [0x7C] * 512, 528 + 512, [0, 0, 0, 0x3C] * 4),
+        ("nvfp4_288", 256, [0x77] * 256, 3 * 256 + 32, [0x30] * 32),  # 6 / 2
+        ("nvfp4_288_interleaved", 288, [0x77] * 256, 288 + 256, [0x30] * 32),
+    ],
+)
+def test_formats_of_one_width_each_have_their_own_bytes(backend, format, data_at, codes, scales_at, scales):
+    """The second of a page's three tokens is all 3."""
+    raw = appended(format, torch.full((1, 512), 3.0, device=backend.device), [1], pages=1, page_size=3)
+    expected = [255] * raw.numel()
+    expected[data_at : data_at + len(codes)], expected[scales_at : scales_at + len(scales)] = codes, scales
+    assert raw.flatten().tolist() == expected
+    assert (decoded(pf.Cache.packed(raw, format))[0][1] == 3).all()
+
+
+@pytest.mark.parametrize("format", ["fp8_528_interleaved", "fp8_528_group128", "nvfp4_288_interleaved"])
+def test_tokens_that_hold_their_own_scales_may_lie_apart(backend, format):
+    case = make_sparse([(format, 20)], backend.device, tokens=2, heads=4)
+    (chosen,), new = case.selections, torch.randn(2, 1, 512, device=backend.device)
+    raw = chosen.cache.k[:, :, 0]
+    spread = pf.Cache.packed(torch.nn.functional.pad(raw, (0, 48), value=255)[..., :-48], format)
+    for cache in (chosen.cache, spread):
+        pf.append(cache, new, None, indices([17, 79], backend.device))
+    assert_same_bits(spread.k, chosen.cache.k)
+    case.check(case.run(replace(chosen, cache=spread)))
+
+
+@pytest.mark.parametrize("bad", [8, -2, -5, 2**40])
+def test_a_write_outside_the_cache_is_reported_and_the_others_are_made(unchecked, bad):
+    raw, expected = packed_pages("fp8_584", 4, 4, unchecked.device), packed_pages("fp8_584", 4, 4)
+    cache, k = pf.Cache.packed(raw[1:3], "fp8_584"), torch.ones(3, 1, 512, device=unchecked.device)
+    good, slots = (torch.tensor([7, -1, last], device=unchecked.device) for last in (-1, bad))
+    quantise(expected[1:3], "fp8_584", k[:, 0], good)
+    pf.append(cache, k, None, slots)
+    assert_same_bits(raw._base, expected._base)  # which waits for the kernel
+    with pytest.raises(ValueError, match=r"slots\[2\] is outside the cache"):
+        pf.append(cache, k, None, good)
+    for _ in range(2):  # -1 is no fault
+        pf.append(cache, k, None, good)
+        assert_same_bits(raw._base, expected._base)
+
+
 @pytest.mark.parametrize("format", KEY_DIMS)
 def test_nan_stays_visible_and_spoils_no_other_group(backend, format):
     values = torch.ones(1, KEY_DIMS[format], dtype=torch.bfloat16, device=backend.device) * 3
@@ -62,16 +108,19 @@ def test_nan_stays_visible_and_spoils_no_other_group(backend, format):
 @pytest.mark.parametrize("format", LATENT_FORMATS[1:])
 def test_every_code_is_read(target, format):
     raw = packed_pages(format, 1, 1, target.device)
-    codes, scale = torch.arange(256), 0x44 if format == "nvfp4_288" else 125
+    codes, scale = torch.arange(256), 0x44 if format.startswith("nvfp4") else 125
     raw[:] = scale
-    raw[0, 0, :256] = codes if format == "nvfp4_288" else torch.where(codes % 128 == 127, 0, codes)
+    raw[0, 0, :256] = codes if format.startswith("nvfp4") else torch.where(codes % 128 == 127, 0, codes)
+    if format == "fp8_528_group128":
+        raw[0, 0, 512:].view(torch.float32).fill_(0.25)
     cache, q = pf.Cache.packed(raw, format), torch.zeros(1, 1, 512, dtype=torch.bfloat16, device=target.device)
     out = pf.sparse_attention(q, pf.Selection(cache, indices([[0]], target.device)), scale=1.0)
     assert torch.equal(out.double(), decoded(cache)[1])
 
 
-def test_any_scale_of_fp8_656_is_read(backend):
-    case = make_sparse([("fp8_656", 20)], backend.device, dtype=torch.float32, tokens=1)
+@pytest.mark.parametrize("format", ["fp8_656", "fp8_528_group128"])
+def test_any_float32_scale_is_read(backend, format):
+    case = make_sparse([(format, 20)], backend.device, dtype=torch.float32, tokens=1)
     case.selections[0].cache.k[..., 512:528].view(torch.float32).mul_(1.37)
     case.check()
 
@@ -83,6 +132,9 @@ def test_any_scale_of_fp8_656_is_read(backend):
         ("fp8_584", 3, torch.float32),
         ("fp8_528", 33, torch.float16),
         ("nvfp4_288", 8, torch.bfloat16),
+        ("fp8_528_interleaved", 4, torch.bfloat16),
+        ("fp8_528_group128", 4, torch.float16),
+        ("nvfp4_288_interleaved", 4, torch.bfloat16),
     ],
 )
 def test_ordinary_attention_reads_a_packed_cache(backend, force_splits, format, heads, dtype):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from sparse_support import make_sparse, packed_pages
-from support import assert_same_bits, indices
+from sparse_support import make_sparse
+from support import indices
 
 import pagefold as pf
 
@@ -124,10 +124,3 @@ def test_a_plans_bad_page_raises(backend, monkeypatch):
     plan = pf.plan(q, cache, pf.Batch(*(indices(values, backend.device) for values in ([0, 1], [5], [[0, 2]]))))
     with pytest.raises(ValueError, match=r"page_table\[0, 1\] is 2"):
         pf.sparse_attention(q, (cache, plan), scale=1.0)
-
-
-def test_an_unchecked_bad_write_is_dropped(unchecked):
-    raw = packed_pages("fp8_584", 4, 4, unchecked.device)
-    before, k = raw._base.clone(), torch.ones(3, 1, 512, dtype=torch.bfloat16, device=unchecked.device)
-    pf.append(pf.Cache.packed(raw[1:3], "fp8_584"), k, None, indices([8, -2, -5], unchecked.device))
-    assert_same_bits(raw._base, before)

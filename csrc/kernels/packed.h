@@ -76,7 +76,8 @@ struct Parts {
   static constexpr int kCoded = Coded, kGroup = Group, kPlain = Plain, kPlainAt = PlainAt, kSpareScales = SpareScales;
 };
 
-struct Fp8_656 : Fp8Codes, FloatScales, Parts<512, 128, 64, 528> {
+template <int Plain>
+struct Fp8Group128 : Fp8Codes, FloatScales, Parts<512, 128, Plain, 528> {
   PAGEFOLD_INLINE static float least_scale(float top) { return max(top / 448, 1e-4f); }
 };
 
@@ -130,13 +131,14 @@ void encode_token(const std::byte* source, std::byte* data, std::byte* scales) {
   }
 }
 
-// Calls `visit<Packed>()` for the dtype of a packed cache.
+// Calls `visit<Packed>()` for the dtype of a packed cache. Where a page keeps its scales is a matter of strides.
 template <class Visit>
 PAGEFOLD_INLINE auto with_packed_format(Dtype dtype, Visit visit) {
-  if (dtype == Dtype::fp8_656) return visit.template operator()<Fp8_656>();
+  if (dtype == Dtype::fp8_656) return visit.template operator()<Fp8Group128<64>>();
+  if (dtype == Dtype::fp8_528_group128) return visit.template operator()<Fp8Group128<0>>();
   if (dtype == Dtype::fp8_584) return visit.template operator()<Fp8_584>();
-  if (dtype == Dtype::fp8_528) return visit.template operator()<Fp8_528>();
-  if (dtype == Dtype::nvfp4_288) return visit.template operator()<Nvfp4_288>();
+  if (dtype == Dtype::fp8_528 || dtype == Dtype::fp8_528_interleaved) return visit.template operator()<Fp8_528>();
+  if (dtype == Dtype::nvfp4_288 || dtype == Dtype::nvfp4_288_interleaved) return visit.template operator()<Nvfp4_288>();
   if (dtype == Dtype::fp8_132) return visit.template operator()<Fp8_132>();
   return visit.template operator()<Mxfp4_68>();
 }

@@ -6,8 +6,8 @@ from torch import Tensor
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def decode(raw: Tensor, page: Tensor, offset: Tensor) -> Tensor:
-    """float64 `[tokens, dim]` of the tokens at these places of `raw`, whose width tells its format."""
+def decode(raw: Tensor, format: str, page: Tensor, offset: Tensor) -> Tensor:
+    """float64 `[tokens, dim]` of the tokens at these places of `raw`."""
     _, page_size, width = raw.shape
 
     def read(first: Tensor, count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -21,20 +21,31 @@ def decode(raw: Tensor, page: Tensor, offset: Tensor) -> Tensor:
     def powers(exponents: Tensor) -> Tensor:
         return (2 ** (exponents - 127)).masked_fill(exponents == 255, torch.nan)
 
+    def e2m1(first: Tensor, count: int) -> Tensor:
+        pairs = read(first, count // 2).long()
+        values = torch.tensor([*_E2M1, *(-size for size in _E2M1)], dtype=torch.float64, device=raw.device)
+        return values[torch.stack([pairs % 16, pairs // 16], 2).flatten(1)]
+
     e4m3 = torch.float8_e4m3fn
-    if width == 656:
-        coded = scaled(read(offset * 656, 512, e4m3), read(offset * 656 + 512, 4, torch.float32))
-        return torch.cat([coded, read(offset * 656 + 528, 64, torch.bfloat16)], 1)
-    if width == 584:
-        coded = scaled(read(offset * 576, 448, e4m3), powers(read(page_size * 576 + offset * 8, 7)))
-        return torch.cat([coded, read(offset * 576 + 448, 64, torch.bfloat16)], 1)
-    if width == 528:
-        return scaled(read(offset * 512, 512, e4m3), powers(read(page_size * 512 + offset * 16, 16)))
-    if width == 132:
-        return scaled(read(offset * 128, 128, e4m3), read(page_size * 128 + offset * 4, 1, torch.float32))
-    pairs = (read(offset * 64, 64) if width == 68 else read(offset * 256, 256)).long()
-    values = torch.tensor([*_E2M1, *(-size for size in _E2M1)], dtype=torch.float64, device=raw.device)
-    codes = values[torch.stack([pairs % 16, pairs // 16], 2).flatten(1)]
-    if width == 68:
-        return scaled(codes, powers(read(page_size * 64 + offset * 4, 4)))
-    return scaled(codes, read(page_size * 256 + offset * 32, 32, e4m3))
+    match format:
+        case "fp8_656":
+            coded = scaled(read(offset * 656, 512, e4m3), read(offset * 656 + 512, 4, torch.float32))
+            return torch.cat([coded, read(offset * 656 + 528, 64, torch.bfloat16)], 1)
+        case "fp8_584":
+            coded = scaled(read(offset * 576, 448, e4m3), powers(read(page_size * 576 + offset * 8, 7)))
+            return torch.cat([coded, read(offset * 576 + 448, 64, torch.bfloat16)], 1)
+        case "fp8_528":
+            return scaled(read(offset * 512, 512, e4m3), powers(read(page_size * 512 + offset * 16, 16)))
+        case "fp8_528_interleaved":
+            return scaled(read(offset * 528, 512, e4m3), powers(read(offset * 528 + 512, 16)))
+        case "fp8_528_group128":
+            return scaled(read(offset * 528, 512, e4m3), read(offset * 528 + 512, 4, torch.float32))
+        case "nvfp4_288":
+            return scaled(e2m1(offset * 256, 512), read(page_size * 256 + offset * 32, 32, e4m3))
+        case "nvfp4_288_interleaved":
+            return scaled(e2m1(offset * 288, 512), read(offset * 288 + 256, 32, e4m3))
+        case "fp8_132":
+            return scaled(read(offset * 128, 128, e4m3), read(page_size * 128 + offset * 4, 1, torch.float32))
+        case "mxfp4_68":
+            return scaled(e2m1(offset * 64, 128), powers(read(page_size * 64 + offset * 4, 4)))
+    raise NotImplementedError(f"the reference has no reading of {format}")

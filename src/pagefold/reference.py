@@ -150,7 +150,7 @@ def _gather(cache: Cache, batch: Batch, request: int, keys: Tensor) -> tuple[Ten
 
 def _read(cache: Cache, place: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     if cache._pool.format is not None:
-        latents = decode(cache.k[:, :, 0], *place)[:, None]
+        latents = decode(cache.k[:, :, 0], cache._pool.format.name, *place)[:, None]
         return latents, latents[..., :512]
 
     def values(side: Tensor, scale: Tensor | None) -> Tensor:

@@ -25,14 +25,19 @@ class Format(NamedTuple):
         return min(self.key_dim, 512)
 
     @property
+    def code_bytes(self) -> int:
+        """Of a token. Unless pages are `split`, its scales come next."""
+        return self.coded // 2 if self.codes == "e2m1" else self.coded
+
+    @property
     def data_bytes(self) -> int:
-        """Of a token, from its first code to the end of its last element."""
+        """Of a token: those that lie together, from its first code on."""
         return self.token_bytes - self.scale_bytes * self.split
 
     def places(self, k: Tensor) -> tuple[int, int, int]:
         """In bytes: from one token's data to the next's, from a page to its first scale, and on to the next token's."""
         if not self.split:
-            return k.stride(1), self.coded, k.stride(1)
+            return k.stride(1), self.code_bytes, k.stride(1)
         return self.data_bytes, k.shape[1] * self.data_bytes, self.scale_bytes
 
 
@@ -43,6 +48,9 @@ FORMATS = (  # in the order of `Dtype` in csrc/arguments.h
     Format("nvfp4_288", 288, 512, 512, "e2m1", 16, "e4m3", 32, least_scale=2**-9),
     Format("fp8_132", 132, 128, 128, "e4m3", 128, "float32", 4, least_top=1e-4),
     Format("mxfp4_68", 68, 128, 128, "e2m1", 32, "ue8m0", 4, least_scale=2**-126),
+    Format("fp8_528_interleaved", 528, 512, 512, "e4m3", 32, "ue8m0", 16, split=False, least_top=1e-4),
+    Format("nvfp4_288_interleaved", 288, 512, 512, "e2m1", 16, "e4m3", 32, split=False, least_scale=2**-9),
+    Format("fp8_528_group128", 528, 512, 512, "e4m3", 128, "float32", 16, split=False, least_scale=1e-4),
 )
 BY_NAME = {each.name: each for each in FORMATS}
 NUMBERS = {each.name: number for number, each in enumerate(FORMATS)}

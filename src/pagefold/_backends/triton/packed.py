@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends import packed
+from pagefold._backends import faults, packed
 from pagefold._backends.interface import Pool, Write
 from pagefold._backends.triton import formats, tuning
+from pagefold._backends.triton.faults import report
 from pagefold._backends.triton.launch import Relauncher, alignments, as_pages, kernel, on_device_of, outer_strides
+from pagefold._backends.triton.records import FAULT
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,7 @@ class Storage:
     coded: tl.constexpr
     scale_group: tl.constexpr
     scale_bytes: tl.constexpr
+    code_bytes: tl.constexpr
     data_bytes: tl.constexpr
     split: tl.constexpr
 
@@ -53,7 +56,7 @@ def scales_of(row: tl.tensor, offset: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.split:
         place = row + (S.page_size - offset.to(tl.int64)) * S.data_bytes + offset.to(tl.int64) * S.scale_bytes
     else:
-        place = row + S.coded
+        place = row + S.code_bytes
     return place.to(tl.pointer_type(tl.float32)) if S.scales == "float32" else place
 
 
@@ -150,11 +153,11 @@ def bind_append(pool: Pool, format: packed.Format, k: Tensor, slots: Tensor) -> 
     sizes = slots.stride(0), pool.k.shape[0], token_stride, page_stride, slot_stride
     storage = constants(format, pool.k.shape[1], tuning.gpu_of(k.device).arch >= 89)
     fixed = format.key_dim, format.value_dim, format.least_top, format.least_scale, new_unit, pool_unit, storage
-    append = Relauncher(_append_packed, num_warps=2, enable_fp_fusion=False)
+    append, word = Relauncher(_append_packed, num_warps=2, enable_fp_fusion=False), faults.word_for(k.device)
 
     def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         with on_device_of(k):
-            append.launch(alignments(k, pool.k), (len(k), 1, 1), k, pool.k, slots, *sizes, *fixed)
+            append.launch(alignments(k, pool.k), (len(k), 1, 1), k, pool.k, word, slots, *sizes, *fixed)
 
     return write
 
@@ -163,6 +166,7 @@ def bind_append(pool: Pool, format: packed.Format, k: Tensor, slots: Tensor) -> 
 def _append_packed(
     k: tl.tensor,
     raw: tl.tensor,
+    fault_word: tl.tensor,
     slots: tl.tensor,
     slots_stride: tl.tensor,
     pages: tl.tensor,
@@ -180,7 +184,9 @@ def _append_packed(
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slots_stride).to(tl.int64)
     page, offset = slot // S.page_size, slot % S.page_size
-    if (slot >= 0) & (page < pages):  # -1 is padding, and any other bad write is dropped
+    inside = (slot >= 0) & (page < pages)
+    report(fault_word, FAULT.SLOTS, token, ~inside & (slot != -1))
+    if inside:
         source, row = k + token * token_stride * NEW_UNIT, raw + (page * page_stride + offset * slot_stride) * POOL_UNIT
         group = tl.arange(0, WIDTH // S.scale_group)[:, None]
         column = group * S.scale_group + tl.arange(0, S.scale_group)[None, :]

@@ -86,7 +86,8 @@ class Packed {
 
     constexpr u32 kAllData = Keys::kPageSize * kStorage.data_bytes;
     constexpr u32 kCloser = kStorage.data_bytes - kStorage.scale_bytes;
-    const u32 to_scales = kStorage.split ? kAllData - own_slot % Keys::kPageSize * kCloser : kStorage.coded;
+    constexpr u32 kOwnCodes = kStorage.coded / 16 * kCodeBytes;
+    const u32 to_scales = kStorage.split ? kAllData - own_slot % Keys::kPageSize * kCloser : kOwnCodes;
     const u32 byte = lane / kWarpRows * 16;
     if (byte < kStorage.scale_bytes)
       stream_or_zero<kStorage.scale_bytes < 16 ? 8 : 16>(in_row(place_of_scales(to, byte), lane % kWarpRows),
