@@ -41,8 +41,21 @@ def test_metadata_lets_go_of_the_plans_for_earlier_shapes():
     assert borrowed() is None
 
 
-@pytest.mark.parametrize("formats", [["fp8_656"], ["fp8_584", "fp8_584"], ["fp8_528", "nvfp4_288"]], ids="+".join)
-def test_sparse_decode_takes_a_length_for_each_request(device, formats):
+@pytest.mark.parametrize(
+    ("formats", "named"),
+    [
+        (["fp8_656"], None),
+        (["fp8_584", "fp8_584"], None),
+        (["fp8_528", "nvfp4_288"], ("fp8_528", "nvfp4_288")),
+        (["fp8_528_interleaved", "nvfp4_288_interleaved"], ["fp8_528_interleaved", "nvfp4_288_interleaved"]),
+        (["fp8_528_interleaved"] * 2, "fp8_528_interleaved"),
+        (["fp8_528_interleaved"], ("fp8_528_interleaved", "nvfp4_288_interleaved")),  # a layer without entries
+        (["fp8_528_group128", "fp8_528"], ("fp8_528_group128", "fp8_528")),
+        (["fp8_584", "fp8_528_group128"], (None, "fp8_528_group128")),
+    ],
+    ids=str,
+)
+def test_sparse_decode_takes_a_length_for_each_request(device, formats, named):
     made = make_sparse([(format, 64) for format in formats], device, tokens=6, lens=False)
     lengths = [indices(values, device) for values in ([64, 0, 7], [1, 0, 40])]
     pairs = list(zip(made.selections, lengths, strict=False))
@@ -59,6 +72,7 @@ def test_sparse_decode_takes_a_length_for_each_request(device, formats):
         tile_scheduler_metadata=get_mla_metadata()[0],
         attn_sink=made.options["sink_logits"],
         out=given,
+        cache_format=named,
         **arguments,
     )
     assert out is given and lse.shape == (3, 16, 2) and (lse[1] == math.inf).all()
@@ -141,6 +155,10 @@ def test_every_kind_of_row_of_a_replaying_step_gives_one_answer(device):
     assert_probe(pf.sparse_attention(q, *mixed, scale=1.0, return_lse=True), means, counts)
 
 
+def pages(width):
+    return torch.zeros(1, 4, 1, width, dtype=torch.uint8)
+
+
 def good_decode():
     cache = make_cache("fp8_584", torch.arange(4), torch.Generator())
     return {
@@ -163,7 +181,16 @@ def good_decode():
         ({"tile_scheduler_metadata": torch.zeros(3)}, "tile_scheduler_metadata is a Tensor"),
         ({"is_fp8_kvcache": False}, "is_fp8_kvcache=False but k_cache is torch.uint8"),
         ({"head_dim_v": 448}, "head_dim_v=448"),
-        ({"k_cache": torch.zeros(1, 4, 1, 512, dtype=torch.uint8)}, "k_cache has 512 bytes a token"),
+        ({"k_cache": pages(512)}, "k_cache has 512 bytes a token"),
+        ({"k_cache": pages(528)}, "share: pass cache_format='fp8_528' .*_interleaved' .*FlashMLA since.*_group128' "),
+        ({"extra_k_cache": pages(288)}, "extra_k_cache has 288 .*'nvfp4_288' .* or 'nvfp4_288_interleaved' .*a pair"),
+        ({"extra_k_cache": pages(528), "cache_format": ("fp8_584", None)}, "extra_k_cache has 528 .*several formats"),
+        ({"extra_k_cache": pages(288), "cache_format": "fp8_584"}, "extra_k_cache has 288 .* gives it 'fp8_584'"),
+        ({"cache_format": "fp8_528"}, "584 bytes a token, but cache_format gives it 'fp8_528': pass .*'fp8_584'"),
+        ({"cache_format": "fp8_132"}, "cache_format='fp8_132': pass one of 'fp8_656'"),
+        ({"cache_format": ("fp8_584", ["fp8_584"])}, "cache_format=.*: pass one of"),
+        ({"cache_format": ("fp8_584",) * 3}, "cache_format=.*or a pair"),
+        ({"cache_format": "fp8_584", "is_fp8_kvcache": False}, "cache_format='fp8_584' but is_fp8_kvcache=False"),
         ({"k_cache": torch.zeros(1, 4, 2, 584, dtype=torch.uint8)}, "has one head"),
         ({"indices": None}, "block_table is a NoneType"),
         ({"indices": None, "block_table": indices([[0]]), "cache_seqlens": indices([1, 1])}, "block_table has shape"),
@@ -172,7 +199,7 @@ def good_decode():
         ({"indices": indices([[[0], [80]]] * 2)}, "is 80 but the cache has 80 slots"),
         ({"topk_length": indices([1] * 4)}, r"topk_length has shape \[4\]: pass \[2\]"),
         ({"extra_topk_length": indices([1, 1])}, "extra_topk_length is given but extra_k_cache is None"),
-        ({"extra_k_cache": torch.zeros(1, 4, 1, 584, dtype=torch.uint8)}, "extra_indices_in_kvcache is a NoneType"),
+        ({"extra_k_cache": pages(584)}, "extra_indices_in_kvcache is a NoneType"),
         ({"out": torch.zeros(2, 3, 4, 512, dtype=torch.bfloat16)[:, :2]}, "out has strides"),
     ],
 )

@@ -1,7 +1,7 @@
 """FlashMLA's three calls, on any device and for any number of heads, row width and page size."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +21,17 @@ from pagefold._validate import FLOAT_DTYPES, INDEX_DTYPES
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 _BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
-_FORMATS = {each.token_bytes: each for each in packed.FORMATS if each.value_dim == 512}
+_FORMATS = {each.name: each.token_bytes for each in packed.FORMATS if each.value_dim == 512}
+_NAMES = {width: [name for name in _FORMATS if _FORMATS[name] == width] for width in _FORMATS.values()}
+_SPLIT = "FlashMLA before 2026-09-30, vLLM 0.32, SGLang's v41"
+_INTERLEAVED = "FlashMLA since 2026-09-30, vLLM from 0.33, SGLang's v41_new"
+_WRITERS = {  # of the formats that share a width
+    "fp8_528": f"a page's codes, then its scales: {_SPLIT}",
+    "fp8_528_interleaved": f"each token's 16 ue8m0 scales after its codes: {_INTERLEAVED}",
+    "fp8_528_group128": "each token's 4 float32 scales after its codes: SGLang's V32_NO_ROPE, for latents without RoPE",
+    "nvfp4_288": f"a page's codes, then its scales: {_SPLIT}",
+    "nvfp4_288_interleaved": f"each token's scales after its codes: {_INTERLEAVED}",
+}
 
 
 class _Planned(NamedTuple):
@@ -61,12 +71,16 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
     out: Tensor | None = None,
+    *,
+    cache_format: str | tuple[str | None, str | None] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`out [b, s_q, h, head_dim_v]` and `lse [b, h, s_q]`, which is +inf for a row without keys.
 
-    `q` is `[b, s_q, h, d]` and caches are `[pages, page_size, 1, d]`, or with `is_fp8_kvcache` packed, in the format
-    that their width tells. With `indices [b, s_q, topk]` the call is sparse, and needs no table and no lengths.
-    `topk_length` is `[b]`.
+    `q` is `[b, s_q, h, d]` and caches are `[pages, page_size, 1, d]`, or with `is_fp8_kvcache` packed. With
+    `indices [b, s_q, topk]` the call is sparse, and needs no table and no lengths. `topk_length` is `[b]`.
+
+    `cache_format` is a format of `Cache.packed` for both caches, or a pair for `k_cache` and `extra_k_cache`. A width
+    that several formats share, 528 or 288 bytes, is refused without it.
     """
     _validate.tensor("q", q, FLOAT_DTYPES, ("b", "s_q", "h", "d"))
     _validate.flag("causal", causal)
@@ -84,7 +98,8 @@ def flash_mla_with_kvcache(
         _refuse("extra_k_cache", extra_indices_in_kvcache=extra_indices_in_kvcache, extra_topk_length=extra_topk_length)
 
     requests, query_len, heads, dim = q.shape
-    cache, rows = _cache("k_cache", k_cache, head_dim_v, is_fp8_kvcache), q.flatten(0, 1)
+    format, extra_format = _formats(cache_format, is_fp8_kvcache)
+    cache, rows = _cache("k_cache", k_cache, head_dim_v, is_fp8_kvcache, format), q.flatten(0, 1)
     scale = dim**-0.5 if softmax_scale is None else _validate.real("softmax_scale", softmax_scale)
     sinks = _validate.per_head("attn_sink", attn_sink, heads, q.device)
     out_rows = None if out is None else _rows_of(out, (requests, query_len, heads, head_dim_v), q)
@@ -94,7 +109,7 @@ def flash_mla_with_kvcache(
     else:
         selections = [_selection(q, cache, ("indices", indices), ("topk_length", topk_length))]
         if extra_k_cache is not None:
-            extra = _cache("extra_k_cache", extra_k_cache, head_dim_v, is_fp8_kvcache)
+            extra = _cache("extra_k_cache", extra_k_cache, head_dim_v, is_fp8_kvcache, extra_format)
             named = ("extra_indices_in_kvcache", extra_indices_in_kvcache), ("extra_topk_length", extra_topk_length)
             selections.append(_selection(q, extra, *named))
         result, lse = _sparse.sparse_attention(
@@ -139,17 +154,46 @@ def _refuse(absent: str, **arguments: Tensor | None) -> None:
             raise ValueError(f"{name} is given but {absent} is None: pass both, or neither")
 
 
-def _cache(name: str, tensor: Tensor, value_dim: int, is_packed: bool) -> Cache:
+def _formats(given: Any, is_packed: bool) -> Sequence[str | None]:
+    """Of `k_cache` and `extra_k_cache`."""
+    pair = given if isinstance(given, (tuple, list)) and len(given) == 2 else (given, given)
+    for format in pair:
+        if format is None:
+            continue
+        if not isinstance(format, str) or format not in _FORMATS:
+            names = ", ".join(map(repr, _FORMATS))
+            raise ValueError(f"cache_format={given!r}: pass one of {names}, or a pair for k_cache and extra_k_cache")
+        if not is_packed:
+            raise ValueError(f"cache_format={given!r} but is_fp8_kvcache=False: name a format just for a packed cache")
+    return pair
+
+
+def _format(name: str, width: int, named: str | None) -> str:
+    """Of the packed cache `name`. Its bytes do not tell, so it may go unnamed only if no other format has its width."""
+    fitting = _NAMES.get(width)
+    if fitting is None:
+        raise ValueError(f"{name} has {width} bytes a token: pass one of {', '.join(map(str, _NAMES))}")
+    if named in fitting:
+        return named
+    if named is None and len(fitting) == 1:
+        return fitting[0]
+    cause = "which several formats share" if named is None else f"but cache_format gives it {named!r}"
+    choices = " or ".join(f"{each!r} ({_WRITERS[each]})" if len(fitting) > 1 else repr(each) for each in fitting)
+    raise ValueError(
+        f"{name} has {width} bytes a token, {cause}: pass cache_format={choices}. "
+        "Where k_cache and extra_k_cache differ, pass a pair of names"
+    )
+
+
+def _cache(name: str, tensor: Tensor, value_dim: int, is_packed: bool, format: str | None) -> Cache:
     _validate.tensor(name, tensor, FLOAT_DTYPES + _BYTE_DTYPES, ("pages", "page_size", "1", "d or bytes"))
     _validate.shape(name, tensor, (*tensor.shape[:2], 1, tensor.shape[3]), "since a latent cache has one head")
     if is_packed != (tensor.itemsize == 1):
         raise ValueError(f"is_fp8_kvcache={is_packed} but {name} is {tensor.dtype}: pass True just for a packed cache")
     if not is_packed:
         return Cache.latent(tensor[:, :, 0], _validate.integer("head_dim_v", value_dim, 1, min(tensor.shape[3], 512)))
-    if tensor.shape[3] not in _FORMATS:
-        raise ValueError(f"{name} has {tensor.shape[3]} bytes a token: pass one of {', '.join(map(str, _FORMATS))}")
     _validate.integer("head_dim_v", value_dim, 512, 512)
-    return Cache.packed(tensor[:, :, 0].view(torch.uint8), _FORMATS[tensor.shape[3]].name)
+    return Cache.packed(tensor[:, :, 0].view(torch.uint8), _format(name, tensor.shape[3], format))
 
 
 def _rows_of(out: Tensor, shape: tuple[int, int, int, int], q: Tensor) -> Tensor:
