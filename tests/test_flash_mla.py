@@ -1,7 +1,8 @@
 """`compat.flash_mla`: its layouts and conventions, and that the rows of DeepSeek's index builders feed it unchanged."""
 
+import contextlib
 import math
-import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from index_support import placer
 from sparse_support import SparseCase, decoded, make_cache, make_sparse
 from support import assert_probe, assert_same_bits, indices, make_case
 from test_deepseek import EXAMPLE_B, PICKS_B, batch_of, build
+from test_gpu import captured
 
 import pagefold as pf
 from pagefold.compat import deepseek_v41 as v41
+from pagefold.compat import flash_mla
 from pagefold.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 
 
@@ -33,12 +36,69 @@ def test_dense_calls_share_metadata_whatever_their_lengths(device, causal):
         case.check(as_ours(out, lse))
 
 
-def test_metadata_lets_go_of_the_plans_for_earlier_shapes():
-    meta, q, cache = get_mla_metadata()[0], torch.zeros(1, 1, 2, 576), torch.zeros(1, 64, 1, 576)
-    flash_mla_with_kvcache(q, cache, table := indices([[0]]), indices([3]), 512, meta)
-    borrowed = weakref.ref(table)
-    flash_mla_with_kvcache(q, cache, table := indices([[0, 0]]), indices([3]), 512, meta)
-    assert borrowed() is None
+def counting_call(meta, length, device):
+    """The arguments of a dense call over `length` keys, and the call. A key's value is its position."""
+    pool = torch.arange(512, dtype=torch.float16, device=device).view(8, 64, 1, 1).repeat(1, 1, 1, 576)
+    step = pool.new_zeros(1, 1, 16, 576), pool, indices([list(range(8))], device), indices([length], device), 512, meta
+    return step, lambda: flash_mla_with_kvcache(*step)
+
+
+def assert_counted(result, length):
+    assert_probe(as_ours(*result), [(length - 1) / 2], [length])
+
+
+def test_a_call_may_come_between_the_planning_and_the_attention_of_another(device, monkeypatch):
+    """As another thread's does."""
+    meta = get_mla_metadata()[0]
+    (_, long), (_, short) = counting_call(meta, 500, device), counting_call(meta, 40, device)
+
+    def interrupted(*arguments, **options):
+        monkeypatch.setattr(flash_mla, "attention", pf.attention)
+        assert_counted(short(), 40)
+        return pf.attention(*arguments, **options)
+
+    monkeypatch.setattr(flash_mla, "attention", interrupted)
+    assert_counted(long(), 500)
+
+
+def test_threads_and_their_streams_share_metadata(device):
+    meta = get_mla_metadata()[0]
+
+    def work(length):
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext():
+            _, call = counting_call(meta, length, device)
+            for result in [call() for _ in range(100)]:
+                assert_counted(result, length)
+
+    with ThreadPoolExecutor(2) as executor:
+        list(executor.map(work, [500, 40]))
+
+
+@pytest.mark.gpu
+def test_graphs_that_share_metadata_outlive_it_and_replay_at_once(gpu_backend):
+    meta = get_mla_metadata()[0]
+    calls = [counting_call(meta, 7, "cuda") for _ in range(2)]
+    graphs, tensors = [captured(call) for _, call in calls], [step[:4] for step, _ in calls]
+    del meta, calls
+    for (_, _, _, seq_lens), length in zip(tensors, [500, 40], strict=True):
+        seq_lens.fill_(length)
+    torch.cuda.empty_cache()
+    torch.cuda.synchronize()
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    for (graph, _), stream in [*zip(graphs, streams, strict=True)] * 20:
+        with torch.cuda.stream(stream):
+            graph.replay()
+    torch.cuda.synchronize()
+    for (_, result), length in zip(graphs, [500, 40], strict=True):
+        assert_counted(result, length)
+
+
+@pytest.mark.parametrize(("requests", "query_len"), [(0, 1), (2, 0)])
+def test_a_dense_call_may_have_no_tokens(device, requests, query_len):
+    (_, pool, table, seq_lens, *rest), _ = counting_call(get_mla_metadata()[0], 3, device)
+    q = pool.new_zeros(requests, query_len, 16, 576)
+    out, lse = flash_mla_with_kvcache(q, pool, table.expand(requests, -1), seq_lens.expand(requests), *rest)
+    assert (out.shape, lse.shape) == ((requests, query_len, 16, 512), (requests, 16, query_len))
 
 
 @pytest.mark.parametrize(
@@ -207,3 +267,43 @@ def test_bad_decode_arguments_are_refused(change, message):
     flash_mla_with_kvcache(**good_decode())
     with pytest.raises((TypeError, ValueError), match=message):
         flash_mla_with_kvcache(**good_decode() | change)
+
+
+def full_call(kind):
+    """A function, and arguments for it with every tensor that it takes."""
+    q, rows = torch.zeros(2, 2, 4, 512), indices([[[0], [1]]] * 2)
+    if kind == "prefill":
+        tensors = {"q": q[0].clone(), "kv": torch.zeros(4, 1, 512), "indices": rows[0, :, None].clone()}
+        tensors |= {"attn_sink": torch.zeros(4).half(), "topk_length": indices([1, 1]), "out": q[0].clone()}
+        return flash_mla_sparse_fwd, tensors | {"sm_scale": 1.0}
+    arguments = good_decode() | {"q": q.transpose(0, 1), "k_cache": pages(584), "out": q.clone()}
+    if kind == "dense":
+        paging = {"indices": None, "block_table": indices([[0], [0]]), "cache_seqlens": indices([2, 3])}
+        return flash_mla_with_kvcache, arguments | paging
+    arguments |= {"indices": rows.transpose(0, 1), "topk_length": indices([1, 1]), "attn_sink": torch.zeros(4).half()}
+    extra = {
+        "extra_k_cache": pages(584),
+        "extra_indices_in_kvcache": rows.clone(),
+        "extra_topk_length": indices([1, 0]),
+    }
+    return flash_mla_with_kvcache, arguments | extra
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "prefill"])
+def test_a_freed_tensor_is_refused_by_its_name_in_a_repeated_call(kind):
+    for name in [name for name, value in full_call(kind)[1].items() if torch.is_tensor(value)]:
+        call, arguments = full_call(kind)
+        call(**arguments)
+        arguments[name].untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=f"^{name} lies outside its storage"):
+            call(**arguments)
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "prefill"])
+def test_autograd_notices_that_out_was_written(kind):
+    call, arguments = full_call(kind)
+    for _ in range(2):
+        product = (torch.ones((), requires_grad=True) * arguments["out"]).sum()
+        call(**arguments)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()

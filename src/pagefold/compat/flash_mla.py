@@ -1,9 +1,8 @@
 """FlashMLA's three calls, on any device and for any number of heads, row width and page size."""
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +13,15 @@ from pagefold._backends import packed
 from pagefold._batch import Batch
 from pagefold._cache import Cache
 from pagefold._mask import Mask
-from pagefold._plan import Plan, geometry_of, plan
+from pagefold._plan import plan
 from pagefold._selection import Selection
 from pagefold._validate import FLOAT_DTYPES, INDEX_DTYPES
+from pagefold.compat.flash_attn._requests import even_offsets
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 _BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+_MASKS = {causal: Mask(causal) for causal in (False, True)}
 _FORMATS = {each.name: each.token_bytes for each in packed.FORMATS if each.value_dim == 512}
 _NAMES = {width: [name for name in _FORMATS if _FORMATS[name] == width] for width in _FORMATS.values()}
 _SPLIT = "FlashMLA before 2026-09-30, vLLM 0.32, SGLang's v41"
@@ -34,18 +35,8 @@ _WRITERS = {  # of the formats that share a width
 }
 
 
-class _Planned(NamedTuple):
-    shapes: Hashable
-    offsets: Tensor
-    plan: Plan
-
-
-@dataclass(eq=False)
 class FlashMLASchedMeta:
-    """Holds the memory of a dense call's plan. Each call plans anew, so shapes and lengths may change."""
-
-    _latest: _Planned | None = field(default=None, init=False, repr=False)
-    _captured: set[_Planned] = field(default_factory=set, init=False, repr=False)  # whose memory CUDA graphs use
+    """Holds nothing. Each dense call makes its own plan, so one serves any shapes, lengths, threads and streams."""
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
@@ -104,7 +95,8 @@ def flash_mla_with_kvcache(
     sinks = _validate.per_head("attn_sink", attn_sink, heads, q.device)
     out_rows = None if out is None else _rows_of(out, (requests, query_len, heads, head_dim_v), q)
     if indices is None:
-        planned = _plan(tile_scheduler_metadata, q, cache, block_table, cache_seqlens, causal)
+        batch = _batch(requests, query_len, block_table, cache_seqlens)
+        planned = plan(rows, cache, batch, _MASKS[causal], max_query_len=query_len)
         result, lse = attention(rows, cache, planned, scale=scale, out=out_rows, return_lse=True)
     else:
         selections = [_selection(q, cache, ("indices", indices), ("topk_length", topk_length))]
@@ -219,22 +211,12 @@ def _selection(q: Tensor, cache: Cache, slots: tuple[str, Any], lengths: tuple[s
     return Selection(cache, rows.flatten(0, 1), None if lens is None else lens[:, None].expand(q.shape[:2]).flatten())
 
 
-def _plan(meta: FlashMLASchedMeta, q: Tensor, cache: Cache, table: Any, seq_lens: Any, causal: bool) -> Plan:
+def _batch(requests: int, query_len: int, table: Any, seq_lens: Any) -> Batch:
     _validate.tensor("block_table", table, INDEX_DTYPES, ("b", "pages of a request"))
     _validate.tensor("cache_seqlens", seq_lens, INDEX_DTYPES)
-    _check_lengths("cache_seqlens", seq_lens, q)
-    (requests, query_len), rows = q.shape[:2], q.flatten(0, 1)
+    _validate.shape("cache_seqlens", seq_lens, (requests,), "to match the first axis of q")
     _validate.shape("block_table", table, (requests, table.shape[1]), "one row for each request of q")
-    shapes = geometry_of(rows, cache), requests, query_len, table.shape[1], seq_lens.device
-    if meta._latest is not None and meta._latest.shapes == shapes:
-        _, offsets, earlier = meta._latest
-    else:
-        offsets, earlier = torch.arange(requests + 1, device=seq_lens.device) * query_len, None
-    planned = plan(rows, cache, Batch(offsets, seq_lens, table), Mask(causal), max_query_len=query_len, reuse=earlier)
-    meta._latest = _Planned(shapes, offsets, planned)
-    if seq_lens.is_cuda and torch.cuda.is_current_stream_capturing():
-        meta._captured.add(meta._latest)
-    return planned
+    return Batch(even_offsets(requests, query_len, seq_lens.device), seq_lens, table)
 
 
 def _empty_as_infinite(lse: Tensor) -> Tensor:
