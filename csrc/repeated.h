@@ -19,7 +19,6 @@ struct RepeatedAttention {
   int64_t threads;
   const Row* rows;
   std::byte* page_table;
-  int64_t table_width;
   PoolAddresses pool;
   std::byte *q, *out;
   float* lse;
@@ -28,7 +27,7 @@ struct RepeatedAttention {
   Attention call() const {
     Attention call = first;
     call.threads.count = threads;
-    call.reads.rows = rows, call.reads.page_table.data = page_table, call.reads.page_table.strides[0] = table_width;
+    call.reads.rows = rows, call.reads.page_table.data = page_table;
     pool.move(call.pool);
     call.q.data = q, call.out.data = out, call.lse = lse;
     call.sink_logits = sink_logits, call.alibi_slopes = alibi_slopes;

@@ -13,7 +13,7 @@ from support import assert_same_bits, make_case, random_step
 import pagefold as pf
 from pagefold._backends import hopper, scratch
 from pagefold._backends.hopper import compiler, sparse, variant
-from pagefold._backends.interface import Capacity, Geometry, Hints
+from pagefold._backends.interface import Capacity, Geometry, Hints, demands_of
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 LLAMA = Geometry(32, 8, 128, 128, BF16, BF16, 16)
@@ -53,7 +53,7 @@ def hopper_plan(case):
 
 
 def prefix_jobs(plan):
-    return plan._schedule.buffers[1][:4].view(torch.int32).item()  # `Workspace::queues`
+    return plan._schedule.buffers[0][demands_of(plan._capacity)[0]].item()  # `Workspace::queues`
 
 
 @needs_nvrtc

@@ -110,7 +110,7 @@ def _signature(
     plain_scale = type(scale) in _PLAIN or isinstance(scale, float)  # as NumPy's float64 is
     if not plain_scale or type(softcap) not in _PLAIN or type(return_lse) is not bool:
         return None
-    cache_layout = cache._signature()
+    cache_layout = (cache._watch or cache._new_watch()).signature()
     try:
         return (
             cache_layout,

@@ -81,10 +81,11 @@ class Cache:
 
     def _signature(self) -> Hashable:
         """For eager calls: see `Watch.signature`."""
-        watch = self._watch
-        if watch is None:
-            object.__setattr__(self, "_watch", watch := Watch(self._given, self._pool.format))
-        return watch.signature()
+        return (self._watch or self._new_watch()).signature()
+
+    def _new_watch(self) -> Watch:
+        object.__setattr__(self, "_watch", watch := Watch(self._given, self._pool.format))
+        return watch
 
     def _traced_placements(self) -> tuple[Placement, ...]:
         """Checked now, and by torch.compile's function at each later call."""

@@ -39,7 +39,7 @@ class Plan:
     def _signature(self) -> Hashable:
         """Stands for all that an eager `attention` checks or binds, and no refill changes."""
         kernel = self._schedule.backend, self._schedule.variant
-        return token(self._geometry, self._capacity.tokens, self._device, self._sharded, *kernel)
+        return token(self._geometry, self._capacity, self._device, self._sharded, *kernel)
 
     def explain(self) -> str:
         """Which kernel runs, on the first line, then why each other back end does not."""

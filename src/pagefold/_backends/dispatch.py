@@ -116,9 +116,10 @@ def _remembered_choice(device: torch.device, forced: Hashable, work: _Work = Non
 
 def _needs_host_check(device: torch.device) -> bool:
     """For the back ends but the CPU's, which checks index values as it runs: whether its checks run on host copies."""
-    if settings.raw_value(b"PAGEFOLD_CHECK") is None or device == _CPU:
-        return device == _CPU
-    return settings.enabled("PAGEFOLD_CHECK") and not scratch.is_capturing(device.index)
+    if device == _CPU:
+        return True
+    is_set = settings.raw_value(b"PAGEFOLD_CHECK") is not None
+    return is_set and settings.enabled("PAGEFOLD_CHECK") and not scratch.is_capturing(device.index)
 
 
 def screen(backend: str, device: torch.device) -> bool:
@@ -199,10 +200,10 @@ def describe(schedule: Schedule, geometry: Geometry) -> list[str]:
 def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     if schedule.backend == "cpu":
         return cpu.fill(schedule, geometry, step)
-    if screen(schedule.backend, schedule.rows.device):
+    turns = turns_of(schedule)
+    if screen(schedule.backend, turns.device):
         tensors = {name: value.cpu() for name, value in step._asdict().items() if isinstance(value, Tensor)}
         cpu.check_step(step._replace(**tensors), schedule.rows.shape[0], geometry.page_size)  # type: ignore[arg-type]
-    turns = turns_of(schedule)
     with turns.lock:
         turns.before_filling(schedule)
         return _load(schedule.backend).fill(schedule, geometry, step)
@@ -233,7 +234,8 @@ def attend(
     turns = turns_of(schedule)
     with turns.lock:
         turns.before_reading(schedule)
-        if screen(schedule.backend, q.device):
+        faults.raise_pending()
+        if _needs_host_check(turns.device):
             check_reads(schedule, q.shape[0], pool)
         turns.handed_on = launch(schedule, q, pool, scoring, out, lse)
         if turns.handed_on:

@@ -112,9 +112,10 @@ class Schedule(NamedTuple):
 
     It holds no address, and all that it needs of the step. Attention only reads it.
 
-    On a GPU the first buffer is the int32 *demands*. From `SUMMARY_WORDS` on they have a word for the padding and then
-    one for each request: how many pages the cache must have, or in a ragged cache how many rows after `KEY_OFFSET`; or
-    the negated `Fault` of a bad request. The words before bound them all, as unsigned numbers and with the offsets.
+    On a GPU the first buffer is int32, and begins with the *demands*. From `SUMMARY_WORDS` on they have a word for the
+    padding and then one for each request: how many pages the cache must have, or in a ragged cache how many rows after
+    `KEY_OFFSET`; or the negated `Fault` of a bad request. The words before bound them all, as unsigned numbers and with
+    the offsets.
     """
 
     backend: str
@@ -168,7 +169,8 @@ class Scoring(NamedTuple):
 
 
 def demands_of(capacity: Capacity) -> tuple[int, torch.dtype]:
-    return SUMMARY_WORDS + 1 + capacity.requests, torch.int32
+    """In whole lines of 128 bytes."""
+    return SUMMARY_WORDS + (capacity.requests // 32 + 1) * 32, torch.int32
 
 
 class Source(NamedTuple):
@@ -214,7 +216,7 @@ class Backend(Protocol):
     def bind(self, schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
         """Does the part of attending that needs no address.
 
-        The result keeps no tensor. It serves these arguments, and any schedule of the same variant and rows with
+        The result keeps no tensor. It serves these arguments, and any schedule of the same variant, with
         tensors of the same layouts, scale and soft cap. `q` has from none to as many rows as `schedule.rows`.
         """
 

@@ -4,7 +4,7 @@ A lock keeps one thread's launches apart from another's. A stream waits for the 
 fill waits for the streams that have read. A graph's replays are the caller's to order, as for any of its tensors.
 """
 
-import threading
+from threading import RLock
 from typing import Any
 
 import torch
@@ -16,44 +16,44 @@ from pagefold._backends.scratch import is_capturing
 class Turns:
     """Hold `lock` from `before_reading` or `before_filling` until the launches are made."""
 
-    __slots__ = ("_device", "_streams", "handed_on", "lock")
+    __slots__ = ("_index", "_streams", "device", "handed_on", "lock")
 
-    def __init__(self, device: int) -> None:
-        self.lock, self._device = threading.RLock(), device
+    def __init__(self, device: torch.device) -> None:
+        self.lock, self.device, self._index = RLock(), device, -1 if device.index is None else device.index
         self._streams: list[int] = []  # that of the last fill, and then those that have read since
         self.handed_on: str | None = None  # why the plan's back end last left a layer to Triton
 
     def before_reading(self, schedule: Schedule) -> None:
-        if self._device >= 0:
-            stream = torch._C._cuda_getCurrentRawStream(self._device)
+        if self._index >= 0:
+            stream = torch._C._cuda_getCurrentRawStream(self._index)
             if stream not in self._streams and self._follow(schedule, self._streams[:1]):
                 self._streams.append(stream)
 
     def before_filling(self, schedule: Schedule) -> None:
-        if self._device >= 0:
-            alone = [torch._C._cuda_getCurrentRawStream(self._device)]
+        if self._index >= 0:
+            alone = [torch._C._cuda_getCurrentRawStream(self._index)]
             if not self._streams or (self._streams != alone and self._follow(schedule, self._streams)):
                 self._streams = alone
 
     def _follow(self, schedule: Schedule, earlier: list[int]) -> bool:
         """Makes the current stream wait for these, and the allocator for it. A capture can do neither."""
-        if is_capturing(self._device):
+        if is_capturing(self._index):
             return False
-        current, default = torch.cuda.current_stream(self._device), torch.cuda.default_stream(self._device)
+        current, default = torch.cuda.current_stream(self._index), torch.cuda.default_stream(self._index)
         for address in earlier:
-            other = torch.cuda.ExternalStream(address, self._device) if address else default
+            other = torch.cuda.ExternalStream(address, self._index) if address else default
             with torch.cuda.stream(other):
-                if not is_capturing(self._device):
+                if not is_capturing(self._index):
                     current.wait_stream(other)
         for tensor in schedule.tensors():
             tensor.record_stream(current)
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Turns, (self._device,)  # for a copy of the tensor that it is kept on
+        return Turns, (self.device,)  # for a copy of the tensor that it is kept on
 
 
 def turns_of(schedule: Schedule) -> Turns:
     """They are kept on the rows, since an operator gets a plan as its tensors."""
     kept = schedule.rows.__dict__
-    return kept.get("turns") or kept.setdefault("turns", Turns(schedule.rows.get_device()))
+    return kept.get("turns") or kept.setdefault("turns", Turns(schedule.rows.device))

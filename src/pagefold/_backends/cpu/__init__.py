@@ -71,7 +71,7 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
         *(*arguments.bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *view(out), 0),
         *(scoring.scale, scoring.softcap or 0.0, 0, 0),
     )
-    pack, attend, value_offset = arguments.repeating(first, 13), core.attend, arguments.value_offset(pool)
+    pack, attend, value_offset = arguments.repeating(first, 12), core.attend, arguments.value_offset(pool)
 
     # Spelt out, since each call of a helper, and each starred argument, would add a hundredth to a small step.
     def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
@@ -80,7 +80,6 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
             get_num_threads(),
             schedule.rows.data_ptr(),
             0 if table is None else table.data_ptr(),
-            0 if table is None else table.shape[1],
             k.data_ptr(),
             v.data_ptr() + value_offset,
             0 if k_scale is None else k_scale.data_ptr(),

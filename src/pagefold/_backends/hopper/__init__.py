@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from pagefold._backends import scratch, settings, spans
+from pagefold._backends import settings, spans
 from pagefold._backends.hopper import arguments, compiler, variant
 from pagefold._backends.hopper.arguments import Layout
 from pagefold._backends.hopper.variant import Variant
@@ -25,9 +25,12 @@ from pagefold._backends.interface import (
     Vectors,
     demands_of,
 )
+from pagefold._backends.scratch import current_stream, for_launch
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
+
+_UNALIGNED = "the rows of its q or out do not start at multiples of 16 bytes"
 
 
 @functools.cache
@@ -48,11 +51,13 @@ def processors(device: int) -> int:
 
 
 @functools.cache
-def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel", "Kernel"]:
+def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel", "Kernel", int]:
+    """Its two kernels, and the bytes of a workspace without tokens."""
     from pagefold._backends.hopper.driver import Kernel
 
     cubin = compiler.cubin_of("plan.cu", Variant(geometry, processors(device), invariant=invariant).header())
-    return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device)
+    fixed_bytes = _workspace_bytes(geometry, device, invariant, 0)
+    return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device), fixed_bytes
 
 
 @functools.cache
@@ -67,9 +72,14 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], Vectors]:
     """One kernel and one grid serve every batch, so lengths are of no use. A `Workspace` follows the demands."""
-    size = variant.sizes(geometry, processors(device.index), hints.invariant).workspace_bytes
-    size += variant.WORKSPACE_BYTES_PER_TOKEN * capacity.tokens
-    return (settings.forced_splits or 0, int(hints.invariant)), (demands_of(capacity), (size, torch.uint8))
+    words, dtype = demands_of(capacity)
+    words += _workspace_bytes(geometry, device.index, hints.invariant, capacity.tokens) // 4
+    return (settings.forced_splits or 0, int(hints.invariant)), ((words, dtype),)
+
+
+def _workspace_bytes(geometry: Geometry, device: int, invariant: bool, tokens: int) -> int:
+    fixed = variant.sizes(geometry, processors(device), invariant).workspace_bytes
+    return fixed + variant.WORKSPACE_BYTES_PER_TOKEN * tokens
 
 
 def is_invariant(schedule: Schedule) -> bool:
@@ -88,9 +98,10 @@ def fill(schedule: Schedule, geometry: Geometry, step: Step) -> None:
     if not tokens:
         return
     device = schedule.rows.get_device()
-    (write_rows, plan), stream = _planner(geometry, device, is_invariant(schedule)), scratch.current_stream(device)
-    ordered_spans = spans.searchable(step.spans)
-    packed = arguments.pack_step(schedule, step, ordered_spans, geometry.page_size)
+    (write_rows, plan, fixed_bytes), stream = _planner(geometry, device, is_invariant(schedule)), current_stream(device)
+    workspace_bytes = fixed_bytes + variant.WORKSPACE_BYTES_PER_TOKEN * tokens
+    ordered_spans = None if step.spans is None else spans.searchable(step.spans)
+    packed = arguments.pack_step(schedule, tokens, workspace_bytes, step, ordered_spans, geometry.page_size)
     if tokens > plan.threads:
         write_rows.launch(-(-tokens // write_rows.threads), stream, packed)
     plan.launch(1 + (min(step.seq_lens.numel(), SUMMARY_WORDS) or 1), stream, packed)
@@ -117,25 +128,47 @@ def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tenso
         return lambda *_: None
     if scoring.scale <= SMALLEST_RATE:
         return lambda *_: f"its scale is not above {SMALLEST_RATE}"
+    if any(stride % 8 for stride in q.stride()[:2] + out.stride()[:2]):
+        return lambda *_: _UNALIGNED
     device, geometry, invariant = q.get_device(), pool.geometry(q), is_invariant(schedule)
-    blocks, pack_layer = processors(device), arguments.bind_layer(schedule, q, out)
+    blocks, shared = processors(device), arguments.pack_shared(schedule, q, pool, scoring, out)
     chosen = Variant(geometry, blocks, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
-    _, scratch_bytes, counter_words = variant.sizes(geometry, blocks, invariant)
-    floats, current_stream = scratch_bytes // 4, torch._C._cuda_getCurrentRawStream
+    _, scratch_bytes, words = variant.sizes(geometry, blocks, invariant)
+    work_offset = schedule.buffers[0].nbytes - _workspace_bytes(geometry, device, invariant, schedule.rows.shape[0])
+    floats, pack, raw_stream = scratch_bytes // 4, arguments.LAYER.pack, torch._C._cuda_getCurrentRawStream
 
+    # Spelt out, since each call of a helper would add a hundredth to the host's time.
     def launch(
         schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
     ) -> str | None:
-        launcher = launchers(pool.k.data_ptr(), pool.v.data_ptr())
-        if launcher is None:
+        (k, v, k_scale, v_scale, _, _), q_address, out_address = pool, q.data_ptr(), out.data_ptr()
+        if (q_address | out_address) % 16:
+            return _UNALIGNED
+        if (launcher := launchers(k.data_ptr(), v.data_ptr())) is None:
             return "TMA cannot address its cache"
-        (kernel, cache), stream = launcher, current_stream(device)
-        held = scratch.for_launch(device, stream, counter_words, floats)
-        packed = pack_layer(schedule, cache, q, pool, scoring, out, lse, held.addresses)
-        if packed is None:
-            return "the rows of its q or out do not start at multiples of 16 bytes"
-        kernel.launch(blocks, stream, packed)
+        (_, _, rows, (buffer,), table), (_, _, sink_logits, alibi_slopes) = schedule, scoring
+        (kernel, cache), demands, stream = launcher, buffer.data_ptr(), raw_stream(device)
+        scratch = for_launch(device, stream, words, floats)  # held until the launch is made
+        counters, partials = scratch.addresses
+        layer = pack(
+            cache,
+            shared,
+            0 if table is None else table.data_ptr(),
+            rows.data_ptr(),
+            demands,
+            demands + work_offset,
+            counters,
+            partials,
+            q_address,
+            out_address,
+            0 if lse is None else lse.data_ptr(),
+            0 if sink_logits is None else sink_logits.data_ptr(),
+            0 if alibi_slopes is None else alibi_slopes.data_ptr(),
+            0 if k_scale is None else k_scale.data_ptr(),
+            0 if v_scale is None else v_scale.data_ptr(),
+        )
+        kernel.launch(blocks, stream, layer)
         return None
 
     return launch

@@ -2,7 +2,6 @@
 
 import functools
 import struct
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,7 +11,8 @@ from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._backends.interface import MAX_LENGTH, Pool, Schedule, Scoring, Step
 
 _STEP = struct.Struct("=12q 10q 4q 6q 14i")  # `Step` of bounds.cuh
-_LAYER = struct.Struct("=656s 21q 2i 2f 56x")  # `Layer` of layer.cuh
+_SHARED = struct.Struct("=7q 2i 2f q")
+LAYER = struct.Struct(f"=656s {_SHARED.size}s 13q 56x")  # `Layer` of layer.cuh
 _SIDE = struct.Struct("=128s 128s 4q 32x")
 _NO_VECTOR, _NO_TABLE, _NO_SPANS = (0,) * 3, (0,) * 4, (0,) * 10
 _LATENT_HALF = 256
@@ -30,9 +30,17 @@ def _indices(values: Tensor) -> tuple[int, ...]:
     return values.data_ptr(), values.itemsize, *values.stride()
 
 
-def pack_step(schedule: Schedule, step: Step, ordered_spans: Tensor | None, page_size: int | None) -> bytes:
+def pack_step(
+    schedule: Schedule,
+    tokens: int,
+    workspace_bytes: int,
+    step: Step,
+    ordered_spans: Tensor | None,
+    page_size: int | None,
+) -> bytes:
     offsets, seq_lens, table, spans, first_key, tree, rule, shard = step
-    _, (forced_splits, _), rows, (demands, work), own_table = schedule
+    _, (forced_splits, _), rows, (buffer,), own_table = schedule
+    demands = buffer.data_ptr()
     return _STEP.pack(
         *_indices(offsets),
         *_indices(seq_lens),
@@ -41,11 +49,11 @@ def pack_step(schedule: Schedule, step: Step, ordered_spans: Tensor | None, page
         *(_NO_SPANS if spans is None or ordered_spans is None else _indices(spans) + _indices(ordered_spans)),
         *(_NO_TABLE if table is None else _indices(table)),
         rows.data_ptr(),
-        work.data_ptr(),
-        demands.data_ptr(),
+        demands + buffer.nbytes - workspace_bytes,
+        demands,
         *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.shape[1])),
         fault_word(),
-        rows.shape[0],
+        tokens,
         seq_lens.numel(),
         0 if spans is None else spans.shape[1],
         0 if tree is None else min(tree.shape[0], MAX_LENGTH),
@@ -83,52 +91,11 @@ def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
     return packed + struct.pack("=2q", pages, slots)
 
 
-def bind_layer(schedule: Schedule, q: Tensor, out: Tensor) -> Callable[..., bytes | None]:
-    """Packs `Layer` for these layouts, or gives None unless all rows of `q` and `out` are 16-byte aligned."""
-    (q_token, q_head, _), (out_token, out_head, _) = q.stride(), out.stride()
-    tokens, planned_tokens, word = q.shape[0], schedule.rows.shape[0], fault_word()
-    strides = (q_token | q_head | out_token | out_head) * 2
-
-    def pack(
-        schedule: Schedule,
-        cache: bytes,
-        q: Tensor,
-        pool: Pool,
-        scoring: Scoring,
-        out: Tensor,
-        lse: Tensor | None,
-        scratch: tuple[int, int],
-    ) -> bytes | None:
-        q_address, out_address = q.data_ptr(), out.data_ptr()
-        if (q_address | out_address | strides) % 16:
-            return None
-        (_, _, rows, (demands, work), table), (scale, softcap, sink_logits, slopes) = schedule, scoring
-        k_scale, v_scale, scales = pool.k_scale, pool.v_scale, (0, 0, 0, 0)
-        if k_scale is not None and v_scale is not None:
-            scales = k_scale.data_ptr(), v_scale.data_ptr(), k_scale.stride(0), v_scale.stride(0)
-        return _LAYER.pack(
-            cache,
-            q_address,
-            q_token,
-            q_head,
-            out_address,
-            out_token,
-            out_head,
-            0 if lse is None else lse.data_ptr(),
-            0 if sink_logits is None else sink_logits.data_ptr(),
-            0 if slopes is None else slopes.data_ptr(),
-            *scales,
-            rows.data_ptr(),
-            work.data_ptr(),
-            demands.data_ptr(),
-            0 if table is None else table.data_ptr(),
-            0 if table is None else table.shape[1],
-            *scratch,
-            word,
-            tokens,
-            planned_tokens,
-            scale,
-            softcap or 0.0,
-        )
-
-    return pack
+def pack_shared(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> bytes:
+    """The fields of `Layer` that follow the cache's, and that all calls of these layouts share."""
+    scale_strides = [0 if scales is None else scales.stride(0) for scales in (pool.k_scale, pool.v_scale)]
+    return _SHARED.pack(
+        *(*q.stride()[:2], *out.stride()[:2], *scale_strides, fault_word()),
+        *(q.shape[0], schedule.rows.shape[0], scoring.scale, scoring.softcap or 0.0),
+        0 if schedule.page_table is None else schedule.page_table.shape[1],
+    )

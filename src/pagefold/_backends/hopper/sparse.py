@@ -109,7 +109,7 @@ def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable
             listed = keys.data_ptr(), *strides, lens_address, *of_lens
             return _SOURCE.pack(pool.k.data_ptr(), *cache, width, *codes, *listed, 0, 0, 0)
         rows, table = keys.rows, keys.page_table
-        planned = keys.buffers[0].data_ptr(), *((0, 0) if table is None else (table.data_ptr(), table.stride(0)))
+        planned = keys.buffers[0].data_ptr(), *((0, 0) if table is None else (table.shape[1], table.data_ptr()))
         return _SOURCE.pack(pool.k.data_ptr(), *cache, len(rows), 0, 0, rows.data_ptr(), 0, 0, 0, 0, 0, *planned)
 
     return Storage(listing, page_size, format), pack

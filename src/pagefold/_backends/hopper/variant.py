@@ -135,5 +135,5 @@ def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     rows = decode_slots * (_LATENT_ROWS if geometry.latent else _DECODE_ROWS) + prefix_tokens * geometry.heads
     states, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
     scratch = rows * (geometry.value_dim + 4) * 4 + states * _state_bytes(geometry) + runs * run_bytes(geometry)
-    workspace = 64 + 96 * processors + 120 * prefix_tokens + 128 * prefill_slots
+    workspace = 64 + 96 * processors + 128 * prefix_tokens + 128 * prefill_slots
     return Sizes(workspace, scratch + 256, 6 + processors + 2 * decode_slots + 8 * prefill_slots)

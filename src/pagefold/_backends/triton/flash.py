@@ -135,6 +135,7 @@ def _attend(
     cut = cuts + piece.to(tl.int64) * CUT.WIDTH
     first_tile, first_block = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
     last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
+    audits = (tl.load(cut + CUT.DEMAND) > pages) | (cut_request(rows, tokens, planned_tokens) >= 0)
     arrivals, seat, number, resumed = counts + 1, -1, first_tile, 0
     while number < last_tile + (last_block > 0):  # a trip for each tile, or unless S.segment for each of its runs
         tile = tiles + number.to(tl.int64) * TILE.WIDTH
@@ -182,6 +183,7 @@ def _attend(
                 # The runs of a split tile's part add up where that part belongs, and those of a whole one in a seat.
                 if stop - start < end - begin:
                     seat = runs.take_seat(seat, arrivals, seats)
+                    tl.debug_barrier()  # it may just have been read
                 share, work, split = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START), end - begin < blocks
                 first_piece = tl.where(split, work // share, 0).to(tl.int32)
                 last_piece = tl.where(split, (work + blocks - 1) // share, 0).to(tl.int32)
@@ -197,17 +199,16 @@ def _attend(
                     tl.store(arrived, 0, mask=folds)
                 if folds:
                     _fold(partials, parts, members, rate, results, S)
-                    tl.debug_barrier()  # a seat may now be written
             resumed = tl.where(stop < end, stop, 0)
         number += tl.where(resumed == 0, 1, 0)
     runs.leave_seat(arrivals, seat)
 
     # Bad requests get NaN at no cost to good steps: the last program to end overwrites their rows.
-    lacking = cut_request(rows, tokens, planned_tokens)
-    if (tl.load(cut + CUT.DEMAND) > pages) | (lacking >= 0):
+    if audits:
         tl.debug_barrier()
         if tl.atomic_add(counts, 1, sem="acq_rel") == tl.num_programs(0) - 1:
             tl.store(counts, 0)
+            lacking = cut_request(rows, tokens, planned_tokens)
             for first in range(0, tokens, _AUDITED):
                 judged = tl.minimum(first + tl.arange(0, _AUDITED), tokens - 1).to(tl.int64)
                 bad = judge(fault_word, demands, rows, judged, lacking, pages, table is not None)

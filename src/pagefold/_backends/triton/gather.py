@@ -31,7 +31,7 @@ def attend(
     tops: tl.tensor,
     sink_logits: tl.tensor,
     partials: tl.tensor,  # [tokens, heads, parts, value_width + 4], or None to write the results
-    waiting: tl.tensor,  # each seat's earlier runs, or None if no piece can be longer than one
+    waiting: tl.tensor,  # two states for each seat, or None if no piece can be longer than one
     taken: tl.tensor,
     seats: tl.tensor,
     fault_word: tl.tensor,
@@ -102,8 +102,7 @@ def attend(
     member = lane % LANES_A_HEAD * A.tile_heads + tl.arange(0, A.rows)
     head, live = kv_head * A.group + member, member < A.group
     q_rows = q + (token * q_token_stride + head * q_head_stride) * A.q_unit
-    query = _load_query(q_rows, live, 0, A.key_head, A)
-    queries = (query, _load_query(q_rows, live, A.key_head, A.key_tail, A) if A.key_tail else query)
+    queries = _queries(q_rows, live, A) if waiting is None else None
 
     a_count, bad = _count(token, a_width, a_lens, a_lens_stride, a_rows, fault_word, a_lens_fault)
     bad |= _judge(token, tokens, a_rows, a_demands, a_table, a_width, a_capacity, fault_word, A)
@@ -133,6 +132,7 @@ def attend(
     RUN: tl.constexpr = RUN_KEYS // A.keys
     seat, run_count = -1, 1 if waiting is None else tl.maximum(tl.cdiv(last_block - first_block, RUN), 1)
     for run in range(run_count):
+        own = queries if waiting is None else _queries(q_rows, live, A)  # or they would hold shared memory throughout
         begin = first_block + run * RUN
         end = last_block if waiting is None else tl.minimum(begin + RUN, last_block)
         k = (a_k + kv_head * a_k_head_stride * A.kv_unit, a_k_page_stride, a_k_slot_stride)
@@ -141,7 +141,7 @@ def attend(
         k_scale, v_scale = _scales(a_k_scales, a_k_scales_stride, a_v_scales, a_v_scales_stride, kv_head, fault_word, A)
         top, total, weighted = softmax.start(A.rows, A.value_width)
         state, rate = (top, total + spoiler, weighted), scale * k_scale
-        state = _sweep(state, queries, k, v, rate, a_columns, a_slots, a_column_stride, a_rows, a_table, q, A)
+        state = _sweep(state, own, k, v, rate, a_columns, a_slots, a_column_stride, a_rows, a_table, q, A)
 
         if B is not None:
             k = (b_k + kv_head * b_k_head_stride * B.kv_unit, b_k_page_stride, b_k_slot_stride)
@@ -154,13 +154,16 @@ def attend(
             if A.fp8 or B.fp8:  # the sums change their unit
                 state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
             rate = scale * k_scale
-            state = _sweep(state, queries, k, v, rate, b_columns, b_slots, b_column_stride, b_rows, b_table, q, B)
+            state = _sweep(state, own, k, v, rate, b_columns, b_slots, b_column_stride, b_rows, b_table, q, B)
 
         top, total, weighted = state[0], state[1], state[2] * v_scale
         if waiting is not None and run_count > 1:
             seat = runs.take_seat(seat, taken, seats)
-            stored = runs.rows_of(waiting, seat, A)
-            top, total, weighted = runs.end_run((top, total, weighted), run > 0, end < last_block, stored, live, 1.0, A)
+            runs.store((top, total, weighted), runs.rows_of(waiting, 2 * seat + tl.minimum(run, 1), A), live, A)
+            if run > 0:
+                heads_here = tl.minimum(A.group - lane % LANES_A_HEAD * A.tile_heads, A.tile_heads)
+                runs.add_stored(waiting, 2 * seat, 2 * seat + 1, (token, 1, 0, heads_here), 1.0, A)
+            top, total, weighted = runs.load(runs.rows_of(waiting, 2 * seat, A), live, A)
         if run == run_count - 1:
             if partials is None:
                 out_rows = out + (token * out_token_stride + head * out_head_stride) * A.q_unit
@@ -170,6 +173,12 @@ def attend(
                 runs.store((top, total, weighted), partial, live, A)
     if waiting is not None:
         runs.leave_seat(taken, seat)
+
+
+@triton.jit
+def _queries(q_rows: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    query = _load_query(q_rows, live, 0, S.key_head, S)
+    return query, _load_query(q_rows, live, S.key_head, S.key_tail, S) if S.key_tail else query
 
 
 @triton.jit

@@ -79,22 +79,3 @@ def add_stored(
         live = (row // S.tile_heads < token_count) & (row % S.tile_heads < head_count)
         own = row_of(states, slot, row, S)
         store(absorb(load(own, live, S), row_of(states, other, row, S), live, rate, S), own, live, S)
-
-
-@triton.jit
-def end_run(
-    state: tl.tuple,
-    follows: tl.tensor,
-    precedes: tl.tensor,
-    stored: tl.tensor,
-    live: tl.tensor,
-    rate: tl.tensor,
-    S: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The state with the runs that it `follows`. If it `precedes` another, it also waits at `stored`."""
-    top, total, weighted = state
-    if follows:
-        top, total, weighted = absorb(state, stored, live, rate, S)
-    if precedes:
-        store((top, total, weighted), stored, live, S)
-    return top, total, weighted

@@ -125,7 +125,10 @@ def climb(
     if follows | precedes:
         seat = runs.take_seat(seat, arrivals, seats)
         waiting = runs.rows_of(partials, seats * _SLOTS + seat * _STACK + _STACK - 1, S)
-        top, total, weighted = runs.end_run(state, follows, precedes, waiting, live, rate, S)
+        if follows:
+            top, total, weighted = runs.absorb(state, waiting, live, rate, S)
+        if precedes:
+            runs.store((top, total, weighted), waiting, live, S)
     level, climbs = leaf, ~precedes
     while climbs & (tl.where(has_sinks, 0, first) >> level != last >> level):
         node = position >> level

@@ -76,7 +76,7 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
     attend = Relauncher(gather.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
     fold, word = Relauncher(gather.fold, enable_fp_fusion=False), faults.word_for(q.device)
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > RUN_KEYS else 0
-    device, seat_floats = q.get_device(), seats * tile.rows * (width + 4)
+    device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
 
     def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:
         out, lse, tops = results

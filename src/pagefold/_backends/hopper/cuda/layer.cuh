@@ -19,29 +19,25 @@ DEVICE int slot_of(int source, int key) {
   return kPageSize ? u32(key) % max(kPageSize, 1) : int(min(u32(source) + key, 0x7fffffffu - kBoxKeys));
 }
 
-// Packed by `_LAYER` in arguments.py. Strides are in elements.
+// Packed by `LAYER` in arguments.py: what calls share comes first. Strides are in elements.
 struct Layer {
   Side keys, values;
   i64 pages, slots;  // a ragged cache is one page
-  const short* q;
-  i64 q_token_stride, q_head_stride;
-  short* out;
-  i64 out_token_stride, out_head_stride;
-  float* lse;
-  const float* sink_logits;
-  const float* alibi_slopes;
-  const float* k_scales;
-  const float* v_scales;
+  i64 q_token_stride, q_head_stride, out_token_stride, out_head_stride;
   i64 k_scales_stride, v_scales_stride;
-  const Row* rows;
-  Workspace* work;
-  const int* demands;
-  Table table;
-  Counters* counters;
-  Scratch* scratch;
   u64* fault_word;
   int tokens, planned_tokens;
   float scale, softcap;
+  Table table;
+  const Row* rows;
+  const int* demands;
+  Workspace* work;
+  Counters* counters;
+  Scratch* scratch;
+  const short* q;
+  short* out;
+  float* lse;
+  const float *sink_logits, *alibi_slopes, *k_scales, *v_scales;
 
   // Of a tile's tokens, those that `q` has.
   DEVICE int live_tokens(const Tile& tile) const { return min(max(tokens - tile.token, 0), int{tile.count}); }
@@ -53,9 +49,11 @@ static_assert(sizeof(Layer) == 896);
 
 // For a whole warp. Other layers have pushed these out of L2 and their pages out of the TLB, so a first use would wait.
 DEVICE void prefetch_small_records(const Layer& layer) {
-  if (lane_id() < kSummaryWords / 32) prefetch(layer.demands + 32 * lane_id());
-  if (lane_id() == 4) prefetch(reinterpret_cast<const char*>(layer.counters) + 128 * blockIdx.x % sizeof(Counters));
-  if (lane_id() == 5) prefetch(layer.scratch->decode_partials[blockIdx.x % kDecodeSlots]);
+  const void* line = layer.demands + lane_id() * (kSummaryWords / 32);
+  if (lane_id() == 1) line = reinterpret_cast<const char*>(layer.counters) + 128 * blockIdx.x % sizeof(Counters);
+  if (lane_id() == 2) line = layer.scratch->decode_partials[blockIdx.x % kDecodeSlots];
+  if (lane_id() == 3) line = layer.scratch->decode_partials[kDecodeSlots - 1];
+  asm volatile("{.reg .b32 unused; ld.volatile.global.u32 unused, [%0];}" ::"l"(line));
 }
 
 // A row of a tile: tokens by the query heads of one KV head.

@@ -129,8 +129,8 @@ struct alignas(16) Part {
 
 // The plan's own page table.
 struct Table {
-  const int* entries;
   i64 width;
+  const int* entries;
 
   DEVICE const int* entry(int request, int key) const {
     return entries + (u64{u32(request)} * u32(width) + u32(key) / max(kPageSize, 1));
@@ -186,7 +186,7 @@ struct Scratch {
   alignas(128) Runs runs[kInvariant ? 1 : kProcessors];
 };
 
-// A plan's buffer. Tiles follow it, one for each planned token (decode tiles from the front, prefill tiles from the
+// A plan's buffer, after its demands. Tiles follow it, one for each planned token (decode tiles from the front, prefill tiles from the
 // back), and then the parts.
 struct Workspace {
   Queue queues[2];

@@ -105,10 +105,10 @@ class Summer {
     for (Place place{0, 1};; place.advance()) {
       const Content content = refiller_.oldest();
       if (content >= kFirstSelection) {
-        add_block<true>(sums_, shared_, place, half_, await_factors(place), [&] { refiller_.prepare(); });
+        add_block<true>(sums_, shared_, place, half_, await_factors(place), [&] { refiller_.prepare(place); });
       } else {
         if (content == kBorder && !cross_border(place)) return;
-        refiller_.prepare();
+        refiller_.prepare(place);
       }
       refiller_.recycle(place);
     }

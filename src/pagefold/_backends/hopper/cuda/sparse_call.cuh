@@ -82,7 +82,7 @@ DEVICE u32 tile_of(const Call& call, u32 job) {
   return job < call.whole ? job : call.whole + (job - call.whole) / call.pieces;
 }
 
-constexpr u32 kNoSlot = ~0u, kBadSlot = kNoSlot - 1;
+constexpr u32 kNoSlot = ~0u;
 constexpr int kLoadingWarps = 8, kWarpRows = kKeys / kLoadingWarps;
 
 // Where a column's slot or page is listed.
@@ -150,15 +150,16 @@ struct Selection {
     return {at, wanted, kWide};
   }
 
-  // A cache has under 2^31 slots, so what is negative lies outside it.
+  // Whatever lies outside the cache is kNoSlot. A cache has under 2^31 slots, so that takes in what is negative.
   DEVICE u32 slot_from(u64 entry, u32 token, u32 column) const {
-    if constexpr (kListing == Listing::table)
-      return entry < source.pages ? u32(entry) * kPageSize + key_of(row_of(token), column) % kPageSize : kNoSlot;
-    return !kWide || entry + 1 <= kNoSlot ? u32(entry) : kBadSlot;
+    if constexpr (!kPlanned || kListing == Listing::ragged) return entry < source.pages * kPageSize ? entry : kNoSlot;
+    else return entry < source.pages ? u32(entry) * kPageSize + key_of(row_of(token), column) % kPageSize : kNoSlot;
   }
-  DEVICE bool holds(u32 slot) const { return slot < source.pages * kPageSize; }
-  // A plan's slots are judged by its demands.
-  DEVICE bool is_bad(u32 slot) const { return !kPlanned && slot + 1 > source.pages * kPageSize; }
+
+  // Outside the cache, and not -1. A plan's entries are judged by its demands.
+  DEVICE bool is_bad(u64 entry) const {
+    return !kPlanned && (kWide ? entry + 1 : u32(entry) + 1) > source.pages * kPageSize;
+  }
 
   DEVICE const char* address_of(u32 slot) const {
     const char* page = add_product(source.cache, slot / kPageSize, source.page_stride);

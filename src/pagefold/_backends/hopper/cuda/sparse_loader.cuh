@@ -33,8 +33,11 @@ class Refiller {
   DEVICE Content oldest() const { return Content(contents_ >> 2 * (kStages - 1) & 3); }
   DEVICE Content recycled() const { return Content(contents_ >> 2 * kStages & 3); }
 
-  // Comes before each `recycle`, under a product if there is one.
-  DEVICE void prepare() {
+  // Comes before each `recycle`, under a product if there is one. So it marks what that will load, in idle time.
+  DEVICE void prepare(Place place) {
+    const bool bad = with_selection(call_, in_second(), [&](auto keys) { return keys.is_bad(entry_); });
+    const u32 ends = block_ + 1 >= end_ ? kEndsJob : block_ + 1 >= run_end() ? kEndsRun : 0;
+    shared_.notes[place.stage].marks[loading_warp()] = ends | __any_sync(kWholeWarp, bad) * (kHasBadSlot << in_second());
     if constexpr (kAnyPacked) advance();
   }
 
@@ -106,15 +109,10 @@ class Refiller {
 
   DEVICE void load_block(int stage) const {
     with_selection(call_, due_ == kSecondSelection, [&]<class Keys>(Keys keys) {
-      constexpr bool kPacked = Keys::kStorage.codes != Codes::none;
-      const Rows rows(keys.address_of(slot_), keys.holds(slot_));
-      if constexpr (kPacked) Packed<Keys>::copy({shared_, stage}, rows, keys.holds(slot_) ? slot_ : kNoSlot);
-      else copy_plain({shared_, stage}, rows);
-      const u32 ends = next_ != kBorder ? 0 : kRuns && block_ < end_ ? kEndsRun : kEndsJob;
-      const u32 bad = __any_sync(kWholeWarp, keys.is_bad(slot_)) ? kHasBadSlot << (due_ - kFirstSelection) : 0;
-      Note& note = shared_.notes[stage];
-      note.present[loading_warp()] = rows.reals, note.marks[loading_warp()] = ends | bad;
-      if constexpr (!kPacked) announce_copies(stage);
+      const Rows rows(keys.address_of(slot_), slot_ != kNoSlot);
+      shared_.notes[stage].present[loading_warp()] = rows.reals;
+      if constexpr (Keys::kStorage.codes != Codes::none) Packed<Keys>::copy({shared_, stage}, rows, slot_);
+      else copy_plain({shared_, stage}, rows), announce_copies(stage);
     });
   }
 
@@ -141,7 +139,7 @@ class Refiller {
   Content due_, next_ = kBorder;
   u32 slot_;          // of the lane's key in `due_`
   u32 contents_ = 0;  // two bits for each stage, the newest lowest
-  u64 entry_;         // of the lane's key in `next_`
+  u64 entry_ = 0;         // of the lane's key in `next_`
 };
 
 }  // namespace sparse
