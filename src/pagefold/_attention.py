@@ -12,7 +12,6 @@ from pagefold._cache import Cache
 from pagefold._memo import UNREADABLE, Memo, layout_of
 from pagefold._plan import Plan, check_geometry, geometry_of
 
-_LARGEST_SOFTCAP = 1e30  # caps nothing already, and beyond it the kernels' float32 factors would overflow
 _PLAIN = (type(None), float, int)  # not bool, which is refused although True equals 1
 
 _known_calls: Memo[_ops.BoundAttention] = Memo()
@@ -173,7 +172,7 @@ def scoring_of(
         )
     return Scoring(
         dim**-0.5 if scale is None else _validate.real("scale", scale),
-        None if softcap is None else min(_validate.real("softcap", softcap, positive=True), _LARGEST_SOFTCAP),
+        None if softcap is None else _validate.real("softcap", softcap, positive=True),
         _validate.per_head("sink_logits", sink_logits, heads, q.device),
         _validate.per_head("alibi_slopes", alibi_slopes, heads, q.device),
     )

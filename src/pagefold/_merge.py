@@ -12,7 +12,7 @@ from pagefold._validate import FLOAT_DTYPES
 def merge(
     outs: Sequence[Tensor], lses: Sequence[Tensor], *, sink_logits: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Folds two or more partial results into `(out, lse)`. Where a part's LSE is -inf its `out` is ignored.
+    """Folds two or more partial results into `(out, lse)`. Where a part's LSE is infinite its `out` is ignored.
 
     Args:
         outs: Each `[tokens, heads, v_dim]` with its own strides, computed without sink logits.
