@@ -44,13 +44,19 @@ def load(tmp_path, content):
         TEXT.replace("\n", "\r"),
         TEXT.replace(" ", "\N{NO-BREAK SPACE}"),
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        TEXT.encode("cp1252"),
     ],
-    ids=["plain", "upper-case", "crlf", "cr", "pasted-spaces", "bom", "utf-16", "cp1252"],
+    ids=["plain", "upper-case", "crlf", "cr", "pasted-spaces", "bom"],
 )
 def test_every_spelling_gives_the_same_rows(tmp_path, content):
     assert load(tmp_path, content) == SUITE
+
+
+@pytest.mark.parametrize(("encoding", "place"), [("cp1252", "0xe9 in line 2"), ("utf-16", "0xff in line 1")])
+def test_a_name_is_read_from_utf_8_and_never_garbled(tmp_path, encoding, place):
+    text = '# mine\r\n[cpu."café"]\r\nheads = [1, 1, 8, 8]\r\nrequests = [[1, 2, 3]]'
+    assert load(tmp_path, text)["cpu"][0].name == "café"
+    with pytest.raises(ValueError, match=rf"rows\.toml is not UTF-8 \(byte {place}\): save it as UTF-8"):
+        load(tmp_path, text.encode(encoding))
 
 
 @pytest.mark.parametrize(

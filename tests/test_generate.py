@@ -111,10 +111,10 @@ def test_bad_options_are_named(run, arguments, message):
     assert not out and message in err
 
 
-def test_characters_that_the_terminal_lacks_are_replaced(tiny_model, monkeypatch):
+def test_no_character_is_lost_to_the_locale(tiny_model, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     assert main(["generate", "café", "hi", "--model", tiny_model, "--max-new-tokens", "2"]) == 0
-    assert sys.stdout.buffer.getvalue().startswith(b"==> caf? <==\n")
+    assert sys.stdout.buffer.getvalue().startswith("==> café <==\n".encode())
 
 
 def test_a_reader_that_leaves_ends_the_command_quietly(run, tiny_model, monkeypatch):

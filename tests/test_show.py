@@ -55,11 +55,11 @@ B  2 requests, 1 new of 10 keys: 0 of 2 pages skipped
     assert "BB\n        1\n" in output, "so small a step wakes no second thread"
 
 
-def test_a_terminal_without_unicode(monkeypatch, rows):
+def test_the_picture_is_utf_8_in_any_locale(monkeypatch, rows):
     monkeypatch.setenv("COLUMNS", "41")
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
     assert main([*rows, "small", "--processors", "40"]) == 0
-    assert b"..###" in terminal.buffer.getvalue() and b"?" not in terminal.buffer.getvalue()
+    assert "··███" in terminal.buffer.getvalue().decode()
 
 
 @pytest.mark.parametrize("page_size", [16, None])

@@ -1,6 +1,5 @@
-"""Reading a suite from TOML. Letter case, line endings and byte-order marks make no difference."""
+"""Reading a suite from TOML, which is UTF-8. Letter case, line endings and a byte-order mark make no difference."""
 
-import codecs
 import difflib
 import json
 import tomllib
@@ -33,18 +32,14 @@ def section_for(device: torch.device) -> str:
 def load(path: Path) -> dict[str, list[Row]]:
     """The rows of the sections `cpu` and `gpu`, in the file's order."""
     try:
-        return _suite(tomllib.loads(_text(path.read_bytes())))
+        return _suite(tomllib.loads(path.read_text(encoding="utf-8-sig").replace("\N{NO-BREAK SPACE}", " ")))
+    except UnicodeDecodeError as error:
+        byte, line = error.object[error.start], len(error.object[: error.start + 1].splitlines())
+        raise ValueError(f"{path} is not UTF-8 (byte {byte:#x} in line {line}): save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-
-
-def _text(raw: bytes) -> str:
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Keys and values are ASCII, so text in a legacy encoding can only be a comment or a quoted name.
-    text = raw.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _suite(document: dict[str, Any]) -> dict[str, list[Row]]:

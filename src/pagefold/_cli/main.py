@@ -23,7 +23,7 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a model may write any character
     try:
         status = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import shutil
-import sys
 from pathlib import Path
 
 from pagefold._bench import machine, selection, workload_file
@@ -46,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = machine.choose_device(arguments.device)
     planner = arguments.planner or ("cpu" if device.type == "cpu" else "triton")
     picture = picture_of(_workload(arguments.row, arguments.file, planner), device, planner, arguments.processors)
-    print(terminal.draw(picture, shutil.get_terminal_size((100, 24)).columns, sys.stdout.encoding or "ascii"))
+    print(terminal.draw(picture, shutil.get_terminal_size((100, 24)).columns))
     if arguments.png:
         from pagefold._cli.show import png
 

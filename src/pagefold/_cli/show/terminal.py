@@ -8,13 +8,12 @@ from pagefold._cli.show.picture import Panel, Picture
 from pagefold._cli.show.work import Chart
 
 _SHADES, _LEVELS = "·░▒▓█", "·▁▂▃▄▅▆▇█"  # from nothing to all
-_AS_ASCII = str.maketrans(_SHADES + _LEVELS[1:-1], ".:+*#1234567")
 _LINES = 8  # of a panel, at most
 _MOST_BARS = 32  # more processors get a character each
 _MARGIN = 10
 
 
-def draw(picture: Picture, width: int, encoding: str) -> str:
+def draw(picture: Picture, width: int) -> str:
     columns = min(max(width - _MARGIN - 1, 30), 150)
     lines = [
         picture.title,
@@ -24,8 +23,7 @@ def draw(picture: Picture, width: int, encoding: str) -> str:
         lines += ["", f"{panel.letter}  {panel.label()}", *_panel(panel, columns, picture.keys)]
     for chart in picture.charts:
         lines += ["", f"{chart.title}, by {chart.unit}: {chart.balance()}", *_chart(chart, picture, columns)]
-    text = "\n".join([*lines, "", *textwrap.wrap(picture.source, columns + _MARGIN)])
-    return text if encoding.lower().startswith("utf") else text.translate(_AS_ASCII)
+    return "\n".join([*lines, "", *textwrap.wrap(picture.source, columns + _MARGIN)])
 
 
 def _mark(marks: str, share: float) -> str:
