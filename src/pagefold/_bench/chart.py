@@ -51,7 +51,7 @@ def svg(run: Run) -> str:
             parts += _lead(row, run.peers_of_kind(paged), left, top)
     size = f'width="{width}" height="{bottom + _MARGIN}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {bottom + _MARGIN}" role="img">'
-    page = f'<title>{escape(title)}</title><style>{_STYLE}</style><rect class="page" {size} rx="6"/>'
+    page = f'<title>{_escaped(title)}</title><style>{_STYLE}</style><rect class="page" {size} rx="6"/>'
     return "\n".join([head, page, *parts, "</svg>\n"])
 
 
@@ -77,4 +77,8 @@ def _position(left: int, lead: float) -> float:
 
 def _text(x: float, y: float, text: str, style: str = "", anchor: str = "") -> str:
     options = "".join(f' {name}="{value}"' for name, value in (("class", style), ("text-anchor", anchor)) if value)
-    return f'<text x="{x}" y="{y}"{options}>{escape(text, quote=False)}</text>'
+    return f'<text x="{x}" y="{y}"{options}>{_escaped(text)}</text>'
+
+
+def _escaped(text: str) -> str:
+    return escape(report.printable(text), quote=False)

@@ -3,10 +3,12 @@
 import json
 import math
 import platform
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import torch
 
@@ -17,6 +19,10 @@ from pagefold._bench.selection import version
 from pagefold._bench.workload import DTYPES, Work, dtype_name
 
 FORMAT_VERSION = 1  # rises when a key goes or changes its meaning, not when one is added
+
+_LARGEST = 1e30  # of the numbers that are read, so that their quotients are finite
+_ANOTHER_FILE = "pass a file as --json wrote it"
+_Value = TypeVar("_Value")
 
 
 def to_json(run: Run, peers: Sequence[Peer]) -> str:
@@ -80,63 +86,123 @@ def _outcome(outcome: Outcome) -> dict[str, Any]:
 def load(path: Path) -> Run:
     """What `to_json` wrote, in this version or an earlier one."""
     try:
-        document = json.loads(path.read_bytes())
-        if (found := document["format_version"]) == FORMAT_VERSION:
+        document = _Field("", json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a result ({one_line(error)}): {_ANOTHER_FILE}") from None
+    try:
+        if (found := document["format_version"].count()) == FORMAT_VERSION:
             return _read_run(document)
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"{path} is not a result ({one_line(error)}): pass a file that --json wrote") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     raise ValueError(
-        f"{path} has format_version {found!r}, not {FORMAT_VERSION}: open it with the pagefold that wrote it"
+        f"{path} has format_version {found}, not {FORMAT_VERSION}: open it with the pagefold that wrote it"
     )
 
 
-def _read_run(document: dict[str, Any]) -> Run:
-    hardware = {key: document["hardware"][key] for key in ("device", "gpu", "cpu", "threads")}
-    rates = {_dtype(name): _positive(rate) for name, rate in document["ceilings"]["flops_per_second"].items()}
-    ceilings = Ceilings(_positive(document["ceilings"]["bytes_per_second"]), rates)
-    peers = {name: None if peer["paged"] is None else bool(peer["paged"]) for name, peer in document["peers"].items()}
-    run = Run(hardware, ceilings, peers, dict(document["absent_peers"]), list(map(_read_row, document["rows"])))
-    if not run.rows:
-        raise ValueError("it has no rows")
-    for row in run.rows:
-        if row.work and ((row.work.flops and row.dtype not in rates) or not all(map(row.peers.get, peers))):
-            raise ValueError(f"{row.name} lacks a ceiling or a peer")
-    return run
+@dataclass(frozen=True)
+class _Field:
+    """A value of a result, or one that it lacks. Every complaint names its place, the value and the remedy."""
+
+    place: str
+    value: Any = None
+    missing: bool = False
+
+    def error(self, wanted: str) -> ValueError:
+        found = "missing" if self.missing else textwrap.shorten(json.dumps(self.value), 60)
+        return ValueError(f"{self.place or 'the content'} is {found}: write {wanted}, or {_ANOTHER_FILE}")
+
+    def __getitem__(self, key: str) -> "_Field":
+        members = self._of_type(dict, "an object")
+        return _Field(f"{self.place}.{key}".removeprefix("."), members.get(key), key not in members)
+
+    def members(self) -> dict[str, "_Field"]:
+        return {key: self[key] for key in self._of_type(dict, "an object")}
+
+    def elements(self) -> list["_Field"]:
+        return [_Field(f"{self.place}[{index}]", each) for index, each in enumerate(self._of_type(list, "a list"))]
+
+    def optional(self, read: Callable[["_Field"], _Value]) -> _Value | None:
+        return None if self.value is None else read(self)
+
+    def text(self) -> str:
+        return self._of_type(str, "text in quotes")
+
+    def flag(self) -> bool:
+        return self._of_type(bool, "true or false")
+
+    def count(self) -> int:
+        if type(self.value) not in (int, float) or not 0 <= self.value <= _LARGEST or self.value % 1:
+            raise self.error(f"a whole number from 0 to {_LARGEST}, without quotes")
+        return int(self.value)
+
+    def positive(self) -> float:
+        if type(self.value) not in (int, float) or not 1 / _LARGEST <= self.value <= _LARGEST:
+            raise self.error(f"a number from {1 / _LARGEST:.0e} to {_LARGEST}, without quotes")
+        return self.value
+
+    def dtype(self) -> torch.dtype:
+        dtype = DTYPES.get(self.text()) or vars(torch).get(self.text())
+        if not isinstance(dtype, torch.dtype):
+            raise self.error('a dtype, such as "bf16"')
+        return dtype
+
+    def _of_type(self, kind: type[_Value], wanted: str) -> _Value:
+        if not isinstance(self.value, kind):
+            raise self.error(wanted)
+        return self.value
 
 
-def _read_row(row: dict[str, Any]) -> RowResult:
-    times = (row[f"{name}_seconds"] for name in ("plan_host", "plan_device", "attention_host"))
-    plan_host, plan_device, attention_host = (None if time is None else _positive(time) for time in times)
-    return RowResult(
-        str(row["name"]),
-        _dtype(row["dtype"]),
+def _read_run(document: _Field) -> Run:
+    machine, ceilings = document["hardware"], document["ceilings"]
+    hardware: dict[str, Any] = {"device": machine["device"].text(), "gpu": machine["gpu"].optional(_Field.text)}
+    if not hardware["gpu"]:
+        hardware |= {"cpu": machine["cpu"].text(), "threads": machine["threads"].count()}
+    rates = {
+        _Field(f"a key of {ceilings.place}.flops_per_second", name).dtype(): rate.positive()
+        for name, rate in ceilings["flops_per_second"].members().items()
+    }
+    peers = {name: peer["paged"].optional(_Field.flag) for name, peer in document["peers"].members().items()}
+    absent = {name: reason.text() for name, reason in document["absent_peers"].members().items()}
+    rows = [_read_row(row, peers, rates) for row in document["rows"].elements()]
+    if not rows:
+        raise document["rows"].error("at least one row")
+    return Run(hardware, Ceilings(ceilings["bytes_per_second"].positive(), rates), peers, absent, rows)
+
+
+def _read_row(row: _Field, peers: Collection[str], rates: Collection[torch.dtype]) -> RowResult:
+    """Leaves out what neither the tables nor the chart show."""
+    result = RowResult(
+        row["name"].text(),
+        row["dtype"].dtype(),
         _read_outcome(row["pagefold"]),
-        None if row["bytes"] is None else Work(int(row["bytes"]), int(row["flops"])),
-        row["layers"],
-        str(row["kernel"]) if row["kernel"] else None,
-        plan_host,
-        plan_device,
-        attention_host,
-        {peer: {path: _read_outcome(found) for path, found in paths.items()} for peer, paths in row["peers"].items()},
+        kernel=row["kernel"].optional(_Field.text),
+        plan_host_seconds=row["plan_host_seconds"].optional(_Field.positive),
+        plan_device_seconds=row["plan_device_seconds"].optional(_Field.positive),
+        attention_host_seconds=row["attention_host_seconds"].optional(_Field.positive),
     )
+    if row["bytes"].value is None and not result.ours.samples:  # it was not run
+        return result
+    result.work = Work(row["bytes"].count(), row["flops"].count())
+    if result.work.flops and result.dtype not in rates:
+        raise row["dtype"].error("a dtype that ceilings.flops_per_second has")
+    for peer in peers:
+        paths = row["peers"][peer]
+        result.peers[peer] = {path: _read_outcome(found) for path, found in paths.members().items()}
+        if not result.peers[peer]:
+            raise paths.error("an outcome for each path")
+    return result
 
 
-def _read_outcome(outcome: dict[str, Any]) -> Outcome:
-    status, samples, extra = outcome["status"], list(map(_positive, outcome["samples"])), outcome.get("extra_bytes")
-    if status not in get_args(Status) or (status == "ok") != bool(samples):
-        raise ValueError(f"an outcome has status {status!r} and {len(samples)} samples")
-    host = None if outcome.get("host_seconds") is None else _positive(outcome["host_seconds"])
-    return Outcome(status, outcome["reason"], outcome["error"], samples, None if extra is None else int(extra), host)
-
-
-def _dtype(name: str) -> torch.dtype:
-    dtype = DTYPES.get(name) or getattr(torch, name, None)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{name!r} is no dtype")
-    return dtype
-
-
-def _positive(value: float) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{value} is no time or rate")
-    return value
+def _read_outcome(outcome: _Field) -> Outcome:
+    status, samples = outcome["status"].value, [sample.positive() for sample in outcome["samples"].elements()]
+    if status not in get_args(Status):
+        raise outcome["status"].error(" or ".join(map(json.dumps, get_args(Status))))
+    if (status == "ok") != bool(samples):
+        raise outcome["samples"].error(f'{"[]" if samples else "at least one time"} where the status is "{status}"')
+    return Outcome(
+        status,
+        outcome["reason"].optional(_Field.text),
+        samples=samples,
+        extra_bytes=outcome["extra_bytes"].optional(_Field.count),
+        host_seconds=outcome["host_seconds"].optional(_Field.positive) if samples else None,
+    )

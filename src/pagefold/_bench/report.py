@@ -1,6 +1,7 @@
 """A run as Markdown, for people."""
 
 import math
+import re
 
 from pagefold._bench import machine
 from pagefold._bench.results import KINDS, RowResult, Run
@@ -17,6 +18,11 @@ def figure(value: float) -> str:
 
 def duration(seconds: float) -> str:
     return f"{figure(seconds * 1e6)} us" if seconds < 1e-3 else f"{figure(seconds * 1e3)} ms"
+
+
+def printable(text: str) -> str:
+    """With escapes for what would end a line, steer a terminal or spoil XML: names and reasons are others' text."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def summary(row: RowResult) -> str:
@@ -41,10 +47,10 @@ def markdown(run: Run) -> str:
     hosts = [["row", "dtype", "host us: pagefold", *run.peers]]
     hosts += [_host_times(run, row) for row in run.rows if row.ours.host_seconds]
     parts = [
-        f"{machine.hardware_name(run.hardware)}. Ceilings: read {read} GB/s{gemms}.",
+        f"{_literal(machine.hardware_name(run.hardware))}. Ceilings: read {read} GB/s{gemms}.",
         _table([header, *(_timings(run, row, len(header)) for row in run.rows)]),
         *(_table(rows) for rows in (overheads, hosts, memory) if len(rows) > 1),
-        "\n".join(f"- {note}" for note in _notes(run)),
+        "\n".join(f"- {_literal(note)}" for note in _notes(run)),
     ]
     return "\n\n".join(part for part in parts if part)
 
@@ -113,7 +119,13 @@ def _notes(run: Run) -> list[str]:
     return [f"{peer} is left out: {reason}" for peer, reason in run.absent.items()] + notes
 
 
+def _literal(text: str) -> str:
+    """`text` as Markdown that starts no cell, tag, link or emphasis."""
+    return printable(re.sub(r"[\\|<\[*`]", r"\\\g<0>", text))
+
+
 def _table(rows: list[list[str]]) -> str:
+    rows = [list(map(_literal, cells)) for cells in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in rows)

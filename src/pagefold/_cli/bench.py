@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     peers = [peer for peer in wanted if peer.name in results.peers]
     try:
         for number, (row, dtype) in enumerate(cases, 1):
-            _say(f"[{number}/{len(cases)}] {row.name} {dtype_name(dtype)}:", end="")
+            _say(f"[{number}/{len(cases)}] {report.printable(row.name)} {dtype_name(dtype)}:", end="")
             machine.release_memory(device)
             with contextlib.redirect_stdout(sys.stderr):
                 result = runner.run_row(row, dtype, device, peers, lambda step: _say(f" {step}", end=""))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import pagefold as pf
 from pagefold._backends.interface import Row
+from pagefold._bench.report import printable
 from pagefold._bench.workload import Group, Workload
 from pagefold._cli.show import work
 
@@ -104,4 +105,4 @@ def _title(workload: Workload) -> str:
     ]
     if workload.spans:
         facts.append("an image" if len(workload.spans) == 1 else f"{len(workload.spans)} images")
-    return f"{workload.name}: {', '.join(facts)}"
+    return f"{printable(workload.name)}: {', '.join(facts)}"
