@@ -88,9 +88,9 @@ def cubin_of(source: str, model_header: str) -> bytes:
 
 def cache_folder() -> Path:
     """Makes it if need be. Raises `OSError` unless only this user can write there: code is loaded from it."""
-    chosen, shared = (os.environ.get(name, "").strip() for name in ("PAGEFOLD_CACHE_DIR", "XDG_CACHE_HOME"))
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pagefold")
     try:
-        base = Path(chosen or Path(shared if os.path.isabs(shared) else "~/.cache", "pagefold")).expanduser()
+        base = Path(os.environ.get("PAGEFOLD_CACHE_DIR", "").strip() or default).expanduser()
     except RuntimeError:
         raise OSError("there is no home folder") from None
     folder = base / "cubins"
