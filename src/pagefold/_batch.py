@@ -15,6 +15,10 @@ from pagefold._memo import Memo
 from pagefold._validate import INDEX_DTYPES
 
 _sound: Memo[bool] = Memo()  # by the tensors' layouts
+_TREE_REMEDY = (
+    "pass int64 [tokens], a word of bits for each. If mask[..., i, j] says that a request's new token i sees its new "
+    "token j, the words are (mask.long() << torch.arange(mask.shape[-1], device=mask.device)).sum(-1).flatten()"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +70,7 @@ class Batch:
         if self.spans is not None:
             _validate.shape("spans", self.spans, (*self.spans.shape[:2], 2), "a start and an end for each span")
         if self.tree is not None:
-            _validate.layout("tree", self.tree, (torch.int64,), ("tokens",))
+            _check_tree(self.tree)
             _validate.on_device("tree", self.tree, device, "seq_lens")
 
 
@@ -95,6 +99,14 @@ def signature_of(batch: Batch) -> Hashable:
         elif value is not None and name != "shard":
             return None
     return tuple(signature)
+
+
+def _check_tree(tree: Tensor) -> None:
+    if isinstance(tree, Tensor) and tree.dtype == torch.bool:
+        raise TypeError(f"tree has dtype {tree.dtype}: {_TREE_REMEDY}")
+    if isinstance(tree, Tensor) and tree.ndim > 1:
+        raise ValueError(f"tree has shape {list(tree.shape)}: {_TREE_REMEDY}")
+    _validate.layout("tree", tree, (torch.int64,), ("tokens",))
 
 
 def _shard(shard: tuple[int, int], page_table: Tensor | None) -> tuple[int, int]:

@@ -31,20 +31,16 @@ class Mask:
         if not isinstance(self.span_reach, (tuple, list)) or len(self.span_reach) != 2:
             raise TypeError(f"span_reach={self.span_reach!r}: pass a pair (back, ahead), each an int or None")
         plain = {
-            "window": _limit("window", self.window, 1),
-            "lookahead": _limit("lookahead", self.lookahead, 0),
-            "chunk": _limit("chunk", self.chunk, 1),
+            "window": _validate.limit("window", self.window, 1),
+            "lookahead": _validate.limit("lookahead", self.lookahead, 0),
+            "chunk": _validate.limit("chunk", self.chunk, 1),
             "sink_tokens": _validate.integer("sink_tokens", self.sink_tokens, 0),
-            "span_reach": tuple(_limit("span_reach", reach, 0) for reach in self.span_reach),
+            "span_reach": tuple(_validate.limit("span_reach", reach, 0) for reach in self.span_reach),
         }
         for name, value in plain.items():
             object.__setattr__(self, name, value)
         if self.causal and self.lookahead is not None:
             raise ValueError(f"lookahead={self.lookahead} contradicts causal=True: pass causal=False with it")
-
-
-def _limit(name: str, value: object, minimum: int) -> int | None:
-    return None if value is None else _validate.integer(name, value, minimum)
 
 
 CAUSAL = Mask()

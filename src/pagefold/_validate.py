@@ -39,11 +39,27 @@ def layout(name: str, value: object, dtypes: tuple[torch.dtype, ...], axes: tupl
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}: pass a torch.Tensor")
     if value.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {value.dtype}: convert it to {' or '.join(map(str, dtypes))}")
+        raise TypeError(f"{name} has dtype {value.dtype}: {_dtype_remedy(name, value.dtype, dtypes)}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} is {'nested' if value.is_nested else value.layout}: pass a dense tensor")
     if axes is not None and value.ndim != len(axes):
         raise ValueError(f"{name} has shape {list(value.shape)}: pass [{', '.join(axes)}]")
+
+
+def _dtype_remedy(name: str, given: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> str:
+    """Never a bare conversion, which would spoil codes, drop their scale, or leave a write in a copy."""
+    wanted, codes = " or ".join(map(str, dtypes)), [dtype for dtype in dtypes if dtype in FP8_DTYPES]
+    if name == "out":
+        return f"allocate it as {wanted}"
+    if dtypes == (torch.uint8,):
+        return f"pass {name}.view(torch.uint8) if it holds a packed format's bytes, and plain values to Cache.latent"
+    if codes and given in (torch.uint8, torch.int8):
+        views = " or ".join(f"{name}.view({dtype})" for dtype in codes)
+        packed = "" if name == "q" else ". A packed format's bytes go to Cache.packed"
+        return f"if it holds FP8 codes, pass {views}, which keeps the bytes as they are{packed}"
+    if given in FP8_DTYPES and dtypes and all(dtype in FLOAT_DTYPES for dtype in dtypes):
+        return f"pass its values, each code times its scale, as {wanted}"
+    return f"pass a tensor of {wanted}"
 
 
 def shape(name: str, value: Tensor, expected: tuple[int, ...], meaning: str) -> None:
@@ -82,12 +98,20 @@ def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> 
     return value if isinstance(value, int) else operator.index(value)
 
 
+def limit(name: str, value: Any, minimum: int) -> int | None:
+    try:
+        return None if value is None else integer(name, value, minimum)
+    except (TypeError, ValueError) as error:  # other libraries write -1, 0 or infinity for no limit
+        raise type(error)(f"{error}, or None for no limit") from None
+
+
 def real(name: str, value: Any, *, positive: bool = False) -> float:
     """A number that float32, in which kernels use it, can hold."""
     if type(value) is not float and (isinstance(value, bool) or not issubclass(type(value), numbers.Real)):
         raise TypeError(f"{name}={value!r}: pass a float")
     if value > _FLOAT32_MAX or not value >= (_FLOAT32_TINY if positive else -_FLOAT32_MAX):
-        raise ValueError(f"{name}={value}: pass a finite{', positive' if positive else ''} float32 number")
+        wanted = "finite, positive float32 number, or None for none" if positive else "finite float32 number"
+        raise ValueError(f"{name}={value}: pass a {wanted}")
     return float(value)
 
 
