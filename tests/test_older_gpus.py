@@ -1,4 +1,4 @@
-"""Triton's kernels as they are chosen for sm_80 and sm_86, on the GPU that is there.
+"""Triton's kernels as they are chosen for sm_75, sm_80 and sm_86, on the GPU that is there.
 
 Those get other tiles, and widen FP8 by hand, in PTX that the interpreter does not run.
 """
@@ -15,7 +15,7 @@ from pagefold._backends.triton import tuning
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=[(80, 163), (86, 99)], ids=["sm_80", "sm_86"])
+@pytest.fixture(params=[(75, 64), (80, 163), (86, 99)], ids=["sm_75", "sm_80", "sm_86"])
 def page_size(request, monkeypatch):
     """One that no other test has, since a call's layout is bound to its kernels once."""
     (arch, shared_kib), present = request.param, tuning.gpu_of(torch.device("cuda", torch.cuda.current_device()))

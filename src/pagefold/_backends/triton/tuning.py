@@ -12,12 +12,18 @@ from pagefold._backends.triton.launch import padded
 
 EITHER = 2  # as `Pass.wide`
 SEGMENT_KEYS = 2048  # the shortest run of keys that an invariant plan sums by itself
+_AMPLE_SHARED_BYTES = 128 * 1024  # below this, tiles fill it so closely that a change of layout counts
 
 
 class Gpu(NamedTuple):
     arch: int  # 90 for sm_90; 0 if not NVIDIA's
     processors: int
     shared_bytes: int  # of one processor, as far as one program may use them
+
+    @property
+    def before_ampere(self) -> bool:
+        """There Triton uses no tensor cores, widens every operand to float32, and loads nothing ahead."""
+        return 0 < self.arch < 80
 
 
 class Tiling(NamedTuple):
@@ -76,17 +82,29 @@ def widths(geometry: Geometry) -> Widths:
     return Widths(head, tail, head if geometry.latent else value)
 
 
-def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> int:
-    """An upper estimate: the query, the weights, the blocks in flight, and FP8 blocks once more when widened."""
+def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: int = 1) -> int:
+    """An upper estimate: the query, the weights, the blocks in flight, and FP8 blocks once more when widened.
+
+    A kernel that reads caches of two dtypes may hold the query in two `query_layouts`, one to meet each.
+    """
     (head, tail, value), item = widths(geometry), geometry.q_dtype.itemsize
     block = tiling.keys * (head + tail + (0 if geometry.latent else value))
+    if gpu.before_ampere:  # a 16-bit operand is widened just before its product, so one at a time is there
+        held = block if item == 4 else tiling.keys * max(head, value)
+        return 4 * (tiling.rows * (head + tail + tiling.keys) + held) + 2048
     widened = block * item if geometry.kv_dtype.itemsize == 1 else 0
-    asynchronous = gpu.arch >= 90 and tiling.rows >= 64  # such a product holds its block during the next step too
+    asynchronous = 90 <= gpu.arch < 120 and tiling.rows >= 64  # such a product holds its block during the next step too
     in_flight = block * geometry.kv_dtype.itemsize * max(1, tiling.stages - (not asynchronous))
     if geometry.format:  # products that load their operands into tensor cores get a decoded block each
         in_flight = tiling.keys * (packed.BY_NAME[geometry.format].token_bytes + 64) * max(1, tiling.stages - 1)
         widened *= 1 if asynchronous or item == 4 else 2
-    return tiling.rows * (head + tail + tiling.keys) * item + in_flight + widened + 2048
+    if widened and tiling.stages == 1:  # the bytes go straight to registers
+        in_flight = 0
+    queries, weights = tiling.rows * (head + tail) * item, tiling.rows * tiling.keys * item
+    if item == 2 and gpu.shared_bytes < _AMPLE_SHARED_BYTES:
+        queries *= query_layouts
+        weights *= 2 if tiling.rows < value else 1  # warps then share out columns, and get the weights as float32
+    return queries + weights + in_flight + widened + 2048
 
 
 def registers(tile: Tiling) -> int:
@@ -99,7 +117,7 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     """The fastest shape for heads of 128 on an H100, shrunk until registers and shared memory hold it."""
     group, (key_head, key_tail, value_width) = geometry.heads // geometry.kv_heads, widths(geometry)
     width = max(value_width, key_head + key_tail)
-    if geometry.q_dtype == torch.float32:  # no tensor cores: a product is unrolled into scalar multiply-adds
+    if geometry.q_dtype == torch.float32 or gpu.before_ampere:  # a product is unrolled into scalar multiply-adds
         best = Tiling(32 if wide and width <= 128 else 16, 32 if width <= 128 else 16, 4 if width <= 256 else 8, 2, 2)
     elif geometry.latent and value_width > 256:
         best = _latent_tiling(gpu, geometry, wide == 1)
@@ -113,19 +131,25 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
         # Four small programs hide one another's waits better than a deep pipeline hides its own.
         stages = 2 if warps == 2 and keys * width * geometry.kv_dtype.itemsize >= 16384 else 3
         best = Tiling(rows, keys, warps, stages, 8 // warps)
-    while shared_bytes(gpu, best, geometry) > gpu.shared_bytes:
+    return fitted(gpu, best, geometry)
+
+
+def fitted(gpu: Gpu, best: Tiling, geometry: Geometry, query_layouts: int = 1) -> Tiling:
+    """`best`, shrunk until shared memory holds it."""
+    while (needed := shared_bytes(gpu, best, geometry, query_layouts)) > gpu.shared_bytes:
         if best.keys > 32 or (best.keys > 16 and best.stages <= 2):
             best = best._replace(keys=best.keys // 2)
         elif best.stages > 2 or (best.stages > 1 and best.rows == 16):
             best = best._replace(stages=best.stages - 1)
-        elif best.rows > 16:
+        elif best.rows > 1:
             best = best._replace(rows=best.rows // 2)
         else:
+            remedy = "float16 or bfloat16, or narrower heads" if geometry.q_dtype == torch.float32 else "narrower heads"
             raise ValueError(
                 f"q in {geometry.q_dtype} with head sizes {geometry.key_dim}/{geometry.value_dim} needs more than this "
-                f"GPU's {gpu.shared_bytes // 1024} KiB of shared memory: use float16 or bfloat16, or narrower heads"
+                f"GPU's {gpu.shared_bytes // 1024} KiB of shared memory: use {remedy}"
             )
-    return best._replace(resident=max(1, min(best.resident, gpu.shared_bytes // shared_bytes(gpu, best, geometry))))
+    return best._replace(resident=max(1, min(best.resident, gpu.shared_bytes // needed)))
 
 
 def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
