@@ -143,7 +143,7 @@ class TestCubinCache:
             compiler.cubin_of("plan.cu", "a")
         assert len(builds) == 2
 
-    @pytest.mark.parametrize("shared", ["", "relative"])
+    @pytest.mark.parametrize("shared", ["", "~/.cache"])
     def test_the_default_folder_is_private_and_under_the_home(self, monkeypatch, tmp_path, shared):
         for name, value in (("PAGEFOLD_CACHE_DIR", " "), ("XDG_CACHE_HOME", shared), ("HOME", str(tmp_path))):
             monkeypatch.setenv(name, value)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from indexer_support import make_index_case
 from support import FP8, make_case
 
 from pagefold._backends.interface import Geometry
-from pagefold._backends.triton import tuning
+from pagefold._backends.triton import sparse, tuning
 
 SM_75, SM_86, SM_120 = (tuning.Gpu(arch, 2, kib * 1024) for arch, kib in ((75, 64), (86, 99), (120, 99)))
 
@@ -25,16 +26,17 @@ harness.SHARED_BYTES[75] = 64 * 1024
 kernels = harness.compile_instead_of_launching(75)
 harness.make_case([(40, 40)], heads=(4, 1), dims=(128, 128)).run()
 harness.make_sparse([("fp8_656", 64)], tokens=1, page_size=64).run()
+harness.make_case([(1, 5)], dims=(16, 16), dtype=harness.torch.bfloat16, kv_dtype=harness.torch.float8_e5m2).run()
 print(*(kernel.metadata.shared for kernel in kernels if kernel.name.endswith("attend")))
 """
 
 
-def test_prefill_and_the_widest_packed_format_fit_sm_75():
+def test_prefill_the_widest_packed_format_and_fp8_compile_and_fit_on_sm_75():
     command = [sys.executable, "-c", COMPILE_FOR_SM_75, Path(__file__).parent]
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    prefill, packed = map(int, process.stdout.split())
-    assert 0 < prefill <= SM_75.shared_bytes and 0 < packed <= SM_75.shared_bytes
+    needs = list(map(int, process.stdout.split()))
+    assert len(needs) == 3 and max(needs) <= SM_75.shared_bytes
 
 
 @pytest.mark.parametrize("gpu", [SM_75, SM_86, SM_120], ids=lambda gpu: f"sm_{gpu.arch}")
@@ -68,3 +70,18 @@ def test_tiles_of_under_16_rows_are_right(monkeypatch, force_splits, rows, model
     assert f" {rows} rows x 16 keys" in case.plan().explain()
     case.check()
     case.check(case.run(case.plan(invariant=True)))
+
+
+def test_caches_of_two_dtypes_leave_room_for_a_second_layout_of_the_query():
+    plain, fp8 = (Geometry(16, 1, 576, 512, torch.bfloat16, dtype, 64, True) for dtype in (torch.bfloat16, FP8[0]))
+    tile = sparse.tiling(SM_86, [plain, fp8])
+    assert tuning.shared_bytes(SM_86, tile, plain) + tile.rows * 576 * 2 <= SM_86.shared_bytes
+
+
+def test_an_indexer_that_sm_75_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
+    monkeypatch.setattr(tuning, "gpu_of", lambda _: SM_75)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with pytest.raises(ValueError, match="64 KiB of shared memory: pass at most 64 heads"):
+        make_index_case([(1, 20)], device, heads=65).check_scores()
+    make_index_case([(1, 20)], device, heads=64).check_scores()

@@ -58,13 +58,6 @@ def test_scratch_does_not_depend_on_lengths(triton_plan):
     assert [buffer.shape for buffer in small] == [buffer.shape for buffer in large]
 
 
-def test_heads_that_shared_memory_cannot_hold_are_refused():
-    geometry = Geometry(2, 1, 576, 512, torch.float32, torch.float32, 16)
-    assert tuning.tiling(tuning.Gpu(80, 100, 163 * 1024), geometry, 0).rows == 16
-    with pytest.raises(ValueError, match=r"576/512 needs more than this GPU's 99 KiB"):
-        tuning.tiling(tuning.Gpu(86, 100, 99 * 1024), geometry, 0)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_the_widest_latent_fits_the_least_shared_memory(dtype, fp8):

@@ -120,7 +120,9 @@ def _attend(
     LANES_A_HEAD: tl.constexpr = (S.group + S.tile_heads - 1) // S.tile_heads
     kv_head = (lane // LANES_A_HEAD).to(tl.int64)
     first_head = kv_head.to(tl.int32) * S.group + lane % LANES_A_HEAD * S.tile_heads
-    head_count = tl.minimum(S.group - lane % LANES_A_HEAD * S.tile_heads, S.tile_heads)
+    # Interpreted, a constant less a tensor is a wrapped tensor until it is assigned, which Triton 3.7 and 3.8 refuse.
+    heads_left = S.group - lane % LANES_A_HEAD * S.tile_heads
+    head_count = tl.minimum(heads_left, S.tile_heads)
     keys = (k + kv_head * k_head_stride * S.kv_unit, k_page_stride, k_slot_stride)
     values = (v + kv_head * v_head_stride * S.kv_unit, v_page_stride, v_slot_stride)
 

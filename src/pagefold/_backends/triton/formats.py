@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from pagefold._backends.triton import launch
 
@@ -34,6 +35,8 @@ def mantissa_bits(dtype: torch.dtype) -> int:
 @triton.jit
 def to_operand(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x` as a matrix product takes it. The interpreter's bfloat16 arithmetic is wrong, so there it is float32."""
+    if _HAS_PTX and x.dtype == tl.float16 and tl.bfloat16 == DTYPE and not cuda_capability_geq(8):
+        x = x.to(tl.float32)  # for a direct conversion, Triton 3.9 emits an instruction of sm_80
     return x.to(tl.float32 if _INTERPRETED and tl.bfloat16 == DTYPE else DTYPE)
 
 

@@ -12,7 +12,11 @@ import torch
 import triton
 from torch import Tensor
 
+from pagefold._backends.triton import interpreter
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
+if INTERPRETED:
+    interpreter.mend()
 # Triton marks a kernel as loaded before it is, so a second thread could launch one that is not there.
 LOADING = threading.RLock()
 

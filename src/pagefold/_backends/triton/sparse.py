@@ -24,7 +24,11 @@ def tiling(gpu: tuning.Gpu, geometries: Sequence[Geometry]) -> tuning.Tiling:
     """A tile is heads of one token, as in decoding. It is the largest that suits every cache."""
     tiles = [_tiling(gpu, geometry) for geometry in geometries]
     smallest = tuning.Tiling(*map(min, zip(*tiles, strict=True)))
-    return smallest._replace(warps=min(tiles).warps)
+    tile = smallest._replace(warps=min(tiles).warps)
+    if len({geometry.kv_dtype for geometry in geometries}) > 1:
+        for geometry in geometries:
+            tile = tuning.fitted(gpu, tile, geometry, query_layouts=2)
+    return tile
 
 
 def _tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling:

@@ -20,7 +20,7 @@ def _tiling(gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool)
 
     While one program weighs its products, another's keep the tensor cores busy.
     """
-    if dtype == torch.float32:
+    if dtype == torch.float32 or gpu.before_ampere:
         return tuning.Tiling(head_lanes, 16, 8, 2, 2), 1
     if not sharing:
         return tuning.Tiling(head_lanes, 64, 4, 3, 4 if head_lanes <= 64 and gpu.arch == 90 else 2), 1
@@ -32,6 +32,11 @@ def score_entries(call: EntryScores) -> None:
     (tokens, heads, dim), gpu = q.shape, tuning.gpu_of(q.device)
     # Tokens share their keys only if they are of one request.
     tiling, products = _tiling(gpu, q.dtype, padded(heads), sharing=within is None and tokens >= 2 * table.shape[0])
+    if gpu.before_ampere and 4 * (tiling.rows + tiling.keys) * padded(dim) > gpu.shared_bytes:
+        raise ValueError(
+            f"q has shape {list(q.shape)}, which needs more than this GPU's {gpu.shared_bytes // 1024} KiB of shared "
+            "memory: pass at most 64 heads, or heads of at most 64 elements"
+        )
     tile_tokens = tiling.rows // padded(heads)
     tiles = triton.cdiv(tokens, tile_tokens * products)
     shares = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
