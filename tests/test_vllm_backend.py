@@ -6,7 +6,7 @@ import math
 import sys
 import weakref
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -14,7 +14,7 @@ import pytest
 import torch
 from support import FP8, assert_earned, assert_same_bits, indices, make_case
 from vllm_interface import BACKEND, alone, needs_interface
-from vllm_support import HAS_VLLM
+from vllm_support import HAS_VLLM, count_calls
 
 import pagefold as pf
 
@@ -39,7 +39,7 @@ def common_metadata(vllm, case, **changes):
     if batch.spans is not None:
         rows = [[(start, end - 1) for start, end in row if start < end] for row in batch.spans.tolist()]
         ranges = {request: row for request, row in enumerate(rows) if row}
-    fields = {
+    values = {
         "query_start_loc": batch.query_offsets,
         "query_start_loc_cpu": batch.query_offsets.cpu(),
         "seq_lens": batch.seq_lens,
@@ -52,7 +52,7 @@ def common_metadata(vllm, case, **changes):
         "causal": case.mask.causal,
         "mm_req_doc_ranges": ranges,
     }
-    return vllm.interface.CommonAttentionMetadata(**fields | changes)
+    return vllm.interface.CommonAttentionMetadata(**values | changes)
 
 
 class Runner:
@@ -78,6 +78,8 @@ class Runner:
         )
         self.layer = SimpleNamespace(
             impl=impl,
+            layer_name="layer",
+            use_mm_prefix=True,
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=dim,
@@ -99,6 +101,12 @@ class Runner:
         )
         config = SimpleNamespace(compilation_config=compilation, scheduler_config=SimpleNamespace(max_num_seqs=4))
         self.builder = backend.get_builder_cls()(SimpleNamespace(block_size=16), ["layer"], config, self.device)
+
+    def adopt(self, other):
+        """Puts the layer of another runner into this one's group, after the builder was made, as drafters do."""
+        other.layer.layer_name = name = "adopted"
+        self.builder.vllm_config.compilation_config.static_forward_context[name] = other.layer
+        self.builder.layer_names.append(name)
 
     def write(self, case):
         """All slots of its cache, with two rows of keys that pad the step."""
@@ -151,12 +159,77 @@ def test_a_mixed_step_matches_the_reference(vllm, device, feature):
     check(case, out[:-3])
 
 
-def test_an_encoder_reads_no_cache(vllm, device):
+@pytest.mark.parametrize("causal", [False, True], ids=["told so", "in a plain Attention, as EmbeddingGemma 2"])
+def test_an_encoder_reads_no_cache_and_sees_both_ways(vllm, device, causal):
     mask = pf.Mask(False, 9, lookahead=8)
     case = make_case([(5, 5), (40, 40), (1, 1)], device, page_size=None, mask=mask)
     runner = Runner(vllm, case, attn_type="encoder_only")
     runner.pages = torch.tensor([])
-    check(case, runner.forward(case.q, runner.builder.build(0, runner.step(case)), case.cache.k, case.cache.v))
+    metadata = runner.builder.build(0, runner.step(case, causal=causal))
+    check(case, runner.forward(case.q, metadata, case.cache.k, case.cache.v))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_drafter_can_ask_whether_a_step_is_causal(vllm, causal):
+    case = make_case(MIXED, mask=pf.Mask(causal))
+    runner = Runner(vllm, case)
+    assert runner.builder.build_for_drafting(runner.step(case), 0).causal is causal
+
+
+@pytest.mark.parametrize("difference", [{"mask": pf.Mask(window=20)}, {"heads": (4, 1)}], ids=["window", "heads"])
+def test_a_drafter_adds_layers_of_another_kind(vllm, difference):
+    cases = make_case(MIXED), make_case(MIXED, **difference)
+    first, second = (Runner(vllm, case) for case in cases)
+    first.adopt(second)
+    for runner, case in zip((first, second), cases, strict=True):
+        runner.write(case)
+        check(case, runner.forward(case.q, first.builder.build_for_drafting(runner.step(case), 0)))
+
+
+def without_images(case):
+    return replace(case, batch=replace(case.batch, spans=None))
+
+
+def clear_images(metadata):
+    """As Gemma 4 does for each full layer, in its `forward`."""
+    for name in ("mm_prefix_range", "mm_prefix_range_tensor", "mm_prefix_query_range_tensor"):
+        if hasattr(metadata, name):
+            setattr(metadata, name, None)
+    return metadata
+
+
+@pytest.mark.parametrize("copied", [False, True], ids=["as built", "copied as for fast prefill"])
+def test_a_layer_whose_images_are_cleared_is_causal(vllm, device, monkeypatch, copied):
+    case = make_case(MIXED, device, spans=IMAGES)
+    runner, calls = Runner(vllm, case), count_calls(monkeypatch)
+    runner.write(case)
+    for _ in range(3):
+        metadata = runner.builder.build(0, runner.step(case))
+        if copied:
+            metadata = type(metadata)(**{field.name: getattr(metadata, field.name) for field in fields(metadata)})
+        check(without_images(case), runner.forward(case.q, clear_images(clear_images(metadata))))
+    assert calls["plan"] == 3 + 1  # only the first clearing comes as news
+
+
+def test_a_windowed_layer_keeps_its_images_in_a_cleared_group(vllm):
+    cases = [make_case(MIXED, spans=IMAGES, mask=mask) for mask in (pf.Mask(), pf.Mask(window=8, span_reach=(0, None)))]
+    full, windowed = (Runner(vllm, case) for case in cases)
+    full.adopt(windowed)
+    metadata = clear_images(full.builder.build(0, full.step(cases[0])))
+    for runner, case in ((full, without_images(cases[0])), (windowed, cases[1])):
+        runner.write(case)
+        check(case, runner.forward(case.q, metadata))
+
+
+def test_a_layer_without_use_mm_prefix_is_causal_beside_one_with_it(vllm):
+    case = make_case(MIXED, spans=IMAGES)
+    seeing, causal = Runner(vllm, case), Runner(vllm, case)
+    causal.layer.use_mm_prefix = False
+    seeing.adopt(causal)
+    metadata = seeing.builder.build(0, seeing.step(case))
+    for runner, expected in ((seeing, case), (causal, without_images(case))):
+        runner.write(case)
+        check(expected, runner.forward(case.q, metadata))
 
 
 def capture(runner, q, metadata):
@@ -193,6 +266,29 @@ def test_captured_graphs_follow_later_steps(vllm, backend):
         if tokens in replays:
             dummies[tokens].q.copy_(case.q)
         check(case, replays[tokens]() if tokens in replays else runner.forward(case.q, metadata))
+
+
+def test_images_that_were_cleared_at_capture_stay_so_in_replays(vllm, backend):
+    dummy, case = make_case([(16, 16)] * 4, backend.device), make_case(MIXED, backend.device, spans=IMAGES, padding=3)
+    runner = Runner(vllm, dummy, graph_tokens=64)
+    replay = capture(runner, dummy.q, clear_images(runner.builder.build_for_cudagraph_capture(runner.step(dummy))))
+    runner.write(case)
+    runner.builder.build(0, runner.step(case))
+    dummy.q.copy_(case.q)
+    check(without_images(case), replay())
+
+
+@pytest.mark.parametrize(
+    "hints", [{"max_seq_len": 70}, {"max_seq_len": 64, "max_query_len": 70}], ids=["a draft", "a capture"]
+)
+def test_lengths_that_vllm_takes_past_the_table_end_with_it(vllm, device, hints):
+    case = make_case([(3, 64), (2, 40)], device)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    step = runner.step(
+        case, seq_lens=indices([70, 40], device), block_table_tensor=case.batch.page_table[:, :4], **hints
+    )
+    check(case, runner.forward(case.q, runner.builder.build(0, step)))
 
 
 @pytest.mark.gpu
@@ -256,5 +352,7 @@ def test_refusals(vllm):
     runner = Runner(vllm, case)
     with pytest.raises(ValueError, match="causal differs from request to request"):
         runner.builder.build(0, runner.step(case, causal=indices([1, 0, 1, 1])))
+    with pytest.raises(ValueError, match="sets mm_prefix_range after"):
+        runner.builder.build(0, runner.step(case)).mm_prefix_range = {0: [(1, 5)]}
     with pytest.raises(ValueError, match="output_scale is given"):
         runner.forward(case.q, None, output_scale=torch.ones(1))

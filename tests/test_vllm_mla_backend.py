@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import FP8, make_case
+from support import FP8, indices, make_case
 from test_gpu import no_synchronising
 from test_vllm_backend import PAGES, capture, check, common_metadata
 from vllm_interface import BACKEND, alone, needs_interface
@@ -35,7 +35,7 @@ class Runner:
             **shape | dict.fromkeys(absent),
             scale=SCALE,
             num_kv_heads=1,
-            kv_cache_dtype="fp8" if k.dtype in FP8 else "auto",
+            kv_cache_dtype=dict(zip(FP8, ("fp8", "fp8_e5m2"), strict=True)).get(k.dtype, "auto"),
             attn_type="decoder",
             qk_head_dim=192,
         )
@@ -45,7 +45,7 @@ class Runner:
             kv_cache=pages if k.dtype in FP8 else pages.view(k.dtype),
             _k_scale=torch.as_tensor(case.cache.k_scale or 1.0, device=self.device),
             prefill_backend=Mock(),
-            **shape,
+            **shape | {"num_heads": 2 * HEADS},  # Kimi K3's layer counts those of all ranks
         )
         config = Mock(speculative_config=None)
         config.model_config = Mock(dtype=case.q.dtype, max_model_len=256, get_head_size=lambda: 576)
@@ -66,8 +66,8 @@ class Runner:
         slots, layer = torch.arange(len(rows), device=self.device), self.layer
         self.impl.do_kv_cache_update(latents[:, 0], rotated, layer.kv_cache, slots, "", layer._k_scale)
 
-    def step(self, case):
-        return common_metadata(self.vllm, case)
+    def step(self, case, **changes):
+        return common_metadata(self.vllm, case, **changes)
 
     def forward(self, q, metadata):
         pages = self.layer.kv_cache
@@ -94,6 +94,26 @@ def test_a_captured_graph_follows_later_steps(vllm, device):
         runner.builder.build(0, runner.step(case))
         dummy.q.copy_(case.q)
         check(case, replay())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"causal": False}, "Non-causal"),
+        ({"causal": indices([1, 0])}, "causal differs from request to request"),
+        ({"mm_req_doc_ranges": {0: [], 1: [(2, 30)]}}, "images are seen both ways"),
+    ],
+)
+def test_a_step_that_is_not_causal_is_refused(vllm, changes, message):
+    case = make_case([(1, 70), (37, 37)], **MODEL)
+    runner = Runner(vllm, case)
+    with pytest.raises(ValueError, match=message):
+        runner.builder.build(0, runner.step(case, **changes))
+
+
+def test_a_layer_that_writes_its_own_latents_is_refused_e5m2(vllm):
+    with pytest.raises(ValueError, match="fp8_e5m2, but this model writes its latents itself"):
+        Runner(vllm, make_case([(1, 70)], kv_dtype=FP8[1], **MODEL))
 
 
 @pytest.mark.gpu

@@ -59,11 +59,12 @@ def save(tmp_path):
 
 
 def save_tokenizer(path):
-    """Of 128 words, among them those that Gemma 3 puts around images."""
+    """Of 128 words, among them those that Gemma puts around images and sounds."""
     import tokenizers
     import transformers
 
     special = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    special |= {"video_token": "<|video|>", "boa_token": "<boa>", "eoa_token": "<eoa>", "audio_token": "<audio>"}
     words = ["<pad>", "<bos>", "<eos>", *special.values(), *("\n" * count for count in range(1, 5))]
     words += [f"w{number}" for number in range(len(words), 128)]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<pad>"))
@@ -108,6 +109,12 @@ def engine(path, variable="1", **options):
 def random_prompts(*lengths):
     rng = random.Random(0)
     return [rng.choices(range(3, 128), k=length) for length in lengths]
+
+
+def random_images(count):
+    from PIL import Image
+
+    return [Image.frombytes("RGB", (32, 32), random.Random(seed).randbytes(3 * 32 * 32)) for seed in range(count)]
 
 
 def generate(llm, prompts, prompt_logprobs=None):
@@ -231,14 +238,46 @@ def test_drafts_are_verified(save, tmp_path, calls):
     assert calls["attention"] == 2 * calls["plan"] > 0
 
 
-def test_an_encoder_with_windows(save, tmp_path, calls):
+def test_a_draft_model_with_two_kinds_of_layer_runs_to_the_models_length(save, tmp_path):
+    model, (prompt,) = save("Gemma2ForCausalLM", **WINDOWED, attn_logit_softcapping=None), random_prompts(64 - STEPS)
+    drafts = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}
+    options = {"disable_hybrid_kv_cache_manager": True, "disable_log_stats": False, "max_model_len": 64}
+    with engine(tmp_path, speculative_config=drafts, **options) as llm:
+        ((tokens, logprobs, _),) = generate(llm, [prompt])
+        counts = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    assert_logprobs(model, prompt, tokens, logprobs)
+    assert counts["vllm:spec_decode_num_accepted_tokens"] == counts["vllm:spec_decode_num_draft_tokens"] > 0
+
+
+def test_a_dummy_run_with_more_tokens_than_the_model_takes(save, tmp_path, calls):
+    """Such as precedes the capture of a CUDA graph."""
+    save("LlamaForCausalLM", **TINY)
+    with engine(tmp_path, max_model_len=64) as llm:
+        llm.collective_rpc(lambda worker: worker.model_runner._dummy_run(CHUNK, force_attention=True))
+    assert calls["attention"] == 2
+
+
+ENCODERS = {
+    "ModernBertModel": TINY | {"local_attention": 16, "cls_token_id": 1, "sep_token_id": 2},
+    # Its layers are vLLM's plain Attention, whose steps say that they are causal.
+    "EmbeddingGemma2Model": {
+        "text_config": WINDOWED
+        | {"layer_types": ["sliding_attention", "full_attention"], "initializer_range": 0.05}
+        | {"hidden_size_per_layer_input": 16, "embedding_dim": 32}
+        | {"global_head_dim": 32, "num_global_key_value_heads": 2}  # Model Runner V1 takes one shape of encoder layer
+    },
+}
+
+
+@pytest.mark.usefixtures("gemma4_processor")  # for its tokenizer, and since EmbeddingGemma 2 imports it
+@pytest.mark.parametrize("architecture", ENCODERS)
+def test_an_encoder_with_windows(save, tmp_path, calls, architecture):
     from vllm import PoolingParams
     from vllm.config import PoolerConfig
 
-    model = save("ModernBertModel", **TINY, local_attention=16, cls_token_id=1, sep_token_id=2)
+    model = save(architecture, **ENCODERS[architecture])
     prompts = random_prompts(5, 70, 33)
-    save_tokenizer(tmp_path)
-    pooling = {"runner": "pooling", "pooler_config": PoolerConfig(task="token_embed")}
+    pooling = {"runner": "pooling", "pooler_config": PoolerConfig(task="token_embed"), "language_model_only": True}
     with engine(tmp_path, **pooling, max_model_len=CHUNK, skip_tokenizer_init=False) as llm:
         results = llm.encode(prompts, PoolingParams(use_activation=False), pooling_task="token_embed", use_tqdm=False)
     for prompt, result in zip(prompts, results, strict=True):
@@ -248,7 +287,6 @@ def test_an_encoder_with_windows(save, tmp_path, calls):
 
 
 def test_an_images_tokens_see_one_another(save, tmp_path, calls, monkeypatch):
-    from PIL import Image
     from safetensors.torch import save_file
     from transformers import Gemma3ImageProcessorPil, Gemma3Processor
 
@@ -271,7 +309,7 @@ def test_an_images_tokens_see_one_another(save, tmp_path, calls, monkeypatch):
     resizer = Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
     processor = Gemma3Processor(resizer, save_tokenizer(tmp_path), image_seq_length=16)
     processor.save_pretrained(tmp_path)
-    images = [Image.frombytes("RGB", (32, 32), random.Random(seed).randbytes(3 * 32 * 32)) for seed in range(2)]
+    images = random_images(2)
     text = "w20 <start_of_image> " + "w21 w22 " * 64 + "<start_of_image> w23"
     inputs = processor(text=text, images=images, return_tensors="pt")
     prompt = inputs["input_ids"][0].tolist()
@@ -284,6 +322,55 @@ def test_an_images_tokens_see_one_another(save, tmp_path, calls, monkeypatch):
         ((tokens, logprobs, _),) = generate(llm, [{"prompt": text, "multi_modal_data": {"image": images}}])
     assert_logprobs(with_images, prompt, tokens, logprobs)
     assert calls["attention"] == calls["plan"] > STEPS
+
+
+@pytest.fixture
+def gemma4_processor(tmp_path, monkeypatch):
+    """Of images alone, since the parts that it would load need torchvision."""
+    import transformers
+    from transformers.models.gemma4 import image_processing_pil_gemma4 as pil
+
+    monkeypatch.setitem(sys.modules, "transformers.models.gemma4.image_processing_gemma4", pil)
+    resizer = pil.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
+    kind, audio = transformers.Gemma4Processor, transformers.Gemma4AudioFeatureExtractor()
+    monkeypatch.setattr(kind, "check_argument_for_proper_class", lambda *_: None)
+    processor = kind(audio, resizer, save_tokenizer(tmp_path), video_processor=None, image_seq_length=70)
+    monkeypatch.setattr(kind, "from_pretrained", lambda *_, **__: processor)
+    return processor
+
+
+@pytest.mark.parametrize(
+    ("full_head_dim", "options"),
+    [(64, {}), (64, {"enforce_eager": False}), (32, {"disable_hybrid_kv_cache_manager": True})],
+    ids=["eager", "compiled", "one group"],
+)
+def test_gemma4s_full_layers_stay_causal_in_an_image(
+    save, tmp_path, calls, monkeypatch, gemma4_processor, full_head_dim, options
+):
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    text = {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision", "initializer_range": 0.05}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "position_embedding_size": 64}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    model = save(
+        "Gemma4ForConditionalGeneration",
+        text_config=WINDOWED | layers | text | {"global_head_dim": full_head_dim},
+        vision_config=sizes | heads | {"patch_size": 4, "default_output_length": 70},
+        boi_token_id=3,
+        eoi_token_id=4,
+        image_token_id=5,
+        video_token_id=6,
+    )
+    images = random_images(2)  # of 64 tokens each, which is more than the window
+    text = "w20 <image_soft_token> " + "w21 w22 " * 32 + "<image_soft_token> w23"
+    inputs = gemma4_processor(text=text, images=images, return_tensors="pt")
+    pixels = {name: inputs[name] for name in ("pixel_values", "image_position_ids")}
+    request = {"prompt": text, "multi_modal_data": {"image": images}}
+    with engine(tmp_path, skip_tokenizer_init=False, limit_mm_per_prompt={"image": 2, "video": 0}, **options) as llm:
+        ((tokens, logprobs, _),) = generate(llm, [request], prompt_logprobs=0)
+    prompt = inputs["input_ids"][0].tolist()
+    assert_logprobs(lambda ids: model(ids, **pixels, mm_token_type_ids=(ids == 5).long()), prompt, tokens, logprobs)
+    assert calls["attention"] == 4 * (1 + STEPS) and calls["plan"] <= 2 * (1 + STEPS) + 2
 
 
 def test_cross_attention(calls):
@@ -368,7 +455,8 @@ def test_a_compiled_model(save, tmp_path, calls, monkeypatch, architecture):
 def test_two_spawned_workers_share_the_heads(save, tmp_path, monkeypatch):
     model = save("LlamaForCausalLM", **TINY)
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    with engine(tmp_path, tensor_parallel_size=2, worker_extension_cls="vllm_worker.Counter") as llm:
+    workers = {"tensor_parallel_size": 2, "worker_extension_cls": "vllm_worker.Counter"}
+    with engine(tmp_path, **workers, attention_backend="PAGEFOLD") as llm:
         check_serving(llm, model)
         first, second = llm.collective_rpc("pagefold_calls")
     assert first == second

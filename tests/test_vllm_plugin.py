@@ -1,11 +1,13 @@
 """The switch: what PAGEFOLD_VLLM does, what it leaves alone, and what it refuses."""
 
 import os
+import pickle
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -106,6 +108,41 @@ class TestInVllm:
             Attention(4, 64, 0.125, attn_backend=CPUAttentionBackend)
         with pytest.raises(ValueError, match="insists on CPUAttentionBackend"):
             platform.update_block_size_for_backend(config)
+
+    @pytest.mark.parametrize("name", ["PAGEFOLD", "PAGEFOLD_MLA"])
+    def test_its_name_unpickles_before_plugins_are_loaded(self, platform, name):
+        from vllm.config import AttentionConfig
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
+
+        pickled, path = pickle.dumps(AttentionConfig(backend=name)), Backends[name].value
+        del Backends._member_map_[name], Backends._value2member_map_[path]  # as in a new process
+        Backends._member_names_.remove(name)
+        delattr(Backends, name)
+        assert pickle.loads(pickled).backend.get_class().get_name() == name
+
+    @pytest.mark.parametrize("limited", [False, True])
+    def test_runner_v2_keeps_a_long_image_that_layers_limit_to_their_window(self, platform, monkeypatch, limited):
+        from vllm.multimodal.inputs import PlaceholderRange
+        from vllm.v1.worker.gpu.model_states import default
+
+        monkeypatch.setattr(default, "compute_mm_prefix_ranges", default.compute_mm_prefix_ranges)
+        config = MagicMock(use_v2_model_runner=True)
+        config.model_config.is_mm_prefix_lm, config.model_config.is_hybrid = True, False
+        layer = SimpleNamespace(mm_prefix_clamp_sliding_window=limited)
+        config.compilation_config.static_forward_context = {"layer": layer}
+        platform.update_block_size_for_backend(config)
+        images = {"request": [SimpleNamespace(modality="image", mm_position=PlaceholderRange(2, 30))]}
+        ranges = default.compute_mm_prefix_ranges(req_ids=["request"], mm_features=images, sliding_window=24)
+        assert ranges == {0: [(2, 31)] if limited else []}
+
+    @pytest.mark.parametrize(("load_format", "expected"), [("dummy", [0.5, 2]), ("auto", [-0.5, 2])])
+    def test_dummy_weights_give_positive_scales(self, platform, load_format, expected):
+        layer = SimpleNamespace(_k_scale=torch.tensor([-0.5, 2]), _v_scale=torch.tensor([-0.5, 2]))
+        config = MagicMock(use_v2_model_runner=False)
+        config.load_config.load_format, config.model_config.is_hybrid = load_format, False
+        config.compilation_config.static_forward_context = {"layer": layer, "recurrent": SimpleNamespace()}
+        platform.update_block_size_for_backend(config)
+        assert layer._k_scale.tolist() == layer._v_scale.tolist() == expected
 
     def test_graphs_compiled_for_vllms_kernels_are_not_reused(self, platform):
         from vllm import envs

@@ -30,11 +30,12 @@ def post(tmp_path):
         port = probe.getsockname()[1]
     options = (
         f"--model {SMOLLM2} --host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512 "
-        "--block-size 16 --worker-extension-cls vllm_worker.Counter"
+        "--block-size 16 --attention-backend PAGEFOLD --worker-extension-cls vllm_worker.Counter"
     )
     environment = os.environ | {
         "PAGEFOLD_VLLM": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
         "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
     }

@@ -1,5 +1,6 @@
 """vLLM's backend for all attention but MLA, on the CPU and on GPUs. The names of all arguments are vLLM's."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ import pagefold as pf
 from pagefold._backends.interface import MAX_VALUE_DIM
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
 from pagefold.engines.vllm._planner import Planner
+from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality
 
 
 class PagefoldBackend(PageSupport, AttentionBackend):
@@ -51,12 +53,27 @@ class PagefoldBackend(PageSupport, AttentionBackend):
 class _Kind(NamedTuple):
     """How the layers of one of vLLM's groups may differ. Those of a kind share a plan."""
 
+    heads: int
+    kv_heads: int
+    dims: tuple[int, int]  # of keys and values
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
     window: int | None
+    sees_images: bool  # both ways
     window_limits_images: bool
 
     @staticmethod
     def of(layer: Any) -> "_Kind":
-        return _Kind(layer.impl.window, layer.mm_prefix_clamp_sliding_window)
+        return _Kind(
+            layer.num_heads,
+            layer.num_kv_heads,
+            (layer.head_size, layer.head_size_v),
+            layer.dtype,
+            layer.impl.fp8_dtype or layer.dtype,
+            layer.impl.window,
+            layer.use_mm_prefix,
+            layer.mm_prefix_clamp_sliding_window,
+        )
 
     def mask(self, causal: bool) -> pf.Mask:
         lookahead = None if causal or self.window is None else self.window - 1
@@ -66,9 +83,25 @@ class _Kind(NamedTuple):
 
 @dataclass
 class PagefoldMetadata:
+    """All state is in fields, which are what vLLM's fast prefill copies."""
+
     num_actual_tokens: int
     slot_mapping: Tensor  # vLLM's cross attention writes to these
+    causal: bool  # vLLM's DFlash drafter asks
     plans: dict[_Kind, pf.Plan]
+    builder: "PagefoldBuilder"
+    step: CommonAttentionMetadata
+
+    @property
+    def mm_prefix_range(self) -> dict[int, list[tuple[int, int]]] | None:
+        """Gemma 4 clears this, just before its layers run, for those that stay causal within an image."""
+        return self.step.mm_req_doc_ranges
+
+    @mm_prefix_range.setter
+    def mm_prefix_range(self, ranges: None) -> None:
+        if ranges is not None:
+            raise ValueError(f"this model sets mm_prefix_range after the step was planned: {REMEDY}")
+        self.builder.clear_image_spans(self)
 
 
 class PagefoldBuilder(AttentionMetadataBuilder):
@@ -76,39 +109,57 @@ class PagefoldBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
-        self._cached = layers[0].impl.cached
-        self._planners = {
-            kind: self._planner(layer) for kind, layer in {_Kind.of(layer): layer for layer in layers}.items()
-        }
+        self._layers = vllm_config.compilation_config.static_forward_context
+        self._cached = self._layers[layer_names[0]].impl.cached
+        self._spans_cleared = False
 
-    def _planner(self, layer: Any) -> Planner:
-        shape = (1, self.kv_cache_spec.block_size, layer.num_kv_heads) if self._cached else (1, layer.num_kv_heads)
-        dtype = layer.impl.fp8_dtype or layer.dtype
-        k, v = (torch.empty((*shape, dim), dtype=dtype, device="meta") for dim in (layer.head_size, layer.head_size_v))
-        return Planner(self, layer.num_heads, layer.dtype, pf.Cache(k, v))
+    @functools.cached_property
+    def kinds(self) -> dict[str, _Kind]:
+        """By layer name. Found at the first step, since vLLM's drafters add to `layer_names` after making a builder."""
+        return {name: _Kind.of(self._layers[name]) for name in self.layer_names}
+
+    @functools.cached_property
+    def _planners(self) -> dict[_Kind, Planner]:
+        return {kind: self._planner(kind) for kind in dict.fromkeys(self.kinds.values())}
+
+    def _planner(self, kind: _Kind) -> Planner:
+        shape = (1, self.kv_cache_spec.block_size, kind.kv_heads) if self._cached else (1, kind.kv_heads)
+        k, v = (torch.empty((*shape, dim), dtype=kind.cache_dtype, device="meta") for dim in kind.dims)
+        return Planner(self, kind.heads, kind.dtype, pf.Cache(k, v))
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PagefoldMetadata:
         """`common_prefix_len` is only a hint for cascade attention: the tables hold the shared pages too."""
         step = common_attn_metadata
-        if isinstance(step.causal, Tensor):
-            raise ValueError(
-                "causal differs from request to request, as in a diffusion model, and a plan has one mask: "
-                "unset PAGEFOLD_VLLM to run vLLM's own kernels"
-            )
-        tokens, offsets = step.num_actual_tokens, step.query_start_loc
-        if self._cached:
-            table = leading(step.block_table_tensor, step.num_reqs)
-            batch = pf.Batch(offsets, step.seq_lens, table, spans=_image_spans(step))
-        else:
-            batch = pf.Batch(offsets, offsets.diff())
-        plans = {
-            kind: planner.plan(tokens, batch, kind.mask(step.causal), step.max_query_len, step.max_seq_len)
+        refuse_mixed_causality(step)
+        causal = step.causal and self._cached  # an encoder sees both ways, whatever the step says
+        return PagefoldMetadata(
+            step.num_actual_tokens, step.slot_mapping, causal, self._plans(step, causal), self, step
+        )
+
+    def clear_image_spans(self, metadata: PagefoldMetadata) -> None:
+        """For this step and all later ones: when a CUDA graph is replayed, the model's code does not run to say so."""
+        if not self._spans_cleared:
+            self._spans_cleared = True
+            if any((metadata.mm_prefix_range or {}).values()):
+                metadata.plans = self._plans(metadata.step, metadata.causal)
+
+    def _plans(self, step: CommonAttentionMetadata, causal: bool) -> dict[_Kind, pf.Plan]:
+        tokens, hints = step.num_actual_tokens, (step.max_query_len, step.max_seq_len)
+        return {
+            kind: planner.plan(tokens, self._batch(step, kind), kind.mask(causal), *hints)
             for kind, planner in self._planners.items()
         }
-        return PagefoldMetadata(tokens, step.slot_mapping, plans)
+
+    def _batch(self, step: CommonAttentionMetadata, kind: _Kind) -> pf.Batch:
+        offsets = step.query_start_loc
+        if not self._cached:
+            return pf.Batch(offsets, offsets.diff())
+        # A clearing is meant for the full layers, which may share their metadata with windowed ones.
+        sees_images = kind.sees_images and (kind.window_limits_images or not self._spans_cleared)
+        table = leading(step.block_table_tensor, step.num_reqs)
+        return pf.Batch(offsets, step.seq_lens, table, spans=_image_spans(step) if sees_images else None)
 
 
 def _image_spans(step: CommonAttentionMetadata) -> Tensor | None:
@@ -140,10 +191,7 @@ class PagefoldImpl(AttentionImpl):
         **others: Any,
     ) -> None:
         if others:
-            raise ValueError(
-                f"this model's attention has {', '.join(others)}, which pagefold does not: "
-                "unset PAGEFOLD_VLLM to run vLLM's own kernels"
-            )
+            raise ValueError(f"this model's attention has {', '.join(others)}, which pagefold does not: {REMEDY}")
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, float(scale)
         self.kv_cache_dtype, self.window, self.sinks = kv_cache_dtype, sliding_window, sinks
         self.cached = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
@@ -184,7 +232,7 @@ class PagefoldImpl(AttentionImpl):
         pf.attention(
             leading(query, tokens),
             self._cache(layer, kv_cache) if self.cached else pf.Cache(key, value),
-            attn_metadata.plans[_Kind.of(layer)],
+            attn_metadata.plans[attn_metadata.builder.kinds[layer.layer_name]],
             scale=self.scale,
             sink_logits=self.sinks,
             softcap=self._softcap,

@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention.mla_attention import (
+    MLAAttention,
     MLACommonBackend,
     MLACommonDecodeMetadata,
     MLACommonImpl,
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
-from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 import pagefold as pf
 from pagefold._mask import CAUSAL
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
 from pagefold.engines.vllm._planner import Planner
+from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality
 
 
 class PagefoldMLABackend(PageSupport, MLACommonBackend):
@@ -49,10 +51,21 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layer, dtype = vllm_config.compilation_config.static_forward_context[layer_names[0]], self.model_config.dtype
         fp8_dtype = layer.impl.fp8_dtype
+        if fp8_dtype == torch.float8_e5m2 and not isinstance(layer, MLAAttention):  # such as Kimi K3's
+            raise ValueError("kv_cache_dtype=fp8_e5m2, but this model writes its latents itself, as e4m3: use fp8_e4m3")
         if fp8_dtype and device.type == "cpu":  # where vLLM cannot gather FP8 latents to expand them
             self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
         pages = torch.empty((1, kv_cache_spec.block_size, layer.head_size), dtype=fp8_dtype or dtype, device="meta")
-        self._planner = Planner(self, layer.num_heads, dtype, pf.Cache.latent(pages, layer.kv_lora_rank))
+        self._planner = Planner(self, layer.impl.num_heads, dtype, pf.Cache.latent(pages, layer.kv_lora_rank))
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Any:
+        """vLLM's builder would drop what is refused here."""
+        refuse_mixed_causality(common_attn_metadata)
+        if any((common_attn_metadata.mm_req_doc_ranges or {}).values()):
+            raise ValueError(f"this model's images are seen both ways, but pagefold's MLA is causal: {REMEDY}")
+        return super().build(common_prefix_len, common_attn_metadata, fast_build)
 
     def _build_decode(
         self,
@@ -76,10 +89,7 @@ class PagefoldMLAImpl(MLACommonImpl):
     def __init__(self, **arguments: Any) -> None:
         for name in ("sliding_window", "alibi_slopes", "logits_soft_cap"):  # which vLLM's prefill would drop
             if arguments[name] is not None:
-                raise ValueError(
-                    f"{name}={arguments[name]} in an MLA layer, where pagefold has none: "
-                    "unset PAGEFOLD_VLLM to run vLLM's own kernels"
-                )
+                raise ValueError(f"{name}={arguments[name]} in an MLA layer, where pagefold has none: {REMEDY}")
         super().__init__(**arguments)
         self.supports_quant_query_input = False
         self.fp8_dtype = FP8_BY_NAME.get(self.kv_cache_dtype)

@@ -1,5 +1,6 @@
 """Plans for vLLM's steps, in memory that its CUDA graphs can hold on to."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +33,12 @@ class Planner:
 
     def plan(self, tokens: int, batch: pf.Batch, mask: pf.Mask, max_query_len: int, max_seq_len: int) -> pf.Plan:
         q = self._token.expand(tokens, -1, -1)
+        if batch.page_table is not None:
+            # A dummy run gives each request max_query_len keys, or one more, whatever the model's length, and a
+            # capture leaves that out of max_seq_len. Drafts may pass the model's length too.
+            room = batch.page_table.shape[1] * self._cache.k.shape[1]
+            if max_seq_len > room or max_query_len >= room:
+                batch = replace(batch, seq_lens=batch.seq_lens.clamp(max=room))
         if not 0 < tokens <= self._graph_tokens:
             return pf.plan(q, self._cache, batch, mask, max_query_len=max_query_len, max_seq_len=max_seq_len)
         if self._captured is None:

@@ -5,6 +5,7 @@ bends the configuration to them, and some models name a backend themselves. So t
 """
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from vllm import envs
@@ -13,8 +14,8 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from pagefold.engines.vllm._mla_prefill import MLAPrefillBackend
+from pagefold.engines.vllm._refusals import REMEDY
 
-_REMEDY = "unset PAGEFOLD_VLLM to run vLLM's own kernels"
 _BACKENDS = {
     "PAGEFOLD": f"{__package__}._dense.PagefoldBackend",
     "PAGEFOLD_MLA": f"{__package__}._mla.PagefoldMLABackend",
@@ -28,7 +29,7 @@ def install() -> None:
     if platform.get_attn_backend_cls is _choose_backend:
         return
     if not (current_platform.is_cpu() or current_platform.is_cuda()):
-        raise RuntimeError(f"pagefold serves vLLM on cpu and cuda, not on {current_platform.device_name!r}: {_REMEDY}")
+        raise RuntimeError(f"pagefold serves vLLM on cpu and cuda, not on {current_platform.device_name!r}: {REMEDY}")
     stock_configure, stock_after_loading = platform.check_and_update_config, platform.update_block_size_for_backend
 
     def configure(vllm_config: Any) -> None:
@@ -40,6 +41,11 @@ def install() -> None:
 
     def after_loading(vllm_config: Any) -> None:
         _refuse_other_backends(platform._find_non_ssm_backends(vllm_config))
+        layers = vllm_config.compilation_config.static_forward_context.values()
+        if vllm_config.load_config.load_format == "dummy":
+            _make_scales_positive(layers)
+        if vllm_config.model_config.is_mm_prefix_lm and vllm_config.use_v2_model_runner:
+            _keep_long_images(any(getattr(layer, "mm_prefix_clamp_sliding_window", False) for layer in layers))
         stock_after_loading(vllm_config)
 
     platform.check_and_update_config = staticmethod(configure)
@@ -48,8 +54,16 @@ def install() -> None:
     platform.get_mla_prefill_backend_cls = staticmethod(_choose_prefill_backend)
     # vLLM passes its own variables on to Ray's workers, and keys its compiled graphs by them.
     envs.environment_variables["PAGEFOLD_VLLM"] = lambda: os.environ.get("PAGEFOLD_VLLM")
-    for name, path in _BACKENDS.items():
-        register_backend(AttentionBackendEnum.__members__.get(name, name), path)
+    for name in _BACKENDS:
+        _registered(name)
+
+
+def _registered(name: str) -> AttentionBackendEnum:
+    """vLLM's name for a backend. It unpickles through here: a spawned process gets its settings before its plugins."""
+    register_backend(AttentionBackendEnum.__members__.get(name, name), _BACKENDS[name])
+    member = AttentionBackendEnum[name]
+    member.__reduce_ex__ = lambda protocol: (_registered, (name,))
+    return member
 
 
 def _choose_backend(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
@@ -62,7 +76,7 @@ def _choose_backend(selected_backend: Any, attn_selector_config: Any, num_heads:
     if reasons := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
         raise ValueError(
             f"pagefold cannot serve this model ({'; '.join(reasons)}) with {attn_selector_config}: "
-            f"change the setting, or {_REMEDY}"
+            f"change the setting, or {REMEDY}"
         )
     _logger.info_once("Using the %s attention backend.", name)
     return _BACKENDS[name]
@@ -70,7 +84,7 @@ def _choose_backend(selected_backend: Any, attn_selector_config: Any, num_heads:
 
 def _choose_prefill_backend(mla_selector_config: Any) -> type[MLAPrefillBackend]:
     if reasons := MLAPrefillBackend.validate_configuration(None, mla_selector_config):
-        raise ValueError(f"pagefold cannot serve this model's MLA prefill ({'; '.join(reasons)}): {_REMEDY}")
+        raise ValueError(f"pagefold cannot serve this model's MLA prefill ({'; '.join(reasons)}): {REMEDY}")
     return MLAPrefillBackend
 
 
@@ -81,7 +95,26 @@ def _refuse_other_prefill_backend(selected: Any) -> None:
 
 def _refuse_other_backends(backends: list[Any]) -> None:
     if others := [backend.__name__ for backend in backends if backend.get_name() not in _BACKENDS]:
-        raise ValueError(f"this model insists on {', '.join(others)}, which pagefold cannot replace: {_REMEDY}")
+        raise ValueError(f"this model insists on {', '.join(others)}, which pagefold cannot replace: {REMEDY}")
+
+
+def _make_scales_positive(layers: Iterable[Any]) -> None:
+    """Dummy weights have either sign, and under compressed-tensors so have the scales of an FP8 cache."""
+    for layer in layers:
+        for name in ("_k_scale", "_v_scale"):
+            if hasattr(layer, name):
+                getattr(layer, name).data.abs_()
+
+
+def _keep_long_images(keep: bool) -> None:
+    """Model Runner V2 makes an image causal if it is longer than the window, even where the layers limit it to that."""
+    from vllm.v1.worker.gpu.attn_utils import compute_mm_prefix_ranges
+    from vllm.v1.worker.gpu.model_states import default
+
+    def ranges(req_ids: list[str], mm_features: Any, sliding_window: int | None) -> Any:
+        return compute_mm_prefix_ranges(req_ids, mm_features, None if keep else sliding_window)
+
+    default.compute_mm_prefix_ranges = ranges
 
 
 def _configure_cpu(config: Any, stock_configure: Any) -> None:
