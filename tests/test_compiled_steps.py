@@ -165,10 +165,9 @@ def test_mla_takes_a_plan_of_any_form(device, compiler, kv_dtype):
         assert wide[:, 1:].any() and not wide[:, 0].any()
     assert_compilations(counter, 1)
 
-    plan = copy.deepcopy(plan)
+    expected, plan = layer.run(plan), copy.deepcopy(plan)
     gc.collect()
-    with pytest.raises(ValueError, match="its original is gone"):
-        run(layer.q, layer.latents.cache, layer.weights, plan, wide)
+    assert_same_bits(run(layer.q, layer.latents.cache, layer.weights, plan, wide.zero_()), expected)
 
 
 def test_mla_reads_lengths_between_graphs():

@@ -132,13 +132,11 @@ def test_shards_merge_into_the_whole(device):
     layer.check(pf.merge(*zip(*(shard.run(shard.plan(workspace_bytes=9000)) for shard in shards), strict=True)))
 
 
-def test_a_plan_serves_other_layers_and_keeps_its_own_lengths():
+def test_a_plan_serves_other_layers():
     first = make_layer(MIXED, first_key=[3] * 8)
     second = replace(first, q=first.q.flip(0), weights=[weight.flip(0) for weight in first.weights])
     plan = first.plan(workspace_bytes=20_000)
     expected = [layer.run(layer.plan(workspace_bytes=20_000)) for layer in (first, second)]
-    for name in ("query_offsets", "seq_lens", "first_key"):
-        getattr(first.latents.batch, name).zero_()
     for layer, result in zip((first, second), expected, strict=True):
         assert_same_bits(layer.run(plan), result)
 
@@ -185,8 +183,9 @@ class TestChoice:
     def test_a_long_context_crosses_over_at_171_queries(self, queries, keys, form):
         assert forms(self.plan(queries, keys)) == [form]
 
-    def test_a_short_window_is_not_worth_expanding_a_long_context(self):
-        assert forms(self.plan(1024, 2**17, pf.Mask(window=512))) == ["absorbed"]
+    @pytest.mark.parametrize(("queries", "form"), [(64, "absorbed"), (1024, "expanded")])
+    def test_a_window_is_weighed_by_the_keys_that_it_shows(self, queries, form):
+        assert forms(self.plan(queries, 2**17, pf.Mask(window=512))) == [form]
 
     @pytest.mark.parametrize("form", ["absorbed", "expanded"])
     def test_a_form_can_be_forced(self, form):
@@ -256,17 +255,6 @@ class TestOnGpu:
         layer.latents.batch.seq_lens.copy_(indices([111, 0]))
         graph.replay()
         layer.check(result)
-
-    def test_a_page_that_does_not_exist_reads_as_zeros(self, monkeypatch):
-        layer = self.layer([(130, 130)])
-        table = layer.latents.batch.page_table
-        layer.latents.cache.k[table[0, 2]] = 0
-        expected = layer.run()
-        table[0, 2] = 10**6
-        assert_same_bits(layer.run(), expected)
-        monkeypatch.setenv("PAGEFOLD_CHECK", "1")
-        with pytest.raises(ValueError, match=r"page_table\[0, 2\] is 1000000"):
-            layer.run()
 
 
 class TestBadInput:

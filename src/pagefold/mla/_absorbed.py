@@ -1,6 +1,6 @@
 """The absorbed form: queries move into the latent space, and results move out of it."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +9,10 @@ from torch.compiler import is_dynamo_compiling
 from pagefold import _ops
 from pagefold._attention import attention as attend_pages
 from pagefold._cache import Cache
-from pagefold._overlap import require_separate
 from pagefold._placement import cut
 from pagefold._plan import Plan as KernelPlan
 from pagefold.mla._layer import Layer, Weights
-from pagefold.mla._operands import in_whole_tiles
+from pagefold.mla._operands import check_out, in_whole_tiles, writing
 
 
 def query_like(layer: Layer, tokens: int) -> Tensor:
@@ -23,14 +22,14 @@ def query_like(layer: Layer, tokens: int) -> Tensor:
 
 def attend(q: Tensor, cache: Cache, weights: Weights, plan: KernelPlan, scale: float, out: Tensor) -> Tensor:
     """Writes `out`, and returns the LSE."""
-    key_up, value_up = weights
-    (_, nope_dim, rank), latent_dim = key_up.shape, cache._k.shape[-1]
-    absorbed = q.new_empty((*q.shape[:2], latent_dim))
-    project = _trace_project if is_dynamo_compiling() else _project
-    project(q[..., :nope_dim], key_up, absorbed[..., :rank])
-    absorbed[..., rank:] = q[..., nope_dim:]
+    absorbed, compiling = q.new_empty((*q.shape[:2], cache._k.shape[-1])), is_dynamo_compiling()
+    (torch.ops.pagefold.mla_absorb if compiling else _absorb)(q, weights, absorbed)
     latent_out, lse = attend_pages(absorbed, cache, plan, scale=scale, return_lse=True)
-    project(latent_out, value_up.mT, out)
+    if compiling:
+        torch.ops.pagefold.mla_project(latent_out, q, weights, *_ops.cache_arguments(cache), out, (), None)
+    else:
+        with writing(out):
+            _project(latent_out, weights[1].mT, out)
     return lse
 
 
@@ -43,13 +42,18 @@ def _project(rows: Tensor, matrices: Tensor, out: Tensor) -> None:
         torch.bmm(rows, matrices, out=out)
 
 
-def _trace_project(rows: Tensor, matrices: Tensor, out: Tensor) -> None:
-    """torch.compile takes no strided `out=`, and would not notice one that overlaps another input."""
-    torch.ops.pagefold.mla_project(rows, matrices, out, (), None)
+# A graph touches the caller's tensors through these alone: its own operators have no gate, and take no strided `out=`.
+@_ops.operator("mla_absorb", "Tensor q, Tensor[] weights, Tensor(a!) absorbed")
+def _absorb(q: Tensor, weights: Weights, absorbed: Tensor) -> None:
+    _, nope_dim, rank = weights[0].shape
+    _project(q[..., :nope_dim], weights[0], absorbed[..., :rank])
+    absorbed[..., rank:] = q[..., nope_dim:]
 
 
-@_ops.operator("mla_project", f"Tensor rows, Tensor matrices, {_ops.RESULTS}")
-def _(rows: Tensor, matrices: Tensor, out_memory: Tensor, out_view: Sequence[int], lse: None) -> None:
+@_ops.operator("mla_project", f"Tensor latent_out, Tensor q, Tensor[] weights, {_ops.CACHE}, {_ops.RESULTS}")
+def _(latent_out: Tensor, q: Tensor, weights: Weights, *rest: Any) -> None:
+    *cache_arguments, out_memory, out_view, _ = rest
     out = cut(out_memory, out_view)
-    require_separate("out", out, {"weights": matrices})
-    _project(rows, matrices, out)
+    check_out(out, q, _ops.pool_of(*cache_arguments), weights)
+    with writing(out):
+        _project(latent_out, weights[1].mT, out)

@@ -8,10 +8,11 @@ from torch.compiler import is_dynamo_compiling
 
 from pagefold import _eager, _validate
 from pagefold._cache import Cache
-from pagefold._overlap import require_separate
+from pagefold._gate import admit
 from pagefold._plan import Plan as KernelPlan
 from pagefold.mla import _absorbed, _mixed
 from pagefold.mla._layer import Weights, layer_of
+from pagefold.mla._operands import check_out
 from pagefold.mla._plan import Plan, check_layer
 
 
@@ -55,8 +56,10 @@ def attention(
     if not (compiling := is_dynamo_compiling()):
         _eager.refuse_tracers("mla.attention", inputs)
         cache._signature()  # refuses one that was changed in place, or has lost its memory
+        for name in ("q", "weights[0]", "weights[1]"):
+            admit(name, inputs[name])
         if out is not None:
-            require_separate("out", out, inputs)
+            check_out(out, q, cache._pool, weights)
     _validate.no_gradient(**inputs | cache._given, out=out)
 
     out = q.new_empty(shape) if out is None else out

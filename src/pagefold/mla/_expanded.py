@@ -1,6 +1,6 @@
 """The expanded form: latents become each head's keys and values, a chunk of pages and some heads at a time.
 
-Consecutive requests that fit the workspace together are one chunk. A longer request's pages are dealt across several
+Consecutive pieces that fit the workspace together are one chunk. A longer piece's pages are dealt across several
 chunks, as if each were a rank, so that every chunk is a `Batch` with a shard and needs no mask of its own.
 """
 
@@ -17,9 +17,11 @@ from pagefold._batch import Batch
 from pagefold._cache import Cache
 from pagefold._mask import Mask
 from pagefold._parts import Part, merge_into
+from pagefold._plan import Plan as KernelPlan
 from pagefold._plan import plan as plan_kernel
 from pagefold.mla._layer import Layer, Weights
 from pagefold.mla._operands import in_whole_tiles
+from pagefold.mla._pieces import Cutter, Piece
 
 _CHUNK_KEYS = 8192  # enough that merging is a few percent of a chunk's time
 _PAGE_UNIT = 16  # the quickest loaders need pages that are a multiple of this
@@ -51,37 +53,45 @@ class _Chunk(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Consecutive requests. Any among them that are not expanded have no keys here."""
+    """Consecutive pieces, each a request of its chunks. Tokens between them are requests without keys."""
 
     tokens: slice
     chunks: list[_Chunk]
+    plan: KernelPlan | None = None  # of a single chunk. Those of several would take memory for tokens times chunks
 
 
 class Expansion:
-    """The expanded requests of a step. `offsets` and `page_counts`, which is 0 for other requests, are the host's."""
+    """The expanded requests of a step. No call changes it, and it holds none of the batch's tensors.
+
+    `sound` says which requests have only good values, or is None if all have. The others get no keys.
+    """
 
     def __init__(
-        self, layer: Layer, batch: Batch, mask: Mask, workspace: Workspace, offsets: list[int], page_counts: list[int]
+        self,
+        layer: Layer,
+        batch: Batch,
+        mask: Mask,
+        workspace: Workspace,
+        cutter: Cutter,
+        pieces: list[Piece],
+        sound: Tensor | None,
     ) -> None:
         self._layer, self._mask = layer, mask
-        self._workspace = workspace._replace(pages=min(workspace.pages, sum(page_counts)))
-        self._runs = [
-            _run_of(batch, requests, offsets, page_counts[requests], workspace, layer.page_size)
-            for requests in _pack(page_counts, workspace.pages)
-        ]
-        # A plan holds scratch memory, so several chunks take turns in one, which each layer refills.
-        batches = [chunk.batch for run in self._runs for chunk in run.chunks]
-        self._refills = len(batches) > 1
-        tokens = max(run.tokens.stop - run.tokens.start for run in self._runs)
-        q = torch.empty((tokens, workspace.heads, layer.key_dim), dtype=layer.q_dtype, device="meta")
-        first = _room_for(batches) if self._refills else batches[0]
-        self._plan = plan_kernel(q, self._new_cache(q), first, mask, max_query_len=tokens)
+        self._workspace = workspace._replace(pages=min(workspace.pages, sum(piece.pages for piece in pieces)))
+        runs = [_run_of(batch, sound, cutter, each, workspace, layer) for each in _pack(pieces, workspace.pages)]
+        self._runs = [run if run.chunks[1:] else run._replace(plan=self._plan(run, run.chunks[0])) for run in runs]
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that calls read, but for the kernels' plans."""
+        for run in self._runs:
+            for pages, batch in run.chunks:
+                yield from (pages, *(each for each in vars(batch).values() if isinstance(each, Tensor)))
 
     def explain(self) -> str:
-        page_size, pages, heads = self._workspace
+        (page_size, pages, heads), first = self._workspace, self._runs[0]
         size = self._layer.workspace_bytes(pages * page_size, heads)
         chunks = sum(len(run.chunks) for run in self._runs)
-        kernel = self._plan.explain().partition("\n")[0]
+        kernel = (first.plan or self._plan(first, first.chunks[0])).explain().partition("\n")[0]
         return f"{chunks} x up to {pages * page_size} keys, {heads} heads at a time, in {size} bytes; {kernel}"
 
     def attend(self, q: Tensor, cache: Cache, weights: Weights, scale: float, out: Tensor, lse: Tensor) -> None:
@@ -89,21 +99,26 @@ class Expansion:
         layer, (page_size, pages, heads) = self._layer, self._workspace
         latents, expanded = q.new_empty((pages * page_size, layer.latent_dim)), self._new_cache(q)
         ups = list(zip(*(up.mT.split(heads) for up in weights), strict=True))
-        for tokens, chunks in self._runs:
+        for run in self._runs:
+            tokens, chunks, _ = run
             queries, outs, lses = (each[tokens].split(heads, 1) for each in (q, out, lse))
             sums = [torch.empty_like(each, dtype=torch.float32) for each in outs] if len(chunks) > 1 else []
             so_far: list[list[Part]] = [[] for _ in outs]
             for chunk in chunks:
-                if self._refills:
-                    plan_kernel(queries[0], expanded, chunk.batch, self._mask, reuse=self._plan)
+                plan = run.plan or self._plan(run, chunk, expanded)
                 for group in _expand_in_turn(cache, chunk.pages, ups, latents, expanded):
                     direct = None if sums else outs[group]
-                    part = attend_pages(queries[group], expanded, self._plan, scale=scale, out=direct, return_lse=True)
+                    part = attend_pages(queries[group], expanded, plan, scale=scale, out=direct, return_lse=True)
                     if sums:
                         part = merge_into((outs if chunk is chunks[-1] else sums)[group], [*so_far[group], part])
                     so_far[group] = [part]
             for target, [(_, final)] in zip(lses, so_far, strict=True):
                 target.copy_(final)
+
+    def _plan(self, run: _Run, chunk: _Chunk, expanded: Cache | None = None) -> KernelPlan:
+        layer, tokens = self._layer, run.tokens.stop - run.tokens.start
+        q = torch.empty((tokens, self._workspace.heads, layer.key_dim), dtype=layer.q_dtype, device="meta")
+        return plan_kernel(q, expanded or self._new_cache(q), chunk.batch, self._mask, max_query_len=tokens)
 
     def _new_cache(self, like: Tensor) -> Cache:
         """Head by head, so that each head's product fills consecutive rows."""
@@ -117,56 +132,65 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
 
 
-def _pack(page_counts: list[int], room: int) -> Iterator[slice]:
-    """Runs of requests that fit `room` together, or that are one request. The first and last have pages."""
-    first = end = held = 0
-    for request, count in enumerate(page_counts):
-        if not count:
-            continue
-        if held and held + count > room:
-            yield slice(first, end)
-            held = 0
-        first, end, held = first if held else request, request + 1, held + count
-    yield slice(first, end)
+def _pack(pieces: list[Piece], room: int) -> Iterator[list[Piece]]:
+    """Runs of pieces that fit `room` together and share no token, or that are one piece."""
+    run: list[Piece] = []
+    held = 0
+    for piece in pieces:
+        if run and (held + piece.pages > room or piece.start < run[-1].stop):
+            yield run
+            run, held = [], 0
+        if run and run[-1].stop < piece.start:
+            run.append(piece._replace(start=run[-1].stop, stop=piece.start, pages=0))
+        run.append(piece)
+        held += piece.pages
+    yield run
 
 
 def _run_of(
-    batch: Batch, requests: slice, offsets: list[int], page_counts: list[int], workspace: Workspace, cache_page: int
+    batch: Batch, sound: Tensor | None, cutter: Cutter, pieces: list[Piece], workspace: Workspace, layer: Layer
 ) -> _Run:
     assert batch.page_table is not None
-    table, (rank, world), device = batch.page_table[requests], batch.shard or (0, 1), batch.seq_lens.device
-    tokens = slice(offsets[requests.start], offsets[requests.stop])
-    counts = torch.tensor(page_counts, device="cpu")
-    whole = Batch(
-        upload(torch.tensor(offsets[requests.start : requests.stop + 1], device="cpu") - tokens.start, device),
-        batch.seq_lens[requests] * upload(counts > 0, device),
-        spans=None if batch.spans is None else batch.spans[requests].clone(),
-        first_key=None if batch.first_key is None else batch.first_key[requests].clone(),
-        tree=None if batch.tree is None else batch.tree[tokens].clone(),
-    )
-    ways, joined = -(-sum(page_counts) // workspace.pages), workspace.page_size // cache_page
-    chunks = []
+    table, (rank, world), device = batch.page_table, batch.shard or (0, 1), batch.seq_lens.device
+    requests, *_, counts = torch.tensor(pieces, device="cpu").T
+    whole, gaps = _as_requests(batch, sound, cutter, pieces)
+    ways, joined = -(-int(counts.sum()) // workspace.pages), workspace.page_size // layer.page_size
+    skipped, chunks = gaps // (layer.page_size * world), []  # columns of the table
     for way in range(ways):
-        held = torch.arange(way, max(page_counts), ways, device="cpu") < counts[:, None]  # [requests, columns]
+        held = torch.arange(way, int(counts.max()), ways, device="cpu") < counts[:, None]  # [pieces, their pages]
         places = torch.where(held, held.flatten().cumsum(0).view_as(held) - 1, -1)
-        request, column = held.nonzero().T[..., None]
-        columns = (way + column * ways) * joined + torch.arange(joined, device="cpu")
-        pages = table[upload(request, device), upload(columns.clamp(max=table.shape[1] - 1), device)].flatten()
+        piece, page = held.nonzero().repeat_interleave(joined, 0).T
+        page = way + page * ways
+        column = page * joined + torch.arange(len(page), device="cpu") % joined
+        past_sinks = page >= cutter.sinks // cutter.round
+        request, piece, column, past_sinks = upload(torch.stack([requests[piece], piece, column, past_sinks]), device)
+        pages = table[request, (column + skipped[piece] * past_sinks).clamp(max=table.shape[1] - 1)]
         shard = rank + world * way, world * ways
         chunks.append(_Chunk(pages, replace(whole, page_table=upload(places.int(), device), shard=shard)))
-    return _Run(tokens, chunks)
+    return _Run(slice(pieces[0].start, pieces[-1].stop), chunks)
 
 
-def _room_for(batches: list[Batch]) -> Batch:
-    """A batch without tokens, whose plan can be refilled with any of these."""
-    shapes = [batch.page_table.shape for batch in batches if batch.page_table is not None]
-    requests, width = map(max, zip(*shapes, strict=True))
-    zeros = torch.zeros(requests + 1, dtype=torch.int32, device=batches[0].seq_lens.device)
-    return Batch(zeros, zeros[1:], zeros[1:, None].expand(-1, width), shard=(0, 2))
+def _as_requests(batch: Batch, sound: Tensor | None, cutter: Cutter, pieces: list[Piece]) -> tuple[Batch, Tensor]:
+    """The pieces of a run as a batch without a table, with their gaps closed, and how many keys each gap held."""
+    first, device = pieces[0].start, batch.seq_lens.device
+    facts = [(each.request, each.later, each.stop - each.start + each.back, each.pages > 0) for each in pieces]
+    request, later, unbroken, has_keys = upload(torch.tensor(facts, device="cpu"), device).T
+    if sound is not None:
+        has_keys = has_keys * sound[request]
+    lengths = ((batch.seq_lens[request] - later) * has_keys).clamp(min=0)
+    gaps, spans, first_key = cutter.gaps(lengths - unbroken), batch.spans, batch.first_key
+    if spans is not None:
+        spans = (spans[request].clamp(min=0) - gaps[:, None, None]).clamp(min=0) * has_keys[:, None, None]
+    if first_key is not None:
+        first_key = first_key[request].clamp(min=0)
+        first_key = (first_key - gaps).clamp(min=cutter.sinks).minimum(first_key)
+    offsets = upload(torch.tensor([0, *(each.stop - first for each in pieces)], device="cpu"), device)
+    tree = None if batch.tree is None else batch.tree[first : pieces[-1].stop].clone()
+    return Batch(offsets, lengths - gaps, spans=spans, first_key=first_key, tree=tree), gaps
 
 
 def _gather(cache: Cache, pages: Tensor, latents: Tensor) -> None:
-    """The values of `pages` as `latents [keys, dim]`. A page that does not exist reads as zeros, as in any kernel."""
+    """The values of `pages` as `latents [keys, dim]`. A page that does not exist is unseen, or its request refused."""
     pool, scale = cache.k[:, :, 0], cache._pool.k_scale
     latents, existing = latents.unflatten(0, (len(pages), -1)), pages.clamp(0, len(pool) - 1)
     if not len(pool):
@@ -175,7 +199,6 @@ def _gather(cache: Cache, pages: Tensor, latents: Tensor) -> None:
         torch.index_select(pool, 0, existing, out=latents)
     else:
         latents.copy_(pool.view(torch.uint8).index_select(0, existing).view(pool.dtype)).mul_(scale)
-    latents.masked_fill_((pages != existing)[:, None, None], 0)
 
 
 def _expand_in_turn(cache: Cache, pages: Tensor, ups: list[Weights], latents: Tensor, expanded: Cache) -> Iterator[int]:

@@ -12,6 +12,8 @@ from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
 
 Weights = tuple[Tensor, Tensor]  # the up-projections: [heads, nope_dim, rank] of keys, [heads, v_dim, rank] of values
 
+_MERGE_SHARE = 1 / 32  # a token that sees none of a chunk still pays this part of it, to plan and merge
+
 
 class Layer(NamedTuple):
     """What the layers that share a plan have in common."""
@@ -33,11 +35,14 @@ class Layer(NamedTuple):
     def latent_dim(self) -> int:
         return self.rank + self.rope_dim
 
-    def expanding_is_cheaper(self, queries: int, keys: int, pairs: float) -> bool:
-        """By one head's multiply-adds for a request, in which `pairs` of a query and a key see each other."""
+    def expanding_is_cheaper(self, queries: int, pairs: float, keys: int, pairs_held: int) -> bool:
+        """By one head's multiply-adds for a request, in which `pairs` of a query and a key see each other.
+
+        `keys` would be expanded, and `pairs_held` would share a chunk.
+        """
         projection = self.rank * (self.nope_dim + self.v_dim)
         absorbed = pairs * (self.latent_dim + self.rank) + queries * projection
-        return pairs * (self.key_dim + self.v_dim) + keys * projection < absorbed
+        return max(pairs, pairs_held * _MERGE_SHARE) * (self.key_dim + self.v_dim) + keys * projection < absorbed
 
     def workspace_bytes(self, keys: int, heads: int) -> int:
         """For the latents of `keys`, their FP8 codes if any, and their keys and values for `heads`."""
@@ -46,12 +51,12 @@ class Layer(NamedTuple):
 
 
 def layer_of(q: Tensor, cache: Cache, weights: Weights) -> Layer:
-    """Checks that the three suit each other."""
+    """Checks that the three suit each other, by their shapes and dtypes."""
     _validate.instance("cache", cache, Cache)
     if not cache._pool.latent or cache._pool.format or cache._k.ndim != 4:
         raise ValueError(f"cache is {cache}: pass a Cache.latent of [pages, page_size, dim]")
     (_, page_size, _, latent_dim), rank, kv_dtype = cache._k.shape, cache._v.shape[-1], cache._k.dtype
-    _validate.tensor("q", q, FLOAT_DTYPES if kv_dtype in FP8_DTYPES else (kv_dtype,), ("tokens", "heads", "dim"))
+    _validate.layout("q", q, FLOAT_DTYPES if kv_dtype in FP8_DTYPES else (kv_dtype,), ("tokens", "heads", "dim"))
     heads, rope_dim = q.shape[1], latent_dim - rank
     if not heads or not rope_dim < q.shape[2] <= MAX_KEY_DIM:
         raise ValueError(
@@ -64,8 +69,8 @@ def layer_of(q: Tensor, cache: Cache, weights: Weights) -> Layer:
             "such as kv_b_proj.weight.view(heads, -1, rank).split([nope_dim, v_dim], 1)"
         )
     key_up, value_up = weights
-    _validate.tensor("weights[0]", key_up, (q.dtype,))
-    _validate.tensor("weights[1]", value_up, (q.dtype,), ("heads", "v_dim", "rank"))
+    _validate.layout("weights[0]", key_up, (q.dtype,))
+    _validate.layout("weights[1]", value_up, (q.dtype,), ("heads", "v_dim", "rank"))
     nope_dim, v_dim = q.shape[2] - rope_dim, value_up.shape[1]
     _validate.shape("weights[0]", key_up, (heads, nope_dim, rank), "which is [heads, nope_dim, rank] for q and cache")
     _validate.shape("weights[1]", value_up, (heads, v_dim, rank), "which is [heads, v_dim, rank] for q and cache")

@@ -1,36 +1,33 @@
 """Which requests of a step are absorbed and which expanded."""
 
-import operator
+import copy
+import itertools
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NoReturn, Self
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pagefold import _eager, _validate
-from pagefold._backends import cpu, dispatch
 from pagefold._batch import Batch
 from pagefold._cache import Cache
 from pagefold._mask import CAUSAL, Mask
 from pagefold._plan import Plan as KernelPlan
 from pagefold._plan import check_batch, step_of
 from pagefold._plan import plan as plan_kernel
-from pagefold._validate import INDEX_DTYPES
 from pagefold.mla import _absorbed
 from pagefold.mla._expanded import Expansion, Workspace, upload
+from pagefold.mla._guard import Guard
+from pagefold.mla._host import host_view
 from pagefold.mla._layer import Layer, Weights, layer_of
 from pagefold.mla._mixed import Mixed, key_of
-
-
-class _Request(NamedTuple):
-    queries: int
-    keys: int
+from pagefold.mla._pieces import Cutter, Piece, Request
 
 
 @dataclass(eq=False, repr=False)
 class Plan:
-    """What `mla.plan` returns and `mla.attention` takes. It serves one stream at a time."""
+    """What `mla.plan` returns and `mla.attention` takes: a snapshot of the step, for any threads and streams."""
 
     _layer: Layer
     _device: torch.device
@@ -44,6 +41,18 @@ class Plan:
         absorbed = step if isinstance(step, KernelPlan) else step.absorbed and step.absorbed[0]
         lines = ["absorbed: " + absorbed.explain().partition("\n")[0]] if absorbed else []
         return "\n".join([*lines, f"expanded: {step.expansion.explain()}"] if isinstance(step, Mixed) else lines)
+
+    def __copy__(self) -> Self:
+        """Only a plan of absorbed requests can be refilled, so copies of any other share its step."""
+        return replace(self, _step=copy.copy(self._step) if isinstance(self._step, KernelPlan) else self._step)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an mla.Plan is laid out for this device and release, so it cannot be pickled: pickle its Batch"
+        )
 
     def __repr__(self) -> str:
         return f"mla.Plan(device={self._device}, {self._layer})"
@@ -68,7 +77,7 @@ def plan(
         q: As for `mla.attention`. Of `q`, `cache` and `weights`, only shapes and dtypes are read.
         cache: Likewise.
         weights: Likewise.
-        batch: The requests, with their page table filled.
+        batch: The requests. The plan copies all that it needs, page numbers too, so its tensors may then change.
         mask: The layers' visibility rule.
         query_offsets_cpu: The batch's `query_offsets`, on the host.
         seq_lens_cpu: Its `seq_lens`, or upper bounds of them. Without these two, a batch on a GPU is read back, which
@@ -110,46 +119,52 @@ def _by_lengths(
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():
                 raise ValueError(f'form={form!r} depends on lengths, which a CUDA graph would fix: pass "absorbed"')
-    offsets, seq_lens = _host_lengths(batch, mask, tokens, layer, *hosts)
-    requests, page_counts = [*map(_Request, map(operator.sub, offsets[1:], offsets), seq_lens)], []
+    step = step_of(batch, mask)
+    offsets, seq_lens, requests = host_view(step, tokens, layer.page_size, *hosts)
+    pieces: list[list[Piece]] = []  # of each request: none if it is absorbed
     if form != "absorbed":
         workspace = Workspace.within(workspace_bytes, layer, world)
-        page_counts = [_expanded_pages(layer, batch, mask, form, workspace.page_size, *each) for each in requests]
-    if not any(page_counts):
+        cutter = Cutter(step, workspace.page_size, workspace.pages)
+        pieces = [_pieces_of(layer, cutter, workspace.page_size, form, *each) for each in enumerate(requests)]
+    if not any(pieces):
         return _all_absorbed(layer, tokens, cache, batch, mask, requests, reuse)
 
-    whole = _plan_absorbed(layer, tokens, cache, batch, mask, requests) if dispatch.checks_values(device) else None
-    step = Mixed(offsets[-1], Expansion(layer, batch, mask, workspace, offsets, page_counts), whole, None)
-    absorbed = [_Request(0, 0) if pages else each for each, pages in zip(requests, page_counts, strict=True)]
-    if any(each.queries for each in absorbed):
-        part, rows = _without_other_tokens(batch, offsets, [each.queries for each in absorbed])
-        step.absorbed = _plan_absorbed(layer, len(rows), cache, part, mask, absorbed), rows
-    return Plan(layer, device, (offsets[-1], tokens), step, key_of(step))
+    rows = int(offsets[-1])
+    whole = _plan_absorbed(layer, tokens, cache, batch, mask, requests)
+    guard = Guard(whole, step, offsets, None if hosts[1] is None else seq_lens)
+    expansion = Expansion(layer, batch, mask, workspace, cutter, [*itertools.chain(*pieces)], guard.sound())
+    others, absorbed = [Request(0, 0, 0) if cut else each for each, cut in zip(requests, pieces, strict=True)], None
+    if any(each.queries for each in others):
+        part, kept = _without_other_tokens(batch, offsets, [each.queries for each in others])
+        absorbed = _plan_absorbed(layer, len(kept), cache, part, mask, others), kept
+    mixed = Mixed(rows, expansion, guard, absorbed)
+    return Plan(layer, device, (rows, tokens), mixed, key_of(mixed))
 
 
 def _all_absorbed(
-    layer: Layer, tokens: int, cache: Cache, batch: Batch, mask: Mask, requests: list[_Request], reuse: Plan | None
+    layer: Layer, tokens: int, cache: Cache, batch: Batch, mask: Mask, requests: list[Request], reuse: Plan | None
 ) -> Plan:
     step = _plan_absorbed(layer, tokens, cache, batch, mask, requests, None if reuse is None else reuse._step)
     return Plan(layer, batch.seq_lens.device, (0, tokens), step) if reuse is None else reuse
 
 
 def _plan_absorbed(
-    layer: Layer, tokens: int, cache: Cache, batch: Batch, mask: Mask, requests: list[_Request], reuse: Any = None
+    layer: Layer, tokens: int, cache: Cache, batch: Batch, mask: Mask, requests: list[Request], reuse: Any = None
 ) -> KernelPlan:
     """`requests` give the hints, and may be left empty."""
-    queries, keys = map(max, zip(*requests, strict=True)) if requests else (None, None)
+    queries = max(each.queries for each in requests) if requests else None
+    keys = max(each.keys for each in requests) if requests else None
     q = _absorbed.query_like(layer, tokens)
     return plan_kernel(q, cache, batch, mask, max_query_len=queries, max_seq_len=keys, reuse=reuse)
 
 
-def _without_other_tokens(batch: Batch, offsets: list[int], query_lens: list[int]) -> tuple[Batch, Tensor]:
+def _without_other_tokens(batch: Batch, offsets: Tensor, query_lens: list[int]) -> tuple[Batch, Tensor]:
     """The batch in which only the requests with `query_lens` above 0 have tokens, and which rows of q those were."""
     device, kept = batch.seq_lens.device, torch.tensor([0, *query_lens], device="cpu")
-    is_kept = torch.repeat_interleave(kept[1:] > 0, torch.tensor(offsets, device="cpu").diff())
+    is_kept = torch.repeat_interleave(kept[1:] > 0, offsets.diff())
     rows = upload(is_kept.nonzero()[:, 0], device)
     # A tree may end before the tokens of requests without keys, which read no word.
-    tree = None if batch.tree is None else torch.cat([batch.tree, rows.new_zeros(offsets[-1])])[rows]
+    tree = None if batch.tree is None else torch.cat([batch.tree, rows.new_zeros(len(is_kept))])[rows]
     return replace(batch, query_offsets=upload(kept.cumsum(0), device), tree=tree), rows
 
 
@@ -171,42 +186,14 @@ def _check_form(form: str | None, reuse: Plan | None, layer: Layer) -> None:
             raise ValueError('reuse cannot follow a change of chunks: make both plans with form="absorbed"')
 
 
-def _host_lengths(
-    batch: Batch, mask: Mask, tokens: int, layer: Layer, offsets: Tensor | None, seq_lens: Tensor | None
-) -> tuple[list[int], list[int]]:
-    """Checked, since they decide what is read and written."""
-    if offsets is None and seq_lens is None:
-        both = torch.cat([batch.query_offsets, batch.seq_lens]).cpu()
-        offsets, seq_lens = both[: len(batch.query_offsets)], both[len(batch.query_offsets) :]
-    elif offsets is None or seq_lens is None:
-        raise ValueError("only one of query_offsets_cpu and seq_lens_cpu is given: pass both, or neither")
-    else:
-        for name, copy, original, differs, relation in (
-            ("query_offsets", offsets, batch.query_offsets, torch.ne, "equal"),
-            ("seq_lens", seq_lens, batch.seq_lens, torch.lt, "at least"),
-        ):
-            _validate.tensor(f"{name}_cpu", copy, INDEX_DTYPES)
-            _validate.shape(f"{name}_cpu", copy, original.shape, f"as the batch's {name} has")
-            if not copy.is_cpu:
-                raise ValueError(f"{name}_cpu is on {copy.device}: pass a tensor on the CPU")
-            if dispatch.checks_values(original.device) and differs(copy, original.cpu()).any():
-                raise ValueError(f"{name}_cpu is {copy} but the batch has {original}: make it {relation} that")
-    # Of the table, this reads only the shape.
-    step = step_of(batch, mask)._replace(spans=None, first_key=None, tree=None)
-    cpu.check_step(step._replace(query_offsets=offsets, seq_lens=seq_lens), tokens, layer.page_size)
-    return offsets.tolist(), seq_lens.tolist()
-
-
-def _expanded_pages(
-    layer: Layer, batch: Batch, mask: Mask, form: str | None, page_size: int, queries: int, keys: int
-) -> int:
-    """How many pages of the workspace a request takes: 0 if it is absorbed, or has nothing to attend to."""
-    rank, world = batch.shard or (0, 1)
-    pages = len(range(rank, -(-keys // page_size), world)) if queries else 0
-    if form is not None:
-        return pages if form == "expanded" else 0
-    seen: float = keys  # by the average query
-    if mask.causal:
-        reach = min(mask.window or keys, mask.chunk or keys) + mask.sink_tokens
-        seen = min(keys - (min(queries, keys) - 1) / 2, reach)
-    return pages if layer.expanding_is_cheaper(queries, pages * page_size, queries * seen / world) else 0
+def _pieces_of(
+    layer: Layer, cutter: Cutter, page_size: int, form: str | None, index: int, request: Request
+) -> list[Piece]:
+    """Empty if the request is absorbed, or has nothing to attend to. One query shares an expansion with no other."""
+    if request.queries < (1 if form else 2) or not cutter.pages_of(request.keys):
+        return []
+    pieces = cutter.cut(index, request)
+    keys = sum(each.pages for each in pieces) * page_size
+    pairs_held = sum(each.pages * (each.stop - each.start) for each in pieces) * page_size
+    pairs = request.queries * cutter.keys_seen(request)
+    return pieces if form or layer.expanding_is_cheaper(request.queries, pairs, keys, pairs_held) else []
