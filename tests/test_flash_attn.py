@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from flash_attn_support import angles, check, maker, rotated
-from support import Guarded, assert_probe, assert_same_bits, indices, make_case
+from support import Guarded, assert_probe, assert_same_bits, indices, make_case, pending_fault
 
 import pagefold as pf
 from pagefold.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
@@ -276,8 +276,9 @@ def test_unchecked_bad_values_write_no_other_slot(unchecked, paged):
     q, (k, v) = new(5, 2, 4, 64), new(2, 5, 2, 2, 64)
     lengths, rows = indices([3, 16, -9, 0, 0], device), indices([0, 1, 2, 4, -1], device)
     table = indices([[0], [1], [2], [3]], device) if paged else None
-    out = flash_attn_with_kvcache(q, *pool.view, k, v, *angles(4, 8, device), lengths, rows, None, table)
+    out = flash_attn_with_kvcache(q, *pool.view, k, v, *angles(16, 8, device), lengths, rows, None, table)
+    assert pending_fault().startswith("cache_batch_idx[3]")
     before[:, 0, 3:5] = pool.view[:, 0, 3:5]
     assert_same_bits((pool.view, pool.view[1, 0, 3:5]), (before, v[0]))
-    assert out.isfinite().all()
+    assert out[0].isfinite().all() and out[1:].isnan().all()
     pool.assert_intact()

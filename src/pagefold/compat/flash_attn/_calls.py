@@ -11,13 +11,12 @@ from pagefold._append import append
 from pagefold._batch import Batch
 from pagefold._cache import Cache
 from pagefold._mask import Mask
+from pagefold._overlap import require_separate
 from pagefold._validate import with_unit_stride
 from pagefold.compat.flash_attn import _requests
 from pagefold.compat.flash_attn._layer import Layer, Options, as_rows, check_tensors, mask_of, refuse_unserved
+from pagefold.compat.flash_attn._limits import Limits
 from pagefold.compat.flash_attn._rotary import Rotary
-from pagefold.indices import window_slots
-
-_OWN_KEY = Mask(window=1)
 
 
 @_eager.outside_graphs
@@ -107,16 +106,26 @@ def flash_attn_varlen_func(
         raise ValueError("return_attn_probs and return_softmax_lse are both True: pass one, as each returns the LSE")
     _validate.integer("fa_version", fa_version, 2, 4)
     check_tensors(q, ("tokens",), ("keys",) if block_table is None else ("pages", "page_size"), k=k, v=v)
-    mask = mask_of(causal, window_size, attention_chunk)
-    query_offsets = _requests.offsets_from_zero("cu_seqlens_q", cu_seqlens_q, len(q), q.device)
-    batch = _requests.varlen(query_offsets, cu_seqlens_k, seqused_q, seqused_k, block_table, k)
+    mask, limits = mask_of(causal, window_size, attention_chunk), Limits(q.device)
+    query_offsets = _requests.offsets_from_zero(limits, "cu_seqlens_q", cu_seqlens_q, len(q), q.device)
+    batch = _requests.varlen(limits, query_offsets, cu_seqlens_k, seqused_q, seqused_k, block_table, k)
     if q_v is not None and softmax_scale is None:  # vLLM's fork counts only q, where version 3 counts qv too
         softmax_scale = q.shape[2] ** -0.5
     _, qv = _requests.either(qv=qv, q_v=q_v)
     options = Options(softmax_scale, softcap, alibi_slopes, qv, q_descale, k_descale, v_descale, s_aux)
     layer = Layer(q, with_unit_stride(k), with_unit_stride(v), len(query_offsets) - 1, options)
-    planned = layer.plan(as_rows(q), batch, mask, max_seqlen_q, max_seqlen_k)
-    out, lse = _shaped(q, *layer.attend(*planned, return_attn_probs or return_softmax_lse, out))
+    rows = as_rows(q)
+    if out is not None:  # the core sees only copies of some of these
+        _validate.tensor("out", out, (rows.dtype,))
+        lengths = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_q": seqused_q}
+        require_separate("out", out, {"q": q, "k": k, "v": v, "qv": qv, **lengths, "seqused_k": seqused_k})
+    with limits:
+        planned = layer.plan(rows, batch, mask, max_seqlen_q, max_seqlen_k)
+        out, lse = layer.attend(*planned, return_attn_probs or return_softmax_lse, out)
+    if block_table is not None:
+        limits.require_pages("block_table", planned[1], len(k))
+    limits.enforce(query_offsets, out, lse)
+    out, lse = _shaped(q, out, lse)
     if lse is None:
         return out
     if fa_version == 2:
@@ -174,43 +183,50 @@ def flash_attn_with_kvcache(
     _require("cache_seqlens", cache_seqlens, k=k)
     _require("rotary_cos", rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens)
     _require("rotary_sin", rotary_sin, rotary_cos=rotary_cos)
-    mask, device = mask_of(causal, window_size, attention_chunk), q.device
+    mask, device, limits = mask_of(causal, window_size, attention_chunk), q.device, Limits(q.device)
 
-    query_offsets = _requests.of_tokens("cu_seqlens_q", cu_seqlens_q, q)
+    query_offsets = _requests.of_tokens(limits, "cu_seqlens_q", cu_seqlens_q, q)
     requests, rows = len(query_offsets) - 1, as_rows(q)
-    named_table = _requests.either(block_table=block_table, page_table=page_table)
-    table = _requests.cache_table(*named_table, cache_batch_idx, requests, k_cache)
+    table_name, given_table = _requests.either(block_table=block_table, page_table=page_table)
+    table = _requests.cache_table(limits, table_name, given_table, cache_batch_idx, requests, k_cache)
     capacity = table.shape[1] * k_cache.shape[1]
-    seq_lens = cached = _requests.cache_lengths(cache_seqlens, requests, capacity, device)
+    seq_lens = cached = _requests.cache_lengths(limits, cache_seqlens, requests, capacity, device)
     if cache_leftpad is not None:
         if mask.chunk:
             raise ValueError(
                 f"attention_chunk={mask.chunk} with cache_leftpad: chunks count from key 0, so pass only one"
             )
         _requests.vector("cache_leftpad", cache_leftpad, requests, device)
-        _requests.require_within("cache_leftpad", cache_leftpad, cached, "its cache_seqlens, which counts the padding")
+        limits.require("cache_leftpad", cache_leftpad, cached, "its cache_seqlens, which counts the padding")
     options = Options(softmax_scale, softcap, alibi_slopes, qv, q_descale, k_descale, v_descale)
     layer = Layer(q, k_cache, v_cache, requests, options)
 
     if k is not None:
         new_keys, new_values = _new_rows(k, v, k_cache, v_cache, None if cu_seqlens_k_new is not None else requests)
-        new_offsets = _requests.of_tokens("cu_seqlens_k_new", cu_seqlens_k_new, k, requests)
-        seq_lens = _requests.grown(cached, new_offsets, capacity)
+        for name, side in (("k_cache", k_cache), ("v_cache", v_cache)):
+            require_separate(name, side, {"q": q, "qv": qv})
+        new_offsets = _requests.of_tokens(limits, "cu_seqlens_k_new", cu_seqlens_k_new, k, requests)
+        seq_lens = _requests.grown(limits, cached, new_offsets, capacity)
         if rotary_cos is not None and rotary_sin is not None:
             name, starts = ("cache_seqlens", cached) if rotary_seqlens is None else ("rotary_seqlens", rotary_seqlens)
             _requests.vector(name, starts, requests, device)
-            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, starts, name)
+            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, starts, name, limits)
             new_keys = rotary.turned(new_keys, new_offsets, advancing=True)
             rows = rotary.turned(rows, query_offsets, advancing=mask != Mask(causal=False))
+        cache = Cache(k_cache, v_cache)  # without scales: FP8 comes as codes
+        slots = limits.slots(table_name, Batch(new_offsets, seq_lens, table), len(new_keys), cache)
 
     batch = Batch(query_offsets, seq_lens, table, first_key=cache_leftpad)
-    planned = layer.plan(rows, batch, mask, max_seqlen_q if q.ndim == 3 else q.shape[1], None)
-    if k is not None:
-        layer.check_reads(*planned)
-        written = Batch(new_offsets, seq_lens, table)
-        slots, _ = window_slots(written, _OWN_KEY, k_cache.shape[1], tokens=len(new_keys), width=1)
-        append(Cache(k_cache, v_cache), new_keys, new_values, slots[:, 0])  # without scales: FP8 comes as codes
-    out, lse = _shaped(q, *layer.attend(*planned, return_softmax_lse))
+    with limits:
+        planned = layer.plan(rows, batch, mask, max_seqlen_q if q.ndim == 3 else q.shape[1], None)
+        if k is not None:
+            layer.check_reads(*planned)
+            append(cache, new_keys, new_values, slots)
+        out, lse = layer.attend(*planned, return_softmax_lse)
+    if given_table is not None:
+        limits.require_pages(table_name, planned[1], len(k_cache))
+    limits.enforce(query_offsets, out, lse)
+    out, lse = _shaped(q, out, lse)
     return (out, lse) if return_softmax_lse else out
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pagefold import _validate
 from pagefold._validate import FLOAT_DTYPES
-from pagefold.compat.flash_attn._requests import require_within
+from pagefold.compat.flash_attn._limits import Limits
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Rotary:
     interleaved: bool  # a pair is neighbours; else elements `pairs` apart
     starts: Tensor  # [requests]: the position of each one's first new token
     starts_name: str
+    limits: Limits
 
     def __post_init__(self) -> None:
         for name, value in (("rotary_cos", self.cos), ("rotary_sin", self.sin)):
@@ -38,11 +39,11 @@ class Rotary:
             return rows
         counts = offsets.diff()
         room = positions - (counts if advancing else counts.clamp(max=1))
-        require_within(self.starts_name, self.starts, room, f"so that its tokens fit the {positions} of rotary_cos")
+        self.limits.require(self.starts_name, self.starts, room, "the room that its tokens leave in rotary_cos")
         token = torch.arange(len(rows), dtype=offsets.dtype, device=rows.device)
         request = torch.searchsorted(offsets[1:-1].contiguous(), token, right=True)
         position = self.starts[request] + (token - offsets[request] if advancing else 0)
-        position = position.clamp(0, positions - 1)  # of padding rows, and of bad values that are not checked
+        position = position.clamp(0, positions - 1)  # of padding rows, and of requests that a GPU has yet to refuse
         cos, sin = (each[position, None].float() for each in (self.cos, self.sin))
 
         first, second = (
