@@ -110,11 +110,12 @@ def _attend_by_tiles(run: Callable[[_Tile], Part], slicing: Slicing, cached: int
     running, lse = torch.empty_like(out, dtype=torch.float32), out.new_empty(out.shape[:2], dtype=torch.float32)
 
     def fold(tiles: list[_Tile], so_far: list[Part], target: Tensor) -> None:
-        rows = tiles[0].queries
-        while tiles:
-            count = _GPU_PARTS_PER_MERGE - len(so_far) if out.is_cuda else 1
-            now, tiles = tiles[:count], tiles[count:]
-            so_far = [merge_into((running if tiles else target)[rows], so_far + _distinct([*map(run, now)]))]
+        rows, done = tiles[0].queries, 0
+        while done < len(tiles):
+            now = tiles[done : done + (_GPU_PARTS_PER_MERGE - len(so_far) if out.is_cuda else 1)]
+            done += len(now)
+            into = running if done < len(tiles) else target
+            so_far = [merge_into(into[rows], so_far + _distinct([*map(run, now)]))]
         lse[rows] = so_far[0][1]
 
     def over_cached_keys(rows: slice) -> list[_Tile]:

@@ -33,7 +33,7 @@ def check_tile(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 class NativeKernel:
-    """For the tiles of one request. Consecutive tiles of one shape share a plan."""
+    """For the tiles of one request. Tiles of one shape share a plan."""
 
     def __init__(self) -> None:
         self._plans: dict[tuple[int, int, bool], Plan] = {}
@@ -42,7 +42,6 @@ class NativeKernel:
         cache = Cache(_validate.with_unit_stride(k), _validate.with_unit_stride(v))
         queries, keys, _ = shape = len(q), len(k), causal
         if shape not in self._plans:
-            self._plans.clear()  # each holds scratch memory
             # Made on the device, since a copy from the host would wait for it.
             batch = Batch(torch.arange(2, device=q.device) * queries, torch.full((1,), keys, device=q.device))
             self._plans[shape] = plan(q, cache, batch, Mask(causal), max_query_len=queries, max_seq_len=keys)
