@@ -5,10 +5,10 @@ import sys
 
 import compile_triton  # before the kernels are defined, since it turns the interpreter off
 import torch
+from compile_indices import compile_instead_of_binding
 from support import indices
 
 import pagefold as pf
-from pagefold._backends.triton.indices.launcher import Launcher
 
 BATCH = pf.Batch(indices([0, 4]), indices([4096]), indices([[0] * 64]))
 
@@ -45,7 +45,7 @@ CASES = {
 if __name__ == "__main__":
     arch, report = int(sys.argv[1]), {}
     kernels = compile_triton.compile_instead_of_launching(arch)
-    Launcher.bind = lambda self, call, _, grid, warps, *rest: lambda: self.compile(call, warps, arch >= 90, rest)
+    compile_instead_of_binding(arch)
     for name in sys.argv[2:]:
         CASES[name]()
         report[name] = {kernel.name: compile_triton.resources(kernel) for kernel in kernels}

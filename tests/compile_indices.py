@@ -13,6 +13,13 @@ from pagefold._backends.triton.indices.launcher import Launcher
 from pagefold.compat import deepseek_v4, sglang
 
 
+def compile_instead_of_binding(arch):
+    def bind(self, call, site, grid, warps, *constants):
+        return lambda: 0 in grid or self.compile(self._fields(call), warps, arch >= 90, constants, huge=arch < 90)
+
+    Launcher.bind = bind
+
+
 def launch_everything(place):
     step = Step([Request(1, 7, [3, 8]), Request(3, 8, [6, 1])], 4, 4)
     offsets, seq_lens, table = place(step.offsets), place([7, 8]), place(step.column("table"))
@@ -24,7 +31,7 @@ def launch_everything(place):
         table, owners, seq_lens, offsets, None, place([0] * 16), table.stride(0), 4, token_mapping=owners
     )
     builder = deepseek_v4.SparseSWAMetadataBuilder(128, 4, 64, 4, max_image_tokens=384)
-    builder.build(offsets, seq_lens, table, owners, mm_req_doc_ranges={1: [(5, 6)]})
+    builder.build(offsets, seq_lens, table, owners, mm_req_doc_ranges={1: [(5, 6)] * 65})
     deepseek_v4.get_compressed_slot_mapping(4, owners, offsets, seq_lens, table, 4, 2)
     deepseek_v4.compute_global_topk_indices_and_lens(picks, owners, table, 4, valid)
     deepseek_v4.combine_topk_swa_indices(picks, offsets, seq_lens, seq_lens, 128, 4, 512, 20, 10)
@@ -37,11 +44,7 @@ def launch_everything(place):
 if __name__ == "__main__":
     arch = int(sys.argv[1])
     kernels = compile_triton.compile_instead_of_launching(arch)
-
-    def compile_for_launch(self, call, device, grid, warps, *constants):
-        return lambda: self.compile(call, warps, arch >= 90, constants)
-
-    Launcher.bind = compile_for_launch
+    compile_instead_of_binding(arch)
     launch_everything(placer("cpu", unusual=arch < 90))
     wide = ["st.global.v4" in kernel.asm["ptx"] for kernel in kernels]
     print(json.dumps([compile_triton.resources(k) | {"wide_stores": w} for k, w in zip(kernels, wide, strict=True)]))

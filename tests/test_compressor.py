@@ -9,7 +9,7 @@ import pytest
 import torch
 from index_support import on_builders, seeded
 from indexer_support import batch_of, shuffled_table, slots_of
-from support import assert_same_bits, indices
+from support import assert_same_bits, indices, pending_fault
 
 import pagefold as pf
 from pagefold.compat import deepseek_v4
@@ -179,7 +179,8 @@ def test_unchecked_values_stay_inside(unchecked):
     for _ in range(6 if unchecked.interpreted else 50):
         offsets, lengths, table = (indices(rng.choices(wild, k=count), unchecked.device) for count in (3, 2, 6))
         new = pf.compress(**arguments | {"batch": pf.Batch(offsets, lengths, table.view(2, 3))})
-        assert not new.values.any() and -1 <= new.slots.min() <= new.slots.max() < 2 * ENTRY_PAGE_SIZE
+        assert pending_fault() or not new.values.isnan().any()
+        assert not new.values.nan_to_num().any() and -1 <= new.slots.min() <= new.slots.max() < 2 * ENTRY_PAGE_SIZE
 
 
 def test_bad_input():

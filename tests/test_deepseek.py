@@ -1,18 +1,22 @@
 """`compat.deepseek_v4` and `compat.deepseek_v41`: worked examples and brute force."""
 
+import copy
 import inspect
 import itertools
+import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from deepseek_steps import STALE, Request, Step, padded, random_picks, random_step
 from index_support import on_builders, placer, seeded
-from support import Guarded, indices
+from support import Guarded, Target, indices
 
 import pagefold as pf
 from pagefold.compat import deepseek_v4 as v4
 from pagefold.compat import deepseek_v41 as v41
+from pagefold.compat._deepseek.buffers import Buffers
 
 UNUSED = 2**30  # an entry that no table holds
 
@@ -183,6 +187,82 @@ def test_a_builder_keeps_its_arguments_and_its_addresses():
     for name in ("decode_swa_indices", "decode_swa_lens", "is_valid_token", "token_to_req_indices"):
         assert getattr(first, name).data_ptr() == getattr(second, name).data_ptr()
     assert first.decode_swa_indices.tolist() == [[[36, 37, -1, -1]]]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda builder: pickle.loads(pickle.dumps(builder))])
+def test_a_copy_of_a_builder_has_buffers_of_its_own(device, duplicate):
+    builder, place = v4.SparseSWAMetadataBuilder(4, 4, 64, 48), placer(device)
+    first = build(EXAMPLE_B, place, builder=builder)
+    second = build(Step([Request(1, 2, [9])], 4, 4), place, builder=duplicate(builder))
+    assert first.decode_swa_indices.tolist() == [[[15, 32, 33, 34]]]
+    assert second.decode_swa_indices.tolist() == [[[36, 37, -1, -1]]]
+
+
+def test_on_the_cpu_each_thread_has_buffers_of_its_own():
+    builder, place = v4.SparseSWAMetadataBuilder(4, 4, 64, 48), placer("cpu")
+    first = build(EXAMPLE_B, place, builder=builder)
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(build, Step([Request(1, 2, [9])], 4, 4), place, builder=builder).result()
+    assert first.decode_swa_indices.tolist() == [[[15, 32, 33, 34]]]
+    assert second.decode_swa_indices.tolist() == [[[36, 37, -1, -1]]]
+
+
+def test_buffers_serve_one_build_at_a_time(device):
+    buffers = Buffers(torch.empty(0, device=device).device, 4)
+    with buffers, pytest.raises(ValueError, match=r"^another thread is in this builder's build"), buffers:
+        pass
+    with buffers:
+        assert buffers.rows("again", 2).tolist() == [0, 0]
+
+
+def images_of(spans, tokens, place):
+    builder = v4.SparseSWAMetadataBuilder(1, tokens + 3, tokens + 3, tokens, max_image_tokens=8)
+    batch = (place([0, tokens]), place([tokens + 3]), place([[0]]), place([0] * tokens))
+    built = builder.build(*batch, mm_req_doc_ranges={0: spans})
+    return built.prefill_left_visible.tolist(), built.prefill_right_visible.tolist()
+
+
+@on_builders("backend")
+@pytest.mark.parametrize("seed", range(2))
+def test_of_many_spans_in_any_order_the_last_wins(backend, monkeypatch, seed):
+    monkeypatch.setattr("pagefold._backends.triton.indices.images.FEW_SPANS", 4)
+    rng, tokens = random.Random(seed), 13 if backend.interpreted else 777
+    starts = [rng.randrange(3, tokens + 3) for _ in range(tokens // 2)]
+    spans = [(0, 2), *((start, min(start + rng.randrange(7), tokens + 2)) for start in starts), (tokens + 3, 9999)]
+    step = Step([Request(tokens, tokens + 3, [], spans=spans)], 1, 1, image=8)
+    expected = [step.reach(token) for token in step.tokens]
+    assert [*zip(*images_of(spans, tokens, placer(backend.device)), strict=True)] == expected
+
+
+def nested_images(tokens, device):
+    """Runs the image kernel on one prompt with a span around every pair of its tokens, the shortest last."""
+    place, half = placer(device), torch.arange(tokens // 2)
+    left, right, owners = (place(torch.zeros(tokens)) for _ in range(3))
+    spans, batch = map(place, ([0, len(half)], half, tokens - 1 - half)), (place([0, tokens]), place([tokens]))
+    v4._compute_image_visibility_kernel[(tokens,)](left, right, *spans, *batch, owners, tokens, 0)
+    assert torch.equal(left.cpu(), torch.cat([half * 0, 2 * half + 1]).int()) and torch.equal(right, left.flip(0))
+
+
+def test_a_million_tokens_in_half_a_million_spans(device):
+    """Trying each span for each token would take hours."""
+    nested_images(2**20, device)
+
+
+@pytest.mark.parametrize("unchecked", [Target("interpreter", "triton", "cpu")], indirect=True)
+def test_tritons_loads_grow_as_the_tokens_and_spans_do(unchecked, monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    counts, load = [], InterpreterBuilder.create_masked_load
+
+    def counted(self, pointers, *others, **options):
+        counts[-1] += pointers.data.size
+        return load(self, pointers, *others, **options)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted)
+    for tokens in (256, 1024):
+        counts.append(0)
+        nested_images(tokens, "cpu")
+    assert 3 * counts[0] < counts[1] <= 4 * counts[0]
 
 
 @seeded(cpu=100, triton=4)

@@ -1,13 +1,10 @@
-"""What the DeepSeek builders refuse, and that bad values which nothing checks stay inside the tensors."""
-
-import random
+"""What the DeepSeek builders refuse."""
 
 import pytest
 import torch
 from index_support import moved, on_builders
-from support import Guarded, indices
+from support import indices, pending_fault
 
-from pagefold._backends import dispatch
 from pagefold.compat import deepseek_v4 as v4
 from pagefold.compat import deepseek_v41 as v41
 
@@ -124,7 +121,7 @@ BAD_VALUES = [
     (entry_slots, {"query_start_loc": indices([1, 1, 4])}, r"query_start_loc\[0\] is 1"),
     (entry_slots, {"num_tokens": 3}, "query_start_loc holds 4 tokens but the call has 3"),
     (entry_slots, {"block_table": indices([[3], [-2]])}, r"block_table\[1, 0\] is -2"),
-    (entry_slots, {"block_table": indices([[3], [2**30]])}, "out is int32 but block_table gives slot 4294967299"),
+    (entry_slots, {"block_table": indices([[3], [2**30]])}, "out is int32 but block_table gives slot 4294967298"),
 ]
 BAD_ARGUMENTS = [
     (build, {"window_size": 0}, "window_size=0"),
@@ -216,31 +213,9 @@ def test_a_chunk_plan_needs_a_ratio_to_divide_by():
         metadata.get_prefill_chunk_plan(0, 4, has_compressed=True)
 
 
-@on_builders("backend")
-@pytest.mark.parametrize("function", [window_kernel, image_kernel, combine, mixed, topk, entry_slots])
-def test_wild_values_are_refused_or_stay_inside(backend, monkeypatch, function):
-    """A stray read would meet a margin of -1 or, more likely with these values, unmapped memory."""
-    monkeypatch.setattr(dispatch, "_needs_host_check", lambda *_: False)
-    rng = random.Random(0)
-    for _ in range(3 if backend.interpreted else 100):
-        arguments, guards = moved(good_arguments(function), backend.device), []
-        for name, value in arguments.items():
-            if torch.is_tensor(value) and value.dtype == torch.int32:
-                guards.append(guard := Guarded(value))
-                arguments[name] = guard.view
-                if rng.random() < 0.4:
-                    wild = rng.choice([-(2**31), -1, 3, 1000, 2**30, 2**31 - 1])
-                    guard.view[tuple(map(rng.randrange, value.shape))] = wild
-        for name in arguments.keys() & {"swa_indices_stride", "block_table_stride"}:
-            arguments[name] = arguments[name.replace("stride", "ptr")].stride(0)
-        try:
-            result = function(**arguments)
-        except ValueError:
-            assert backend.backend == "cpu"
-            continue
-        for guard in guards:
-            guard.assert_intact()
-        if function is window_kernel:
-            result = arguments["swa_indices_ptr"], arguments["swa_lens_ptr"]
-        if isinstance(result, tuple):
-            assert result[1].min() >= 0 and result[1].max() <= result[0].shape[1]
+@on_builders("unchecked")
+def test_unchecked_bad_values_are_reported(unchecked):
+    for function, change, message in BAD_VALUES:
+        copies = {name: value for name, value in change.items() if name.endswith("_cpu")}
+        function(**moved(good_arguments(function) | change, unchecked.device) | copies)
+        assert pending_fault(), message

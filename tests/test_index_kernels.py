@@ -11,7 +11,7 @@ import pytest
 import torch
 from deepseek_steps import Request, Step
 from index_support import on_builders, placer
-from support import Guarded, assert_same_bits
+from support import Guarded, assert_same_bits, pending_fault
 
 import pagefold as pf
 from pagefold import reference
@@ -31,17 +31,22 @@ def test_unchecked_values_stay_inside(unchecked):
         sglang.create_flashinfer_kv_indices_triton[(3,)](
             table.view, rows, lens, offsets, starts, flat.view, stride, 2, token_mapping=mapping
         )
+        pending_fault()
         sglang.create_flashmla_kv_indices_triton[(3, 1)](
             table.view, rows, lens, starts, dense.view, stride, dense.view.stride(0), 2
         )
+        pending_fault()
         assert set(flat.view.tolist()) <= {-1, 0, 1}
 
         batch = pf.Batch(offsets, lens[:3], table.view)
         lists = [Guarded(place([0] * size)) for size in (4, 9, 3, 3)]
         out = pf.indices.page_list(batch, 2)._make(guard.view for guard in lists)
+        pending_fault()
         pf.indices.page_list(batch, 2, window=5, out=out)
+        pending_fault()
         assert (out.indptr.diff() >= 0).all() and out.indptr[-1] <= 9 and out.indices.min() >= 0
         slots, counts = pf.indices.window_slots(batch, pf.Mask(), 2, tokens=4, width=6)
+        pending_fault()
         assert slots.min() >= -1 and slots.max() < 16 and counts.min() >= 0 and counts.max() <= 6
         for guard in (table, flat, dense, *lists):
             guard.assert_intact()
@@ -126,6 +131,38 @@ def test_builders_wait_on_the_current_stream_and_never_sync():
 
 
 @pytest.mark.gpu
+def test_a_build_on_another_stream_waits_for_the_readers_of_the_last():
+    engine, later = Engine("cuda").advance(0), Engine("cuda").advance(1)
+    later.builder = engine.builder
+    later.run()
+    torch.cuda.synchronize()
+    rows = engine.run()[6]
+    torch.cuda._sleep(10**8)
+    read = rows.clone()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        later.run()
+    torch.cuda.synchronize()
+    assert_same_bits([read, rows], [Engine("cpu").advance(seed).run()[6] for seed in (0, 1)])
+
+
+@pytest.mark.gpu
+def test_a_replayed_build_may_have_other_offsets_but_not_another_split():
+    engine, graph = Engine("cuda").advance(0), torch.cuda.CUDAGraph()
+    batch, copies = engine.batch, {"query_start_loc_cpu": engine.host_offsets, "seq_lens_cpu": torch.tensor([8] * 3)}
+    slots = engine.zeros.clone()
+    arguments = (batch.query_offsets, batch.seq_lens, batch.page_table, slots)
+    engine.builder.build(*arguments, **copies)
+    with torch.cuda.graph(graph):
+        engine.builder.build(*arguments, **copies)
+    batch.query_offsets[3], slots[4] = 4, -1
+    graph.replay()
+    assert not pending_fault()
+    batch.query_offsets[2] = 1
+    graph.replay()
+    assert pending_fault().startswith("query_start_loc_cpu ends the decodes elsewhere")
+
+
+@pytest.mark.gpu
 def test_without_host_copies_the_builder_syncs_once():
     engine = Engine("cuda").advance(0)
     engine.run()
@@ -175,7 +212,7 @@ def test_flashinfer_gives_the_same_output_from_the_short_list(query_lens, window
     assert window == 1 or ((attend(too_short) - exact).abs() > allowed).any()
 
 
-# sm_80 gets int64 inputs with strides.
+# sm_80 gets int64 inputs with strides, and sizes that may pass int32.
 @pytest.mark.parametrize("arch", [80, 90])
 def test_kernels_compile_without_spills(arch):
     script = Path(__file__).with_name("compile_indices.py")

@@ -5,8 +5,11 @@ import weakref
 
 import pytest
 import torch
-from index_support import on_builders, placer
+from index_calls import OLD, good_calls
+from index_calls import batch as small_batch
+from index_support import moved, on_builders, placer
 from support import make_case
+from torch._C._dynamo.guards import _reinterpret_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pagefold as pf
@@ -19,6 +22,10 @@ def remember(builder, *arguments, **options):
     """A builder remembers a call once it has come twice."""
     builder(*arguments, **options)
     return builder(*arguments, **options)
+
+
+def written_by(call):
+    return {name for name, value in call.arguments.items() if torch.is_tensor(value) and (value == OLD).all()}
 
 
 def entries(device):
@@ -45,6 +52,23 @@ def test_another_view_of_the_same_memory_is_another_call(backend):
     assert entry_slots(picks.t_(), *rest)[0].tolist() == [[10, 18], [19, 11]]
     with pytest.raises(TypeError, match=r"^topk_indices has dtype"):
         entry_slots(picks.view(torch.float32), *rest)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_view_of_the_same_memory_is_refused():
+    picks, *rest = entries("cpu")
+    remember(entry_slots, picks, *rest)
+    nested = torch.nested.as_nested_tensor(picks)
+    assert nested.data_ptr() == picks.data_ptr()
+    with pytest.raises(TypeError, match=r"^topk_indices is nested"):
+        entry_slots(nested, *rest)
+
+
+def test_a_tensor_that_came_twice_is_checked_in_both_places():
+    (*inputs, out), zero = map(placer("cpu"), ([[4, 5]], [2], [0, 0])), placer("cpu")([0])
+    remember(copy[(1,)], inputs[0], zero, inputs[1], zero, None, out, 2)
+    with pytest.raises(TypeError, match=r"^kv_indptr has dtype"):
+        copy[(1,)](inputs[0], zero, inputs[1], zero.view(torch.float32), None, out, 2)
 
 
 def test_numbers_count_by_type_and_keywords_by_name(device):
@@ -102,13 +126,56 @@ def test_no_tensor_is_kept(device):
     assert not any(tensor() is not None for tensor in tensors)
 
 
-@pytest.mark.parametrize("place", [0, 1, 2, 4])
-def test_a_tensor_whose_storage_was_freed_is_refused(device, place):
-    arguments = entries(device)
-    remember(entry_slots, *arguments)
-    arguments[place].untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="lies outside its storage, which was resized to 0 bytes"):
-        entry_slots(*arguments)
+@pytest.mark.parametrize("name", good_calls())
+def test_a_storage_that_shrinks_or_is_freed_is_refused(device, name):
+    function, arguments = good_calls()[name]
+    for key in [key for key, value in arguments.items() if torch.is_tensor(value) and key != "scale"]:  # a Cache's
+        given = moved(good_calls()[name].arguments, device) | {k: v for k, v in arguments.items() if k.endswith("_cpu")}
+        given[key] = given[key].clone()
+        remember(function, **given)
+        for size in (given[key].nbytes - 1, 0):
+            given[key].untyped_storage().resize_(size)
+            with pytest.raises(ValueError, match=f"lies outside its storage, which was resized to {size} bytes"):
+                function(**given)
+
+
+@pytest.mark.parametrize(("offset", "size"), [(0, 12), (1, 16)])
+def test_a_storage_that_ends_early_at_the_same_address_is_refused(offset, size):
+    memory, (picks, *rest) = torch.zeros(8, dtype=torch.int32), entries("cpu")
+
+    def placed(offset, size):
+        """`picks` at `memory[1]`, in a storage of `size` bytes that starts `offset` elements before."""
+        storage = torch._C._construct_storage_from_data_pointer(memory[1 - offset :].data_ptr(), picks.device, size)
+        return _reinterpret_tensor(picks.new_empty(0).set_(storage), (2, 2), (2, 1), offset)  # which checks no bounds
+
+    remember(entry_slots, placed(0, 16), *rest)
+    with pytest.raises(ValueError, match=r"^topk_indices lies outside its storage"):
+        entry_slots(placed(offset, size), *rest)
+
+
+@pytest.mark.parametrize("name", [name for name, call in good_calls().items() if written_by(call)])
+def test_what_a_call_writes_has_its_version_raised(device, name):
+    function, arguments = good_calls()[name]
+    given = moved(arguments, device)
+    tensors = {key: value for key, value in given.items() if torch.is_tensor(value)}
+    for _ in range(3):  # the last is a repeat
+        before = {key: value._version for key, value in tensors.items()}
+        function(**given)
+        assert {key for key, value in tensors.items() if value._version > before[key]} == written_by(good_calls()[name])
+
+
+@pytest.mark.parametrize(("name", "shape"), [("seq_lens", [2]), ("query_offsets", [5]), ("page_table", [4, 3])])
+def test_a_batch_that_was_resized_is_refused(name, shape):
+    batch = pf.Batch(**small_batch())
+    remember(pf.indices.page_list, batch, 4)
+    getattr(batch, name).resize_(shape)
+    for call in (
+        lambda: pf.indices.page_list(batch, 4),
+        lambda: pf.indices.window_slots(batch, pf.Mask(), 4, tokens=4, width=8),
+        lambda: pf.indexer.all_entries(batch, 4, ratio=1, tokens=4, width=8),
+    ):
+        with pytest.raises(ValueError, match=r"^(query_offsets|page_table) has shape"):
+            call()
 
 
 @pytest.mark.parametrize("name", ["query_offsets", "seq_lens", "page_table", "first_key"])

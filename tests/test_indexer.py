@@ -12,7 +12,7 @@ import pytest
 import torch
 from index_support import on_builders, seeded
 from indexer_support import PACKED, make_index_case
-from support import assert_same_bits, indices
+from support import assert_same_bits, indices, pending_fault
 
 import pagefold as pf
 from pagefold.compat import deepseek_v4
@@ -238,8 +238,10 @@ def test_unchecked_values_stay_inside(unchecked):
         offsets, lengths, table = (indices(rng.choices(wild, k=count), unchecked.device) for count in (3, 2, 6))
         case.batch = pf.Batch(offsets, lengths, table.view(2, 3))
         picks = case.top_k(7)
+        fault = pending_fault()
         assert torch.equal((picks.entries >= 0).sum(1).int(), picks.lens) and picks.entries.max() < 48
-        assert not pf.indexer.scores(*case.arguments, width=20).isnan().any()
+        scores = pf.indexer.scores(*case.arguments, width=48)
+        assert bool(pending_fault()) == bool(fault) and (fault or not scores.isnan().any())
 
 
 @on_builders("backend")

@@ -37,15 +37,19 @@ struct TokenFacts {
   int64_t end_token, first_token;
   Vector requests, own_slots, out_requests, out_valid;
 
-  Vector span_offsets, span_starts, span_ends, out_left, out_right;
-  int64_t span_reach, first_span_token;
+  int64_t first_prefill, first_prefill_token;
+
+  Vector span_offsets, span_starts, span_ends, span_tree, out_left, out_right;
+  int64_t span_reach;
 
   Matrix entry_table;
   Vector out_entry_slots;
   int64_t page_size, ratio, ranks, interleave;
 
   Vector first_key, out_covered;
-  int64_t first_request, window;
+  int64_t window;
+
+  Vector host_offsets, host_lens;
 };
 
 // A cache's pages. Slot `page * span + offset` must fit int32.
@@ -91,7 +95,8 @@ struct SeenEntries {
   Threads threads;
   Vector query_offsets, seq_lens;
   Matrix table;
-  Vector out_requests, out_counts;
+  Vector scale, out_requests, out_counts;
+  Matrix out_scores;
   int64_t page_size, pages, ratio, most;
 };
 

@@ -1,18 +1,25 @@
 // Which compressed entries a step's tokens see, and which they complete. Results are new tensors, so values are
 // checked as they are written.
+#include <bit>
+#include <cmath>
+
 #include "builders.h"
 #include "tokens.h"
 
 namespace pagefold {
 namespace {
 
-int64_t last_page(int64_t page_size, int64_t pages = kMaxIndex) {
-  return std::min(pages, (kMaxIndex + 1) / page_size) - 1;
-}
+int64_t last_page(int64_t page_size) { return std::min(kMaxIndex, (kMaxIndex + 1) / page_size) - 1; }
 
 }  // namespace
 
 void count_seen_entries(const SeenEntries& call) {
+  if (call.scale) {
+    const auto scale = std::bit_cast<float>(static_cast<int32_t>(call.scale[0]));
+    if (!(scale > 0) || std::isinf(scale)) {
+      refuse(call.scale.name(), "[0] is ", scale, ": pass a finite, positive scale");
+    }
+  }
   const Tokens tokens(call.query_offsets, call.seq_lens, {}, call.out_counts.size);
   int64_t request = 0, checked = 0;  // columns of that request's row
   for (int64_t index = 0; index < call.out_counts.size; ++index) {
@@ -20,7 +27,7 @@ void count_seen_entries(const SeenEntries& call) {
     const int64_t count = token ? std::max<int64_t>(token->position + 1, 0) / call.ratio : 0;
     if (token && token->request != request) request = token->request, checked = 0;
     for (; checked * call.page_size < count; ++checked) {
-      page_at(call.table, request, checked, last_page(call.page_size, call.pages));
+      page_at(call.table, request, checked, call.pages - 1);
     }
     if (count > call.most) {
       refuse("width=", call.most, " but request ", request, " has ", token->seq_len / call.ratio,

@@ -118,13 +118,25 @@ std::optional<Stray> find_stray_entry(const Threads& threads, const Source& sour
   return {};
 }
 
-std::optional<Stray> find_unmapped(const Threads& threads, const Source& source, const std::vector<Run>& runs,
-                                   int64_t mapping_size) {
+std::optional<Stray> find_unwritable(const Threads& threads, const Source& source, const std::vector<Run>& runs,
+                                     int64_t mapping_size, int64_t item_size) {
+  const View<1> mapping = source.mapping;
+  const bool narrows =
+      item_size == 4 && (mapping ? mapping.item_size == 8 : source.table.item_size == 8 || source.expand > 1);
+  if (!mapping && !narrows) return {};
   const auto first_in = [&](const Run& run) {
     std::optional<Stray> stray;
+    const auto test = [&](int64_t j, int64_t value) {
+      const auto wraps = [&](int64_t written) { return narrows && written != static_cast<int32_t>(written); };
+      const bool wrong = mapping ? value >= mapping_size || (narrows && value >= 0 && wraps(mapping.integer(value)))
+                                 : wraps(value);
+      if (wrong && !stray) stray = Stray{run.row, (run.first + j) / source.expand, value};
+    };
     with_item_type(source.table, [&]<class Entry>(Entry) {
-      read_values<Entry>(source, run, [&](int64_t j, int64_t value) {
-        if (value >= mapping_size && !stray) stray = Stray{run.row, (run.first + j) / source.expand, value};
+      if (mapping || source.expand == 1) return read_values<Entry>(source, run, test);
+      read_pages<Entry>(source, run, [&](int64_t j, std::uint64_t slot, int64_t length) {
+        test(j, static_cast<int64_t>(slot));
+        test(j, static_cast<int64_t>(slot + length - 1));
       });
     });
     return stray;

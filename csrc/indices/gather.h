@@ -73,9 +73,10 @@ struct Stray {
 std::optional<Stray> find_stray_entry(const Threads& threads, const Source& source, const std::vector<Run>& runs,
                                       int64_t highest);
 
-// The first value past the end of the mapping. The source does not sample.
-std::optional<Stray> find_unmapped(const Threads& threads, const Source& source, const std::vector<Run>& runs,
-                                   int64_t mapping_size);
+// The first value that is past the end of the mapping, or that, once mapped, does not fit `item_size` bytes. The source
+// does not sample.
+std::optional<Stray> find_unwritable(const Threads& threads, const Source& source, const std::vector<Run>& runs,
+                                     int64_t mapping_size, int64_t item_size);
 
 // Values are cast to the type of `out`. Runs have disjoint targets.
 void gather(const Threads& threads, const Source& source, const std::vector<Run>& runs, const View<1>& out);

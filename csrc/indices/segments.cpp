@@ -67,11 +67,28 @@ void check_disjoint(const Segments& call, const std::vector<Run>& runs) {
   }
 }
 
+// The highest entry of a table whose pages, of `sample` slots, `out` can hold.
+int64_t highest_slot(const Segments& call, int64_t sample) {
+  return call.out.first.item_size == 4 ? (kMaxIndex + 1) * sample - 1 : std::numeric_limits<int64_t>::max();
+}
+
 void check_sampled(const Segments& call, const Source& source, const std::vector<Run>& runs) {
-  if (const auto stray = find_stray_entry(call.threads, source, runs, std::numeric_limits<int64_t>::max())) {
+  if (const auto stray = find_stray_entry(call.threads, source, runs, highest_slot(call, call.sample))) {
     refuse(call.table.name(), "[", stray->row, ", ", stray->column, "] is ", stray->value,
-           ": give the first token of every page a slot");
+           ": give the first token of every page a slot, on a page that the dtype of ", call.out.name(), " holds");
   }
+}
+
+void check_writable(const Segments& call, const Source& source, const std::vector<Run>& runs) {
+  const auto stray = find_unwritable(call.threads, source, runs, call.mapping.size, call.out.first.item_size);
+  if (!stray) return;
+  const auto [row, column, slot] = *stray;
+  if (call.mapping && slot >= call.mapping.size) {
+    refuse(call.mapping.name(), " has ", call.mapping.size, " entries but ", call.table.name(), "[", row, ", ", column,
+           "] gives slot ", slot, ": map every slot");
+  }
+  refuse(call.out.name(), " is int32 but ", call.table.name(), "[", row, ", ", column, "] gives slot ",
+         call.mapping ? call.mapping[slot] : slot, ": pass an int64 tensor");
 }
 
 // Each sample is a cache line of its own, so they are read once, into scratch, and are checked there.
@@ -84,7 +101,7 @@ void copy_sampled(const Segments& call, const Source& source, std::vector<Run> r
   gather(call.threads, source, packed, {scratch.get(), item_size, {1}});
 
   const Source pages{{scratch.get(), item_size, {0, 1}}};
-  if (find_stray_entry(call.threads, pages, {{0, 0, total, 0}}, std::numeric_limits<int64_t>::max())) {
+  if (find_stray_entry(call.threads, pages, {{0, 0, total, 0}}, highest_slot(call, 1))) {
     check_sampled(call, source, runs);
   }
   for (std::size_t index = 0; index < runs.size(); ++index) runs[index].first = packed[index].target;
@@ -98,10 +115,11 @@ void copy_segments(const Segments& call) {
   for (int64_t segment = 0; segment < call.batch; ++segment) runs[segment] = run_of(call, segment);
   const Source source{call.table.view(), call.expand, call.sample, call.mapping.view()};
   if (call.sample > 1) return copy_sampled(call, source, std::move(runs));
-  call.offsets ? check_disjoint(call, runs) : check_sampled(call, source, runs);
-  if (const auto stray = call.mapping ? find_unmapped(call.threads, source, runs, call.mapping.size) : std::nullopt) {
-    refuse(call.mapping.name(), " has ", call.mapping.size, " entries but ", call.table.name(), "[", stray->row, ", ",
-           stray->column, "] gives slot ", stray->value, ": map every slot");
+  if (call.offsets) {
+    check_disjoint(call, runs);
+    check_writable(call, source, runs);
+  } else {
+    check_sampled(call, source, runs);
   }
   gather(call.threads, source, runs, call.out.first.view());
 }

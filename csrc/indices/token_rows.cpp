@@ -114,7 +114,7 @@ int64_t write_picks(const Paging& pages, int64_t request, const Matrix& picks, i
   if (!count) return 0;
   const int64_t size = pages.page_size, last_page = pages.last_page();
   const int64_t columns = request < pages.table.rows ? pages.table.columns() : 0;
-  const int64_t capacity = std::min(std::min(columns, kMaxIndex) * size, kMaxIndex);
+  const int64_t capacity = std::min(std::min(columns, kMaxIndex) * size, kMaxIndex + 1);
   const int64_t found = with_items(picks.row(row), [&](const auto entries) {
     return with_items(pages.table.row(request), [&](const auto table) {
       return translate(entries, count, table, Divider(size), capacity, size, pages.span, last_page, out);
@@ -134,8 +134,9 @@ void copy_slots(const Paging& pages, const Matrix& slots, int64_t row, int64_t f
     for (int64_t j = 0; j < count; ++j) out[j] = std::max(source.plain()[first + j], -1);
     return;
   }
+  const int64_t last_page = pages.span == pages.page_size ? kMaxIndex : pages.last_page();
   const Divider page_of(pages.page_size);
-  for (int64_t j = 0, last_page = pages.last_page(); j < count; ++j) {
+  for (int64_t j = 0; j < count; ++j) {
     const int64_t slot = source[first + j], page = slot < 0 ? 0 : page_of(slot);
     if (page > last_page) {
       refuse(slots.name(), "[", row, ", ", first + j, "] is ", slot, ", which passes int32 with pages ", pages.span,

@@ -47,7 +47,7 @@ class Tokens {
   }
 
   // Nothing for a token past the last request. `near` is a request to try before searching.
-  std::optional<Token> locate(int64_t token, int64_t near = 0) const {
+  PAGEFOLD_INLINE std::optional<Token> locate(int64_t token, int64_t near = 0) const {
     int64_t request = near;
     if (requests_) {
       request = requests_[token];

@@ -27,7 +27,7 @@ class EntryScores(NamedTuple):
 
 
 class Compression(NamedTuple):
-    """Writes all of `out`, with zeros in the rows whose request is -1."""
+    """Writes all of `out`, with zeros in the rows whose request is -1, and NaN where it is `BAD_REQUEST`."""
 
     state: Pool  # values as keys, and gates as values
     page_table: Tensor

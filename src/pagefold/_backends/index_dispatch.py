@@ -10,36 +10,42 @@ from torch import Tensor
 
 from pagefold._backends import dispatch, settings
 from pagefold._backends.cpu import indices as cpu_indices
-from pagefold._backends.index_interface import Call, IndexBuilder, Launch, Operand, WindowSlots
+from pagefold._backends.index_interface import Call, IndexBuilder, Launch, Operand, Site, WindowSlots
 from pagefold._backends.interface import Step
 
 _HOST = torch.device("cpu")
 
 
-def environment() -> list[object]:
-    """Changes whenever a call would go elsewhere, or be checked otherwise."""
-    return [dispatch.forced_choice(), settings.raw_value(b"PAGEFOLD_CHECK")]
+def site_of(device: torch.device, operands: Sequence[Operand]) -> Site:
+    return device, tuple([operand[0] for operand in operands])
 
 
 def run(calls: Sequence[Call], device: torch.device, operands: Sequence[Operand]) -> list[Launch]:
     """In order, since a call may read what the last one wrote. Returns their launches."""
-    name, names, launches = dispatch.general_backend(device), [operand[0] for operand in operands], []
+    name, site, launches = dispatch.general_backend(device), site_of(device, operands), []
     builder, checks = _load(name), dispatch.screen(name, device)
     for call in calls:
         if checks:
-            _run_on_host_copies(call, operands, names)
-        launches.append(launch := builder.bind(call, device, names))
+            _run_on_host_copies(call, operands)
+        launches.append(launch := builder.bind(call, site))
         launch()
     return launches
 
 
-def never_checks_on_host(device: torch.device) -> bool:
-    """If so, a launch is all that `run` does in this `environment`, whether or not a graph is being captured."""
-    return dispatch.general_backend(device) == "cpu" or not (device == _HOST or settings.enabled("PAGEFOLD_CHECK"))
+def variable_of_repeats(device: torch.device) -> bytes | None:
+    """Launches may stand in for `run` while this variable stays as it is. None if it checks values on host copies."""
+    if dispatch.general_backend(device) == "cpu":
+        return b"PAGEFOLD_BACKEND"
+    return None if device == _HOST or settings.enabled("PAGEFOLD_CHECK") else b"PAGEFOLD_CHECK"  # a GPU has one builder
 
 
-def bind(call: Call, device: torch.device, names: Sequence[str]) -> Launch:
-    return _load(dispatch.general_backend(device)).bind(call, device, names)
+def reports_faults(device: torch.device) -> bool:
+    """If so, what is pending must be raised before a launch, as `run` does."""
+    return dispatch.general_backend(device) != "cpu"
+
+
+def bind(call: Call, site: Site) -> Launch:
+    return _load(dispatch.general_backend(site[0])).bind(call, site)
 
 
 def relocated(call: Call, addresses: Mapping[int, int]) -> Call:
@@ -56,13 +62,13 @@ def _load(name: str) -> IndexBuilder:
     return cast(IndexBuilder, importlib.import_module(f"pagefold._backends.{name}.indices"))
 
 
-def _run_on_host_copies(call: Call, operands: Sequence[Operand], names: Sequence[str]) -> None:
+def _run_on_host_copies(call: Call, operands: Sequence[Operand]) -> None:
     copies = [_host_copy(operand) for operand in operands]
     call = relocated(call, {label: copy.data_ptr() for label, copy in enumerate(copies)})
     if isinstance(call, WindowSlots):
         parts: list[Any] = [part.cpu() if isinstance(part, Tensor) else part for part in call.step]
         call = call._replace(step=Step(*parts))
-    cpu_indices.bind(call, _HOST, names)()
+    cpu_indices.bind(call, site_of(_HOST, operands))()
 
 
 def _host_copy(operand: Operand) -> Tensor:

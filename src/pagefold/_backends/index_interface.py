@@ -4,7 +4,7 @@ A builder takes a few microseconds, so each tensor is asked for its layout once 
 The structs of csrc/indices/builders.h have the same fields in the same order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from pagefold._backends.interface import Step
 
 MAX_INDEX = 2**31 - 1
+BAD_REQUEST = -2  # from `NewEntries` on a GPU, for every row of a request that has a bad value
 
 # Address, bytes of an element (1 for bool), stride, size, and the tensor's place among the call's `Operand`s.
 Vector = tuple[int, int, int, int, int]
@@ -24,6 +25,8 @@ NO_MATRIX: Matrix = (0, 0, 0, 0, 0, 0, 0)
 
 # What the caller calls a tensor, the tensor, and the addresses at which it begins and ends.
 Operand = tuple[str, Tensor, int, int]
+# Where a call runs, and the names of its operands.
+Site = tuple[torch.device, tuple[str, ...]]
 
 
 class Pages(NamedTuple):
@@ -83,14 +86,17 @@ class TokenFacts(NamedTuple):
     out_requests: Vector = NO_VECTOR  # 0 past the last request
     out_valid: Vector = NO_VECTOR
 
-    # How far a token sees to each side in the last of its request's spans that holds it. Ends are inclusive.
+    first_prefill: int = 0
+    first_prefill_token: int = 0
+
+    # How far a prefill's token sees to each side in the last of its request's spans that holds it. Ends are inclusive.
     span_offsets: Vector = NO_VECTOR
     span_starts: Vector = NO_VECTOR
     span_ends: Vector = NO_VECTOR
+    span_tree: Vector = NO_VECTOR  # a GPU's back end puts its scratch memory here
     out_left: Vector = NO_VECTOR
     out_right: Vector = NO_VECTOR
     span_reach: int = 0  # to the right; one less to the left
-    first_span_token: int = 0  # earlier tokens are left unwritten
 
     # The slot of the compressed entry that a token completes, or -1. Ranks take `interleave` positions in turn.
     entry_table: Matrix = NO_MATRIX
@@ -100,11 +106,14 @@ class TokenFacts(NamedTuple):
     ranks: int = 1
     interleave: int = 1
 
-    # For each request from `first_request` on, not each token: the keys that its new tokens' windows cover.
+    # For each prefill, not each token: the keys that its new tokens' windows cover.
     first_key: Vector = NO_VECTOR
     out_covered: Vector = NO_VECTOR
-    first_request: int = 0
     window: int = 1
+
+    # What the host went by, which is checked: a copy of the offsets, and upper bounds of the prefills' `seq_lens`.
+    host_offsets: Vector = NO_VECTOR
+    host_lens: Vector = NO_VECTOR
 
 
 class SlotRows(NamedTuple):
@@ -174,17 +183,22 @@ class WorkspaceRows(NamedTuple):
 
 
 class SeenEntries(NamedTuple):
-    """Writes each token's request, and how many compressed entries it sees. Padding has request 0, and sees none."""
+    """Writes each token's request, and how many compressed entries it sees. Padding has request 0, and sees none.
+
+    On a GPU, the tokens of a request with a bad value see none, have any request, and get NaN in `out_scores`.
+    """
 
     query_offsets: Vector
     seq_lens: Vector
     table: Matrix
+    scale: Vector  # float32, of an FP8 cache's keys. It is only checked
     out_requests: Vector
     out_counts: Vector
+    out_scores: Matrix  # float32
     page_size: int
-    pages: int
+    pages: int  # of the cache, but no more than have slots that fit int32
     ratio: int
-    most: int  # more seen entries are a bad value. Unchecked, a count is cut to this, and to what the table holds
+    most: int  # more seen entries are a bad value
 
 
 class NewEntries(NamedTuple):
@@ -210,10 +224,11 @@ class NewEntries(NamedTuple):
 
 
 class BestEntries(NamedTuple):
-    """Fills the rows from `first_token` on with the best candidates, in their order, then -1. It checks nothing.
+    """Fills the rows from `first_token` on with the best candidates, in their order, then -1.
 
     Of equal scores the earlier wins, and NaN beats every number. A token with no more candidates than `out` has columns
-    keeps all, and its scores are not read. `requests` and `counts` are from `SeenEntries`.
+    keeps all, and its scores are not read. `requests` and `counts` are from `SeenEntries`. A GPU reports a number
+    below -1 in `within`, which on the host is checked before.
     """
 
     scores: Matrix  # float32, a column for each candidate, contiguous and padded to 32s. Row 0 serves `first_token`
@@ -239,8 +254,8 @@ Launch = Callable[[], None]
 class IndexBuilder(Protocol):
     """A back end's `indices` module."""
 
-    def bind(self, call: Call, device: torch.device, names: Sequence[str]) -> Launch:
+    def bind(self, call: Call, site: Site) -> Launch:
         """A function that runs the call on whatever its addresses then hold, and keeps no tensor but a `Step`'s.
 
-        The CPU's raises ValueError for a bad value, under its operand's name in `names`. Others mask it.
+        The CPU's raises ValueError for a bad value, under its operand's name. Others report it as a fault.
         """

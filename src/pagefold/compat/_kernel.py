@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.compiler import is_compiling
 
 from pagefold import _validate
 from pagefold._backends.index_interface import MAX_INDEX
@@ -22,13 +23,18 @@ class Kernel:
     def __init__(self, function: Callable[..., Ran]) -> None:
         functools.update_wrapper(self, function)
         self._name = function.__name__
-        self._run = remembered(self._name)(functools.partial(_run, function))
+        run = remembered(self._name)(functools.partial(_run, function))
+
+        def launch(*args: Any, **kwargs: Any) -> None:
+            (torch.compiler.disable(run) if is_compiling() else run)(*args, **kwargs)
+
+        self._launch = launch
 
     def __getitem__(self, grid: _GridArgument) -> Callable[..., None]:
-        def launch(*args: Any, **kwargs: Any) -> None:
-            (torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run)(grid, *args, **kwargs)
-
-        return launch
+        # Calls are remembered by plain values, so a tuple goes as its length and its items.
+        if type(grid) is tuple:
+            return functools.partial(self._launch, len(grid), *grid)
+        return functools.partial(self._launch, None, grid)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._name} has no grid: call it as {self._name}[grid](...)")
@@ -36,13 +42,14 @@ class Kernel:
 
 def _run(
     function: Callable[..., Ran],
-    grid: _GridArgument,
+    axes: int | None,
     /,
     *args: Any,
     num_warps: int | None = None,  # these two tune a GPU launch, and never change its result
     num_stages: int | None = None,
     **kwargs: Any,
 ) -> Ran:
+    grid, args = (args[0], args[1:]) if axes is None else (args[:axes], args[axes:])
     if callable(grid):
         bound = inspect.signature(functools.partial(function, None)).bind(*args, **kwargs)
         bound.apply_defaults()

@@ -1,15 +1,17 @@
 """From checked arguments to kernels: count what each token sees, then score and pick for a run of tokens at a time."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from pagefold._backends import dispatch, index_dispatch
+from pagefold._backends import dispatch
 from pagefold._backends.entry_dispatch import kernels_for
 from pagefold._backends.entry_interface import EntryScores
 from pagefold._backends.index_interface import MAX_INDEX, NO_MATRIX, NO_VECTOR, BestEntries, Matrix, SeenEntries
 from pagefold._backends.interface import MAX_LENGTH, Pool
 from pagefold._entries import cache_operator
-from pagefold.indices._arguments import Arguments
+from pagefold.indices._arguments import FLOAT32, Arguments
 
 # The scores that exist at once, unless one token has more. A GPU needs a few hundred rows to be busy.
 _SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}
@@ -29,33 +31,40 @@ class _Step:
         page_size: int,
         ratio: int,
         most: int,
+        pool: Pool | None = None,
+        scores: Tensor | None = None,
     ) -> None:
+        scale_name, scale = ("", None) if pool is None else ("kv_scale" if pool.latent else "k_scale", pool.k_scale)
         self.arguments = arguments = Arguments("the indexer", "the batch", seq_lens)
         self._seen = SeenEntries(
             arguments.vector("query_offsets", query_offsets),
             arguments.vector("seq_lens", seq_lens),
             arguments.matrix("page_table", table),
+            arguments.optional(scale_name, scale, 0, FLOAT32),
             arguments.new_vector("requests", tokens),
             arguments.new_vector("counts", tokens),
+            NO_MATRIX if scores is None else arguments.matrix("scores", scores, 0, FLOAT32),
             page_size=page_size,
-            pages=pages,
+            pages=min(pages, (MAX_INDEX + 1) // page_size),
             ratio=ratio,
             most=most,
         )
         self.requests, self.counts = arguments.run(self._seen).results.values()
 
-    def matrix(self, value: Tensor | None) -> Matrix:
-        return NO_MATRIX if value is None else self.arguments.matrix("", value)
+    def matrix(self, value: Tensor | None, name: str = "") -> Matrix:
+        return NO_MATRIX if value is None else self.arguments.matrix(name, value)
 
-    def picking(self, out: Tensor, slots: Tensor | None = None, lens: Tensor | None = None) -> BestEntries:
-        """The call that keeps every entry of every token."""
+    def picking(
+        self, out: Tensor, slots: Tensor | None = None, lens: Tensor | None = None, within: Tensor | None = None
+    ) -> BestEntries:
+        """The call that keeps every entry of every token, or all `within` its blocks."""
         seen = self._seen
         return BestEntries(
             scores=NO_MATRIX,
             spare=NO_MATRIX,
             requests=seen.out_requests,
             counts=seen.out_counts,
-            within=NO_MATRIX,
+            within=self.matrix(within, "within"),
             table=NO_MATRIX if slots is None else seen.table,
             out=self.matrix(out),
             out_slots=self.matrix(slots),
@@ -66,7 +75,7 @@ class _Step:
         )
 
     def pick(self, call: BestEntries) -> None:
-        index_dispatch.bind(call, self.arguments.device, ())()
+        self.arguments.bind(call)()
 
 
 @cache_operator(
@@ -89,12 +98,11 @@ def top_k(
     entries: Tensor,
     blocks: Tensor | None,
 ) -> None:
-    _check_scale(pool)
     _check_blocks(within)
     (tokens, unscored), (pages, page_size), device = slots.shape, pool.k.shape[:2], q.device
     columns = min(table.shape[1] * page_size, MAX_LENGTH // ratio)
-    step = _Step(query_offsets, seq_lens, table, tokens, pages, page_size, ratio, MAX_LENGTH // ratio)
-    calls = [step.picking(entries, slots, lens)._replace(within=step.matrix(within))]
+    step = _Step(query_offsets, seq_lens, table, tokens, pages, page_size, ratio, MAX_LENGTH // ratio, pool)
+    calls = [step.picking(entries, slots, lens, within)]
     if blocks is not None:
         calls.append(step.picking(blocks)._replace(whole_blocks=True))
         unscored = min(unscored, blocks.shape[1] * block_size)
@@ -103,15 +111,17 @@ def top_k(
 
     width = -(-columns // 32) * 32
     rows = max(min(_SCORES_AT_ONCE[device.type] // max(width, 1), tokens), 1)
-    work = torch.empty((2, rows, width), dtype=torch.int32, device=device)  # the CPU never touches the second half
-    scored = work[0, :, :columns].view(torch.float32)
-    score_bits, spare = step.matrix(work[0]), step.matrix(work[1])
+    score_bits, spare = (step.arguments.new_matrix("", rows, width) for _ in range(2))  # the CPU never touches `spare`
+    scored = step.arguments.result(score_bits).view(torch.float32)
     for first in range(0, tokens, rows):
-        run, count = slice(first, first + rows), min(rows, tokens - first)
+        count = min(rows, tokens - first)
         if columns > unscored:
-            own = (step.requests[run], step.counts[run], scored[:count], unscored)
-            limits = (None if within is None else within[run], block_size)
-            kernels_for(device).score_entries(EntryScores(q[run], weights[run], pool, table, *own, *limits))
+            own: list[Any] = [q, weights, step.requests, step.counts, within]
+            if count < tokens:
+                own = [None if each is None else each[first : first + count] for each in own]
+            target = scored if (count, columns) == (rows, width) else scored[:count, :columns]
+            scoring = EntryScores(own[0], own[1], pool, table, own[2], own[3], target, unscored, own[4], block_size)
+            kernels_for(device).score_entries(scoring)
         for call in calls:
             step.pick(
                 call._replace(scores=score_bits, spare=spare, first_token=first, rows=count, block_size=block_size)
@@ -129,9 +139,8 @@ def scores(
     ratio: int,
     out: Tensor,
 ) -> None:
-    _check_scale(pool)
     (tokens, width), (pages, page_size) = out.shape, pool.k.shape[:2]
-    step = _Step(query_offsets, seq_lens, table, tokens, pages, page_size, ratio, width)
+    step = _Step(query_offsets, seq_lens, table, tokens, pages, page_size, ratio, width, pool, out)
     if out.numel():
         kernels_for(q.device).score_entries(EntryScores(q, weights, pool, table, step.requests, step.counts, out))
 
@@ -151,12 +160,8 @@ def all_entries(
     step.pick(step.picking(entries, slots, lens))
 
 
-def _check_scale(pool: Pool) -> None:
-    if pool.k_scale is not None and dispatch.checks_values(pool.k.device):
-        dispatch.check_scales(pool)
-
-
 def _check_blocks(within: Tensor | None) -> None:
+    """Where the host does not check values, the kernel that picks does."""
     if within is not None and dispatch.checks_values(within.device):
         for place in (within < -1).nonzero()[:1].tolist():
             raise ValueError(f"within{place} is {within[tuple(place)]}: name a block, or pass -1 to skip the column")

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from pagefold import _eager, _validate
 from pagefold._backends import index_dispatch
+from pagefold._backends.allocate import empty
 from pagefold._backends.index_interface import NO_VECTOR, Call, Launch, Matrix, Operand, Vector
-from pagefold._gate import admit
+from pagefold._gate import admit, mark_written
 from pagefold._overlap import require_separate
 
 Dtypes = Mapping[torch.dtype, int]  # with the bytes of each
@@ -18,6 +19,7 @@ _View = TypeVar("_View", Vector, Matrix)
 INDICES: Dtypes = {torch.int32: 4, torch.int64: 8}
 INT32: Dtypes = {torch.int32: 4}
 BOOL: Dtypes = {torch.bool: 1}
+FLOAT32: Dtypes = {torch.float32: 4}
 FLAGS: Dtypes = {**BOOL, **INDICES}
 
 
@@ -29,12 +31,13 @@ class Ran(NamedTuple):
     launches: Sequence[Launch]
     device: torch.device
     operands: Sequence[Operand]
+    written: Sequence[Tensor]  # the caller's
 
 
 class Arguments:
     """Each method asks a tensor only what the view needs. The slower checks run when something is amiss, to word it."""
 
-    __slots__ = ("_call", "_operands", "_owner", "_results", "device")
+    __slots__ = ("_call", "_index", "_operands", "_owner", "_results", "_written", "device")
 
     def __init__(self, call: str, owner: str, tensor: Tensor) -> None:
         """`call` runs on the device of `tensor`, which is its argument `owner`."""
@@ -42,8 +45,10 @@ class Arguments:
             _validate.tensor(owner, tensor, ())
         _eager.refuse_tracers(call, {})
         self._call, self._owner, self.device = call, owner, tensor.device
+        self._index = tensor.get_device() if tensor.is_cuda else -1  # `run` refuses any device but these two kinds
         self._operands: list[Operand] = []
         self._results: dict[int, Tensor] = {}
+        self._written: list[Tensor] = []
 
     def vector(self, name: str, value: Tensor, least: int = 0, dtypes: Dtypes = INDICES) -> Vector:
         """`value` has at least `least` elements."""
@@ -56,9 +61,9 @@ class Arguments:
             raise
         if size < least:
             raise ValueError(f"{name} has shape [{size}]: pass at least {least} entries")
-        admit(name, value)
-        operands = self._operands
-        operands.append((name, value, address, address + (size and ((size - 1) * stride + 1) * item)))
+        operands, reach = self._operands, size and ((size - 1) * stride + 1) * item
+        admit(name, value, None if value.is_neg() else reach)
+        operands.append((name, value, address, address + reach))
         return address, item, stride, size, len(operands) - 1
 
     def optional(self, name: str, value: Tensor | None, least: int = 0, dtypes: Dtypes = INDICES) -> Vector:
@@ -76,9 +81,9 @@ class Arguments:
             raise
         if rows < least:
             raise ValueError(f"{name} has shape [{rows}, {size}]: pass at least {least} rows")
-        admit(name, value)
-        operands, reach = self._operands, (rows - 1) * row_stride + (size - 1) * stride + 1
-        operands.append((name, value, address, address + (rows and size and reach * item)))
+        operands, reach = self._operands, rows and size and ((rows - 1) * row_stride + (size - 1) * stride + 1) * item
+        admit(name, value, None if value.is_neg() else reach)
+        operands.append((name, value, address, address + reach))
         return address, item, stride, size, len(operands) - 1, row_stride, rows
 
     def pointer(
@@ -103,22 +108,33 @@ class Arguments:
                 near[other] = tensor
         if near or not value.is_contiguous():
             require_separate(name, value, near)
+        self._written.append(value)
         return view
 
     def new_vector(self, name: str, size: int, dtype: torch.dtype = torch.int32) -> Vector:
         """An unwritten result, which `run` returns."""
-        address, label = self._new(name, torch.empty(size, dtype=dtype, device=self.device))
+        address, label = self._new(name, (size,), (1,), dtype)
         return address, dtype.itemsize, 1, size, label
 
     def new_matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        address, label = self._new(name, torch.empty(rows, columns, dtype=torch.int32, device=self.device))
+        address, label = self._new(name, (rows, columns), (columns, 1), torch.int32)
         return address, 4, 1, columns, label, columns, rows
+
+    def bind(self, call: Call) -> Launch:
+        """For a call on the results of one that has run, which checked all that it reads."""
+        return index_dispatch.bind(call, index_dispatch.site_of(self.device, self._operands))
+
+    def result(self, view: Vector | Matrix) -> Tensor:
+        return self._results[view[4]]
 
     def run(self, *calls: Call) -> Ran:
         launches = index_dispatch.run(calls, self.device, self._operands)
-        return Ran(self._results, calls, launches, self.device, self._operands)
+        if self._written:
+            mark_written(self._written)
+        return Ran(self._results, calls, launches, self.device, self._operands, self._written)
 
-    def _new(self, name: str, result: Tensor) -> tuple[int, int]:
+    def _new(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> tuple[int, int]:
+        result = empty(shape, strides, dtype, self._index)
         address, label = result.data_ptr(), len(self._operands)
         self._operands.append((name, result, address, address + result.nbytes))
         self._results[label] = result

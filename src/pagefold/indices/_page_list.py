@@ -7,7 +7,7 @@ from torch import Tensor
 from pagefold import _eager, _validate
 from pagefold._backends.index_interface import MAX_INDEX, Pages, Vector
 from pagefold._backends.interface import MAX_LENGTH
-from pagefold._batch import Batch
+from pagefold._batch import Batch, review
 from pagefold.indices._arguments import INT32, Arguments, Ran
 from pagefold.indices._remembered import remembered
 
@@ -45,7 +45,8 @@ def page_list(
         shared_prefix: Tokens, in whole pages, to leave out at the start of every request.
         out: An earlier result to refill and return. Requests that it has to spare become padding.
     """
-    _validate.instance("batch", batch, Batch)
+    if type(batch) is not Batch:
+        _validate.instance("batch", batch, Batch)
     if batch.page_table is None:
         raise ValueError("page_table is None, so there are no pages to list: give the Batch a table")
     if batch.shard is not None:
@@ -56,8 +57,10 @@ def page_list(
         raise ValueError("first_key is given, but a page list cannot hide keys: leave it out, or use window_slots")
     if out is not None and not isinstance(out, PageList):
         raise TypeError(f"out is a {type(out).__name__}: pass an earlier result of page_list")
-    options = (page_size, window, num_decodes, shared_prefix)
-    new = _list_pages(batch.query_offsets, batch.seq_lens, batch.page_table, *options, *out or ())
+    if batch.spans is not None or batch.tree is not None:  # the others are checked as they are passed on
+        review(batch)
+    offsets, table = batch.query_offsets, batch.page_table
+    new = _list_pages(offsets, batch.seq_lens, table, page_size, window, num_decodes, shared_prefix, *out or ())
     return out or PageList(*new)
 
 
@@ -75,8 +78,9 @@ def _list_pages(
     arguments = Arguments("page_list", "the batch", seq_lens)
     lengths = arguments.vector("seq_lens", seq_lens)
     requests = lengths[3]
-    offsets = arguments.vector("query_offsets", query_offsets, requests + 1)
-    table = arguments.matrix("page_table", page_table, requests)
+    offsets, table = arguments.vector("query_offsets", query_offsets), arguments.matrix("page_table", page_table)
+    if offsets[3] != requests + 1 or table[6] != requests:
+        Batch(query_offsets, seq_lens, page_table)  # says which was resized since the batch was made
 
     page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
     back = MAX_LENGTH if window is None else min(_validate.integer("window", window, 1) - 1, MAX_LENGTH)

@@ -5,85 +5,136 @@ that the host does follows from the tensors' layouts and addresses, the other ar
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, ParamSpec
 
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 
 from pagefold import _eager
-from pagefold._backends import index_dispatch
+from pagefold._backends import faults, index_dispatch
 from pagefold._backends.allocate import allocator
+from pagefold._backends.settings import raw_value
+from pagefold._gate import guard_of, mark_written
 from pagefold._memo import UNREADABLE, Memo
+from pagefold._ops import refuse_transforms
 from pagefold.indices._arguments import Ran
 
 _Arguments = ParamSpec("_Arguments")
-_Repeat = Callable[[], Sequence[Tensor]]  # runs the same calls again, and returns new results
+_Pick = Callable[[Sequence[Any]], Sequence[Any]]
+_Repeat = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # given the call's tensors, runs it and returns new results
+# A variable and the value that it must keep, whether tensors have the layouts that were checked, and the repeat.
+_Known = tuple[bytes, bytes | None, Callable[..., bool], _Repeat]
 
 _PLACEMENTS = 64  # of a call's results that are remembered. Allocators come back to the same few
+_PLAIN = {Tensor, int, bool, type(None)}
 
 
 def remembered(call: str) -> Callable[[Callable[_Arguments, Ran]], Callable[_Arguments, Sequence[Tensor]]]:
-    """For a function that ends in `Arguments.run`, and that users know as `call`. It returns its new tensors."""
+    """For a function that ends in `Arguments.run`, and that users know as `call`. It returns its new tensors.
+
+    Its outputs are all new, or all the caller's.
+    """
 
     def decorate(function: Callable[_Arguments, Ran]) -> Callable[_Arguments, Sequence[Tensor]]:
-        # By a signature's hash. Most calls that are new never come again, so of a first one only that is kept.
-        memo: Memo[tuple[object, _Repeat] | tuple[()]] = Memo()
+        # By a call's memory and numbers, the last that had them; and by those and its shapes, each. Most calls that are
+        # new never come again, so of a first one only its coming is noted.
+        memo: Memo[_Known | tuple[()]] = Memo()
 
         @functools.wraps(function)
         def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Sequence[Tensor]:
+            values = (*args, *kwargs.values()) if kwargs else args
             try:
-                facts = _facts(args, index_dispatch.environment())
-                if kwargs:
-                    facts += kwargs
-                    _facts(kwargs.values(), facts)
-                key = hash(tuple(facts))
+                pick_tensors, pick_others = _sorters[tuple(map(type, values))]
+                tensors = pick_tensors(values)
+                memory: list[Any] = [pick_tensors, *pick_others(values), *kwargs]  # the picker stands for the types
+                for tensor in tensors:  # the gate went by a storage's size, which may change at one address
+                    storage = tensor.untyped_storage()
+                    memory += storage.data_ptr(), storage.nbytes(), tensor.storage_offset(), tensor.is_nested
             except UNREADABLE:
-                key = None
-            known = memo.get(key)
-            if known and known[0] == facts:
+                tensors = ()
+            if not tensors:
+                return [*function(*args, **kwargs).results.values()]
+            known = memo.get(key := tuple(memory))
+            if not (known and raw_value(known[0]) == known[1] and known[2](*tensors)):
+                nested = any(tensor.is_nested for tensor in tensors)  # which has no shape, and is refused
+                known = memo.get(shaped := None if nested else (key, *map(Tensor.size, tensors)))
+                if not (known and raw_value(known[0]) == known[1] and known[2](*tensors)):
+                    ran = function(*args, **kwargs)
+                    variable = known is not None and index_dispatch.variable_of_repeats(ran.device)
+                    repeat = variable and (variable, raw_value(variable), _guard(tensors), _repeater(ran, tensors))
+                    memo.remember(shaped, repeat or ())
+                    return [*ran.results.values()]
+                memo.remember(key, known)
+            refuse_transforms()
+            if _len_torch_dispatch_stack():
                 _eager.refuse_tracers(call, {})
-                return known[1]()
-            ran = function(*args, **kwargs)
-            repeats = known is not None and index_dispatch.never_checks_on_host(ran.device)
-            memo.remember(key, (facts, _repeater(ran)) if repeats else ())
-            return [*ran.results.values()]
+            return known[3](tensors)
 
         return run
 
     return decorate
 
 
-def _facts(values: Iterable[Any], facts: list[object]) -> list[object]:
-    """Appends what tells one call from another. True and 1.0 equal 1, but checks refuse them, so types count too."""
-    for value in values:
-        kind = type(value)
-        if kind is Tensor:
-            strides = value.is_contiguous() or value.stride()  # a flag is quicker to get, to hash and to compare
-            facts += value.data_ptr(), value.shape, strides, value.dtype, value.get_device()
-        elif kind is int or value is None:
-            facts.append(value)
-        elif kind is tuple:
-            facts += kind, len(value)
-            _facts(value, facts)
-        elif kind is bool:
-            facts += kind, value
-        else:
-            raise TypeError(f"a {kind.__name__} may change, or run code of its own")
-    return facts
+class _Sorters(dict[tuple[type, ...], tuple[_Pick, _Pick]]):
+    """By the types of a call's values, what picks its tensors and the rest. Types count, since True equals 1."""
+
+    def __missing__(self, kinds: tuple[type, ...]) -> tuple[_Pick, _Pick]:
+        if not _PLAIN.issuperset(kinds):
+            raise TypeError("a value may change, or run code of its own")
+        pickers = _picker([kind is Tensor for kind in kinds]), _picker([kind is not Tensor for kind in kinds])
+        return self.setdefault(kinds, pickers)
 
 
-def _repeater(ran: Ran) -> _Repeat:
+_sorters = _Sorters()
+
+
+def _picker(wanted: Sequence[bool]) -> _Pick:
+    """Takes a tuple from a tuple."""
+    places = [place for place, flag in enumerate(wanted) if flag]
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """`guard_of`, which takes each tensor once, for a call that may pass one several times."""
+    identities = [*map(id, tensors)]
+    if len(set(identities)) == len(tensors):
+        return guard_of(*tensors)
+    firsts = [identities.index(identity) for identity in identities]
+    again = [place for place, first in enumerate(firsts) if first < place]
+    distinct = _picker([place not in again for place in range(len(tensors))])
+    guard = guard_of(*distinct(tensors))
+
+    def check(*given: Tensor) -> bool:
+        for place in again:
+            if given[place] is not given[firsts[place]]:
+                return False
+        return guard(*distinct(given))
+
+    return check
+
+
+def _repeater(ran: Ran, given: Sequence[Tensor]) -> _Repeat:
     """It holds no tensor. Results are made anew each time, and launches are bound for each place where they land."""
-    results, calls, launches, device, operands = ran
-    names = [name for name, *_ in operands]
+    results, calls, launches, device, operands, written = ran
+    site, screens = index_dispatch.site_of(device, operands), index_dispatch.reports_faults(device)
     labels, layouts = [*results], [(result.shape, result.dtype) for result in results.values()]
     placements = {tuple(map(Tensor.data_ptr, results.values())): launches}
     allocators: list[Callable[[], Tensor]] = []
+    # What was written may be a view of an argument. Nothing else begins where it does.
+    outputs = {tensor.data_ptr() for tensor in written if tensor.numel()}
+    pick_written = _picker([tensor.data_ptr() in outputs for tensor in given])
 
-    def repeat() -> Sequence[Tensor]:
+    def repeat(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if screens:
+            faults.raise_pending()
         if not labels:
             for launch in launches:
                 launch()
+            mark_written(pick_written(tensors))
             return ()
         if not allocators:  # only now, since many calls are never repeated
             allocators[:] = [allocator(tuple(shape), dtype, device) for shape, dtype in layouts]
@@ -93,7 +144,7 @@ def _repeater(ran: Ran) -> _Repeat:
             if len(placements) >= _PLACEMENTS:
                 placements.clear()
             moves = dict(zip(labels, addresses, strict=True))
-            bound = [index_dispatch.bind(index_dispatch.relocated(call, moves), device, names) for call in calls]
+            bound = [index_dispatch.bind(index_dispatch.relocated(call, moves), site) for call in calls]
             placements[addresses] = bound
         for launch in bound:
             launch()

@@ -10,6 +10,8 @@ from pagefold._mask import Mask
 from pagefold._plan import step_of
 from pagefold.indices._arguments import Arguments
 
+_PLAIN = {Tensor, type(None)}
+
 
 @_eager.outside_graphs
 def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int, width: int) -> tuple[Tensor, Tensor]:
@@ -32,10 +34,12 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
         raise ValueError(f"page_size={page_size} but page_table is None: give the Batch a table, or pass None")
     tokens = _validate.integer("tokens", tokens, 0, MAX_LENGTH)
     width = _validate.integer("width", width, 0, MAX_LENGTH)
-    _eager.refuse_tracers("window_slots", vars(batch))
+    step = step_of(batch, mask)
+    if not _PLAIN.issuperset(map(type, step[:6])):
+        _eager.refuse_tracers("window_slots", vars(batch))
 
     arguments = Arguments("window_slots", "the batch", batch.seq_lens)
     table = NO_MATRIX if batch.page_table is None else arguments.matrix("page_table", batch.page_table)
     out = arguments.new_matrix("slots", tokens, width), arguments.new_vector("lens", tokens)
-    slots, lens = arguments.run(WindowSlots(table, *out, page_size or 0, step_of(batch, mask))).results.values()
+    slots, lens = arguments.run(WindowSlots(table, *out, page_size or 0, step)).results.values()
     return slots, lens

@@ -1,10 +1,9 @@
 """The CPU's index builders. A call's fields, laid end to end, are a struct of csrc/indices/builders.h."""
 
 import struct
-from collections.abc import Sequence
 from typing import Any
 
-import torch
+from torch import get_num_threads
 
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.index_interface import (
@@ -15,6 +14,7 @@ from pagefold._backends.index_interface import (
     Pages,
     SeenEntries,
     Segments,
+    Site,
     SlotRows,
     TokenFacts,
     WindowSlots,
@@ -35,7 +35,7 @@ _FUNCTIONS = {
 _pack_threads = struct.Struct("=2q").pack
 
 
-def bind(call: Call, device: torch.device, names: Sequence[str]) -> Launch:
+def bind(call: Call, site: Site) -> Launch:
     parts: tuple[Any, ...] = call
     if isinstance(call, WindowSlots):
         parts = (*call[:-1], arguments.step(call.step, call.lens[3], call.page_size))
@@ -47,12 +47,18 @@ def bind(call: Call, device: torch.device, names: Sequence[str]) -> Launch:
             fields.append(part)
     core, block = library.load(), arguments.block(*fields)
     function = getattr(core, _FUNCTIONS[type(call)])
+    last = (0, 0, b"")  # the threads that it last ran on, and its whole struct then
 
     def launch() -> None:
-        if status := function(_pack_threads(core.parallel_for, torch.get_num_threads()) + block):
+        nonlocal last
+        pool, threads, given = last
+        if threads != get_num_threads() or pool != core.parallel_for:
+            pool, threads = core.parallel_for, get_num_threads()
+            last = pool, threads, (given := _pack_threads(pool, threads) + block)
+        if status := function(given):
             try:
                 core.raise_for(status)
             except ValueError as error:
-                raise ValueError(str(error).format(*names)) from None
+                raise ValueError(str(error).format(*site[1])) from None
 
     return launch

@@ -2,16 +2,17 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
-from pagefold._backends import dispatch
 from pagefold._backends.interface import MAX_LENGTH
 from pagefold._validate import INDEX_DTYPES
+from pagefold.compat._deepseek.buffers import Buffers
 from pagefold.compat._deepseek.metadata import SparseSWAMetadata
 from pagefold.compat._deepseek.rows import batch_views, round_up
 from pagefold.compat._deepseek.step import BUILD, write_step
@@ -23,6 +24,7 @@ _DRAFT_ALIGNMENT = 64  # columns of a draft block's row
 
 
 class _Split(NamedTuple):
+    query_lens: Tensor
     decodes: int
     decode_tokens: int
     longest_decode: int  # an upper bound
@@ -31,7 +33,8 @@ class _Split(NamedTuple):
 class SparseSWAMetadataBuilder:
     """Builds each step's window rows.
 
-    Results are views of its own buffers, which the next `build` rewrites, so a captured graph finds them in place.
+    Results are views of its own buffers, which the next `build` rewrites, so a captured graph finds them in place. On
+    the CPU each thread has buffers of its own, and so has a copy of the builder on any device.
 
     Args:
         window_size: Keys that a token sees looking back, its own included.
@@ -64,7 +67,19 @@ class SparseSWAMetadataBuilder:
         self.max_image_tokens = image if self._SEES_IMAGES else 0
         self.decode_threshold = _validate.integer("decode_threshold", decode_threshold, 1, MAX_LENGTH)
         self.num_speculative_tokens = _validate.integer("num_speculative_tokens", num_speculative_tokens, 0, most)
-        self._buffers: dict[tuple[str, torch.device, tuple[int, ...]], Tensor] = {}
+        self._start_without_buffers()
+
+    def _start_without_buffers(self) -> None:
+        # A graph needs a GPU's buffers at one address, whichever thread builds.
+        self._gpu_buffers: dict[Any, Buffers] = {}
+        self._thread_buffers = threading.local()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_gpu_buffers", "_thread_buffers")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_without_buffers()
 
     @_eager.outside_graphs
     def build(
@@ -95,16 +110,35 @@ class SparseSWAMetadataBuilder:
             seq_lens_cpu: A host copy, or upper bounds.
         """
         _validate.flag("causal", causal)
-        requests, tokens = self._sizes(query_start_loc, seq_lens, slot_mapping)
-        window, device = self.window_size, seq_lens.device
-        host_offsets, host_lens = _host_copies(query_start_loc, seq_lens, query_start_loc_cpu, seq_lens_cpu)
-        query_lens = host_offsets.diff()
-        decodes, decode_tokens, longest = self._split(host_offsets, query_lens, tokens)
+        self._check_batch(query_start_loc, seq_lens, slot_mapping)
+        inputs = (query_start_loc, seq_lens, block_table, slot_mapping, replay_start)
+        _check_copy("query_start_loc", query_start_loc_cpu, query_start_loc)
+        _check_copy("seq_lens", seq_lens_cpu, seq_lens)
+        key = device, capacity = seq_lens.device, self.max_num_batched_tokens + 1  # offsets have one more entry
+        known: dict[Any, Buffers] = vars(self._thread_buffers) if seq_lens.is_cpu else self._gpu_buffers
+        with known.get(key) or known.setdefault(key, Buffers(device, capacity)) as buffers:
+            return self._build(buffers, inputs, mm_req_doc_ranges, causal, query_start_loc_cpu, seq_lens_cpu)
+
+    def _build(
+        self,
+        buffers: Buffers,
+        inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None],
+        ranges: Spans | None,
+        causal: bool,
+        given_offsets: Tensor | None,
+        given_lens: Tensor | None,
+    ) -> SparseSWAMetadata:
+        query_start_loc, seq_lens, block_table, slot_mapping, replay_start = inputs
+        requests, tokens, window, buffer = seq_lens.numel(), slot_mapping.numel(), self.window_size, buffers.rows
+        host_offsets, host_lens = _host_copies(query_start_loc, seq_lens, given_offsets, given_lens, buffers)
+        kept_offsets, threshold = buffers.keep("offsets", host_offsets), 1 + self.num_speculative_tokens
+        query_lens, decodes, decode_tokens, longest = _split(
+            kept_offsets, tokens, max(self.decode_threshold, threshold)
+        )
         prefills, prefill_tokens = requests - decodes, tokens - decode_tokens
         decode_width = window if causal else self._draft_width(query_lens[:decodes])
-        spans = _prefill_spans(mm_req_doc_ranges, decodes, requests) if self.max_image_tokens else None
+        spans = _prefill_spans(ranges, decodes, requests) if self.max_image_tokens else None
 
-        buffer = functools.partial(self._buffer, device)
         result = SparseSWAMetadata(
             block_table,
             slot_mapping,
@@ -124,7 +158,7 @@ class SparseSWAMetadataBuilder:
             decode_swa_lens=buffer("decode_swa_lens", decode_tokens),
             decode_swa_width=decode_width,
         )
-        images = None
+        images: tuple[Tensor, ...] = ()
         if prefills:
             result.prefill_swa_indices = buffer(
                 "prefill_swa_indices", prefill_tokens, 1, window + self.max_image_tokens
@@ -132,51 +166,34 @@ class SparseSWAMetadataBuilder:
             result.prefill_swa_lens = buffer("prefill_swa_lens", prefill_tokens)
             result.prefill_gather_lens = buffer("prefill_gather_lens", prefills)
             result.prefill_seq_lens = seq_lens[decodes:]
-            result.prefill_seq_lens_cpu = (_fetch(seq_lens) if host_lens is None else host_lens)[decodes:]
+            result.prefill_seq_lens_cpu = (_fetch(seq_lens, buffers) if host_lens is None else host_lens)[decodes:]
             result.prefill_query_lens_cpu = query_lens[decodes:].int()
             result.prefill_window_size, result.prefill_max_model_len = window, self.max_model_len
             result.prefill_max_num_batched_tokens = self.max_num_batched_tokens
         if prefills and spans:
             result.prefill_left_visible = left = buffer("prefill_left_visible", tokens)
             result.prefill_right_visible = right = buffer("prefill_right_visible", tokens)
-            images = (left, right, *_upload(spans, device))
+            images = (left, right, *_upload(spans, seq_lens.device, buffers))
         write_step(
-            (query_start_loc, seq_lens, block_table, slot_mapping, replay_start),
-            (result.token_to_req_indices, result.is_valid_token, result.prefill_gather_lens),
-            (result.decode_swa_indices, result.decode_swa_lens),
-            (result.prefill_swa_indices, result.prefill_swa_lens),
-            images,
-            decodes,
-            window,
-            self.block_size,
-            self.max_image_tokens,
-            causal,
+            *inputs,
+            None if given_offsets is None else buffers.send("offsets", kept_offsets),
+            buffers.send("lens", buffers.keep("lens", given_lens)) if prefills and given_lens is not None else None,
+            *(decodes, window, self.block_size, self.max_image_tokens, causal),
+            *(result.token_to_req_indices, result.is_valid_token, result.prefill_gather_lens),
+            *(result.decode_swa_indices, result.decode_swa_lens, result.prefill_swa_indices, result.prefill_swa_lens),
+            *images,
         )
         return result
 
-    def _sizes(self, query_start_loc: Tensor, seq_lens: Tensor, slot_mapping: Tensor) -> tuple[int, int]:
+    def _check_batch(self, query_start_loc: Tensor, seq_lens: Tensor, slot_mapping: Tensor) -> None:
         arguments = Arguments(BUILD, "seq_lens", seq_lens)
-        _, lengths = batch_views(arguments, query_start_loc, seq_lens)
+        batch_views(arguments, query_start_loc, seq_lens)
         tokens = arguments.vector("slot_mapping", slot_mapping)[3]
         if tokens > self.max_num_batched_tokens:
             raise ValueError(
                 f"slot_mapping has {tokens} tokens: make a builder whose max_num_batched_tokens is at least that, "
                 f"not {self.max_num_batched_tokens}"
             )
-        return lengths[3], tokens
-
-    def _split(self, offsets: Tensor, query_lens: Tensor, tokens: int) -> _Split:
-        """From the host's copy. Tokens past the last request go with the prefills, or without any with the decodes."""
-        requests, threshold = query_lens.shape[0], max(self.decode_threshold, 1 + self.num_speculative_tokens)
-        shortest, longest = map(int, query_lens.aminmax()) if requests else (0, 0)
-        if shortest < 0 or int(offsets[0]):
-            raise ValueError(f"query_start_loc is {offsets}: pass the running sum of the query lengths, from 0")
-        if (used := int(offsets[-1])) > tokens:
-            raise ValueError(f"slot_mapping has {tokens} tokens but query_start_loc ends at {used}: pass them all")
-        if longest <= threshold:
-            return _Split(requests, tokens, longest)
-        decodes = int((query_lens > threshold).byte().argmax())
-        return _Split(decodes, int(offsets[decodes]), threshold)
 
     def _draft_width(self, block_lens: Tensor) -> int:
         longest = int(block_lens.max()) if len(block_lens) else 0
@@ -188,64 +205,47 @@ class SparseSWAMetadataBuilder:
             )
         return width
 
-    def _buffer(
-        self, device: torch.device, name: str, count: int, *row: int, dtype: torch.dtype = torch.int32
-    ) -> Tensor:
-        """The first `count` rows of a buffer that starts as zeros and stays where it is."""
-        key, capacity = (name, device, row), self.max_num_batched_tokens
-        whole = self._buffers.get(key)
-        # Steps may have more requests than tokens. A buffer made in a capture holds nothing until that graph runs.
-        if count > capacity or (whole is None and _capturing(device)):
-            return torch.zeros(count, *row, dtype=dtype, device=device)
-        if whole is None:
-            with torch.inference_mode(False):
-                whole = self._buffers[key] = torch.zeros(capacity, *row, dtype=dtype, device=device)
-        return whole[:count]
+
+@functools.lru_cache(4)  # by the identity of `offsets`, which are from `Buffers.keep`
+def _split(offsets: Tensor, tokens: int, threshold: int) -> _Split:
+    """Tokens past the last request go with the prefills, or without any with the decodes."""
+    query_lens = offsets.diff()
+    requests = query_lens.shape[0]
+    shortest, longest = map(int, query_lens.aminmax()) if requests else (0, 0)
+    if shortest < 0 or int(offsets[0]):
+        raise ValueError(f"query_start_loc is {offsets}: pass the running sum of the query lengths, from 0")
+    if (used := int(offsets[-1])) > tokens:
+        raise ValueError(f"slot_mapping has {tokens} tokens but query_start_loc ends at {used}: pass them all")
+    if longest <= threshold:
+        return _Split(query_lens, requests, tokens, longest)
+    decodes = int((query_lens > threshold).byte().argmax())
+    return _Split(query_lens, decodes, int(offsets[decodes]), threshold)
 
 
-def _capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+def _check_copy(name: str, copy: Tensor | None, original: Tensor) -> None:
+    if copy is None:
+        return
+    _validate.tensor(f"{name}_cpu", copy, INDEX_DTYPES)
+    if copy.shape != original.shape:
+        _validate.shape(f"{name}_cpu", copy, tuple(original.shape), f"the shape of {name}")
+    if not copy.is_cpu:
+        raise ValueError(f"{name}_cpu is on {copy.device}: pass a copy on the CPU, or None")
 
 
 def _host_copies(
-    offsets: Tensor, lens: Tensor, host_offsets: Tensor | None, host_lens: Tensor | None
+    offsets: Tensor, lens: Tensor, host_offsets: Tensor | None, host_lens: Tensor | None, buffers: Buffers
 ) -> tuple[Tensor, Tensor | None]:
     """If the offsets must be fetched, the lengths come with them, so that no second sync is needed."""
-    for name, copy, original in (("query_start_loc", host_offsets, offsets), ("seq_lens", host_lens, lens)):
-        if copy is not None:
-            _validate.tensor(f"{name}_cpu", copy, INDEX_DTYPES)
-            _validate.shape(f"{name}_cpu", copy, tuple(original.shape), f"the shape of {name}")
-            if not copy.is_cpu:
-                raise ValueError(f"{name}_cpu is on {copy.device}: pass a copy on the CPU, or None")
-    if (host_offsets is not None or host_lens is not None) and dispatch.checks_values(lens.device):
-        _refuse_stale(offsets, lens, host_offsets, host_lens)
     if host_offsets is not None:
         return host_offsets, host_lens
     if offsets.is_cpu:
         return offsets, host_lens
-    host_offsets, fetched_lens = _fetch(torch.cat((offsets, lens))).split([len(offsets), len(lens)])
+    host_offsets, fetched_lens = _fetch(torch.cat((offsets, lens)), buffers).split([len(offsets), len(lens)])
     return host_offsets, fetched_lens if host_lens is None else host_lens
 
 
-def _refuse_stale(offsets: Tensor, lens: Tensor, host_offsets: Tensor | None, host_lens: Tensor | None) -> None:
-    """Another step's copies would split the batch in the wrong place, or plan too small a workspace."""
-    for name, copy, original, is_stale in (
-        ("query_start_loc", host_offsets, offsets, torch.ne),
-        ("seq_lens", host_lens, lens, torch.lt),
-    ):
-        if copy is not None and (stale := is_stale(copy, original.cpu())).any():
-            index = int(stale.byte().argmax())
-            raise ValueError(
-                f"{name}_cpu[{index}] is {int(copy[index])} but {name}[{index}] is {int(original[index])}: "
-                "pass this step's copy, or None"
-            )
-
-
-def _fetch(values: Tensor) -> Tensor:
-    if _capturing(values.device):
+def _fetch(values: Tensor, buffers: Buffers) -> Tensor:
+    if buffers.capturing:
         raise ValueError("query_start_loc_cpu or seq_lens_cpu is None while a CUDA graph is captured: pass both")
     return values.cpu()
 
@@ -275,9 +275,9 @@ def _span(name: str, span: tuple[int, int]) -> tuple[int, int]:
     return start, _validate.integer(f"{name}'s end", span[1], start, MAX_LENGTH)
 
 
-def _upload(lists: list[list[int]], device: torch.device) -> Sequence[Tensor]:
+def _upload(lists: list[list[int]], device: torch.device, buffers: Buffers) -> Sequence[Tensor]:
     """In one copy, from pinned memory so that nothing waits."""
-    if _capturing(device):
+    if buffers.capturing:
         raise ValueError("mm_req_doc_ranges would be frozen into the CUDA graph: build a step with images outside it")
     values = torch.tensor([*itertools.chain(*lists)], dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
     return values.to(device, non_blocking=True).split([len(each) for each in lists])

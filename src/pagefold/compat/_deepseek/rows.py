@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate
-from pagefold._backends import dispatch
 from pagefold._backends.index_interface import (
     MAX_INDEX,
     NO_MATRIX,
@@ -88,10 +87,6 @@ def get_compressed_slot_mapping(
     turn, the table holds this rank's entries, and `slot_mapping` is -1 for the tokens of other ranks.
     """
     batch = (slot_mapping, query_start_loc, seq_lens, block_table)
-    if isinstance(out, Tensor) and out.dtype == torch.int32 and dispatch.checks_values(out.device):
-        (wide,) = _completed_slots(num_tokens, *batch, block_size, compress_ratio, None, dcp_world_size, cp_interleave)
-        if (wide > MAX_INDEX).any():
-            raise ValueError(f"out is int32 but block_table gives slot {int(wide.max())}: pass an int64 tensor")
     new = _completed_slots(num_tokens, *batch, block_size, compress_ratio, out, dcp_world_size, cp_interleave)
     return new[0] if out is None else out[:num_tokens]
 
@@ -161,7 +156,9 @@ def combine_topk_swa_indices(
     negative entry stays -1, in its column. `query_start_loc` counts from its first item. `out` is overwritten whole.
     """
     inputs = (topk_indices, query_start_loc, seq_lens, gather_lens, left_visible, right_visible)
-    new = _combine(*inputs, window_size, max_image_tokens, compress_ratio, topk, M, N, out)
+    if out is not None and (not isinstance(out, (tuple, list)) or len(out) != 2):
+        raise TypeError(f"out is a {type(out).__name__}: pass a pair of tensors (indices, lens)")
+    new = _combine(*inputs, window_size, max_image_tokens, compress_ratio, topk, M, N, *out or ())
     indices, lens = new if out is None else out
     return indices, lens
 
@@ -180,7 +177,7 @@ def _combine(
     topk: int,
     M: int,
     N: int,
-    out: tuple[Tensor, Tensor] | None,
+    *out: Tensor,
 ) -> Ran:
     window = _validate.integer("window_size", window_size, 1, _MAX_COLUMNS)
     image = _validate.integer("max_image_tokens", max_image_tokens, 0, _MAX_COLUMNS)
@@ -196,7 +193,7 @@ def _combine(
     window_row = _validate.integer("N", N, 0, request_rows)
 
     width = topk + window + image
-    if out is None:
+    if not out:
         indices = arguments.new_matrix("the result", tokens, round_up(width, _WORKSPACE_ALIGNMENT))
         lens = arguments.new_vector("the result", tokens)
     else:
@@ -205,9 +202,7 @@ def _combine(
     return arguments.run(WorkspaceRows(indices, lens, query_offsets, lengths, covered, left, right, picks, *sizes))
 
 
-def _out_views(arguments: Arguments, out: tuple[Tensor, Tensor], tokens: int, width: int) -> tuple[Matrix, Vector]:
-    if not isinstance(out, (tuple, list)) or len(out) != 2:
-        raise TypeError(f"out is a {type(out).__name__}: pass a pair of tensors (indices, lens)")
+def _out_views(arguments: Arguments, out: tuple[Tensor, ...], tokens: int, width: int) -> tuple[Matrix, Vector]:
     indices = arguments.written(arguments.matrix("out[0]", as_matrix(out[0]), tokens, INT32))
     lens = arguments.written(arguments.vector("out[1]", out[1], tokens))
     if indices[3] < width or indices[6] != lens[3]:

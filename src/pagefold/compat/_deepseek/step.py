@@ -10,29 +10,34 @@ from pagefold.indices._remembered import remembered
 
 BUILD = "SparseSWAMetadataBuilder.build"
 
-_Outputs = tuple[Any, ...]  # tensors of the metadata; None for those that a step without prefills lacks
-
 
 @remembered(BUILD)
 def write_step(
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None],
-    facts_out: _Outputs,
-    decode_out: _Outputs,
-    prefill_out: _Outputs,
-    images: tuple[Tensor, ...] | None,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    slot_mapping: Tensor,
+    replay_start: Tensor | None,
+    host_offsets: Tensor | None,
+    host_lens: Tensor | None,
     decodes: int,
     window: int,
     page_size: int,
     max_image_tokens: int,
     causal: bool,
+    *tensors: Any,
 ) -> Ran:
-    """`images` are the outputs for the left and the right, and then the spans' offsets, starts and ends."""
-    query_start_loc, seq_lens, block_table, slot_mapping, replay_start = inputs
+    """`tensors` are the metadata's three facts of tokens and prefills, then the rows and lengths of the decodes, and
+    those of the prefills, or None. With images there follow the left and the right, and the spans' offsets, starts and
+    ends.
+    """
+    facts_out, decode_out, prefill_out, images = tensors[:3], tensors[3:5], tensors[5:7], tensors[7:]
     arguments = Arguments(BUILD, "seq_lens", seq_lens)
     offsets, lengths = arguments.vector("query_start_loc", query_start_loc), arguments.vector("seq_lens", seq_lens)
     table = arguments.matrix("block_table", block_table, lengths[3])
     own_slots = arguments.vector("slot_mapping", slot_mapping)
     first_key = arguments.optional("replay_start", replay_start, lengths[3])
+    copies = arguments.optional("query_start_loc_cpu", host_offsets), arguments.optional("seq_lens_cpu", host_lens)
     decode_tokens = decode_out[1].shape[0]
 
     def output(name: str, value: Tensor | None) -> Vector:
@@ -46,12 +51,15 @@ def write_step(
         own_slots=own_slots,
         out_requests=owners,
         out_valid=valid,
+        first_prefill=decodes,
+        first_prefill_token=decode_tokens,
         first_key=first_key,
         out_covered=covered,
-        first_request=decodes,
         window=window,
+        host_offsets=copies[0],
+        host_lens=copies[1],
     )
-    if images is not None:
+    if images:
         left, right, span_offsets, span_starts, span_ends = images
         facts = facts._replace(
             span_offsets=arguments.vector("mm_req_doc_ranges", span_offsets),
@@ -60,7 +68,6 @@ def write_step(
             out_left=output("prefill_left_visible", left),
             out_right=output("prefill_right_visible", right),
             span_reach=max_image_tokens,
-            first_span_token=decode_tokens,
         )
 
     def rows(phase: str, indices: Tensor, lens: Tensor, **visibility: Any) -> SlotRows:

@@ -1,4 +1,4 @@
-"""The Triton back end's kernels for compressed entries. A page that does not exist reads as zeros."""
+"""The Triton back end's kernels for compressed entries. The index builder that runs before them reports bad values."""
 
 from pagefold._backends.triton.entries.compressor import compress
 from pagefold._backends.triton.entries.scores import score_entries

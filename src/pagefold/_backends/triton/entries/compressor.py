@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from pagefold._backends.entry_interface import Compression
+from pagefold._backends.index_interface import BAD_REQUEST
 from pagefold._backends.triton.launch import kernel, on_device_of, outer_strides, padded
 
 _ELEMENTS, _MOST_TERMS = 4096, 128  # that a program holds at once
+_BAD_REQUEST = tl.constexpr(BAD_REQUEST)
 
 
 def compress(call: Compression) -> None:
@@ -84,4 +86,4 @@ def _compress(
             top, total = new_top, total * decay + tl.sum(weights, 0)
             result = result * decay + tl.sum(weights * terms, 0)
         result /= total
-    tl.store(out + row * DIM + channel, result, channel < DIM)
+    tl.store(out + row * DIM + channel, tl.where(request == _BAD_REQUEST, float("nan"), result), channel < DIM)

@@ -1,9 +1,7 @@
-"""The Triton back end's index builders. They trust no value: a bad read gives -1, and a bad write is dropped."""
+"""The Triton back end's index builders. They trust no value, and report each that the CPU's would refuse."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from pagefold._backends.index_interface import (
     BestEntries,
@@ -13,16 +11,25 @@ from pagefold._backends.index_interface import (
     Pages,
     SeenEntries,
     Segments,
+    Site,
     SlotRows,
     TokenFacts,
     WindowSlots,
     WorkspaceRows,
 )
-from pagefold._backends.triton.indices import best_entries, entries, lists, token_facts, token_rows, window_slots
+from pagefold._backends.triton.indices import (
+    best_entries,
+    entries,
+    lists,
+    segments,
+    token_facts,
+    token_rows,
+    window_slots,
+)
 
-_BUILDERS: dict[type, Callable[[Any, torch.device], Launch]] = {
+_BUILDERS: dict[type, Callable[[Any, Site], Launch]] = {
     Pages: lists.list_pages,
-    Segments: lists.copy_segments,
+    Segments: segments.copy_segments,
     WindowSlots: window_slots.list_window_slots,
     TokenFacts: token_facts.describe_tokens,
     SlotRows: token_rows.list_slot_rows,
@@ -33,5 +40,5 @@ _BUILDERS: dict[type, Callable[[Any, torch.device], Launch]] = {
 }
 
 
-def bind(call: Call, device: torch.device, names: Sequence[str]) -> Launch:
-    return _BUILDERS[type(call)](call, device)
+def bind(call: Call, site: Site) -> Launch:
+    return _BUILDERS[type(call)](call, site)

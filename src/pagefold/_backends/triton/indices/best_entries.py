@@ -4,13 +4,22 @@ The first pass keeps the best score of each of `LANES >= 2k` interleaved parts. 
 about 1.4k scores reach. The second pass lists these finalists, among which bisection finds the k-th best score.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import BestEntries, Launch
-from pagefold._backends.triton.indices.launcher import Launcher, reach
-from pagefold._backends.triton.indices.views import await_inputs, load, load_index, size_of, slots_of, store
+from pagefold._backends.index_interface import BestEntries, Launch, Site
+from pagefold._backends.triton.indices.launcher import launcher, reach
+from pagefold._backends.triton.indices.views import (
+    await_inputs,
+    blame,
+    load,
+    load_index,
+    no_fault,
+    report,
+    size_of,
+    slots_of,
+    store,
+)
 
 # A rank is a score as an int32 that orders it wholly.
 _HIDDEN, _NAN, _ALWAYS = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 2), tl.constexpr(2**31 - 1)
@@ -19,12 +28,12 @@ _FEWEST_LANES, _MOST_LANES = 1024, 8192
 _MOST_LOADED = 16384  # scores at a time, which registers must hold
 
 
-def pick_best_entries(call: BestEntries, device: torch.device) -> Launch:
+def pick_best_entries(call: BestEntries, site: Site) -> Launch:
     lanes = min(max(2 * reach(call.out[3]), _FEWEST_LANES), _MOST_LANES) if call.scores[1] else 256
     group = call.block_size if call.whole_blocks else 0
     in_flight = 1 if group or call.within[1] else min(_MOST_LOADED // lanes, 8)  # loads of `lanes` scores
     constants = (call.page_size, call.block_size, group, lanes, in_flight)
-    return _pick_best_entries.bind(call, device, (call.rows, 1), min(max(lanes // 128, 4), 16), *constants)
+    return _pick_best_entries.bind(call, site, (call.rows, 1), min(max(lanes // 128, 4), 16), *constants)
 
 
 @triton.jit
@@ -198,7 +207,7 @@ def _bisect(
     return lowest, ties
 
 
-@Launcher
+@launcher(within="{within}[{index}] holds a number below -1: name a block, or pass -1 to skip the column")
 def _pick_best_entries(
     scores: tl.tuple,
     spare: tl.tuple,
@@ -210,6 +219,7 @@ def _pick_best_entries(
     out_slots: tl.tuple,
     out_lens: tl.tuple,
     first_token: tl.tensor,
+    word: tl.tensor,
     EARLY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -265,3 +275,6 @@ def _pick_best_entries(
         store(out, token, first + lane, tl.full([LANES], -1, tl.int32), None)
         store(out_slots, token, first + lane, tl.full([LANES], -1, tl.int32), None)
     store(out_lens, None, token, kept, None)
+    if within[1] != 0:
+        for first in range(0, size_of(within), LANES):
+            report(word, blame(no_fault(token), within, token, tl.min(load(within, token, first + lane, 0, None)) < -1))

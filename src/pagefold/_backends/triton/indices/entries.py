@@ -1,84 +1,165 @@
-"""Which compressed entries a step's tokens see, and which they complete."""
+"""Which compressed entries a step's tokens see, and which they complete.
 
-import torch
+A program takes a request, so that it knows whether all of it is good before it writes. One more takes the padding.
+"""
+
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import Launch, NewEntries, SeenEntries
-from pagefold._backends.triton.indices.launcher import Launcher
-from pagefold._backends.triton.indices.token_facts import locate
-from pagefold._backends.triton.indices.views import await_inputs, load_count, size_of, slots_of, store
+from pagefold._backends import index_interface
+from pagefold._backends.index_interface import Launch, NewEntries, SeenEntries, Site
+from pagefold._backends.triton.faults import is_bad_scale
+from pagefold._backends.triton.indices.launcher import launcher
+from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, check_offsets
+from pagefold._backends.triton.indices.views import (
+    await_inputs,
+    blame,
+    clamp,
+    is_fault,
+    load,
+    load_count,
+    load_run,
+    no_fault,
+    report,
+    size_of,
+    slots_of,
+    store,
+    unsigned,
+)
 
-_BLOCK = 128
+_PAGES_AT_ONCE, _ROWS_AT_ONCE = tl.constexpr(2048), tl.constexpr(256)
+_WARPS = 8
+_BAD_REQUEST = tl.constexpr(index_interface.BAD_REQUEST)
+_NAN = tl.constexpr(0x7FC00000)
 
 
-def count_seen_entries(call: SeenEntries, device: torch.device) -> Launch:
-    call = call._replace(most=min(call.most, call.table[3] * call.page_size))
-    return _count_seen_entries.bind(call, device, (triton.cdiv(call.out_counts[3], _BLOCK), 1), 4, _BLOCK)
+def count_seen_entries(call: SeenEntries, site: Site) -> Launch:
+    return _count_seen_entries.bind(call, site, (call.seq_lens[3] + 1, 1), _WARPS)
 
 
-def list_new_entries(call: NewEntries, device: torch.device) -> Launch:
-    return _list_new_entries.bind(call, device, (triton.cdiv(call.out_slots[3], _BLOCK), 1), 4, call.page_size, _BLOCK)
+def list_new_entries(call: NewEntries, site: Site) -> Launch:
+    return _list_new_entries.bind(call, site, (call.seq_lens[3] + 1, 1), _WARPS, call.page_size)
 
 
 @triton.jit
-def _owners(
-    query_offsets: tl.tuple, requests: tl.tensor, row: tl.tensor, ratio: tl.tensor, SPARE: tl.constexpr
+def _tokens_of(
+    query_offsets: tl.tuple, requests: tl.tensor, request: tl.tensor, tokens: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where its tokens begin and end. Whatever the offsets are, every token lies between those of some program."""
+    begin = tl.where(request == 0, 0, clamp(load(query_offsets, None, request, 0, None), tokens))
+    return begin, tl.where(request == requests, tokens, clamp(load(query_offsets, None, request + 1, 0, None), tokens))
+
+
+@triton.jit
+def _lacks_page(
+    table: tl.tuple, request: tl.tensor, first: tl.tensor, end: tl.tensor, page_size: tl.tensor, pages: tl.tensor
 ) -> tl.tensor:
-    """The request of each row, if request `r` begins at row `query_offsets[r] // ratio + SPARE * r`."""
-    request, step = tl.zeros_like(row), requests
-    while step > 1:
-        step = tl.cdiv(step, 2)
-        probe = request + step
-        passed = (probe < requests) & (load_count(query_offsets, probe) // ratio + SPARE * probe <= row)
-        request = tl.where(passed, probe, request)
-    return request
+    """Whether any of the keys `[first, end)` lies past the table's columns, or on none of `pages` pages."""
+    begin, columns = first // page_size, tl.where(first < end, (end - 1) // page_size + 1, 0)
+    lane, lacks = tl.arange(0, _PAGES_AT_ONCE), tl.zeros([_PAGES_AT_ONCE], tl.int1)
+    for column in range(begin, tl.minimum(columns, size_of(table)), _PAGES_AT_ONCE):
+        lacks |= unsigned(load_run(table, request, tl.cast(column, tl.int32), columns - column, lane)) >= pages
+    return (columns > size_of(table)) | (tl.max(lacks.to(tl.int32)) != 0)
 
 
-@Launcher
+@launcher(
+    **BAD_BATCH,
+    table=bad_pages("table"),
+    scale="{scale}[{index}] is not finite and positive: pass such a scale",
+    out_counts="width is less than the entries of request {index}: pass at least as many as any request has",
+)
 def _count_seen_entries(
     query_offsets: tl.tuple,
     seq_lens: tl.tuple,
+    table: tl.tuple,
+    scale: tl.tuple,
     out_requests: tl.tuple,
     out_counts: tl.tuple,
+    out_scores: tl.tuple,
+    page_size: tl.tensor,
+    pages: tl.tensor,
     ratio: tl.tensor,
     most: tl.tensor,
+    word: tl.tensor,
     EARLY: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    request, requests, tokens = tl.program_id(0), size_of(seq_lens), size_of(out_counts)
     await_inputs(EARLY)
-    request = _owners(query_offsets, size_of(seq_lens), token, 1, 0)
-    real, position, _, _ = locate(query_offsets, seq_lens, request, token)
-    store(out_requests, None, token, tl.where(real, request, 0), None)
-    store(out_counts, None, token, tl.where(real, tl.minimum(tl.maximum(position + 1, 0) // ratio, most), 0), None)
+    begin, end = _tokens_of(query_offsets, requests, request, tokens)
+    real = (request < requests) & (begin < end)
+    seq_len, fault = load_count(seq_lens, request, real, no_fault(request))
+    fault = check_offsets(query_offsets, requests, request, 0, tokens, fault)
+    if scale[1] != 0:
+        zero = request * 0
+        fault = blame(fault, scale, zero, is_bad_scale(load(scale, None, zero, 0, None).to(tl.float32, bitcast=True)))
+    entries = tl.where(real & ~is_fault(fault), seq_len // ratio, 0)
+    fault = blame(fault, out_counts, request, entries > most)
+    fault = blame(fault, table, request, _lacks_page(table, request, request * 0, entries, page_size, pages))
+
+    good, lane = ~is_fault(fault), tl.arange(0, _ROWS_AT_ONCE)
+    low, high = tl.minimum(begin, end), tl.maximum(begin, end)
+    for first in range(low, high, _ROWS_AT_ONCE):
+        token = first + lane
+        count = tl.where(real & good, tl.maximum(seq_len - end + token + 1, 0) // ratio, 0)
+        store(out_requests, None, token, lane * 0 + tl.where(real, request, 0), token < tl.where(good, high, 0))
+        store(out_counts, None, token, count, token < high)
+    if out_scores[1] != 0:
+        for row in range(low, tl.where(good | (request == requests), low, high)):
+            for column in range(0, size_of(out_scores), _ROWS_AT_ONCE):
+                store(out_scores, row, column + lane, lane * 0 + _NAN, None)
+    report(word, fault)
 
 
-@Launcher
+@launcher(
+    **BAD_BATCH,
+    first_key="{first_key}[{index}] is out of range: pass a position of the request, or 0 to hide no key",
+    state_table=bad_pages("state_table"),
+    entry_table=bad_pages("entry_table"),
+)
 def _list_new_entries(
     query_offsets: tl.tuple,
     seq_lens: tl.tuple,
     first_key: tl.tuple,
+    state_table: tl.tuple,
     entry_table: tl.tuple,
     out_requests: tl.tuple,
     out_positions: tl.tuple,
     out_slots: tl.tuple,
+    tokens: tl.tensor,
+    state_page_size: tl.tensor,
+    state_pages: tl.tensor,
     ratio: tl.tensor,
     lead: tl.tensor,
+    word: tl.tensor,
     EARLY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    request, requests = tl.program_id(0), size_of(seq_lens)
     await_inputs(EARLY)
-    request = _owners(query_offsets, size_of(seq_lens), row, ratio, 1)
-    start = load_count(query_offsets, request)
-    _, _, cached, seq_len = locate(query_offsets, seq_lens, request, start)
-    index = row - start // ratio - request
-    entry = tl.maximum(cached, 0) // ratio + index
-    real = (index >= 0) & (entry >= 0) & (entry < seq_len // ratio)
-    real &= tl.maximum(entry * ratio - lead, 0) >= load_count(first_key, request)
-    slot = slots_of(entry_table, request, tl.where(real, entry, -1), PAGE_SIZE, PAGE_SIZE)
-    store(out_requests, None, row, tl.where(real, request, -1), None)
-    store(out_positions, None, row, tl.where(real, entry * ratio, 0), None)
-    store(out_slots, None, row, slot, None)
+    begin, end = _tokens_of(query_offsets, requests, request, tokens)
+    replayed, fault = load_count(first_key, request, request < requests, no_fault(request))
+    seq_len, fault = load_count(seq_lens, request, request < requests, fault)
+    fault = check_offsets(query_offsets, requests, request, 0, tokens, fault)
+
+    oldest = tl.maximum(seq_len - (end - begin), 0) // ratio  # the entry of the request's first row
+    end_entry = tl.where(is_fault(fault), 0, seq_len // ratio)
+    unhidden = tl.where(replayed > 0, (replayed - 1 + lead) // ratio, -1).to(tl.int64) + 1
+    first_entry = tl.minimum(tl.maximum(oldest, unhidden), end_entry).to(tl.int32)
+    first_token = tl.where(first_entry < end_entry, tl.maximum(first_entry * ratio - lead, 0), end_entry * ratio)
+    lacks_state = _lacks_page(state_table, request, first_token, end_entry * ratio, state_page_size, state_pages)
+    entry_pages: tl.constexpr = min(2**31 // PAGE_SIZE, 2**31 - 1)
+    lacks_entry = _lacks_page(entry_table, request, first_entry, end_entry, PAGE_SIZE, entry_pages)
+    fault = blame(blame(fault, entry_table, request, lacks_entry), state_table, request, lacks_state)
+
+    first_row, end_row = begin // ratio + request, end // ratio + request + 1
+    low, high = tl.minimum(first_row, end_row), tl.maximum(first_row, end_row)
+    for first in range(low, high, _ROWS_AT_ONCE):
+        row = first + tl.arange(0, _ROWS_AT_ONCE)
+        entry = oldest + row - first_row
+        real = (first_entry <= entry) & (entry < end_entry)
+        slot = slots_of(entry_table, request, tl.where(real, entry, -1), PAGE_SIZE, PAGE_SIZE)
+        owner = tl.where(is_fault(fault), _BAD_REQUEST, tl.where(real, request, -1))
+        store(out_requests, None, row, owner, row < high)
+        store(out_positions, None, row, tl.where(real, entry * ratio, 0), row < high)
+        store(out_slots, None, row, slot, row < high)
+    report(word, fault)

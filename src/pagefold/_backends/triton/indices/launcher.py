@@ -3,14 +3,15 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import Launch
+from pagefold._backends import faults
+from pagefold._backends.index_interface import MAX_INDEX, Launch, Site
 from pagefold._backends.triton.launch import INTERPRETED, LOADING
 
 # Triton reads a parameter's type and alignment from a first value. These say int32 and int64, and nothing more.
@@ -18,58 +19,103 @@ _ANY_NUMBER, _ANY_OFFSET = 3, 2**40 + 3
 
 
 class Launcher:
-    """Wraps a kernel whose parameters are fields of a call, then `EARLY` and other constants in capitals.
+    """Wraps a kernel whose parameters are views of a call, its numbers, `word`, then `EARLY` and other constants.
 
-    Fields marked `tl.tuple` are views; the others fit int32. The kernel is compiled for its constants, its views' types
-    and whether their strides are 1, and for nothing else. With `EARLY` it may start before the kernel ahead of it ends,
-    so it begins with `views.await_inputs`.
+    Views are marked `tl.tuple`, and numbers fit int32. The kernel is compiled for its constants, its views' types,
+    whether their strides are 1 and whether all their sizes fit int32, and for nothing else. With `EARLY` it may start
+    before the kernel ahead of it ends, so it begins with `views.await_inputs`.
+
+    `messages` says, by view, what it means when the kernel blames that view. `{view}` stands for what the caller calls
+    it. In place of its operand's number, a view brings its message's code to the kernel.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        parameters = [p for p in inspect.signature(function).parameters.values() if not p.name.isupper()]
-        self._kernel = triton.jit(function)
-        self._fields = operator.attrgetter(*(p.name for p in parameters))
-        self._views = operator.attrgetter(*(p.name for p in parameters if p.annotation is tl.tuple))
+    def __init__(self, function: Callable[..., None], messages: Mapping[str, str]) -> None:
+        parameters = [p for p in inspect.signature(function).parameters.values() if not p.name.isupper()][:-1]
+        views = [p.name for p in parameters if p.annotation is tl.tuple]
+        self._kernel, self._messages = triton.jit(function), {view: messages.get(view) for view in views}
+        self._fields, self._views = operator.attrgetter(*(p.name for p in parameters)), len(views)
+        self._codes: dict[tuple[str | None, ...], list[int]] = {}
         self._loaded: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._bound = functools.lru_cache(64)(self._bind)  # allocators come back to the same few addresses
 
-    def bind(self, call: Any, device: torch.device, grid: tuple[int, int], warps: int, *constants: int) -> Launch:
-        fields, index = self._fields(call), device.index
-        if 0 in grid:
-            return lambda: None
+    def bind(self, call: Any, site: Site, grid: tuple[int, int], warps: int, *constants: int) -> Launch:
+        return _nothing if 0 in grid else self._bound(self._fields(call), site, grid, warps, constants)
+
+    def _bind(
+        self, own: tuple[Any, ...], site: Site, grid: tuple[int, int], warps: int, constants: tuple[int, ...]
+    ) -> Launch:
+        device, names = site
+        fields, views, index = [*own, _address_of_word(device)], own[: self._views], device.index
+        given = tuple([names[view[4]] if view[1] else None for view in views])
+        layouts, sizes = [], 0
+        for place, code in enumerate(self._codes.get(given) or self._register(given)):
+            view = views[place]
+            if view[1]:
+                fields[place] = (*view[:4], code, *view[5:])
+                sizes |= view[3] | view[-1]
+            layouts.append(view[1] if view[2] == 1 else -view[1])
         if INTERPRETED:
             if device.type != "cpu":  # it would take the addresses for the host's
                 raise ValueError(f"TRITON_INTERPRET=1 but the tensors are on {device}: unset it, or use CPU tensors")
             values = [_with_constants(field, field) for field in fields]
             return functools.partial(self._kernel[grid], *values, False, *constants)
 
-        key = (index, warps, *constants, *[view[1] if view[2] == 1 else -view[1] for view in self._views(call)])
+        key = (index, warps, sizes > MAX_INDEX, *constants, *layouts)
         if (loaded := self._loaded.get(key)) is None:
             with LOADING, torch.cuda.device(index):
                 early = torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0)
-                compiled = self.compile(call, warps, early, constants)
+                compiled = self.compile(own, warps, early, constants, huge=sizes > MAX_INDEX)
                 # Asking for `run` loads the kernel, and so comes before `function`.
                 loaded = self._loaded[key] = compiled.run, compiled.function, compiled.packed_metadata
         run, function, metadata = loaded
         arguments = (function, metadata, None, None, None, *fields, None, *constants)  # no hooks; EARLY is not read
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        last: tuple[Any, ...] = (None,) * 4
 
         def launch() -> None:
-            if torch._C._cuda_getDevice() == index:
-                run(*grid, 1, torch._C._cuda_getCurrentRawStream(index), *arguments)
+            nonlocal last
+            given, stream = last, current_stream(index)
+            if given[3] != stream:
+                given = last = (*grid, 1, stream, *arguments)
+            if current_device() == index:
+                run(*given)
             else:
                 with torch.cuda.device(index):
-                    run(*grid, 1, torch._C._cuda_getCurrentRawStream(index), *arguments)
+                    run(*given)
 
         return launch
 
-    def compile(self, call: Any, warps: int, early: bool, constants: tuple[int, ...]) -> Any:
+    def compile(self, fields: tuple[Any, ...], warps: int, early: bool, constants: tuple[int, ...], huge: bool) -> Any:
+        size = _ANY_OFFSET if huge else _ANY_NUMBER
+        matrix = (_ANY_OFFSET, 0, _ANY_OFFSET, size, _ANY_NUMBER, _ANY_OFFSET, size)
         samples = [
-            _with_constants(field, (_ANY_OFFSET,) * len(field) if type(field) is tuple else _ANY_NUMBER)
-            for field in self._fields(call)
+            _with_constants(field, matrix[: len(field)] if type(field) is tuple else _ANY_NUMBER) for field in fields
         ]
         options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False} | (
             {"launch_pdl": True} if early else {}
         )
-        return self._kernel.warmup(*samples, early, *constants, grid=(1,), **options)
+        return self._kernel.warmup(*samples, _ANY_OFFSET, early, *constants, grid=(1,), **options)
+
+    def _register(self, given: tuple[str | None, ...]) -> list[int]:
+        names = dict(zip(self._messages, given, strict=True))
+        codes = self._codes[given] = [
+            faults.code_of(message.format(**names, index="{index}")) if message and names[view] else 0
+            for view, message in self._messages.items()
+        ]
+        return codes
+
+
+def launcher(**messages: str) -> Callable[[Callable[..., None]], Launcher]:
+    return functools.partial(Launcher, messages=messages)
+
+
+def _nothing() -> None:
+    pass
+
+
+@functools.cache
+def _address_of_word(device: torch.device) -> int:
+    return faults.word_for(device).data_ptr()
 
 
 def _with_constants(field: Any, values: Any) -> Any:
@@ -79,7 +125,7 @@ def _with_constants(field: Any, values: Any) -> Any:
     if not field[1]:
         return (tl.constexpr(0),) * len(field)
     stride = tl.constexpr(1) if field[2] == 1 else values[2]
-    return (values[0], tl.constexpr(field[1]), stride, values[3], tl.constexpr(0), *values[5:])
+    return (values[0], tl.constexpr(field[1]), stride, *values[3:])
 
 
 def reach(width: int) -> int:

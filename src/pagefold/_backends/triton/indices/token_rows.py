@@ -3,39 +3,54 @@
 A `REACH` is a power of two that covers some columns. As a constant, it spares most rows a loop.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import Launch, SlotRows, WorkspaceRows
-from pagefold._backends.triton.indices.launcher import Launcher, reach
-from pagefold._backends.triton.indices.token_facts import find_request, locate
+from pagefold._backends.index_interface import Launch, Site, SlotRows, WorkspaceRows
+from pagefold._backends.triton.indices.launcher import launcher, reach
+from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, find_request, locate, report_offsets
 from pagefold._backends.triton.indices.views import (
     aligned,
+    as_index,
     await_inputs,
+    blame,
+    clamp,
+    first_of,
+    lacks_slot,
     load,
     load_count,
     load_index,
+    no_fault,
+    report,
     size_of,
     slots_of,
     store,
+    unsigned,
 )
+from pagefold._backends.triton.records import MAX_LENGTH
 
-_BLOCK = tl.constexpr(1024)
+_BLOCK, _WARP = tl.constexpr(1024), tl.constexpr(32)
 _TAIL = tl.constexpr(128)  # a block of columns past the picks
 _COLUMNS_OF_A_WARP = 512  # every warp works out its token's bounds anew: with 128, long prefills took a sixth longer
+
+_BAD_WINDOW = {
+    "left": "{left}[{index}] is out of range: pass how far the token sees to the left, from 0",
+    "right": "{right}[{index}] is negative or reaches past the request's keys: prefill an image in one step",
+    "out": "{out} has no room for the window of token {index}: pass a wider row, or an image of at most window_size + "
+    "max_image_tokens tokens",
+}
 
 
 def _warps(columns: int) -> int:
     return min(max(columns // _COLUMNS_OF_A_WARP, 1), 4)
 
 
-def list_slot_rows(call: SlotRows, device: torch.device) -> Launch:
+def list_slot_rows(call: SlotRows, site: Site) -> Launch:
     window_reach = reach(call.window_columns)
     pick_reach = reach(call.out[3] - (call.window if call.given_blocks else call.window_columns))
     return _list_slot_rows.bind(
         call,
-        device,
+        site,
         (call.rows, 1),
         _warps(max(window_reach, pick_reach)),
         call.window_page_size,
@@ -45,24 +60,35 @@ def list_slot_rows(call: SlotRows, device: torch.device) -> Launch:
         call.window_columns,
         call.ratio,
         call.given_blocks,
+        call.blocks,
         window_reach,
         pick_reach,
         aligned(call.out, call.given_window, call.given_picks, call.picks),
     )
 
 
-def list_workspace_rows(call: WorkspaceRows, device: torch.device) -> Launch:
+def list_workspace_rows(call: WorkspaceRows, site: Site) -> Launch:
     columns = max(reach(min(call.topk, call.picks[3])), _TAIL.value)
     constants = (call.ratio, columns, aligned(call.out, call.picks))
-    return _list_workspace_rows.bind(call, device, (call.out[6], 1), _warps(columns), *constants)
+    programs = call.out[6] + call.seq_lens[3] // _WARP.value + 1
+    return _list_workspace_rows.bind(call, site, (programs, 1), _warps(columns), *constants)
 
 
 @triton.jit
 def _window(
-    left: tl.tuple, right: tl.tuple, token: tl.tensor, position: tl.tensor, seq_len: tl.tensor, window: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    lo = position - tl.maximum(window - 1, load_count(left, token))
-    return lo, position + 1 + tl.minimum(load_count(right, token), seq_len - 1 - position)
+    left: tl.tuple,
+    right: tl.tuple,
+    index: tl.tensor,
+    position: tl.tensor,
+    seq_len: tl.tensor,
+    window: tl.tensor,
+    real: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its first key, its end, and the fault."""
+    back, fault = load_count(left, index, real, no_fault(index))
+    ahead, fault = load_count(right, index, real, fault)
+    fault = blame(fault, right, index, real & (ahead >= seq_len - position))
+    return position - tl.maximum(window - 1, back), position + 1 + ahead, fault
 
 
 @triton.jit
@@ -72,9 +98,13 @@ def _picks_taken(position: tl.tensor, topk: tl.tensor, RATIO: tl.constexpr) -> t
 
 @triton.jit
 def _respaced(slot: tl.tensor, PAGE_SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
-    page = slot.to(tl.uint32) // PAGE_SIZE
-    fits = (slot >= 0) & (page <= (2**31 - PAGE_SIZE) // SPAN)
-    return tl.where(fits, slot + page.to(tl.int32) * (SPAN - PAGE_SIZE), -1)
+    if SPAN == PAGE_SIZE:
+        moved = tl.maximum(slot, -1)
+    else:
+        page = slot.to(tl.uint32) // PAGE_SIZE
+        fits = (slot >= 0) & (page <= (2**31 - PAGE_SIZE) // SPAN)
+        moved = tl.where(fits, slot + page.to(tl.int32) * (SPAN - PAGE_SIZE), -1)
+    return moved
 
 
 @triton.jit
@@ -91,23 +121,45 @@ def _write_picks(
     SPAN: tl.constexpr,
     REACH: tl.constexpr,
     ALIGNED: tl.constexpr,
-) -> tl.tensor:
-    """Fills the row from column `start`, and counts the picks. With None for `request`, they are slots already."""
-    count = row * 0
+) -> tuple[tl.tensor, tl.tensor]:
+    """Fills the row from column `start`. Counts the picks, and says whether one of them has no slot.
+
+    With None for `taken` all are. With None for `request`, they are slots already.
+    """
+    count, lacks = row * 0, row < 0
     if REACH:
         for first in range(0, REACH, _BLOCK):
             column = first + tl.arange(0, min(REACH, _BLOCK))
-            pick = tl.where(column < taken, load_index(picks, picks_row, column, None, ALIGNED), -1)
+            entry = load(picks, picks_row, column, -1, None, ALIGNED)
+            if taken is not None:
+                entry = tl.where(column < taken, entry, -1)
+            pick = as_index(entry)
             if request is None:
                 slot = _respaced(pick, PAGE_SIZE, SPAN)
             else:
                 slot = slots_of(table, request, pick, PAGE_SIZE, SPAN)
             store(out, row, start + column, slot, None, ALIGNED)
-            count += tl.sum((pick >= 0).to(tl.int32))
-    return count
+            count += min(REACH, _BLOCK) + tl.sum(pick >> 31)
+            if request is not None or SPAN != PAGE_SIZE:
+                lacks |= lacks_slot(tl.where(entry < 0, -1, 0) if entry.dtype == tl.int64 else pick, slot)
+    return count, lacks
 
 
-@Launcher
+@launcher(
+    **BAD_BATCH,
+    **_BAD_WINDOW,
+    given_picks="{given_picks}[{index}] names an entry that {pick_table} gives no page, or a slot that passes int32: "
+    "name an entry on a page of the cache, or pass -1",
+    given_lens="{given_lens}[{index}] is negative, or more than the columns of {given_picks}: count only those",
+    given_window="{given_window}[{index}] is too narrow for its draft block, or holds a slot that passes int32 once "
+    "pages are spaced out: pass rows as wide as the window and the block, or use a smaller cache",
+    window_table=bad_pages("window_table"),
+    valid="{valid}[{index}] marks a token as real that {query_offsets} gives to no request: mark it as padding",
+    first_key="{first_key}[{index}] is missing, negative or past the cached keys: start a replay at or before the "
+    "request's first new token",
+    picks="{picks}[{index}] names an entry that {pick_table} gives no page: name an entry on a page of the cache, or "
+    "pass -1",
+)
 def _list_slot_rows(
     out: tl.tuple,
     lens: tl.tuple,
@@ -129,8 +181,8 @@ def _list_slot_rows(
     window: tl.tensor,
     most_keys: tl.tensor,
     first_token: tl.tensor,
-    blocks: tl.tensor,
     topk: tl.tensor,
+    word: tl.tensor,
     EARLY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     SPAN: tl.constexpr,
@@ -139,66 +191,91 @@ def _list_slot_rows(
     WINDOW_COLUMNS: tl.constexpr,
     RATIO: tl.constexpr,
     GIVEN_BLOCKS: tl.constexpr,
+    BLOCKS: tl.constexpr,
     WINDOW_REACH: tl.constexpr,
     PICK_REACH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    token = first_token + row
+    token, fault = first_token + row, no_fault(row)
     await_inputs(EARLY)
     request = load_index(requests, None, token, None)
 
     if given_window[1] + given_picks[1] != 0 and (window_table[1] == 0 or row < given):
-        taken = size_of(given_picks)
-        if given_valid[1] != 0:
-            taken = tl.where(load(given_valid, None, row, 0, None) != 0, taken, 0)
-        counted = taken if given_lens[1] == 0 else tl.minimum(load_count(given_lens, row), taken)
-        start = WINDOW_COLUMNS
+        taken, start, picking = size_of(given_picks), WINDOW_COLUMNS, load(given_valid, None, row, 1, None) != 0
+        if given_valid[1] == 0:
+            counted = taken
+            if given_lens[1] != 0:
+                counted, fault = load_count(given_lens, row, taken > 0, fault)
+                fault = blame(fault, given_lens, row, (taken > 0) & (counted > taken))
+                counted = tl.minimum(counted, taken)
         if GIVEN_BLOCKS:
-            real, position, cached, seq_len = locate(query_offsets, seq_lens, request, token)
-            kept = tl.where(real, tl.minimum(tl.maximum(position + 1, 0), window), 0)
+            real, position, cached, seq_len, cause = locate(query_offsets, seq_lens, requests, request, token, row >= 0)
+            kept = tl.where(real, clamp(position + 1, window), 0)
             spilled = tl.where(real, seq_len - tl.maximum(cached - window, 0) - kept, 0)
-            start = tl.minimum(window + spilled, WINDOW_COLUMNS)
+            narrow = (window + spilled > WINDOW_COLUMNS) | (kept + spilled > size_of(given_window))
+            start = clamp(window + spilled, WINDOW_COLUMNS)
+            fault = first_of(cause, blame(fault, given_window, row, narrow))
         if WINDOW_REACH:
             for first in range(0, WINDOW_REACH, _BLOCK):
                 column = first + tl.arange(0, min(WINDOW_REACH, _BLOCK))
                 source = column
                 if GIVEN_BLOCKS:
                     source = tl.where(column < kept, column, tl.where(column < window, -1, column - window + kept))
-                slot = _respaced(load_index(given_window, row, source, None, ALIGNED), PAGE_SIZE, SPAN)
+                plain = load_index(given_window, row, source, None, ALIGNED)
+                slot = _respaced(plain, PAGE_SIZE, SPAN)
                 store(out, row, column, slot, column < start, ALIGNED)
+                if SPAN != PAGE_SIZE:
+                    fault = blame(fault, given_window, row, lacks_slot(tl.where(column < start, plain, -1), slot))
         if given_valid[1] != 0:
-            counted = _write_picks(
-                out, row, start, given_picks, row, taken, pick_table, request,
+            counted, lacks = _write_picks(
+                out, row, start, given_picks, row, None, pick_table, tl.where(picking, request, -1),
                 PICK_PAGE_SIZE, PICK_SPAN, PICK_REACH, ALIGNED,
             )  # fmt: skip
+            counted, fault = tl.where(picking, counted, 0), blame(fault, given_picks, row, picking & lacks)
+            fault = blame(fault, requests, row, picking & (request.to(tl.uint32) > MAX_LENGTH))
         else:
-            _write_picks(
-                out, row, start, given_picks, row, taken, pick_table, None,
+            _, lacks = _write_picks(
+                out, row, start, given_picks, row, None, pick_table, None,
                 PICK_PAGE_SIZE, PICK_SPAN, PICK_REACH, ALIGNED,
             )  # fmt: skip
+            fault = blame(fault, given_picks, row, lacks)
         store(lens, None, row, start + counted, None)
 
     elif window_table[1] != 0:
-        real, position, cached, seq_len = locate(query_offsets, seq_lens, request, token)
-        real &= load(valid, None, token, 1, None) != 0
-        lo, hi = _window(left, right, token, position, seq_len, window)
-        lo = tl.maximum(tl.where(blocks != 0, cached - window, lo), load_count(first_key, request))
-        keys = tl.where(real, tl.minimum(tl.maximum(tl.where(blocks != 0, seq_len, hi) - lo, 0), most_keys), 0)
+        wanted = load(valid, None, token, 1, None) != 0
+        real, position, cached, seq_len, cause = locate(query_offsets, seq_lens, requests, request, token, wanted)
+        lo, hi, bad_sides = _window(left, right, token, position, seq_len, window, real)
+        replayed = load(first_key, None, request, -1 if first_key[1] != 0 else 0, None)
+        lo = tl.maximum(cached - window if BLOCKS else lo, replayed.to(tl.int32))
+        seen = tl.where(real, (seq_len if BLOCKS else hi) - lo, 0)
+        keys = clamp(seen, most_keys)
+        fault = blame(blame(fault, out, token, seen > most_keys), valid, token, wanted & ~real)
+        fault = blame(fault, first_key, request, real & (unsigned(replayed) > tl.maximum(cached, 0)))
+        cause, fault = first_of(cause, first_of(bad_sides, fault)), no_fault(row)
         taken = tl.where(real, _picks_taken(position, topk, RATIO), 0)
         if WINDOW_REACH:
             for first in range(0, WINDOW_REACH, _BLOCK):
                 column = first + tl.arange(0, min(WINDOW_REACH, _BLOCK))
-                slot = slots_of(window_table, request, tl.where(column < keys, lo + column, -1), PAGE_SIZE, SPAN)
+                key = tl.where(column < keys, lo + column, -1)
+                slot = slots_of(window_table, request, key, PAGE_SIZE, SPAN)
                 store(out, row, column, slot, column < WINDOW_COLUMNS, ALIGNED)
-        _write_picks(
+                fault = blame(fault, window_table, request, lacks_slot(key, slot))
+        _, lacks = _write_picks(
             out, row, WINDOW_COLUMNS, picks, row - given, taken, pick_table, request,
             PICK_PAGE_SIZE, PICK_SPAN, PICK_REACH, ALIGNED,
         )  # fmt: skip
+        fault = first_of(cause, blame(fault, picks, row - given, lacks))
         store(lens, None, row, keys if pick_table[1] == 0 else WINDOW_COLUMNS + taken, None)
+    report(word, fault)
 
 
-@Launcher
+@launcher(
+    **BAD_BATCH,
+    **_BAD_WINDOW,
+    covered="{covered}[{index}] is negative, or more than M - N: make room for every gathered key",
+    picks="{picks} has fewer columns than token {index} takes: pass as many as topk",
+)
 def _list_workspace_rows(
     out: tl.tuple,
     lens: tl.tuple,
@@ -213,33 +290,44 @@ def _list_workspace_rows(
     topk: tl.tensor,
     request_rows: tl.tensor,
     window_row: tl.tensor,
+    word: tl.tensor,
     EARLY: tl.constexpr,
     RATIO: tl.constexpr,
     REACH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
+    row, requests = tl.program_id(0), size_of(seq_lens)
     await_inputs(EARLY)
+    origin = load(query_offsets, None, row * 0, 0, None)
+    if row >= out[6]:
+        end = tl.minimum(clamp(origin, MAX_LENGTH) + tl.cast(picks[6], tl.int64), MAX_LENGTH)
+        checker = row - tl.cast(out[6], tl.int32)
+        report_offsets(word, query_offsets, None, requests, checker, tl.maximum(origin, 0), end, _WARP)
+        return
     column = tl.arange(0, min(REACH, _BLOCK))
     pick = load_index(picks, row, column, None, ALIGNED)  # arrives during the search
-    token = load_count(query_offsets, row * 0) + row
-    request = find_request(query_offsets, size_of(seq_lens), token)
-    real, position, _, seq_len = locate(query_offsets, seq_lens, request, token)
-    first_key = seq_len - tl.minimum(load_count(covered, request), request_rows - window_row)
-    lo, hi = _window(left, right, row, position, seq_len, window)
+    token = origin.to(tl.int32) + row
+    request = find_request(query_offsets, requests, token)
+    real, position, _, seq_len, cause = locate(query_offsets, seq_lens, None, request, token, row >= 0)
+    lo, hi, bad_sides = _window(left, right, row, position, seq_len, window, real)
+    gathered, room = load(covered, None, request, 0, None), tl.minimum(request_rows - window_row, MAX_LENGTH)
+    first_key = seq_len - gathered.to(tl.int32)
     lo = tl.maximum(lo, tl.maximum(first_key, 0))
-    taken = tl.where(real, _picks_taken(position, topk, RATIO), 0)
-    length = taken + tl.where(real, tl.minimum(tl.maximum(hi - lo, 0), most_keys), 0)
-    base = request * request_rows
+    seen, taken = tl.where(real, hi - lo, 0), tl.where(real, _picks_taken(position, topk, RATIO), 0)
+    length, base = taken + clamp(seen, most_keys), request * request_rows
     shift = base + window_row + (lo - first_key) - taken
 
     for first in range(0, REACH, _BLOCK):
         if first > 0:
             pick = load_index(picks, row, first + column, None, ALIGNED)
-        place = first + column
-        key = tl.where(place < length, shift + place, -1)
-        store(out, row, place, tl.where(place < taken, tl.where(pick < 0, -1, base + pick), key), None, ALIGNED)
+        place, value = first + column, tl.where(pick < 0, -1, base + pick)
+        if taken < first + min(REACH, _BLOCK):  # only early in a request
+            value = tl.where(place < taken, value, tl.where(place < length, shift + place, -1))
+        store(out, row, place, value, None, ALIGNED)
     for first in range(REACH, size_of(out), _TAIL):
         place = tl.multiple_of(tl.cast(first, tl.int32), _TAIL) + tl.arange(0, _TAIL)
-        store(out, row, place, tl.where((taken <= place) & (place < length), shift + place, -1), None, ALIGNED)
+        store(out, row, place, tl.where(place < length, shift + place, -1), None, ALIGNED)
     store(lens, None, row, length, None)
+    fault = blame(blame(no_fault(row), picks, row, taken > size_of(picks)), out, row, seen > most_keys)
+    fault = blame(first_of(bad_sides, fault), covered, request, real & (unsigned(gathered) > room))
+    report(word, first_of(cause, fault))

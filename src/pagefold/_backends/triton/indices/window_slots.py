@@ -5,14 +5,31 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from pagefold._backends.index_interface import Launch, Matrix, Vector, WindowSlots
+from pagefold._backends import faults
+from pagefold._backends.allocate import empty
+from pagefold._backends.index_interface import MAX_INDEX, Launch, Matrix, Site, Vector, WindowSlots
 from pagefold._backends.interface import Row
 from pagefold._backends.triton import bounds
-from pagefold._backends.triton.indices.launcher import Launcher, reach
+from pagefold._backends.triton.faults import report_where
+from pagefold._backends.triton.indices.launcher import launcher, reach
 from pagefold._backends.triton.indices.lists import sharers
-from pagefold._backends.triton.indices.views import aligned, await_inputs, size_of, slots_of, store
+from pagefold._backends.triton.indices.tokens import bad_pages
+from pagefold._backends.triton.indices.views import (
+    aligned,
+    await_inputs,
+    blame,
+    no_fault,
+    report,
+    report_negative,
+    size_of,
+    slots_of,
+    store,
+)
 from pagefold._backends.triton.launch import on_device_of
 from pagefold._backends.triton.records import MAX_TREE_TOKENS, ROW, field
+
+_ROW_WIDTH = len(Row)
+_TOO_MANY_KEYS = faults.code_of(f"seq_lens[{{index}}] takes a ragged batch past {MAX_INDEX} keys: pass fewer at a time")
 
 
 class _Planned(NamedTuple):
@@ -22,13 +39,13 @@ class _Planned(NamedTuple):
     lens: Vector
 
 
-def list_window_slots(call: WindowSlots, device: torch.device) -> Launch:
-    tokens, width = call.lens[3], call.slots[3]
-    rows = torch.empty(tokens, len(Row), dtype=torch.int32, device=device)
+def list_window_slots(call: WindowSlots, site: Site) -> Launch:
+    tokens, width, device = call.lens[3], call.slots[3], site[0]
+    rows = empty((tokens, _ROW_WIDTH), (_ROW_WIDTH, 1), torch.int32, -1 if device.index is None else device.index)
     block = min(max(reach(width), 128), 1024)
     spell_out = _list_window_slots.bind(
         _Planned((rows.data_ptr(), 4, 1, rows.numel(), 0), call.table, call.slots, call.lens),
-        device,
+        site,
         (tokens, sharers(tokens, width, block)),
         min(block // 128, 4),
         call.page_size,
@@ -38,20 +55,25 @@ def list_window_slots(call: WindowSlots, device: torch.device) -> Launch:
     )
 
     def launch() -> None:
-        if tokens:
-            with on_device_of(rows):
-                bounds.write_rows(rows, call.step, call.page_size or None)
-            spell_out()
+        with on_device_of(rows):
+            bounds.write_rows(rows, call.step, call.page_size or None)
+        spell_out()
+        if not call.page_size:
+            report_where(call.step.seq_lens.cumsum(0, dtype=torch.int64) > MAX_INDEX, _TOO_MANY_KEYS)
 
     return launch
 
 
-@Launcher
+@launcher(
+    table=bad_pages("table"),
+    slots="width is less than the keys that token {index} sees: pass at least as many as any token sees",
+)
 def _list_window_slots(
     rows: tl.tuple,
     table: tl.tuple,
     slots: tl.tuple,
     lens: tl.tuple,
+    word: tl.tensor,
     EARLY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TREE: tl.constexpr,
@@ -85,4 +107,7 @@ def _list_window_slots(
         else:
             slot = tl.where(key < 0, -1, tl.maximum(key_offset + key, -1))
         store(slots, token, column, slot, None, ALIGNED)
+        if PAGE_SIZE:
+            report_negative(word, table, request, slot & ~key)
     store(lens, None, token, tl.minimum(length, width), tl.program_id(1) == 0)
+    report(word, blame(no_fault(token), slots, token, length > width))
