@@ -65,6 +65,17 @@ def test_scores_of_every_format(target, dtype, format, heads, dim):
     make_index_case(requests, target.device, ratio=2, **options).check_scores()
 
 
+@on_builders("backend")
+@pytest.mark.filterwarnings("ignore:.* encountered in")  # the interpreter's
+@pytest.mark.parametrize("format", ["fp8_132", E4M3], ids=str)
+def test_small_elements_of_a_query_count_beside_fp8_keys(backend, format):
+    """The keys ignore the large element."""
+    keys = torch.linspace(-1, 1, 9 * 128).view(9, 128) * (torch.arange(128) > 0) / 64
+    case = make_index_case([(5, 9)], backend.device, heads=2, format=format, keys=keys)
+    case.q[3, 1, 0] = 2.0**40
+    case.check_scores()
+
+
 @seeded(cpu=16, triton=2)
 def test_random_steps(backend, seed, monkeypatch):
     rng = random.Random(seed)

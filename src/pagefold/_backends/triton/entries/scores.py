@@ -38,9 +38,9 @@ def score_entries(call: EntryScores) -> None:
             "memory: pass at most 64 heads, or heads of at most 64 elements"
         )
     tile_tokens = tiling.rows // padded(heads)
-    tiles = triton.cdiv(tokens, tile_tokens * products)
+    tiles = -(-tokens // (tile_tokens * products))
     shares = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
-    shares = min(shares, triton.cdiv(scores.shape[1], _FEWEST_KEYS))
+    shares = min(shares, -(-scores.shape[1] // _FEWEST_KEYS))
 
     keys, format, native_fp8 = packed.sides(pool)[0], pool.format, gpu.arch >= 89
     q_unit, (q_strides,) = outer_strides(q)
@@ -123,38 +123,108 @@ def _score_entries(
     owners, unserved = tl.load(requests + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
     unserved = tl.where(unserved > unscored, unserved, 0)
 
-    lane, element = tl.arange(0, TOKENS * HEAD_LANES), tl.arange(0, DIM_LANES)
-    head = (lane % HEAD_LANES).to(tl.int64)
+    step = (q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride)
+    end = first_token + tl.max(tl.where(unserved > 0, tl.arange(1, PRODUCTS * TOKENS + 1), 0))
     queries: tl.tuple = ()
+    unfit = tl.zeros([TOKENS * HEAD_LANES], tl.int1)
     for product in tl.static_range(PRODUCTS):
-        own = first_token + product * TOKENS + lane // HEAD_LANES
-        live = (own < tl.where(tl.max(unserved) > 0, tokens, 0)) & (head < HEADS)
-        weight = tl.load(weights + own * weights_token_stride + head * weights_head_stride, live, 0).to(tl.float32)
-        rows = q + (own * q_token_stride + head * q_head_stride) * Q_UNIT
-        query = tl.load(rows[:, None] + element, live[:, None] & (element < DIM), 0)
+        first = first_token + product * TOKENS
+        query, weight = _load_queries(step, first, end, TOKENS, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
         if Q_FP8:
             query = formats.to_operand(formats.decode_fp8(query, Q_FP8, NATIVE_FP8), tl.bfloat16 if FP4 else tl.float16)
         elif KEY_FP8 and query.dtype == tl.bfloat16:
             query, weight = _in_float16(query, weight)
-        if FP4 or KEY_FP8:
-            query = _dealt(query)
-        queries += ((tl.trans(formats.to_operand(query, query.dtype)), weight),)
+            unfit |= weight != weight
+        queries += ((_as_operand(query, FP4 or KEY_FP8), weight),)
 
+    cache = (keys, page_stride, slot_stride, pages, table, table_row_stride, table_stride)
+    listed = None if within is None else within + first_token * within_row_stride
+    if KEY_FP8 and q.dtype.element_ty == tl.bfloat16:  # noqa: SIM102 (the first test is made when compiling)
+        if tl.max(unfit.to(tl.int32)) != 0:  # rare, so a token at a time in bfloat16, which takes few registers
+            for index in range(PRODUCTS * TOKENS):
+                own = first_token + index
+                heads, shares = _load_queries(step, own, end, 1, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
+                alone = own + tl.arange(0, 1)
+                owner, count = tl.load(requests + alone, alone < end, 0), tl.load(counts + alone, alone < end, 0)
+                tile = (owner, count, scores + alone * scores_stride, columns)
+                _sweep(
+                    ((_as_operand(heads, True), shares),), tile, cache, key_scale, listed, within_stride,
+                    1, DIM, KEYS, PAGE_SIZE, BLOCK_SIZE, STORAGE, KEY_FP8, FP4, NATIVE_FP8, KEY_UNIT, 1,
+                )  # fmt: skip
+            return
+    _sweep(
+        queries, (owners, unserved, scores + token * scores_stride, columns), cache, key_scale, listed, within_stride,
+        TOKENS, DIM, KEYS, PAGE_SIZE, BLOCK_SIZE, STORAGE, KEY_FP8, FP4, NATIVE_FP8, KEY_UNIT, STAGES,
+    )  # fmt: skip
+
+
+@triton.jit
+def _load_queries(
+    step: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
+    DIM_LANES: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A row and a weight for each head of `TOKENS` tokens. Those from `end` on are zeros."""
+    q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride = step
+    lane, element = tl.arange(0, TOKENS * HEAD_LANES), tl.arange(0, DIM_LANES)
+    token, head = first + lane // HEAD_LANES, (lane % HEAD_LANES).to(tl.int64)
+    live = (token < end) & (head < HEADS)
+    weight = tl.load(weights + token * weights_token_stride + head * weights_head_stride, live, 0).to(tl.float32)
+    rows = q + (token * q_token_stride + head * q_head_stride) * UNIT
+    return tl.load(rows[:, None] + element, live[:, None] & (element < DIM), 0), weight
+
+
+@triton.jit
+def _as_operand(query: tl.tensor, DEALT: tl.constexpr) -> tl.tensor:
+    if DEALT:
+        query = _dealt(query)
+    return tl.trans(formats.to_operand(query, query.dtype))
+
+
+@triton.jit
+def _sweep(
+    queries: tl.tuple,
+    tile: tl.tuple,
+    cache: tl.tuple,
+    key_scale: tl.tensor,
+    listed: tl.tensor,
+    within_stride: tl.tensor,
+    TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    STORAGE: tl.constexpr,
+    KEY_FP8: tl.constexpr,
+    FP4: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    KEY_UNIT: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Scores the program's share of the keys. `queries` has the operand and the weights of each product."""
+    owners, unserved, scores, columns = tile
+    keys, page_stride, slot_stride, pages, table, table_row_stride, table_stride = cache
+    element = tl.arange(0, queries[0][0].shape[0])
     while tl.max(unserved) > 0:  # once for each request in the tile
         request = tl.min(tl.where(unserved > 0, owners, 2**31 - 1))
         ends = tl.where(owners == request, unserved, 0)
         unserved -= ends
         seen = tl.max(ends)
-        if within is not None:
+        if listed is not None:
             ends = tl.zeros_like(ends) + columns
         blocks = tl.cdiv(tl.max(ends), KEYS)
         share = tl.cdiv(blocks, tl.num_programs(1))
         first = tl.program_id(1) * share
         source = (table + request.to(tl.int64) * table_row_stride, table_stride, seen, columns, within_stride)
-        listed = None if within is None else within + first_token * within_row_stride
         page, offset = _locate(first, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
         for block in tl.range(first, tl.minimum(first + share, blocks), num_stages=STAGES):
-            if within is not None:  # Triton 3.6 cannot make two dependent loads a step early
+            if listed is not None:  # Triton 3.6 cannot make two dependent loads a step early
                 page, offset = _locate(block, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
             wide = page.to(tl.int64) + tl.zeros([KEYS], tl.int64)
             exists = (wide >= 0) & (wide < pages)
@@ -173,15 +243,15 @@ def _score_entries(
                 scale = tl.load(key_scale)
             elif KEY_FP8:
                 scale = tl.load(packed.scales_of(row, slot, STORAGE), exists, 0)[:, None]
-            if within is None:  # a step early, so that the compiler gives all its pipeline stages to the keys
+            if listed is None:  # a step early, so that the compiler gives all its pipeline stages to the keys
                 page, offset = _locate(block + 1, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
 
             sums = _weighted_sums(key, queries[0], TOKENS)
-            if PRODUCTS == 2:
+            if len(queries) == 2:
                 both = tl.join(sums, _weighted_sums(key, queries[1], TOKENS))
                 sums = tl.reshape(tl.permute(both, 0, 2, 1), [KEYS, 2 * TOKENS])
             column = block * KEYS + tl.arange(0, KEYS)[:, None]
-            tl.store(scores + token * scores_stride + column, sums * scale, column < ends)
+            tl.store(scores + column, sums * scale, column < ends)
 
 
 @triton.jit
@@ -194,12 +264,16 @@ def _dealt(x: tl.tensor) -> tl.tensor:
 def _in_float16(query: tl.tensor, weight: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """FP8 keys widen to float16 in a quarter of the instructions, so bfloat16 queries go there to meet them.
 
-    A power of two moves from each head to its weight. Elements down to 2^-31 of the head's largest stay exact.
+    A power of two moves from each head to its weight. That is exact unless a head has an element below 2^-31 of its
+    largest, and such a head gets a weight of NaN.
     """
     wide = query.to(tl.float32)
-    exponent = tl.maximum(tl.max(wide.to(tl.int32, bitcast=True) & 0x7F800000, 1) - (14 << 23), 1 << 23)
-    inverse = ((254 << 23) - exponent).to(tl.float32, bitcast=True)
-    return (wide * inverse[:, None]).to(tl.float16), weight * exponent.to(tl.float32, bitcast=True)
+    magnitude = wide.to(tl.uint32, bitcast=True) & 0x7FFFFFFF
+    exponent = tl.maximum((tl.max(magnitude, 1) >> 23).to(tl.int32) - 14, 1)
+    inverse = (254 - exponent << 23).to(tl.float32, bitcast=True)
+    fits = tl.min(magnitude - 1, 1) >= tl.maximum(exponent - 17, 0).to(tl.uint32) << 23  # zeros wrap round, and pass
+    power = tl.where(fits, exponent << 23, 0x7FC00000).to(tl.float32, bitcast=True)
+    return (wide * inverse[:, None]).to(tl.float16), weight * power
 
 
 @triton.jit
