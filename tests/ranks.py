@@ -60,6 +60,7 @@ def check_merge_and_subgroups(device, rank, world):
     part = torch.full((1, 3, 3), float(rank), dtype=torch.float16, device=device)
     lse = torch.zeros(1, 3, device=device)
     assert_probe(pf.distributed.merge(part, lse, out=part), [(world - 1) / 2], [world])
+    assert_probe(pf.distributed.merge(part.fill_(rank + 1), lse.fill_(torch.inf if rank else 0)), [1], [1])
     group = dist.new_group(list(range(world))[-2:])
     if rank >= world - 2:
         assert_probe(attend(make_case([(1, 50)], device, probe=True), group), [24.5], [50])

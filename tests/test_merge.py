@@ -8,6 +8,7 @@ import torch
 from support import Guarded, assert_probe, assert_same_bits, indices, make_case
 
 import pagefold as pf
+from pagefold import _parts
 
 
 def constant(value, lse, device):
@@ -25,11 +26,24 @@ def random_parts(count, dtype, device, shape=(5, 3, 40)):
 
 
 @pytest.mark.parametrize("stale", [0.0, math.nan, math.inf])
-def test_an_empty_part_is_the_identity(target, stale):
-    empty, part = constant(stale, -math.inf, target.device), constant(3.0, 1.5, target.device)
+@pytest.mark.parametrize("mark", [-math.inf, math.inf])
+def test_an_empty_part_is_the_identity(target, stale, mark):
+    empty, part = constant(stale, mark, target.device), constant(3.0, 1.5, target.device)
     assert_same_bits(merged(empty, empty), constant(0.0, -math.inf, target.device))
     torch.testing.assert_close(merged(empty, part), part)
     torch.testing.assert_close(merged(part, empty, empty), part)
+
+
+@pytest.mark.parametrize("merged_by", ["a back end", "torch"])
+def test_either_infinity_is_empty_and_nan_stays(backend, monkeypatch, merged_by):
+    """Each pair of LSEs, with a sink of weight 1, through the merge of `distributed` and `sliced_attention`."""
+    monkeypatch.setattr(_parts, "has_backend", lambda _: merged_by == "a back end")
+    marks = torch.tensor([0.0, -math.inf, math.inf, math.nan], device=backend.device)
+    lses = marks[:, None].expand(4, 4), marks.expand(4, 4)
+    parts = [(torch.where(lse.isinf(), math.nan, 6.0)[..., None], lse) for lse in lses]
+    out, lse = _parts.merge_into(torch.empty_like(parts[0][0]), parts, torch.zeros_like(marks))
+    count = sum(torch.where(each.isnan(), math.nan, (each == 0).float()) for each in lses)
+    torch.testing.assert_close((out[..., 0], lse), (6 * count / (count + 1), count.log()), equal_nan=True)
 
 
 def test_two_ranges_of_keys(target):
@@ -72,6 +86,17 @@ def test_lses_far_outside_the_range_of_exp(target, level):
     lower = constant(100.0, level - max(200, abs(level) / 2), target.device)
     out, lse = merged(constant(1.0, level, target.device), lower, constant(3.0, level, target.device))
     torch.testing.assert_close((out, lse), constant(2.0, level + math.log(2), target.device))
+
+
+def test_very_many_faint_parts_count(backend):
+    """Beside the first, any three are below half the last place of a float32 sum, and of its LSE."""
+    count, faint = (70, -4.0) if backend.interpreted else (2**13, -17.75)
+    ones = torch.ones(2, 3, 20, device=backend.device)
+    strong, weak = (-ones, 2 * ones[..., 0]), (ones, (2 + faint) * ones[..., 0])
+    out, lse = merged(strong, *[weak] * count)
+    rest = count * math.exp(faint)
+    torch.testing.assert_close(out, torch.full_like(out, (rest - 1) / (rest + 1)), rtol=0, atol=1e-5)
+    torch.testing.assert_close(lse, torch.full_like(lse, 2 + math.log1p(rest)), rtol=0, atol=1e-5)
 
 
 def test_each_part_has_strides_of_its_own(backend):

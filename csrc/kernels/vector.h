@@ -28,8 +28,11 @@ constexpr int kRegisters = 32;
 constexpr int kRegisters = 16;
 #endif
 constexpr float kInfinity = __builtin_inff();
+// A float sum can lose 2^-24 of itself with each term. Longer sums than this go on in `Doubles`, a run at a time.
+constexpr int kFloatTerms = 256;
 
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Doubles [[gnu::vector_size(8 * kLanes)]] = double;
 using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
 using Halves [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefold import _eager, _validate, tile_kernels
-from pagefold._parts import Part, has_backend, merge_into
+from pagefold._parts import Part, RunningMerge, has_backend, merge_into
 from pagefold._slicing import Slicing
 from pagefold._tile import Kernel, NativeKernel, check_tile
 from pagefold._validate import FLOAT_DTYPES
@@ -110,13 +110,13 @@ def _attend_by_tiles(run: Callable[[_Tile], Part], slicing: Slicing, cached: int
     running, lse = torch.empty_like(out, dtype=torch.float32), out.new_empty(out.shape[:2], dtype=torch.float32)
 
     def fold(tiles: list[_Tile], so_far: list[Part], target: Tensor) -> None:
-        rows, done = tiles[0].queries, 0
-        while done < len(tiles):
-            now = tiles[done : done + (_GPU_PARTS_PER_MERGE - len(so_far) if out.is_cuda else 1)]
-            done += len(now)
-            into = running if done < len(tiles) else target
-            so_far = [merge_into(into[rows], so_far + _distinct([*map(run, now)]))]
-        lse[rows] = so_far[0][1]
+        rows = tiles[0].queries
+        merged, first = RunningMerge(running[rows], so_far), 0
+        end, step = (_GPU_PARTS_PER_MERGE - len(so_far), _GPU_PARTS_PER_MERGE - 1) if out.is_cuda else (1, 1)
+        while end < len(tiles):
+            merged.add(_distinct([*map(run, tiles[first:end])]))
+            first, end = end, end + step
+        _, lse[rows] = merge_into(target[rows], merged.parts() + _distinct([*map(run, tiles[first:])]))
 
     def over_cached_keys(rows: slice) -> list[_Tile]:
         return [_Tile(rows, keys, False) for keys in _cuts(0, cached, slicing.kv_chunk)]
@@ -142,7 +142,7 @@ def _distinct(parts: list[Part]) -> list[Part]:
 
 
 def _checked(kernel: Kernel) -> Kernel:
-    """Another's kernel, with its result checked and brought to the conventions of `merge`."""
+    """Another's kernel, with its result checked and brought to the dtypes of `merge_into`."""
 
     def call(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Part:
         result = kernel(q, k, v, causal, scale)
@@ -156,7 +156,7 @@ def _checked(kernel: Kernel) -> Kernel:
             _validate.tensor(name, value, (*FLOAT_DTYPES, torch.float64))
             _validate.shape(name, value, shape, f"which is {axes}")
             _validate.on_device(name, value, q.device, "q")
-        # Some kernels mark an empty row with +inf.
-        return out if out.dtype == q.dtype else out.float(), lse.float().masked_fill(lse == torch.inf, -torch.inf)
+        # The LSE is copied, since `_distinct` does not notice a kernel that reuses its memory.
+        return out if out.dtype == q.dtype else out.float(), lse.to(torch.float32, copy=True)
 
     return call

@@ -88,7 +88,7 @@ def merge(
 
     Args:
         part: `[tokens, heads, v_dim]`, over this rank's keys and without sink logits.
-        lse: float32 `[tokens, heads]`.
+        lse: float32 `[tokens, heads]`, and -inf or +inf where this rank saw no key.
         group: The default is torch's default group.
         split_heads: Each rank gets only its own consecutive share of the heads.
         sink_logits: For the heads of the result. They count once.

@@ -10,18 +10,27 @@ from pagefold._backends.triton.launch import kernel, on_device_of, outer_strides
 
 _ELEMENTS = 2048  # for one program
 _PARTS = 4  # for one launch
+_CHAIN = 64  # the most parts of one running result, which rounds at each launch
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
     """Folds a few parts at a time, so that few kernels serve any number. Results on the way stay in float32."""
     parts = list(zip(outs, lses, strict=True))
     with on_device_of(out):
-        if len(parts) > _PARTS:
-            running = out.new_empty(out.shape, dtype=torch.float32), torch.empty_like(lse)
-            while len(parts) > _PARTS:
-                _launch(parts[:_PARTS], None, *running)
-                parts[:_PARTS] = [running]
-        _launch(parts, sink_logits, out, lse)
+        while len(parts) > _CHAIN:
+            chains = (parts[first : first + _CHAIN] for first in range(0, len(parts), _CHAIN))
+            parts = [part for chain in chains for part in _shortened(chain, 1, out, lse)]
+        _launch(_shortened(parts, _PARTS, out, lse), sink_logits, out, lse)
+
+
+def _shortened(parts: list[tuple[Tensor, Tensor]], most: int, out: Tensor, lse: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """At most `most` parts, by folding the first ones into a new one with the shapes of `out` and `lse`."""
+    if len(parts) > most:
+        running = out.new_empty(out.shape, dtype=torch.float32), torch.empty_like(lse)
+        while len(parts) > most:
+            _launch(parts[:_PARTS], None, *running)
+            parts = [running, *parts[_PARTS:]]
+    return parts
 
 
 def _launch(parts: list[tuple[Tensor, Tensor]], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
@@ -50,7 +59,9 @@ def _launch(parts: list[tuple[Tensor, Tensor]], sink_logits: Tensor | None, out:
 
 @triton.jit
 def _load_lse(part: tl.tuple, token: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(part[3] + token * part[4] + head * part[5], mask=live, other=float("-inf"))
+    """-inf for an empty row, which some libraries mark with +inf."""
+    lse = tl.load(part[3] + token * part[4] + head * part[5], mask=live, other=float("-inf"))
+    return tl.where(lse == float("inf"), float("-inf"), lse)
 
 
 @kernel("a", "b", "c", "d", "out")
