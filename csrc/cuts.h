@@ -1,8 +1,10 @@
-// Where an invariant plan cuts a tile's keys, and in what order the parts fold.
+// Where a task cuts its tile's keys, and in what order the parts fold.
 //
-// Keys are summed in segments that start at multiples of `kSegmentKeys`. Segments fold as the leaves of one binary
-// tree over all positions, and a part that a row does not see changes none of its bits. So the result is the same
-// whatever other rows the tile has, and whichever subtrees go to other threads.
+// A kernel sums in float, which loses a little with each addition, so it is given one leaf of a tree at a time.
+//
+// In an invariant plan the leaves are segments, of one binary tree over all positions, and a part that a row does not
+// see changes none of its bits. So the result is the same whatever other rows the tile has, and whichever subtrees go
+// to other threads.
 #pragma once
 
 #include <bit>
@@ -15,25 +17,49 @@ namespace pagefold {
 // prefill more: each opens and closes its tile once.
 constexpr int64_t kSegmentKeys = 768;
 
-// The levels of the tree over the tile's keys, above leaves of `span` keys.
-inline int tree_height(const Tile& tile, int64_t span) {
-  const Range keys = tile.ranges[0].joined(tile.ranges[1]);
-  return keys.empty() ? 0 : int(std::bit_width(std::uint64_t(keys.begin / span ^ (keys.end - 1) / span)));
-}
+// The leaves of other plans. The narrow kernel adds to its sums for every 4 keys or more, and the wide ones for every
+// 32 or more, so a run is off by 1e-4 at worst. It also takes well under a second, which is when a call can stop.
+constexpr int64_t kNarrowRunKeys = 8 * kSegmentKeys, kWideRunKeys = 32 * kSegmentKeys;
+// Two levels of this many bits hold the runs of the longest request, so memory does not grow with the keys.
+constexpr int kRunLevelBits = 9;
+static_assert(kNarrowRunKeys << 2 * kRunLevelBits >= kMaxLength);
 
-// Calls `leaf(part)` for each part of the tile between two multiples of `span`, in order, and combines what they
-// return with `fold(earlier, later)`. `span` is `kSegmentKeys` times a power of two.
-template <class Leaf, class Fold>
-auto fold_tree(const Tile& tile, int64_t span, const Leaf& leaf, const Fold& fold) {
-  const int height = tree_height(tile, span);
-  if (height == 0) return leaf(tile);
-  const int64_t half = span << (height - 1);
-  const auto cut = int32_t((tile.ranges[0].joined(tile.ranges[1]).end - 1) / half * half);
-  Tile before = tile, after = tile;
-  for (Range& keys : before.ranges) keys = keys.within({0, cut});
-  for (Range& keys : after.ranges) keys = keys.within({cut, kMaxLength});
-  const auto earlier = fold_tree(before, span, leaf, fold);
-  return fold(earlier, fold_tree(after, span, leaf, fold));
+struct KeyTree {
+  int64_t leaf_keys;   // leaves lie between two multiples of this
+  int level_bits = 1;  // a node has 2 to this power children
+
+  // The levels above the leaves that hold the tile's keys.
+  int height(const Tile& tile) const {
+    const Range keys = tile.ranges[0].joined(tile.ranges[1]);
+    if (keys.empty() || keys.end <= leaf_keys) return 0;
+    const auto differing = std::uint64_t(keys.begin / leaf_keys ^ (keys.end - 1) / leaf_keys);
+    return ceil_div(int(std::bit_width(differing)), level_bits);
+  }
+
+  // Calls `leaf(part)` for each leaf's part of the tile, in order, and combines what they return with
+  // `fold(earlier, later)`. At most `height + 1` results wait at a time.
+  template <class Leaf, class Fold>
+  auto fold_leaves(const Tile& tile, const Leaf& leaf, const Fold& fold) const {
+    const int levels = height(tile);
+    if (levels == 0) return leaf(tile);
+    Tile rest = tile;
+    const auto next_child = [&, child_keys = leaf_keys << (levels - 1) * level_bits] {
+      const auto end = int32_t((rest.ranges[0].joined(rest.ranges[1]).begin / child_keys + 1) * child_keys);
+      Tile child = rest;
+      for (Range& keys : child.ranges) keys = keys.within({0, end});
+      for (Range& keys : rest.ranges) keys = keys.within({end, kMaxLength});
+      return child;
+    };
+    auto result = fold_leaves(next_child(), leaf, fold);
+    while (key_count(rest)) result = fold(result, fold_leaves(next_child(), leaf, fold));
+    return result;
+  }
+};
+
+inline KeyTree tree_of(const Attention& call, const Tile& tile) {
+  if (call.invariant) return {kSegmentKeys};
+  const int64_t run = tile.wide ? kWideRunKeys : kNarrowRunKeys;
+  return {key_count(tile) > run ? run : kMaxLength, kRunLevelBits};
 }
 
 }  // namespace pagefold

@@ -57,19 +57,20 @@ class TokenRuns {
   int64_t tokens_, length_;
 };
 
-// Attends to a task's keys segment by segment. `stack` holds the partial results that wait for their siblings.
-void attend_segments(const Attention& call, const Kernels& kernels, const Task& task, std::byte* scratch,
-                     float* stack) {
+// Attends to a task's keys leaf by leaf. `stack` holds the partial results that wait for their siblings.
+void attend_leaves(const Attention& call, const Kernels& kernels, const Task& task, std::byte* scratch, float* stack) {
+  const KeyTree tree = tree_of(call, task.tile);
+  if (tree.height(task.tile) == 0) return kernels.attend(call, task, scratch);
   const int64_t size = piece_floats(call, task.tile);
-  const auto attend = [&](const Tile& segment) {
-    kernels.attend(call, {segment, stack}, scratch);
+  const auto attend = [&](const Tile& leaf) {
+    kernels.attend(call, {leaf, stack, task.selected}, scratch);
     return std::exchange(stack, stack + size);
   };
   const auto fold = [&](float* earlier, float* later) {
     kernels.fold(call, task.tile, earlier, stack = later);
     return earlier;
   };
-  float* const partial = fold_tree(task.tile, kSegmentKeys, attend, fold);
+  float* const partial = tree.fold_leaves(task.tile, attend, fold);
   if (!task.partial) return kernels.write_partial(call, task.tile, partial);
   std::copy_n(partial, size, task.partial);
 }
@@ -82,9 +83,13 @@ void fold_pieces(const Attention& call, const Kernels& kernels, const Split& spl
   };
   if (call.invariant) {
     int64_t piece = 0;
-    fold_tree(split.tile, split.span, [&](const Tile&) { return partials + piece++ * size; }, fold);
+    KeyTree{split.span}.fold_leaves(split.tile, [&](const Tile&) { return partials + piece++ * size; }, fold);
   } else {
-    for (int64_t piece = 1; piece < split.pieces; ++piece) fold(partials, partials + piece * size);
+    for (int64_t step = 1; step < split.pieces; step *= 2) {
+      for (int64_t piece = 0; piece + step < split.pieces; piece += 2 * step) {
+        fold(partials + piece * size, partials + (piece + step) * size);
+      }
+    }
   }
   kernels.write_partial(call, split.tile, partials);
 }
@@ -100,15 +105,16 @@ void run_tiles(const Attention& call) {
   share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), [&](int64_t index, int64_t worker) {
     const Job& job = schedule.jobs[index];
     std::byte* const own = scratch + worker * worker_bytes;
-    const auto attend = [&](const Task& task) {
-      if (!call.invariant || tree_height(task.tile, kSegmentKeys) == 0) return kernels.attend(call, task, own);
-      attend_segments(call, kernels, task, own, reinterpret_cast<float*>(own + schedule.scratch_bytes));
+    const auto attend = [&](float* partial) {
+      SelectedKeys selected = call.selects ? first_selected(call, job.tile) : SelectedKeys{};
+      float* const stack = reinterpret_cast<float*>(own + schedule.scratch_bytes);
+      attend_leaves(call, kernels, {job.tile, partial, &selected}, own, stack);
     };
-    if (job.split < 0) return attend({job.tile, nullptr});
+    if (job.split < 0) return attend(nullptr);
 
     const Split& split = schedule.splits[job.split];
     float* const partials = reinterpret_cast<float*>(scratch + workers_bytes) + split.first_float;
-    attend({job.tile, partials + job.piece * piece_floats(call, job.tile)});
+    attend(partials + job.piece * piece_floats(call, job.tile));
     // Whoever finishes last folds all pieces in a fixed order, so timing never changes a bit.
     if (++finished[job.split] == split.pieces) fold_pieces(call, kernels, split, partials);
   });

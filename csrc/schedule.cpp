@@ -32,7 +32,7 @@ int blocks_in(const Tile& tile, int block) {
 double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
   constexpr int kLoad = 8, kNarrowRow = 2, kQueryAndResult = 16;  // in rows, rows and keys of the wide kernel
   const double rows = kLoad + (tile.wide ? round_up(tile.rows, kernels.lanes) : kNarrowRow * tile.rows);
-  const double keys = kQueryAndResult + tile.ranges[0].size() + tile.ranges[1].size();
+  const double keys = kQueryAndResult + key_count(tile);
   return rows * keys * tile.kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
 }
 
@@ -94,7 +94,7 @@ int64_t wanted_pieces(const Attention& call, const Job& job, double total_cost, 
 // The longest span that cuts the tile of an invariant plan into about `pieces` or more.
 int64_t span_for(const Tile& tile, int64_t pieces) {
   int64_t span = kSegmentKeys;
-  while (2 * span * pieces <= tile.ranges[0].size() + tile.ranges[1].size()) span *= 2;
+  while (2 * span * pieces <= key_count(tile)) span *= 2;
   return span;
 }
 
@@ -102,7 +102,7 @@ std::vector<Tile> pieces_of(const Attention& call, const Kernels& kernels, const
   std::vector<Tile> pieces;
   if (call.invariant) {
     const auto keep = [&](const Tile& piece) { return pieces.push_back(piece), 0; };
-    fold_tree(tile, span_for(tile, wanted), keep, std::plus{});
+    KeyTree{span_for(tile, wanted)}.fold_leaves(tile, keep, std::plus{});
     return pieces;
   }
   const int block = tile.wide ? kernels.wide_limits(call, tile.rows).block : kernels.narrow_block;
@@ -122,7 +122,7 @@ Schedule make_schedule(const Attention& call, const Kernels& kernels) {
   for (const Job& job : jobs) {
     total_cost += job.cost;
     schedule.scratch_bytes = std::max(schedule.scratch_bytes, kernels.scratch_bytes(call, job.tile));
-    if (const int height = call.invariant ? tree_height(job.tile, kSegmentKeys) : 0) {
+    if (const int height = tree_of(call, job.tile).height(job.tile)) {
       schedule.stack_floats = std::max(schedule.stack_floats, (height + 1) * piece_floats(call, job.tile));
     }
   }

@@ -28,7 +28,7 @@ struct Schedule {
   std::vector<Split> splits;
   int64_t partial_floats;     // of all splits; bounded by the workers and the geometry, whatever the lengths
   std::size_t scratch_bytes;  // for each worker's kernel
-  int64_t stack_floats;       // for each worker's folds of segments, in an invariant plan
+  int64_t stack_floats;       // for each worker's folds of leaves
 };
 
 Schedule make_schedule(const Attention& call, const Kernels& kernels);

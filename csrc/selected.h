@@ -28,4 +28,20 @@ PAGEFOLD_INLINE int64_t slot_at(const Selection& source, int64_t token, int64_t 
   return slot >= 0 && slot < source.pool.extent.pages * source.pool.extent.page_size ? slot : -1;
 }
 
+// A walk through the columns of all of a token's selections.
+struct SelectedKeys {
+  int64_t token;
+  const Selection* source;  // of the last column taken
+  int64_t column = 0;
+  int32_t found = 0;  // keys so far
+
+  // The slot of the next column, of which there must be one, or -1.
+  PAGEFOLD_INLINE int64_t take() {
+    while (column >= column_count(*source, token)) ++source, column = 0;
+    const int64_t slot = slot_at(*source, token, column++);
+    found += slot >= 0;
+    return slot;
+  }
+};
+
 }  // namespace pagefold

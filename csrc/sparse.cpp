@@ -38,6 +38,12 @@ std::vector<Row> selected_rows(const Attention& call) {
   return rows;
 }
 
+SelectedKeys first_selected(const Attention& call, const Tile& tile) {
+  SelectedKeys selected{tile.first_row / call.group(), call.sources};
+  while (selected.found < tile.ranges[1].begin) selected.take();
+  return selected;
+}
+
 void choose_pool(Attention& call) {
   const std::span sources(call.sources, call.source_count);
   Pool& pool = call.pool = sources[0].pool;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arguments.h"
+#include "selected.h"
 
 namespace pagefold {
 
@@ -21,11 +22,14 @@ struct Tile {
   bool wide;        // which kernel
 };
 
-// A tile, with its ranges cut down to one piece if it is split.
+PAGEFOLD_INLINE int64_t key_count(const Tile& tile) { return int64_t{tile.ranges[0].size()} + tile.ranges[1].size(); }
+
+// A tile, with its ranges cut down to one leaf of one piece. See cuts.h.
 struct Task {
   Tile tile;
   float* partial;  // [kv_heads * rows][partial_floats], or null to write the result
-  std::byte* staging = nullptr;  // two blocks of staged keys, in the worker's scratch memory
+  SelectedKeys* selected = nullptr;  // in sparse attention, at the tile's first key. A kernel leaves it past the last
+  std::byte* staging = nullptr;      // two blocks of staged keys, in the worker's scratch memory
 };
 
 // A row of a partial result: its unnormalised values, then the largest score and the sum of the weights.

@@ -15,10 +15,18 @@ void compress_row(const Compression& call, int64_t row) {
   float* const out = call.out + row * dim;
   if (request < 0) return fill(out, dim, 0.f);
 
-  // Calls `visit(vector, logits, values)` for each token. With two heads, the group before gives its first.
-  const auto for_each_term = [&](auto visit) PAGEFOLD_INLINE_LAMBDA {
-    const int64_t first = max<int64_t>(own - (state.kv_heads - 1) * call.ratio, 0);
-    for (int64_t position = first; position < own + call.ratio; ++position) {
+  // Calls `visit(begin, end)` for each run of the entry's tokens. With two heads, the group before gives its first.
+  const int64_t first = max<int64_t>(own - (state.kv_heads - 1) * call.ratio, 0), last = own + call.ratio - 1;
+  const auto for_each_run = [&](auto visit) PAGEFOLD_INLINE_LAMBDA {
+    for (int64_t begin = first; begin <= last; begin += kFloatTerms) {
+      [[maybe_unused]] const FlushToZero flush;
+      visit(begin, min(begin + kFloatTerms, last + 1));
+    }
+  };
+
+  // Calls `visit(vector, logits, values)` for each token of a run.
+  const auto for_each_term = [&](int64_t begin, int64_t end, auto visit) PAGEFOLD_INLINE_LAMBDA {
+    for (int64_t position = begin; position < end; ++position) {
       const int64_t head = position < own ? 0 : state.kv_heads - 1;
       const int64_t page = call.page_table.integer(request, position / page_size), offset = position % page_size;
       const std::byte* const values = state.k.address(page, offset, head);
@@ -32,21 +40,34 @@ void compress_row(const Compression& call, int64_t row) {
     }
   };
 
-  Floats tops[kMostVectors], totals[kMostVectors] = {}, sums[kMostVectors] = {};
+  Floats tops[kMostVectors];
   fill(tops, vectors, splat(-kInfinity));
-  for_each_term([&](int i, Floats logits, Floats) PAGEFOLD_INLINE_LAMBDA { tops[i] = max(logits, tops[i]); });
-  for_each_term([&](int i, Floats logits, Floats values) PAGEFOLD_INLINE_LAMBDA {
-    const Floats weights = exp2((logits - tops[i]) * float(kLog2E));
-    totals[i] += weights;
-    sums[i] = multiply_add(weights, values, sums[i]);
+  for_each_run([&](int64_t begin, int64_t end) PAGEFOLD_INLINE_LAMBDA {
+    for_each_term(begin, end,
+                  [&](int i, Floats logits, Floats) PAGEFOLD_INLINE_LAMBDA { tops[i] = max(logits, tops[i]); });
   });
-  for_each_chunk(dim, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-    write(out + column, sums[column / kLanes] / totals[column / kLanes], 4 * left);
+
+  Doubles all_totals[kMostVectors], all_sums[kMostVectors];  // of the runs so far, if there are several
+  for_each_run([&](int64_t begin, int64_t end) PAGEFOLD_INLINE_LAMBDA {
+    Floats totals[kMostVectors] = {}, sums[kMostVectors] = {};
+    for_each_term(begin, end, [&](int i, Floats logits, Floats values) PAGEFOLD_INLINE_LAMBDA {
+      const Floats weights = exp2((logits - tops[i]) * float(kLog2E));
+      totals[i] += weights;
+      sums[i] = multiply_add(weights, values, sums[i]);
+    });
+    for (int i = 0; i < vectors && last - first >= kFloatTerms; ++i) {
+      if (begin == first) all_totals[i] = all_sums[i] = Doubles{};
+      totals[i] = __builtin_convertvector(all_totals[i] += __builtin_convertvector(totals[i], Doubles), Floats);
+      sums[i] = __builtin_convertvector(all_sums[i] += __builtin_convertvector(sums[i], Doubles), Floats);
+    }
+    if (end <= last) return;
+    for_each_chunk(dim, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
+      write(out + column, sums[column / kLanes] / totals[column / kLanes], 4 * left);
+    });
   });
 }
 
 inline void compress(const Compression& call, int64_t row) {
-  [[maybe_unused]] const FlushToZero flush;
   with_float_format(call.state.dtype, [&]<class Format>() { compress_row<Format>(call, row); });
 }
 

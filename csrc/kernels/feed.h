@@ -44,8 +44,7 @@ void stage(const Pool& from, const std::byte* k, const std::byte* v, const Pool&
 template <class KeyBlock>
 class Feed {
  public:
-  Feed(const Attention& call, const Task& task)
-      : call_(call), task_(task), token_(task.tile.first_row / call.group()), source_(call.sources) {}
+  Feed(const Attention& call, const Task& task) : call_(call), task_(task), token_(*first_token_of(call, task.tile)) {}
 
   // Makes `block` the tile's first that has keys at or past `from`, which never falls. `buffer` is 0 or 1.
   [[gnu::noinline]] void locate(KeyBlock& block, int32_t from, int buffer) {
@@ -55,7 +54,7 @@ class Feed {
       find_selected(block, owners);
     } else {
       const Pool& pool = call_.staged ? call_.sources->pool : call_.pool;
-      block.find_pages(pool, call_.reads, task_.tile, call_.reads.rows[token_]);
+      block.find_pages(pool, call_.reads, task_.tile, token_);
       if (call_.staged) fill(owners, block.size, &pool);
     }
     if (call_.staged) stage_block(block, owners, buffer);
@@ -64,13 +63,13 @@ class Feed {
 
  private:
   void find_selected(KeyBlock& block, const Pool** owners) {
-    while (found_ < block.keys.end) {
-      while (column_ >= column_count(*source_, token_)) ++source_, column_ = 0;
-      const int64_t slot = slot_at(*source_, token_, column_++);
-      if (slot < 0 || found_++ < block.keys.begin) continue;
-      const Pool& pool = source_->pool;
+    SelectedKeys& selected = *task_.selected;
+    while (selected.found < block.keys.end) {
+      const int64_t slot = selected.take();
+      if (slot < 0) continue;
+      const Pool& pool = selected.source->pool;
       const int64_t page = slot / pool.extent.page_size, offset = slot % pool.extent.page_size;
-      const int head = task_.tile.first_kv_head, index = found_ - 1 - block.base;
+      const int head = task_.tile.first_kv_head, index = selected.found - 1 - block.base;
       block.set(index, pool.k.address(page, offset, head), pool.v.address(page, offset, head));
       owners[index] = &pool;
     }
@@ -99,10 +98,7 @@ class Feed {
 
   const Attention& call_;
   const Task& task_;
-  const int64_t token_;
-  const Selection* source_;  // with `column_`, where the search for selected keys goes on
-  int64_t column_ = 0;
-  int32_t found_ = 0;
+  const Row& token_;
 };
 
 // Calls `visit(block, next)` for each of a task's blocks of `size` keys. `next` is there to be prefetched.

@@ -79,7 +79,7 @@ std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
 void attend(const Attention& call, const Task& given, std::byte* scratch) {
   [[maybe_unused]] const FlushToZero flush;
   Arena arena(scratch);
-  const Task task{given.tile, given.partial, take_staging(call, given.tile, arena)};
+  const Task task{given.tile, given.partial, given.selected, take_staging(call, given.tile, arena)};
   if (task.tile.wide) {
     return with_wide_kernel(call, task.tile.rows, [&]<class Kernel>() { Kernel(call, task, arena).run(); });
   }
