@@ -133,7 +133,7 @@ class AmxMany : AmxManyScratch {
       };
 
       if (!hopes) prepare();
-      const float factor = hopes ? panel.factor : 1;
+      const float factor = hopes ? panel.factors.product : 1;
       Weighed<Vectors> weighed = group > taken.begin ? multiply_and_weigh<Vectors, true, true>(panel, group, factor)
                                                      : multiply_and_weigh<Vectors, false, true>(panel, group, factor);
       const auto overflows = [&](int j) { return any_greater(weighed.sums[j], splat(kMostSum)); };

@@ -17,6 +17,7 @@ struct Fp32Arithmetic {
   static constexpr int kDepth = 1;
 
   PAGEFOLD_INLINE static Floats dot(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
+  PAGEFOLD_INLINE static Floats scale(Floats operand, float power_of_two) { return operand * power_of_two; }
 
   // An operand for sums along a row: lanes take its elements in order.
   template <class Format>
@@ -43,6 +44,11 @@ struct Bf16Arithmetic {
   static constexpr int kDepth = 2;
 
   PAGEFOLD_INLINE static Floats dot(Floats sum, Floats a, Floats b) { return dot_bf16(sum, a, b); }
+
+  PAGEFOLD_INLINE static Floats scale(Floats operand, float power_of_two) {
+    const Floats low = Floats(Words(operand) << 16), high = Floats(Words(operand) & 0xffff0000);
+    return Floats(Words(low * power_of_two) >> 16 | (Words(high * power_of_two) & 0xffff0000));
+  }
 
   template <class Format>
   PAGEFOLD_INLINE static Floats load_along(const std::byte* row, int column, int left) {

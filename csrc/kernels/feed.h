@@ -14,9 +14,9 @@ PAGEFOLD_INLINE int64_t staged_bytes(const Pool& staged, const Tile& tile) {
 }
 
 template <class From, class To>
-void convert(const std::byte* source, std::byte* target, int columns, float unit) {
+void convert(const std::byte* source, std::byte* target, int columns, float scale) {
   for_each_chunk(columns, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-    store<To>(target, column, left, load<From>(source, column, left) * unit);
+    store<To>(target, column, left, load<From>(source, column, left) * From::kUnit * scale);
   });
 }
 
@@ -33,11 +33,10 @@ void stage(const Pool& from, const std::byte* k, const std::byte* v, const Pool&
   const auto convert_row = with_cache_format(from.dtype, []<class From>() { return convert<From, To>; });
   for (int head = 0; head < tile.kv_heads; ++head, target += to.k.strides[2] * kItemSize<To>) {
     const int kv_head = tile.first_kv_head + head;
-    const auto unit = [&](const View<1>& scale) { return float(unit_of(from.dtype, scale, kv_head)); };
-    convert_row(k + head * from.k.strides[2] * from.k.item_size, target, key_dim, unit(from.k_scale));
+    convert_row(k + head * from.k.strides[2] * from.k.item_size, target, key_dim, scale_of(from.k_scale, kv_head));
     if (to.latent) continue;
     const std::byte* const value = v + head * from.v.strides[2] * from.v.item_size;
-    convert_row(value, target + key_dim * kItemSize<To>, value_dim, unit(from.v_scale));
+    convert_row(value, target + key_dim * kItemSize<To>, value_dim, scale_of(from.v_scale, kv_head));
   }
 }
 

@@ -115,10 +115,11 @@ PAGEFOLD_INLINE auto with_cache_format(Dtype dtype, Visit visit) {
   return with_float_format(dtype, visit);
 }
 
-// What a decoded element of one head of K or V is to be multiplied by.
-inline double unit_of(Dtype dtype, const View<1>& scale, int kv_head) {
-  if (!scale) return 1;
-  return double{scale.real(kv_head)} * with_cache_format(dtype, []<class Format>() { return Format::kUnit; });
+// A decoded element of one head of K or V is to be multiplied by these two, whose product a float may not hold.
+PAGEFOLD_INLINE float unit_of(Dtype dtype) {
+  return with_cache_format(dtype, []<class Format>() { return Format::kUnit; });
 }
+
+PAGEFOLD_INLINE float scale_of(const View<1>& scale, int kv_head) { return scale ? scale.real(kv_head) : 1; }
 
 }  // namespace pagefold::PAGEFOLD_ISA

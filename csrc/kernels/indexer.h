@@ -74,7 +74,7 @@ class EntryScorer {
     const auto page_size = int32_t(pool.extent.page_size);
     const auto convert_row = with_cache_format(pool.dtype, []<class From>() { return convert<From, Fp32>; });
     const auto unpack = with_packed_format(pool.dtype, []<class Packed>() { return decode_token<Packed, Fp32>; });
-    const float unit = float(unit_of(pool.dtype, pool.k_scale, 0));
+    const float scale = scale_of(pool.k_scale, 0);
     bool any = false;
     for (int key = 0; key < kScoreBlock; ++key) {
       float* const row = keys_ + key * stride_;
@@ -90,7 +90,7 @@ class EntryScorer {
       if (is_packed(pool.dtype)) {
         unpack(data, pool.v.address(page, entry % page_size), target);
       } else {
-        convert_row(data, target, dim_, unit);
+        convert_row(data, target, dim_, scale);
       }
     }
     return any;

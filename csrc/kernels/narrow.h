@@ -40,7 +40,7 @@ struct NarrowScratch {
   int bundle_rows, head_slots, slots;
   Floats* weights;  // [slot] running sums, whose lanes are added at the end
   float* tops;      // [slot] the largest score so far
-  float* factors;   // [KV head]
+  float* factors;   // [KV head] of products
 };
 
 template <class Arithmetic>
@@ -88,7 +88,7 @@ class Narrow : NarrowScratch {
     fill(weights, slots, Floats{});
     fill(tops, slots, kNoScore);
     for (int kv_head = 0, slot = 0; kv_head < tile_.kv_heads; ++kv_head) {
-      factors[kv_head] = scorer_.factor(tile_.first_kv_head + kv_head);
+      Floats* const queries = bundles.queries + slot * bundles.key_steps;
       for_each_query(call_, tile_, kv_head, head_slots, [&](Query query) {
         plain_ = plain_.within(scorer_.plain_keys(call_.reads.rows[query.token]));
         const int in_bundle = slot % bundle_rows;
@@ -96,6 +96,9 @@ class Narrow : NarrowScratch {
         load_query(call_.q.address(query.token, query.head), bundle + in_bundle);
         ++slot;
       });
+      const Factors own = scorer_.factors(tile_.first_kv_head + kv_head);
+      scale_queries<Arithmetic>(queries, head_slots * bundles.key_steps, own.query);
+      factors[kv_head] = own.product;
     }
   }
 

@@ -9,7 +9,7 @@ namespace pagefold::PAGEFOLD_ISA {
 // A few vectors of a tile's rows, at one KV head. Lanes past the tile's end repeat its last row.
 struct Panel {
   int kv_head;               // of the tile's
-  float factor;              // see `Scorer`
+  Factors factors;           // of that head
   const Query* row_queries;  // [row of the tile] at that head
   Range rows;
   int vectors;
@@ -65,7 +65,7 @@ class Panels : PanelScratch {
       const int kv_head = index / head_panels, first_row = index % head_panels * kRows;
       Query* row = row_queries + kv_head * head_rows;
       panel.kv_head = kv_head;
-      panel.factor = scorer_.factor(tile_.first_kv_head + kv_head);
+      panel.factors = scorer_.factors(tile_.first_kv_head + kv_head);
       panel.row_queries = row;
       if (first_row == 0) for_each_query(call_, tile_, kv_head, head_rows, [&](Query query) { *row++ = query; });
       panel.rows = {first_row, min(first_row + kRows, tile_.rows)};
@@ -137,6 +137,7 @@ class Panels : PanelScratch {
         load_queries<Format>(panel.row_queries + row, panel.queries + vector, panel.vectors);
       });
     }
+    scale_queries<Arithmetic>(panel.queries, panel.vectors * query_steps, panel.factors.query);
   }
 
   const Scorer& scorer() const { return scorer_; }
@@ -144,7 +145,7 @@ class Panels : PanelScratch {
   // Turns one vector of a panel's `products[key][vector]` with `keys` into scores, and returns the largest.
   [[gnu::noinline]] Floats make_scores(const Panel& panel, int vector, Range keys, Range loaded,
                                        Floats* products) const {
-    const Floats factor = splat(panel.factor);
+    const Floats factor = splat(panel.factors.product);
     const int stride = panel.vectors;
     Floats top = splat(kNoScore), *score = products + vector;
     if (keys.within(loaded).within(panel.plain).size() == keys.size()) {

@@ -16,12 +16,14 @@ struct RowSums {
 class Results {
  public:
   Results(const Attention& call, int kv_head)
-      : call_(call), unit_(float(unit_of(call.pool.dtype, call.pool.v_scale, kv_head))) {}
+      : call_(call), unit_(unit_of(call.pool.dtype)), scale_(scale_of(call.pool.v_scale, kv_head)) {}
 
   void write(Query query, RowSums sums) const {
     std::byte* const out = call_.out.address(query.token, query.head);
     const int columns = int(call_.pool.value_dim);
-    const double top = sums.top * kLn2;
+    const double top = SoftCap::natural(sums.top, call_.softcap);
+    // If every score has overflowed to -inf, the row must not pass for an empty one.
+    if (sums.weight == 0 && sees_keys(call_.reads.rows[query.token])) sums.weight = __builtin_nanf("");
     if (call_.lse) call_.lse[query.token * call_.heads + query.head] = float(top + __builtin_logf(sums.weight));
     if (call_.tops) call_.tops[query.token * call_.heads + query.head] = sums.weight == 0 ? -kInfinity : float(top);
     if (sums.weight == 0) {  // not a product with 0: the values may hold the NaN of a key that another row sees
@@ -29,18 +31,23 @@ class Results {
       return;
     }
     const double sink = call_.sink_logits ? __builtin_exp(call_.sink_logits[query.head] - top) : 0;
-    const Floats share = splat(float(1 / (sums.weight + sink))), unit = splat(unit_);
+    const Floats share = splat(float(unit_ / (sums.weight + sink))), scale = splat(scale_);
     with_float_format(call_.dtype, [=]<class Format>() PAGEFOLD_INLINE_LAMBDA {
       const Floats* value = sums.values;
       for_each_chunk(columns, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-        store<Format>(out, column, left, multiply_add(*value++, share, Floats{}) * unit);  // the 0 absorbs a -0
+        store<Format>(out, column, left, multiply_add(*value++, share, Floats{}) * scale);  // the 0 absorbs a -0
       });
     });
   }
 
  private:
+  static bool sees_keys(const Row& row) {
+    return !row.sinks.empty() || !row.keys.within({0, row.tree_start}).empty() || row.tree_low || row.tree_high;
+  }
+
   const Attention& call_;
-  float unit_;
+  double unit_;
+  float scale_;
 };
 
 // One row of `Task::partial`.

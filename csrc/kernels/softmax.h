@@ -30,13 +30,61 @@ PAGEFOLD_INLINE Floats rough_exp2(Floats x) {
   });
 }
 
-// Near 0, where the exponential form cancels, this takes Lambert's continued fraction instead.
-PAGEFOLD_INLINE Floats tanh(Floats x) {
-  const Floats size = abs(x), square = x * x, decay = exp2(size * float(-2 * kLog2E));
-  const Floats near_top = size * multiply_add(square + 105.f, square, splat(945.f));
-  const Floats near_bottom = multiply_add(multiply_add(square, splat(15.f), splat(420.f)), square, splat(945.f));
-  const Floats ratio = (size < 0.75f ? near_top : 1.f - decay) / (size < 0.75f ? near_bottom : 1.f + decay);
-  return Floats(Words(ratio) | (Words(x) & 0x80000000));
+// Infinity too becomes the largest float, and NaN stays.
+PAGEFOLD_INLINE float saturated(double x) { return float(min<double>(__FLT_MAX__, max<double>(-__FLT_MAX__, x))); }
+
+// `cap * tanh(score / cap)`, for any cap that a float holds. Where the quotient is small this is the score times a
+// factor near 1, so the quotient may underflow.
+class SoftCap {
+ public:
+  // Scores arrive in this unit, so that only one that the largest cap saturates can overflow.
+  static constexpr double kUnit = 16;
+
+  explicit SoftCap(double cap) : rate_(cap ? saturated(-2 * kUnit / cap) : 0), half_cap_(float(cap * kLog2E / 2)) {}
+
+  explicit operator bool() const { return rate_ != 0; }
+
+  // Near 0, where the exponential form cancels, this takes Lambert's continued fraction instead.
+  PAGEFOLD_INLINE Floats operator()(Floats score) const {
+    constexpr double kX2 = kLn2 * kLn2 / 4, kX4 = kX2 * kX2;  // turn powers of `exponent` into those of the quotient
+    const Floats size = abs(score), exponent = size * rate_, square = exponent * exponent, decay = exp2(exponent);
+    const auto series = [square](double unit, double second, double fourth) PAGEFOLD_INLINE_LAMBDA {
+      const Floats rest = multiply_add(square, splat(float(unit * fourth * kX4)), splat(float(unit * second * kX2)));
+      return multiply_add(rest, square, splat(float(unit)));
+    };
+    const Floats near_top = size * series(kUnit / 2, 105. / 945, 1. / 945);
+    const Floats near_bottom = series(1, 420. / 945, 15. / 945);
+    const Floats far_top = multiply_add(decay, splat(-half_cap_), splat(half_cap_)), far_bottom = 1.f + decay;
+    const Ints near = exponent > float(-2 * kLog2E * 0.75);
+    const Floats half = (near ? near_top : far_top) / (near ? near_bottom : far_bottom);
+    return Floats(Words(half + min(splat(kKnee), half)) | (Words(score) & 0x80000000));
+  }
+
+  // A score, capped or not, as a natural log.
+  static double natural(float score, double cap) {
+    const double size = __builtin_fabs(score);
+    if (cap <= kKnee || size <= 2 * kKnee) return score * kLn2;
+    return __builtin_copysign(min(cap, 2 * (size - kKnee) * kLn2), score);
+  }
+
+ private:
+  // The largest caps would overflow in units of log2. So beyond twice this, scores grow at half the rate. That keeps
+  // their order, and nothing else counts where neighbouring floats are so far apart.
+  static constexpr float kKnee = 0x1p125f;
+
+  float rate_, half_cap_;
+};
+
+// The scale of one KV head's scores, in two parts.
+struct Factors {
+  float query;    // a power of two, and 1 unless the scale is so extreme that products would leave the range of floats
+  float product;  // turns a product into a score, or into what `SoftCap` takes
+};
+
+// Multiplies queries, which are loaded as operands, by `Factors::query`.
+template <class Arithmetic>
+PAGEFOLD_INLINE void scale_queries(Floats* operands, int count, float power) {
+  for (int i = 0; power != 1 && i < count; ++i) operands[i] = Arithmetic::scale(operands[i], power);
 }
 
 // What decides each lane's score, beside its product and its key. The lanes are different rows in the wide kernel,
@@ -67,16 +115,18 @@ class Scorer {
         tree_start_(row->tree_start),
         softcap_(call.softcap) {}
 
-  // Turns a product into a score, or into the argument of tanh if there is a soft cap.
-  float factor(int kv_head) const {
-    const double unit = unit_of(call_.pool.dtype, call_.pool.k_scale, kv_head);
-    const double factor = call_.scale * unit * (softcap_ ? 1 / softcap_ : kLog2E);
-    return float(max<double>(min<double>(factor, __FLT_MAX__), -__FLT_MAX__));
+  Factors factors(int kv_head) const {
+    const double unit = unit_of(call_.pool.dtype) * (softcap_ ? kLog2E / SoftCap::kUnit : kLog2E);
+    const double factor = call_.scale * scale_of(call_.pool.k_scale, kv_head) * unit, size = __builtin_fabs(factor);
+    if (size >= 0x1p-64 && size <= 0x1p64) return {1, float(factor)};
+    const double excess = min(0x1p96, max(0x1p-96, size * (size > 1 ? 0x1p-64 : 0x1p64)));
+    const double power = __builtin_ldexp(1, __builtin_ilogb(excess));
+    return {float(power), saturated(factor / power)};
   }
 
-  float slope(int64_t head) const { return call_.alibi_slopes ? float(call_.alibi_slopes[head] * kLog2E) : 0; }
+  float slope(int64_t head) const { return call_.alibi_slopes ? saturated(call_.alibi_slopes[head] * kLog2E) : 0; }
 
-  // The keys whose score for this row is the product times `factor` and no more. They skip `adjust`.
+  // The keys whose score for this row is the product times its factor and no more. They skip `adjust`.
   Range plain_keys(const Row& row) const {
     return softcap_ || call_.alibi_slopes ? Range{} : row.keys.within({0, tree_start_});
   }
@@ -84,7 +134,7 @@ class Scorer {
   // Caps and biases scaled products, and gives -inf to keys that a row does not see or that lie outside `loaded`.
   PAGEFOLD_INLINE Floats adjust(Floats score, const RowLanes& rows, Ints key, Range loaded) const {
     const bool in_tree = loaded.end > tree_start_;
-    if (softcap_) score = tanh(score) * float(softcap_ * kLog2E);
+    if (softcap_) score = softcap_(score);
     if (call_.alibi_slopes) {
       const Ints position = in_tree ? tree_positions(key, loaded) : key;
       score = multiply_add(abs(to_floats(rows.position - position)), -rows.slope, score);
@@ -111,7 +161,7 @@ class Scorer {
   const Attention& call_;
   const Row* new_tokens_;
   int32_t tree_start_;
-  double softcap_;
+  SoftCap softcap_;
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

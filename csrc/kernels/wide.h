@@ -123,7 +123,7 @@ class Wide : WideScratch {
       lookahead_.advance();
       Floats* const target = scores + place * Vectors;
       const auto keep = [&](int j, const Floats (&sums)[Keys]) PAGEFOLD_INLINE_LAMBDA {
-        const Floats factor = splat(panel.factor);
+        const Floats factor = splat(panel.factors.product);
         Floats top = tops[j];
         PAGEFOLD_UNROLL for (int i = 0; i < Keys; ++i) top = max(target[i * Vectors + j] = sums[i] * factor, top);
         tops[j] = top;
