@@ -6,6 +6,7 @@
 
 #include "checks.h"
 #include "indices/builders.h"
+#include "interrupts.h"
 #include "isa.h"
 #include "jobs.h"
 #include "repeated.h"
@@ -19,7 +20,7 @@ using namespace pagefold;
 
 namespace {
 
-enum Status : int { kOk, kBadValue, kOutOfMemory, kInternalError };
+enum Status : int { kOk, kBadValue, kOutOfMemory, kInternalError, kInterrupted };
 
 thread_local char last_error[512];
 
@@ -29,10 +30,12 @@ Status fail(Status status, const char* reason) {
 }
 
 template <class Call>
-Status guarded(const Call& call) noexcept {
+Status status_of(const Call& call) noexcept {
   try {
     call();
     return kOk;
+  } catch (const Interrupted&) {
+    return fail(kInterrupted, "the call was interrupted");
   } catch (const std::invalid_argument& error) {
     return fail(kBadValue, error.what());
   } catch (const std::bad_alloc&) {
@@ -42,11 +45,19 @@ Status guarded(const Call& call) noexcept {
   }
 }
 
+template <class Call>
+Status guarded(const Call& call) {
+  Interrupts interrupts;
+  return status_of(call);
+}
+
 }  // namespace
 
 PAGEFOLD_EXPORT const char* pagefold_last_error() { return last_error; }
 
 PAGEFOLD_EXPORT void pagefold_note_fork() { note_fork(); }
+
+PAGEFOLD_EXPORT void pagefold_set_interpreter(const Interpreter* interpreter) { set_interpreter(*interpreter); }
 
 // Null past the last instruction set.
 PAGEFOLD_EXPORT const char* pagefold_isa_name(int isa) {

@@ -1,12 +1,14 @@
 #include "run.h"
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <new>
 #include <utility>
 
 #include "checks.h"
 #include "cuts.h"
+#include "interrupts.h"
 #include "isa.h"
 #include "schedule.h"
 #include "scratch.h"
@@ -16,23 +18,41 @@
 namespace pagefold {
 namespace {
 
-// Memory for one call. It stays with the calling thread, so callers share nothing and later calls touch no new pages.
-std::byte* scratch_memory(std::size_t bytes) {
-  constexpr static std::align_val_t kAlignment{kScratchAlignment};
+// Memory for one call. Afterwards it stays with the calling thread, so callers share nothing and later calls touch no
+// new pages. Meanwhile the thread has none, in case a signal handler makes a call.
+class Scratch {
+ public:
+  explicit Scratch(std::size_t bytes) : home_(kept()), block_(std::exchange(home_, {})) {
+    if (bytes > block_.capacity) {
+      block_ = {};
+      block_ = {Memory(static_cast<std::byte*>(::operator new(bytes, kAlignment))), bytes};
+    }
+    open_scratch(data(), bytes, block_.capacity);
+  }
+
+  ~Scratch() { home_ = std::move(block_); }
+
+  std::byte* data() const { return block_.memory.get(); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{kScratchAlignment};
   struct Release {
     void operator()(std::byte* memory) const { ::operator delete(memory, kAlignment); }
   };
-  thread_local std::unique_ptr<std::byte, Release> memory;
-  thread_local std::size_t capacity = 0;
-  if (bytes > capacity) {
-    capacity = 0;
-    memory.reset();
-    memory.reset(static_cast<std::byte*>(::operator new(bytes, kAlignment)));
-    capacity = bytes;
+  using Memory = std::unique_ptr<std::byte, Release>;
+  struct Block {
+    Memory memory;
+    std::size_t capacity;
+  };
+
+  static Block& kept() {
+    thread_local Block block{};
+    return block;
   }
-  open_scratch(memory.get(), bytes, capacity);
-  return memory.get();
-}
+
+  Block& home_;
+  Block block_;
+};
 
 // Tokens in runs that are each worth a thread's while.
 class TokenRuns {
@@ -40,29 +60,34 @@ class TokenRuns {
   TokenRuns(const Threads& threads, int64_t tokens, int64_t elements_per_token)
       : threads_(threads),
         tokens_(tokens),
-        length_(ceil_div(kElementsPerRun, std::max<int64_t>(elements_per_token, 1))) {}
+        length_(ceil_div(kElementsPerRun, std::max<int64_t>(elements_per_token, 1))),
+        long_tokens_(elements_per_token > kElementsOfLongToken) {}
 
   int64_t workers() const { return std::clamp<int64_t>(tokens_ / length_, 1, threads_.count); }
 
   template <class Work>
   void for_each(const Work& work) const {
-    share_out(threads_, workers(), ceil_div(tokens_, length_), [&](int64_t run, int64_t worker) {
+    const auto work_on_run = [&](int64_t run, int64_t worker) {
       work(run * length_, std::min((run + 1) * length_, tokens_), worker);
-    });
+    };
+    share_out(threads_, workers(), ceil_div(tokens_, length_), work_on_run, long_tokens_);
   }
 
  private:
-  static constexpr int64_t kElementsPerRun = 64 * 1024;
+  static constexpr int64_t kElementsPerRun = 64 * 1024, kElementsOfLongToken = 1 << 23;
   Threads threads_;
   int64_t tokens_, length_;
+  bool long_tokens_;
 };
 
 // Attends to a task's keys leaf by leaf. `stack` holds the partial results that wait for their siblings.
-void attend_leaves(const Attention& call, const Kernels& kernels, const Task& task, std::byte* scratch, float* stack) {
+void attend_leaves(const Attention& call, const Kernels& kernels, const Task& task, std::byte* scratch, float* stack,
+                   Interrupts& interrupts) {
   const KeyTree tree = tree_of(call, task.tile);
   if (tree.height(task.tile) == 0) return kernels.attend(call, task, scratch);
   const int64_t size = piece_floats(call, task.tile);
   const auto attend = [&](const Tile& leaf) {
+    interrupts.check();
     kernels.attend(call, {leaf, stack, task.selected}, scratch);
     return std::exchange(stack, stack + size);
   };
@@ -99,25 +124,27 @@ void run_tiles(const Attention& call) {
   const Schedule schedule = make_schedule(call, kernels);
   const std::size_t worker_bytes = schedule.scratch_bytes + schedule.stack_floats * sizeof(float);
   const std::size_t workers_bytes = schedule.workers * worker_bytes;
-  std::byte* const scratch = scratch_memory(workers_bytes + schedule.partial_floats * sizeof(float));
+  const Scratch scratch(workers_bytes + schedule.partial_floats * sizeof(float));
   std::vector<std::atomic<int>> finished(schedule.splits.size());
+  Interrupts& interrupts = Interrupts::current();
 
-  share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), [&](int64_t index, int64_t worker) {
+  const auto run_job = [&](int64_t index, int64_t worker) {
     const Job& job = schedule.jobs[index];
-    std::byte* const own = scratch + worker * worker_bytes;
+    std::byte* const own = scratch.data() + worker * worker_bytes;
     const auto attend = [&](float* partial) {
-      SelectedKeys selected = call.selects ? first_selected(call, job.tile) : SelectedKeys{};
+      SelectedKeys selected = call.selects ? first_selected(call, job.tile, interrupts) : SelectedKeys{};
       float* const stack = reinterpret_cast<float*>(own + schedule.scratch_bytes);
-      attend_leaves(call, kernels, {job.tile, partial, &selected}, own, stack);
+      attend_leaves(call, kernels, {job.tile, partial, &selected}, own, stack, interrupts);
     };
     if (job.split < 0) return attend(nullptr);
 
     const Split& split = schedule.splits[job.split];
-    float* const partials = reinterpret_cast<float*>(scratch + workers_bytes) + split.first_float;
+    float* const partials = reinterpret_cast<float*>(scratch.data() + workers_bytes) + split.first_float;
     attend(partials + job.piece * piece_floats(call, job.tile));
     // Whoever finishes last folds all pieces in a fixed order, so timing never changes a bit.
     if (++finished[job.split] == split.pieces) fold_pieces(call, kernels, split, partials);
-  });
+  };
+  share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), run_job, schedule.long_jobs);
 }
 
 }  // namespace
@@ -141,7 +168,7 @@ void attend_sparse(const SparseAttention& given, const Selection* sources) {
   call.q = given.q, call.out = given.out, call.lse = given.lse, call.tops = given.tops;
   call.scale = given.scale, call.sink_logits = given.sink_logits;
   call.sources = sources, call.source_count = given.source_count, call.selects = 1;
-  const std::vector<Row> rows = selected_rows(call);
+  const std::vector<Row> rows = selected_rows(call, Interrupts::current());
   call.reads.rows = rows.data();
   choose_pool(call);
   run_tiles(call);
@@ -159,9 +186,9 @@ void merge(const Merge& call, const Part* parts) {
   const Kernels& kernels = kernels_of(call.isa);
   const TokenRuns runs(call.threads, call.tokens, call.part_count * call.heads * call.value_dim);
   const std::size_t worker_bytes = round_up<std::size_t>(call.part_count * sizeof(float), kScratchAlignment);
-  std::byte* const scratch = scratch_memory(runs.workers() * worker_bytes);
+  const Scratch scratch(runs.workers() * worker_bytes);
   runs.for_each([&](int64_t first, int64_t end, int64_t worker) {
-    std::byte* const own = scratch + worker * worker_bytes;
+    std::byte* const own = scratch.data() + worker * worker_bytes;
     open_scratch(own, call.part_count * sizeof(float), worker_bytes);
     kernels.merge(call, parts, first, end, reinterpret_cast<float*>(own));
   });
@@ -186,17 +213,18 @@ void score_entries(const EntryScores& call) {
   }
   const int64_t workers = std::min<int64_t>(std::ssize(tasks), call.threads.count);
   const std::size_t worker_bytes = kernels.score_scratch_bytes(call);
-  std::byte* const scratch = scratch_memory(workers * worker_bytes);
+  const Scratch scratch(workers * worker_bytes);
   share_out(call.threads, workers, std::ssize(tasks), [&](int64_t task, int64_t worker) {
-    kernels.score_entries(call, tasks[task], scratch + worker * worker_bytes);
+    kernels.score_entries(call, tasks[task], scratch.data() + worker * worker_bytes);
   });
 }
 
 void compress(const Compression& call) {
   const Kernels& kernels = kernels_of(call.isa);
   const TokenRuns runs(call.threads, call.rows, call.ratio * call.state.kv_heads * call.state.key_dim);
+  Interrupts& interrupts = Interrupts::current();
   runs.for_each([&](int64_t first, int64_t end, int64_t) {
-    for (int64_t row = first; row < end; ++row) kernels.compress(call, row);
+    for (int64_t row = first; row < end; ++row) kernels.compress(call, row, interrupts);
   });
 }
 

@@ -12,6 +12,8 @@ namespace {
 
 // Costs count multiply-adds of the wide kernel. This many take about 10 us, which repays waking a thread.
 constexpr double kLeastCostPerWorker = 1.5e6;
+// And this many take 30 ms, or up to half a second with portable code or the narrowest heads.
+constexpr double kCostOfLongJob = 4e9;
 // With this many tasks for each worker, the last to finish keeps the others waiting little. Wide tasks get fewer,
 // since their partial results are large.
 constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 8;
@@ -116,7 +118,7 @@ std::vector<Tile> pieces_of(const Attention& call, const Kernels& kernels, const
 }  // namespace
 
 Schedule make_schedule(const Attention& call, const Kernels& kernels) {
-  Schedule schedule{1, whole_tiles(call, kernels), {}, 0, 0, 0};
+  Schedule schedule{1, whole_tiles(call, kernels), {}, 0, 0, 0, false};
   std::vector<Job>& jobs = schedule.jobs;
   double total_cost = 0;
   for (const Job& job : jobs) {
@@ -149,7 +151,10 @@ Schedule make_schedule(const Attention& call, const Kernels& kernels) {
   }
 
   schedule.workers = int(std::min<std::size_t>(workers, jobs.size()));
-  if (schedule.workers > 1) std::ranges::stable_sort(jobs, std::greater{}, &Job::cost);
+  if (schedule.workers > 1) {
+    std::ranges::stable_sort(jobs, std::greater{}, &Job::cost);
+    schedule.long_jobs = jobs.front().cost > kCostOfLongJob;
+  }
   return schedule;
 }
 

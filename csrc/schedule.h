@@ -29,6 +29,7 @@ struct Schedule {
   int64_t partial_floats;     // of all splits; bounded by the workers and the geometry, whatever the lengths
   std::size_t scratch_bytes;  // for each worker's kernel
   int64_t stack_floats;       // for each worker's folds of leaves
+  bool long_jobs;             // as `share_out` means it
 };
 
 Schedule make_schedule(const Attention& call, const Kernels& kernels);

@@ -4,10 +4,13 @@
 #include <span>
 
 #include "errors.h"
+#include "interrupts.h"
 #include "selected.h"
 
 namespace pagefold {
 namespace {
+
+constexpr int64_t kColumnsPerCheck = 1 << 16;  // of interrupts
 
 // Whether one loop reads rows of both.
 bool alike(const Pool& a, const Pool& b) {
@@ -20,13 +23,16 @@ bool alike(const Pool& a, const Pool& b) {
 
 }  // namespace
 
-std::vector<Row> selected_rows(const Attention& call) {
+std::vector<Row> selected_rows(const Attention& call, Interrupts& interrupts) {
   std::vector<Row> rows(call.reads.tokens);
   for (int64_t token = 0; token < call.reads.tokens; ++token) {
     int64_t keys = 0;
     for (const Selection& source : std::span(call.sources, call.source_count)) {
-      for (int64_t column = 0, end = column_count(source, token); column < end; ++column) {
-        keys += slot_at(source, token, column) >= 0;
+      for (int64_t column = 0, columns = column_count(source, token); column < columns;) {
+        if (token || column) interrupts.check();
+        for (const int64_t end = std::min(column + kColumnsPerCheck, columns); column < end; ++column) {
+          keys += slot_at(source, token, column) >= 0;
+        }
       }
     }
     if (keys > kMaxLength) refuse("selections give token ", token, " ", keys, " keys: select at most ", kMaxLength);
@@ -38,9 +44,12 @@ std::vector<Row> selected_rows(const Attention& call) {
   return rows;
 }
 
-SelectedKeys first_selected(const Attention& call, const Tile& tile) {
+SelectedKeys first_selected(const Attention& call, const Tile& tile, Interrupts& interrupts) {
   SelectedKeys selected{tile.first_row / call.group(), call.sources};
-  while (selected.found < tile.ranges[1].begin) selected.take();
+  while (selected.found < tile.ranges[1].begin) {
+    selected.take();
+    if (selected.column % kColumnsPerCheck == 0) interrupts.check();
+  }
   return selected;
 }
 

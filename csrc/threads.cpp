@@ -5,14 +5,44 @@
 
 #include <pthread.h>
 
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
+
+#include "interrupts.h"
 
 namespace pagefold {
 namespace {
+
+// Counts work that other threads have in hand.
+class Busy {
+ public:
+  void begin() {
+    const std::lock_guard lock(mutex_);
+    ++count_;
+  }
+
+  void end() {
+    const std::lock_guard lock(mutex_);
+    if (--count_ == 0) ended_.notify_one();
+  }
+
+  // Whether all has ended, after waiting for that a short while.
+  bool ends_soon() {
+    std::unique_lock lock(mutex_);
+    return ended_.wait_for(lock, std::chrono::milliseconds(25), [this] { return count_ == 0; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  int64_t count_ = 0;
+};
 
 // A thread that makes calls for one other thread, which waits.
 class Deputy {
@@ -20,7 +50,7 @@ class Deputy {
   explicit Deputy(int64_t team) : team_(team), thread_([this] { serve(); }) {}
 
   ~Deputy() {
-    run([this] { dismissed_ = true; });
+    hand_over(nullptr);
     thread_.join();
   }
 
@@ -28,20 +58,26 @@ class Deputy {
   int64_t team() const { return team_; }
 
   void run(const std::function<void()>& call) {
-    std::unique_lock lock(mutex_);
-    call_ = &call;
-    changed_.notify_one();
-    changed_.wait(lock, [this] { return !call_; });
+    busy_.begin();
+    hand_over(&call);
+    while (!busy_.ends_soon()) Interrupts::current().poll();
   }
 
  private:
+  // Null dismisses the thread.
+  void hand_over(const std::function<void()>* call) {
+    const std::lock_guard lock(mutex_);
+    call_ = call, dismissed_ = !call;
+    changed_.notify_one();
+  }
+
   void serve() {
     std::unique_lock lock(mutex_);
-    while (!dismissed_) {
-      changed_.wait(lock, [this] { return call_; });
-      (*call_)();
-      call_ = nullptr;
-      changed_.notify_one();
+    for (;;) {
+      changed_.wait(lock, [this] { return call_ || dismissed_; });
+      if (dismissed_) return;
+      (*std::exchange(call_, nullptr))();
+      busy_.end();
     }
   }
 
@@ -50,6 +86,7 @@ class Deputy {
   std::condition_variable changed_;
   const std::function<void()>* call_ = nullptr;
   bool dismissed_ = false;
+  Busy busy_;
   std::thread thread_;  // last, since it reads the others
 };
 
@@ -73,11 +110,42 @@ bool parallel_for(const Threads& threads, int64_t items, int64_t grain, Parallel
     return status == 0;
   }
   try {
-    if (!deputy || deputy->team() != threads.count) deputy = std::make_unique<Deputy>(threads.count);
-    deputy->run(std::cref(call));
+    std::unique_ptr<Deputy> own = std::move(deputy);  // a signal handler's call gets another
+    if (!own || own->team() != threads.count) own = std::make_unique<Deputy>(threads.count);
+    own->run(std::cref(call));
+    deputy = std::move(own);
   } catch (const std::exception&) {  // no thread could be started
   }
   return status == 0;
+}
+
+void share_out(const Threads& threads, int64_t workers, int64_t items, bool long_items,
+               void (*work)(int64_t item, int64_t worker, const void* context), const void* context) {
+  Interrupts& interrupts = Interrupts::current();
+  std::atomic<int64_t> next{0};
+  const auto drain = [&](int64_t worker) {
+    for (int64_t item; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) {
+      interrupts.check();
+      work(item, worker, context);
+    }
+  };
+  if (workers > 1) {
+    Busy busy;
+    auto job = [&](int64_t worker) {
+      if (long_items) busy.begin();
+      try {
+        drain(worker);
+      } catch (const Interrupted&) {  // thrown again once all threads have stopped
+      }
+      if (!long_items) return;
+      busy.end();
+      while (interrupts.on_calling_thread() && !busy.ends_soon()) interrupts.poll();
+    };
+    const auto call = [](int64_t worker, int64_t, void* shared) { (*static_cast<decltype(job)*>(shared))(worker); };
+    parallel_for(threads, workers, 1, call, &job);
+    interrupts.check();
+  }
+  drain(0);  // all of a small step, or whatever a pool that failed has left
 }
 
 }  // namespace pagefold

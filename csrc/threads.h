@@ -1,8 +1,6 @@
 // Work on borrowed threads.
 #pragma once
 
-#include <atomic>
-
 #include "arguments.h"
 
 namespace pagefold {
@@ -15,24 +13,22 @@ bool parallel_for(const Threads& threads, int64_t items, int64_t grain, Parallel
 // Says that this process was forked before it loaded the library. Later forks are noticed.
 void note_fork();
 
-// Calls `work(item, worker)` once for each item, starting them in order. No two calls at a time share a `worker`,
-// which is below `workers`. `work` must not throw.
-template <class Work>
-void share_out(const Threads& threads, int64_t workers, int64_t items, const Work& work) {
-  struct Queue {
-    const Work& work;
-    int64_t items;
-    std::atomic<int64_t> next{0};
-  } queue{work, items};
+// `share_out` for a `work` whose type is erased.
+void share_out(const Threads& threads, int64_t workers, int64_t items, bool long_items,
+               void (*work)(int64_t item, int64_t worker, const void* context), const void* context);
 
-  const auto drain = [](int64_t worker, int64_t, void* context) {
-    Queue& shared = *static_cast<Queue*>(context);
-    for (int64_t item; (item = shared.next.fetch_add(1, std::memory_order_relaxed)) < shared.items;) {
-      shared.work(item, worker);
-    }
+// Calls `work(item, worker)` once for each item, starting them in order. No two calls at a time share a `worker`,
+// which is below `workers`. Throws `Interrupted`, and `work` may throw nothing else.
+//
+// Interrupts are checked between items. `long_items` says that `work` checks them too, and may take so long that the
+// calling thread must poll while it waits for the last. Its waking then costs some microseconds.
+template <class Work>
+void share_out(const Threads& threads, int64_t workers, int64_t items, const Work& work, bool long_items = false) {
+  const auto call = [](int64_t item, int64_t worker, const void* context) {
+    (*static_cast<const Work*>(context))(item, worker);
   };
-  if (workers > 1) parallel_for(threads, workers, 1, drain, &queue);
-  drain(0, 1, &queue);  // all of a small step, or whatever a pool that failed has left
+  if (workers > 1 || items > 1) return share_out(threads, workers, items, long_items, call, &work);
+  if (items) work(0, 0);
 }
 
 }  // namespace pagefold

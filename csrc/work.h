@@ -6,6 +6,8 @@
 
 namespace pagefold {
 
+class Interrupts;
+
 template <class T>
 PAGEFOLD_INLINE constexpr T ceil_div(T count, T step) { return (count + step - 1) / step; }
 
@@ -67,7 +69,7 @@ struct Kernels {
   void (*merge)(const Merge&, const Part*, int64_t first_token, int64_t end_token, float* part_weights);
   std::size_t (*score_scratch_bytes)(const EntryScores&);
   void (*score_entries)(const EntryScores&, const ScoreTask&, std::byte* scratch);
-  void (*compress)(const Compression&, int64_t row);
+  void (*compress)(const Compression&, int64_t row, Interrupts&);
 };
 
 }  // namespace pagefold

@@ -1,13 +1,14 @@
 // A compressed entry: for each channel, the softmax-weighted sum of its tokens' values.
 #pragma once
 
+#include "interrupts.h"
 #include "softmax.h"
 #include "tile.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
 template <class Format>
-void compress_row(const Compression& call, int64_t row) {
+void compress_row(const Compression& call, int64_t row, Interrupts& interrupts) {
   constexpr int kMostVectors = 512 / kLanes;  // the widest value of any cache
   const Pool& state = call.state;
   const int dim = int(state.key_dim), vectors = ceil_div(dim, kLanes);
@@ -19,6 +20,7 @@ void compress_row(const Compression& call, int64_t row) {
   const int64_t first = max<int64_t>(own - (state.kv_heads - 1) * call.ratio, 0), last = own + call.ratio - 1;
   const auto for_each_run = [&](auto visit) PAGEFOLD_INLINE_LAMBDA {
     for (int64_t begin = first; begin <= last; begin += kFloatTerms) {
+      if (begin > first) interrupts.check();
       [[maybe_unused]] const FlushToZero flush;
       visit(begin, min(begin + kFloatTerms, last + 1));
     }
@@ -67,8 +69,8 @@ void compress_row(const Compression& call, int64_t row) {
   });
 }
 
-inline void compress(const Compression& call, int64_t row) {
-  with_float_format(call.state.dtype, [&]<class Format>() { compress_row<Format>(call, row); });
+inline void compress(const Compression& call, int64_t row, Interrupts& interrupts) {
+  with_float_format(call.state.dtype, [&]<class Format>() { compress_row<Format>(call, row, interrupts); });
 }
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -16,7 +16,10 @@ _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
 class Library:
-    """The functions of csrc/api.cpp. Those that take argument blocks return a status for `raise_for`."""
+    """The functions of csrc/api.cpp. Those that take argument blocks return a status for `raise_for`.
+
+    Signal handlers run during a long call, and an error that one raises ends it.
+    """
 
     def __init__(self, native: ctypes.CDLL, parallel_for: int) -> None:
         self._native, self.parallel_for = native, parallel_for
@@ -82,7 +85,10 @@ def _is_forked() -> bool:
 
 
 def open_library(path: Path) -> Library:
-    native = ctypes.CDLL(str(path))  # a call releases the GIL
+    # The core releases the GIL itself, to take it again for signal handlers. `PyDLL` then raises what they have raised.
+    native, python = ctypes.PyDLL(str(path)), ctypes.pythonapi
+    functions = python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyErr_CheckSignals
+    native.pagefold_set_interpreter((ctypes.c_void_p * 3)(*(ctypes.cast(each, ctypes.c_void_p) for each in functions)))
     if _is_forked():
         native.pagefold_note_fork()  # see csrc/threads.cpp
     return Library(native, _torch_parallel_for())
