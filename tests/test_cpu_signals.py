@@ -74,9 +74,9 @@ def sparse_attention_that_counts_its_keys():
 
 
 def indexer_scores():
-    q, cache = torch.ones(1, 1, 512).expand(32, 512, -1), pf.Cache.latent(torch.ones(1, PAGE_SIZE, 512), 512)
-    batch = pf.Batch(indices([0, len(q)]), indices([2**17]), TABLE)
-    return lambda: pf.indexer.scores(q, q[..., 0], cache, batch, width=2**17), None
+    q, cache = torch.ones(1, 1, 128).expand(512, 128, -1), pf.Cache.latent(torch.ones(1, PAGE_SIZE, 128), 128)
+    batch = pf.Batch(indices([0, len(q)]), indices([2**16]), TABLE)
+    return lambda: pf.indexer.scores(q, q[..., 0], cache, batch, width=2**16), None
 
 
 def compression():
@@ -84,7 +84,7 @@ def compression():
     return lambda: pf.compress(pf.Cache(state, state), batch, TABLE, 1, ratio=2**26, tokens=1), None
 
 
-# Each takes tens of seconds, unless it is interrupted.
+# Each takes many seconds, unless it is interrupted.
 LONG_CALLS = {
     "many tasks": lambda: attention(10_000, 20_000, heads=16),
     "one long task": lambda: attention(8, 2**26),

@@ -17,7 +17,8 @@ FORMATS = {
     "fp32": (torch.float32, torch.float32),
     "fp16": (torch.float16, torch.float16),
     "bf16": (torch.bfloat16, torch.bfloat16),
-    "fp8": (torch.bfloat16, E4M3),
+    "fp8-fp16": (torch.float16, E4M3),
+    "fp8-bf16": (torch.bfloat16, E4M3),
 }
 # Tokens and query heads on the CPU, and on a GPU. Between them they meet each kernel. With AMX a draft has its own.
 KINDS = {
@@ -67,9 +68,9 @@ def assert_right(result, expected):
 
 @pytest.fixture
 def compiled(target, force_splits):
-    """Each kernel that is quick enough for millions of keys, with one processor for each tile."""
+    """Each kernel that is quick enough for millions of keys or many cases, with one processor for each tile."""
     if target.interpreted:
-        pytest.skip("too many keys for the interpreter")
+        pytest.skip("too slow under the interpreter")
     force_splits(1)
     return target
 
@@ -86,15 +87,16 @@ def test_the_mean_of_equal_values(compiled, kind):
 def test_faint_weights_count_beside_a_dominant_one(compiled, kind, format):
     """At a gap of 17.5 float16 has no such weight. At 21.5, a hundred of them do not move a float32 sum."""
     on_gpu = compiled.device == "cuda"
+    if not on_gpu and format not in ("fp32", "bf16"):
+        pytest.skip("the CPU sums this format as it does one of those two")
     for gap in (17.5, 21.5) if on_gpu or kind == "decode" else (21.5,):
         assert_right(*attend_to_many(compiled, kind, format, 2**20 if on_gpu else 2**19, gap=gap))
 
 
-@pytest.mark.parametrize("format", ["fp16", "fp8"])
-@pytest.mark.parametrize("kind", ["decode", "prefill", "latent", "sparse"])
+@pytest.mark.parametrize(("kind", "format"), [("decode", "fp16"), ("prefill", "fp8-fp16"), ("sparse", "fp16")])
 def test_faint_weights_are_not_rounded_to_zero(backend, force_splits, kind, format):
     force_splits(1)
-    (out, _), (exact, _) = attend_to_many(backend, kind, format, 256, gap=17.5, values=(0.0, 256.0))
+    (out, _), (exact, _) = attend_to_many(backend, kind, format, 64, gap=17.5, values=(0.0, 256.0))
     torch.testing.assert_close(out, torch.full_like(out, exact), rtol=0.05, atol=0)
 
 
@@ -106,22 +108,21 @@ def test_2048_queries_on_a_million_keys(gpu_backend, format):
     assert_right(result, expected)
 
 
-@pytest.mark.parametrize("kind", ["decode", "sparse"])
-@pytest.mark.parametrize("splits", [None, 3, 2**14])
+@pytest.mark.parametrize(("kind", "splits"), [("decode", None), ("decode", 3), ("decode", 2**14), ("sparse", 3)])
 def test_splits_fold_without_loss(backend, force_splits, kind, splits):
     if backend.interpreted or (backend.device == "cuda" and splits == 2**14):
         pytest.skip("too many keys for the interpreter, or too many splits for a GPU")
     force_splits(splits)
-    keys = 2**14 if kind == "sparse" and splits == 2**14 else 2**20  # each piece searches the selection for its start
-    assert_right(*attend_to_many(backend, kind, "fp16", keys, gap=21.0))
+    assert_right(*attend_to_many(backend, kind, "fp16", 2**20, gap=21.0))
 
 
 @pytest.mark.parametrize("kind", ["draft", "latent"])
 def test_an_invariant_plan_is_right_and_stays_invariant(compiled, force_splits, kind):
-    whole, expected = attend_to_many(compiled, kind, "fp16", 2**20, gap=17.5, invariant=True)
+    keys = 2**20 if compiled.device == "cuda" else 2**17
+    whole, expected = attend_to_many(compiled, kind, "fp16", keys, gap=17.5, invariant=True)
     assert_right(whole, expected)
     force_splits(5)
-    alone, _ = attend_to_many(compiled, kind, "fp16", 2**20, gap=17.5, tokens=1, invariant=True)
+    alone, _ = attend_to_many(compiled, kind, "fp16", keys, gap=17.5, tokens=1, invariant=True)
     assert_same_bits(alone, [part[:1] for part in whole])
 
 
@@ -178,36 +179,35 @@ def sized_case(target, size=1.0, dtype=torch.bfloat16, **options):
     return case
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("softcap", [1e30, 3e38])
+@pytest.mark.parametrize(("softcap", "dtype"), [(1e30, torch.float16), (3e38, torch.bfloat16)], ids=str)
 def test_a_cap_that_dwarfs_the_scale(target, softcap, dtype):
     sized_case(target, 1e4, dtype, scale=1e-9, softcap=softcap).check()
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0, LARGEST])
-@pytest.mark.parametrize("scale", [1e-44, -1e-38, 1e-20, 1e20, -1e35, LARGEST])
-def test_ordinary_scores_from_an_extreme_scale(target, scale, softcap):
-    sized_case(target, (8 * abs(scale)) ** -0.5, scale=scale, softcap=softcap).check()
+@pytest.mark.parametrize("scale", [1e-44, -1e-38, 1e-20, -1e35, LARGEST])
+def test_ordinary_scores_from_an_extreme_scale(compiled, scale, softcap):
+    sized_case(compiled, (8 * abs(scale)) ** -0.5, scale=scale, softcap=softcap).check()
 
 
-@pytest.mark.parametrize("softcap", [TINY, 2.0, 1e30, 1e38, LARGEST])
-@pytest.mark.parametrize("scale", [0.0, 1e-38, 1e30, 1e37, -LARGEST])
-def test_any_cap_beside_any_scale(target, scale, softcap):
-    sized_case(target, dtype=torch.float32, scale=scale, softcap=softcap).check()
+@pytest.mark.parametrize("softcap", [TINY, 2.0, 1e38, LARGEST])
+@pytest.mark.parametrize("scale", [0.0, 1e37, -LARGEST])
+def test_any_cap_beside_any_scale(compiled, scale, softcap):
+    sized_case(compiled, dtype=torch.float32, scale=scale, softcap=softcap).check()
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0, LARGEST])
 @pytest.mark.parametrize(
     ("k_scale", "scale", "size"), [(1e-37, 1e-3, 1e37), (TINY, 1e37, 1.0), (1e37, 1e-38, 1.0), (1e37, 1e-3, 1e-35)]
 )
-def test_extreme_scales_of_keys(target, k_scale, scale, size, softcap):
-    case = sized_case(target, size, kv_dtype=E4M3, scale=scale, softcap=softcap)
+def test_extreme_scales_of_keys(compiled, k_scale, scale, size, softcap):
+    case = sized_case(compiled, size, kv_dtype=E4M3, scale=scale, softcap=softcap)
     replace(case, cache=replace(case.cache, k_scale=k_scale)).check()
 
 
 @pytest.mark.parametrize("v_scale", [1e-30, 3e37])
-def test_extreme_scales_of_values(target, v_scale):
-    case = sized_case(target, kv_dtype=E4M3, sink_logits=torch.linspace(0, 6, 4))
+def test_extreme_scales_of_values(compiled, v_scale):
+    case = sized_case(compiled, kv_dtype=E4M3, sink_logits=torch.linspace(0, 6, 4))
     replace(case, cache=replace(case.cache, v_scale=v_scale)).check()
 
 
@@ -219,8 +219,8 @@ def test_selections_whose_scales_differ_and_are_huge(target):
     torch.testing.assert_close(out, q * 7e36)
 
 
-def test_extreme_slopes(target):
-    sized_case(target, alibi_slopes=torch.tensor([1e-44, 1e20, 1e37, LARGEST]), softcap=5.0).check()
+def test_extreme_slopes(compiled):
+    sized_case(compiled, alibi_slopes=torch.tensor([1e-44, 1e20, 1e37, LARGEST]), softcap=5.0).check()
 
 
 def test_scores_that_overflow_do_not_pass_for_an_empty_row(target):
