@@ -33,10 +33,10 @@ void compress_row(const Compression& call, int64_t row, Interrupts& interrupts) 
       const int64_t page = call.page_table.integer(request, position / page_size), offset = position % page_size;
       const std::byte* const values = state.k.address(page, offset, head);
       const std::byte* const gates = state.v.address(page, offset, head);
-      const int64_t bias_row = (position % call.ratio * state.kv_heads + head) * dim;
+      const float* const bias = call.bias ? call.bias + (position % call.ratio * state.kv_heads + head) * dim : nullptr;
       for_each_chunk(dim, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
         Floats logits = load<Format>(gates, column, left);
-        if (call.bias) logits += read<Floats>(call.bias + bias_row + column, 4 * left);
+        if (bias) logits += read<Floats>(bias + column, 4 * left);
         visit(column / kLanes, logits, load<Format>(values, column, left));
       });
     }

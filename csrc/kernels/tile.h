@@ -78,8 +78,8 @@ struct Block {
   }
 
   void set(int offset, const std::byte* key, const std::byte* value) {
-    k[place_of(offset)] = key;
-    v[place_of(offset)] = value;
+    const unsigned place = place_of(offset);
+    k[place] = key, v[place] = value;
   }
 
  private:
