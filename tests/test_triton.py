@@ -39,13 +39,14 @@ def test_planner_writes_the_same_rows_as_the_cpu(triton_plan, monkeypatch, page_
 def test_a_window_costs_the_same_at_any_length(triton_plan):
     mask = pf.Mask(window=256, sink_tokens=4)
     short, long = (triton_plan([(1, length)], mask=mask, dims=(1, 1)).buffers[1] for length in (2048, 131072))
-    assert short[0, Tile.BLOCKS] == long[0, Tile.BLOCKS] == 256 // 64 + 1
+    assert short[Tile.BLOCKS] == long[Tile.BLOCKS] == 256 // 64 + 1
 
 
 def test_uneven_requests_are_cut_into_equal_pieces(triton_plan, force_splits):
     force_splits(7)
     lengths = [20000, 64, 3000, 1, 700]
     _, tiles, cuts, *_ = triton_plan([(1, length) for length in lengths], dims=(1, 1)).buffers
+    tiles, cuts = tiles.view(-1, len(Tile)), cuts.view(-1, len(Cut))
     blocks = tiles[: len(lengths), Tile.BLOCKS].tolist()
     assert blocks == [-(-length // 64) for length in lengths]
     done = torch.tensor([sum(blocks[:tile]) + block for tile, block in cuts[:, [Cut.TILE, Cut.BLOCK]].tolist()])
@@ -53,8 +54,8 @@ def test_uneven_requests_are_cut_into_equal_pieces(triton_plan, force_splits):
     assert done.diff().max() <= sum(blocks) / 7 + 2
 
 
-def test_scratch_does_not_depend_on_lengths(triton_plan):
-    small, large = (triton_plan(requests).buffers[3:] for requests in ([(1, 1)], [(1, 3000)] * 9))
+def test_the_list_of_work_is_as_long_for_any_lengths(triton_plan):
+    small, large = (triton_plan([(1, length)] * 9, dims=(1, 1)).buffers for length in (1, 3000))
     assert [buffer.shape for buffer in small] == [buffer.shape for buffer in large]
 
 

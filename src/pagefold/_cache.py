@@ -111,7 +111,7 @@ class Cache:
             v_dim: The model's `kv_lora_rank`.
             kv_scale: For FP8, where an element is its code times this: a float, or a tensor of one element.
         """
-        _validate.layout("kv", kv, FLOAT_DTYPES + FP8_DTYPES)
+        _validate.tensor("kv", kv, FLOAT_DTYPES + FP8_DTYPES)
         if kv.ndim not in (2, 3) or 0 in kv.shape[1:] or kv.shape[-1] > MAX_KEY_DIM:
             raise ValueError(
                 f"kv has shape {list(kv.shape)}: pass [pages, page_size, dim], or [tokens, dim] for a ragged cache, "
@@ -121,7 +121,9 @@ class Cache:
         k = kv.unsqueeze(-2)
         v = k[..., : _validate.integer("v_dim", v_dim, 1, min(kv.shape[-1], MAX_VALUE_DIM))]
         scale = _scale("kv_scale", kv_scale, k)
-        cache = cls(k, v, k_scale=kv_scale, v_scale=kv_scale)
+        cache = object.__new__(cls)
+        object.__setattr__(cache, "k_scale", kv_scale)
+        object.__setattr__(cache, "v_scale", kv_scale)
         cache._derive(Pool(k, v, scale, scale, latent=True), kv=kv, kv_scale=kv_scale)
         return cache
 
@@ -187,7 +189,7 @@ def _check_packed(raw: Tensor, name: str) -> None:
     if not isinstance(name, str) or name not in packed.BY_NAME:
         raise ValueError(f"format={name!r}: pass one of {', '.join(map(repr, packed.BY_NAME))}")
     format = packed.BY_NAME[name]
-    _validate.layout("raw", raw, (torch.uint8,), ("pages", "page_size", "bytes"))
+    _validate.tensor("raw", raw, (torch.uint8,), ("pages", "page_size", "bytes"))
     (pages, page_size, width), (page_stride, slot_stride, _) = raw.shape, raw.stride()
     if width != format.token_bytes or not page_size:
         raise ValueError(
@@ -217,7 +219,7 @@ def _scale(name: str, scale: float | Tensor | None, k: Tensor) -> Tensor | None:
     if not isinstance(scale, Tensor):
         value = 1.0 if scale is None else _validate.real(name, scale, positive=True)
         return torch.full((kv_heads,), value, dtype=torch.float32, device=k.device)
-    _validate.layout(name, scale, (torch.float32,))
+    _validate.tensor(name, scale, (torch.float32,))
     _validate.on_device(name, scale, k.device, "k")
     if scale.ndim > 1 or scale.numel() not in (1, kv_heads):
         raise ValueError(f"{name} has shape {list(scale.shape)}: pass one element, or [{kv_heads}] for one a KV head")

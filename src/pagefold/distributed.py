@@ -13,6 +13,7 @@ from torch import Tensor
 from pagefold import _eager, _validate
 from pagefold._attention import attention as attend_pages
 from pagefold._cache import Cache
+from pagefold._ops import scales_of
 from pagefold._overlap import require_separate
 from pagefold._parts import Part, merge_into
 from pagefold._plan import Plan
@@ -59,7 +60,7 @@ def attention(
     _validate.flag("return_lse", return_lse)
     sinks = _check_result(q, (*q.shape[:2], plan._geometry.value_dim), split_heads, sink_logits, out)
     if out is not None:
-        require_separate("out", out, {"cache.k": cache.k, "cache.v": cache.v})
+        require_separate("out", out, {"cache.k": cache.k, "cache.v": cache.v, **scales_of(cache._pool)})
     if split_heads:
         if q.shape[1] * world != plan._geometry.heads:
             raise ValueError(
@@ -125,6 +126,7 @@ def _check_result(
     sinks = _validate.per_head("sink_logits", sink_logits, shape[1], like.device)
     if out is not None:
         _validate.output(out, shape, like, "the input")
+        require_separate("out", out, {"sink_logits": sinks})
     _validate.no_gradient(input=like, sink_logits=sink_logits, out=out)
     return sinks
 

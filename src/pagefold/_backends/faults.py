@@ -32,7 +32,7 @@ def _scale(name: str) -> int:
 class Fault(IntEnum):
     """The codes that kernels are compiled with. The index is a request's, but for scales and slots."""
 
-    QUERY_OFFSETS = code_of("query_offsets is bad: start at 0, never fall, and end within the rows of the planned q")
+    QUERY_OFFSETS = code_of("query_offsets is bad: start at 0, never fall, and end within the rows of q, or tokens")
     SEQ_LENS = code_of(
         "seq_lens[{index}] is negative, or more than page_table's columns hold: widen the table, or correct the length"
     )
@@ -77,9 +77,9 @@ def raise_pending() -> None:
 
 
 def _raise(view: ctypes.c_int64) -> None:
-    index, code = divmod(view.value, 2**32)
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         torch.cuda.current_stream().synchronize()  # or the step's other layers would report the same fault again
+    index, code = divmod(view.value, 2**32)
     view.value = 0
     if code:  # unless another thread has just raised it
         raise ValueError(

@@ -4,13 +4,19 @@ A lock keeps one thread's launches apart from another's. A stream waits for the 
 fill waits for the streams that have read. A graph's replays are the caller's to order, as for any of its tensors.
 """
 
+from collections.abc import Sequence
 from threading import RLock
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from pagefold._backends.interface import Schedule
 from pagefold._backends.scratch import is_capturing
+
+
+class Memory(Protocol):
+    def tensors(self) -> Sequence[Tensor]: ...
 
 
 class Turns:
@@ -23,19 +29,19 @@ class Turns:
         self._streams: list[int] = []  # that of the last fill, and then those that have read since
         self.handed_on: str | None = None  # why the plan's back end last left a layer to Triton
 
-    def before_reading(self, schedule: Schedule) -> None:
+    def before_reading(self, memory: Memory) -> None:
         if self._index >= 0:
             stream = torch._C._cuda_getCurrentRawStream(self._index)
-            if stream not in self._streams and self._follow(schedule, self._streams[:1]):
+            if stream not in self._streams and self._follow(memory, self._streams[:1]):
                 self._streams.append(stream)
 
-    def before_filling(self, schedule: Schedule) -> None:
+    def before_filling(self, memory: Memory) -> None:
         if self._index >= 0:
             alone = [torch._C._cuda_getCurrentRawStream(self._index)]
-            if not self._streams or (self._streams != alone and self._follow(schedule, self._streams)):
+            if not self._streams or (self._streams != alone and self._follow(memory, self._streams)):
                 self._streams = alone
 
-    def _follow(self, schedule: Schedule, earlier: list[int]) -> bool:
+    def _follow(self, memory: Memory, earlier: list[int]) -> bool:
         """Makes the current stream wait for these, and the allocator for it. A capture can do neither."""
         if is_capturing(self._index):
             return False
@@ -45,7 +51,7 @@ class Turns:
             with torch.cuda.stream(other):
                 if not is_capturing(self._index):
                     current.wait_stream(other)
-        for tensor in schedule.tensors():
+        for tensor in memory.tensors():
             tensor.record_stream(current)
         return True
 

@@ -83,7 +83,7 @@ def _list_pages(
         Batch(query_offsets, seq_lens, page_table)  # says which was resized since the batch was made
 
     page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
-    back = MAX_LENGTH if window is None else min(_validate.integer("window", window, 1) - 1, MAX_LENGTH)
+    back = min((_validate.limit("window", window, 1) or MAX_LENGTH + 1) - 1, MAX_LENGTH)
     windowed = requests if num_decodes is None else _validate.integer("num_decodes", num_decodes, 0, requests)
     shared_prefix = _validate.integer("shared_prefix", shared_prefix, 0, MAX_LENGTH)
     if shared_prefix % page_size:

@@ -56,7 +56,8 @@ class Library:
 
     def _function(self, name: str, pointers: int) -> Callable[..., int]:
         function = self._native[f"pagefold_{name}"]
-        function.argtypes = [ctypes.c_void_p] * pointers
+        if pointers > 1:  # the first is a block of bytes, which ctypes passes sooner if it is not told the type
+            function.argtypes = [ctypes.c_void_p] * pointers
         return function
 
     def threads(self) -> tuple[int, int]:

@@ -12,7 +12,6 @@ from pagefold._backends.triton.launch import padded
 
 EITHER = 2  # as `Pass.wide`
 SEGMENT_KEYS = 2048  # the shortest run of keys that an invariant plan sums by itself
-_AMPLE_SHARED_BYTES = 128 * 1024  # below this, tiles fill it so closely that a change of layout counts
 
 
 class Gpu(NamedTuple):
@@ -85,7 +84,8 @@ def widths(geometry: Geometry) -> Widths:
 def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: int = 1) -> int:
     """An upper estimate: the query, the weights, the blocks in flight, and FP8 blocks once more when widened.
 
-    A kernel that reads caches of two dtypes may hold the query in two `query_layouts`, one to meet each.
+    A kernel that reads caches of two dtypes may hold the query in two `query_layouts`, one to meet each. With 0, the
+    estimate leaves out all changes of layout, which few kernels make: it then says how many programs share a processor.
     """
     (head, tail, value), item = widths(geometry), geometry.q_dtype.itemsize
     block = tiling.keys * (head + tail + (0 if geometry.latent else value))
@@ -101,7 +101,7 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
     if widened and tiling.stages == 1:  # the bytes go straight to registers
         in_flight = 0
     queries, weights = tiling.rows * (head + tail) * item, tiling.rows * tiling.keys * item
-    if item == 2 and gpu.shared_bytes < _AMPLE_SHARED_BYTES:
+    if item == 2 and query_layouts and not asynchronous:
         queries *= query_layouts
         weights *= 2 if tiling.rows < value else 1  # warps then share out columns, and get the weights as float32
     return queries + weights + in_flight + widened + 2048
@@ -136,7 +136,7 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
 
 def fitted(gpu: Gpu, best: Tiling, geometry: Geometry, query_layouts: int = 1) -> Tiling:
     """`best`, shrunk until shared memory holds it."""
-    while (needed := shared_bytes(gpu, best, geometry, query_layouts)) > gpu.shared_bytes:
+    while shared_bytes(gpu, best, geometry, query_layouts) > gpu.shared_bytes:
         if best.keys > 32 or (best.keys > 16 and best.stages <= 2):
             best = best._replace(keys=best.keys // 2)
         elif best.stages > 2 or (best.stages > 1 and best.rows == 16):
@@ -149,7 +149,7 @@ def fitted(gpu: Gpu, best: Tiling, geometry: Geometry, query_layouts: int = 1) -
                 f"q in {geometry.q_dtype} with head sizes {geometry.key_dim}/{geometry.value_dim} needs more than this "
                 f"GPU's {gpu.shared_bytes // 1024} KiB of shared memory: use {remedy}"
             )
-    return best._replace(resident=max(1, min(best.resident, gpu.shared_bytes // needed)))
+    return best._replace(resident=min(best.resident, gpu.shared_bytes // shared_bytes(gpu, best, geometry, 0)))
 
 
 def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:

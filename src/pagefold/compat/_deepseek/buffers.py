@@ -1,12 +1,11 @@
 """The memory that a `SparseSWAMetadataBuilder` keeps from step to step."""
 
 import threading
-from typing import Self, cast
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from pagefold._backends.interface import Schedule
 from pagefold._backends.scratch import is_capturing
 from pagefold._backends.turns import Turns
 
@@ -32,7 +31,7 @@ class Buffers:
             if self._is_gpu:
                 self.capturing = is_capturing(self._device.index)
                 if not self.capturing:  # another stream's last build, and its work on the results, come first
-                    self._turns.before_filling(cast(Schedule, self))  # which asks only for `tensors`
+                    self._turns.before_filling(self)
         except BaseException:
             self._in_use.release()
             raise
