@@ -48,9 +48,9 @@ bool Interrupts::on_calling_thread() const { return pthread_equal(pthread_self()
 bool Interrupts::poll() noexcept {
   if (interrupted_ || !on_calling_thread() || now_ms() < next_poll_ms_) return interrupted_;
   if (next_poll_ms_ && on_main_thread()) {
-    interpreter.lock(thread_state_);
+    lock();
     interrupted_ = interpreter.run_signal_handlers() != 0;
-    thread_state_ = interpreter.unlock();
+    unlock();
   }
   next_poll_ms_ = now_ms() + kPollMs;
   return interrupted_;
@@ -59,5 +59,9 @@ bool Interrupts::poll() noexcept {
 void Interrupts::check() {
   if (poll()) throw Interrupted{};
 }
+
+void Interrupts::lock() { interpreter.lock(thread_state_); }
+
+void Interrupts::unlock() { thread_state_ = interpreter.unlock(); }
 
 }  // namespace pagefold

@@ -39,6 +39,10 @@ class Interrupts {
   // Likewise, but throws `Interrupted`.
   void check();
 
+  // On the calling thread: takes the interpreter's lock for a while, and releases it again.
+  void lock();
+  void unlock();
+
  private:
   Interrupts* const outer_;  // the call whose handler has made this one
   const pthread_t caller_;

@@ -47,7 +47,14 @@ class Busy {
 // A thread that makes calls for one other thread, which waits.
 class Deputy {
  public:
-  explicit Deputy(int64_t team) : team_(team), thread_([this] { serve(); }) {}
+  // A thread's first parallel call sets torch up for it. After a fork that rebuilds a pool of torch's, and a Python
+  // thread that does the same meanwhile aborts the process. So it is done while the interpreter is locked.
+  explicit Deputy(const Threads& threads) : team_(threads.count), thread_([this] { serve(); }) {
+    const std::function<void()> first = [&] { threads.parallel_for(0, 1, 1, [](int64_t, int64_t, void*) {}, nullptr); };
+    const std::lock_guard lock(Interrupts::current());
+    begin(first);
+    while (!busy_.ends_soon()) continue;
+  }
 
   ~Deputy() {
     hand_over(nullptr);
@@ -58,12 +65,16 @@ class Deputy {
   int64_t team() const { return team_; }
 
   void run(const std::function<void()>& call) {
-    busy_.begin();
-    hand_over(&call);
+    begin(call);
     while (!busy_.ends_soon()) Interrupts::current().poll();
   }
 
  private:
+  void begin(const std::function<void()>& call) {
+    busy_.begin();
+    hand_over(&call);
+  }
+
   // Null dismisses the thread.
   void hand_over(const std::function<void()>* call) {
     const std::lock_guard lock(mutex_);
@@ -111,7 +122,7 @@ bool parallel_for(const Threads& threads, int64_t items, int64_t grain, Parallel
   }
   try {
     std::unique_ptr<Deputy> own = std::move(deputy);  // a signal handler's call gets another
-    if (!own || own->team() != threads.count) own = std::make_unique<Deputy>(threads.count);
+    if (!own || own->team() != threads.count) own = std::make_unique<Deputy>(threads);
     own->run(std::cref(call));
     deputy = std::move(own);
   } catch (const std::exception&) {  // no thread could be started

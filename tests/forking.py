@@ -82,7 +82,8 @@ in_child("before-first-call")
 print("parent", digest(), flush=True)
 in_child("after-a-call", end=sys.exit)
 in_child("with-a-grandchild", with_a_grandchild)
-in_child("from-two-threads", from_two_threads)
+for _ in range(15):  # their first calls race to set torch up
+    in_child("from-two-threads", from_two_threads)
 while_another_thread_calls()
 if sys.platform == "linux":
     in_child("started", lambda: ",".join(str(threads_started(count)) for count in (1, 2, 4)))
