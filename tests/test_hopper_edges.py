@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import Guarded, assert_same_bits, indices, make_case, random_tree
+from support import Guarded, assert_same_bits, indices, make_case, pending_fault, random_tree
 from test_hopper import MODELS, hopper_plan, needs_hopper, prefix_jobs
 
 import pagefold as pf
@@ -54,7 +54,7 @@ def test_shared_prefixes_in_a_shard(rank, force_splits):
 
 @pytest.mark.parametrize("model", ["64", "pages-of-1"])
 def test_fewer_rows_leave_the_counters_of_every_round_at_zero(model, force_splits):
-    """A q that ends before the offsets do is an error where values are checked. Here it must not spoil the plan."""
+    """A q that ends before the offsets do is an error, which must spoil neither the plan nor the whole requests."""
     force_splits(40)
     case = sharing([*DECODES[:6], (70, 1600), (4, 9000), (40, 1500), *DECODES[6:]], **MODELS[model])
     plan = hopper_plan(case)
@@ -65,8 +65,10 @@ def test_fewer_rows_leave_the_counters_of_every_round_at_zero(model, force_split
         head, out = replace(case, q=case.q[:rows]), Guarded(case.q[:rows])
         pf.attention(head.q, case.cache, plan, out=out.view)
         out.assert_intact()
+        kept = max(offset for offset in case.batch.query_offsets.tolist() if offset <= rows)
+        assert out.view[kept:].isnan().all() and pending_fault().startswith("q lacks rows")
         # Absent rows are zeros in a tile, and so change when its warps move their tops.
-        torch.testing.assert_close(out.view, whole[0][:rows], rtol=2**-6, atol=2**-9)
+        torch.testing.assert_close(out.view[:kept], whole[0][:kept], rtol=2**-6, atol=2**-9)
         assert_same_bits(case.run(plan), whole)
 
 
@@ -120,8 +122,13 @@ def test_wild_offsets_in_a_step_of_several_chunks_stay_in_bounds():
         for index in rng.sample(range(41), rng.choice([1, 5, 41])):
             offsets[index] = rng.choice([-3, 0, 511, 513, 2**31 - 1, *rng.sample(range(tokens), 5)])
         replace(case, batch=replace(case.batch, query_offsets=offsets)).plan(reuse=plan)
+        at_planning = pending_fault()
         pf.attention(case.q, case.cache, plan, out=out.view)
-        assert out.view.min() >= 0 and out.view.max() < 1.01
+        if offsets[0] == 0 and (offsets.diff() >= 0).all() and offsets[-1] <= tokens:
+            assert out.view.min() >= 0 and out.view.max() < 1.01 and at_planning is None
+        else:
+            assert out.view.isnan().any() and pending_fault().startswith("query_offsets")
+            assert out.view.nan_to_num().min() >= 0 and out.view.nan_to_num().max() < 1.01
     out.assert_intact()
     assert_same_bits(case.run(case.plan(reuse=plan)), case.run(hopper_plan(case)))
 

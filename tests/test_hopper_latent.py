@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from sharding import shard_of
-from support import Guarded, assert_same_bits, indices, make_case, random_step
+from support import Guarded, assert_same_bits, indices, make_case, pending_fault, random_step
 from test_gpu import captured, replayed
 from test_hopper import BF16, E4M3, E5M2, hopper_plan, needs_hopper, needs_nvrtc
 
@@ -140,7 +140,7 @@ class TestOnHopper:
         table.view[1, :4] = indices([-1, len(kv.view), 2**31 - 1, -(2**31)])
         case = replace(with_latents(case, kv.view), q=q.view, batch=replace(case.batch, page_table=table.view))
         pf.attention(case.q, case.cache, hopper_plan(case), out=out.view.zero_(), **case.options)
-        assert out.view.isfinite().all()
+        assert out.view[2].isnan().all() and pending_fault().startswith("page_table[1] ")
         assert_same_bits(out.view[[0, 1, 3, 4]], expected[[0, 1, 3, 4]])
         out.assert_intact()
 
@@ -173,7 +173,9 @@ class TestOnHopper:
         case = latent_case([(3, 1500), (6, 900)], "16")
         plan = hopper_plan(case)
         whole = case.run(plan)
-        assert_same_bits(replace(case, q=case.q[:5]).run(plan), [part[:5] for part in whole])
+        out, lse = replace(case, q=case.q[:5]).run(plan)
+        assert out[3:].isnan().all() and pending_fault().startswith("q lacks rows")
+        assert_same_bits([out[:3], lse[:3]], [part[:3] for part in whole])
         unaligned = with_latents(case, torch.nn.functional.pad(latents_of(case), (1, 0))[..., 1:])
         unaligned.check(unaligned.run(plan))
         assert_same_bits(case.run(plan), whole)

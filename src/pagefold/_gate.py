@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from pagefold._overlap import reach
 
 # Takes a tuple of the caller's tensors that a kernel writes, so that autograd notices if it has saved one of them.
+# It comes before the kernel, which Ctrl-C may end midway.
 mark_written = torch._C._increment_version
 
 

@@ -97,8 +97,8 @@ class BoundAppend:
         if moves:  # tokens that move within the cache are copied first, or one could be overwritten before it is read
             k, v, slots = k.clone(), None if v is None else v.clone(), slots.clone()
             writer = dispatch.bind_append(pool, k, v, slots)
-        dispatch.append(pool, k, v, slots, writer)
         mark_written((pool.k, pool.v))
+        dispatch.append(pool, k, v, slots, writer)
 
 
 def _with_unit_strides(k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -238,8 +238,8 @@ def _behind_gate(function: Callable[..., None], schema: torch.FunctionSchema) ->
                 admit(name, tensor)
                 if is_written:
                     written.append(tensor)
-        function(*arguments)
         mark_written(written)
+        function(*arguments)
 
     return run
 
@@ -320,8 +320,8 @@ def _merge(
     others = {f"outs[{index}]": part for index, part in enumerate(outs) if (part.data_ptr(), part.stride()) != place}
     others |= {f"lses[{index}]": part for index, part in enumerate(lses)}
     require_separate("out", out, {**others, "sink_logits": sink_logits})
-    dispatch.merge(outs, lses, weight("sink_logits", sink_logits), out, lse)
     mark_written((out,))
+    dispatch.merge(outs, lses, weight("sink_logits", sink_logits), out, lse)
 
 
 @torch.library.register_torch_dispatch("pagefold::append", FunctionalTensorMode, lib=library)

@@ -18,6 +18,7 @@ SUMMARY_WORDS = 128  # see `Schedule`
 # GPU kernels sum at most this many keys in one accumulator: tensor cores drop what is below 2^-25 of a sum.
 RUN_KEYS = 2**14
 SMALLEST_RATE = 1e-12  # a scale above this stays positive beside an FP8 scale, so the top product is the top score
+LARGEST_RATE = 2.0**96  # beyond it and its reciprocal, a product that counts may lie outside float32
 
 
 class Row(IntEnum):

@@ -128,9 +128,9 @@ class Arguments:
         return self._results[view[4]]
 
     def run(self, *calls: Call) -> Ran:
-        launches = index_dispatch.run(calls, self.device, self._operands)
         if self._written:
             mark_written(self._written)
+        launches = index_dispatch.run(calls, self.device, self._operands)
         return Ran(self._results, calls, launches, self.device, self._operands, self._written)
 
     def _new(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> tuple[int, int]:

@@ -132,9 +132,9 @@ def _repeater(ran: Ran, given: Sequence[Tensor]) -> _Repeat:
         if screens:
             faults.raise_pending()
         if not labels:
+            mark_written(pick_written(tensors))
             for launch in launches:
                 launch()
-            mark_written(pick_written(tensors))
             return ()
         if not allocators:  # only now, since many calls are never repeated
             allocators[:] = [allocator(tuple(shape), dtype, device) for shape, dtype in layouts]

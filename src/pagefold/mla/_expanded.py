@@ -16,7 +16,7 @@ from pagefold._attention import attention as attend_pages
 from pagefold._batch import Batch
 from pagefold._cache import Cache
 from pagefold._mask import Mask
-from pagefold._parts import Part, merge_into
+from pagefold._parts import RunningMerge, merge_into
 from pagefold._plan import Plan as KernelPlan
 from pagefold._plan import plan as plan_kernel
 from pagefold.mla._layer import Layer, Weights
@@ -102,18 +102,16 @@ class Expansion:
         for run in self._runs:
             tokens, chunks, _ = run
             queries, outs, lses = (each[tokens].split(heads, 1) for each in (q, out, lse))
-            sums = [torch.empty_like(each, dtype=torch.float32) for each in outs] if len(chunks) > 1 else []
-            so_far: list[list[Part]] = [[] for _ in outs]
+            sums = [RunningMerge(torch.empty_like(each, dtype=torch.float32)) for each in outs if len(chunks) > 1]
             for chunk in chunks:
                 plan = run.plan or self._plan(run, chunk, expanded)
                 for group in _expand_in_turn(cache, chunk.pages, ups, latents, expanded):
                     direct = None if sums else outs[group]
                     part = attend_pages(queries[group], expanded, plan, scale=scale, out=direct, return_lse=True)
-                    if sums:
-                        part = merge_into((outs if chunk is chunks[-1] else sums)[group], [*so_far[group], part])
-                    so_far[group] = [part]
-            for target, [(_, final)] in zip(lses, so_far, strict=True):
-                target.copy_(final)
+                    if chunk is not chunks[-1]:
+                        sums[group].add([part])
+                    else:
+                        lses[group].copy_((merge_into(outs[group], [*sums[group].parts(), part]) if sums else part)[1])
 
     def _plan(self, run: _Run, chunk: _Chunk, expanded: Cache | None = None) -> KernelPlan:
         layer, tokens = self._layer, run.tokens.stop - run.tokens.start

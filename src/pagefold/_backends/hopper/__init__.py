@@ -12,6 +12,7 @@ from pagefold._backends.hopper import arguments, compiler, variant
 from pagefold._backends.hopper.arguments import Layout
 from pagefold._backends.hopper.variant import Variant
 from pagefold._backends.interface import (
+    LARGEST_RATE,
     SMALLEST_RATE,
     SUMMARY_WORDS,
     Capacity,
@@ -126,8 +127,8 @@ def _launchers(
 def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
     if not q.shape[0]:
         return lambda *_: None
-    if scoring.scale <= SMALLEST_RATE:
-        return lambda *_: f"its scale is not above {SMALLEST_RATE}"
+    if not SMALLEST_RATE < scoring.scale < LARGEST_RATE:
+        return lambda *_: f"its scale is not between {SMALLEST_RATE} and {LARGEST_RATE:.0e}"
     if any(stride % 8 for stride in q.stride()[:2] + out.stride()[:2]):
         return lambda *_: _UNALIGNED
     device, geometry, invariant = q.get_device(), pool.geometry(q), is_invariant(schedule)

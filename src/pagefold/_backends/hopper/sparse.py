@@ -10,7 +10,16 @@ from torch import Tensor
 
 from pagefold._backends import faults, hopper, packed, scratch, settings
 from pagefold._backends.hopper import arguments, compiler, variant
-from pagefold._backends.interface import MAX_LENGTH, MAX_PAGES, RUN_KEYS, SMALLEST_RATE, Geometry, Results, Source
+from pagefold._backends.interface import (
+    LARGEST_RATE,
+    MAX_LENGTH,
+    MAX_PAGES,
+    RUN_KEYS,
+    SMALLEST_RATE,
+    Geometry,
+    Results,
+    Source,
+)
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
@@ -129,7 +138,8 @@ def bind(
     chosen = Variant(heads, key_dim, q.dtype, storages, results.tops is not None, keys > RUN_KEYS)
     geometry, device = chosen.geometry()._replace(value_dim=results.out.shape[2]), q.get_device()
     runs, processors = variant.head_runs(geometry), hopper.processors(device)
-    if variant.declines_latent(geometry) or scale <= SMALLEST_RATE or tokens * runs * _MOST_PIECES >= 2**32:
+    usual_scale = SMALLEST_RATE < scale < LARGEST_RATE
+    if variant.declines_latent(geometry) or not usual_scale or tokens * runs * _MOST_PIECES >= 2**32:
         return None
 
     widths = [source.keys.shape[1] if isinstance(source.keys, Tensor) else _PLANNED_KEYS for source in sources]

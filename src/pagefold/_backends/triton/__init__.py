@@ -22,6 +22,7 @@ from pagefold._backends.interface import (
 from pagefold._backends.triton import bounds, flash, scheduler, tuning
 from pagefold._backends.triton.fold import merge
 from pagefold._backends.triton.launch import INTERPRETED, on_device_of
+from pagefold._backends.triton.softmax import query_factor
 from pagefold._backends.triton.store import bind_append
 
 __all__ = ["adopt", "bind", "bind_append", "describe", "fill", "merge", "prepare"]
@@ -86,6 +87,12 @@ def adopt(foreign: Schedule, q: Tensor, pool: Pool, invariant: bool) -> Schedule
 def bind(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Launch:
     if not q.shape[0]:
         return lambda *_: None
+    if (factor := query_factor(scoring.scale, q.dtype)) != 1:
+        scale = scoring.scale / factor
+        scaled = bind(schedule, q.contiguous() * factor, pool, scoring._replace(scale=scale), out)
+        return lambda schedule, q, pool, scoring, out, lse: scaled(
+            schedule, q.contiguous() * factor, pool, scoring._replace(scale=scale), out, lse
+        )
     passes = [flash.bind_pass(each, q, pool, scoring, out) for each, _ in _passes(schedule)]
 
     def launch(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends import faults, scratch
-from pagefold._backends.interface import SMALLEST_RATE, Pool, Schedule, Scoring
+from pagefold._backends.interface import LARGEST_RATE, SMALLEST_RATE, Pool, Schedule, Scoring
 from pagefold._backends.triton import formats, packed, runs, segments, softmax, tuning
 from pagefold._backends.triton.constants import constants, is_compact
 from pagefold._backends.triton.faults import checked_scales, cut_request, judge
@@ -35,7 +35,7 @@ def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out:
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
     compact = is_compact(k, k_strides, v_strides)
-    raw_scores = scoring.scale > SMALLEST_RATE and scoring.alibi_slopes is None
+    raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None
     fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
     attend = Relauncher(
         _attend,
@@ -335,7 +335,7 @@ def _store(
 ) -> None:
     out, token_stride, head_stride, lse, lse_heads, sink_logits, sink_heads, v_scale = results
     sink_logit = tl.load(sink_logits + head, mask=live & (head < sink_heads), other=float("-inf"))
-    result, log_total = softmax.finish(top, total, weighted * v_scale, rate, sink_logit)
+    result, log_total = softmax.finish(top, total, weighted * v_scale, rate, sink_logit, out.dtype.element_ty)
     column = tl.arange(0, S.value_width)[None, :]
     out_rows = out + (token * token_stride + head.to(tl.int64) * head_stride) * S.q_unit
     result = formats.to_result(result, out.dtype.element_ty)

@@ -132,7 +132,7 @@ def _merge(
             values = tl.load(rows[:, None] + column, mask=inside & (log != nothing)[:, None], other=0.0).to(tl.float32)
             weight = softmax.weight(log, top, 1.0)
             total, weighted = total + weight, weighted + values * weight[:, None]
-        result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit)
+        result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit, tl.float32)
         tl.store(out_rows + column, formats.to_result(result, out.dtype.element_ty), mask=inside)
     tl.debug_barrier()  # `lse` may be `a_lse`, which every thread of a row must have read
     tl.store(lse + row, log_total, mask=live)

@@ -340,7 +340,8 @@ def _sweep(
             scores = tl.where(readable[None, :], scores * scale, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = softmax.weight(scores, new_top[:, None], 1.0), softmax.weight(top, new_top, 1.0)
+        weights = softmax.key_weight(scores, new_top[:, None], 1.0, q.dtype.element_ty)
+        decay = softmax.weight(top, new_top, 1.0)
         sums = tl.sum(weights, 1, keep_dims=True) if S.sum_lanes == 1 else weights
         top, totals = new_top, totals * decay[:, None] + sums
         weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
@@ -361,7 +362,7 @@ def _store(
 ) -> None:
     top, total, weighted = state
     sink_logit = float("-inf") if sink_logits is None else tl.load(sink_logits + head, mask=live, other=0.0)
-    result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit)
+    result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit, out_rows.dtype.element_ty)
     column = tl.arange(0, S.value_width)[None, :]
     result = formats.to_result(result, out_rows.dtype.element_ty)
     tl.store(out_rows[:, None] + column, result, mask=live[:, None] & (column < S.value_dim))

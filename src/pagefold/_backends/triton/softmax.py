@@ -2,12 +2,25 @@
 
 Scores keep their own unit, in which `rate` times a difference is a natural log. Subtracting before scaling costs one
 more instruction than a fused multiply-add, but gives the top score a weight of exactly 1 however large it is.
+In float16, where a weight of 2^-25 would round to 0, it gives 2^`_LIFT` instead.
 """
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 
+from pagefold._backends.interface import LARGEST_RATE
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_LIFT, _LIFTED_UNIT = tl.constexpr(14.0), tl.constexpr(2.0**14)
+
+
+def query_factor(scale: float, dtype: torch.dtype) -> float:
+    """The power of two to move from an extreme scale into `q`, so that products stay in range, as float16's do."""
+    is_usual = dtype == torch.float16 or 1 / LARGEST_RATE < abs(scale) < LARGEST_RATE
+    return 1.0 if is_usual else 2.0 ** (math.frexp(scale)[1] // 2)
 
 
 @triton.jit
@@ -19,6 +32,16 @@ def start(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
 def weight(score: tl.tensor, top: tl.tensor, rate: tl.tensor) -> tl.tensor:
     """exp(rate * (score - top)), and 0 where both are -inf."""
     return tl.exp2((score - tl.where(top == float("-inf"), 0.0, top)) * (rate * _LOG2_E))
+
+
+@triton.jit
+def key_weight(score: tl.tensor, top: tl.tensor, rate: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`weight`, for a product in `DTYPE`, which `finish` must be told."""
+    if tl.float16 == DTYPE:
+        lifted = tl.exp2(tl.fma(score - tl.where(top == float("-inf"), 0.0, top), rate * _LOG2_E, _LIFT))
+    else:
+        lifted = weight(score, top, rate)
+    return lifted
 
 
 @triton.jit
@@ -36,11 +59,12 @@ def capped(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tens
 
 @triton.jit
 def finish(
-    top: tl.tensor, total: tl.tensor, values: tl.tensor, rate: tl.tensor, sink_logit: tl.tensor
+    top: tl.tensor, total: tl.tensor, values: tl.tensor, rate: tl.tensor, sink_logit: tl.tensor, DTYPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`(out, lse)` of a state. A row that saw nothing gives 0 and -inf."""
+    UNIT: tl.constexpr = _LIFTED_UNIT if tl.float16 == DTYPE else 1.0
     empty = total == 0.0
     peak = tl.where(empty, 0.0, top) * rate
-    share = 1.0 / tl.where(empty, 1.0, total + tl.exp(sink_logit - peak))
-    lse = tl.where(empty, float("-inf"), peak + tl.log(tl.where(empty, 1.0, total)))
+    share = 1.0 / tl.where(empty, 1.0, total + UNIT * tl.exp(sink_logit - peak))
+    lse = tl.where(empty, float("-inf"), peak + tl.log(tl.where(empty, 1.0, total * (1 / UNIT))))
     return tl.where(empty[:, None], 0.0, values * share[:, None]), lse

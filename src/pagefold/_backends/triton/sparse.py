@@ -14,6 +14,7 @@ from pagefold._backends.interface import MAX_LENGTH, RUN_KEYS, Geometry, Results
 from pagefold._backends.triton import gather, packed, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
 from pagefold._backends.triton.launch import Relauncher, alignments, as_bytes, on_device_of, outer_strides, with_stride
+from pagefold._backends.triton.softmax import query_factor
 
 _MOST_PIECES = 16
 _LEAST_KEYS = 64  # of a piece: with fewer, its partial result is more to move than its keys
@@ -62,6 +63,9 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
     tokens, heads, _ = q.shape
     if not tokens:
         return lambda *_: None
+    if (factor := query_factor(scale, q.dtype)) != 1:
+        scaled = bind(q.contiguous() * factor, sources, scale / factor, results)
+        return lambda q, *others: scaled(q.contiguous() * factor, *others)
     gpu, latent = tuning.gpu_of(q.device), all(source.pool.latent for source in sources)
     geometries = [source.pool.geometry(q)._replace(latent=latent) for source in sources]
     tile = tiling(gpu, geometries)

@@ -73,7 +73,8 @@ def sweep(
             scores = tl.where(_sees(block, bounds, S), scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = softmax.weight(scores, new_top[:, None], rate), softmax.weight(top, new_top, rate)
+        weights = softmax.key_weight(scores, new_top[:, None], rate, q.dtype.element_ty)
+        decay = softmax.weight(top, new_top, rate)
         sums = tl.sum(tl.reshape(weights, [S.rows, S.keys // S.sum_lanes, S.sum_lanes]), 1)
         top, totals = new_top, totals * decay[:, None] + sums
         weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])

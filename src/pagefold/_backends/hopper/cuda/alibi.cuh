@@ -3,8 +3,8 @@
 
 #include "softmax.cuh"
 
-// For the block of keys from `first` on, where `query_of(r)` is the thread's row r. The scores become base-2 logarithms,
-// so their new rates, which this returns, are 1.
+// For the block of keys from `first` on, where `query_of(r)` is the thread's row r. The scores become base-2
+// logarithms, so their new rates, which this returns, are 1.
 template <int N, class QueryOf>
 DEVICE float2 add_alibi(float (&scores)[N], float2 rates, const Layer& layer, int first, QueryOf query_of) {
   if constexpr (!kAlibi) return rates;

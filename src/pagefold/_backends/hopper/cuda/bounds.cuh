@@ -32,7 +32,9 @@ struct GivenTable {
   Indices values;
   i64 column_stride;
 
-  DEVICE i64 entry(int request, int column) const { return values.raw(request * values.stride + column * column_stride); }
+  DEVICE i64 entry(int request, int column) const {
+    return values.raw(request * values.stride + column * column_stride);
+  }
   DEVICE i64 page(int request, int key) const { return entry(request, u32(key) / max(kPageSize, 1)); }
 };
 

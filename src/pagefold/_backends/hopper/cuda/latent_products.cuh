@@ -161,7 +161,7 @@ DEVICE bool end_run(float (&sums)[kHalfDim / 2], Buffers& shared, Place place, R
   const u32 thread = opaque(threadIdx.x) - kGroupThreads;
   float4* earlier = &runs[blockIdx.x].warps[thread / 32][0][thread % 32];
   if (flags & kFollowsRun) {  // in small steps, since hardly a register is free
-    const float2* factors = reinterpret_cast<float2*>(&runs[blockIdx.x].scored[1 + place.stage][thread % kGroupThreads]);
+    const auto* factors = reinterpret_cast<float2*>(&runs[blockIdx.x].scored[1 + place.stage][thread % kGroupThreads]);
     const float2 own = __ldcg(factors);
     scale_rows(sums, {own.x, own.y});
     const float2 theirs = __ldcg(factors + 1);

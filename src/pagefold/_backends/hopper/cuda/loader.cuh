@@ -79,7 +79,8 @@ class Loader {
       const int key = block.first + offset;
       const bool early = kInvariant && key + kBoxKeys <= block.lo;
       const bool needed = wanted && key < block.hi && (kByBoxes ? offset < kKeys && !early : block.lo <= key);
-      entries[i] = kPageSize ? layer_.table.page(source, key, needed) : !needed ? ~0u : kByBoxes ? 0 : u32(source) + key;
+      if constexpr (kPageSize > 0) entries[i] = layer_.table.page(source, key, needed);
+      else entries[i] = !needed ? ~0u : kByBoxes ? 0 : u32(source) + key;
     }
   }
 

@@ -186,8 +186,8 @@ struct Scratch {
   alignas(128) Runs runs[kInvariant ? 1 : kProcessors];
 };
 
-// A plan's buffer, after its demands. Tiles follow it, one for each planned token (decode tiles from the front, prefill tiles from the
-// back), and then the parts.
+// A plan's buffer, after its demands. Tiles follow it, one for each planned token (decode tiles from the front,
+// prefill tiles from the back), and then the parts.
 struct Workspace {
   Queue queues[2];
   Share shares[kProcessors];

@@ -32,9 +32,9 @@ class Segments {
     return part ? end_of_node((first_ >> span) + part - 1 << span, span) : 0;
   }
 
-  // Takes a warp's state of the run that ends with `block` up the tree, until it has to wait. Returns whether it reached
-  // the root. A segment's runs fold in a row. Within a part, the earlier sibling waits on this processor's stack. Above,
-  // both go to the tile's slots, and the second to arrive goes on.
+  // Takes a warp's state of the run that ends with `block` up the tree, until it has to wait. Returns whether it
+  // reached the root. A segment's runs fold in a row. Within a part, the earlier sibling waits on this processor's
+  // stack. Above, both go to the tile's slots, and the second to arrive goes on.
   DEVICE bool climb(const Layer& layer, Parting parting, int block, int head, int warp, float (&top)[2],
                     float (&total)[2], float (&sums)[kOwnSums]) {
     first_ = uniform(first_), last_ = uniform(last_), sinks_ = uniform(sinks_);
@@ -46,7 +46,8 @@ class Segments {
     }
     // Two levels below the leaves a run is the later sibling of those before it, and one below the earlier of the next.
 #pragma unroll 1
-    for (int level = flags ? leaf - 2 : leaf; level < leaf || (sinks_ ? 0 : first_) >> level != last_ >> level; ++level) {
+    const int lowest = flags ? leaf - 2 : leaf;
+    for (int level = lowest; level < leaf || (sinks_ ? 0 : first_) >> level != last_ >> level; ++level) {
       const int node = level < leaf ? leaf - 1 - level : position >> level, sibling = node ^ 1;
       if (level < leaf ? !(flags & (node ? kFollowsRun : kPrecedesRun))
                        : (sibling < first_ >> level || sibling > last_ >> level) && (sibling || !sinks_))

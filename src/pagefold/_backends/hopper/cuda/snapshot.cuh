@@ -34,7 +34,9 @@ DEVICE u32 copy_pages(const Step& step, int request, int lo, int hi, Team team) 
 #pragma unroll 1
   for (int first = lo / kSize + team.member; first < end; first += kAtOnce * team.size) {
     i64 entries[kAtOnce];
-    UNROLL for (int i = 0; i < kAtOnce; ++i) entries[i] = step.table.entry(request, min(first + i * team.size, end - 1));
+    UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      entries[i] = step.table.entry(request, min(first + i * team.size, end - 1));
+    }
     UNROLL for (int i = 0; i < kAtOnce; ++i) {
       const int page = int(min(max(entries[i], -0x80000000ll), 0x7fffffffll));
       if (first + i * team.size < end) own[first + i * team.size] = page;
@@ -71,7 +73,8 @@ DEVICE int snapshot_request(const Step& step, int request, Team team) {
   const int cached = seq_len - count;
   const i64 floor = cached + depth - reach_of(step, request, cached + depth).back;
   const int lo = int(max(min(floor, i64{cached}), i64{first}));
-  const u32 pages = max(copy_pages(step, request, step.local_key(first), step.local_key(min(step.sink_tokens, lo)), team),
+  const int sinks_end = min(step.sink_tokens, lo);
+  const u32 pages = max(copy_pages(step, request, step.local_key(first), step.local_key(sinks_end), team),
                         copy_pages(step, request, step.local_key(lo), step.local_key(seq_len), team));
   return pages >> 31 ? -Fault::kPageTable : int(pages);
 }

@@ -65,7 +65,7 @@ struct Softmax {
   template <int N>
   DEVICE bool update(float (&scores)[N], float2 rates, float (&decay)[2]) {
     float rate[2] = {rates.x, rates.y};
-    move_tops<0>(scores, rate, decay);
+    move_tops<kFormat == Format::bf16 || kFp8 ? 0 : kHalfLift>(scores, rate, decay);  // FP8 has kWeightUnit
     UNROLL for (int i = 0; i < N; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], rate[i / 2 % 2], -reference_of(top[i / 2 % 2])));
       total[i / 2 % 2] += scores[i];
@@ -76,6 +76,8 @@ struct Softmax {
  protected:
   // A fused multiply-add leaves the top's rounding error in the exponent. Beyond this, that would matter.
   static constexpr float kHuge = 65536.0f;
+  // Weights start at 2^7 in float16, which leaves range for the faint ones. A huge top could round 2^8 to 2^16.
+  static constexpr int kHalfLift = -7;
 
   // To at least kLift above the rows' largest scores. Huge scores are multiplied by their rate, which becomes 1.
   // With kSlack, each row decides alone, and keeps a moderate top unless a weight would pass 2^(kSlack - 1/2).
@@ -120,9 +122,8 @@ struct LazySoftmax : Softmax {
   }
 
  protected:
-  // Weights start at 2^-kLift and must stay below kLimit. In float16 that leaves range for the small ones too; 2^8 is
-  // not taken since a huge top could round it to 2^16.
-  static constexpr int kLift = F == Format::bf16 ? 24 : -7;
+  // Weights start at 2^-kLift and must stay below kLimit.
+  static constexpr int kLift = F == Format::bf16 ? 24 : kHalfLift;
   static constexpr float kLimit = F == Format::bf16 ? 1 : 0x1p15f;
   static constexpr int kSlack = !kAlone ? 0 : F == Format::bf16 ? 1 : 16;  // twice kLimit
 

@@ -37,7 +37,8 @@ class Refiller {
   DEVICE void prepare(Place place) {
     const bool bad = with_selection(call_, in_second(), [&](auto keys) { return keys.is_bad(entry_); });
     const u32 ends = block_ + 1 >= end_ ? kEndsJob : block_ + 1 >= run_end() ? kEndsRun : 0;
-    shared_.notes[place.stage].marks[loading_warp()] = ends | __any_sync(kWholeWarp, bad) * (kHasBadSlot << in_second());
+    const u32 fault = __any_sync(kWholeWarp, bad) * (kHasBadSlot << in_second());
+    shared_.notes[place.stage].marks[loading_warp()] = ends | fault;
     if constexpr (kAnyPacked) advance();
   }
 

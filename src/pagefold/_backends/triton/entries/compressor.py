@@ -61,10 +61,11 @@ def _compress(
 ) -> None:
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     request, own = tl.load(requests + row).to(tl.int64), tl.load(positions + row).to(tl.int64)
-    result = tl.zeros([CHANNELS], tl.float32)
+    SUM: tl.constexpr = tl.float64 if HEADS * RATIO > 32 * TERMS else tl.float32  # whose rounding grows with the trips
+    result = tl.zeros([CHANNELS], SUM)
     if request >= 0:
         top = tl.full([CHANNELS], -3.4028234e38, tl.float32)  # finite, so that `-inf - top` is no NaN
-        total = tl.zeros([CHANNELS], tl.float32)
+        total = tl.zeros([CHANNELS], SUM)
         for first in range(0, HEADS * RATIO, TERMS):
             term = first + tl.arange(0, TERMS).to(tl.int64)
             position, head = own - (HEADS - 1) * RATIO + term, term // RATIO
