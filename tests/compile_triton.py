@@ -68,7 +68,7 @@ def compile_instead_of_launching(arch):
     )
     tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
     dispatch._choose = lambda *_: ("triton", {})
-    dispatch._needs_host_check = lambda *_: False
+    dispatch.checks_values = lambda *_: False
     return COMPILED
 
 

@@ -79,7 +79,7 @@ def backend(request, monkeypatch):
 def unchecked(request, monkeypatch):
     """Kernels that meet bad index values as they do on a GPU, with no check on the host before them."""
     if request.param.interpreted:
-        monkeypatch.setattr(dispatch, "_needs_host_check", lambda *_: False)
+        monkeypatch.setattr(dispatch, "checks_values", lambda *_: False)
     return activate(request.param, monkeypatch)
 
 

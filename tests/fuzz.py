@@ -114,7 +114,7 @@ class Trial:
                 arena.kept.clear()
             allocations = stack.enter_context(GuardedAllocations())
             try:
-                with mock.patch.object(dispatch, "_needs_host_check", lambda _: True):
+                with mock.patch.object(dispatch, "checks_values", lambda _: True):
                     result = call()
             except ValueError as error:
                 if not self.spoilt or not _CLEAR_ERROR.match(str(error)):

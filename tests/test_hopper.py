@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import assert_same_bits, make_case, random_step
+from support import assert_same_bits, make_case, pending_fault, random_step
 
 import pagefold as pf
 from pagefold._backends import hopper, scratch
@@ -253,6 +253,19 @@ class TestOnHopper:
         table[request_index] = table[request_index].flip(0)
         assert prefix_jobs(plan) > 0
         planned.check(case.run(plan))
+
+    @pytest.mark.parametrize(("name", "value"), [("seq_lens", 10**6), ("first_key", -1)])
+    def test_a_bad_request_may_lead_a_shared_prefix(self, name, value, force_splits):
+        force_splits(1)
+        case = make_case([(1, 700)] * 6, "cuda", first_key=[0] * 6)
+        plan, table = hopper_plan(case), case.batch.page_table
+        table[:, :40] = table[1, :40].clone()
+        expected = case.run(hopper_plan(case))[0]
+        getattr(case.batch, name)[0] = value
+        assert prefix_jobs(case.plan(reuse=plan)) > 0 and pending_fault().startswith(f"{name}[0]")
+        out, _ = case.run(plan)
+        assert pending_fault() and out[0].isnan().all()
+        torch.testing.assert_close(out[1:], expected[1:], rtol=0, atol=4e-3)
 
     def test_more_sharing_than_there_is_room_for(self):
         case = make_case([(2, 600)] * 700, "cuda", heads=(32, 8))

@@ -134,6 +134,21 @@ class TestOnHopper:
             assert out[~finite].isnan().all()
             torch.testing.assert_close(out[finite], keys[finite, :512], rtol=0, atol=2**-100)
 
+    def test_another_thread_may_launch_before_the_fold(self, force_splits, monkeypatch):
+        from pagefold._backends.hopper.driver import Kernel
+
+        force_splits(3)
+        case, other = (make_sparse([(None, 200)], "cuda", seed=seed) for seed in range(2))
+        launch = Kernel.launch
+
+        def launch_and_interrupt(*arguments):
+            monkeypatch.setattr(Kernel, "launch", launch)
+            launch(*arguments)
+            other.run()
+
+        monkeypatch.setattr(Kernel, "launch", launch_and_interrupt)
+        case.check()
+
     def test_slots_past_4_gib(self):
         raw = packed_pages("fp8_584", 5, 16, "cuda", gap=2**30 + 2**29)
         case = make_sparse(device="cuda", **MODELS["v4-fp8"])

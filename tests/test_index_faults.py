@@ -48,7 +48,7 @@ def on_the_cpu(function, arguments, monkeypatch):
     """Its results, or why it refuses."""
     with monkeypatch.context() as patch:
         patch.setenv("PAGEFOLD_BACKEND", "cpu")
-        patch.setattr("pagefold._backends.dispatch._needs_host_check", lambda device: True)
+        patch.setattr("pagefold._backends.dispatch.checks_values", lambda device: True)
         try:
             return function(**on_device(arguments, "cpu")), None
         except ValueError as error:

@@ -90,7 +90,7 @@ def test_grid_sizes():
 
 @on_builders("backend")
 def test_rows_beyond_32_bit_addresses(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "_needs_host_check", lambda *_: False)  # it would copy all 8 GiB
+    monkeypatch.setattr(dispatch, "checks_values", lambda *_: False)  # it would copy all 8 GiB
     if backend.device == "cuda":
         memory = torch.empty(2**31 + 8, dtype=torch.int32, device="cuda")
     else:

@@ -114,8 +114,8 @@ def _remembered_choice(device: torch.device, forced: Hashable, work: _Work = Non
     return _choose(device, work)
 
 
-def _needs_host_check(device: torch.device) -> bool:
-    """For the back ends but the CPU's, which checks index values as it runs: whether its checks run on host copies."""
+def checks_values(device: torch.device) -> bool:
+    """Whether index values on `device` are checked on the host. The CPU back end also checks them as it runs."""
     if device == _CPU:
         return True
     is_set = settings.raw_value(b"PAGEFOLD_CHECK") is not None
@@ -127,23 +127,7 @@ def screen(backend: str, device: torch.device) -> bool:
     if backend == "cpu":
         return False
     faults.raise_pending()
-    return _needs_host_check(device)
-
-
-def checks_values(device: torch.device) -> bool:
-    """Whether index values on `device` are checked on the host, for calls that read them outside a kernel."""
-    return _needs_host_check(device)
-
-
-def refuse_where(wrong: Tensor, message: str) -> None:
-    """For a check written in torch: `wrong` is a vector of bools, and `message` may hold a true one's `{index}`.
-
-    It raises at once where values are checked on the host. Elsewhere a later call does, as for any kernel's fault.
-    """
-    if not screen("", wrong.device):
-        importlib.import_module("pagefold._backends.triton.faults").report_where(wrong, faults.code_of(message))
-    elif wrong.any():
-        raise ValueError(message.format(index=int(wrong.nonzero()[0])))
+    return checks_values(device)
 
 
 def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
@@ -235,7 +219,7 @@ def attend(
     with turns.lock:
         turns.before_reading(schedule)
         faults.raise_pending()
-        if _needs_host_check(turns.device):
+        if checks_values(turns.device):
             check_reads(schedule, q.shape[0], pool)
         turns.handed_on = launch(schedule, q, pool, scoring, out, lse)
         if turns.handed_on:

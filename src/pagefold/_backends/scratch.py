@@ -8,7 +8,7 @@ their room. The others allocate it at each call, and a capture does so in its gr
 import importlib.util
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -45,7 +45,7 @@ _lock = threading.Lock()
 
 
 def for_launch(device: int, stream: int, words: int, floats: int) -> Scratch:
-    """At least that many counters and floats, for the next launch on that GPU's current stream; with -1, the CPU's."""
+    """At least that many counters and floats, for the next launch alone on that GPU's stream; with -1, the CPU's."""
     capturing = stream and is_capturing(device)
     if not capturing and (arena := _arenas.get(device)) is not None:
         kept = arena.kept.get(stream)
@@ -87,14 +87,17 @@ def _room(device: int, floats: int) -> Tensor:
 
 def _lasting(device: int, make: Callable[[], _Made]) -> _Made:
     """In a thread of its own: this one may be allocating from a pool that a graph owns, or that an engine frees."""
-    stream = torch.cuda.current_stream(device)
+    stream, made = torch.cuda.current_stream(device), Future[_Made]()
 
-    def on_stream() -> _Made:
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            return make()
+    def on_stream() -> None:
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                made.set_result(make())
+        except Exception as error:
+            made.set_exception(error)
 
-    with ThreadPoolExecutor(1) as elsewhere:
-        return elsewhere.submit(on_stream).result()
+    threading.Thread(target=on_stream).start()  # an executor takes no work once the main thread has returned
+    return made.result()
 
 
 def _capture_id(stream: int) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import faults, hopper, packed, scratch, settings
+from pagefold._backends.allocate import empty
 from pagefold._backends.hopper import arguments, compiler, variant
 from pagefold._backends.interface import (
     LARGEST_RATE,
@@ -153,9 +154,9 @@ def bind(
         q_address, out_address = q.data_ptr(), out.data_ptr()
         if (q_address | out_address | sources[0].pool.k.data_ptr() | sources[-1].pool.k.data_ptr()) % 16:
             return False
-        stream = scratch.current_stream(device)
-        held = scratch.for_launch(device, stream, 0, floats) if floats else None
-        partials = 0 if held is None else held.addresses[1]
+        # Not the stream's room, which another thread's kernel could overwrite between these two.
+        held = empty((floats,), (1,), torch.float32, device) if floats else None
+        stream, partials = scratch.current_stream(device), 0 if held is None else held.data_ptr()
         call = _CALL.pack(
             b"".join([pack(source) for (_, pack), source in zip(bound, sources, strict=True)]),
             *(q_address, *q_strides, out_address, *out_strides),

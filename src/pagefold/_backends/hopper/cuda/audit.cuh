@@ -18,7 +18,7 @@ DEVICE bool has_bad_scale(const Layer& layer) {
       const int head = min(first + lane_id(), kLatent ? 0 : kKvHeads - 1);
       const bool keys = is_bad(layer.k_scales[head * layer.k_scales_stride]);
       const bool values = is_bad(layer.v_scales[head * layer.v_scales_stride]);
-      const Fault fault = kLatent ? Fault::kKvScale : keys ? Fault::kKScale : Fault::kVScale;
+      const int fault = kLatent ? Fault::kKvScale : keys ? Fault::kKScale : Fault::kVScale;
       if (keys | values) report(layer.fault_word, fault, head);
       any |= __any_sync(kWholeWarp, keys | values);
     }

@@ -45,8 +45,8 @@ class Segments {
       flags = uniform(run_flags(end_of(begin) <= block, block + 1 < end_of_node(position, leaf)));
     }
     // Two levels below the leaves a run is the later sibling of those before it, and one below the earlier of the next.
-#pragma unroll 1
     const int lowest = flags ? leaf - 2 : leaf;
+#pragma unroll 1
     for (int level = lowest; level < leaf || (sinks_ ? 0 : first_) >> level != last_ >> level; ++level) {
       const int node = level < leaf ? leaf - 1 - level : position >> level, sibling = node ^ 1;
       if (level < leaf ? !(flags & (node ? kFollowsRun : kPrecedesRun))
