@@ -273,7 +273,7 @@ def test_written_inputs_that_overlap_are_refused_and_their_base_will_do(call, dy
 
     pool, options = torch.randn(3, 4, 2, 2, 8), {"fullgraph": True, "backend": "aot_eager", "dynamic": dynamic}
     expected = pool.clone()
-    with pytest.raises(RuntimeError, match=r"writes the memory of L\['\w+'\] and L\['\w+'\], which overlap"):
+    with pytest.raises(RuntimeError, match=r"writes into the storage of L\['\w+'\] and L\['\w+'\], which overlap"):
         torch.compile(step, **options)(*cut(pool[1]))
     assert torch.equal(pool, expected)
     compiled = torch.compile(lambda layer: step(*cut(layer)), **options)

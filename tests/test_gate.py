@@ -1,5 +1,7 @@
 """Every tensor of every call passes one gate, eager and compiled, and what is written tells autograd."""
 
+import itertools
+
 import pytest
 import torch
 from support import assert_same_bits, indices, make_case
@@ -23,6 +25,7 @@ def tensors_and_calls(device):
         "plan": (lambda: pf.plan(t["q"], cache, batch), "query_offsets seq_lens page_table spans first_key", ""),
         "attention": (lambda: pf.attention(t["q"], cache, plan, **ends), attended, "out"),
         "sparse": (lambda: pf.sparse_attention(t["q"], chosen, scale=1.0, **ends), attended + " chosen lens", "out"),
+        "reference": (lambda: pf.reference.attention(t["q"], cache, batch), "q cache.k cache.v seq_lens", ""),
         "merge": (lambda: pf.merge([part, part], [lse, lse], **ends), "part lse sink_logits out", "out"),
         "append": (lambda: pf.append(cache, t["k"], t["v"], t["slots"]), "k v slots " + sides, sides),
     }
@@ -43,8 +46,7 @@ def prepared(device, name, compiled):
     return tensors, call, taken.split(), written.split()
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(("name", "compiled"), [*itertools.product(CALLS, [False, True]), ("reference", False)])
 def test_a_freed_or_shrunk_storage_is_refused_until_it_is_restored(device, name, compiled):
     tensors, call, taken, _ = prepared(device, name, compiled)
     expected = tensors["out"].clone()
@@ -61,6 +63,18 @@ def test_a_freed_or_shrunk_storage_is_refused_until_it_is_restored(device, name,
         tensor.copy_(values)
         call()
         assert_same_bits(tensors["out"], expected)
+
+
+def test_a_compiled_function_refuses_a_freed_tensor_before_it_converts_it():
+    parts, lses, sinks = torch.ones(2, 3, 4, 16)[..., ::2], torch.zeros(2, 3, 4), torch.zeros(4).bfloat16()
+    call = torch.compile(lambda: pf.merge(parts, lses, sink_logits=sinks), backend="aot_eager", fullgraph=True)
+    call()
+    for name, tensor in (("parts", parts), ("sinks", sinks)):
+        size = tensor.untyped_storage().nbytes()
+        tensor.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=f"{name}.* lies outside"):
+            call()
+        tensor.untyped_storage().resize_(size)
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])

@@ -80,6 +80,12 @@ def test_matches_sdpa_through_a_page_table(causal, new, kv_dtype):
     torch.testing.assert_close(case.exact()[0], expected.transpose(0, 1))
 
 
+def test_huge_scores_still_give_a_mean():
+    cache = pf.Cache(torch.ones(64, 1, 8), torch.full((64, 1, 8), 5.0))
+    batch = pf.Batch(torch.tensor([0, 1]), torch.tensor([64]))
+    assert (pf.reference.attention(torch.ones(1, 1, 8), cache, batch, scale=1e16) == 5).all()
+
+
 def test_working_in_blocks_changes_nothing(monkeypatch):
     case = make_case([(40, 50), (3, 9)], mask=pf.Mask(window=7), spans=[[(15, 30)], [(0, 0)]])
     whole = case.exact()

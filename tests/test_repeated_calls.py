@@ -181,5 +181,5 @@ def test_a_freed_weight_is_refused_and_not_taken_for_an_absent_one(device, compi
         freed = torch.ones((1, 8) if name == "bias" else 8, device=device)
         call(freed)
         freed.untyped_storage().resize_(0)
-        with pytest.raises(ValueError, match=f"^{name} lies outside its storage"):
+        with pytest.raises(ValueError, match=(r"^L\['w'\]" if compiled else f"^{name}") + " lies outside its storage"):
             call(freed)

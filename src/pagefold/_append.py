@@ -24,7 +24,7 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         v: `[tokens, kv_heads, v_dim]`, likewise, or None for a latent cache. Both may be views of the cache, to move
             tokens within it.
         slots: `[tokens]`, each `page * page_size + offset` (the row, in a ragged cache). -1 writes nothing.
-            A slot named twice ends up with unspecified contents.
+            Tokens may share a slot, as padding does in some engines: each stored element then comes from one of them.
     """
     if type(cache) is not Cache:
         _validate.instance("cache", cache, Cache)

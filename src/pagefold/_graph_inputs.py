@@ -1,4 +1,4 @@
-"""Tells torch.compile's current trace which memory an operator writes, and which caches come from outside.
+"""Tells torch.compile's current trace which memory pagefold reads and writes, and which caches come from outside.
 
 `_input_review` imports the compiler, which is slow, so this imports it only once a trace is under way.
 """
@@ -22,6 +22,20 @@ def note_writes(schema: torch.FunctionSchema, arguments: Sequence[Any]) -> None:
     for parameter, argument in zip(schema.arguments, arguments, strict=True):
         if isinstance(argument, Tensor) and parameter.alias_info is not None and parameter.alias_info.is_write:
             Review.of(tracer.output).add_write(schema.name, argument)
+
+
+def note_read(tensor: Tensor) -> None:
+    """For code that is being traced. The graph may copy or convert the tensor before any operator can admit it."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_read)
+
+
+def _note_read(context: Any) -> None:
+    from pagefold._input_review import Review
+
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    Review.of(tracer.output).add_read(context.get_local("tensor").as_fake())
 
 
 def note_cache(cache: object) -> None:

@@ -48,6 +48,7 @@ class Review:
     def __init__(self, output: Any) -> None:
         self._output = output
         self._writers: dict[UntypedStorage, str | None] = {}  # an operator of ours, or None for one of torch's
+        self._read: set[UntypedStorage] = set()  # by pagefold's calls
         self._caches: dict[Source, None] = {}  # in order
         self._memories: dict[int, Tensor] = {}  # of those caches, by id
 
@@ -62,6 +63,9 @@ class Review:
 
     def add_write(self, operator: str, fake: Tensor) -> None:
         self._writers.setdefault(fake.untyped_storage(), operator)
+
+    def add_read(self, fake: Tensor) -> None:
+        self._read.add(fake.untyped_storage())
 
     def add_cache(self, source: Source, cache: _prologue.OutsideCache) -> None:
         try:
@@ -124,7 +128,7 @@ class Review:
         nodes = filter(_has_memory, self._tensors())
         inputs = [each for node in nodes for each in _plain(_Input(_source(node), _fake(node), _real(node)), guarded)]
         if not any(each.fake.untyped_storage() in self._writers for each in inputs):
-            inputs = []
+            inputs = [each for each in inputs if each.fake.untyped_storage() in self._read]
         if not inputs and not self._caches:
             return
         inputs.sort(key=lambda each: each.real.data_ptr())  # most will stay in this order, which is quick to sort
@@ -134,6 +138,7 @@ class Review:
             tuple(reach(each.real) for each in inputs),
             tuple(index for index, each in enumerate(inputs) if has_free_symbols(each.fake)),
             tuple((index, self._writers[each]) for index, each in enumerate(storages) if each in self._writers),
+            tuple(index for index, each in enumerate(storages) if each in self._read or self._writers.get(each)),
             tuple(index for index, each in enumerate(inputs) if id(each.real) in self._memories),
         )
         code = PyCodegen(self._output.root_tx)

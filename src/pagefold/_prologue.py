@@ -22,6 +22,7 @@ Layout = tuple[
     tuple[int, ...],  # the `reach` of each
     tuple[int, ...],  # the indices of those with dynamic shapes, whose reach is read anew
     tuple[tuple[int, str | None], ...],  # each written one's index, and its operator, or None for one of torch's
+    tuple[int, ...],  # the indices of those that pagefold reads or writes
     tuple[int, ...],  # the indices of the caches' memories
 ]
 
@@ -41,34 +42,34 @@ class OutsideCache(Protocol):
 
 def overlap_message(writer: str | None, names: Sequence[str]) -> str:
     return (
-        f"{writer or 'the function'} writes the memory of {' and '.join(names)}, which overlap or interleave, and "
-        "torch.compile loses track of such inputs: pass the tensor that holds them and cut it inside the compiled "
-        "function, or pass a Cache and read its k and v"
+        f"{writer or 'the function'} writes into the storage of {' and '.join(names)}, which overlap or interleave, "
+        "and torch.compile loses track of such inputs: pass the tensor that holds them and cut it inside the "
+        "compiled function, or pass a Cache and read its k and v"
     )
 
 
 @torch.compiler.disable
 def check(caches: Sequence[OutsideCache], inputs: Sequence[Tensor], layout: Layout) -> None:
-    """Refuses a cache that was changed, and written inputs that overlap others, which the graph takes to be apart."""
+    """Refuses a changed cache, a shrunk input, and written inputs that overlap others, which the graph holds apart."""
     with torch._C.DisableTorchFunction():  # a mode, such as a default device, would run Python for each address
         for cache in caches:
             cache._check_placements()
         if inputs:
-            _require_apart(inputs, layout)
+            _check_inputs(inputs, layout)
 
 
-def _require_apart(inputs: Sequence[Tensor], layout: Layout) -> None:
-    names, reaches, dynamic, written, memories = layout
+def _check_inputs(inputs: Sequence[Tensor], layout: Layout) -> None:
+    names, reaches, dynamic, written, used, memories = layout
     begins = [*map(Tensor.data_ptr, inputs)]
     ends = [*map(add, begins, reaches)]
     for index in dynamic:
         value = inputs[index]
         ends[index] = begins[index] + (value.nbytes if value.is_contiguous() else reach(value))
+    for index in used:
+        admit(names[index], inputs[index], ends[index] - begins[index])
     sorted_begins, sorted_ends = sorted(begins), sorted(ends)
     for index, writer in written:
         value, begin, end = inputs[index], begins[index], ends[index]
-        if writer:
-            admit(names[index], value, end - begin)  # the graph may copy it before the operator sees it
         # The ranges that meet this one begin before its end, and have not ended by its beginning.
         if bisect_left(sorted_begins, end) - bisect_right(sorted_ends, begin) > 1:
             # What torch writes is its own business, unless a Cache has brought its whole storage into the graph.

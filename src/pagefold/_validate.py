@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pagefold._gate import admit, has_address
+from pagefold._graph_inputs import note_read
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -30,7 +32,9 @@ def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], axes: tuple[s
 
 
 def memory(name: str, value: Tensor) -> None:
-    if has_address(value):  # an operator admits the others when it runs
+    if is_dynamo_compiling():
+        note_read(value)
+    elif has_address(value):  # an operator admits the others when it runs
         admit(name, value)
 
 
@@ -57,7 +61,7 @@ def _dtype_remedy(name: str, given: torch.dtype, dtypes: tuple[torch.dtype, ...]
         views = " or ".join(f"{name}.view({dtype})" for dtype in codes)
         packed = "" if name == "q" else ". A packed format's bytes go to Cache.packed"
         return f"if it holds FP8 codes, pass {views}, which keeps the bytes as they are{packed}"
-    if given in FP8_DTYPES and dtypes and all(dtype in FLOAT_DTYPES for dtype in dtypes):
+    if given.itemsize == 1 and given != torch.bool and dtypes and all(dtype in FLOAT_DTYPES for dtype in dtypes):
         return f"pass its values, each code times its scale, as {wanted}"
     return f"pass a tensor of {wanted}"
 

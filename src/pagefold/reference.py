@@ -36,6 +36,8 @@ def attention(
     """What `pagefold.attention` approximates: `out`, or `(out, lse)`, in float64 on the device of `q`. Slow."""
     geometry = geometry_of(q, cache)
     check_batch(batch, cache, mask)
+    _validate.memory("q", q)
+    cache._signature()  # raises if its tensors were changed in place, or have lost their memory
     _validate.on_device("cache", cache.k, q.device, "q")
     _validate.on_device("batch", batch.seq_lens, q.device, "q")
     scoring = scoring_of(q, cache, scale, sink_logits, softcap, alibi_slopes)
@@ -70,6 +72,7 @@ def sparse_attention(
     """What `pagefold.sparse_attention` approximates, likewise. For a plan, pass the slots of `indices.window_slots`."""
     for index, selection in enumerate(selections):
         _validate.instance(f"selections[{index}]", selection, Selection)
+        selection.cache._signature()
     shape, scale, sinks = _sparse.check(q, selections, _sparse.Options(scale, sink_logits, None, return_lse))
     out = q.new_zeros(shape, dtype=torch.float64)
     lse = q.new_full(shape[:2], -torch.inf, dtype=torch.float64)
@@ -169,7 +172,8 @@ def _softmax(
     if scoring.alibi_slopes is not None:
         scores = scores - scoring.alibi_slopes.double()[:, None] * distance.abs()[:, None]
     scores = scores.masked_fill(~seen[:, None], -torch.inf)
-    lse = scores.logsumexp(-1)
-    total = lse if scoring.sink_logits is None else torch.logaddexp(lse, scoring.sink_logits.double())
-    weights = torch.exp(scores - total[..., None]).masked_fill(~seen[:, None], 0.0)
-    return torch.einsum("thgk,khd->thgd", weights.unflatten(1, grouped), v).flatten(1, 2), lse
+    sinks = scores.new_full(scores.shape[1:2], -torch.inf) if scoring.sink_logits is None else scoring.sink_logits
+    sinks = sinks.double().clamp(max=torch.finfo(torch.float64).max)  # +inf takes all the weight
+    terms = torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], -1)
+    weights = terms.softmax(-1)[..., :-1].masked_fill(~seen[:, None], 0.0)
+    return torch.einsum("thgk,khd->thgd", weights.unflatten(1, grouped), v).flatten(1, 2), scores.logsumexp(-1)

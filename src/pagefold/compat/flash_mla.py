@@ -181,7 +181,10 @@ def _cache(name: str, tensor: Tensor, value_dim: int, is_packed: bool, format: s
     _validate.tensor(name, tensor, FLOAT_DTYPES + _BYTE_DTYPES, ("pages", "page_size", "1", "d or bytes"))
     _validate.shape(name, tensor, (*tensor.shape[:2], 1, tensor.shape[3]), "since a latent cache has one head")
     if is_packed != (tensor.itemsize == 1):
-        raise ValueError(f"is_fp8_kvcache={is_packed} but {name} is {tensor.dtype}: pass True just for a packed cache")
+        raise ValueError(
+            f"is_fp8_kvcache={is_packed} but {name} is {tensor.dtype}: pass True just for a packed cache, "
+            "and give plain FP8 codes to Cache.latent and pagefold.attention"
+        )
     if not is_packed:
         return Cache.latent(tensor[:, :, 0], _validate.integer("head_dim_v", value_dim, 1, min(tensor.shape[3], 512)))
     _validate.integer("head_dim_v", value_dim, 512, 512)

@@ -8,7 +8,6 @@ from torch.compiler import is_dynamo_compiling
 
 from pagefold import _eager, _validate
 from pagefold._cache import Cache
-from pagefold._gate import admit
 from pagefold._plan import Plan as KernelPlan
 from pagefold.mla import _absorbed, _mixed
 from pagefold.mla._layer import Weights, layer_of
@@ -53,11 +52,11 @@ def attention(
     _validate.flag("return_lse", return_lse)
     if out is not None:
         _validate.output(out, shape, q, "q")
+    for name in ("q", "weights[0]", "weights[1]"):
+        _validate.memory(name, inputs[name])
     if not (compiling := is_dynamo_compiling()):
         _eager.refuse_tracers("mla.attention", inputs)
         cache._signature()  # refuses one that was changed in place, or has lost its memory
-        for name in ("q", "weights[0]", "weights[1]"):
-            admit(name, inputs[name])
         if out is not None:
             check_out(out, q, cache._pool, weights)
     _validate.no_gradient(**inputs | cache._given, out=out)
