@@ -316,15 +316,15 @@ class TestOnHopper:
 
     @pytest.mark.parametrize("processors", [16, 26])
     def test_a_slice_of_the_chip(self, processors, monkeypatch):
-        """As MIG gives."""
+        """As MIG gives. Layouts follow the processors, or a call that was bound for others would be repeated."""
         monkeypatch.setattr(hopper, "processors", lambda _: processors)
         monkeypatch.setattr(hopper, "_planner", functools.cache(hopper._planner.__wrapped__))
         monkeypatch.setattr(sparse, "_kernels", functools.cache(sparse._kernels.__wrapped__))
         latent = {"heads": (128, 1), "dims": (576, 512), "latent": True, "scale": 0.1}
         for model in (MODELS["128"], MODELS["e5m2-ragged"], latent):
-            case = make_case([(1, 3000), (40, 500), *[(2, 300)] * 20], "cuda", **model)
+            case = make_case([(1, 3000), (40, 500), *[(2, 300)] * processors], "cuda", **model)
             plan = hopper_plan(case)
             case.check(case.run(plan))
-        q, scale = case.q[:5].clone(), 0.1 + processors / 1000  # a layout that no other test has bound
+        q, scale = case.q[:5].clone(), 0.1 + processors / 1000
         step = replace(make_case([(5, 900)], "cuda", **latent), q=q, options={"scale": scale})
         step.check(pf.sparse_attention(q, (step.cache, step.plan()), scale=scale, return_lse=True))

@@ -1,6 +1,5 @@
 """Sums of more keys than one accumulator takes, on the GPU back ends. `test_rounding.py` shows what that is for."""
 
-import importlib
 from dataclasses import replace
 
 import pytest
@@ -9,6 +8,7 @@ from support import assert_same_bits, make_case
 
 import pagefold as pf
 from pagefold._backends.interface import RUN_KEYS
+from pagefold._backends.triton.constants import constants
 
 MODELS = {
     "dense": {"heads": (4, 1)},
@@ -22,8 +22,9 @@ MODELS = {
 def run_keys(unchecked, monkeypatch):
     if not unchecked.interpreted:
         return RUN_KEYS
-    for module in ("flash", "segments", "gather", "sparse"):
-        monkeypatch.setattr(importlib.import_module(f"pagefold._backends.triton.{module}"), "RUN_KEYS", 128)
+    for module in ("flash", "sparse"):  # whose cache holds the true length
+        monkeypatch.setattr(f"pagefold._backends.triton.{module}.constants", constants.__wrapped__)
+    monkeypatch.setattr("pagefold._backends.triton.tuning.RUN_KEYS", 128)
     monkeypatch.setattr("pagefold._backends.triton.tuning.SEGMENT_KEYS", 256)
     return 128
 

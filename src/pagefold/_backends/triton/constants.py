@@ -34,6 +34,7 @@ class Constants(packed.Storage):
     sum_lanes: tl.constexpr  # a row's weights are summed in this many columns, so that threads need not meet
     fold_rows: tl.constexpr  # partial results are folded in slabs of [fold_parts, fold_rows, value_width]
     fold_parts: tl.constexpr
+    run_keys: tl.constexpr  # see `runs`
     segment: tl.constexpr  # see `tuning.Pass`
 
 
@@ -83,6 +84,7 @@ def constants(
         "sum_lanes": 1 if shares_rows else 8 if tile.rows >= 64 else tile.keys,
         "fold_rows": fold_rows,
         "fold_parts": min(slab_rows // fold_rows, 8),
+        "run_keys": tuning.run_keys(geometry),
         "segment": segment,
     }
     return Constants(**{name: tl.constexpr(value) for name, value in values.items()})

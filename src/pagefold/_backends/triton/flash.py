@@ -19,7 +19,7 @@ from pagefold._backends.triton.launch import (
     outer_strides,
     with_stride,
 )
-from pagefold._backends.triton.records import CUT, RUN_KEYS, TILE, field
+from pagefold._backends.triton.records import CUT, TILE, field
 from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.sweep import sweep
 
@@ -168,7 +168,7 @@ def _attend(
                 begin = run[1]
         else:
             start = tl.maximum(begin, resumed)
-            stop = tl.minimum(start + RUN_KEYS // S.keys, end)
+            stop = tl.minimum(start + S.run_keys // S.keys, end)
             state = softmax.start(S.rows, S.value_width)
             if S.unmasked_inner:
                 inner_begin, inner_end = _inner_blocks(tile, start, stop)

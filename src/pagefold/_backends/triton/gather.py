@@ -11,7 +11,7 @@ from pagefold._backends.triton import formats, runs, softmax
 from pagefold._backends.triton.faults import checked_scales, cut_request, judge, report
 from pagefold._backends.triton.flash import _load_query
 from pagefold._backends.triton.launch import kernel
-from pagefold._backends.triton.records import ROW, RUN_KEYS
+from pagefold._backends.triton.records import ROW
 from pagefold._backends.triton.sweep import _dot, _load_block, _unsigned
 
 SOURCE_ARGUMENTS = 24
@@ -129,7 +129,7 @@ def attend(
     report(fault_word, fault, token, fault > 0)
     spoiler = tl.where(bad | (fault > 0), float("nan"), 0.0)  # a sum of weights that starts as NaN stays so
 
-    RUN: tl.constexpr = RUN_KEYS // A.keys
+    RUN: tl.constexpr = A.run_keys // A.keys
     seat, run_count = -1, 1 if waiting is None else tl.maximum(tl.cdiv(last_block - first_block, RUN), 1)
     for run in range(run_count):
         own = queries if waiting is None else _queries(q_rows, live, A)  # or they would hold shared memory throughout

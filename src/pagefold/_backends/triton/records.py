@@ -50,7 +50,7 @@ def _columns(record: type[IntEnum]) -> tl.constexpr:
 
 ROW, TILE, CUT = _columns(interface.Row), _columns(Tile), _columns(Cut)
 FAULT = _columns(faults.Fault)
-RUN_KEYS, SUMMARY_WORDS = tl.constexpr(interface.RUN_KEYS), tl.constexpr(interface.SUMMARY_WORDS)
+SUMMARY_WORDS = tl.constexpr(interface.SUMMARY_WORDS)
 MAX_LENGTH = tl.constexpr(interface.MAX_LENGTH)
 MAX_TREE_TOKENS = tl.constexpr(interface.MAX_TREE_TOKENS)
 

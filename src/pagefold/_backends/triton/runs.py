@@ -1,4 +1,4 @@
-"""Softmax states that wait in memory. And runs: a long sum starts afresh every `RUN_KEYS` keys.
+"""Softmax states that wait in memory. And runs: a long sum starts afresh every `tuning.run_keys`.
 
 A grid may have far more programs than run at once, so room to wait in belongs to *seats*. A program's is -1 until it
 needs one.

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from pagefold._backends.triton import runs
-from pagefold._backends.triton.records import RUN_KEYS, TILE, field
+from pagefold._backends.triton.records import TILE, field
 
 _OCTAVE_BITS = tl.constexpr(4)  # far out, segments grow: there are 16 to each doubling of the position
 STACK = _OCTAVE_BITS.value + 2  # so a program has at most this many states that wait: for a sibling, or for a run
@@ -89,9 +89,9 @@ def _end_of_node(tile: tl.tensor, position: tl.tensor, level: tl.tensor, S: tl.c
 def run_at(tile: tl.tensor, block: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Of the run that begins at a tile's `block`: its position, its end, and if its segment has runs before and after.
 
-    A run ends with its segment, at a multiple of RUN_KEYS, or with the sinks.
+    A run ends with its segment, at a multiple of `S.run_keys`, or with the sinks.
     """
-    RUN: tl.constexpr = RUN_KEYS // S.keys
+    RUN: tl.constexpr = S.run_keys // S.keys
     first, _, sink_blocks = _extent(tile, S.keys)
     position = tl.where(block < sink_blocks, 0, first + block - sink_blocks)
     leaf = _leaf_level(position, S.segment // S.keys)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends import faults, scratch, settings
-from pagefold._backends.interface import MAX_LENGTH, RUN_KEYS, Geometry, Results, Source, SparseLaunch
+from pagefold._backends.interface import MAX_LENGTH, Geometry, Results, Source, SparseLaunch
 from pagefold._backends.triton import gather, packed, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
 from pagefold._backends.triton.launch import Relauncher, alignments, as_bytes, on_device_of, outer_strides, with_stride
@@ -83,7 +83,7 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
     attend = Relauncher(gather.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
     fold, word = Relauncher(gather.fold, enable_fp_fusion=False), faults.word_for(q.device)
-    seats = gpu.processors * tile.resident if keys + 2 * tile.keys > RUN_KEYS else 0
+    seats = gpu.processors * tile.resident if keys + 2 * tile.keys > tuning.run_keys(geometries[0]) else 0
     device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
 
     def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:

@@ -7,7 +7,7 @@ import torch
 import triton
 
 from pagefold._backends import packed
-from pagefold._backends.interface import MAX_LENGTH, Capacity, Geometry, Hints
+from pagefold._backends.interface import MAX_LENGTH, RUN_KEYS, Capacity, Geometry, Hints
 from pagefold._backends.triton.launch import padded
 
 EITHER = 2  # as `Pass.wide`
@@ -79,6 +79,11 @@ def widths(geometry: Geometry) -> Widths:
     parts = [(head, padded(key_dim - head) if head < key_dim else 0) for head in heads]
     head, tail = min(parts, key=lambda part: (sum(part), part[1] > 0))
     return Widths(head, tail, head if geometry.latent else value)
+
+
+def run_keys(geometry: Geometry) -> int:
+    """A run can lose 2^-25 of its sum for each key, which float32 results would show."""
+    return RUN_KEYS // 4 if geometry.q_dtype == torch.float32 else RUN_KEYS
 
 
 def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: int = 1) -> int:
