@@ -12,7 +12,7 @@ from pagefold._backends.allocate import allocator
 from pagefold._backends.interface import Results, Schedule, Source, SparseLaunch
 from pagefold._cache import Cache
 from pagefold._gate import mark_written
-from pagefold._overlap import require_all_separate
+from pagefold._overlap import reach, require_all_separate
 from pagefold._placement import cut
 
 _TENSORS = 7  # of a source in an operator's arguments: four of its cache, and three of its slots or its plan
@@ -27,18 +27,29 @@ class BoundSparse:
         self._new_out = allocator(shape, q.dtype, q.device)
         self._new_rows = allocator(shape[:2], torch.float32, q.device)
         self._launch: SparseLaunch | None = None
+        self._reaches: Any = None  # of `out`, and of the tensors that are read with their places
 
     def run(self, q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, out: Tensor | None) -> Results:
         if out is None:
             out = self._new_out()
         else:
-            _check_out(out, q, sources, sink_logits)
+            read = [q, sink_logits, *[each for pool, *keys, _ in sources for each in (*pool[:4], *keys)]]
+            if self._reaches is None or self._meets(out, read):
+                _check_out(out, q, sources, sink_logits)
+                self._reaches = (
+                    reach(out),
+                    [(i, reach(each)) for i, each in enumerate(read) if isinstance(each, Tensor)],
+                )
             mark_written((out,))
         results = Results(out, *[self._new_rows() if wanted else None for wanted in self._extras])
         if self._launch is None:
             self._launch = sparse_dispatch.bind(q, sources, self._scale, results)
         self._launch(q, sources, sink_logits, results)
         return results
+
+    def _meets(self, out: Tensor, read: Sequence[Any]) -> bool:
+        begin, (out_bytes, others) = out.data_ptr(), self._reaches
+        return any([-size < read[place].data_ptr() - begin < out_bytes for place, size in others])  # noqa: C419
 
 
 def _check_out(out: Tensor, q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None) -> None:
