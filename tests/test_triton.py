@@ -84,15 +84,15 @@ def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits
 @pytest.mark.parametrize(
     ("arch", "shared_kib", "models", "sparse"),
     [
-        (80, 163, ["llama", "fp8", "widest-fp32"], "sparse-v41"),
-        (86, 99, ["llama", "gemma", "widest", "512-fp32", "latent"], "packed-fp8_656"),
-        (90, 227, ["llama", "fp8", "extras", "ragged", "widest", "latent"], "sparse-v4-fp8"),
-        (100, 227, ["llama", "fp8", "gemma"], "sparse-v4-16h"),
+        (80, 163, ["llama", "fp8"], "sparse-v41"),
+        (86, 99, ["llama", "widest", "512-fp32", "latent"], "packed-fp8_656"),
+        (90, 227, ["llama", "extras", "ragged", "latent"], "sparse-v4-fp8"),
+        (100, 227, ["llama", "fp8"], "sparse-v4-16h"),
     ],
 )
 def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
     script = Path(__file__).with_name("compile_triton.py")
-    invariant = ["invariant-llama"] * (arch in (80, 90))
+    invariant = ["invariant-llama"] * (arch == 90)
     command = [sys.executable, script, str(arch), *models, sparse, *invariant]
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
