@@ -1,4 +1,4 @@
-"""Imports point down the table of docs/architecture.md, which lists every part of the package."""
+"""Imports point down the table of docs/internals/architecture.md, which lists every part of the package."""
 
 import ast
 import re
@@ -11,7 +11,7 @@ BACK_ENDS = {"_backends/cpu/", "_backends/hopper/", "_backends/triton/"}
 
 def layers():
     """Each file or folder of the table, and its row."""
-    table = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
+    table = (ROOT / "docs/internals/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
     cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
     return {part: row for row, cell in enumerate(cells) for part in re.findall("`(.*?)`", cell)}
 
@@ -40,7 +40,7 @@ def imported_by(file):
 
 
 def test_the_table_lists_every_part_and_no_other():
-    assert set(layers()) == {part_of(file) for file in PACKAGE.rglob("*.py")}, "update docs/architecture.md"
+    assert set(layers()) == {part_of(file) for file in PACKAGE.rglob("*.py")}, "update docs/internals/architecture.md"
 
 
 def test_imports_point_down_and_no_back_end_imports_another():
