@@ -31,7 +31,7 @@ memcheck: $(VENV)/.built $(VENV)/.tools
 test-install: $(VENV)/.built $(VENV)/.tools
 	TORCH='$(TORCH)' $(BIN)/pytest tests/installs.py
 
-# The next three build another core in build/<target>, with CMake, and run tests on it. See docs/cpu.md.
+# The next three build another core in build/<target>, with CMake, and run tests on it. See docs/internals/cpu.md.
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,cpu_kernels invariance random_batches shapes scoring latent \
 	memory_safety append merge packed sparse indexer compressor)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import torch
 
-from pagefold._bench import check, machine
-from pagefold._bench.problem import COLD_BYTES, Problem
-from pagefold._bench.workload import Group, Heads, Workload
+from pagefold._tools.bench import check, machine
+from pagefold._tools.bench.problem import COLD_BYTES, Problem
+from pagefold._tools.bench.workload import Group, Heads, Workload
 
 CPU, DTYPE, HEADS = torch.device("cpu"), torch.bfloat16, Heads(32, 8, 128, 128)
 GEMM_SIZE = 2048

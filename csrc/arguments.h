@@ -73,7 +73,7 @@ struct Range {
   }
 };
 
-// What one token sees. `Row` in `_backends/interface.py` defines the columns.
+// What one token sees. `Row` in `_contract/schedule.py` defines the columns.
 struct Row {
   int32_t request, index, query_len, position;
   Range keys, sinks;

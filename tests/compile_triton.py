@@ -26,7 +26,7 @@ from support import make_case
 from triton.backends.compiler import GPUTarget
 
 import pagefold as pf
-from pagefold._backends import dispatch
+from pagefold._backends import choice, dispatch
 from pagefold._backends.triton import tuning
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -67,7 +67,7 @@ def compile_instead_of_launching(arch):
         )
     )
     tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
-    dispatch._choose = lambda *_: ("triton", {})
+    choice._choose = lambda *_: ("triton", {})
     dispatch.checks_values = lambda *_: False
     return COMPILED
 

@@ -18,7 +18,10 @@ if not torch.cuda.is_available():
 from models import unavailable
 from support import TARGETS, Target, pending_fault
 
-from pagefold._backends import cpu, dispatch, scratch, settings
+from pagefold._backends import cpu, dispatch, scratch
+from pagefold._contract import settings
+from pagefold._contract.calls import AppendCall, AttentionCall, PlanCall
+from pagefold._core.memo import checked_calls
 
 
 def pytest_addoption(parser):
@@ -117,13 +120,26 @@ def transformers_inference():
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def on_call(monkeypatch):
+    """Takes a function, which then sees the record of each call that reaches a back end."""
+
+    def watch(see):
+        bind, fill = dispatch.bind, dispatch.fill
+
+        def watched(run):
+            return lambda call: (see(call), run(call))[1]
+
+        monkeypatch.setattr(dispatch, "bind", lambda like: watched(bind(like)))
+        monkeypatch.setattr(dispatch, "fill", watched(fill))
+        checked_calls.clear()
+
+    yield watch
+    checked_calls.clear()
+
+
+@pytest.fixture
+def calls(on_call):
     """Counts what reaches the back ends."""
-    counts = collections.Counter()
-
-    def count(name, function):
-        monkeypatch.setattr(dispatch, name, lambda *arguments: (counts.update([name]), function(*arguments))[1])
-
-    for name in ("fill", "append", "attend"):
-        count(name, getattr(dispatch, name))
+    counts, names = collections.Counter(), {PlanCall: "fill", AppendCall: "append", AttentionCall: "attend"}
+    on_call(lambda call: counts.update([names[type(call)]] if type(call) in names else []))
     return counts

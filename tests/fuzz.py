@@ -21,7 +21,9 @@ from test_compressor import Stream
 from torch.overrides import TorchFunctionMode
 
 import pagefold as pf
-from pagefold._backends import allocate, dispatch, faults, scratch, settings
+from pagefold._backends import dispatch, faults, scratch
+from pagefold._contract import settings
+from pagefold._torch import allocate
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 INVARIANT = ENTRIES["invariant"]
@@ -76,7 +78,7 @@ class Trial:
         return self.guards[-1].view[..., 0] if is_index else self.guards[-1].view
 
     def place_cache(self, cache):
-        if cache._pool.format is not None:
+        if cache._pool.format.packing:
             return cache
         if cache._pool.latent:
             return pf.Cache.latent(self.place(cache.k[..., 0, :]), cache.v.shape[-1], kv_scale=cache.k_scale)

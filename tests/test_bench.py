@@ -9,15 +9,15 @@ import pytest
 import torch
 
 import pagefold as pf
-from pagefold._bench import ceilings, check, memory, selection, timing, workload_file
-from pagefold._bench.contest import Contest, Suite
-from pagefold._bench.peers import sdpa
-from pagefold._bench.peers.interface import Call, Peer
-from pagefold._bench.problem import Problem
-from pagefold._bench.suites import SUITES
-from pagefold._bench.workload import Group, Heads, Work, Workload
-from pagefold._cli import bench as command
-from pagefold._cli.main import main
+from pagefold._tools.bench import ceilings, check, memory, selection, timing, workload_file
+from pagefold._tools.bench.contest import Contest, Suite
+from pagefold._tools.bench.peers import sdpa
+from pagefold._tools.bench.peers.interface import Call, Peer
+from pagefold._tools.bench.problem import Problem
+from pagefold._tools.bench.suites import SUITES
+from pagefold._tools.bench.workload import Group, Heads, Work, Workload
+from pagefold._tools.cli import bench as command
+from pagefold._tools.cli.main import main
 
 ROWS = """
 [cpu.decode]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from pagefold._bench.indexer import Indexing
-from pagefold._bench.suites import SUITES
+from pagefold._tools.bench.indexer import Indexing
+from pagefold._tools.bench.suites import SUITES
 
 
 @pytest.mark.parametrize(

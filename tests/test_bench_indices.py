@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from pagefold._bench import ceilings, record, report, timing
-from pagefold._bench.indices import SUITE
-from pagefold._bench.indices.row import Case, Row
-from pagefold._cli.main import main
+from pagefold._tools.bench import ceilings, record, report, timing
+from pagefold._tools.bench.indices import SUITE
+from pagefold._tools.bench.indices.row import Case, Row
+from pagefold._tools.cli.main import main
 
 SMALL = [row for row in SUITE.rows(None) if not row.name.endswith(("-8k", "128k"))]
 

@@ -3,8 +3,8 @@
 import torch
 
 import pagefold as pf
-from pagefold._bench import selection, workload_file
-from pagefold._bench.invariance import SUITE, Invariant
+from pagefold._tools.bench import selection, workload_file
+from pagefold._tools.bench.invariance import SUITE, Invariant
 
 
 def test_an_invariant_plan_meets_an_ordinary_one(tmp_path, monkeypatch):

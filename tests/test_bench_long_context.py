@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from pagefold._bench import selection
-from pagefold._bench.long_context import Mla, Sliced
-from pagefold._bench.suites import SUITES
+from pagefold._tools.bench import selection
+from pagefold._tools.bench.long_context import Mla, Sliced
+from pagefold._tools.bench.suites import SUITES
 
 
 @pytest.mark.parametrize("row", [Sliced("sliced", 5, 8200, 2, 1), Mla("mla", 5, 300, 2)], ids=lambda row: row.name)

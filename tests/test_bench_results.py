@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from pagefold._bench import chart, record, report
-from pagefold._cli.main import main
+from pagefold._tools.bench import chart, record, report
+from pagefold._tools.cli.main import main
 
 # Written by the first version that had --json, with made-up times. It must open for as long as the format is 1.
 FIRST_FORMAT = Path(__file__).with_name("bench_results_v1.json")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pagefold._bench import runner, selection, workload_file
+from pagefold._tools.bench import runner, selection, workload_file
 
 CPU = torch.device("cpu")
 ROW = '[cpu.row]\nkind = "sparse"\nheads = [4, 1, 512, 512]\nrequests = [[2, 1, 100], [1, 9, 11]]\n'

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from pagefold._bench import workload_file
-from pagefold._bench.workload import Group, Heads, Workload
+from pagefold._tools.bench import workload_file
+from pagefold._tools.bench.workload import Group, Heads, Workload
 
 TEXT = """# Größen
 [cpu.chat]

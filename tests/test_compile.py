@@ -15,7 +15,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
 
 import pagefold as pf
-from pagefold._backends import dispatch
 
 PAGES, PAGE, HEADS, KV_HEADS, DIM = 512, 16, 8, 2, 64
 SIDE = (PAGES, PAGE, KV_HEADS, DIM)
@@ -86,11 +85,10 @@ def check_step(run, pools, cut, requests=((5, 40), (1, 17)), **scales):
     return lambda: run(plan, q, k, v, slots)
 
 
-def assert_no_copy(call, pools, monkeypatch):
+def assert_no_copy(call, pools, on_call):
     """The kernels get the caller's memory, and nothing else allocates or moves as much as one layer's keys."""
-    seen, append, attend = [], dispatch.append, dispatch.attend
-    monkeypatch.setattr(dispatch, "append", lambda pool, *rest: (seen.append(pool), append(pool, *rest)))
-    monkeypatch.setattr(dispatch, "attend", lambda *arguments: (seen.append(arguments[2]), attend(*arguments)))
+    seen = []
+    on_call(lambda call: hasattr(call, "pool") and seen.append(call.pool))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, record_shapes=True) as trace:
         call()
     storages = {side.untyped_storage().data_ptr() for pool in seen for side in (pool.k, pool.v)}
@@ -117,33 +115,33 @@ def compiled_step(pools, cut, built, backend="inductor", dynamic=None, **scales)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("built", ["outside", "inside"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_step_does_not_copy_the_pool(device, layout, built, mode, monkeypatch):
+def test_a_step_does_not_copy_the_pool(device, layout, built, mode, on_call):
     with MODES[mode]():
         pools, cut = make_pools(layout, device)
-        assert_no_copy(check_step(compiled_step(pools, cut, built), pools, cut), pools, monkeypatch)
+        assert_no_copy(check_step(compiled_step(pools, cut, built), pools, cut), pools, on_call)
     assert metrics.generated_kernel_count == 0  # a copy by the compiler would be one
 
 
-def test_the_check_sees_a_copy(device, monkeypatch):
+def test_the_check_sees_a_copy(device, on_call):
     pools, cut = make_pools("k-then-v", device)
     call = check_step(compiled_step(pools, cut, "outside", backend="aot_eager"), pools, cut)  # it clones what it writes
     with pytest.raises(AssertionError, match="copy"):
-        assert_no_copy(call, pools, monkeypatch)
+        assert_no_copy(call, pools, on_call)
 
 
 @pytest.mark.parametrize("built", ["outside", "inside"])
-def test_fp8_with_scales(device, built, monkeypatch):
+def test_fp8_with_scales(device, built, on_call):
     pools, cut = make_pools("by-page", device, torch.float8_e4m3fn)
     scales = {"k_scale": torch.tensor([0.5, 2.0], device=device), "v_scale": 0.25}
     run = compiled_step(pools, cut, built, **scales)
     check_step(run, pools, cut, **scales)
     scales["k_scale"].mul_(0.5)
-    assert_no_copy(check_step(run, pools, cut, **scales), pools, monkeypatch)
+    assert_no_copy(check_step(run, pools, cut, **scales), pools, on_call)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("built", ["outside", "inside"])
-def test_one_compiled_layer_serves_every_layer_of_a_pool(device, built, mode, monkeypatch):
+def test_one_compiled_layer_serves_every_layer_of_a_pool(device, built, mode, on_call):
     counter = CompileCounterWithBackend("inductor")
     with MODES[mode]():
         pool = torch.randn(5, 2, *SIDE, device=device).to(DTYPE)
@@ -153,20 +151,20 @@ def test_one_compiled_layer_serves_every_layer_of_a_pool(device, built, mode, mo
 
         layers = [compiled_step([layer], LAYOUTS["k-then-v"][1], built, counter) for layer in pool]
         call = check_step(lambda *step: [layer(*step)[0] for layer in layers], [pool], cut)
-        assert_no_copy(call, [pool], monkeypatch)
+        assert_no_copy(call, [pool], on_call)
     assert counter.frame_count <= 2
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("layout", ["k-then-v", "separate"])
-def test_inputs_may_be_parts_of_a_larger_pool(device, layout, dynamic, monkeypatch):
+def test_inputs_may_be_parts_of_a_larger_pool(device, layout, dynamic, on_call):
     pool, cut = torch.randn(3, 2, *SIDE, device=device).to(DTYPE), LAYOUTS[layout][1]
     for layer in (1, 2):
         run = compiled_step(
             [pool[layer]] if layout == "k-then-v" else list(pool[layer]), cut, "inside", dynamic=dynamic
         )
         call = check_step(run, [pool], lambda pool, layer=layer: [pool[layer].unbind()])
-    assert_no_copy(call, [pool], monkeypatch)
+    assert_no_copy(call, [pool], on_call)
 
 
 def test_out_may_be_a_view_made_in_the_graph(device):
@@ -185,7 +183,7 @@ def test_out_may_be_a_view_made_in_the_graph(device):
 
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("built", ["outside", "inside"])
-def test_new_plans_and_shapes_stop_recompiling(device, built, dynamic, monkeypatch):
+def test_new_plans_and_shapes_stop_recompiling(device, built, dynamic, on_call):
     counter = CompileCounterWithBackend("inductor")
     pools, cut = make_pools("by-page", device)
     run = compiled_step(pools, cut, built, counter, dynamic)
@@ -195,12 +193,12 @@ def test_new_plans_and_shapes_stop_recompiling(device, built, dynamic, monkeypat
     for count in range(4, 9):
         call = check_step(run, pools, cut, [(count + 7, 30 * count)] + [(1, 11)] * count)
     assert counter.frame_count <= warm + 1 <= 6
-    assert_no_copy(call, pools, monkeypatch)
+    assert_no_copy(call, pools, on_call)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("through", ["pool", "cache", "new cache"])
-def test_reads_in_the_graph_see_the_append(device, through, mode, monkeypatch):
+def test_reads_in_the_graph_see_the_append(device, through, mode, on_call):
     @torch.compile(fullgraph=True)
     def step(pool, cache, k, v, slots):
         cache = pf.Cache(pool[:, 0], pool[:, 1]) if through == "new cache" else cache
@@ -217,7 +215,7 @@ def test_reads_in_the_graph_see_the_append(device, through, mode, monkeypatch):
             old, slots = pool[3, 1, :4].clone(), torch.arange(4, device=device) + 3 * PAGE
             before, after = step(pool, cache, k, v, slots)
             assert torch.equal(before, old) and torch.equal(after, v) and torch.equal(pool[3, 0, :4], k)
-        assert_no_copy(lambda: step(pool, cache, k, v, slots), [pool], monkeypatch)
+        assert_no_copy(lambda: step(pool, cache, k, v, slots), [pool], on_call)
 
 
 def test_every_option_and_merge(device):

@@ -16,7 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import pagefold as pf
-from pagefold import _prologue
+from pagefold._torch import prologue
 
 NEW, SLOTS = torch.arange(1.0, 17.0).view(2, 1, 8), torch.tensor([1, 2])
 CHANGED, OVERLAP = "was changed in place, as by set_ or resize_", "which overlap or interleave"
@@ -340,7 +340,7 @@ def test_inputs_that_lie_apart_are_not_compared_in_pairs(monkeypatch):
         return torch.stack(weights)
 
     reads, pool = [], new_pool(8)
-    monkeypatch.setattr(_prologue, "overlap", lambda *pair: reads.append(pair))
+    monkeypatch.setattr(prologue, "overlap", lambda *pair: reads.append(pair))
     compiled(step)[0]([pf.Cache(*layer) for layer in pool], [*torch.zeros(20, 2)])
     assert pool[:, :, 1].all() and not reads
 

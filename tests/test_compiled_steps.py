@@ -217,7 +217,7 @@ def test_every_operator_passes_opcheck(device, force_splits):
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("pagefold::")}
     if device == "cpu":  # whose plans have no buffers
         choice = torch.ops.pagefold.choose_kernels.default
-        calls[torch.ops.pagefold.model_buffers.default] = (*calls[torch.ops.pagefold.plan.default][:2], *calls[choice])
+        calls[torch.ops.pagefold.model_buffers.default] = (*calls[choice], *calls[torch.ops.pagefold.plan.default][:2])
     assert {operator.name() for operator in calls} == registered
     for operator, arguments in calls.items():
         torch.library.opcheck(operator, arguments)

@@ -153,7 +153,7 @@ def test_peak_memory_does_not_grow_with_length():
 @linux_only
 def test_running_out_of_memory_raises_and_writes_nothing():
     printed = printed_by("""
-        from pagefold._backends import settings
+        from pagefold._contract import settings
         torch.set_num_threads(1)
         small, small_out = prepare(1, 128)
         settings.forced_splits = 4096  # more than a gigabyte of partial results

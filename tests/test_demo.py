@@ -5,7 +5,7 @@ import re
 import pytest
 
 import pagefold as pf
-from pagefold._cli.main import main
+from pagefold._tools.cli.main import main
 
 
 def test_reports_the_kernel_the_error_and_the_speed(device, capsys):

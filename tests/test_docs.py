@@ -10,8 +10,8 @@ import torch.distributed as dist
 from models import smollm2_tokenizer
 
 import pagefold as pf
-from pagefold._bench import workload_file
-from pagefold._cli.main import parser
+from pagefold._tools.bench import workload_file
+from pagefold._tools.cli.main import parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")))}

@@ -7,12 +7,13 @@ import sys
 import pytest
 from support import make_case
 
-from pagefold._backends import dispatch, settings
+from pagefold._backends import choice
+from pagefold._contract import settings
 
 
 def as_in_a_new_process():
     settings.review.cache_clear()
-    dispatch._remembered_choice.cache_clear()
+    choice._remembered_choice.cache_clear()
 
 
 def kernel():

@@ -10,8 +10,8 @@ import pytest
 import torch
 from models import smollm2_tokenizer
 
-from pagefold._cli import generate
-from pagefold._cli.main import main
+from pagefold._tools.cli import generate
+from pagefold._tools.cli.main import main
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +132,8 @@ def test_a_missing_model_is_named(run, tiny_model, tmp_path):
 
 
 def test_without_transformers_the_extra_is_named():
-    program = "import sys; sys.modules['transformers'] = None; from pagefold._cli.main import main; sys.exit(main())"
+    program = (
+        "import sys; sys.modules['transformers'] = None; from pagefold._tools.cli.main import main; sys.exit(main())"
+    )
     result = subprocess.run([sys.executable, "-c", program, "generate", "hi"], capture_output=True, text=True)
     assert result.returncode == 2 and "pagefold[transformers]" in result.stderr

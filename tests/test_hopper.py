@@ -13,19 +13,22 @@ from support import assert_same_bits, make_case, pending_fault, random_step
 import pagefold as pf
 from pagefold._backends import hopper, scratch
 from pagefold._backends.hopper import compiler, sparse, variant
-from pagefold._backends.interface import Capacity, Geometry, Hints, demands_of
+from pagefold._backends.hopper import plan as planner
+from pagefold._contract.formats import PLAIN
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.schedule import Capacity, Hints, demands_of
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
-LLAMA = Geometry(32, 8, 128, 128, BF16, BF16, 16)
+LLAMA = Geometry(32, 8, 128, 128, BF16, PLAIN[BF16], 16)
 HOT = {
     "128": LLAMA,
-    "128-fp16": LLAMA._replace(q_dtype=FP16, kv_dtype=FP16),
-    "128-fp8": LLAMA._replace(kv_dtype=E4M3),
+    "128-fp16": LLAMA._replace(q_dtype=FP16, format=PLAIN[FP16]),
+    "128-fp8": LLAMA._replace(format=PLAIN[E4M3]),
     "128-pages-of-1": LLAMA._replace(page_size=1),
-    "64": Geometry(64, 8, 64, 64, BF16, BF16, 16),
-    "192-ragged": Geometry(32, 32, 192, 128, BF16, BF16, None),
-    "256": Geometry(16, 8, 256, 256, BF16, BF16, 16),
-    "256-fp8": Geometry(16, 8, 256, 256, BF16, E5M2, 16),
+    "64": Geometry(64, 8, 64, 64, BF16, PLAIN[BF16], 16),
+    "192-ragged": Geometry(32, 32, 192, 128, BF16, PLAIN[BF16], None),
+    "256": Geometry(16, 8, 256, 256, BF16, PLAIN[BF16], 16),
+    "256-fp8": Geometry(16, 8, 256, 256, BF16, PLAIN[E5M2], 16),
 }
 MODELS = {
     "128": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16},
@@ -77,7 +80,7 @@ def test_the_records_fit_on_any_number_of_processors(monkeypatch, processors, in
     """The header alone holds the assertions."""
     sources = compiler._sources() | {"records.cu": b'#include "records.cuh"'}
     monkeypatch.setattr(compiler, "_sources", lambda: sources)
-    latents = [Geometry(heads, 1, 576, 512, BF16, BF16, 64, True) for heads in (1, 256)]
+    latents = [Geometry(heads, 1, 576, 512, BF16, PLAIN[BF16], 64, True) for heads in (1, 256)]
     for geometry in (*latents, HOT["256-fp8"], LLAMA._replace(heads=1, kv_heads=1), LLAMA._replace(heads=1024)):
         assert compiler.build("records.cu", variant.Variant(geometry, processors, invariant=invariant).header())[0]
         assert variant.sizes(geometry, processors, invariant).counter_words <= scratch.SET_WORDS
@@ -92,11 +95,11 @@ def test_hints_do_not_choose_the_back_end_of_an_invariant_plan():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"q_dtype": torch.float32, "kv_dtype": torch.float32}, "float32"),
+        ({"q_dtype": torch.float32, "format": PLAIN[torch.float32]}, "float32"),
         ({"key_dim": 96, "value_dim": 96}, "96/96"),
         ({"heads": 256, "kv_heads": 1}, "256 query heads"),
         ({"heads": 200, "kv_heads": 200}, "200 KV heads"),
-        ({"kv_dtype": E4M3, "key_dim": 256, "value_dim": 256}, "max_query_len up to 4"),
+        ({"format": PLAIN[E4M3], "key_dim": 256, "value_dim": 256}, "max_query_len up to 4"),
     ],
 )
 def test_a_refusal_gives_its_reason(change, named):
@@ -318,7 +321,7 @@ class TestOnHopper:
     def test_a_slice_of_the_chip(self, processors, monkeypatch):
         """As MIG gives. Layouts follow the processors, or a call that was bound for others would be repeated."""
         monkeypatch.setattr(hopper, "processors", lambda _: processors)
-        monkeypatch.setattr(hopper, "_planner", functools.cache(hopper._planner.__wrapped__))
+        monkeypatch.setattr(planner, "_planner", functools.cache(planner._planner.__wrapped__))
         monkeypatch.setattr(sparse, "_kernels", functools.cache(sparse._kernels.__wrapped__))
         latent = {"heads": (128, 1), "dims": (576, 512), "latent": True, "scale": 0.1}
         for model in (MODELS["128"], MODELS["e5m2-ragged"], latent):

@@ -13,10 +13,12 @@ from test_hopper import BF16, E4M3, E5M2, hopper_plan, needs_hopper, needs_nvrtc
 
 import pagefold as pf
 from pagefold._backends.hopper import compiler, variant
-from pagefold._backends.interface import Capacity, Geometry, Hints
+from pagefold._contract.formats import PLAIN
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.schedule import Capacity, Hints
 
-DEEPSEEK = Geometry(128, 1, 576, 512, BF16, BF16, 64, latent=True)
-HOT = {"128": DEEPSEEK, "16-fp8-pages-of-1": DEEPSEEK._replace(heads=16, page_size=1, kv_dtype=E4M3)}
+DEEPSEEK = Geometry(128, 1, 576, 512, BF16, PLAIN[BF16], 64, latent=True)
+HOT = {"128": DEEPSEEK, "16-fp8-pages-of-1": DEEPSEEK._replace(heads=16, page_size=1, format=PLAIN[E4M3])}
 MODELS = {
     "128": {"heads": (128, 1), "dtype": BF16, "page_size": 64},
     "16": {"heads": (16, 1), "dtype": BF16, "page_size": 64},
@@ -59,7 +61,7 @@ def test_the_invariant_variant_compiles_cleanly():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"q_dtype": torch.float32, "kv_dtype": torch.float32}, "float32"),
+        ({"q_dtype": torch.float32, "format": PLAIN[torch.float32]}, "float32"),
         ({"key_dim": 128, "value_dim": 128}, "128/128"),
         ({"heads": 257}, "257 heads"),
     ],

@@ -12,10 +12,10 @@ from test_gpu import captured
 from test_hopper import BF16, E4M3, FP16, needs_hopper, needs_nvrtc
 
 import pagefold as pf
-from pagefold import _sparse
-from pagefold._backends import packed
 from pagefold._backends.hopper import compiler, sparse
 from pagefold._backends.triton import sparse as triton_sparse
+from pagefold._contract.formats import PACKINGS
+from pagefold._core.sparse import Options, attend
 
 V32 = {"heads": 128, "dims": (576, 512)}
 MODELS = {
@@ -34,7 +34,7 @@ MODELS = {
 
 @needs_nvrtc
 def test_the_fullest_variant_compiles_cleanly_without_spills():
-    storages = sparse.Storage("table", 64, None), sparse.Storage("slots64", 7, packed.BY_NAME["fp8_656"])
+    storages = sparse.Storage("table", 64, None), sparse.Storage("slots64", 7, PACKINGS["fp8_656"])
     _, report = compiler.build("sparse.cu", sparse.Variant(128, 576, BF16, storages, tops=True).header(132))
     assert not re.search("warning|Performance Loss", report), report
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
@@ -51,8 +51,8 @@ def test_only_a_last_round_that_leaves_processors_idle_is_split(tiles, blocks, w
 
 
 def with_tops(case):
-    options = _sparse.Options(case.options["scale"], case.options.get("sink_logits"), None, True, return_tops=True)
-    return _sparse.attend(case.q, case.selections, options)
+    options = Options(case.options["scale"], case.options.get("sink_logits"), None, True, return_max_logits=True)
+    return attend(case.q, case.selections, options)[-3:]
 
 
 @pytest.fixture

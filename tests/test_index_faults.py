@@ -10,7 +10,7 @@ from index_support import on_builders
 from support import Guarded, indices, pending_fault
 
 import pagefold as pf
-from pagefold._backends import index_dispatch
+from pagefold._backends import dispatch
 
 NAMES = [*good_calls()]
 WILD = [-(2**31), -2, -1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 1000, 2**29, 2**30, 2**30 + 1, 2**31 - 1]
@@ -143,12 +143,12 @@ def test_every_call_raises_a_pending_fault_before_it_writes(unchecked):
 
 @on_builders("unchecked")
 def test_a_repeated_call_reports_and_raises(unchecked, monkeypatch):
-    monkeypatch.setattr(index_dispatch, "variable_of_repeats", lambda _: b"PAGEFOLD_TEST_REPEATS")  # as on a GPU
+    monkeypatch.setattr(dispatch, "variable_of_repeats", lambda _: b"PAGEFOLD_TEST_REPEATS")  # as on a GPU
     monkeypatch.setenv("PAGEFOLD_TEST_REPEATS", "1")
     function, arguments = good_calls()["global_topk"]
     given = on_device(arguments, unchecked.device)
     function(**given), function(**given)
-    monkeypatch.delattr(index_dispatch, "run")
+    monkeypatch.delattr(dispatch, "run_builders")
     given["owners"][0] = -1
     function(**given)
     given["owners"][0] = 0

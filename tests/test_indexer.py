@@ -182,7 +182,7 @@ def test_scores_on_the_cpu_depend_on_neither_threads_nor_batch_mates():
 def test_memory_is_bounded_for_8k_queries_over_128k_entries(monkeypatch):
     """All scores would take 4 GiB. Scoring and picking are left out, since they take a minute."""
     runs = []
-    monkeypatch.setattr("pagefold._backends.cpu.entries.score_entries", lambda call: runs.append(call.scores))
+    monkeypatch.setattr("pagefold._backends.cpu.scores.run", lambda call: runs.append(call.scores))
     monkeypatch.setattr(_run._Step, "pick", lambda *_: None)
     cache, q = pf.Cache.latent(torch.zeros(1, 64, 1), 1), torch.zeros(8192, 1, 1)
     batch = pf.Batch(indices([0, 8192]), indices([2**17]), indices([[0] * 2048]))

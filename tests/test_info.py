@@ -8,7 +8,7 @@ from test_environment import as_in_a_new_process
 
 import pagefold as pf
 from pagefold._backends import cpu
-from pagefold._cli.main import main
+from pagefold._tools.cli.main import main
 
 
 @pytest.fixture

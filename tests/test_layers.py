@@ -46,6 +46,11 @@ def test_the_table_lists_every_part_and_no_other():
 def test_imports_point_down_and_no_back_end_imports_another():
     rows = layers()
     imports = {(part_of(file), part_of(other)) for file in PACKAGE.rglob("*.py") for other in imported_by(file)}
-    assert ("_plan.py", "_backends/dispatch.py") in imports
+    assert ("_core/", "_backends/dispatch.py") in imports
     assert not {(part, other) for part, other in imports if rows[other] < rows[part]}
     assert not {(part, other) for part, other in imports if part != other and {part, other} <= BACK_ENDS}
+
+
+def test_only_one_part_uses_private_names_of_torch():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|^ *from torch\S* import .*\b_\w", re.MULTILINE)
+    assert {part_of(file) for file in PACKAGE.rglob("*.py") if private.search(file.read_text())} == {"_torch/"}

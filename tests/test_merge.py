@@ -8,7 +8,7 @@ import torch
 from support import Guarded, assert_probe, assert_same_bits, indices, make_case
 
 import pagefold as pf
-from pagefold import _parts
+from pagefold._core.parts import merge_into
 
 
 def constant(value, lse, device):
@@ -37,11 +37,11 @@ def test_an_empty_part_is_the_identity(target, stale, mark):
 @pytest.mark.parametrize("merged_by", ["a back end", "torch"])
 def test_either_infinity_is_empty_and_nan_stays(backend, monkeypatch, merged_by):
     """Each pair of LSEs, with a sink of weight 1, through the merge of `distributed` and `sliced_attention`."""
-    monkeypatch.setattr(_parts, "has_backend", lambda _: merged_by == "a back end")
+    monkeypatch.setattr("pagefold._core.parts.has_backend", lambda _: merged_by == "a back end")
     marks = torch.tensor([0.0, -math.inf, math.inf, math.nan], device=backend.device)
     lses = marks[:, None].expand(4, 4), marks.expand(4, 4)
     parts = [(torch.where(lse.isinf(), math.nan, 6.0)[..., None], lse) for lse in lses]
-    out, lse = _parts.merge_into(torch.empty_like(parts[0][0]), parts, torch.zeros_like(marks))
+    out, lse = merge_into(torch.empty_like(parts[0][0]), parts, torch.zeros_like(marks))
     count = sum(torch.where(each.isnan(), math.nan, (each == 0).float()) for each in lses)
     torch.testing.assert_close((out[..., 0], lse), (6 * count / (count + 1), count.log()), equal_nan=True)
 

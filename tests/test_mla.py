@@ -12,7 +12,7 @@ from support import Case, Guarded, assert_same_bits, indices, make_case, random_
 
 import pagefold as pf
 from pagefold import reference
-from pagefold._bench.memory import extra_bytes
+from pagefold._tools.bench.memory import extra_bytes
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 DEEPSEEK = {"rank": 512, "rope": 64, "nope": 128, "v_dim": 128}

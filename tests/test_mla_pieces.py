@@ -12,6 +12,7 @@ from test_mla import chunking, make_layer
 
 import pagefold as pf
 from pagefold._backends import dispatch
+from pagefold._contract.calls import AttentionCall, PlanCall
 from pagefold.mla import _expanded
 
 WORKSPACE = 512 * (40 + 28) * 4  # 512 keys of `counted`'s layer
@@ -24,17 +25,17 @@ def on_the_device(monkeypatch, batch, slack=0):
 
 
 @pytest.fixture
-def counted(monkeypatch):
+def counted(monkeypatch, on_call):
     """Runs a step, and returns the keys that it expands, and the rows and table entries that it plans and attends."""
-    work, attend, gather, fill = collections.Counter(), dispatch.attend, _expanded._gather, dispatch.fill
-    monkeypatch.setattr(dispatch, "attend", lambda *given: (work.update(attended=len(given[1])), attend(*given)))
+    work, gather = collections.Counter(), _expanded._gather
     monkeypatch.setattr(_expanded, "_gather", lambda *given: (work.update(keys=len(given[2])), gather(*given)))
 
-    def counting_fill(schedule, geometry, step):
-        work.update(planned=len(schedule.rows) + schedule.page_table.numel())
-        fill(schedule, geometry, step)
-
-    monkeypatch.setattr(dispatch, "fill", counting_fill)
+    @on_call
+    def count(call):
+        if isinstance(call, AttentionCall):
+            work.update(attended=len(call.q))
+        elif isinstance(call, PlanCall):
+            work.update(planned=len(call.schedule.rows) + call.schedule.page_table.numel())
 
     def run(requests, mask, form="expanded", unread=False, **extras):
         queries, keys = indices(requests).T

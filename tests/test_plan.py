@@ -105,7 +105,7 @@ def test_a_refill_with_bad_lengths_leaves_the_plan_intact(backend, monkeypatch):
         ({"dims": (32, 64)}, "key_dim=64, not 32"),
         ({"dims": (64, 32)}, "value_dim=64, not 32"),
         ({"dtype": torch.bfloat16}, "q_dtype=torch.float16, not torch.bfloat16"),
-        ({"kv_dtype": torch.float8_e5m2}, "kv_dtype=torch.float16, not torch.float8_e5m2"),
+        ({"kv_dtype": torch.float8_e5m2}, "format=float16, not float8_e5m2"),
         ({"page_size": 32}, "page_size=16, not 32"),
         ({"page_size": None}, "page_size=16, not None"),
     ],

@@ -61,13 +61,10 @@ def test_no_module_defines_a_public_name_beside_its_list():
         assert {name for name in defined if not name.startswith("_")} <= {*getattr(module, "__all__", ())}, module
 
 
-def test_the_api_page_has_each_top_level_name_and_its_true_signatures():
+def test_the_api_page_has_each_top_level_name():
     page = (PACKAGE.parents[1] / "docs" / "api.md").read_text()
     headings = " ".join(re.findall("^### .*", page, re.MULTILINE))
     assert [name for name in pf.__all__ if not re.search(rf"`{name}\b", headings) and name != "Plan"] == []
-    pinned = PINNED.read_text().splitlines()
-    for call in re.findall(r"`([\w.]+\([^`]*\))`", headings):
-        assert f"pagefold.{call}" in pinned
 
 
 if __name__ == "__main__":

@@ -8,15 +8,15 @@ import torch
 from support import Guarded, assert_same_bits, make_case
 
 import pagefold as pf
-from pagefold import _attention, _memo
+from pagefold._core import attention, memo
 
 E4M3 = torch.float8_e4m3fn
 
 
 def test_a_repeated_call_is_checked_once(monkeypatch):
-    checked, check = [], _attention._check
-    monkeypatch.setattr(_attention, "_known_calls", _memo.Memo())
-    monkeypatch.setattr(_attention, "_check", lambda *arguments: checked.append(1) or check(*arguments))
+    checked, check = [], attention._checked
+    memo.checked_calls.clear()
+    monkeypatch.setattr(attention, "_checked", lambda *given, **named: checked.append(1) or check(*given, **named))
     for seed in range(3):
         make_case([(3, 20)], seed=seed).check()
     assert len(checked) == 1
@@ -147,7 +147,7 @@ def test_a_freed_cache_is_refused_until_it_has_memory_again(device, compiled):
 
 
 def test_threads_share_what_is_remembered_while_it_overflows(device, monkeypatch):
-    monkeypatch.setattr(_memo, "_CAPACITY", 2)
+    monkeypatch.setattr(memo, "_CAPACITY", 2)
     cases = [make_case([(1 + seed % 3, 20)], device, seed=seed) for seed in range(6)]
     expected, results = [case.run() for case in cases], [[] for _ in cases]
     threads = [

@@ -7,8 +7,8 @@ import torch
 from support import assert_same_bits, make_case
 
 import pagefold as pf
-from pagefold._backends.interface import RUN_KEYS
 from pagefold._backends.triton.constants import constants
+from pagefold._contract.limits import RUN_KEYS
 
 MODELS = {
     "dense": {"heads": (4, 1)},

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from pagefold._bench.workload import Group, Heads, Workload
-from pagefold._cli.main import main
-from pagefold._cli.show.picture import picture_of
+from pagefold._tools.bench.workload import Group, Heads, Workload
+from pagefold._tools.cli.main import main
+from pagefold._tools.cli.show.picture import picture_of
 
 CPU, HEADS = torch.device("cpu"), Heads(32, 8, 128, 128)
 ROWS = """

@@ -10,7 +10,7 @@ from support import assert_probe, make_case
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pagefold as pf
-from pagefold import _parts, tile_kernels
+from pagefold import tile_kernels
 
 VARIABLES = {
     "threshold": "VLLM_FUSEDSDPA_QKV_SLICE_SEQ_LEN_THLD",
@@ -169,7 +169,7 @@ class TestResults:
     @pytest.mark.parametrize("merged_by", ["a back end", "torch"])
     def test_many_tiles_are_rounded_once(self, device, monkeypatch, merged_by):
         """A bfloat16 running mean would stay at 1, since no single key moves it by half its last place."""
-        monkeypatch.setattr(_parts, "has_backend", lambda _: merged_by == "a back end")
+        monkeypatch.setattr("pagefold._core.parts.has_backend", lambda _: merged_by == "a back end")
         k = torch.zeros(1024, 1, 8, dtype=torch.bfloat16, device=device)
         v = k + 1
         v[512:] = 1.125
@@ -179,7 +179,7 @@ class TestResults:
     @pytest.mark.parametrize("mark", [-math.inf, math.inf])
     def test_a_tile_of_padding_is_an_empty_set(self, device, monkeypatch, merged_by, mark):
         """The kernel masks keys 0 to 5, wherever they fall, and leaves NaN in rows that see nothing."""
-        monkeypatch.setattr(_parts, "has_backend", lambda _: merged_by == "a back end")
+        monkeypatch.setattr("pagefold._core.parts.has_backend", lambda _: merged_by == "a back end")
 
         def masking(q, k, v, causal, scale):
             real = v[:, 0, 0] >= 6

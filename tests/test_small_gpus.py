@@ -10,8 +10,9 @@ import torch
 from indexer_support import make_index_case
 from support import FP8, make_case
 
-from pagefold._backends.interface import Geometry
 from pagefold._backends.triton import sparse, tuning
+from pagefold._contract.formats import PLAIN
+from pagefold._contract.geometry import Geometry
 
 SM_75, SM_86, SM_120 = (tuning.Gpu(arch, 2, kib * 1024) for arch, kib in ((75, 64), (86, 99), (120, 99)))
 
@@ -42,7 +43,7 @@ def test_prefill_the_widest_packed_format_and_fp8_compile_and_fit_on_sm_75():
 @pytest.mark.parametrize("gpu", [SM_75, SM_86, SM_120], ids=lambda gpu: f"sm_{gpu.arch}")
 def test_only_the_widest_float32_heads_on_sm_75_are_refused_and_16_bits_mend_that(gpu):
     for dtype, fp8, latent, kind in itertools.product((torch.float16, torch.float32), (0, 1), (False, True), (0, 1, 2)):
-        geometry = Geometry(128, 1, 576, 512, dtype, FP8[0] if fp8 else dtype, 16, latent)
+        geometry = Geometry(128, 1, 576, 512, dtype, PLAIN[FP8[0] if fp8 else dtype], 16, latent)
         if gpu == SM_75 and dtype == torch.float32 and not latent:
             with pytest.raises(ValueError, match=r"576/512 needs more than this GPU's 64 KiB.*: use float16"):
                 tuning.tiling(gpu, geometry, kind)
@@ -55,7 +56,7 @@ def test_only_the_widest_float32_heads_on_sm_75_are_refused_and_16_bits_mend_tha
     [((144, 256), False, (128, 32, 8, 3, 1), 104448), ((272, 256), True, (128, 32, 8, 2, 1), 103424)],
 )
 def test_the_estimate_covers_what_triton_took_for_wide_values(dims, latent, tile, compiled):
-    geometry = Geometry(4, 1, *dims, torch.bfloat16, torch.bfloat16, 16, latent)
+    geometry = Geometry(4, 1, *dims, torch.bfloat16, PLAIN[torch.bfloat16], 16, latent)
     assert tuning.shared_bytes(SM_86, tuning.Tiling(*tile), geometry) >= compiled
 
 
@@ -73,7 +74,9 @@ def test_tiles_of_under_16_rows_are_right(monkeypatch, force_splits, rows, model
 
 
 def test_caches_of_two_dtypes_leave_room_for_a_second_layout_of_the_query():
-    plain, fp8 = (Geometry(16, 1, 576, 512, torch.bfloat16, dtype, 64, True) for dtype in (torch.bfloat16, FP8[0]))
+    plain, fp8 = (
+        Geometry(16, 1, 576, 512, torch.bfloat16, PLAIN[dtype], 64, True) for dtype in (torch.bfloat16, FP8[0])
+    )
     tile = sparse.tiling(SM_86, [plain, fp8])
     assert tuning.shared_bytes(SM_86, tile, plain) + tile.rows * 576 * 2 <= SM_86.shared_bytes
 

@@ -15,29 +15,32 @@ import pytest
 import torch
 
 import pagefold as pf
-from pagefold._backends import dispatch, interface, packed
+from pagefold._backends import choice, hopper
 from pagefold._backends.hopper import sparse as hopper_sparse
+from pagefold._contract.calls import Source, SparseCall
+from pagefold._contract.formats import PACKINGS
+from pagefold._contract.schedule import Hints
 
 TESTS = Path(__file__).parent
 BACK_ENDS = ("cpu", "triton", "hopper")
-FORMATS = {each.name: (each.token_bytes, each.key_dim) for each in packed.FORMATS}
+FORMATS = {name: (each.token_bytes, each.key_dim) for name, each in PACKINGS.items()}
 
 
 @pytest.fixture(autouse=True)
 def an_h100(monkeypatch):
     """All that Hopper asks of its device before it declines."""
-    monkeypatch.setattr(dispatch.hopper, "processors", lambda _: 132)
+    monkeypatch.setattr(hopper, "processors", lambda _: 132)
     monkeypatch.setattr(hopper_sparse.arguments, "fault_word", lambda: 0)
 
 
 def takers_of_plan(plan, invariant):
-    work = plan._geometry, plan._capacity, interface.Hints(None, None, invariant)
-    return {name for name in BACK_ENDS if not dispatch._declines_work(name, torch.device("cuda", 0), work)}
+    work = plan._geometry, plan._capacity, Hints(None, None, invariant)
+    return {name for name in BACK_ENDS if not choice._declines_work(name, torch.device("cuda", 0), work)}
 
 
 def takers_of_selections(q, cache, slots, count, out):
-    sources, results = [interface.Source(cache._pool, slots)] * count, interface.Results(out, None, None)
-    return set(BACK_ENDS) - (set() if hopper_sparse.bind(q, sources, 1.0, results) else {"hopper"})
+    call = SparseCall(q, [Source(cache._pool, slots)] * count, 1.0, None, out, None, None)
+    return set(BACK_ENDS) - ({"hopper"} if hopper_sparse.bind(call) is hopper_sparse.decline else set())
 
 
 def table(heading):

@@ -20,14 +20,14 @@ from transformers_support import (
     transformers,
 )
 
-from pagefold._backends import dispatch
+from pagefold._contract.calls import AttentionCall
 
 pytestmark = pytest.mark.usefixtures("transformers_inference")
 
 
-def test_padding_takes_no_pages_and_no_compute(monkeypatch):
-    rows, attend = [], dispatch.attend
-    monkeypatch.setattr(dispatch, "attend", lambda plan, q, *rest: (rows.append(len(q)), attend(plan, q, *rest)))
+def test_padding_takes_no_pages_and_no_compute(on_call):
+    rows = []
+    on_call(lambda call: isinstance(call, AttentionCall) and rows.append(len(call.q)))
     cache = cache_of(enable(tiny())(**left_padded([1, 100, 17])))
     assert rows == [118] * LAYERS
     assert (pages_of(cache)[None, 1].table >= 0).sum(1).tolist() == [1, 7, 2]

@@ -11,9 +11,10 @@ import torch
 from support import make_case, random_step
 
 import pagefold as pf
-from pagefold._backends.interface import Geometry
 from pagefold._backends.triton import tuning
 from pagefold._backends.triton.records import Cut, Tile
+from pagefold._contract.formats import PLAIN
+from pagefold._contract.geometry import Geometry
 
 HERE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -64,7 +65,7 @@ def test_the_list_of_work_is_as_long_for_any_lengths(triton_plan):
 def test_the_widest_latent_fits_the_least_shared_memory(dtype, fp8):
     gpu = tuning.Gpu(86, 100, 99 * 1024)
     for heads, wide in itertools.product((1, 16, 128), (0, 1)):
-        geometry = Geometry(heads, 1, 576, 512, dtype, torch.float8_e4m3fn if fp8 else dtype, 16, latent=True)
+        geometry = Geometry(heads, 1, 576, 512, dtype, PLAIN[torch.float8_e4m3fn if fp8 else dtype], 16, latent=True)
         assert tuning.shared_bytes(gpu, tuning.tiling(gpu, geometry, wide), geometry) <= gpu.shared_bytes
 
 

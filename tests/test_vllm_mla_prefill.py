@@ -12,7 +12,7 @@ from support import assert_same_bits, indices, make_case
 from vllm_support import needs_vllm
 
 import pagefold as pf
-from pagefold._bench.memory import extra_bytes
+from pagefold._tools.bench.memory import extra_bytes
 
 PATH = "pagefold.engines.vllm.MLAPrefillBackend"
 HEADS, SCALE = 4, 0.09

@@ -1,4 +1,4 @@
-// The index builders and their argument blocks: `Threads`, then the fields that `_backends/index_interface.py` defines.
+// The index builders and their argument blocks: `Threads`, then the fields that `_contract/index_calls.py` defines.
 // Each checks the values that it will use, and throws through `refuse`, before it writes to a caller's buffer.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The `Vector` and `Matrix` of `_backends/index_interface.py`: index tensors that know their sizes and their names.
+// The `Vector` and `Matrix` of `_contract/index_calls.py`: index tensors that know their sizes and their names.
 #pragma once
 
 #include <limits>

@@ -23,7 +23,7 @@ def register() -> None:
 
 
 def _install_if_enabled() -> None:
-    from pagefold._backends import settings
+    from pagefold._contract import settings
 
     if not settings.enabled("PAGEFOLD_VLLM"):
         return

@@ -1,19 +1,19 @@
 """Attention over a paged KV cache, on GPU and CPU."""
 
 from pagefold import compat, distributed, engines, indexer, indices, mla, reference, tile_kernels
-from pagefold._append import append
-from pagefold._attention import attention
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._compress import compress
-from pagefold._mask import Mask
-from pagefold._merge import merge
-from pagefold._plan import Plan, plan
-from pagefold._selection import Selection
-from pagefold._sliced import sliced_attention
-from pagefold._slicing import Slicing
-from pagefold._sparse import sparse_attention
-from pagefold._warm_up import warm_up
+from pagefold._core.append import append
+from pagefold._core.attention import attention
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.mask import Mask
+from pagefold._core.merge import merge
+from pagefold._core.plan import Plan, plan
+from pagefold._core.selection import Selection
+from pagefold._core.sparse import sparse_attention
+from pagefold._core.warm_up import warm_up
+from pagefold._sliced.attention import sliced_attention
+from pagefold._sliced.slicing import Slicing
+from pagefold.indexer._compress import compress
 
 __all__ = [
     "Batch",

@@ -1,5 +1,5 @@
 import sys
 
-from pagefold._cli.main import main
+from pagefold._tools.cli.main import main
 
 sys.exit(main())

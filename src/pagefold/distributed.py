@@ -10,21 +10,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pagefold import _eager, _validate
-from pagefold._attention import attention as attend_pages
-from pagefold._cache import Cache
-from pagefold._ops import scales_of
-from pagefold._overlap import require_separate
-from pagefold._parts import Part, merge_into
-from pagefold._plan import Plan
-from pagefold._validate import FLOAT_DTYPES
+from pagefold._core import validate
+from pagefold._core.attention import attention as attend_pages
+from pagefold._core.cache import Cache
+from pagefold._core.parts import Part, merge_into
+from pagefold._core.plan import Plan
+from pagefold._core.validate import FLOAT_DTYPES
+from pagefold._torch import tracing
+from pagefold._torch.overlap import require_separate
 
 __all__ = ["attention", "merge"]
 
 _ALIGNMENT = 16  # of each part of a message, for the widest loads
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def attention(
     q: Tensor,
     cache: Cache,
@@ -49,18 +49,18 @@ def attention(
             `sink_logits` and the result are for those heads alone. The plan is for all of them.
     """
     rank, world = _place_in(group)
-    _validate.instance("cache", cache, Cache)
-    _validate.instance("plan", plan, Plan)
+    validate.instance("cache", cache, Cache)
+    validate.instance("plan", plan, Plan)
     if plan._shard != (rank, world):
         raise ValueError(
             f"plan holds shard={plan._shard} but this is rank {rank} of {world}: "
             f"plan a Batch with shard=({rank}, {world})"
         )
-    _validate.tensor("q", q, FLOAT_DTYPES, ("tokens", "heads", "dim"))
-    _validate.flag("return_lse", return_lse)
+    validate.tensor("q", q, FLOAT_DTYPES, ("tokens", "heads", "dim"))
+    validate.flag("return_lse", return_lse)
     sinks = _check_result(q, (*q.shape[:2], plan._geometry.value_dim), split_heads, sink_logits, out)
     if out is not None:
-        require_separate("out", out, {"cache.k": cache.k, "cache.v": cache.v, **scales_of(cache._pool)})
+        require_separate("out", out, {"cache.k": cache.k, "cache.v": cache.v, **cache._pool.scales()})
     if split_heads:
         if q.shape[1] * world != plan._geometry.heads:
             raise ValueError(
@@ -75,7 +75,7 @@ def attention(
     return result if return_lse else result[0]
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def merge(
     part: Tensor,
     lse: Tensor,
@@ -96,11 +96,11 @@ def merge(
         out: Where to write the result. It may be `part`.
     """
     _, world = _place_in(group)
-    _validate.tensor("part", part, FLOAT_DTYPES, ("tokens", "heads", "v_dim"))
-    _validate.tensor("lse", lse, (torch.float32,))
-    _validate.shape("lse", lse, part.shape[:2], "to match part")
-    _validate.on_device("lse", lse, part.device, "part")
-    _validate.no_gradient(part=part, lse=lse)
+    validate.tensor("part", part, FLOAT_DTYPES, ("tokens", "heads", "v_dim"))
+    validate.tensor("lse", lse, (torch.float32,))
+    validate.shape("lse", lse, part.shape[:2], "to match part")
+    validate.on_device("lse", lse, part.device, "part")
+    validate.no_gradient(part=part, lse=lse)
     tokens, heads, v_dim = part.shape
     shape = tokens, heads // world if split_heads else heads, v_dim
     sinks = _check_result(part, shape, split_heads, sink_logits, out)
@@ -121,13 +121,13 @@ def _check_result(
     like: Tensor, shape: tuple[int, ...], split_heads: bool, sink_logits: Tensor | None, out: Tensor | None
 ) -> Tensor | None:
     """Before anything is sent. Returns the sink logits as kernels read them."""
-    _eager.refuse_tracers("pagefold.distributed", {"the input": like})
-    _validate.flag("split_heads", split_heads)
-    sinks = _validate.per_head("sink_logits", sink_logits, shape[1], like.device)
+    tracing.refuse_tracers("pagefold.distributed", {"the input": like})
+    validate.flag("split_heads", split_heads)
+    sinks = validate.per_head("sink_logits", sink_logits, shape[1], like.device)
     if out is not None:
-        _validate.output(out, shape, like, "the input")
+        validate.output(out, shape, like, "the input")
         require_separate("out", out, {"sink_logits": sinks})
-    _validate.no_gradient(input=like, sink_logits=sink_logits, out=out)
+    validate.no_gradient(input=like, sink_logits=sink_logits, out=out)
     return sinks
 
 

@@ -12,32 +12,34 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from pagefold import _eager, _validate
-from pagefold._parts import Part, merge_into
-from pagefold._tile import Kernel, NativeKernel, check_tile
-from pagefold._validate import FLOAT_DTYPES
+from pagefold._core import validate
+from pagefold._core.parts import Part, merge_into
+from pagefold._core.validate import FLOAT_DTYPES
+from pagefold._sliced.tile import Kernel, NativeKernel, check_tile
+from pagefold._torch import tracing
+from pagefold._torch.private import sdpa_choice
 
 __all__ = ["from_max_and_reciprocal", "native", "sdpa"]
 
 _FUSED_WIDTH_UNIT = 8
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def native(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """pagefold's own kernels."""
     check_tile(q, k, v)
     return NativeKernel()(q, k, v, causal, scale)
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """The fused kernel that torch's `scaled_dot_product_attention` would choose, with no mask tensor.
 
     Where torch has none that gives an LSE, which is on any device but the CPU and CUDA, it forms the tile's scores.
     """
     check_tile(q, k, v)
-    _validate.flag("causal", causal)
-    scale, cached = _validate.real("scale", scale), len(k) - len(q)
+    validate.flag("causal", causal)
+    scale, cached = validate.real("scale", scale), len(k) - len(q)
     if scale <= 0:  # torch's kernels scale after masking, which would turn -inf into NaN or +inf
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     if not len(q) or not len(k):
@@ -67,8 +69,8 @@ def from_max_and_reciprocal(
     def with_lse(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Part:
         out, row_max, reciprocal = kernel(q, k, v, causal, scale)
         for name, value in (("kernel's row_max", row_max), ("kernel's reciprocal_sum", reciprocal)):
-            _validate.tensor(name, value, (*FLOAT_DTYPES, torch.float64))
-            _validate.shape(name, value, q.shape[:2], "which is [queries, heads]")
+            validate.tensor(name, value, (*FLOAT_DTYPES, torch.float64))
+            validate.shape(name, value, q.shape[:2], "which is [queries, heads]")
         lse = row_max.float() - reciprocal.float().log()
         return out, lse.masked_fill((row_max == -torch.inf) | (reciprocal == 0), -torch.inf)
 
@@ -91,10 +93,10 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Part 
     """torch's public function drops the LSE, so this calls the operators behind it."""
     width = -(-max(q.shape[3], v.shape[3]) // _FUSED_WIDTH_UNIT) * _FUSED_WIDTH_UNIT
     q, k, v = (
-        _validate.with_unit_stride(x if x.shape[3] == width else pad(x, (0, width - x.shape[3]))) for x in (q, k, v)
+        validate.with_unit_stride(x if x.shape[3] == width else pad(x, (0, width - x.shape[3]))) for x in (q, k, v)
     )
     group, aten = q.shape[1] // k.shape[1], torch.ops.aten
-    match SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal, scale=scale, enable_gqa=group > 1)):
+    match SDPBackend(sdpa_choice(q, k, v, is_causal=causal, scale=scale, enable_gqa=group > 1)):
         case SDPBackend.FLASH_ATTENTION if q.is_cpu:
             return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
         case SDPBackend.FLASH_ATTENTION:

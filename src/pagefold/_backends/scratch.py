@@ -14,7 +14,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pagefold._backends.allocate import empty
+from pagefold._torch.allocate import empty
+from pagefold._torch.private import cuda_device, cuda_is_capturing, cuda_stream
 
 SET_WORDS = 4608  # what the kernels need on up to 148 processors
 _SETS = 1024
@@ -66,15 +67,15 @@ def for_launch(device: int, stream: int, words: int, floats: int) -> Scratch:
 
 
 def current_stream(device: int) -> int:
-    return 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+    return 0 if device < 0 else cuda_stream(device)
 
 
 def is_capturing(device: int) -> bool:
     """Whether that GPU's current stream is."""
-    if torch._C._cuda_getDevice() == device:
-        return torch._C._cuda_isCurrentStreamCapturing()
+    if cuda_device() == device:
+        return cuda_is_capturing()
     with torch.cuda.device(device):
-        return torch._C._cuda_isCurrentStreamCapturing()
+        return cuda_is_capturing()
 
 
 def _scratch(counters: Tensor, room: Tensor) -> Scratch:

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from pagefold._backends.interface import Schedule
 from pagefold._backends.scratch import is_capturing
+from pagefold._contract.schedule import Schedule
+from pagefold._torch.private import cuda_stream
 
 
 class Memory(Protocol):
@@ -31,13 +32,13 @@ class Turns:
 
     def before_reading(self, memory: Memory) -> None:
         if self._index >= 0:
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            stream = cuda_stream(self._index)
             if stream not in self._streams and self._follow(memory, self._streams[:1]):
                 self._streams.append(stream)
 
     def before_filling(self, memory: Memory) -> None:
         if self._index >= 0:
-            alone = [torch._C._cuda_getCurrentRawStream(self._index)]
+            alone = [cuda_stream(self._index)]
             if not self._streams or (self._streams != alone and self._follow(memory, self._streams)):
                 self._streams = alone
 

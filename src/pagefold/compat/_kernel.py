@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch.compiler import is_compiling
 
-from pagefold import _validate
-from pagefold._backends.index_interface import MAX_INDEX
+from pagefold._contract.index_calls import MAX_INDEX
+from pagefold._core import validate
 from pagefold.indices._arguments import Ran
 from pagefold.indices._remembered import remembered
 
@@ -56,5 +56,5 @@ def _run(
         grid = grid(dict(bound.arguments))
     if not isinstance(grid, (tuple, list)) or not 1 <= len(grid) <= 3:
         raise TypeError(f"grid={grid!r}: pass a tuple of one to three ints")
-    sizes = [_validate.integer("grid", size, 0, MAX_INDEX) for size in grid]
+    sizes = [validate.integer("grid", size, 0, MAX_INDEX) for size in grid]
     return function((0, 0) if 0 in sizes else (sizes[0], sizes[1] if len(sizes) > 1 else 1), *args, **kwargs)

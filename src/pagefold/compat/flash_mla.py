@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagefold import _sparse, _validate
-from pagefold._attention import attention
-from pagefold._backends import packed
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._mask import Mask
-from pagefold._plan import plan
-from pagefold._selection import Selection
-from pagefold._validate import FLOAT_DTYPES, INDEX_DTYPES
+from pagefold._contract.formats import PACKINGS
+from pagefold._core import sparse, validate
+from pagefold._core.attention import attention
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.mask import Mask
+from pagefold._core.plan import plan
+from pagefold._core.selection import Selection
+from pagefold._core.validate import FLOAT_DTYPES, INDEX_DTYPES
 from pagefold.compat.flash_attn._requests import even_offsets
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 _BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 _MASKS = {causal: Mask(causal) for causal in (False, True)}
-_FORMATS = {each.name: each.token_bytes for each in packed.FORMATS if each.value_dim == 512}
+_FORMATS = {name: each.token_bytes for name, each in PACKINGS.items() if each.value_dim == 512}
 _NAMES = {width: [name for name in _FORMATS if _FORMATS[name] == width] for width in _FORMATS.values()}
 _SPLIT = "FlashMLA before 2026-09-30, vLLM 0.32, SGLang's v41"
 _INTERLEAVED = "FlashMLA since 2026-09-30, vLLM from 0.33, SGLang's v41_new"
@@ -73,9 +73,9 @@ def flash_mla_with_kvcache(
     `cache_format` is a format of `Cache.packed` for both caches, or a pair for `k_cache` and `extra_k_cache`. A width
     that several formats share, 528 or 288 bytes, is refused without it.
     """
-    _validate.tensor("q", q, FLOAT_DTYPES, ("b", "s_q", "h", "d"))
-    _validate.flag("causal", causal)
-    _validate.flag("is_fp8_kvcache", is_fp8_kvcache)
+    validate.tensor("q", q, FLOAT_DTYPES, ("b", "s_q", "h", "d"))
+    validate.flag("causal", causal)
+    validate.flag("is_fp8_kvcache", is_fp8_kvcache)
     if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
         kind = type(tile_scheduler_metadata).__name__
         raise TypeError(f"tile_scheduler_metadata is a {kind}: pass the first result of this module's get_mla_metadata")
@@ -91,8 +91,8 @@ def flash_mla_with_kvcache(
     requests, query_len, heads, dim = q.shape
     format, extra_format = _formats(cache_format, is_fp8_kvcache)
     cache, rows = _cache("k_cache", k_cache, head_dim_v, is_fp8_kvcache, format), q.flatten(0, 1)
-    scale = dim**-0.5 if softmax_scale is None else _validate.real("softmax_scale", softmax_scale)
-    sinks = _validate.per_head("attn_sink", attn_sink, heads, q.device)
+    scale = dim**-0.5 if softmax_scale is None else validate.real("softmax_scale", softmax_scale)
+    sinks = validate.per_head("attn_sink", attn_sink, heads, q.device)
     out_rows = None if out is None else _rows_of(out, (requests, query_len, heads, head_dim_v), q)
     if indices is None:
         batch = _batch(requests, query_len, block_table, cache_seqlens)
@@ -104,7 +104,7 @@ def flash_mla_with_kvcache(
             extra = _cache("extra_k_cache", extra_k_cache, head_dim_v, is_fp8_kvcache, extra_format)
             named = ("extra_indices_in_kvcache", extra_indices_in_kvcache), ("extra_topk_length", extra_topk_length)
             selections.append(_selection(q, extra, *named))
-        result, lse = _sparse.sparse_attention(
+        result, lse = sparse.sparse_attention(
             rows, *selections, scale=scale, sink_logits=sinks, out=out_rows, return_lse=True
         )
     lse = _empty_as_infinite(lse).view(requests, query_len, heads).mT.contiguous()
@@ -126,18 +126,20 @@ def flash_mla_sparse_fwd(
     `q` is `[s_q, h, d]`, `kv` is `[s_kv, 1, d]` and `topk_length` is `[s_q]`. Those of `indices [s_q, 1, topk]` that
     are negative, or `s_kv` or more, are skipped.
     """
-    _validate.tensor("q", q, FLOAT_DTYPES, ("s_q", "h", "d"))
-    _validate.tensor("kv", kv, (q.dtype,), ("s_kv", "1", "d"))
-    _validate.shape("kv", kv, (kv.shape[0], 1, q.shape[2]), "one head of the width of q")
-    _validate.tensor("indices", indices, INDEX_DTYPES, ("s_q", "1", "topk"))
-    _validate.shape("indices", indices, (q.shape[0], 1, indices.shape[2]), "one row for each token of q")
+    validate.tensor("q", q, FLOAT_DTYPES, ("s_q", "h", "d"))
+    validate.tensor("kv", kv, (q.dtype,), ("s_kv", "1", "d"))
+    validate.shape("kv", kv, (kv.shape[0], 1, q.shape[2]), "one head of the width of q")
+    validate.tensor("indices", indices, INDEX_DTYPES, ("s_q", "1", "topk"))
+    validate.shape("indices", indices, (q.shape[0], 1, indices.shape[2]), "one row for each token of q")
     _check_lengths("topk_length", topk_length, q)
-    cache = Cache.latent(kv[:, 0], _validate.integer("d_v", d_v, 1, min(q.shape[2], 512)))
-    sinks = _validate.per_head("attn_sink", attn_sink, q.shape[1], q.device)
-    options = _sparse.Options(_validate.real("sm_scale", sm_scale), sinks, out, True, return_tops=True, lenient=True)
-    result, lse, tops = _sparse.attend(q, [Selection(cache, indices, topk_length)], options)
-    assert lse is not None and tops is not None
-    return result, tops, _empty_as_infinite(lse)
+    cache = Cache.latent(kv[:, 0], validate.integer("d_v", d_v, 1, min(q.shape[2], 512)))
+    sinks = validate.per_head("attn_sink", attn_sink, q.shape[1], q.device)
+    options = sparse.Options(
+        validate.real("sm_scale", sm_scale), sinks, out, True, return_max_logits=True, lenient=True
+    )
+    *_, result, lse, max_logits = sparse.attend(q, [Selection(cache, indices, topk_length)], options)
+    assert lse is not None and max_logits is not None
+    return result, max_logits, _empty_as_infinite(lse)
 
 
 def _refuse(absent: str, **arguments: Tensor | None) -> None:
@@ -178,22 +180,22 @@ def _format(name: str, width: int, named: str | None) -> str:
 
 
 def _cache(name: str, tensor: Tensor, value_dim: int, is_packed: bool, format: str | None) -> Cache:
-    _validate.tensor(name, tensor, FLOAT_DTYPES + _BYTE_DTYPES, ("pages", "page_size", "1", "d or bytes"))
-    _validate.shape(name, tensor, (*tensor.shape[:2], 1, tensor.shape[3]), "since a latent cache has one head")
+    validate.tensor(name, tensor, FLOAT_DTYPES + _BYTE_DTYPES, ("pages", "page_size", "1", "d or bytes"))
+    validate.shape(name, tensor, (*tensor.shape[:2], 1, tensor.shape[3]), "since a latent cache has one head")
     if is_packed != (tensor.itemsize == 1):
         raise ValueError(
             f"is_fp8_kvcache={is_packed} but {name} is {tensor.dtype}: pass True just for a packed cache, "
             "and give plain FP8 codes to Cache.latent and pagefold.attention"
         )
     if not is_packed:
-        return Cache.latent(tensor[:, :, 0], _validate.integer("head_dim_v", value_dim, 1, min(tensor.shape[3], 512)))
-    _validate.integer("head_dim_v", value_dim, 512, 512)
+        return Cache.latent(tensor[:, :, 0], validate.integer("head_dim_v", value_dim, 1, min(tensor.shape[3], 512)))
+    validate.integer("head_dim_v", value_dim, 512, 512)
     return Cache.packed(tensor[:, :, 0].view(torch.uint8), _format(name, tensor.shape[3], format))
 
 
 def _rows_of(out: Tensor, shape: tuple[int, int, int, int], q: Tensor) -> Tensor:
-    _validate.tensor("out", out, (q.dtype,))
-    _validate.shape("out", out, shape, "which is [b, s_q, h, head_dim_v]")
+    validate.tensor("out", out, (q.dtype,))
+    validate.shape("out", out, shape, "which is [b, s_q, h, head_dim_v]")
     if min(shape[:2]) > 1 and out.stride(0) != shape[1] * out.stride(1):
         raise ValueError(f"out has strides {out.stride()}: lay all its b * s_q tokens out at equal distances")
     return out.flatten(0, 1)
@@ -201,24 +203,24 @@ def _rows_of(out: Tensor, shape: tuple[int, int, int, int], q: Tensor) -> Tensor
 
 def _check_lengths(name: str, lengths: Tensor | None, q: Tensor) -> None:
     if lengths is not None:
-        _validate.tensor(name, lengths, INDEX_DTYPES)
-        _validate.shape(name, lengths, q.shape[:1], "to match the first axis of q")
+        validate.tensor(name, lengths, INDEX_DTYPES)
+        validate.shape(name, lengths, q.shape[:1], "to match the first axis of q")
 
 
 def _selection(q: Tensor, cache: Cache, slots: tuple[str, Any], lengths: tuple[str, Tensor | None]) -> Selection:
     """`slots` and `lengths` come with their names."""
     (name, rows), lens = slots, lengths[1]
-    _validate.tensor(name, rows, INDEX_DTYPES, ("b", "s_q", "topk"))
-    _validate.shape(name, rows, (*q.shape[:2], rows.shape[2]), "one row for each token of q")
+    validate.tensor(name, rows, INDEX_DTYPES, ("b", "s_q", "topk"))
+    validate.shape(name, rows, (*q.shape[:2], rows.shape[2]), "one row for each token of q")
     _check_lengths(*lengths, q)
     return Selection(cache, rows.flatten(0, 1), None if lens is None else lens[:, None].expand(q.shape[:2]).flatten())
 
 
 def _batch(requests: int, query_len: int, table: Any, seq_lens: Any) -> Batch:
-    _validate.tensor("block_table", table, INDEX_DTYPES, ("b", "pages of a request"))
-    _validate.tensor("cache_seqlens", seq_lens, INDEX_DTYPES)
-    _validate.shape("cache_seqlens", seq_lens, (requests,), "to match the first axis of q")
-    _validate.shape("block_table", table, (requests, table.shape[1]), "one row for each request of q")
+    validate.tensor("block_table", table, INDEX_DTYPES, ("b", "pages of a request"))
+    validate.tensor("cache_seqlens", seq_lens, INDEX_DTYPES)
+    validate.shape("cache_seqlens", seq_lens, (requests,), "to match the first axis of q")
+    validate.shape("block_table", table, (requests, table.shape[1]), "one row for each request of q")
     return Batch(even_offsets(requests, query_len, seq_lens.device), seq_lens, table)
 
 

@@ -6,9 +6,9 @@ length counts tokens from the start; one of 0 or less writes nothing. Elements t
 
 from torch import Tensor
 
-from pagefold import _validate
-from pagefold._backends.index_interface import MAX_INDEX, NO_VECTOR, Segments
-from pagefold._backends.interface import MAX_LENGTH
+from pagefold._contract.index_calls import MAX_INDEX, NO_VECTOR, Segments
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core import validate
 from pagefold.compat._kernel import Grid, Kernel
 from pagefold.indices._arguments import Arguments, Ran
 
@@ -54,7 +54,7 @@ def create_flashinfer_kv_indices_triton(
         arguments.optional("token_mapping", token_mapping),
         (*arguments.written(arguments.vector("kv_indices_ptr", kv_indices_ptr)), 0, 1),
         batch,
-        _validate.integer("ENTRY_PAGE_SIZE", ENTRY_PAGE_SIZE, 1, MAX_LENGTH),
+        validate.integer("ENTRY_PAGE_SIZE", ENTRY_PAGE_SIZE, 1, MAX_LENGTH),
     )
     return arguments.run(segments)
 
@@ -103,7 +103,7 @@ def create_flashmla_kv_indices_triton(
     Only the columns that `grid[1]` covers are written: take it from `get_num_kv_index_blocks_flashmla`.
     """
     batch, blocks = grid
-    page_size = _validate.integer("PAGED_SIZE", PAGED_SIZE, 1)
+    page_size = validate.integer("PAGED_SIZE", PAGED_SIZE, 1)
     if _FLASHMLA_CREATE_KV_BLOCK_SIZE % page_size:
         raise ValueError(f"PAGED_SIZE={page_size}: pass a divisor of {_FLASHMLA_CREATE_KV_BLOCK_SIZE}")
     arguments = Arguments("create_flashmla_kv_indices_triton", "req_to_token_ptr", req_to_token_ptr)

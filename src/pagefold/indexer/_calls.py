@@ -5,13 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold import _eager, _validate
-from pagefold._backends.interface import MAX_LENGTH
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._entries import paged_table, table_of
-from pagefold._validate import FLOAT_DTYPES, INDEX_DTYPES
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core import validate
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.validate import FLOAT_DTYPES, INDEX_DTYPES
+from pagefold._torch import tracing
+from pagefold._torch.tracing import traced
 from pagefold.indexer import _run
+from pagefold.indexer._entries import paged_table, table_of
 
 _MOST_HEADS = _WIDEST_HEAD = 128  # a token's queries stay in a GPU's shared memory
 
@@ -50,24 +52,26 @@ def top_k(
             the order of the row. -1 is skipped, and a repeated block may be picked twice.
     """
     table, ratio = _check("top_k", q, weights, cache, batch, ratio)
-    tokens, k = q.shape[0], _validate.integer("k", k, 1, MAX_LENGTH)
+    tokens, k = q.shape[0], validate.integer("k", k, 1, MAX_LENGTH)
     if keep_blocks is not None and within is not None:
         raise ValueError(f"keep_blocks={keep_blocks} with within: a layer picks blocks or uses them, so pass one")
     if (block_size is None) != (keep_blocks is None and within is None):
         raise ValueError(f"block_size={block_size}: pass it together with keep_blocks or within, or none of them")
-    block_size = 1 if block_size is None else _validate.integer("block_size", block_size, 1, MAX_LENGTH)
+    block_size = 1 if block_size is None else validate.integer("block_size", block_size, 1, MAX_LENGTH)
     if within is not None:
-        _validate.tensor("within", within, INDEX_DTYPES, ("tokens", "blocks"))
-        _validate.shape("within", within, (tokens, within.shape[1]), "one row for each token of q")
-        _validate.on_device("within", within, table.device, "the batch")
-        _validate.integer("within's columns times block_size", within.shape[1] * block_size, 1, MAX_LENGTH)
+        validate.tensor("within", within, INDEX_DTYPES, ("tokens", "blocks"))
+        validate.shape("within", within, (tokens, within.shape[1]), "one row for each token of q")
+        validate.on_device("within", within, table.device, "the batch")
+        validate.integer("within's columns times block_size", within.shape[1] * block_size, 1, MAX_LENGTH)
     blocks = None
     if keep_blocks is not None:
-        blocks = _indices(table, tokens, _validate.integer("keep_blocks", keep_blocks, 1, MAX_LENGTH))
+        blocks = _indices(table, tokens, validate.integer("keep_blocks", keep_blocks, 1, MAX_LENGTH))
 
     picks = Picks(_indices(table, tokens, k), _indices(table, tokens), _indices(table, tokens, k), blocks)
-    step = (_validate.with_unit_stride(q), weights, batch.query_offsets, batch.seq_lens, table, ratio)
-    _run.top_k(cache, *step, block_size, within, *picks)
+    step = (q, weights, batch.query_offsets, batch.seq_lens, table)
+    is_traced = traced(cache._k, *step, q if within is None else within)
+    call = _run.TopKCall(_run.Queries(cache._pool_for(is_traced), *step, ratio), block_size, within, *picks)
+    (_run.top_k_operator if is_traced else _run.top_k)(call)
     return picks
 
 
@@ -85,13 +89,15 @@ def scores(q: Tensor, weights: Tensor, cache: Cache, batch: Batch, *, width: int
         ratio: Tokens for each entry.
     """
     table, ratio = _check("scores", q, weights, cache, batch, ratio)
-    out = q.new_full((q.shape[0], _validate.integer("width", width, 0, MAX_LENGTH)), -torch.inf, dtype=torch.float32)
-    step = (_validate.with_unit_stride(q), weights, batch.query_offsets, batch.seq_lens, table, ratio)
-    _run.scores(cache, *step, out)
+    out = q.new_full((q.shape[0], validate.integer("width", width, 0, MAX_LENGTH)), -torch.inf, dtype=torch.float32)
+    step = (q, weights, batch.query_offsets, batch.seq_lens, table)
+    is_traced = traced(cache._k, *step)
+    call = _run.ScoresCall(_run.Queries(cache._pool_for(is_traced), *step, ratio), out)
+    (_run.scores_operator if is_traced else _run.scores)(call)
     return out
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def all_entries(batch: Batch, page_size: int, *, ratio: int, tokens: int, width: int) -> Picks:
     """Picks every entry that a token sees, for layers without an indexer. One call serves all that share the table.
 
@@ -101,9 +107,9 @@ def all_entries(batch: Batch, page_size: int, *, ratio: int, tokens: int, width:
         tokens: Rows of the result. Those past `query_offsets[-1]` are empty.
     """
     table = table_of("all_entries", batch)
-    page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
-    ratio = _validate.integer("ratio", ratio, 1, MAX_LENGTH)
-    shape = _validate.integer("tokens", tokens, 0, MAX_LENGTH), _validate.integer("width", width, 0, MAX_LENGTH)
+    page_size = validate.integer("page_size", page_size, 1, MAX_LENGTH)
+    ratio = validate.integer("ratio", ratio, 1, MAX_LENGTH)
+    shape = validate.integer("tokens", tokens, 0, MAX_LENGTH), validate.integer("width", width, 0, MAX_LENGTH)
     picks = Picks(_indices(table, *shape), _indices(table, shape[0]), _indices(table, *shape), None)
     _run.all_entries(batch.query_offsets, batch.seq_lens, table, page_size, ratio, *picks[:3])
     return picks
@@ -117,15 +123,15 @@ def _check(call: str, q: Tensor, weights: Tensor, cache: Cache, batch: Batch, ra
     """The table and the ratio."""
     table, pool = paged_table(call, "cache", cache, batch), cache._pool
     dtypes = (pool.k.dtype,) if pool.k.dtype in FLOAT_DTYPES else (*FLOAT_DTYPES, torch.float8_e4m3fn)
-    _validate.tensor("q", q, dtypes, ("tokens", "heads", "dim"))
+    validate.tensor("q", q, dtypes, ("tokens", "heads", "dim"))
     (tokens, heads, dim), keys = q.shape, pool.geometry(q)
     if keys.kv_heads != 1 or keys.key_dim != dim:
         raise ValueError(f"q has head size {dim} but cache is {cache}: pass one with a single head of that size")
     if not 1 <= heads <= _MOST_HEADS or dim > _WIDEST_HEAD:
         raise ValueError(f"q has shape {list(q.shape)}: pass 1 to {_MOST_HEADS} heads of at most {_WIDEST_HEAD}")
-    _validate.tensor("weights", weights, FLOAT_DTYPES)
-    _validate.shape("weights", weights, (tokens, heads), "one for each head of q")
-    _validate.on_device("q", q, table.device, "the batch")
-    _validate.on_device("weights", weights, table.device, "the batch")
-    _validate.no_gradient(q=q, weights=weights, **cache._given)
-    return table, _validate.integer("ratio", ratio, 1, MAX_LENGTH)
+    validate.tensor("weights", weights, FLOAT_DTYPES)
+    validate.shape("weights", weights, (tokens, heads), "one for each head of q")
+    validate.on_device("q", q, table.device, "the batch")
+    validate.on_device("weights", weights, table.device, "the batch")
+    validate.no_gradient(q=q, weights=weights, **cache._given)
+    return table, validate.integer("ratio", ratio, 1, MAX_LENGTH)

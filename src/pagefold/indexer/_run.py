@@ -1,21 +1,49 @@
 """From checked arguments to kernels: count what each token sees, then score and pick for a run of tokens at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pagefold._backends import dispatch
-from pagefold._backends.entry_dispatch import kernels_for
-from pagefold._backends.entry_interface import EntryScores
-from pagefold._backends.index_interface import MAX_INDEX, NO_MATRIX, NO_VECTOR, BestEntries, Matrix, SeenEntries
-from pagefold._backends.interface import MAX_LENGTH, Pool
-from pagefold._entries import cache_operator
+from pagefold._contract.calls import EntryScores
+from pagefold._contract.geometry import Pool
+from pagefold._contract.index_calls import MAX_INDEX, NO_MATRIX, NO_VECTOR, BestEntries, Matrix, SeenEntries
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._contract.marks import Size, Written
+from pagefold._core import validate
+from pagefold._torch import operator
 from pagefold.indices._arguments import FLOAT32, Arguments
 
 # The scores that exist at once, unless one token has more. A GPU needs a few hundred rows to be busy.
 _SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}
-_STEP = "Tensor q, Tensor weights, Tensor query_offsets, Tensor seq_lens, Tensor table, SymInt ratio"
+
+
+class Queries(NamedTuple):
+    """What every call that scores entries is given."""
+
+    pool: Pool
+    q: Tensor
+    weights: Tensor
+    query_offsets: Tensor
+    seq_lens: Tensor
+    table: Tensor
+    ratio: Size
+
+
+class TopKCall(NamedTuple):
+    queries: Queries
+    block_size: Size
+    within: Tensor | None
+    slots: Written[Tensor]
+    lens: Written[Tensor]
+    entries: Written[Tensor]
+    blocks: Written[Tensor | None]
+
+
+class ScoresCall(NamedTuple):
+    queries: Queries
+    scores: Written[Tensor]
 
 
 class _Step:
@@ -78,26 +106,9 @@ class _Step:
         self.arguments.bind(call)()
 
 
-@cache_operator(
-    "index_top_k",
-    f"{_STEP}, SymInt block_size, Tensor? within, "
-    "Tensor(a!) slots, Tensor(b!) lens, Tensor(c!) entries, Tensor(d!)? blocks",
-)
-def top_k(
-    pool: Pool,
-    q: Tensor,
-    weights: Tensor,
-    query_offsets: Tensor,
-    seq_lens: Tensor,
-    table: Tensor,
-    ratio: int,
-    block_size: int,
-    within: Tensor | None,
-    slots: Tensor,
-    lens: Tensor,
-    entries: Tensor,
-    blocks: Tensor | None,
-) -> None:
+def top_k(call: TopKCall) -> None:
+    (pool, q, weights, query_offsets, seq_lens, table, ratio), block_size, within, slots, lens, entries, blocks = call
+    q = validate.with_unit_stride(q)
     _check_blocks(within)
     (tokens, unscored), (pages, page_size), device = slots.shape, pool.k.shape[:2], q.device
     columns = min(table.shape[1] * page_size, MAX_LENGTH // ratio)
@@ -121,28 +132,23 @@ def top_k(
                 own = [None if each is None else each[first : first + count] for each in own]
             target = scored if (count, columns) == (rows, width) else scored[:count, :columns]
             scoring = EntryScores(own[0], own[1], pool, table, own[2], own[3], target, unscored, own[4], block_size)
-            kernels_for(device).score_entries(scoring)
-        for call in calls:
+            dispatch.follow_up(scoring, device)
+        for each in calls:
             step.pick(
-                call._replace(scores=score_bits, spare=spare, first_token=first, rows=count, block_size=block_size)
+                each._replace(scores=score_bits, spare=spare, first_token=first, rows=count, block_size=block_size)
             )
 
 
-@cache_operator("index_scores", f"{_STEP}, Tensor(a!) out")
-def scores(
-    pool: Pool,
-    q: Tensor,
-    weights: Tensor,
-    query_offsets: Tensor,
-    seq_lens: Tensor,
-    table: Tensor,
-    ratio: int,
-    out: Tensor,
-) -> None:
+def scores(call: ScoresCall) -> None:
+    (pool, q, weights, query_offsets, seq_lens, table, ratio), out = call
+    q = validate.with_unit_stride(q)
     (tokens, width), (pages, page_size) = out.shape, pool.k.shape[:2]
     step = _Step(query_offsets, seq_lens, table, tokens, pages, page_size, ratio, width, pool, out)
     if out.numel():
-        kernels_for(q.device).score_entries(EntryScores(q, weights, pool, table, step.requests, step.counts, out))
+        dispatch.follow_up(EntryScores(q, weights, pool, table, step.requests, step.counts, out), q.device)
+
+
+top_k_operator, scores_operator = operator.define("index_top_k", top_k), operator.define("index_scores", scores)
 
 
 def all_entries(

@@ -6,12 +6,13 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pagefold import _eager, _validate
-from pagefold._backends import index_dispatch
-from pagefold._backends.allocate import empty
-from pagefold._backends.index_interface import NO_VECTOR, Call, Launch, Matrix, Operand, Vector
-from pagefold._gate import admit, mark_written
-from pagefold._overlap import require_separate
+from pagefold._backends import dispatch
+from pagefold._contract.index_calls import NO_VECTOR, Call, Launch, Matrix, Operand, Vector, site_of
+from pagefold._core import validate
+from pagefold._torch import tracing
+from pagefold._torch.allocate import empty
+from pagefold._torch.gate import admit, mark_written
+from pagefold._torch.overlap import require_separate
 
 Dtypes = Mapping[torch.dtype, int]  # with the bytes of each
 _View = TypeVar("_View", Vector, Matrix)
@@ -42,8 +43,8 @@ class Arguments:
     def __init__(self, call: str, owner: str, tensor: Tensor) -> None:
         """`call` runs on the device of `tensor`, which is its argument `owner`."""
         if not isinstance(tensor, Tensor):
-            _validate.tensor(owner, tensor, ())
-        _eager.refuse_tracers(call, {})
+            validate.tensor(owner, tensor, ())
+        tracing.refuse_tracers(call, {})
         self._call, self._owner, self.device = call, owner, tensor.device
         self._index = tensor.get_device() if tensor.is_cuda else -1  # `run` refuses any device but these two kinds
         self._operands: list[Operand] = []
@@ -90,7 +91,7 @@ class Arguments:
         self, name: str, value: Tensor, stride_name: str, stride: int, least: int = 0, dtypes: Dtypes = INDICES
     ) -> Matrix:
         """The matrix that a kernel means by a pointer and a row stride: `value`, or a flat buffer's whole rows."""
-        stride = _validate.integer(stride_name, stride, 0)
+        stride = validate.integer(stride_name, stride, 0)
         if isinstance(value, Tensor) and value.ndim == 1 and stride:
             address, item, step, size, label = self.vector(name, value, least * stride, dtypes)
             return address, item, step, stride, label, stride * step, size // stride
@@ -122,7 +123,7 @@ class Arguments:
 
     def bind(self, call: Call) -> Launch:
         """For a call on the results of one that has run, which checked all that it reads."""
-        return index_dispatch.bind(call, index_dispatch.site_of(self.device, self._operands))
+        return dispatch.bind_builder(call, site_of(self.device, self._operands))
 
     def result(self, view: Vector | Matrix) -> Tensor:
         return self._results[view[4]]
@@ -130,7 +131,7 @@ class Arguments:
     def run(self, *calls: Call) -> Ran:
         if self._written:
             mark_written(self._written)
-        launches = index_dispatch.run(calls, self.device, self._operands)
+        launches = dispatch.run_builders(calls, self.device, self._operands)
         return Ran(self._results, calls, launches, self.device, self._operands, self._written)
 
     def _new(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> tuple[int, int]:
@@ -141,6 +142,6 @@ class Arguments:
         return address, label
 
     def _inspect(self, name: str, value: Tensor, dtypes: Dtypes, axes: tuple[str, ...]) -> None:
-        _validate.tensor(name, value, tuple(dtypes), axes)
-        _eager.refuse_tracers(self._call, {name: value})
-        _validate.on_device(name, value, self.device, self._owner)
+        validate.tensor(name, value, tuple(dtypes), axes)
+        tracing.refuse_tracers(self._call, {name: value})
+        validate.on_device(name, value, self.device, self._owner)

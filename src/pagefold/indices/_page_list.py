@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pagefold import _eager, _validate
-from pagefold._backends.index_interface import MAX_INDEX, Pages, Vector
-from pagefold._backends.interface import MAX_LENGTH
-from pagefold._batch import Batch, review
+from pagefold._contract.index_calls import MAX_INDEX, Pages, Vector
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core import validate
+from pagefold._core.batch import Batch, review
+from pagefold._torch import tracing
 from pagefold.indices._arguments import INT32, Arguments, Ran
 from pagefold.indices._remembered import remembered
 
@@ -21,7 +22,7 @@ class PageList(NamedTuple):
     kv_lens: Tensor
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def page_list(
     batch: Batch,
     page_size: int,
@@ -46,7 +47,7 @@ def page_list(
         out: An earlier result to refill and return. Requests that it has to spare become padding.
     """
     if type(batch) is not Batch:
-        _validate.instance("batch", batch, Batch)
+        validate.instance("batch", batch, Batch)
     if batch.page_table is None:
         raise ValueError("page_table is None, so there are no pages to list: give the Batch a table")
     if batch.shard is not None:
@@ -82,10 +83,10 @@ def _list_pages(
     if offsets[3] != requests + 1 or table[6] != requests:
         Batch(query_offsets, seq_lens, page_table)  # says which was resized since the batch was made
 
-    page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
-    back = min((_validate.limit("window", window, 1) or MAX_LENGTH + 1) - 1, MAX_LENGTH)
-    windowed = requests if num_decodes is None else _validate.integer("num_decodes", num_decodes, 0, requests)
-    shared_prefix = _validate.integer("shared_prefix", shared_prefix, 0, MAX_LENGTH)
+    page_size = validate.integer("page_size", page_size, 1, MAX_LENGTH)
+    back = min((validate.limit("window", window, 1) or MAX_LENGTH + 1) - 1, MAX_LENGTH)
+    windowed = requests if num_decodes is None else validate.integer("num_decodes", num_decodes, 0, requests)
+    shared_prefix = validate.integer("shared_prefix", shared_prefix, 0, MAX_LENGTH)
     if shared_prefix % page_size:
         raise ValueError(f"shared_prefix={shared_prefix}: round it down to a multiple of page_size={page_size}")
     if window is not None and shared_prefix:
@@ -115,6 +116,6 @@ def _views_of(out: PageList, requests: int, arguments: Arguments) -> tuple[Vecto
             "make the first list with the largest batch, or leave out unset"
         )
     if indptr[3] != held + 1 or last_page_len[3] != held:
-        _validate.shape("out.indptr", out.indptr, (held + 1,), "one entry more than out.kv_lens")
-        _validate.shape("out.last_page_len", out.last_page_len, (held,), "the shape of out.kv_lens")
+        validate.shape("out.indptr", out.indptr, (held + 1,), "one entry more than out.kv_lens")
+        validate.shape("out.last_page_len", out.last_page_len, (held,), "the shape of out.kv_lens")
     return indptr, indices, last_page_len, kv_lens

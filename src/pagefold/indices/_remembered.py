@@ -10,15 +10,17 @@ from operator import itemgetter
 from typing import Any, ParamSpec
 
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 
-from pagefold import _eager
-from pagefold._backends import faults, index_dispatch
-from pagefold._backends.allocate import allocator
-from pagefold._backends.settings import raw_value
-from pagefold._gate import guard_of, mark_written
-from pagefold._memo import UNREADABLE, Memo
-from pagefold._ops import refuse_transforms
+from pagefold._backends import dispatch, faults
+from pagefold._backends.choice import general_backend
+from pagefold._contract.index_calls import relocated, site_of
+from pagefold._contract.settings import raw_value
+from pagefold._core.memo import UNREADABLE, Memo
+from pagefold._torch import tracing
+from pagefold._torch.allocate import allocator
+from pagefold._torch.gate import guard_of, mark_written
+from pagefold._torch.private import dispatch_modes
+from pagefold._torch.tracing import refuse_transforms
 from pagefold.indices._arguments import Ran
 
 _Arguments = ParamSpec("_Arguments")
@@ -39,7 +41,7 @@ def remembered(call: str) -> Callable[[Callable[_Arguments, Ran]], Callable[_Arg
 
     def decorate(function: Callable[_Arguments, Ran]) -> Callable[_Arguments, Sequence[Tensor]]:
         # By a call's memory and numbers, the last that had them; and by those and its shapes, each. Most calls that are
-        # new never come again, so of a first one only its coming is noted.
+        # new never come again, so of a first one only its coming is noted. They would crowd out `checked_calls`.
         memo: Memo[_Known | tuple[()]] = Memo()
 
         @functools.wraps(function)
@@ -62,14 +64,14 @@ def remembered(call: str) -> Callable[[Callable[_Arguments, Ran]], Callable[_Arg
                 known = memo.get(shaped := None if nested else (key, *map(Tensor.size, tensors)))
                 if not (known and raw_value(known[0]) == known[1] and known[2](*tensors)):
                     ran = function(*args, **kwargs)
-                    variable = known is not None and index_dispatch.variable_of_repeats(ran.device)
+                    variable = known is not None and dispatch.variable_of_repeats(ran.device)
                     repeat = variable and (variable, raw_value(variable), _guard(tensors), _repeater(ran, tensors))
                     memo.remember(shaped, repeat or ())
                     return [*ran.results.values()]
                 memo.remember(key, known)
             refuse_transforms()
-            if _len_torch_dispatch_stack():
-                _eager.refuse_tracers(call, {})
+            if dispatch_modes():
+                tracing.refuse_tracers(call, {})
             return known[3](tensors)
 
         return run
@@ -120,7 +122,7 @@ def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def _repeater(ran: Ran, given: Sequence[Tensor]) -> _Repeat:
     """It holds no tensor. Results are made anew each time, and launches are bound for each place where they land."""
     results, calls, launches, device, operands, written = ran
-    site, screens = index_dispatch.site_of(device, operands), index_dispatch.reports_faults(device)
+    site, screens = site_of(device, operands), general_backend(device) != "cpu"
     labels, layouts = [*results], [(result.shape, result.dtype) for result in results.values()]
     placements = {tuple(map(Tensor.data_ptr, results.values())): launches}
     allocators: list[Callable[[], Tensor]] = []
@@ -144,7 +146,7 @@ def _repeater(ran: Ran, given: Sequence[Tensor]) -> _Repeat:
             if len(placements) >= _PLACEMENTS:
                 placements.clear()
             moves = dict(zip(labels, addresses, strict=True))
-            bound = [index_dispatch.bind(index_dispatch.relocated(call, moves), site) for call in calls]
+            bound = [dispatch.bind_builder(relocated(call, moves), site) for call in calls]
             placements[addresses] = bound
         for launch in bound:
             launch()

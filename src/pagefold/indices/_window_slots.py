@@ -2,18 +2,19 @@
 
 from torch import Tensor
 
-from pagefold import _eager, _validate
-from pagefold._backends.index_interface import NO_MATRIX, WindowSlots
-from pagefold._backends.interface import MAX_LENGTH
-from pagefold._batch import Batch, review
-from pagefold._mask import Mask
-from pagefold._plan import step_of
+from pagefold._contract.index_calls import NO_MATRIX, WindowSlots
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core import validate
+from pagefold._core.batch import Batch, review
+from pagefold._core.mask import Mask
+from pagefold._core.plan import step_of
+from pagefold._torch import tracing
 from pagefold.indices._arguments import Arguments
 
 _PLAIN = {Tensor, type(None)}
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int, width: int) -> tuple[Tensor, Tensor]:
     """`(slots [tokens, width], lens [tokens])`, int32: each token's visible slots in key order, then -1.
 
@@ -27,16 +28,16 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
         width: Columns of the result: at least as many as any token sees keys.
     """
     review(batch)
-    _validate.instance("mask", mask, Mask)
+    validate.instance("mask", mask, Mask)
     if batch.page_table is not None:
-        page_size = _validate.integer("page_size", page_size, 1, MAX_LENGTH)
+        page_size = validate.integer("page_size", page_size, 1, MAX_LENGTH)
     elif page_size is not None:
         raise ValueError(f"page_size={page_size} but page_table is None: give the Batch a table, or pass None")
-    tokens = _validate.integer("tokens", tokens, 0, MAX_LENGTH)
-    width = _validate.integer("width", width, 0, MAX_LENGTH)
+    tokens = validate.integer("tokens", tokens, 0, MAX_LENGTH)
+    width = validate.integer("width", width, 0, MAX_LENGTH)
     step = step_of(batch, mask)
     if not _PLAIN.issuperset(map(type, step[:6])):
-        _eager.refuse_tracers("window_slots", vars(batch))
+        tracing.refuse_tracers("window_slots", vars(batch))
 
     arguments = Arguments("window_slots", "the batch", batch.seq_lens)
     table = NO_MATRIX if batch.page_table is None else arguments.matrix("page_table", batch.page_table)

@@ -1,18 +1,33 @@
 """The absorbed form: queries move into the latent space, and results move out of it."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pagefold import _ops
-from pagefold._attention import attention as attend_pages
-from pagefold._cache import Cache
-from pagefold._placement import cut
-from pagefold._plan import Plan as KernelPlan
+from pagefold._contract.geometry import Pool
+from pagefold._contract.marks import Written
+from pagefold._core.attention import attention as attend_pages
+from pagefold._core.cache import Cache
+from pagefold._core.plan import Plan as KernelPlan
+from pagefold._torch import operator
 from pagefold.mla._layer import Layer, Weights
 from pagefold.mla._operands import check_out, in_whole_tiles, writing
+
+
+class _Absorption(NamedTuple):
+    q: Tensor
+    weights: Weights
+    absorbed: Written[Tensor]
+
+
+class _Projection(NamedTuple):
+    latent_out: Tensor
+    q: Tensor  # `out` must overlap neither this nor the pool
+    pool: Pool
+    weights: Weights
+    out: Written[Tensor]
 
 
 def query_like(layer: Layer, tokens: int) -> Tensor:
@@ -23,10 +38,10 @@ def query_like(layer: Layer, tokens: int) -> Tensor:
 def attend(q: Tensor, cache: Cache, weights: Weights, plan: KernelPlan, scale: float, out: Tensor) -> Tensor:
     """Writes `out`, and returns the LSE."""
     absorbed, compiling = q.new_empty((*q.shape[:2], cache._k.shape[-1])), is_dynamo_compiling()
-    (torch.ops.pagefold.mla_absorb if compiling else _absorb)(q, weights, absorbed)
+    (_absorb_operator if compiling else _absorb)(_Absorption(q, weights, absorbed))
     latent_out, lse = attend_pages(absorbed, cache, plan, scale=scale, return_lse=True)
     if compiling:
-        torch.ops.pagefold.mla_project(latent_out, q, weights, *_ops.cache_arguments(cache), out, (), None)
+        _project_operator(_Projection(latent_out, q, cache._pool_for(True), weights, out))
     else:
         with writing(out):
             _project(latent_out, weights[1].mT, out)
@@ -42,18 +57,19 @@ def _project(rows: Tensor, matrices: Tensor, out: Tensor) -> None:
         torch.bmm(rows, matrices, out=out)
 
 
-# A graph touches the caller's tensors through these alone: its own operators have no gate, and take no strided `out=`.
-@_ops.operator("mla_absorb", "Tensor q, Tensor[] weights, Tensor(a!) absorbed")
-def _absorb(q: Tensor, weights: Weights, absorbed: Tensor) -> None:
+def _absorb(call: _Absorption) -> None:
+    q, weights, absorbed = call
     _, nope_dim, rank = weights[0].shape
     _project(q[..., :nope_dim], weights[0], absorbed[..., :rank])
     absorbed[..., rank:] = q[..., nope_dim:]
 
 
-@_ops.operator("mla_project", f"Tensor latent_out, Tensor q, Tensor[] weights, {_ops.CACHE}, {_ops.RESULTS}")
-def _(latent_out: Tensor, q: Tensor, weights: Weights, *rest: Any) -> None:
-    *cache_arguments, out_memory, out_view, _ = rest
-    out = cut(out_memory, out_view)
-    check_out(out, q, _ops.pool_of(*cache_arguments), weights)
-    with writing(out):
-        _project(latent_out, weights[1].mT, out)
+def _project_apart(call: _Projection) -> None:
+    check_out(call.out, call.q, call.pool, call.weights)
+    with writing(call.out):
+        _project(call.latent_out, call.weights[1].mT, call.out)
+
+
+# A graph touches the caller's tensors through these alone: its own operators have no gate, and take no strided `out=`.
+_absorb_operator = operator.define("mla_absorb", _absorb)
+_project_operator = operator.define("mla_project", _project_apart)

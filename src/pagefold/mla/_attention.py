@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pagefold import _eager, _validate
-from pagefold._cache import Cache
-from pagefold._plan import Plan as KernelPlan
+from pagefold._core import validate
+from pagefold._core.cache import Cache
+from pagefold._core.plan import Plan as KernelPlan
+from pagefold._torch import tracing
 from pagefold.mla import _absorbed, _mixed
 from pagefold.mla._layer import Weights, layer_of
 from pagefold.mla._operands import check_out
@@ -47,19 +48,19 @@ def attention(
         raise ValueError(f"q has {tokens} rows: pass {fewest} to {most}, or plan with this q")
     inputs = {"q": q, "cache": cache._k, "weights[0]": weights[0], "weights[1]": weights[1]}
     for name, value in inputs.items():
-        _validate.on_device(name, value, plan._device, "the plan's batch")
-    scale, shape = _validate.real("scale", scale), (tokens, layer.heads, layer.v_dim)
-    _validate.flag("return_lse", return_lse)
+        validate.on_device(name, value, plan._device, "the plan's batch")
+    scale, shape = validate.real("scale", scale), (tokens, layer.heads, layer.v_dim)
+    validate.flag("return_lse", return_lse)
     if out is not None:
-        _validate.output(out, shape, q, "q")
+        validate.output(out, shape, q, "q")
     for name in ("q", "weights[0]", "weights[1]"):
-        _validate.memory(name, inputs[name])
+        validate.memory(name, inputs[name])
     if not (compiling := is_dynamo_compiling()):
-        _eager.refuse_tracers("mla.attention", inputs)
+        tracing.refuse_tracers("mla.attention", inputs)
         cache._signature()  # refuses one that was changed in place, or has lost its memory
         if out is not None:
             check_out(out, q, cache._pool, weights)
-    _validate.no_gradient(**inputs | cache._given, out=out)
+    validate.no_gradient(**inputs | cache._given, out=out)
 
     out = q.new_empty(shape) if out is None else out
     if isinstance(plan._step, KernelPlan):
@@ -67,7 +68,8 @@ def attention(
     else:
         lse = q.new_empty(shape[:2], dtype=torch.float32)
         if compiling:
-            _mixed.trace(plan._key, q, cache, weights, scale, out, lse)
+            assert plan._key is not None
+            _mixed.trace(_mixed.MixedCall(plan._key, q, cache._pool_for(True), weights, scale, out, lse))
         else:
             plan._step.attend(q, cache, weights, scale, out, lse)
     return (out, lse) if return_lse else out

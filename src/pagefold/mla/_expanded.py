@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold._attention import attention as attend_pages
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._mask import Mask
-from pagefold._parts import RunningMerge, merge_into
-from pagefold._plan import Plan as KernelPlan
-from pagefold._plan import plan as plan_kernel
+from pagefold._core.attention import attention as attend_pages
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.mask import Mask
+from pagefold._core.parts import RunningMerge, merge_into
+from pagefold._core.plan import Plan as KernelPlan
+from pagefold._core.plan import plan as plan_kernel
 from pagefold.mla._layer import Layer, Weights
 from pagefold.mla._operands import in_whole_tiles
 from pagefold.mla._pieces import Cutter, Piece

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import dispatch, faults
-from pagefold._backends.interface import Pool, Step
+from pagefold._backends.cpu.checks import check_reads
 from pagefold._backends.turns import turns_of
-from pagefold._plan import Plan as KernelPlan
+from pagefold._contract.geometry import Pool
+from pagefold._contract.schedule import Step
+from pagefold._core.plan import Plan as KernelPlan
 from pagefold.mla._expanded import upload
 
 _OTHER_OFFSETS = faults.code_of("query_offsets_cpu differs from the batch's query_offsets: make it equal that")
@@ -52,7 +54,7 @@ class Guard:
         with (turns := turns_of(self._schedule)).lock:
             turns.before_reading(self._schedule)
         if self._verdict is None or dispatch.screen(self._schedule.backend, q.device):
-            dispatch.check_reads(self._schedule, len(q), pool)
+            check_reads(self._schedule, len(q), pool)
 
     def leave(self, pool: Pool, out: Tensor, lse: Tensor) -> None:
         """Comes last, so that the call itself does not raise what it reports."""

@@ -5,10 +5,11 @@ import operator
 import torch
 from torch import Tensor
 
-from pagefold import _validate
-from pagefold._backends import cpu, dispatch
-from pagefold._backends.interface import Step
-from pagefold._validate import INDEX_DTYPES
+from pagefold._backends import dispatch
+from pagefold._backends.cpu.checks import check_step
+from pagefold._contract.schedule import Step
+from pagefold._core import validate
+from pagefold._core.validate import INDEX_DTYPES
 from pagefold.mla._pieces import Request
 
 
@@ -25,12 +26,12 @@ def host_view(
     if offsets is not None and seq_lens is not None:
         _check_copies(step, offsets, seq_lens)
         known = known._replace(query_offsets=offsets, seq_lens=seq_lens)
-        cpu.check_step(known, tokens, page_size)
+        check_step(known, tokens, page_size)
     if offsets is None or dispatch.checks_values(step.seq_lens.device):
         offsets, seq_lens = torch.cat([step.query_offsets, step.seq_lens]).cpu().tensor_split([len(step.query_offsets)])
         spans, first_key = (None if each is None else each.cpu() for each in (step.spans, step.first_key))
         known = known._replace(query_offsets=offsets, seq_lens=seq_lens, spans=spans, first_key=first_key)
-        cpu.check_step(known, tokens, page_size)
+        check_step(known, tokens, page_size)
 
     starts, lengths = known.query_offsets.tolist(), known.seq_lens.tolist()
     facts = [starts, map(operator.sub, starts[1:], starts), lengths]
@@ -45,8 +46,8 @@ def _check_copies(step: Step, offsets: Tensor, seq_lens: Tensor) -> None:
         ("query_offsets", offsets, step.query_offsets, torch.ne, "equal"),
         ("seq_lens", seq_lens, step.seq_lens, torch.lt, "at least"),
     ):
-        _validate.tensor(f"{name}_cpu", copy, INDEX_DTYPES)
-        _validate.shape(f"{name}_cpu", copy, original.shape, f"as the batch's {name} has")
+        validate.tensor(f"{name}_cpu", copy, INDEX_DTYPES)
+        validate.shape(f"{name}_cpu", copy, original.shape, f"as the batch's {name} has")
         if not copy.is_cpu:
             raise ValueError(f"{name}_cpu is on {copy.device}: pass a tensor on the CPU")
         if dispatch.checks_values(original.device) and differs(copy, original.cpu()).any():

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold import _validate
-from pagefold._backends.interface import MAX_KEY_DIM, MAX_VALUE_DIM
-from pagefold._cache import Cache
-from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
+from pagefold._contract.limits import MAX_KEY_DIM, MAX_VALUE_DIM
+from pagefold._core import validate
+from pagefold._core.cache import Cache
+from pagefold._core.validate import FLOAT_DTYPES, FP8_DTYPES
 
 Weights = tuple[Tensor, Tensor]  # the up-projections: [heads, nope_dim, rank] of keys, [heads, v_dim, rank] of values
 
@@ -52,11 +52,11 @@ class Layer(NamedTuple):
 
 def layer_of(q: Tensor, cache: Cache, weights: Weights) -> Layer:
     """Checks that the three suit each other, by their shapes and dtypes."""
-    _validate.instance("cache", cache, Cache)
-    if not cache._pool.latent or cache._pool.format or cache._k.ndim != 4:
+    validate.instance("cache", cache, Cache)
+    if not cache._pool.latent or cache._pool.format.packing or cache._k.ndim != 4:
         raise ValueError(f"cache is {cache}: pass a Cache.latent of [pages, page_size, dim]")
     (_, page_size, _, latent_dim), rank, kv_dtype = cache._k.shape, cache._v.shape[-1], cache._k.dtype
-    _validate.layout("q", q, FLOAT_DTYPES if kv_dtype in FP8_DTYPES else (kv_dtype,), ("tokens", "heads", "dim"))
+    validate.layout("q", q, FLOAT_DTYPES if kv_dtype in FP8_DTYPES else (kv_dtype,), ("tokens", "heads", "dim"))
     heads, rope_dim = q.shape[1], latent_dim - rank
     if not heads or not rope_dim < q.shape[2] <= MAX_KEY_DIM:
         raise ValueError(
@@ -69,11 +69,11 @@ def layer_of(q: Tensor, cache: Cache, weights: Weights) -> Layer:
             "such as kv_b_proj.weight.view(heads, -1, rank).split([nope_dim, v_dim], 1)"
         )
     key_up, value_up = weights
-    _validate.layout("weights[0]", key_up, (q.dtype,))
-    _validate.layout("weights[1]", value_up, (q.dtype,), ("heads", "v_dim", "rank"))
+    validate.layout("weights[0]", key_up, (q.dtype,))
+    validate.layout("weights[1]", value_up, (q.dtype,), ("heads", "v_dim", "rank"))
     nope_dim, v_dim = q.shape[2] - rope_dim, value_up.shape[1]
-    _validate.shape("weights[0]", key_up, (heads, nope_dim, rank), "which is [heads, nope_dim, rank] for q and cache")
-    _validate.shape("weights[1]", value_up, (heads, v_dim, rank), "which is [heads, v_dim, rank] for q and cache")
+    validate.shape("weights[0]", key_up, (heads, nope_dim, rank), "which is [heads, nope_dim, rank] for q and cache")
+    validate.shape("weights[1]", value_up, (heads, v_dim, rank), "which is [heads, v_dim, rank] for q and cache")
     if not 1 <= v_dim <= MAX_VALUE_DIM:
         raise ValueError(f"weights[1] has shape {list(value_up.shape)}: pass a v_dim of 1 to {MAX_VALUE_DIM}")
     return Layer(heads, nope_dim, rope_dim, v_dim, rank, page_size, q.dtype, kv_dtype)

@@ -7,15 +7,16 @@ by a key that is an input of the graph.
 import os
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pagefold import _ops
-from pagefold._cache import Cache
-from pagefold._placement import cut
-from pagefold._plan import Plan as KernelPlan
+from pagefold._contract.geometry import Pool
+from pagefold._contract.marks import Written
+from pagefold._core.cache import Cache
+from pagefold._core.plan import Plan as KernelPlan
+from pagefold._torch import operator
 from pagefold.mla import _absorbed
 from pagefold.mla._expanded import Expansion
 from pagefold.mla._guard import Guard
@@ -57,22 +58,22 @@ def key_of(step: Mixed) -> Tensor:
     return key
 
 
-def trace(
-    key: Tensor | None, q: Tensor, cache: Cache, weights: Weights, scale: float, out: Tensor, lse: Tensor
-) -> None:
-    torch.ops.pagefold.mla_attend(key, q, weights, scale, *_ops.cache_arguments(cache), out, (), lse)
+class MixedCall(NamedTuple):
+    key: Tensor
+    q: Tensor
+    pool: Pool
+    weights: Weights
+    scale: float
+    out: Written[Tensor]
+    lse: Written[Tensor]
 
 
-@_ops.operator(
-    "mla_attend",
-    f"Tensor key, Tensor q, Tensor[] weights, float scale, {_ops.CACHE}, {_ops.RESULTS}",
-    torch.Tag.cudagraph_unsafe,
-)
-def _attend(key: Tensor, q: Tensor, weights: Weights, scale: float, *rest: Any) -> None:
-    *cache_arguments, out_memory, out_view, lse = rest
-    step, pool, out = _steps.get(int(key)), _ops.pool_of(*cache_arguments), cut(out_memory, out_view)
-    if step is None:
+def _run(call: MixedCall) -> None:
+    key, q, pool, weights, scale, out, lse = call
+    if (step := _steps.get(int(key))) is None:
         raise ValueError("plan has expanded requests, and is not this process's: pass a result of mla.plan")
     check_out(out, q, pool, weights)
-    cache = Cache.latent(pool.k[:, :, 0], pool.v.shape[-1], kv_scale=pool.k_scale)
-    step.attend(q, cache, weights, scale, out, lse)
+    step.attend(q, Cache.latent(pool.k[:, :, 0], pool.v.shape[-1], kv_scale=pool.k_scale), weights, scale, out, lse)
+
+
+trace = operator.define("mla_attend", _run, torch.Tag.cudagraph_unsafe)

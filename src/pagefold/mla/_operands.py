@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pagefold._backends.interface import Pool
-from pagefold._overlap import require_separate
+from pagefold._contract.geometry import Pool
+from pagefold._torch.overlap import require_separate
 from pagefold.mla._layer import Weights
 
 _TILE_DEPTH = 32

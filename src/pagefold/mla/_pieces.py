@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold._backends.interface import MAX_LENGTH, Step
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._contract.schedule import Step
 
 
 class Request(NamedTuple):

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pagefold import _eager, _validate
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._mask import CAUSAL, Mask
-from pagefold._plan import Plan as KernelPlan
-from pagefold._plan import check_batch, step_of
-from pagefold._plan import plan as plan_kernel
+from pagefold._core import validate
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.mask import CAUSAL, Mask
+from pagefold._core.plan import Plan as KernelPlan
+from pagefold._core.plan import check_batch, step_of
+from pagefold._core.plan import plan as plan_kernel
+from pagefold._torch import tracing
+from pagefold._torch.private import graph_break
 from pagefold.mla import _absorbed
 from pagefold.mla._expanded import Expansion, Workspace, upload
 from pagefold.mla._guard import Guard
@@ -89,20 +91,18 @@ def plan(
     layer = layer_of(q, cache, weights)
     check_batch(batch, cache, mask)
     if not (compiling := is_dynamo_compiling()):
-        _eager.refuse_tracers("mla.plan", vars(batch))
-    workspace_bytes = _validate.integer("workspace_bytes", workspace_bytes, 0)
+        tracing.refuse_tracers("mla.plan", vars(batch))
+    workspace_bytes = validate.integer("workspace_bytes", workspace_bytes, 0)
     _check_form(form, reuse, layer)
     if form == "absorbed" and query_offsets_cpu is None and seq_lens_cpu is None:
         return _all_absorbed(layer, q.shape[0], cache, batch, mask, [], reuse)
     if compiling:
-        torch._dynamo.graph_break(
-            msg='mla.plan reads lengths: plan outside, or pass form="absorbed" and no host copies'
-        )
+        graph_break('mla.plan reads lengths: plan outside, or pass form="absorbed" and no host copies')
     hosts = query_offsets_cpu, seq_lens_cpu
     return _by_lengths(layer, q.shape[0], cache, batch, mask, hosts, form, workspace_bytes, reuse)
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def _by_lengths(
     layer: Layer,
     tokens: int,

@@ -4,20 +4,23 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
-from pagefold._backends import packed
-from pagefold._backends.interface import Pool, Step
+from pagefold._contract.calls import Source
+from pagefold._contract.formats import FORMATS, Packing
+from pagefold._contract.geometry import Pool
+from pagefold._contract.schedule import Step
 
 Fields = tuple[int, ...]
 
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
+_NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # `Dtype`
+DTYPES = {each.dtype: _NUMBERS[name] for name, each in FORMATS.items() if each.packing is None}
 
 ATTENTION = struct.Struct("=50q2d2q40x")
 STEP = struct.Struct("=37q")
 
 _NO_SCALES = (0,) * 6  # two views of rank 1
+_NO_READS, _NO_SLOTS = (0,) * 7, (0,) * 9
 _NO_VECTOR, _NO_TREE, _NO_TABLE, _NO_SPANS = ((0,) * fields for fields in (3, 4, 5, 6))
 
 
@@ -48,14 +51,14 @@ def extent(k_shape: Sequence[int]) -> Fields:
 
 def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
     """The fields of any cache with the layout of this one."""
-    if like.format is not None:
-        return _bind_packed(like.k, like.format)
+    if like.format.packing is not None:
+        return _bind_packed(like.k, _NUMBERS[like.format.name], like.format.packing)
     k, v = like.k, like.v
     k_strides, v_strides, item_size = k.stride(), v.stride(), k.itemsize
     shape: Fields = k.shape
     if len(shape) == 3:  # a ragged cache is one page
         shape, k_strides, v_strides = (1, *shape), (0, *k_strides), (0, *v_strides)
-    sizes = (DTYPES[k.dtype], *shape, v.shape[-1], like.latent)
+    sizes = (_NUMBERS[like.format.name], *shape, v.shape[-1], like.latent)
 
     def fields(cache: Pool) -> Fields:
         k, v, k_scale, v_scale, _, _ = cache
@@ -65,21 +68,21 @@ def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
     return fields
 
 
-def _bind_packed(like: Tensor, format: packed.Format) -> Callable[[Pool], Fields]:
-    (data_step, first_scale, scale_step), page_step = format.places(like), like.stride(0)
-    sizes = (len(DTYPES) + packed.NUMBERS[format.name], *like.shape[:3], format.key_dim, format.value_dim, True)
+def _bind_packed(like: Tensor, number: int, packing: Packing) -> Callable[[Pool], Fields]:
+    (data_step, first_scale, scale_step), page_step = packing.places(like), like.stride(0)
+    sizes = (number, *like.shape[:3], packing.key_dim, packing.value_dim, True)
 
     def fields(cache: Pool) -> Fields:
         data = cache.k.data_ptr()
-        scales = (data + first_scale, 1, page_step, scale_step, format.scale_bytes, 1)
-        return (*sizes, data, 1, page_step, data_step, format.data_bytes, 1, *scales, *_NO_SCALES)
+        scales = (data + first_scale, 1, page_step, scale_step, packing.scale_bytes, 1)
+        return (*sizes, data, 1, page_step, data_step, packing.data_bytes, 1, *scales, *_NO_SCALES)
 
     return fields
 
 
 def value_offset(like: Pool) -> int:
     """From the address of `Pool.v` to that in its field, which for a packed cache holds the scales."""
-    return 0 if like.format is None else like.format.places(like.k)[1]
+    return 0 if like.format.packing is None else like.format.packing.places(like.k)[1]
 
 
 def reads(rows: Tensor, page_table: Tensor | None, tokens: int) -> Fields:
@@ -106,3 +109,10 @@ def step(batch: Step, tokens: int, page_size: int | None, own_table: Tensor | No
         *shard,
         *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.shape[1])),
     )
+
+
+def selected_keys(source: Source, tokens: int) -> Fields:
+    keys = source.keys
+    if isinstance(keys, Tensor):
+        return 0, *_NO_READS, keys.shape[1], *view(keys), *optional_view(source.lens, 1), source.lenient
+    return 1, *reads(keys.rows, keys.page_table, tokens), *_NO_SLOTS

@@ -6,7 +6,7 @@ from typing import Any
 from torch import get_num_threads
 
 from pagefold._backends.cpu import arguments, library
-from pagefold._backends.index_interface import (
+from pagefold._contract.index_calls import (
     BestEntries,
     Call,
     Launch,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pagefold._backends.cpu import arguments, chosen_isa, library
-from pagefold._backends.interface import Pool
+from pagefold._contract.geometry import Pool
 
 
 def list_jobs(rows: Tensor, q: Tensor, pool: Pool, threads: int) -> tuple[list[tuple[int, int]], int]:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from pagefold._torch.private import extension_file
+
 _FILE_NAME = "libpagefold_cpu.so"
 _ERRORS = {1: ValueError, 2: MemoryError}  # by the `Status` of csrc/api.cpp
 _IMPORTER = os.getpid()
@@ -71,7 +73,7 @@ class Library:
 
 def _torch_parallel_for() -> int:
     """The address of the function that lends torch's threads. A lookup in torch's extension covers what it links."""
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
+    return ctypes.cast(ctypes.CDLL(extension_file).torch_parallel_for, ctypes.c_void_p).value or 0
 
 
 def _is_forked() -> bool:

@@ -1,40 +1,29 @@
 """Sparse attention on the CPU: the argument blocks `SparseAttention` and `Selection` of csrc/arguments.h."""
 
 import struct
-from collections.abc import Sequence
 
-from torch import Tensor
-
-from pagefold._backends import cpu, settings
-from pagefold._backends.cpu import arguments, library
-from pagefold._backends.cpu.arguments import DTYPES, Fields, address, block, optional_view, view
-from pagefold._backends.interface import Results, Source, SparseLaunch
+from pagefold._backends.cpu import arguments, chosen_isa, library
+from pagefold._backends.cpu.arguments import DTYPES, address, bind_pool, block, view
+from pagefold._backends.cpu.checks import check_scales
+from pagefold._contract import settings
+from pagefold._contract.calls import (
+    Launch,
+    SparseCall,
+)
 
 _CALL = struct.Struct("=21qd")
-_NO_READS, _NO_SLOTS = (0,) * 7, (0,) * 9
 
 
-def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -> SparseLaunch:
-    core, pools = library.load(), [arguments.bind_pool(source.pool) for source in sources]
-    sizes = DTYPES[q.dtype], *q.shape[:2], len(sources)
+def bind(like: SparseCall) -> Launch[SparseCall]:
+    core, pools = library.load(), [bind_pool(source.pool) for source in like.sources]
+    sizes, tokens = (DTYPES[like.q.dtype], *like.q.shape[:2], len(pools)), len(like.q)
 
-    def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:
-        work = cpu.chosen_isa(core), *core.threads(), settings.forced_splits or 0
-        places = *view(q), *view(results.out), address(results.lse), address(results.tops), address(sink_logits)
-        blocks = [block(*pool(each.pool), *_keys(each, len(q))) for pool, each in zip(pools, sources, strict=True)]
-        core.raise_for(core.attend_sparse(_CALL.pack(*work, *sizes, *places, scale), b"".join(blocks)))
+    def launch(call: SparseCall) -> None:
+        work, blocks = (chosen_isa(core), *core.threads(), settings.forced_splits or 0), []
+        for fields, source in zip(pools, call.sources, strict=True):
+            check_scales(source.pool)
+            blocks.append(block(*fields(source.pool), *arguments.selected_keys(source, tokens)))
+        places = *view(call.q), *view(call.out), address(call.lse), address(call.max_logits), address(call.sink_logits)
+        core.raise_for(core.attend_sparse(_CALL.pack(*work, *sizes, *places, call.scale), b"".join(blocks)))
 
     return launch
-
-
-def check_slots(source: Source, index: int, tokens: int) -> None:
-    """The checks of one selection's slots and lengths alone, for other back ends. These two are on the host."""
-    core, pool = library.load(), arguments.bind_pool(source.pool)(source.pool)
-    core.raise_for(core.check_source(block(*pool, *_keys(source, tokens)), block(index, tokens)))
-
-
-def _keys(source: Source, tokens: int) -> Fields:
-    keys = source.keys
-    if isinstance(keys, Tensor):
-        return 0, *_NO_READS, keys.shape[1], *view(keys), *optional_view(source.lens, 1), source.lenient
-    return 1, *arguments.reads(keys.rows, keys.page_table, tokens), *_NO_SLOTS

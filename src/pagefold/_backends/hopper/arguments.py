@@ -8,7 +8,9 @@ from torch import Tensor
 
 from pagefold._backends import faults
 from pagefold._backends.hopper.variant import BOX_KEYS
-from pagefold._backends.interface import MAX_LENGTH, Pool, Schedule, Scoring, Step
+from pagefold._contract.calls import AttentionCall
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._contract.schedule import Schedule, Step
 
 _STEP = struct.Struct("=12q 10q 4q 6q 14i")  # `Step` of bounds.cuh
 _SHARED = struct.Struct("=7q 2i 2f q")
@@ -39,7 +41,7 @@ def pack_step(
     page_size: int | None,
 ) -> bytes:
     offsets, seq_lens, table, spans, first_key, tree, rule, shard = step
-    _, (forced_splits, _), rows, (buffer,), own_table = schedule
+    (forced_splits,), (buffer,), own_table = schedule.variant, schedule.buffers, schedule.page_table
     demands = buffer.data_ptr()
     return _STEP.pack(
         *_indices(offsets),
@@ -48,7 +50,7 @@ def pack_step(
         *(_NO_VECTOR if tree is None else _indices(tree)),
         *(_NO_SPANS if spans is None or ordered_spans is None else _indices(spans) + _indices(ordered_spans)),
         *(_NO_TABLE if table is None else _indices(table)),
-        rows.data_ptr(),
+        schedule.rows.data_ptr(),
         demands + buffer.nbytes - workspace_bytes,
         demands,
         *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.shape[1])),
@@ -91,8 +93,9 @@ def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
     return packed + struct.pack("=2q", pages, slots)
 
 
-def pack_shared(schedule: Schedule, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> bytes:
+def pack_shared(call: AttentionCall) -> bytes:
     """The fields of `Layer` that follow the cache's, and that all calls of these layouts share."""
+    schedule, q, pool, scoring, out, _ = call
     scale_strides = [0 if scales is None else scales.stride(0) for scales in (pool.k_scale, pool.v_scale)]
     return _SHARED.pack(
         *(*q.stride()[:2], *out.stride()[:2], *scale_strides, fault_word()),

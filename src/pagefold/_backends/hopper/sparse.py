@@ -2,25 +2,20 @@
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pagefold._backends import faults, hopper, packed, scratch, settings
-from pagefold._backends.allocate import empty
+from pagefold._backends import faults, hopper, scratch
 from pagefold._backends.hopper import arguments, compiler, variant
-from pagefold._backends.interface import (
-    LARGEST_RATE,
-    MAX_LENGTH,
-    MAX_PAGES,
-    RUN_KEYS,
-    SMALLEST_RATE,
-    Geometry,
-    Results,
-    Source,
-)
+from pagefold._contract import settings
+from pagefold._contract.calls import Launch, Source, SparseCall
+from pagefold._contract.formats import PLAIN, Packing
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.limits import LARGEST_RATE, MAX_LENGTH, MAX_PAGES, RUN_KEYS, SMALLEST_RATE
+from pagefold._torch.allocate import empty
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
@@ -38,13 +33,13 @@ class Storage(NamedTuple):
 
     listing: str
     page_size: int
-    format: packed.Format | None
+    packing: Packing | None
 
     def initializer(self) -> str:
         fields = [f"Listing::{self.listing}", self.page_size]
-        if format := self.format:
-            fields += [f"Codes::{format.codes}", f"Scales::{format.scales}", format.coded, format.scale_group]
-            fields += [format.scale_bytes, format.data_bytes, str(format.split).lower()]
+        if packing := self.packing:
+            fields += [f"Codes::{packing.codes}", f"Scales::{packing.scales}", packing.coded, packing.scale_group]
+            fields += [packing.scale_bytes, packing.data_bytes, str(packing.split).lower()]
         return f"{{{', '.join(map(str, fields))}}}"
 
 
@@ -53,19 +48,19 @@ class Variant(NamedTuple):
     key_dim: int
     dtype: torch.dtype
     storages: tuple[Storage, ...]
-    tops: bool = False
+    max_logits: bool = False
     runs: bool = True  # a token may have more keys than one run takes
 
     def geometry(self) -> Geometry:
         """Of the keys as they lie in shared memory."""
-        return Geometry(self.heads, 1, self.key_dim, 512, self.dtype, self.dtype, None, latent=True)
+        return Geometry(self.heads, 1, self.key_dim, 512, self.dtype, PLAIN[self.dtype], None, latent=True)
 
     def header(self, processors: int) -> str:
         """`model.h`."""
         return (
             variant.Variant(self.geometry(), processors).header()
             + f"constexpr int kSources = {len(self.storages)};\n"
-            + f"constexpr bool kTops = {str(self.tops).lower()};\n"
+            + f"constexpr bool kTops = {str(self.max_logits).lower()};\n"
             + f"constexpr bool kRuns = {str(self.runs).lower()};\n"
             + f"#define STORAGES {', '.join(each.initializer() for each in dict.fromkeys(self.storages))}\n"
         )
@@ -95,11 +90,11 @@ def _kernels(chosen: Variant, device: int) -> tuple["Kernel", "Kernel"]:
 
 def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable[[Source], bytes]] | None:
     """Packs any source with the layout of this one; None if the kernel cannot address it."""
-    k, format, keys, lens = like.pool.k, like.pool.format, like.keys, like.lens
+    k, packing, keys, lens = like.pool.k, like.pool.format.packing, like.keys, like.lens
     pages, page_size = k.shape[0], k.shape[1] if k.ndim == 4 else 1
     page_stride = k.stride(0) * k.itemsize if pages > 1 else 0
-    slot_stride = 0 if page_size == 1 else format.places(k)[0] if format else k.stride(1) * k.itemsize
-    if not like.pool.latent or not (format or k.dtype == q.dtype) or not 0 < pages * page_size <= MAX_PAGES:
+    slot_stride = 0 if page_size == 1 else packing.places(k)[0] if packing else k.stride(1) * k.itemsize
+    if not like.pool.latent or not (packing or k.dtype == q.dtype) or not 0 < pages * page_size <= MAX_PAGES:
         return None
     if (page_stride | slot_stride) % 16 or max(page_stride, slot_stride, page_size * k.shape[-1]) >= 2**32:
         return None
@@ -122,26 +117,28 @@ def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable
         planned = keys.buffers[0].data_ptr(), *((0, 0) if table is None else (table.shape[1], table.data_ptr()))
         return _SOURCE.pack(pool.k.data_ptr(), *cache, len(rows), 0, 0, rows.data_ptr(), 0, 0, 0, 0, 0, *planned)
 
-    return Storage(listing, page_size, format), pack
+    return Storage(listing, page_size, packing), pack
 
 
-def bind(
-    q: Tensor, sources: Sequence[Source], scale: float, results: Results
-) -> Callable[[Tensor, Sequence[Source], Tensor | None, Results], bool] | None:
-    """As the other back ends' `bind`, but None if it declines. Its result declines unaligned tensors with False."""
+def decline(_: SparseCall) -> str:
+    return "it has no kernel for these caches, strides or scale"
+
+
+def bind(like: SparseCall) -> Launch[SparseCall]:
+    q, sources, scale, _, out, _, _ = like
     tokens, heads, key_dim = q.shape
-    q_strides, out_strides = q.stride()[:2], results.out.stride()[:2]
+    q_strides, out_strides = q.stride()[:2], out.stride()[:2]
     bound = [each for index, source in enumerate(sources) if (each := _bind_source(source, index, q))]
     if not tokens or not len(sources) == len(bound) <= 2 or any(stride % 8 for stride in q_strides + out_strides):
-        return None
+        return decline
     keys = sum(each.keys.shape[1] + _BLOCK_KEYS if isinstance(each.keys, Tensor) else MAX_LENGTH for each in sources)
     storages = tuple(storage for storage, _ in bound)
-    chosen = Variant(heads, key_dim, q.dtype, storages, results.tops is not None, keys > RUN_KEYS)
-    geometry, device = chosen.geometry()._replace(value_dim=results.out.shape[2]), q.get_device()
+    chosen = Variant(heads, key_dim, q.dtype, storages, like.max_logits is not None, keys > RUN_KEYS)
+    geometry, device = chosen.geometry()._replace(value_dim=out.shape[2]), q.get_device()
     runs, processors = variant.head_runs(geometry), hopper.processors(device)
     usual_scale = SMALLEST_RATE < scale < LARGEST_RATE
     if variant.declines_latent(geometry) or not usual_scale or tokens * runs * _MOST_PIECES >= 2**32:
-        return None
+        return decline
 
     widths = [source.keys.shape[1] if isinstance(source.keys, Tensor) else _PLANNED_KEYS for source in sources]
     tiles, rows = tokens * runs, -(-heads // runs)
@@ -149,24 +146,24 @@ def bind(
     parts, word = (tiles - whole) * pieces, arguments.fault_word()
     floats = (parts * _PARTIAL_BYTES + chosen.runs * processors * variant.run_bytes(geometry)) // 4
 
-    def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> bool:
-        out, lse, tops = results
+    def launch(call: SparseCall) -> str | None:
+        q, sources, _, sink_logits, out, lse, max_logits = call
         q_address, out_address = q.data_ptr(), out.data_ptr()
         if (q_address | out_address | sources[0].pool.k.data_ptr() | sources[-1].pool.k.data_ptr()) % 16:
-            return False
+            return "a tensor does not start at a multiple of 16 bytes"
         # Not the stream's room, which another thread's kernel could overwrite between these two.
         held = empty((floats,), (1,), torch.float32, device) if floats else None
         stream, partials = scratch.current_stream(device), 0 if held is None else held.data_ptr()
-        call = _CALL.pack(
+        fields = _CALL.pack(
             b"".join([pack(source) for (_, pack), source in zip(bound, sources, strict=True)]),
             *(q_address, *q_strides, out_address, *out_strides),
-            *[0 if each is None else each.data_ptr() for each in (lse, tops, sink_logits)],
+            *[0 if each is None else each.data_ptr() for each in (lse, max_logits, sink_logits)],
             *(partials, partials + parts * _PARTIAL_BYTES, word, tokens, whole, pieces, whole + parts, scale),
         )
         attend, fold = _kernels(chosen, device)
-        attend.launch(min(whole + parts, processors), stream, call)
+        attend.launch(min(whole + parts, processors), stream, fields)
         if parts:
-            fold.launch((tiles - whole) * rows, stream, call)
-        return True
+            fold.launch((tiles - whole) * rows, stream, fields)
+        return None
 
     return launch

@@ -7,7 +7,9 @@ import torch
 
 from pagefold._backends import spans
 from pagefold._backends.faults import Fault
-from pagefold._backends.interface import RUN_KEYS, SUMMARY_WORDS, Capacity, Geometry, Hints
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.limits import RUN_KEYS
+from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints
 
 BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
@@ -18,24 +20,28 @@ _HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _FP8_HEAD_SIZES = ((128, 128), (256, 256))
 _LATENT_HEADS = 256
 _DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
-_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+# `Format` of ptx.cuh, for queries and for the caches that the dense and latent kernels read.
+_Q_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_KV_FORMATS = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def _has_prefill(geometry: Geometry) -> bool:
     """Shared memory has no room to widen larger FP8 heads."""
-    return geometry.kv_dtype.itemsize == 2 or geometry.key_dim == 128
+    return not geometry.format.has_head_scales or geometry.key_dim == 128
 
 
 def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: int) -> str | None:
-    fp8, group = geometry.kv_dtype.itemsize == 1, geometry.heads // geometry.kv_heads
+    fp8, group = geometry.format.has_head_scales, geometry.heads // geometry.kv_heads
     sizes, rows = _FP8_HEAD_SIZES if fp8 else _HEAD_SIZES, _PREFILL_ROWS if _has_prefill(geometry) else _DECODE_ROWS
+    if geometry.format.packing:
+        return f"it has no kernels for a cache packed as {geometry.format}"
     if geometry.latent:
         return declines_latent(geometry)
     if reason := _declines_dtype(geometry.q_dtype):
         return reason
     if (geometry.key_dim, geometry.value_dim) not in sizes:
         served = ", ".join(f"{key}/{value}" for key, value in sizes)
-        return f"head sizes {geometry.key_dim}/{geometry.value_dim}: with {geometry.kv_dtype} it has {served}"
+        return f"head sizes {geometry.key_dim}/{geometry.value_dim}: with {geometry.format.dtype} it has {served}"
     if group > rows:
         return f"{group} query heads for each KV head: a tile has {rows} rows"
     if geometry.kv_heads > processors:
@@ -48,7 +54,7 @@ def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: i
 
 
 def _declines_dtype(dtype: torch.dtype) -> str | None:
-    return None if dtype in _FORMATS else f"q is {dtype}: these kernels multiply float16 and bfloat16"
+    return None if dtype in _Q_FORMATS else f"q is {dtype}: these kernels multiply float16 and bfloat16"
 
 
 def declines_latent(geometry: Geometry) -> str | None:
@@ -103,8 +109,8 @@ class Variant(NamedTuple):
             + f"struct Fault {{ enum : int {{ {faults} }}; }};\n"
             + f"constexpr bool kInvariant = {str(self.invariant).lower()};\n"
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
-            + f"constexpr Format kFormat = Format::{_FORMATS[geometry.q_dtype]};\n"
-            + f"constexpr Format kKvFormat = Format::{_FORMATS[geometry.kv_dtype]};\n"
+            + f"constexpr Format kFormat = Format::{_Q_FORMATS[geometry.q_dtype]};\n"
+            + f"constexpr Format kKvFormat = Format::{_KV_FORMATS[geometry.format.name]};\n"
         )
 
 

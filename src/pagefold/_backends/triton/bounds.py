@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends import faults, spans
-from pagefold._backends.interface import Step
 from pagefold._backends.triton import tuning
 from pagefold._backends.triton.launch import kernel
 from pagefold._backends.triton.reach import depth_of, load_index, local_key, reach_of
 from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW, SUMMARY_WORDS
 from pagefold._backends.triton.snapshot import take_snapshot
+from pagefold._contract.schedule import Step
 
 _TOKENS = 128
 

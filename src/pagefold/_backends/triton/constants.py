@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.interface import Geometry
-from pagefold._backends.packed import BY_NAME
 from pagefold._backends.triton import formats, packed, tuning
+from pagefold._contract.geometry import Geometry
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +71,9 @@ def constants(
         "value_width": width,
         "latent": geometry.latent,
         "page_size": geometry.page_size or 1,
-        "fp8": formats.mantissa_bits(geometry.kv_dtype),
+        "fp8": formats.mantissa_bits(geometry.format.dtype),
         "native_fp8": gpu.arch >= 89,
-        **packed.format_fields(BY_NAME.get(geometry.format or "")),
+        **packed.format_fields(geometry.format.packing),
         "q_unit": q_unit,
         "kv_unit": kv_unit,
         "compact": compact,

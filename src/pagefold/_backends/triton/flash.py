@@ -1,78 +1,21 @@
 """The attention kernel. A program takes one piece of the work for one lane; see `scheduler` and `tuning.Packing`."""
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from pagefold._backends import faults, scratch
-from pagefold._backends.interface import LARGEST_RATE, SMALLEST_RATE, Pool, Schedule, Scoring
-from pagefold._backends.triton import formats, packed, runs, segments, softmax, tuning
-from pagefold._backends.triton.constants import constants, is_compact
+from pagefold._backends.triton import formats, runs, segments, softmax
 from pagefold._backends.triton.faults import checked_scales, cut_request, judge
 from pagefold._backends.triton.launch import (
-    Relauncher,
-    alignments,
-    as_bytes,
     kernel,
-    outer_strides,
-    with_stride,
 )
+from pagefold._backends.triton.main_loop import sweep
 from pagefold._backends.triton.records import CUT, TILE, field
-from pagefold._backends.triton.scheduler import Work
-from pagefold._backends.triton.sweep import sweep
 
 _AUDITED = tl.constexpr(16)  # tokens at a time
 
 
-def bind_pass(launch: tuning.Pass, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor) -> Callable[..., None]:
-    """As `Backend.bind`, for one pass."""
-    gpu, geometry, tokens = tuning.gpu_of(q.device), pool.geometry(q), q.shape[0]
-    tile = tuning.tiling(gpu, geometry, launch.wide)
-    k, v = packed.sides(pool)
-    lanes, pages = tuning.packing(tile, geometry).lanes, min(k.shape[0], 2**31 - 1)
-    q_unit, (q_strides, out_strides) = outer_strides(q, out)
-    kv_unit, (k_strides, v_strides) = outer_strides(k, v)
-    compact = is_compact(k, k_strides, v_strides)
-    raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None
-    fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
-    attend = Relauncher(
-        _attend,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        # Fusing the scale into `score - top` would leave the rounding error of a huge top score in the exponent.
-        # Nor may an invariant kernel round one sum in two ways.
-        enable_fp_fusion=raw_scores and not launch.segment,
-        **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
-    )
-    seats, word, device = (launch.pieces + 1) * lanes, faults.word_for(q.device), q.get_device()
-    counts, states = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
-    needs = 1 + seats * counts, seats * states * tile.rows * (tuning.widths(geometry).value + 4)
-
-    def run_pass(
-        schedule: Schedule, work: Work, q: Tensor, pool: Pool, scoring: Scoring, out: Tensor, lse: Tensor | None
-    ) -> None:
-        k, v, rows, table = as_bytes(pool.k), as_bytes(pool.v), schedule.rows, schedule.page_table
-        counters, partials, _, _ = scratch.for_launch(device, scratch.current_stream(device), *needs)
-        absent = partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
-        attend.launch(
-            alignments(q, k, v, out),
-            ((work.cuts.numel() // CUT.WIDTH - 1) * lanes, 1, 1),
-            *(*work, counters, partials, word),
-            *(rows, rows.shape[0], schedule.buffers[0], *with_stride(table), lanes, seats, tokens, pages),
-            *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
-            *(*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
-            *((absent, 0) if lse is None else (lse, geometry.heads)),
-            *((absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)),
-            *(scoring.scale, scoring.softcap, scoring.alibi_slopes, fixed),
-        )
-
-    return run_pass
-
-
 @kernel("tiles", "cuts", "partials", "rows", "q", "k", "v", "out")
-def _attend(
+def attend(
     tiles: tl.tensor,
     cuts: tl.tensor,
     counts: tl.tensor,  # the audit's, the seats', and then each piece's arrivals for the split tile that begins in it

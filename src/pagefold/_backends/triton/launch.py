@@ -13,6 +13,7 @@ import triton
 from torch import Tensor
 
 from pagefold._backends.triton import interpreter
+from pagefold._torch.private import cuda_stream
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 if INTERPRETED:
@@ -61,7 +62,7 @@ class Relauncher:
         (run, head, pointers, device), values = loaded, [*arguments]
         for place in pointers:
             values[place] = values[place].data_ptr()
-        run(*grid, torch._C._cuda_getCurrentRawStream(device), *head, *values)
+        run(*grid, cuda_stream(device), *head, *values)
 
 
 def alignments(*pointers: Tensor) -> tuple[int, ...]:

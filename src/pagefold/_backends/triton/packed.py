@@ -7,17 +7,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends import faults, packed
-from pagefold._backends.interface import Pool, Write
+from pagefold._backends import faults
 from pagefold._backends.triton import formats, tuning
 from pagefold._backends.triton.faults import report
 from pagefold._backends.triton.launch import Relauncher, alignments, as_pages, kernel, on_device_of, outer_strides
 from pagefold._backends.triton.records import FAULT
+from pagefold._contract.calls import AppendCall, Launch
+from pagefold._contract.formats import Packing
+from pagefold._contract.geometry import Pool
 
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """How a cache holds its keys. From `codes` on these are a `packed.Format`'s, or 0 if the cache is not packed."""
+    """How a cache holds its keys. From `codes` on these are a `Packing`'s, or 0 if the cache is not packed."""
 
     page_size: tl.constexpr
     native_fp8: tl.constexpr
@@ -31,19 +33,19 @@ class Storage:
     split: tl.constexpr
 
 
-def format_fields(format: packed.Format | None) -> dict[str, object]:
+def format_fields(format: Packing | None) -> dict[str, object]:
     return {field.name: getattr(format, field.name, 0) for field in fields(Storage)[2:]}
 
 
 @functools.cache
-def constants(format: packed.Format, page_size: int, native_fp8: bool) -> Storage:
+def constants(format: Packing, page_size: int, native_fp8: bool) -> Storage:
     values = {"page_size": page_size, "native_fp8": native_fp8, **format_fields(format)}
     return Storage(**{name: tl.constexpr(value) for name, value in values.items()})
 
 
 def sides(pool: Pool) -> tuple[Tensor, Tensor]:
     """K and V of any cache as kernels address them. Of a packed one, both are its tokens' data."""
-    k, format = pool.k, pool.format
+    k, format = pool.k, pool.format.packing
     if format is None:
         return as_pages(k), as_pages(pool.v)
     data = k.as_strided((*k.shape[:3], format.data_bytes), (k.stride(0), format.places(k)[0], 0, 1))
@@ -147,7 +149,8 @@ def load(
     return block
 
 
-def bind_append(pool: Pool, format: packed.Format, k: Tensor, slots: Tensor) -> Write:
+def bind_append(like: AppendCall, format: Packing) -> Launch[AppendCall]:
+    pool, k, _, slots = like
     new_unit, ((token_stride, _),) = outer_strides(k)
     pool_unit, ((page_stride, slot_stride, _),) = outer_strides(sides(pool)[0])
     sizes = slots.stride(0), pool.k.shape[0], token_stride, page_stride, slot_stride
@@ -155,11 +158,12 @@ def bind_append(pool: Pool, format: packed.Format, k: Tensor, slots: Tensor) -> 
     fixed = format.key_dim, format.value_dim, format.least_top, format.least_scale, new_unit, pool_unit, storage
     append, word = Relauncher(_append_packed, num_warps=2, enable_fp_fusion=False), faults.word_for(k.device)
 
-    def write(pool: Pool, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+    def launch(call: AppendCall) -> None:
+        pool, k, _, slots = call
         with on_device_of(k):
             append.launch(alignments(k, pool.k), (len(k), 1, 1), k, pool.k, word, slots, *sizes, *fixed)
 
-    return write
+    return launch
 
 
 @kernel("k", "raw")

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pagefold._backends.interface import Capacity, Geometry, Hints, demands_of
 from pagefold._backends.triton import scheduler, tuning
 from pagefold._backends.triton.launch import on_device_of
 from pagefold._backends.triton.records import Cut, Tile
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.schedule import Capacity, Hints, demands_of
 
 
 class Programs(NamedTuple):

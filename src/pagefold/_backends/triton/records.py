@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import triton
 import triton.language as tl
 
-from pagefold._backends import faults, interface
+from pagefold._backends import faults
+from pagefold._contract import limits, schedule
 
 
 class Tile(IntEnum):
@@ -48,11 +49,11 @@ def _columns(record: type[IntEnum]) -> tl.constexpr:
     return constant
 
 
-ROW, TILE, CUT = _columns(interface.Row), _columns(Tile), _columns(Cut)
+ROW, TILE, CUT = _columns(schedule.Row), _columns(Tile), _columns(Cut)
 FAULT = _columns(faults.Fault)
-SUMMARY_WORDS = tl.constexpr(interface.SUMMARY_WORDS)
-MAX_LENGTH = tl.constexpr(interface.MAX_LENGTH)
-MAX_TREE_TOKENS = tl.constexpr(interface.MAX_TREE_TOKENS)
+SUMMARY_WORDS = tl.constexpr(schedule.SUMMARY_WORDS)
+MAX_LENGTH = tl.constexpr(limits.MAX_LENGTH)
+MAX_TREE_TOKENS = tl.constexpr(limits.MAX_TREE_TOKENS)
 
 
 @triton.jit

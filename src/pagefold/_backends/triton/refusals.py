@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends import faults
-from pagefold._backends.interface import SUMMARY_WORDS, Schedule
 from pagefold._backends.triton import formats
 from pagefold._backends.triton.faults import is_bad_scale, report
 from pagefold._backends.triton.launch import kernel, on_device_of
 from pagefold._backends.triton.records import FAULT
+from pagefold._contract.schedule import SUMMARY_WORDS, Schedule
 
 # Values that must be from 0 to a limit, which is one for all or one for each; the code to report; and whether they are
 # offsets, of which a bad one puts all later requests in doubt. Otherwise there is one for each request.

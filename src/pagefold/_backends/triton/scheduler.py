@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.interface import Capacity, Geometry, Row, Vectors
 from pagefold._backends.triton import segments, tuning
 from pagefold._backends.triton.launch import Relauncher, kernel
 from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, SUMMARY_WORDS, TILE
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.schedule import Capacity, Row, Vectors
 
 _TILE_OVERHEAD = tl.constexpr(1)  # what starting and finishing a tile costs, in blocks
 _AT_ONCE = 1024
@@ -48,7 +49,7 @@ def write_work(
     token_slots = triton.next_power_of_2(packing.tokens)
     # Folding one partial row reads as many bytes as this share of a block.
     key_elements = geometry.key_dim + (0 if geometry.latent else geometry.value_dim)
-    block_bytes = tile.keys * key_elements * geometry.kv_dtype.itemsize
+    block_bytes = tile.keys * key_elements * geometry.format.dtype.itemsize
     fold_cost = (
         0.0 if launch.forced or launch.segment else packing.heads * 4 * tuning.widths(geometry).value / block_bytes
     )

@@ -1,6 +1,6 @@
 """The planner's other programs: each request is checked, its seen pages are copied, and its demand is noted.
 
-The checks are those of csrc/checks.cpp. `interface.Schedule` describes the demands.
+The checks are those of csrc/checks.cpp. `Schedule` describes the demands.
 """
 
 import triton

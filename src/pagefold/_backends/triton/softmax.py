@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.interface import LARGEST_RATE
+from pagefold._contract.limits import LARGEST_RATE
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LIFT, _LIFTED_UNIT = tl.constexpr(14.0), tl.constexpr(2.0**14)

@@ -9,16 +9,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends import faults, scratch, settings
-from pagefold._backends.interface import MAX_LENGTH, Geometry, Results, Source, SparseLaunch
-from pagefold._backends.triton import gather, packed, tuning
+from pagefold._backends import faults, scratch
+from pagefold._backends.triton import packed, sparse_kernels, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
 from pagefold._backends.triton.launch import Relauncher, alignments, as_bytes, on_device_of, outer_strides, with_stride
 from pagefold._backends.triton.softmax import query_factor
+from pagefold._contract import settings
+from pagefold._contract.calls import Launch, Source, SparseCall
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.limits import MAX_LENGTH
 
 _MOST_PIECES = 16
 _LEAST_KEYS = 64  # of a piece: with fewer, its partial result is more to move than its keys
-_NO_SOURCE = (None,) * gather.SOURCE_ARGUMENTS
+_NO_SOURCE = (None,) * sparse_kernels.SOURCE_ARGUMENTS
 
 
 def tiling(gpu: tuning.Gpu, geometries: Sequence[Geometry]) -> tuning.Tiling:
@@ -26,7 +29,7 @@ def tiling(gpu: tuning.Gpu, geometries: Sequence[Geometry]) -> tuning.Tiling:
     tiles = [_tiling(gpu, geometry) for geometry in geometries]
     smallest = tuning.Tiling(*map(min, zip(*tiles, strict=True)))
     tile = smallest._replace(warps=min(tiles).warps)
-    if len({geometry.kv_dtype for geometry in geometries}) > 1:
+    if len({geometry.format.dtype for geometry in geometries}) > 1:
         for geometry in geometries:
             tile = tuning.fitted(gpu, tile, geometry, query_layouts=2)
     return tile
@@ -39,7 +42,7 @@ def _tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling:
     times with 16 rows, and by 1.15 with 32.
     """
     dense = tuning.tiling(gpu, geometry, 0)
-    if dense.rows > 32 or not geometry.latent or geometry.value_dim <= 256 or geometry.kv_dtype.itemsize != 2:
+    if dense.rows > 32 or not geometry.latent or geometry.value_dim <= 256 or geometry.format.dtype.itemsize != 2:
         return dense
     small = tuning.Tiling(dense.rows, 32, 4, 2, 64 // dense.rows)
     fitting = gpu.shared_bytes // tuning.shared_bytes(gpu, small, geometry)
@@ -59,18 +62,19 @@ def _constants(dense: Constants, tile: tuning.Tiling, heads: int) -> Constants:
     return dataclasses.replace(dense, **{name: tl.constexpr(value) for name, value in values.items()})
 
 
-def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -> SparseLaunch:
+def bind(like: SparseCall) -> Launch[SparseCall]:
+    q, sources, scale, _, out, _, _ = like
     tokens, heads, _ = q.shape
     if not tokens:
         return lambda *_: None
     if (factor := query_factor(scale, q.dtype)) != 1:
-        scaled = bind(q.contiguous() * factor, sources, scale / factor, results)
-        return lambda q, *others: scaled(q.contiguous() * factor, *others)
+        usual = bind(like._replace(q=q.contiguous() * factor, scale=scale / factor))
+        return lambda call: usual(call._replace(q=call.q.contiguous() * factor))
     gpu, latent = tuning.gpu_of(q.device), all(source.pool.latent for source in sources)
     geometries = [source.pool.geometry(q)._replace(latent=latent) for source in sources]
     tile = tiling(gpu, geometries)
     _, tile_heads, lanes = tuning.packing(tile, geometries[0])
-    q_unit, (q_strides, out_strides) = outer_strides(q, results.out)
+    q_unit, (q_strides, out_strides) = outer_strides(q, out)
 
     layouts, fixed = [], []
     for index, (source, geometry) in enumerate(zip(sources, geometries, strict=True)):
@@ -81,19 +85,19 @@ def bind(q: Tensor, sources: Sequence[Source], scale: float, results: Results) -
     pieces, pairs = settings.forced_splits or pieces_of(gpu, tile, tokens * lanes, keys), triton.cdiv(len(sources), 2)
     parts, width = pieces * pairs, tuning.widths(geometries[0]).value
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
-    attend = Relauncher(gather.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
-    fold, word = Relauncher(gather.fold, enable_fp_fusion=False), faults.word_for(q.device)
+    attend = Relauncher(sparse_kernels.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
+    fold, word = Relauncher(sparse_kernels.fold, enable_fp_fusion=False), faults.word_for(q.device)
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > tuning.run_keys(geometries[0]) else 0
     device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
 
-    def launch(q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, results: Results) -> None:
-        out, lse, tops = results
+    def launch(call: SparseCall) -> None:
+        q, sources, _, sink_logits, out, lse, max_logits = call
         partials = q.new_empty((tokens, heads, parts, width + 4), dtype=torch.float32) if parts > 1 else None
         taken, waiting = None, None
         if seats:
             taken, waiting, _, _ = scratch.for_launch(device, scratch.current_stream(device), seats, seat_floats)
         room = partials, waiting, taken, seats, word
-        ends = out, *out_strides, lse, tops, sink_logits
+        ends = out, *out_strides, lse, max_logits, sink_logits
         given = [layout(source) for layout, source in zip(layouts, sources, strict=True)]
         pointers = (argument for each in given for argument in each if isinstance(argument, Tensor))
         kind = alignments(q, out), sink_logits is None, *((each.dtype, each.data_ptr() % 16) for each in pointers)

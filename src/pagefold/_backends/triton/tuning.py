@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 import triton
 
-from pagefold._backends import packed
-from pagefold._backends.interface import MAX_LENGTH, RUN_KEYS, Capacity, Geometry, Hints
 from pagefold._backends.triton.launch import padded
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.limits import MAX_LENGTH, RUN_KEYS
+from pagefold._contract.schedule import Capacity, Hints
 
 EITHER = 2  # as `Pass.wide`
 SEGMENT_KEYS = 2048  # the shortest run of keys that an invariant plan sums by itself
@@ -97,11 +98,13 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
     if gpu.before_ampere:  # a 16-bit operand is widened just before its product, so one at a time is there
         held = block if item == 4 else tiling.keys * max(head, value)
         return 4 * (tiling.rows * (head + tail + tiling.keys) + held) + 2048
-    widened = block * item if geometry.kv_dtype.itemsize == 1 else 0
+    widened = block * item if geometry.format.dtype.itemsize == 1 else 0
     asynchronous = 90 <= gpu.arch < 120 and tiling.rows >= 64  # such a product holds its block during the next step too
-    in_flight = block * geometry.kv_dtype.itemsize * max(1, tiling.stages - (not asynchronous))
-    if geometry.format:  # products that load their operands into tensor cores get a decoded block each
-        in_flight = tiling.keys * (packed.BY_NAME[geometry.format].token_bytes + 64) * max(1, tiling.stages - 1)
+    in_flight = block * geometry.format.dtype.itemsize * max(1, tiling.stages - (not asynchronous))
+    if (
+        packing := geometry.format.packing
+    ):  # products that load their operands into tensor cores get a decoded block each
+        in_flight = tiling.keys * (packing.token_bytes + 64) * max(1, tiling.stages - 1)
         widened *= 1 if asynchronous or item == 4 else 2
     if widened and tiling.stages == 1:  # the bytes go straight to registers
         in_flight = 0
@@ -134,7 +137,7 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
         rows, keys = min(padded(group), 64, 8192 // value_width), 64 if width <= 128 else 32
         warps = 2 if rows == 16 and width <= 256 else 4
         # Four small programs hide one another's waits better than a deep pipeline hides its own.
-        stages = 2 if warps == 2 and keys * width * geometry.kv_dtype.itemsize >= 16384 else 3
+        stages = 2 if warps == 2 and keys * width * geometry.format.dtype.itemsize >= 16384 else 3
         best = Tiling(rows, keys, warps, stages, 8 // warps)
     return fitted(gpu, best, geometry)
 
@@ -162,9 +165,9 @@ def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     most_rows = 64 if gpu.arch == 90 else 32  # only wgmma takes the queries from shared memory and sums in registers
     rows = most_rows if wide else min(padded(geometry.heads), most_rows)
     best = Tiling(rows, 64, 8, 2 if rows == 64 else 3, 1)
-    if rows == 16 and (geometry.kv_dtype.itemsize == 1 or shared_bytes(gpu, best, geometry) > gpu.shared_bytes):
+    if rows == 16 and (geometry.format.dtype.itemsize == 1 or shared_bytes(gpu, best, geometry) > gpu.shared_bytes):
         return Tiling(
-            rows, 32, 4, 2 if geometry.format else 3, 2
+            rows, 32, 4, 2 if geometry.format.packing else 3, 2
         )  # a warp takes 8 keys, so more warps would repeat the scores
     return best
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold import _eager, _validate
-from pagefold._backends.interface import MAX_LENGTH
-from pagefold._validate import INDEX_DTYPES
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core import validate
+from pagefold._core.validate import INDEX_DTYPES
+from pagefold._torch import tracing
 from pagefold.compat._deepseek.buffers import Buffers
 from pagefold.compat._deepseek.metadata import SparseSWAMetadata
 from pagefold.compat._deepseek.rows import batch_views, round_up
@@ -59,14 +60,14 @@ class SparseSWAMetadataBuilder:
         num_speculative_tokens: int = 0,
     ) -> None:
         most = MAX_LENGTH // 4
-        self.window_size = _validate.integer("window_size", window_size, 1, most)
-        self.block_size = _validate.integer("block_size", block_size, 1, MAX_LENGTH)
-        self.max_model_len = _validate.integer("max_model_len", max_model_len, 1)
-        self.max_num_batched_tokens = _validate.integer("max_num_batched_tokens", max_num_batched_tokens, 1, MAX_LENGTH)
-        image = _validate.integer("max_image_tokens", max_image_tokens, 0, most)
+        self.window_size = validate.integer("window_size", window_size, 1, most)
+        self.block_size = validate.integer("block_size", block_size, 1, MAX_LENGTH)
+        self.max_model_len = validate.integer("max_model_len", max_model_len, 1)
+        self.max_num_batched_tokens = validate.integer("max_num_batched_tokens", max_num_batched_tokens, 1, MAX_LENGTH)
+        image = validate.integer("max_image_tokens", max_image_tokens, 0, most)
         self.max_image_tokens = image if self._SEES_IMAGES else 0
-        self.decode_threshold = _validate.integer("decode_threshold", decode_threshold, 1, MAX_LENGTH)
-        self.num_speculative_tokens = _validate.integer("num_speculative_tokens", num_speculative_tokens, 0, most)
+        self.decode_threshold = validate.integer("decode_threshold", decode_threshold, 1, MAX_LENGTH)
+        self.num_speculative_tokens = validate.integer("num_speculative_tokens", num_speculative_tokens, 0, most)
         self._start_without_buffers()
 
     def _start_without_buffers(self) -> None:
@@ -81,7 +82,7 @@ class SparseSWAMetadataBuilder:
         vars(self).update(state)
         self._start_without_buffers()
 
-    @_eager.outside_graphs
+    @tracing.outside_graphs
     def build(
         self,
         query_start_loc: Tensor,
@@ -109,7 +110,7 @@ class SparseSWAMetadataBuilder:
             query_start_loc_cpu: A host copy. On a GPU, the call syncs once unless it gets both copies.
             seq_lens_cpu: A host copy, or upper bounds.
         """
-        _validate.flag("causal", causal)
+        validate.flag("causal", causal)
         self._check_batch(query_start_loc, seq_lens, slot_mapping)
         inputs = (query_start_loc, seq_lens, block_table, slot_mapping, replay_start)
         _check_copy("query_start_loc", query_start_loc_cpu, query_start_loc)
@@ -225,9 +226,9 @@ def _split(offsets: Tensor, tokens: int, threshold: int) -> _Split:
 def _check_copy(name: str, copy: Tensor | None, original: Tensor) -> None:
     if copy is None:
         return
-    _validate.tensor(f"{name}_cpu", copy, INDEX_DTYPES)
+    validate.tensor(f"{name}_cpu", copy, INDEX_DTYPES)
     if copy.shape != original.shape:
-        _validate.shape(f"{name}_cpu", copy, tuple(original.shape), f"the shape of {name}")
+        validate.shape(f"{name}_cpu", copy, tuple(original.shape), f"the shape of {name}")
     if not copy.is_cpu:
         raise ValueError(f"{name}_cpu is on {copy.device}: pass a copy on the CPU, or None")
 
@@ -258,7 +259,7 @@ def _prefill_spans(ranges: Spans | None, decodes: int, requests: int) -> list[li
         raise TypeError(f"mm_req_doc_ranges is a {type(ranges).__name__}: pass a dict from request to [(start, end)]")
     counts, by_request = [0] * requests, {}
     for key, spans in ranges.items():
-        request = _validate.integer("mm_req_doc_ranges's request", key, 0, requests - 1)
+        request = validate.integer("mm_req_doc_ranges's request", key, 0, requests - 1)
         checked = [_span(f"mm_req_doc_ranges[{request}]", span) for span in spans]
         if request >= decodes:
             counts[request], by_request[request] = len(checked), checked
@@ -271,8 +272,8 @@ def _prefill_spans(ranges: Spans | None, decodes: int, requests: int) -> list[li
 def _span(name: str, span: tuple[int, int]) -> tuple[int, int]:
     if not isinstance(span, (tuple, list)) or len(span) != 2:
         raise TypeError(f"{name} holds {span!r}: pass pairs (start, end)")
-    start = _validate.integer(f"{name}'s start", span[0], 0, MAX_LENGTH)
-    return start, _validate.integer(f"{name}'s end", span[1], start, MAX_LENGTH)
+    start = validate.integer(f"{name}'s start", span[0], 0, MAX_LENGTH)
+    return start, validate.integer(f"{name}'s end", span[1], start, MAX_LENGTH)
 
 
 def _upload(lists: list[list[int]], device: torch.device, buffers: Buffers) -> Sequence[Tensor]:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from pagefold import _validate
-from pagefold._backends.index_interface import NO_VECTOR, SlotRows, TokenFacts
-from pagefold._backends.interface import MAX_LENGTH
+from pagefold._contract.index_calls import NO_VECTOR, SlotRows, TokenFacts
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core import validate
 from pagefold.compat._deepseek.rows import as_matrix
 from pagefold.compat._kernel import Grid, Kernel
 from pagefold.indices._arguments import FLAGS, INT32, Arguments, Ran
@@ -25,7 +25,7 @@ def _compute_image_visibility_kernel(
     token_offset: int,
 ) -> Ran:
     """How far each token sees to the left and right in its image, at the token's own index. Spans are inclusive."""
-    first = _validate.integer("token_offset", token_offset, 0, MAX_LENGTH - grid[0])
+    first = validate.integer("token_offset", token_offset, 0, MAX_LENGTH - grid[0])
     end = first + grid[0]
     arguments = Arguments("_compute_image_visibility_kernel", "seq_lens_ptr", seq_lens_ptr)
     starts = arguments.vector("span_starts_ptr", span_starts_ptr)
@@ -40,7 +40,7 @@ def _compute_image_visibility_kernel(
         span_ends=arguments.vector("span_ends_ptr", span_ends_ptr, starts[3]),
         out_left=arguments.written(arguments.vector("left_visible_ptr", left_visible_ptr, end)),
         out_right=arguments.written(arguments.vector("right_visible_ptr", right_visible_ptr, end)),
-        span_reach=_validate.integer("max_image_tokens", max_image_tokens, 0, MAX_LENGTH),
+        span_reach=validate.integer("max_image_tokens", max_image_tokens, 0, MAX_LENGTH),
     )
     return arguments.run(facts)
 
@@ -72,9 +72,9 @@ def _compute_swa_indices_and_lens_kernel(
     Without `HAS_IMAGE` the two visibility arguments are not looked at. `TRITON_BLOCK_SIZE` changes no result.
     """
     count = grid[0]
-    first = _validate.integer("token_offset", token_offset, 0, MAX_LENGTH - count)
+    first = validate.integer("token_offset", token_offset, 0, MAX_LENGTH - count)
     end = first + count
-    page_size = _validate.integer("block_size", block_size, 1, MAX_LENGTH)
+    page_size = validate.integer("block_size", block_size, 1, MAX_LENGTH)
     arguments = Arguments("_compute_swa_indices_and_lens_kernel", "seq_lens_ptr", seq_lens_ptr)
     query_offsets = arguments.vector("query_start_loc_ptr", query_start_loc_ptr, 1)
     seq_lens = arguments.vector("seq_lens_ptr", seq_lens_ptr)
@@ -88,8 +88,8 @@ def _compute_swa_indices_and_lens_kernel(
     lens = arguments.written(arguments.vector("swa_lens_ptr", swa_lens_ptr, count))
     indices = as_matrix(swa_indices_ptr)
     out = arguments.pointer("swa_indices_ptr", indices, "swa_indices_stride", swa_indices_stride, count, INT32)
-    _validate.unit_stride("swa_indices_ptr", indices)
-    width = _validate.integer("index_width", index_width, 1, min(out[3], MAX_LENGTH))
+    validate.unit_stride("swa_indices_ptr", indices)
+    width = validate.integer("index_width", index_width, 1, min(out[3], MAX_LENGTH))
     rows = SlotRows(
         (*arguments.written(out)[:3], width, *out[4:]),
         lens,
@@ -100,7 +100,7 @@ def _compute_swa_indices_and_lens_kernel(
         window_table=table,
         window_page_size=page_size,
         window_span=page_size,
-        window=_validate.integer("window_size", window_size, 1, MAX_LENGTH),
+        window=validate.integer("window_size", window_size, 1, MAX_LENGTH),
         window_columns=width,
         most_keys=width,
         first_token=first,

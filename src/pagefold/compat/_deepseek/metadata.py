@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pagefold import _validate
+from pagefold._core import validate
 
 
 @dataclass
@@ -54,8 +54,8 @@ class SparseSWAMetadata:
         The budget holds `prefill_chunk_size` requests of the largest size. `N` rows of a request are for compressed
         entries, which a layer has by default if `compress_ratio` is above 1.
         """
-        ratio = _validate.integer("compress_ratio", compress_ratio, 1 if has_compressed else 0)
-        chunk_size = _validate.integer("prefill_chunk_size", prefill_chunk_size, 1)
+        ratio = validate.integer("compress_ratio", compress_ratio, 1 if has_compressed else 0)
+        chunk_size = validate.integer("prefill_chunk_size", prefill_chunk_size, 1)
         if not self.num_prefills:
             return []
         if self.prefill_seq_lens_cpu is None or self.prefill_query_lens_cpu is None:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from pagefold import _eager, _validate
-from pagefold._backends.index_interface import (
+from pagefold._contract.index_calls import (
     MAX_INDEX,
     NO_MATRIX,
     NO_VECTOR,
@@ -14,7 +13,9 @@ from pagefold._backends.index_interface import (
     Vector,
     WorkspaceRows,
 )
-from pagefold._backends.interface import MAX_LENGTH
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core import validate
+from pagefold._torch import tracing
 from pagefold.indices._arguments import BOOL, FLAGS, INT32, Arguments, Ran
 from pagefold.indices._remembered import remembered
 
@@ -32,7 +33,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def compute_global_topk_indices_and_lens(
     topk_indices: Tensor, token_to_req_indices: Tensor, block_table: Tensor, block_size: int, is_valid_token: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -49,7 +50,7 @@ def compute_global_topk_indices_and_lens(
 def _entry_slots(
     topk_indices: Tensor, token_to_req_indices: Tensor, block_table: Tensor, block_size: int, is_valid_token: Tensor
 ) -> Ran:
-    page_size = _validate.integer("block_size", block_size, 1, MAX_LENGTH)
+    page_size = validate.integer("block_size", block_size, 1, MAX_LENGTH)
     arguments = Arguments("compute_global_topk_indices_and_lens", "topk_indices", topk_indices)
     picks = arguments.matrix("topk_indices", topk_indices)
     tokens = picks[6]
@@ -68,7 +69,7 @@ def _entry_slots(
     return arguments.run(rows)
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def get_compressed_slot_mapping(
     num_tokens: int,
     slot_mapping: Tensor,
@@ -104,11 +105,11 @@ def _completed_slots(
     dcp_world_size: int,
     cp_interleave: int,
 ) -> Ran:
-    tokens = _validate.integer("num_tokens", num_tokens, 0, MAX_LENGTH)
-    page_size = _validate.integer("block_size", block_size, 1, MAX_LENGTH)
-    ratio = _validate.integer("compress_ratio", compress_ratio, 1, MAX_LENGTH)
-    ranks = _validate.integer("dcp_world_size", dcp_world_size, 1, MAX_LENGTH)
-    interleave = _validate.integer("cp_interleave", cp_interleave, 1, MAX_LENGTH)
+    tokens = validate.integer("num_tokens", num_tokens, 0, MAX_LENGTH)
+    page_size = validate.integer("block_size", block_size, 1, MAX_LENGTH)
+    ratio = validate.integer("compress_ratio", compress_ratio, 1, MAX_LENGTH)
+    ranks = validate.integer("dcp_world_size", dcp_world_size, 1, MAX_LENGTH)
+    interleave = validate.integer("cp_interleave", cp_interleave, 1, MAX_LENGTH)
     if ranks > 1 and interleave % ratio:
         raise ValueError(f"cp_interleave={interleave} splits an entry: pass a multiple of compress_ratio={ratio}")
     arguments = Arguments("get_compressed_slot_mapping", "seq_lens", seq_lens)
@@ -134,7 +135,7 @@ def _completed_slots(
     return arguments.run(facts)
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def combine_topk_swa_indices(
     topk_indices: Tensor,
     query_start_loc: Tensor,
@@ -179,18 +180,18 @@ def _combine(
     N: int,
     *out: Tensor,
 ) -> Ran:
-    window = _validate.integer("window_size", window_size, 1, _MAX_COLUMNS)
-    image = _validate.integer("max_image_tokens", max_image_tokens, 0, _MAX_COLUMNS)
-    topk = _validate.integer("topk", topk, 0, _MAX_COLUMNS)
-    ratio = _validate.integer("compress_ratio", compress_ratio, 0, MAX_LENGTH)
+    window = validate.integer("window_size", window_size, 1, _MAX_COLUMNS)
+    image = validate.integer("max_image_tokens", max_image_tokens, 0, _MAX_COLUMNS)
+    topk = validate.integer("topk", topk, 0, _MAX_COLUMNS)
+    ratio = validate.integer("compress_ratio", compress_ratio, 0, MAX_LENGTH)
     arguments = Arguments("combine_topk_swa_indices", "topk_indices", topk_indices)
     picks = arguments.matrix("topk_indices", as_matrix(topk_indices))
     query_offsets, lengths = batch_views(arguments, query_start_loc, seq_lens)
     tokens, requests = picks[6], lengths[3]
     covered = arguments.vector("gather_lens", gather_lens, requests)
     left, right = _visibility(arguments, "", left_visible, right_visible, tokens, image)
-    request_rows = _validate.integer("M", M, 0, MAX_INDEX // (requests or 1))
-    window_row = _validate.integer("N", N, 0, request_rows)
+    request_rows = validate.integer("M", M, 0, MAX_INDEX // (requests or 1))
+    window_row = validate.integer("N", N, 0, request_rows)
 
     width = topk + window + image
     if not out:
@@ -210,11 +211,11 @@ def _out_views(arguments: Arguments, out: tuple[Tensor, ...], tokens: int, width
             f"out has shapes {list(out[0].shape)} and {list(out[1].shape)}: pass a length for each row, "
             f"and at least {width} columns, for topk, window_size and max_image_tokens"
         )
-    _validate.unit_stride("out[0]", out[0])
+    validate.unit_stride("out[0]", out[0])
     return indices, lens
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 @remembered("build_flashinfer_mixed_sparse_indices")
 def mixed_sparse_indices(
     decode_swa_indices: Tensor,
@@ -249,7 +250,7 @@ def mixed_sparse_indices(
     picks = arguments.matrix("prefill_topk_indices", prefill_topk_indices, 0, INT32)
     decodes, given_width = given_window[6], given_window[3]
     tokens = decodes + picks[6]
-    window = _validate.integer("window_size", window_size, 1, _MAX_COLUMNS)
+    window = validate.integer("window_size", window_size, 1, _MAX_COLUMNS)
     if given_width < window:
         raise ValueError(f"decode_swa_indices has {given_width} columns: pass at least window_size={window}")
 
@@ -274,13 +275,13 @@ def mixed_sparse_indices(
     pick_page_size, pick_span = _paging(
         "compressed_block_size", compressed_block_size, "compressed_block_span", compressed_block_span
     )
-    image = _validate.integer("max_image_tokens", max_image_tokens, 0, _MAX_COLUMNS)
+    image = validate.integer("max_image_tokens", max_image_tokens, 0, _MAX_COLUMNS)
     left_view, right_view = _visibility(arguments, "prefill_", left, right, tokens, image)
     image = 0 if left is None else image
-    topk = _validate.integer("topk", topk, 0, _MAX_COLUMNS)
+    topk = validate.integer("topk", topk, 0, _MAX_COLUMNS)
 
     width = given_width + image + round_up(max(topk, given_picks[3]), _MIXED_ALIGNMENT)
-    count = tokens if num_rows is None else _validate.integer("num_rows", num_rows, tokens, MAX_LENGTH)
+    count = tokens if num_rows is None else validate.integer("num_rows", num_rows, tokens, MAX_LENGTH)
     rows = SlotRows(
         arguments.new_matrix("the result", count, width),
         arguments.new_vector("the result", count),
@@ -307,7 +308,7 @@ def mixed_sparse_indices(
         left=left_view,
         right=right_view,
         picks=picks,
-        ratio=_validate.integer("compress_ratio", compress_ratio, 0, MAX_LENGTH),
+        ratio=validate.integer("compress_ratio", compress_ratio, 0, MAX_LENGTH),
         topk=topk,
     )
     return arguments.run(rows)
@@ -316,7 +317,7 @@ def mixed_sparse_indices(
 def batch_views(arguments: Arguments, query_start_loc: Tensor, seq_lens: Tensor) -> tuple[Vector, Vector]:
     offsets, lengths = arguments.vector("query_start_loc", query_start_loc), arguments.vector("seq_lens", seq_lens)
     if offsets[3] != lengths[3] + 1:
-        _validate.shape("query_start_loc", query_start_loc, (lengths[3] + 1,), "one entry more than seq_lens")
+        validate.shape("query_start_loc", query_start_loc, (lengths[3] + 1,), "one entry more than seq_lens")
     return offsets, lengths
 
 
@@ -335,5 +336,5 @@ def _visibility(
 
 
 def _paging(size_name: str, size: int, span_name: str, span: int | None) -> tuple[int, int]:
-    size = _validate.integer(size_name, size, 1, MAX_LENGTH)
-    return size, size if span is None else _validate.integer(span_name, span, size, MAX_LENGTH)
+    size = validate.integer(size_name, size, 1, MAX_LENGTH)
+    return size, size if span is None else validate.integer(span_name, span, size, MAX_LENGTH)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pagefold._backends.index_interface import NO_VECTOR, Call, SlotRows, TokenFacts, Vector
+from pagefold._contract.index_calls import NO_VECTOR, Call, SlotRows, TokenFacts, Vector
 from pagefold.indices._arguments import FLAGS, Arguments, Ran
 from pagefold.indices._remembered import remembered
 

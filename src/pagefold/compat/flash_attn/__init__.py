@@ -1,4 +1,4 @@
-"""FlashAttention's forward calls, on any device. docs/flash-attn.md says how its versions' arguments are taken."""
+"""FlashAttention's forward calls, on any device. See docs/guides/flash-attn.md."""
 
 from pagefold.compat.flash_attn._calls import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 

@@ -6,20 +6,21 @@ from typing import Any
 
 from torch import Tensor
 
-from pagefold import _eager, _validate
-from pagefold._append import append
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._mask import Mask
-from pagefold._overlap import require_separate
-from pagefold._validate import with_unit_stride
+from pagefold._core import validate
+from pagefold._core.append import append
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.mask import Mask
+from pagefold._core.validate import with_unit_stride
+from pagefold._torch import tracing
+from pagefold._torch.overlap import require_separate
 from pagefold.compat.flash_attn import _requests
 from pagefold.compat.flash_attn._layer import Layer, Options, as_rows, check_tensors, mask_of, refuse_unserved
 from pagefold.compat.flash_attn._limits import Limits
 from pagefold.compat.flash_attn._rotary import Rotary
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -49,7 +50,7 @@ def flash_attn_func(
     _check_flags(deterministic=deterministic, return_attn_probs=return_attn_probs)
     check_tensors(q, ("batch", "s_q"), ("batch", "s_k"), k=k, v=v)
     (requests, query_len), seq_len = q.shape[:2], k.shape[1]
-    _validate.shape("k", k, (requests, *k.shape[1:]), "one row for each request of q")
+    validate.shape("k", k, (requests, *k.shape[1:]), "one row for each request of q")
     mask = mask_of(causal, window_size, attention_chunk)
     # Ragged and not a page for each request, since a GPU compiles a kernel for each page size.
     keys, values = (with_unit_stride(side.flatten(0, 1)) for side in (k, v))
@@ -60,7 +61,7 @@ def flash_attn_func(
     return (out, lse, out.new_empty(0)) if return_attn_probs else out
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -104,7 +105,7 @@ def flash_attn_varlen_func(
     )
     if return_attn_probs and return_softmax_lse:
         raise ValueError("return_attn_probs and return_softmax_lse are both True: pass one, as each returns the LSE")
-    _validate.integer("fa_version", fa_version, 2, 4)
+    validate.integer("fa_version", fa_version, 2, 4)
     check_tensors(q, ("tokens",), ("keys",) if block_table is None else ("pages", "page_size"), k=k, v=v)
     mask, limits = mask_of(causal, window_size, attention_chunk), Limits(q.device)
     query_offsets = _requests.offsets_from_zero(limits, "cu_seqlens_q", cu_seqlens_q, len(q), q.device)
@@ -116,7 +117,7 @@ def flash_attn_varlen_func(
     layer = Layer(q, with_unit_stride(k), with_unit_stride(v), len(query_offsets) - 1, options)
     rows = as_rows(q)
     if out is not None:  # the core sees only copies of some of these
-        _validate.tensor("out", out, (rows.dtype,))
+        validate.tensor("out", out, (rows.dtype,))
         lengths = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_q": seqused_q}
         require_separate("out", out, {"q": q, "k": k, "v": v, "qv": qv, **lengths, "seqused_k": seqused_k})
     with limits:
@@ -133,7 +134,7 @@ def flash_attn_varlen_func(
     return (out, lse, out.new_empty(0)) if return_attn_probs else (out, lse)
 
 
-@_eager.outside_graphs
+@tracing.outside_graphs
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -177,8 +178,8 @@ def flash_attn_with_kvcache(
     _check_flags(return_softmax_lse=return_softmax_lse)
     q_axes = ("batch", "s_q") if cu_seqlens_q is None else ("tokens",)
     check_tensors(q, q_axes, ("rows or pages", "length"), k_cache=k_cache, v_cache=v_cache)
-    _validate.unit_stride("k_cache", k_cache)
-    _validate.unit_stride("v_cache", v_cache)
+    validate.unit_stride("k_cache", k_cache)
+    validate.unit_stride("v_cache", v_cache)
     _require("k", k, v=v, rotary_cos=rotary_cos)
     _require("cache_seqlens", cache_seqlens, k=k)
     _require("rotary_cos", rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens)
@@ -232,7 +233,7 @@ def flash_attn_with_kvcache(
 
 def _check_flags(**flags: bool) -> None:
     for name, value in flags.items():
-        _validate.flag(name, value)
+        validate.flag(name, value)
 
 
 def _require(name: str, value: object, **dependents: object) -> None:
@@ -245,11 +246,11 @@ def _new_rows(k: Tensor, v: Any, k_cache: Tensor, v_cache: Tensor, requests: int
     """`requests` is None if the new tokens come with offsets."""
     axes = ("tokens",) if requests is None else ("batch", "s_new")
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        _validate.tensor(name, new, (cache.dtype,), (*axes, "kv_heads", "dim"))
+        validate.tensor(name, new, (cache.dtype,), (*axes, "kv_heads", "dim"))
         tokens = k.shape[:1] if requests is None else (requests, k.shape[1])
-        _validate.shape(name, new, (*tokens, *cache.shape[2:]), f"to match q and {name}_cache")
-        _validate.on_device(name, new, cache.device, "q")
-    _validate.no_gradient(k=k, v=v)
+        validate.shape(name, new, (*tokens, *cache.shape[2:]), f"to match q and {name}_cache")
+        validate.on_device(name, new, cache.device, "q")
+    validate.no_gradient(k=k, v=v)
     return as_rows(k), as_rows(v)
 
 

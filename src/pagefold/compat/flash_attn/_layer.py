@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold import _validate
-from pagefold._attention import attention
 from pagefold._backends import dispatch
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._mask import Mask
-from pagefold._plan import Plan, plan
-from pagefold._validate import FLOAT_DTYPES, FP8_DTYPES
+from pagefold._backends.cpu.checks import check_reads
+from pagefold._core import validate
+from pagefold._core.attention import attention
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.mask import Mask
+from pagefold._core.plan import Plan, plan
+from pagefold._core.validate import FLOAT_DTYPES, FP8_DTYPES
 
 _FLEX = "pagefold has no programmable masks; see pagefold.Mask and pagefold.Batch for those that it has"
 _SHARDS = "pagefold shards a context by pages, with pagefold.distributed"
@@ -53,9 +54,9 @@ def mask_of(causal: bool, window_size: Sequence[int] | None, attention_chunk: in
         window_size = (-1, -1)
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size={window_size!r}: pass a pair (left, right), with -1 for no limit")
-    left, right = (_validate.integer("window_size", side, -(2**63)) for side in window_size)
-    chunk = _validate.integer("attention_chunk", attention_chunk, 0)
-    _validate.flag("causal", causal)
+    left, right = (validate.integer("window_size", side, -(2**63)) for side in window_size)
+    chunk = validate.integer("attention_chunk", attention_chunk, 0)
+    validate.flag("causal", causal)
     return Mask(
         causal, left + 1 if left >= 0 else None, lookahead=None if causal or right < 0 else right, chunk=chunk or None
     )
@@ -63,17 +64,17 @@ def mask_of(causal: bool, window_size: Sequence[int] | None, attention_chunk: in
 
 def check_tensors(q: Tensor, q_axes: tuple[str, ...], axes: tuple[str, ...], **sides: Tensor) -> None:
     """`sides` are the keys and then the values. Axes are those before the heads."""
-    _validate.tensor("q", q, FLOAT_DTYPES + FP8_DTYPES, (*q_axes, "heads", "dim"))
+    validate.tensor("q", q, FLOAT_DTYPES + FP8_DTYPES, (*q_axes, "heads", "dim"))
     (k_name, k), (v_name, v) = sides.items()
-    _validate.tensor(
+    validate.tensor(
         k_name, k, (q.dtype,) if q.dtype in FP8_DTYPES else (q.dtype, *FP8_DTYPES), (*axes, "kv_heads", "dim")
     )
-    _validate.tensor(v_name, v, (k.dtype,), (*axes, "kv_heads", "v_dim"))
-    _validate.shape(k_name, k, (*k.shape[:-1], q.shape[-1]), "with the head size of q")
-    _validate.shape(v_name, v, (*k.shape[:-1], v.shape[-1]), f"to match {k_name}")
+    validate.tensor(v_name, v, (k.dtype,), (*axes, "kv_heads", "v_dim"))
+    validate.shape(k_name, k, (*k.shape[:-1], q.shape[-1]), "with the head size of q")
+    validate.shape(v_name, v, (*k.shape[:-1], v.shape[-1]), f"to match {k_name}")
     for name, side in sides.items():
-        _validate.on_device(name, side, q.device, "q")
-    _validate.no_gradient(q=q, **sides)
+        validate.on_device(name, side, q.device, "q")
+    validate.no_gradient(q=q, **sides)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -100,26 +101,26 @@ class Layer:
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, requests: int, options: Options) -> None:
         heads, qv = q.shape[-2], options.qv
-        softcap = _validate.real("softcap", options.softcap)
-        self._softcap = _validate.real("softcap", softcap, positive=True) if softcap > 0 else None
-        self._sinks = _validate.per_head("s_aux", options.s_aux, heads, q.device)
+        softcap = validate.real("softcap", options.softcap)
+        self._softcap = validate.real("softcap", softcap, positive=True) if softcap > 0 else None
+        self._sinks = validate.per_head("s_aux", options.s_aux, heads, q.device)
         slopes = options.alibi_slopes
         if isinstance(slopes, Tensor) and slopes.ndim == 2:
             slopes = _common_row("alibi_slopes", slopes, requests, heads, q.device)
-        self._slopes = _validate.per_head("alibi_slopes", slopes, heads, q.device)
-        _validate.no_gradient(alibi_slopes=options.alibi_slopes, s_aux=options.s_aux)
+        self._slopes = validate.per_head("alibi_slopes", slopes, heads, q.device)
+        validate.no_gradient(alibi_slopes=options.alibi_slopes, s_aux=options.s_aux)
 
         k_scale, v_scale = _scales(q, k, requests, options)
         if qv is None:
             self._cache, self._qv = Cache(k, v, k_scale=k_scale, v_scale=v_scale), None
         else:
-            _validate.tensor("qv", qv, (q.dtype,))
-            _validate.shape("qv", qv, (*q.shape[:-1], v.shape[-1]), "like q with the head size of the values")
-            _validate.on_device("qv", qv, q.device, "q")
-            _validate.no_gradient(qv=qv)
+            validate.tensor("qv", qv, (q.dtype,))
+            validate.shape("qv", qv, (*q.shape[:-1], v.shape[-1]), "like q with the head size of the values")
+            validate.on_device("qv", qv, q.device, "q")
+            validate.no_gradient(qv=qv)
             self._cache, self._qv = _latent(k, v), as_rows(qv)
         scale = options.softmax_scale
-        self._scale = self._cache.k.shape[-1] ** -0.5 if scale is None else _validate.real("softmax_scale", scale)
+        self._scale = self._cache.k.shape[-1] ** -0.5 if scale is None else validate.real("softmax_scale", scale)
 
     def plan(self, rows: Tensor, batch: Batch, mask: Mask, max_seqlen_q: Any, max_seqlen_k: Any) -> tuple[Tensor, Plan]:
         """The core's `q` for these rows of the caller's, and its plan."""
@@ -130,7 +131,7 @@ class Layer:
     def check_reads(self, q: Tensor, planned: Plan) -> None:
         """Refuses now the index values that `attend` would."""
         if dispatch.checks_values(q.device):
-            dispatch.check_reads(planned._schedule, len(q), self._cache._pool)
+            check_reads(planned._schedule, len(q), self._cache._pool)
 
     def attend(
         self, q: Tensor, planned: Plan, with_lse: bool, out: Tensor | None = None
@@ -150,14 +151,14 @@ class Layer:
 
 def _hint(name: str, value: Any) -> int | None:
     """Upstream also takes a tensor, and synchronises to read it. The core can do without."""
-    return None if value is None or isinstance(value, Tensor) else _validate.integer(name, value, 0)
+    return None if value is None or isinstance(value, Tensor) else validate.integer(name, value, 0)
 
 
 def _common_row(name: str, value: Tensor, requests: int, heads: int, device: torch.device) -> Tensor:
     """Of `[batch, heads]`. Only the strides can show without a sync that all rows are equal."""
-    _validate.tensor(name, value, (torch.float32,))
-    _validate.shape(name, value, (requests, heads), "one row for each request")
-    _validate.on_device(name, value, device, "q")
+    validate.tensor(name, value, (torch.float32,))
+    validate.shape(name, value, (requests, heads), "one row for each request")
+    validate.on_device(name, value, device, "q")
     if requests > 1 and value.stride(0):
         raise ValueError(
             f"{name} has a row of its own for each request, but here all requests share one: "

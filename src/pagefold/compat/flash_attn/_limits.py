@@ -7,10 +7,10 @@ from torch import Tensor
 
 from pagefold._backends import dispatch, faults
 from pagefold._backends.scratch import is_capturing
-from pagefold._batch import Batch
-from pagefold._cache import Cache
-from pagefold._mask import Mask
-from pagefold._plan import Plan
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.mask import Mask
+from pagefold._core.plan import Plan
 from pagefold.indices import window_slots
 
 _OWN_KEY = Mask(window=1)

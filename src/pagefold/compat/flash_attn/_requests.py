@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pagefold import _validate
-from pagefold._batch import Batch
-from pagefold._validate import INDEX_DTYPES
+from pagefold._core import validate
+from pagefold._core.batch import Batch
+from pagefold._core.validate import INDEX_DTYPES
 from pagefold.compat.flash_attn._limits import Limits
 
 
@@ -21,9 +21,9 @@ def either(**spellings: Tensor | None) -> tuple[str, Tensor | None]:
 
 
 def vector(name: str, value: Any, requests: int, device: torch.device) -> Tensor:
-    _validate.tensor(name, value, INDEX_DTYPES)
-    _validate.shape(name, value, (requests,), "one entry for each request")
-    _validate.on_device(name, value, device, "q")
+    validate.tensor(name, value, INDEX_DTYPES)
+    validate.shape(name, value, (requests,), "one entry for each request")
+    validate.on_device(name, value, device, "q")
     return value
 
 
@@ -31,10 +31,10 @@ def offsets(
     limits: Limits, name: str, value: Any, rows: int, device: torch.device, requests: int | None = None
 ) -> Tensor:
     """Cumulative lengths that stay within `rows`."""
-    _validate.tensor(name, value, INDEX_DTYPES, ("batch + 1",))
+    validate.tensor(name, value, INDEX_DTYPES, ("batch + 1",))
     size = max(len(value), 1) if requests is None else requests + 1
-    _validate.shape(name, value, (size,), "one entry more than there are requests")
-    _validate.on_device(name, value, device, "q")
+    validate.shape(name, value, (size,), "one entry more than there are requests")
+    validate.on_device(name, value, device, "q")
     limits.require(name, value, rows, "the number of rows that there are", cumulative=True)
     limits.require(name, value[:-1], value[1:], "the next offset", cumulative=True)
     return value
@@ -57,10 +57,10 @@ def even(requests: int, length: int, device: torch.device) -> Tensor:
 
 
 def table(name: str, value: Any, requests: int | None, device: torch.device) -> Tensor:
-    _validate.tensor(name, value, INDEX_DTYPES, ("batch", "pages of a request"))
+    validate.tensor(name, value, INDEX_DTYPES, ("batch", "pages of a request"))
     if requests is not None:
-        _validate.shape(name, value, (requests, value.shape[1]), "one row for each request")
-    _validate.on_device(name, value, device, "q")
+        validate.shape(name, value, (requests, value.shape[1]), "one row for each request")
+    validate.on_device(name, value, device, "q")
     return value
 
 
@@ -141,7 +141,7 @@ def cache_lengths(
     limits: Limits, value: Tensor | int | None, requests: int, capacity: int, device: torch.device
 ) -> Tensor:
     if not isinstance(value, Tensor):
-        length = capacity if value is None else _validate.integer("cache_seqlens", value, 0, capacity)
+        length = capacity if value is None else validate.integer("cache_seqlens", value, 0, capacity)
         return even(requests, length, device)
     vector("cache_seqlens", value, requests, device)
     limits.require("cache_seqlens", value, capacity, "as many keys as the cache holds for a request")

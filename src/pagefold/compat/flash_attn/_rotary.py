@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pagefold import _validate
-from pagefold._validate import FLOAT_DTYPES
+from pagefold._core import validate
+from pagefold._core.validate import FLOAT_DTYPES
 from pagefold.compat.flash_attn._limits import Limits
 
 
@@ -21,11 +21,11 @@ class Rotary:
 
     def __post_init__(self) -> None:
         for name, value in (("rotary_cos", self.cos), ("rotary_sin", self.sin)):
-            _validate.tensor(name, value, FLOAT_DTYPES, ("positions", "rotary_dim / 2"))
-            _validate.on_device(name, value, self.starts.device, "q")
-            _validate.no_gradient(**{name: value})
-        _validate.shape("rotary_sin", self.sin, self.cos.shape, "to match rotary_cos")
-        _validate.flag("rotary_interleaved", self.interleaved)
+            validate.tensor(name, value, FLOAT_DTYPES, ("positions", "rotary_dim / 2"))
+            validate.on_device(name, value, self.starts.device, "q")
+            validate.no_gradient(**{name: value})
+        validate.shape("rotary_sin", self.sin, self.cos.shape, "to match rotary_cos")
+        validate.flag("rotary_interleaved", self.interleaved)
 
     def turned(self, rows: Tensor, offsets: Tensor, advancing: bool) -> Tensor:
         """A copy of `rows [tokens, heads, dim]`. Unless `advancing`, all of a request's tokens stand at its start."""

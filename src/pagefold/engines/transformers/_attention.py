@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import pagefold as pf
+from pagefold._torch.private import is_any_autocast_enabled
 from pagefold.engines.transformers._layers import Label, label_of
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._pages import Site
@@ -67,7 +68,7 @@ def attend(
         q, k, v = query.squeeze(2), key.squeeze(2), value.squeeze(2)
     else:
         q, k, v = (step.pack(states.transpose(1, 2)) for states in (query, key, value))
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         q, k, v = map(autocast, (q, k, v))
     site, stored = label.site, (torch.cat([k, v], -1), k.shape[-1]) if latent else (k, v)
     cache = label.cache = label.cache or step.store(site, *stored)

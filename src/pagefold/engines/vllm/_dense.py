@@ -17,7 +17,7 @@ from vllm.v1.attention.backend import (
 )
 
 import pagefold as pf
-from pagefold._backends.interface import MAX_VALUE_DIM
+from pagefold._contract.limits import MAX_VALUE_DIM
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
 from pagefold.engines.vllm._planner import Planner
 from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality

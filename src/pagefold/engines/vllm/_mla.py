@@ -16,7 +16,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 import pagefold as pf
-from pagefold._mask import CAUSAL
+from pagefold._core.mask import CAUSAL
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
 from pagefold.engines.vllm._planner import Planner
 from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality
@@ -44,7 +44,7 @@ class _AbsorbedRequests(MLACommonDecodeMetadata):
 class PagefoldMLABuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
-    # Requests with up to this many new tokens are absorbed. Expanding a long context pays from 171 on: see docs/mla.md.
+    # Requests with up to this many new tokens are absorbed. Expanding a long context pays from 171 on: see docs/internals/mla.md.
     reorder_batch_threshold = 128
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:

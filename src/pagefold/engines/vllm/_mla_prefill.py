@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdRef
 
 import pagefold as pf
-from pagefold import _validate
 from pagefold._backends import dispatch
-from pagefold._backends.interface import MAX_KEY_DIM, MAX_VALUE_DIM
+from pagefold._contract.limits import MAX_KEY_DIM, MAX_VALUE_DIM
+from pagefold._core import validate
 
 
 class _Standalone:
@@ -101,7 +101,7 @@ class MLAPrefillBackend(_Base):
     def _step_plan(
         self, q: Tensor, cache: pf.Cache, query_offsets: Tensor, key_offsets: Tensor, *, causal: bool
     ) -> pf.Plan:
-        _validate.tensor("q", q, _validate.FLOAT_DTYPES)
+        validate.tensor("q", q, validate.FLOAT_DTYPES)
         offsets = WeakIdRef(query_offsets), WeakIdRef(key_offsets)
         key = offsets, causal, q.shape, q.dtype, cache.k.shape[1:], cache.v.shape[1:]
         if key not in self._plans:
@@ -117,8 +117,8 @@ class MLAPrefillBackend(_Base):
 
 def _cache_of(k: Tensor, v: Tensor) -> pf.Cache:
     for name, side in (("k", k), ("v", v)):
-        _validate.tensor(name, side, _validate.FLOAT_DTYPES, ("keys", "heads", "dim"))
-    return pf.Cache(_validate.with_unit_stride(k), _validate.with_unit_stride(v))
+        validate.tensor(name, side, validate.FLOAT_DTYPES, ("keys", "heads", "dim"))
+    return pf.Cache(validate.with_unit_stride(k), validate.with_unit_stride(v))
 
 
 def _plan(q: Tensor, cache: pf.Cache, query_offsets: Tensor, key_offsets: Tensor, *, causal: bool) -> pf.Plan:

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.v1.attention.backend import MultipleOf
 
 import pagefold as pf
-from pagefold._validate import FLOAT_DTYPES
+from pagefold._core.validate import FLOAT_DTYPES
 
 # vLLM allocates these as uint8.
 FP8_BY_NAME = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

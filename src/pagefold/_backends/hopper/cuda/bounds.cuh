@@ -49,7 +49,7 @@ struct Step {
   i64 own_width;
   u64* fault_word;
   int tokens, requests, span_count, tree_len, key_limit;
-  int back, ahead, chunk, sink_tokens, span_back, span_ahead;  // `Rule` of interface.py
+  int back, ahead, chunk, sink_tokens, span_back, span_ahead;  // `Rule` of schedule.py
   int rank, world;                                             // the table holds pages rank, rank + world, ...
   int forced_splits;
 

@@ -1,4 +1,4 @@
-// Bad index values: see faults.py, and `Schedule` in interface.py for a plan's demands.
+// Bad index values: see faults.py, and `Schedule` in schedule.py for a plan's demands.
 #pragma once
 
 #include "records.cuh"

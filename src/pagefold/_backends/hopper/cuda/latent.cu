@@ -1,5 +1,5 @@
 // The kernel for a latent cache: one persistent block on each processor, which does its share of tiles of 64 rows.
-// docs/hopper-latent.md draws the protocol.
+// docs/internals/hopper-latent.md draws the protocol.
 #include "audit.cuh"
 #include "latent_scores.cuh"
 #include "latent_sums.cuh"

@@ -37,7 +37,7 @@ DEVICE u32 bits_below(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)
 // Which of the 32 keys from `first` on lie in [lo, hi).
 DEVICE u32 bits_within(int lo, int hi, int first) { return bits_below(hi - first) & ~bits_below(lo - first); }
 
-// `Row` of interface.py.
+// `Row` of schedule.py.
 struct alignas(16) Row {
   int request, index, query_len, position;
   int lo, hi, sink_lo, sink_hi;

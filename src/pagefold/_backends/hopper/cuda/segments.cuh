@@ -1,4 +1,4 @@
-// Where an invariant plan cuts a tile's keys, and in what order the parts fold. docs/invariance.md draws the tree.
+// Where an invariant plan cuts a tile's keys, and in what order the parts fold. docs/internals/invariance.md draws the tree.
 // A position numbers a request's blocks of keys. A node at `level` is the positions that agree but for that many low
 // bits. Segments are the leaves, and sink tokens lie at position 0. Parts are the nodes at a tile's `span`.
 #pragma once

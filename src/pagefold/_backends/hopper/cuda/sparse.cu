@@ -1,5 +1,5 @@
 // Sparse attention: a persistent block on each processor takes every gridDim.x-th job through the latent kernel's ring
-// and products. docs/hopper-latent.md draws the protocol.
+// and products. docs/internals/hopper-latent.md draws the protocol.
 #include "latent_products.cuh"
 #include "sparse_loader.cuh"
 

@@ -12,7 +12,7 @@ enum class Listing { slots32, slots64, table, ragged };  // the last two are pla
 enum class Codes { none, e4m3, e2m1 };
 enum class Scales { none, float32, ue8m0, e4m3 };
 
-// What is compiled in of a selection. From `codes` on it is a `Format` of packed.py.
+// What is compiled in of a selection. From `codes` on it is a `Packing` of formats.py.
 struct Storage {
   Listing listing;
   u32 page_size;

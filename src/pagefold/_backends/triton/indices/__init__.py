@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from pagefold._backends.index_interface import (
+from pagefold._backends.triton.indices import (
+    best_entries,
+    entries,
+    lists,
+    segments,
+    token_facts,
+    token_rows,
+    window_slots,
+)
+from pagefold._contract.index_calls import (
     BestEntries,
     Call,
     Launch,
@@ -16,15 +25,6 @@ from pagefold._backends.index_interface import (
     TokenFacts,
     WindowSlots,
     WorkspaceRows,
-)
-from pagefold._backends.triton.indices import (
-    best_entries,
-    entries,
-    lists,
-    segments,
-    token_facts,
-    token_rows,
-    window_slots,
 )
 
 _BUILDERS: dict[type, Callable[[Any, Site], Launch]] = {

@@ -7,7 +7,6 @@ about 1.4k scores reach. The second pass lists these finalists, among which bise
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import BestEntries, Launch, Site
 from pagefold._backends.triton.indices.launcher import launcher, reach
 from pagefold._backends.triton.indices.views import (
     await_inputs,
@@ -20,6 +19,7 @@ from pagefold._backends.triton.indices.views import (
     slots_of,
     store,
 )
+from pagefold._contract.index_calls import BestEntries, Launch, Site
 
 # A rank is a score as an int32 that orders it wholly.
 _HIDDEN, _NAN, _ALWAYS = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 2), tl.constexpr(2**31 - 1)

@@ -6,8 +6,6 @@ A program takes a request, so that it knows whether all of it is good before it 
 import triton
 import triton.language as tl
 
-from pagefold._backends import index_interface
-from pagefold._backends.index_interface import Launch, NewEntries, SeenEntries, Site
 from pagefold._backends.triton.faults import is_bad_scale
 from pagefold._backends.triton.indices.launcher import launcher
 from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, check_offsets
@@ -26,10 +24,12 @@ from pagefold._backends.triton.indices.views import (
     store,
     unsigned,
 )
+from pagefold._contract import index_calls
+from pagefold._contract.index_calls import Launch, NewEntries, SeenEntries, Site
 
 _PAGES_AT_ONCE, _ROWS_AT_ONCE = tl.constexpr(2048), tl.constexpr(256)
 _WARPS = 8
-_BAD_REQUEST = tl.constexpr(index_interface.BAD_REQUEST)
+_BAD_REQUEST = tl.constexpr(index_calls.BAD_REQUEST)
 _NAN = tl.constexpr(0x7FC00000)
 
 

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 
 from pagefold._backends import faults
-from pagefold._backends.index_interface import MAX_INDEX, Launch, Site
 from pagefold._backends.triton.launch import INTERPRETED, LOADING
+from pagefold._contract.index_calls import MAX_INDEX, Launch, Site
+from pagefold._torch.private import cuda_device, cuda_stream
 
 # Triton reads a parameter's type and alignment from a first value. These say int32 and int64, and nothing more.
 _ANY_NUMBER, _ANY_OFFSET = 3, 2**40 + 3
@@ -69,7 +70,7 @@ class Launcher:
                 loaded = self._loaded[key] = compiled.run, compiled.function, compiled.packed_metadata
         run, function, metadata = loaded
         arguments = (function, metadata, None, None, None, *fields, None, *constants)  # no hooks; EARLY is not read
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        current_device, current_stream = cuda_device, cuda_stream
         last: tuple[Any, ...] = (None,) * 4
 
         def launch() -> None:

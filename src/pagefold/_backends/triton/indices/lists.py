@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import Launch, Pages, Site
 from pagefold._backends.triton.indices.launcher import launcher
 from pagefold._backends.triton.indices.tokens import BAD_BATCH, check_offsets
 from pagefold._backends.triton.indices.views import (
@@ -22,6 +21,7 @@ from pagefold._backends.triton.indices.views import (
     unsigned,
 )
 from pagefold._backends.triton.records import MAX_LENGTH
+from pagefold._contract.index_calls import Launch, Pages, Site
 
 PROGRAMS = 512  # enough to fill a GPU: 2,048 were no faster
 _BLOCK = 1024

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from pagefold._backends import faults
-from pagefold._backends.index_interface import Launch, Matrix, Segments, Site, Vector
 from pagefold._backends.triton.faults import report_where
 from pagefold._backends.triton.indices.launcher import launcher
 from pagefold._backends.triton.indices.lists import sharers
@@ -30,6 +29,7 @@ from pagefold._backends.triton.indices.views import (
     store_run,
     unsigned,
 )
+from pagefold._contract.index_calls import Launch, Matrix, Segments, Site, Vector
 
 MOST_PAIRED = 1024  # segments
 _BLOCK = 1024

@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import Launch, Site, TokenFacts
 from pagefold._backends.triton.indices import images
 from pagefold._backends.triton.indices.launcher import launcher
 from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, find_requests, locate, report_offsets
@@ -20,6 +19,7 @@ from pagefold._backends.triton.indices.views import (
     store,
 )
 from pagefold._backends.triton.records import MAX_LENGTH
+from pagefold._contract.index_calls import Launch, Site, TokenFacts
 
 _BLOCK = 128
 

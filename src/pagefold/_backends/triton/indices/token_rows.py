@@ -6,7 +6,6 @@ A `REACH` is a power of two that covers some columns. As a constant, it spares m
 import triton
 import triton.language as tl
 
-from pagefold._backends.index_interface import Launch, Site, SlotRows, WorkspaceRows
 from pagefold._backends.triton.indices.launcher import launcher, reach
 from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, find_request, locate, report_offsets
 from pagefold._backends.triton.indices.views import (
@@ -28,6 +27,7 @@ from pagefold._backends.triton.indices.views import (
     unsigned,
 )
 from pagefold._backends.triton.records import MAX_LENGTH
+from pagefold._contract.index_calls import Launch, Site, SlotRows, WorkspaceRows
 
 _BLOCK, _WARP = tl.constexpr(1024), tl.constexpr(32)
 _TAIL = tl.constexpr(128)  # a block of columns past the picks

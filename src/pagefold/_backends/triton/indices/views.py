@@ -9,12 +9,12 @@ after its loads, since none of them could pass that store. Results need not wait
 import triton
 import triton.language as tl
 
-from pagefold._backends import index_interface
-from pagefold._backends.index_interface import Matrix
 from pagefold._backends.triton import faults
 from pagefold._backends.triton.records import MAX_LENGTH
+from pagefold._contract import index_calls
+from pagefold._contract.index_calls import Matrix
 
-MAX_INDEX = tl.constexpr(index_interface.MAX_INDEX)
+MAX_INDEX = tl.constexpr(index_calls.MAX_INDEX)
 
 
 def aligned(*matrices: Matrix) -> bool:

@@ -6,9 +6,6 @@ import torch
 import triton.language as tl
 
 from pagefold._backends import faults
-from pagefold._backends.allocate import empty
-from pagefold._backends.index_interface import MAX_INDEX, Launch, Matrix, Site, Vector, WindowSlots
-from pagefold._backends.interface import Row
 from pagefold._backends.triton import bounds
 from pagefold._backends.triton.faults import report_where
 from pagefold._backends.triton.indices.launcher import launcher, reach
@@ -27,6 +24,9 @@ from pagefold._backends.triton.indices.views import (
 )
 from pagefold._backends.triton.launch import on_device_of
 from pagefold._backends.triton.records import MAX_TREE_TOKENS, ROW, field
+from pagefold._contract.index_calls import MAX_INDEX, Launch, Matrix, Site, Vector, WindowSlots
+from pagefold._contract.schedule import Row
+from pagefold._torch.allocate import empty
 
 _ROW_WIDTH = len(Row)
 _TOO_MANY_KEYS = faults.code_of(f"seq_lens[{{index}}] takes a ragged batch past {MAX_INDEX} keys: pass fewer at a time")

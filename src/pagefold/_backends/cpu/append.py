@@ -1,0 +1,37 @@
+"""`append` on the CPU."""
+
+from torch import get_num_threads
+
+from pagefold._backends.cpu import arguments, chosen_isa, library
+from pagefold._backends.cpu.arguments import DTYPES, block, view
+from pagefold._backends.cpu.checks import check_scales
+from pagefold._contract.calls import AppendCall, Launch
+
+
+def bind(like: AppendCall) -> Launch[AppendCall]:
+    pool, k, v, slots = like
+    if not slots.numel():
+        return lambda call: check_scales(call.pool)
+    core, source = library.load(), (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
+    first = block(0, *core.threads(), *arguments.bind_pool(pool)(pool), *arguments.slots(slots), *source)
+    pack, value_offset = arguments.repeating(first, 9), arguments.value_offset(pool)
+
+    def launch(call: AppendCall) -> None:
+        (keys, values, k_scale, v_scale, _, _), k, v, slots = call
+        if k_scale is not None:
+            check_scales(call.pool)
+        fields = pack(
+            chosen_isa(core),
+            get_num_threads(),
+            keys.data_ptr(),
+            values.data_ptr() + value_offset,
+            0 if k_scale is None else k_scale.data_ptr(),
+            0 if v_scale is None else v_scale.data_ptr(),
+            slots.data_ptr(),
+            k.data_ptr(),
+            0 if v is None else v.data_ptr(),
+        )
+        if status := core.append(fields):
+            core.raise_for(status)
+
+    return launch

@@ -1,0 +1,76 @@
+"""The CPU's checks of index values alone, on host copies of any device's tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagefold._backends.cpu import arguments, indices, library
+from pagefold._backends.cpu.arguments import bind_pool, block
+from pagefold._contract import index_calls
+from pagefold._contract.calls import AppendCall, AttentionCall, PlanCall, SparseCall
+from pagefold._contract.geometry import Pool
+from pagefold._contract.schedule import Schedule, Step
+
+
+def check(call: object) -> None:
+    """Raises what the CPU back end would for this record."""
+    core = library.load()
+    match call:
+        case PlanCall(schedule, geometry, step):
+            check_step(_on_host(step), len(schedule.rows), geometry.page_size)
+        case AttentionCall():
+            check_reads(call.schedule, len(call.q), call.pool)
+        case AppendCall():
+            slots = call.slots.cpu()
+            core.raise_for(
+                core.check_slots(block(*arguments.slots(slots)), block(*arguments.extent(call.pool.k.shape)))
+            )
+            check_scales(call.pool)
+        case SparseCall():
+            for index, source in enumerate(call.sources):
+                if isinstance(source.keys, Schedule):
+                    check_reads(source.keys, len(call.q), source.pool)
+                    continue
+                source = _on_host(source)
+                fields = block(*bind_pool(source.pool)(source.pool), *arguments.selected_keys(source, len(call.q)))
+                core.raise_for(core.check_source(fields, block(index, len(call.q))))
+                check_scales(source.pool)
+
+
+def check_step(step: Step, tokens: int, page_size: int | None) -> None:
+    """Its tensors are on the host, but for the table, of which only the shape is read."""
+    core = library.load()
+    core.raise_for(core.check_step(block(*arguments.step(step, tokens, page_size))))
+
+
+def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
+    core, schedule = library.load(), _on_host(schedule)
+    reads = block(*arguments.reads(schedule.rows, schedule.page_table, tokens))
+    core.raise_for(core.check_reads(reads, block(*arguments.extent(pool.k.shape))))
+    check_scales(pool)
+
+
+def check_scales(pool: Pool) -> None:
+    scales = {"kv_scale": pool.k_scale} if pool.latent else {"k_scale": pool.k_scale, "v_scale": pool.v_scale}
+    for name, scale in scales.items():
+        for head, value in enumerate([] if scale is None else scale.tolist()):
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name}[{head}] is {value:g}: pass a finite, positive scale")
+
+
+def check_builder(call: index_calls.Call, operands: Sequence[index_calls.Operand]) -> None:
+    """Runs it on copies of all the memory from each tensor's first element to its last, so that strides stay true."""
+    spans = [tensor.as_strided(((end - begin) // tensor.itemsize,), (1,)) for _, tensor, begin, end in operands]
+    copies = [span.to("cpu", copy=True) for span in spans]
+    call = index_calls.relocated(call, {label: copy.data_ptr() for label, copy in enumerate(copies)})
+    if isinstance(call, index_calls.WindowSlots):
+        call = call._replace(step=_on_host(call.step))
+    indices.bind(call, index_calls.site_of(torch.device("cpu"), operands))()
+
+
+def _on_host(record: Any) -> Any:
+    """Hold the result for as long as its addresses are in use."""
+    return type(record)(*(field.cpu() if isinstance(field, Tensor) else field for field in record))

@@ -1,0 +1,16 @@
+"""The CPU's indexer: the argument block `EntryScores` of csrc/arguments.h."""
+
+from pagefold._backends.cpu import chosen_isa, library
+from pagefold._backends.cpu.arguments import DTYPES, address, bind_pool, block, optional_view, view
+from pagefold._contract.calls import EntryScores
+
+
+def run(call: EntryScores) -> None:
+    core, q, weights = library.load(), call.q, call.weights.float()
+    fields = block(
+        *(chosen_isa(core), *core.threads(), *bind_pool(call.pool)(call.pool)),
+        *(DTYPES[q.dtype], *q.shape[:2], *view(q)),
+        *(*view(weights), *view(call.page_table), *optional_view(call.within, 2), *view(call.scores)),
+        *(address(call.requests), address(call.counts), call.scores.shape[1], call.block_size, call.unscored),
+    )
+    core.raise_for(core.score_entries(fields))

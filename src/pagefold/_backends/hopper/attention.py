@@ -1,0 +1,93 @@
+"""Launches the dense and the latent attention kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from pagefold._backends import hopper
+from pagefold._backends.hopper import arguments, compiler, variant
+from pagefold._backends.hopper.arguments import Layout
+from pagefold._backends.hopper.variant import Variant
+from pagefold._backends.scratch import for_launch
+from pagefold._contract.calls import AttentionCall, Launch
+from pagefold._contract.limits import LARGEST_RATE, SMALLEST_RATE
+from pagefold._torch.private import cuda_stream
+
+if TYPE_CHECKING:
+    from pagefold._backends.hopper.driver import Kernel
+
+_UNALIGNED = "the rows of its q or out do not start at multiples of 16 bytes"
+
+
+@functools.cache
+def _attender(chosen: Variant, device: int) -> "Kernel":
+    from pagefold._backends.hopper.driver import Kernel
+
+    cubin = compiler.cubin_of("latent.cu" if chosen.geometry.latent else "attend.cu", chosen.header())
+    return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
+
+
+@functools.lru_cache(64)
+def _launchers(
+    chosen: Variant, device: int, k: Layout, v: Layout
+) -> Callable[[int, int], tuple["Kernel", bytes] | None]:
+    """By the addresses of K and V: the kernel and its description of the cache, or None if it cannot address it."""
+
+    @functools.lru_cache(1024)
+    def launcher(k_address: int, v_address: int) -> tuple["Kernel", bytes] | None:
+        item, keys = chosen.geometry.format.dtype.itemsize, (k_address, *k)
+        sides = arguments.latent_sides(item, keys) if chosen.geometry.latent else (keys, (v_address, *v))
+        cache = arguments.pack_cache(device, item, *sides)
+        return None if cache is None else (_attender(chosen, device), cache)
+
+    return launcher
+
+
+def bind(like: AttentionCall) -> Launch[AttentionCall]:
+    schedule, q, pool, scoring, out, _ = like
+    if not q.shape[0]:
+        return lambda *_: None
+    if not SMALLEST_RATE < scoring.scale < LARGEST_RATE:
+        return lambda *_: f"its scale is not between {SMALLEST_RATE} and {LARGEST_RATE:.0e}"
+    if any(stride % 8 for stride in q.stride()[:2] + out.stride()[:2]):
+        return lambda *_: _UNALIGNED
+    device, geometry, invariant = q.get_device(), pool.geometry(q), schedule.invariant
+    blocks, shared = hopper.processors(device), arguments.pack_shared(like)
+    chosen = Variant(geometry, blocks, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
+    launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
+    fixed_bytes, scratch_bytes, words = variant.sizes(geometry, blocks, invariant)
+    work_offset = schedule.buffers[0].nbytes - fixed_bytes - variant.WORKSPACE_BYTES_PER_TOKEN * len(schedule.rows)
+    floats, pack = scratch_bytes // 4, arguments.LAYER.pack
+
+    # Spelt out, since each call of a helper would add a hundredth to the host's time.
+    def launch(call: AttentionCall) -> str | None:
+        schedule, pool, scoring, lse = call.schedule, call.pool, call.scoring, call.lse
+        q_address, out_address, table = call.q.data_ptr(), call.out.data_ptr(), schedule.page_table
+        if (q_address | out_address) % 16:
+            return _UNALIGNED
+        if (launcher := launchers(pool.k.data_ptr(), pool.v.data_ptr())) is None:
+            return "TMA cannot address its cache"
+        (kernel, cache), demands, stream = launcher, schedule.buffers[0].data_ptr(), cuda_stream(device)
+        scratch = for_launch(device, stream, words, floats)  # held until the launch is made
+        counters, partials = scratch.addresses
+        layer = pack(
+            cache,
+            shared,
+            0 if table is None else table.data_ptr(),
+            schedule.rows.data_ptr(),
+            demands,
+            demands + work_offset,
+            counters,
+            partials,
+            q_address,
+            out_address,
+            0 if lse is None else lse.data_ptr(),
+            0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
+            0 if scoring.alibi_slopes is None else scoring.alibi_slopes.data_ptr(),
+            0 if pool.k_scale is None else pool.k_scale.data_ptr(),
+            0 if pool.v_scale is None else pool.v_scale.data_ptr(),
+        )
+        kernel.launch(blocks, stream, layer)
+        return None
+
+    return launch

@@ -1,0 +1,61 @@
+"""Launches the planner."""
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+
+from pagefold._backends import hopper, spans
+from pagefold._backends.hopper import arguments, compiler, variant
+from pagefold._backends.hopper.variant import Variant
+from pagefold._backends.scratch import current_stream
+from pagefold._contract import settings
+from pagefold._contract.calls import PlanCall
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints, Schedule, Vectors, demands_of
+
+if TYPE_CHECKING:
+    from pagefold._backends.hopper.driver import Kernel
+
+
+@functools.cache
+def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel", "Kernel", int]:
+    """Its two kernels, and the bytes of a workspace without tokens."""
+    from pagefold._backends.hopper.driver import Kernel
+
+    processors = hopper.processors(device)
+    cubin = compiler.cubin_of("plan.cu", Variant(geometry, processors, invariant=invariant).header())
+    fixed_bytes = variant.sizes(geometry, processors, invariant).workspace_bytes
+    return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device), fixed_bytes
+
+
+def prepare(
+    geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
+) -> tuple[tuple[int, ...], Vectors]:
+    """One kernel and one grid serve every batch, so lengths are of no use. A `Workspace` follows the demands."""
+    words, dtype = demands_of(capacity)
+    fixed_bytes = variant.sizes(geometry, hopper.processors(device.index), hints.invariant).workspace_bytes
+    words += (fixed_bytes + variant.WORKSPACE_BYTES_PER_TOKEN * capacity.tokens) // 4
+    return (settings.forced_splits or 0,), ((words, dtype),)
+
+
+def describe(schedule: Schedule, geometry: Geometry) -> str:
+    by_keys = geometry.latent if geometry.page_size is None else geometry.page_size % variant.BOX_KEYS
+    loader = "key by key" if by_keys else "by TMA"
+    kind = "invariant" if schedule.invariant else "persistent"
+    return f"one {kind} kernel on {hopper.processors(schedule.rows.get_device())} processors, loading {loader}"
+
+
+def fill(call: PlanCall) -> None:
+    schedule, geometry, step = call.schedule, call.geometry, call.step
+    tokens = schedule.rows.shape[0]
+    if not tokens:
+        return
+    device = schedule.rows.get_device()
+    (write_rows, plan, fixed_bytes), stream = _planner(geometry, device, schedule.invariant), current_stream(device)
+    workspace_bytes = fixed_bytes + variant.WORKSPACE_BYTES_PER_TOKEN * tokens
+    ordered_spans = None if step.spans is None else spans.searchable(step.spans)
+    packed = arguments.pack_step(schedule, tokens, workspace_bytes, step, ordered_spans, geometry.page_size)
+    if tokens > plan.threads:
+        write_rows.launch(-(-tokens // write_rows.threads), stream, packed)
+    plan.launch(1 + (min(step.seq_lens.numel(), SUMMARY_WORDS) or 1), stream, packed)

@@ -1,0 +1,129 @@
+"""The kernel behind `append`."""
+
+import triton
+import triton.language as tl
+
+from pagefold._backends import faults
+from pagefold._backends.triton import formats, packed, tuning
+from pagefold._backends.triton.faults import checked_scales, report
+from pagefold._backends.triton.launch import (
+    Relauncher,
+    alignments,
+    as_bytes,
+    as_pages,
+    kernel,
+    on_device_of,
+    outer_strides,
+    padded,
+    with_stride,
+)
+from pagefold._backends.triton.records import FAULT
+from pagefold._contract.calls import AppendCall, Launch
+
+_ELEMENTS = 2048  # of K, and of V, for one program
+
+
+def bind(like: AppendCall) -> Launch[AppendCall]:
+    pool, k, v, slots = like
+    if not slots.numel():
+        return lambda _: None
+    if pool.format.packing is not None:
+        return packed.bind_append(like, pool.format.packing)
+    (tokens, heads, key_dim), value_dim = k.shape, 0 if v is None else v.shape[2]
+    k_pages, v_pages = as_pages(pool.k), as_pages(pool.v)
+    new_unit, (k_strides, v_strides) = outer_strides(k, k if v is None else v)
+    pool_unit, (k_pages_strides, v_pages_strides) = outer_strides(k_pages, v_pages)
+    heads_at_once = min(triton.next_power_of_2(heads), _ELEMENTS // padded(max(key_dim, value_dim)))
+    grid, sizes = (tokens, triton.cdiv(heads, heads_at_once), 1), (slots.stride(0), *k_pages.shape[:3])
+    fixed = heads_at_once, key_dim, value_dim, formats.mantissa_bits(pool.k.dtype), new_unit, pool_unit
+    admits_next = tuning.gpu_of(k.device).arch >= 90
+    append, word = Relauncher(_append, enable_fp_fusion=False), faults.word_for(k.device)
+
+    def launch(call: AppendCall) -> None:
+        pool, k, v, slots = call
+        k_pages, v_pages = as_bytes(pool.k), as_bytes(pool.v)
+        with on_device_of(k):
+            append.launch(
+                alignments(k, k_pages, v_pages, k if v is None else v),
+                grid,
+                *(word, slots, *sizes),
+                *(k, *k_strides, k_pages, *k_pages_strides, *with_stride(pool.k_scale)),
+                *(v, *v_strides, v_pages, *v_pages_strides, *with_stride(pool.v_scale)),
+                *(*fixed, admits_next),
+            )
+
+    return launch
+
+
+@kernel("k", "k_pages", "v", "v_pages")
+def _append(
+    fault_word: tl.tensor,
+    slots: tl.tensor,
+    slots_stride: tl.tensor,
+    pages: tl.tensor,
+    page_size: tl.tensor,
+    heads: tl.tensor,
+    k: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    k_pages: tl.tensor,
+    k_page_stride: tl.tensor,
+    k_slot_stride: tl.tensor,
+    k_pages_head_stride: tl.tensor,
+    k_scales: tl.tensor,
+    k_scales_stride: tl.tensor,
+    v: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    v_pages: tl.tensor,
+    v_page_stride: tl.tensor,
+    v_slot_stride: tl.tensor,
+    v_pages_head_stride: tl.tensor,
+    v_scales: tl.tensor,
+    v_scales_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    FP8: tl.constexpr,
+    NEW_UNIT: tl.constexpr,
+    POOL_UNIT: tl.constexpr,
+    ADMITS_NEXT: tl.constexpr,
+) -> None:
+    if ADMITS_NEXT:  # Hopper's attention may start and prefetch now. It waits for this kernel's end before it reads
+        tl.extra.cuda.gdc_launch_dependents()
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token * slots_stride).to(tl.int64)
+    page, offset = slot // page_size, slot % page_size
+    report(fault_word, FAULT.SLOTS, token, (slot < -1) | ((slot >= 0) & (page >= pages)))
+    if (slot >= 0) & (page < pages):
+        head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
+        live = head < heads
+        k_scale, v_scale = None, None
+        if FP8:
+            k_scale = tl.load(k_scales + head * k_scales_stride, mask=live, other=1.0)
+            v_scale = tl.load(v_scales + head * v_scales_stride, mask=live, other=1.0)
+            k_scale, v_scale = checked_scales(fault_word, k_scale, v_scale, head, v is None)
+        source = k + (token * k_token_stride + head * k_head_stride) * NEW_UNIT
+        target = k_pages + (page * k_page_stride + offset * k_slot_stride + head * k_pages_head_stride) * POOL_UNIT
+        _copy(source, target, live, k_scale, KEY_DIM, FP8)
+        if v is not None:
+            source = v + (token * v_token_stride + head * v_head_stride) * NEW_UNIT
+            target = v_pages + (page * v_page_stride + offset * v_slot_stride + head * v_pages_head_stride) * POOL_UNIT
+            _copy(source, target, live, v_scale, VALUE_DIM, FP8)
+
+
+@triton.jit
+def _copy(
+    source: tl.tensor,
+    target: tl.tensor,
+    live: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    FP8: tl.constexpr,
+) -> None:
+    column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    mask = live[:, None] & (column < DIM)
+    data = tl.load(source[:, None] + column, mask=mask)
+    if FP8:
+        data = formats.encode_fp8(tl.div_rn(data.to(tl.float32), tl.broadcast_to(scale[:, None], data.shape)), FP8)
+    tl.store(target[:, None] + column, data, mask=mask)

@@ -1,0 +1,86 @@
+"""Launches the attention kernel, once for each of a plan's passes."""
+
+from collections.abc import Callable
+
+from pagefold._backends import faults, scratch
+from pagefold._backends.triton import flash, packed, plan, segments, tuning
+from pagefold._backends.triton.constants import constants, is_compact
+from pagefold._backends.triton.launch import Relauncher, alignments, as_bytes, on_device_of, outer_strides, with_stride
+from pagefold._backends.triton.records import CUT
+from pagefold._backends.triton.scheduler import Work
+from pagefold._backends.triton.softmax import query_factor
+from pagefold._contract.calls import AttentionCall, Launch
+from pagefold._contract.limits import LARGEST_RATE, SMALLEST_RATE
+
+
+def bind(like: AttentionCall) -> Launch[AttentionCall]:
+    schedule, q, _, scoring, _, _ = like
+    if not q.shape[0]:
+        return lambda _: None
+    if schedule.backend != "triton":
+        return _attend_by_foreign_plan
+    if (factor := query_factor(scoring.scale, q.dtype)) != 1:
+
+        def rescaled(call: AttentionCall) -> AttentionCall:
+            scoring = call.scoring._replace(scale=call.scoring.scale / factor)
+            return call._replace(q=call.q.contiguous() * factor, scoring=scoring)
+
+        usual = bind(rescaled(like))
+        return lambda call: usual(rescaled(call))
+    passes = [_bind_pass(each, like) for each, _ in plan.passes_of(schedule)]
+
+    def launch(call: AttentionCall) -> None:
+        with on_device_of(call.q):
+            for index, run_pass in enumerate(passes):
+                run_pass(call, plan.work_of(call.schedule, index))
+
+    return launch
+
+
+def _attend_by_foreign_plan(call: AttentionCall) -> None:
+    call = call._replace(schedule=plan.adopt(call.schedule, call.pool.geometry(call.q)))
+    bind(call)(call)
+
+
+def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionCall, Work], None]:
+    _, q, pool, scoring, out, _ = like
+    gpu, geometry, tokens = tuning.gpu_of(q.device), pool.geometry(q), q.shape[0]
+    tile = tuning.tiling(gpu, geometry, launch.wide)
+    k, v = packed.sides(pool)
+    lanes, pages = tuning.packing(tile, geometry).lanes, min(k.shape[0], 2**31 - 1)
+    q_unit, (q_strides, out_strides) = outer_strides(q, out)
+    kv_unit, (k_strides, v_strides) = outer_strides(k, v)
+    compact = is_compact(k, k_strides, v_strides)
+    raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None
+    fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
+    attend = Relauncher(
+        flash.attend,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        # Fusing the scale into `score - top` would leave the rounding error of a huge top score in the exponent.
+        # Nor may an invariant kernel round one sum in two ways.
+        enable_fp_fusion=raw_scores and not launch.segment,
+        **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
+    )
+    seats, word, device = (launch.pieces + 1) * lanes, faults.word_for(q.device), q.get_device()
+    counts, states = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
+    needs = 1 + seats * counts, seats * states * tile.rows * (tuning.widths(geometry).value + 4)
+
+    def run_pass(call: AttentionCall, work: Work) -> None:
+        schedule, q, pool, scoring, out, lse = call
+        k, v, rows, table = as_bytes(pool.k), as_bytes(pool.v), schedule.rows, schedule.page_table
+        counters, partials, _, _ = scratch.for_launch(device, scratch.current_stream(device), *needs)
+        absent = partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
+        attend.launch(
+            alignments(q, k, v, out),
+            ((work.cuts.numel() // CUT.WIDTH - 1) * lanes, 1, 1),
+            *(*work, counters, partials, word),
+            *(rows, rows.shape[0], schedule.buffers[0], *with_stride(table), lanes, seats, tokens, pages),
+            *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
+            *(*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
+            *((absent, 0) if lse is None else (lse, geometry.heads)),
+            *((absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)),
+            *(scoring.scale, scoring.softcap, scoring.alibi_slopes, fixed),
+        )
+
+    return run_pass

@@ -1,0 +1,144 @@
+"""The kernel behind `merge`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagefold._backends.triton import formats, softmax
+from pagefold._backends.triton.launch import kernel, on_device_of, outer_strides, padded
+from pagefold._contract.calls import Launch, MergeCall
+
+_ELEMENTS = 2048  # for one program
+_PARTS = 4  # for one launch
+_CHAIN = 64  # the most parts of one running result, which rounds at each launch
+
+
+def bind(like: MergeCall) -> Launch[MergeCall]:
+    return _merge_all if like.lse.numel() else lambda _: None
+
+
+def _merge_all(call: MergeCall) -> None:
+    """Folds a few parts at a time, so that few kernels serve any number. Results on the way stay in float32."""
+    outs, lses, sink_logits, out, lse = call
+    parts = list(zip(outs, lses, strict=True))
+    with on_device_of(out):
+        while len(parts) > _CHAIN:
+            chains = (parts[first : first + _CHAIN] for first in range(0, len(parts), _CHAIN))
+            parts = [part for chain in chains for part in _shortened(chain, 1, out, lse)]
+        _launch(_shortened(parts, _PARTS, out, lse), sink_logits, out, lse)
+
+
+def _shortened(parts: list[tuple[Tensor, Tensor]], most: int, out: Tensor, lse: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """At most `most` parts, by folding the first ones into a new one with the shapes of `out` and `lse`."""
+    if len(parts) > most:
+        running = out.new_empty(out.shape, dtype=torch.float32), torch.empty_like(lse)
+        while len(parts) > most:
+            _launch(parts[:_PARTS], None, *running)
+            parts = [running, *parts[_PARTS:]]
+    return parts
+
+
+def _launch(parts: list[tuple[Tensor, Tensor]], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
+    tokens, heads, dim = out.shape
+    slots = parts + parts[-1:] * (_PARTS - len(parts))  # the spare ones are not read
+    views = [out, *(part for part, _ in slots)]
+    unit, (_, out_strides, *strides) = outer_strides(min(views, key=Tensor.element_size), *views)
+    fields: list[Tensor | int] = []
+    for (part, part_lse), part_strides in zip(slots, strides, strict=True):
+        fields += [part, *part_strides, part_lse, *part_lse.stride()]
+    width = min(padded(dim), _ELEMENTS)
+    _merge[(triton.cdiv(tokens * heads, _ELEMENTS // width),)](
+        tokens,
+        heads,
+        *fields,
+        *(out, *out_strides, lse),
+        sink_logits,
+        COUNT=len(parts),
+        ROWS=_ELEMENTS // width,
+        WIDTH=width,
+        DIM=dim,
+        UNIT=unit,
+        enable_fp_fusion=False,
+    )
+
+
+@triton.jit
+def _load_lse(part: tl.tuple, token: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """-inf for an empty row, which some libraries mark with +inf."""
+    lse = tl.load(part[3] + token * part[4] + head * part[5], mask=live, other=float("-inf"))
+    return tl.where(lse == float("inf"), float("-inf"), lse)
+
+
+@kernel("a", "b", "c", "d", "out")
+def _merge(
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    a: tl.tensor,
+    a_token_stride: tl.tensor,
+    a_head_stride: tl.tensor,
+    a_lse: tl.tensor,
+    a_lse_token_stride: tl.tensor,
+    a_lse_head_stride: tl.tensor,
+    b: tl.tensor,
+    b_token_stride: tl.tensor,
+    b_head_stride: tl.tensor,
+    b_lse: tl.tensor,
+    b_lse_token_stride: tl.tensor,
+    b_lse_head_stride: tl.tensor,
+    c: tl.tensor,
+    c_token_stride: tl.tensor,
+    c_head_stride: tl.tensor,
+    c_lse: tl.tensor,
+    c_lse_token_stride: tl.tensor,
+    c_lse_head_stride: tl.tensor,
+    d: tl.tensor,
+    d_token_stride: tl.tensor,
+    d_head_stride: tl.tensor,
+    d_lse: tl.tensor,
+    d_lse_token_stride: tl.tensor,
+    d_lse_head_stride: tl.tensor,
+    out: tl.tensor,
+    out_token_stride: tl.tensor,
+    out_head_stride: tl.tensor,
+    lse: tl.tensor,
+    sink_logits: tl.tensor,
+    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    # Not tuples from the host, whose integers Triton would specialise on.
+    parts = (
+        (a, a_token_stride, a_head_stride, a_lse, a_lse_token_stride, a_lse_head_stride),
+        (b, b_token_stride, b_head_stride, b_lse, b_lse_token_stride, b_lse_head_stride),
+        (c, c_token_stride, c_head_stride, c_lse, c_lse_token_stride, c_lse_head_stride),
+        (d, d_token_stride, d_head_stride, d_lse, d_lse_token_stride, d_lse_head_stride),
+    )
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    token, head = row // heads, row % heads
+    live = token < tokens
+    nothing = tl.full([ROWS], float("-inf"), tl.float32)
+    top = nothing
+    for index in tl.static_range(COUNT):
+        top = tl.maximum(top, _load_lse(parts[index], token, head, live))
+    sink_logit = nothing if sink_logits is None else tl.load(sink_logits + head)
+
+    out_rows = (out + (token * out_token_stride + head * out_head_stride) * UNIT)[:, None]
+    log_total = nothing
+    for first in range(0, tl.maximum(DIM, 1), WIDTH):
+        column = first + tl.arange(0, WIDTH)[None, :]
+        inside = live[:, None] & (column < DIM)
+        _, total, weighted = softmax.start(ROWS, WIDTH)
+        for index in tl.static_range(COUNT):
+            log = _load_lse(parts[index], token, head, live)
+            rows = parts[index][0] + (token * parts[index][1] + head * parts[index][2]) * UNIT
+            # An empty part is not read: it may hold NaN, which a weight of zero would not cancel.
+            values = tl.load(rows[:, None] + column, mask=inside & (log != nothing)[:, None], other=0.0).to(tl.float32)
+            weight = softmax.weight(log, top, 1.0)
+            total, weighted = total + weight, weighted + values * weight[:, None]
+        result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit, tl.float32)
+        tl.store(out_rows + column, formats.to_result(result, out.dtype.element_ty), mask=inside)
+    tl.debug_barrier()  # `lse` may be `a_lse`, which every thread of a row must have read
+    tl.store(lse + row, log_total, mask=live)

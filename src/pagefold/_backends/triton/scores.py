@@ -1,0 +1,308 @@
+"""The indexer's scores. A program takes a few tokens, and an equal share of the keys that they see.
+
+Keys are the rows of each product, so the sum over heads stays mostly within a thread.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from pagefold._backends.triton import formats, packed, tuning
+from pagefold._backends.triton.launch import as_bytes, kernel, on_device_of, outer_strides, padded
+from pagefold._contract.calls import EntryScores
+
+_WAVES = 2  # programs for each place on a processor, so that uneven requests even out
+_FEWEST_KEYS = 512  # of a share of the longest possible row, to repay loading the queries
+
+
+def _tiling(gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool) -> tuple[tuning.Tiling, int]:
+    """The tile of one product, and how many products a block of keys enters. Measured on an H100.
+
+    While one program weighs its products, another's keep the tensor cores busy.
+    """
+    if dtype == torch.float32 or gpu.before_ampere:
+        return tuning.Tiling(head_lanes, 16, 8, 2, 2), 1
+    if not sharing:
+        return tuning.Tiling(head_lanes, 64, 4, 3, 4 if head_lanes <= 64 and gpu.arch == 90 else 2), 1
+    return tuning.Tiling(128, 64, 4, 3, 2), 2 if gpu.arch == 90 else 1
+
+
+def run(call: EntryScores) -> None:
+    q, pool, table, within, scores = call.q, call.pool, call.page_table, call.within, call.scores
+    (tokens, heads, dim), gpu = q.shape, tuning.gpu_of(q.device)
+    # Tokens share their keys only if they are of one request.
+    tiling, products = _tiling(gpu, q.dtype, padded(heads), sharing=within is None and tokens >= 2 * table.shape[0])
+    if gpu.before_ampere and 4 * (tiling.rows + tiling.keys) * padded(dim) > gpu.shared_bytes:
+        raise ValueError(
+            f"q has shape {list(q.shape)}, which needs more than this GPU's {gpu.shared_bytes // 1024} KiB of shared "
+            "memory: pass at most 64 heads, or heads of at most 64 elements"
+        )
+    tile_tokens = tiling.rows // padded(heads)
+    tiles = -(-tokens // (tile_tokens * products))
+    shares = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
+    shares = min(shares, -(-scores.shape[1] // _FEWEST_KEYS))
+
+    keys, format, native_fp8 = packed.sides(pool)[0], pool.format.packing, gpu.arch >= 89
+    q_unit, (q_strides,) = outer_strides(q)
+    key_unit, ((page_stride, slot_stride, _),) = outer_strides(keys)
+    with on_device_of(q):
+        _score_entries[(tiles, shares)](
+            *(as_bytes(q), *q_strides, tokens, call.weights, *call.weights.stride()),
+            *(keys, page_stride, slot_stride, keys.shape[0], pool.k_scale, table, *table.stride()),
+            *(call.requests, call.counts, call.unscored),
+            *((None, 0, 0) if within is None else (within, *within.stride())),
+            *(scores, *scores.shape[1:], scores.stride(0)),
+            TOKENS=tile_tokens,
+            PRODUCTS=products,
+            HEADS=heads,
+            DIM=dim,
+            HEAD_LANES=padded(heads),
+            DIM_LANES=padded(dim),
+            KEYS=tiling.keys,
+            PAGE_SIZE=keys.shape[1],
+            BLOCK_SIZE=call.block_size,
+            STORAGE=format and packed.constants(format, keys.shape[1], native_fp8),
+            Q_FP8=formats.mantissa_bits(q.dtype),
+            KEY_FP8=3 if format and format.codes == "e4m3" else formats.mantissa_bits(pool.k.dtype),
+            FP4=format is not None and format.codes == "e2m1",
+            NATIVE_FP8=native_fp8,
+            Q_UNIT=q_unit,
+            KEY_UNIT=key_unit,
+            STAGES=tiling.stages,
+            num_warps=tiling.warps,
+            **({"maxnreg": tuning.registers(tiling)} if gpu.arch else {}),
+        )
+
+
+@kernel("q", "keys")
+def _score_entries(
+    q: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    tokens: tl.tensor,
+    weights: tl.tensor,
+    weights_token_stride: tl.tensor,
+    weights_head_stride: tl.tensor,
+    keys: tl.tensor,
+    page_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    pages: tl.tensor,
+    key_scale: tl.tensor,
+    table: tl.tensor,
+    table_row_stride: tl.tensor,
+    table_stride: tl.tensor,
+    requests: tl.tensor,
+    counts: tl.tensor,
+    unscored: tl.tensor,
+    within: tl.tensor,
+    within_row_stride: tl.tensor,
+    within_stride: tl.tensor,
+    scores: tl.tensor,
+    columns: tl.tensor,
+    scores_stride: tl.tensor,
+    TOKENS: tl.constexpr,
+    PRODUCTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
+    DIM_LANES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    STORAGE: tl.constexpr,
+    Q_FP8: tl.constexpr,
+    KEY_FP8: tl.constexpr,
+    FP4: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    Q_UNIT: tl.constexpr,
+    KEY_UNIT: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    first_token = tl.program_id(0).to(tl.int64) * (PRODUCTS * TOKENS)
+    token = first_token + tl.arange(0, PRODUCTS * TOKENS)
+    owners, unserved = tl.load(requests + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
+    unserved = tl.where(unserved > unscored, unserved, 0)
+
+    step = (q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride)
+    end = first_token + tl.max(tl.where(unserved > 0, tl.arange(1, PRODUCTS * TOKENS + 1), 0))
+    queries: tl.tuple = ()
+    unfit = tl.zeros([TOKENS * HEAD_LANES], tl.int1)
+    for product in tl.static_range(PRODUCTS):
+        first = first_token + product * TOKENS
+        query, weight = _load_queries(step, first, end, TOKENS, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
+        if Q_FP8:
+            query = formats.to_operand(formats.decode_fp8(query, Q_FP8, NATIVE_FP8), tl.bfloat16 if FP4 else tl.float16)
+        elif KEY_FP8 and query.dtype == tl.bfloat16:
+            query, weight = _in_float16(query, weight)
+            unfit |= weight != weight
+        queries += ((_as_operand(query, FP4 or KEY_FP8), weight),)
+
+    cache = (keys, page_stride, slot_stride, pages, table, table_row_stride, table_stride)
+    listed = None if within is None else within + first_token * within_row_stride
+    if KEY_FP8 and q.dtype.element_ty == tl.bfloat16:  # noqa: SIM102 (the first test is made when compiling)
+        if tl.max(unfit.to(tl.int32)) != 0:  # rare, so a token at a time in bfloat16, which takes few registers
+            for index in range(PRODUCTS * TOKENS):
+                own = first_token + index
+                heads, shares = _load_queries(step, own, end, 1, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
+                alone = own + tl.arange(0, 1)
+                owner, count = tl.load(requests + alone, alone < end, 0), tl.load(counts + alone, alone < end, 0)
+                tile = (owner, count, scores + alone * scores_stride, columns)
+                _sweep(
+                    ((_as_operand(heads, True), shares),), tile, cache, key_scale, listed, within_stride,
+                    1, DIM, KEYS, PAGE_SIZE, BLOCK_SIZE, STORAGE, KEY_FP8, FP4, NATIVE_FP8, KEY_UNIT, 1,
+                )  # fmt: skip
+            return
+    _sweep(
+        queries, (owners, unserved, scores + token * scores_stride, columns), cache, key_scale, listed, within_stride,
+        TOKENS, DIM, KEYS, PAGE_SIZE, BLOCK_SIZE, STORAGE, KEY_FP8, FP4, NATIVE_FP8, KEY_UNIT, STAGES,
+    )  # fmt: skip
+
+
+@triton.jit
+def _load_queries(
+    step: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
+    DIM_LANES: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A row and a weight for each head of `TOKENS` tokens. Those from `end` on are zeros."""
+    q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride = step
+    lane, element = tl.arange(0, TOKENS * HEAD_LANES), tl.arange(0, DIM_LANES)
+    token, head = first + lane // HEAD_LANES, (lane % HEAD_LANES).to(tl.int64)
+    live = (token < end) & (head < HEADS)
+    weight = tl.load(weights + token * weights_token_stride + head * weights_head_stride, live, 0).to(tl.float32)
+    rows = q + (token * q_token_stride + head * q_head_stride) * UNIT
+    return tl.load(rows[:, None] + element, live[:, None] & (element < DIM), 0), weight
+
+
+@triton.jit
+def _as_operand(query: tl.tensor, DEALT: tl.constexpr) -> tl.tensor:
+    if DEALT:
+        query = _dealt(query)
+    return tl.trans(formats.to_operand(query, query.dtype))
+
+
+@triton.jit
+def _sweep(
+    queries: tl.tuple,
+    tile: tl.tuple,
+    cache: tl.tuple,
+    key_scale: tl.tensor,
+    listed: tl.tensor,
+    within_stride: tl.tensor,
+    TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    STORAGE: tl.constexpr,
+    KEY_FP8: tl.constexpr,
+    FP4: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    KEY_UNIT: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Scores the program's share of the keys. `queries` has the operand and the weights of each product."""
+    owners, unserved, scores, columns = tile
+    keys, page_stride, slot_stride, pages, table, table_row_stride, table_stride = cache
+    element = tl.arange(0, queries[0][0].shape[0])
+    while tl.max(unserved) > 0:  # once for each request in the tile
+        request = tl.min(tl.where(unserved > 0, owners, 2**31 - 1))
+        ends = tl.where(owners == request, unserved, 0)
+        unserved -= ends
+        seen = tl.max(ends)
+        if listed is not None:
+            ends = tl.zeros_like(ends) + columns
+        blocks = tl.cdiv(tl.max(ends), KEYS)
+        share = tl.cdiv(blocks, tl.num_programs(1))
+        first = tl.program_id(1) * share
+        source = (table + request.to(tl.int64) * table_row_stride, table_stride, seen, columns, within_stride)
+        page, offset = _locate(first, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
+        for block in tl.range(first, tl.minimum(first + share, blocks), num_stages=STAGES):
+            if listed is not None:  # Triton 3.6 cannot make two dependent loads a step early
+                page, offset = _locate(block, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
+            wide = page.to(tl.int64) + tl.zeros([KEYS], tl.int64)
+            exists = (wide >= 0) & (wide < pages)
+            slot = (offset + tl.arange(0, KEYS) if len(offset.shape) == 0 else offset).to(tl.int64)
+            row = keys + wide * page_stride * KEY_UNIT + slot * slot_stride * KEY_UNIT
+            if FP4:
+                key = _dealt(packed.load(row, slot, exists, 0, DIM, queries[0][0].dtype, STORAGE))
+            else:
+                key = tl.load(row[:, None] + element, exists[:, None] & (element < DIM), 0)
+                if KEY_FP8:
+                    key = formats.decode_fp8(_dealt(key), KEY_FP8, NATIVE_FP8)
+            key = key.to(queries[0][0].dtype)
+            # A key's one scale is positive, so it can wait for the sums, and the products take the codes unrounded.
+            scale = 1.0
+            if key_scale is not None:
+                scale = tl.load(key_scale)
+            elif KEY_FP8:
+                scale = tl.load(packed.scales_of(row, slot, STORAGE), exists, 0)[:, None]
+            if listed is None:  # a step early, so that the compiler gives all its pipeline stages to the keys
+                page, offset = _locate(block + 1, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
+
+            sums = _weighted_sums(key, queries[0], TOKENS)
+            if len(queries) == 2:
+                both = tl.join(sums, _weighted_sums(key, queries[1], TOKENS))
+                sums = tl.reshape(tl.permute(both, 0, 2, 1), [KEYS, 2 * TOKENS])
+            column = block * KEYS + tl.arange(0, KEYS)[:, None]
+            tl.store(scores + column, sums * scale, column < ends)
+
+
+@triton.jit
+def _dealt(x: tl.tensor) -> tl.tensor:
+    """Reorders columns, so that the pairs which a thread gives to tensor cores were neighbours, and take wide loads."""
+    return tl.reshape(tl.permute(tl.reshape(x, [x.shape[0], 4, x.shape[1] // 8, 2]), 0, 2, 1, 3), x.shape)
+
+
+@triton.jit
+def _in_float16(query: tl.tensor, weight: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """FP8 keys widen to float16 in a quarter of the instructions, so bfloat16 queries go there to meet them.
+
+    A power of two moves from each head to its weight. That is exact unless a head has an element below 2^-31 of its
+    largest, and such a head gets a weight of NaN.
+    """
+    wide = query.to(tl.float32)
+    magnitude = wide.to(tl.uint32, bitcast=True) & 0x7FFFFFFF
+    exponent = tl.maximum((tl.max(magnitude, 1) >> 23).to(tl.int32) - 14, 1)
+    inverse = (254 - exponent << 23).to(tl.float32, bitcast=True)
+    fits = tl.min(magnitude - 1, 1) >= tl.maximum(exponent - 17, 0).to(tl.uint32) << 23  # zeros wrap round, and pass
+    power = tl.where(fits, exponent << 23, 0x7FC00000).to(tl.float32, bitcast=True)
+    return (wide * inverse[:, None]).to(tl.float16), weight * power
+
+
+@triton.jit
+def _locate(
+    block: tl.tensor,
+    source: tl.tuple,
+    listed: tl.tensor,
+    KEYS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each key's page, or -1, and its place there. If a block never leaves its page, only the first key's."""
+    table, table_stride, seen, columns, listed_stride = source
+    entry = block * KEYS
+    if listed is not None:
+        column = entry + tl.arange(0, KEYS)
+        named = tl.load(listed + (column // BLOCK_SIZE).to(tl.int64) * listed_stride, column < columns, -1).to(tl.int64)
+        entry = named * BLOCK_SIZE + column % BLOCK_SIZE
+        entry = tl.where((named >= 0) & (named < seen), tl.minimum(entry, seen), seen).to(tl.int32)
+    elif PAGE_SIZE % KEYS:
+        entry += tl.arange(0, KEYS)
+    unsigned = entry.to(tl.uint32)
+    page = tl.load(table + (unsigned // PAGE_SIZE).to(tl.int64) * table_stride, entry < seen, -1)
+    return page, (unsigned % PAGE_SIZE).to(tl.int32)
+
+
+@triton.jit
+def _weighted_sums(key: tl.tensor, queries: tl.tuple, TOKENS: tl.constexpr) -> tl.tensor:
+    """`[keys, TOKENS]`."""
+    query, weight = queries
+    terms = tl.maximum(tl.dot(key, query, input_precision="ieee"), 0.0, propagate_nan=tl.PropagateNan.ALL) * weight
+    return tl.sum(tl.reshape(terms, [key.shape[0], TOKENS, weight.shape[0] // TOKENS]), 2)

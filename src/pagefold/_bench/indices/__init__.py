@@ -1,9 +1,0 @@
-"""`pagefold bench --suite indices`: the index builders beside upstream's kernels, plain torch and a copy."""
-
-import torch
-
-from pagefold._bench.contest import Suite
-from pagefold._bench.indices import deepseek, lists
-from pagefold._bench.indices.row import PEERS
-
-SUITE = Suite(lambda device: [*lists.ROWS, *deepseek.ROWS], PEERS, [torch.int32])

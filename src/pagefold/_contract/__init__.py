@@ -1,0 +1,1 @@
+"""What the core hands to a back end: call records, geometry, formats, limits and settings."""

@@ -1,0 +1,126 @@
+"""One record for each operation: made by the public call, and read by a back end. Shapes and dtypes are checked.
+
+A back end has a module for each that it serves (see `MODULES`), whose `bind(call)` does all that needs no address. The
+resulting `Launch` keeps no tensor, and serves any call with the same layouts and numbers. Float tensors reach it with a
+last stride of 1, and results overlap nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from pagefold._contract.geometry import Geometry, Pool
+from pagefold._contract.marks import Written
+from pagefold._contract.schedule import Schedule, Step
+
+quick: Any = tuple.__new__  # `quick(Record, fields)` takes half the time of `Record(*fields)`
+
+
+class PlanCall(NamedTuple):
+    """Rewrites the schedule's tensors in place. A back end's `plan` module has `prepare`, `fill` and `describe`."""
+
+    schedule: Written[Schedule]
+    geometry: Geometry
+    step: Step
+
+
+class Scoring(NamedTuple):
+    """The options of the scores."""
+
+    scale: float  # finite; may be 0 or negative
+    softcap: float | None
+    sink_logits: Tensor | None  # float32 [heads], contiguous
+    alibi_slopes: Tensor | None
+
+
+class AttentionCall(NamedTuple):
+    """`q` has from none to as many rows as `schedule.rows`."""
+
+    schedule: Schedule
+    q: Tensor
+    pool: Pool
+    scoring: Scoring
+    out: Written[Tensor]
+    lse: Written[Tensor | None]  # contiguous
+
+
+class AppendCall(NamedTuple):
+    pool: Written[Pool]
+    k: Tensor
+    v: Tensor | None  # without it, only `pool.k` is written
+    slots: Tensor
+
+
+class MergeCall(NamedTuple):
+    """Of at least one part. Any of `outs` and `out` may be float32; the others share a dtype."""
+
+    outs: Sequence[Tensor]
+    lses: Sequence[Tensor]  # with any strides
+    sink_logits: Tensor | None
+    out: Written[Tensor]  # may be one of `outs`
+    lse: Written[Tensor]
+
+
+class Source(NamedTuple):
+    """One selection of sparse attention."""
+
+    pool: Pool
+    keys: Tensor | Schedule  # slots `[tokens, width]`; or a plan of any back end, whose rows say what a token sees
+    lens: Tensor | None = None
+    lenient: bool = False  # a slot outside the cache is skipped, as -1 is, and not refused
+
+
+class SparseCall(NamedTuple):
+    q: Tensor
+    sources: Sequence[Source]
+    scale: float
+    sink_logits: Tensor | None
+    out: Written[Tensor]
+    lse: Written[Tensor | None]
+    max_logits: Written[Tensor | None]  # like `lse`: each row's largest score
+
+
+# The next two follow an index builder of the same public call, and their modules have `run(call)` in place of `bind`.
+class EntryScores(NamedTuple):
+    """Writes the score of each entry that a token sees. Other columns of `scores` are left as they are.
+
+    With `within`, column `j` stands for entry `j % block_size` of block `within[token, j // block_size]`, and the
+    columns that stand for no seen entry are unspecified.
+    """
+
+    q: Tensor
+    weights: Tensor
+    pool: Pool
+    page_table: Tensor
+    requests: Tensor  # these two are from `SeenEntries`
+    counts: Tensor
+    scores: Tensor  # float32 [tokens, columns], with a last stride of 1
+    unscored: int = 0  # a token that sees at most this many entries may be skipped
+    within: Tensor | None = None
+    block_size: int = 1
+
+
+class Compression(NamedTuple):
+    """Writes all of `out`, with zeros in the rows whose request is -1, and NaN where it is `BAD_REQUEST`."""
+
+    state: Pool  # values as keys, and gates as values
+    page_table: Tensor
+    requests: Tensor  # these two are from `NewEntries`
+    positions: Tensor
+    ratio: int
+    bias: Tensor | None  # float32 and contiguous, like `out`
+    out: Tensor
+
+
+MODULES: dict[type, str] = {
+    AttentionCall: "attention",
+    AppendCall: "append",
+    MergeCall: "merge",
+    SparseCall: "sparse",
+    EntryScores: "scores",
+    Compression: "compressor",
+}
+Call = TypeVar("Call", AttentionCall, AppendCall, MergeCall, SparseCall)
+# Writes every row of the results. A back end for hot shapes may instead return why it declines.
+Launch = Callable[[Call], str | None]

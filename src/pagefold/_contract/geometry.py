@@ -1,0 +1,47 @@
+"""A cache as back ends see it, and what the layers that share a plan have in common."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagefold._contract.formats import KvFormat
+
+
+class Geometry(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    q_dtype: torch.dtype
+    format: KvFormat
+    page_size: int | None  # None if ragged
+    latent: bool = False  # see `Pool`
+
+
+class Pool(NamedTuple):
+    """`k` and `v` are 4-D if paged and 3-D if ragged, with a last stride of 1.
+
+    A packed cache is latent, and both are uint8 `[pages, page_size, 1, bytes]`.
+    """
+
+    k: Tensor
+    v: Tensor
+    k_scale: Tensor | None  # float32 [kv_heads] with any stride, 0 included, if the format has such scales
+    v_scale: Tensor | None
+    format: KvFormat
+    latent: bool = False  # one KV head, `v` is `k[..., :value_dim]`, and the two scales are one
+
+    def geometry(self, q: Tensor) -> Geometry:
+        k = self.k.shape
+        page_size = k[1] if len(k) == 4 else None
+        return Geometry(q.shape[1], k[-2], *self.widths(), q.dtype, self.format, page_size, self.latent)
+
+    def widths(self) -> tuple[int, int]:
+        """The elements of a key and of a value."""
+        packing = self.format.packing
+        return (self.k.shape[-1], self.v.shape[-1]) if packing is None else (packing.key_dim, packing.value_dim)
+
+    def scales(self) -> dict[str, Tensor | None]:
+        """By their names in messages."""
+        return {"cache.k_scale": self.k_scale, "cache.v_scale": self.v_scale}

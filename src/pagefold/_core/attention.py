@@ -1,0 +1,239 @@
+"""One layer's attention."""
+
+from collections.abc import Hashable
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from pagefold._backends import dispatch
+from pagefold._contract.calls import AttentionCall, Scoring, quick
+from pagefold._contract.geometry import Pool
+from pagefold._contract.schedule import Schedule
+from pagefold._core import validate
+from pagefold._core.cache import Cache
+from pagefold._core.memo import UNREADABLE, checked_calls, layout_of
+from pagefold._core.plan import Plan, check_geometry, geometry_of
+from pagefold._torch import operator
+from pagefold._torch.allocate import allocator
+from pagefold._torch.gate import mark_written, readmitter
+from pagefold._torch.overlap import overlap, reach, require_separate
+from pagefold._torch.tracing import traced
+
+_PLAIN = (type(None), float, int)  # not bool, which is refused although True equals 1
+
+
+@overload
+def attention(
+    q: Tensor,
+    cache: Cache,
+    plan: Plan,
+    *,
+    scale: float | None = ...,
+    sink_logits: Tensor | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    out: Tensor | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    q: Tensor,
+    cache: Cache,
+    plan: Plan,
+    *,
+    scale: float | None = ...,
+    sink_logits: Tensor | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    out: Tensor | None = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    q: Tensor,
+    cache: Cache,
+    plan: Plan,
+    *,
+    scale: float | None = None,
+    sink_logits: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attends from `q` to the keys that `plan` makes visible. A row that sees nothing gives 0, with an LSE of -inf.
+
+    A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then less `slope * |position - key|`.
+
+    Args:
+        q: `[tokens, heads, dim]`, with at most as many rows as were planned.
+        cache: This layer's keys and values, the new tokens' included.
+        plan: From `pagefold.plan`, for this geometry.
+        scale: The default is `dim ** -0.5`. A latent cache has none, since its width is not that of the model's heads.
+        sink_logits: `[heads]`, one more term in each softmax's denominator, neither scaled nor capped.
+        softcap: Bounds the scores.
+        alibi_slopes: `[heads]`.
+        out: Where to write the result.
+        return_lse: Return `(out, lse)`. The LSE is float32 `[tokens, heads]`, a natural log, without sink logits.
+
+    Returns:
+        `[tokens, heads, v_dim]` in the dtype of `q`.
+    """
+    if type(cache) is not Cache:
+        validate.instance("cache", cache, Cache)
+    given = scale, softcap, sink_logits, alibi_slopes  # the fields of a `Scoring`, unchecked
+    if traced(q, cache._k, cache._v, q if out is None else out):
+        call = _checked(q, cache, plan, given, out, return_lse, is_traced=True)
+        _operator(call)
+    else:
+        signature = _signature(cache, plan, given, out, return_lse)
+        bound = checked_calls.get(signature)
+        if bound is None or not bound.takes(q, out):
+            bound = _Bound(_checked(q, cache, plan, given, out, return_lse, is_traced=False), out)
+            checked_calls.remember(signature, bound)
+        call = bound.call_of(plan._schedule, q, cache._pool, given, out)
+        bound.launch(call)
+    return (call.out, call.lse) if return_lse else call.out  # type: ignore[return-value]
+
+
+def _signature(cache: Cache, plan: Plan, given: tuple[Any, ...], out: Tensor | None, return_lse: bool) -> Hashable:
+    """All that `_checked` and `_Bound` read, but for the layouts of `q` and `out`, which the latter compares."""
+    scale, softcap, sink_logits, alibi_slopes = given
+    plain_scale = type(scale) in _PLAIN or isinstance(scale, float)  # as NumPy's float64 is
+    if not plain_scale or type(softcap) not in _PLAIN or type(return_lse) is not bool:
+        return None
+    cache_layout = (cache._watch or cache._new_watch()).signature()
+    try:
+        return (
+            "attention",
+            cache_layout,
+            plan._signature,
+            out is None,
+            return_lse,
+            sink_logits is None or layout_of(sink_logits),
+            alibi_slopes is None or layout_of(alibi_slopes),
+            scale,
+            softcap,
+            is_grad_enabled(),
+        )
+    except UNREADABLE:
+        return None
+
+
+def _checked(
+    q: Tensor, cache: Cache, plan: Plan, given: tuple[Any, ...], out: Tensor | None, return_lse: bool, is_traced: bool
+) -> AttentionCall:
+    geometry = geometry_of(q, cache)
+    validate.memory("q", q)
+    check_geometry("plan", plan, geometry)
+    tokens, device = q.shape[0], plan._device
+    if tokens > plan._capacity.tokens:
+        raise ValueError(f"q has {tokens} rows but the plan was made for {plan._capacity.tokens}: plan with this q")
+    validate.on_device("q", q, device, "the plan's batch")
+    validate.on_device("cache", cache._k, device, "the plan's batch")
+    validate.flag("return_lse", return_lse)
+    scoring, shape = scoring_of(q, cache, *given), (tokens, geometry.heads, geometry.value_dim)
+    if scoring.alibi_slopes is not None and plan._sharded:
+        raise ValueError("alibi_slopes is given but the plan was made for a shard: ALiBi needs a Batch without one")
+    if out is not None:
+        validate.output(out, shape, q, "q")
+    validate.no_gradient(q=q, **_tensors_of(scoring), out=out, **cache._given)
+    lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
+    out = q.new_empty(shape) if out is None else out
+    return AttentionCall(plan._schedule, q, cache._pool_for(is_traced), scoring, out, lse)
+
+
+def scoring_of(
+    q: Tensor,
+    cache: Cache,
+    scale: float | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
+    alibi_slopes: Tensor | None,
+) -> Scoring:
+    _, heads, dim = q.shape
+    if scale is None and cache._pool.latent:
+        raise ValueError(
+            f"scale=None with a latent cache, whose width of {dim} is not that of the model's heads: "
+            "pass the model's own, such as (qk_nope_head_dim + qk_rope_head_dim) ** -0.5"
+        )
+    return Scoring(
+        dim**-0.5 if scale is None else validate.real("scale", scale),
+        None if softcap is None else validate.real("softcap", softcap, positive=True),
+        validate.per_head("sink_logits", sink_logits, heads, q.device),
+        validate.per_head("alibi_slopes", alibi_slopes, heads, q.device),
+    )
+
+
+def _tensors_of(scoring: Scoring) -> dict[str, Tensor | None]:
+    return {"sink_logits": scoring.sink_logits, "alibi_slopes": scoring.alibi_slopes}
+
+
+def _for_kernels(scoring: Scoring, given: tuple[Any, ...]) -> Scoring:
+    """The numbers of the first, and the tensors of the second."""
+    tensors = validate.as_float32("sink_logits", given[2]), validate.as_float32("alibi_slopes", given[3])
+    return quick(Scoring, scoring[:2] + tensors)
+
+
+def _check_out(call: AttentionCall) -> None:
+    _, q, pool, scoring, out, _ = call
+    read = {"q": q, "cache.k": pool.k, "cache.v": pool.v, **pool.scales(), **_tensors_of(scoring)}
+    require_separate("out", out, read)
+
+
+def _launchable(call: AttentionCall) -> AttentionCall:
+    schedule, q, pool, scoring, out, lse = call
+    call = AttentionCall(schedule, validate.with_unit_stride(q), pool, _for_kernels(scoring, scoring), out, lse)
+    _check_out(call)
+    return call
+
+
+class _Bound:
+    """For eager calls that differ from a checked one only in addresses and values. It keeps none of its tensors."""
+
+    def __init__(self, call: AttentionCall, given_out: Tensor | None) -> None:
+        _, q, pool, scoring, out, lse = call
+        self.takes = readmitter(q, given_out)  # whether a later call's have these layouts, and their memory
+        self.launch = dispatch.bind(_launchable(call))
+        self._new_out = allocator(tuple(out.shape), q.dtype, q.device)
+        self._new_lse = None if lse is None else allocator(tuple(lse.shape), lse.dtype, q.device)
+        self._scoring = Scoring(scoring.scale, scoring.softcap, None, None)
+        self._has_weights = any(each is not None for each in _tensors_of(scoring).values())
+        self._has_small_inputs = self._has_weights or pool.k_scale is not None
+        self._copies_q, self._reaches = q.stride(-1) != 1, (reach(out), reach(q), reach(pool.k), reach(pool.v))
+
+    def call_of(
+        self, schedule: Schedule, q: Tensor, pool: Pool, given: tuple[Any, ...], out: Tensor | None
+    ) -> AttentionCall:
+        scoring = _for_kernels(self._scoring, given) if self._has_weights else self._scoring
+        if self._copies_q:
+            q = q.contiguous()
+        lse = self._new_lse and self._new_lse()
+        if out is None:
+            return quick(AttentionCall, (schedule, q, pool, scoring, self._new_out(), lse))
+        call = quick(AttentionCall, (schedule, q, pool, scoring, out, lse))
+        begin, (out_bytes, q_bytes, k_bytes, v_bytes) = out.data_ptr(), self._reaches
+        if (  # the check can fail only where ranges of addresses meet
+            -q_bytes < q.data_ptr() - begin < out_bytes
+            or -k_bytes < pool.k.data_ptr() - begin < out_bytes
+            or -v_bytes < pool.v.data_ptr() - begin < out_bytes
+            or (self._has_small_inputs and _meets_any(out, scoring[2:] + pool[2:4]))
+        ):
+            _check_out(call)
+        mark_written((out,))
+        return call
+
+
+def _meets_any(out: Tensor, others: tuple[Any, ...]) -> bool:
+    return any(each is not None and overlap(out, each) for each in others)
+
+
+def _run(call: AttentionCall) -> None:
+    dispatch.run(_launchable(call))
+
+
+_operator = operator.define("attend", _run)

@@ -1,0 +1,118 @@
+"""From a checked call of sparse attention to the dispatcher: directly, or through its operator."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagefold._backends import dispatch
+from pagefold._contract.calls import Source, SparseCall
+from pagefold._contract.formats import FORMATS
+from pagefold._contract.marks import Size
+from pagefold._contract.schedule import Schedule
+from pagefold._core import validate
+from pagefold._torch import operator
+from pagefold._torch.allocate import allocator
+from pagefold._torch.gate import mark_written
+from pagefold._torch.overlap import reach, require_all_separate
+from pagefold._torch.placement import PlacedPool
+
+_TENSORS = 7  # of a source: four of its cache, and three of its slots or its plan
+_SLOTS, _LENIENT_SLOTS, _PLAN = range(3)
+
+
+class Bound:
+    """For eager calls that differ from a checked one only in addresses and values. It keeps none of its tensors."""
+
+    def __init__(self, call: SparseCall) -> None:
+        call, device = _launchable(call), call.q.device
+        self._launch, self._scale = dispatch.bind(call), call.scale
+        self._new_out = allocator(tuple(call.out.shape), call.out.dtype, device)
+        self._new_rows = allocator(tuple(call.out.shape[:2]), torch.float32, device)
+        self._extras, self._out_bytes = (call.lse is not None, call.max_logits is not None), reach(call.out)
+        self._reaches = [(place, reach(each)) for place, each in enumerate(_read(call)) if isinstance(each, Tensor)]
+
+    def run(self, q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, out: Tensor | None) -> SparseCall:
+        q, sink_logits = validate.with_unit_stride(q), validate.as_float32("sink_logits", sink_logits)
+        lse, max_logits = [self._new_rows() if wanted else None for wanted in self._extras]
+        call = SparseCall(
+            q, sources, self._scale, sink_logits, self._new_out() if out is None else out, lse, max_logits
+        )
+        if out is not None:
+            begin, read = out.data_ptr(), _read(call)
+            for place, size in self._reaches:
+                if -size < read[place].data_ptr() - begin < self._out_bytes:
+                    _check_out(call)
+            mark_written((out,))
+        self._launch(call)
+        return call
+
+
+def _read(call: SparseCall) -> list[Any]:
+    return [call.q, call.sink_logits, *[each for pool, *keys, _ in call.sources for each in (*pool[:4], *keys)]]
+
+
+def _check_out(call: SparseCall) -> None:
+    read = {"q": call.q, "sink_logits": call.sink_logits}
+    for index, (pool, keys, lens, _) in enumerate(call.sources):
+        slots = keys if isinstance(keys, Tensor) else None
+        parts = {"cache.k": pool.k, "cache.v": None if pool.latent else pool.v, "slots": slots, "lens": lens}
+        read |= {f"selections[{index}].{name}": part for name, part in (parts | pool.scales()).items()}
+    require_all_separate({"out": call.out}, {name: part for name, part in read.items() if part is not None})
+
+
+def _launchable(call: SparseCall) -> SparseCall:
+    sink_logits = validate.as_float32("sink_logits", call.sink_logits)
+    _check_out(call := call._replace(q=validate.with_unit_stride(call.q), sink_logits=sink_logits))
+    return call
+
+
+class _FlatSources(NamedTuple):
+    """Any number of sources, as an operator takes them."""
+
+    tensors: Sequence[Tensor]  # those that are there
+    present: Sequence[int]  # 0 where None stands among them
+    views: Sequence[Size]
+    layout: Sequence[int]  # of each source: its kind, and how many of `views` its K and its V take
+    formats: str  # with blanks between
+
+    def restored(self) -> list[Source]:
+        remaining, views, sources = iter(self.tensors), self.views, []
+        tensors: list[Any] = [next(remaining) if given else None for given in self.present]
+        for index, format in enumerate(self.formats.split()):
+            kind, k_count, v_count = self.layout[3 * index :][:3]
+            k, v, k_scale, v_scale, first, second, demands = tensors[_TENSORS * index :][:_TENSORS]
+            placed = PlacedPool(k, views[:k_count], v, views[k_count:][:v_count], k_scale, v_scale, FORMATS[format])
+            views = views[k_count + v_count :]
+            if kind == _PLAN:  # its kernel choices are of no use here
+                first, second = Schedule("", (), False, first, () if demands is None else (demands,), second), None
+            sources.append(Source(placed.restored(), first, second, kind == _LENIENT_SLOTS))
+        return sources
+
+
+def trace(call: SparseCall) -> None:
+    """Its pools are placed."""
+    tensors: list[Any] = []
+    views, layout, formats = [], [], []
+    for pool, keys, lens, lenient in call.sources:
+        placed: Any = pool
+        tensors += [placed.k_memory, placed.v_memory, placed.k_scale, placed.v_scale]
+        if isinstance(keys, Tensor):
+            tensors += [keys, lens, None]
+        else:
+            tensors += [keys.rows, keys.page_table, keys.buffers[0] if keys.buffers else None]
+        views += [*placed.k_view, *placed.v_view]
+        layout += [_PLAN if isinstance(keys, Schedule) else _LENIENT_SLOTS if lenient else _SLOTS]
+        layout += [len(placed.k_view), len(placed.v_view)]
+        formats.append(placed.format.name)
+    present = [int(tensor is not None) for tensor in tensors]
+    flat: Any = _FlatSources([each for each in tensors if each is not None], present, views, layout, " ".join(formats))
+    _operator(SparseCall(call.q, flat, *call[2:]))
+
+
+def _run(call: SparseCall) -> None:
+    dispatch.run(_launchable(call))
+
+
+_operator = operator.define("attend_sparse", _run, stand_ins={Sequence[Source]: _FlatSources})

@@ -1,0 +1,54 @@
+"""Compiling a layer's kernels before the first request."""
+
+import torch
+from torch import Tensor
+
+from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core.append import append
+from pagefold._core.attention import attention
+from pagefold._core.batch import Batch
+from pagefold._core.cache import Cache
+from pagefold._core.mask import CAUSAL
+from pagefold._core.plan import check_batch, geometry_of, plan
+from pagefold._core.validate import INDEX_DTYPES
+from pagefold._torch import tracing
+
+_TOKENS = 256  # more than a decode tile holds
+
+
+@tracing.outside_graphs
+def warm_up(
+    q: Tensor,
+    cache: Cache,
+    batch: Batch,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> None:
+    """Compiles and loads the kernels that `plan`, `append` and `attention` need for such a layer, at any lengths.
+
+    It runs steps of nothing but padding, so the cache is neither read nor written.
+
+    Args:
+        q: `[tokens, heads, dim]`. Only its heads, width and dtype are read, so a meta tensor will do.
+        cache: One layer's, on its device.
+        batch: Any with the dtypes and the optional tensors that steps will have. Its values are not read.
+        scale: As for `attention`.
+        softcap: Likewise.
+        alibi_slopes: Likewise.
+    """
+    geometry, device = geometry_of(q, cache), cache._k.device
+    check_batch(batch, cache, CAUSAL)
+
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=q.dtype, device=device)
+
+    tensors = {name: torch.zeros_like(value) for name, value in vars(batch).items() if isinstance(value, Tensor)}
+    idle, queries = Batch(**tensors, shard=batch.shard), zeros(_TOKENS, *q.shape[1:])
+    for longest in (1, MAX_LENGTH):  # a hint of 1 gives the kernels of decode steps, and the other all the rest
+        step = plan(queries, cache, idle, max_query_len=longest)
+        attention(queries, cache, step, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes)
+    k, v = (zeros(2, geometry.kv_heads, width) for width in (geometry.key_dim, geometry.value_dim))
+    for dtype in INDEX_DTYPES:
+        append(cache, k, None if geometry.latent else v, torch.full((2,), -1, dtype=dtype, device=device))

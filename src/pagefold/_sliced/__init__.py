@@ -1,0 +1,1 @@
+"""A long request in tiles, for kernels with a size limit."""

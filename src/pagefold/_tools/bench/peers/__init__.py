@@ -1,0 +1,23 @@
+"""The libraries that pagefold is timed against: one module each, which imports its library only when asked to run."""
+
+import torch
+
+from pagefold._tools.bench.peers import fa3, flashinfer, flashmla, flex, gather, sdpa, vllm, vllm_mla
+from pagefold._tools.bench.peers.interface import Peer
+from pagefold._tools.bench.sparse import SparseWorkload
+
+
+def _dense(peer: Peer) -> Peer:
+    def declines(path: str, row: object, dtype: torch.dtype) -> str | None:
+        return "is not run on sparse rows" if isinstance(row, SparseWorkload) else peer.declines(path, row, dtype)
+
+    return peer._replace(declines=declines)
+
+
+PEERS = (
+    *map(_dense, (vllm.PEER, vllm_mla.PEER, sdpa.CPU_PEER, flashinfer.PEER)),
+    flashmla.PEER,
+    *map(_dense, (fa3.PEER, sdpa.GPU_PEER, flex.PEER)),
+    gather.CPU_PEER,
+    gather.GPU_PEER,
+)

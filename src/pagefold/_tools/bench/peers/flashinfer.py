@@ -1,0 +1,266 @@
+"""FlashInfer, on the very cache and pages that pagefold reads. nvcc compiles each path and geometry on first use.
+
+xqa      its decode kernel, which also takes draft tokens
+fa2      its prefill wrapper, whose FlashAttention 2 kernel is also its tensor-core decode
+fa3      that wrapper's Hopper kernel; decodes in the batch go to fa2 in a call of their own, as engines send them
+batch    `BatchAttention`, one persistent kernel for any mix
+cascade  `MultiLevelCascadeAttentionWrapper`: a shared prefix and the suffixes as two levels
+levels   the same two levels on fa2, which splits long keys. The wrapper cannot be told to, and takes fa3 on Hopper
+mla-fa2  `BatchMLAPagedAttentionWrapper`, for latent rows
+mla-fa3  the same with its Hopper kernel
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagefold._tools.bench.peers.interface import Call, Peer
+from pagefold._tools.bench.problem import Placed, Problem
+from pagefold._tools.bench.workload import Workload
+
+_WORKSPACE_BYTES = 2**29
+_MOST_DRAFT_TOKENS = 16  # for xqa, whose mask is made here as one word for each token
+
+
+def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
+    heads, decodes_only = workload.heads, workload.max_query_len == 1
+    if dtype == torch.float32:
+        return "takes no fp32"
+    if path.startswith("mla"):
+        return workload.unlike_deepseek_mla()
+    if workload.latent:
+        return "has no latent cache"
+    if workload.spans and path != "fa2":
+        return "takes no mask for image spans"
+    if path not in ("fa2", "fa3") and (workload.page_size is None or heads.key_dim != heads.value_dim):
+        return "needs pages, with keys and values of one width"
+    if workload.kv_dtype and path not in ("xqa", "fa2"):
+        return "is not its path for an FP8 cache beside 16-bit queries"
+    if workload.window and path in ("batch", "cascade", "levels"):
+        return "has no window"
+    if path == "xqa" and (workload.max_query_len > _MOST_DRAFT_TOKENS or not workload.equal_query_lens):
+        return "is for decodes, or equal numbers of draft tokens"
+    if path == "fa3" and decodes_only:
+        return "is for prefills"
+    if path in ("cascade", "levels") and not workload.shared_prefix:
+        return "is for shared prefixes"
+    return None
+
+
+def _workspace(problem: Problem) -> Tensor:
+    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=problem.device)
+
+
+def _layout(problem: Problem) -> str:
+    return "HND" if problem.workload.head_major else "NHD"
+
+
+def _inputs(problem: Problem) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
+    """Each layer's q, and its pages of K and V with their axes in the order of memory."""
+
+    def ordered(side: Tensor) -> Tensor:
+        return side.transpose(1, 2) if problem.workload.head_major else side
+
+    return [(q, (ordered(cache.k), ordered(cache.v))) for q, cache in problem.layers]
+
+
+def _window_left(workload: Workload) -> int:
+    return -1 if workload.window is None else workload.window - 1
+
+
+def _page_list(problem: Problem, requests: slice, seq_lens: list[int], skipped: int = 0) -> tuple[Tensor, ...]:
+    """`(indptr, indices, last_page_len)` of the keys from `skipped` to `seq_lens`."""
+    table, size = problem.batch.page_table, problem.workload.page_size
+    assert table is not None and size is not None
+    pages = [row[skipped // size : -(-seq_len // size)] for row, seq_len in zip(table[requests], seq_lens, strict=True)]
+    last_page_lens = [(seq_len - 1) % size + 1 for seq_len in seq_lens]
+    return problem.offsets([len(own) for own in pages]), torch.cat(pages), problem.indices(last_page_lens)
+
+
+def _dense_mask(problem: Problem, placed: Placed) -> Tensor:
+    lo, hi = (bound.to(problem.device)[:, None] for bound in problem.workload.bounds(placed.group))
+    key = torch.arange(placed.group.seq_len, device=problem.device)
+    return ((lo <= key) & (key < hi)).flatten().repeat(placed.group.requests)
+
+
+def _xqa(problem: Problem) -> Call:
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache
+
+    workload, batch, workspace, out = problem.workload, problem.batch, _workspace(problem), problem.new_out()
+    inputs, drafts = _inputs(problem), workload.max_query_len
+    seen = problem.indices([[(2 << token) - 1] for token in range(drafts)] * len(problem.seq_lens))
+    mask = seen.view(torch.uint16).unflatten(0, (-1, drafts)) if drafts > 1 else None
+
+    def run(layer: int) -> Tensor:
+        return xqa_batch_decode_with_kv_cache(
+            *inputs[layer],
+            workspace,
+            batch.page_table,
+            batch.seq_lens,
+            workload.max_seq_len,
+            bmm1_scale=workload.heads.scale,
+            window_left=_window_left(workload),
+            out=out,
+            kv_layout=_layout(problem),
+            q_len_per_req=drafts,
+            mask=mask,
+        )
+
+    return Call(run)
+
+
+def _prefill_wrapper(problem: Problem, backend: str, groups: list[Placed], out: Tensor) -> Callable[[int], Any]:
+    """Plans consecutive `groups`, and returns what runs them into their rows of `out`."""
+    import flashinfer
+
+    workload, heads = problem.workload, problem.workload.heads
+    requests = slice(groups[0].requests.start, groups[-1].requests.stop)
+    tokens = slice(groups[0].tokens.start, groups[-1].tokens.stop)
+    query_offsets, seq_lens = problem.offsets(problem.query_lens[requests]), problem.seq_lens[requests]
+    options: dict[str, Any] = {
+        "num_qo_heads": heads.query,
+        "num_kv_heads": heads.kv,
+        "head_dim_qk": heads.key_dim,
+        "head_dim_vo": heads.value_dim,
+        "q_data_type": problem.dtype,
+        "kv_data_type": workload.kv_dtype or problem.dtype,
+    }
+    if workload.spans:
+        options["custom_mask"] = torch.cat([_dense_mask(problem, placed) for placed in groups])
+    else:
+        options |= {"causal": True, "window_left": _window_left(workload)}
+
+    workspace = _workspace(problem)
+    if workload.page_size is None:
+        first = sum(problem.seq_lens[: requests.start])
+        keys = slice(first, first + sum(seq_lens))
+        # Strides give the layout: with "HND", fa3 takes the keys for heads and divides by zero.
+        ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend=backend)
+        ragged.plan(query_offsets, problem.offsets(seq_lens), **options)
+        inputs = [(q[tokens], cache.k[keys], cache.v[keys]) for q, cache in problem.layers]
+        return lambda layer: ragged.run(*inputs[layer], out=out[tokens])
+    paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, _layout(problem), backend=backend)
+    paged.plan(query_offsets, *_page_list(problem, requests, seq_lens), page_size=workload.page_size, **options)
+    pairs = [(q[tokens], sides) for q, sides in _inputs(problem)]
+    return lambda layer: paged.run(*pairs[layer], out=out[tokens])
+
+
+def _prefill(problem: Problem, prefill_backend: str) -> Call:
+    def backend_of(placed: Placed) -> str:
+        return "fa2" if placed.group.query_len == 1 else prefill_backend
+
+    out = problem.new_out()
+    calls = [
+        _prefill_wrapper(problem, backend, list(groups), out)
+        for backend, groups in itertools.groupby(problem.placed_groups(), backend_of)
+    ]
+    return Call(lambda layer: [call(layer) for call in calls], lambda _: out)
+
+
+def _batch(problem: Problem) -> Call:
+    import flashinfer
+
+    heads, batch, out = problem.workload.heads, problem.batch, problem.new_out()
+    indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
+    wrapper = flashinfer.BatchAttention(_layout(problem), str(problem.device))
+    wrapper.plan(
+        batch.query_offsets,
+        indptr,
+        indices,
+        batch.seq_lens,
+        *heads,
+        problem.workload.page_size,
+        causal=True,
+        q_data_type=problem.dtype,
+        kv_data_type=problem.dtype,
+    )
+    inputs = _inputs(problem)
+    return Call(lambda layer: wrapper.run(*inputs[layer], out=out), lambda _: out)
+
+
+def _two_levels(problem: Problem) -> list[tuple[Tensor, ...]]:
+    """The query offsets and the page list of the shared prefix, as one request, and those of the suffixes."""
+    workload = problem.workload
+    return [
+        (problem.offsets([workload.tokens]), *_page_list(problem, slice(1), [workload.shared_prefix])),
+        (problem.batch.query_offsets, *_page_list(problem, slice(None), problem.seq_lens, workload.shared_prefix)),
+    ]
+
+
+def _plan_levels(problem: Problem, wrapper: Any, lists: Iterable[Any], causal: bool) -> None:
+    heads, dtype = problem.workload.heads, problem.dtype
+    sizes = (heads.query, heads.kv, heads.key_dim, problem.workload.page_size)
+    wrapper.plan(*lists, *sizes, causal=causal, q_data_type=dtype, kv_data_type=dtype)
+
+
+def _cascade(problem: Problem) -> Call:
+    import flashinfer
+
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(problem), _layout(problem))
+    _plan_levels(problem, wrapper, map(list, zip(*_two_levels(problem), strict=True)), causal=True)
+    inputs = _inputs(problem)
+    return Call(lambda layer: wrapper.run(*inputs[layer]))
+
+
+def _levels(problem: Problem) -> Call:
+    import flashinfer
+
+    workspace, layout, inputs = _workspace(problem), _layout(problem), _inputs(problem)
+    prefix, suffixes = (
+        flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, layout, backend="fa2") for _ in range(2)
+    )
+    for wrapper, lists in zip((prefix, suffixes), _two_levels(problem), strict=True):
+        _plan_levels(problem, wrapper, lists, causal=wrapper is suffixes)
+
+    def run(layer: int) -> Tensor:
+        out, lse = suffixes.run(*inputs[layer], return_lse=True)
+        flashinfer.merge_state_in_place(out, lse, *prefix.run(*inputs[layer], return_lse=True))
+        return out
+
+    return Call(run)
+
+
+def _mla(problem: Problem, backend: str) -> Call:
+    import flashinfer
+
+    heads, batch, out = problem.workload.heads, problem.batch, problem.new_out()
+    parts = (heads.value_dim, heads.key_dim - heads.value_dim)  # the latent proper, and the rotary part
+    indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(problem), backend=backend)
+    wrapper.plan(
+        batch.query_offsets,
+        indptr,
+        indices,
+        batch.seq_lens,
+        heads.query,
+        *parts,
+        problem.workload.page_size,
+        causal=True,
+        sm_scale=heads.scale,
+        q_data_type=problem.dtype,
+        kv_data_type=problem.dtype,
+    )
+    inputs = [(*q.split(parts, -1), *cache.k.squeeze(-2).split(parts, -1)) for q, cache in problem.layers]
+    return Call(lambda layer: wrapper.run(*inputs[layer], out=out))
+
+
+_PATHS: dict[str, Callable[[Problem], Call]] = {
+    "xqa": _xqa,
+    "fa2": lambda problem: _prefill(problem, "fa2"),
+    "fa3": lambda problem: _prefill(problem, "fa3"),
+    "batch": _batch,
+    "cascade": _cascade,
+    "levels": _levels,
+    "mla-fa2": lambda problem: _mla(problem, "fa2"),
+    "mla-fa3": lambda problem: _mla(problem, "fa3"),
+}
+
+
+def _prepare(path: str, problem: Problem) -> Call:
+    return _PATHS[path](problem)
+
+
+PEER = Peer("flashinfer", "cuda", True, "flashinfer", ("flashinfer-python",), tuple(_PATHS), _declines, _prepare)

@@ -1,0 +1,11 @@
+"""What `pagefold bench --suite` offers besides attention, whose rows come from a workload file."""
+
+from pagefold._tools.bench import indexer, indices, invariance, long_context
+from pagefold._tools.bench.contest import Suite
+
+SUITES: dict[str, Suite] = {
+    "indexer": indexer.SUITE,
+    "indices": indices.SUITE,
+    "invariance": invariance.SUITE,
+    "long-context": long_context.SUITE,
+}

@@ -1,0 +1,1 @@
+"""Operators, tracing and aliasing: all that knows torch's private names."""
