@@ -65,7 +65,7 @@ set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(bf16_flags ${avx512_flags} -mavx512vbmi -mavx512bf16 -DPAGEFOLD_BF16_DOT)
 if(PAGEFOLD_IMITATE)
-  list(APPEND bf16_flags -include ${PROJECT_SOURCE_DIR}/tests/imitated_instructions.h)
+  list(APPEND bf16_flags -include ${PROJECT_SOURCE_DIR}/tests/support/imitated_instructions.h)
   set_property(SOURCE csrc/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS PAGEFOLD_IMITATE)
 endif()
 # GCC's first scheduler moves all loads to the top of a product's loop, which then spills its sums.

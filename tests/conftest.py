@@ -13,10 +13,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
     if importlib.util.find_spec("triton"):
-        importlib.import_module("quick_interpreter").install()
+        importlib.import_module("support.quick_interpreter").install()
 
-from models import unavailable
-from support import TARGETS, Target, pending_fault
+from support.cases import TARGETS, Target, pending_fault
+from support.models import unavailable
 
 from pagefold._backends import cpu, dispatch, scratch
 from pagefold._contract import settings

@@ -44,7 +44,7 @@ class _AbsorbedRequests(MLACommonDecodeMetadata):
 class PagefoldMLABuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
-    # Requests with up to this many new tokens are absorbed. Expanding a long context pays from 171 on: see docs/internals/mla.md.
+    # Requests with up to this many new tokens are absorbed. docs/internals/mla.md has the costs of the two forms.
     reorder_batch_threshold = 128
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:

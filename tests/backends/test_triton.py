@@ -1,0 +1,109 @@
+"""What is particular to the Triton back end: its planner, and that it compiles for GPUs that are not here."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from support import output_of
+from support.cases import make_case, random_step
+
+import pagefold as pf
+from pagefold._backends.triton import tuning
+from pagefold._backends.triton.records import Cut, Tile
+from pagefold._contract.formats import PLAIN
+from pagefold._contract.geometry import Geometry
+
+HERE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def triton_plan(monkeypatch):
+    def plan(requests, hints=None, **arguments):
+        monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
+        return make_case(requests, HERE, **arguments).plan(**hints or {})._schedule
+
+    return plan
+
+
+@pytest.mark.parametrize("page_size", [16, None])
+def test_planner_writes_the_same_rows_as_the_cpu(triton_plan, monkeypatch, page_size):
+    for seed in range(40):
+        arguments = random_step(seed) | {"page_size": page_size, "heads": (1, 1), "dims": (1, 1)}
+        rows = triton_plan(**arguments).rows.cpu()
+        monkeypatch.setenv("PAGEFOLD_BACKEND", "cpu")
+        assert torch.equal(rows, make_case(**arguments).plan()._schedule.rows), f"seed {seed}"
+
+
+def test_a_window_costs_the_same_at_any_length(triton_plan):
+    mask = pf.Mask(window=256, sink_tokens=4)
+    short, long = (triton_plan([(1, length)], mask=mask, dims=(1, 1)).buffers[1] for length in (2048, 131072))
+    assert short[Tile.BLOCKS] == long[Tile.BLOCKS] == 256 // 64 + 1
+
+
+def test_uneven_requests_are_cut_into_equal_pieces(triton_plan, force_splits):
+    force_splits(7)
+    lengths = [20000, 64, 3000, 1, 700]
+    _, tiles, cuts, *_ = triton_plan([(1, length) for length in lengths], dims=(1, 1)).buffers
+    tiles, cuts = tiles.view(-1, len(Tile)), cuts.view(-1, len(Cut))
+    blocks = tiles[: len(lengths), Tile.BLOCKS].tolist()
+    assert blocks == [-(-length // 64) for length in lengths]
+    done = torch.tensor([sum(blocks[:tile]) + block for tile, block in cuts[:, [Cut.TILE, Cut.BLOCK]].tolist()])
+    assert done[0] == 0 and done[-1] == sum(blocks)
+    assert done.diff().max() <= sum(blocks) / 7 + 2
+
+
+def test_the_list_of_work_is_as_long_for_any_lengths(triton_plan):
+    small, large = (triton_plan([(1, length)] * 9, dims=(1, 1)).buffers for length in (1, 3000))
+    assert [buffer.shape for buffer in small] == [buffer.shape for buffer in large]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_widest_latent_fits_the_least_shared_memory(dtype, fp8):
+    gpu = tuning.Gpu(86, 100, 99 * 1024)
+    for heads, wide in itertools.product((1, 16, 128), (0, 1)):
+        geometry = Geometry(heads, 1, 576, 512, dtype, PLAIN[torch.float8_e4m3fn if fp8 else dtype], 16, latent=True)
+        assert tuning.shared_bytes(gpu, tuning.tiling(gpu, geometry, wide), geometry) <= gpu.shared_bytes
+
+
+@pytest.mark.skipif(HERE == "cuda", reason="a GPU has a tiling of its own")
+@pytest.mark.parametrize("splits", [1, 3])
+def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits, splits):
+    monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
+    monkeypatch.setattr(tuning, "gpu_of", lambda _: tuning.Gpu(90, 2, 227 * 1024))
+    force_splits(splits)
+    mask = pf.Mask(window=200, sink_tokens=3)
+    case = make_case([(2, 400), (1, 70)], heads=(33, 1), dims=(280, 264), latent=True, mask=mask)
+    assert "64 rows x 64 keys" in case.plan().explain()
+    case.check()
+
+
+# sm_86 has the least shared memory, and sm_80 no instruction for FP8.
+@pytest.mark.parametrize(
+    ("arch", "shared_kib", "models", "sparse"),
+    [
+        (80, 163, ["llama", "fp8"], "sparse-v41"),
+        (86, 99, ["llama", "512-fp32", "latent"], "packed-fp8_656"),
+        (90, 227, ["llama", "extras"], "sparse-v4-fp8"),
+        (100, 227, ["llama"], "sparse-v4-16h"),
+    ],
+)
+def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
+    invariant = ["invariant-llama"] * (arch == 90)
+    report = json.loads(output_of("-m", "programs.compile_triton", arch, *models, sparse, *invariant))
+    for model in models:
+        assert {kernel["name"] for kernel in report[model]} == {
+            "_write_rows",
+            "_write_work",
+            "_attend",
+            "_merge",
+            "_append",
+        }
+        assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[model]), report[model]
+    assert any(kernel["name"] == "attend" and kernel["tensor_cores"] for kernel in report[sparse])
+    assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[sparse]), report[sparse]
+    decode, prefill = (kernel for kernel in report["llama"] if kernel["name"] == "_attend")
+    for kernel in (decode, prefill, *(report[name][-1] for name in invariant)):
+        assert kernel["shared"] <= shared_kib * 1024
+        assert kernel["tensor_cores"] and kernel["async_copies"], kernel

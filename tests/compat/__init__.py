@@ -1,0 +1,1 @@
+"""FlashAttention's and FlashMLA's calls."""

@@ -1,0 +1,1 @@
+"""torch.compile and other tracers."""

@@ -1,0 +1,358 @@
+"""The dense backend through vLLM's attention interface, on every device, with no engine around it."""
+
+import gc
+import importlib
+import math
+import sys
+import weakref
+from contextlib import nullcontext
+from dataclasses import fields, replace
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+from support.cases import FP8, assert_earned, assert_same_bits, indices, make_case
+from support.vllm_engine import HAS_VLLM, count_calls
+from support.vllm_interface import BACKEND, alone, needs_interface
+
+import pagefold as pf
+
+MIXED = [(1, 70), (37, 37), (3, 130), (20, 85)]
+PAGES, WIDTH = 32, 12
+
+pytestmark = needs_interface
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    """vLLM's interface, and our module that implements it."""
+    with nullcontext(importlib.import_module("pagefold.engines.vllm._dense")) if HAS_VLLM else alone("_dense") as dense:
+        yield SimpleNamespace(interface=sys.modules[BACKEND], dense=dense)
+
+
+def common_metadata(vllm, case, **changes):
+    batch, ranges = case.batch, None
+    table = torch.zeros(len(batch.seq_lens), WIDTH, dtype=torch.int32, device=case.q.device)
+    if batch.page_table is not None:
+        table[:, : batch.page_table.shape[1]] = batch.page_table
+    if batch.spans is not None:
+        rows = [[(start, end - 1) for start, end in row if start < end] for row in batch.spans.tolist()]
+        ranges = {request: row for request, row in enumerate(rows) if row}
+    values = {
+        "query_start_loc": batch.query_offsets,
+        "query_start_loc_cpu": batch.query_offsets.cpu(),
+        "seq_lens": batch.seq_lens,
+        "num_reqs": len(batch.seq_lens),
+        "num_actual_tokens": len(case.q),
+        "max_query_len": int(batch.query_offsets.diff().max()),
+        "max_seq_len": int(batch.seq_lens.max()),
+        "block_table_tensor": table,
+        "slot_mapping": torch.full((len(case.q),), -1, device=case.q.device),
+        "causal": case.mask.causal,
+        "mm_req_doc_ranges": ranges,
+    }
+    return vllm.interface.CommonAttentionMetadata(**values | changes)
+
+
+class Runner:
+    """Does what vLLM's model runner does for one layer that is like `case`."""
+
+    def __init__(self, vllm, case, *, attn_type="decoder", heads_first=False, graph_tokens=0, **impl_options):
+        self.vllm, self.device, k, v = vllm, case.q.device, case.cache.k, case.cache.v
+        (_, heads, dim), kv_heads, options = case.q.shape, k.shape[-2], case.options
+        backend, slopes = vllm.dense.PagefoldBackend, options.get("alibi_slopes")
+        impl = backend.get_impl_cls()(
+            heads,
+            dim,
+            options.get("scale", dim**-0.5),
+            kv_heads,
+            None if slopes is None else slopes.tolist(),
+            case.mask.window,
+            dict(zip(FP8, ("fp8", "fp8_e5m2"), strict=True)).get(k.dtype, "auto"),
+            options.get("softcap", 0),
+            attn_type,
+            None,
+            sinks=options.get("sink_logits"),
+            **impl_options,
+        )
+        self.layer = SimpleNamespace(
+            impl=impl,
+            layer_name="layer",
+            use_mm_prefix=True,
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_size=dim,
+            head_size_v=v.shape[-1],
+            dtype=case.q.dtype,
+            kv_sharing_target_layer_name=None,
+            mm_prefix_clamp_sliding_window=case.mask.span_reach[0] == 0,
+            _k_scale=case.cache.k_scale,
+            _v_scale=torch.tensor(case.cache.v_scale or 1.0, device=self.device),
+        )
+        # Bytes of all ones are NaN in every dtype.
+        pages = torch.full((PAGES, 16, kv_heads, (dim + v.shape[-1]) * k.itemsize), 255, dtype=torch.uint8)
+        pages = pages.to(self.device).view(torch.uint8 if k.dtype in FP8 else k.dtype).transpose(1, 2)
+        self.pages = pages.contiguous() if heads_first else pages
+        compilation = SimpleNamespace(
+            static_forward_context={"layer": self.layer},
+            cudagraph_mode=SimpleNamespace(has_full_cudagraphs=lambda: bool(graph_tokens)),
+            max_cudagraph_capture_size=graph_tokens,
+        )
+        config = SimpleNamespace(compilation_config=compilation, scheduler_config=SimpleNamespace(max_num_seqs=4))
+        self.builder = backend.get_builder_cls()(SimpleNamespace(block_size=16), ["layer"], config, self.device)
+
+    def adopt(self, other):
+        """Puts the layer of another runner into this one's group, after the builder was made, as drafters do."""
+        other.layer.layer_name = name = "adopted"
+        self.builder.vllm_config.compilation_config.static_forward_context[name] = other.layer
+        self.builder.layer_names.append(name)
+
+    def write(self, case):
+        """All slots of its cache, with two rows of keys that pad the step."""
+        rows = []
+        for side, scale in ((case.cache.k, case.cache.k_scale), (case.cache.v, case.cache.v_scale)):
+            values = side.float().flatten(0, 1) * torch.as_tensor(1 if scale is None else scale).to(side.device).view(
+                -1, 1
+            )
+            rows.append(torch.cat([values, values[:2]]).to(case.q.dtype))
+        slots = torch.arange(len(rows[0]) - 2, device=self.device)
+        self.layer.impl.do_kv_cache_update(self.layer, *rows, self.pages, slots)
+
+    def step(self, case, **changes):
+        return common_metadata(self.vllm, case, **changes)
+
+    def forward(self, q, metadata, key=None, value=None, **options):
+        out = q.new_full((*q.shape[:2], self.layer.head_size_v), math.nan)
+        assert self.layer.impl.forward(self.layer, q, key, value, self.pages, metadata, out, **options) is out
+        return out
+
+
+def check(case, out):
+    exact, lse = case.exact()
+    magnitude, _ = replace(case, cache=replace(case.cache, v=case.cache.v.float().abs().to(case.cache.v.dtype))).exact()
+    assert_earned(out, lse.float(), exact, lse, magnitude, case.q.dtype)  # vLLM takes no LSE
+
+
+IMAGES = [[(0, 0), (0, 0)], [(2, 30), (31, 36)], [(0, 0), (0, 0)], [(66, 84), (0, 0)]]
+FEATURES = {
+    "plain": {},
+    "window": {"mask": pf.Mask(window=20)},
+    "scoring": {"scale": 0.3, "softcap": 2.0, "sink_logits": torch.linspace(-1, 3, 8)},
+    "alibi": {"alibi_slopes": torch.linspace(0.01, 0.5, 8)},
+    "e4m3": {"kv_dtype": FP8[0], "dims": (128, 128)},
+    "e5m2": {"kv_dtype": FP8[1]},
+    "narrower values": {"dims": (192, 128)},
+    "images beyond the window": {"mask": pf.Mask(window=8), "spans": IMAGES},
+    "images within the window": {"mask": pf.Mask(window=8, span_reach=(0, None)), "spans": IMAGES},
+    "not causal": {"mask": pf.Mask(False)},
+    "a window both ways": {"mask": pf.Mask(False, 9, lookahead=8)},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_mixed_step_matches_the_reference(vllm, device, feature):
+    case = make_case(MIXED, device, **FEATURES[feature])
+    runner = Runner(vllm, case, heads_first=bool(list(FEATURES).index(feature) % 2))
+    runner.write(case)
+    out = runner.forward(torch.cat([case.q, case.q[:3]]), runner.builder.build(0, runner.step(case)))
+    check(case, out[:-3])
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["told so", "in a plain Attention, as EmbeddingGemma 2"])
+def test_an_encoder_reads_no_cache_and_sees_both_ways(vllm, device, causal):
+    mask = pf.Mask(False, 9, lookahead=8)
+    case = make_case([(5, 5), (40, 40), (1, 1)], device, page_size=None, mask=mask)
+    runner = Runner(vllm, case, attn_type="encoder_only")
+    runner.pages = torch.tensor([])
+    metadata = runner.builder.build(0, runner.step(case, causal=causal))
+    check(case, runner.forward(case.q, metadata, case.cache.k, case.cache.v))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_drafter_can_ask_whether_a_step_is_causal(vllm, causal):
+    case = make_case(MIXED, mask=pf.Mask(causal))
+    runner = Runner(vllm, case)
+    assert runner.builder.build_for_drafting(runner.step(case), 0).causal is causal
+
+
+@pytest.mark.parametrize("difference", [{"mask": pf.Mask(window=20)}, {"heads": (4, 1)}], ids=["window", "heads"])
+def test_a_drafter_adds_layers_of_another_kind(vllm, difference):
+    cases = make_case(MIXED), make_case(MIXED, **difference)
+    first, second = (Runner(vllm, case) for case in cases)
+    first.adopt(second)
+    for runner, case in zip((first, second), cases, strict=True):
+        runner.write(case)
+        check(case, runner.forward(case.q, first.builder.build_for_drafting(runner.step(case), 0)))
+
+
+def without_images(case):
+    return replace(case, batch=replace(case.batch, spans=None))
+
+
+def clear_images(metadata):
+    """As Gemma 4 does for each full layer, in its `forward`."""
+    for name in ("mm_prefix_range", "mm_prefix_range_tensor", "mm_prefix_query_range_tensor"):
+        if hasattr(metadata, name):
+            setattr(metadata, name, None)
+    return metadata
+
+
+@pytest.mark.parametrize("copied", [False, True], ids=["as built", "copied as for fast prefill"])
+def test_a_layer_whose_images_are_cleared_is_causal(vllm, device, monkeypatch, copied):
+    case = make_case(MIXED, device, spans=IMAGES)
+    runner, calls = Runner(vllm, case), count_calls(monkeypatch)
+    runner.write(case)
+    for _ in range(3):
+        metadata = runner.builder.build(0, runner.step(case))
+        if copied:
+            metadata = type(metadata)(**{field.name: getattr(metadata, field.name) for field in fields(metadata)})
+        check(without_images(case), runner.forward(case.q, clear_images(clear_images(metadata))))
+    assert calls["plan"] == 3 + 1  # only the first clearing comes as news
+
+
+def test_a_windowed_layer_keeps_its_images_in_a_cleared_group(vllm):
+    cases = [make_case(MIXED, spans=IMAGES, mask=mask) for mask in (pf.Mask(), pf.Mask(window=8, span_reach=(0, None)))]
+    full, windowed = (Runner(vllm, case) for case in cases)
+    full.adopt(windowed)
+    metadata = clear_images(full.builder.build(0, full.step(cases[0])))
+    for runner, case in ((full, without_images(cases[0])), (windowed, cases[1])):
+        runner.write(case)
+        check(case, runner.forward(case.q, metadata))
+
+
+def test_a_layer_without_use_mm_prefix_is_causal_beside_one_with_it(vllm):
+    case = make_case(MIXED, spans=IMAGES)
+    seeing, causal = Runner(vllm, case), Runner(vllm, case)
+    causal.layer.use_mm_prefix = False
+    seeing.adopt(causal)
+    metadata = seeing.builder.build(0, seeing.step(case))
+    for runner, expected in ((seeing, case), (causal, without_images(case))):
+        runner.write(case)
+        check(expected, runner.forward(case.q, metadata))
+
+
+def capture(runner, q, metadata):
+    """A function that replays the layer. Without a GPU, a graph is the promise to use the same metadata again."""
+    if not q.is_cuda:
+        return lambda: runner.forward(q, metadata)
+    runner.forward(q, metadata)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = runner.forward(q, metadata)
+    return lambda: graph.replay() or out
+
+
+def test_captured_graphs_follow_later_steps(vllm, backend):
+    def padded(requests, tokens, **options):
+        padding = tokens - sum(count for count, _ in requests)
+        return make_case(requests, backend.device, mask=pf.Mask(window=50), padding=padding, **options)
+
+    dummies = {tokens: padded([(tokens // 4, tokens // 4)] * 4, tokens) for tokens in (64, 4)}
+    runner = Runner(vllm, dummies[4], graph_tokens=64)
+    assert runner.builder.get_cudagraph_support(None, None) is vllm.interface.AttentionCGSupport.ALWAYS
+    replays = {
+        tokens: capture(runner, case.q, runner.builder.build_for_cudagraph_capture(runner.step(case)))
+        for tokens, case in dummies.items()
+    }
+    for case in (
+        padded([(1, 150), (1, 3), (0, 0), (0, 0)], 4),
+        padded(MIXED, 64, spans=IMAGES, seed=1),
+        padded([(100, 120)], 100),  # too large for a graph
+        padded([(1, 5)] * 4, 4, seed=2),
+    ):
+        runner.write(case)
+        metadata, tokens = runner.builder.build(0, runner.step(case)), len(case.q)
+        if tokens in replays:
+            dummies[tokens].q.copy_(case.q)
+        check(case, replays[tokens]() if tokens in replays else runner.forward(case.q, metadata))
+
+
+def test_images_that_were_cleared_at_capture_stay_so_in_replays(vllm, backend):
+    dummy, case = make_case([(16, 16)] * 4, backend.device), make_case(MIXED, backend.device, spans=IMAGES, padding=3)
+    runner = Runner(vllm, dummy, graph_tokens=64)
+    replay = capture(runner, dummy.q, clear_images(runner.builder.build_for_cudagraph_capture(runner.step(dummy))))
+    runner.write(case)
+    runner.builder.build(0, runner.step(case))
+    dummy.q.copy_(case.q)
+    check(without_images(case), replay())
+
+
+@pytest.mark.parametrize(
+    "hints", [{"max_seq_len": 70}, {"max_seq_len": 64, "max_query_len": 70}], ids=["a draft", "a capture"]
+)
+def test_lengths_that_vllm_takes_past_the_table_end_with_it(vllm, device, hints):
+    case = make_case([(3, 64), (2, 40)], device)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    step = runner.step(
+        case, seq_lens=indices([70, 40], device), block_table_tensor=case.batch.page_table[:, :4], **hints
+    )
+    check(case, runner.forward(case.q, runner.builder.build(0, step)))
+
+
+@pytest.mark.gpu
+def test_a_step_does_not_wait_for_the_gpu(vllm, gpu_backend):
+    case = make_case(MIXED, "cuda", spans=IMAGES)
+    runner = Runner(vllm, case, graph_tokens=64)
+    runner.write(case)
+    step = runner.step(case)
+    runner.forward(case.q, runner.builder.build(0, step))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = runner.forward(case.q, runner.builder.build(0, step))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    check(case, out)
+
+
+def test_a_layer_that_shares_an_fp8_cache_takes_its_writers_scales(vllm, monkeypatch):
+    case = make_case(MIXED, kv_dtype=FP8[0])
+    writer, reader = Runner(vllm, case), Runner(vllm, case)
+    writer.write(case)
+    reader.pages, reader.layer.kv_sharing_target_layer_name = writer.pages, "writer"
+    reader.layer._k_scale = reader.layer._v_scale = torch.tensor(1.0)
+    monkeypatch.setattr(vllm.dense, "get_forward_context", lambda: Mock(no_compile_layers={"writer": writer.layer}))
+    check(case, reader.forward(case.q, reader.builder.build(0, reader.step(case))))
+
+
+def test_reloaded_weights_bring_their_scales(vllm):
+    case = make_case(MIXED, kv_dtype=FP8[0], dtype=torch.float32)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    metadata = runner.builder.build(0, runner.step(case))
+    before = runner.forward(case.q, metadata)
+    runner.layer._v_scale = (2 * runner.layer._v_scale).bfloat16()
+    runner.layer.impl.process_weights_after_loading(case.q.dtype)
+    assert_same_bits(runner.forward(case.q, metadata), 2 * before)
+
+
+def test_pages_that_vllm_lets_go_are_freed(vllm):
+    case = make_case(MIXED)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    runner.forward(case.q, runner.builder.build(0, runner.step(case)))
+    memory, runner.pages = weakref.ref(runner.pages.untyped_storage()), None
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_warm_up_has_neither_metadata_nor_pages(vllm):
+    case = make_case(MIXED)
+    runner = Runner(vllm, case)
+    runner.pages = torch.tensor([])
+    runner.write(case)
+    assert (runner.forward(case.q, None) == 0).all()
+
+
+def test_refusals(vllm):
+    case = make_case(MIXED)
+    with pytest.raises(ValueError, match="has chunk_lookback, which pagefold does not"):
+        Runner(vllm, case, chunk_lookback=1)
+    runner = Runner(vllm, case)
+    with pytest.raises(ValueError, match="causal differs from request to request"):
+        runner.builder.build(0, runner.step(case, causal=indices([1, 0, 1, 1])))
+    with pytest.raises(ValueError, match="sets mm_prefix_range after"):
+        runner.builder.build(0, runner.step(case)).mm_prefix_range = {0: [(1, 5)]}
+    with pytest.raises(ValueError, match="output_scale is given"):
+        runner.forward(case.q, None, output_scale=torch.ones(1))

@@ -1,0 +1,128 @@
+"""The MLA backend's absorbed steps through vLLM's own builder, on every device, with no engine around it."""
+
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+from backends.test_gpu import no_synchronising
+from engines.test_vllm_backend import PAGES, capture, check, common_metadata
+from support.cases import FP8, indices, make_case
+from support.vllm_interface import BACKEND, alone, needs_interface
+
+pytestmark = needs_interface
+
+HEADS, SCALE = 16, 0.07
+DIMS = {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+MODEL = {"heads": (HEADS, 1), "dims": (576, 512), "dtype": torch.bfloat16, "latent": True, "scale": SCALE}
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    with alone("_mla") as mla:
+        yield SimpleNamespace(interface=sys.modules[BACKEND], backend=mla.PagefoldMLABackend)
+
+
+class Runner:
+    """Does what vLLM's model runner and its `MLAAttention` do for one layer that is like `case`."""
+
+    def __init__(self, vllm, case, graph_tokens=0):
+        self.vllm, self.device, k = vllm, case.q.device, case.cache.k
+        absent = ("alibi_slopes", "sliding_window", "logits_soft_cap", "kv_sharing_target_layer_name", "kv_b_proj")
+        shape = {"num_heads": HEADS, "head_size": 576, **DIMS}
+        self.impl = vllm.backend.get_impl_cls()(
+            **shape | dict.fromkeys(absent),
+            scale=SCALE,
+            num_kv_heads=1,
+            kv_cache_dtype=dict(zip(FP8, ("fp8", "fp8_e5m2"), strict=True)).get(k.dtype, "auto"),
+            attn_type="decoder",
+            qk_head_dim=192,
+        )
+        pages = torch.full((PAGES, 16, 576 * k.itemsize), 255, dtype=torch.uint8, device=self.device)  # NaN
+        self.layer = SimpleNamespace(
+            impl=self.impl,
+            kv_cache=pages if k.dtype in FP8 else pages.view(k.dtype),
+            _k_scale=torch.as_tensor(case.cache.k_scale or 1.0, device=self.device),
+            prefill_backend=Mock(),
+            **shape | {"num_heads": 2 * HEADS},  # Kimi K3's layer counts those of all ranks
+        )
+        config = Mock(speculative_config=None)
+        config.model_config = Mock(dtype=case.q.dtype, max_model_len=256, get_head_size=lambda: 576)
+        config.parallel_config = Mock(
+            prefill_context_parallel_size=1, decode_context_parallel_size=1, cp_kv_cache_interleave_size=1
+        )
+        config.compilation_config = Mock(
+            static_forward_context={"layer": self.layer}, max_cudagraph_capture_size=graph_tokens
+        )
+        config.scheduler_config = SimpleNamespace(max_num_seqs=4, max_num_batched_tokens=128)
+        config.cache_config.block_size, config.attention_config.use_prefill_query_quantization = 16, False
+        self.builder = vllm.backend.get_builder_cls()(SimpleNamespace(block_size=16), ["layer"], config, self.device)
+
+    def write(self, case):
+        """All slots of its cache, with two rows that pad the step."""
+        rows = (case.cache.k.float().flatten(0, 1) * self.layer._k_scale).to(case.q.dtype)
+        latents, rotated = torch.cat([rows, rows[:2]]).split([512, 64], 2)
+        slots, layer = torch.arange(len(rows), device=self.device), self.layer
+        self.impl.do_kv_cache_update(latents[:, 0], rotated, layer.kv_cache, slots, "", layer._k_scale)
+
+    def step(self, case, **changes):
+        return common_metadata(self.vllm, case, **changes)
+
+    def forward(self, q, metadata):
+        pages = self.layer.kv_cache
+        pages = pages.view(self.impl.fp8_dtype) if self.impl.fp8_dtype else pages
+        return self.impl.forward_mqa(q.split([512, 64], 2), pages, metadata, self.layer)[0]
+
+
+@pytest.mark.parametrize("kv_dtype", [None, FP8[0]], ids=str)
+def test_short_requests_are_absorbed(vllm, device, kv_dtype):
+    case = make_case([(1, 70), (37, 37), (3, 130)], device, kv_dtype=kv_dtype, **MODEL)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    check(case, runner.forward(case.q, runner.builder.build(0, runner.step(case))))
+
+
+def test_a_captured_graph_follows_later_steps(vllm, device):
+    dummy = make_case([(2, 2)] * 4, device, **MODEL)
+    runner = Runner(vllm, dummy, graph_tokens=8)
+    assert runner.builder.get_cudagraph_support(None, None) is vllm.interface.AttentionCGSupport.UNIFORM_BATCH
+    replay = capture(runner, dummy.q, runner.builder.build_for_cudagraph_capture(runner.step(dummy)))
+    for requests, padding in (([(2, 150), (2, 3), (0, 0), (0, 0)], 4), ([(2, 40), (2, 17), (2, 64), (2, 90)], 0)):
+        case = make_case(requests, device, padding=padding, seed=padding, **MODEL)
+        runner.write(case)
+        runner.builder.build(0, runner.step(case))
+        dummy.q.copy_(case.q)
+        check(case, replay())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"causal": False}, "Non-causal"),
+        ({"causal": indices([1, 0])}, "causal differs from request to request"),
+        ({"mm_req_doc_ranges": {0: [], 1: [(2, 30)]}}, "images are seen both ways"),
+    ],
+)
+def test_a_step_that_is_not_causal_is_refused(vllm, changes, message):
+    case = make_case([(1, 70), (37, 37)], **MODEL)
+    runner = Runner(vllm, case)
+    with pytest.raises(ValueError, match=message):
+        runner.builder.build(0, runner.step(case, **changes))
+
+
+def test_a_layer_that_writes_its_own_latents_is_refused_e5m2(vllm):
+    with pytest.raises(ValueError, match="fp8_e5m2, but this model writes its latents itself"):
+        Runner(vllm, make_case([(1, 70)], kv_dtype=FP8[1], **MODEL))
+
+
+@pytest.mark.gpu
+def test_a_step_does_not_wait_for_the_gpu(vllm):
+    case = make_case([(1, 70), (3, 130)], "cuda", **MODEL)
+    runner = Runner(vllm, case, graph_tokens=8)
+    runner.write(case)
+    step = runner.step(case)
+    runner.forward(case.q, runner.builder.build(0, step))
+    with no_synchronising():
+        out = runner.forward(case.q, runner.builder.build(0, step))
+    check(case, out)

@@ -1,0 +1,463 @@
+"""Whole models in the real vLLM, with PAGEFOLD_VLLM=1, against transformers in float32."""
+
+import contextlib
+import gc
+import json
+import random
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.models import SMOLLM2, load_smollm2
+from support.vllm_engine import assert_logprobs, count_calls, needs_vllm, plugin_variable
+
+import pagefold as pf
+
+pytestmark = needs_vllm
+
+CHUNK, STEPS = 160, 4
+TINY = {
+    "vocab_size": 128,
+    "hidden_size": 128,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+WINDOWED = TINY | {"head_dim": 32, "sliding_window": 24}
+DEEPSEEK = TINY | {"num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 2, "initializer_range": 0.1}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    return count_calls(monkeypatch)
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Makes a random transformers model, and leaves it in `tmp_path` for vLLM."""
+
+    def make(architecture, config_extras=None, **settings):
+        import transformers
+
+        kind = getattr(transformers, architecture)
+        torch.manual_seed(0)
+        model = kind._from_config(kind.config_class(**settings), attn_implementation="eager").eval()
+        model.save_pretrained(tmp_path)
+        config = tmp_path / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | (config_extras or {})))
+        inspect_here(architecture)
+        return model
+
+    return make
+
+
+def save_tokenizer(path):
+    """Of 128 words, among them those that Gemma puts around images and sounds."""
+    import tokenizers
+    import transformers
+
+    special = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    special |= {"video_token": "<|video|>", "boa_token": "<boa>", "eoa_token": "<eoa>", "audio_token": "<audio>"}
+    words = ["<pad>", "<bos>", "<eos>", *special.values(), *("\n" * count for count in range(1, 5))]
+    words += [f"w{number}" for number in range(len(words), 128)]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<bos>", eos_token="<eos>", extra_special_tokens=special
+    )
+    tokenizer.save_pretrained(path)
+    return tokenizer
+
+
+def inspect_here(architecture):
+    """vLLM would start a process to look at a class that it has not imported."""
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+
+
+@contextlib.contextmanager
+def engine(path, variable="1", **options):
+    from vllm import LLM
+
+    settings = {
+        "dtype": "float32",
+        "enforce_eager": True,
+        "skip_tokenizer_init": True,
+        "max_model_len": 512,
+        "max_num_batched_tokens": CHUNK,
+        "max_num_seqs": 8,
+        "block_size": 16,
+        "num_gpu_blocks_override": 200,
+    }
+    gc.collect()  # or an earlier engine might, as it goes, close this one's process groups
+    with plugin_variable(variable):
+        llm = LLM(str(path), **settings | options)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+
+
+def random_prompts(*lengths):
+    rng = random.Random(0)
+    return [rng.choices(range(3, 128), k=length) for length in lengths]
+
+
+def random_images(count):
+    from PIL import Image
+
+    return [Image.frombytes("RGB", (32, 32), random.Random(seed).randbytes(3 * 32 * 32)) for seed in range(count)]
+
+
+def generate(llm, prompts, prompt_logprobs=None):
+    """For each prompt: its new tokens, the logprobs that were asked for, and how many tokens came from the cache."""
+    from vllm import SamplingParams
+
+    options = {"temperature": 0, "max_tokens": STEPS, "ignore_eos": True, "detokenize": False}
+    sampling = SamplingParams(logprobs=0, prompt_logprobs=prompt_logprobs, **options)
+    for result in llm.generate(prompts, sampling, use_tqdm=False):
+        (output,) = result.outputs
+        steps = [*(result.prompt_logprobs or [])[1:], *output.logprobs]
+        yield output.token_ids, [step.popitem()[1].logprob for step in steps], result.num_cached_tokens
+
+
+def check_serving(llm, model, tolerance=1e-4):
+    """Prefill in chunks beside decodes, and then a short and a long turn after a cached prefix."""
+    *prompts, short_turn, long_turn = random_prompts(5, 310, 33, 9, 140)
+    for prompt, (tokens, logprobs, _) in zip(prompts, generate(llm, prompts, prompt_logprobs=0), strict=True):
+        assert len(logprobs) == len(prompt) - 1 + STEPS
+        assert_logprobs(model, prompt, tokens, logprobs, tolerance)
+    prompts = [prompts[1] + long_turn, prompts[1] + short_turn]
+    for prompt, (tokens, logprobs, cached) in zip(prompts, generate(llm, prompts), strict=True):
+        assert cached in (288, 304)  # whole pages, of 32 where heads differ in size
+        assert_logprobs(model, prompt, tokens, logprobs, tolerance)
+
+
+def check_decoding(llm, model):
+    prompts = random_prompts(5, 310, 33)
+    for prompt, (tokens, logprobs, _) in zip(prompts, generate(llm, prompts), strict=True):
+        assert_logprobs(model, prompt, tokens, logprobs)
+
+
+def assert_planned_once(calls, layers, kinds=1):
+    """Once for each step and kind of layer."""
+    steps, rest = divmod(calls["attention"], layers)
+    assert steps > 2 * STEPS and not rest and calls["append"] == calls["attention"] and calls["plan"] == steps * kinds
+
+
+def test_smollm2(calls):
+    model, _ = load_smollm2()
+    inspect_here("LlamaForCausalLM")
+    with engine(SMOLLM2) as llm:
+        check_serving(llm, model, tolerance=5e-4)  # its logits reach 30
+    assert_planned_once(calls, layers=30)
+
+
+def test_without_the_variable_vllm_runs_its_own_kernel(save, tmp_path, calls):
+    model = save("LlamaForCausalLM", **TINY)
+    (prompt,) = random_prompts(40)
+    with engine(tmp_path, variable="", block_size=32) as llm:
+        ((tokens, logprobs, _),) = generate(llm, [prompt])
+    assert_logprobs(model, prompt, tokens, logprobs)
+    assert not calls
+
+
+@pytest.mark.parametrize("one_group", [False, True], ids=["pages freed", "one group"])
+def test_windows_and_a_soft_cap(save, tmp_path, calls, one_group):
+    model = save("Gemma2ForCausalLM", **WINDOWED, attn_logit_softcapping=2.0, query_pre_attn_scalar=20)
+    with engine(tmp_path, disable_hybrid_kv_cache_manager=one_group) as llm:
+        check_serving(llm, model)
+    assert_planned_once(calls, layers=2, kinds=2)
+
+
+def test_alibi(save, tmp_path, calls):
+    model = save("BloomForCausalLM", vocab_size=128, hidden_size=96, n_layer=2, n_head=6, initializer_range=0.2)
+    for block in model.transformer.h:
+        block.mlp.gelu_impl = torch.nn.GELU()  # as in vLLM, where transformers approximates it
+    with engine(tmp_path) as llm:
+        check_serving(llm, model)
+    assert_planned_once(calls, layers=2)
+
+
+def test_sinks(save, tmp_path, calls):
+    model = save("GptOssForCausalLM", **WINDOWED, num_local_experts=2, num_experts_per_tok=2)
+    with engine(tmp_path) as llm:
+        check_serving(llm, model)
+    assert_planned_once(calls, layers=2, kinds=2)
+
+
+def test_llama4s_chunked_attention(save, tmp_path, calls):
+    layers = {"no_rope_layers": [1, 0], "moe_layers": [], "interleave_moe_layer_step": 0, "intermediate_size_mlp": 64}
+    model = save("Llama4ForCausalLM", **TINY, **layers, head_dim=32, attention_chunk_size=48)
+    with engine(tmp_path) as llm:
+        check_serving(llm, model)
+    assert_planned_once(calls, layers=2, kinds=2)
+
+
+@pytest.mark.parametrize("fast_prefill", [False, True], ids=["plain", "fast prefill"])
+def test_layers_that_share_a_cache(save, tmp_path, calls, fast_prefill):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    inputs = {"vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 16, "initializer_range": 0.05}
+    model = save("Gemma4ForCausalLM", **WINDOWED | layers | inputs, global_head_dim=64, num_kv_shared_layers=2)
+    with engine(tmp_path, kv_sharing_fast_prefill=fast_prefill) as llm:
+        check_decoding(llm, model) if fast_prefill else check_serving(llm, model)
+    assert calls["attention"] == 2 * calls["append"] > 0
+
+
+def test_attention_beside_recurrent_layers(save, tmp_path, calls):
+    """Against vLLM's own kernel, since its convolutions do not match transformers'."""
+    save("Lfm2ForCausalLM", {"conv_dim": 128, "block_dim": 128}, **TINY, layer_types=["conv", "full_attention"])
+    logprobs = []
+    for variable in ("", "1"):
+        with engine(tmp_path, variable, enable_prefix_caching=False, block_size=32) as llm:
+            logprobs.append([each for _, each, _ in generate(llm, random_prompts(5, 310, 33))])
+    torch.testing.assert_close(*logprobs, rtol=0, atol=1e-4)
+    assert calls["attention"] == calls["append"] == calls["plan"] > STEPS
+
+
+def test_drafts_are_verified(save, tmp_path, calls):
+    from vllm.platforms import current_platform
+
+    model = save("LlamaForCausalLM", **TINY)
+    prompt = [*range(3, 128), *range(127, 2, -1)]  # so that almost any token has a draft
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 1}
+    with engine(tmp_path, speculative_config=drafts, disable_log_stats=False) as llm:
+        # Once is enough, and vLLM fails at a second time if numba is loaded, as it now is.
+        type(current_platform).register_triton_kernel_overrides = staticmethod(lambda: None)
+        ((tokens, logprobs, _),) = generate(llm, [prompt])
+        assert any(each.name == "vllm:spec_decode_num_draft_tokens" and each.value for each in llm.get_metrics())
+    assert_logprobs(model, prompt, tokens, logprobs)
+    assert calls["attention"] == 2 * calls["plan"] > 0
+
+
+def test_a_draft_model_with_two_kinds_of_layer_runs_to_the_models_length(save, tmp_path):
+    model, (prompt,) = save("Gemma2ForCausalLM", **WINDOWED, attn_logit_softcapping=None), random_prompts(64 - STEPS)
+    drafts = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}
+    options = {"disable_hybrid_kv_cache_manager": True, "disable_log_stats": False, "max_model_len": 64}
+    with engine(tmp_path, speculative_config=drafts, **options) as llm:
+        ((tokens, logprobs, _),) = generate(llm, [prompt])
+        counts = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    assert_logprobs(model, prompt, tokens, logprobs)
+    assert counts["vllm:spec_decode_num_accepted_tokens"] == counts["vllm:spec_decode_num_draft_tokens"] > 0
+
+
+def test_a_dummy_run_with_more_tokens_than_the_model_takes(save, tmp_path, calls):
+    """Such as precedes the capture of a CUDA graph."""
+    save("LlamaForCausalLM", **TINY)
+    with engine(tmp_path, max_model_len=64) as llm:
+        llm.collective_rpc(lambda worker: worker.model_runner._dummy_run(CHUNK, force_attention=True))
+    assert calls["attention"] == 2
+
+
+ENCODERS = {
+    "ModernBertModel": TINY | {"local_attention": 16, "cls_token_id": 1, "sep_token_id": 2},
+    # Its layers are vLLM's plain Attention, whose steps say that they are causal.
+    "EmbeddingGemma2Model": {
+        "text_config": WINDOWED
+        | {"layer_types": ["sliding_attention", "full_attention"], "initializer_range": 0.05}
+        | {"hidden_size_per_layer_input": 16, "embedding_dim": 32}
+        | {"global_head_dim": 32, "num_global_key_value_heads": 2}  # Model Runner V1 takes one shape of encoder layer
+    },
+}
+
+
+@pytest.mark.usefixtures("gemma4_processor")  # for its tokenizer, and since EmbeddingGemma 2 imports it
+@pytest.mark.parametrize("architecture", ENCODERS)
+def test_an_encoder_with_windows(save, tmp_path, calls, architecture):
+    from vllm import PoolingParams
+    from vllm.config import PoolerConfig
+
+    model = save(architecture, **ENCODERS[architecture])
+    prompts = random_prompts(5, 70, 33)
+    pooling = {"runner": "pooling", "pooler_config": PoolerConfig(task="token_embed"), "language_model_only": True}
+    with engine(tmp_path, **pooling, max_model_len=CHUNK, skip_tokenizer_init=False) as llm:
+        results = llm.encode(prompts, PoolingParams(use_activation=False), pooling_task="token_embed", use_tqdm=False)
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = model(torch.tensor([prompt])).last_hidden_state[0]
+        torch.testing.assert_close(result.outputs.data, expected, rtol=0, atol=1e-4)
+    assert calls["attention"] > 0 == calls["append"]
+
+
+def test_an_images_tokens_see_one_another(save, tmp_path, calls, monkeypatch):
+    from safetensors.torch import save_file
+    from transformers import Gemma3ImageProcessorPil, Gemma3Processor
+
+    # vLLM imports the one that needs torchvision, for an annotation.
+    stand_in = SimpleNamespace(Gemma3ImageProcessor=Gemma3ImageProcessorPil)
+    monkeypatch.setitem(sys.modules, "transformers.models.gemma3.image_processing_gemma3", stand_in)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = save(
+        "Gemma3ForConditionalGeneration",
+        text_config=WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]},
+        vision_config=sizes | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
+        mm_tokens_per_image=16,
+        boi_token_index=3,
+        eoi_token_index=4,
+        image_token_index=5,
+    )
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)  # which starts as zeros
+    weights = {name.replace("tower.", "tower.vision_model."): each.clone() for name, each in model.state_dict().items()}
+    save_file(weights, tmp_path / "model.safetensors")  # under the names of the published checkpoints
+    resizer = Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    processor = Gemma3Processor(resizer, save_tokenizer(tmp_path), image_seq_length=16)
+    processor.save_pretrained(tmp_path)
+    images = random_images(2)
+    text = "w20 <start_of_image> " + "w21 w22 " * 64 + "<start_of_image> w23"
+    inputs = processor(text=text, images=images, return_tensors="pt")
+    prompt = inputs["input_ids"][0].tolist()
+    assert prompt[CHUNK - 1] == prompt[CHUNK] == 5  # a chunk would end inside the second image
+
+    def with_images(ids):
+        return model(ids, pixel_values=inputs["pixel_values"], token_type_ids=(ids == 5).long())
+
+    with engine(tmp_path, skip_tokenizer_init=False, limit_mm_per_prompt={"image": 2}) as llm:
+        ((tokens, logprobs, _),) = generate(llm, [{"prompt": text, "multi_modal_data": {"image": images}}])
+    assert_logprobs(with_images, prompt, tokens, logprobs)
+    assert calls["attention"] == calls["plan"] > STEPS
+
+
+@pytest.fixture
+def gemma4_processor(tmp_path, monkeypatch):
+    """Of images alone, since the parts that it would load need torchvision."""
+    import transformers
+    from transformers.models.gemma4 import image_processing_pil_gemma4 as pil
+
+    monkeypatch.setitem(sys.modules, "transformers.models.gemma4.image_processing_gemma4", pil)
+    resizer = pil.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
+    kind, audio = transformers.Gemma4Processor, transformers.Gemma4AudioFeatureExtractor()
+    monkeypatch.setattr(kind, "check_argument_for_proper_class", lambda *_: None)
+    processor = kind(audio, resizer, save_tokenizer(tmp_path), video_processor=None, image_seq_length=70)
+    monkeypatch.setattr(kind, "from_pretrained", lambda *_, **__: processor)
+    return processor
+
+
+@pytest.mark.parametrize(
+    ("full_head_dim", "options"),
+    [(64, {}), (64, {"enforce_eager": False}), (32, {"disable_hybrid_kv_cache_manager": True})],
+    ids=["eager", "compiled", "one group"],
+)
+def test_gemma4s_full_layers_stay_causal_in_an_image(
+    save, tmp_path, calls, monkeypatch, gemma4_processor, full_head_dim, options
+):
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    text = {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision", "initializer_range": 0.05}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "position_embedding_size": 64}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    model = save(
+        "Gemma4ForConditionalGeneration",
+        text_config=WINDOWED | layers | text | {"global_head_dim": full_head_dim},
+        vision_config=sizes | heads | {"patch_size": 4, "default_output_length": 70},
+        boi_token_id=3,
+        eoi_token_id=4,
+        image_token_id=5,
+        video_token_id=6,
+    )
+    images = random_images(2)  # of 64 tokens each, which is more than the window
+    text = "w20 <image_soft_token> " + "w21 w22 " * 32 + "<image_soft_token> w23"
+    inputs = gemma4_processor(text=text, images=images, return_tensors="pt")
+    pixels = {name: inputs[name] for name in ("pixel_values", "image_position_ids")}
+    request = {"prompt": text, "multi_modal_data": {"image": images}}
+    with engine(tmp_path, skip_tokenizer_init=False, limit_mm_per_prompt={"image": 2, "video": 0}, **options) as llm:
+        ((tokens, logprobs, _),) = generate(llm, [request], prompt_logprobs=0)
+    prompt = inputs["input_ids"][0].tolist()
+    assert_logprobs(lambda ids: model(ids, **pixels, mm_token_type_ids=(ids == 5).long()), prompt, tokens, logprobs)
+    assert calls["attention"] == 4 * (1 + STEPS) and calls["plan"] <= 2 * (1 + STEPS) + 2
+
+
+def test_cross_attention(calls):
+    import transformers
+
+    name, prompt = "openai/whisper-tiny", [50258, 50259, 50359, 50363]  # to transcribe English without timestamps
+    sound = torch.linspace(0, 60, 16000).square().sin().numpy()
+    features = transformers.WhisperFeatureExtractor.from_pretrained(name)(
+        sound, sampling_rate=16000, return_tensors="pt"
+    )
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, attn_implementation="eager")
+    request = {
+        "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (sound, 16000)}},
+        "decoder_prompt": {"prompt_token_ids": prompt},
+    }
+    inspect_here("WhisperForConditionalGeneration")
+    with engine(name, skip_tokenizer_init=False, max_model_len=448, max_num_batched_tokens=1500) as llm:
+        ((tokens, logprobs, _),) = generate(llm, [request])
+    assert_logprobs(lambda ids: model(**features, decoder_input_ids=ids), prompt, tokens, logprobs, tolerance=5e-4)
+    assert calls["attention"] == 8 * STEPS and calls["plan"] == 2 * STEPS
+
+
+def round_as_fp8(cache_dtype):
+    """transformers' cache then holds what an FP8 one would."""
+    from transformers import DynamicCache
+
+    class Rounding(DynamicCache):
+        def update(self, keys, values, *others, **options):
+            return super().update(*(side.to(cache_dtype).float() for side in (keys, values)), *others, **options)
+
+    return Rounding()
+
+
+def test_an_fp8_cache(save, tmp_path, calls):
+    model = save("LlamaForCausalLM", **TINY)
+    with engine(tmp_path, kv_cache_dtype="fp8_e5m2") as llm:
+        check_decoding(llm, lambda ids: model(ids, past_key_values=round_as_fp8(torch.float8_e5m2)))
+    assert calls["attention"] == 2 * calls["plan"] > 0
+
+
+EXPERTS = {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "mscale": 1, "mscale_all_dim": 1}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_deepseek(save, tmp_path, calls, monkeypatch, version):
+    if version == 2:
+        model = save("DeepseekV2ForCausalLM", **DEEPSEEK)
+    else:
+        routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        settings = DEEPSEEK | EXPERTS | {"n_group": 1, "topk_group": 1, "rope_parameters": YARN}
+        model = save("DeepseekV3ForCausalLM", routing, **settings)
+    context_chunks, prefill = [], pf.engines.vllm.MLAPrefillBackend
+    run = prefill.run_prefill_context_chunk
+    monkeypatch.setattr(prefill, run.__name__, lambda *args, **named: context_chunks.append(1) or run(*args, **named))
+    with engine(tmp_path) as llm:
+        check_serving(llm, model)
+    assert context_chunks and calls["attention"] == 2 * calls["plan"] > calls["append"] > 4 * STEPS
+
+
+def test_deepseek_with_an_fp8_cache_and_larger_pages(save, tmp_path, calls):
+    model = save("DeepseekV2ForCausalLM", **DEEPSEEK | {"num_hidden_layers": 1})
+    with engine(tmp_path, kv_cache_dtype="fp8_e5m2", block_size=64) as llm:
+        assert llm.llm_engine.vllm_config.cache_config.block_size == 64
+        check_decoding(llm, lambda ids: model(ids, past_key_values=round_as_fp8(torch.float8_e5m2)))
+    assert calls["attention"] == calls["append"] == calls["plan"] > STEPS
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "DeepseekV2ForCausalLM"])
+def test_a_compiled_model(save, tmp_path, calls, monkeypatch, architecture):
+    """Which is vLLM's default."""
+    from torch._dynamo.utils import counters
+
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+    model, graphs = save(architecture, **DEEPSEEK), counters["stats"]["unique_graphs"]
+    with engine(tmp_path, enforce_eager=False) as llm:
+        check_serving(llm, model)
+    assert counters["stats"]["unique_graphs"] > graphs
+    assert calls["attention"] == 2 * calls["plan"] >= calls["append"] > 4 * STEPS
+
+
+def test_two_spawned_workers_share_the_heads(save, tmp_path, monkeypatch):
+    model = save("LlamaForCausalLM", **TINY)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    workers = {"tensor_parallel_size": 2, "worker_extension_cls": "support.vllm_worker.Counter"}
+    with engine(tmp_path, **workers, attention_backend="PAGEFOLD") as llm:
+        check_serving(llm, model)
+        first, second = llm.collective_rpc("pagefold_calls")
+    assert first == second
+    assert_planned_once(first, layers=2)

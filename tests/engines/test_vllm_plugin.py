@@ -1,0 +1,150 @@
+"""The switch: what PAGEFOLD_VLLM does, what it leaves alone, and what it refuses."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tomllib
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+from support import ROOT
+from support.vllm_engine import needs_vllm, plugin_variable
+
+import _pagefold_vllm
+
+
+def test_without_the_variable_the_entry_point_imports_nothing():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    program = f"""
+import pkgutil, sys
+before = set(sys.modules)
+pkgutil.resolve_name({project["entry-points"]["vllm.general_plugins"]["pagefold"]!r})()
+print(*set(sys.modules) - before)
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "PAGEFOLD_VLLM"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [b"_pagefold_vllm"]
+
+
+@pytest.mark.parametrize("version", ["0.31.2", "0.33.0", "0.320.0", "dev"])
+def test_another_vllm_is_refused_unless_switched_off(monkeypatch, version):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
+    monkeypatch.setitem(sys.modules, "vllm.plugins", SimpleNamespace())
+    monkeypatch.setenv("PAGEFOLD_VLLM", "0")
+    _pagefold_vllm.register()
+    monkeypatch.setenv("PAGEFOLD_VLLM", "1")
+    with pytest.raises(RuntimeError, match=f"vLLM is {version}, and this pagefold serves 0.32"):
+        _pagefold_vllm.register()
+
+
+@needs_vllm
+class TestInVllm:
+    @pytest.fixture
+    def platform(self):
+        from vllm.platforms import current_platform
+        from vllm.plugins import load_general_plugins
+
+        with plugin_variable("1"):
+            load_general_plugins()
+            yield current_platform
+
+    def choose(self, platform, selected=None, **needs):
+        from vllm.v1.attention.selector import AttentionSelectorConfig
+
+        plain = {"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": None}
+        return platform.get_attn_backend_cls(selected, AttentionSelectorConfig(**plain | needs))
+
+    @pytest.mark.parametrize(("value", "message"), [("1", r"vLLM is 0\.33\.0"), ("maybe", "PAGEFOLD_VLLM='maybe'")])
+    def test_an_error_stops_every_try_to_start(self, monkeypatch, value, message):
+        import vllm
+
+        monkeypatch.setattr(vllm, "__version__", "0.33.0")
+        with plugin_variable(value):
+            for _ in range(2):
+                with pytest.raises((RuntimeError, ValueError), match=message):
+                    vllm.EngineArgs()
+
+    @pytest.mark.parametrize(
+        ("needs", "named"),
+        [
+            ({"use_dcp": True}, "DCP"),
+            ({"use_pcp": True}, "PCP"),
+            ({"use_mla": True, "head_size": 576, "use_dcp": True}, "DCP"),
+            ({"use_mla": True, "head_size": 576, "use_pcp": True}, "PCP"),
+            ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse"),
+            ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
+            ({"use_rswa": True}, "R-SWA"),
+            ({"use_batch_invariant": True}, "batch invariance"),
+            ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"),
+            ({"kv_cache_dtype": "float16"}, "kv_cache_dtype=float16 is neither"),
+            ({"head_size": 640}, "head_size"),
+            ({"block_size": 8}, "block_size"),
+        ],
+    )
+    def test_what_it_cannot_do_is_refused_by_name(self, platform, needs, named):
+        with pytest.raises(ValueError, match=rf"pagefold cannot serve this model \({named}"):
+            self.choose(platform, **needs)
+
+    def test_another_backend_is_refused(self, platform):
+        from vllm.config import AttentionConfig, VllmConfig
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
+
+        assert self.choose(platform, Backends.PAGEFOLD) == self.choose(platform, Backends.TRITON_ATTN)
+        with pytest.raises(ValueError, match="attention_backend=CPU_ATTN contradicts"):
+            self.choose(platform, Backends.CPU_ATTN)
+        with pytest.raises(ValueError, match="mla_prefill_backend=CPU contradicts"):
+            VllmConfig(attention_config=AttentionConfig(mla_prefill_backend="CPU"))
+
+    def test_a_model_that_names_its_own_backend_is_refused(self, platform):
+        from vllm.config import VllmConfig, set_current_vllm_config
+        from vllm.model_executor.layers.attention import Attention
+        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+        config = VllmConfig()
+        config.model_config = SimpleNamespace(dtype=torch.float32, is_mm_prefix_lm=False)
+        with set_current_vllm_config(config):
+            Attention(4, 64, 0.125, attn_backend=CPUAttentionBackend)
+        with pytest.raises(ValueError, match="insists on CPUAttentionBackend"):
+            platform.update_block_size_for_backend(config)
+
+    @pytest.mark.parametrize("name", ["PAGEFOLD", "PAGEFOLD_MLA"])
+    def test_its_name_unpickles_before_plugins_are_loaded(self, platform, name):
+        from vllm.config import AttentionConfig
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
+
+        pickled, path = pickle.dumps(AttentionConfig(backend=name)), Backends[name].value
+        del Backends._member_map_[name], Backends._value2member_map_[path]  # as in a new process
+        Backends._member_names_.remove(name)
+        delattr(Backends, name)
+        assert pickle.loads(pickled).backend.get_class().get_name() == name
+
+    @pytest.mark.parametrize("limited", [False, True])
+    def test_runner_v2_keeps_a_long_image_that_layers_limit_to_their_window(self, platform, monkeypatch, limited):
+        from vllm.multimodal.inputs import PlaceholderRange
+        from vllm.v1.worker.gpu.model_states import default
+
+        monkeypatch.setattr(default, "compute_mm_prefix_ranges", default.compute_mm_prefix_ranges)
+        config = MagicMock(use_v2_model_runner=True)
+        config.model_config.is_mm_prefix_lm, config.model_config.is_hybrid = True, False
+        layer = SimpleNamespace(mm_prefix_clamp_sliding_window=limited)
+        config.compilation_config.static_forward_context = {"layer": layer}
+        platform.update_block_size_for_backend(config)
+        images = {"request": [SimpleNamespace(modality="image", mm_position=PlaceholderRange(2, 30))]}
+        ranges = default.compute_mm_prefix_ranges(req_ids=["request"], mm_features=images, sliding_window=24)
+        assert ranges == {0: [(2, 31)] if limited else []}
+
+    @pytest.mark.parametrize(("load_format", "expected"), [("dummy", [0.5, 2]), ("auto", [-0.5, 2])])
+    def test_dummy_weights_give_positive_scales(self, platform, load_format, expected):
+        layer = SimpleNamespace(_k_scale=torch.tensor([-0.5, 2]), _v_scale=torch.tensor([-0.5, 2]))
+        config = MagicMock(use_v2_model_runner=False)
+        config.load_config.load_format, config.model_config.is_hybrid = load_format, False
+        config.compilation_config.static_forward_context = {"layer": layer, "recurrent": SimpleNamespace()}
+        platform.update_block_size_for_backend(config)
+        assert layer._k_scale.tolist() == layer._v_scale.tolist() == expected
+
+    def test_graphs_compiled_for_vllms_kernels_are_not_reused(self, platform):
+        from vllm import envs
+
+        assert envs.compile_factors()["PAGEFOLD_VLLM"] == "1"

@@ -1,0 +1,1 @@
+"""Slicing, and contexts across devices."""

@@ -1,0 +1,53 @@
+"""Compiles the indexer's and the compressor's kernels for an absent GPU: `compile_indexer.py ARCH CASE...`."""
+
+import json
+import sys
+
+import torch
+from programs import compile_triton  # before the kernels are defined, since it turns the interpreter off
+from programs.compile_indices import compile_instead_of_binding
+from support.cases import indices
+
+import pagefold as pf
+
+BATCH = pf.Batch(indices([0, 4]), indices([4096]), indices([[0] * 64]))
+
+
+def top_k(cache, dtype=torch.bfloat16, heads=64, k=512, **options):
+    pf.indexer.top_k(torch.zeros(4, heads, 128).to(dtype), torch.zeros(4, heads), cache, BATCH, k, **options)
+
+
+def plain(dtype):
+    return pf.Cache.latent(torch.zeros(2, 64, 128, dtype=dtype), 128)
+
+
+def packed(format, width):
+    return pf.Cache.packed(torch.zeros(2, 64, width, dtype=torch.uint8), format)
+
+
+def compress(ratio, heads):
+    state = pf.Cache(*torch.zeros(2, 2, 64, heads, 512))
+    pf.compress(state, BATCH, BATCH.page_table, 64, ratio=ratio, tokens=4, bias=torch.zeros(ratio, heads * 512))
+
+
+CASES = {
+    "bf16": lambda: top_k(plain(torch.bfloat16)),
+    "fp32": lambda: top_k(plain(torch.float32), torch.float32, heads=128),
+    "fp8": lambda: top_k(packed("fp8_132", 132), torch.float8_e4m3fn, k=2048),
+    "mxfp4": lambda: top_k(packed("mxfp4_68", 68), heads=32),
+    "blocks": lambda: top_k(plain(torch.bfloat16), block_size=8, keep_blocks=64),
+    "within": lambda: top_k(plain(torch.bfloat16), heads=32, block_size=8, within=indices([[0] * 128] * 4)),
+    "all": lambda: pf.indexer.all_entries(BATCH, 2, ratio=128, tokens=4, width=128),
+    "overlap": lambda: compress(4, 2),
+    "heavy": lambda: compress(128, 1),
+}
+
+if __name__ == "__main__":
+    arch, report = int(sys.argv[1]), {}
+    kernels = compile_triton.compile_instead_of_launching(arch)
+    compile_instead_of_binding(arch)
+    for name in sys.argv[2:]:
+        CASES[name]()
+        report[name] = {kernel.name: compile_triton.resources(kernel) for kernel in kernels}
+        kernels.clear()
+    print(json.dumps(report))

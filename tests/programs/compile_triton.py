@@ -1,0 +1,125 @@
+"""Compiles the Triton kernels for a GPU that is not there, and prints what each needs as JSON.
+
+A process of its own, since the other tests define the kernels for the interpreter: `compile_triton.py ARCH MODEL...`
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import triton
+
+# A kernel keeps the `run` that it was defined with, so this comes before any is.
+COMPILED, run = [], triton.JITFunction.run
+triton.JITFunction.run = lambda *args, **kwargs: COMPILED.append(run(*args, **kwargs | {"warmup": True}))
+
+# ruff: noqa: E402
+from support.cases import make_case
+from support.sparse_cases import KEY_DIMS, make_sparse, packed_pages
+from triton.backends.compiler import GPUTarget
+
+import pagefold as pf
+from pagefold._backends import choice, dispatch
+from pagefold._backends.triton import tuning
+
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+EXTRAS = {"softcap": 30.0, "alibi_slopes": torch.ones(8), "index_dtype": torch.int64}
+MODELS = {
+    "llama": {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16},
+    "fp8": {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16, "kv_dtype": torch.float8_e4m3fn},
+    "gemma": {"heads": (16, 8), "dims": (256, 256), "dtype": torch.bfloat16},
+    "extras": {"dims": (72, 40), "page_size": 7, "kv_dtype": torch.float8_e5m2, **EXTRAS},
+    "ragged": {"heads": (2, 2), "dims": (192, 128), "page_size": None},
+    "widest": {"heads": (128, 1), "dims": (576, 512)},
+    "latent": {"heads": (128, 1), "dims": (576, 512), "dtype": torch.bfloat16, "latent": True},
+    "512-fp32": {"heads": (2, 1), "dims": (512, 512), "dtype": torch.float32},
+    "widest-fp32": {"heads": (2, 1), "dims": (576, 512), "dtype": torch.float32},
+}
+# With one token a row is split, and a second kernel folds it.
+SPARSE = {
+    "sparse-v4": {"kinds": [(None, 128), (None, 512)], "heads": 64, "tokens": 200},
+    "sparse-v4-16h": {"kinds": [(None, 128), (None, 512)], "heads": 16, "tokens": 400},
+    "sparse-v4-fp8": {"kinds": [("fp8_584", 128), ("fp8_584", 512)], "heads": 64, "tokens": 1},
+    "sparse-v4-fp8-16h": {"kinds": [("fp8_584", 128), ("fp8_584", 512)], "heads": 16, "tokens": 1},
+    "sparse-v41": {"kinds": [("fp8_528", 128), ("nvfp4_288", 512)], "heads": 64, "tokens": 1},
+    "sparse-v32": {"kinds": [(None, 128)], "heads": 128, "dims": (576, 512), "tokens": 100},
+    "sparse-v32-fp8": {"kinds": [("fp8_656", 128)], "heads": 128, "tokens": 1},
+    "sparse-fp32": {"kinds": [(None, 128), ("fp8_656", 128)], "dtype": torch.float32, "tokens": 1},
+    "sparse-grouped": {"kinds": [(None, 9), (torch.float8_e4m3fn, 9)], "kv_heads": 2, "dims": (72, 40)},
+}
+PACKED = {f"packed-{format}": format for format in KEY_DIMS}
+
+
+def compile_instead_of_launching(arch):
+    """Makes the back end plan for `arch`. Returns the list to which each launch adds its compiled kernel."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+    )
+    tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
+    choice._choose = lambda *_: ("triton", {})
+    dispatch.checks_values = lambda *_: False
+    return COMPILED
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {
+        "name": kernel.name,
+        "registers": int(registers),
+        "stack": int(stack),
+        "shared": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "async_copies": bool(re.search(r"cp\.async\.cg", kernel.asm["ptx"])),
+    }
+
+
+def launch_packed(format):
+    """`append`, `attention`, and `sparse_attention` with a plan."""
+    cache = pf.Cache.packed(packed_pages(format, 2, 64), format)
+    q, zero = torch.zeros(1, 64, KEY_DIMS[format], dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    pf.append(cache, q[:, :1], None, zero)
+    plan = pf.plan(q, cache, pf.Batch(torch.tensor([0, 1]), zero, zero[:, None]))
+    pf.attention(q, cache, plan, scale=1.0)
+    pf.sparse_attention(q, (cache, plan), scale=1.0)
+
+
+def launch_everything(model):
+    extras = {"spans": [[(0, 0)]] * 2, "first_key": [0, 0], "tree": [1] * 41} if model == "extras" else {}
+    case = make_case([(1, 5), (40, 40)], **MODELS[model], **extras)
+    out, lse = case.run()
+    pf.merge([out, out, out], [lse, lse, lse])
+    new = [torch.zeros(1, *side.shape[-2:], dtype=case.q.dtype) for side in (case.cache.k, case.cache.v)]
+    pf.append(case.cache, new[0], None if MODELS[model].get("latent") else new[1], torch.zeros(1, dtype=torch.int64))
+
+
+if __name__ == "__main__":
+    kernels, report = compile_instead_of_launching(int(sys.argv[1])), {}
+    for name in sys.argv[2:]:
+        if name in SPARSE:
+            make_sparse(**SPARSE[name], page_size=64).run()
+        elif name.startswith("invariant-"):
+            case = make_case([(1, 5)], **MODELS[name.removeprefix("invariant-")])
+            case.run(case.plan(invariant=True))
+        elif name in PACKED:
+            launch_packed(PACKED[name])
+        else:
+            launch_everything(name)
+        report[name] = [resources(kernel) for kernel in kernels]
+        kernels.clear()
+    print(json.dumps(report))

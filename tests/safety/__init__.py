@@ -1,0 +1,1 @@
+"""Bad values, hostile memory, threads and streams."""

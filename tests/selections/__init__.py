@@ -1,0 +1,1 @@
+"""Sparse attention, packed caches, the indexer and the compressor."""

@@ -1,0 +1,66 @@
+"""vLLM's attention interface without the rest of vLLM, for a machine that lacks it, such as one with no network.
+
+Three of its files are loaded, with mocks for all that they import. `make vllm-interface` copies them to build/vllm/.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from unittest.mock import MagicMock, Mock
+
+import pytest
+from support import ROOT
+from support.vllm_engine import HAS_VLLM
+
+BACKEND, UTILS, MLA = MODULES = (
+    "vllm.v1.attention.backend",
+    "vllm.v1.attention.backends.utils",
+    "vllm.model_executor.layers.attention.mla_attention",
+)
+
+
+def path_of(module):
+    parts = f"{module.replace('.', '/')}.py".split("/")
+    if HAS_VLLM:
+        return Path(importlib.util.find_spec("vllm").origin).parent.joinpath(*parts[1:])
+    return ROOT / "build/vllm" / parts[-1]
+
+
+PATHS = {module: path_of(module) for module in MODULES}
+needs_interface = pytest.mark.skipif(not all(map(Path.exists, PATHS.values())), reason="run `make vllm-interface`")
+
+
+def stand_ins():
+    sources = "".join(path.read_text() for path in PATHS.values())
+    mocks = {name: MagicMock() for name in re.findall(r"(?:from|import) (vllm[\w.]*)", sources)}
+
+    def define(module, **names):
+        mocks[f"vllm.{module}"].configure_mock(**names)
+
+    one_process = {"get_dcp_world_size_and_rank": lambda *_: (1, 0), "get_dcp_group": lambda: Mock(world_size=1)}
+    define("distributed.parallel_state", **one_process, get_pcp_group=Mock(side_effect=AssertionError))
+    define("config", get_current_vllm_config_or_none=lambda: None, get_layers_from_vllm_config=lambda *_: {})
+    define("utils.math_utils", round_up=lambda value, step: -(-value // step) * step)
+    # Base classes of layers that no test makes.
+    forwards = dict.fromkeys(["forward_native", "forward_cuda", "forward_hip"])
+    define("model_executor.layers.attention_layer_base", AttentionLayerBase=type("Layer", (), {}))
+    define("model_executor.layers.quantization.input_quant_fp8", QuantFP8=type("Quant", (), forwards))
+    return mocks
+
+
+@contextlib.contextmanager
+def alone(ours):
+    """The module `ours` of the plugin, imported anew over those three files."""
+    package = importlib.import_module("pagefold.engines.vllm")
+    plugin = {f"{package.__name__}.{name}": Path(package.__file__).with_name(f"{name}.py") for name in ("_pages", ours)}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, mock in stand_ins().items():
+            patch.setitem(sys.modules, name, mock)
+        for name, path in (PATHS | plugin).items():
+            spec = importlib.util.spec_from_file_location(name, path)
+            patch.setitem(sys.modules, name, module := importlib.util.module_from_spec(spec))
+            spec.loader.exec_module(module)
+        yield module
