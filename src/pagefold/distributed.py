@@ -120,7 +120,7 @@ def _place_in(group: "dist.ProcessGroup | None") -> tuple[int, int]:
 def _check_result(
     like: Tensor, shape: tuple[int, ...], split_heads: bool, sink_logits: Tensor | None, out: Tensor | None
 ) -> Tensor | None:
-    """Before anything is sent. Returns the sink logits as kernels read them."""
+    """Before anything is sent. Returns the sink logits."""
     tracing.refuse_tracers("pagefold.distributed", {"the input": like})
     validate.flag("split_heads", split_heads)
     sinks = validate.per_head("sink_logits", sink_logits, shape[1], like.device)

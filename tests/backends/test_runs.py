@@ -22,7 +22,7 @@ MODELS = {
 def run_keys(unchecked, monkeypatch):
     if not unchecked.interpreted:
         return RUN_KEYS
-    for module in ("flash", "sparse"):  # whose cache holds the true length
+    for module in ("attention", "sparse"):  # whose cache holds the true length
         monkeypatch.setattr(f"pagefold._backends.triton.{module}.constants", constants.__wrapped__)
     monkeypatch.setattr("pagefold._backends.triton.tuning.RUN_KEYS", 128)
     monkeypatch.setattr("pagefold._backends.triton.tuning.SEGMENT_KEYS", 256)

@@ -1,5 +1,6 @@
 """Whole steps, planning included, under torch.compile(fullgraph=True) as lengths change; and opcheck."""
 
+import collections
 import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -145,8 +146,10 @@ def test_selected_slots_of_changing_shapes(device):
 
 def test_mla_plans_in_the_graph_if_absorbed(device):
     run, counter = compiled(lambda layer: layer.run(layer.plan(form="absorbed")))
+    pair = collections.namedtuple("Weights", "keys values")
     for requests in STEPS:
         layer = make_layer(requests, device)
+        layer.weights = pair(*layer.weights)
         layer.check(run(layer))
     assert_compilations(counter, 3 if device == "cuda" else 1)
 

@@ -120,8 +120,7 @@ def fill(call: PlanCall) -> None:
     if schedule.backend == "cpu":
         return planner.fill(call)
     turns = turns_of(schedule)
-    faults.raise_pending()
-    if checks_values(turns.device):
+    if screen(schedule.backend, turns.device):
         checks.check(call)
     with turns.lock:
         turns.before_filling(schedule)

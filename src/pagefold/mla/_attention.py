@@ -43,6 +43,7 @@ def attention(
     """
     layer = layer_of(q, cache, weights)
     check_layer("plan", plan, layer)
+    weights = weights[0], weights[1]  # an operator would take a named tuple for a record
     tokens, (fewest, most) = q.shape[0], plan._rows
     if not fewest <= tokens <= most:
         raise ValueError(f"q has {tokens} rows: pass {fewest} to {most}, or plan with this q")

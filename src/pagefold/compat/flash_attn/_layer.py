@@ -146,7 +146,7 @@ class Layer:
         if not with_lse:
             return attention(q, self._cache, planned, out=out, **scoring), None
         result, lse = attention(q, self._cache, planned, out=out, return_lse=True, **scoring)
-        return result, lse if self._sinks is None else torch.logaddexp(lse, self._sinks)
+        return result, lse if self._sinks is None else torch.logaddexp(lse, self._sinks.float())
 
 
 def _hint(name: str, value: Any) -> int | None:
