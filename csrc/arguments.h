@@ -1,4 +1,4 @@
-// What callers pass. Every field of an argument block is 8 bytes wide, and `_backends/cpu/arguments.py` packs them
+// What callers pass. Every field of an argument struct is 8 bytes wide, and `_backends/cpu/arguments.py` packs them
 // in this order.
 #pragma once
 
@@ -161,7 +161,7 @@ struct Attention {
   const float* sink_logits;
   const float* alibi_slopes;
   // Callers leave the rest 0. See sparse.h.
-  float* tops;  // each row's largest score
+  float* max_logits;  // each row's largest score
   const Selection* sources;
   int64_t source_count;
   int64_t selects;  // 1 if keys come from the selections of `sources`, and not from `reads`
@@ -180,7 +180,7 @@ struct SparseAttention {
   Dtype dtype;
   int64_t tokens, heads, source_count;
   View<3> q, out;
-  float *lse, *tops;
+  float *lse, *max_logits;
   const float* sink_logits;
   double scale;
 };

@@ -1,8 +1,8 @@
-// Where a task cuts its tile's keys, and in what order the parts fold.
+// Where a task cuts its tile's keys, and in what order their sums combine.
 //
 // A kernel sums in float, which loses a little with each addition, so it is given one leaf of a tree at a time.
 //
-// In an invariant plan the leaves are segments, of one binary tree over all positions, and a part that a row does not
+// In an invariant plan the leaves are segments, of one binary tree over all positions, and one that a row does not
 // see changes none of its bits. So the result is the same whatever other rows the tile has, and whichever subtrees go
 // to other threads.
 #pragma once
@@ -36,10 +36,10 @@ struct KeyTree {
     return ceil_div(int(std::bit_width(differing)), level_bits);
   }
 
-  // Calls `leaf(part)` for each leaf's part of the tile, in order, and combines what they return with
-  // `fold(earlier, later)`. At most `height + 1` results wait at a time.
-  template <class Leaf, class Fold>
-  auto fold_leaves(const Tile& tile, const Leaf& leaf, const Fold& fold) const {
+  // Calls `leaf` with the tile cut down to each leaf, in order, and joins what they return with
+  // `combine(earlier, later)`. At most `height + 1` results wait at a time.
+  template <class Leaf, class Combine>
+  auto combine_leaves(const Tile& tile, const Leaf& leaf, const Combine& combine) const {
     const int levels = height(tile);
     if (levels == 0) return leaf(tile);
     Tile rest = tile;
@@ -50,8 +50,8 @@ struct KeyTree {
       for (Range& keys : rest.ranges) keys = keys.within({end, kMaxLength});
       return child;
     };
-    auto result = fold_leaves(next_child(), leaf, fold);
-    while (key_count(rest)) result = fold(result, fold_leaves(next_child(), leaf, fold));
+    auto result = combine_leaves(next_child(), leaf, combine);
+    while (key_count(rest)) result = combine(result, combine_leaves(next_child(), leaf, combine));
     return result;
   }
 };

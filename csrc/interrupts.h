@@ -32,7 +32,7 @@ class Interrupts {
 
   bool on_calling_thread() const;
 
-  // For any thread of the call, between pieces of work and outside `FlushToZero`. On the calling thread, if that is the
+  // For any thread of the call, between items of work and outside `FlushToZero`. On the calling thread, if that is the
   // main one, it runs the handlers every so often, and they may make calls of their own. True once one has raised.
   bool poll() noexcept;
 

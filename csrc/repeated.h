@@ -1,5 +1,5 @@
-// Blocks for the calls that every layer makes. Packing a field takes Python as long as a kernel takes over a key, so it
-// packs a whole block once for all calls of the same layouts, and after that only what may differ between them.
+// Structs for the calls that every layer makes. Packing a field takes Python as long as a kernel takes over a key, so
+// it packs a whole one once for all calls of the same layouts, and after that only what may differ between them.
 #pragma once
 
 #include "arguments.h"

@@ -54,69 +54,70 @@ class Scratch {
   Block block_;
 };
 
-// Tokens in runs that are each worth a thread's while.
-class TokenRuns {
+// Tokens in ranges that are each worth a thread's while.
+class TokenRanges {
  public:
-  TokenRuns(const Threads& threads, int64_t tokens, int64_t elements_per_token)
+  TokenRanges(const Threads& threads, int64_t tokens, int64_t elements_per_token)
       : threads_(threads),
         tokens_(tokens),
-        length_(ceil_div(kElementsPerRun, std::max<int64_t>(elements_per_token, 1))),
+        length_(ceil_div(kElementsPerRange, std::max<int64_t>(elements_per_token, 1))),
         long_tokens_(elements_per_token > kElementsOfLongToken) {}
 
   int64_t workers() const { return std::clamp<int64_t>(tokens_ / length_, 1, threads_.count); }
 
   template <class Work>
   void for_each(const Work& work) const {
-    const auto work_on_run = [&](int64_t run, int64_t worker) {
-      work(run * length_, std::min((run + 1) * length_, tokens_), worker);
+    const auto work_on_range = [&](int64_t range, int64_t worker) {
+      work(range * length_, std::min((range + 1) * length_, tokens_), worker);
     };
-    share_out(threads_, workers(), ceil_div(tokens_, length_), work_on_run, long_tokens_);
+    share_out(threads_, workers(), ceil_div(tokens_, length_), work_on_range, long_tokens_);
   }
 
  private:
-  static constexpr int64_t kElementsPerRun = 64 * 1024, kElementsOfLongToken = 1 << 23;
+  static constexpr int64_t kElementsPerRange = 64 * 1024, kElementsOfLongToken = 1 << 23;
   Threads threads_;
   int64_t tokens_, length_;
   bool long_tokens_;
 };
 
-// Attends to a task's keys leaf by leaf. `stack` holds the partial results that wait for their siblings.
+// Attends to a task's keys leaf by leaf. `stack` holds the partials that wait for their siblings.
 void attend_leaves(const Attention& call, const Kernels& kernels, const Task& task, std::byte* scratch, float* stack,
                    Interrupts& interrupts) {
   const KeyTree tree = tree_of(call, task.tile);
   if (tree.height(task.tile) == 0) return kernels.attend(call, task, scratch);
-  const int64_t size = piece_floats(call, task.tile);
+  const int64_t size = split_floats(call, task.tile);
   const auto attend = [&](const Tile& leaf) {
     interrupts.check();
     kernels.attend(call, {leaf, stack, task.selected}, scratch);
     return std::exchange(stack, stack + size);
   };
-  const auto fold = [&](float* earlier, float* later) {
-    kernels.fold(call, task.tile, earlier, stack = later);
+  const auto combine = [&](float* earlier, float* later) {
+    kernels.combine(call, task.tile, earlier, stack = later);
     return earlier;
   };
-  float* const partial = tree.fold_leaves(task.tile, attend, fold);
+  float* const partial = tree.combine_leaves(task.tile, attend, combine);
   if (!task.partial) return kernels.write_partial(call, task.tile, partial);
   std::copy_n(partial, size, task.partial);
 }
 
-void fold_pieces(const Attention& call, const Kernels& kernels, const Split& split, float* partials) {
-  const int64_t size = piece_floats(call, split.tile);
-  const auto fold = [&](float* earlier, float* later) {
-    kernels.fold(call, split.tile, earlier, later);
+void combine_splits(const Attention& call, const Kernels& kernels, const SplitTile& split_tile, float* partials) {
+  const int64_t size = split_floats(call, split_tile.tile);
+  const auto combine = [&](float* earlier, float* later) {
+    kernels.combine(call, split_tile.tile, earlier, later);
     return earlier;
   };
   if (call.invariant) {
-    int64_t piece = 0;
-    KeyTree{split.span}.fold_leaves(split.tile, [&](const Tile&) { return partials + piece++ * size; }, fold);
+    int64_t split = 0;
+    const auto next_partial = [&](const Tile&) { return partials + split++ * size; };
+    KeyTree{split_tile.split_keys}.combine_leaves(split_tile.tile, next_partial, combine);
   } else {
-    for (int64_t step = 1; step < split.pieces; step *= 2) {
-      for (int64_t piece = 0; piece + step < split.pieces; piece += 2 * step) {
-        fold(partials + piece * size, partials + (piece + step) * size);
+    for (int64_t distance = 1; distance < split_tile.splits; distance *= 2) {
+      for (int64_t split = 0; split + distance < split_tile.splits; split += 2 * distance) {
+        combine(partials + split * size, partials + (split + distance) * size);
       }
     }
   }
-  kernels.write_partial(call, split.tile, partials);
+  kernels.write_partial(call, split_tile.tile, partials);
 }
 
 void run_tiles(const Attention& call) {
@@ -125,7 +126,7 @@ void run_tiles(const Attention& call) {
   const std::size_t worker_bytes = schedule.scratch_bytes + schedule.stack_floats * sizeof(float);
   const std::size_t workers_bytes = schedule.workers * worker_bytes;
   const Scratch scratch(workers_bytes + schedule.partial_floats * sizeof(float));
-  std::vector<std::atomic<int>> finished(schedule.splits.size());
+  std::vector<std::atomic<int>> finished(schedule.split_tiles.size());
   Interrupts& interrupts = Interrupts::current();
 
   const auto run_job = [&](int64_t index, int64_t worker) {
@@ -136,13 +137,13 @@ void run_tiles(const Attention& call) {
       float* const stack = reinterpret_cast<float*>(own + schedule.scratch_bytes);
       attend_leaves(call, kernels, {job.tile, partial, &selected}, own, stack, interrupts);
     };
-    if (job.split < 0) return attend(nullptr);
+    if (job.split_tile < 0) return attend(nullptr);
 
-    const Split& split = schedule.splits[job.split];
-    float* const partials = reinterpret_cast<float*>(scratch.data() + workers_bytes) + split.first_float;
-    attend(partials + job.piece * piece_floats(call, job.tile));
-    // Whoever finishes last folds all pieces in a fixed order, so timing never changes a bit.
-    if (++finished[job.split] == split.pieces) fold_pieces(call, kernels, split, partials);
+    const SplitTile& split_tile = schedule.split_tiles[job.split_tile];
+    float* const partials = reinterpret_cast<float*>(scratch.data() + workers_bytes) + split_tile.first_float;
+    attend(partials + job.split * split_floats(call, job.tile));
+    // Whoever finishes last combines all splits in a fixed order, so timing never changes a bit.
+    if (++finished[job.split_tile] == split_tile.splits) combine_splits(call, kernels, split_tile, partials);
   };
   share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), run_job, schedule.long_jobs);
 }
@@ -165,7 +166,7 @@ void attend_sparse(const SparseAttention& given, const Selection* sources) {
   Attention call{};
   call.isa = given.isa, call.threads = given.threads, call.forced_splits = given.forced_splits;
   call.dtype = given.dtype, call.heads = given.heads, call.reads.tokens = given.tokens;
-  call.q = given.q, call.out = given.out, call.lse = given.lse, call.tops = given.tops;
+  call.q = given.q, call.out = given.out, call.lse = given.lse, call.max_logits = given.max_logits;
   call.scale = given.scale, call.sink_logits = given.sink_logits;
   call.sources = sources, call.source_count = given.source_count, call.selects = 1;
   const std::vector<Row> rows = selected_rows(call, Interrupts::current());
@@ -178,16 +179,16 @@ void append(const Append& call) {
   const Kernels& kernels = kernels_of(call.isa);
   const Pool& pool = call.pool;
   check_slots(call.slots, pool.extent);
-  const TokenRuns runs(call.threads, call.slots.tokens, pool.kv_heads * (pool.key_dim + pool.value_dim));
-  runs.for_each([&](int64_t first, int64_t end, int64_t) { kernels.append(call, first, end); });
+  const TokenRanges ranges(call.threads, call.slots.tokens, pool.kv_heads * (pool.key_dim + pool.value_dim));
+  ranges.for_each([&](int64_t first, int64_t end, int64_t) { kernels.append(call, first, end); });
 }
 
 void merge(const Merge& call, const Part* parts) {
   const Kernels& kernels = kernels_of(call.isa);
-  const TokenRuns runs(call.threads, call.tokens, call.part_count * call.heads * call.value_dim);
+  const TokenRanges ranges(call.threads, call.tokens, call.part_count * call.heads * call.value_dim);
   const std::size_t worker_bytes = round_up<std::size_t>(call.part_count * sizeof(float), kScratchAlignment);
-  const Scratch scratch(runs.workers() * worker_bytes);
-  runs.for_each([&](int64_t first, int64_t end, int64_t worker) {
+  const Scratch scratch(ranges.workers() * worker_bytes);
+  ranges.for_each([&](int64_t first, int64_t end, int64_t worker) {
     std::byte* const own = scratch.data() + worker * worker_bytes;
     open_scratch(own, call.part_count * sizeof(float), worker_bytes);
     kernels.merge(call, parts, first, end, reinterpret_cast<float*>(own));
@@ -221,9 +222,9 @@ void score_entries(const EntryScores& call) {
 
 void compress(const Compression& call) {
   const Kernels& kernels = kernels_of(call.isa);
-  const TokenRuns runs(call.threads, call.rows, call.ratio * call.state.kv_heads * call.state.key_dim);
+  const TokenRanges ranges(call.threads, call.rows, call.ratio * call.state.kv_heads * call.state.key_dim);
   Interrupts& interrupts = Interrupts::current();
-  runs.for_each([&](int64_t first, int64_t end, int64_t) {
+  ranges.for_each([&](int64_t first, int64_t end, int64_t) {
     for (int64_t row = first; row < end; ++row) kernels.compress(call, row, interrupts);
   });
 }

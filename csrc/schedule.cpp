@@ -15,7 +15,7 @@ constexpr double kLeastCostPerWorker = 1.5e6;
 // And this many take 30 ms, or up to half a second with portable code or the narrowest heads.
 constexpr double kCostOfLongJob = 4e9;
 // With this many tasks for each worker, the last to finish keeps the others waiting little. Wide tasks get fewer,
-// since their partial results are large.
+// since their partials are large.
 constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 8;
 // A wide tile's queries and running results stay in L2. More rows would spread the cost of packing K and V further.
 constexpr int64_t kWideTileFloats = 128 * 1024, kMostWideRows = 512;
@@ -42,8 +42,8 @@ double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
 int64_t wide_tile_rows(const Attention& call, const Kernels& kernels) {
   const int64_t usual = std::min(kWideTileFloats / (call.pool.key_dim + call.pool.value_dim), kMostWideRows);
   const int64_t fitting = usual * kernels.wide_limits(call, kMostWideRows).size;
-  const int64_t share = call.reads.tokens * call.heads / (call.threads.count * kWideTasksPerWorker);
-  const int64_t panels = std::min(fitting, call.threads.count > 1 ? share : fitting) / kernels.panel_rows;
+  const int64_t fair_rows = call.reads.tokens * call.heads / (call.threads.count * kWideTasksPerWorker);
+  const int64_t panels = std::min(fitting, call.threads.count > 1 ? fair_rows : fitting) / kernels.panel_rows;
   return std::max<int64_t>(panels, 2) * kernels.panel_rows;
 }
 
@@ -75,7 +75,7 @@ std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
 }
 
 // The tile with only the keys of its blocks `first` to `end`, which are counted through both ranges.
-Tile piece_of(Tile tile, int block, int64_t first, int64_t end) {
+Tile split_of(Tile tile, int block, int64_t first, int64_t end) {
   for (Range& keys : tile.ranges) {
     const int64_t blocks = blocks_in(keys, block), base = keys.begin / block;
     const auto key_at = [&](int64_t index) { return int32_t((base + std::clamp<int64_t>(index, 0, blocks)) * block); };
@@ -86,33 +86,33 @@ Tile piece_of(Tile tile, int block, int64_t first, int64_t end) {
   return tile;
 }
 
-int64_t wanted_pieces(const Attention& call, const Job& job, double total_cost, int workers) {
+int64_t wanted_splits(const Attention& call, const Job& job, double total_cost, int workers) {
   if (call.forced_splits) return call.forced_splits;
   if (workers == 1) return 1;
   const int tasks = workers * (job.tile.wide ? kWideTasksPerWorker : kNarrowTasksPerWorker);
   return std::llround(job.cost / std::max(total_cost / tasks, kLeastCostPerWorker));
 }
 
-// The longest span that cuts the tile of an invariant plan into about `pieces` or more.
-int64_t span_for(const Tile& tile, int64_t pieces) {
-  int64_t span = kSegmentKeys;
-  while (2 * span * pieces <= key_count(tile)) span *= 2;
-  return span;
+// The longest `split_keys` that cuts the tile of an invariant plan into about `splits` or more.
+int64_t split_keys_for(const Tile& tile, int64_t splits) {
+  int64_t split_keys = kSegmentKeys;
+  while (2 * split_keys * splits <= key_count(tile)) split_keys *= 2;
+  return split_keys;
 }
 
-std::vector<Tile> pieces_of(const Attention& call, const Kernels& kernels, const Tile& tile, int64_t wanted) {
-  std::vector<Tile> pieces;
+std::vector<Tile> splits_of(const Attention& call, const Kernels& kernels, const Tile& tile, int64_t wanted) {
+  std::vector<Tile> splits;
   if (call.invariant) {
-    const auto keep = [&](const Tile& piece) { return pieces.push_back(piece), 0; };
-    KeyTree{span_for(tile, wanted)}.fold_leaves(tile, keep, std::plus{});
-    return pieces;
+    const auto keep = [&](const Tile& split) { return splits.push_back(split), 0; };
+    KeyTree{split_keys_for(tile, wanted)}.combine_leaves(tile, keep, std::plus{});
+    return splits;
   }
   const int block = tile.wide ? kernels.wide_limits(call, tile.rows).block : kernels.narrow_block;
   const int64_t blocks = blocks_in(tile, block), count = std::min(wanted, blocks);
-  for (int64_t piece = 0; piece < count; ++piece) {
-    pieces.push_back(piece_of(tile, block, blocks * piece / count, blocks * (piece + 1) / count));
+  for (int64_t split = 0; split < count; ++split) {
+    splits.push_back(split_of(tile, block, blocks * split / count, blocks * (split + 1) / count));
   }
-  return pieces;
+  return splits;
 }
 
 }  // namespace
@@ -125,29 +125,29 @@ Schedule make_schedule(const Attention& call, const Kernels& kernels) {
     total_cost += job.cost;
     schedule.scratch_bytes = std::max(schedule.scratch_bytes, kernels.scratch_bytes(call, job.tile));
     if (const int height = tree_of(call, job.tile).height(job.tile)) {
-      schedule.stack_floats = std::max(schedule.stack_floats, (height + 1) * piece_floats(call, job.tile));
+      schedule.stack_floats = std::max(schedule.stack_floats, (height + 1) * split_floats(call, job.tile));
     }
   }
   const int workers = int(std::clamp(total_cost / kLeastCostPerWorker, 1.0, double(call.threads.count)));
 
   for (std::size_t index = 0, tiles = jobs.size(); index < tiles; ++index) {
     const Tile tile = jobs[index].tile;
-    const int64_t wanted = wanted_pieces(call, jobs[index], total_cost, workers);
+    const int64_t wanted = wanted_splits(call, jobs[index], total_cost, workers);
     if (wanted < 2) continue;
-    const std::vector<Tile> parts = pieces_of(call, kernels, tile, wanted);
-    const int pieces = int(parts.size());
-    if (pieces < 2) continue;
-    for (int piece = 0; piece < pieces; ++piece) {
-      const Tile& part = parts[piece];
-      const Job job{part, cost_of(part, call.pool, kernels), int(schedule.splits.size()), piece};
-      if (piece == 0) {
+    const std::vector<Tile> cut = splits_of(call, kernels, tile, wanted);
+    const int splits = int(cut.size());
+    if (splits < 2) continue;
+    for (int split = 0; split < splits; ++split) {
+      const Tile& own = cut[split];
+      const Job job{own, cost_of(own, call.pool, kernels), int(schedule.split_tiles.size()), split};
+      if (split == 0) {
         jobs[index] = job;
       } else {
         jobs.push_back(job);
       }
     }
-    schedule.splits.push_back({tile, pieces, span_for(tile, wanted), schedule.partial_floats});
-    schedule.partial_floats += pieces * piece_floats(call, tile);
+    schedule.split_tiles.push_back({tile, splits, split_keys_for(tile, wanted), schedule.partial_floats});
+    schedule.partial_floats += splits * split_floats(call, tile);
   }
 
   schedule.workers = int(std::min<std::size_t>(workers, jobs.size()));

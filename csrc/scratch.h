@@ -1,4 +1,4 @@
-// What AddressSanitizer is told of scratch memory, in which it would otherwise see one block and so no overrun.
+// What AddressSanitizer is told of scratch memory, in which it would otherwise see one array and so no overrun.
 #pragma once
 
 #include "arguments.h"
@@ -11,7 +11,7 @@ namespace pagefold {
 
 #ifdef PAGEFOLD_SANITIZE
 
-constexpr std::size_t kScratchGap = 512;  // after each part
+constexpr std::size_t kScratchGap = 512;  // after each array
 
 // Of `room` bytes, the first `bytes` may be used. They start as NaN, which shows if they are read unwritten.
 PAGEFOLD_INLINE void open_scratch(void* memory, std::size_t bytes, std::size_t room) {

@@ -26,7 +26,7 @@ struct Tile {
 
 PAGEFOLD_INLINE int64_t key_count(const Tile& tile) { return int64_t{tile.ranges[0].size()} + tile.ranges[1].size(); }
 
-// A tile, with its ranges cut down to one leaf of one piece. See cuts.h.
+// A tile, with its ranges cut down to one leaf of one split. See cuts.h.
 struct Task {
   Tile tile;
   float* partial;  // [kv_heads * rows][partial_floats], or null to write the result
@@ -34,7 +34,7 @@ struct Task {
   std::byte* staging = nullptr;      // two blocks of staged keys, in the worker's scratch memory
 };
 
-// A row of a partial result: its unnormalised values, then the largest score and the sum of the weights.
+// A row of a partial: its unnormalised values, then its `row_max` and its `row_sum`.
 PAGEFOLD_INLINE int64_t partial_floats(const Pool& pool) { return round_up<int64_t>(pool.value_dim, 16) + 16; }
 
 // Columns of the indexer's scores, for tokens of one request that share their loads of keys.
@@ -63,7 +63,7 @@ struct Kernels {
   int (*most_narrow_rows)(bool latent, Dtype queries, Dtype cache, bool invariant);
   std::size_t (*scratch_bytes)(const Attention&, const Tile&);
   void (*attend)(const Attention&, const Task&, std::byte* scratch);
-  void (*fold)(const Attention&, const Tile&, float* partial, float* later);
+  void (*combine)(const Attention&, const Tile&, float* partial, float* later);
   void (*write_partial)(const Attention&, const Tile&, float* partial);
   void (*append)(const Append&, int64_t first_token, int64_t end_token);
   void (*merge)(const Merge&, const Part*, int64_t first_token, int64_t end_token, float* part_weights);

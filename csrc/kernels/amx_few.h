@@ -23,17 +23,17 @@ struct AmxFewScratch : PanelScratch {
     ring_v = arena.take<Square>(groups);
     scores = arena.take<Square>(head_panels * groups * kAmxVectors);
     weights = arena.take<Square>(head_panels * groups);
-    const int key_pieces = Trickle::pieces_in(pool.key_dim, 2) + Trickle::pieces_in(pool.value_dim, 2);
-    pieces = arena.take<const std::byte*>(tile.kv_heads * max(block_keys, tile.rows) * key_pieces);
+    const int key_fetches = Trickle::fetches_in(pool.key_dim, 2) + Trickle::fetches_in(pool.value_dim, 2);
+    fetches = arena.take<const std::byte*>(tile.kv_heads * max(block_keys, tile.rows) * key_fetches);
   }
 
   int groups, key_squares, value_squares;
   int ring_squares;          // several panels need all of a group's keys at once
-  Square* ring_k;            // [ring_squares], whose items are keys
-  Square* ring_v;            // [group][pair of keys][vector] operands, for one square of columns
-  Square* scores;            // [panel][key of the block][vector]
-  Square* weights;           // [panel][group], whose items are rows
-  const std::byte** pieces;  // to prefetch: of a block's K and V, or of out
+  Square* ring_k;             // [ring_squares], whose items are keys
+  Square* ring_v;             // [group][pair of keys][vector] operands, for one square of columns
+  Square* scores;             // [panel][key of the block][vector]
+  Square* weights;            // [panel][group], whose items are rows
+  const std::byte** fetches;  // to prefetch: of a block's K and V, or of out
 };
 
 class AmxFew : AmxFewScratch {
@@ -43,7 +43,7 @@ class AmxFew : AmxFewScratch {
         call_(call),
         task_(task),
         panels_(call, task, *this),
-        lookahead_(pieces) {}
+        lookahead_(fetches) {}
 
   // Heads that are neighbours in memory share a tile, with smaller blocks.
   static WideLimits limits(const Pool& pool) {
@@ -187,18 +187,18 @@ class AmxFew : AmxFewScratch {
   // Turns a panel's products into weights, and lets the sums of earlier blocks decay.
   [[gnu::noinline]] void weigh(Panel& panel, int index, const KeyBlock& block, Range taken) {
     for (int j = 0, stride = panel.vectors; j < stride; ++j) {
-      Floats top = panel.tops[j], sum{};
+      Floats row_max = panel.row_max[j], sum{};
       for (int group = taken.begin; group < taken.end; ++group) {
         const Range own{block.base + group * kSquare, block.base + (group + 1) * kSquare};
         lookahead_.advance();
-        top = max(panels_.make_scores(panel, j, own, block.keys, scores_of(panel, index, group)), top);
+        row_max = max(panels_.make_scores(panel, j, own, block.keys, scores_of(panel, index, group)), row_max);
       }
       for (int group = taken.begin; group < taken.end; ++group) {
         const Floats* score = scores_of(panel, index, group) + j;
         Floats square[kLanes];
         lookahead_.advance();
         PAGEFOLD_UNROLL for (int pair = 0; pair < kLanes; ++pair, score += 2 * stride) {
-          const Floats even = rough_exp2(score[0] - top), odd = rough_exp2(score[stride] - top);
+          const Floats even = rough_exp2(score[0] - row_max), odd = rough_exp2(score[stride] - row_max);
           sum += even + odd;
           square[pair] = zip_weights(even, odd);
         }
@@ -208,9 +208,9 @@ class AmxFew : AmxFewScratch {
         Floats* const target = weights[index * groups + group].operands + j * kLanes;
         PAGEFOLD_UNROLL for (int lane = 0; lane < kLanes; ++lane) target[lane] = square[lane];
       }
-      const Floats decay = exp2(panel.tops[j] - top);
-      panel.tops[j] = top;
-      panel.weights[j] = panel.weights[j] * decay + sum;
+      const Floats decay = exp2(panel.row_max[j] - row_max);
+      panel.row_max[j] = row_max;
+      panel.row_sum[j] = panel.row_sum[j] * decay + sum;
       if (panel.state != Panel::kSumming || !any_greater(splat(1.f), decay)) continue;
       for (int lane = 0; lane < kLanes; ++lane) {
         for (int square = 0; square < value_squares && decay[lane] < 1; ++square) {

@@ -9,18 +9,18 @@ namespace pagefold::PAGEFOLD_ISA {
 // Small, so that a loop can keep a copy in registers.
 class Trickle {
  public:
-  static constexpr int kPiece = 2 * kCacheLine;
-  static int pieces_in(int64_t columns, int64_t item_size) { return ceil_div(int(columns * item_size), kPiece); }
+  static constexpr int kFetch = 2 * kCacheLine;
+  static int fetches_in(int64_t columns, int64_t item_size) { return ceil_div(int(columns * item_size), kFetch); }
 
-  explicit Trickle(const std::byte** pieces) : first_(pieces), next_(pieces), end_(pieces) {}
+  explicit Trickle(const std::byte** fetches) : first_(fetches), next_(fetches), end_(fetches) {}
 
   void clear() { next_ = end_ = first_; }
   void add(const std::byte* row, int64_t bytes) { add_streams(&row, 1, 0, bytes); }
 
-  // Takes a piece from each of `count` rows in turn.
+  // Takes `kFetch` bytes from each of `count` rows in turn.
   PAGEFOLD_INLINE void add_streams(const std::byte* const* rows, int count, int64_t offset, int64_t bytes) {
     const std::byte** end = end_;
-    for (int64_t at = offset; at < offset + bytes; at += kPiece) {
+    for (int64_t at = offset; at < offset + bytes; at += kFetch) {
       for (int i = 0; i < count; ++i) *end++ = rows[i] + at;
     }
     end_ = end;
@@ -30,7 +30,7 @@ class Trickle {
 
   PAGEFOLD_INLINE void advance() {
     for (const auto* const end = next_ + min(per_call_, end_ - next_); next_ < end; ++next_) {
-      prefetch<kIntoL2>(*next_, kPiece);
+      prefetch<kIntoL2>(*next_, kFetch);
     }
   }
 

@@ -1,7 +1,7 @@
 // The wide kernel for many rows on Intel's matrix unit, whose products are so fast that the softmax costs as much.
 // So a panel takes its keys in groups of 32, and one group's exponentials are issued among the next one's products.
 //
-// That leaves no time to find a group's largest score first. A row keeps its top until a score passes it by `kSlack`,
+// That leaves no time to find a group's largest score first. A row keeps its max until a score passes it by `kSlack`,
 // which is rare, and only then is the group weighed again. Sums of values thus hardly ever decay.
 #pragma once
 
@@ -24,17 +24,17 @@ struct AmxManyScratch : PanelScratch {
     block_v = arena.take<Square>(value_squares * groups);
     scores = arena.take<Floats>(2 * kSquare * kAmxVectors);
     weights = arena.take<Floats>(groups * kLanes * kAmxVectors);
-    const int key_pieces = Trickle::pieces_in(pool.key_dim, 2) + Trickle::pieces_in(pool.value_dim, 2);
-    pieces = arena.take<const std::byte*>((block_keys + kAmxVectors * kLanes) * key_pieces);
+    const int key_fetches = Trickle::fetches_in(pool.key_dim, 2) + Trickle::fetches_in(pool.value_dim, 2);
+    fetches = arena.take<const std::byte*>((block_keys + kAmxVectors * kLanes) * key_fetches);
   }
 
   int groups, key_squares, value_squares;
-  Floats* largest_scores;    // [panel][vector] so far
-  Square* block_k;           // [group][key_squares], whose items are keys
-  Square* block_v;           // [value_squares][group], whose items are columns
-  Floats* scores;            // one panel's, for two groups: [group % 2][key][vector]
-  Floats* weights;           // one panel's operands, [group][pair of keys][vector]
-  const std::byte** pieces;  // to prefetch: of a block's K and V, and a panel's q and out
+  Floats* largest_scores;     // [panel][vector] so far
+  Square* block_k;            // [group][key_squares], whose items are keys
+  Square* block_v;            // [value_squares][group], whose items are columns
+  Floats* scores;             // one panel's, for two groups: [group % 2][key][vector]
+  Floats* weights;            // one panel's operands, [group][pair of keys][vector]
+  const std::byte** fetches;  // to prefetch: of a block's K and V, and a panel's q and out
 };
 
 class AmxMany : AmxManyScratch {
@@ -44,7 +44,7 @@ class AmxMany : AmxManyScratch {
         call_(call),
         task_(task),
         panels_(call, task, *this),
-        lookahead_(pieces) {}
+        lookahead_(fetches) {}
 
   static WideLimits limits(const Pool&) { return {KeyBlock::kCapacity, 2, 1}; }
   static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) {
@@ -58,7 +58,7 @@ class AmxMany : AmxManyScratch {
       panels_.share_block(block, next, lookahead_, [&](Panel& panel, Range keys, bool closes) {
         lookahead_.spread_over(groups_of(block.base, keys).size() * (key_squares + value_squares));
         panel.vectors == 2 ? add_block<2>(panel, block, keys) : add_block<1>(panel, block, keys);
-        if (call_.tops) raise_tops(panel);
+        if (call_.max_logits) raise_row_max(panel);
         if (closes) panels_.close(panel);
       });
     });
@@ -68,8 +68,8 @@ class AmxMany : AmxManyScratch {
  private:
   using KeyBlock = Block<256>;
   static constexpr float kSlack = 4, kMostSum = kSquare << int(kSlack);  // of a group's weights
-  // A fused `product * factor - top` is not quite 0 for the top's own product. Below this top, it is under 2^-14.
-  static constexpr float kMostFusedTop = 2048;
+  // A fused `product * factor - row_max` is not quite 0 for the max's own product. Below this max, it is under 2^-14.
+  static constexpr float kMostFusedMax = 2048;
 
   // What a group adds to a panel's rows.
   template <int Vectors>
@@ -114,22 +114,22 @@ class AmxMany : AmxManyScratch {
     const Range taken = groups_of(block.base, keys), plain = keys.within(panel.plain);
     Floats* const largest = largest_of(panel);
     int unadded_end = taken.end;  // of the groups whose weights wait for `add_values`
-    bool fuses = has_small_tops(panel);
+    bool fuses = has_small_row_max(panel);
     multiply_and_weigh<Vectors, true, false>(panel, taken.end, 0);
     for (int group = taken.end - 1; group >= taken.begin; --group) {
       const Range own{block.base + group * kSquare, block.base + (group + 1) * kSquare};
-      const bool hopes = fuses && !call_.tops && own.within(plain).size() == kSquare;
+      const bool hopes = fuses && !call_.max_logits && own.within(plain).size() == kSquare;
       const auto prepare = [&] {
         bool passes = false;
         for (int j = 0; j < Vectors; ++j) {
           largest[j] = max(panels_.make_scores(panel, j, own, block.keys, scores_of(group)), largest[j]);
-          passes |= any_greater(largest[j] - panel.tops[j], splat(kSlack));
+          passes |= any_greater(largest[j] - panel.row_max[j], splat(kSlack));
         }
         if (!passes) return;
         add_values<Vectors>(panel, {group + 1, unadded_end});
         unadded_end = group + 1;
-        raise_tops(panel);
-        fuses = has_small_tops(panel);
+        raise_row_max(panel);
+        fuses = has_small_row_max(panel);
       };
 
       if (!hopes) prepare();
@@ -141,29 +141,29 @@ class AmxMany : AmxManyScratch {
         prepare();
         weighed = multiply_and_weigh<Vectors, false, true>(panel, group, 1);
       }
-      for (int j = 0; j < Vectors; ++j) panel.weights[j] += weighed.sums[j];
+      for (int j = 0; j < Vectors; ++j) panel.row_sum[j] += weighed.sums[j];
     }
     add_values<Vectors>(panel, {taken.begin, unadded_end});
   }
 
   // False too while a row has seen nothing.
-  static bool has_small_tops(const Panel& panel) {
-    return !any_greater(max(abs(panel.tops[0]), abs(panel.tops[panel.vectors - 1])), splat(kMostFusedTop));
+  static bool has_small_row_max(const Panel& panel) {
+    return !any_greater(max(abs(panel.row_max[0]), abs(panel.row_max[panel.vectors - 1])), splat(kMostFusedMax));
   }
 
   // Multiplies the queries with the keys of the group before `group`, and turns `factor` times the scores of `group`
   // into weights; or does one of the two.
   template <int Vectors, bool Multiplies, bool Weighs>
   [[gnu::noinline]] Weighed<Vectors> multiply_and_weigh(const Panel& panel, int group, float factor) {
-    Floats tops[Vectors], sums[Vectors] = {};
-    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) tops[j] = -panel.tops[j];
+    Floats offsets[Vectors], sums[Vectors] = {};
+    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) offsets[j] = -panel.row_max[j];
     const Floats* score = scores_of(group);
     const Floats* const end = score + (Weighs ? kSquare * Vectors : 0);
     Floats* weight = weights + group * kLanes * Vectors;
     const auto weigh_pair = [&]() PAGEFOLD_INLINE_LAMBDA {
       PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
-        const Floats even = multiply_add(score[j], splat(factor), tops[j]);
-        const Floats odd = multiply_add(score[Vectors + j], splat(factor), tops[j]);
+        const Floats even = multiply_add(score[j], splat(factor), offsets[j]);
+        const Floats odd = multiply_add(score[Vectors + j], splat(factor), offsets[j]);
         const Floats even_weight = rough_exp2(even), odd_weight = rough_exp2(odd);
         sums[j] += even_weight + odd_weight;
         *weight++ = zip_weights(even_weight, odd_weight);
@@ -192,13 +192,13 @@ class AmxMany : AmxManyScratch {
     return weighed;
   }
 
-  // Makes each row's largest score its top.
-  [[gnu::noinline]] void raise_tops(Panel& panel) {
+  // Makes each row's largest score its `row_max`.
+  [[gnu::noinline]] void raise_row_max(Panel& panel) {
     for (int j = 0, stride = panel.vectors; j < stride; ++j) {
-      const Floats decay = exp2(panel.tops[j] - largest_of(panel)[j]);
-      panel.tops[j] = largest_of(panel)[j];
+      const Floats decay = exp2(panel.row_max[j] - largest_of(panel)[j]);
+      panel.row_max[j] = largest_of(panel)[j];
       if (panel.state != Panel::kSumming || !any_greater(splat(1.f), decay)) continue;
-      panel.weights[j] *= decay;
+      panel.row_sum[j] *= decay;
       for (Floats *sum = panel.values + j, *const end = sum + value_columns * stride; sum < end; sum += stride) {
         *sum *= decay;
       }

@@ -42,29 +42,29 @@ void compress_row(const Compression& call, int64_t row, Interrupts& interrupts) 
     }
   };
 
-  Floats tops[kMostVectors];
-  fill(tops, vectors, splat(-kInfinity));
+  Floats row_max[kMostVectors];
+  fill(row_max, vectors, splat(-kInfinity));
   for_each_run([&](int64_t begin, int64_t end) PAGEFOLD_INLINE_LAMBDA {
     for_each_term(begin, end,
-                  [&](int i, Floats logits, Floats) PAGEFOLD_INLINE_LAMBDA { tops[i] = max(logits, tops[i]); });
+                  [&](int i, Floats logits, Floats) PAGEFOLD_INLINE_LAMBDA { row_max[i] = max(logits, row_max[i]); });
   });
 
-  Doubles all_totals[kMostVectors], all_sums[kMostVectors];  // of the runs so far, if there are several
+  Doubles all_row_sum[kMostVectors], all_sums[kMostVectors];  // of the runs so far, if there are several
   for_each_run([&](int64_t begin, int64_t end) PAGEFOLD_INLINE_LAMBDA {
-    Floats totals[kMostVectors] = {}, sums[kMostVectors] = {};
+    Floats row_sum[kMostVectors] = {}, sums[kMostVectors] = {};
     for_each_term(begin, end, [&](int i, Floats logits, Floats values) PAGEFOLD_INLINE_LAMBDA {
-      const Floats weights = exp2((logits - tops[i]) * float(kLog2E));
-      totals[i] += weights;
+      const Floats weights = exp2((logits - row_max[i]) * float(kLog2E));
+      row_sum[i] += weights;
       sums[i] = multiply_add(weights, values, sums[i]);
     });
     for (int i = 0; i < vectors && last - first >= kFloatTerms; ++i) {
-      if (begin == first) all_totals[i] = all_sums[i] = Doubles{};
-      totals[i] = __builtin_convertvector(all_totals[i] += __builtin_convertvector(totals[i], Doubles), Floats);
+      if (begin == first) all_row_sum[i] = all_sums[i] = Doubles{};
+      row_sum[i] = __builtin_convertvector(all_row_sum[i] += __builtin_convertvector(row_sum[i], Doubles), Floats);
       sums[i] = __builtin_convertvector(all_sums[i] += __builtin_convertvector(sums[i], Doubles), Floats);
     }
     if (end <= last) return;
     for_each_chunk(dim, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-      write(out + column, sums[column / kLanes] / totals[column / kLanes], 4 * left);
+      write(out + column, sums[column / kLanes] / row_sum[column / kLanes], 4 * left);
     });
   });
 }

@@ -102,7 +102,7 @@ extern const Kernels kernels{
     .most_narrow_rows = most_narrow_rows,
     .scratch_bytes = scratch_bytes,
     .attend = attend,
-    .fold = fold,
+    .combine = combine,
     .write_partial = write_partial,
     .append = append,
     .merge = merge,

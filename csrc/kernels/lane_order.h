@@ -4,7 +4,7 @@
 // row, so the same sums are made one after another.
 #pragma once
 
-#include "span.h"
+#include "band.h"
 #include "wide_products.h"
 
 namespace pagefold::PAGEFOLD_ISA {
@@ -13,10 +13,10 @@ class LaneOrder {
  public:
   // A step is `depth` columns.
   LaneOrder(int steps, bool even_then_odd) {
-    const int run = even_then_odd ? 2 : 1;  // the consecutive steps that a lane takes
+    const int in_a_row = even_then_odd ? 2 : 1;  // the consecutive steps that a lane takes
     for (int turn = 0, count = 0; turn < kLanes; ends_[turn++] = std::uint16_t(count)) {
-      for (int first = lane_of_turn(turn) * run; first < steps; first += kLanes * run) {
-        for (int step = first; step < min(first + run, steps); ++step) steps_[count++] = std::uint16_t(step);
+      for (int first = lane_of_turn(turn) * in_a_row; first < steps; first += kLanes * in_a_row) {
+        for (int step = first; step < min(first + in_a_row, steps); ++step) steps_[count++] = std::uint16_t(step);
       }
     }
   }

@@ -7,17 +7,17 @@
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// Rows are prefetched in pieces, since a burst of a whole row's lines would stall the products. This is a
-// whole fraction of DeepSeek's latent in each format, and measured 3 to 7% faster than pieces of 3 or 8 lines.
-constexpr int kLatentPiece = 9 * kCacheLine;
-using LatentLookahead = Lookahead<kNarrowBlock * ceil_div(4 * kMaxKeyDim, kLatentPiece)>;
+// Rows are prefetched a few lines at a time, since a burst of a whole row's lines would stall the products. This is a
+// whole fraction of DeepSeek's latent in each format, and measured 3 to 7% faster than fetches of 3 or 8 lines.
+constexpr int kLatentFetch = 9 * kCacheLine;
+using LatentLookahead = Lookahead<kNarrowBlock * ceil_div(4 * kMaxKeyDim, kLatentFetch)>;
 
 template <class Arithmetic, class Format, int Rows>
 class LatentProducts {
  public:
   // How often `score` and `add_values` advance the lookahead for one block.
   static int advances(const Bundles& bundles) {
-    return bundles.per_head * (kNarrowBlock / 2 + ceil_div(bundles.value_dim, kSpan));
+    return bundles.per_head * (kNarrowBlock / 2 + ceil_div(bundles.value_dim, kBand));
   }
 
   // Multiplies every row with a block's `latents`. A bundle's queries stay in L1 while the latents pass.
@@ -40,7 +40,7 @@ class LatentProducts {
   [[gnu::noinline]] static void add_values(const Bundles& shared, const std::byte* const* latents,
                                            LatentLookahead& later) {
     const Bundles bundles = shared;
-    for_each_chunk<kSpan>(int64_t{bundles.value_dim}, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+    for_each_chunk<kBand>(int64_t{bundles.value_dim}, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
       for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
         later.advance();
         const float* weights = bundles.scores + bundle * Rows * kNarrowBlock;
@@ -61,7 +61,7 @@ class LatentProducts {
   }
 
  private:
-  using Cache = Span<Arithmetic, Format>;
+  using Cache = Band<Arithmetic, Format>;
   static constexpr int kDepth = Arithmetic::kDepth, kItem = kItemSize<Format>;
 };
 

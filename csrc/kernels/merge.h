@@ -1,50 +1,50 @@
-// Folding normalised results over separate sets of keys into one.
+// Combining normalised results over separate sets of keys into one.
 #pragma once
 
 #include "formats.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
-constexpr float kIgnored = -1;  // the share of a part that saw nothing, whose values may be NaN
+constexpr float kIgnored = -1;  // the weight of a part that saw nothing, whose values may be NaN
 
-// Sets each part's share of one row, and returns the row's LSE. An LSE of either infinity marks an empty part.
-inline float share_row(const Merge& call, const Part* parts, int64_t token, int64_t head, float* shares) {
-  float top = -kInfinity;
+// Sets each part's weight in one row, and returns the row's LSE. An LSE of either infinity marks an empty part.
+inline float weigh_parts(const Merge& call, const Part* parts, int64_t token, int64_t head, float* weights) {
+  float row_max = -kInfinity;
   for (int64_t part = 0; part < call.part_count; ++part) {
     const float lse = parts[part].lse.real(token, head);
-    shares[part] = lse == kInfinity ? -kInfinity : lse;
-    top = max(shares[part], top);
+    weights[part] = lse == kInfinity ? -kInfinity : lse;
+    row_max = max(weights[part], row_max);
   }
-  double weight = 0;
+  double row_sum = 0;
   for (int64_t part = 0; part < call.part_count; ++part) {
-    shares[part] = shares[part] == -kInfinity ? kIgnored : __builtin_expf(shares[part] - top);
-    if (shares[part] != kIgnored) weight += shares[part];
+    weights[part] = weights[part] == -kInfinity ? kIgnored : __builtin_expf(weights[part] - row_max);
+    if (weights[part] != kIgnored) row_sum += weights[part];
   }
-  if (weight == 0) return -kInfinity;
-  const double with_sink = weight + (call.sink_logits ? __builtin_exp(double{call.sink_logits[head]} - top) : 0);
+  if (row_sum == 0) return -kInfinity;
+  const double with_sink = row_sum + (call.sink_logits ? __builtin_exp(double{call.sink_logits[head]} - row_max) : 0);
   for (int64_t part = 0; part < call.part_count; ++part) {
-    if (shares[part] != kIgnored) shares[part] = float(shares[part] / with_sink);
+    if (weights[part] != kIgnored) weights[part] = float(weights[part] / with_sink);
   }
-  return top + __builtin_logf(float(weight));
+  return row_max + __builtin_logf(float(row_sum));
 }
 
 // Any part, and the result, may be float32 beside others of `Format`. `Long` is for more than `kFloatTerms` parts.
 template <class Format, bool Long>
-void merge_rows(const Merge& call, const Part* parts, int64_t first_token, int64_t end_token, float* shares) {
+void merge_rows(const Merge& call, const Part* parts, int64_t first_token, int64_t end_token, float* weights) {
   for (int64_t token = first_token; token < end_token; ++token) {
     for (int64_t head = 0; head < call.heads; ++head) {
-      call.lse[token * call.heads + head] = share_row(call, parts, token, head, shares);
+      call.lse[token * call.heads + head] = weigh_parts(call, parts, token, head, weights);
       std::byte* const out = call.out.address(token, head);
       // A chunk of every part is read before that of `out` is written, since `out` may be one of them.
       for_each_chunk(call.value_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
         const auto sum_of = [&](int64_t first, int64_t end) PAGEFOLD_INLINE_LAMBDA {
           Floats sum{};
           for (int64_t part = first; part < end; ++part) {
-            if (shares[part] == kIgnored) continue;
+            if (weights[part] == kIgnored) continue;
             const View<3>& from = parts[part].out;
             const Floats values = from.item_size == 4 ? load<Fp32>(from.address(token, head), column, left)
                                                       : load<Format>(from.address(token, head), column, left);
-            sum = multiply_add(values, splat(shares[part]), sum);
+            sum = multiply_add(values, splat(weights[part]), sum);
           }
           return sum;
         };
@@ -59,10 +59,10 @@ void merge_rows(const Merge& call, const Part* parts, int64_t first_token, int64
   }
 }
 
-inline void merge(const Merge& call, const Part* parts, int64_t first_token, int64_t end_token, float* shares) {
+inline void merge(const Merge& call, const Part* parts, int64_t first_token, int64_t end_token, float* weights) {
   with_float_format(call.dtype, [&]<class Format>() {
     return call.part_count > kFloatTerms ? merge_rows<Format, true> : merge_rows<Format, false>;
-  })(call, parts, first_token, end_token, shares);
+  })(call, parts, first_token, end_token, weights);
 }
 
 }  // namespace pagefold::PAGEFOLD_ISA

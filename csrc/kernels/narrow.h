@@ -18,9 +18,9 @@ struct NarrowScratch {
     const bool tall = latent || pool.k.item_size == 1 || kRegisters < 32;
     bundles.per_head = ceil_div(tile.rows, tall ? kTallRows : kShortRows);
     bundles.key_dim = int(pool.key_dim);
-    bundles.key_steps = round_up(bundles.key_dim, kSpan) / (kLanes * depth);
+    bundles.key_steps = round_up(bundles.key_dim, kBand) / (kLanes * depth);
     bundles.value_dim = int(pool.value_dim);
-    bundles.value_stride = round_up(value_vectors(pool), 2);  // whole spans
+    bundles.value_stride = round_up(value_vectors(pool), 2);  // whole bands
     if (latent && tile.rows > 16) bundles.value_stride += 2;  // or a column of the sums overflows its sets of L1
     bundle_rows = ceil_div(tile.rows, bundles.per_head);
     if (bundle_rows > kShortRows) bundle_rows = round_up(bundle_rows, 2);
@@ -30,17 +30,17 @@ struct NarrowScratch {
     bundles.queries = arena.take<Floats>(slots * bundles.key_steps);
     bundles.scores = arena.take<float>(slots * kNarrowBlock);
     bundles.values = arena.take<Floats>(slots * bundles.value_stride);
-    weights = arena.take<Floats>(slots);
-    tops = arena.take<float>(slots);
+    row_sums = arena.take<Floats>(slots);
+    row_maxes = arena.take<float>(slots);
     factors = arena.take<float>(tile.kv_heads);
   }
 
   bool latent;  // takes the loops for latents. With one small bundle memory is the bound, and the others are faster
   Bundles bundles;
   int bundle_rows, head_slots, slots;
-  Floats* weights;  // [slot] running sums, whose lanes are added at the end
-  float* tops;      // [slot] the largest score so far
-  float* factors;   // [KV head] of products
+  Floats* row_sums;  // [slot] running sums, whose lanes are added at the end
+  float* row_maxes;  // [slot] the largest score so far
+  float* factors;    // [KV head] of products
 };
 
 template <class Arithmetic>
@@ -66,12 +66,12 @@ class Narrow : NarrowScratch {
     } else if constexpr (kTallRows - 2 > kShortRows) {
       add_latent_blocks<LatentProducts<Arithmetic, Format, kTallRows - 2>>();
     }
-    for (Floats* span = values_of(0); span < values_of(slots) && even_then_odd_; span += 2) {
-      from_even_then_odd(span[0], span[1]);
+    for (Floats* band = values_of(0); band < values_of(slots) && even_then_odd_; band += 2) {
+      from_even_then_odd(band[0], band[1]);
     }
     finish_rows(call_, task_, [&](int kv_head, int row) {
       const int slot = kv_head * head_slots + row;
-      return RowSums{values_of(slot), tops[slot], total(weights[slot])};
+      return RowSums{values_of(slot), row_maxes[slot], total(row_sums[slot])};
     });
   }
 
@@ -85,8 +85,8 @@ class Narrow : NarrowScratch {
 
   void start() {
     fill(bundles.values, slots * bundles.value_stride, Floats{});
-    fill(weights, slots, Floats{});
-    fill(tops, slots, kNoScore);
+    fill(row_sums, slots, Floats{});
+    fill(row_maxes, slots, kNoScore);
     for (int kv_head = 0, slot = 0; kv_head < tile_.kv_heads; ++kv_head) {
       Floats* const queries = bundles.queries + slot * bundles.key_steps;
       for_each_query(call_, tile_, kv_head, head_slots, [&](Query query) {
@@ -104,11 +104,11 @@ class Narrow : NarrowScratch {
 
   void load_query(const std::byte* query, Floats* target) const {
     with_float_format(call_.dtype, [&]<class Format>() {
-      for (int column = 0; column < bundles.key_dim; column += kSpan, target += 2 / kDepth * bundle_rows) {
-        Floats span[2];
-        load_two<Format>(query + column * kItemSize<Format>, bundles.key_dim - column, span);
-        if (even_then_odd_) to_even_then_odd(span[0], span[1]);
-        for (int i = 0; i < 2; i += kDepth) target[i * bundle_rows] = Arithmetic::pack_along(span + i);
+      for (int column = 0; column < bundles.key_dim; column += kBand, target += 2 / kDepth * bundle_rows) {
+        Floats band[2];
+        load_two<Format>(query + column * kItemSize<Format>, bundles.key_dim - column, band);
+        if (even_then_odd_) to_even_then_odd(band[0], band[1]);
+        for (int i = 0; i < 2; i += kDepth) target[i * bundle_rows] = Arithmetic::pack_along(band + i);
       }
     });
   }
@@ -150,7 +150,7 @@ class Narrow : NarrowScratch {
     for_each_block<KeyBlock>(call_, task_, Order::streams, kNarrowBlock, [&](const auto& block, const auto& next) {
       later.clear();
       for (int place = 0; place < kNarrowBlock && !next.keys.empty(); ++place) {
-        for (int at = 0; at < bytes; at += kLatentPiece) later.add(next.k[place] + at, min(bytes - at, kLatentPiece));
+        for (int at = 0; at < bytes; at += kLatentFetch) later.add(next.k[place] + at, min(bytes - at, kLatentFetch));
       }
       later.spread_over(Products::advances(bundles));
       Products::score(bundles, block.k, later);
@@ -167,15 +167,16 @@ class Narrow : NarrowScratch {
       const Floats factor = splat(plain ? factors[kv_head] : 1.f);
       for (const int end = slot + head_slots; slot < end; ++slot) {
         Floats* const row = scores_of(slot);
-        Floats x[kScoreVectors], top = splat(tops[slot]), block_top = top, weight{};
-        PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) block_top = max(x[i] = row[i] * factor, block_top);
-        if (any_greater(block_top, top)) top = raise_top(slot, largest(block_top));  // rare after the first few blocks
-        PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) weight += x[i] = exp2(x[i] - top);
-        if (call_.invariant) weight = Floats{sum_in_order(x)};
+        Floats x[kScoreVectors], row_max = splat(row_maxes[slot]), block_max = row_max, block_sum{};
+        PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) block_max = max(x[i] = row[i] * factor, block_max);
+        // Rare after the first few blocks.
+        if (any_greater(block_max, row_max)) row_max = raise_row_max(slot, largest(block_max));
+        PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) block_sum += x[i] = exp2(x[i] - row_max);
+        if (call_.invariant) block_sum = Floats{sum_in_order(x)};
         PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; i += kDepth) {
           row[i / kDepth] = Arithmetic::pack_along(x + i);
         }
-        weights[slot] += weight;
+        row_sums[slot] += block_sum;
       }
     }
   }
@@ -189,11 +190,11 @@ class Narrow : NarrowScratch {
     return sum;
   }
 
-  PAGEFOLD_INLINE Floats raise_top(int slot, float top) {
-    const Floats decay = exp2(splat(tops[slot] - top));
+  PAGEFOLD_INLINE Floats raise_row_max(int slot, float row_max) {
+    const Floats decay = exp2(splat(row_maxes[slot] - row_max));
     for (Floats *sum = values_of(slot), *const end = values_of(slot + 1); sum < end; ++sum) *sum *= decay;
-    weights[slot] *= decay;
-    return splat(tops[slot] = top);
+    row_sums[slot] *= decay;
+    return splat(row_maxes[slot] = row_max);
   }
 
   [[gnu::noinline]] void adjust(const KeyBlock& block) {

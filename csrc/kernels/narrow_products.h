@@ -2,7 +2,7 @@
 // memory in a few sequential streams, which it serves much faster than one head after another.
 #pragma once
 
-#include "span.h"
+#include "band.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
@@ -29,7 +29,7 @@ struct Bundles {
   int kv_heads, per_head, key_dim, key_steps, value_dim, value_stride;
   Floats* queries;  // [bundle][key_steps][row of the bundle] operands
   float* scores;    // [slot][kNarrowBlock] a block's products, and then in their place its weights, as operands
-  Floats* values;   // [slot][value_stride] running sums. Here and in `queries`, columns are in the order of `Span`
+  Floats* values;   // [slot][value_stride] running sums. Here and in `queries`, columns are in the order of `Band`
   // Sums go on from key to key, as an invariant plan needs, whose segments are short. Otherwise some keys are summed
   // apart and then added, so that rounding errors do not grow with each.
   bool chained;
@@ -84,10 +84,10 @@ class NarrowProducts {
   PAGEFOLD_INLINE static void score_keys(const Floats* query, const std::byte* const* keys,
                                          const std::byte* const* wanted, int64_t key_dim, float* target) {
     Floats sums[Rows * kWidth / 4][4] = {};  // [row][key] in fours
-    for_each_chunk<kSpan>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+    for_each_chunk<kBand>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
       const int64_t offset = column * kItemSize<Format>;
-      if (kSpanBytes >= kCacheLine || offset % kCacheLine == 0) {
-        PAGEFOLD_UNROLL for (int j = 0; j < kWidth; ++j) prefetch_lines<kSpanBytes>(wanted[j] + offset);
+      if (kBandBytes >= kCacheLine || offset % kCacheLine == 0) {
+        PAGEFOLD_UNROLL for (int j = 0; j < kWidth; ++j) prefetch_lines<kBandBytes>(wanted[j] + offset);
       }
       PAGEFOLD_UNROLL for (int pair = 0; pair < kWidth; pair += 2) {
         Floats operands[2 * Cache::kOperands];
@@ -131,9 +131,9 @@ class NarrowProducts {
         };
         int64_t column = 0;
         for (; column + kWidth * kLanes <= bundles.value_dim; column += kWidth * kLanes) {
-          add.template operator()<kWidth>(column, kSpan);
+          add.template operator()<kWidth>(column, kBand);
         }
-        for (; column < bundles.value_dim; column += kSpan) {
+        for (; column < bundles.value_dim; column += kBand) {
           add.template operator()<2>(column, int(bundles.value_dim - column));
         }
         weights += Rows * kNarrowBlock;
@@ -143,8 +143,8 @@ class NarrowProducts {
   }
 
  private:
-  using Cache = Span<Arithmetic, Format>;
-  static constexpr int kDepth = Arithmetic::kDepth, kSpanBytes = kSpan * kItemSize<Format>;
+  using Cache = Band<Arithmetic, Format>;
+  static constexpr int kDepth = Arithmetic::kDepth, kBandBytes = kBand * kItemSize<Format>;
   static constexpr int kWidth = Rows > kShortRows ? 2 : 4;
 
   template <int Bytes>
@@ -159,10 +159,10 @@ class NarrowProducts {
     do {
       Floats operands[Vectors];
       PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += 2) {
-        Cache::load_across(v.rows, v.offset + j / 2 * kSpanBytes, left, operands + j);
+        Cache::load_across(v.rows, v.offset + j / 2 * kBandBytes, left, operands + j);
       }
       PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) {
-        prefetch_lines<Vectors / 2 * kSpanBytes>(*later.rows++ + later.offset);
+        prefetch_lines<Vectors / 2 * kBandBytes>(*later.rows++ + later.offset);
       }
       PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
         const Floats weight = splat(weights[i * kNarrowBlock]);

@@ -20,7 +20,7 @@ struct Fp8Codes {
     store<E4m3>(data, column, kLanes, x);
   }
 
-  PAGEFOLD_INLINE static float least_scale(float top) { return max(top, 1e-4f) / 448; }
+  PAGEFOLD_INLINE static float least_scale(float amax) { return max(amax, 1e-4f) / 448; }
 };
 
 // e2m1, the even column in the low half of a byte. No code is NaN, so the scale of a group that holds one is.
@@ -72,25 +72,25 @@ struct Fp8Scales {
 };
 
 template <int Coded, int Group, int Plain = 0, int PlainAt = 0, int SpareScales = 0>
-struct Parts {
+struct Layout {
   static constexpr int kCoded = Coded, kGroup = Group, kPlain = Plain, kPlainAt = PlainAt, kSpareScales = SpareScales;
 };
 
 template <int Plain>
-struct Fp8Group128 : Fp8Codes, FloatScales, Parts<512, 128, Plain, 528> {
-  PAGEFOLD_INLINE static float least_scale(float top) { return max(top / 448, 1e-4f); }
+struct Fp8Group128 : Fp8Codes, FloatScales, Layout<512, 128, Plain, 528> {
+  PAGEFOLD_INLINE static float least_scale(float amax) { return max(amax / 448, 1e-4f); }
 };
 
-struct Fp8_584 : Fp8Codes, ExponentScales, Parts<448, 64, 64, 448, 1> {};
-struct Fp8_528 : Fp8Codes, ExponentScales, Parts<512, 32> {};
-struct Fp8_132 : Fp8Codes, FloatScales, Parts<128, 128> {};
+struct Fp8_584 : Fp8Codes, ExponentScales, Layout<448, 64, 64, 448, 1> {};
+struct Fp8_528 : Fp8Codes, ExponentScales, Layout<512, 32> {};
+struct Fp8_132 : Fp8Codes, FloatScales, Layout<128, 128> {};
 
-struct Nvfp4_288 : Fp4Codes, Fp8Scales, Parts<512, 16> {
-  PAGEFOLD_INLINE static float least_scale(float top) { return max(top * (1.f / 6), 0x1p-9f); }
+struct Nvfp4_288 : Fp4Codes, Fp8Scales, Layout<512, 16> {
+  PAGEFOLD_INLINE static float least_scale(float amax) { return max(amax * (1.f / 6), 0x1p-9f); }
 };
 
-struct Mxfp4_68 : Fp4Codes, ExponentScales, Parts<128, 32> {
-  PAGEFOLD_INLINE static float least_scale(float top) { return max(top / 6, 0x1p-126f); }
+struct Mxfp4_68 : Fp4Codes, ExponentScales, Layout<128, 32> {
+  PAGEFOLD_INLINE static float least_scale(float amax) { return max(amax / 6, 0x1p-126f); }
 };
 
 // A token's `data` and `scales` are at its place in `Pool::k` and `Pool::v`.
@@ -112,14 +112,14 @@ void encode_token(const std::byte* source, std::byte* data, std::byte* scales) {
   constexpr int kGroups = Packed::kCoded / Packed::kGroup;
   for (int group = 0; group < kGroups; ++group) {
     const int begin = group * Packed::kGroup, end = begin + Packed::kGroup;
-    Floats top{}, nans{};
+    Floats amax{}, nans{};
     for (int column = begin; column < end; column += kLanes) {
       const Floats x = load<From>(source, column, kLanes);
-      top = max(abs(x), top);
+      amax = max(abs(x), amax);
       nans = x == x ? nans : splat(1.f);
     }
     const bool spoilt = __is_base_of(Fp4Codes, Packed) && any_greater(nans, Floats{});
-    Packed::store_scale(scales, group, spoilt ? __builtin_nanf("") : Packed::least_scale(largest(top)));
+    Packed::store_scale(scales, group, spoilt ? __builtin_nanf("") : Packed::least_scale(largest(amax)));
     const float scale = Packed::load_scale(scales, group);
     for (int column = begin; column < end; column += kLanes) {
       Packed::store_codes(data, column, load<From>(source, column, kLanes) / scale);

@@ -18,8 +18,8 @@ struct Panel {
   enum { kWaiting, kOpen, kSumming, kClosed } state;  // `values` is first written in `kSumming`
   Floats* queries;  // [step along the key][vector] operands
   Floats* values;   // [column][vector] running sums
-  Floats tops[kPanelVectors];     // the scores that have a weight of 1
-  Floats weights[kPanelVectors];  // running sums
+  Floats row_max[kPanelVectors];  // the scores that have a weight of 1
+  Floats row_sum[kPanelVectors];  // running sums
   RowLanes lanes[kPanelVectors];
 
   Range keys_in(Range block) const { return block.within(keys).joined(block.within(sinks)); }
@@ -100,9 +100,9 @@ class Panels : PanelScratch {
       lookahead.clear();
       if (opens && index + 1 < panel_count) want_rows(call_.q, call_.pool.key_dim, panels[index + 1], lookahead);
       if (closes && !task_.partial) want_rows(call_.out, call_.pool.value_dim, panel, lookahead);
-      const int32_t share_end = unfetched.begin + ceil_div(unfetched.size(), panel_count - index);
-      want_keys(next, {unfetched.begin, share_end}, lookahead);
-      unfetched.begin = share_end;
+      const int32_t fetch_end = unfetched.begin + ceil_div(unfetched.size(), panel_count - index);
+      want_keys(next, {unfetched.begin, fetch_end}, lookahead);
+      unfetched.begin = fetch_end;
 
       if (opens) open(panel);
       add(panel, keys, closes);
@@ -129,8 +129,8 @@ class Panels : PanelScratch {
   [[gnu::noinline]] void open(Panel& panel) {
     panel.state = Panel::kOpen;
     for (int vector = 0, row = panel.rows.begin; vector < panel.vectors; ++vector, row += kLanes) {
-      panel.tops[vector] = splat(kNoScore);
-      panel.weights[vector] = Floats{};
+      panel.row_max[vector] = splat(kNoScore);
+      panel.row_sum[vector] = Floats{};
       panel.lanes[vector] = RowLanes::of([&](int lane) -> const Row& { return token_of(panel, row + lane); },
                                          [&](int lane) { return scorer_.slope(panel.row_queries[row + lane].head); });
       with_float_format(call_.dtype, [&]<class Format>() {
@@ -147,17 +147,17 @@ class Panels : PanelScratch {
                                        Floats* products) const {
     const Floats factor = splat(panel.factors.product);
     const int stride = panel.vectors;
-    Floats top = splat(kNoScore), *score = products + vector;
+    Floats most = splat(kNoScore), *score = products + vector;
     if (keys.within(loaded).within(panel.plain).size() == keys.size()) {
-      for (int32_t key = keys.begin; key < keys.end; ++key, score += stride) top = max(*score *= factor, top);
-      return top;
+      for (int32_t key = keys.begin; key < keys.end; ++key, score += stride) most = max(*score *= factor, most);
+      return most;
     }
     const Scorer scorer = scorer_;
     const RowLanes rows = panel.lanes[vector];
     for (int32_t key = keys.begin; key < keys.end; ++key, score += stride) {
-      top = max(*score = scorer.adjust(*score * factor, rows, splat(key), loaded), top);
+      most = max(*score = scorer.adjust(*score * factor, rows, splat(key), loaded), most);
     }
-    return top;
+    return most;
   }
 
   void clear_sums(Panel& panel) const {
@@ -169,7 +169,7 @@ class Panels : PanelScratch {
 
   PAGEFOLD_INLINE void finish(const Panel& panel, const Results& results, int row, const Floats* values) const {
     const unsigned vector = unsigned(row - panel.rows.begin) / kLanes, lane = unsigned(row) % kLanes;
-    const RowSums sums{values, panel.tops[vector][lane], panel.weights[vector][lane]};
+    const RowSums sums{values, panel.row_max[vector][lane], panel.row_sum[vector][lane]};
     finish_row(call_, task_, results, panel.kv_head * tile_.rows + row, panel.row_queries[row], sums);
   }
 

@@ -1,4 +1,4 @@
-// What becomes of a row once its keys are summed: a result, or a partial result that is folded with others.
+// What becomes of a row once its keys are summed: a result, or a partial that is combined with others.
 #pragma once
 
 #include "softmax.h"
@@ -7,9 +7,9 @@
 namespace pagefold::PAGEFOLD_ISA {
 
 struct RowSums {
-  const Floats* values;  // weighted, and not yet divided by `weight`
-  float top;             // the score that has a weight of 1
-  float weight;          // 0 if the row saw nothing, which makes its LSE -inf
+  const Floats* values;  // weighted, and not yet divided by `row_sum`
+  float row_max;         // the score that has a weight of 1
+  float row_sum;         // 0 if the row saw nothing, which makes its LSE -inf
 };
 
 // Writes rows of `out` and `lse` that belong to one KV head.
@@ -21,21 +21,23 @@ class Results {
   void write(Query query, RowSums sums) const {
     std::byte* const out = call_.out.address(query.token, query.head);
     const int columns = int(call_.pool.value_dim);
-    const double top = SoftCap::natural(sums.top, call_.softcap);
+    const double row_max = SoftCap::natural(sums.row_max, call_.softcap);
     // If every score has overflowed to -inf, the row must not pass for an empty one.
-    if (sums.weight == 0 && sees_keys(call_.reads.rows[query.token])) sums.weight = __builtin_nanf("");
-    if (call_.lse) call_.lse[query.token * call_.heads + query.head] = float(top + __builtin_logf(sums.weight));
-    if (call_.tops) call_.tops[query.token * call_.heads + query.head] = sums.weight == 0 ? -kInfinity : float(top);
-    if (sums.weight == 0) {  // not a product with 0: the values may hold the NaN of a key that another row sees
+    if (sums.row_sum == 0 && sees_keys(call_.reads.rows[query.token])) sums.row_sum = __builtin_nanf("");
+    if (call_.lse) call_.lse[query.token * call_.heads + query.head] = float(row_max + __builtin_logf(sums.row_sum));
+    if (call_.max_logits) {
+      call_.max_logits[query.token * call_.heads + query.head] = sums.row_sum == 0 ? -kInfinity : float(row_max);
+    }
+    if (sums.row_sum == 0) {  // not a product with 0: the values may hold the NaN of a key that another row sees
       __builtin_memset(out, 0, columns * call_.out.item_size);
       return;
     }
-    const double sink = call_.sink_logits ? __builtin_exp(call_.sink_logits[query.head] - top) : 0;
-    const Floats share = splat(float(unit_ / (sums.weight + sink))), scale = splat(scale_);
+    const double sink = call_.sink_logits ? __builtin_exp(call_.sink_logits[query.head] - row_max) : 0;
+    const Floats factor = splat(float(unit_ / (sums.row_sum + sink))), scale = splat(scale_);
     with_float_format(call_.dtype, [=]<class Format>() PAGEFOLD_INLINE_LAMBDA {
       const Floats* value = sums.values;
       for_each_chunk(columns, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-        store<Format>(out, column, left, multiply_add(*value++, share, Floats{}) * scale);  // the 0 absorbs a -0
+        store<Format>(out, column, left, multiply_add(*value++, factor, Floats{}) * scale);  // the 0 absorbs a -0
       });
     });
   }
@@ -53,8 +55,8 @@ class Results {
 // One row of `Task::partial`.
 struct PartialRow {
   Floats* values;
-  float& top;
-  float& weight;
+  float& row_max;
+  float& row_sum;
 
   static PartialRow at(const Pool& pool, float* partials, int64_t index) {
     float *const row = partials + index * partial_floats(pool), *const end = row + partial_floats(pool);
@@ -70,8 +72,8 @@ inline void finish_row(const Attention& call, const Task& task, const Results& r
   if (!task.partial) return results.write(query, sums);
   const PartialRow partial = PartialRow::at(call.pool, task.partial, index);
   __builtin_memcpy(partial.values, sums.values, value_vectors(call.pool) * sizeof(Floats));
-  partial.top = sums.top;
-  partial.weight = sums.weight;
+  partial.row_max = sums.row_max;
+  partial.row_sum = sums.row_sum;
 }
 
 // Likewise for all rows, whose sums are `sums_of(KV head of the tile, row)`.
@@ -86,16 +88,16 @@ PAGEFOLD_INLINE void finish_rows(const Attention& call, const Task& task, SumsOf
   }
 }
 
-// Adds the partial result of later keys to `partial`. Where a row saw nothing in one of them, it gets the other's bits.
-inline void fold(const Attention& call, const Tile& tile, float* partial, float* later) {
+// Adds the partial of later keys to `partial`. Where a row saw nothing in one of them, it gets the other's bits.
+inline void combine(const Attention& call, const Tile& tile, float* partial, float* later) {
   [[maybe_unused]] const FlushToZero flush;
   for (int row = 0, vectors = value_vectors(call.pool); row < tile.kv_heads * tile.rows; ++row) {
     const PartialRow a = PartialRow::at(call.pool, partial, row), b = PartialRow::at(call.pool, later, row);
-    const float top = max(a.top, b.top);
-    const Floats a_share = exp2(splat(a.top - top)), b_share = exp2(splat(b.top - top));
-    for (int i = 0; i < vectors; ++i) a.values[i] = multiply_add(b_share, b.values[i], a_share * a.values[i]);
-    a.weight = a_share[0] * a.weight + b_share[0] * b.weight;
-    a.top = top;
+    const float row_max = max(a.row_max, b.row_max);
+    const Floats a_decay = exp2(splat(a.row_max - row_max)), b_decay = exp2(splat(b.row_max - row_max));
+    for (int i = 0; i < vectors; ++i) a.values[i] = multiply_add(b_decay, b.values[i], a_decay * a.values[i]);
+    a.row_sum = a_decay[0] * a.row_sum + b_decay[0] * b.row_sum;
+    a.row_max = row_max;
   }
 }
 
@@ -103,7 +105,7 @@ inline void write_partial(const Attention& call, const Tile& tile, float* partia
   [[maybe_unused]] const FlushToZero flush;
   finish_rows(call, {tile, nullptr}, [&](int kv_head, int row) {
     const PartialRow sums = PartialRow::at(call.pool, partial, kv_head * tile.rows + row);
-    return RowSums{sums.values, sums.top, sums.weight};
+    return RowSums{sums.values, sums.row_max, sums.row_sum};
   });
 }
 

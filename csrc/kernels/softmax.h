@@ -52,11 +52,11 @@ class SoftCap {
       const Floats rest = multiply_add(square, splat(float(unit * fourth * kX4)), splat(float(unit * second * kX2)));
       return multiply_add(rest, square, splat(float(unit)));
     };
-    const Floats near_top = size * series(kUnit / 2, 105. / 945, 1. / 945);
-    const Floats near_bottom = series(1, 420. / 945, 15. / 945);
-    const Floats far_top = multiply_add(decay, splat(-half_cap_), splat(half_cap_)), far_bottom = 1.f + decay;
+    const Floats near_numer = size * series(kUnit / 2, 105. / 945, 1. / 945);
+    const Floats near_denom = series(1, 420. / 945, 15. / 945);
+    const Floats far_numer = multiply_add(decay, splat(-half_cap_), splat(half_cap_)), far_denom = 1.f + decay;
     const Ints near = exponent > float(-2 * kLog2E * 0.75);
-    const Floats half = (near ? near_top : far_top) / (near ? near_bottom : far_bottom);
+    const Floats half = (near ? near_numer : far_numer) / (near ? near_denom : far_denom);
     return Floats(Words(half + min(splat(kKnee), half)) | (Words(score) & 0x80000000));
   }
 
@@ -75,7 +75,7 @@ class SoftCap {
   float rate_, half_cap_;
 };
 
-// The scale of one KV head's scores, in two parts.
+// The scale of one KV head's scores, in two factors.
 struct Factors {
   float query;    // a power of two, and 1 unless the scale is so extreme that products would leave the range of floats
   float product;  // turns a product into a score, or into what `SoftCap` takes

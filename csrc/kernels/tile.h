@@ -25,8 +25,8 @@ PAGEFOLD_INLINE const Row* first_token_of(const Attention& call, const Tile& til
   return call.reads.rows + tile.first_row / call.group();
 }
 
-// How the places of a block follow its keys. With `streams`, every 32 keys form four runs, and places take one from
-// each in turn. Measured on Zen 5: 12% faster to read than one run, and faster than two or eight.
+// How the places of a block follow its keys. With `streams`, every 32 keys form four streams, and places take one from
+// each in turn. Measured on Zen 5: 12% faster to read than one stream, and faster than two or eight.
 enum class Order { keys, streams };
 
 // The keys of a tile between two multiples of `size`, so that sums do not depend on how the batch was cut into tiles.
@@ -88,10 +88,10 @@ struct Block {
     for (int32_t other = others.begin; other < others.end; ++other) set(other - base, k[place], v[place]);
   }
 
-  void find_pages(Range run, const Pool& pool, const Reads& reads, const Tile& tile, const Row& token) {
+  void find_pages(Range range, const Pool& pool, const Reads& reads, const Tile& tile, const Row& token) {
     const View<2>& table = reads.page_table;
-    const int first = run.begin - base, end = run.end - base;
-    const int64_t key = int64_t{token.key_offset} + run.begin, page_size = pool.extent.page_size;
+    const int first = range.begin - base, end = range.end - base;
+    const int64_t key = int64_t{token.key_offset} + range.begin, page_size = pool.extent.page_size;
     const int64_t k_step = pool.k.strides[1] * pool.k.item_size, v_step = pool.v.strides[1] * pool.v.item_size;
     int offset = first;
     for (int64_t column = key / page_size, slot = key % page_size; offset < end; ++column, slot = 0) {

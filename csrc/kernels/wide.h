@@ -62,7 +62,7 @@ class Wide : WideScratch {
   using KeyBlock = Block<kWideBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
 
-  // Rounded outwards to whole operands, or to whole runs of streams.
+  // Rounded outwards to whole operands, or to whole sets of streams.
   static Range places_of(const KeyBlock& block, Range keys) {
     const int step = block.order == Order::streams ? kNarrowBlock : kDepth;
     return {(keys.begin - block.base) & -step, (keys.end - block.base + step - 1) & -step};
@@ -95,8 +95,8 @@ class Wide : WideScratch {
     if constexpr (Vectors > 1) {
       if (panel.vectors < Vectors) return add_block<Vectors - 1>(panel, block, keys);
     }
-    const int parts = call_.invariant ? ceil_div(keys.size(), kNarrowBlock) : 1;
-    const int items = keys.size() + parts * int(call_.pool.value_dim);
+    const int narrow_blocks = call_.invariant ? ceil_div(keys.size(), kNarrowBlock) : 1;
+    const int items = keys.size() + narrow_blocks * int(call_.pool.value_dim);
     lookahead_.spread_over(items / kProductItems<Vectors>);
     if (!call_.invariant) return add_keys<Vectors, false>(panel, block, keys);
     for (int32_t base = keys.begin / kNarrowBlock * kNarrowBlock; base < keys.end; base += kNarrowBlock) {
@@ -108,25 +108,25 @@ class Wide : WideScratch {
   template <int Vectors, bool Invariant>
   void add_keys(Panel& panel, const KeyBlock& block, Range keys) {
     const Range places = places_of(block, keys);
-    Floats tops[Vectors], decay[Vectors];
-    score<Vectors, Invariant>(panel, places, tops);
-    if (keys.within(panel.plain).size() < places.size()) adjust(panel, block, places, tops);
-    weigh<Vectors>(panel, places, tops, decay);
+    Floats maxes[Vectors], decay[Vectors];
+    score<Vectors, Invariant>(panel, places, maxes);
+    if (keys.within(panel.plain).size() < places.size()) adjust(panel, block, places, maxes);
+    weigh<Vectors>(panel, places, maxes, decay);
     add_values<Vectors, Invariant>(panel, places, decay);
   }
 
   // Also finds the rows' largest scores, which stand unless they are adjusted.
   template <int Vectors, bool Invariant>
-  [[gnu::noinline]] void score(const Panel& panel, Range places, Floats* tops) {
-    for (int j = 0; j < Vectors; ++j) tops[j] = panel.tops[j];
+  [[gnu::noinline]] void score(const Panel& panel, Range places, Floats* maxes) {
+    for (int j = 0; j < Vectors; ++j) maxes[j] = panel.row_max[j];
     for_each_group<kProductItems<Vectors>>(places, [&]<int Keys>(int place) PAGEFOLD_INLINE_LAMBDA {
       lookahead_.advance();
       Floats* const target = scores + place * Vectors;
       const auto keep = [&](int j, const Floats (&sums)[Keys]) PAGEFOLD_INLINE_LAMBDA {
         const Floats factor = splat(panel.factors.product);
-        Floats top = tops[j];
-        PAGEFOLD_UNROLL for (int i = 0; i < Keys; ++i) top = max(target[i * Vectors + j] = sums[i] * factor, top);
-        tops[j] = top;
+        Floats most = maxes[j];
+        PAGEFOLD_UNROLL for (int i = 0; i < Keys; ++i) most = max(target[i * Vectors + j] = sums[i] * factor, most);
+        maxes[j] = most;
       };
       const Scalars k{block_k + place * key_stride, key_stride, 1};
       if constexpr (Invariant) return lane_order_.multiply<Arithmetic, Keys, Vectors>(k, panel.queries, keep);
@@ -134,38 +134,38 @@ class Wide : WideScratch {
     });
   }
 
-  [[gnu::noinline]] void adjust(const Panel& panel, const KeyBlock& block, Range places, Floats* tops) {
+  [[gnu::noinline]] void adjust(const Panel& panel, const KeyBlock& block, Range places, Floats* maxes) {
     const Scorer scorer = panels_.scorer();
     const Range loaded = block.keys;
     for (int j = 0, stride = panel.vectors; j < stride; ++j) {
       const RowLanes rows = panel.lanes[j];
-      Floats top = panel.tops[j], *score = scores + places.begin * stride + j;
+      Floats most = panel.row_max[j], *score = scores + places.begin * stride + j;
       for (int place = places.begin; place < places.end; ++place, score += stride) {
-        top = max(*score = scorer.adjust(*score, rows, splat(int32_t(block.key_at(unsigned(place)))), loaded), top);
+        most = max(*score = scorer.adjust(*score, rows, splat(int32_t(block.key_at(unsigned(place)))), loaded), most);
       }
-      tops[j] = top;
+      maxes[j] = most;
     }
   }
 
   // Turns scores into weights, and finds by how much the sums of earlier blocks decay.
   template <int Vectors>
-  [[gnu::noinline]] void weigh(Panel& panel, Range places, const Floats* new_tops, Floats* decay) {
+  [[gnu::noinline]] void weigh(Panel& panel, Range places, const Floats* new_maxes, Floats* decay) {
     Floats* const data = scores;
-    Floats tops[Vectors], weights[Vectors] = {};
-    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) tops[j] = new_tops[j];
+    Floats maxes[Vectors], block_sums[Vectors] = {};
+    PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) maxes[j] = new_maxes[j];
     for (int step = places.begin / kDepth; step < places.end / kDepth; ++step) {
       PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
         Floats powers[kDepth];
         PAGEFOLD_UNROLL for (int i = 0; i < kDepth; ++i) {
-          weights[j] += powers[i] = exp2(data[(step * kDepth + i) * Vectors + j] - tops[j]);
+          block_sums[j] += powers[i] = exp2(data[(step * kDepth + i) * Vectors + j] - maxes[j]);
         }
         data[step * Vectors + j] = Arithmetic::pack_across(powers);
       }
     }
     PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
-      decay[j] = exp2(panel.tops[j] - tops[j]);
-      panel.tops[j] = tops[j];
-      panel.weights[j] = panel.weights[j] * decay[j] + weights[j];
+      decay[j] = exp2(panel.row_max[j] - maxes[j]);
+      panel.row_max[j] = maxes[j];
+      panel.row_sum[j] = panel.row_sum[j] * decay[j] + block_sums[j];
     }
   }
 

@@ -1,4 +1,4 @@
-// Two vectors' worth of a row's columns, which is how the narrow kernel reads the cache.
+// A band is two vectors' worth of a row's columns, which is how the narrow kernel reads the cache.
 #pragma once
 
 #include "arithmetic.h"
@@ -6,9 +6,9 @@
 
 namespace pagefold::PAGEFOLD_ISA {
 
-constexpr int kSpan = 2 * kLanes;
+constexpr int kBand = 2 * kLanes;
 
-// A bf16 is the top half of a float, so a shift and a mask widen a span, for half the cost of keeping its order. Its
+// A bf16 is the top half of a float, so a shift and a mask widen a band, for half the cost of keeping its order. Its
 // first vector then has the even columns, and its second the odd ones.
 PAGEFOLD_INLINE constexpr bool is_even_then_odd(int depth, Dtype cache) { return depth == 1 && cache == Dtype::bf16; }
 
@@ -26,7 +26,7 @@ PAGEFOLD_INLINE void from_even_then_odd(Floats& first, Floats& second) {
 
 // The row has `left` more columns. Lanes past them are 0, and are not read.
 template <class Arithmetic, class Format>
-struct Span {
+struct Band {
   static constexpr int kDepth = Arithmetic::kDepth, kOperands = 2 / kDepth;
 
   // For each of two rows, `kOperands` operands for sums along it.
