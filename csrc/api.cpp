@@ -123,8 +123,8 @@ PAGEFOLD_EXPORT int pagefold_list_window_slots(const WindowSlots* call) {
   return guarded([&] { list_window_slots(*call); });
 }
 
-PAGEFOLD_EXPORT int pagefold_copy_segments(const Segments* call) {
-  return guarded([&] { copy_segments(*call); });
+PAGEFOLD_EXPORT int pagefold_copy_slices(const Slices* call) {
+  return guarded([&] { copy_slices(*call); });
 }
 
 PAGEFOLD_EXPORT int pagefold_describe_tokens(const TokenFacts* call) {

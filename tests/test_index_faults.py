@@ -199,7 +199,7 @@ def test_a_bad_segment_writes_nothing(unchecked):
 @on_builders("unchecked")
 @pytest.mark.parametrize("sorts", [False, True])
 def test_overlaps_are_found_in_any_order_of_segments(unchecked, monkeypatch, sorts):
-    monkeypatch.setattr("pagefold._backends.triton.indices.segments.MOST_PAIRED", 0 if sorts else 1024)
+    monkeypatch.setattr("pagefold._backends.triton.indices.slices.MOST_PAIRED", 0 if sorts else 1024)
     (function, arguments), rng = good_calls()["flashinfer"], random.Random(0)
     count, verdicts = 5 if unchecked.interpreted else 300, set()
     for turn in range(4 if unchecked.interpreted else 40):

@@ -220,6 +220,6 @@ def test_kernels_compile_without_spills(arch):
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
     rows = {"_list_window_slots", "_list_slot_rows", "_list_workspace_rows"}
-    assert {kernel["name"] for kernel in kernels} > rows | {"_list_pages", "_copy_segments", "_describe_tokens"}
+    assert {kernel["name"] for kernel in kernels} > rows | {"_list_pages", "_copy_slices", "_describe_tokens"}
     assert not any(kernel["stack"] for kernel in kernels), kernels
     assert arch == 80 or all(kernel["wide_stores"] for kernel in kernels if kernel["name"] in rows), kernels

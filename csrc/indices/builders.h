@@ -1,4 +1,4 @@
-// The index builders and their argument blocks: `Threads`, then the fields that `_contract/index_calls.py` defines.
+// The index builders and their argument structs: `Threads`, then the fields that `_contract/index_calls.py` defines.
 // Each checks the values that it will use, and throws through `refuse`, before it writes to a caller's buffer.
 #pragma once
 
@@ -23,7 +23,7 @@ struct WindowSlots {
   Step step;
 };
 
-struct Segments {
+struct Slices {
   Threads threads;
   Matrix table;
   Vector rows, starts, lens, offsets, mapping;
@@ -52,12 +52,12 @@ struct TokenFacts {
   Vector host_offsets, host_lens;
 };
 
-// A cache's pages. Slot `page * span + offset` must fit int32.
+// A cache's pages. Slot `page * pitch + offset` must fit int32.
 struct Paging {
   Matrix table;
-  int64_t page_size, span;
+  int64_t page_size, pitch;
 
-  int64_t last_page() const { return (kMaxIndex + 1 - page_size) / span; }
+  int64_t last_page() const { return (kMaxIndex + 1 - page_size) / pitch; }
 };
 
 // Rows with picks are always new tensors, so picks and given lists are checked as they are written.
@@ -119,7 +119,7 @@ struct BestEntries {
 
 void list_pages(const Pages& call);
 void list_window_slots(const WindowSlots& call);
-void copy_segments(const Segments& call);
+void copy_slices(const Slices& call);
 void describe_tokens(const TokenFacts& call);
 void list_slot_rows(const SlotRows& call);
 void list_workspace_rows(const WorkspaceRows& call);

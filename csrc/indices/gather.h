@@ -1,4 +1,4 @@
-// The kernel under all index builders: runs of a table's rows, written out as indices.
+// The kernel under all index builders: slices of a table's rows, written out as indices.
 #pragma once
 
 #include <algorithm>
@@ -33,8 +33,8 @@ PAGEFOLD_INLINE void count_up(Index* out, Index first, int64_t length) {
   const Lanes<Item> last = lanes + Item(length - kCount);  // overlaps what comes before, so that there is no tail
   int64_t j = 0;
   for (; j + 16 <= length; j += 16) {
-    for (int part = 0; part < 16; part += kCount, lanes += Item{kCount}) {
-      std::memcpy(out + j + part, &lanes, sizeof lanes);
+    for (int at = 0; at < 16; at += kCount, lanes += Item{kCount}) {
+      std::memcpy(out + j + at, &lanes, sizeof lanes);
     }
   }
   if (j == length) return;
@@ -61,7 +61,7 @@ struct Source {
 };
 
 // Values `[first, first + count)` of a row. The first goes `target` items after the start of the output.
-struct Run {
+struct Slice {
   int64_t row, first, count, target;
 };
 
@@ -69,23 +69,23 @@ struct Stray {
   int64_t row, column, value;
 };
 
-// The first entry that the runs read outside `[0, highest]`. The source does not expand.
-std::optional<Stray> find_stray_entry(const Threads& threads, const Source& source, const std::vector<Run>& runs,
+// The first entry that the slices read outside `[0, highest]`. The source does not expand.
+std::optional<Stray> find_stray_entry(const Threads& threads, const Source& source, const std::vector<Slice>& slices,
                                       int64_t highest);
 
 // The first value that is past the end of the mapping, or that, once mapped, does not fit `item_size` bytes. The source
 // does not sample.
-std::optional<Stray> find_unwritable(const Threads& threads, const Source& source, const std::vector<Run>& runs,
+std::optional<Stray> find_unwritable(const Threads& threads, const Source& source, const std::vector<Slice>& slices,
                                      int64_t mapping_size, int64_t item_size);
 
-// Values are cast to the type of `out`. Runs have disjoint targets.
-void gather(const Threads& threads, const Source& source, const std::vector<Run>& runs, const View<1>& out);
+// Values are cast to the type of `out`. Slices have disjoint targets.
+void gather(const Threads& threads, const Source& source, const std::vector<Slice>& slices, const View<1>& out);
 
-// One run, on the calling thread.
-void gather(const Source& source, const Run& run, const View<1>& out);
+// One slice, on the calling thread.
+void gather(const Source& source, const Slice& slice, const View<1>& out);
 
-// Refuses runs of a page table that hold a page outside `[0, last_page]`.
-void check_page_runs(const Threads& threads, const View<2>& page_table, const std::vector<Run>& runs,
-                     int64_t last_page);
+// Refuses slices of a page table that hold a page outside `[0, last_page]`.
+void check_page_slices(const Threads& threads, const View<2>& page_table, const std::vector<Slice>& slices,
+                       int64_t last_page);
 
 }  // namespace pagefold

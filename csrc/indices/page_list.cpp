@@ -38,7 +38,7 @@ void list_pages(const Pages& call) {
   check_step(step);
 
   // A request beyond the windowed ones also lists pages that it does not see, whose entries may be anything.
-  std::vector<Run> listed(step.requests), needed(step.requests);
+  std::vector<Slice> listed(step.requests), needed(step.requests);
   int64_t total = 0;
   for (int64_t request = 0; request < step.requests; ++request) {
     const int64_t seq_len = step.seq_lens.integer(request), end = (seq_len + step.page_size - 1) / step.page_size;
@@ -53,15 +53,15 @@ void list_pages(const Pages& call) {
     refuse("out.indices has ", call.indices.size, " elements but the batch lists ", total,
            " pages: make the first list with the largest table, or leave out unset");
   }
-  check_page_runs(call.threads, call.table.view(), needed, kMaxIndex);
+  check_page_slices(call.threads, call.table.view(), needed, kMaxIndex);
 
   gather(call.threads, {call.table.view()}, listed, call.indices.view());
   call.indptr.store(0, 0);
   for (int64_t request = 0, offset = 0; request < call.kv_lens.size; ++request) {
-    const Run run = request < step.requests ? listed[request] : Run{};
-    const int64_t kv_len = run.count ? step.seq_lens.integer(request) - run.first * step.page_size : 0;
-    call.indptr.store(request + 1, offset += run.count);
-    call.last_page_len.store(request, run.count ? kv_len - (run.count - 1) * step.page_size : 0);
+    const Slice slice = request < step.requests ? listed[request] : Slice{};
+    const int64_t kv_len = slice.count ? step.seq_lens.integer(request) - slice.first * step.page_size : 0;
+    call.indptr.store(request + 1, offset += slice.count);
+    call.last_page_len.store(request, slice.count ? kv_len - (slice.count - 1) * step.page_size : 0);
     call.kv_lens.store(request, kv_len);
   }
 }

@@ -91,7 +91,7 @@ Sight sight_of_row(const SlotRows& call, const Tokens& tokens, int64_t row) {
 // are copies, and it is not inlined, so that they stay in registers.
 template <class Entries, class Table>
 [[gnu::noinline]] int64_t translate(Entries entries, int64_t count, Table table, Divider page_of, int64_t capacity,
-                                    int64_t page_size, int64_t span, int64_t last_page, int32_t* out) {
+                                    int64_t page_size, int64_t pitch, int64_t last_page, int32_t* out) {
   int64_t found = count;
 #pragma GCC unroll 4
   for (int64_t j = 0; j < count; ++j) {
@@ -103,7 +103,7 @@ template <class Entries, class Table>
     }
     const int64_t column = page_of(entry), page = table[column];
     if (std::uint64_t(page) > std::uint64_t(last_page)) [[unlikely]] return ~j;
-    out[j] = static_cast<int32_t>(page * span + entry - column * page_size);
+    out[j] = static_cast<int32_t>(page * pitch + entry - column * page_size);
   }
   return found;
 }
@@ -117,7 +117,7 @@ int64_t write_picks(const Paging& pages, int64_t request, const Matrix& picks, i
   const int64_t capacity = std::min(std::min(columns, kMaxIndex) * size, kMaxIndex + 1);
   const int64_t found = with_items(picks.row(row), [&](const auto entries) {
     return with_items(pages.table.row(request), [&](const auto table) {
-      return translate(entries, count, table, Divider(size), capacity, size, pages.span, last_page, out);
+      return translate(entries, count, table, Divider(size), capacity, size, pages.pitch, last_page, out);
     });
   });
   if (found >= 0) return found;
@@ -127,22 +127,22 @@ int64_t write_picks(const Paging& pages, int64_t request, const Matrix& picks, i
          " entries for request ", request, ": name one of them, or pass -1");
 }
 
-// Copies `count` slots from column `first` of a row, as a cache whose pages lie `span` apart numbers them.
+// Copies `count` slots from column `first` of a row, as a cache whose pages lie `pitch` apart numbers them.
 void copy_slots(const Paging& pages, const Matrix& slots, int64_t row, int64_t first, int64_t count, int32_t* out) {
   const Vector source = slots.row(row);
-  if (pages.span == pages.page_size && source.is_plain()) {
+  if (pages.pitch == pages.page_size && source.is_plain()) {
     for (int64_t j = 0; j < count; ++j) out[j] = std::max(source.plain()[first + j], -1);
     return;
   }
-  const int64_t last_page = pages.span == pages.page_size ? kMaxIndex : pages.last_page();
+  const int64_t last_page = pages.pitch == pages.page_size ? kMaxIndex : pages.last_page();
   const Divider page_of(pages.page_size);
   for (int64_t j = 0; j < count; ++j) {
     const int64_t slot = source[first + j], page = slot < 0 ? 0 : page_of(slot);
     if (page > last_page) {
-      refuse(slots.name(), "[", row, ", ", first + j, "] is ", slot, ", which passes int32 with pages ", pages.span,
+      refuse(slots.name(), "[", row, ", ", first + j, "] is ", slot, ", which passes int32 with pages ", pages.pitch,
              " slots apart: use a smaller cache");
     }
-    out[j] = slot < 0 ? -1 : static_cast<int32_t>(slot + page * (pages.span - pages.page_size));
+    out[j] = slot < 0 ? -1 : static_cast<int32_t>(slot + page * (pages.pitch - pages.page_size));
   }
 }
 
@@ -191,7 +191,7 @@ void write_row(const SlotRows& call, const Divider& page_of, const Sight& sight,
   int32_t* const out = call.out.row(row).plain();
   for (int64_t key = sight.keys.begin, column = page_of(key); key < sight.keys.end; ++column) {
     const int64_t first = column * pages.page_size, end = std::min<int64_t>(first + pages.page_size, sight.keys.end);
-    count_up(out + key - sight.keys.begin, static_cast<int32_t>(table[column] * pages.span + key - first), end - key);
+    count_up(out + key - sight.keys.begin, static_cast<int32_t>(table[column] * pages.pitch + key - first), end - key);
     key = end;
   }
   std::fill(out + sight.keys.size(), out + call.window_columns, -1);

@@ -33,14 +33,14 @@ void check_width(const std::vector<Row>& rows, int64_t width) {
 // Every slot of a page that is seen must fit int32.
 void check_seen_pages(const WindowSlots& call, const std::vector<Row>& rows) {
   const int64_t page_size = call.page_size;
-  std::vector<Run> runs;
+  std::vector<Slice> slices;
   for (std::size_t token = 0; token < rows.size() && rows[token].request >= 0; token += rows[token].query_len) {
     for (const Range keys : keys_seen(&rows[token], rows[token].query_len)) {
       const int64_t first = keys.begin / page_size, last = (keys.end - 1) / page_size;
-      if (!keys.empty()) runs.push_back({rows[token].request, first, last + 1 - first, 0});
+      if (!keys.empty()) slices.push_back({rows[token].request, first, last + 1 - first, 0});
     }
   }
-  check_page_runs(call.threads, call.table.view(), runs, (kMaxIndex + 1) / page_size - 1);
+  check_page_slices(call.threads, call.table.view(), slices, (kMaxIndex + 1) / page_size - 1);
 }
 
 int32_t write_row(const WindowSlots& call, const Row& row, int32_t* slots) {

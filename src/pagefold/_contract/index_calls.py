@@ -55,10 +55,11 @@ class WindowSlots(NamedTuple):
     step: Step
 
 
-class Segments(NamedTuple):
-    """Segment `b < batch` is `lens[b]` positions of `table[rows[b]]` from `starts[b]`; none if the length is below 1.
+class Slices(NamedTuple):
+    """Slice `b < batch` is `lens[b]` positions of `table[rows[b]]` from `starts[b]`; none if the length is below 1.
 
     With `offsets`, its slots go to `out[0, offsets[b]:]`. Without, the pages of its slots go to `out[b]`.
+    Messages to users call it a segment.
     """
 
     table: Matrix
@@ -71,7 +72,7 @@ class Segments(NamedTuple):
     batch: int
     expand: int = 1  # with offsets: the table holds pages of this size
     sample: int = 1  # without offsets: the page size of `out`, a power of 2
-    max_count: int = MAX_INDEX  # a segment's later values are left out
+    max_count: int = MAX_INDEX  # a slice's later values are left out
 
 
 class TokenFacts(NamedTuple):
@@ -119,7 +120,7 @@ class TokenFacts(NamedTuple):
 class SlotRows(NamedTuple):
     """Row `i < rows` of `out` serves token `first_token + i`: its window's slots, then its picks' slots, then -1.
 
-    A pick is the number of a compressed entry. A slot is `page * span + offset`. `out` is int32 with a stride of 1.
+    A pick is the number of a compressed entry. A slot is `page * pitch + offset`. `out` is int32 with a stride of 1.
     """
 
     out: Matrix
@@ -131,7 +132,7 @@ class SlotRows(NamedTuple):
 
     pick_table: Matrix = NO_MATRIX  # with it, a length counts all `window_columns` and the picks; else the keys
     pick_page_size: int = 1
-    pick_span: int = 1
+    pick_pitch: int = 1
 
     # The first `given` rows come from lists that exist already, and take all their picks.
     given: int = 0
@@ -144,7 +145,7 @@ class SlotRows(NamedTuple):
     # The other rows come from their tokens' positions.
     window_table: Matrix = NO_MATRIX
     window_page_size: int = 1
-    window_span: int = 1
+    window_pitch: int = 1
     window: int = 1
     window_columns: int = 0
     most_keys: int = 0  # at most `window_columns`
@@ -247,7 +248,7 @@ class BestEntries(NamedTuple):
     whole_blocks: bool = False  # the candidates are blocks, each as good as its best entry. The last one always wins
 
 
-Call = Pages | WindowSlots | Segments | TokenFacts | SlotRows | WorkspaceRows | SeenEntries | NewEntries | BestEntries
+Call = Pages | WindowSlots | Slices | TokenFacts | SlotRows | WorkspaceRows | SeenEntries | NewEntries | BestEntries
 # What `bind(call, site)` of a back end's `indices` returns. It runs the call on whatever its addresses then hold, and
 # keeps no tensor but a `Step`'s. The CPU's raises ValueError for a bad value, and others report it as a fault.
 Launch = Callable[[], None]

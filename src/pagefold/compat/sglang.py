@@ -6,7 +6,7 @@ length counts tokens from the start; one of 0 or less writes nothing. Elements t
 
 from torch import Tensor
 
-from pagefold._contract.index_calls import MAX_INDEX, NO_VECTOR, Segments
+from pagefold._contract.index_calls import MAX_INDEX, NO_VECTOR, Slices
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._core import validate
 from pagefold.compat._kernel import Grid, Kernel
@@ -45,7 +45,7 @@ def create_flashinfer_kv_indices_triton(
     """
     batch, _ = grid
     arguments = Arguments("create_flashinfer_kv_indices_triton", "req_to_token_ptr", req_to_token_ptr)
-    segments = Segments(
+    slices = Slices(
         arguments.pointer("req_to_token_ptr", req_to_token_ptr, "req_to_token_ptr_stride", req_to_token_ptr_stride),
         arguments.vector("req_pool_indices_ptr", req_pool_indices_ptr, batch),
         arguments.optional("kv_start_idx", kv_start_idx, batch),
@@ -56,7 +56,7 @@ def create_flashinfer_kv_indices_triton(
         batch,
         validate.integer("ENTRY_PAGE_SIZE", ENTRY_PAGE_SIZE, 1, MAX_LENGTH),
     )
-    return arguments.run(segments)
+    return arguments.run(slices)
 
 
 @Kernel
@@ -73,7 +73,7 @@ def create_chunked_prefix_cache_kv_indices(
     """`chunk_kv_indices[chunk_cu_seq_lens[b] + j] = req_to_token[row, start[b] + j]` for `j < len[b]`."""
     batch, _ = grid
     arguments = Arguments("create_chunked_prefix_cache_kv_indices", "req_to_token_ptr", req_to_token_ptr)
-    segments = Segments(
+    slices = Slices(
         arguments.pointer("req_to_token_ptr", req_to_token_ptr, "req_to_token_ptr_stride", req_to_token_ptr_stride),
         arguments.vector("req_pool_indices_ptr", req_pool_indices_ptr, batch),
         arguments.vector("chunk_start_idx_ptr", chunk_start_idx_ptr, batch),
@@ -83,7 +83,7 @@ def create_chunked_prefix_cache_kv_indices(
         (*arguments.written(arguments.vector("chunk_kv_indices_ptr", chunk_kv_indices_ptr)), 0, 1),
         batch,
     )
-    return arguments.run(segments)
+    return arguments.run(slices)
 
 
 @Kernel
@@ -107,7 +107,7 @@ def create_flashmla_kv_indices_triton(
     if _FLASHMLA_CREATE_KV_BLOCK_SIZE % page_size:
         raise ValueError(f"PAGED_SIZE={page_size}: pass a divisor of {_FLASHMLA_CREATE_KV_BLOCK_SIZE}")
     arguments = Arguments("create_flashmla_kv_indices_triton", "req_to_token_ptr", req_to_token_ptr)
-    segments = Segments(
+    slices = Slices(
         arguments.pointer("req_to_token_ptr", req_to_token_ptr, "req_to_token_ptr_stride", req_to_token_ptr_stride),
         arguments.vector("req_pool_indices_ptr", req_pool_indices_ptr, batch),
         arguments.optional("kv_start_idx", kv_start_idx, batch),
@@ -122,7 +122,7 @@ def create_flashmla_kv_indices_triton(
         page_size,
         min(blocks * get_num_page_per_block_flashmla(page_size), MAX_INDEX),
     )
-    return arguments.run(segments)
+    return arguments.run(slices)
 
 
 def get_num_page_per_block_flashmla(page_size: int = 64) -> int:

@@ -3,7 +3,7 @@
 from torch import get_num_threads
 
 from pagefold._backends.cpu import arguments, chosen_isa, library
-from pagefold._backends.cpu.arguments import DTYPES, block, view
+from pagefold._backends.cpu.arguments import DTYPES, pack, view
 from pagefold._backends.cpu.checks import check_scales
 from pagefold._contract.calls import AppendCall, Launch
 
@@ -13,14 +13,14 @@ def bind(like: AppendCall) -> Launch[AppendCall]:
     if not slots.numel():
         return lambda call: check_scales(call.pool)
     core, source = library.load(), (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
-    first = block(0, *core.threads(), *arguments.bind_pool(pool)(pool), *arguments.slots(slots), *source)
-    pack, value_offset = arguments.repeating(first, 9), arguments.value_offset(pool)
+    first = pack(0, *core.threads(), *arguments.bind_pool(pool)(pool), *arguments.slots(slots), *source)
+    repack, value_offset = arguments.repeating(first, 9), arguments.value_offset(pool)
 
     def launch(call: AppendCall) -> None:
         (keys, values, k_scale, v_scale, _, _), k, v, slots = call
         if k_scale is not None:
             check_scales(call.pool)
-        fields = pack(
+        fields = repack(
             chosen_isa(core),
             get_num_threads(),
             keys.data_ptr(),

@@ -24,7 +24,7 @@ _NO_READS, _NO_SLOTS = (0,) * 7, (0,) * 9
 _NO_VECTOR, _NO_TREE, _NO_TABLE, _NO_SPANS = ((0,) * fields for fields in (3, 4, 5, 6))
 
 
-def block(*fields: int) -> bytes:
+def pack(*fields: int) -> bytes:
     return struct.pack(f"={len(fields)}q", *fields)
 
 

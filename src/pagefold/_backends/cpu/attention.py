@@ -1,4 +1,4 @@
-"""Attention on the CPU: the argument block `Attention` of csrc/arguments.h."""
+"""Attention on the CPU: the argument struct `Attention` of csrc/arguments.h."""
 
 from torch import get_num_threads
 
@@ -17,7 +17,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
         *(*arguments.bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *view(out), 0),
         *(scoring.scale, scoring.softcap or 0.0, 0, 0),
     )
-    pack, attend, value_offset = arguments.repeating(first, 12), core.attend, arguments.value_offset(pool)
+    repack, attend, value_offset = arguments.repeating(first, 12), core.attend, arguments.value_offset(pool)
 
     # Spelt out, since each call of a helper, and each starred argument, would add a hundredth to a small step.
     def launch(call: AttentionCall) -> None:
@@ -25,7 +25,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
         table, k_scale, v_scale = schedule.page_table, pool.k_scale, pool.v_scale
         if k_scale is not None:
             check_scales(pool)
-        fields = pack(
+        fields = repack(
             get_num_threads(),
             schedule.rows.data_ptr(),
             0 if table is None else table.data_ptr(),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pagefold._backends.cpu import arguments, indices, library
-from pagefold._backends.cpu.arguments import bind_pool, block
+from pagefold._backends.cpu.arguments import bind_pool, pack
 from pagefold._contract import index_calls
 from pagefold._contract.calls import AppendCall, AttentionCall, PlanCall, SparseCall
 from pagefold._contract.geometry import Pool
@@ -25,9 +25,7 @@ def check(call: object) -> None:
             check_reads(call.schedule, len(call.q), call.pool)
         case AppendCall():
             slots = call.slots.cpu()
-            core.raise_for(
-                core.check_slots(block(*arguments.slots(slots)), block(*arguments.extent(call.pool.k.shape)))
-            )
+            core.raise_for(core.check_slots(pack(*arguments.slots(slots)), pack(*arguments.extent(call.pool.k.shape))))
             check_scales(call.pool)
         case SparseCall():
             for index, source in enumerate(call.sources):
@@ -35,21 +33,21 @@ def check(call: object) -> None:
                     check_reads(source.keys, len(call.q), source.pool)
                     continue
                 source = _on_host(source)
-                fields = block(*bind_pool(source.pool)(source.pool), *arguments.selected_keys(source, len(call.q)))
-                core.raise_for(core.check_source(fields, block(index, len(call.q))))
+                fields = pack(*bind_pool(source.pool)(source.pool), *arguments.selected_keys(source, len(call.q)))
+                core.raise_for(core.check_source(fields, pack(index, len(call.q))))
                 check_scales(source.pool)
 
 
 def check_step(step: Step, tokens: int, page_size: int | None) -> None:
     """Its tensors are on the host, but for the table, of which only the shape is read."""
     core = library.load()
-    core.raise_for(core.check_step(block(*arguments.step(step, tokens, page_size))))
+    core.raise_for(core.check_step(pack(*arguments.step(step, tokens, page_size))))
 
 
 def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
     core, schedule = library.load(), _on_host(schedule)
-    reads = block(*arguments.reads(schedule.rows, schedule.page_table, tokens))
-    core.raise_for(core.check_reads(reads, block(*arguments.extent(pool.k.shape))))
+    reads = pack(*arguments.reads(schedule.rows, schedule.page_table, tokens))
+    core.raise_for(core.check_reads(reads, pack(*arguments.extent(pool.k.shape))))
     check_scales(pool)
 
 
@@ -63,8 +61,8 @@ def check_scales(pool: Pool) -> None:
 
 def check_builder(call: index_calls.Call, operands: Sequence[index_calls.Operand]) -> None:
     """Runs it on copies of all the memory from each tensor's first element to its last, so that strides stay true."""
-    spans = [tensor.as_strided(((end - begin) // tensor.itemsize,), (1,)) for _, tensor, begin, end in operands]
-    copies = [span.to("cpu", copy=True) for span in spans]
+    extents = [tensor.as_strided(((end - begin) // tensor.itemsize,), (1,)) for _, tensor, begin, end in operands]
+    copies = [extent.to("cpu", copy=True) for extent in extents]
     call = index_calls.relocated(call, {label: copy.data_ptr() for label, copy in enumerate(copies)})
     if isinstance(call, index_calls.WindowSlots):
         call = call._replace(step=_on_host(call.step))

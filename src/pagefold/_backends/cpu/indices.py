@@ -13,8 +13,8 @@ from pagefold._contract.index_calls import (
     NewEntries,
     Pages,
     SeenEntries,
-    Segments,
     Site,
+    Slices,
     SlotRows,
     TokenFacts,
     WindowSlots,
@@ -24,7 +24,7 @@ from pagefold._contract.index_calls import (
 _FUNCTIONS = {
     Pages: "list_pages",
     WindowSlots: "list_window_slots",
-    Segments: "copy_segments",
+    Slices: "copy_slices",
     TokenFacts: "describe_tokens",
     SlotRows: "list_slot_rows",
     WorkspaceRows: "list_workspace_rows",
@@ -36,16 +36,16 @@ _pack_threads = struct.Struct("=2q").pack
 
 
 def bind(call: Call, site: Site) -> Launch:
-    parts: tuple[Any, ...] = call
+    members: tuple[Any, ...] = call
     if isinstance(call, WindowSlots):
-        parts = (*call[:-1], arguments.step(call.step, call.lens[3], call.page_size))
+        members = (*call[:-1], arguments.step(call.step, call.lens[3], call.page_size))
     fields: list[int] = []
-    for part in parts:
-        if type(part) is tuple:
-            fields += part
+    for member in members:
+        if type(member) is tuple:
+            fields += member
         else:
-            fields.append(part)
-    core, block = library.load(), arguments.block(*fields)
+            fields.append(member)
+    core, packed = library.load(), arguments.pack(*fields)
     function = getattr(core, _FUNCTIONS[type(call)])
     last = (0, 0, b"")  # the threads that it last ran on, and its whole struct then
 
@@ -54,7 +54,7 @@ def bind(call: Call, site: Site) -> Launch:
         pool, threads, given = last
         if threads != get_num_threads() or pool != core.parallel_for:
             pool, threads = core.parallel_for, get_num_threads()
-            last = pool, threads, (given := _pack_threads(pool, threads) + block)
+            last = pool, threads, (given := _pack_threads(pool, threads) + packed)
         if status := function(given):
             try:
                 core.raise_for(status)

@@ -20,7 +20,7 @@ def list_jobs(rows: Tensor, q: Tensor, pool: Pool, threads: int) -> tuple[list[t
     def fill(jobs: Tensor) -> int:
         count = ctypes.c_int64()
         results = len(jobs), jobs.data_ptr(), ctypes.addressof(count), ctypes.addressof(workers)
-        core.raise_for(core.list_jobs(arguments.block(*step, arguments.DTYPES[q.dtype], q.shape[1], *results)))
+        core.raise_for(core.list_jobs(arguments.pack(*step, arguments.DTYPES[q.dtype], q.shape[1], *results)))
         return count.value
 
     jobs = torch.empty((fill(torch.empty(0)), 2), dtype=torch.int64, device="cpu")

@@ -18,7 +18,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
 class Library:
-    """The functions of csrc/api.cpp. Those that take argument blocks return a status for `raise_for`.
+    """The functions of csrc/api.cpp. Those that take argument structs return a status for `raise_for`.
 
     Signal handlers run during a long call, and an error that one raises ends it.
     """
@@ -37,7 +37,7 @@ class Library:
         self.merge = self._function("merge", pointers=2)
         self.list_pages = self._function("list_pages", pointers=1)
         self.list_window_slots = self._function("list_window_slots", pointers=1)
-        self.copy_segments = self._function("copy_segments", pointers=1)
+        self.copy_slices = self._function("copy_slices", pointers=1)
         self.describe_tokens = self._function("describe_tokens", pointers=1)
         self.list_slot_rows = self._function("list_slot_rows", pointers=1)
         self.list_workspace_rows = self._function("list_workspace_rows", pointers=1)
@@ -58,7 +58,7 @@ class Library:
 
     def _function(self, name: str, pointers: int) -> Callable[..., int]:
         function = self._native[f"pagefold_{name}"]
-        if pointers > 1:  # the first is a block of bytes, which ctypes passes sooner if it is not told the type
+        if pointers > 1:  # the first is a string of bytes, which ctypes passes sooner if it is not told the type
             function.argtypes = [ctypes.c_void_p] * pointers
         return function
 

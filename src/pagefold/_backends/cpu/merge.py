@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pagefold._backends.cpu import chosen_isa, library
-from pagefold._backends.cpu.arguments import DTYPES, address, block, view
+from pagefold._backends.cpu.arguments import DTYPES, address, pack, view
 from pagefold._contract.calls import Launch, MergeCall
 
 
@@ -15,6 +15,6 @@ def _merge(call: MergeCall) -> None:
     core, (outs, lses, sink_logits, out, lse) = library.load(), call
     narrowest = min((out, *outs), key=Tensor.element_size).dtype
     sizes, result = (DTYPES[narrowest], *out.shape, len(outs)), (*view(out), lse.data_ptr())
-    fields = block(chosen_isa(core), *core.threads(), *sizes, address(sink_logits), *result)
-    parts = b"".join(block(*view(part), *view(part_lse)) for part, part_lse in zip(outs, lses, strict=True))
+    fields = pack(chosen_isa(core), *core.threads(), *sizes, address(sink_logits), *result)
+    parts = b"".join(pack(*view(part), *view(part_lse)) for part, part_lse in zip(outs, lses, strict=True))
     core.raise_for(core.merge(fields, parts))

@@ -1,13 +1,13 @@
-"""The CPU's indexer: the argument block `EntryScores` of csrc/arguments.h."""
+"""The CPU's indexer: the argument struct `EntryScores` of csrc/arguments.h."""
 
 from pagefold._backends.cpu import chosen_isa, library
-from pagefold._backends.cpu.arguments import DTYPES, address, bind_pool, block, optional_view, view
+from pagefold._backends.cpu.arguments import DTYPES, address, bind_pool, optional_view, pack, view
 from pagefold._contract.calls import EntryScores
 
 
 def run(call: EntryScores) -> None:
     core, q, weights = library.load(), call.q, call.weights.float()
-    fields = block(
+    fields = pack(
         *(chosen_isa(core), *core.threads(), *bind_pool(call.pool)(call.pool)),
         *(DTYPES[q.dtype], *q.shape[:2], *view(q)),
         *(*view(weights), *view(call.page_table), *optional_view(call.within, 2), *view(call.scores)),

@@ -1,9 +1,9 @@
-"""Sparse attention on the CPU: the argument blocks `SparseAttention` and `Selection` of csrc/arguments.h."""
+"""Sparse attention on the CPU: the argument structs `SparseAttention` and `Selection` of csrc/arguments.h."""
 
 import struct
 
 from pagefold._backends.cpu import arguments, chosen_isa, library
-from pagefold._backends.cpu.arguments import DTYPES, address, bind_pool, block, view
+from pagefold._backends.cpu.arguments import DTYPES, address, bind_pool, pack, view
 from pagefold._backends.cpu.checks import check_scales
 from pagefold._contract import settings
 from pagefold._contract.calls import (
@@ -19,11 +19,11 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     sizes, tokens = (DTYPES[like.q.dtype], *like.q.shape[:2], len(pools)), len(like.q)
 
     def launch(call: SparseCall) -> None:
-        work, blocks = (chosen_isa(core), *core.threads(), settings.forced_splits or 0), []
+        work, selections = (chosen_isa(core), *core.threads(), settings.forced_splits or 0), []
         for fields, source in zip(pools, call.sources, strict=True):
             check_scales(source.pool)
-            blocks.append(block(*fields(source.pool), *arguments.selected_keys(source, tokens)))
+            selections.append(pack(*fields(source.pool), *arguments.selected_keys(source, tokens)))
         places = *view(call.q), *view(call.out), address(call.lse), address(call.max_logits), address(call.sink_logits)
-        core.raise_for(core.attend_sparse(_CALL.pack(*work, *sizes, *places, call.scale), b"".join(blocks)))
+        core.raise_for(core.attend_sparse(_CALL.pack(*work, *sizes, *places, call.scale), b"".join(selections)))
 
     return launch

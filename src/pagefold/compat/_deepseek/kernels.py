@@ -99,7 +99,7 @@ def _compute_swa_indices_and_lens_kernel(
         seq_lens,
         window_table=table,
         window_page_size=page_size,
-        window_span=page_size,
+        window_pitch=page_size,
         window=validate.integer("window_size", window_size, 1, MAX_LENGTH),
         window_columns=width,
         most_keys=width,

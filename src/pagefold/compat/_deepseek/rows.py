@@ -61,7 +61,7 @@ def _entry_slots(
         arguments.vector("token_to_req_indices", token_to_req_indices, tokens),
         pick_table=arguments.matrix("block_table", block_table),
         pick_page_size=page_size,
-        pick_span=page_size,
+        pick_pitch=page_size,
         given=tokens,
         given_picks=picks,
         given_valid=arguments.vector("is_valid_token", is_valid_token, tokens, FLAGS),
@@ -271,8 +271,8 @@ def mixed_sparse_indices(
     window_table = pick_table = arguments.matrix("swa_block_table", swa_block_table, 0, INT32)
     if compressed_block_table is not None:
         pick_table = arguments.matrix("compressed_block_table", compressed_block_table, 0, INT32)
-    window_page_size, window_span = _paging("swa_block_size", swa_block_size, "swa_block_span", swa_block_span)
-    pick_page_size, pick_span = _paging(
+    window_page_size, window_pitch = _paging("swa_block_size", swa_block_size, "swa_block_span", swa_block_span)
+    pick_page_size, pick_pitch = _paging(
         "compressed_block_size", compressed_block_size, "compressed_block_span", compressed_block_span
     )
     image = validate.integer("max_image_tokens", max_image_tokens, 0, _MAX_COLUMNS)
@@ -291,7 +291,7 @@ def mixed_sparse_indices(
         seq_lens=lengths,
         pick_table=pick_table,
         pick_page_size=pick_page_size,
-        pick_span=pick_span,
+        pick_pitch=pick_pitch,
         given=decodes,
         given_picks=given_picks,
         given_valid=given_valid,
@@ -300,7 +300,7 @@ def mixed_sparse_indices(
         given_blocks=moves_draft_blocks and given_width > window,
         window_table=window_table,
         window_page_size=window_page_size,
-        window_span=window_span,
+        window_pitch=window_pitch,
         window=window,
         window_columns=given_width + image,
         most_keys=window + image,

@@ -81,7 +81,7 @@ def write_step(
             lengths,
             window_table=table,
             window_page_size=page_size,
-            window_span=page_size,
+            window_pitch=page_size,
             window=window,
             window_columns=width,
             most_keys=width,

@@ -7,7 +7,7 @@ from pagefold._backends.triton.indices import (
     best_entries,
     entries,
     lists,
-    segments,
+    slices,
     token_facts,
     token_rows,
     window_slots,
@@ -19,8 +19,8 @@ from pagefold._contract.index_calls import (
     NewEntries,
     Pages,
     SeenEntries,
-    Segments,
     Site,
+    Slices,
     SlotRows,
     TokenFacts,
     WindowSlots,
@@ -29,7 +29,7 @@ from pagefold._contract.index_calls import (
 
 _BUILDERS: dict[type, Callable[[Any, Site], Launch]] = {
     Pages: lists.list_pages,
-    Segments: segments.copy_segments,
+    Slices: slices.copy_slices,
     WindowSlots: window_slots.list_window_slots,
     TokenFacts: token_facts.describe_tokens,
     SlotRows: token_rows.list_slot_rows,

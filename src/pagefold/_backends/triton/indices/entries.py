@@ -16,7 +16,7 @@ from pagefold._backends.triton.indices.views import (
     is_fault,
     load,
     load_count,
-    load_run,
+    load_slice,
     no_fault,
     report,
     size_of,
@@ -58,7 +58,7 @@ def _lacks_page(
     begin, columns = first // page_size, tl.where(first < end, (end - 1) // page_size + 1, 0)
     lane, lacks = tl.arange(0, _PAGES_AT_ONCE), tl.zeros([_PAGES_AT_ONCE], tl.int1)
     for column in range(begin, tl.minimum(columns, size_of(table)), _PAGES_AT_ONCE):
-        lacks |= unsigned(load_run(table, request, tl.cast(column, tl.int32), columns - column, lane)) >= pages
+        lacks |= unsigned(load_slice(table, request, tl.cast(column, tl.int32), columns - column, lane)) >= pages
     return (columns > size_of(table)) | (tl.max(lacks.to(tl.int32)) != 0)
 
 

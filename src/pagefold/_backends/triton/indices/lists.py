@@ -11,13 +11,13 @@ from pagefold._backends.triton.indices.views import (
     blame,
     clamp,
     load,
-    load_run,
+    load_slice,
     no_fault,
     report,
     report_negative,
     size_of,
     store,
-    store_run,
+    store_slice,
     unsigned,
 )
 from pagefold._backends.triton.records import MAX_LENGTH
@@ -116,8 +116,8 @@ def _list_pages(
         fault = check_offsets(query_offsets, size_of(seq_lens), own, 0, MAX_LENGTH, fault)
         unseen = tl.maximum(cached - back, 0) // PAGE_SIZE - first_page  # listed, but free to hold anything
         for first in range(tl.program_id(1) * BLOCK, pages, tl.num_programs(1) * BLOCK):
-            page = load_run(table, own, first_page + first, pages - first, lane)
-            store_run(indices, None, offset + first, pages - first, lane, page)
+            page = load_slice(table, own, first_page + first, pages - first, lane)
+            store_slice(indices, None, offset + first, pages - first, lane, page)
             report_negative(word, table, own, tl.where(lane < unseen - first, 0, as_index(page)))
         offset += pages
         store(indptr, None, own + 1, tl.minimum(offset, room), leads)

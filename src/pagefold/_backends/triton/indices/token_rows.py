@@ -54,9 +54,9 @@ def list_slot_rows(call: SlotRows, site: Site) -> Launch:
         (call.rows, 1),
         _warps(max(window_reach, pick_reach)),
         call.window_page_size,
-        call.window_span,
+        call.window_pitch,
         call.pick_page_size,
-        call.pick_span,
+        call.pick_pitch,
         call.window_columns,
         call.ratio,
         call.given_blocks,
@@ -97,13 +97,13 @@ def _picks_taken(position: tl.tensor, topk: tl.tensor, RATIO: tl.constexpr) -> t
 
 
 @triton.jit
-def _respaced(slot: tl.tensor, PAGE_SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
-    if SPAN == PAGE_SIZE:
+def _respaced(slot: tl.tensor, PAGE_SIZE: tl.constexpr, PITCH: tl.constexpr) -> tl.tensor:
+    if PITCH == PAGE_SIZE:
         moved = tl.maximum(slot, -1)
     else:
         page = slot.to(tl.uint32) // PAGE_SIZE
-        fits = (slot >= 0) & (page <= (2**31 - PAGE_SIZE) // SPAN)
-        moved = tl.where(fits, slot + page.to(tl.int32) * (SPAN - PAGE_SIZE), -1)
+        fits = (slot >= 0) & (page <= (2**31 - PAGE_SIZE) // PITCH)
+        moved = tl.where(fits, slot + page.to(tl.int32) * (PITCH - PAGE_SIZE), -1)
     return moved
 
 
@@ -118,7 +118,7 @@ def _write_picks(
     table: tl.tuple,
     request: tl.tensor,
     PAGE_SIZE: tl.constexpr,
-    SPAN: tl.constexpr,
+    PITCH: tl.constexpr,
     REACH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -135,12 +135,12 @@ def _write_picks(
                 entry = tl.where(column < taken, entry, -1)
             pick = as_index(entry)
             if request is None:
-                slot = _respaced(pick, PAGE_SIZE, SPAN)
+                slot = _respaced(pick, PAGE_SIZE, PITCH)
             else:
-                slot = slots_of(table, request, pick, PAGE_SIZE, SPAN)
+                slot = slots_of(table, request, pick, PAGE_SIZE, PITCH)
             store(out, row, start + column, slot, None, ALIGNED)
             count += min(REACH, _BLOCK) + tl.sum(pick >> 31)
-            if request is not None or SPAN != PAGE_SIZE:
+            if request is not None or PITCH != PAGE_SIZE:
                 lacks |= lacks_slot(tl.where(entry < 0, -1, 0) if entry.dtype == tl.int64 else pick, slot)
     return count, lacks
 
@@ -185,9 +185,9 @@ def _list_slot_rows(
     word: tl.tensor,
     EARLY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    SPAN: tl.constexpr,
+    PITCH: tl.constexpr,
     PICK_PAGE_SIZE: tl.constexpr,
-    PICK_SPAN: tl.constexpr,
+    PICK_PITCH: tl.constexpr,
     WINDOW_COLUMNS: tl.constexpr,
     RATIO: tl.constexpr,
     GIVEN_BLOCKS: tl.constexpr,
@@ -223,21 +223,21 @@ def _list_slot_rows(
                 if GIVEN_BLOCKS:
                     source = tl.where(column < kept, column, tl.where(column < window, -1, column - window + kept))
                 plain = load_index(given_window, row, source, None, ALIGNED)
-                slot = _respaced(plain, PAGE_SIZE, SPAN)
+                slot = _respaced(plain, PAGE_SIZE, PITCH)
                 store(out, row, column, slot, column < start, ALIGNED)
-                if SPAN != PAGE_SIZE:
+                if PITCH != PAGE_SIZE:
                     fault = blame(fault, given_window, row, lacks_slot(tl.where(column < start, plain, -1), slot))
         if given_valid[1] != 0:
             counted, lacks = _write_picks(
                 out, row, start, given_picks, row, None, pick_table, tl.where(picking, request, -1),
-                PICK_PAGE_SIZE, PICK_SPAN, PICK_REACH, ALIGNED,
+                PICK_PAGE_SIZE, PICK_PITCH, PICK_REACH, ALIGNED,
             )  # fmt: skip
             counted, fault = tl.where(picking, counted, 0), blame(fault, given_picks, row, picking & lacks)
             fault = blame(fault, requests, row, picking & (request.to(tl.uint32) > MAX_LENGTH))
         else:
             _, lacks = _write_picks(
                 out, row, start, given_picks, row, None, pick_table, None,
-                PICK_PAGE_SIZE, PICK_SPAN, PICK_REACH, ALIGNED,
+                PICK_PAGE_SIZE, PICK_PITCH, PICK_REACH, ALIGNED,
             )  # fmt: skip
             fault = blame(fault, given_picks, row, lacks)
         store(lens, None, row, start + counted, None)
@@ -258,12 +258,12 @@ def _list_slot_rows(
             for first in range(0, WINDOW_REACH, _BLOCK):
                 column = first + tl.arange(0, min(WINDOW_REACH, _BLOCK))
                 key = tl.where(column < keys, lo + column, -1)
-                slot = slots_of(window_table, request, key, PAGE_SIZE, SPAN)
+                slot = slots_of(window_table, request, key, PAGE_SIZE, PITCH)
                 store(out, row, column, slot, column < WINDOW_COLUMNS, ALIGNED)
                 fault = blame(fault, window_table, request, lacks_slot(key, slot))
         _, lacks = _write_picks(
             out, row, WINDOW_COLUMNS, picks, row - given, taken, pick_table, request,
-            PICK_PAGE_SIZE, PICK_SPAN, PICK_REACH, ALIGNED,
+            PICK_PAGE_SIZE, PICK_PITCH, PICK_REACH, ALIGNED,
         )  # fmt: skip
         fault = first_of(cause, blame(fault, picks, row - given, lacks))
         store(lens, None, row, keys if pick_table[1] == 0 else WINDOW_COLUMNS + taken, None)

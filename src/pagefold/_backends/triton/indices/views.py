@@ -164,7 +164,7 @@ def store(
 
 
 @triton.jit
-def _run(
+def _slice(
     view: tl.tuple, row: tl.tensor, start: tl.tensor, count: tl.tensor, lane: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """`_place` for `start + lane` where `lane < count`, with one comparison for each lane."""
@@ -176,23 +176,23 @@ def _run(
 
 
 @triton.jit
-def load_run(view: tl.tuple, row: tl.tensor, start: tl.tensor, count: tl.tensor, lane: tl.tensor) -> tl.tensor:
+def load_slice(view: tl.tuple, row: tl.tensor, start: tl.tensor, count: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """`count` elements from `start`, then zeros. `lane` counts from 0."""
-    pointer, inside = _run(view, row, start, count, lane)
+    pointer, inside = _slice(view, row, start, count, lane)
     return tl.load(pointer, mask=inside, other=0)
 
 
 @triton.jit
-def store_run(
+def store_slice(
     view: tl.tuple, row: tl.tensor, start: tl.tensor, count: tl.tensor, lane: tl.tensor, value: tl.tensor
 ) -> None:
-    pointer, inside = _run(view, row, start, count, lane)
+    pointer, inside = _slice(view, row, start, count, lane)
     tl.store(pointer, value.to(pointer.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def slots_of(
-    table: tl.tuple, request: tl.tensor, key: tl.tensor, PAGE_SIZE: tl.constexpr, SPAN: tl.constexpr
+    table: tl.tuple, request: tl.tensor, key: tl.tensor, PAGE_SIZE: tl.constexpr, PITCH: tl.constexpr
 ) -> tl.tensor:
     """int32. -1 for a negative key, for one beyond the table, and for a page that is negative or passes int32."""
     slot = tl.full(key.shape, -1, tl.int32)
@@ -201,8 +201,8 @@ def slots_of(
         held = tl.minimum(tl.minimum(columns, (2**31 - 1) // PAGE_SIZE + 1).to(tl.uint32) * PAGE_SIZE, 2**31)
         place = key.to(tl.uint32)
         page = tl.load(first + (place // PAGE_SIZE).to(tl.int64) * table[2], mask=place < held, other=-1)
-        slot = page.to(tl.int32) * SPAN + (place % PAGE_SIZE).to(tl.int32)
-        slot = tl.where(unsigned(page) <= (2**31 - PAGE_SIZE) // SPAN, slot, -1)
+        slot = page.to(tl.int32) * PITCH + (place % PAGE_SIZE).to(tl.int32)
+        slot = tl.where(unsigned(page) <= (2**31 - PAGE_SIZE) // PITCH, slot, -1)
     return slot
 
 
