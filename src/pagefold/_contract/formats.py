@@ -17,7 +17,7 @@ class Packing(NamedTuple):
     scales: str
     scale_bytes: int  # of a token
     split: bool = True  # a page holds all its tokens' data and then all their scales, whatever the tensor's shape says
-    least_top: float = 0.0  # the writer's floors: of a group's largest magnitude, and of its scale before rounding
+    least_amax: float = 0.0  # the writer's floors: of a group's largest magnitude, and of its scale before rounding
     least_scale: float = 0.0
 
     @property
@@ -64,12 +64,12 @@ _TABLE = (  # in the order of `Dtype` in csrc/arguments.h
     KvFormat("float8_e4m3fn", torch.float8_e4m3fn, has_head_scales=True),
     KvFormat("float8_e5m2", torch.float8_e5m2, has_head_scales=True),
     _packed("fp8_656", Packing(656, 576, 512, "e4m3", 128, "float32", 16, split=False, least_scale=1e-4)),
-    _packed("fp8_584", Packing(584, 512, 448, "e4m3", 64, "ue8m0", 8, least_top=1e-4)),
-    _packed("fp8_528", Packing(528, 512, 512, "e4m3", 32, "ue8m0", 16, least_top=1e-4)),
+    _packed("fp8_584", Packing(584, 512, 448, "e4m3", 64, "ue8m0", 8, least_amax=1e-4)),
+    _packed("fp8_528", Packing(528, 512, 512, "e4m3", 32, "ue8m0", 16, least_amax=1e-4)),
     _packed("nvfp4_288", Packing(288, 512, 512, "e2m1", 16, "e4m3", 32, least_scale=2**-9)),
-    _packed("fp8_132", Packing(132, 128, 128, "e4m3", 128, "float32", 4, least_top=1e-4)),
+    _packed("fp8_132", Packing(132, 128, 128, "e4m3", 128, "float32", 4, least_amax=1e-4)),
     _packed("mxfp4_68", Packing(68, 128, 128, "e2m1", 32, "ue8m0", 4, least_scale=2**-126)),
-    _packed("fp8_528_interleaved", Packing(528, 512, 512, "e4m3", 32, "ue8m0", 16, split=False, least_top=1e-4)),
+    _packed("fp8_528_interleaved", Packing(528, 512, 512, "e4m3", 32, "ue8m0", 16, split=False, least_amax=1e-4)),
     _packed("nvfp4_288_interleaved", Packing(288, 512, 512, "e2m1", 16, "e4m3", 32, split=False, least_scale=2**-9)),
     _packed("fp8_528_group128", Packing(528, 512, 512, "e4m3", 128, "float32", 16, split=False, least_scale=1e-4)),
 )

@@ -47,7 +47,7 @@ def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionC
     gpu, geometry, tokens = tuning.gpu_of(q.device), pool.geometry(q), q.shape[0]
     tile = tuning.tiling(gpu, geometry, launch.wide)
     k, v = packed.sides(pool)
-    lanes, pages = tuning.packing(tile, geometry).lanes, min(k.shape[0], 2**31 - 1)
+    head_groups, pages = tuning.packing(tile, geometry).head_groups, min(k.shape[0], 2**31 - 1)
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
     compact = is_compact(k, k_strides, v_strides)
@@ -57,14 +57,14 @@ def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionC
         flash.attend,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        # Fusing the scale into `score - top` would leave the rounding error of a huge top score in the exponent.
+        # Fusing the scale into `score - row_max` would leave the rounding error of a huge maximum in the exponent.
         # Nor may an invariant kernel round one sum in two ways.
         enable_fp_fusion=raw_scores and not launch.segment,
         **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
     )
-    seats, word, device = (launch.pieces + 1) * lanes, faults.word_for(q.device), q.get_device()
-    counts, states = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
-    needs = 1 + seats * counts, seats * states * tile.rows * (tuning.widths(geometry).value + 4)
+    seats, word, device = (launch.stripes + 1) * head_groups, faults.word_for(q.device), q.get_device()
+    counts, slots = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
+    needs = 1 + seats * counts, seats * slots * tile.rows * (tuning.widths(geometry).value + 4)
 
     def run_pass(call: AttentionCall, work: Work) -> None:
         schedule, q, pool, scoring, out, lse = call
@@ -73,9 +73,9 @@ def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionC
         absent = partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
         attend.launch(
             alignments(q, k, v, out),
-            ((work.cuts.numel() // CUT.WIDTH - 1) * lanes, 1, 1),
+            ((work.cuts.numel() // CUT.WIDTH - 1) * head_groups, 1, 1),
             *(*work, counters, partials, word),
-            *(rows, rows.shape[0], schedule.buffers[0], *with_stride(table), lanes, seats, tokens, pages),
+            *(rows, rows.shape[0], schedule.buffers[0], *with_stride(table), head_groups, seats, tokens, pages),
             *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
             *(*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
             *((absent, 0) if lse is None else (lse, geometry.heads)),

@@ -64,8 +64,8 @@ def _compress(
     SUM: tl.constexpr = tl.float64 if HEADS * RATIO > 32 * TERMS else tl.float32  # whose rounding grows with the trips
     result = tl.zeros([CHANNELS], SUM)
     if request >= 0:
-        top = tl.full([CHANNELS], -3.4028234e38, tl.float32)  # finite, so that `-inf - top` is no NaN
-        total = tl.zeros([CHANNELS], SUM)
+        row_max = tl.full([CHANNELS], -3.4028234e38, tl.float32)  # finite, so that `-inf - row_max` is no NaN
+        row_sum = tl.zeros([CHANNELS], SUM)
         for first in range(0, HEADS * RATIO, TERMS):
             term = first + tl.arange(0, TERMS).to(tl.int64)
             position, head = own - (HEADS - 1) * RATIO + term, term // RATIO
@@ -82,9 +82,9 @@ def _compress(
             place = (page * value_page_stride + offset * value_slot_stride + head * value_head_stride) * UNIT
             terms = tl.load(values + place[:, None] + channel, mask, 0.0).to(tl.float32)
 
-            new_top = tl.maximum(top, tl.max(logits, 0))
-            weights, decay = tl.exp(logits - new_top), tl.exp(top - new_top)
-            top, total = new_top, total * decay + tl.sum(weights, 0)
+            new_max = tl.maximum(row_max, tl.max(logits, 0))
+            weights, decay = tl.exp(logits - new_max), tl.exp(row_max - new_max)
+            row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 0)
             result = result * decay + tl.sum(weights * terms, 0)
-        result /= total
+        result /= row_sum
     tl.store(out + row * DIM + channel, tl.where(request == _BAD_REQUEST, float("nan"), result), channel < DIM)

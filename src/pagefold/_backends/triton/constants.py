@@ -22,7 +22,7 @@ class Constants(packed.Storage):
     key_tail: tl.constexpr
     value_dim: tl.constexpr
     value_width: tl.constexpr
-    latent: tl.constexpr  # the key's first part is the value
+    latent: tl.constexpr  # the key's first `key_head` columns are the value
     fp8: tl.constexpr  # see `formats`
     q_unit: tl.constexpr  # see `launch.outer_strides`
     kv_unit: tl.constexpr
@@ -31,8 +31,8 @@ class Constants(packed.Storage):
     unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, which pays where arithmetic is the limit
     shares_rows: tl.constexpr  # two groups of warps share 64 rows, each with half of a block's keys; see `sweep`
     sum_lanes: tl.constexpr  # a row's weights are summed in this many columns, so that threads need not meet
-    fold_rows: tl.constexpr  # partial results are folded in slabs of [fold_parts, fold_rows, value_width]
-    fold_parts: tl.constexpr
+    combine_rows: tl.constexpr  # partials are combined in slabs of [combine_splits, combine_rows, value_width]
+    combine_splits: tl.constexpr
     run_keys: tl.constexpr  # see `runs`
     segment: tl.constexpr  # see `tuning.Pass`
 
@@ -56,7 +56,7 @@ def constants(
     tile = tuning.tiling(gpu, geometry, wide)
     heads, (key_head, key_tail, width) = tuning.packing(tile, geometry).heads, tuning.widths(geometry)
     slab_rows = max(4096, tile.warps * 1024) // width
-    fold_rows = min(slab_rows, tile.rows if wide else triton.next_power_of_2(heads))
+    combine_rows = min(slab_rows, tile.rows if wide else triton.next_power_of_2(heads))
     shares_rows = tile.rows == 64 and tile.warps == 8 and geometry.latent
     multiplies = tile.rows >= 64 if segment else bool(wide)
     values = {
@@ -81,8 +81,8 @@ def constants(
         "unmasked_inner": multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows,
         "shares_rows": shares_rows,
         "sum_lanes": 1 if shares_rows else 8 if tile.rows >= 64 else tile.keys,
-        "fold_rows": fold_rows,
-        "fold_parts": min(slab_rows // fold_rows, 8),
+        "combine_rows": combine_rows,
+        "combine_splits": min(slab_rows // combine_rows, 8),
         "run_keys": tuning.run_keys(geometry),
         "segment": segment,
     }

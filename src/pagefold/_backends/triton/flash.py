@@ -1,4 +1,4 @@
-"""The attention kernel. A program takes one piece of the work for one lane; see `scheduler` and `tuning.Packing`."""
+"""The attention kernel. A program takes one stripe for one head group; see `scheduler` and `tuning.Packing`."""
 
 import triton
 import triton.language as tl
@@ -18,15 +18,15 @@ _AUDITED = tl.constexpr(16)  # tokens at a time
 def attend(
     tiles: tl.tensor,
     cuts: tl.tensor,
-    counts: tl.tensor,  # the audit's, the seats', and then each piece's arrivals for the split tile that begins in it
-    partials: tl.tensor,  # two states for each seat, and then two for each piece
+    counts: tl.tensor,  # the audit's, the seats', and then each stripe's arrivals for the split tile that begins in it
+    partials: tl.tensor,  # two for each seat, and then two for each stripe
     fault_word: tl.tensor,
     rows: tl.tensor,
     planned_tokens: tl.tensor,
     demands: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    lanes: tl.tensor,
+    head_groups: tl.tensor,
     seats: tl.tensor,  # see `runs`
     tokens: tl.tensor,
     pages: tl.tensor,
@@ -57,14 +57,14 @@ def attend(
     slopes: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    # Lanes vary fastest, so that a page's heads are read together. Later tiles see more keys, so they start first.
-    lane = tl.program_id(0) % lanes
-    piece = (tl.num_programs(0) - 1 - tl.program_id(0)) // lanes
-    LANES_A_HEAD: tl.constexpr = (S.group + S.tile_heads - 1) // S.tile_heads
-    kv_head = (lane // LANES_A_HEAD).to(tl.int64)
-    first_head = kv_head.to(tl.int32) * S.group + lane % LANES_A_HEAD * S.tile_heads
+    # Head groups vary fastest, so a page's heads are read together. Later tiles see more keys, so they start first.
+    head_group = tl.program_id(0) % head_groups
+    stripe = (tl.num_programs(0) - 1 - tl.program_id(0)) // head_groups
+    PER_KV_HEAD: tl.constexpr = (S.group + S.tile_heads - 1) // S.tile_heads  # head groups
+    kv_head = (head_group // PER_KV_HEAD).to(tl.int64)
+    first_head = kv_head.to(tl.int32) * S.group + head_group % PER_KV_HEAD * S.tile_heads
     # Interpreted, a constant less a tensor is a wrapped tensor until it is assigned, which Triton 3.7 and 3.8 refuse.
-    heads_left = S.group - lane % LANES_A_HEAD * S.tile_heads
+    heads_left = S.group - head_group % PER_KV_HEAD * S.tile_heads
     head_count = tl.minimum(heads_left, S.tile_heads)
     keys = (k + kv_head * k_head_stride * S.kv_unit, k_page_stride, k_slot_stride)
     values = (v + kv_head * v_head_stride * S.kv_unit, v_page_stride, v_slot_stride)
@@ -77,7 +77,7 @@ def attend(
     rate = scale if S.raw_scores else 1.0
     results = (out, out_token_stride, out_head_stride, lse, lse_heads, sink_logits, sink_heads, v_scale)
 
-    cut = cuts + piece.to(tl.int64) * CUT.WIDTH
+    cut = cuts + stripe.to(tl.int64) * CUT.WIDTH
     first_tile, first_block = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
     last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
     audits = (tl.load(cut + CUT.DEMAND) > pages) | (cut_request(rows, tokens, planned_tokens) >= 0)
@@ -104,10 +104,10 @@ def attend(
             while begin < end:
                 run = segments.run_at(tile, begin, S)
                 state = _sweep_in_order(begin, run[1], task, q, table, softcap, slope, S)
-                room = (arrivals, partials, seat, seats, lane, lanes)
-                whole, seat, top, total, weighted = segments.climb(state, tile, run, room, live, rate, S)
+                room = (arrivals, partials, seat, seats, head_group, head_groups)
+                whole, seat, row_max, row_sum, weighted = segments.climb(state, tile, run, room, live, rate, S)
                 if whole:
-                    _store(top, total, weighted, rate, token, head, live, results, S)
+                    _store(row_max, row_sum, weighted, rate, token, head, live, results, S)
                 begin = run[1]
         else:
             start = tl.maximum(begin, resumed)
@@ -120,30 +120,31 @@ def attend(
                 state = sweep(state, inner, task, q, table, softcap, slope, S, False)
             else:
                 state = sweep(state, (start, stop, stop, stop), task, q, table, softcap, slope, S, True)
-            top, total, weighted = state
+            row_max, row_sum, weighted = state
 
             if stop - start == blocks:
-                _store(top, total, weighted, rate, token, head, live, results, S)
+                _store(row_max, row_sum, weighted, rate, token, head, live, results, S)
             else:
-                # The runs of a split tile's part add up where that part belongs, and those of a whole one in a seat.
+                # The runs of a split add up in its own partial, and those of a whole tile in a seat.
                 if stop - start < end - begin:
                     seat = runs.take_seat(seat, arrivals, seats)
                     tl.debug_barrier()  # it may just have been read
-                share, work, split = tl.load(cut + CUT.SHARE), tl.load(tile + TILE.START), end - begin < blocks
-                first_piece = tl.where(split, work // share, 0).to(tl.int32)
-                last_piece = tl.where(split, (work + blocks - 1) // share, 0).to(tl.int32)
-                parts = (first_piece, last_piece, tl.where(split, 2 * seats + lane, 2 * seat), lanes)
-                own = _slot(tl.where(split, piece, 0), parts)
+                stripe_blocks, work = tl.load(cut + CUT.STRIPE_BLOCKS), tl.load(tile + TILE.START)
+                is_split = end - begin < blocks
+                first_stripe = tl.where(is_split, work // stripe_blocks, 0).to(tl.int32)
+                last_stripe = tl.where(is_split, (work + blocks - 1) // stripe_blocks, 0).to(tl.int32)
+                splits = (first_stripe, last_stripe, tl.where(is_split, 2 * seats + head_group, 2 * seat), head_groups)
+                own = _slot(tl.where(is_split, stripe, 0), splits)
                 runs.store(state, runs.rows_of(partials, tl.where(resumed > 0, 2 * seat + 1, own), S), live, S)
                 if resumed > 0:
-                    runs.add_stored(partials, own, 2 * seat + 1, members, rate, S)
-                folds = stop == end
-                if folds & split:  # the store's barrier and the atomic's release publish it. The last to arrive folds
-                    arrived = arrivals + seats + first_piece * lanes + lane
-                    folds = tl.atomic_add(arrived, 1, sem="acq_rel") == last_piece - first_piece
-                    tl.store(arrived, 0, mask=folds)
-                if folds:
-                    _fold(partials, parts, members, rate, results, S)
+                    runs.add_partial(partials, own, 2 * seat + 1, members, rate, S)
+                combines = stop == end
+                if combines & is_split:  # published by the store's barrier and the atomic's release
+                    arrived = arrivals + seats + first_stripe * head_groups + head_group
+                    combines = tl.atomic_add(arrived, 1, sem="acq_rel") == last_stripe - first_stripe
+                    tl.store(arrived, 0, mask=combines)
+                if combines:  # the last to arrive
+                    _combine(partials, splits, members, rate, results, S)
             resumed = tl.where(stop < end, stop, 0)
         number += tl.where(resumed == 0, 1, 0)
     runs.leave_seat(arrivals, seat)
@@ -158,7 +159,7 @@ def attend(
                 judged = tl.minimum(first + tl.arange(0, _AUDITED), tokens - 1).to(tl.int64)
                 bad = judge(fault_word, demands, rows, judged, lacking, pages, table is not None)
                 if tl.max(bad.to(tl.int32)) > 0:
-                    _store_nan(judged, bad, lanes // LANES_A_HEAD * S.group, results, S)
+                    _store_nan(judged, bad, head_groups // PER_KV_HEAD * S.group, results, S)
 
 
 @triton.jit
@@ -190,8 +191,8 @@ def _sweep_in_order(
     S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The state of a segment. Which blocks are inner depends on the tile, so it must not decide the order of a sum."""
-    top, _, weighted = softmax.start(S.rows, S.value_width)
-    state = (top, tl.zeros([S.rows, S.sum_lanes], tl.float32), weighted)
+    row_max, _, weighted = softmax.start(S.rows, S.value_width)
+    state = (row_max, tl.zeros([S.rows, S.sum_lanes], tl.float32), weighted)
     if S.unmasked_inner:
         inner_begin, inner_end = _inner_blocks(task[0], begin, end)
         edge, inner = (begin, inner_begin, inner_begin, inner_begin), (inner_begin, inner_end, inner_end, inner_end)
@@ -202,8 +203,8 @@ def _sweep_in_order(
         begin = inner_end
     if begin < end:
         state = sweep(state, (begin, end, end, end), task, q, table, softcap, slope, S, True)
-    top, totals, weighted = state
-    return top, tl.sum(totals, 1), weighted
+    row_max, row_sums, weighted = state
+    return row_max, tl.sum(row_sums, 1), weighted
 
 
 @triton.jit
@@ -224,50 +225,52 @@ def _load_query(
 
 
 @triton.jit
-def _slot(piece: tl.tensor, parts: tl.tuple) -> tl.tensor:
-    """Where a piece leaves its part of a split tile: a tile's slots lie below those of any later tile."""
-    first_piece, _, first_slot, lanes = parts
-    return (first_piece + piece) * lanes + first_slot
+def _slot(stripe: tl.tensor, splits: tl.tuple) -> tl.tensor:
+    """Where a stripe leaves its partial of a split tile: a tile's slots lie below those of any later tile."""
+    first_stripe, _, first_slot, head_groups = splits
+    return (first_stripe + stripe) * head_groups + first_slot
 
 
 @triton.jit
-def _fold(
+def _combine(
     partials: tl.tensor,
-    parts: tl.tuple,
+    splits: tl.tuple,
     members: tl.tuple,
     rate: tl.tensor,
     results: tl.tuple,
     S: tl.constexpr,
 ) -> None:
-    """Folds a split tile's parts in their own order, whichever arrived last, so that runs repeat bit for bit."""
-    for first_row in range(0, members[1] * S.tile_heads, S.fold_rows):
-        tile_row = first_row + tl.arange(0, S.fold_rows)
+    """Combines a tile's splits in their own order, whichever arrived last, so that results repeat bit for bit."""
+    for first_row in range(0, members[1] * S.tile_heads, S.combine_rows):
+        tile_row = first_row + tl.arange(0, S.combine_rows)
         token, head, live = _members(tile_row, members, S)
-        # `fold_parts` states run side by side and meet at the end, so threads exchange nothing inside the loop.
-        tops = tl.full([S.fold_parts, S.fold_rows, 1], float("-inf"), tl.float32)
-        totals = tl.zeros([S.fold_parts, S.fold_rows, 1], tl.float32)
-        sums = tl.zeros([S.fold_parts, S.fold_rows, S.value_width], tl.float32)
-        for first_piece in range(parts[0], parts[1] + 1, S.fold_parts):
-            piece = first_piece + tl.arange(0, S.fold_parts)[:, None, None]
-            partial = runs.row_of(partials, _slot(piece, parts), tile_row[None, :, None], S)
-            exists = (piece <= parts[1]) & live[None, :, None]
+        # `combine_splits` states run side by side and meet at the end, so threads exchange nothing inside the loop.
+        maxes = tl.full([S.combine_splits, S.combine_rows, 1], float("-inf"), tl.float32)
+        sums = tl.zeros([S.combine_splits, S.combine_rows, 1], tl.float32)
+        values = tl.zeros([S.combine_splits, S.combine_rows, S.value_width], tl.float32)
+        for first_stripe in range(splits[0], splits[1] + 1, S.combine_splits):
+            stripe = first_stripe + tl.arange(0, S.combine_splits)[:, None, None]
+            partial = runs.row_of(partials, _slot(stripe, splits), tile_row[None, :, None], S)
+            exists = (stripe <= splits[1]) & live[None, :, None]
             # ".cg" reads past L1, which other processors' stores do not reach.
-            part_sums = tl.load(partial + tl.arange(0, S.value_width), mask=exists, other=0.0, cache_modifier=".cg")
-            part_tops = tl.load(partial + S.value_width, mask=exists, other=float("-inf"), cache_modifier=".cg")
-            part_totals = tl.load(partial + S.value_width + 1, mask=exists, other=0.0, cache_modifier=".cg")
-            new_tops = tl.maximum(tops, part_tops)
-            weights, decay = softmax.weight(part_tops, new_tops, rate), softmax.weight(tops, new_tops, rate)
-            tops, totals, sums = new_tops, totals * decay + part_totals * weights, sums * decay + part_sums * weights
-        top = tl.max(tops, 0)
-        weights = softmax.weight(tops, top[None, :, :], rate)
-        top, total, weighted = tl.max(top, 1), tl.sum(tl.sum(totals * weights, 0), 1), tl.sum(sums * weights, 0)
-        _store(top, total, weighted, rate, token, head, live, results, S)
+            split_values = tl.load(partial + tl.arange(0, S.value_width), mask=exists, other=0.0, cache_modifier=".cg")
+            split_maxes = tl.load(partial + S.value_width, mask=exists, other=float("-inf"), cache_modifier=".cg")
+            split_sums = tl.load(partial + S.value_width + 1, mask=exists, other=0.0, cache_modifier=".cg")
+            new_maxes = tl.maximum(maxes, split_maxes)
+            weights, decay = softmax.weight(split_maxes, new_maxes, rate), softmax.weight(maxes, new_maxes, rate)
+            maxes, sums = new_maxes, sums * decay + split_sums * weights
+            values = values * decay + split_values * weights
+        row_max = tl.max(maxes, 0)
+        weights = softmax.weight(maxes, row_max[None, :, :], rate)
+        row_max, row_sum = tl.max(row_max, 1), tl.sum(tl.sum(sums * weights, 0), 1)
+        weighted = tl.sum(values * weights, 0)
+        _store(row_max, row_sum, weighted, rate, token, head, live, results, S)
 
 
 @triton.jit
 def _store(
-    top: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     weighted: tl.tensor,
     rate: tl.tensor,
     token: tl.tensor,
@@ -278,9 +281,9 @@ def _store(
 ) -> None:
     out, token_stride, head_stride, lse, lse_heads, sink_logits, sink_heads, v_scale = results
     sink_logit = tl.load(sink_logits + head, mask=live & (head < sink_heads), other=float("-inf"))
-    result, log_total = softmax.finish(top, total, weighted * v_scale, rate, sink_logit, out.dtype.element_ty)
+    result, row_lse = softmax.finish(row_max, row_sum, weighted * v_scale, rate, sink_logit, out.dtype.element_ty)
     column = tl.arange(0, S.value_width)[None, :]
     out_rows = out + (token * token_stride + head.to(tl.int64) * head_stride) * S.q_unit
     result = formats.to_result(result, out.dtype.element_ty)
     tl.store(out_rows[:, None] + column, result, mask=live[:, None] & (column < S.value_dim))
-    tl.store(lse + token * lse_heads + head, log_total, mask=live & (head < lse_heads))
+    tl.store(lse + token * lse_heads + head, row_lse, mask=live & (head < lse_heads))

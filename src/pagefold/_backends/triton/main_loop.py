@@ -21,12 +21,12 @@ def sweep(
 ) -> tuple[tl.tensor, ...]:
     """Adds two ranges of a tile's blocks, `blocks[0:2]` and `blocks[2:4]`, to a softmax `state`.
 
-    `q` gives its type alone. In an invariant plan the state's totals stay in their `S.sum_lanes` columns.
+    `q` gives its type alone. In an invariant plan the state's `row_sum` stays in its `S.sum_lanes` columns.
     Masking is a property of the loop, since a branch inside it makes the compiler repeat the softmax in three layouts.
     But if a product feeds another directly, the compiler shares it out by rows alone, and with too few rows two groups
     of warps compute the same scores. There (`S.shares_rows`) a branch hides the one from the other.
     """
-    top, total, weighted = state
+    row_max, row_sum, weighted = state
     tile, query, query_tail, keys, values, pages, source, rows, token, live, tokens, scale, rate = task
     extent = (field(tile, TILE.LO), field(tile, TILE.HI), field(tile, TILE.SINK_LO), field(tile, TILE.SINK_HI))
     route = (blocks, extent, field(tile, TILE.SINK_BLOCKS))
@@ -40,9 +40,9 @@ def sweep(
         drafts = (tl.load(tile + TILE.TOKEN) - tl.load(first_row + ROW.INDEX), tl.load(first_row + ROW.TREE_START))
 
     page = _pages(_block(0, route, S, MASKED), table, source, S, MASKED)
-    totals = total if S.segment else tl.zeros([S.rows, S.sum_lanes], tl.float32) + total[:, None] / S.sum_lanes
-    for step in range(blocks[1] - blocks[0] + blocks[3] - blocks[2]):
-        block = _block(step, route, S, MASKED)
+    row_sums = row_sum if S.segment else tl.zeros([S.rows, S.sum_lanes], tl.float32) + row_sum[:, None] / S.sum_lanes
+    for trip in range(blocks[1] - blocks[0] + blocks[3] - blocks[2]):
+        block = _block(trip, route, S, MASKED)
         key = block[0] + tl.arange(0, S.keys)
         # Keys that are not needed, or whose page does not exist, load as zeros: their memory may hold NaN.
         own_page = page if S.page_size % S.keys else tl.where(_needed(block, S, MASKED), page, -1)
@@ -51,8 +51,8 @@ def sweep(
         if S.key_tail:
             key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
         value_block = key_block if S.latent else _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
-        # A step early, so that the compiler gives all its pipeline stages to K and V.
-        page = _pages(_block(step + 1, route, S, MASKED), table, source, S, MASKED)
+        # A trip early, so that the compiler gives all its pipeline stages to K and V.
+        page = _pages(_block(trip + 1, route, S, MASKED), table, source, S, MASKED)
 
         scores = _dot(query, tl.trans(key_block), None)
         if S.key_tail and S.shares_rows:  # the compiler would make a sum into one product that feeds another
@@ -67,18 +67,18 @@ def sweep(
             key_position = _positions(key, rows, drafts, tokens) if MASKED else key
             scores -= slope[:, None] * tl.abs(position[:, None] - key_position[None, :]).to(tl.float32)
         if S.shares_rows:
-            if (blocks[0] + step < inner[0]) | (blocks[0] + step >= inner[1]):  # it sweeps only one range
+            if (blocks[0] + trip < inner[0]) | (blocks[0] + trip >= inner[1]):  # it sweeps only one range
                 scores = tl.where(_sees(block, _load_bounds(rows + token * ROW.WIDTH, live), S), scores, float("-inf"))
         elif MASKED:
             scores = tl.where(_sees(block, bounds, S), scores, float("-inf"))
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = softmax.key_weight(scores, new_top[:, None], rate, q.dtype.element_ty)
-        decay = softmax.weight(top, new_top, rate)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = softmax.key_weight(scores, new_max[:, None], rate, q.dtype.element_ty)
+        decay = softmax.weight(row_max, new_max, rate)
         sums = tl.sum(tl.reshape(weights, [S.rows, S.keys // S.sum_lanes, S.sum_lanes]), 1)
-        top, totals = new_top, totals * decay[:, None] + sums
+        row_max, row_sums = new_max, row_sums * decay[:, None] + sums
         weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
-    return top, totals if S.segment else tl.sum(totals, 1), weighted
+    return row_max, row_sums if S.segment else tl.sum(row_sums, 1), weighted
 
 
 @triton.jit
@@ -93,11 +93,11 @@ def _unsigned(page: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _block(step: tl.tensor, route: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A sweep's `step`-th block: its first key, the keys that it serves (none past the last step), and if sinks."""
+def _block(trip: tl.tensor, route: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A sweep's `trip`-th block: its first key, the keys that it serves (none past the last trip), and if sinks."""
     blocks, extent, sink_blocks = route
     lo, hi, sink_lo, sink_hi = extent
-    block, origin, sinks = blocks[0] + step, lo // S.keys - sink_blocks, False
+    block, origin, sinks = blocks[0] + trip, lo // S.keys - sink_blocks, False
     if MASKED:
         block += tl.where(block < blocks[1], 0, blocks[2] - blocks[1])
         sinks = block < sink_blocks

@@ -19,7 +19,7 @@ def bind(like: MergeCall) -> Launch[MergeCall]:
 
 
 def _merge_all(call: MergeCall) -> None:
-    """Folds a few parts at a time, so that few kernels serve any number. Results on the way stay in float32."""
+    """Combines a few parts at a time, so that few kernels serve any number. Results on the way stay in float32."""
     outs, lses, sink_logits, out, lse = call
     parts = list(zip(outs, lses, strict=True))
     with on_device_of(out):
@@ -30,7 +30,7 @@ def _merge_all(call: MergeCall) -> None:
 
 
 def _shortened(parts: list[tuple[Tensor, Tensor]], most: int, out: Tensor, lse: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """At most `most` parts, by folding the first ones into a new one with the shapes of `out` and `lse`."""
+    """At most `most` parts, by combining the first ones into a new one with the shapes of `out` and `lse`."""
     if len(parts) > most:
         running = out.new_empty(out.shape, dtype=torch.float32), torch.empty_like(lse)
         while len(parts) > most:
@@ -120,25 +120,25 @@ def _merge(
     token, head = row // heads, row % heads
     live = token < tokens
     nothing = tl.full([ROWS], float("-inf"), tl.float32)
-    top = nothing
+    row_max = nothing
     for index in tl.static_range(COUNT):
-        top = tl.maximum(top, _load_lse(parts[index], token, head, live))
+        row_max = tl.maximum(row_max, _load_lse(parts[index], token, head, live))
     sink_logit = nothing if sink_logits is None else tl.load(sink_logits + head)
 
     out_rows = (out + (token * out_token_stride + head * out_head_stride) * UNIT)[:, None]
-    log_total = nothing
+    row_lse = nothing
     for first in range(0, tl.maximum(DIM, 1), WIDTH):
         column = first + tl.arange(0, WIDTH)[None, :]
         inside = live[:, None] & (column < DIM)
-        _, total, weighted = softmax.start(ROWS, WIDTH)
+        _, row_sum, weighted = softmax.start(ROWS, WIDTH)
         for index in tl.static_range(COUNT):
             log = _load_lse(parts[index], token, head, live)
             rows = parts[index][0] + (token * parts[index][1] + head * parts[index][2]) * UNIT
             # An empty part is not read: it may hold NaN, which a weight of zero would not cancel.
             values = tl.load(rows[:, None] + column, mask=inside & (log != nothing)[:, None], other=0.0).to(tl.float32)
-            weight = softmax.weight(log, top, 1.0)
-            total, weighted = total + weight, weighted + values * weight[:, None]
-        result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit, tl.float32)
+            weight = softmax.weight(log, row_max, 1.0)
+            row_sum, weighted = row_sum + weight, weighted + values * weight[:, None]
+        result, row_lse = softmax.finish(row_max, row_sum, weighted, 1.0, sink_logit, tl.float32)
         tl.store(out_rows + column, formats.to_result(result, out.dtype.element_ty), mask=inside)
     tl.debug_barrier()  # `lse` may be `a_lse`, which every thread of a row must have read
-    tl.store(lse + row, log_total, mask=live)
+    tl.store(lse + row, row_lse, mask=live)

@@ -70,7 +70,7 @@ def _plain_of(row: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_scales(scales: tl.tensor, group: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """As they are stored. Bytes come in words, since no narrower load is made ahead of its step."""
+    """As they are stored. Bytes come in words, since no narrower load is made ahead of its trip."""
     if S.scales == "float32":
         stored = tl.load(scales + group, mask=exists, other=0)
     else:
@@ -155,7 +155,7 @@ def bind_append(like: AppendCall, format: Packing) -> Launch[AppendCall]:
     pool_unit, ((page_stride, slot_stride, _),) = outer_strides(sides(pool)[0])
     sizes = slots.stride(0), pool.k.shape[0], token_stride, page_stride, slot_stride
     storage = constants(format, pool.k.shape[1], tuning.gpu_of(k.device).arch >= 89)
-    fixed = format.key_dim, format.value_dim, format.least_top, format.least_scale, new_unit, pool_unit, storage
+    fixed = format.key_dim, format.value_dim, format.least_amax, format.least_scale, new_unit, pool_unit, storage
     append, word = Relauncher(_append_packed, num_warps=2, enable_fp_fusion=False), faults.word_for(k.device)
 
     def launch(call: AppendCall) -> None:
@@ -179,7 +179,7 @@ def _append_packed(
     slot_stride: tl.tensor,
     KEY_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    LEAST_TOP: tl.constexpr,
+    LEAST_AMAX: tl.constexpr,
     LEAST_SCALE: tl.constexpr,
     NEW_UNIT: tl.constexpr,
     POOL_UNIT: tl.constexpr,
@@ -195,7 +195,7 @@ def _append_packed(
         group = tl.arange(0, WIDTH // S.scale_group)[:, None]
         column = group * S.scale_group + tl.arange(0, S.scale_group)[None, :]
         x = tl.load(source + column).to(tl.float32)
-        stored = _encode_scale(x, LEAST_TOP, LEAST_SCALE, S)
+        stored = _encode_scale(x, LEAST_AMAX, LEAST_SCALE, S)
         tl.store(scales_of(row, offset, S) + group, tl.where(group < S.coded // S.scale_group, stored, 0))
         x = tl.div_rn(x, tl.broadcast_to(_decode_scale(stored, S), x.shape))
         if S.codes == "e2m1":
@@ -209,14 +209,14 @@ def _append_packed(
 
 
 @triton.jit
-def _encode_scale(x: tl.tensor, LEAST_TOP: tl.constexpr, LEAST_SCALE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def _encode_scale(x: tl.tensor, LEAST_AMAX: tl.constexpr, LEAST_SCALE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Of each row of `x`, as it is stored. Integer arithmetic finds the power of two, alike on every GPU."""
-    top = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_TOP)
+    amax = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_AMAX)
     if S.scales == "e4m3":
-        stored = formats.encode_fp8(tl.maximum(top * (1 / 6), LEAST_SCALE), 3)
+        stored = formats.encode_fp8(tl.maximum(amax * (1 / 6), LEAST_SCALE), 3)
     else:
-        most = tl.full(top.shape, 6.0 if S.codes == "e2m1" else 448.0, tl.float32)
-        exponent = (tl.maximum(tl.div_rn(top, most), LEAST_SCALE).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+        most = tl.full(amax.shape, 6.0 if S.codes == "e2m1" else 448.0, tl.float32)
+        exponent = (tl.maximum(tl.div_rn(amax, most), LEAST_SCALE).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
         stored = exponent.to(tl.uint8) if S.scales == "ue8m0" else (exponent << 23).to(tl.float32, bitcast=True)
     if S.codes == "e2m1":  # no code is NaN, so the scale of a group that holds one is
         spoilt = tl.max((x != x).to(tl.int32), 1, keep_dims=True) > 0

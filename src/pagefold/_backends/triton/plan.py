@@ -35,13 +35,13 @@ def work_of(schedule: Schedule, index: int) -> scheduler.Work:
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
-    gpu, parts = tuning.gpu_of(schedule.rows.device), []
+    gpu, phrases = tuning.gpu_of(schedule.rows.device), []
     for launch, _ in passes_of(schedule):
         tile = tuning.tiling(gpu, geometry, launch.wide)
         scope = f" for query lengths to {launch.most}" if launch.most < MAX_LENGTH else ""
         kind = ("decode", "prefill", "invariant")[launch.wide]
-        parts.append(f"{kind} tiles of {tile.rows} rows x {tile.keys} keys in {launch.pieces} pieces{scope}")
-    return ", then ".join(parts) + (" (interpreted)" if INTERPRETED else "")
+        phrases.append(f"{kind} tiles of {tile.rows} rows x {tile.keys} keys in {launch.stripes} pieces{scope}")
+    return ", then ".join(phrases) + (" (interpreted)" if INTERPRETED else "")
 
 
 def fill(call: PlanCall) -> None:

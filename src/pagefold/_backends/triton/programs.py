@@ -32,13 +32,13 @@ def list_programs(
         with on_device_of(rows):
             scheduler.write_work(work, rows, demands, launch, tiling, geometry)
         tiles, cuts = work.tiles.view(-1, len(Tile)).tolist(), work.cuts.view(-1, len(Cut)).tolist()
-        pieces = [_visits(tiles, begin, end) for begin, end in itertools.pairwise(cuts)]
-        lanes = tuning.packing(tiling, geometry).lanes
-        yield Programs(bool(launch.wide), tiling, [piece for piece in pieces[::-1] if piece for _ in range(lanes)])
+        stripes = [_visits(tiles, begin, end) for begin, end in itertools.pairwise(cuts)]
+        head_groups = tuning.packing(tiling, geometry).head_groups
+        yield Programs(bool(launch.wide), tiling, [each for each in stripes[::-1] if each for _ in range(head_groups)])
 
 
 def _visits(tiles: list[list[int]], begin: list[int], end: list[int]) -> list[tuple[int, int]]:
-    """The loop of `flash._attend` between two cuts."""
+    """The loop of `flash.attend` between two cuts."""
     visits = []
     for number in range(begin[Cut.TILE], end[Cut.TILE] + (end[Cut.BLOCK] > 0)):
         first = begin[Cut.BLOCK] if number == begin[Cut.TILE] else 0

@@ -28,16 +28,16 @@ class Tile(IntEnum):
     INNER_END = 9
     START = 10  # the work ahead of the first block, in blocks
     SOURCE = 11  # the request; in a ragged cache, the row of its key 0
-    SPAN = 12  # in an invariant plan: the level of the tile's parts; see `segments`
+    SPLIT_LEVEL = 12  # in an invariant plan: the level of the tile's splits; see `segments`
     SLOT = 13  # and the first of their slots
 
 
 class Cut(IntEnum):
-    """int64 columns: where a piece of the work begins. It ends where the next begins."""
+    """int64 columns: where a stripe begins. It ends where the next begins."""
 
     TILE = 0
     BLOCK = 1
-    SHARE = 2  # the work of one piece, in blocks
+    STRIPE_BLOCKS = 2  # the work of one stripe
     DEMAND = 3  # the most of the plan's summary, here so that a program needs no other load
 
 

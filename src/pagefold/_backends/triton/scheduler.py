@@ -1,7 +1,7 @@
-"""The planner's second kernel: tokens form tiles, and the tiles' blocks, laid end to end, are cut into equal pieces.
+"""The planner's second kernel: tokens form tiles, and the tiles' blocks, laid end to end, are cut into equal stripes.
 
-A piece shares at most its first and its last tile with other pieces. So it leaves at most two partial results, and
-scratch memory depends on the number of pieces alone. An invariant plan cuts only where `segments` allows.
+This is stream-K. A stripe shares at most its first and last tile with others. So it leaves at most two partials, and
+scratch memory depends on the number of stripes alone. An invariant plan cuts only where `segments` allows.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Work(NamedTuple):
     """The buffers of one pass: int64 vectors."""
 
     tiles: Tensor  # a `Tile` for each of the most tiles
-    cuts: Tensor  # a `Cut` for each of the most pieces, and one more
+    cuts: Tensor  # a `Cut` for each of the most stripes, and one more
 
 
 def _may_keep_whole(launch: tuning.Pass) -> bool:
@@ -38,8 +38,8 @@ def vectors_of(launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry, cap
     # Each request, and the padding, may end in a tile that is not full. A compiler would guard on a plain `min`.
     tiles = capacity.tokens // packing.tokens + torch.sym_min(capacity.requests + 1, capacity.tokens // launch.fewest)
     tiles = torch.sym_max(torch.sym_min(tiles, capacity.tokens), 1)  # the planner may read the first, used or not
-    pieces = torch.sym_max(launch.pieces, tiles) if _may_keep_whole(launch) else launch.pieces
-    return (tiles * TILE.WIDTH, torch.int64), ((pieces + 1) * CUT.WIDTH, torch.int64)
+    stripes = torch.sym_max(launch.stripes, tiles) if _may_keep_whole(launch) else launch.stripes
+    return (tiles * TILE.WIDTH, torch.int64), ((stripes + 1) * CUT.WIDTH, torch.int64)
 
 
 def write_work(
@@ -47,10 +47,10 @@ def write_work(
 ) -> None:
     packing = tuning.packing(tile, geometry)
     token_slots = triton.next_power_of_2(packing.tokens)
-    # Folding one partial row reads as many bytes as this share of a block.
+    # Combining one row of a partial reads as many bytes as this fraction of a block.
     key_elements = geometry.key_dim + (0 if geometry.latent else geometry.value_dim)
     block_bytes = tile.keys * key_elements * geometry.format.dtype.itemsize
-    fold_cost = (
+    combine_cost = (
         0.0 if launch.forced or launch.segment else packing.heads * 4 * tuning.widths(geometry).value / block_bytes
     )
     _work_writer.launch(
@@ -65,9 +65,9 @@ def write_work(
         (Row.KEY_OFFSET if geometry.page_size is None else Row.REQUEST).value,
         launch.fewest,
         launch.most,
-        launch.pieces,
+        launch.stripes,
         int(_may_keep_whole(launch)),
-        fold_cost,
+        combine_cost,
         packing.tokens,
         *(tile.keys, launch.segment, token_slots, _AT_ONCE),
     )
@@ -99,9 +99,9 @@ def _write_work(
     source_column: tl.tensor,
     fewest: tl.tensor,
     most: tl.tensor,
-    pieces: tl.tensor,
+    stripes: tl.tensor,
     may_keep_whole: tl.tensor,
-    fold_cost: tl.tensor,
+    combine_cost: tl.tensor,
     tile_tokens: tl.tensor,
     KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
@@ -128,7 +128,7 @@ def _write_work(
     TILES: tl.constexpr = AT_ONCE // TOKEN_SLOTS
     slot = tl.arange(0, TOKEN_SLOTS)[None, :]
     total = tl.zeros([], tl.int64)
-    longest, heaviest_fold = 0, 0.0
+    longest, heaviest_combine = 0, 0.0
     for base in range(0, tile_count, TILES):
         number = base + tl.arange(0, TILES).to(tl.int64)
         tile, exists = tiles + number * TILE.WIDTH, number < tile_count
@@ -163,28 +163,28 @@ def _write_work(
         tl.store(tile + TILE.SOURCE, source, mask=exists)
         total += tl.sum(cost)
         longest = tl.maximum(longest, tl.max(blocks))
-        heaviest_fold = tl.maximum(heaviest_fold, tl.max(blocks.to(tl.float32) * count * fold_cost))
+        heaviest_combine = tl.maximum(heaviest_combine, tl.max(blocks.to(tl.float32) * count * combine_cost))
     tl.debug_barrier()
 
-    # One program folds all parts of a tile. Below this share, that would take longer than computing a part.
-    share = tl.maximum(tl.cdiv(total, pieces), tl.sqrt(heaviest_fold).to(tl.int64) + 1)
+    # One program combines all splits of a tile. With shorter stripes, that would take longer than computing a split.
+    stripe_blocks = tl.maximum(tl.cdiv(total, stripes), tl.sqrt(heaviest_combine).to(tl.int64) + 1)
     # Many short tiles balance well enough whole, and then neighbours read the same keys at the same time, from L2.
-    keep_whole = (may_keep_whole != 0) & (2 * longest <= share)
+    keep_whole = (may_keep_whole != 0) & (2 * longest <= stripe_blocks)
     if SEGMENT:
         keep_whole &= tokens > tile_count  # decodes have no keys in common
-        share = tl.where(keep_whole, 8 * share, share)  # at which no tile has parts
-        segments.choose_parts(tiles, tile_count, share, pieces, KEYS, SEGMENT // KEYS, AT_ONCE)
+        stripe_blocks = tl.where(keep_whole, 8 * stripe_blocks, stripe_blocks)  # at which no tile is split
+        segments.choose_splits(tiles, tile_count, stripe_blocks, stripes, KEYS, SEGMENT // KEYS, AT_ONCE)
     for base in range(0, cut_count, AT_ONCE):
-        piece = base + lane
-        number, block = tl.minimum(piece, tile_count), tl.zeros([AT_ONCE], tl.int64)
+        stripe = base + lane
+        number, block = tl.minimum(stripe, tile_count), tl.zeros([AT_ONCE], tl.int64)
         if not keep_whole:
-            number, block = _locate(tiles, tile_count, piece * share)
+            number, block = _locate(tiles, tile_count, stripe * stripe_blocks)
         if SEGMENT:
             number, block = segments.nearest_cut(tiles, tile_count, number, block, KEYS)
-        cut, exists = cuts + piece * CUT.WIDTH, piece < cut_count
+        cut, exists = cuts + stripe * CUT.WIDTH, stripe < cut_count
         tl.store(cut + CUT.TILE, number, mask=exists)
         tl.store(cut + CUT.BLOCK, block, mask=exists)
-        tl.store(cut + CUT.SHARE, share, mask=exists)
+        tl.store(cut + CUT.STRIPE_BLOCKS, stripe_blocks, mask=exists)
         tl.store(cut + CUT.DEMAND, demand, mask=exists)
 
 
@@ -195,14 +195,14 @@ _work_writer = Relauncher(_write_work, num_warps=8, enable_fp_fusion=False)
 def _locate(tiles: tl.tensor, tile_count: tl.tensor, work: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The first tile that is unfinished after `work`, and how many of its blocks are done."""
     finished = tl.zeros_like(work)
-    step = 1
-    while 2 * step <= tile_count:
-        step *= 2
-    while step > 0:
-        exists = finished + step <= tile_count
-        last = tiles + (finished + step - 1) * TILE.WIDTH
+    jump = 1
+    while 2 * jump <= tile_count:
+        jump *= 2
+    while jump > 0:
+        exists = finished + jump <= tile_count
+        last = tiles + (finished + jump - 1) * TILE.WIDTH
         end = tl.load(last + TILE.START, mask=exists) + tl.maximum(tl.load(last + TILE.BLOCKS, mask=exists), 1)
-        finished += tl.where(exists & (end <= work), step, 0)
-        step //= 2
+        finished += tl.where(exists & (end <= work), jump, 0)
+        jump //= 2
     start = tl.load(tiles + finished * TILE.WIDTH + TILE.START, mask=finished < tile_count, other=0)
     return finished, tl.where(finished < tile_count, tl.maximum(work - start, 0), 0)

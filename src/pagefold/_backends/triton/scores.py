@@ -1,4 +1,4 @@
-"""The indexer's scores. A program takes a few tokens, and an equal share of the keys that they see.
+"""The indexer's scores. A program takes a few tokens, and one split of the keys that they see.
 
 Keys are the rows of each product, so the sum over heads stays mostly within a thread.
 """
@@ -12,7 +12,7 @@ from pagefold._backends.triton.launch import as_bytes, kernel, on_device_of, out
 from pagefold._contract.calls import EntryScores
 
 _WAVES = 2  # programs for each place on a processor, so that uneven requests even out
-_FEWEST_KEYS = 512  # of a share of the longest possible row, to repay loading the queries
+_FEWEST_KEYS = 512  # of a split of the longest possible row, to repay loading the queries
 
 
 def _tiling(gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool) -> tuple[tuning.Tiling, int]:
@@ -39,14 +39,14 @@ def run(call: EntryScores) -> None:
         )
     tile_tokens = tiling.rows // padded(heads)
     tiles = -(-tokens // (tile_tokens * products))
-    shares = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
-    shares = min(shares, -(-scores.shape[1] // _FEWEST_KEYS))
+    splits = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
+    splits = min(splits, -(-scores.shape[1] // _FEWEST_KEYS))
 
     keys, format, native_fp8 = packed.sides(pool)[0], pool.format.packing, gpu.arch >= 89
     q_unit, (q_strides,) = outer_strides(q)
     key_unit, ((page_stride, slot_stride, _),) = outer_strides(keys)
     with on_device_of(q):
-        _score_entries[(tiles, shares)](
+        _score_entries[(tiles, splits)](
             *(as_bytes(q), *q_strides, tokens, call.weights, *call.weights.stride()),
             *(keys, page_stride, slot_stride, keys.shape[0], pool.k_scale, table, *table.stride()),
             *(call.requests, call.counts, call.unscored),
@@ -123,13 +123,13 @@ def _score_entries(
     owners, unserved = tl.load(requests + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
     unserved = tl.where(unserved > unscored, unserved, 0)
 
-    step = (q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride)
+    inputs = (q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride)
     end = first_token + tl.max(tl.where(unserved > 0, tl.arange(1, PRODUCTS * TOKENS + 1), 0))
     queries: tl.tuple = ()
     unfit = tl.zeros([TOKENS * HEAD_LANES], tl.int1)
     for product in tl.static_range(PRODUCTS):
         first = first_token + product * TOKENS
-        query, weight = _load_queries(step, first, end, TOKENS, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
+        query, weight = _load_queries(inputs, first, end, TOKENS, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
         if Q_FP8:
             query = formats.to_operand(formats.decode_fp8(query, Q_FP8, NATIVE_FP8), tl.bfloat16 if FP4 else tl.float16)
         elif KEY_FP8 and query.dtype == tl.bfloat16:
@@ -143,12 +143,12 @@ def _score_entries(
         if tl.max(unfit.to(tl.int32)) != 0:  # rare, so a token at a time in bfloat16, which takes few registers
             for index in range(PRODUCTS * TOKENS):
                 own = first_token + index
-                heads, shares = _load_queries(step, own, end, 1, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
+                heads, factors = _load_queries(inputs, own, end, 1, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
                 alone = own + tl.arange(0, 1)
                 owner, count = tl.load(requests + alone, alone < end, 0), tl.load(counts + alone, alone < end, 0)
                 tile = (owner, count, scores + alone * scores_stride, columns)
                 _sweep(
-                    ((_as_operand(heads, True), shares),), tile, cache, key_scale, listed, within_stride,
+                    ((_as_operand(heads, True), factors),), tile, cache, key_scale, listed, within_stride,
                     1, DIM, KEYS, PAGE_SIZE, BLOCK_SIZE, STORAGE, KEY_FP8, FP4, NATIVE_FP8, KEY_UNIT, 1,
                 )  # fmt: skip
             return
@@ -160,7 +160,7 @@ def _score_entries(
 
 @triton.jit
 def _load_queries(
-    step: tl.tuple,
+    inputs: tl.tuple,
     first: tl.tensor,
     end: tl.tensor,
     TOKENS: tl.constexpr,
@@ -171,7 +171,7 @@ def _load_queries(
     UNIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row and a weight for each head of `TOKENS` tokens. Those from `end` on are zeros."""
-    q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride = step
+    q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride = inputs
     lane, element = tl.arange(0, TOKENS * HEAD_LANES), tl.arange(0, DIM_LANES)
     token, head = first + lane // HEAD_LANES, (lane % HEAD_LANES).to(tl.int64)
     live = (token < end) & (head < HEADS)
@@ -207,7 +207,7 @@ def _sweep(
     KEY_UNIT: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Scores the program's share of the keys. `queries` has the operand and the weights of each product."""
+    """Scores the program's split of the keys. `queries` has the operand and the weights of each product."""
     owners, unserved, scores, columns = tile
     keys, page_stride, slot_stride, pages, table, table_row_stride, table_stride = cache
     element = tl.arange(0, queries[0][0].shape[0])
@@ -219,12 +219,12 @@ def _sweep(
         if listed is not None:
             ends = tl.zeros_like(ends) + columns
         blocks = tl.cdiv(tl.max(ends), KEYS)
-        share = tl.cdiv(blocks, tl.num_programs(1))
-        first = tl.program_id(1) * share
+        split_blocks = tl.cdiv(blocks, tl.num_programs(1))
+        first = tl.program_id(1) * split_blocks
         source = (table + request.to(tl.int64) * table_row_stride, table_stride, seen, columns, within_stride)
         page, offset = _locate(first, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
-        for block in tl.range(first, tl.minimum(first + share, blocks), num_stages=STAGES):
-            if listed is not None:  # Triton 3.6 cannot make two dependent loads a step early
+        for block in tl.range(first, tl.minimum(first + split_blocks, blocks), num_stages=STAGES):
+            if listed is not None:  # Triton 3.6 cannot make two dependent loads a trip early
                 page, offset = _locate(block, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
             wide = page.to(tl.int64) + tl.zeros([KEYS], tl.int64)
             exists = (wide >= 0) & (wide < pages)
@@ -243,7 +243,7 @@ def _sweep(
                 scale = tl.load(key_scale)
             elif KEY_FP8:
                 scale = tl.load(packed.scales_of(row, slot, STORAGE), exists, 0)[:, None]
-            if listed is None:  # a step early, so that the compiler gives all its pipeline stages to the keys
+            if listed is None:  # a trip early, so that the compiler gives all its pipeline stages to the keys
                 page, offset = _locate(block + 1, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
 
             sums = _weighted_sums(key, queries[0], TOKENS)

@@ -1,7 +1,7 @@
 """Where an invariant plan cuts a tile's keys, and in what order splits combine. See docs/internals/invariance.md.
 
 A position numbers a request's blocks of keys. A node at `level` is the positions that agree but for that many low bits.
-Segments are the leaves, and sink tokens lie at position 0. Parts are the nodes at a tile's `SPAN`.
+Segments are the leaves, and sink tokens lie at position 0. Splits are the nodes at a tile's `SPLIT_LEVEL`.
 """
 
 import triton
@@ -11,8 +11,8 @@ from pagefold._backends.triton import runs
 from pagefold._backends.triton.records import TILE, field
 
 _OCTAVE_BITS = tl.constexpr(4)  # far out, segments grow: there are 16 to each doubling of the position
-STACK = _OCTAVE_BITS.value + 2  # so a program has at most this many states that wait: for a sibling, or for a run
-SLOTS = 3  # for each seat, for the parts of split tiles
+STACK = _OCTAVE_BITS.value + 2  # so a program has at most this many partials that wait: for a sibling, or for a run
+SLOTS = 3  # for each seat, for the partials of split tiles
 _STACK, _SLOTS, _WHOLE = tl.constexpr(STACK), tl.constexpr(SLOTS), tl.constexpr(30)
 
 
@@ -35,28 +35,28 @@ def _extent(tile: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def choose_parts(
+def choose_splits(
     tiles: tl.tensor,
     tile_count: tl.tensor,
-    share: tl.tensor,
-    pieces: tl.tensor,
+    stripe_blocks: tl.tensor,
+    stripes: tl.tensor,
     KEYS: tl.constexpr,
     SEGMENT_BLOCKS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """Sets `SPAN` and `SLOT`. Parts are about a quarter of a `share`, or as much longer as makes the slots suffice."""
-    level, needed = _log2(tl.minimum(share // 4 + 1, 2**24)), pieces.to(tl.int64) * _SLOTS + 1
-    while needed > pieces * _SLOTS:
+    """Sets `SPLIT_LEVEL` and `SLOT`. Splits are a quarter of a stripe or so, or longer until the slots suffice."""
+    level, needed = _log2(tl.minimum(stripe_blocks // 4 + 1, 2**24)), stripes.to(tl.int64) * _SLOTS + 1
+    while needed > stripes * _SLOTS:
         needed *= 0
         for base in range(0, tile_count, AT_ONCE):
             number = base + tl.arange(0, AT_ONCE)
             tile, exists = tiles + tl.minimum(number, tile_count - 1).to(tl.int64) * TILE.WIDTH, number < tile_count
             first, last, sink_blocks = _extent(tile, KEYS)
-            span = tl.maximum(level, _leaf_level(last, SEGMENT_BLOCKS))
-            parts = (last >> span) - (first >> span) + 1
-            splits = exists & (parts > 1) & ((last - first) >> level > 0)
-            own = tl.where(splits, parts + (sink_blocks > 0), 0).to(tl.int64)
-            tl.store(tile + TILE.SPAN, tl.where(splits, span, _WHOLE), mask=exists)
+            split_level = tl.maximum(level, _leaf_level(last, SEGMENT_BLOCKS))
+            splits = (last >> split_level) - (first >> split_level) + 1
+            is_split = exists & (splits > 1) & ((last - first) >> level > 0)
+            own = tl.where(is_split, splits + (sink_blocks > 0), 0).to(tl.int64)
+            tl.store(tile + TILE.SPLIT_LEVEL, tl.where(is_split, split_level, _WHOLE), mask=exists)
             tl.store(tile + TILE.SLOT, needed + tl.cumsum(own, 0) - own, mask=exists)
             needed += tl.sum(own)
         level += 1
@@ -67,12 +67,12 @@ def choose_parts(
 def nearest_cut(
     tiles: tl.tensor, tile_count: tl.tensor, number: tl.tensor, block: tl.tensor, KEYS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Moves a cut, at a `block` of tile `number`, to where a part begins."""
+    """Moves a cut, at a `block` of tile `number`, to where a split begins."""
     tile = tiles + tl.maximum(tl.minimum(number, tile_count - 1), 0) * TILE.WIDTH
     first, last, sink_blocks = _extent(tile, KEYS)
-    span, position = field(tile, TILE.SPAN), first + tl.maximum(block - sink_blocks, 0)
-    before = tl.maximum(position >> span << span, first)
-    after = tl.minimum(((position >> span) + 1) << span, last + 1)
+    split_level, position = field(tile, TILE.SPLIT_LEVEL), first + tl.maximum(block - sink_blocks, 0)
+    before = tl.maximum(position >> split_level << split_level, first)
+    after = tl.minimum(((position >> split_level) + 1) << split_level, last + 1)
     position = tl.where(position - before <= after - position, before, after)
     ends, within = (number < tile_count) & (position > last), (first < position) & (position <= last)
     return number + ends, tl.where((number < tile_count) & within, position - first + sink_blocks, 0)
@@ -113,49 +113,51 @@ def climb(
 ) -> tuple[tl.tensor, ...]:
     """Takes a run's state up the tree, until it has to wait. Returns whether it reached the root, and the seat.
 
-    `run` is a result of `run_at`. The counters are the seats' and then the slots'; the states, the slots' and then the
-    seats' stacks. A segment's runs fold in a row, on top of the stack.
+    `run` is a result of `run_at`. The counters are the seats' and then the slots'; the partials, the slots' and then
+    the seats' stacks. A segment's runs combine in a row, on top of the stack.
     """
-    top, total, weighted = state
+    row_max, row_sum, weighted = state
     position, _, follows, precedes = run
-    arrivals, partials, seat, seats, lane, lanes = scratch
+    arrivals, partials, seat, seats, head_group, head_groups = scratch
     first, last, sink_blocks = _extent(tile, S.keys)
-    has_sinks, span = sink_blocks > 0, field(tile, TILE.SPAN)
+    has_sinks, split_level = sink_blocks > 0, field(tile, TILE.SPLIT_LEVEL)
     leaf = _leaf_level(position, S.segment // S.keys)
     if follows | precedes:
         seat = runs.take_seat(seat, arrivals, seats)
         waiting = runs.rows_of(partials, seats * _SLOTS + seat * _STACK + _STACK - 1, S)
         if follows:
-            top, total, weighted = runs.absorb(state, waiting, live, rate, S)
+            row_max, row_sum, weighted = runs.combine(state, waiting, live, rate, S)
         if precedes:
-            runs.store((top, total, weighted), waiting, live, S)
+            runs.store((row_max, row_sum, weighted), waiting, live, S)
     level, climbs = leaf, ~precedes
     while climbs & (tl.where(has_sinks, 0, first) >> level != last >> level):
         node = position >> level
         sibling = node ^ 1
         if ((first >> level <= sibling) & (sibling <= last >> level)) | (has_sinks & (sibling == 0)):
-            # Within a part, the earlier of the two waits on this program's stack. Above, both go to the tile's slots.
-            within = level < span
+            # Within a split, the earlier of the two waits on this program's stack. Above, both go to the tile's slots.
+            within = level < split_level
             if within:
                 seat = runs.take_seat(seat, arrivals, seats)
             stacked = seats * _SLOTS + seat * _STACK + tl.where(node < 2, _OCTAVE_BITS, level - leaf)
-            own, other = _slot(tile, node, level, S) * lanes + lane, _slot(tile, sibling, level, S) * lanes + lane
+            own = _slot(tile, node, level, S) * head_groups + head_group
+            other = _slot(tile, sibling, level, S) * head_groups + head_group
             if ~within | (node < sibling):
-                runs.store((top, total, weighted), runs.rows_of(partials, tl.where(within, stacked, own), S), live, S)
+                partial = runs.rows_of(partials, tl.where(within, stacked, own), S)
+                runs.store((row_max, row_sum, weighted), partial, live, S)
             climbs = node > sibling
             if ~within:
                 climbs = tl.atomic_xor(arrivals + seats + tl.maximum(own, other), 1, sem="acq_rel") == 1
             if climbs:
-                stored = runs.rows_of(partials, tl.where(within, stacked, other), S)
-                top, total, weighted = runs.absorb((top, total, weighted), stored, live, rate, S)
+                partial = runs.rows_of(partials, tl.where(within, stacked, other), S)
+                row_max, row_sum, weighted = runs.combine((row_max, row_sum, weighted), partial, live, rate, S)
         level += 1
-    return climbs, seat, top, total, weighted
+    return climbs, seat, row_max, row_sum, weighted
 
 
 @triton.jit
 def _slot(tile: tl.tensor, node: tl.tensor, level: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """A node has the slot of its first part. Sink tokens have one of their own, ahead of the others."""
+    """A node has the slot of its first split. Sink tokens have one of their own, ahead of the others."""
     first, _, sink_blocks = _extent(tile, S.keys)
-    span = field(tile, TILE.SPAN)
-    part = (tl.maximum(node << level, first) >> span) - (first >> span)
-    return field(tile, TILE.SLOT) + part + ((sink_blocks > 0) & (node > 0))
+    split_level = field(tile, TILE.SPLIT_LEVEL)
+    split = (tl.maximum(node << level, first) >> split_level) - (first >> split_level)
+    return field(tile, TILE.SLOT) + split + ((sink_blocks > 0) & (node > 0))

@@ -1,7 +1,7 @@
-"""Online softmax. A state is each row's top score, its sum of weights, and its weighted sum of values.
+"""Online softmax. A state is each row's `row_max`, its `row_sum` of weights, and its weighted sum of values.
 
 Scores keep their own unit, in which `rate` times a difference is a natural log. Subtracting before scaling costs one
-more instruction than a fused multiply-add, but gives the top score a weight of exactly 1 however large it is.
+more instruction than a fused multiply-add, but gives the largest score a weight of exactly 1 however large it is.
 In float16, where a weight of 2^-25 would round to 0, it gives 2^`_LIFT` instead.
 """
 
@@ -29,18 +29,18 @@ def start(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def weight(score: tl.tensor, top: tl.tensor, rate: tl.tensor) -> tl.tensor:
-    """exp(rate * (score - top)), and 0 where both are -inf."""
-    return tl.exp2((score - tl.where(top == float("-inf"), 0.0, top)) * (rate * _LOG2_E))
+def weight(score: tl.tensor, row_max: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    """exp(rate * (score - row_max)), and 0 where both are -inf."""
+    return tl.exp2((score - tl.where(row_max == float("-inf"), 0.0, row_max)) * (rate * _LOG2_E))
 
 
 @triton.jit
-def key_weight(score: tl.tensor, top: tl.tensor, rate: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def key_weight(score: tl.tensor, row_max: tl.tensor, rate: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`weight`, for a product in `DTYPE`, which `finish` must be told."""
     if tl.float16 == DTYPE:
-        lifted = tl.exp2(tl.fma(score - tl.where(top == float("-inf"), 0.0, top), rate * _LOG2_E, _LIFT))
+        lifted = tl.exp2(tl.fma(score - tl.where(row_max == float("-inf"), 0.0, row_max), rate * _LOG2_E, _LIFT))
     else:
-        lifted = weight(score, top, rate)
+        lifted = weight(score, row_max, rate)
     return lifted
 
 
@@ -59,12 +59,17 @@ def capped(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tens
 
 @triton.jit
 def finish(
-    top: tl.tensor, total: tl.tensor, values: tl.tensor, rate: tl.tensor, sink_logit: tl.tensor, DTYPE: tl.constexpr
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    values: tl.tensor,
+    rate: tl.tensor,
+    sink_logit: tl.tensor,
+    DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`(out, lse)` of a state. A row that saw nothing gives 0 and -inf."""
     UNIT: tl.constexpr = _LIFTED_UNIT if tl.float16 == DTYPE else 1.0
-    empty = total == 0.0
-    peak = tl.where(empty, 0.0, top) * rate
-    share = 1.0 / tl.where(empty, 1.0, total + UNIT * tl.exp(sink_logit - peak))
-    lse = tl.where(empty, float("-inf"), peak + tl.log(tl.where(empty, 1.0, total * (1 / UNIT))))
-    return tl.where(empty[:, None], 0.0, values * share[:, None]), lse
+    empty = row_sum == 0.0
+    peak = tl.where(empty, 0.0, row_max) * rate
+    factor = 1.0 / tl.where(empty, 1.0, row_sum + UNIT * tl.exp(sink_logit - peak))
+    lse = tl.where(empty, float("-inf"), peak + tl.log(tl.where(empty, 1.0, row_sum * (1 / UNIT))))
+    return tl.where(empty[:, None], 0.0, values * factor[:, None]), lse

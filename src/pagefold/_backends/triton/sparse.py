@@ -1,4 +1,4 @@
-"""Launches sparse attention: a kernel for each pair of selections, and one that folds if rows were split."""
+"""Launches sparse attention: a kernel for each pair of selections, and one that combines if rows were split."""
 
 import dataclasses
 import functools
@@ -19,8 +19,8 @@ from pagefold._contract.calls import Launch, Source, SparseCall
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import MAX_LENGTH
 
-_MOST_PIECES = 16
-_LEAST_KEYS = 64  # of a piece: with fewer, its partial result is more to move than its keys
+_MOST_SPLITS = 16
+_LEAST_KEYS = 64  # of a split: with fewer, its partial is more to move than its keys
 _NO_SOURCE = (None,) * sparse_kernels.SOURCE_ARGUMENTS
 
 
@@ -49,9 +49,9 @@ def _tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling:
     return small._replace(resident=min(small.resident, fitting)) if fitting >= 2 else dense
 
 
-def pieces_of(gpu: tuning.Gpu, tile: tuning.Tiling, tiles: int, keys: int) -> int:
+def splits_of(gpu: tuning.Gpu, tile: tuning.Tiling, tiles: int, keys: int) -> int:
     """Into how many a row of up to `keys` is split, so that a small batch fills the GPU."""
-    return max(1, min(gpu.processors * tile.resident // tiles, keys // _LEAST_KEYS, _MOST_PIECES))
+    return max(1, min(gpu.processors * tile.resident // tiles, keys // _LEAST_KEYS, _MOST_SPLITS))
 
 
 @functools.cache
@@ -73,7 +73,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     gpu, latent = tuning.gpu_of(q.device), all(source.pool.latent for source in sources)
     geometries = [source.pool.geometry(q)._replace(latent=latent) for source in sources]
     tile = tiling(gpu, geometries)
-    _, tile_heads, lanes = tuning.packing(tile, geometries[0])
+    _, tile_heads, head_groups = tuning.packing(tile, geometries[0])
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
 
     layouts, fixed = [], []
@@ -82,17 +82,18 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         layouts.append(layout)
         fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, compact, False), tile, tile_heads))
     keys = sum(source.keys.shape[1] if isinstance(source.keys, Tensor) else MAX_LENGTH for source in sources)
-    pieces, pairs = settings.forced_splits or pieces_of(gpu, tile, tokens * lanes, keys), triton.cdiv(len(sources), 2)
-    parts, width = pieces * pairs, tuning.widths(geometries[0]).value
+    splits = settings.forced_splits or splits_of(gpu, tile, tokens * head_groups, keys)
+    pairs = triton.cdiv(len(sources), 2)
+    all_splits, width = splits * pairs, tuning.widths(geometries[0]).value
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
     attend = Relauncher(sparse_kernels.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
-    fold, word = Relauncher(sparse_kernels.fold, enable_fp_fusion=False), faults.word_for(q.device)
+    combine, word = Relauncher(sparse_kernels.combine, enable_fp_fusion=False), faults.word_for(q.device)
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > tuning.run_keys(geometries[0]) else 0
     device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
 
     def launch(call: SparseCall) -> None:
         q, sources, _, sink_logits, out, lse, max_logits = call
-        partials = q.new_empty((tokens, heads, parts, width + 4), dtype=torch.float32) if parts > 1 else None
+        partials = q.new_empty((tokens, heads, all_splits, width + 4), dtype=torch.float32) if all_splits > 1 else None
         taken, waiting = None, None
         if seats:
             taken, waiting, _, _ = scratch.for_launch(device, scratch.current_stream(device), seats, seat_floats)
@@ -104,12 +105,12 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         with on_device_of(q):
             for pair in range(pairs):
                 a, b = (*given[2 * pair :], _NO_SOURCE)[:2]
-                sizes = tokens, heads, lanes, pieces, pair * pieces, parts, scale
+                sizes = tokens, heads, head_groups, splits, pair * splits, all_splits, scale
                 both = (*fixed[2 * pair :], None)[:2]
-                grid = tokens * lanes * pieces, 1, 1
+                grid = tokens * head_groups * splits, 1, 1
                 attend.launch((pair, kind), grid, q, *q_strides, *ends, *room, *sizes, *a, *b, *both)
-            if parts > 1:
-                fold.launch(kind, (tokens * heads, 1, 1), *ends, partials, heads, parts, fixed[0])
+            if all_splits > 1:
+                combine.launch(kind, (tokens * heads, 1, 1), *ends, partials, heads, all_splits, fixed[0])
 
     return launch
 

@@ -1,4 +1,4 @@
-"""The kernels of sparse attention. A program takes some heads of one token through a piece of its selected keys.
+"""The kernels of sparse attention. A program takes some heads of one token through a split of its selected keys.
 
 The keys of two selections, `a` and `b`, are cut into blocks and laid end to end. A selection is `slots` and `lens`, or
 else a plan's `rows` and `table`. `A` and `B` are their `constants.Constants`, which agree in the tile and the widths.
@@ -16,7 +16,7 @@ from pagefold._backends.triton.records import ROW
 
 SOURCE_ARGUMENTS = 24
 _CHECKED = tl.constexpr(2048)  # slots at a time
-_FOLD_PARTS = tl.constexpr(4)  # at a time
+_COMBINED = tl.constexpr(4)  # partials at a time
 
 
 @kernel("q", "out", "partials", "waiting", "a_k", "a_v", "b_k", "b_v")
@@ -28,19 +28,19 @@ def attend(
     out_token_stride: tl.tensor,
     out_head_stride: tl.tensor,
     lse: tl.tensor,
-    tops: tl.tensor,
+    max_logits: tl.tensor,
     sink_logits: tl.tensor,
-    partials: tl.tensor,  # [tokens, heads, parts, value_width + 4], or None to write the results
-    waiting: tl.tensor,  # two states for each seat, or None if no piece can be longer than one
+    partials: tl.tensor,  # [tokens, heads, all_splits, value_width + 4], or None to write the results
+    waiting: tl.tensor,  # two partials for each seat, or None if no split can be longer than a run
     taken: tl.tensor,
     seats: tl.tensor,
     fault_word: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
-    lanes: tl.tensor,
-    pieces: tl.tensor,
-    first_part: tl.tensor,
-    parts: tl.tensor,
+    head_groups: tl.tensor,
+    splits: tl.tensor,  # of this pair of selections
+    first_split: tl.tensor,
+    all_splits: tl.tensor,
     scale: tl.tensor,
     # Not tuples, whose integers Triton would specialise on.
     a_k: tl.tensor,
@@ -94,12 +94,12 @@ def attend(
     A: tl.constexpr,
     B: tl.constexpr,  # None without a second selection
 ) -> None:
-    # Lanes vary fastest, so that programs which read the same keys run together.
-    lane, piece = tl.program_id(0) % lanes, tl.program_id(0) // lanes % pieces
-    token = (tl.program_id(0) // lanes // pieces).to(tl.int64)
-    LANES_A_HEAD: tl.constexpr = (A.group + A.tile_heads - 1) // A.tile_heads
-    kv_head = (lane // LANES_A_HEAD).to(tl.int64)
-    member = lane % LANES_A_HEAD * A.tile_heads + tl.arange(0, A.rows)
+    # Head groups vary fastest, so that programs which read the same keys run together.
+    head_group, split = tl.program_id(0) % head_groups, tl.program_id(0) // head_groups % splits
+    token = (tl.program_id(0) // head_groups // splits).to(tl.int64)
+    PER_KV_HEAD: tl.constexpr = (A.group + A.tile_heads - 1) // A.tile_heads  # head groups
+    kv_head = (head_group // PER_KV_HEAD).to(tl.int64)
+    member = head_group % PER_KV_HEAD * A.tile_heads + tl.arange(0, A.rows)
     head, live = kv_head * A.group + member, member < A.group
     q_rows = q + (token * q_token_stride + head * q_head_stride) * A.q_unit
     queries = _queries(q_rows, live, A) if waiting is None else None
@@ -112,8 +112,8 @@ def attend(
         b_count, b_bad = _count(token, b_width, b_lens, b_lens_stride, b_rows, fault_word, b_lens_fault)
         bad |= b_bad | _judge(token, tokens, b_rows, b_demands, b_table, b_width, b_capacity, fault_word, B)
         blocks += tl.cdiv(b_count, A.keys)
-    first_block = (blocks.to(tl.int64) * piece // pieces).to(tl.int32)
-    last_block = (blocks.to(tl.int64) * (piece + 1) // pieces).to(tl.int32)
+    first_block = (blocks.to(tl.int64) * split // splits).to(tl.int32)
+    last_block = (blocks.to(tl.int64) * (split + 1) // splits).to(tl.int32)
 
     a_listed = (first_block * A.keys, tl.minimum(last_block * A.keys, a_count), token * a_token_stride, a_capacity)
     outside = _outside(a_listed[0], a_listed, a_slots, a_column_stride, a_slots_fault)
@@ -139,8 +139,8 @@ def attend(
         v = (a_v + kv_head * a_v_head_stride * A.kv_unit, a_v_page_stride, a_v_slot_stride)
         a_columns = (begin * A.keys, tl.minimum(end * A.keys, a_count), token, a_token_stride, a_capacity)
         k_scale, v_scale = _scales(a_k_scales, a_k_scales_stride, a_v_scales, a_v_scales_stride, kv_head, fault_word, A)
-        top, total, weighted = softmax.start(A.rows, A.value_width)
-        state, rate = (top, total + spoiler, weighted), scale * k_scale
+        row_max, row_sum, weighted = softmax.start(A.rows, A.value_width)
+        state, rate = (row_max, row_sum + spoiler, weighted), scale * k_scale
         state = _sweep(state, own, k, v, rate, a_columns, a_slots, a_column_stride, a_rows, a_table, q, A)
 
         if B is not None:
@@ -156,21 +156,22 @@ def attend(
             rate = scale * k_scale
             state = _sweep(state, own, k, v, rate, b_columns, b_slots, b_column_stride, b_rows, b_table, q, B)
 
-        top, total, weighted = state[0], state[1], state[2] * v_scale
+        row_max, row_sum, weighted = state[0], state[1], state[2] * v_scale
         if waiting is not None and run_count > 1:
             seat = runs.take_seat(seat, taken, seats)
-            runs.store((top, total, weighted), runs.rows_of(waiting, 2 * seat + tl.minimum(run, 1), A), live, A)
+            runs.store((row_max, row_sum, weighted), runs.rows_of(waiting, 2 * seat + tl.minimum(run, 1), A), live, A)
             if run > 0:
-                heads_here = tl.minimum(A.group - lane % LANES_A_HEAD * A.tile_heads, A.tile_heads)
-                runs.add_stored(waiting, 2 * seat, 2 * seat + 1, (token, 1, 0, heads_here), 1.0, A)
-            top, total, weighted = runs.load(runs.rows_of(waiting, 2 * seat, A), live, A)
+                heads_here = tl.minimum(A.group - head_group % PER_KV_HEAD * A.tile_heads, A.tile_heads)
+                runs.add_partial(waiting, 2 * seat, 2 * seat + 1, (token, 1, 0, heads_here), 1.0, A)
+            row_max, row_sum, weighted = runs.load(runs.rows_of(waiting, 2 * seat, A), live, A)
         if run == run_count - 1:
             if partials is None:
                 out_rows = out + (token * out_token_stride + head * out_head_stride) * A.q_unit
-                _store((top, total, weighted), out_rows, token * heads + head, head, live, lse, tops, sink_logits, A)
+                row = token * heads + head
+                _store((row_max, row_sum, weighted), out_rows, row, head, live, lse, max_logits, sink_logits, A)
             else:
-                partial = partials + ((token * heads + head) * parts + first_part + piece) * (A.value_width + 4)
-                runs.store((top, total, weighted), partial, live, A)
+                partial = partials + ((token * heads + head) * all_splits + first_split + split) * (A.value_width + 4)
+                runs.store((row_max, row_sum, weighted), partial, live, A)
     if waiting is not None:
         runs.leave_seat(taken, seat)
 
@@ -314,11 +315,11 @@ def _sweep(
     q: tl.tensor,  # for its type alone
     S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Adds a range of one selection's columns to a softmax `state`. `sweep.sweep` explains the loop's form."""
-    top, total, weighted = state
+    """Adds a range of one selection's columns to a softmax `state`. `main_loop.sweep` explains the loop's form."""
+    row_max, row_sum, weighted = state
     begin, end, _, _, capacity = columns
     slot = _slots(begin, columns, slots, column_stride, rows, table, S)
-    totals = tl.zeros([S.rows, S.sum_lanes], tl.float32) + total[:, None] / S.sum_lanes
+    row_sums = tl.zeros([S.rows, S.sum_lanes], tl.float32) + row_sum[:, None] / S.sum_lanes
     for first in range(begin, end, S.keys):
         readable = slot < capacity.to(slot.dtype)  # any other key loads as zeros: its memory may hold NaN
         place = (slot // S.page_size, slot % S.page_size, readable)
@@ -339,13 +340,13 @@ def _sweep(
         else:
             scores = tl.where(readable[None, :], scores * scale, float("-inf"))
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = softmax.key_weight(scores, new_top[:, None], 1.0, q.dtype.element_ty)
-        decay = softmax.weight(top, new_top, 1.0)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = softmax.key_weight(scores, new_max[:, None], 1.0, q.dtype.element_ty)
+        decay = softmax.weight(row_max, new_max, 1.0)
         sums = tl.sum(weights, 1, keep_dims=True) if S.sum_lanes == 1 else weights
-        top, totals = new_top, totals * decay[:, None] + sums
+        row_max, row_sums = new_max, row_sums * decay[:, None] + sums
         weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
-    return top, tl.sum(totals, 1), weighted
+    return row_max, tl.sum(row_sums, 1), weighted
 
 
 @triton.jit
@@ -356,48 +357,48 @@ def _store(
     head: tl.tensor,
     live: tl.tensor,
     lse: tl.tensor,
-    tops: tl.tensor,
+    max_logits: tl.tensor,
     sink_logits: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    top, total, weighted = state
+    row_max, row_sum, weighted = state
     sink_logit = float("-inf") if sink_logits is None else tl.load(sink_logits + head, mask=live, other=0.0)
-    result, log_total = softmax.finish(top, total, weighted, 1.0, sink_logit, out_rows.dtype.element_ty)
+    result, row_lse = softmax.finish(row_max, row_sum, weighted, 1.0, sink_logit, out_rows.dtype.element_ty)
     column = tl.arange(0, S.value_width)[None, :]
     result = formats.to_result(result, out_rows.dtype.element_ty)
     tl.store(out_rows[:, None] + column, result, mask=live[:, None] & (column < S.value_dim))
     if lse is not None:
-        tl.store(lse + row, log_total, mask=live)
-    if tops is not None:
-        tl.store(tops + row, tl.where(total == total, top, total), mask=live)
+        tl.store(lse + row, row_lse, mask=live)
+    if max_logits is not None:
+        tl.store(max_logits + row, tl.where(row_sum == row_sum, row_max, row_sum), mask=live)
 
 
 @kernel("out", "partials")
-def fold(
+def combine(
     out: tl.tensor,
     out_token_stride: tl.tensor,
     out_head_stride: tl.tensor,
     lse: tl.tensor,
-    tops: tl.tensor,
+    max_logits: tl.tensor,
     sink_logits: tl.tensor,
     partials: tl.tensor,
     heads: tl.tensor,
-    parts: tl.tensor,
+    all_splits: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """A program folds the parts of one head of one token, in their order."""
+    """A program combines the partials of one head of one token, in their order."""
     row = tl.program_id(0).to(tl.int64) + tl.zeros([1], tl.int64)
-    top, total, weighted = softmax.start(1, S.value_width)
-    for first in range(0, parts, _FOLD_PARTS):
-        part = first + tl.arange(0, _FOLD_PARTS)
-        partial, exists = partials + (row * parts + part) * (S.value_width + 4), part < parts
-        sums = tl.load(partial[:, None] + tl.arange(0, S.value_width)[None, :], mask=exists[:, None], other=0.0)
-        part_tops = tl.load(partial + S.value_width, mask=exists, other=float("-inf"))
-        totals = tl.load(partial + S.value_width + 1, mask=exists, other=0.0)
-        new_top = tl.maximum(top, tl.max(part_tops, 0))
-        weights, decay = softmax.weight(part_tops, new_top, 1.0), softmax.weight(top, new_top, 1.0)
-        top, total = new_top, total * decay + tl.sum(totals * weights, 0)
-        weighted = weighted * decay[:, None] + tl.sum(sums * weights[:, None], 0, keep_dims=True)
+    row_max, row_sum, weighted = softmax.start(1, S.value_width)
+    for first in range(0, all_splits, _COMBINED):
+        split = first + tl.arange(0, _COMBINED)
+        partial, exists = partials + (row * all_splits + split) * (S.value_width + 4), split < all_splits
+        values = tl.load(partial[:, None] + tl.arange(0, S.value_width)[None, :], mask=exists[:, None], other=0.0)
+        split_maxes = tl.load(partial + S.value_width, mask=exists, other=float("-inf"))
+        split_sums = tl.load(partial + S.value_width + 1, mask=exists, other=0.0)
+        new_max = tl.maximum(row_max, tl.max(split_maxes, 0))
+        weights, decay = softmax.weight(split_maxes, new_max, 1.0), softmax.weight(row_max, new_max, 1.0)
+        row_max, row_sum = new_max, row_sum * decay + tl.sum(split_sums * weights, 0)
+        weighted = weighted * decay[:, None] + tl.sum(values * weights[:, None], 0, keep_dims=True)
     token, head = row // heads, row % heads
     out_rows = out + (token * out_token_stride + head * out_head_stride) * S.q_unit
-    _store((top, total, weighted), out_rows, row, head, head >= 0, lse, tops, sink_logits, S)
+    _store((row_max, row_sum, weighted), out_rows, row, head, head >= 0, lse, max_logits, sink_logits, S)

@@ -12,7 +12,7 @@ from pagefold._contract.limits import MAX_LENGTH, RUN_KEYS
 from pagefold._contract.schedule import Capacity, Hints
 
 EITHER = 2  # as `Pass.wide`
-SEGMENT_KEYS = 2048  # the shortest run of keys that an invariant plan sums by itself
+SEGMENT_KEYS = 2048  # the fewest keys that an invariant plan sums by itself
 
 
 class Gpu(NamedTuple):
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 class Widths(NamedTuple):
-    """Powers of two that cover a key in two parts, and a value. A latent's first part serves as its value."""
+    """Powers of two that cover a key, as a head and a tail, and a value. A latent's head serves as its value."""
 
     key_head: int
     key_tail: int  # 0 if there is none
@@ -48,17 +48,17 @@ class Pass(NamedTuple):
     wide: int  # 0: a tile for decoding, bound by memory. 1: one for prefill, bound by arithmetic. Or EITHER
     fewest: int
     most: int
-    pieces: int  # equal shares of the work, each run by one program for each lane
-    forced: int  # 1 if a test chose `pieces`
+    stripes: int  # equal ranges of the work, each taken by one program for each head group
+    forced: int  # 1 if a test chose `stripes`
     segment: int = 0  # SEGMENT_KEYS in an invariant plan
 
 
 class Packing(NamedTuple):
-    """How tokens and heads fill a tile. A lane is the query heads of one KV head that share a tile."""
+    """How tokens and heads fill a tile. A head group is the query heads of one KV head that share a tile."""
 
     tokens: int
     heads: int
-    lanes: int
+    head_groups: int
 
 
 @functools.cache
@@ -73,12 +73,12 @@ def gpu_of(device: torch.device) -> Gpu:
 
 @functools.cache
 def widths(geometry: Geometry) -> Widths:
-    """The key's parts are as narrow as they can be, so that 192 costs 128 + 64 and not 256."""
+    """The key's head and tail are as narrow as they can be, so that 192 costs 128 + 64 and not 256."""
     key_dim, value = geometry.key_dim, padded(geometry.value_dim)
     narrowest = value if geometry.latent else padded(key_dim) // 2
     heads = [1 << bits for bits in range(4, padded(key_dim).bit_length()) if 1 << bits >= narrowest]
-    parts = [(head, padded(key_dim - head) if head < key_dim else 0) for head in heads]
-    head, tail = min(parts, key=lambda part: (sum(part), part[1] > 0))
+    choices = [(head, padded(key_dim - head) if head < key_dim else 0) for head in heads]
+    head, tail = min(choices, key=lambda choice: (sum(choice), choice[1] > 0))
     return Widths(head, tail, head if geometry.latent else value)
 
 
@@ -99,7 +99,7 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
         held = block if item == 4 else tiling.keys * max(head, value)
         return 4 * (tiling.rows * (head + tail + tiling.keys) + held) + 2048
     widened = block * item if geometry.format.dtype.itemsize == 1 else 0
-    asynchronous = 90 <= gpu.arch < 120 and tiling.rows >= 64  # such a product holds its block during the next step too
+    asynchronous = 90 <= gpu.arch < 120 and tiling.rows >= 64  # such a product holds its block during the next trip too
     in_flight = block * geometry.format.dtype.itemsize * max(1, tiling.stages - (not asynchronous))
     if (
         packing := geometry.format.packing
@@ -178,14 +178,14 @@ def packing(tile: Tiling, geometry: Geometry) -> Packing:
     return Packing(tile.rows // heads, heads, geometry.kv_heads * -(-group // heads))
 
 
-def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, forced_pieces: int | None) -> list[Pass]:
+def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, forced_stripes: int | None) -> list[Pass]:
     """One pass, or two that share the requests. Either tile serves any request, so a wrong guess costs only time."""
 
-    def pieces(kind: int) -> int:
+    def stripes(kind: int) -> int:
         tile = tiling(gpu, geometry, kind)
-        return forced_pieces or max(1, gpu.processors * tile.resident // packing(tile, geometry).lanes)
+        return forced_stripes or max(1, gpu.processors * tile.resident // packing(tile, geometry).head_groups)
 
-    forced = int(forced_pieces is not None)
+    forced = int(forced_stripes is not None)
     short, segment = (EITHER, SEGMENT_KEYS) if hints.invariant else (0, 0)
     narrow, wide = tiling(gpu, geometry, short), tiling(gpu, geometry, 1)
     fits_narrow = packing(narrow, geometry).tokens
@@ -196,7 +196,7 @@ def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, force
         ranges = [(1, 1, MAX_LENGTH)]
     else:
         ranges = [(short, 1, fits_narrow), (1, fits_narrow + 1, MAX_LENGTH)]
-    return [Pass(kind, fewest, most, pieces(kind), forced, segment) for kind, fewest, most in ranges]
+    return [Pass(kind, fewest, most, stripes(kind), forced, segment) for kind, fewest, most in ranges]
 
 
 def _round_alike(gpu: Gpu, *tiles: Tiling) -> bool:
