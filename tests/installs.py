@@ -65,7 +65,7 @@ def test_the_wheel_holds_the_package_and_the_core_and_no_more(built):
     names = {name for name in zipfile.ZipFile(built["wheel"]).namelist() if not name.endswith("/")}
     metadata = {name for name in names if ".dist-info/" in name}
     sources = {name.removeprefix("src/") for name in tracked("src")}
-    assert {"pagefold/py.typed", "pagefold/_backends/hopper/cuda/attend.cu"} <= sources
+    assert {"pagefold/py.typed", "pagefold/_backends/hopper/cuda/dense/attend.cu"} <= sources
     assert names - metadata == sources | {"pagefold/_backends/cpu/libpagefold_cpu.so"}
     assert any(name.endswith("licenses/LICENSE") for name in metadata)
     assert "-py3-none-" in built["wheel"].name, "one wheel serves every Python"

@@ -60,7 +60,7 @@ def prefix_jobs(plan):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("source", "name"), [("plan.cu", "128"), *(("attend.cu", name) for name in HOT)])
+@pytest.mark.parametrize(("source", "name"), [("plan/plan.cu", "128"), *(("dense/attend.cu", name) for name in HOT)])
 def test_hot_variants_compile_cleanly_without_spills(source, name):
     _, report = compiler.build(source, variant.Variant(HOT[name], 132).header())
     assert not re.search("warning|Performance Loss", report), report
@@ -68,7 +68,7 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("source", ["plan.cu", "attend.cu"])
+@pytest.mark.parametrize("source", ["plan/plan.cu", "dense/attend.cu"])
 def test_the_invariant_variant_compiles_cleanly_without_spills(source):
     _, report = compiler.build(source, variant.Variant(LLAMA, 132, invariant=True).header())
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
@@ -78,7 +78,7 @@ def test_the_invariant_variant_compiles_cleanly_without_spills(source):
 @pytest.mark.parametrize(("processors", "invariant"), [(16, False), (26, True), (144, False)])
 def test_the_records_fit_on_any_number_of_processors(monkeypatch, processors, invariant):
     """The header alone holds the assertions."""
-    sources = compiler._sources() | {"records.cu": b'#include "records.cuh"'}
+    sources = compiler._sources() | {"records.cu": b'#include "common/records.cuh"'}
     monkeypatch.setattr(compiler, "_sources", lambda: sources)
     latents = [Geometry(heads, 1, 576, 512, BF16, PLAIN[BF16], 64, True) for heads in (1, 256)]
     for geometry in (*latents, HOT["256-fp8"], LLAMA._replace(heads=1, kv_heads=1), LLAMA._replace(heads=1024)):

@@ -45,7 +45,7 @@ def with_latents(case, kv):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("source", "name"), [("plan.cu", "128"), *(("latent.cu", name) for name in HOT)])
+@pytest.mark.parametrize(("source", "name"), [("plan/plan.cu", "128"), *(("mla/attend.cu", name) for name in HOT)])
 def test_hot_variants_compile_cleanly_without_spills(source, name):
     _, report = compiler.build(source, variant.Variant(HOT[name], 132).header())
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
@@ -54,7 +54,7 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
 @needs_nvrtc
 def test_the_invariant_variant_compiles_cleanly():
     """Its fold spills a few registers, once for each segment."""
-    _, report = compiler.build("latent.cu", variant.Variant(HOT["128"], 132, invariant=True).header())
+    _, report = compiler.build("mla/attend.cu", variant.Variant(HOT["128"], 132, invariant=True).header())
     assert not re.search("warning|Performance Loss", report), report
 
 

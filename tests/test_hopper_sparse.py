@@ -35,7 +35,7 @@ MODELS = {
 @needs_nvrtc
 def test_the_fullest_variant_compiles_cleanly_without_spills():
     storages = sparse.Storage("table", 64, None), sparse.Storage("slots64", 7, PACKINGS["fp8_656"])
-    _, report = compiler.build("sparse.cu", sparse.Variant(128, 576, BF16, storages, tops=True).header(132))
+    _, report = compiler.build("sparse/attend.cu", sparse.Variant(128, 576, BF16, storages, True).header(132))
     assert not re.search("warning|Performance Loss", report), report
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
 

@@ -12,9 +12,9 @@ from pagefold._contract.calls import AttentionCall
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.schedule import Schedule, Step
 
-_STEP = struct.Struct("=12q 10q 4q 6q 14i")  # `Step` of bounds.cuh
+_STEP = struct.Struct("=12q 10q 4q 6q 14i")  # `Step` of plan/bounds.cuh
 _SHARED = struct.Struct("=7q 2i 2f q")
-LAYER = struct.Struct(f"=656s {_SHARED.size}s 13q 56x")  # `Layer` of layer.cuh
+LAYER = struct.Struct(f"=656s {_SHARED.size}s 13q 56x")  # `Layer` of common/layer.cuh
 _SIDE = struct.Struct("=128s 128s 4q 32x")
 _NO_VECTOR, _NO_TABLE, _NO_SPANS = (0,) * 3, (0,) * 4, (0,) * 10
 _LATENT_HALF = 256
@@ -67,7 +67,7 @@ def pack_step(
 
 
 def latent_sides(item: int, k: Side) -> tuple[Side, Side]:
-    """What latent.cu copies: the two halves of the value as two heads, and the key's last 128 bytes."""
+    """What mla/attend.cu copies: the two halves of the value as two heads, and the key's last 128 bytes."""
     address, (*slots, _, dim), (*strides, _, _) = k
     halves = address, (*slots, 2, _LATENT_HALF), (*strides, _LATENT_HALF, 1)
     return halves, (address + dim * item - 128, (*slots, 1, 128 // item), k[2])

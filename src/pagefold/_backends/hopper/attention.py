@@ -23,7 +23,7 @@ _UNALIGNED = "the rows of its q or out do not start at multiples of 16 bytes"
 def _attender(chosen: Variant, device: int) -> "Kernel":
     from pagefold._backends.hopper.driver import Kernel
 
-    cubin = compiler.cubin_of("latent.cu" if chosen.geometry.latent else "attend.cu", chosen.header())
+    cubin = compiler.cubin_of("mla/attend.cu" if chosen.geometry.latent else "dense/attend.cu", chosen.header())
     return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
 
 

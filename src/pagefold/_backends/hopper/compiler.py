@@ -43,11 +43,11 @@ def _version() -> tuple[int, int]:
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(_SOURCES.iterdir())}
+    return {path.relative_to(_SOURCES).as_posix(): path.read_bytes() for path in sorted(_SOURCES.glob("*/*.cu*"))}
 
 
 def build(source: str, model_header: str) -> tuple[bytes, str]:
-    """The cubin of `source`, a file in cuda/, and the compiler's report of registers and spills."""
+    """The cubin of `source`, a path under cuda/, and the compiler's report of registers and spills."""
     nvrtc, headers = _nvrtc(), _sources() | {"model.h": model_header.encode()}
     names = [name.encode() for name in headers]
     program = _checked(nvrtc.nvrtcCreateProgram(headers[source], b"main.cu", len(names), [*headers.values()], names))

@@ -1,4 +1,4 @@
-"""Launches sparse.cu: sparse attention over one or two latent caches, plain or packed."""
+"""Launches sparse/attend.cu: sparse attention over one or two latent caches, plain or packed."""
 
 import functools
 import struct
@@ -20,7 +20,7 @@ from pagefold._torch.allocate import empty
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
 
-_SOURCE = struct.Struct("=q 6I 9q")  # `Source` of sparse_call.cuh
+_SOURCE = struct.Struct("=q 6I 9q")  # `Source` of sparse/call.cuh
 _CALL = struct.Struct(f"={2 * _SOURCE.size}s 12q 4I f 4x")
 _PARTIAL_BYTES = 64 * (512 + 4) * 4
 _BLOCK_KEYS = 64
@@ -84,7 +84,7 @@ def cut(tiles: int, blocks: int, rows: int, processors: int) -> tuple[int, int]:
 def _kernels(chosen: Variant, device: int) -> tuple["Kernel", "Kernel"]:
     from pagefold._backends.hopper.driver import Kernel
 
-    cubin = compiler.cubin_of("sparse.cu", chosen.header(hopper.processors(device)))
+    cubin = compiler.cubin_of("sparse/attend.cu", chosen.header(hopper.processors(device)))
     return Kernel(cubin, "attend", device, variant.SHARED_BYTES), Kernel(cubin, "fold", device)
 
 

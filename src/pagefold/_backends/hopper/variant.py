@@ -20,7 +20,7 @@ _HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _FP8_HEAD_SIZES = ((128, 128), (256, 256))
 _LATENT_HEADS = 256
 _DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
-# `Format` of ptx.cuh, for queries and for the caches that the dense and latent kernels read.
+# `Format` of common/ptx.cuh, for queries and for the caches that the dense and latent kernels read.
 _Q_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _KV_FORMATS = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
@@ -115,7 +115,7 @@ class Variant(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Of the structs in records.cuh, which asserts that they fit."""
+    """Of the structs in common/records.cuh, which asserts that they fit."""
 
     workspace_bytes: int  # but for its tokens
     scratch_bytes: int

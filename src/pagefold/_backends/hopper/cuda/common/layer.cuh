@@ -1,0 +1,80 @@
+// The arguments of one attention call, and where a tile's rows lie in them.
+#pragma once
+
+#include "common/records.cuh"
+
+// K or V. Its tensor maps have the axes (128 bytes, slot, panel, group of 8 slots, page), where panels run on through
+// all heads. One copy thus brings 16 whole keys, in the layout that the tensor cores read.
+struct Side {
+  TensorMap boxes;  // 8 slots by a key's panels by 2 groups
+  TensorMap rows;   // one panel of one slot
+  const char* address;
+  i64 page_stride, slot_stride, head_stride;  // in bytes
+
+  DEVICE int first_panel(int head) const { return head * int(head_stride / 128); }
+};
+
+// Where a box that begins at `key` lies on the maps' axis of slots.
+DEVICE int slot_of(int source, int key) {
+  return kPageSize ? u32(key) % max(kPageSize, 1) : int(min(u32(source) + key, 0x7fffffffu - kBoxKeys));
+}
+
+// Packed by `LAYER` in arguments.py: what calls share comes first. Strides are in elements.
+struct Layer {
+  Side keys, values;
+  i64 pages, slots;  // a ragged cache is one page
+  i64 q_token_stride, q_head_stride, out_token_stride, out_head_stride;
+  i64 k_scales_stride, v_scales_stride;
+  u64* fault_word;
+  int tokens, planned_tokens;
+  float scale, softcap;
+  Table table;
+  const Row* rows;
+  const int* demands;
+  Workspace* work;
+  Counters* counters;
+  Scratch* scratch;
+  const short* q;
+  short* out;
+  float* lse;
+  const float *sink_logits, *alibi_slopes, *k_scales, *v_scales;
+
+  // Of a tile's tokens, those that `q` has.
+  DEVICE int live_tokens(const Tile& tile) const { return min(max(tokens - tile.token, 0), int{tile.count}); }
+  DEVICE float score_scale(int kv_head) const { return kFp8 ? scale * k_scales[kv_head * k_scales_stride] : scale; }
+  DEVICE float value_scale(int kv_head) const { return kFp8 ? v_scales[kv_head * v_scales_stride] : 1.0f; }
+};
+
+static_assert(sizeof(Layer) == 896);
+
+// For a whole warp. Other layers have pushed these out of L2 and their pages out of the TLB, so a first use would wait.
+DEVICE void prefetch_small_records(const Layer& layer) {
+  const void* line = layer.demands + lane_id() * (kSummaryWords / 32);
+  if (lane_id() == 1) line = reinterpret_cast<const char*>(layer.counters) + 128 * blockIdx.x % sizeof(Counters);
+  if (lane_id() == 2) line = layer.scratch->decode_partials[blockIdx.x % kDecodeSlots];
+  if (lane_id() == 3) line = layer.scratch->decode_partials[kDecodeSlots - 1];
+  asm volatile("{.reg .b32 unused; ld.volatile.global.u32 unused, [%0];}" ::"l"(line));
+}
+
+// A row of a tile: tokens by the query heads of one KV head.
+struct Query {
+  int token, head;
+  bool live;
+
+  DEVICE Query(const Layer& layer, const Tile& tile, int kv_head, int row)
+      : token(tile.token + row / kGroup),
+        head(kv_head * kGroup + row % kGroup),
+        live(row / kGroup < tile.count && token < layer.tokens && (kHeads % kKvHeads == 0 || head < kHeads)) {}
+
+  // Where the result over a shared prefix waits for the row's decode tile.
+  DEVICE float* prefix_result(const Layer& layer, const Tile& tile) const {
+    return layer.scratch->prefix_results[tile.prefix + token - tile.token][head];
+  }
+  DEVICE const short* q(const Layer& layer) const {
+    return layer.q + token * layer.q_token_stride + head * layer.q_head_stride;
+  }
+  DEVICE short* out(const Layer& layer) const {
+    return layer.out + token * layer.out_token_stride + head * layer.out_head_stride;
+  }
+  DEVICE Row bounds(const Layer& layer) const { return live ? layer.rows[token] : Row{}; }
+};

@@ -1,0 +1,208 @@
+// What the planner writes and the attention kernel reads. `model.h` holds a variant's constants (see variant.py).
+#pragma once
+
+#include "common/ptx.cuh"
+
+#include "model.h"
+
+constexpr int kMaxLength = 1 << 30;
+constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the "KV heads" are runs of query heads
+constexpr bool kFp8 = kKvFormat == Format::e4m3 || kKvFormat == Format::e5m2;
+constexpr int kKvBytes = kFp8 ? 1 : 2;
+constexpr Format kOperands = kFp8 ? Format::f16 : kFormat;  // float16 holds FP8 exactly
+
+constexpr int kBoxKeys = 16;                         // what one copy brings
+constexpr int kWarps = 8;                            // that compute
+constexpr int kDecodeRows = kLatent ? 64 : 16;       // (token, head) pairs of a tile
+constexpr int kPrefillRows = 128;                    // each warp holds 16
+// 0 if a group does not fit: then all tiles are prefill tiles.
+constexpr int kDecodeTokens = (kInvariant ? 64 : kDecodeRows) / kGroup;
+constexpr int kPrefillTokens = kPrefillRows / kGroup;
+constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kBoxKeys;  // of a block
+constexpr int kPrefillKeys = kValueDim > 128 ? 64 : 128;
+constexpr bool kHasDecode = kDecodeTokens > 0;
+constexpr bool kHasPrefill = (!kFp8 || kKeyDim == 128) && !kLatent;
+// In an invariant plan, decode tiles are jobs for one warpgroup of the prefill code.
+constexpr bool kHasShares = kHasDecode && !kInvariant;
+constexpr bool kFindsPrefixes = kHasShares && kHasPrefill && kPageSize > 0;
+constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
+
+namespace latent {
+constexpr bool kByBoxes = kPageSize > 0 && kCopiesBoxes;
+// Two runs of heads over the same keys are a cluster, in which each block loads half of the boxes for both.
+constexpr bool kPaired = kByBoxes && kKvHeads % 2 == 0;
+}  // namespace latent
+
+DEVICE u32 bits_below(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
+// Which of the 32 keys from `first` on lie in [lo, hi).
+DEVICE u32 bits_within(int lo, int hi, int first) { return bits_below(hi - first) & ~bits_below(lo - first); }
+
+// `Row` of schedule.py.
+struct alignas(16) Row {
+  int request, index, query_len, position;
+  int lo, hi, sink_lo, sink_hi;
+  int key_offset, tree_start;
+  u64 tree;
+
+  // Which of the 32 keys from `first` on the token sees.
+  DEVICE u32 seen(int first) const {
+    const int ahead = tree_start - first;
+    const u32 in_tree = ahead < 0 ? tree >> min(-ahead, 63) : tree << min(ahead, 32) | bits_below(ahead);
+    return (bits_within(lo, hi, first) & in_tree) | bits_within(sink_lo, sink_hi, first);
+  }
+};
+
+// How an invariant plan splits a tile: the level of its parts, and the first of their slots. See segments.cuh.
+struct alignas(4) Parting {
+  short span, slot;
+};
+
+// Consecutive tokens of one request. Or, in a prefix tile, decoding tokens of several requests that share its keys.
+struct alignas(16) Tile {
+  int token;
+  short count;
+  short plain;                   // no sink tokens and no tree
+  int source;                    // the request; in a ragged cache, the row of its key 0
+  int prefix;                    // the first token's place in `Workspace::prefix_*`, or -1 if it shares nothing
+  int lo, hi, sink_lo, sink_hi;  // the unions of the tokens' ranges; unless kInvariant, the sinks end by lo
+  int inner_lo, inner_hi;        // keys that every token sees
+  i64 start;                     // decode tiles: the blocks of all tiles before this one
+
+  // An invariant plan shares no prefixes, and uses their field.
+  DEVICE Parting parting() const { return __builtin_bit_cast(Parting, prefix); }
+  DEVICE void set_parting(int span, int slot) { prefix = span | slot << 16; }
+};
+
+// Keys [first, first + size), of which the tile needs those in [lo, hi).
+struct Block {
+  int first, lo, hi;
+};
+
+// A tile's keys in blocks of `size`, sinks first. A tile without keys has one empty block, so it is no special case.
+// In an invariant plan blocks lie at multiples of their size, and at least one follows the sinks.
+class Blocks {
+ public:
+  DEVICE Blocks(const Tile& tile, int size)
+      : sinks_{tile.sink_lo & -(kInvariant ? size : kBoxKeys), tile.sink_lo, tile.sink_hi},
+        main_{tile.lo & -(kInvariant ? size : kBoxKeys), tile.lo, tile.hi},
+        size_(size),
+        sink_count_(tile.sink_lo < tile.sink_hi ? ceil_div(sinks_.hi - sinks_.first, size) : 0) {}
+
+  DEVICE int count() const {
+    return max(kInvariant ? sink_count_ + 1 : 1, sink_count_ + ceil_div(main_.hi - main_.first, size_));
+  }
+  DEVICE int sink_count() const { return sink_count_; }
+  DEVICE int origin() const { return main_.first - sink_count_ * size_; }  // where block 0 would begin, but for sinks
+  DEVICE Block operator[](int index) const {
+    if (index < sink_count_) return {sinks_.first + index * size_, sinks_.lo, sinks_.hi};
+    return {main_.first + (index - sink_count_) * size_, main_.lo, main_.hi};
+  }
+  // For an invariant plan: one token's sinks may lie in another's main range, and must not be summed with those blocks.
+  DEVICE Row confined(Row row, int index) const {
+    return row.hi = index < sink_count_ ? 0 : row.hi, row.sink_hi = index < sink_count_ ? row.sink_hi : 0, row;
+  }
+
+ private:
+  Block sinks_, main_;
+  int size_, sink_count_;
+};
+
+// The pieces that hold parts of one decode tile.
+struct Holders {
+  int first, count;
+};
+
+// One processor's share of the decode tiles: for one KV head, from a block of one tile up to a block of another.
+struct alignas(16) Share {
+  Tile tile;                                         // the first, here so that starting takes one trip to memory
+  int first_tile, first_block, end_tile, end_block;  // end_block bounds tile end_tile - 1
+  int head, piece;                                   // neighbouring shares are the heads of one piece
+  Holders of_first, of_last;                         // no tile between those two is split
+  bool rereads;                                      // over a latent cache: other shares read the same keys
+};
+
+// One of `parts` equal runs of a prefill tile's blocks. Every KV head makes a job of it.
+struct alignas(16) Part {
+  Tile tile;
+  int part, parts, slot;  // slot: where the tile's partial results begin
+};
+
+// The plan's own page table.
+struct Table {
+  i64 width;
+  const int* entries;
+
+  DEVICE const int* entry(int request, int key) const {
+    return entries + (u64{u32(request)} * u32(width) + u32(key) / max(kPageSize, 1));
+  }
+  // A negative entry comes out too large.
+  DEVICE u32 page(int request, int key, bool wanted) const { return load_4_if(entry(request, key), wanted, ~0u); }
+};
+
+constexpr int kPartialRow = kValueDim + 4;  // weighted values, the top score, the sum of weights
+// Decode's weights, and so its weighted values, are this much larger: float16's whole range, so small ones survive.
+constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;
+constexpr int kDecodeSlots = kHasShares ? 2 * kProcessors : 1;
+constexpr int kPrefillSlots = kHasPrefill || kInvariant ? 3 * kProcessors : 1;
+constexpr int kStack = kInvariant ? 6 : 0;                 // further slots of each processor; see segments.cuh
+constexpr int kOwnSums = kValueDim / (kLatent ? 4 : 2);  // of a computing thread
+constexpr int kPrefixTokens = kFindsPrefixes ? kProcessors * kPrefillRows / kHeads : 1;
+
+// The kernel runs the queue of shared prefixes, then the decode shares, then the queue of prefill tiles.
+// An invariant plan has a queue of decode tiles instead of the first two, in the place of the prefixes'.
+enum Round { kPrefixRound, kPrefillRound, kDecodeRound };
+DEVICE constexpr int place_of(Round round) { return round == kPrefillRound; }
+
+// Prefill jobs go head by head, so that those running together share their keys in L2. Only the last few heads are
+// interleaved: as many as give the shorter jobs time to even out the longest.
+struct alignas(16) Queue {
+  int jobs;
+  int interleaved_heads;
+  int first_free;  // roles from here on have no decode share, and start on prefill job `role - first_free`
+};
+
+// One call's, from scratch.py. They return to 0 by themselves.
+struct Counters {
+  u32 claimed[2];  // of each queue
+  u32 prefix_jobs_done, prefix_waits_done, audit_arrivals;
+  u32 role_claims, roles_taken[kProcessors];  // see `claim_role`
+  u32 decode_arrivals[kDecodeSlots][2];       // of a group of parts, and of a tile's groups
+  u32 prefill_arrivals[kPrefillSlots][kWarps];
+};
+
+using WarpState = float4[kOwnSums / 4 + 1][32];  // each thread's registers, as they are
+
+// Where a processor's earlier runs of keys wait: see runs.cuh.
+struct Runs {
+  WarpState warps[kWarps];
+  float4 scored[4][128];  // over a latent cache, the scoring threads' tops and totals, then each stage's factors
+};
+
+// One call's. It needs no contents.
+struct Scratch {
+  alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
+  WarpState prefill_partials[kPrefillSlots + kStack * kProcessors][kWarps];
+  float prefix_results[kPrefixTokens][kHeads][kPartialRow];
+  alignas(128) Runs runs[kInvariant ? 1 : kProcessors];
+};
+
+// A plan's buffer, after its demands. Tiles follow it, one for each planned token (decode tiles from the front,
+// prefill tiles from the back), and then the parts.
+struct Workspace {
+  Queue queues[2];
+  Share shares[kProcessors];
+  Tile prefix_tiles[kPrefixTokens];
+  Part prefix_parts[kPrefixTokens + (kInvariant ? 0 : kPrefillSlots)];
+  int prefix_tokens[kPrefixTokens];
+
+  DEVICE Tile* tiles() { return reinterpret_cast<Tile*>(this + 1); }
+  // `count` parts of a round. Decode's lie at the far end of the room.
+  DEVICE Part* queued(Round round, int planned_tokens, int count) {
+    Part* room = round == kPrefixRound ? prefix_parts : reinterpret_cast<Part*>(tiles() + planned_tokens);
+    return round == kDecodeRound ? room + planned_tokens + kPrefillSlots - count : room;
+  }
+};
+
+static_assert(sizeof(Workspace) + kPrefillSlots * sizeof(Part) <= kWorkspaceBytes);
+static_assert(sizeof(Scratch) <= kScratchBytes && sizeof(Counters) <= 4 * kCounterWords);
+static_assert(sizeof(Tile) + sizeof(Part) == kWorkspaceBytesPerToken);

@@ -1,0 +1,161 @@
+// The attention kernel: one persistent block on each processor. After any shared prefixes it does its share of the
+// decode tiles, if it has one, and then takes prefill jobs. In a mixed batch, some processors thus read memory while
+// the others multiply.
+#include "common/audit.cuh"
+#include "dense/decode.cuh"
+#include "dense/prefill.cuh"
+#include "dense/warm_up.cuh"
+
+struct Shared {
+  union {
+    decode::Buffers decode;
+    prefill::Buffers prefill;
+  };
+  decode::Control decode_control;
+  prefill::Control prefill_controls[2];
+  Queue queues[2];
+  Share share;
+  int role;  // the index of the share
+  bool audits;
+};
+
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+constexpr bool kByBoxes = prefill::Keys::kByBoxes;
+constexpr int kLoaderWarps = 4;
+constexpr int kLoaderRegisters = kByBoxes ? 40 : 56, kComputeRegisters = kByBoxes ? 232 : 224;
+// It schedules prefill jobs and copies decode queries. If keys come one by one, it also loads half of V.
+constexpr int kErrandWarp = 3;
+constexpr int kBlockThreads = 32 * (kLoaderWarps + kWarps);
+
+// The buffers change hands between decode and prefill.
+DEVICE void end_phase() {
+  __syncwarp();
+  fence_async_proxy();
+  named_sync(0, kBlockThreads);
+}
+
+// No prefix job is dealt out beforehand, so those that this waits for are on processors that run: it cannot deadlock.
+DEVICE void await_prefixes(Counters& counters, int jobs) {
+  await_count(&counters.prefix_jobs_done, jobs * kWarps);
+  if (arrive_last(&counters.prefix_waits_done, kProcessors)) counters.prefix_jobs_done = 0;
+}
+
+// In a mixed batch the low roles read at a processor's full rate, and a part of the chip that has too many of them
+// holds the step up. Blocks land anywhere, so roles go by processor instead, whose numbers alternate between parts.
+// A role that is taken in this launch (when blocks share processors) passes to the next.
+DEVICE int claim_role(Counters& counters) {
+  int role = processor_id() % kProcessors;
+  while (atomicExch(&counters.roles_taken[role], 1)) role = (role + 1) % kProcessors;
+  if (arrive_last(&counters.role_claims, kProcessors))
+    for (u32& taken : counters.roles_taken) taken = 0;
+  return role;
+}
+
+template <Round kRound>
+DEVICE void load_round(const Layer& layer, Shared& shared, u32 warp) {
+  constexpr int kSideWarps = prefill::Keys::kLoaders;
+  prefill::Control& control = shared.prefill_controls[place_of(kRound)];
+  Mailbox& mailbox = control.mailbox;
+  Scheduler scheduler(layer, kRound, shared.queues[place_of(kRound)], mailbox);
+  bool more = warp == kErrandWarp && scheduler.post_first(shared.role);
+  if (warp / kSideWarps == 0) {
+    prefill::load<kRound, false>(layer, shared.prefill, control, warp % kSideWarps, [&](const Job& job) {
+      if (kByBoxes && job.asks(kRound)) mailbox.wanted.arrive_as_warp();
+    });
+  } else if (warp / kSideWarps == 1) {
+    prefill::load<kRound, true>(layer, shared.prefill, control, warp % kSideWarps, [&](const Job&) {
+      if (!kByBoxes && warp == kErrandWarp) scheduler.post_next();
+    });
+  } else if constexpr (kByBoxes) {
+    for (u32 parity = 0; more; parity ^= 1) {
+      while (more && !scheduler.awaits_request()) more = scheduler.post_next();
+      if (more) mailbox.wanted.wait(parity), more = scheduler.post_next();
+    }
+  }
+}
+
+DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.queues[round].jobs) > 0; }
+
+// In an invariant plan.
+DEVICE bool decodes(const Shared& shared) { return uniform(shared.role < shared.queues[kPrefillRound].first_free); }
+
+DEVICE void load(const Layer& layer, Shared& shared, u32 warp) {
+  if constexpr (kFindsPrefixes) {
+    if (has_jobs(shared, kPrefixRound)) {
+      load_round<kPrefixRound>(layer, shared, warp);
+      if (threadIdx.x == 0) await_prefixes(*layer.counters, shared.queues[kPrefixRound].jobs);
+      end_phase();
+    }
+  }
+  if constexpr (kInvariant && kHasDecode) {
+    if (decodes(shared)) load_round<kDecodeRound>(layer, shared, warp);
+  } else if constexpr (kHasDecode) {
+    constexpr int kSideWarps = decode::Keys::kLoaders;
+    decode::Control& control = shared.decode_control;
+    const bool errands = warp == kErrandWarp;
+    if (warp / kSideWarps == 0)
+      decode::load<false>(layer, shared.share, shared.decode, control, warp % kSideWarps, false);
+    else if (warp / kSideWarps == 1)
+      decode::load<true>(layer, shared.share, shared.decode, control, warp % kSideWarps, !kCopiesBoxes && errands);
+    else if (errands) decode::load_queries(layer, shared.share, shared.decode, control);
+  }
+  if constexpr (kHasPrefill) {
+    if (!has_jobs(shared, kPrefillRound)) return;
+    end_phase();
+    load_round<kPrefillRound>(layer, shared, warp);
+  }
+}
+
+DEVICE void compute(const Layer& layer, Shared& shared, int warp) {
+  if constexpr (kFindsPrefixes) {
+    if (has_jobs(shared, kPrefixRound)) {
+      prefill::Consumer<kPrefixRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefixRound]).run();
+      end_phase();
+    }
+  }
+  if constexpr (kInvariant && kHasDecode) {
+    prefill::Control& control = shared.prefill_controls[place_of(kDecodeRound)];
+    if (decodes(shared) && warp < 4) prefill::Consumer<kDecodeRound>(layer, warp, shared.prefill, control).run();
+  } else if constexpr (kHasDecode) {
+    decode::compute(layer, shared.share, warp, shared.decode, shared.decode_control);
+  }
+  if constexpr (kHasPrefill) {
+    if (!has_jobs(shared, kPrefillRound)) return;
+    end_phase();
+    prefill::Consumer<kPrefillRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefillRound]).run();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __grid_constant__ Layer layer) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int warp = warp_id();
+  if (threadIdx.x == 0) shared.decode_control.init();
+  if (threadIdx.x == 32) shared.prefill_controls[0].init(kInvariant ? 4 : kWarps);
+  if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
+  if (threadIdx.x == 96 && kCopiesBoxes)
+    prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
+  if (kHasDecode && kCopiesBoxes && warp == 8) warm_up(layer);
+  if (warp == 9) prefetch_small_records(layer);
+  fence_async_proxy();
+  await_previous_kernel();
+  admit_next_kernel();
+  if (threadIdx.x == 160) shared.role = blockIdx.x, shared.share = layer.work->shares[blockIdx.x];
+  if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
+  __syncthreads();
+  if (const Queue& queue = shared.queues[kPrefillRound]; queue.jobs > 0 && queue.first_free > 0) {
+    if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.share = layer.work->shares[shared.role];
+    __syncthreads();
+  }
+
+  if (warp < kLoaderWarps) {
+    shrink_registers<kLoaderRegisters>();
+    load(layer, shared, warp);
+  } else {
+    grow_registers<kComputeRegisters>();
+    shared.audits = needs_audit(layer);
+    compute(layer, shared, warp - kLoaderWarps);
+    if (uniform(shared.audits)) audit(layer, kWarps);
+  }
+}

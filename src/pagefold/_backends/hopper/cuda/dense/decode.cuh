@@ -1,0 +1,232 @@
+// Decode: tiles of up to 16 rows, bound by memory. Each warp attends to one box of every block, on its own, and the
+// warps meet only when a tile ends.
+#pragma once
+
+#include "common/alibi.cuh"
+#include "common/mma.cuh"
+#include "common/runs.cuh"
+#include "dense/decode_epilogue.cuh"
+#include "dense/producer.cuh"
+#include "dense/shrink.cuh"
+
+namespace decode {
+
+// Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
+constexpr int kRingBytes = (kKeyDim == 256 ? 128 : kFp8 ? 96 : 160) * 1024;
+constexpr int kKeyBytes = Stages<kKeyDim, kWarps, 1>::kBytes, kValueBytes = Stages<kValueDim, kWarps, 1>::kBytes;
+constexpr int kKeyStages = kRingBytes / 2 / kKeyBytes;
+constexpr int kQueryStages = 4;
+constexpr int kRunBlocks = kRunKeys / kBoxKeys;
+using Keys = Stages<kKeyDim, kWarps, kKeyStages>;
+using Values = Stages<kValueDim, kWarps, (kRingBytes - kKeyStages * kKeyBytes) / kValueBytes>;
+
+constexpr int kQueryRow = kKeyDim / 2 + 4;  // padded against bank conflicts
+
+// What the warps need to start on a tile. With memory saturated, a load of their own would take microseconds.
+struct Queries {
+  Tile tile;
+  Row rows[kDecodeRows];
+  u32 pairs[kDecodeRows][kQueryRow];
+};
+
+struct Buffers {
+  Keys keys;
+  Values values;
+  Queries queries[kQueryStages];
+  Meeting meeting;
+};
+
+struct Control {
+  Ring<Keys::kStages> keys;
+  Ring<Values::kStages> values;
+  Ring<kQueryStages> queries;
+
+  DEVICE void init() {
+    keys.init(Keys::kArrivals, kWarps);
+    values.init(Values::kArrivals, kWarps);
+    queries.init(32, kWarps);
+  }
+};
+
+// The blocks of tile `index` that are in a share.
+DEVICE int begin_of(const Share& share, int index) { return index == share.first_tile ? share.first_block : 0; }
+DEVICE int end_of(const Share& share, int index, const Blocks& blocks) {
+  return index + 1 == share.end_tile ? share.end_block : blocks.count();
+}
+
+// Calls `visit(index, tile)` for each tile of a share, reading one ahead.
+template <class Visit>
+DEVICE void for_each_tile(const Layer& layer, const Share& share, Visit visit) {
+  Tile next = share.tile;
+  for (int index = share.first_tile; index < share.end_tile; ++index) {
+    const Tile tile = next;
+    if (index + 1 < share.end_tile) next = layer.work->tiles()[index + 1];
+    visit(index, tile);
+  }
+}
+
+DEVICE void copy_queries(const Layer& layer, int index, const Tile& tile, int head, Buffers& buffers,
+                         Cursor<kQueryStages>& cursor) {
+  Barrier& full = cursor.acquire();
+  Queries& queries = buffers.queries[cursor.stage()];
+  const auto copy = [](auto& target, const void* source, int piece, bool real) {
+    copy_16_or_zero(shared_address(&target) + 16 * piece, static_cast<const char*>(source) + 16 * piece, real);
+  };
+  const int lane = opaque_lane();
+  const Query query(layer, tile, head, lane / 2);
+#pragma unroll 4
+  for (int pair = 0; pair < kKeyDim / 16; ++pair)
+    copy(queries.pairs[lane / 2], query.q(layer), 2 * pair + lane % 2, query.live);
+  // Lanes repeat each other's copies of the small records, rather than branch.
+  UNROLL for (int piece = 0; piece < sizeof(Row) / 16 - 1; ++piece)
+    copy(queries.rows[lane / 2], layer.rows + query.token, piece + lane % 2, query.live);
+  copy(queries.tile, layer.work->tiles() + index, min(lane, int(sizeof(Tile)) / 16 - 1), true);
+  arrive_after_copies(full);
+  cursor.advance();
+}
+
+// With `brings_queries`, the warp copies those too.
+template <bool kValues>
+DEVICE void load(const Layer& layer, const Share& share, Buffers& buffers, Control& control, int warp,
+                 bool brings_queries) {
+  auto loader = loader_of<kValues, true>(layer, buffers, control, warp);
+  Cursor queries(control.queries);
+  for_each_tile(layer, share, [&](int index, const Tile& tile) {
+    if (brings_queries) copy_queries(layer, index, tile, share.head, buffers, queries);
+    loader.load(tile, begin_of(share, index), end_of(share, index, {tile, kDecodeKeys}), share.head, [](int) {});
+  });
+  await_copies();
+}
+
+// Runs some tiles ahead of the other warps, so it also brings the table's entries into L2 for the page loaders.
+DEVICE void load_queries(const Layer& layer, const Share& share, Buffers& buffers, Control& control) {
+  Cursor cursor(control.queries);
+  for_each_tile(layer, share, [&](int index, const Tile& tile) {
+    const Block first = Blocks(tile, kDecodeKeys)[begin_of(share, index)];
+    const int key = first.first + lane_id() * 2 * kDecodeKeys;
+    if (kPageSize && key < first.hi) prefetch(layer.table.entry(tile.source, key));
+    copy_queries(layer, index, tile, share.head, buffers, cursor);
+  });
+  await_copies();
+}
+
+// A tile's queries as a left operand.
+class QueryOperand {
+ public:
+  DEVICE explicit QueryOperand(const Queries& queries)
+      : pairs_(queries.pairs[lane_id() / 4] + lane_id() % 4 * (kFp8 ? 2 : 1)) {
+    UNROLL for (int r = 0; r < 2; ++r) shrink_[r] = {kKeyDim / 8, [&](int i) { return stored(2 * i + r); }};
+    UNROLL for (int i = 0; i < kHeld; ++i) held_[i] = shrink_[i % 2](stored(i));
+  }
+
+  DEVICE float restore(int r) const { return shrink_[r].restore(); }
+  DEVICE u32 operator[](int i) const { return i < kHeld ? held_[i] : shrink_[i % 2](stored(i)); }
+
+ private:
+  // Registers cannot hold all of the widest beside the sums.
+  static constexpr int kHeld = kKeyDim == 256 ? (kFp8 ? 32 : 16) : kKeyDim / 4;
+
+  // A thread reads four adjacent FP8 codes of a key, so for FP8 the columns are dealt out in that order.
+  DEVICE u32 stored(int i) const { return pairs_[i % 2 * 8 * kQueryRow + i / 4 * 8 + i / 2 % 2 * (kFp8 ? 1 : 4)]; }
+
+  const u32* pairs_;
+  Shrink shrink_[2];
+  u32 held_[kHeld];
+};
+
+// scores[16 x 16] = query keys^T, for the box at `keys`.
+DEVICE void multiply_keys(const QueryOperand& query, u32 keys, float (&scores)[8]) {
+  const int key = lane_id() % 8 + lane_id() / 16 * 8, half = lane_id() / 8 % 2;
+  UNROLL for (int i = 0; i < kKeyDim * kKvBytes / 32; ++i) {
+    const uint4 m = load_matrices<false>(keys + i / 4 * Keys::kPanelBytes + Keys::offset(key, i % 4 * 2 + half));
+    u32 a[8 / kKvBytes];
+    UNROLL for (int j = 0; j < 8 / kKvBytes; ++j) a[j] = query[8 / kKvBytes * i + j];
+    if constexpr (kFp8) {
+      const uint2 k[4] = {widen<kKvFormat>(m.x), widen<kKvFormat>(m.y), widen<kKvFormat>(m.z), widen<kKvFormat>(m.w)};
+      UNROLL for (int j = 0; j < 4; ++j) warp_mma<kOperands>(scores + j / 2 * 4, a + j % 2 * 4, k[j].x, k[j].y);
+    } else {
+      warp_mma<kOperands>(scores, a, m.x, m.y);
+      warp_mma<kOperands>(scores + 4, a, m.z, m.w);
+    }
+  }
+}
+
+// sums[16 x dim] += weights values. With FP8, even and odd columns land in separate accumulators: see `column_of`.
+DEVICE void multiply_values(const u32 (&weights)[4], u32 values, float (&sums)[kValueDim / 2]) {
+  const int key = lane_id() % 16, half = lane_id() / 16;
+  UNROLL for (int i = 0; i < kValueDim * kKvBytes / 32; ++i) {
+    const uint4 m = load_matrices<true>(values + i / 4 * Values::kPanelBytes + Values::offset(key, i % 4 * 2 + half));
+    if constexpr (kFp8) {
+      const auto by_column = [](u32 codes) { return widen<kKvFormat>(__byte_perm(codes, 0, 0x3120)); };
+      const uint2 v[4] = {by_column(m.x), by_column(m.y), by_column(m.z), by_column(m.w)};
+      UNROLL for (int j = 0; j < 4; j += 2) {
+        warp_mma<kOperands>(sums + 16 * i + 4 * j, weights, v[j].x, v[j + 1].x);
+        warp_mma<kOperands>(sums + 16 * i + 4 * j + 4, weights, v[j].y, v[j + 1].y);
+      }
+    } else {
+      warp_mma<kOperands>(sums + 8 * i, weights, m.x, m.y);
+      warp_mma<kOperands>(sums + 8 * i + 4, weights, m.z, m.w);
+    }
+  }
+}
+
+DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& buffers, Control& control) {
+  Cursor queries(control.queries);
+  Cursor keys(control.keys);
+  Cursor values(control.values);
+  const float scale = layer.score_scale(share.head);
+  const float value_scale = layer.value_scale(share.head) / kWeightUnit;
+  const int first_tile = uniform(share.first_tile), end_tile = uniform(share.end_tile);
+
+  for (int tile_index = first_tile; tile_index < end_tile; ++tile_index, queries.release()) {
+    queries.await();
+    const Queries& given = buffers.queries[queries.stage()];
+    const Tile& tile = given.tile;
+    const Blocks blocks(tile, kDecodeKeys);
+    const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi, end = uniform(end_of(share, tile_index, blocks));
+    const QueryOperand query(given);
+    const float2 scales = {scale * query.restore(0), scale * query.restore(1)};
+    const int begin = uniform(begin_of(share, tile_index));
+    const Holders of_first = share.of_first, of_last = share.of_last;
+    const Holders holders = tile_index == first_tile ? of_first : tile_index + 1 == end_tile ? of_last : Holders{0, 1};
+
+    Softmax softmax;
+    float sums[kValueDim / 2];
+    for (int index = begin;;) {
+      const int run_begin = index, run_end = min(end, index + kRunBlocks);
+      softmax = {};
+      UNROLL for (float& sum : sums) sum = 0.0f;
+      for (; index < run_end; ++index) {
+        float scores[8] = {}, decay[2];
+        keys.await();
+        multiply_keys(query, buffers.keys.at(keys.stage()) + warp * Keys::kBoxBytes, scores);
+        keys.release();
+
+        const Block block = blocks[index];
+        const int first = block.first + warp * kBoxKeys;
+        const auto query_of = [&](int r) { return Query(layer, tile, share.head, lane_id() / 4 + 8 * r); };
+        const float2 rates = add_alibi(scores, to_scores(scores, scales, layer.softcap), layer, first, query_of);
+        if (first < inner_lo || first + kBoxKeys > min(inner_hi, block.hi)) {
+          const int key = own_first_key(first);
+          const u32 needed = bits_within(block.lo, block.hi, key);
+          const Row* rows = given.rows + lane_id() / 4;
+          const u32 seen[2][1] = {{rows[0].seen(key) & needed}, {rows[8].seen(key) & needed}};
+          hide_unseen(scores, seen);
+        }
+        if (softmax.update(scores, rates, decay)) scale_rows(sums, decay);
+        scale_rows(scores, {kWeightUnit, kWeightUnit});
+        u32 weights[4];
+        pack_weights<kOperands>(scores, weights);
+
+        values.await();
+        multiply_values(weights, buffers.values.at(values.stage()) + warp * Values::kBoxBytes, sums);
+        values.release();
+      }
+      if (__builtin_expect(end - begin <= kRunBlocks, 1)) break;
+      if (end_run(run_flags(run_begin > begin, index < end), layer, warp, softmax.top, softmax.total, sums)) break;
+    }
+    finish_tile(layer, share, tile, holders, warp, softmax, sums, value_scale, buffers.meeting);
+  }
+}
+
+}  // namespace decode

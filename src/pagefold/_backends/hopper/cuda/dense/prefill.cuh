@@ -1,0 +1,334 @@
+// Prefill: tiles of 128 rows, bound by arithmetic. Two warpgroups own 64 rows each and take turns on the tensor cores.
+// A step multiplies one block's keys and the previous block's values, and that pipeline runs on from job to job.
+#pragma once
+
+#include "common/alibi.cuh"
+#include "common/mma.cuh"
+#include "dense/prefill_epilogue.cuh"
+#include "dense/producer.cuh"
+#include "dense/shrink.cuh"
+
+namespace prefill {
+
+constexpr int kItem = kHasPrefill ? 2 : kKvBytes;  // the loaders widen FP8
+using Keys = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : 2, kItem>;
+using Values = Stages<kValueDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : kKeyDim <= 128 && !kFp8 ? 3 : 2, kItem>;
+constexpr bool kFences = !Keys::kByBoxes && !Keys::kWidens;  // plain copies land with no fence of the loader's
+constexpr int kQueryPanelBytes = kPrefillRows * 128;
+using QueryOperand = Operand<8 * 128>;
+using KeyOperand = Operand<Keys::kGroupBytes>;
+using ValueOperand = Operand<Values::kGroupBytes>;
+constexpr int kFirstTurn = 2;  // named barriers, one for each warpgroup
+
+struct Buffers {
+  Keys keys;
+  Values values;
+  alignas(1024) char queries[kKeyDim / 64][kQueryPanelBytes];
+  int2 ranges[kPrefillRows];  // each row's [lo, hi)
+  // 64 columns of a warp's output, on their way to whole-line stores. Beside FP8, its rows' scales follow.
+  uint4 staging[kWarps][(16 + kFp8) * 8];
+};
+
+struct Control {
+  Mailbox mailbox;
+  Ring<Keys::kStages> keys;
+  Ring<Values::kStages> values;
+
+  DEVICE void init(int consumers) {
+    mailbox.init(consumers + 2 * Keys::kLoaders);  // and the loaders
+    keys.init(Keys::kArrivals, consumers);
+    values.init(Values::kArrivals, consumers);
+  }
+};
+
+// Calls `ask(job)` once in each job, when it is time to claim the next.
+template <Round kRound, bool kValues, class Ask>
+DEVICE void load(const Layer& layer, Buffers& buffers, Control& control, int warp, Ask ask) {
+  auto loader = loader_of<kValues, kRound == kDecodeRound>(layer, buffers, control, warp);
+  control.mailbox.for_each_job([&](const Job& job) {
+    const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
+    loader.load(job.tile, job.begin, job.end, job.head, [&](int index) {
+      if (index == asks_at) ask(job);
+      // A split tile's keys come from memory, not L2. Values far ahead would then delay the keys that are due first.
+      // So do a decode tile's.
+      if (kValues && Values::kStages > Keys::kStages && (kRound == kDecodeRound || job.parts > 1)) loader.hold_back();
+    });
+  });
+  await_copies();
+}
+
+// Prefix tiles need no masks, and their results go to the decode tiles. The decode round has one warpgroup.
+// In an invariant plan each segment ends as a job does, but the queries stay and the loaders go on unaware.
+template <Round kRound>
+class Consumer {
+ public:
+  DEVICE Consumer(const Layer& layer, int warp, Buffers& buffers, Control& control)
+      : layer_(layer),
+        buffers_(buffers),
+        mailbox_(control.mailbox),
+        warp_(warp),
+        jobs_(control.mailbox.ring),
+        keys_(control.keys),
+        values_(control.values) {}
+
+  DEVICE void run() {
+    fetch_queries(jobs_);
+    if (!start_job()) return;
+    if (kTakesTurns && warp_ >= 4) named_arrive(kFirstTurn, 256);
+    multiply_edge_block<false>();
+    int ended_stage = -1;  // in the mailbox, of a job whose sums have just become whole
+    for (bool first = true, tries = false;;) {
+      const bool more = index_ < end_;
+      if (more) weigh(first, tries);
+      if (ended_stage >= 0) {
+        const Job& ended = mailbox_.jobs[ended_stage];
+        const bool goes_on = kInvariant && ended_stage == jobs_.stage();  // and has weighed one more block
+        finish_job(ended, goes_on ? index_ - 2 : ended.end - 1);
+        if (!more) break;
+        if (!goes_on) jobs_.release(ended_stage);
+      }
+      const bool overflowed = !run_inner_blocks();
+      first = index_ == end_, ended_stage = first ? jobs_.stage() : -1, tries = !overflowed && !first;
+      if (overflowed) continue;
+      if (first) {
+        parked() = {softmax_.top[0], softmax_.top[1], softmax_.total[0], softmax_.total[1]};
+        if (ends_job()) jobs_.advance(), start_job();
+        else start_segment();
+      }
+      if (index_ < end_) multiply_edge_block<true>();
+      else multiply_last_values();
+    }
+    if (kTakesTurns && warp_ < 4) named_sync(kFirstTurn, 256);  // the last turn, so that a later round starts afresh
+  }
+
+ private:
+  static constexpr bool kTakesTurns = kRound != kDecodeRound;
+
+  DEVICE const Job& job() const { return mailbox_.jobs[jobs_.stage()]; }
+
+  // Each warp copies its own queries, as soon as it is done with the last ones. A tensor map of them would have to be
+  // encoded on the host in every call, and one warp cannot keep enough plain copies in flight.
+  DEVICE void fetch_queries(Cursor<Mailbox::kJobs> at) {
+    at.await();
+    const Job& job = mailbox_.jobs[at.stage()];
+    const int lane = opaque_lane(), rows = job.rows;
+    const short* first = job.q + lane % 8 * 8;
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const u32 row = 16 * warp_ + 4 * j + lane / 8;
+      u32 token = row / kGroup;  // after the tile's, which in a prefix tile is 0
+      bool live = int(row) < rows;
+      if constexpr (kRound == kPrefixRound) {
+        token = load_4_if(layer_.work->prefix_tokens + job.tile.prefix + token, live, 0);
+        live &= token < layer_.tokens;
+      }
+      const short* source = first + token * layer_.q_token_stride + row % kGroup * layer_.q_head_stride;
+      const u32 target = shared_address(buffers_.queries) + swizzled(row, lane % 8);
+      UNROLL for (int panel = 0; panel < kKeyDim / 64; ++panel)
+        copy_16_or_zero(target + panel * kQueryPanelBytes, source + 64 * panel, live);
+    }
+    if (const u32 row = 16 * warp_ + lane % 16; kRound != kPrefixRound)
+      copy_8_or_zero(shared_address(&buffers_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
+                     int(row) < rows);
+  }
+
+  // Its queries were fetched, so it has been posted.
+  DEVICE bool start_job() {
+    index_ = uniform(job().begin), end_ = uniform(job().end);
+    inner_begin_ = uniform(job().inner_begin), inner_end_ = uniform(job().inner_end);
+    if (kInvariant && index_ < end_) start_segment();
+    softmax_ = {};
+    await_copies();
+    if constexpr (kFp8) scales() = {job().score_scale * shrink_query(0), job().score_scale * shrink_query(1)};
+    fence_async_proxy();
+    __syncwarp();
+    return index_ != end_;
+  }
+
+  DEVICE void start_segment() { end_ = uniform(Segments(job().tile).end_of(index_)), softmax_ = {}; }
+  DEVICE bool ends_job() const { return !kInvariant || end_ == uniform(job().end); }
+
+  DEVICE float2& scales() const { return reinterpret_cast<float2*>(buffers_.staging[warp_] + 16 * 8)[lane_id() / 4]; }
+
+  // Makes row `r` an operand, in place. Returns the factor that restores its products.
+  DEVICE float shrink_query(int r) {
+    if constexpr (kOperands == kFormat) return 1.0f;
+    __syncwarp();
+    const int lane = opaque_lane(), row = 16 * warp_ + lane / 4 + 8 * r;
+    const auto piece = [&](int i) -> uint4& {
+      return reinterpret_cast<uint4&>(buffers_.queries[i / 2][swizzled(row, lane % 4 * 2 + i % 2)]);
+    };
+    uint4 own[kKeyDim / 32];
+    UNROLL for (int i = 0; i < kKeyDim / 32; ++i) own[i] = piece(i);
+    const Shrink shrink(kKeyDim / 8, [&](int i) { return (&own[i / 4].x)[i % 4]; });
+    UNROLL for (int i = 0; i < kKeyDim / 32; ++i)
+      piece(i) = {shrink(own[i].x), shrink(own[i].y), shrink(own[i].z), shrink(own[i].w)};
+    return shrink.restore();
+  }
+
+  // Blocks that need no mask and keep their tops, in straight code: jumps over the rest cost 300 cycles a block.
+  // Returns false at a block whose scores must move the tops. The warp comes back after it, so all four of a warpgroup
+  // issue a block's products from the same instructions.
+  DEVICE bool run_inner_blocks() {
+    constexpr int kEarly = kValueDim <= 128 ? 8 : 0;  // exponentials under the end of the values' product
+    if (index_ < inner_begin_) return true;
+    for (const int end = min(end_ - 1, inner_end_); index_ < end; ++index_) {
+      multiply<true>();
+      adds_ = true;
+      const bool weighed = softmax_.template try_weighing<kEarly>(scores_, rates_, weights_, [&] {
+        if constexpr (kEarly) jobs_.await();  // never waits, but keeps the compiler from moving the next line up
+        await_values();
+      });
+      if (!weighed) return false;
+    }
+    return true;
+  }
+
+  // A job's first or last block, or one with a mask.
+  template <bool kPending>
+  DEVICE void multiply_edge_block() {
+    multiply<kPending>();
+    if (kRound != kPrefixRound && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
+    if (index_ + 1 == end_ && ends_job()) {
+      Cursor next = jobs_;
+      next.advance();
+      __syncwarp();
+      fetch_queries(next);
+    }
+    if constexpr (kPending) await_values();
+  }
+
+  DEVICE void weigh(bool first_of_job, bool tries) {
+    float decay[2];
+    if (softmax_.weigh(scores_, rates_, tries, weights_, decay) && !first_of_job) scale_rows(sums_, decay);
+    adds_ = !first_of_job, ++index_;
+  }
+
+  // Scores of block `index_`. If kPending, the previous block's weights also start to meet their values.
+  template <bool kPending>
+  DEVICE void multiply() {
+    const int group = warp_ / 4;
+    const QueryOperand queries(shared_address(buffers_.queries) + group * 64 * 128);
+    const KeyOperand keys(buffers_.keys.at(keys_.stage()));
+    const ValueOperand values(buffers_.values.at(values_.stage()));
+    keys_.await();
+    if constexpr (kFences) fence_async_proxy();
+    const float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
+    pin(sums_), pin(weights_);
+    if constexpr (kTakesTurns) named_sync(kFirstTurn + group, 256);
+    start_scores(queries, keys);
+    if constexpr (kPending) start_values(values);
+    if constexpr (kTakesTurns) named_arrive(kFirstTurn + (group ^ 1), 256);
+    await_products<kPending>();
+    pin(scores_);
+    keys_.release();
+    rates_ = to_scores(scores_, scales, layer_.softcap);
+    if constexpr (kAlibi) {
+      const int first = Blocks(job().tile, kPrefillKeys)[index_].first;
+      rates_ = add_alibi(scores_, rates_, layer_, first, [&](int r) { return query_of(r); });
+    }
+  }
+
+  DEVICE Query query_of(int r) const {
+    Query query(layer_, job().tile, job().head, 16 * warp_ + opaque_lane() / 4 + 8 * r);
+    if constexpr (kRound == kPrefixRound) {
+      query.live = query.token < job().tile.count;
+      query.token = load_4_if(layer_.work->prefix_tokens + job().tile.prefix + query.token, query.live, 0);
+    }
+    return query;
+  }
+
+  DEVICE void multiply_last_values() {
+    start_values(ValueOperand(buffers_.values.at(values_.stage())));
+    await_values();
+  }
+
+  DEVICE void start_scores(const QueryOperand& queries, const KeyOperand& keys) {
+    begin_products();
+    group_mma<kOperands, kPrefillKeys, false>(scores_, queries.at(0), keys.at(0));
+    UNROLL for (int i = 1; i < kKeyDim / 16; ++i)
+      group_mma<kOperands, kPrefillKeys, true>(scores_, queries.at(i / 4 * kQueryPanelBytes + i % 4 * 32),
+                                               keys.at(i / 4 * Keys::kPanelBytes + i % 4 * 32));
+    commit_products();
+  }
+
+  DEVICE void start_values(const ValueOperand& values) {
+    constexpr int kWidth = kValueDim < 128 ? kValueDim : 128;
+    values_.await();
+    if constexpr (kFences) fence_async_proxy();
+    begin_products();
+    UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i)
+      UNROLL for (int column = 0; column < kValueDim; column += kWidth)
+        group_mma<kOperands, kWidth>(sums_ + column / 2, weights_ + 4 * i,
+                                     values.at(i * Values::kBoxBytes + column / 64 * Values::kPanelBytes),
+                                     i > 0 || adds_);
+    commit_products();
+  }
+
+  DEVICE void await_values() {
+    await_products<0>();
+    pin(sums_), pin(weights_);
+    values_.release();
+  }
+
+  DEVICE void hide() {
+    const int lane = opaque_lane(), row = 16 * warp_ + lane / 4;
+    u32 seen[2] = {};
+    if (__builtin_expect(job().tile.plain, 1)) {
+      const int first = job().origin + index_ * kPrefillKeys + lane % 4 * 2;
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const int2 range = buffers_.ranges[row + 8 * r];
+        seen[r] = columns_within(range.x - first, range.y - first);
+      }
+    } else {
+      const Block block = Blocks(job().tile, kPrefillKeys)[index_];
+#pragma unroll 1
+      for (int r = 0; r < 2; ++r) {
+        Row bounds = Query(layer_, job().tile, 0, row + 8 * r).bounds(layer_);
+        if constexpr (kInvariant) bounds = Blocks(job().tile, kPrefillKeys).confined(bounds, index_);
+        seen[0] = seen[1], seen[1] = 0;  // `seen[r]` would put them in memory
+#pragma unroll 1
+        for (int word = 0; word < kPrefillKeys / 32; ++word) {
+          const int first = block.first + lane % 4 * 2 + 32 * word;
+          seen[1] |= columns_of(bounds.seen(first) & bits_within(block.lo, block.hi, first), word);
+        }
+      }
+    }
+    hide_columns(scores_, seen);
+  }
+
+  // The softmax of a job whose last product is still to come.
+  DEVICE float4& parked() const { return reinterpret_cast<float4&>(buffers_.staging[warp_][opaque_lane()]); }
+
+  DEVICE void finish_job(const Job& job, int last_block) {
+    const float4 state = parked();
+    Result result{{state.x, state.y}, {row_sum(state.z), row_sum(state.w)}, sums_};
+    __syncwarp();
+    if (16 * warp_ < job.rows && result.completes(layer_, job, last_block, warp_)) {
+      if constexpr (kRound == kPrefixRound) result.leave_for_decode(layer_, job, warp_);
+      else result.write(layer_, job, warp_, buffers_.staging[warp_]);
+    }
+    if constexpr (kInvariant)  // so that the fold may have their registers
+      UNROLL for (float& score : scores_) score = 0.0f;
+    __syncwarp();
+    if (kRound == kPrefixRound && lane_id() == 0 && !(job.run & kPrecedesRun))
+      publish(&layer_.counters->prefix_jobs_done);
+  }
+
+  const Layer& layer_;
+  Buffers& buffers_;
+  Mailbox& mailbox_;
+  const int warp_;
+  Cursor<Mailbox::kJobs> jobs_;
+  Cursor<Keys::kStages> keys_;
+  Cursor<Values::kStages> values_;
+
+  int index_, end_, inner_begin_, inner_end_;  // blocks of the job or segment; the inner ones need no mask
+  float2 rates_;                               // make the two rows' scores base-2 logarithms
+  bool adds_ = false;                          // the pending weights are not their job's first
+  LazySoftmax<kOperands, kInvariant> softmax_;
+  float scores_[kPrefillKeys / 2] = {};
+  u32 weights_[kPrefillKeys / 4] = {};
+  float sums_[kValueDim / 2] = {};
+};
+
+}  // namespace prefill

@@ -1,0 +1,122 @@
+// Prefill jobs: one warp claims them from the plan's queue, longest first, and posts them to the other warps.
+#pragma once
+
+#include "common/layer.cuh"
+#include "common/pipeline.cuh"
+#include "common/segments.cuh"
+
+struct Job {
+  Tile tile;
+  int begin, end;              // blocks; none in the job that says to stop
+  int inner_begin, inner_end;  // blocks that need no mask
+  int head, part, parts, slot;
+  u32 run;         // `RunFlags`: a long part is posted as several jobs in a row, unless kInvariant
+  int origin;      // of the tile's `Blocks`
+  int rows;        // the live ones; in a prefix tile, those that may be
+  const short* q;  // row 0
+  short* out;
+  float score_scale, value_scale;  // only beside FP8
+
+  DEVICE bool stops() const { return begin == end; }
+  // Whether a loader says when to claim the next job. After a short decode job, that would be too late.
+  DEVICE bool asks(Round round) const { return round != kDecodeRound || end - begin > 2; }
+};
+
+struct Mailbox {
+  static constexpr int kJobs = 4;
+  // A claim made long before its job can start would spoil the balance, and one made late would stall the loaders.
+  static constexpr int kLeadBlocks = 3;
+
+  Job jobs[kJobs];
+  Ring<kJobs> ring;
+  Barrier wanted;  // for a scheduler with a warp of its own: a loader arrives kLeadBlocks before each job's end
+
+  DEVICE void init(int readers) {
+    ring.init(1, readers);
+    wanted.init(1);
+  }
+
+  // Calls `visit(job)` until the queue is empty.
+  template <class Visit>
+  DEVICE void for_each_job(Visit visit) {
+    for (Cursor cursor(ring);; cursor.release()) {
+      cursor.await();
+      if (jobs[cursor.stage()].stops()) return;
+      visit(jobs[cursor.stage()]);
+    }
+  }
+};
+
+// `resumed` is the block at which the job before has left off, or 0.
+DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, int index, int resumed, Job& job) {
+  const int parts = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
+  const int late = index - single_heads * parts;
+  const int head = late < 0 ? index / parts : single_heads + late % queue.interleaved_heads;
+  const Part* queued = layer.work->queued(round, layer.planned_tokens, parts);
+  const Part part = queued[late < 0 ? index % parts : late / queue.interleaved_heads];
+  const Tile& tile = part.tile;
+  job.tile = tile;
+  job.head = head, job.part = part.part, job.parts = part.parts, job.slot = part.slot;
+  const Blocks blocks(tile, kPrefillKeys);
+  const int origin = job.origin = blocks.origin();
+  job.inner_begin = ceil_div(tile.inner_lo - origin, kPrefillKeys);
+  job.inner_end = (tile.inner_hi - origin) / kPrefillKeys;
+  job.rows = (round == kPrefixRound ? tile.count : layer.live_tokens(tile)) * kGroup;
+  if constexpr (kFp8) job.score_scale = layer.score_scale(head), job.value_scale = layer.value_scale(head);
+  const Query first_row(layer, tile, head, 0);
+  job.q = first_row.q(layer), job.out = first_row.out(layer);
+  if constexpr (kInvariant) {
+    job.begin = Segments(tile).begin_of(part.part, tile.parting().span);
+    job.end = Segments(tile).begin_of(part.part + 1, tile.parting().span);
+    return;
+  }
+  const u32 count = blocks.count(), each = count / part.parts, longer = count % part.parts;
+  const int first = part.part * each + min(part.part, longer), last = first + each + (part.part < longer);
+  const int begin = job.begin = max(first, resumed), end = job.end = min(last, begin + kRunKeys / kPrefillKeys);
+  job.run = run_flags(resumed > 0, end < last);
+}
+
+// For one warp, whose lanes all do the same.
+class Scheduler {
+ public:
+  DEVICE Scheduler(const Layer& layer, Round round, const Queue& queue, Mailbox& mailbox)
+      : layer_(layer), round_(round), queue_(queue), mailbox_(mailbox), cursor_(mailbox.ring) {}
+
+  // These return false once they have posted the job that says to stop.
+  DEVICE bool post_first(int role) {
+    return post(round_ == kDecodeRound ? role : role >= queue_.first_free ? role - queue_.first_free : claim());
+  }
+  DEVICE bool post_next() { return post(resumed_ ? index_ : claim()); }
+  DEVICE bool awaits_request() const { return asks_; }
+
+ private:
+  // Every processor claims until it fails once, so the number of claims is known and the counter wraps to 0.
+  DEVICE int claim() const {
+    const int processors = round_ == kDecodeRound ? queue_.first_free : kProcessors;
+    const int dealt = min(queue_.jobs, round_ == kDecodeRound ? processors : kProcessors - queue_.first_free);
+    if (dealt == queue_.jobs) return dealt;
+    return dealt + draw_ticket(&layer_.counters->claimed[place_of(round_)], queue_.jobs - dealt + processors - 1);
+  }
+
+  DEVICE bool post(int index) {
+    Barrier& posted = cursor_.acquire();
+    Job& job = mailbox_.jobs[cursor_.stage()];
+    const bool more = index < queue_.jobs;
+    if (more) describe_job(layer_, round_, queue_, index, resumed_, job);
+    else job.begin = job.end = job.rows = 0;
+    if constexpr (!kInvariant) index_ = index, resumed_ = uniform(more && job.run & kPrecedesRun ? job.end : 0);
+    if (round_ == kDecodeRound) asks_ = uniform(job.asks(round_));
+    __syncwarp();
+    posted.arrive_as_warp();
+    cursor_.advance();
+    return more;
+  }
+
+  const Layer& layer_;
+  const Round round_;
+  const Queue& queue_;
+  Mailbox& mailbox_;
+  Cursor<Mailbox::kJobs> cursor_;
+  bool asks_ = true;
+  int index_ = 0, resumed_ = 0;  // of the last job, and where it is to go on
+};

@@ -1,0 +1,38 @@
+// Brings a processor's first decode keys into L2 while the kernel before this one ends. That is a hint, so it does not
+// matter what that kernel still writes. The plan can be read: a planner admits no kernel until it is done.
+#pragma once
+
+#include "common/layer.cuh"
+#include "common/segments.cuh"
+
+// The start of a tile's blocks [begin, end), with a lane for each box.
+template <int kKeys>
+DEVICE void prefetch_blocks(const Layer& layer, const Tile& tile, int begin, int end, int head) {
+  constexpr int kAhead = 256;  // keys; more gained nothing
+  const int offset = lane_id() * kBoxKeys, index = begin + offset / kKeys;
+  const Block block = Blocks(tile, kKeys)[index];
+  const int key = block.first + offset % kKeys;
+  if (offset >= kAhead || index >= end || key >= block.hi || (kInvariant && key + kBoxKeys <= block.lo)) return;
+  const int page = kPageSize ? __ldcg(layer.table.entry(tile.source, key)) : 0;
+  const int slot = slot_of(tile.source, key);
+  if (!kPageSize && slot + kBoxKeys > layer.slots) return;  // the map of boxes cannot see a ragged cache's end
+  prefetch_box(layer.keys.boxes, slot, layer.keys.first_panel(head), page, l2_policy<true>());
+  prefetch_box(layer.values.boxes, slot, layer.values.first_panel(head), page, l2_policy<true>());
+}
+
+// For one warp.
+DEVICE void warm_up(const Layer& layer) {
+  Workspace& work = *layer.work;
+  if constexpr (kInvariant) {
+    const Queue& queue = work.queues[place_of(kDecodeRound)];
+    if (int(blockIdx.x) >= min(queue.jobs, queue.first_free)) return;
+    const Part& part = work.queued(kDecodeRound, layer.planned_tokens, queue.jobs / kKvHeads)[blockIdx.x / kKvHeads];
+    const auto begin = [&](int of) { return Segments(part.tile).begin_of(of, part.tile.parting().span); };
+    prefetch_blocks<kPrefillKeys>(layer, part.tile, begin(part.part), begin(part.part + 1), blockIdx.x % kKvHeads);
+  } else {
+    const Share& share = work.shares[blockIdx.x];
+    if (share.first_tile == share.end_tile || work.queues[kPrefixRound].jobs) return;
+    const int end = share.first_tile + 1 == share.end_tile ? share.end_block : Blocks(share.tile, kDecodeKeys).count();
+    prefetch_blocks<kDecodeKeys>(layer, share.tile, share.first_block, end, share.head);
+  }
+}

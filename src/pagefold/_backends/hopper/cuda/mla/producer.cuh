@@ -1,0 +1,134 @@
+// No registers are left for warps that only load, so each summing warp refills its own part of the ring.
+#pragma once
+
+#include "mla/copies.cuh"
+
+namespace latent {
+
+DEVICE u64 policy_of(const Share& share) { return share.rereads ? l2_policy<false>() : l2_policy<true>(); }
+
+// As in dense/warm_up.cuh, by the summing warps.
+DEVICE void warm_up(const Layer& layer, int warp) {
+  constexpr int kBlocks = 3;
+  const Share& share = share_of(layer);
+  if (share.first_tile == share.end_tile) return;
+  if (const Query query(layer, share.tile, own_head(), 8 * warp + lane_id() / 4); query.live)
+    for (int line = lane_id() % 4; line < kKeyDim / 64; line += 4) prefetch(query.q(layer) + 64 * line);
+
+  const Blocks blocks(share.tile, kKeys);
+  const int box = warp + kWarps * lane_id(), index = share.first_block + box / 4;
+  const int key = blocks[index].first + box % 4 * kBoxKeys, slot = slot_of(share.tile.source, key);
+  const int end = share.first_tile + 1 == share.end_tile ? share.end_block : blocks.count();
+  if (!kByBoxes || box >= 4 * kBlocks || index >= end || key >= blocks[index].hi) return;
+  if (kPaired && box % 2 != rank_in_pair()) return;
+  const int page = __ldcg(layer.table.entry(share.tile.source, key));
+  prefetch_box(layer.keys.boxes, slot, 0, page, policy_of(share));
+  prefetch_box(layer.keys.boxes, slot, Landing<kKvBytes>::Layout::kPanels, page, policy_of(share));
+  if (kRopeDim > 0) prefetch_box(layer.values.boxes, slot, 0, page, policy_of(share));
+}
+
+class Refiller {
+ public:
+  DEVICE Refiller(const Layer& layer, Shared& shared, int half, int warp, int first_tile, int end_tile)
+      : layer_(layer),
+        shared_(shared),
+        half_(half),
+        warp_(warp),
+        policy_(policy_of(share_of(layer))),
+        end_tile_(end_tile),
+        tile_(first_tile) {
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage) load({stage, 0}, true);  // a share has two borders and a block
+  }
+
+  // The warp is done with a stage. Nobody arrives for a refill that will not come, since the mate may have left.
+  DEVICE void recycle(Place place) {
+    if (tile_ > end_tile_) return;
+    __syncwarp();
+    if (half_ == 0) release(shared_.rings[0].empty[place.stage]);
+    release(shared_.rings[1].empty[place.stage]);
+    shared_.rings[half_].empty[place.stage].wait(place.lap);
+    load({place.stage, place.lap ^ 1}, false);
+  }
+
+ private:
+  static constexpr int kBorder = -1, kPause = -2;  // the latter lies between two runs
+
+  DEVICE static bool holds_keys(int block) { return block >= 0; }
+
+  DEVICE static int own_row() { return opaque(threadIdx.x) % u32{kBoxKeys}; }
+
+  DEVICE static void release(Barrier& empty) {
+    if (!elected()) return;
+    empty.arrive();
+    if constexpr (kPaired) arrive_at_mate(empty);
+  }
+
+  DEVICE void load(Place place, bool at_start) {
+    Barrier& full = shared_.rings[half_].full[place.stage];
+    Barrier& landed = kFp8 ? shared_.landed[half_][place.stage] : full;
+    const int current = block_;
+    const bool is_block = holds_keys(current);
+    if (kFp8 && !is_block) arrive_for_warp(landed);  // keeps its phases in step
+    if (is_block) {
+      const Landing<kKvBytes> to(shared_, place.stage, half_, warp_);
+      const int page = next_page();
+      if constexpr (kByBoxes)
+        copy_boxes(layer_, to, uniform(page), uniform(slot_), warp_ % 2 == rank_in_pair(), policy_, landed);
+      else copy_rows(to, address_of(page), page >= 0, landed);
+      if (++block_ < end_) look_up(Stint(layer_, tile_, at_start).tile);
+      else if (end_ < Stint(layer_, tile_, at_start).end()) block_ = kPause;
+      else block_ = kBorder, ++tile_;
+    } else if (current == kPause) {
+      block_ = end_, end_ = Stint(layer_, tile_).end_from(end_);
+      look_up(Stint(layer_, tile_).tile);
+      arrive_for_warp(full);
+    } else if (tile_ < end_tile_) {
+      const Stint stint(layer_, tile_, at_start);
+      const Query query(layer_, stint.tile, own_head(), warp_ * kBoxKeys + own_row());
+      block_ = stint.begin(), end_ = stint.end_from(block_);
+      look_up(stint.tile);
+      copy_rows(Landing<2>(shared_, place.stage, half_, warp_), query.q(layer_), query.live, full);
+    } else {
+      arrive_for_warp(full);
+      admit_next_kernel();  // only now, so that its `warm_up` has memory to itself
+      ++tile_;
+    }
+    if constexpr (kFp8) {
+      if (holds_keys(previous_)) widen(place.previous());
+      previous_ = current;
+    }
+  }
+
+  DEVICE void widen(Place place) const {
+    shared_.landed[half_][place.stage].wait(place.lap);
+    widen_in_place({shared_, place.stage, half_, warp_});
+    arrive_for_warp(shared_.rings[half_].full[place.stage]);
+  }
+
+  // The page of the lane's next key; -1 if it is not needed. It is first used a block later.
+  DEVICE void look_up(const Tile& tile) {
+    const Block block = Blocks(tile, kKeys)[block_];
+    const int key = block.first + warp_ * kBoxKeys + own_row();
+    const bool needed = key < block.hi && (kByBoxes || block.lo <= key);
+    slot_ = kPageSize > 0 ? slot_of(tile.source, key) : min(u32(tile.source) + key, u32(layer_.slots));
+    entry_ = kPageSize > 0 ? layer_.table.page(tile.source, key, needed) : needed && slot_ < layer_.slots ? 0 : -1;
+  }
+
+  DEVICE int next_page() const { return entry_ < layer_.pages ? int(entry_) : -1; }
+  DEVICE const char* address_of(int page) const {
+    const Side& side = layer_.keys;
+    return side.address + u64{u32(page)} * u32(side.page_stride) + u64{slot_} * u32(side.slot_stride);
+  }
+
+  const Layer& layer_;
+  Shared& shared_;
+  const int half_, warp_;
+  const u64 policy_;
+  const int end_tile_;
+  int tile_, block_ = kBorder, end_;  // what comes next: the border before this tile, or one of its blocks
+  u32 entry_, slot_;
+  int previous_ = kBorder;
+};
+
+}  // namespace latent

@@ -1,0 +1,112 @@
+// The latent kernel's scoring warpgroup: its way through a share, its masks and its LSE.
+#pragma once
+
+#include "common/alibi.cuh"
+#include "mla/combine.cuh"
+#include "mla/products.cuh"
+
+namespace latent {
+
+class Scorer : Scoring<!kByBoxes || kFp8> {
+ public:
+  DEVICE Scorer(const Layer& layer, Shared& shared, int warp)
+      : Scoring(shared, warp), layer_(layer), scale_(layer.scale * cache_scale(layer)) {}
+
+  DEVICE void run(int first_tile, int end_tile) {
+    float2 factors = {};
+    u32 flags = 0;
+    for (tile_ = first_tile; tile_ < end_tile; ++tile_) {
+      const Stint stint(layer_, tile_);
+      const Tile& tile = stint.tile;
+      const int origin = Blocks(tile, kKeys).origin(), begin = stint.begin();
+      int end = stint.end_from(begin);
+      const int inner_begin = uniform(ceil_div(tile.inner_lo - origin, kKeys));
+      const int inner_end = uniform((tile.inner_hi - origin) / kKeys);
+      prefetch_bounds();
+      cross_border<true>(factors, flags);
+      softmax_ = {};
+      for (int index = begin; index < end; ++index) {
+        weigh(index, index < inner_begin || index >= inner_end, index + 1 == end);
+        if (index + 1 < end) continue;
+        const Stint own(layer_, tile_);
+        flags = run_flags(end - own.begin() > kRunBlocks, end < own.end());
+        if (!kInvariant && __builtin_expect(flags, 0)) end_run(flags, layer_.scratch->runs[blockIdx.x]);
+        if (flags & kPrecedesRun) cross_border<false>({}, flags), softmax_ = {}, end = own.end_from(end);
+      }
+      if constexpr (!kInvariant) factors = finish_tile();
+    }
+    admit_next_kernel();
+    cross_border<false>(factors, flags);
+  }
+
+ private:
+  DEVICE const Tile& tile() const { return Stint(layer_, tile_).tile; }
+
+  DEVICE void prefetch_bounds() const {
+    const u32 lane = opaque(threadIdx.x) % 32u;
+    if (const Query query(layer_, tile(), own_head(), 16 * warp_ + lane % 16); query.live)
+      prefetch_to_l1(&layer_.rows[query.token].lo + lane / 16 * 4);  // for `hide`
+  }
+
+  // Returns what turns the sums of a whole tile into its output. A part leaves its state for the fold instead.
+  DEVICE float2 finish_tile() {
+    const Stint stint(layer_, tile_);
+    const Holders holders = stint.holders();
+    const u32 lane = opaque(threadIdx.x) % 32u;
+    float factors[2] = {};
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = 16 * warp_ + lane / 4 + 8 * r;
+      const Query query(layer_, stint.tile, own_head(), row);
+      const float top = softmax_.top[r], total = row_sum(softmax_.total[r]);
+      if (holders.count > 1) partial_of(layer_, holders, stint.share.piece).states[row] = {top, total};
+      else if (query.live) factors[r] = finish_row(layer_, query, top, total, lane % 4 == 0) * cache_scale(layer_);
+    }
+    return {factors[0], factors[1]};
+  }
+
+  DEVICE void weigh(int index, bool edge, bool last) {
+    multiply([] {});
+    float2 rates = to_scores(scores_, {scale_, scale_}, layer_.softcap);
+    if constexpr (kAlibi) {
+      const int row = 16 * warp_ + opaque(threadIdx.x) % 32u / 4;
+      const auto query_of = [&](int r) { return Query(layer_, tile(), own_head(), row + 8 * r); };
+      rates = add_alibi(scores_, rates, layer_, Blocks(tile(), kKeys)[index].first, query_of);
+    }
+    if (edge) hide(index);
+    pass_weights(rates.x, last, [&] {
+      if (kByBoxes && edge) clear_unneeded(Blocks(tile(), kKeys)[index]);
+    });
+  }
+
+  // The four threads that share two rows each work out one word of one row.
+  DEVICE void hide(int index) {
+    const Block block = Blocks(tile(), kKeys)[index];
+    const u32 lane = opaque(threadIdx.x) % 32u;
+    const int first = block.first + lane % 2 * 32;
+    Row row = Query(layer_, tile(), own_head(), 16 * warp_ + lane / 4 + lane / 2 % 2 * 8).bounds(layer_);
+    if constexpr (kInvariant) row = Blocks(tile(), kKeys).confined(row, index);
+    const u32 own = row.seen(first) & bits_within(block.lo, block.hi, first);
+    u32 seen[2][2];
+    UNROLL for (int i = 0; i < 4; ++i) seen[i / 2][i % 2] = __shfl_sync(kWholeWarp, own, i, 4) >> lane % 4 * 2;
+    hide_unseen(scores_, seen);
+  }
+
+  // A box comes whole, and its slots that the tile does not need may hold NaN, which a weight of zero would not cancel.
+  DEVICE void clear_unneeded(const Block& block) {
+    const u32 thread = opaque(threadIdx.x) % u32{kGroupThreads};
+    char* half = shared_.halves[thread / 32 % 2].bytes + place_.stage * Half::kBytes;
+    const auto clear = [&](int begin, int end) {
+#pragma unroll 1
+      for (int key = begin + thread / 64; key < end; key += 2)
+        *reinterpret_cast<uint4*>(half + Half::offset(key, thread % 32)) = {};
+    };
+    const int hi = min(block.hi - block.first, kKeys);
+    clear(0, block.lo - block.first), clear(hi, ceil_div(hi, kBoxKeys) * kBoxKeys);
+  }
+
+  const Layer& layer_;
+  const float scale_;
+  int tile_;
+};
+
+}  // namespace latent

@@ -1,0 +1,82 @@
+// The planner: rows of bounds, then tiles, then a queue of shared prefixes, equal shares of the decode tiles, and a
+// queue of prefill jobs. That is one block's work. Beside it, others take a snapshot of the page table.
+#include "plan/mla.cuh"
+#include "plan/prefixes.cuh"
+#include "plan/queue.cuh"
+#include "plan/snapshot.cuh"
+#include "plan/stripes.cuh"
+
+// A cost model, in microseconds on an H100. It needs to be right only in its ratios.
+constexpr float kMemoryBytesPerUs = 3.0e6f;
+// What one processor decodes when memory is not the limit.
+constexpr float kProcessorBytesPerUs = !kFp8 ? 48e3f : kInvariant ? 20e3f : 36e3f;
+constexpr float kPrefillBlockUs =
+    2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / (kFp8 || !kCopiesBoxes ? 3.8e6f : 4.9e6f);
+
+// How many processors start on decode, and how many prefill gets on average, so that the step ends soonest.
+struct Division {
+  int reading, multiplying;
+};
+
+DEVICE Division divide_processors(float decode_keys, const Load& blocks, int prefill_tiles) {
+  if (decode_keys == 0 || blocks.total == 0) return {kProcessors, kProcessors};
+  const float bytes = decode_keys * kBytesAKey;
+  const float prefill_us = (blocks.total + kJobBlocks * prefill_tiles) * kKvHeads * kPrefillBlockUs;
+  int best = kKvHeads;
+  float soonest = -minus_infinity();
+  for (int reading = kKvHeads; reading <= kProcessors; reading += kKvHeads) {
+    const float decode_us = __fdividef(bytes, fminf(reading * kProcessorBytesPerUs, kMemoryBytesPerUs));
+    const float end = fmaxf(decode_us, (prefill_us + reading * decode_us) / kProcessors);
+    if (end < 0.995f * soonest) best = reading, soonest = end;
+  }
+  return {best, min(int(prefill_us / soonest) + 1, kProcessors)};
+}
+
+// An invariant plan queues both kinds of tile. The processors that decode then help with prefill.
+DEVICE void queue_both(const Step& step, const Tiles& decode, const Tiles& prefill) {
+  const Load reads(decode, kPrefillKeys), blocks(prefill, kPrefillKeys);
+  const Division division = divide_processors(float(reads.total) * kPrefillKeys, blocks, prefill.count);
+  const int reading = decode.count ? division.reading : 0, all = Room{}.count;
+  const int slots = !decode.count ? 0 : prefill.count ? all / 2 : all;  // for decode
+  Queue first = queue_tiles(step, kPrefillRound, prefill, blocks, max(kProcessors - reading, division.multiplying), 0,
+                            {slots, all - slots});
+  Queue second = queue_tiles(step, kDecodeRound, decode, reads, reading, 0, {0, slots});
+  first.first_free = second.first_free = reading;
+  second.interleaved_heads = kKvHeads;  // a page's heads are read together
+  if (threadIdx.x == 0) step.work->queues[kPrefillRound] = first, step.work->queues[place_of(kDecodeRound)] = second;
+}
+
+DEVICE void schedule_rows(const Step& step) {
+  Workspace& work = *step.work;
+  if (const int role = threadIdx.x; role < kProcessors) work.shares[role] = {};
+
+  Tiles decode, prefill;
+  list_tiles(step, decode, prefill);
+  if constexpr (kLatent) return latent::deal_shares(step, decode);
+  if constexpr (kInvariant) return queue_both(step, decode, prefill);
+  Load reads(decode, kDecodeKeys);
+  const Tiles prefixes = take_prefixes(step, decode, reads);
+  if (prefixes.count) reads = {decode, kDecodeKeys};
+  const Queue prefix_queue =
+      queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, kProcessors, kProcessors);
+
+  const Load blocks(prefill, kPrefillKeys);
+  const Division division = divide_processors(float(reads.total) * kDecodeKeys, blocks, prefill.count);
+  const int reading = decode.count ? deal_shares(step, decode, reads, division.reading) : 0;
+  const int multiplying = max(kProcessors - reading, division.multiplying);
+  const Queue prefill_queue = queue_tiles(step, kPrefillRound, prefill, blocks, multiplying, reading);
+  if (threadIdx.x == 0) work.queues[kPrefixRound] = prefix_queue, work.queues[kPrefillRound] = prefill_queue;
+}
+
+// A step of few tokens is one launch of `plan`. For more, `write_rows` runs first, on many processors.
+extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) write_rows(const __grid_constant__ Step step) {
+  await_previous_kernel();
+  stage_chunk(step, blockIdx.x * kPlanThreads);
+}
+
+extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) plan(const __grid_constant__ Step step) {
+  await_previous_kernel();
+  if (blockIdx.x == 0) schedule_rows(step);
+  else take_snapshot(step, blockIdx.x - 1, gridDim.x - 1);
+  __threadfence();  // for `warm_up`, which reads before it waits
+}
