@@ -70,7 +70,7 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
 @needs_nvrtc
 @pytest.mark.parametrize("source", ["plan/plan.cu", "dense/attend.cu"])
 def test_the_invariant_variant_compiles_cleanly_without_spills(source):
-    _, report = compiler.build(source, variant.Variant(LLAMA, 132, invariant=True).header())
+    _, report = compiler.build(source, variant.Variant(LLAMA, 132, invariant=True).header(), invariant=True)
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
 
 
@@ -114,7 +114,7 @@ class TestCubinCache:
         headers = []
         monkeypatch.setenv("PAGEFOLD_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(compiler, "_version", lambda: (13, 0))
-        monkeypatch.setattr(compiler, "build", lambda _, header: (headers.append(header) or header.encode() * 999, ""))
+        monkeypatch.setattr(compiler, "build", lambda _, text, __: (headers.append(text) or text.encode() * 999, ""))
         return headers
 
     def test_each_variant_is_built_once(self, builds):

@@ -54,7 +54,7 @@ def test_hot_variants_compile_cleanly_without_spills(source, name):
 @needs_nvrtc
 def test_the_invariant_variant_compiles_cleanly():
     """Its fold spills a few registers, once for each segment."""
-    _, report = compiler.build("mla/attend.cu", variant.Variant(HOT["128"], 132, invariant=True).header())
+    _, report = compiler.build("mla/attend.cu", variant.Variant(HOT["128"], 132, invariant=True).header(), True)
     assert not re.search("warning|Performance Loss", report), report
 
 

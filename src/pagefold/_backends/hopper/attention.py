@@ -23,8 +23,8 @@ _UNALIGNED = "the rows of its q or out do not start at multiples of 16 bytes"
 def _attender(chosen: Variant, device: int) -> "Kernel":
     from pagefold._backends.hopper.driver import Kernel
 
-    cubin = compiler.cubin_of("mla/attend.cu" if chosen.geometry.latent else "dense/attend.cu", chosen.header())
-    return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
+    source = "mla/attend.cu" if chosen.geometry.latent else "dense/attend.cu"
+    return Kernel(compiler.cubin_of(source, chosen.header(), chosen.invariant), "attend", device, variant.SHARED_BYTES)
 
 
 @functools.lru_cache(64)

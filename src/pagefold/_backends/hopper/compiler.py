@@ -46,13 +46,13 @@ def _sources() -> dict[str, bytes]:
     return {path.relative_to(_SOURCES).as_posix(): path.read_bytes() for path in sorted(_SOURCES.glob("*/*.cu*"))}
 
 
-def build(source: str, model_header: str) -> tuple[bytes, str]:
+def build(source: str, model_header: str, invariant: bool = False) -> tuple[bytes, str]:
     """The cubin of `source`, a path under cuda/, and the compiler's report of registers and spills."""
     nvrtc, headers = _nvrtc(), _sources() | {"model.h": model_header.encode()}
     names = [name.encode() for name in headers]
     program = _checked(nvrtc.nvrtcCreateProgram(headers[source], b"main.cu", len(names), [*headers.values()], names))
-    # The compiler might fuse a multiply and an add in one copy of some code, and not in another.
-    options = _OPTIONS + [b"--fmad=false"] * ("kInvariant = true" in model_header)
+    # The compiler might fuse a multiply and an add in one copy of some code and not in another, which is not invariant.
+    options = _OPTIONS + [b"--fmad=false"] * invariant
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -67,14 +67,14 @@ def build(source: str, model_header: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cubin_of(source: str, model_header: str) -> bytes:
+def cubin_of(source: str, model_header: str, invariant: bool = False) -> bytes:
     """As `build`, by way of the cache. A file there is a digest, which shows damage, and then the cubin."""
-    key = hashlib.sha256(repr((source, model_header, _sources(), _OPTIONS, _version())).encode()).hexdigest()
+    key = hashlib.sha256(repr((source, model_header, invariant, _sources(), _OPTIONS, _version())).encode()).hexdigest()
     with contextlib.suppress(OSError):
         stored = (cache_folder() / key).read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
             return stored[_DIGEST_BYTES:]
-    cubin, _ = build(source, model_header)
+    cubin, _ = build(source, model_header, invariant)
     try:
         # A rename publishes the whole file at once, so ranks that start together need no lock.
         with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:

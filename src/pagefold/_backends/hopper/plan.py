@@ -24,7 +24,7 @@ def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel"
     from pagefold._backends.hopper.driver import Kernel
 
     processors = hopper.processors(device)
-    cubin = compiler.cubin_of("plan/plan.cu", Variant(geometry, processors, invariant=invariant).header())
+    cubin = compiler.cubin_of("plan/plan.cu", Variant(geometry, processors, invariant=invariant).header(), invariant)
     fixed_bytes = variant.sizes(geometry, processors, invariant).workspace_bytes
     return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device), fixed_bytes
 
