@@ -84,11 +84,11 @@ def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
         axes = zip((pages, slots, heads), (0, *strides)[-4:], strict=False)
         page, slot, head = (stride * item if size > 1 else 128 for size, stride in axes)
         panels = dim * item // 128
-        sizes, steps = [slots, (heads - 1) * head // 128 + panels, 2, pages], [slot, 128, 8 * slot, page]
+        sizes, map_strides = [slots, (heads - 1) * head // 128 + panels, 2, pages], [slot, 128, 8 * slot, page]
         aligned = (address | page | slot) % 16 == 0 and head % 128 == 0
-        if not aligned or min(*sizes, *steps) == 0 or max(sizes) >= 2**31 - BOX_KEYS or max(page, slot) >= 2**32:
+        if not aligned or min(*sizes, *map_strides) == 0 or max(sizes) >= 2**31 - BOX_KEYS or max(page, slot) >= 2**32:
             return None
-        maps = (tensor_map(device, address, item, sizes, steps, box) for box in ([8, panels, 2, 1], [1, 1, 1, 1]))
+        maps = (tensor_map(device, address, item, sizes, map_strides, box) for box in ([8, panels, 2, 1], [1, 1, 1, 1]))
         packed += _SIDE.pack(*maps, address, page, slot, head)
     return packed + struct.pack("=2q", pages, slots)
 

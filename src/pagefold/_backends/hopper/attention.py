@@ -52,10 +52,10 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     if any(stride % 8 for stride in q.stride()[:2] + out.stride()[:2]):
         return lambda *_: _UNALIGNED
     device, geometry, invariant = q.get_device(), pool.geometry(q), schedule.invariant
-    blocks, shared = hopper.processors(device), arguments.pack_shared(like)
-    chosen = Variant(geometry, blocks, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
+    ctas, shared = hopper.processors(device), arguments.pack_shared(like)
+    chosen = Variant(geometry, ctas, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
-    fixed_bytes, scratch_bytes, words = variant.sizes(geometry, blocks, invariant)
+    fixed_bytes, scratch_bytes, words = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - fixed_bytes - variant.WORKSPACE_BYTES_PER_TOKEN * len(schedule.rows)
     floats, pack = scratch_bytes // 4, arguments.LAYER.pack
 
@@ -87,7 +87,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             0 if pool.k_scale is None else pool.k_scale.data_ptr(),
             0 if pool.v_scale is None else pool.v_scale.data_ptr(),
         )
-        kernel.launch(blocks, stream, layer)
+        kernel.launch(ctas, stream, layer)
         return None
 
     return launch

@@ -39,19 +39,19 @@ class Kernel:
         finally:
             cuda.cuCtxPopCurrent()
 
-    def _make_config(self, blocks: int, stream: int) -> Any:
+    def _make_config(self, ctas: int, stream: int) -> Any:
         overlap = cuda.CUlaunchAttribute()
         overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes, config.hStream = self._shared_bytes, cuda.CUstream(stream)
         config.attrs, config.numAttrs = [overlap], 1
         return config
 
-    def launch(self, blocks: int, stream: int, argument: bytes) -> None:
-        config = self._config(blocks, stream)
+    def launch(self, ctas: int, stream: int, argument: bytes) -> None:
+        config = self._config(ctas, stream)
         pointer = ctypes.c_char_p(argument)
         if cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)[0]:
             cuda.cuCtxPushCurrent(self._context)  # asking beforehand whether it is current would take a microsecond

@@ -41,9 +41,9 @@ def prepare(
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     by_keys = geometry.latent if geometry.page_size is None else geometry.page_size % variant.BOX_KEYS
-    loader = "key by key" if by_keys else "by TMA"
+    loading = "key by key" if by_keys else "by TMA"
     kind = "invariant" if schedule.invariant else "persistent"
-    return f"one {kind} kernel on {hopper.processors(schedule.rows.get_device())} processors, loading {loader}"
+    return f"one {kind} kernel on {hopper.processors(schedule.rows.get_device())} processors, loading {loading}"
 
 
 def fill(call: PlanCall) -> None:

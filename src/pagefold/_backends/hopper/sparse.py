@@ -24,7 +24,7 @@ _SOURCE = struct.Struct("=q 6I 9q")  # `Source` of sparse/call.cuh
 _CALL = struct.Struct(f"={2 * _SOURCE.size}s 12q 4I f 4x")
 _PARTIAL_BYTES = 64 * (512 + 4) * 4
 _BLOCK_KEYS = 64
-_MOST_PIECES = 32  # `fold` has a lane for each
+_MOST_SPLITS = 32  # `combine` has a lane for each
 _PLANNED_KEYS = 1024  # a guess, since only the device knows how many keys a plan shows
 
 
@@ -60,24 +60,24 @@ class Variant(NamedTuple):
         return (
             variant.Variant(self.geometry(), processors).header()
             + f"constexpr int kSources = {len(self.storages)};\n"
-            + f"constexpr bool kTops = {str(self.max_logits).lower()};\n"
+            + f"constexpr bool kMaxLogits = {str(self.max_logits).lower()};\n"
             + f"constexpr bool kRuns = {str(self.runs).lower()};\n"
             + f"#define STORAGES {', '.join(each.initializer() for each in dict.fromkeys(self.storages))}\n"
         )
 
 
 def cut(tiles: int, blocks: int, rows: int, processors: int) -> tuple[int, int]:
-    """How many tiles are a job each, and into how many pieces the others are split: those of a last, partial round."""
+    """How many tiles are a job each, and how many splits the others have: those of a last round that is not full."""
     if forced := settings.forced_splits:
-        return (tiles, 1) if forced == 1 else (0, min(forced, _MOST_PIECES))
+        return (tiles, 1) if forced == 1 else (0, min(forced, _MOST_SPLITS))
     rest = tiles % processors
 
-    def cost(pieces: int) -> float:
-        """In the time of a block. The fold is a launch, and reads all pieces."""
-        return -(-blocks // pieces) + (pieces > 1) * (1.5 + rows / 64 * (0.5 + 2 * rest * pieces / processors))
+    def cost(splits: int) -> float:
+        """In the time of a block. The combine is a launch, and reads all partials."""
+        return -(-blocks // splits) + (splits > 1) * (1.5 + rows / 64 * (0.5 + 2 * rest * splits / processors))
 
-    pieces = min(range(1, min(processors // rest, _MOST_PIECES) + 1), key=cost) if rest else 1
-    return (tiles - rest, pieces) if pieces > 1 else (tiles, 1)
+    splits = min(range(1, min(processors // rest, _MOST_SPLITS) + 1), key=cost) if rest else 1
+    return (tiles - rest, splits) if splits > 1 else (tiles, 1)
 
 
 @functools.cache
@@ -85,7 +85,7 @@ def _kernels(chosen: Variant, device: int) -> tuple["Kernel", "Kernel"]:
     from pagefold._backends.hopper.driver import Kernel
 
     cubin = compiler.cubin_of("sparse/attend.cu", chosen.header(hopper.processors(device)))
-    return Kernel(cubin, "attend", device, variant.SHARED_BYTES), Kernel(cubin, "fold", device)
+    return Kernel(cubin, "attend", device, variant.SHARED_BYTES), Kernel(cubin, "combine", device)
 
 
 def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable[[Source], bytes]] | None:
@@ -135,16 +135,16 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     storages = tuple(storage for storage, _ in bound)
     chosen = Variant(heads, key_dim, q.dtype, storages, like.max_logits is not None, keys > RUN_KEYS)
     geometry, device = chosen.geometry()._replace(value_dim=out.shape[2]), q.get_device()
-    runs, processors = variant.head_runs(geometry), hopper.processors(device)
+    groups, processors = variant.head_groups(geometry), hopper.processors(device)
     usual_scale = SMALLEST_RATE < scale < LARGEST_RATE
-    if variant.declines_latent(geometry) or not usual_scale or tokens * runs * _MOST_PIECES >= 2**32:
+    if variant.declines_latent(geometry) or not usual_scale or tokens * groups * _MOST_SPLITS >= 2**32:
         return decline
 
     widths = [source.keys.shape[1] if isinstance(source.keys, Tensor) else _PLANNED_KEYS for source in sources]
-    tiles, rows = tokens * runs, -(-heads // runs)
-    whole, pieces = cut(tiles, sum(-(-width // _BLOCK_KEYS) for width in widths), rows, processors)
-    parts, word = (tiles - whole) * pieces, arguments.fault_word()
-    floats = (parts * _PARTIAL_BYTES + chosen.runs * processors * variant.run_bytes(geometry)) // 4
+    tiles, rows = tokens * groups, -(-heads // groups)
+    whole, splits = cut(tiles, sum(-(-width // _BLOCK_KEYS) for width in widths), rows, processors)
+    partials, word = (tiles - whole) * splits, arguments.fault_word()
+    floats = (partials * _PARTIAL_BYTES + chosen.runs * processors * variant.run_bytes(geometry)) // 4
 
     def launch(call: SparseCall) -> str | None:
         q, sources, _, sink_logits, out, lse, max_logits = call
@@ -153,17 +153,17 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
             return "a tensor does not start at a multiple of 16 bytes"
         # Not the stream's room, which another thread's kernel could overwrite between these two.
         held = empty((floats,), (1,), torch.float32, device) if floats else None
-        stream, partials = scratch.current_stream(device), 0 if held is None else held.data_ptr()
+        stream, room = scratch.current_stream(device), 0 if held is None else held.data_ptr()
         fields = _CALL.pack(
             b"".join([pack(source) for (_, pack), source in zip(bound, sources, strict=True)]),
             *(q_address, *q_strides, out_address, *out_strides),
             *[0 if each is None else each.data_ptr() for each in (lse, max_logits, sink_logits)],
-            *(partials, partials + parts * _PARTIAL_BYTES, word, tokens, whole, pieces, whole + parts, scale),
+            *(room, room + partials * _PARTIAL_BYTES, word, tokens, whole, splits, whole + partials, scale),
         )
-        attend, fold = _kernels(chosen, device)
-        attend.launch(min(whole + parts, processors), stream, fields)
-        if parts:
-            fold.launch((tiles - whole) * rows, stream, fields)
+        attend, combine = _kernels(chosen, device)
+        attend.launch(min(whole + partials, processors), stream, fields)
+        if partials:
+            combine.launch((tiles - whole) * rows, stream, fields)
         return None
 
     return launch

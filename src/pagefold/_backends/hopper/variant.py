@@ -14,7 +14,7 @@ from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints
 BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
 WORKSPACE_BYTES_PER_TOKEN = 112
-SEGMENT_KEYS = 2048  # the shortest run of keys that an invariant plan sums by itself
+SEGMENT_KEYS = 2048  # the fewest keys that an invariant plan sums by itself
 
 _HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _FP8_HEAD_SIZES = ((128, 128), (256, 256))
@@ -67,8 +67,8 @@ def declines_latent(geometry: Geometry) -> str | None:
     return None
 
 
-def head_runs(geometry: Geometry) -> int:
-    """Over a latent cache, each run of as many query heads as a tile has rows counts as a KV head."""
+def head_groups(geometry: Geometry) -> int:
+    """Over a latent cache, each group of as many query heads as a tile has rows counts as a KV head."""
     return -(-geometry.heads // _LATENT_ROWS)
 
 
@@ -86,7 +86,7 @@ class Variant(NamedTuple):
         geometry, room = self.geometry, sizes(self.geometry, self.processors, self.invariant)
         integers = {
             "kHeads": geometry.heads,
-            "kKvHeads": head_runs(geometry) if geometry.latent else geometry.kv_heads,
+            "kKvHeads": head_groups(geometry) if geometry.latent else geometry.kv_heads,
             "kKeyDim": geometry.key_dim,
             "kValueDim": geometry.value_dim,
             "kPageSize": geometry.page_size or 0,
@@ -124,11 +124,11 @@ class Sizes(NamedTuple):
 
 def run_bytes(geometry: Geometry) -> int:
     """Of `Runs`."""
-    return _state_bytes(geometry) + 4 * 128 * 16
+    return _partial_bytes(geometry) + 4 * 128 * 16
 
 
-def _state_bytes(geometry: Geometry) -> int:
-    """Of a `WarpState` for each of the 8 warps."""
+def _partial_bytes(geometry: Geometry) -> int:
+    """Of a `WarpPartial` for each of the 8 warps."""
     return 8 * (geometry.value_dim // (16 if geometry.latent else 8) + 1) * 32 * 16
 
 
@@ -139,7 +139,7 @@ def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     prefill_slots = 3 * processors if prefills or invariant else 1
     prefix_tokens = processors * _PREFILL_ROWS // geometry.heads if prefills and not invariant else 1
     rows = decode_slots * (_LATENT_ROWS if geometry.latent else _DECODE_ROWS) + prefix_tokens * geometry.heads
-    states, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
-    scratch = rows * (geometry.value_dim + 4) * 4 + states * _state_bytes(geometry) + runs * run_bytes(geometry)
+    partials, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
+    scratch = rows * (geometry.value_dim + 4) * 4 + partials * _partial_bytes(geometry) + runs * run_bytes(geometry)
     workspace = 64 + 96 * processors + 128 * prefix_tokens + 128 * prefill_slots
     return Sizes(workspace, scratch + 256, 6 + processors + 2 * decode_slots + 8 * prefill_slots)

@@ -26,10 +26,10 @@ DEVICE bool has_bad_scale(const Layer& layer) {
   return any;
 }
 
-// For a whole warp, while it waits for its first keys. All warps of all blocks get the same answer.
+// For a whole warp, while it waits for its first keys. All warps of all CTAs get the same answer.
 DEVICE bool needs_audit(const Layer& layer) { return demands_of(layer).may_fail() | has_bad_scale(layer); }
 
-// For each of a block's `warps` that write results, when it has. The grid's last overwrites the bad requests' rows.
+// For each of a CTA's `warps` that write results, when it has. The grid's last overwrites the bad requests' rows.
 DEVICE void audit(const Layer& layer, int warps) {
   __threadfence();
   __syncwarp();

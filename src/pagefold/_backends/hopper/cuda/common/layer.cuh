@@ -3,7 +3,7 @@
 
 #include "common/records.cuh"
 
-// K or V. Its tensor maps have the axes (128 bytes, slot, panel, group of 8 slots, page), where panels run on through
+// K or V. Its tensor maps have the axes (128 bytes, slot, panel, group of 8 slots, page), where panels go on through
 // all heads. One copy thus brings 16 whole keys, in the layout that the tensor cores read.
 struct Side {
   TensorMap boxes;  // 8 slots by a key's panels by 2 groups
@@ -66,9 +66,9 @@ struct Query {
         head(kv_head * kGroup + row % kGroup),
         live(row / kGroup < tile.count && token < layer.tokens && (kHeads % kKvHeads == 0 || head < kHeads)) {}
 
-  // Where the result over a shared prefix waits for the row's decode tile.
-  DEVICE float* prefix_result(const Layer& layer, const Tile& tile) const {
-    return layer.scratch->prefix_results[tile.prefix + token - tile.token][head];
+  // Where the partial over a shared prefix waits for the row's decode tile.
+  DEVICE float* prefix_partial(const Layer& layer, const Tile& tile) const {
+    return layer.scratch->prefix_partials[tile.prefix + token - tile.token][head];
   }
   DEVICE const short* q(const Layer& layer) const {
     return layer.q + token * layer.q_token_stride + head * layer.q_head_stride;

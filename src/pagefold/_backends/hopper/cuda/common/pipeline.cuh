@@ -15,7 +15,7 @@ struct Stages {
 
   static constexpr bool kWidens = kItem > kKvBytes, kByBoxes = kCopiesBoxes && !kWidens;
   // The warps that load it. One keeps only about 6 KB of plain copies in flight.
-  static constexpr int kLoaders = kByBoxes ? 1 : 2, kArrivals = kByBoxes ? 1 : 32 * kLoaders;
+  static constexpr int kProducers = kByBoxes ? 1 : 2, kArrivals = kByBoxes ? 1 : 32 * kProducers;
 
   alignas(1024) char bytes[kStages * kBytes + kWidens * kBytes / 2];
 

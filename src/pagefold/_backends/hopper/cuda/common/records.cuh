@@ -6,13 +6,13 @@
 #include "model.h"
 
 constexpr int kMaxLength = 1 << 30;
-constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the "KV heads" are runs of query heads
+constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the "KV heads" are head groups
 constexpr bool kFp8 = kKvFormat == Format::e4m3 || kKvFormat == Format::e5m2;
 constexpr int kKvBytes = kFp8 ? 1 : 2;
 constexpr Format kOperands = kFp8 ? Format::f16 : kFormat;  // float16 holds FP8 exactly
 
 constexpr int kBoxKeys = 16;                         // what one copy brings
-constexpr int kWarps = 8;                            // that compute
+constexpr int kWarps = 8;                            // consumers
 constexpr int kDecodeRows = kLatent ? 64 : 16;       // (token, head) pairs of a tile
 constexpr int kPrefillRows = 128;                    // each warp holds 16
 // 0 if a group does not fit: then all tiles are prefill tiles.
@@ -23,13 +23,13 @@ constexpr int kPrefillKeys = kValueDim > 128 ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
 constexpr bool kHasPrefill = (!kFp8 || kKeyDim == 128) && !kLatent;
 // In an invariant plan, decode tiles are jobs for one warpgroup of the prefill code.
-constexpr bool kHasShares = kHasDecode && !kInvariant;
-constexpr bool kFindsPrefixes = kHasShares && kHasPrefill && kPageSize > 0;
+constexpr bool kHasStripes = kHasDecode && !kInvariant;
+constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0;
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
 
 namespace latent {
 constexpr bool kByBoxes = kPageSize > 0 && kCopiesBoxes;
-// Two runs of heads over the same keys are a cluster, in which each block loads half of the boxes for both.
+// Two head groups over the same keys are a cluster, in which each CTA loads half of the boxes for both.
 constexpr bool kPaired = kByBoxes && kKvHeads % 2 == 0;
 }  // namespace latent
 
@@ -52,8 +52,8 @@ struct alignas(16) Row {
   }
 };
 
-// How an invariant plan splits a tile: the level of its parts, and the first of their slots. See segments.cuh.
-struct alignas(4) Parting {
+// How an invariant plan splits a tile: the level of its splits, and the first of their slots. See segments.cuh.
+struct alignas(4) Splitting {
   short span, slot;
 };
 
@@ -69,8 +69,8 @@ struct alignas(16) Tile {
   i64 start;                     // decode tiles: the blocks of all tiles before this one
 
   // An invariant plan shares no prefixes, and uses their field.
-  DEVICE Parting parting() const { return __builtin_bit_cast(Parting, prefix); }
-  DEVICE void set_parting(int span, int slot) { prefix = span | slot << 16; }
+  DEVICE Splitting splitting() const { return __builtin_bit_cast(Splitting, prefix); }
+  DEVICE void set_splitting(int span, int slot) { prefix = span | slot << 16; }
 };
 
 // Keys [first, first + size), of which the tile needs those in [lo, hi).
@@ -107,24 +107,24 @@ class Blocks {
   int size_, sink_count_;
 };
 
-// The pieces that hold parts of one decode tile.
+// The stripes that hold splits of one decode tile.
 struct Holders {
   int first, count;
 };
 
-// One processor's share of the decode tiles: for one KV head, from a block of one tile up to a block of another.
-struct alignas(16) Share {
+// One processor's stripe of the decode tiles: for one KV head, from a block of one tile up to a block of another.
+struct alignas(16) Stripe {
   Tile tile;                                         // the first, here so that starting takes one trip to memory
   int first_tile, first_block, end_tile, end_block;  // end_block bounds tile end_tile - 1
-  int head, piece;                                   // neighbouring shares are the heads of one piece
+  int head, number;                                  // the heads of one number are neighbours, with the same blocks
   Holders of_first, of_last;                         // no tile between those two is split
-  bool rereads;                                      // over a latent cache: other shares read the same keys
+  bool rereads;                                      // over a latent cache: other stripes read the same keys
 };
 
-// One of `parts` equal runs of a prefill tile's blocks. Every KV head makes a job of it.
-struct alignas(16) Part {
+// One of `splits` equal ranges of a prefill tile's blocks. Every KV head makes a job of it.
+struct alignas(16) Split {
   Tile tile;
-  int part, parts, slot;  // slot: where the tile's partial results begin
+  int number, splits, slot;  // slot: where the tile's partials begin
 };
 
 // The plan's own page table.
@@ -139,16 +139,16 @@ struct Table {
   DEVICE u32 page(int request, int key, bool wanted) const { return load_4_if(entry(request, key), wanted, ~0u); }
 };
 
-constexpr int kPartialRow = kValueDim + 4;  // weighted values, the top score, the sum of weights
+constexpr int kPartialRow = kValueDim + 4;  // weighted values, row_max, row_sum
 // Decode's weights, and so its weighted values, are this much larger: float16's whole range, so small ones survive.
 constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;
-constexpr int kDecodeSlots = kHasShares ? 2 * kProcessors : 1;
+constexpr int kDecodeSlots = kHasStripes ? 2 * kProcessors : 1;
 constexpr int kPrefillSlots = kHasPrefill || kInvariant ? 3 * kProcessors : 1;
 constexpr int kStack = kInvariant ? 6 : 0;                 // further slots of each processor; see segments.cuh
-constexpr int kOwnSums = kValueDim / (kLatent ? 4 : 2);  // of a computing thread
+constexpr int kOwnSums = kValueDim / (kLatent ? 4 : 2);  // of a consumer's thread
 constexpr int kPrefixTokens = kFindsPrefixes ? kProcessors * kPrefillRows / kHeads : 1;
 
-// The kernel runs the queue of shared prefixes, then the decode shares, then the queue of prefill tiles.
+// The kernel runs the queue of shared prefixes, then the decode stripes, then the queue of prefill tiles.
 // An invariant plan has a queue of decode tiles instead of the first two, in the place of the prefixes'.
 enum Round { kPrefixRound, kPrefillRound, kDecodeRound };
 DEVICE constexpr int place_of(Round round) { return round == kPrefillRound; }
@@ -158,7 +158,7 @@ DEVICE constexpr int place_of(Round round) { return round == kPrefillRound; }
 struct alignas(16) Queue {
   int jobs;
   int interleaved_heads;
-  int first_free;  // roles from here on have no decode share, and start on prefill job `role - first_free`
+  int first_free;  // roles from here on have no decode stripe, and start on prefill job `role - first_free`
 };
 
 // One call's, from scratch.py. They return to 0 by themselves.
@@ -166,43 +166,43 @@ struct Counters {
   u32 claimed[2];  // of each queue
   u32 prefix_jobs_done, prefix_waits_done, audit_arrivals;
   u32 role_claims, roles_taken[kProcessors];  // see `claim_role`
-  u32 decode_arrivals[kDecodeSlots][2];       // of a group of parts, and of a tile's groups
+  u32 decode_arrivals[kDecodeSlots][2];       // of a group of splits, and of a tile's groups
   u32 prefill_arrivals[kPrefillSlots][kWarps];
 };
 
-using WarpState = float4[kOwnSums / 4 + 1][32];  // each thread's registers, as they are
+using WarpPartial = float4[kOwnSums / 4 + 1][32];  // each thread's registers, as they are
 
 // Where a processor's earlier runs of keys wait: see runs.cuh.
 struct Runs {
-  WarpState warps[kWarps];
-  float4 scored[4][128];  // over a latent cache, the scoring threads' tops and totals, then each stage's factors
+  WarpPartial warps[kWarps];
+  float4 qk[4][128];  // over a latent cache, the QK consumer's row_max and row_sum, then each stage's factors
 };
 
 // One call's. It needs no contents.
 struct Scratch {
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
-  WarpState prefill_partials[kPrefillSlots + kStack * kProcessors][kWarps];
-  float prefix_results[kPrefixTokens][kHeads][kPartialRow];
+  WarpPartial prefill_partials[kPrefillSlots + kStack * kProcessors][kWarps];
+  float prefix_partials[kPrefixTokens][kHeads][kPartialRow];
   alignas(128) Runs runs[kInvariant ? 1 : kProcessors];
 };
 
 // A plan's buffer, after its demands. Tiles follow it, one for each planned token (decode tiles from the front,
-// prefill tiles from the back), and then the parts.
+// prefill tiles from the back), and then the splits.
 struct Workspace {
   Queue queues[2];
-  Share shares[kProcessors];
+  Stripe stripes[kProcessors];
   Tile prefix_tiles[kPrefixTokens];
-  Part prefix_parts[kPrefixTokens + (kInvariant ? 0 : kPrefillSlots)];
+  Split prefix_splits[kPrefixTokens + (kInvariant ? 0 : kPrefillSlots)];
   int prefix_tokens[kPrefixTokens];
 
   DEVICE Tile* tiles() { return reinterpret_cast<Tile*>(this + 1); }
-  // `count` parts of a round. Decode's lie at the far end of the room.
-  DEVICE Part* queued(Round round, int planned_tokens, int count) {
-    Part* room = round == kPrefixRound ? prefix_parts : reinterpret_cast<Part*>(tiles() + planned_tokens);
+  // `count` splits of a round. Decode's lie at the far end of the room.
+  DEVICE Split* queued(Round round, int planned_tokens, int count) {
+    Split* room = round == kPrefixRound ? prefix_splits : reinterpret_cast<Split*>(tiles() + planned_tokens);
     return round == kDecodeRound ? room + planned_tokens + kPrefillSlots - count : room;
   }
 };
 
-static_assert(sizeof(Workspace) + kPrefillSlots * sizeof(Part) <= kWorkspaceBytes);
+static_assert(sizeof(Workspace) + kPrefillSlots * sizeof(Split) <= kWorkspaceBytes);
 static_assert(sizeof(Scratch) <= kScratchBytes && sizeof(Counters) <= 4 * kCounterWords);
-static_assert(sizeof(Tile) + sizeof(Part) == kWorkspaceBytesPerToken);
+static_assert(sizeof(Tile) + sizeof(Split) == kWorkspaceBytesPerToken);

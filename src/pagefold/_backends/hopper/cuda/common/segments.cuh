@@ -1,6 +1,6 @@
-// Where an invariant plan cuts a tile's keys, and in what order the parts fold. docs/internals/invariance.md draws the tree.
+// Where an invariant plan cuts a tile's keys, and in what order they combine: see docs/internals/invariance.md.
 // A position numbers a request's blocks of keys. A node at `level` is the positions that agree but for that many low
-// bits. Segments are the leaves, and sink tokens lie at position 0. Parts are the nodes at a tile's `span`.
+// bits. Segments are the leaves, and sink tokens lie at position 0. Splits are the nodes at a tile's `span`.
 #pragma once
 
 #include "common/runs.cuh"
@@ -20,25 +20,27 @@ class Segments {
     return end_of_node(position_of(block), min(leaf_level(position_of(block)), kRunLevel));
   }
 
-  // For parts of at most `limit` blocks, or of single segments.
+  // For splits of at most `limit` blocks, or of single segments.
   DEVICE int span_for(int limit) const {
     const int span = max(31 - __clz(limit), leaf_level(last_));
-    return last_ - first_ >= limit && parts(span) > 1 ? span : kWhole;
+    return last_ - first_ >= limit && splits(span) > 1 ? span : kWhole;
   }
-  DEVICE int parts(int span) const { return (last_ >> span) - (first_ >> span) + 1; }
-  DEVICE int slots(int span) const { return span == kWhole ? 0 : parts(span) + (sinks_ > 0); }
-  DEVICE int part_of(int block, int span) const { return (max(position_of(block), first_) >> span) - (first_ >> span); }
-  DEVICE int begin_of(int part, int span) const {
-    return part ? end_of_node((first_ >> span) + part - 1 << span, span) : 0;
+  DEVICE int splits(int span) const { return (last_ >> span) - (first_ >> span) + 1; }
+  DEVICE int slots(int span) const { return span == kWhole ? 0 : splits(span) + (sinks_ > 0); }
+  DEVICE int split_of(int block, int span) const {
+    return (max(position_of(block), first_) >> span) - (first_ >> span);
+  }
+  DEVICE int begin_of(int split, int span) const {
+    return split ? end_of_node((first_ >> span) + split - 1 << span, span) : 0;
   }
 
   // Takes a warp's state of the run that ends with `block` up the tree, until it has to wait. Returns whether it
-  // reached the root. A segment's runs fold in a row. Within a part, the earlier sibling waits on this processor's
+  // reached the root. A segment's runs combine in a row. Within a split, the earlier sibling waits on this processor's
   // stack. Above, both go to the tile's slots, and the second to arrive goes on.
-  DEVICE bool climb(const Layer& layer, Parting parting, int block, int head, int warp, float (&top)[2],
-                    float (&total)[2], float (&sums)[kOwnSums]) {
+  DEVICE bool climb(const Layer& layer, Splitting splitting, int block, int head, int warp, float (&row_max)[2],
+                    float (&row_sum)[2], float (&sums)[kOwnSums]) {
     first_ = uniform(first_), last_ = uniform(last_), sinks_ = uniform(sinks_);
-    const int position = position_of(uniform(block)), leaf = leaf_level(position), span = uniform(parting.span);
+    const int position = position_of(uniform(block)), leaf = leaf_level(position), span = uniform(splitting.span);
     u32 flags = 0;
     if (__builtin_expect(sinks_ || leaf > kRunLevel, 0)) {
       const int begin = position >> leaf ? end_of_node((position >> leaf << leaf) - 1, 0) : 0;
@@ -53,23 +55,23 @@ class Segments {
                        : (sibling < first_ >> level || sibling > last_ >> level) && (sibling || !sinks_))
         continue;
       const bool within = level < span;
-      // A node has the slot of its first part. Sink tokens have one of their own, ahead of the others.
+      // A node has the slot of its first split. Sink tokens have one of their own, ahead of the others.
       const auto slot = [&](int of) {
         const int height = level < leaf ? kOctaveBits + 1 : of < 2 ? kOctaveBits : level - leaf;
         if (within) return kPrefillSlots + int(blockIdx.x) * kStack + height;
-        const int part = (max(of << level, first_) >> span) - (first_ >> span);
-        return (parting.slot + part + (sinks_ && of)) * kKvHeads + head;
+        const int split = (max(of << level, first_) >> span) - (first_ >> span);
+        return (splitting.slot + split + (sinks_ && of)) * kKvHeads + head;
       };
-      const auto stored = [&](int of) { return &layer.scratch->prefill_partials[slot(of)][warp][0][opaque_lane()]; };
+      const auto partial = [&](int of) { return &layer.scratch->prefill_partials[slot(of)][warp][0][opaque_lane()]; };
       if (!within || node < sibling) {
-        store_state(stored(node), top, total, sums);
+        store_partial(partial(node), row_max, row_sum, sums);
         if (within) return false;
         __syncwarp();
         const bool last = lane_id() == 0 && arrive_last(&layer.counters->prefill_arrivals[slot(node | 1)][warp], 2);
         if (!__any_sync(kWholeWarp, last)) return false;
         __syncwarp();
       }
-      absorb_state(stored(sibling), top, total, sums);
+      combine_partial(partial(sibling), row_max, row_sum, sums);
     }
     return true;
   }

@@ -1,5 +1,5 @@
-// Online softmax over accumulators in the layout of mma.cuh, in which a thread has a part of two rows.
-// Top scores are base-2 logarithms.
+// Online softmax over accumulators in the layout of mma.cuh, in which a thread has some columns of two rows.
+// A `row_max` is a base-2 logarithm.
 #pragma once
 
 #include "common/layer.cuh"
@@ -7,20 +7,20 @@
 
 constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
-template <class Combine>
-DEVICE float across_row(float value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(kWholeWarp, value, 1));
-  return combine(value, __shfl_xor_sync(kWholeWarp, value, 2));
+template <class Reduce>
+DEVICE float across_row(float value, Reduce reduce) {
+  value = reduce(value, __shfl_xor_sync(kWholeWarp, value, 1));
+  return reduce(value, __shfl_xor_sync(kWholeWarp, value, 2));
 }
-DEVICE float row_max(float value) {
+DEVICE float max_across_row(float value) {
   return across_row(value, [](float a, float b) { return fmaxf(a, b); });
 }
-DEVICE float row_sum(float value) {
+DEVICE float sum_across_row(float value) {
   return across_row(value, [](float a, float b) { return a + b; });
 }
 
-// What weights are relative to: the top score, or 0 while nothing was seen.
-DEVICE float reference_of(float top) { return top == minus_infinity() ? 0.0f : top; }
+// What weights are relative to: the row_max, or 0 while nothing was seen.
+DEVICE float reference_of(float row_max) { return row_max == minus_infinity() ? 0.0f : row_max; }
 
 // `limit * tanh(product * inner)`, where those two are each other's inverse. To about 1e-7 of its value, which a soft
 // cap multiplies; the hardware's tanh has 11 bits. Under a huge cap `inner` may flush to 0, and `limit` overflow.
@@ -33,10 +33,10 @@ DEVICE float capped(float product, float inner, float limit) {
 
 // The factor that turns weighted values into the output. Writes the row's LSE if `writes_lse`.
 template <class Call, class Place>
-DEVICE float finish_row(const Call& layer, const Place& query, float top, float total, bool writes_lse) {
-  if (layer.lse && writes_lse) layer.lse[i64{query.token} * kHeads + query.head] = top * kLn2 + logf(total);
-  const float sink = layer.sink_logits ? fast_exp2(layer.sink_logits[query.head] * kLog2E - top) : 0.0f;
-  return total == 0.0f ? 0.0f : __fdividef(1.0f, total + sink);
+DEVICE float finish_row(const Call& layer, const Place& query, float row_max, float row_sum, bool writes_lse) {
+  if (layer.lse && writes_lse) layer.lse[i64{query.token} * kHeads + query.head] = row_max * kLn2 + logf(row_sum);
+  const float sink = layer.sink_logits ? fast_exp2(layer.sink_logits[query.head] * kLog2E - row_max) : 0.0f;
+  return row_sum == 0.0f ? 0.0f : __fdividef(1.0f, row_sum + sink);
 }
 
 // Applies the soft cap, if any. Returns the factor that makes a score of row `r` a base-2 logarithm. Scales are
@@ -58,65 +58,65 @@ DEVICE void pack_weights(const float (&weights)[N], u32 (&pairs)[N / 2]) {
 }
 
 struct Softmax {
-  float top[2] = {minus_infinity(), minus_infinity()};
-  float total[2] = {};  // of this thread's columns
+  float row_max[2] = {minus_infinity(), minus_infinity()};
+  float row_sum[2] = {};  // of this thread's columns
 
   // Turns scores into weights, in place. Returns whether earlier sums must be multiplied by `decay`.
   template <int N>
   DEVICE bool update(float (&scores)[N], float2 rates, float (&decay)[2]) {
     float rate[2] = {rates.x, rates.y};
-    move_tops<kFormat == Format::bf16 || kFp8 ? 0 : kHalfLift>(scores, rate, decay);  // FP8 has kWeightUnit
+    move_row_max<kFormat == Format::bf16 || kFp8 ? 0 : kHalfLift>(scores, rate, decay);  // FP8 has kWeightUnit
     UNROLL for (int i = 0; i < N; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], rate[i / 2 % 2], -reference_of(top[i / 2 % 2])));
-      total[i / 2 % 2] += scores[i];
+      scores[i] = fast_exp2(fmaf(scores[i], rate[i / 2 % 2], -reference_of(row_max[i / 2 % 2])));
+      row_sum[i / 2 % 2] += scores[i];
     }
     return __any_sync(kWholeWarp, decay[0] != 1.0f || decay[1] != 1.0f);
   }
 
  protected:
-  // A fused multiply-add leaves the top's rounding error in the exponent. Beyond this, that would matter.
+  // A fused multiply-add leaves the row_max's rounding error in the exponent. Beyond this, that would matter.
   static constexpr float kHuge = 65536.0f;
-  // Weights start at 2^7 in float16, which leaves range for the faint ones. A huge top could round 2^8 to 2^16.
+  // Weights start at 2^7 in float16, which leaves range for the faint ones. A huge row_max could round 2^8 to 2^16.
   static constexpr int kHalfLift = -7;
 
   // To at least kLift above the rows' largest scores. Huge scores are multiplied by their rate, which becomes 1.
-  // With kSlack, each row decides alone, and keeps a moderate top unless a weight would pass 2^(kSlack - 1/2).
+  // With kSlack, each row decides alone, and keeps a moderate row_max unless a weight would pass 2^(kSlack - 1/2).
   template <int kLift, int kSlack = 0, int N>
-  DEVICE void move_tops(float (&scores)[N], float (&rate)[2], float (&decay)[2]) {
+  DEVICE void move_row_max(float (&scores)[N], float (&rate)[2], float (&decay)[2]) {
     UNROLL for (int r = 0; r < 2; ++r) {
       float even = scores[2 * r], odd = scores[2 * r + 1];
       UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float most = row_max(fmaxf(even, odd));
-      const bool keeps = kSlack && fabsf(top[r]) <= kHuge && fmaf(most, rate[r], -top[r]) <= kSlack - 0.5f;
-      const float new_top = keeps ? top[r] : fmaxf(top[r], __fmul_rn(most, rate[r]) + kLift);
-      decay[r] = fast_exp2(top[r] - reference_of(new_top));
-      top[r] = new_top, total[r] *= decay[r];
+      const float most = max_across_row(fmaxf(even, odd));
+      const bool keeps = kSlack && fabsf(row_max[r]) <= kHuge && fmaf(most, rate[r], -row_max[r]) <= kSlack - 0.5f;
+      const float new_max = keeps ? row_max[r] : fmaxf(row_max[r], __fmul_rn(most, rate[r]) + kLift);
+      decay[r] = fast_exp2(row_max[r] - reference_of(new_max));
+      row_max[r] = new_max, row_sum[r] *= decay[r];
     }
-    if (__any_sync(kWholeWarp, fmaxf(fabsf(reference_of(top[0])), fabsf(reference_of(top[1]))) > kHuge)) {
-      const auto huge = [&](int r) { return !kSlack || fabsf(reference_of(top[r])) > kHuge; };
+    if (__any_sync(kWholeWarp, fmaxf(fabsf(reference_of(row_max[0])), fabsf(reference_of(row_max[1]))) > kHuge)) {
+      const auto huge = [&](int r) { return !kSlack || fabsf(reference_of(row_max[r])) > kHuge; };
       UNROLL for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], huge(i / 2 % 2) ? rate[i / 2 % 2] : 1.0f);
       UNROLL for (int r = 0; r < 2; ++r) rate[r] = huge(r) ? 1.0f : rate[r];
     }
   }
 };
 
-// Any top serves as long as no weight overflows, so a block first tries the tops that it finds: no maximum, no
+// Any row_max serves as long as no weight overflows, so a block first tries the one that it finds: no maximum, no
 // exchange between threads and no rescaling. Its scores are left as they are, so that it can start over.
-// With kAlone, a row that could have kept its top does so even then, so that no other row changes its bits.
+// With kAlone, a row that could have kept its row_max does so even then, so that no other row changes its bits.
 template <Format F, bool kAlone = false>
 struct LazySoftmax : Softmax {
   // Writes the weights as a product's left operand, calling `await_pairs()` first, after kEarly of the exponentials.
   template <int kEarly, int N, class Await>
   DEVICE bool try_weighing(const float (&scores)[N], float2 rates, u32 (&pairs)[N / 2], Await await_pairs) {
-    return exponentiate<kEarly>(scores, {rates.x, rates.y}, {top[0], top[1]}, true, pairs, await_pairs);
+    return exponentiate<kEarly>(scores, {rates.x, rates.y}, {row_max[0], row_max[1]}, true, pairs, await_pairs);
   }
 
-  // Moves the tops, at once unless it `tries`. Returns whether it did: earlier sums must then be multiplied by `decay`.
+  // Moves row_max, at once unless it `tries`. Returns whether it did: earlier sums must then be multiplied by `decay`.
   template <int N>
   DEVICE bool weigh(float (&scores)[N], float2 rates, bool tries, u32 (&pairs)[N / 2], float (&decay)[2]) {
     for (float rate[2] = {rates.x, rates.y};; tries = false) {
-      if (!tries) move_tops<kLift, kSlack>(scores, rate, decay);
-      if (exponentiate<0>(scores, rate, {reference_of(top[0]), reference_of(top[1])}, tries, pairs, [] {}))
+      if (!tries) move_row_max<kLift, kSlack>(scores, rate, decay);
+      if (exponentiate<0>(scores, rate, {reference_of(row_max[0]), reference_of(row_max[1])}, tries, pairs, [] {}))
         return !tries;
     }
   }
@@ -127,8 +127,8 @@ struct LazySoftmax : Softmax {
   static constexpr float kLimit = F == Format::bf16 ? 1 : 0x1p15f;
   static constexpr int kSlack = !kAlone ? 0 : F == Format::bf16 ? 1 : 16;  // twice kLimit
 
-  // Neither huge nor -inf: only such tops can be kept.
-  DEVICE bool moderate() const { return fmaxf(fabsf(top[0]), fabsf(top[1])) <= kHuge; }
+  // Neither huge nor -inf: only such a row_max can be kept.
+  DEVICE bool moderate() const { return fmaxf(fabsf(row_max[0]), fabsf(row_max[1])) <= kHuge; }
 
   template <int kEarly, int N, class Await>
   DEVICE bool exponentiate(const float (&scores)[N], const float (&rate)[2], const float (&reference)[2],
@@ -142,7 +142,7 @@ struct LazySoftmax : Softmax {
     }
     pack_weights<F>(weights, pairs);
     if (may_overflow && __any_sync(kWholeWarp, !moderate() || fmaxf(added[0], added[1]) >= kLimit)) return false;
-    total[0] += added[0], total[1] += added[1];
+    row_sum[0] += added[0], row_sum[1] += added[1];
     return true;
   }
 };

@@ -1,4 +1,4 @@
-// The attention kernel: one persistent block on each processor. After any shared prefixes it does its share of the
+// The attention kernel: one persistent CTA on each processor. After any shared prefixes it does its stripe of the
 // decode tiles, if it has one, and then takes prefill jobs. In a mixed batch, some processors thus read memory while
 // the others multiply.
 #include "common/audit.cuh"
@@ -14,25 +14,25 @@ struct Shared {
   decode::Control decode_control;
   prefill::Control prefill_controls[2];
   Queue queues[2];
-  Share share;
-  int role;  // the index of the share
+  Stripe stripe;
+  int role;  // the index of the stripe
   bool audits;
 };
 
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 constexpr bool kByBoxes = prefill::Keys::kByBoxes;
-constexpr int kLoaderWarps = 4;
-constexpr int kLoaderRegisters = kByBoxes ? 40 : 56, kComputeRegisters = kByBoxes ? 232 : 224;
+constexpr int kProducerWarps = 4;
+constexpr int kProducerRegisters = kByBoxes ? 40 : 56, kConsumerRegisters = kByBoxes ? 232 : 224;
 // It schedules prefill jobs and copies decode queries. If keys come one by one, it also loads half of V.
 constexpr int kErrandWarp = 3;
-constexpr int kBlockThreads = 32 * (kLoaderWarps + kWarps);
+constexpr int kCtaThreads = 32 * (kProducerWarps + kWarps);
 
 // The buffers change hands between decode and prefill.
 DEVICE void end_phase() {
   __syncwarp();
   fence_async_proxy();
-  named_sync(0, kBlockThreads);
+  named_sync(0, kCtaThreads);
 }
 
 // No prefix job is dealt out beforehand, so those that this waits for are on processors that run: it cannot deadlock.
@@ -41,9 +41,9 @@ DEVICE void await_prefixes(Counters& counters, int jobs) {
   if (arrive_last(&counters.prefix_waits_done, kProcessors)) counters.prefix_jobs_done = 0;
 }
 
-// In a mixed batch the low roles read at a processor's full rate, and a part of the chip that has too many of them
-// holds the step up. Blocks land anywhere, so roles go by processor instead, whose numbers alternate between parts.
-// A role that is taken in this launch (when blocks share processors) passes to the next.
+// In a mixed batch the low roles read at a processor's full rate, and a region of the chip that has too many of them
+// holds the step up. CTAs land anywhere, so roles go by processor instead, whose numbers alternate between regions.
+// A role that is taken in this launch (when CTAs share processors) passes to the next.
 DEVICE int claim_role(Counters& counters) {
   int role = processor_id() % kProcessors;
   while (atomicExch(&counters.roles_taken[role], 1)) role = (role + 1) % kProcessors;
@@ -53,18 +53,18 @@ DEVICE int claim_role(Counters& counters) {
 }
 
 template <Round kRound>
-DEVICE void load_round(const Layer& layer, Shared& shared, u32 warp) {
-  constexpr int kSideWarps = prefill::Keys::kLoaders;
+DEVICE void produce_round(const Layer& layer, Shared& shared, u32 warp) {
+  constexpr int kSideWarps = prefill::Keys::kProducers;
   prefill::Control& control = shared.prefill_controls[place_of(kRound)];
   Mailbox& mailbox = control.mailbox;
   Scheduler scheduler(layer, kRound, shared.queues[place_of(kRound)], mailbox);
   bool more = warp == kErrandWarp && scheduler.post_first(shared.role);
   if (warp / kSideWarps == 0) {
-    prefill::load<kRound, false>(layer, shared.prefill, control, warp % kSideWarps, [&](const Job& job) {
+    prefill::produce<kRound, false>(layer, shared.prefill, control, warp % kSideWarps, [&](const Job& job) {
       if (kByBoxes && job.asks(kRound)) mailbox.wanted.arrive_as_warp();
     });
   } else if (warp / kSideWarps == 1) {
-    prefill::load<kRound, true>(layer, shared.prefill, control, warp % kSideWarps, [&](const Job&) {
+    prefill::produce<kRound, true>(layer, shared.prefill, control, warp % kSideWarps, [&](const Job&) {
       if (!kByBoxes && warp == kErrandWarp) scheduler.post_next();
     });
   } else if constexpr (kByBoxes) {
@@ -80,54 +80,54 @@ DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.
 // In an invariant plan.
 DEVICE bool decodes(const Shared& shared) { return uniform(shared.role < shared.queues[kPrefillRound].first_free); }
 
-DEVICE void load(const Layer& layer, Shared& shared, u32 warp) {
+DEVICE void produce(const Layer& layer, Shared& shared, u32 warp) {
   if constexpr (kFindsPrefixes) {
     if (has_jobs(shared, kPrefixRound)) {
-      load_round<kPrefixRound>(layer, shared, warp);
+      produce_round<kPrefixRound>(layer, shared, warp);
       if (threadIdx.x == 0) await_prefixes(*layer.counters, shared.queues[kPrefixRound].jobs);
       end_phase();
     }
   }
   if constexpr (kInvariant && kHasDecode) {
-    if (decodes(shared)) load_round<kDecodeRound>(layer, shared, warp);
+    if (decodes(shared)) produce_round<kDecodeRound>(layer, shared, warp);
   } else if constexpr (kHasDecode) {
-    constexpr int kSideWarps = decode::Keys::kLoaders;
+    constexpr int kSideWarps = decode::Keys::kProducers;
     decode::Control& control = shared.decode_control;
     const bool errands = warp == kErrandWarp;
     if (warp / kSideWarps == 0)
-      decode::load<false>(layer, shared.share, shared.decode, control, warp % kSideWarps, false);
+      decode::produce<false>(layer, shared.stripe, shared.decode, control, warp % kSideWarps, false);
     else if (warp / kSideWarps == 1)
-      decode::load<true>(layer, shared.share, shared.decode, control, warp % kSideWarps, !kCopiesBoxes && errands);
-    else if (errands) decode::load_queries(layer, shared.share, shared.decode, control);
+      decode::produce<true>(layer, shared.stripe, shared.decode, control, warp % kSideWarps, !kCopiesBoxes && errands);
+    else if (errands) decode::produce_queries(layer, shared.stripe, shared.decode, control);
   }
   if constexpr (kHasPrefill) {
     if (!has_jobs(shared, kPrefillRound)) return;
     end_phase();
-    load_round<kPrefillRound>(layer, shared, warp);
+    produce_round<kPrefillRound>(layer, shared, warp);
   }
 }
 
-DEVICE void compute(const Layer& layer, Shared& shared, int warp) {
+DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
   if constexpr (kFindsPrefixes) {
     if (has_jobs(shared, kPrefixRound)) {
-      prefill::Consumer<kPrefixRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefixRound]).run();
+      prefill::Consumer<kPrefixRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefixRound]).consume();
       end_phase();
     }
   }
   if constexpr (kInvariant && kHasDecode) {
     prefill::Control& control = shared.prefill_controls[place_of(kDecodeRound)];
-    if (decodes(shared) && warp < 4) prefill::Consumer<kDecodeRound>(layer, warp, shared.prefill, control).run();
+    if (decodes(shared) && warp < 4) prefill::Consumer<kDecodeRound>(layer, warp, shared.prefill, control).consume();
   } else if constexpr (kHasDecode) {
-    decode::compute(layer, shared.share, warp, shared.decode, shared.decode_control);
+    decode::consume(layer, shared.stripe, warp, shared.decode, shared.decode_control);
   }
   if constexpr (kHasPrefill) {
     if (!has_jobs(shared, kPrefillRound)) return;
     end_phase();
-    prefill::Consumer<kPrefillRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefillRound]).run();
+    prefill::Consumer<kPrefillRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefillRound]).consume();
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __grid_constant__ Layer layer) {
+extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) attend(const __grid_constant__ Layer layer) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_id();
@@ -141,21 +141,21 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1) attend(const __gr
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();
-  if (threadIdx.x == 160) shared.role = blockIdx.x, shared.share = layer.work->shares[blockIdx.x];
+  if (threadIdx.x == 160) shared.role = blockIdx.x, shared.stripe = layer.work->stripes[blockIdx.x];
   if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
   __syncthreads();
   if (const Queue& queue = shared.queues[kPrefillRound]; queue.jobs > 0 && queue.first_free > 0) {
-    if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.share = layer.work->shares[shared.role];
+    if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.stripe = layer.work->stripes[shared.role];
     __syncthreads();
   }
 
-  if (warp < kLoaderWarps) {
-    shrink_registers<kLoaderRegisters>();
-    load(layer, shared, warp);
+  if (warp < kProducerWarps) {
+    shrink_registers<kProducerRegisters>();
+    produce(layer, shared, warp);
   } else {
-    grow_registers<kComputeRegisters>();
+    grow_registers<kConsumerRegisters>();
     shared.audits = needs_audit(layer);
-    compute(layer, shared, warp - kLoaderWarps);
+    consume(layer, shared, warp - kProducerWarps);
     if (uniform(shared.audits)) audit(layer, kWarps);
   }
 }

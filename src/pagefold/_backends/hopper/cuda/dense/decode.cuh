@@ -48,19 +48,19 @@ struct Control {
   }
 };
 
-// The blocks of tile `index` that are in a share.
-DEVICE int begin_of(const Share& share, int index) { return index == share.first_tile ? share.first_block : 0; }
-DEVICE int end_of(const Share& share, int index, const Blocks& blocks) {
-  return index + 1 == share.end_tile ? share.end_block : blocks.count();
+// The blocks of tile `index` that are in a stripe.
+DEVICE int begin_of(const Stripe& stripe, int index) { return index == stripe.first_tile ? stripe.first_block : 0; }
+DEVICE int end_of(const Stripe& stripe, int index, const Blocks& blocks) {
+  return index + 1 == stripe.end_tile ? stripe.end_block : blocks.count();
 }
 
-// Calls `visit(index, tile)` for each tile of a share, reading one ahead.
+// Calls `visit(index, tile)` for each tile of a stripe, reading one ahead.
 template <class Visit>
-DEVICE void for_each_tile(const Layer& layer, const Share& share, Visit visit) {
-  Tile next = share.tile;
-  for (int index = share.first_tile; index < share.end_tile; ++index) {
+DEVICE void for_each_tile(const Layer& layer, const Stripe& stripe, Visit visit) {
+  Tile next = stripe.tile;
+  for (int index = stripe.first_tile; index < stripe.end_tile; ++index) {
     const Tile tile = next;
-    if (index + 1 < share.end_tile) next = layer.work->tiles()[index + 1];
+    if (index + 1 < stripe.end_tile) next = layer.work->tiles()[index + 1];
     visit(index, tile);
   }
 }
@@ -87,25 +87,25 @@ DEVICE void copy_queries(const Layer& layer, int index, const Tile& tile, int he
 
 // With `brings_queries`, the warp copies those too.
 template <bool kValues>
-DEVICE void load(const Layer& layer, const Share& share, Buffers& buffers, Control& control, int warp,
-                 bool brings_queries) {
-  auto loader = loader_of<kValues, true>(layer, buffers, control, warp);
+DEVICE void produce(const Layer& layer, const Stripe& stripe, Buffers& buffers, Control& control, int warp,
+                    bool brings_queries) {
+  auto producer = producer_of<kValues, true>(layer, buffers, control, warp);
   Cursor queries(control.queries);
-  for_each_tile(layer, share, [&](int index, const Tile& tile) {
-    if (brings_queries) copy_queries(layer, index, tile, share.head, buffers, queries);
-    loader.load(tile, begin_of(share, index), end_of(share, index, {tile, kDecodeKeys}), share.head, [](int) {});
+  for_each_tile(layer, stripe, [&](int index, const Tile& tile) {
+    if (brings_queries) copy_queries(layer, index, tile, stripe.head, buffers, queries);
+    producer.load(tile, begin_of(stripe, index), end_of(stripe, index, {tile, kDecodeKeys}), stripe.head, [](int) {});
   });
   await_copies();
 }
 
-// Runs some tiles ahead of the other warps, so it also brings the table's entries into L2 for the page loaders.
-DEVICE void load_queries(const Layer& layer, const Share& share, Buffers& buffers, Control& control) {
+// Runs some tiles ahead of the other warps, so it also brings the table's entries into L2 for the other producers.
+DEVICE void produce_queries(const Layer& layer, const Stripe& stripe, Buffers& buffers, Control& control) {
   Cursor cursor(control.queries);
-  for_each_tile(layer, share, [&](int index, const Tile& tile) {
-    const Block first = Blocks(tile, kDecodeKeys)[begin_of(share, index)];
+  for_each_tile(layer, stripe, [&](int index, const Tile& tile) {
+    const Block first = Blocks(tile, kDecodeKeys)[begin_of(stripe, index)];
     const int key = first.first + lane_id() * 2 * kDecodeKeys;
     if (kPageSize && key < first.hi) prefetch(layer.table.entry(tile.source, key));
-    copy_queries(layer, index, tile, share.head, buffers, cursor);
+    copy_queries(layer, index, tile, stripe.head, buffers, cursor);
   });
   await_copies();
 }
@@ -170,24 +170,24 @@ DEVICE void multiply_values(const u32 (&weights)[4], u32 values, float (&sums)[k
   }
 }
 
-DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& buffers, Control& control) {
+DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers& buffers, Control& control) {
   Cursor queries(control.queries);
   Cursor keys(control.keys);
   Cursor values(control.values);
-  const float scale = layer.score_scale(share.head);
-  const float value_scale = layer.value_scale(share.head) / kWeightUnit;
-  const int first_tile = uniform(share.first_tile), end_tile = uniform(share.end_tile);
+  const float scale = layer.score_scale(stripe.head);
+  const float value_scale = layer.value_scale(stripe.head) / kWeightUnit;
+  const int first_tile = uniform(stripe.first_tile), end_tile = uniform(stripe.end_tile);
 
   for (int tile_index = first_tile; tile_index < end_tile; ++tile_index, queries.release()) {
     queries.await();
     const Queries& given = buffers.queries[queries.stage()];
     const Tile& tile = given.tile;
     const Blocks blocks(tile, kDecodeKeys);
-    const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi, end = uniform(end_of(share, tile_index, blocks));
+    const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi, end = uniform(end_of(stripe, tile_index, blocks));
     const QueryOperand query(given);
     const float2 scales = {scale * query.restore(0), scale * query.restore(1)};
-    const int begin = uniform(begin_of(share, tile_index));
-    const Holders of_first = share.of_first, of_last = share.of_last;
+    const int begin = uniform(begin_of(stripe, tile_index));
+    const Holders of_first = stripe.of_first, of_last = stripe.of_last;
     const Holders holders = tile_index == first_tile ? of_first : tile_index + 1 == end_tile ? of_last : Holders{0, 1};
 
     Softmax softmax;
@@ -204,7 +204,7 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
 
         const Block block = blocks[index];
         const int first = block.first + warp * kBoxKeys;
-        const auto query_of = [&](int r) { return Query(layer, tile, share.head, lane_id() / 4 + 8 * r); };
+        const auto query_of = [&](int r) { return Query(layer, tile, stripe.head, lane_id() / 4 + 8 * r); };
         const float2 rates = add_alibi(scores, to_scores(scores, scales, layer.softcap), layer, first, query_of);
         if (first < inner_lo || first + kBoxKeys > min(inner_hi, block.hi)) {
           const int key = own_first_key(first);
@@ -223,9 +223,10 @@ DEVICE void compute(const Layer& layer, const Share& share, int warp, Buffers& b
         values.release();
       }
       if (__builtin_expect(end - begin <= kRunBlocks, 1)) break;
-      if (end_run(run_flags(run_begin > begin, index < end), layer, warp, softmax.top, softmax.total, sums)) break;
+      if (end_run(run_flags(run_begin > begin, index < end), layer, warp, softmax.row_max, softmax.row_sum, sums))
+        break;
     }
-    finish_tile(layer, share, tile, holders, warp, softmax, sums, value_scale, buffers.meeting);
+    finish_tile(layer, stripe, tile, holders, warp, softmax, sums, value_scale, buffers.meeting);
   }
 }
 

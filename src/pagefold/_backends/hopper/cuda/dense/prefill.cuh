@@ -1,5 +1,5 @@
-// Prefill: tiles of 128 rows, bound by arithmetic. Two warpgroups own 64 rows each and take turns on the tensor cores.
-// A step multiplies one block's keys and the previous block's values, and that pipeline runs on from job to job.
+// Prefill: tiles of 128 rows, bound by arithmetic. Two consumer warpgroups own 64 rows each, and work in ping-pong.
+// An iteration multiplies one block's keys and the previous block's values, and that pipeline goes on from job to job.
 #pragma once
 
 #include "common/alibi.cuh"
@@ -10,15 +10,15 @@
 
 namespace prefill {
 
-constexpr int kItem = kHasPrefill ? 2 : kKvBytes;  // the loaders widen FP8
+constexpr int kItem = kHasPrefill ? 2 : kKvBytes;  // the producers widen FP8
 using Keys = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : 2, kItem>;
 using Values = Stages<kValueDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : kKeyDim <= 128 && !kFp8 ? 3 : 2, kItem>;
-constexpr bool kFences = !Keys::kByBoxes && !Keys::kWidens;  // plain copies land with no fence of the loader's
+constexpr bool kFences = !Keys::kByBoxes && !Keys::kWidens;  // plain copies land with no fence of the producer's
 constexpr int kQueryPanelBytes = kPrefillRows * 128;
 using QueryOperand = Operand<8 * 128>;
 using KeyOperand = Operand<Keys::kGroupBytes>;
 using ValueOperand = Operand<Values::kGroupBytes>;
-constexpr int kFirstTurn = 2;  // named barriers, one for each warpgroup
+constexpr int kPingPong = 2;  // named barriers, one for each warpgroup
 
 struct Buffers {
   Keys keys;
@@ -35,7 +35,7 @@ struct Control {
   Ring<Values::kStages> values;
 
   DEVICE void init(int consumers) {
-    mailbox.init(consumers + 2 * Keys::kLoaders);  // and the loaders
+    mailbox.init(consumers + 2 * Keys::kProducers);  // and the producers
     keys.init(Keys::kArrivals, consumers);
     values.init(Values::kArrivals, consumers);
   }
@@ -43,22 +43,23 @@ struct Control {
 
 // Calls `ask(job)` once in each job, when it is time to claim the next.
 template <Round kRound, bool kValues, class Ask>
-DEVICE void load(const Layer& layer, Buffers& buffers, Control& control, int warp, Ask ask) {
-  auto loader = loader_of<kValues, kRound == kDecodeRound>(layer, buffers, control, warp);
+DEVICE void produce(const Layer& layer, Buffers& buffers, Control& control, int warp, Ask ask) {
+  auto producer = producer_of<kValues, kRound == kDecodeRound>(layer, buffers, control, warp);
   control.mailbox.for_each_job([&](const Job& job) {
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
-    loader.load(job.tile, job.begin, job.end, job.head, [&](int index) {
+    producer.load(job.tile, job.begin, job.end, job.head, [&](int index) {
       if (index == asks_at) ask(job);
       // A split tile's keys come from memory, not L2. Values far ahead would then delay the keys that are due first.
       // So do a decode tile's.
-      if (kValues && Values::kStages > Keys::kStages && (kRound == kDecodeRound || job.parts > 1)) loader.hold_back();
+      if (kValues && Values::kStages > Keys::kStages && (kRound == kDecodeRound || job.splits > 1))
+        producer.hold_back();
     });
   });
   await_copies();
 }
 
-// Prefix tiles need no masks, and their results go to the decode tiles. The decode round has one warpgroup.
-// In an invariant plan each segment ends as a job does, but the queries stay and the loaders go on unaware.
+// Prefix tiles need no masks, and their partials go to the decode tiles. The decode round has one warpgroup.
+// In an invariant plan each segment ends as a job does, but the queries stay and the producers go on unaware.
 template <Round kRound>
 class Consumer {
  public:
@@ -71,10 +72,10 @@ class Consumer {
         keys_(control.keys),
         values_(control.values) {}
 
-  DEVICE void run() {
+  DEVICE void consume() {
     fetch_queries(jobs_);
     if (!start_job()) return;
-    if (kTakesTurns && warp_ >= 4) named_arrive(kFirstTurn, 256);
+    if (kPlaysPingPong && warp_ >= 4) named_arrive(kPingPong, 256);
     multiply_edge_block<false>();
     int ended_stage = -1;  // in the mailbox, of a job whose sums have just become whole
     for (bool first = true, tries = false;;) {
@@ -87,22 +88,22 @@ class Consumer {
         if (!more) break;
         if (!goes_on) jobs_.release(ended_stage);
       }
-      const bool overflowed = !run_inner_blocks();
+      const bool overflowed = !multiply_inner_blocks();
       first = index_ == end_, ended_stage = first ? jobs_.stage() : -1, tries = !overflowed && !first;
       if (overflowed) continue;
       if (first) {
-        parked() = {softmax_.top[0], softmax_.top[1], softmax_.total[0], softmax_.total[1]};
+        parked() = {softmax_.row_max[0], softmax_.row_max[1], softmax_.row_sum[0], softmax_.row_sum[1]};
         if (ends_job()) jobs_.advance(), start_job();
         else start_segment();
       }
       if (index_ < end_) multiply_edge_block<true>();
       else multiply_last_values();
     }
-    if (kTakesTurns && warp_ < 4) named_sync(kFirstTurn, 256);  // the last turn, so that a later round starts afresh
+    if (kPlaysPingPong && warp_ < 4) named_sync(kPingPong, 256);  // so that a later round starts afresh
   }
 
  private:
-  static constexpr bool kTakesTurns = kRound != kDecodeRound;
+  static constexpr bool kPlaysPingPong = kRound != kDecodeRound;
 
   DEVICE const Job& job() const { return mailbox_.jobs[jobs_.stage()]; }
 
@@ -165,10 +166,10 @@ class Consumer {
     return shrink.restore();
   }
 
-  // Blocks that need no mask and keep their tops, in straight code: jumps over the rest cost 300 cycles a block.
-  // Returns false at a block whose scores must move the tops. The warp comes back after it, so all four of a warpgroup
+  // Blocks that need no mask and keep their row_max, in straight code: jumps over the rest cost 300 cycles a block.
+  // Returns false at a block whose scores must move it. The warp comes back after it, so all four of a warpgroup
   // issue a block's products from the same instructions.
-  DEVICE bool run_inner_blocks() {
+  DEVICE bool multiply_inner_blocks() {
     constexpr int kEarly = kValueDim <= 128 ? 8 : 0;  // exponentials under the end of the values' product
     if (index_ < inner_begin_) return true;
     for (const int end = min(end_ - 1, inner_end_); index_ < end; ++index_) {
@@ -214,10 +215,10 @@ class Consumer {
     if constexpr (kFences) fence_async_proxy();
     const float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
     pin(sums_), pin(weights_);
-    if constexpr (kTakesTurns) named_sync(kFirstTurn + group, 256);
+    if constexpr (kPlaysPingPong) named_sync(kPingPong + group, 256);
     start_scores(queries, keys);
     if constexpr (kPending) start_values(values);
-    if constexpr (kTakesTurns) named_arrive(kFirstTurn + (group ^ 1), 256);
+    if constexpr (kPlaysPingPong) named_arrive(kPingPong + (group ^ 1), 256);
     await_products<kPending>();
     pin(scores_);
     keys_.release();
@@ -301,13 +302,13 @@ class Consumer {
 
   DEVICE void finish_job(const Job& job, int last_block) {
     const float4 state = parked();
-    Result result{{state.x, state.y}, {row_sum(state.z), row_sum(state.w)}, sums_};
+    Epilogue epilogue{{state.x, state.y}, {sum_across_row(state.z), sum_across_row(state.w)}, sums_};
     __syncwarp();
-    if (16 * warp_ < job.rows && result.completes(layer_, job, last_block, warp_)) {
-      if constexpr (kRound == kPrefixRound) result.leave_for_decode(layer_, job, warp_);
-      else result.write(layer_, job, warp_, buffers_.staging[warp_]);
+    if (16 * warp_ < job.rows && epilogue.completes(layer_, job, last_block, warp_)) {
+      if constexpr (kRound == kPrefixRound) epilogue.leave_for_decode(layer_, job, warp_);
+      else epilogue.write(layer_, job, warp_, buffers_.staging[warp_]);
     }
-    if constexpr (kInvariant)  // so that the fold may have their registers
+    if constexpr (kInvariant)  // so that the combine may have their registers
       UNROLL for (float& score : scores_) score = 0.0f;
     __syncwarp();
     if (kRound == kPrefixRound && lane_id() == 0 && !(job.run & kPrecedesRun))

@@ -1,14 +1,14 @@
-// The page loader: a warp, or two, copy blocks of K, or of V, into a ring.
+// The producer: a warp, or two, copy blocks of K, or of V, into a ring.
 #pragma once
 
 #include "common/layer.cuh"
 #include "common/pipeline.cuh"
 
 template <class Buffer, bool kValues, bool kReadOnce>
-class Loader {
+class Producer {
  public:
-  DEVICE Loader(const Layer& layer, Buffer& buffer, Ring<Buffer::kStages>& ring, u32 warp)
-      : layer_(layer), buffer_(buffer), cursor_(ring), first_(warp * kKeys / Buffer::kLoaders) {}
+  DEVICE Producer(const Layer& layer, Buffer& buffer, Ring<Buffer::kStages>& ring, u32 warp)
+      : layer_(layer), buffer_(buffer), cursor_(ring), first_(warp * kKeys / Buffer::kProducers) {}
 
   // Blocks [begin, end) of a tile, for one KV head. `before_block(index)` is called ahead of each.
   template <class Callback>
@@ -26,7 +26,7 @@ class Loader {
       look_up(blocks[index + 1], source, index + 1 < end, entries);
       if (Buffer::kWidens && index == begin) {
         for_each_line(blocks[index], head, pages,
-                      [&](int step, const char* line, bool real) { copy_16_or_zero(own_codes(step), line, real); });
+                      [&](int pass, const char* line, bool real) { copy_16_or_zero(own_codes(pass), line, real); });
         continue;
       }
       Barrier& full = cursor_.acquire();
@@ -46,7 +46,7 @@ class Loader {
 
  private:
   static constexpr bool kByBoxes = Buffer::kByBoxes;
-  static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kPagesALane = kByBoxes ? 1 : kKeys / 32 / Buffer::kLoaders;
+  static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kPagesALane = kByBoxes ? 1 : kKeys / 32 / Buffer::kProducers;
 
   // The page of the lane's box, or those of its keys; too large where no key is needed. A ragged cache is one page of
   // boxes, or a page for each key.
@@ -88,35 +88,35 @@ class Loader {
     __syncwarp();
   }
 
-  // For plain copies, four keys a step: calls `visit(step, line, real)` with the lane's piece of the first 128 bytes of
-  // key `4 step + lane / 8`. The eight lanes that copy a key also hold its page.
+  // For plain copies, four keys a pass: calls `visit(pass, line, real)` with the lane's piece of the first 128 bytes of
+  // key `4 pass + lane / 8`. The eight lanes that copy a key also hold its page.
   template <class Visit>
   DEVICE void for_each_line(const Block& block, int head, const int (&pages)[kPagesALane], Visit visit) const {
     const Side& side = kValues ? layer_.values : layer_.keys;
     const int lane = opaque_lane();
     const char* origin = opaque(side.address + head * side.head_stride + lane % 8 * 16);
     const u32 page_stride = kPageSize ? side.page_stride : side.slot_stride;
-    UNROLL for (int step = 0; step < 8 * kPagesALane; ++step) {
-      const int page = __shfl_sync(kWholeWarp, pages[step / 8], step % 8, 8);
-      const u32 slot = u32(block.first + first_ + 4 * step + lane / 8) % max(kPageSize, 1);
-      visit(step, add_product(origin + u64{slot} * u32(side.slot_stride), page, page_stride), page != -1);
+    UNROLL for (int pass = 0; pass < 8 * kPagesALane; ++pass) {
+      const int page = __shfl_sync(kWholeWarp, pages[pass / 8], pass % 8, 8);
+      const u32 slot = u32(block.first + first_ + 4 * pass + lane / 8) % max(kPageSize, 1);
+      visit(pass, add_product(origin + u64{slot} * u32(side.slot_stride), page, page_stride), page != -1);
     }
   }
 
-  // Of a piece of the lane's key of step 0, and of that piece in a later step.
+  // Of a piece of the lane's key of pass 0, and of that piece in a later pass.
   DEVICE u32 target_of(int lane, int piece) const {
     return buffer_.at(cursor_.stage()) + first_ / 8 * Buffer::kGroupBytes + Buffer::offset(lane / 8, piece);
   }
-  DEVICE static u32 at_step(u32 target, int step) {
-    return (target ^ step % 2 * swizzled(4, 0)) + step / 2 * Buffer::kGroupBytes;
+  DEVICE static u32 at_pass(u32 target, int pass) {
+    return (target ^ pass % 2 * swizzled(4, 0)) + pass / 2 * Buffer::kGroupBytes;
   }
 
   DEVICE void copy_keys(const Block& block, int head, const int (&pages)[kPagesALane], Barrier& full) {
     const int lane = opaque_lane();
     const u32 target = target_of(lane, lane % 8);
-    for_each_line(block, head, pages, [&](int step, const char* line, bool real) {
+    for_each_line(block, head, pages, [&](int pass, const char* line, bool real) {
       UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
-        copy_16_or_zero(at_step(target, step) + panel * Buffer::kPanelBytes, line + 128 * panel, real);
+        copy_16_or_zero(at_pass(target, pass) + panel * Buffer::kPanelBytes, line + 128 * panel, real);
       // Beside prefill's products, an unbroken burst of copies stalls the tensor cores.
       if constexpr (!kReadOnce) pace_copies<7>();
     });
@@ -137,8 +137,8 @@ class Loader {
   }
 
   // A lane widens the codes that it copied itself.
-  DEVICE u32 own_codes(int step) const {
-    return buffer_.at(Buffer::kStages) + (first_ + 4 * step) * 128 + lane_id() * 16;
+  DEVICE u32 own_codes(int pass) const {
+    return buffer_.at(Buffer::kStages) + (first_ + 4 * pass) * 128 + lane_id() * 16;
   }
 
   // Fills a stage from the codes of the block before, and puts those of `block` in their place.
@@ -146,16 +146,16 @@ class Loader {
     static_assert(!Buffer::kWidens || Buffer::kPanels == 2);
     const int lane = opaque_lane(), half = (lane >> 2 ^ lane >> 3) & 1;  // the order that avoids bank conflicts
     const u32 target = target_of(lane, lane % 8 * 2 + half);
-    const auto read = [&](int step, int other) { return load_8(own_codes(step) + 8 * (half ^ other)); };
+    const auto read = [&](int pass, int other) { return load_8(own_codes(pass) + 8 * (half ^ other)); };
     await_copies();
     uint2 next[2] = {read(0, 0), read(0, 1)};
-    for_each_line(block, head, pages, [&](int step, const char* line, bool real) {
+    for_each_line(block, head, pages, [&](int pass, const char* line, bool real) {
       const uint2 codes[2] = {next[0], next[1]};
-      if (step + 1 < 8 * kPagesALane) next[0] = read(step + 1, 0), next[1] = read(step + 1, 1);
+      if (pass + 1 < 8 * kPagesALane) next[0] = read(pass + 1, 0), next[1] = read(pass + 1, 1);
       UNROLL for (int other = 0; other < 2; ++other)
-        store_16(at_step(target ^ 16 * other, step), widen<kKvFormat>(codes[other].x),
+        store_16(at_pass(target ^ 16 * other, pass), widen<kKvFormat>(codes[other].x),
                  widen<kKvFormat>(codes[other].y));
-      copy_16_or_zero(own_codes(step), line, real);
+      copy_16_or_zero(own_codes(pass), line, real);
     });
     fence_async_proxy();
     full.arrive();
@@ -169,8 +169,8 @@ class Loader {
 
 // For the `keys` or the `values` of a kernel's buffers, and its rings of the same names.
 template <bool kValues, bool kReadOnce, class Buffers, class Rings>
-DEVICE auto loader_of(const Layer& layer, Buffers& buffers, Rings& rings, u32 warp) {
+DEVICE auto producer_of(const Layer& layer, Buffers& buffers, Rings& rings, u32 warp) {
   if constexpr (kValues)
-    return Loader<decltype(buffers.values), true, kReadOnce>(layer, buffers.values, rings.values, warp);
-  else return Loader<decltype(buffers.keys), false, kReadOnce>(layer, buffers.keys, rings.keys, warp);
+    return Producer<decltype(buffers.values), true, kReadOnce>(layer, buffers.values, rings.values, warp);
+  else return Producer<decltype(buffers.keys), false, kReadOnce>(layer, buffers.keys, rings.keys, warp);
 }

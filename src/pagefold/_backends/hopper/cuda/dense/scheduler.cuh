@@ -9,8 +9,8 @@ struct Job {
   Tile tile;
   int begin, end;              // blocks; none in the job that says to stop
   int inner_begin, inner_end;  // blocks that need no mask
-  int head, part, parts, slot;
-  u32 run;         // `RunFlags`: a long part is posted as several jobs in a row, unless kInvariant
+  int head, split, splits, slot;
+  u32 run;         // `RunFlags`: a long split is posted as several jobs in a row, unless kInvariant
   int origin;      // of the tile's `Blocks`
   int rows;        // the live ones; in a prefix tile, those that may be
   const short* q;  // row 0
@@ -18,18 +18,18 @@ struct Job {
   float score_scale, value_scale;  // only beside FP8
 
   DEVICE bool stops() const { return begin == end; }
-  // Whether a loader says when to claim the next job. After a short decode job, that would be too late.
+  // Whether a producer says when to claim the next job. After a short decode job, that would be too late.
   DEVICE bool asks(Round round) const { return round != kDecodeRound || end - begin > 2; }
 };
 
 struct Mailbox {
   static constexpr int kJobs = 4;
-  // A claim made long before its job can start would spoil the balance, and one made late would stall the loaders.
+  // A claim made long before its job can start would spoil the balance, and one made late would stall the producers.
   static constexpr int kLeadBlocks = 3;
 
   Job jobs[kJobs];
   Ring<kJobs> ring;
-  Barrier wanted;  // for a scheduler with a warp of its own: a loader arrives kLeadBlocks before each job's end
+  Barrier wanted;  // for a scheduler with a warp of its own: a producer arrives kLeadBlocks before each job's end
 
   DEVICE void init(int readers) {
     ring.init(1, readers);
@@ -49,14 +49,14 @@ struct Mailbox {
 
 // `resumed` is the block at which the job before has left off, or 0.
 DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, int index, int resumed, Job& job) {
-  const int parts = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
-  const int late = index - single_heads * parts;
-  const int head = late < 0 ? index / parts : single_heads + late % queue.interleaved_heads;
-  const Part* queued = layer.work->queued(round, layer.planned_tokens, parts);
-  const Part part = queued[late < 0 ? index % parts : late / queue.interleaved_heads];
-  const Tile& tile = part.tile;
+  const int splits = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
+  const int late = index - single_heads * splits;
+  const int head = late < 0 ? index / splits : single_heads + late % queue.interleaved_heads;
+  const Split* queued = layer.work->queued(round, layer.planned_tokens, splits);
+  const Split split = queued[late < 0 ? index % splits : late / queue.interleaved_heads];
+  const Tile& tile = split.tile;
   job.tile = tile;
-  job.head = head, job.part = part.part, job.parts = part.parts, job.slot = part.slot;
+  job.head = head, job.split = split.number, job.splits = split.splits, job.slot = split.slot;
   const Blocks blocks(tile, kPrefillKeys);
   const int origin = job.origin = blocks.origin();
   job.inner_begin = ceil_div(tile.inner_lo - origin, kPrefillKeys);
@@ -66,12 +66,12 @@ DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, in
   const Query first_row(layer, tile, head, 0);
   job.q = first_row.q(layer), job.out = first_row.out(layer);
   if constexpr (kInvariant) {
-    job.begin = Segments(tile).begin_of(part.part, tile.parting().span);
-    job.end = Segments(tile).begin_of(part.part + 1, tile.parting().span);
+    job.begin = Segments(tile).begin_of(split.number, tile.splitting().span);
+    job.end = Segments(tile).begin_of(split.number + 1, tile.splitting().span);
     return;
   }
-  const u32 count = blocks.count(), each = count / part.parts, longer = count % part.parts;
-  const int first = part.part * each + min(part.part, longer), last = first + each + (part.part < longer);
+  const u32 count = blocks.count(), each = count / split.splits, longer = count % split.splits;
+  const int first = split.number * each + min(split.number, longer), last = first + each + (split.number < longer);
   const int begin = job.begin = max(first, resumed), end = job.end = min(last, begin + kRunKeys / kPrefillKeys);
   job.run = run_flags(resumed > 0, end < last);
 }

@@ -14,7 +14,7 @@ class Shrink {
     if constexpr (kOperands == kFormat) return;
     float largest = 0x1p-30f;
     UNROLL for (int i = 0; i < pairs; ++i) largest = fmaxf(largest, fmaxf(fabsf(low(pair(i))), fabsf(high(pair(i)))));
-    factor_ = inverse(__uint_as_float(__float_as_uint(row_max(largest) * 0x1p-14f) & 0x7f800000));
+    factor_ = inverse(__uint_as_float(__float_as_uint(max_across_row(largest) * 0x1p-14f) & 0x7f800000));
   }
 
   DEVICE u32 operator()(u32 pair) const {

@@ -26,13 +26,15 @@ DEVICE void warm_up(const Layer& layer) {
   if constexpr (kInvariant) {
     const Queue& queue = work.queues[place_of(kDecodeRound)];
     if (int(blockIdx.x) >= min(queue.jobs, queue.first_free)) return;
-    const Part& part = work.queued(kDecodeRound, layer.planned_tokens, queue.jobs / kKvHeads)[blockIdx.x / kKvHeads];
-    const auto begin = [&](int of) { return Segments(part.tile).begin_of(of, part.tile.parting().span); };
-    prefetch_blocks<kPrefillKeys>(layer, part.tile, begin(part.part), begin(part.part + 1), blockIdx.x % kKvHeads);
+    const Split& split = work.queued(kDecodeRound, layer.planned_tokens, queue.jobs / kKvHeads)[blockIdx.x / kKvHeads];
+    const auto begin = [&](int of) { return Segments(split.tile).begin_of(of, split.tile.splitting().span); };
+    prefetch_blocks<kPrefillKeys>(layer, split.tile, begin(split.number), begin(split.number + 1),
+                                  blockIdx.x % kKvHeads);
   } else {
-    const Share& share = work.shares[blockIdx.x];
-    if (share.first_tile == share.end_tile || work.queues[kPrefixRound].jobs) return;
-    const int end = share.first_tile + 1 == share.end_tile ? share.end_block : Blocks(share.tile, kDecodeKeys).count();
-    prefetch_blocks<kDecodeKeys>(layer, share.tile, share.first_block, end, share.head);
+    const Stripe& stripe = work.stripes[blockIdx.x];
+    if (stripe.first_tile == stripe.end_tile || work.queues[kPrefixRound].jobs) return;
+    const int end =
+        stripe.first_tile + 1 == stripe.end_tile ? stripe.end_block : Blocks(stripe.tile, kDecodeKeys).count();
+    prefetch_blocks<kDecodeKeys>(layer, stripe.tile, stripe.first_block, end, stripe.head);
   }
 }

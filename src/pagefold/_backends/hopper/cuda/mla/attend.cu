@@ -1,4 +1,4 @@
-// The kernel for a latent cache: one persistent block on each processor, which does its share of tiles of 64 rows.
+// The kernel for a latent cache: one persistent CTA on each processor, which does its stripe of tiles of 64 rows.
 // docs/internals/hopper-latent.md draws the protocol.
 #include "common/audit.cuh"
 #include "mla/pv_consumer.cuh"
@@ -19,18 +19,18 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) __cluster_dim
   __syncwarp();
   await_previous_kernel();
   if (warp == 2) shared.audits = needs_audit(layer);
-  if (warp == 3 && lane_id() < sizeof(Share) / 16)
-    prefetch_to_l1(reinterpret_cast<const uint4*>(&share_of(layer)) + lane_id());
-  const int first_tile = uniform(share_of(layer).first_tile), end_tile = uniform(share_of(layer).end_tile);
+  if (warp == 3 && lane_id() < sizeof(Stripe) / 16)
+    prefetch_to_l1(reinterpret_cast<const uint4*>(&stripe_of(layer)) + lane_id());
+  const int first_tile = uniform(stripe_of(layer).first_tile), end_tile = uniform(stripe_of(layer).end_tile);
   __syncthreads();
 
   if (warp < 4) {
-    grow_registers<kScoringRegisters>();
-    if (first_tile < end_tile) Scorer(layer, shared, warp).run(first_tile, end_tile);
+    grow_registers<kQkRegisters>();
+    if (first_tile < end_tile) QkConsumer(layer, shared, warp).consume(first_tile, end_tile);
     if (uniform(shared.audits)) audit(layer, 4 + kWarps);
   } else {
-    shrink_registers<kSummingRegisters>();
-    if (first_tile < end_tile) Summer(layer, shared, warp / 4 - 1, warp % 4, first_tile, end_tile).run();
+    shrink_registers<kPvRegisters>();
+    if (first_tile < end_tile) PvConsumer(layer, shared, warp / 4 - 1, warp % 4, first_tile, end_tile).consume();
     if (uniform(shared.audits)) audit(layer, 4 + kWarps);
   }
 }

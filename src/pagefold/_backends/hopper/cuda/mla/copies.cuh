@@ -76,7 +76,7 @@ DEVICE uint4 widen_eight(u32 low, u32 high) {
   return {convert(first.x), convert(first.y), convert(second.x), convert(second.y)};
 }
 
-// In steps that each make two panels of 8 rows, and overwrite only codes that have been read. The last is the rope.
+// In passes that each make two panels of 8 rows, and overwrite only codes that have been read. The last is the rope.
 DEVICE void widen_in_place(const Landing<1>& at) {
   constexpr int kPairs = Half::kPanels;
   const u32 lane = opaque(threadIdx.x) % 32u, row = lane % 8, piece = lane / 8;

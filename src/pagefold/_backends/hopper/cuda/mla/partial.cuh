@@ -1,4 +1,4 @@
-// One part of a split tile of the latent or the sparse kernel.
+// The partial of one split, in the latent or the sparse kernel.
 #pragma once
 
 #include "mla/ring.cuh"
@@ -10,18 +10,18 @@ constexpr int kQuads = kValueDim / 4;
 // A quad is a thread's four columns of a row: 2t, 2t + 1, 2t + 8 and 2t + 9 of sixteen, where t = quad % 4.
 struct Partial {
   float4 sums[kRows][kQuads];
-  float2 states[kRows];  // top and total
-  float best[kRows];     // the largest score, where that is asked for
+  float2 states[kRows];    // row_max and row_sum
+  float max_logit[kRows];  // the largest score, where that is asked for
   float padding[kRows];
 };
 
-// Quad j of a summing thread's row r.
+// Quad j of a PV thread's row r.
 DEVICE float4 quad_of(const float (&sums)[kHalfDim / 2], int r, int j) {
   return {sums[8 * j + 2 * r], sums[8 * j + 2 * r + 1], sums[8 * j + 2 * r + 4], sums[8 * j + 2 * r + 5]};
 }
 DEVICE int first_quad(int half) { return half * kQuads / 2 + opaque(threadIdx.x) % 4u; }
 
-// A summing warp's sums, as far as they are among the tile's first `rows`.
+// A PV warp's sums, as far as they are among the tile's first `rows`.
 DEVICE void write_sums(Partial& partial, const float (&sums)[kHalfDim / 2], int half, int warp, int rows) {
   const int row = 16 * warp + opaque(threadIdx.x) % 32u / 4;
   float4* quads = partial.sums[row] + first_quad(half);

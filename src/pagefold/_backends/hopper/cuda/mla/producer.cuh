@@ -1,44 +1,44 @@
-// No registers are left for warps that only load, so each summing warp refills its own part of the ring.
+// No registers are left for warps that only load, so each PV warp is also the producer of its own rows of the ring.
 #pragma once
 
 #include "mla/copies.cuh"
 
 namespace latent {
 
-DEVICE u64 policy_of(const Share& share) { return share.rereads ? l2_policy<false>() : l2_policy<true>(); }
+DEVICE u64 policy_of(const Stripe& stripe) { return stripe.rereads ? l2_policy<false>() : l2_policy<true>(); }
 
-// As in dense/warm_up.cuh, by the summing warps.
+// As in dense/warm_up.cuh, by the PV warps.
 DEVICE void warm_up(const Layer& layer, int warp) {
   constexpr int kBlocks = 3;
-  const Share& share = share_of(layer);
-  if (share.first_tile == share.end_tile) return;
-  if (const Query query(layer, share.tile, own_head(), 8 * warp + lane_id() / 4); query.live)
+  const Stripe& stripe = stripe_of(layer);
+  if (stripe.first_tile == stripe.end_tile) return;
+  if (const Query query(layer, stripe.tile, own_head(), 8 * warp + lane_id() / 4); query.live)
     for (int line = lane_id() % 4; line < kKeyDim / 64; line += 4) prefetch(query.q(layer) + 64 * line);
 
-  const Blocks blocks(share.tile, kKeys);
-  const int box = warp + kWarps * lane_id(), index = share.first_block + box / 4;
-  const int key = blocks[index].first + box % 4 * kBoxKeys, slot = slot_of(share.tile.source, key);
-  const int end = share.first_tile + 1 == share.end_tile ? share.end_block : blocks.count();
+  const Blocks blocks(stripe.tile, kKeys);
+  const int box = warp + kWarps * lane_id(), index = stripe.first_block + box / 4;
+  const int key = blocks[index].first + box % 4 * kBoxKeys, slot = slot_of(stripe.tile.source, key);
+  const int end = stripe.first_tile + 1 == stripe.end_tile ? stripe.end_block : blocks.count();
   if (!kByBoxes || box >= 4 * kBlocks || index >= end || key >= blocks[index].hi) return;
   if (kPaired && box % 2 != rank_in_pair()) return;
-  const int page = __ldcg(layer.table.entry(share.tile.source, key));
-  prefetch_box(layer.keys.boxes, slot, 0, page, policy_of(share));
-  prefetch_box(layer.keys.boxes, slot, Landing<kKvBytes>::Layout::kPanels, page, policy_of(share));
-  if (kRopeDim > 0) prefetch_box(layer.values.boxes, slot, 0, page, policy_of(share));
+  const int page = __ldcg(layer.table.entry(stripe.tile.source, key));
+  prefetch_box(layer.keys.boxes, slot, 0, page, policy_of(stripe));
+  prefetch_box(layer.keys.boxes, slot, Landing<kKvBytes>::Layout::kPanels, page, policy_of(stripe));
+  if (kRopeDim > 0) prefetch_box(layer.values.boxes, slot, 0, page, policy_of(stripe));
 }
 
-class Refiller {
+class Producer {
  public:
-  DEVICE Refiller(const Layer& layer, Shared& shared, int half, int warp, int first_tile, int end_tile)
+  DEVICE Producer(const Layer& layer, Shared& shared, int half, int warp, int first_tile, int end_tile)
       : layer_(layer),
         shared_(shared),
         half_(half),
         warp_(warp),
-        policy_(policy_of(share_of(layer))),
+        policy_(policy_of(stripe_of(layer))),
         end_tile_(end_tile),
         tile_(first_tile) {
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) load({stage, 0}, true);  // a share has two borders and a block
+    for (int stage = 0; stage < kStages; ++stage) load({stage, 0}, true);  // a stripe has two borders and a block
   }
 
   // The warp is done with a stage. Nobody arrives for a refill that will not come, since the mate may have left.
@@ -76,18 +76,18 @@ class Refiller {
       if constexpr (kByBoxes)
         copy_boxes(layer_, to, uniform(page), uniform(slot_), warp_ % 2 == rank_in_pair(), policy_, landed);
       else copy_rows(to, address_of(page), page >= 0, landed);
-      if (++block_ < end_) look_up(Stint(layer_, tile_, at_start).tile);
-      else if (end_ < Stint(layer_, tile_, at_start).end()) block_ = kPause;
+      if (++block_ < end_) look_up(StripeTile(layer_, tile_, at_start).tile);
+      else if (end_ < StripeTile(layer_, tile_, at_start).end()) block_ = kPause;
       else block_ = kBorder, ++tile_;
     } else if (current == kPause) {
-      block_ = end_, end_ = Stint(layer_, tile_).end_from(end_);
-      look_up(Stint(layer_, tile_).tile);
+      block_ = end_, end_ = StripeTile(layer_, tile_).end_from(end_);
+      look_up(StripeTile(layer_, tile_).tile);
       arrive_for_warp(full);
     } else if (tile_ < end_tile_) {
-      const Stint stint(layer_, tile_, at_start);
-      const Query query(layer_, stint.tile, own_head(), warp_ * kBoxKeys + own_row());
-      block_ = stint.begin(), end_ = stint.end_from(block_);
-      look_up(stint.tile);
+      const StripeTile held(layer_, tile_, at_start);
+      const Query query(layer_, held.tile, own_head(), warp_ * kBoxKeys + own_row());
+      block_ = held.begin(), end_ = held.end_from(block_);
+      look_up(held.tile);
       copy_rows(Landing<2>(shared_, place.stage, half_, warp_), query.q(layer_), query.live, full);
     } else {
       arrive_for_warp(full);

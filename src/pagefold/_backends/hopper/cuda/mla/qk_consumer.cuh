@@ -1,4 +1,4 @@
-// The latent kernel's scoring warpgroup: its way through a share, its masks and its LSE.
+// The latent kernel's QK consumer: its way through a stripe, its masks and its LSE.
 #pragma once
 
 #include "common/alibi.cuh"
@@ -7,19 +7,19 @@
 
 namespace latent {
 
-class Scorer : Scoring<!kByBoxes || kFp8> {
+class QkConsumer : QkProduct<!kByBoxes || kFp8> {
  public:
-  DEVICE Scorer(const Layer& layer, Shared& shared, int warp)
-      : Scoring(shared, warp), layer_(layer), scale_(layer.scale * cache_scale(layer)) {}
+  DEVICE QkConsumer(const Layer& layer, Shared& shared, int warp)
+      : QkProduct(shared, warp), layer_(layer), scale_(layer.scale * cache_scale(layer)) {}
 
-  DEVICE void run(int first_tile, int end_tile) {
+  DEVICE void consume(int first_tile, int end_tile) {
     float2 factors = {};
     u32 flags = 0;
     for (tile_ = first_tile; tile_ < end_tile; ++tile_) {
-      const Stint stint(layer_, tile_);
-      const Tile& tile = stint.tile;
-      const int origin = Blocks(tile, kKeys).origin(), begin = stint.begin();
-      int end = stint.end_from(begin);
+      const StripeTile held(layer_, tile_);
+      const Tile& tile = held.tile;
+      const int origin = Blocks(tile, kKeys).origin(), begin = held.begin();
+      int end = held.end_from(begin);
       const int inner_begin = uniform(ceil_div(tile.inner_lo - origin, kKeys));
       const int inner_end = uniform((tile.inner_hi - origin) / kKeys);
       prefetch_bounds();
@@ -28,7 +28,7 @@ class Scorer : Scoring<!kByBoxes || kFp8> {
       for (int index = begin; index < end; ++index) {
         weigh(index, index < inner_begin || index >= inner_end, index + 1 == end);
         if (index + 1 < end) continue;
-        const Stint own(layer_, tile_);
+        const StripeTile own(layer_, tile_);
         flags = run_flags(end - own.begin() > kRunBlocks, end < own.end());
         if (!kInvariant && __builtin_expect(flags, 0)) end_run(flags, layer_.scratch->runs[blockIdx.x]);
         if (flags & kPrecedesRun) cross_border<false>({}, flags), softmax_ = {}, end = own.end_from(end);
@@ -40,7 +40,7 @@ class Scorer : Scoring<!kByBoxes || kFp8> {
   }
 
  private:
-  DEVICE const Tile& tile() const { return Stint(layer_, tile_).tile; }
+  DEVICE const Tile& tile() const { return StripeTile(layer_, tile_).tile; }
 
   DEVICE void prefetch_bounds() const {
     const u32 lane = opaque(threadIdx.x) % 32u;
@@ -48,18 +48,19 @@ class Scorer : Scoring<!kByBoxes || kFp8> {
       prefetch_to_l1(&layer_.rows[query.token].lo + lane / 16 * 4);  // for `hide`
   }
 
-  // Returns what turns the sums of a whole tile into its output. A part leaves its state for the fold instead.
+  // Returns what turns the sums of a whole tile into its output. A split leaves its partial for the combine instead.
   DEVICE float2 finish_tile() {
-    const Stint stint(layer_, tile_);
-    const Holders holders = stint.holders();
+    const StripeTile held(layer_, tile_);
+    const Holders holders = held.holders();
     const u32 lane = opaque(threadIdx.x) % 32u;
     float factors[2] = {};
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp_ + lane / 4 + 8 * r;
-      const Query query(layer_, stint.tile, own_head(), row);
-      const float top = softmax_.top[r], total = row_sum(softmax_.total[r]);
-      if (holders.count > 1) partial_of(layer_, holders, stint.share.piece).states[row] = {top, total};
-      else if (query.live) factors[r] = finish_row(layer_, query, top, total, lane % 4 == 0) * cache_scale(layer_);
+      const Query query(layer_, held.tile, own_head(), row);
+      const float row_max = softmax_.row_max[r], row_sum = sum_across_row(softmax_.row_sum[r]);
+      if (holders.count > 1) partial_of(layer_, holders, held.stripe.number).states[row] = {row_max, row_sum};
+      else if (query.live)
+        factors[r] = finish_row(layer_, query, row_max, row_sum, lane % 4 == 0) * cache_scale(layer_);
     }
     return {factors[0], factors[1]};
   }

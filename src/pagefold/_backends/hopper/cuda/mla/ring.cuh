@@ -9,10 +9,10 @@ namespace latent {
 
 constexpr int kRows = kDecodeRows, kKeys = kDecodeKeys, kStages = 3, kRunBlocks = kRunKeys / kKeys;
 constexpr int kHalfDim = kValueDim / 2, kRopeDim = kKeyDim - kValueDim;
-// Of the scores' product. The registers hold no more queries than this, and shared memory no more than the rest.
-constexpr int kSteps = kKeyDim / 16, kStepsInRegisters = 31;
-constexpr int kGroupThreads = 128, kScoringRegisters = 184, kSummingRegisters = 160;
-constexpr int kScoringMeeting = 1, kSummingMeeting = 2;  // named barriers
+// Fragments of the queries. The registers hold no more than this, and shared memory no more than the rest.
+constexpr int kFrags = kKeyDim / 16, kHeldFrags = 31;
+constexpr int kGroupThreads = 128, kQkRegisters = 184, kPvRegisters = 160;
+constexpr int kQkMeeting = 1, kPvMeeting = 2;  // named barriers
 
 static_assert(kValueDim == 512 && (kRopeDim == 0 || kRopeDim == 64) && kRows == kKeys);
 
@@ -21,14 +21,14 @@ using Half = Stages<kHalfDim * 2 / kKvBytes, kKeys / kBoxKeys, kStages>;
 using Rope = Stages<64 * 2 / kKvBytes, kKeys / kBoxKeys, kStages>;
 
 // The left operand of a product of depth 16, unswizzled.
-struct QueryStep {
+struct QueryFrag {
   uint4 pieces[kRows / 8][2][8];
 };
 
 struct Buffers {
   Half halves[2];  // of the columns that are both key and value
   Rope rope;       // the columns that only keys have; once those are used, the block's weights
-  QueryStep queries[kSteps - kStepsInRegisters];
+  QueryFrag queries[kFrags - kHeldFrags];
   float2 factors[kStages][kRows / 2];  // of a thread's two rows: the decay before a block, or what ends a tile
   Ring<kStages> rings[2];              // of each half; the second stands for `rope` too
   Barrier weighed[kStages], turn[kStages];
@@ -41,7 +41,7 @@ struct Buffers {
   }
 };
 
-// Left to itself, the compiler would read the block's rank in its cluster anew for each use of this address.
+// Left to itself, the compiler would read the CTA's rank in its cluster anew for each use of this address.
 template <class Shared>
 DEVICE Shared& shared_memory() {
   extern __shared__ __align__(1024) char memory[];
@@ -59,7 +59,7 @@ struct Place {
   DEVICE Place previous() const { return stage ? Place{stage - 1, lap} : Place{kStages - 1, lap ^ 1}; }
 };
 
-// In a cluster, the high bits of an address name the block, and a descriptor has no room for them.
+// In a cluster, the high bits of an address name the CTA, and a descriptor has no room for them.
 template <class Buffer>
 DEVICE Operand<Buffer::kGroupBytes> operand_of(const Buffer& buffer, Place place) {
   return Operand<Buffer::kGroupBytes>(buffer.at(0) % (1 << 18) + place.stage * Buffer::kBytes);
@@ -74,7 +74,7 @@ DEVICE float2& own_factors(Buffers& shared, Place place, int warp) {
   return shared.factors[place.stage][8 * warp + opaque(threadIdx.x) % 32u / 4];
 }
 
-// In an invariant plan, a border brings the tops and totals of a thread's two rows, in place of their queries' rope.
+// In an invariant plan, a border brings row_max and row_sum of a thread's two rows, in place of their queries' rope.
 DEVICE float4& own_state(Buffers& shared, Place place, int warp) {
   char* rows = shared.rope.bytes + place.stage * Rope::kBytes + warp * Rope::kBoxBytes;
   return reinterpret_cast<float4*>(rows)[opaque(threadIdx.x) % 32u / 4];

@@ -1,4 +1,4 @@
-// What a block of the latent kernel knows of its share.
+// What a CTA of the latent kernel knows of its stripe.
 #pragma once
 
 #include "common/segments.cuh"
@@ -6,7 +6,7 @@
 
 namespace latent {
 
-// A holder of a split tile folds slice `rank` of `helpers`, or nothing if those are none.
+// A holder of a split tile combines slice `rank` of `helpers`, or nothing if those are none.
 struct Duty {
   int rank, helpers;
 };
@@ -14,12 +14,12 @@ struct Duty {
 struct Shared : Buffers {
   Barrier landed[2][kStages];  // FP8 codes of each half, which are `full` once widened
   bool audits;
-  Duty duties[2];  // for the share's first tile, if others follow, and for its last
+  Duty duties[2];  // for the stripe's first tile, if others follow, and for its last
 
   DEVICE void init() {
-    constexpr int kBlocks = kPaired ? 2 : 1;
+    constexpr int kCtas = kPaired ? 2 : 1;
     duties[0] = duties[1] = {};
-    Buffers::init(4, 4 * kBlocks, 8 * kBlocks);
+    Buffers::init(4, 4 * kCtas, 8 * kCtas);
     for (int stage = 0; stage < kStages; ++stage) landed[0][stage].init(4), landed[1][stage].init(4);
   }
 };
@@ -29,32 +29,32 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 DEVICE float cache_scale(const Layer& layer) { return kFp8 ? *layer.k_scales : 1.0f; }
 DEVICE int own_head() { return blockIdx.x % kKvHeads; }
 
-// Registers and shared memory are full, so the share and its tiles are read anew at each use, from L1.
-DEVICE const Share& share_of(const Layer& layer) { return layer.work->shares[blockIdx.x]; }
+// Registers and shared memory are full, so the stripe and its tiles are read anew at each use, from L1.
+DEVICE const Stripe& stripe_of(const Layer& layer) { return layer.work->stripes[blockIdx.x]; }
 
-// A tile of the share.
-struct Stint {
-  const Share& share;
+// A tile of the stripe.
+struct StripeTile {
+  const Stripe& stripe;
   const int index;
   const Tile& tile;
 
-  // At the start, the share's own copy of its first tile saves a trip to memory.
-  DEVICE Stint(const Layer& layer, int index, bool at_start = false)
-      : share(share_of(layer)),
+  // At the start, the stripe's own copy of its first tile saves a trip to memory.
+  DEVICE StripeTile(const Layer& layer, int index, bool at_start = false)
+      : stripe(stripe_of(layer)),
         index(index),
-        tile(at_start && index == share.first_tile ? share.tile : layer.work->tiles()[index]) {}
+        tile(at_start && index == stripe.first_tile ? stripe.tile : layer.work->tiles()[index]) {}
 
-  // Its blocks that are in the share.
-  DEVICE int begin() const { return uniform(index == share.first_tile ? share.first_block : 0); }
+  // Its blocks that are in the stripe.
+  DEVICE int begin() const { return uniform(index == stripe.first_tile ? stripe.first_block : 0); }
   DEVICE int end() const {
-    return uniform(index + 1 == share.end_tile ? share.end_block : Blocks(tile, kKeys).count());
+    return uniform(index + 1 == stripe.end_tile ? stripe.end_block : Blocks(tile, kKeys).count());
   }
   // Of the run from `block` on, which is summed without a border. Unless kInvariant, the first is the short one.
   DEVICE int end_from(int block) const {
     return kInvariant ? uniform(Segments(tile).end_of(block)) : block + 1 + u32(end() - block - 1) % kRunBlocks;
   }
   DEVICE Holders holders() const {
-    return index == share.first_tile ? share.of_first : index + 1 == share.end_tile ? share.of_last : Holders{0, 1};
+    return index == stripe.first_tile ? stripe.of_first : index + 1 == stripe.end_tile ? stripe.of_last : Holders{0, 1};
   }
 };
 

@@ -1,4 +1,4 @@
-// Sums and maxima over the planner's one block of threads. Every thread must call them.
+// Sums and maxima over the planner's one CTA. Every thread must call them.
 #pragma once
 
 #include "common/ptx.cuh"

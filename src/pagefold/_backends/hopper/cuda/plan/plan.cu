@@ -1,5 +1,5 @@
-// The planner: rows of bounds, then tiles, then a queue of shared prefixes, equal shares of the decode tiles, and a
-// queue of prefill jobs. That is one block's work. Beside it, others take a snapshot of the page table.
+// The planner: rows of bounds, then tiles, then a queue of shared prefixes, equal stripes of the decode tiles, and a
+// queue of prefill jobs. That is one CTA's work. Beside it, others take a snapshot of the page table.
 #include "plan/mla.cuh"
 #include "plan/prefixes.cuh"
 #include "plan/queue.cuh"
@@ -48,11 +48,11 @@ DEVICE void queue_both(const Step& step, const Tiles& decode, const Tiles& prefi
 
 DEVICE void schedule_rows(const Step& step) {
   Workspace& work = *step.work;
-  if (const int role = threadIdx.x; role < kProcessors) work.shares[role] = {};
+  if (const int role = threadIdx.x; role < kProcessors) work.stripes[role] = {};
 
   Tiles decode, prefill;
   list_tiles(step, decode, prefill);
-  if constexpr (kLatent) return latent::deal_shares(step, decode);
+  if constexpr (kLatent) return latent::deal_stripes(step, decode);
   if constexpr (kInvariant) return queue_both(step, decode, prefill);
   Load reads(decode, kDecodeKeys);
   const Tiles prefixes = take_prefixes(step, decode, reads);
@@ -62,7 +62,7 @@ DEVICE void schedule_rows(const Step& step) {
 
   const Load blocks(prefill, kPrefillKeys);
   const Division division = divide_processors(float(reads.total) * kDecodeKeys, blocks, prefill.count);
-  const int reading = decode.count ? deal_shares(step, decode, reads, division.reading) : 0;
+  const int reading = decode.count ? deal_stripes(step, decode, reads, division.reading) : 0;
   const int multiplying = max(kProcessors - reading, division.multiplying);
   const Queue prefill_queue = queue_tiles(step, kPrefillRound, prefill, blocks, multiplying, reading);
   if (threadIdx.x == 0) work.queues[kPrefixRound] = prefix_queue, work.queues[kPrefillRound] = prefill_queue;

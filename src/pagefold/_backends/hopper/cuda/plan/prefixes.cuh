@@ -44,10 +44,10 @@ DEVICE int find_leader(const GivenTable& table, int request, int reach) {
 
 // How many leading keys of two requests, up to `reach`, lie on the same pages. For a whole warp.
 DEVICE int common_keys(const GivenTable& table, int request, int other, int reach) {
-  constexpr i64 kStep = kPageSize ? kPageSize : 1;
+  constexpr i64 kSize = kPageSize ? kPageSize : 1;
   int common = reach;
 #pragma unroll 8
-  for (i64 key = lane_id() * kStep; key < reach; key += 32 * kStep)
+  for (i64 key = lane_id() * kSize; key < reach; key += 32 * kSize)
     if (table.page(request, key) != table.page(other, key)) common = min(common, int(key));
   return __reduce_min_sync(kWholeWarp, common);
 }

@@ -1,4 +1,4 @@
-// The planner's other blocks: each request is checked, its seen pages are copied, and its demand is noted.
+// The planner's other CTAs: each request is checked, its seen pages are copied, and its demand is noted.
 // The checks are those of csrc/checks.cpp. A team of warps takes a request.
 #pragma once
 
@@ -46,7 +46,7 @@ DEVICE u32 copy_pages(const Step& step, int request, int lo, int hi, Team team) 
   return pages;
 }
 
-// The member's part of a request's demand. As unsigned numbers, faults outrank counts, and earlier faults later ones.
+// A request's demand, as the member sees it. As unsigned numbers, faults outrank counts, and earlier faults later ones.
 DEVICE int snapshot_request(const Step& step, int request, Team team) {
   const i64 given_len = step.seq_lens.raw(request * step.seq_lens.stride);
   const i64 given_first = step.first_key.address ? step.first_key.raw(request * step.first_key.stride) : 0;
@@ -85,14 +85,14 @@ DEVICE int snapshot_request(const Step& step, int request, Team team) {
   return pages >> 31 ? -Fault::kPageTable : int(pages);
 }
 
-// For block `block` of `blocks`, which are at most kSummaryWords.
-DEVICE void take_snapshot(const Step& step, int block, int blocks) {
+// For CTA `cta` of `ctas`, which are at most kSummaryWords.
+DEVICE void take_snapshot(const Step& step, int cta, int ctas) {
   __shared__ u32 demands[kPlanWarps], summary;
-  const int team_warps = 1 << (31 - __clz(min(max(blocks * kPlanWarps / max(step.requests, 1), 1), kPlanWarps)));
+  const int team_warps = 1 << (31 - __clz(min(max(ctas * kPlanWarps / max(step.requests, 1), 1), kPlanWarps)));
   const int teams = kPlanWarps / team_warps, own_team = threadIdx.x / (32 * team_warps);
   const Team team{int(threadIdx.x % (32 * team_warps)), 32 * team_warps};
 
-  // Offsets that fall leave no row's owner certain, so every block looks for them.
+  // Offsets that fall leave no row's owner certain, so every CTA looks for them.
   bool falls = step.offsets.raw(0) != 0;
   i64 keys = 0;
   for (int request = threadIdx.x; request < step.requests; request += kPlanThreads) {
@@ -103,14 +103,14 @@ DEVICE void take_snapshot(const Step& step, int block, int blocks) {
   if (threadIdx.x < kPlanWarps) demands[threadIdx.x] = 0;
   const u32 everyones = __syncthreads_or(falls) ? u32(-Fault::kQueryOffsets) : 0;
   if (threadIdx.x == 0) summary = max(everyones, u32(min(keys, 1ll << 31)));
-  if (threadIdx.x == 0 && block == 0) step.demands[kSummaryWords] = everyones;
-  if (threadIdx.x == 0 && block == 0 && everyones) report(step.fault_word, Fault::kQueryOffsets, 0);
+  if (threadIdx.x == 0 && cta == 0) step.demands[kSummaryWords] = everyones;
+  if (threadIdx.x == 0 && cta == 0 && everyones) report(step.fault_word, Fault::kQueryOffsets, 0);
 
-  for (int first = block * teams; first < step.requests; first += blocks * teams) {
+  for (int first = cta * teams; first < step.requests; first += ctas * teams) {
     const int request = first + own_team;
     const bool real = request < step.requests;
-    const u32 part = __reduce_max_sync(kWholeWarp, real ? u32(snapshot_request(step, request, team)) : 0);
-    if (lane_id() == 0) atomicMax(&demands[own_team], max(part, everyones));
+    const u32 own = __reduce_max_sync(kWholeWarp, real ? u32(snapshot_request(step, request, team)) : 0);
+    if (lane_id() == 0) atomicMax(&demands[own_team], max(own, everyones));
     __syncthreads();
     if (team.member == 0 && real) {
       const int demand = step.demands[kSummaryWords + 1 + request] = atomicExch(&demands[own_team], 0);
@@ -120,5 +120,5 @@ DEVICE void take_snapshot(const Step& step, int block, int blocks) {
     __syncthreads();
   }
   if (threadIdx.x == 0)
-    for (int word = block; word < kSummaryWords; word += blocks) step.demands[word] = summary;
+    for (int word = cta; word < kSummaryWords; word += ctas) step.demands[word] = summary;
 }

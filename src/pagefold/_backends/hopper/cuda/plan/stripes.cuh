@@ -1,4 +1,4 @@
-// Decode tiles become equal shares.
+// Decode tiles become equal stripes (stream-K).
 #pragma once
 
 #include "plan/tiles.cuh"
@@ -12,9 +12,9 @@ DEVICE void lay_end_to_end(const Tiles& tiles, Length length) {
   for (int first = 0; first < tiles.count; first += kPlanThreads) {
     const int index = first + threadIdx.x;
     const int own = index < tiles.count ? length(Blocks(tiles.first[index], kDecodeKeys).count()) : 0;
-    const Scan run = running_sum(own);
-    if (index < tiles.count) tiles.first[index].start = before + run.before;
-    before += run.total;
+    const Scan scan = running_sum(own);
+    if (index < tiles.count) tiles.first[index].start = before + scan.before;
+    before += scan.total;
   }
   __syncthreads();
 }
@@ -27,55 +27,56 @@ DEVICE int tile_at(const Tiles& tiles, i64 place) {
   return index;
 }
 
-// `cut(piece)` says where a piece begins, as (tile, block). Two cuts may coincide only at a tile's beginning, or in an
-// invariant plan, which needs no holders.
+// `cut(stripe)` says where a stripe begins, as (tile, block). Two cuts may coincide only at a tile's beginning, or in
+// an invariant plan, which needs no holders.
 template <class Cut>
-DEVICE void write_shares(const Step& step, const Tiles& tiles, int pieces, Cut cut) {
+DEVICE void write_stripes(const Step& step, const Tiles& tiles, int stripes, Cut cut) {
   __shared__ int2 cuts[kProcessors + 1];
-  if (const int piece = threadIdx.x; piece <= pieces) cuts[piece] = cut(piece);
+  if (const int stripe = threadIdx.x; stripe <= stripes) cuts[stripe] = cut(stripe);
   __syncthreads();
 
-  const auto holders_of = [&](int tile, int piece) {
-    int first = piece, last = piece;
+  const auto holders_of = [&](int tile, int stripe) {
+    int first = stripe, last = stripe;
     const auto within = [&](int cut) { return cuts[cut].x == tile && cuts[cut].y > 0; };
     while (first >= 8 && within(first - 7)) first -= 8;
     while (within(first)) --first;
-    while (last + 8 < pieces && cuts[last + 8].x == tile) last += 8;
+    while (last + 8 < stripes && cuts[last + 8].x == tile) last += 8;
     while (cuts[last + 1].x == tile) ++last;
     return Holders{first, last - first + 1};
   };
-  if (const int piece = threadIdx.x / kKvHeads; piece < pieces) {
-    const int2 begin = cuts[piece], end = cuts[piece + 1];
+  if (const int stripe = threadIdx.x / kKvHeads; stripe < stripes) {
+    const int2 begin = cuts[stripe], end = cuts[stripe + 1];
     const int last = end.x - (end.y == 0);
     if (begin.x <= last && !(kInvariant && begin.x == end.x && begin.y == end.y))
-      step.work->shares[threadIdx.x] = {.tile = tiles.first[begin.x],
-                                        .first_tile = begin.x,
-                                        .first_block = begin.y,
-                                        .end_tile = last + 1,
-                                        .end_block = end.y ? end.y : Blocks(tiles.first[last], kDecodeKeys).count(),
-                                        .head = int(threadIdx.x % kKvHeads),
-                                        .piece = piece,
-                                        .of_first = holders_of(begin.x, piece),
-                                        .of_last = holders_of(last, piece)};
+      step.work->stripes[threadIdx.x] = {.tile = tiles.first[begin.x],
+                                         .first_tile = begin.x,
+                                         .first_block = begin.y,
+                                         .end_tile = last + 1,
+                                         .end_block = end.y ? end.y : Blocks(tiles.first[last], kDecodeKeys).count(),
+                                         .head = int(threadIdx.x % kKvHeads),
+                                         .number = stripe,
+                                         .of_first = holders_of(begin.x, stripe),
+                                         .of_last = holders_of(last, stripe)};
   }
 }
 
-// Lays the decode tiles' blocks end to end and cuts them into equal pieces. Returns how many processors have a share.
-DEVICE int deal_shares(const Step& step, const Tiles& tiles, const Load& load, int processors) {
+// Lays the decode tiles' blocks end to end and cuts them into equal stripes. Returns how many processors have a stripe.
+DEVICE int deal_stripes(const Step& step, const Tiles& tiles, const Load& load, int processors) {
   const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
-  // One processor folds a tile's parts, at this cost each, in blocks, so smaller shares would lose more than they win.
-  // Many parts fold in groups, which keeps shares of 4 blocks worth making.
-  constexpr float kFoldBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
-  const int least_blocks = step.forced_splits ? 1 : min(max(__float2int_rn(sqrtf(load.longest * kFoldBlocks)), 1), 4);
-  const int pieces = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
+  // One processor combines a tile's splits, at this cost each, in blocks, so smaller stripes lose more than they win.
+  // Many splits combine in groups, which keeps stripes of 4 blocks worth making.
+  constexpr float kCombineBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
+  const int least_blocks =
+      step.forced_splits ? 1 : min(max(__float2int_rn(sqrtf(load.longest * kCombineBlocks)), 1), 4);
+  const int stripes = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
   lay_end_to_end(tiles, [](int blocks) { return blocks; });
   // A cut near a tile's end moves there: a split costs about two blocks.
-  write_shares(step, tiles, pieces, [&](int piece) {
-    const i64 block = piece * load.total / pieces;
+  write_stripes(step, tiles, stripes, [&](int stripe) {
+    const i64 block = stripe * load.total / stripes;
     const int index = tile_at(tiles, block), done = int(block - tiles.first[index].start);
     const int left = Blocks(tiles.first[index], kDecodeKeys).count() - done;
-    const bool moves = min(done, left) <= min(load.total / pieces / 6, 2ll);
+    const bool moves = min(done, left) <= min(load.total / stripes / 6, 2ll);
     return !moves ? int2{index, done} : int2{index + (left < done), 0};
   });
-  return pieces * kKvHeads;
+  return stripes * kKvHeads;
 }

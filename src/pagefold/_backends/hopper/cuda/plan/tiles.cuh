@@ -91,7 +91,7 @@ DEVICE Start write_chunk(const Step& step, int first) {
   return {decodes, !decodes, describe_tile(step, token, row, extents + threadIdx.x)};
 }
 
-// Between the two launches of a long step, tiles wait at their tokens' places, in the room of the parts.
+// Between the two launches of a long step, tiles wait at their tokens' places, in the room of the splits.
 struct Staged {
   Tile* tiles;
   uint2* starts;  // a bit for each token: does a decode tile begin there, and does a prefill tile
@@ -123,8 +123,8 @@ DEVICE void list_tiles(const Step& step, Tiles& decode, Tiles& prefill) {
     if (start.decode || start.prefill) *(start.decode ? next_decode : next_prefill) = start.tile;
   } else {
     const Staged staged(step);
-    const int words = ceil_div(step.tokens, 32), run = ceil_div(words, kPlanThreads);
-    const int begin = threadIdx.x * run, end = min(begin + run, words);
+    const int words = ceil_div(step.tokens, 32), each = ceil_div(words, kPlanThreads);
+    const int begin = threadIdx.x * each, end = min(begin + each, words);
     int decodes = 0, prefills = 0;
     for (int word = begin; word < end; ++word)
       decodes += __popc(staged.starts[word].x), prefills += __popc(staged.starts[word].y);

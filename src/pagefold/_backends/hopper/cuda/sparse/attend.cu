@@ -1,15 +1,15 @@
-// Sparse attention: a persistent block on each processor takes every gridDim.x-th job through the latent kernel's ring
+// Sparse attention: a persistent CTA on each processor takes every gridDim.x-th job through the latent kernel's ring
 // and products. docs/internals/hopper-latent.md draws the protocol.
 #include "mla/products.cuh"
 #include "sparse/producer.cuh"
 
 namespace sparse {
 
-class Scorer : Scoring<true, 1> {
+class QkConsumer : QkProduct<true, 1> {
  public:
-  DEVICE Scorer(const Call& call, Shared& shared, int warp) : Scoring(shared, warp), call_(call) {}
+  DEVICE QkConsumer(const Call& call, Shared& shared, int warp) : QkProduct(shared, warp), call_(call) {}
 
-  DEVICE void run() {
+  DEVICE void consume() {
     bool judges = false;
     UNROLL for (int i = 0; i < kSources; ++i)
       judges |= with_selection(call_, i, [&](auto keys) { return keys.may_fail(call_); });
@@ -20,7 +20,7 @@ class Scorer : Scoring<true, 1> {
     for (u32 job = blockIdx.x; job < call_.jobs;) {
       cross_border<true>(factors, flags);
       softmax_ = {};
-      if (!(flags & kPrecedesRun)) best_[0] = best_[1] = minus_infinity(), marks = 0;
+      if (!(flags & kPrecedesRun)) max_logit_[0] = max_logit_[1] = minus_infinity(), marks = 0;
       marks &= ~kEndsRun;
       do marks |= weigh();
       while (!(marks & (kEndsJob | kEndsRun)));
@@ -43,7 +43,7 @@ class Scorer : Scoring<true, 1> {
     multiply([&] {
       const uint2 present = reinterpret_cast<const uint2&>(note());
       gaps = __any_sync(kWholeWarp, ~(present.x & present.y));
-      marks = __reduce_or_sync(kWholeWarp, note().marks[opaque(threadIdx.x) % kLoadingWarps]);
+      marks = __reduce_or_sync(kWholeWarp, note().marks[opaque(threadIdx.x) % kProducerWarps]);
     });
     if (gaps) {
       const uint2 present = reinterpret_cast<const uint2&>(note());
@@ -51,8 +51,8 @@ class Scorer : Scoring<true, 1> {
       const u32 columns = columns_of(present.x >> skipped, 0) | columns_of(present.y >> skipped, 1);
       hide_columns(scores_, {columns, columns});
     }
-    if constexpr (kTops)
-      UNROLL for (int i = 0; i < kKeys / 2; ++i) best_[i / 2 % 2] = fmaxf(best_[i / 2 % 2], scores_[i]);
+    if constexpr (kMaxLogits)
+      UNROLL for (int i = 0; i < kKeys / 2; ++i) max_logit_[i / 2 % 2] = fmaxf(max_logit_[i / 2 % 2], scores_[i]);
     pass_weights(call_.scale * kLog2E, marks & (kEndsJob | kEndsRun), [] { fence_async_proxy(); });
     return marks;
   }
@@ -70,47 +70,47 @@ class Scorer : Scoring<true, 1> {
     return bad;
   }
 
-  // Returns what turns the sums of a whole tile into its output. A piece leaves its state for the fold instead.
+  // Returns what turns the sums of a whole tile into its output. A split leaves its partial for the combine instead.
   DEVICE float2 finish(u32 job, u32 marks) {
     const u32 lane = opaque(threadIdx.x) % 32u;
     float factors[2] = {};
-    if (is_bad(job, marks)) softmax_.total[0] = softmax_.total[1] = not_a_number();
+    if (is_bad(job, marks)) softmax_.row_sum[0] = softmax_.row_sum[1] = not_a_number();
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp_ + lane / 4 + 8 * r;
-      const float top = softmax_.top[r], total = row_sum(softmax_.total[r]);
-      const float best = kTops ? row_max(best_[r]) * call_.scale : 0.0f;
+      const float row_max = softmax_.row_max[r], row_sum = sum_across_row(softmax_.row_sum[r]);
+      const float max_logit = kMaxLogits ? max_across_row(max_logit_[r]) * call_.scale : 0.0f;
       if (job >= call_.whole) {
         Partial& partial = call_.partials[job - call_.whole];
-        partial.states[row] = {top, total};
-        if constexpr (kTops) partial.best[row] = best;
+        partial.states[row] = {row_max, row_sum};
+        if constexpr (kMaxLogits) partial.max_logit[row] = max_logit;
       } else if (const Head head(job, row); head.live) {
-        factors[r] = finish_row(call_, head, top, total, lane % 4 == 0);
-        if constexpr (kTops) head.write_top(call_, best, total);
+        factors[r] = finish_row(call_, head, row_max, row_sum, lane % 4 == 0);
+        if constexpr (kMaxLogits) head.write_max_logit(call_, max_logit, row_sum);
       }
     }
     return {factors[0], factors[1]};
   }
 
   const Call& call_;
-  float best_[2];
+  float max_logit_[2];
 };
 
-class Summer {
+class PvConsumer {
  public:
-  DEVICE Summer(const Call& call, Shared& shared, int half, int warp)
-      : call_(call), shared_(shared), half_(half), warp_(warp), refiller_(call, shared) {}
+  DEVICE PvConsumer(const Call& call, Shared& shared, int half, int warp)
+      : call_(call), shared_(shared), half_(half), warp_(warp), producer_(call, shared) {}
 
   // The ring starts empty, on the lap before its first.
-  DEVICE void run() {
+  DEVICE void consume() {
     for (Place place{0, 1};; place.advance()) {
-      const Content content = refiller_.oldest();
+      const Content content = producer_.oldest();
       if (content >= kFirstSelection) {
-        add_block<true>(sums_, shared_, place, half_, await_factors(place), [&] { refiller_.prepare(place); });
+        add_block<true>(sums_, shared_, place, half_, await_factors(place), [&] { producer_.prepare(place); });
       } else {
         if (content == kBorder && !cross_border(place)) return;
-        refiller_.prepare(place);
+        producer_.prepare(place);
       }
-      refiller_.recycle(place);
+      producer_.recycle(place);
     }
   }
 
@@ -123,7 +123,7 @@ class Summer {
   // Ends the job before the border, if there is one. Returns whether another follows.
   DEVICE bool cross_border(Place place) {
     shared_.weighed[place.stage].wait(place.lap);
-    if (refiller_.recycled() == kNothing || (kRuns && !end_run(sums_, shared_, place, call_.runs))) return true;
+    if (producer_.recycled() == kNothing || (kRuns && !end_run(sums_, shared_, place, call_.runs))) return true;
     const float2 factors = own_factors(shared_, place, warp_);
     if (job_ < call_.whole) write_out(factors, shared_.halves[half_].at(place.stage) + warp_ * Half::kBoxBytes);
     else write_sums(call_.partials[job_ - call_.whole], sums_, half_, warp_, kGroup);
@@ -132,7 +132,7 @@ class Summer {
     return job_ < call_.jobs;
   }
 
-  // By way of the warp's part of the border, whose queries have been taken, so that each store is of whole lines.
+  // By way of the warp's rows of the border, whose queries have been taken, so that each store is of whole lines.
   DEVICE void write_out(float2 factors, u32 staging) const {
     if (!Head(job_, 16 * warp_).live) return;
     const u32 lane = opaque(threadIdx.x) % 32u, target = staging + Half::offset(lane % 16, lane / 16);
@@ -159,58 +159,60 @@ class Summer {
   Shared& shared_;
   const int half_, warp_;
   u32 job_ = blockIdx.x;
-  Refiller refiller_;
+  Producer producer_;
   float sums_[kHalfDim / 2] = {};
 };
 
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) attend(const __grid_constant__ Call call) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_id();
-  if (threadIdx.x == 0) shared.init(kLoadingWarps, kLoadingWarps, 1);
+  if (threadIdx.x == 0) shared.init(kProducerWarps, kProducerWarps, 1);
   if (warp >= 4) prefetch_job<true>(call, blockIdx.x);
   __syncthreads();
   await_previous_kernel();
   if (warp < 4) {
-    grow_registers<kScoringRegisters>();
-    Scorer(call, shared, warp).run();
+    grow_registers<kQkRegisters>();
+    QkConsumer(call, shared, warp).consume();
   } else {
-    shrink_registers<kSummingRegisters>();
-    Summer(call, shared, warp / 4 - 1, warp % 4).run();
+    shrink_registers<kPvRegisters>();
+    PvConsumer(call, shared, warp / 4 - 1, warp % 4).consume();
   }
 }
 
-// A block folds one row of a split tile's pieces, in their order.
-extern "C" __global__ void __launch_bounds__(kQuads) fold(const __grid_constant__ Call call) {
-  const u32 split = blockIdx.x / kGroup, row = blockIdx.x % kGroup, lane = lane_id();
-  const Head head(call.whole + split, row);
-  const Partial* partials = call.partials + split * call.pieces;
+// A CTA combines one row of a tile's splits, in their order.
+extern "C" __global__ void __launch_bounds__(kQuads) combine(const __grid_constant__ Call call) {
+  const u32 tile = blockIdx.x / kGroup, row = blockIdx.x % kGroup, lane = lane_id();
+  const Head head(call.whole + tile, row);
+  const Partial* partials = call.partials + tile * call.splits;
   await_previous_kernel();
   admit_next_kernel();
   if (!head.live) return;
 
-  // Lane i has the state of piece i.
-  const bool has_piece = lane < call.pieces;
-  const float2 state = has_piece ? __ldcg(&partials[lane].states[row]) : float2{minus_infinity(), 0.0f};
-  float top = state.x, best = kTops && has_piece ? __ldcg(&partials[lane].best[row]) : minus_infinity(), total = 0.0f;
+  // Lane i has the row_max and row_sum of split i.
+  const bool has_split = lane < call.splits;
+  const float2 state = has_split ? __ldcg(&partials[lane].states[row]) : float2{minus_infinity(), 0.0f};
+  float row_max = state.x, row_sum = 0.0f;
+  float max_logit = kMaxLogits && has_split ? __ldcg(&partials[lane].max_logit[row]) : minus_infinity();
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-    top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, distance));
-    if constexpr (kTops) best = fmaxf(best, __shfl_xor_sync(kWholeWarp, best, distance));
+    row_max = fmaxf(row_max, __shfl_xor_sync(kWholeWarp, row_max, distance));
+    if constexpr (kMaxLogits) max_logit = fmaxf(max_logit, __shfl_xor_sync(kWholeWarp, max_logit, distance));
   }
-  const float own_weight = fast_exp2(state.x - reference_of(top));
+  const float own_weight = fast_exp2(state.x - reference_of(row_max));
   float4 sums = {};
-  for (u32 first = 0; first < call.pieces; first += 8) {
-    float4 parts[8] = {};
+  for (u32 first = 0; first < call.splits; first += 8) {
+    float4 given[8] = {};
     UNROLL for (int i = 0; i < 8; ++i)
-      if (first + i < call.pieces) parts[i] = __ldcg(&partials[first + i].sums[row][threadIdx.x]);
+      if (first + i < call.splits) given[i] = __ldcg(&partials[first + i].sums[row][threadIdx.x]);
     UNROLL for (int i = 0; i < 8; ++i) {
       const float weight = __shfl_sync(kWholeWarp, own_weight, first + i);
-      const float4& p = parts[i];
+      const float4& p = given[i];
       sums = {sums.x + p.x * weight, sums.y + p.y * weight, sums.z + p.z * weight, sums.w + p.w * weight};
-      total += __shfl_sync(kWholeWarp, state.y, first + i) * weight;
+      row_sum += __shfl_sync(kWholeWarp, state.y, first + i) * weight;
     }
   }
-  write_quad(head.out(call) + column_of(threadIdx.x), sums, finish_row(call, head, top, total, threadIdx.x == 0), true);
-  if (kTops && threadIdx.x == 0) head.write_top(call, best, total);
+  write_quad(head.out(call) + column_of(threadIdx.x), sums, finish_row(call, head, row_max, row_sum, threadIdx.x == 0),
+             true);
+  if (kMaxLogits && threadIdx.x == 0) head.write_max_logit(call, max_logit, row_sum);
 }
 
 }  // namespace sparse

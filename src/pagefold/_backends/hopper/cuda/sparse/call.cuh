@@ -41,19 +41,19 @@ struct Source {
   Table table;
 };
 
-// A tile is a run of one token's heads. The first `whole` are a job each, and any other is `pieces` jobs.
+// A tile is a head group of one token. The first `whole` are a job each, and any other is `splits` jobs.
 struct Call {
   Source sources[2];
   const short* q;
   i64 q_token_stride, q_head_stride;  // in elements
   short* out;
   i64 out_token_stride, out_head_stride;
-  float *lse, *tops;
+  float *lse, *max_logits;
   const float* sink_logits;
-  Partial* partials;  // one for each job that is a piece
-  Runs* runs;         // one for each block, if a job may be that long
+  Partial* partials;  // one for each job that is a split
+  Runs* runs;         // one for each CTA, if a job may be that long
   u64* fault_word;
-  u32 tokens, whole, pieces, jobs;
+  u32 tokens, whole, splits, jobs;
   float scale;
 };
 
@@ -73,17 +73,17 @@ struct Head {
   DEVICE short* out(const Call& call) const {
     return call.out + token * call.out_token_stride + head * call.out_head_stride;
   }
-  DEVICE void write_top(const Call& call, float best, float total) const {
-    call.tops[i64{token} * kHeads + head] = total == total ? best : total;
+  DEVICE void write_max_logit(const Call& call, float max_logit, float row_sum) const {
+    call.max_logits[i64{token} * kHeads + head] = row_sum == row_sum ? max_logit : row_sum;
   }
 };
 
 DEVICE u32 tile_of(const Call& call, u32 job) {
-  return job < call.whole ? job : call.whole + (job - call.whole) / call.pieces;
+  return job < call.whole ? job : call.whole + (job - call.whole) / call.splits;
 }
 
 constexpr u32 kNoSlot = ~0u;
-constexpr int kLoadingWarps = 8, kWarpRows = kKeys / kLoadingWarps;
+constexpr int kProducerWarps = 8, kWarpRows = kKeys / kProducerWarps;
 
 // Where a column's slot or page is listed.
 struct Entry {
@@ -196,10 +196,10 @@ DEVICE auto with_selection(const Call& call, bool second, Work work) {
 
 enum Mark : u32 { kEndsJob = 1, kEndsRun = 2, kHasBadSlot = 4 };  // the last is doubled in the second selection
 
-// What the scoring warps learn of a block from each of those that load it.
+// What the QK warps learn of a block from each of those that load it.
 struct alignas(16) Note {
-  unsigned char present[kLoadingWarps];  // a bit for each key
-  unsigned char marks[kLoadingWarps];
+  unsigned char present[kProducerWarps];  // a bit for each key
+  unsigned char marks[kProducerWarps];
 };
 
 struct Shared : Buffers {

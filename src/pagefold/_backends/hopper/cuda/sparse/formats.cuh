@@ -1,4 +1,4 @@
-// How a summing warp brings its eight rows into a stage, and decodes them there. Each copy is of a long piece of one
+// How a PV warp brings its eight rows into a stage, and decodes them there. Each copy is of a long piece of one
 // row: with 64 bytes of eight rows, a decode step is bound by the copies.
 #pragma once
 
@@ -7,7 +7,7 @@
 namespace sparse {
 
 DEVICE u32 own_lane() { return opaque(threadIdx.x) % 32u; }
-DEVICE u32 loading_warp() { return opaque(threadIdx.x) / 32u - 4; }
+DEVICE u32 producer_warp() { return opaque(threadIdx.x) / 32u - 4; }
 DEVICE uint4& piece_at(u32 address) { return *static_cast<uint4*>(__cvta_shared_to_generic(address)); }
 
 // Where the rows go.
@@ -15,8 +15,8 @@ struct Target {
   const u32 columns, rope;
 
   DEVICE Target(const Shared& shared, int stage)
-      : columns(shared.halves[0].at(stage) + loading_warp() * Half::kGroupBytes),
-        rope(shared.rope.at(stage) + loading_warp() * Rope::kGroupBytes) {}
+      : columns(shared.halves[0].at(stage) + producer_warp() * Half::kGroupBytes),
+        rope(shared.rope.at(stage) + producer_warp() * Rope::kGroupBytes) {}
 
   // Of 64 columns.
   DEVICE u32 panel(u32 index) const { return columns + index / 4 * sizeof(Half) + index % 4 * Half::kPanelBytes; }

@@ -1,11 +1,11 @@
-// As in the latent kernel, each summing warp refills its own part of the ring: here from the jobs' slots.
+// As in the latent kernel, each PV warp is the producer of its own rows of the ring: here from the jobs' slots.
 #pragma once
 
 #include "sparse/formats.cuh"
 
 namespace sparse {
 
-// By the summing warps. Before the previous kernel has ended, nothing may come as near as L1, where it would go stale.
+// By the PV warps. Before the previous kernel has ended, nothing may come as near as L1, where it would go stale.
 template <bool kFirst>
 DEVICE void prefetch_job(const Call& call, u32 job) {
   const u32 thread = opaque(threadIdx.x) - kGroupThreads;
@@ -25,9 +25,9 @@ DEVICE void prefetch_job(const Call& call, u32 job) {
 // What a stage holds.
 enum Content : u32 { kNothing, kBorder, kFirstSelection, kSecondSelection };
 
-class Refiller {
+class Producer {
  public:
-  DEVICE Refiller(const Call& call, Shared& shared) : call_(call), shared_(shared) {}
+  DEVICE Producer(const Call& call, Shared& shared) : call_(call), shared_(shared) {}
 
   // What the stage that is refilled next holds, and what the one before it held.
   DEVICE Content oldest() const { return Content(contents_ >> 2 * (kStages - 1) & 3); }
@@ -38,7 +38,7 @@ class Refiller {
     const bool bad = with_selection(call_, in_second(), [&](auto keys) { return keys.is_bad(entry_); });
     const u32 ends = block_ + 1 >= end_ ? kEndsJob : block_ + 1 >= run_end() ? kEndsRun : 0;
     const u32 fault = __any_sync(kWholeWarp, bad) * (kHasBadSlot << in_second());
-    shared_.notes[place.stage].marks[loading_warp()] = ends | fault;
+    shared_.notes[place.stage].marks[producer_warp()] = ends | fault;
     if constexpr (kAnyPacked) advance();
   }
 
@@ -63,7 +63,7 @@ class Refiller {
  private:
   static constexpr bool kAnyPacked = kStorages[0].codes != Codes::none || kStorages[kLastStorage].codes != Codes::none;
 
-  DEVICE static u32 own_row() { return kWarpRows * loading_warp() + own_lane() % kWarpRows; }
+  DEVICE static u32 own_row() { return kWarpRows * producer_warp() + own_lane() % kWarpRows; }
   DEVICE Barrier& full(int stage) const { return shared_.rings[0].full[stage]; }
   DEVICE void announce_copies(int stage) const { full(stage).hold_for_copies(), arrive_for_warp(full(stage)); }
 
@@ -111,7 +111,7 @@ class Refiller {
   DEVICE void load_block(int stage) const {
     with_selection(call_, due_ == kSecondSelection, [&]<class Keys>(Keys keys) {
       const Rows rows(keys.address_of(slot_), slot_ != kNoSlot);
-      shared_.notes[stage].present[loading_warp()] = rows.reals;
+      shared_.notes[stage].present[producer_warp()] = rows.reals;
       if constexpr (Keys::kStorage.codes != Codes::none) Packed<Keys>::copy({shared_, stage}, rows, slot_);
       else copy_plain({shared_, stage}, rows), announce_copies(stage);
     });
@@ -124,8 +124,8 @@ class Refiller {
       counts_[i] = uniform(with_selection(call_, i, [&](auto keys) { return keys.count(token()); }));
     block_ = 0, end_ = first_blocks() + ceil_div(counts_[1], u32{kKeys});
     if (job_ < call_.whole) return;
-    const u32 piece = (job_ - call_.whole) % call_.pieces;
-    block_ = uniform(end_ * piece / call_.pieces), end_ = uniform(end_ * (piece + 1) / call_.pieces);
+    const u32 split = (job_ - call_.whole) % call_.splits;
+    block_ = uniform(end_ * split / call_.splits), end_ = uniform(end_ * (split + 1) / call_.splits);
   }
 
   DEVICE u32 run_end() const { return kRuns ? run_end_ : end_; }
