@@ -22,33 +22,12 @@ DEVICE float sum_across_row(float value) {
 // What weights are relative to: the row_max, or 0 while nothing was seen.
 DEVICE float reference_of(float row_max) { return row_max == minus_infinity() ? 0.0f : row_max; }
 
-// `limit * tanh(product * inner)`, where those two are each other's inverse. To about 1e-7 of its value, which a soft
-// cap multiplies; the hardware's tanh has 11 bits. Under a huge cap `inner` may flush to 0, and `limit` overflow.
-DEVICE float capped(float product, float inner, float limit) {
-  const float x = product * inner, square = x * x;
-  const float series =
-      product + product * square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
-  return square < 0.09f ? series : fmaf(-2.0f * limit, __fdividef(1.0f, fast_exp2(x * (2 * kLog2E)) + 1.0f), limit);
-}
-
 // The factor that turns weighted values into the output. Writes the row's LSE if `writes_lse`.
 template <class Call, class Place>
 DEVICE float finish_row(const Call& layer, const Place& query, float row_max, float row_sum, bool writes_lse) {
   if (layer.lse && writes_lse) layer.lse[i64{query.token} * kHeads + query.head] = row_max * kLn2 + logf(row_sum);
   const float sink = layer.sink_logits ? fast_exp2(layer.sink_logits[query.head] * kLog2E - row_max) : 0.0f;
   return row_sum == 0.0f ? 0.0f : __fdividef(1.0f, row_sum + sink);
-}
-
-// Applies the soft cap, if any. Returns the factor that makes a score of row `r` a base-2 logarithm. Scales are
-// positive.
-template <int N>
-DEVICE float2 to_scores(float (&products)[N], float2 scale, float softcap) {
-  if constexpr (kSoftcap) {
-    const float inner[2] = {fminf(scale.x / softcap, 1e38f), fminf(scale.y / softcap, 1e38f)};
-    const float limit[2] = {softcap / scale.x, softcap / scale.y};
-    UNROLL for (int i = 0; i < N; ++i) products[i] = capped(products[i], inner[i / 2 % 2], limit[i / 2 % 2]);
-  }
-  return {scale.x * kLog2E, scale.y * kLog2E};
 }
 
 // Weights as the left operand of a product, whose layout is the accumulator's in pairs.

@@ -2,9 +2,9 @@
 // warps meet only when a tile ends.
 #pragma once
 
-#include "common/alibi.cuh"
 #include "common/mma.cuh"
 #include "common/runs.cuh"
+#include "common/scores.cuh"
 #include "dense/decode_epilogue.cuh"
 #include "dense/producer.cuh"
 #include "dense/shrink.cuh"
@@ -205,7 +205,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
         const Block block = blocks[index];
         const int first = block.first + warp * kBoxKeys;
         const auto query_of = [&](int r) { return Query(layer, tile, stripe.head, lane_id() / 4 + 8 * r); };
-        const float2 rates = add_alibi(scores, to_scores(scores, scales, layer.softcap), layer, first, query_of);
+        const float2 rates = modify_scores(scores, scales, layer, [&] { return first; }, query_of);
         if (first < inner_lo || first + kBoxKeys > min(inner_hi, block.hi)) {
           const int key = own_first_key(first);
           const u32 needed = bits_within(block.lo, block.hi, key);

@@ -2,8 +2,8 @@
 // An iteration multiplies one block's keys and the previous block's values, and that pipeline goes on from job to job.
 #pragma once
 
-#include "common/alibi.cuh"
 #include "common/mma.cuh"
+#include "common/scores.cuh"
 #include "dense/prefill_epilogue.cuh"
 #include "dense/producer.cuh"
 #include "dense/shrink.cuh"
@@ -222,11 +222,8 @@ class Consumer {
     await_products<kPending>();
     pin(scores_);
     keys_.release();
-    rates_ = to_scores(scores_, scales, layer_.softcap);
-    if constexpr (kAlibi) {
-      const int first = Blocks(job().tile, kPrefillKeys)[index_].first;
-      rates_ = add_alibi(scores_, rates_, layer_, first, [&](int r) { return query_of(r); });
-    }
+    const auto first_key = [&] { return Blocks(job().tile, kPrefillKeys)[index_].first; };
+    rates_ = modify_scores(scores_, scales, layer_, first_key, [&](int r) { return query_of(r); });
   }
 
   DEVICE Query query_of(int r) const {

@@ -1,7 +1,7 @@
 // The latent kernel's QK consumer: its way through a stripe, its masks and its LSE.
 #pragma once
 
-#include "common/alibi.cuh"
+#include "common/scores.cuh"
 #include "mla/combine.cuh"
 #include "mla/products.cuh"
 
@@ -67,12 +67,10 @@ class QkConsumer : QkProduct<!kByBoxes || kFp8> {
 
   DEVICE void weigh(int index, bool edge, bool last) {
     multiply([] {});
-    float2 rates = to_scores(scores_, {scale_, scale_}, layer_.softcap);
-    if constexpr (kAlibi) {
-      const int row = 16 * warp_ + opaque(threadIdx.x) % 32u / 4;
-      const auto query_of = [&](int r) { return Query(layer_, tile(), own_head(), row + 8 * r); };
-      rates = add_alibi(scores_, rates, layer_, Blocks(tile(), kKeys)[index].first, query_of);
-    }
+    const int row = kAlibi ? 16 * warp_ + opaque(threadIdx.x) % 32u / 4 : 0;
+    const auto first_key = [&] { return Blocks(tile(), kKeys)[index].first; };
+    const auto query_of = [&](int r) { return Query(layer_, tile(), own_head(), row + 8 * r); };
+    const float2 rates = modify_scores(scores_, {scale_, scale_}, layer_, first_key, query_of);
     if (edge) hide(index);
     pass_weights(rates.x, last, [&] {
       if (kByBoxes && edge) clear_unneeded(Blocks(tile(), kKeys)[index]);
