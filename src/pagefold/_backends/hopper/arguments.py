@@ -7,15 +7,12 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import faults
+from pagefold._backends.hopper import structs
 from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._contract.calls import AttentionCall
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.schedule import Schedule, Step
 
-_STEP = struct.Struct("=12q 10q 4q 6q 14i")  # `Step` of plan/bounds.cuh
-_SHARED = struct.Struct("=7q 2i 2f q")
-LAYER = struct.Struct(f"=656s {_SHARED.size}s 13q 56x")  # `Layer` of common/layer.cuh
-_SIDE = struct.Struct("=128s 128s 4q 32x")
 _NO_VECTOR, _NO_TABLE, _NO_SPANS = (0,) * 3, (0,) * 4, (0,) * 10
 _LATENT_HALF = 256
 
@@ -43,7 +40,7 @@ def pack_step(
     offsets, seq_lens, table, spans, first_key, tree, rule, shard = step
     (forced_splits,), (buffer,), own_table = schedule.variant, schedule.buffers, schedule.page_table
     demands = buffer.data_ptr()
-    return _STEP.pack(
+    return structs.STEP.pack(
         *_indices(offsets),
         *_indices(seq_lens),
         *(_NO_VECTOR if first_key is None else _indices(first_key)),
@@ -89,7 +86,7 @@ def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
         if not aligned or min(*sizes, *map_strides) == 0 or max(sizes) >= 2**31 - BOX_KEYS or max(page, slot) >= 2**32:
             return None
         maps = (tensor_map(device, address, item, sizes, map_strides, box) for box in ([8, panels, 2, 1], [1, 1, 1, 1]))
-        packed += _SIDE.pack(*maps, address, page, slot, head)
+        packed += structs.SIDE.pack(*maps, address, page, slot, head)
     return packed + struct.pack("=2q", pages, slots)
 
 
@@ -97,7 +94,7 @@ def pack_shared(call: AttentionCall) -> bytes:
     """The fields of `Layer` that follow the cache's, and that all calls of these layouts share."""
     schedule, q, pool, scoring, out, _ = call
     scale_strides = [0 if scales is None else scales.stride(0) for scales in (pool.k_scale, pool.v_scale)]
-    return _SHARED.pack(
+    return structs.SHARED.pack(
         *(*q.stride()[:2], *out.stride()[:2], *scale_strides, fault_word()),
         *(q.shape[0], schedule.rows.shape[0], scoring.scale, scoring.softcap or 0.0),
         0 if schedule.page_table is None else schedule.page_table.shape[1],

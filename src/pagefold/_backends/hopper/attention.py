@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pagefold._backends import hopper
-from pagefold._backends.hopper import arguments, compiler, variant
+from pagefold._backends.hopper import arguments, compiler, structs, variant
 from pagefold._backends.hopper.arguments import Layout
 from pagefold._backends.hopper.variant import Variant
 from pagefold._backends.scratch import for_launch
@@ -57,7 +57,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
     fixed_bytes, scratch_bytes, words = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - fixed_bytes - variant.WORKSPACE_BYTES_PER_TOKEN * len(schedule.rows)
-    floats, pack = scratch_bytes // 4, arguments.LAYER.pack
+    floats, pack = scratch_bytes // 4, structs.LAYER.pack
 
     # Spelt out, since each call of a helper would add a hundredth to the host's time.
     def launch(call: AttentionCall) -> str | None:

@@ -9,6 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from pagefold._backends.hopper import structs
+
 _SOURCES = Path(__file__).with_name("cuda")
 _OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++20", b"-default-device", b"--ptxas-options=--verbose"]
 _OLDEST_NVRTC = (12, 3)
@@ -43,7 +45,8 @@ def _version() -> tuple[int, int]:
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    return {path.relative_to(_SOURCES).as_posix(): path.read_bytes() for path in sorted(_SOURCES.glob("*/*.cu*"))}
+    files = {path.relative_to(_SOURCES).as_posix(): path.read_bytes() for path in sorted(_SOURCES.glob("*/*.cu*"))}
+    return files | {"structs.h": structs.HEADER.encode()}
 
 
 def build(source: str, model_header: str, invariant: bool = False) -> tuple[bytes, str]:

@@ -1,7 +1,6 @@
 """Launches sparse/attend.cu: sparse attention over one or two latent caches, plain or packed."""
 
 import functools
-import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from pagefold._backends import faults, hopper, scratch
 from pagefold._backends.hopper import arguments, compiler, variant
+from pagefold._backends.hopper.structs import CALL, SOURCE
 from pagefold._contract import settings
 from pagefold._contract.calls import Launch, Source, SparseCall
 from pagefold._contract.formats import PLAIN, Packing
@@ -20,8 +20,6 @@ from pagefold._torch.allocate import empty
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
 
-_SOURCE = struct.Struct("=q 6I 9q")  # `Source` of sparse/call.cuh
-_CALL = struct.Struct(f"={2 * _SOURCE.size}s 12q 4I f 4x")
 _PARTIAL_BYTES = 64 * (512 + 4) * 4
 _BLOCK_KEYS = 64
 _MOST_SPLITS = 32  # `combine` has a lane for each
@@ -112,10 +110,10 @@ def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable
         if isinstance(keys, Tensor):
             lens_address = 0 if lens is None else lens.data_ptr()
             listed = keys.data_ptr(), *strides, lens_address, *of_lens
-            return _SOURCE.pack(pool.k.data_ptr(), *cache, width, *codes, *listed, 0, 0, 0)
+            return SOURCE.pack(pool.k.data_ptr(), *cache, width, *codes, *listed, 0, 0, 0)
         rows, table = keys.rows, keys.page_table
         planned = keys.buffers[0].data_ptr(), *((0, 0) if table is None else (table.shape[1], table.data_ptr()))
-        return _SOURCE.pack(pool.k.data_ptr(), *cache, len(rows), 0, 0, rows.data_ptr(), 0, 0, 0, 0, 0, *planned)
+        return SOURCE.pack(pool.k.data_ptr(), *cache, len(rows), 0, 0, rows.data_ptr(), 0, 0, 0, 0, 0, *planned)
 
     return Storage(listing, page_size, packing), pack
 
@@ -154,7 +152,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         # Not the stream's room, which another thread's kernel could overwrite between these two.
         held = empty((floats,), (1,), torch.float32, device) if floats else None
         stream, room = scratch.current_stream(device), 0 if held is None else held.data_ptr()
-        fields = _CALL.pack(
+        fields = CALL.pack(
             b"".join([pack(source) for (_, pack), source in zip(bound, sources, strict=True)]),
             *(q_address, *q_strides, out_address, *out_strides),
             *[0 if each is None else each.data_ptr() for each in (lse, max_logits, sink_logits)],

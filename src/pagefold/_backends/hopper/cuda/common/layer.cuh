@@ -19,7 +19,7 @@ DEVICE int slot_of(int source, int key) {
   return kPageSize ? u32(key) % max(kPageSize, 1) : int(min(u32(source) + key, 0x7fffffffu - kBoxKeys));
 }
 
-// Packed by `LAYER` in arguments.py: what calls share comes first. Strides are in elements.
+// What calls share comes first. Strides are in elements.
 struct Layer {
   Side keys, values;
   i64 pages, slots;  // a ragged cache is one page
@@ -44,8 +44,7 @@ struct Layer {
   DEVICE float score_scale(int kv_head) const { return kFp8 ? scale * k_scales[kv_head * k_scales_stride] : scale; }
   DEVICE float value_scale(int kv_head) const { return kFp8 ? v_scales[kv_head * v_scales_stride] : 1.0f; }
 };
-
-static_assert(sizeof(Layer) == 896);
+ASSERT_PACKED_LAYER;
 
 // For a whole warp. Other layers have pushed these out of L2 and their pages out of the TLB, so a first use would wait.
 DEVICE void prefetch_small_records(const Layer& layer) {

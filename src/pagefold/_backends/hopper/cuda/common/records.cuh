@@ -1,9 +1,11 @@
-// What the planner writes and the attention kernel reads. `model.h` holds a variant's constants (see variant.py).
+// What the planner writes and the attention kernel reads. `model.h` holds a variant's constants (see variant.py),
+// and `structs.h` asserts that arguments lie as structs.py packs them.
 #pragma once
 
 #include "common/ptx.cuh"
 
 #include "model.h"
+#include "structs.h"
 
 constexpr int kMaxLength = 1 << 30;
 constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the "KV heads" are head groups

@@ -38,7 +38,6 @@ struct GivenTable {
   DEVICE i64 page(int request, int key) const { return entry(request, u32(key) / max(kPageSize, 1)); }
 };
 
-// Packed by `_STEP` in arguments.py.
 struct Step {
   Indices offsets, seq_lens, first_key, tree;
   Spans given_spans, spans;  // the same, unless there are more than kMostScannedSpans: then as spans.py orders them
@@ -62,6 +61,7 @@ struct Step {
     return page / world * kSize + (holder == rank ? key % kSize : holder > rank ? kSize : 0);
   }
 };
+ASSERT_PACKED_STEP;
 
 // The last request that starts at or before the token; `requests` stands for the padding after them all.
 DEVICE int request_of(const Step& step, int token) {

@@ -27,7 +27,7 @@ struct Storage {
 constexpr Storage kStorages[] = {STORAGES};  // of the kSources selections, or just one if they are alike
 constexpr int kLastStorage = sizeof(kStorages) / sizeof(Storage) - 1;
 
-// Packed by `_SOURCE` in sparse.py. Strides are in bytes.
+// Strides are in bytes.
 struct Source {
   const char* cache;
   u32 page_stride, slot_stride;
@@ -56,6 +56,7 @@ struct Call {
   u32 tokens, whole, splits, jobs;
   float scale;
 };
+ASSERT_PACKED_CALL;
 
 // A row of a tile.
 struct Head {

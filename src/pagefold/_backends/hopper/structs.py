@@ -1,0 +1,69 @@
+"""The kernels' argument structs. The compiler asserts each field's offset and size, so C++ cannot drift from these."""
+
+import struct
+from collections.abc import Iterator
+
+Fields = dict[str, "str | Fields"]  # names in order, and the code in `struct` of each, or its own fields; _ is padding
+
+_INDICES: Fields = {"address entry_bytes stride": "q"}
+_STEP: Fields = {
+    "offsets seq_lens first_key tree": _INDICES,
+    "given_spans spans": {"values": _INDICES, "span_stride end_stride": "q"},
+    "table": {"values": _INDICES, "column_stride": "q"},
+    "rows work demands own_table own_width fault_word": "q",
+    "tokens requests span_count tree_len key_limit back ahead chunk sink_tokens span_back span_ahead": "i",
+    "rank world forced_splits": "i",
+}
+_SIDE: Fields = {"boxes rows": "128s", "address page_stride slot_stride head_stride": "q", "_": "32x"}
+_CACHE: Fields = {"keys values": _SIDE, "pages slots": "q"}
+_SHARED: Fields = {
+    "q_token_stride q_head_stride out_token_stride out_head_stride k_scales_stride v_scales_stride fault_word": "q",
+    "tokens planned_tokens": "i",
+    "scale softcap": "f",
+    "table.width": "q",
+}
+_OWN: Fields = {
+    "table.entries rows demands work counters scratch q out lse sink_logits alibi_slopes k_scales v_scales": "q",
+    "_": "56x",
+}
+_SOURCE: Fields = {
+    "cache": "q",
+    "page_stride slot_stride pages width slots_fault lens_fault": "I",
+    "slots token_stride column_stride lens lens_stride lens_bytes demands table.width table.entries": "q",
+}
+_SOURCES: Fields = {"sources[0] sources[1]": _SOURCE}
+_CALL: Fields = {
+    "q q_token_stride q_head_stride out out_token_stride out_head_stride": "q",
+    "lse max_logits sink_logits partials runs fault_word": "q",
+    "tokens whole splits jobs": "I",
+    "scale": "f",
+    "_": "4x",
+}
+
+
+def _flat(fields: Fields, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for names, code in fields.items():
+        for name in names.split():
+            yield from [(prefix + name, code)] if isinstance(code, str) else _flat(code, f"{prefix}{name}.")
+
+
+def _packer(*groups: Fields) -> struct.Struct:
+    """It takes each group but the last as bytes that were packed before."""
+    packed = [f"{_packer(group).size}s" for group in groups[:-1]]
+    return struct.Struct("=" + "".join(packed + [code for _, code in _flat(groups[-1])]))
+
+
+def _assertions(name: str, fields: Fields) -> str:
+    offset, macro = 0, f"#define ASSERT_PACKED_{name.upper()} "
+    for field, code in _flat(fields):
+        size = struct.calcsize("=" + code)
+        if not field.endswith("_"):  # NVRTC has no offsetof, and __INTADDR__ is its front end's way to one
+            holds = f"__INTADDR__(&(({name}*)0)->{field}) == {offset} && sizeof({name}::{field}) == {size}"
+            macro += f'static_assert({holds}, "{name}::{field} differs from structs.py"); '
+        offset += size
+    return f'{macro}static_assert(sizeof({name}) == {offset}, "the size of {name} differs from structs.py")\n'
+
+
+STEP, SIDE, SHARED, SOURCE = map(_packer, (_STEP, _SIDE, _SHARED, _SOURCE))
+LAYER, CALL = _packer(_CACHE, _SHARED, _OWN), _packer(_SOURCES, _CALL)
+HEADER = "".join(map(_assertions, ("Step", "Layer", "Call"), (_STEP, _CACHE | _SHARED | _OWN, _SOURCES | _CALL)))
