@@ -67,11 +67,6 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
-DEVICE float fast_log2(float x) {
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 template <Format F>
 DEVICE u32 pack(float low, float high) {
   u32 pair;

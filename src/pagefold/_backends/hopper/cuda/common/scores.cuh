@@ -13,17 +13,17 @@ DEVICE float capped(float product, float inner, float limit) {
 }
 
 // Applies the soft cap and then ALiBi, if any, to the block of keys from `first_key()` on. `query_of(r)` is the
-// thread's row r. Returns the factors that make the two rows' scores base-2 logarithms. Scales are positive.
+// thread's row r. Sets `rates`, which make the two rows' scores base-2 logarithms. Scales are positive.
 template <int N, class FirstKey, class QueryOf>
-DEVICE float2 modify_scores(float (&scores)[N], float2 scale, const Layer& layer, FirstKey first_key,
-                            QueryOf query_of) {
+DEVICE void modify_scores(float (&scores)[N], float2& rates, float2 scale, const Layer& layer, FirstKey first_key,
+                          QueryOf query_of) {
   if constexpr (kSoftcap) {
     const float inner[2] = {fminf(scale.x / layer.softcap, 1e38f), fminf(scale.y / layer.softcap, 1e38f)};
     const float limit[2] = {layer.softcap / scale.x, layer.softcap / scale.y};
     UNROLL for (int i = 0; i < N; ++i) scores[i] = capped(scores[i], inner[i / 2 % 2], limit[i / 2 % 2]);
   }
-  const float2 rates = {scale.x * kLog2E, scale.y * kLog2E};
-  if constexpr (!kAlibi) return rates;
+  rates = {scale.x * kLog2E, scale.y * kLog2E};
+  if constexpr (!kAlibi) return;
   const int first = first_key(), own_first = own_first_key(first);
   UNROLL for (int r = 0; r < 2; ++r) {
     const Query query = query_of(r);
@@ -47,5 +47,5 @@ DEVICE float2 modify_scores(float (&scores)[N], float2 scale, const Layer& layer
       });
     }
   }
-  return {1.0f, 1.0f};
+  rates = {1.0f, 1.0f};
 }

@@ -5,11 +5,11 @@
 
 #include "common/runs.cuh"
 
-class Segments {
+class SegmentTree {
  public:
   static constexpr int kKeys = kLatent ? kDecodeKeys : kPrefillKeys, kWhole = 30;
 
-  DEVICE explicit Segments(const Tile& tile)
+  DEVICE explicit SegmentTree(const Tile& tile)
       : first_(u32(tile.lo) / kKeys),
         last_(max((tile.hi - 1) / kKeys, first_)),
         sinks_(Blocks(tile, kKeys).sink_count()) {}

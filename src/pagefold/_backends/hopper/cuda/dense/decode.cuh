@@ -205,7 +205,8 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
         const Block block = blocks[index];
         const int first = block.first + warp * kBoxKeys;
         const auto query_of = [&](int r) { return Query(layer, tile, stripe.head, lane_id() / 4 + 8 * r); };
-        const float2 rates = modify_scores(scores, scales, layer, [&] { return first; }, query_of);
+        float2 rates;
+        modify_scores(scores, rates, scales, layer, [&] { return first; }, query_of);
         if (first < inner_lo || first + kBoxKeys > min(inner_hi, block.hi)) {
           const int key = own_first_key(first);
           const u32 needed = bits_within(block.lo, block.hi, key);

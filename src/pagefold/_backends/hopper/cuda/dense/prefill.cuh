@@ -145,7 +145,7 @@ class Consumer {
     return index_ != end_;
   }
 
-  DEVICE void start_segment() { end_ = uniform(Segments(job().tile).end_of(index_)), softmax_ = {}; }
+  DEVICE void start_segment() { end_ = uniform(SegmentTree(job().tile).end_of(index_)), softmax_ = {}; }
   DEVICE bool ends_job() const { return !kInvariant || end_ == uniform(job().end); }
 
   DEVICE float2& scales() const { return reinterpret_cast<float2*>(buffers_.staging[warp_] + 16 * 8)[lane_id() / 4]; }
@@ -223,7 +223,7 @@ class Consumer {
     pin(scores_);
     keys_.release();
     const auto first_key = [&] { return Blocks(job().tile, kPrefillKeys)[index_].first; };
-    rates_ = modify_scores(scores_, scales, layer_, first_key, [&](int r) { return query_of(r); });
+    modify_scores(scores_, rates_, scales, layer_, first_key, [&](int r) { return query_of(r); });
   }
 
   DEVICE Query query_of(int r) const {

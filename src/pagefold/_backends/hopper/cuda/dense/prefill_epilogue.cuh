@@ -14,7 +14,7 @@ struct Epilogue {
   // Whether the warp now holds its rows of the whole tile. In an invariant plan it comes with `block`'s segment.
   DEVICE bool completes(const Layer& layer, const Job& job, int block, int warp) {
     if constexpr (kInvariant)
-      return Segments(job.tile).climb(layer, job.tile.splitting(), block, job.head, warp, row_max, row_sum, sums);
+      return SegmentTree(job.tile).climb(layer, job.tile.splitting(), block, job.head, warp, row_max, row_sum, sums);
     if (__builtin_expect(job.splits + job.run == 1, 1)) return true;
     if (!end_run(uniform(job.run), layer, warp, row_max, row_sum, sums)) return false;
     return uniform(job.splits) == 1 || combine(layer, job, warp);

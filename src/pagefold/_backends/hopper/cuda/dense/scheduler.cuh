@@ -66,8 +66,8 @@ DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, in
   const Query first_row(layer, tile, head, 0);
   job.q = first_row.q(layer), job.out = first_row.out(layer);
   if constexpr (kInvariant) {
-    job.begin = Segments(tile).begin_of(split.number, tile.splitting().span);
-    job.end = Segments(tile).begin_of(split.number + 1, tile.splitting().span);
+    job.begin = SegmentTree(tile).begin_of(split.number, tile.splitting().span);
+    job.end = SegmentTree(tile).begin_of(split.number + 1, tile.splitting().span);
     return;
   }
   const u32 count = blocks.count(), each = count / split.splits, longer = count % split.splits;

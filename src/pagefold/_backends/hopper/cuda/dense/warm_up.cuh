@@ -27,7 +27,7 @@ DEVICE void warm_up(const Layer& layer) {
     const Queue& queue = work.queues[place_of(kDecodeRound)];
     if (int(blockIdx.x) >= min(queue.jobs, queue.first_free)) return;
     const Split& split = work.queued(kDecodeRound, layer.planned_tokens, queue.jobs / kKvHeads)[blockIdx.x / kKvHeads];
-    const auto begin = [&](int of) { return Segments(split.tile).begin_of(of, split.tile.splitting().span); };
+    const auto begin = [&](int of) { return SegmentTree(split.tile).begin_of(of, split.tile.splitting().span); };
     prefetch_blocks<kPrefillKeys>(layer, split.tile, begin(split.number), begin(split.number + 1),
                                   blockIdx.x % kKvHeads);
   } else {

@@ -62,7 +62,8 @@ class PvConsumer {
     const Tile& tile = StripeTile(layer_, tile_).tile;
     float row_max[2] = {state.x, state.y}, row_sum[2] = {state.z, state.w}, factors[2] = {};
     if (16 * warp_ >= uniform(tile.count) * kGroup) return;
-    if (!Segments(tile).climb(layer_, tile.splitting(), block, own_head(), 4 * half_ + warp_, row_max, row_sum, sums_))
+    if (!SegmentTree(tile).climb(layer_, tile.splitting(), block, own_head(), 4 * half_ + warp_, row_max, row_sum,
+                                 sums_))
       return;
     const bool writes_lse = half_ == 0 && opaque(threadIdx.x) % 4u == 0;
     UNROLL for (int r = 0; r < 2; ++r)

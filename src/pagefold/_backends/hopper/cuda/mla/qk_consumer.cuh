@@ -70,7 +70,8 @@ class QkConsumer : QkProduct<!kByBoxes || kFp8> {
     const int row = kAlibi ? 16 * warp_ + opaque(threadIdx.x) % 32u / 4 : 0;
     const auto first_key = [&] { return Blocks(tile(), kKeys)[index].first; };
     const auto query_of = [&](int r) { return Query(layer_, tile(), own_head(), row + 8 * r); };
-    const float2 rates = modify_scores(scores_, {scale_, scale_}, layer_, first_key, query_of);
+    float2 rates;
+    modify_scores(scores_, rates, {scale_, scale_}, layer_, first_key, query_of);
     if (edge) hide(index);
     pass_weights(rates.x, last, [&] {
       if (kByBoxes && edge) clear_unneeded(Blocks(tile(), kKeys)[index]);

@@ -51,7 +51,7 @@ struct StripeTile {
   }
   // Of the run from `block` on, which is summed without a border. Unless kInvariant, the first is the short one.
   DEVICE int end_from(int block) const {
-    return kInvariant ? uniform(Segments(tile).end_of(block)) : block + 1 + u32(end() - block - 1) % kRunBlocks;
+    return kInvariant ? uniform(SegmentTree(tile).end_of(block)) : block + 1 + u32(end() - block - 1) % kRunBlocks;
   }
   DEVICE Holders holders() const {
     return index == stripe.first_tile ? stripe.of_first : index + 1 == stripe.end_tile ? stripe.of_last : Holders{0, 1};

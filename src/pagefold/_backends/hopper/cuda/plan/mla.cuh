@@ -86,7 +86,7 @@ DEVICE void deal_splits(const Step& step, const Tiles& tiles, i64 total, int str
     __syncthreads();
     i64 own = 0;
     tiles.for_each([&](Tile& tile) {
-      const int span = Segments(tile).span_for(limit), needs = Segments(tile).slots(span);
+      const int span = SegmentTree(tile).span_for(limit), needs = SegmentTree(tile).slots(span);
       tile.set_splitting(span, needs ? atomicAdd(&slots, needs) : 0), own += needs;
     });
     if (sum_of(own) * kKvHeads <= kPrefillSlots) break;
@@ -96,10 +96,10 @@ DEVICE void deal_splits(const Step& step, const Tiles& tiles, i64 total, int str
     const i64 place = stripe * total / stripes;
     const int index = tile_at(tiles, place);
     const Tile& tile = tiles.first[index];
-    const Segments segments(tile);
+    const SegmentTree tree(tile);
     const int blocks = Blocks(tile, kDecodeKeys).count(), done = max(int(place - tile.start) - tile_cost, 0);
-    const int span = tile.splitting().span, split = segments.split_of(min(done, blocks - 1), span);
-    const int before = segments.begin_of(split, span), after = segments.begin_of(split + 1, span);
+    const int span = tile.splitting().span, split = tree.split_of(min(done, blocks - 1), span);
+    const int before = tree.begin_of(split, span), after = tree.begin_of(split + 1, span);
     const int cut = done - before <= after - done ? before : after;
     return cut < blocks ? int2{index, cut} : int2{index + 1, 0};
   });

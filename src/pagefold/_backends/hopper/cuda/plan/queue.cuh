@@ -13,9 +13,9 @@ struct Cut {
   DEVICE Cut(const Tile& tile, int limit) {
     const int blocks = Blocks(tile, kPrefillKeys).count();
     if constexpr (kInvariant) {
-      const Segments segments(tile);
-      span = segments.span_for(limit), splits = segments.splits(span);
-      longest = min(blocks, 1 << span), slots = segments.slots(span);
+      const SegmentTree tree(tile);
+      span = tree.span_for(limit), splits = tree.splits(span);
+      longest = min(blocks, 1 << span), slots = tree.slots(span);
     } else {
       splits = ceil_div(blocks, limit), longest = ceil_div(blocks, splits), slots = splits > 1 ? splits : 0;
     }
