@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pagefold._backends import hopper
-from pagefold._backends.hopper import arguments, compiler, variant
+from pagefold._backends.hopper import arguments, compiler, structs, variant
 from pagefold._backends.hopper.arguments import Layout
 from pagefold._backends.hopper.variant import Variant
 from pagefold._backends.scratch import for_launch
@@ -23,8 +23,8 @@ _UNALIGNED = "the rows of its q or out do not start at multiples of 16 bytes"
 def _attender(chosen: Variant, device: int) -> "Kernel":
     from pagefold._backends.hopper.driver import Kernel
 
-    cubin = compiler.cubin_of("latent.cu" if chosen.geometry.latent else "attend.cu", chosen.header())
-    return Kernel(cubin, "attend", device, variant.SHARED_BYTES)
+    source = "mla/attend.cu" if chosen.geometry.latent else "dense/attend.cu"
+    return Kernel(compiler.cubin_of(source, chosen.header(), chosen.invariant), "attend", device, variant.SHARED_BYTES)
 
 
 @functools.lru_cache(64)
@@ -52,12 +52,12 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     if any(stride % 8 for stride in q.stride()[:2] + out.stride()[:2]):
         return lambda *_: _UNALIGNED
     device, geometry, invariant = q.get_device(), pool.geometry(q), schedule.invariant
-    blocks, shared = hopper.processors(device), arguments.pack_shared(like)
-    chosen = Variant(geometry, blocks, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
+    ctas, shared = hopper.processors(device), arguments.pack_shared(like)
+    chosen = Variant(geometry, ctas, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
-    fixed_bytes, scratch_bytes, words = variant.sizes(geometry, blocks, invariant)
+    fixed_bytes, scratch_bytes, words = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - fixed_bytes - variant.WORKSPACE_BYTES_PER_TOKEN * len(schedule.rows)
-    floats, pack = scratch_bytes // 4, arguments.LAYER.pack
+    floats, pack = scratch_bytes // 4, structs.LAYER.pack
 
     # Spelt out, since each call of a helper would add a hundredth to the host's time.
     def launch(call: AttentionCall) -> str | None:
@@ -87,7 +87,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             0 if pool.k_scale is None else pool.k_scale.data_ptr(),
             0 if pool.v_scale is None else pool.v_scale.data_ptr(),
         )
-        kernel.launch(blocks, stream, layer)
+        kernel.launch(ctas, stream, layer)
         return None
 
     return launch

@@ -24,7 +24,7 @@ def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel"
     from pagefold._backends.hopper.driver import Kernel
 
     processors = hopper.processors(device)
-    cubin = compiler.cubin_of("plan.cu", Variant(geometry, processors, invariant=invariant).header())
+    cubin = compiler.cubin_of("plan/plan.cu", Variant(geometry, processors, invariant=invariant).header(), invariant)
     fixed_bytes = variant.sizes(geometry, processors, invariant).workspace_bytes
     return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device), fixed_bytes
 
@@ -41,9 +41,9 @@ def prepare(
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     by_keys = geometry.latent if geometry.page_size is None else geometry.page_size % variant.BOX_KEYS
-    loader = "key by key" if by_keys else "by TMA"
+    loading = "key by key" if by_keys else "by TMA"
     kind = "invariant" if schedule.invariant else "persistent"
-    return f"one {kind} kernel on {hopper.processors(schedule.rows.get_device())} processors, loading {loader}"
+    return f"one {kind} kernel on {hopper.processors(schedule.rows.get_device())} processors, loading {loading}"
 
 
 def fill(call: PlanCall) -> None:
