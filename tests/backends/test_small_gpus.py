@@ -23,7 +23,7 @@ kernels = harness.compile_instead_of_launching(75)
 harness.make_case([(40, 40)], heads=(4, 1), dims=(128, 128)).run()
 harness.make_sparse([("fp8_656", 64)], tokens=1, page_size=64).run()
 harness.make_case([(1, 5)], dims=(16, 16), dtype=harness.torch.bfloat16, kv_dtype=harness.torch.float8_e5m2).run()
-print(*(kernel.metadata.shared for kernel in kernels if kernel.name.endswith("attend")))
+print(*(kernel.metadata.shared for kernel in kernels if "attend" in kernel.name))
 """
 
 

@@ -96,14 +96,14 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
         assert {kernel["name"] for kernel in report[model]} == {
             "_write_rows",
             "_write_work",
-            "_attend",
+            "attend_dense",
             "_merge",
             "_append",
         }
         assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[model]), report[model]
     assert any(kernel["name"] == "attend" and kernel["tensor_cores"] for kernel in report[sparse])
     assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[sparse]), report[sparse]
-    decode, prefill = (kernel for kernel in report["llama"] if kernel["name"] == "_attend")
+    decode, prefill = (kernel for kernel in report["llama"] if kernel["name"] == "attend_dense")
     for kernel in (decode, prefill, *(report[name][-1] for name in invariant)):
         assert kernel["shared"] <= shared_kib * 1024
         assert kernel["tensor_cores"] and kernel["async_copies"], kernel

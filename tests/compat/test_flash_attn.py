@@ -200,10 +200,11 @@ def test_vllms_call_on_pages_with_empty_requests(backend, poison, fa_version, em
 
 def test_the_lse_counts_a_sink(device):
     new = maker(device)
-    q, k, v, sinks = new(5, 4, 64), new(3, 2, 64), new(3, 2, 64), new(4)
+    q, k, v, sinks = new(5, 4, 64), new(3, 2, 64), new(3, 2, 64), new(4).double()
     offsets = cumulative([5], device), cumulative([3], device)
     out, lse = flash_attn_varlen_func(q, k, v, *offsets, causal=True, s_aux=sinks, return_softmax_lse=True)
     check(out, lse, [(q, k, v)], causal=True, s_aux=sinks)
+    assert lse.dtype == torch.float32
 
 
 def test_slopes_that_are_expanded_over_the_batch(device):

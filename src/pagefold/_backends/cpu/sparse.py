@@ -6,10 +6,7 @@ from pagefold._backends.cpu import arguments, chosen_isa, library
 from pagefold._backends.cpu.arguments import DTYPES, address, bind_pool, pack, view
 from pagefold._backends.cpu.checks import check_scales
 from pagefold._contract import settings
-from pagefold._contract.calls import (
-    Launch,
-    SparseCall,
-)
+from pagefold._contract.calls import Launch, SparseCall
 
 _CALL = struct.Struct("=21qd")
 

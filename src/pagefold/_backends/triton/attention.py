@@ -54,7 +54,7 @@ def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionC
     raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None
     fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
     attend = Relauncher(
-        flash.attend,
+        flash.attend_dense,
         num_warps=tile.warps,
         num_stages=tile.stages,
         # Fusing the scale into `score - row_max` would leave the rounding error of a huge maximum in the exponent.

@@ -5,9 +5,7 @@ import triton.language as tl
 
 from pagefold._backends.triton import formats, runs, segments, softmax
 from pagefold._backends.triton.faults import checked_scales, cut_request, judge
-from pagefold._backends.triton.launch import (
-    kernel,
-)
+from pagefold._backends.triton.launch import kernel
 from pagefold._backends.triton.main_loop import sweep
 from pagefold._backends.triton.records import CUT, TILE, field
 
@@ -15,7 +13,7 @@ _AUDITED = tl.constexpr(16)  # tokens at a time
 
 
 @kernel("tiles", "cuts", "partials", "rows", "q", "k", "v", "out")
-def attend(
+def attend_dense(
     tiles: tl.tensor,
     cuts: tl.tensor,
     counts: tl.tensor,  # the audit's, the seats', and then each stripe's arrivals for the split tile that begins in it

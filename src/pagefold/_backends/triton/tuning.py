@@ -101,9 +101,7 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
     widened = block * item if geometry.format.dtype.itemsize == 1 else 0
     asynchronous = 90 <= gpu.arch < 120 and tiling.rows >= 64  # such a product holds its block during the next trip too
     in_flight = block * geometry.format.dtype.itemsize * max(1, tiling.stages - (not asynchronous))
-    if (
-        packing := geometry.format.packing
-    ):  # products that load their operands into tensor cores get a decoded block each
+    if packing := geometry.format.packing:  # products that load operands into tensor cores get a decoded block each
         in_flight = tiling.keys * (packing.token_bytes + 64) * max(1, tiling.stages - 1)
         widened *= 1 if asynchronous or item == 4 else 2
     if widened and tiling.stages == 1:  # the bytes go straight to registers
@@ -166,9 +164,8 @@ def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     rows = most_rows if wide else min(padded(geometry.heads), most_rows)
     best = Tiling(rows, 64, 8, 2 if rows == 64 else 3, 1)
     if rows == 16 and (geometry.format.dtype.itemsize == 1 or shared_bytes(gpu, best, geometry) > gpu.shared_bytes):
-        return Tiling(
-            rows, 32, 4, 2 if geometry.format.packing else 3, 2
-        )  # a warp takes 8 keys, so more warps would repeat the scores
+        # A warp takes 8 keys, so more warps would repeat the scores.
+        return Tiling(rows, 32, 4, 2 if geometry.format.packing else 3, 2)
     return best
 
 
