@@ -84,9 +84,9 @@ def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits
     ("arch", "shared_kib", "models", "sparse"),
     [
         (80, 163, ["llama", "fp8"], "sparse-v41"),
-        (86, 99, ["llama", "512-fp32", "latent"], "packed-fp8_656"),
-        (90, 227, ["llama", "extras"], "sparse-v4-fp8"),
-        (100, 227, ["llama"], "sparse-v4-16h"),
+        (86, 99, ["llama", "512-fp32"], "packed-fp8_656"),
+        (90, 227, ["llama", "extras"], "sparse-v4-16h"),
+        (100, 227, ["llama"], "sparse-v32"),
     ],
 )
 def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):

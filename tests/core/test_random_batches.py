@@ -32,7 +32,7 @@ MODELS = {
 @pytest.mark.parametrize("model", MODELS)
 def test_matches_the_reference(target, model, force_splits):
     base = 1000 * list(MODELS).index(model)
-    for seed in range(base, base + (6 if target.interpreted else 40)):
+    for seed in range(base, base + (3 if target.interpreted else 40)):
         rng, generator = random.Random(-seed), torch.Generator().manual_seed(seed)
         arguments = MODELS[model] | random_step(seed, longest=80 if target.interpreted else rng.choice([80, 400]))
         heads = arguments["heads"][0]

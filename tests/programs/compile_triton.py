@@ -12,6 +12,7 @@ import tempfile
 from types import SimpleNamespace
 
 os.environ.pop("TRITON_INTERPRET", None)
+os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # which would only take time
 
 import torch
 import triton
