@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
+from pagefold._contract.calls import quick
 from pagefold._contract.formats import FORMATS, KvFormat
 from pagefold._contract.geometry import Pool
 from pagefold._torch.gate import admit, mark_written
@@ -109,7 +110,7 @@ def _reader(
     if hasattr(kind, "_fields"):
         fields = typing.get_type_hints(kind, include_extras=True).items()
         readers = [_reader(each, (*path, name), written, stand_ins, parameters) for name, each in fields]
-        return lambda arguments: tuple.__new__(kind, [read(arguments) for read in readers])
+        return lambda arguments: quick(kind, [read(arguments) for read in readers])
     add(path[-1], _declared(kind))
     if path[-1] == "out":
         add("out_view", "SymInt[]")

@@ -55,9 +55,9 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     ctas, shared = hopper.processors(device), arguments.pack_shared(like)
     chosen = Variant(geometry, ctas, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
-    fixed_bytes, scratch_bytes, words = variant.sizes(geometry, ctas, invariant)
-    work_offset = schedule.buffers[0].nbytes - fixed_bytes - variant.WORKSPACE_BYTES_PER_TOKEN * len(schedule.rows)
-    floats, pack = scratch_bytes // 4, structs.LAYER.pack
+    sizes = variant.sizes(geometry, ctas, invariant)
+    work_offset = schedule.buffers[0].nbytes - sizes.workspace_for(len(schedule.rows))
+    words, floats, pack = sizes.counter_words, sizes.scratch_bytes // 4, structs.LAYER.pack
 
     # Spelt out, since each call of a helper would add a hundredth to the host's time.
     def launch(call: AttentionCall) -> str | None:

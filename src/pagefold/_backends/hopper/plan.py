@@ -19,14 +19,13 @@ if TYPE_CHECKING:
 
 
 @functools.cache
-def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel", "Kernel", int]:
-    """Its two kernels, and the bytes of a workspace without tokens."""
+def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel", "Kernel", variant.Sizes]:
     from pagefold._backends.hopper.driver import Kernel
 
     processors = hopper.processors(device)
     cubin = compiler.cubin_of("plan/plan.cu", Variant(geometry, processors, invariant=invariant).header(), invariant)
-    fixed_bytes = variant.sizes(geometry, processors, invariant).workspace_bytes
-    return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device), fixed_bytes
+    sizes = variant.sizes(geometry, processors, invariant)
+    return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device), sizes
 
 
 def prepare(
@@ -34,8 +33,8 @@ def prepare(
 ) -> tuple[tuple[int, ...], Vectors]:
     """One kernel and one grid serve every batch, so lengths are of no use. A `Workspace` follows the demands."""
     words, dtype = demands_of(capacity)
-    fixed_bytes = variant.sizes(geometry, hopper.processors(device.index), hints.invariant).workspace_bytes
-    words += (fixed_bytes + variant.WORKSPACE_BYTES_PER_TOKEN * capacity.tokens) // 4
+    sizes = variant.sizes(geometry, hopper.processors(device.index), hints.invariant)
+    words += sizes.workspace_for(capacity.tokens) // 4
     return (settings.forced_splits or 0,), ((words, dtype),)
 
 
@@ -52,10 +51,9 @@ def fill(call: PlanCall) -> None:
     if not tokens:
         return
     device = schedule.rows.get_device()
-    (write_rows, plan, fixed_bytes), stream = _planner(geometry, device, schedule.invariant), current_stream(device)
-    workspace_bytes = fixed_bytes + variant.WORKSPACE_BYTES_PER_TOKEN * tokens
+    (write_rows, plan, sizes), stream = _planner(geometry, device, schedule.invariant), current_stream(device)
     ordered_spans = None if step.spans is None else spans.searchable(step.spans)
-    packed = arguments.pack_step(schedule, tokens, workspace_bytes, step, ordered_spans, geometry.page_size)
+    packed = arguments.pack_step(schedule, tokens, sizes.workspace_for(tokens), step, ordered_spans, geometry.page_size)
     if tokens > plan.threads:
         write_rows.launch(-(-tokens // write_rows.threads), stream, packed)
     plan.launch(1 + (min(step.seq_lens.numel(), SUMMARY_WORDS) or 1), stream, packed)

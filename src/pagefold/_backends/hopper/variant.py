@@ -121,6 +121,9 @@ class Sizes(NamedTuple):
     scratch_bytes: int
     counter_words: int
 
+    def workspace_for(self, tokens: int) -> int:
+        return self.workspace_bytes + WORKSPACE_BYTES_PER_TOKEN * tokens
+
 
 def run_bytes(geometry: Geometry) -> int:
     """Of `Runs`."""
