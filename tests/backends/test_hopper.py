@@ -55,6 +55,18 @@ def hopper_plan(case):
     return plan
 
 
+def assert_same_bits_on_a_crowded_gpu(case):
+    plan, streams = hopper_plan(case), [torch.cuda.Stream() for _ in range(8)]
+    alone = case.run(plan)
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+    for result in [case.run(plan) for _ in range(5)]:
+        assert_same_bits(result, alone)
+
+
 def prefix_jobs(plan):
     return plan._schedule.buffers[0][demands_of(plan._capacity)[0]].item()  # `Workspace::queues`
 
@@ -236,15 +248,7 @@ class TestOnHopper:
     def test_a_mixed_step_beside_a_kernel_that_holds_processors(self):
         """Some blocks then share a processor, one after the other, and must still take different roles."""
         case = make_case([(1, 3000)] * 8 + [(300, 900)], "cuda", heads=(32, 8))
-        plan, streams = hopper_plan(case), [torch.cuda.Stream() for _ in range(8)]
-        alone = case.run(plan)
-        torch.cuda._sleep(1)
-        torch.cuda.synchronize()
-        for stream in streams:
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(10**8)
-        for result in [case.run(plan) for _ in range(5)]:
-            assert_same_bits(result, alone)
+        assert_same_bits_on_a_crowded_gpu(case)
 
     @pytest.mark.parametrize("request_index", [0, 5])
     def test_a_shared_prefix_that_changes_after_planning(self, request_index, force_splits):

@@ -7,7 +7,15 @@ from dataclasses import replace
 import pytest
 import torch
 from backends.test_gpu import captured, replayed
-from backends.test_hopper import BF16, E4M3, E5M2, hopper_plan, needs_hopper, needs_nvrtc
+from backends.test_hopper import (
+    BF16,
+    E4M3,
+    E5M2,
+    assert_same_bits_on_a_crowded_gpu,
+    hopper_plan,
+    needs_hopper,
+    needs_nvrtc,
+)
 from support.cases import Guarded, assert_same_bits, indices, make_case, pending_fault, random_step
 from support.sharding import shard_of
 
@@ -112,15 +120,7 @@ class TestOnHopper:
         """Beside kernels that hold processors, the last blocks start only when the first have given up waiting."""
         force_splits(132)
         case = latent_case([(1, 9000), (1, 5000)], model)
-        plan, streams = hopper_plan(case), [torch.cuda.Stream() for _ in range(8)]
-        alone = case.run(plan)
-        torch.cuda._sleep(1)
-        torch.cuda.synchronize()
-        for stream in streams:
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(10**8)
-        for result in [case.run(plan) for _ in range(5)]:
-            assert_same_bits(result, alone)
+        assert_same_bits_on_a_crowded_gpu(case)
 
     @pytest.mark.parametrize("model", ["16", "512"])
     def test_scores_that_climb_from_block_to_block(self, model, force_splits):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _PARTIAL_BYTES = 64 * (512 + 4) * 4
 _BLOCK_KEYS = 64
-_MOST_SPLITS = 32  # `combine` has a lane for each
+_MOST_SPLITS = 32
 _PLANNED_KEYS = 1024  # a guess, since only the device knows how many keys a plan shows
 
 
@@ -83,7 +83,7 @@ def _kernels(chosen: Variant, device: int) -> tuple["Kernel", "Kernel"]:
     from pagefold._backends.hopper.driver import Kernel
 
     cubin = compiler.cubin_of("sparse/attend.cu", chosen.header(hopper.processors(device)))
-    return Kernel(cubin, "attend", device, variant.SHARED_BYTES), Kernel(cubin, "combine", device)
+    return Kernel(cubin, "attend", device, variant.SHARED_BYTES), Kernel(cubin, "combine_splits", device)
 
 
 def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable[[Source], bytes]] | None:

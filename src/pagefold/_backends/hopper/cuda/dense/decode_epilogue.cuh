@@ -1,7 +1,7 @@
 // The epilogue of a decode tile: combining the warps' states, then the splits of a tile, and writing the output.
 #pragma once
 
-#include "common/softmax.cuh"
+#include "common/combine.cuh"
 
 namespace decode {
 
@@ -21,50 +21,29 @@ DEVICE int column_of(int element) {
   return kFp8 ? element / 8 * 16 + 4 * t + element % 2 * 2 + element / 4 % 2 : element / 4 * 8 + 2 * t + element % 2;
 }
 
-// Four columns of a row's softmax state.
-struct Slice {
-  float4 sums = {};
-  float row_max = minus_infinity(), row_sum = 0.0f;
-};
-
-// Combines `count` rows of partials, `stride` floats apart, into `slice` in order. kAtOnce of them are read together.
+// Takes four columns of `count` rows of partials, `stride` floats apart, into `slice`.
 template <int kAtOnce, bool kGlobal>
-DEVICE Slice combine(const float* rows, int stride, int count, int column, Slice slice = {}, int state_at = kValueDim) {
+DEVICE Slice<> combine_rows(const float* rows, int stride, int count, int column, Slice<> slice = {},
+                            int state_at = kValueDim) {
   const auto read = [](const auto* address) { return kGlobal ? __ldcg(address) : *address; };
-  for (int first = 0; first < count; first += kAtOnce, rows += kAtOnce * stride) {
-    float4 sums[kAtOnce];
-    float2 state[kAtOnce];
-    UNROLL for (int i = 0; i < kAtOnce; ++i) {
-      sums[i] = {}, state[i] = {minus_infinity()};
-      if (first + i < count) sums[i] = read(reinterpret_cast<const float4*>(rows + i * stride + column));
-      if (first + i < count) state[i] = read(reinterpret_cast<const float2*>(rows + i * stride + state_at));
-    }
-    float row_max = slice.row_max;
-    UNROLL for (int i = 0; i < kAtOnce; ++i) row_max = fmaxf(row_max, state[i].x);
-    const float reference = reference_of(row_max), decay = fast_exp2(slice.row_max - reference);
-    float4& s = slice.sums;
-    slice = {{s.x * decay, s.y * decay, s.z * decay, s.w * decay}, row_max, slice.row_sum * decay};
-    UNROLL for (int i = 0; i < kAtOnce; ++i) {
-      const float weight = fast_exp2(state[i].x - reference);
-      s = {s.x + sums[i].x * weight, s.y + sums[i].y * weight, s.z + sums[i].z * weight, s.w + sums[i].w * weight};
-      slice.row_sum += state[i].y * weight;
-    }
-  }
+  slice.take<kAtOnce>(
+      count, [&](int i) { return read(reinterpret_cast<const float2*>(rows + i * stride + state_at)); },
+      [&](int i, int) { return read(reinterpret_cast<const float4*>(rows + i * stride + column)); });
   return slice;
 }
 
-DEVICE void store(float* row, int column, const Slice& slice, int state_at) {
-  *reinterpret_cast<float4*>(row + column) = slice.sums;
-  if (column == 0) *reinterpret_cast<float2*>(row + state_at) = {slice.row_max, slice.row_sum};
+DEVICE void store(float* row, int column, const Slice<>& slice, int state_at) {
+  *reinterpret_cast<float4*>(row + column) = slice.quad();
+  if (column == 0) *reinterpret_cast<float2*>(row + state_at) = slice.row();
 }
 
-DEVICE void write_out(const Layer& layer, const Tile& tile, int head, int row, int column, Slice slice,
+DEVICE void write_out(const Layer& layer, const Tile& tile, int head, int row, int column, Slice<> slice,
                       float value_scale) {
   const Query query(layer, tile, head, row);
   if (kFindsPrefixes && tile.prefix >= 0)
-    slice = combine<1, true>(query.prefix_partial(layer, tile), 0, 1, column, slice);
-  const float factor = finish_row(layer, query, slice.row_max, slice.row_sum, column == 0) * value_scale;
-  const float4 s = slice.row_sum == 0.0f ? float4{} : slice.sums;
+    slice = combine_rows<1, true>(query.prefix_partial(layer, tile), 0, 1, column, slice);
+  const float factor = finish_row(layer, query, slice.row_max[0], slice.row_sum[0], column == 0) * value_scale;
+  const float4 s = slice.row_sum[0] == 0.0f ? float4{} : slice.quad();
   *reinterpret_cast<uint2*>(query.out(layer) + column) = {pack<kFormat>(s.x * factor, s.y * factor),
                                                           pack<kFormat>(s.z * factor, s.w * factor)};
 }
@@ -100,7 +79,7 @@ DEVICE void finish_tile(const Layer& layer, const Stripe& stripe, const Tile& ti
     }
     named_sync(kMeeting, kThreads);
     for_each_slice(warp, min(rows - first_row, kRowsAtOnce), [&](int row, int column) {
-      const Slice slice = combine<kWarps, false>(meeting.rows[0][row], kRowsAtOnce * kExchangeRow, kWarps, column);
+      const auto slice = combine_rows<kWarps, false>(meeting.rows[0][row], kRowsAtOnce * kExchangeRow, kWarps, column);
       if (holders.count == 1) return write_out(layer, tile, stripe.head, first_row + row, column, slice, value_scale);
       store(partial(stripe.number, first_row + row), column, slice, kValueDim);
     });
@@ -122,7 +101,7 @@ DEVICE void finish_tile(const Layer& layer, const Stripe& stripe, const Tile& ti
     if (!meeting.combines) return;
     for_each_slice(warp, rows, [&](int row, int column) {
       const int stride = apart * kKvHeads * kDecodeRows * kPartialRow;
-      const Slice slice = combine<16, true>(partial(first, row), stride, count, column, {}, kValueDim + 2 * level);
+      const auto slice = combine_rows<16, true>(partial(first, row), stride, count, column, {}, kValueDim + 2 * level);
       if (level < grouped) return store(partial(first, row), column, slice, kValueDim + 2);
       write_out(layer, tile, stripe.head, row, column, slice, value_scale);
     });

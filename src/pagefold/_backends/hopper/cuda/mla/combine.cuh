@@ -2,7 +2,7 @@
 // share the work of combining it.
 #pragma once
 
-#include "common/softmax.cuh"
+#include "common/combine.cuh"
 #include "mla/partial.cuh"
 #include "mla/stripe.cuh"
 
@@ -92,46 +92,32 @@ DEVICE void combine_slice(const Layer& layer, const SplitTile& split_tile, Duty 
     const Query query(layer, split_tile.tile, own_head(), row);
 
     const Partial* partial = &partial_of(layer, holders, holders.first + way * kSplits);
-    const float4* quads = partial->sums[row] + quad;
-    const int real = query.live ? holders.count - way * kSplits : 0;
-    float2 states[kSplits];
-    float4 given[kSplits][kVectors] = {};
-    UNROLL for (int i = 0; i < kSplits; ++i) {
-      states[i] = {minus_infinity()};
-      if (i >= real) continue;
-      states[i] = __ldcg(&partial[i * kKvHeads].states[row]);
-      UNROLL for (int j = 0; j < kVectors; ++j)
-        given[i][j] = __ldcg(quads + i * kKvHeads * sizeof(Partial) / 16 + j * width);
-    }
-    float row_max = minus_infinity(), row_sum = 0.0f;
-    UNROLL for (const float2& state : states) row_max = fmaxf(row_max, state.x);
-#pragma unroll 1
-    for (int distance = width; distance < width << way_bits; distance *= 2)
-      row_max = fmaxf(row_max, __shfl_xor_sync(kWholeWarp, row_max, distance));
-    float4 sums[kVectors] = {};
-    UNROLL for (int i = 0; i < kSplits; ++i) {
-      const float weight = fast_exp2(states[i].x - reference_of(row_max));
-      row_sum += states[i].y * weight;
-      UNROLL for (int j = 0; j < kVectors; ++j) {
-        float4 &s = sums[j], &p = given[i][j];
-        s = {s.x + p.x * weight, s.y + p.y * weight, s.z + p.z * weight, s.w + p.w * weight};
-      }
-    }
+    Slice<kVectors> slice;
+    slice.template take<kSplits>(
+        query.live ? min(holders.count - int(way) * kSplits, kSplits) : 0,
+        [&](int i) { return __ldcg(&partial[i * kKvHeads].states[row]); },
+        [&](int i, int j) { return __ldcg(partial[i * kKvHeads].sums[row] + quad + j * width); });
 #pragma unroll 1
     for (int distance = width; distance < width << way_bits; distance *= 2) {
-      const auto add = [&](float& value) { value += __shfl_xor_sync(kWholeWarp, value, distance); };
-      add(row_sum);
-      UNROLL for (float4& s : sums) add(s.x), add(s.y), add(s.z), add(s.w);
+      const auto across = [&](auto own) {
+        UNROLL for (int i = 0; i < sizeof(own) / 4; ++i)
+          (&own.x)[i] = __shfl_xor_sync(kWholeWarp, (&own.x)[i], distance);
+        return own;
+      };
+      const auto row_across = [&](int) { return across(slice.row()); };
+      slice.template take<1>(1, row_across, [&](int, int j) { return across(slice.quad(j)); });
     }
+    const auto [row_max, row_sum] = slice.row();
     const bool writes = query.live && way == 0;
     const float factor =
         query.live ? finish_row(layer, query, row_max, row_sum, writes && quad == 0) * cache_scale(layer) : 0.0f;
     short* out = query.out(layer);
-    UNROLL for (int j = 0; j < kVectors; ++j) write_quad(out + column_of(quad + j * width), sums[j], factor, writes);
+    UNROLL for (int j = 0; j < kVectors; ++j)
+      write_quad(out + column_of(quad + j * width), slice.quad(j), factor, writes);
   }
 }
 
-DEVICE void combine(const Layer& layer, const SplitTile& split_tile, Duty duty, int warp) {
+DEVICE void combine_splits(const Layer& layer, const SplitTile& split_tile, Duty duty, int warp) {
   const int splits = uniform(split_tile.holders.count);
   if (splits <= 2) combine_slice<2, 8>(layer, split_tile, duty, warp);
   else if (splits <= 16) combine_slice<4, 4>(layer, split_tile, duty, warp);

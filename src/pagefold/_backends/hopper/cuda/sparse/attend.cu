@@ -180,38 +180,24 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) attend(const 
 }
 
 // A CTA combines one row of a tile's splits, in their order.
-extern "C" __global__ void __launch_bounds__(kQuads) combine(const __grid_constant__ Call call) {
-  const u32 tile = blockIdx.x / kGroup, row = blockIdx.x % kGroup, lane = lane_id();
+extern "C" __global__ void __launch_bounds__(kQuads) combine_splits(const __grid_constant__ Call call) {
+  const u32 tile = blockIdx.x / kGroup, row = blockIdx.x % kGroup;
   const Head head(call.whole + tile, row);
   const Partial* partials = call.partials + tile * call.splits;
   await_previous_kernel();
   admit_next_kernel();
   if (!head.live) return;
 
-  // Lane i has the row_max and row_sum of split i.
-  const bool has_split = lane < call.splits;
-  const float2 state = has_split ? __ldcg(&partials[lane].states[row]) : float2{minus_infinity(), 0.0f};
-  float row_max = state.x, row_sum = 0.0f;
-  float max_logit = kMaxLogits && has_split ? __ldcg(&partials[lane].max_logit[row]) : minus_infinity();
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-    row_max = fmaxf(row_max, __shfl_xor_sync(kWholeWarp, row_max, distance));
-    if constexpr (kMaxLogits) max_logit = fmaxf(max_logit, __shfl_xor_sync(kWholeWarp, max_logit, distance));
-  }
-  const float own_weight = fast_exp2(state.x - reference_of(row_max));
-  float4 sums = {};
-  for (u32 first = 0; first < call.splits; first += 8) {
-    float4 given[8] = {};
-    UNROLL for (int i = 0; i < 8; ++i)
-      if (first + i < call.splits) given[i] = __ldcg(&partials[first + i].sums[row][threadIdx.x]);
-    UNROLL for (int i = 0; i < 8; ++i) {
-      const float weight = __shfl_sync(kWholeWarp, own_weight, first + i);
-      const float4& p = given[i];
-      sums = {sums.x + p.x * weight, sums.y + p.y * weight, sums.z + p.z * weight, sums.w + p.w * weight};
-      row_sum += __shfl_sync(kWholeWarp, state.y, first + i) * weight;
-    }
-  }
-  write_quad(head.out(call) + column_of(threadIdx.x), sums, finish_row(call, head, row_max, row_sum, threadIdx.x == 0),
-             true);
+  Slice<> slice;
+  float max_logit = minus_infinity();
+  const auto row_of = [&](int split) {
+    if constexpr (kMaxLogits) max_logit = fmaxf(max_logit, __ldcg(&partials[split].max_logit[row]));
+    return __ldcg(&partials[split].states[row]);
+  };
+  slice.take<8>(call.splits, row_of, [&](int split, int) { return __ldcg(&partials[split].sums[row][threadIdx.x]); });
+  const auto [row_max, row_sum] = slice.row();
+  const float factor = finish_row(call, head, row_max, row_sum, threadIdx.x == 0);
+  write_quad(head.out(call) + column_of(threadIdx.x), slice.quad(), factor, true);
   if (kMaxLogits && threadIdx.x == 0) head.write_max_logit(call, max_logit, row_sum);
 }
 
