@@ -92,11 +92,8 @@ PAGEFOLD_EXPORT int pagefold_check_source(const Selection* source, const int64_t
   return guarded([&] { check_source(*source, index_and_tokens[0], index_and_tokens[1]); });
 }
 
-PAGEFOLD_EXPORT int pagefold_fill(const Step* step, Row* rows) {
-  return guarded([&] {
-    check_step(*step);
-    fill_rows(*step, rows);
-  });
+PAGEFOLD_EXPORT int pagefold_fill(const Planning* call) {
+  return guarded([&] { check_step(call->step), fill_rows(call->step, call->rows); });
 }
 
 PAGEFOLD_EXPORT int pagefold_attend(const RepeatedAttention* repeated) {

@@ -81,6 +81,8 @@ struct Row {
   std::uint32_t tree_low, tree_high;
 };
 
+static_assert(sizeof(Row) == 12 * 4);
+
 struct Rule {
   int64_t back, ahead, chunk, sink_tokens, span_back, span_ahead;
 };
@@ -106,6 +108,11 @@ struct Step {
   Shard shard;
   int64_t* own_table;  // the plan's, which gets the seen entries; or null
   int64_t own_width;
+};
+
+struct Planning {
+  Step step;
+  Row* rows;
 };
 
 // How many slots a cache has. A ragged one is a single page that holds every token.
@@ -160,7 +167,7 @@ struct Attention {
   double scale, softcap;  // a cap of 0 is none
   const float* sink_logits;
   const float* alibi_slopes;
-  // Callers leave the rest 0. See sparse.h.
+  // Callers pass only the fields above. See sparse.h for the rest.
   float* max_logits;  // each row's largest score
   const Selection* sources;
   int64_t source_count;
@@ -169,9 +176,6 @@ struct Attention {
 
   PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
 };
-
-static_assert(sizeof(Row) == 12 * 4 && sizeof(Step) == 37 * 8 && sizeof(Attention) == 59 * 8,
-              "change the Python side too");
 
 struct SparseAttention {
   int64_t isa;

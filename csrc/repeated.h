@@ -2,6 +2,8 @@
 // it packs a whole one once for all calls of the same layouts, and after that only what may differ between them.
 #pragma once
 
+#include <cstring>
+
 #include "arguments.h"
 
 namespace pagefold {
@@ -15,7 +17,7 @@ struct PoolAddresses {
 };
 
 struct RepeatedAttention {
-  Attention first;
+  std::byte first[offsetof(Attention, max_logits)];
   int64_t threads;
   const Row* rows;
   std::byte* page_table;
@@ -25,7 +27,8 @@ struct RepeatedAttention {
   const float *sink_logits, *alibi_slopes;
 
   Attention call() const {
-    Attention call = first;
+    Attention call{};
+    std::memcpy(&call, first, sizeof first);
     call.threads.count = threads;
     call.reads.rows = rows, call.reads.page_table.data = page_table;
     pool.move(call.pool);

@@ -101,7 +101,12 @@ def device(request):
 
 @pytest.fixture
 def force_splits(monkeypatch):
-    return lambda count: monkeypatch.setattr(settings, "forced_splits", count)
+    def force(count):
+        monkeypatch.setattr(settings, "forced_splits", count)
+        checked_calls.clear()  # a sparse call chooses its splits when it is bound
+
+    yield force
+    checked_calls.clear()
 
 
 @pytest.fixture

@@ -47,9 +47,6 @@ class EmulatedCore:
     def close(self):
         self._server.communicate()
 
-    def __getitem__(self, name):
-        return getattr(self, name)
-
     def __getattr__(self, name):
         def function(*arguments):
             with self._lock:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from pagefold._backends.choice import forced_choice
-from pagefold._contract import settings
 from pagefold._contract.calls import Source, SparseCall
 from pagefold._contract.geometry import Geometry, Pool
 from pagefold._contract.limits import MAX_LENGTH
@@ -138,8 +137,7 @@ def _signature(q: Tensor, selections: Sequence[Keys], options: Options) -> Hasha
         tensors = layout_of(q), out is None or layout_of(out), sink_logits is None or layout_of(sink_logits)
     except UNREADABLE:
         return None
-    state = torch.is_grad_enabled(), forced_choice(), settings.forced_splits
-    return "sparse_attention", *keys, tensors, scale, return_lse, *private, state
+    return "sparse_attention", *keys, tensors, scale, return_lse, *private, torch.is_grad_enabled(), forced_choice()
 
 
 def checked(q: Tensor, selections: Sequence[Keys], options: Options, is_traced: bool = False) -> SparseCall:

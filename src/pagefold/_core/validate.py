@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from pagefold._contract.formats import PLAIN
 from pagefold._torch.gate import admit, has_address
 from pagefold._torch.graph_inputs import note_read
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP8_DTYPES = tuple(dtype for dtype, format in PLAIN.items() if format.has_head_scales)
 QUANTISED_DTYPES = (*FP8_DTYPES, torch.uint8)  # of caches that take any float dtype; uint8 if packed
 INDEX_DTYPES = (torch.int32, torch.int64)
 

@@ -16,9 +16,6 @@ Fields = tuple[int, ...]
 _NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # `Dtype`
 DTYPES = {each.dtype: _NUMBERS[name] for name, each in FORMATS.items() if each.packing is None}
 
-ATTENTION = struct.Struct("=50q2d2q40x")
-STEP = struct.Struct("=37q")
-
 _NO_SCALES = (0,) * 6  # two views of rank 1
 _NO_READS, _NO_SLOTS = (0,) * 7, (0,) * 9
 _NO_VECTOR, _NO_TREE, _NO_TABLE, _NO_SPANS = ((0,) * fields for fields in (3, 4, 5, 6))
@@ -26,6 +23,11 @@ _NO_VECTOR, _NO_TREE, _NO_TABLE, _NO_SPANS = ((0,) * fields for fields in (3, 4,
 
 def pack(*fields: int) -> bytes:
     return struct.pack(f"={len(fields)}q", *fields)
+
+
+def real(value: float) -> int:
+    """The field of a `double`."""
+    return struct.unpack("=q", struct.pack("=d", value))[0]
 
 
 def repeating(first: bytes, fields: int) -> Callable[..., bytes]:

@@ -3,7 +3,7 @@
 from torch import get_num_threads
 
 from pagefold._backends.cpu import arguments, library
-from pagefold._backends.cpu.arguments import DTYPES, view
+from pagefold._backends.cpu.arguments import DTYPES, real, view
 from pagefold._backends.cpu.checks import check_scales
 from pagefold._contract.calls import AttentionCall, Launch
 
@@ -11,11 +11,11 @@ from pagefold._contract.calls import AttentionCall, Launch
 def bind(like: AttentionCall) -> Launch[AttentionCall]:
     schedule, q, pool, scoring, out, _ = like
     core, (isa, forced_splits), (tokens, heads, _) = library.load(), schedule.variant, q.shape
-    first = arguments.ATTENTION.pack(
+    first = arguments.pack(
         *(isa, *core.threads(), forced_splits, schedule.invariant),
         *arguments.reads(schedule.rows, schedule.page_table, tokens),
         *(*arguments.bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *view(out), 0),
-        *(scoring.scale, scoring.softcap or 0.0, 0, 0),
+        *(real(scoring.scale), real(scoring.softcap or 0.0), 0, 0),
     )
     repack, attend, value_offset = arguments.repeating(first, 12), core.attend, arguments.value_offset(pool)
 

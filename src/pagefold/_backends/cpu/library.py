@@ -26,28 +26,6 @@ class Library:
     def __init__(self, native: ctypes.CDLL, parallel_for: int) -> None:
         self._native, self.parallel_for = native, parallel_for
         native.pagefold_last_error.restype = native.pagefold_isa_name.restype = ctypes.c_char_p
-        self.check_step = self._function("check_step", pointers=1)
-        self.check_reads = self._function("check_reads", pointers=2)
-        self.check_slots = self._function("check_slots", pointers=2)
-        self.check_source = self._function("check_source", pointers=2)
-        self.fill = self._function("fill", pointers=2)
-        self.attend = self._function("attend", pointers=1)
-        self.attend_sparse = self._function("attend_sparse", pointers=2)
-        self.append = self._function("append", pointers=1)
-        self.merge = self._function("merge", pointers=2)
-        self.list_pages = self._function("list_pages", pointers=1)
-        self.list_window_slots = self._function("list_window_slots", pointers=1)
-        self.copy_slices = self._function("copy_slices", pointers=1)
-        self.describe_tokens = self._function("describe_tokens", pointers=1)
-        self.list_slot_rows = self._function("list_slot_rows", pointers=1)
-        self.list_workspace_rows = self._function("list_workspace_rows", pointers=1)
-        self.count_seen_entries = self._function("count_seen_entries", pointers=1)
-        self.list_new_entries = self._function("list_new_entries", pointers=1)
-        self.pick_best_entries = self._function("pick_best_entries", pointers=1)
-        self.score_entries = self._function("score_entries", pointers=1)
-        self.compress = self._function("compress", pointers=1)
-        self.list_jobs = self._function("list_jobs", pointers=1)
-        self.narrow_rows: Callable[[int, bool, int, int, int], int] = native.pagefold_narrow_rows
 
         names: list[str] = []
         while name := native.pagefold_isa_name(len(names)):
@@ -56,10 +34,9 @@ class Library:
         self.supported_isas = tuple(name for isa, name in enumerate(names) if native.pagefold_isa_supported(isa))
         self.best_isa: int = native.pagefold_best_isa()
 
-    def _function(self, name: str, pointers: int) -> Callable[..., int]:
-        function = self._native[f"pagefold_{name}"]
-        if pointers > 1:  # the first is a string of bytes, which ctypes passes sooner if it is not told the type
-            function.argtypes = [ctypes.c_void_p] * pointers
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        """Structs are strings of bytes, which ctypes passes sooner if it is not told their type."""
+        setattr(self, name, function := getattr(self._native, f"pagefold_{name}"))
         return function
 
     def threads(self) -> tuple[int, int]:

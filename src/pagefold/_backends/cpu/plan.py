@@ -32,5 +32,5 @@ def fill(call: PlanCall) -> None:
     schedule, geometry, step = call.schedule, call.geometry, call.step
     core, rows = library.load(), schedule.rows
     fields = arguments.step(step, rows.shape[0], geometry.page_size, schedule.page_table)
-    if status := core.fill(arguments.STEP.pack(*fields), rows.data_ptr()):
+    if status := core.fill(arguments.pack(*fields, rows.data_ptr())):
         core.raise_for(status)
