@@ -12,7 +12,7 @@ from pagefold._contract.calls import AppendCall, quick
 from pagefold._contract.geometry import Pool
 from pagefold._core import validate
 from pagefold._core.cache import Cache
-from pagefold._core.memo import UNREADABLE, checked_calls, layout_of
+from pagefold._core.memo import UNREADABLE, bound_once, checked_calls, layout_of
 from pagefold._core.validate import FLOAT_DTYPES, INDEX_DTYPES, QUANTISED_DTYPES
 from pagefold._torch import operator
 from pagefold._torch.gate import admit, mark_written
@@ -111,9 +111,9 @@ def _with_unit_strides(call: AppendCall) -> AppendCall:
     return AppendCall(pool, validate.with_unit_stride(k), v if v is None else validate.with_unit_stride(v), slots)
 
 
-def _run(call: AppendCall) -> None:
+def _run(call: AppendCall, layouts: Hashable) -> None:
     _check_writable(call.pool)
-    _Bound(call).run(call)
+    bound_once(layouts, _Bound, call).run(call)
 
 
 def _sides_apart(whole: operator.Arguments) -> list[operator.Arguments]:

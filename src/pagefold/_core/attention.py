@@ -12,7 +12,7 @@ from pagefold._contract.geometry import Pool
 from pagefold._contract.schedule import Schedule
 from pagefold._core import validate
 from pagefold._core.cache import Cache
-from pagefold._core.memo import UNREADABLE, checked_calls, layout_of
+from pagefold._core.memo import UNREADABLE, bound_once, checked_calls, layout_of
 from pagefold._core.plan import Plan, check_geometry, geometry_of
 from pagefold._torch import operator
 from pagefold._torch.allocate import allocator
@@ -187,7 +187,8 @@ def _check_out(call: AttentionCall) -> None:
 
 def _launchable(call: AttentionCall) -> AttentionCall:
     schedule, q, pool, scoring, out, lse = call
-    call = AttentionCall(schedule, validate.with_unit_stride(q), pool, _for_kernels(scoring, scoring), out, lse)
+    q, scoring = validate.with_unit_stride(q), _for_kernels(scoring, scoring)
+    call = quick(AttentionCall, (schedule, q, pool, scoring, out, lse))
     _check_out(call)
     return call
 
@@ -232,8 +233,8 @@ def _meets_any(out: Tensor, others: tuple[Any, ...]) -> bool:
     return any(each is not None and overlap(out, each) for each in others)
 
 
-def _run(call: AttentionCall) -> None:
-    dispatch.run(_launchable(call))
+def _run(call: AttentionCall, layouts: Hashable) -> None:
+    bound_once(layouts, dispatch.bind, call := _launchable(call))(call)
 
 
 _operator = operator.define("attend", _run)

@@ -5,12 +5,13 @@ checks themselves every time.
 """
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from operator import call
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from pagefold._backends.choice import forced_choice
 from pagefold._torch.gate import admit, guard_of
 
 _Value = TypeVar("_Value")
@@ -41,6 +42,13 @@ class Memo(Generic[_Value]):
 
 
 checked_calls: Memo[Any] = Memo()  # a signature begins with the name of its call
+
+
+def bound_once(layouts: Hashable, bind: Callable[[Any], _Value], call: Any) -> _Value:
+    """For an operator, whose graph has checked the call."""
+    if (bound := checked_calls.get(signature := (layouts, forced_choice()))) is None:
+        checked_calls.remember(signature, bound := bind(call))
+    return bound
 
 
 class Watch:

@@ -1,6 +1,6 @@
 """From a checked call of sparse attention to the dispatcher: directly, or through its operator."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from pagefold._contract.formats import FORMATS
 from pagefold._contract.marks import Size
 from pagefold._contract.schedule import Schedule
 from pagefold._core import validate
+from pagefold._core.memo import bound_once
 from pagefold._torch import operator
 from pagefold._torch.allocate import allocator
 from pagefold._torch.gate import mark_written
@@ -111,8 +112,8 @@ def trace(call: SparseCall) -> None:
     _operator(SparseCall(call.q, flat, *call[2:]))
 
 
-def _run(call: SparseCall) -> None:
-    dispatch.run(_launchable(call))
+def _run(call: SparseCall, layouts: Hashable) -> None:
+    bound_once(layouts, dispatch.bind, call := _launchable(call))(call)
 
 
 _operator = operator.define("attend_sparse", _run, stand_ins={Sequence[Source]: _FlatSources})

@@ -6,7 +6,7 @@ argument follows it, as one follows each memory of a cache: see `placement`.
 
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -25,7 +25,6 @@ _TYPES = {Tensor: "Tensor", int: "int", float: "float", bool: "bool", str: "str"
 _USERS_NAMES = {"k_memory": "cache.k", "v_memory": "cache.v", "tensors": "a selection's tensor"}
 
 Arguments = dict[str, Any]  # by their names in the schema
-_Reader = Callable[[Iterator[Any]], Any]  # takes a field's arguments, and returns the field
 
 
 class _Parameter(NamedTuple):
@@ -37,7 +36,7 @@ class _Parameter(NamedTuple):
 
 def define(
     name: str,
-    run: Callable[[Any], Any],
+    run: Callable[..., Any],
     *tags: torch.Tag,
     stand_ins: Mapping[Any, type] | None = None,
     apart: Callable[[Arguments], list[Arguments]] = lambda arguments: [arguments],
@@ -45,15 +44,17 @@ def define(
 ) -> Callable[[Any], Any]:
     """`run`, which takes one record, as a function that calls it through the operator `pagefold::name`.
 
+    If `run` has a parameter `layouts`, it gets a value that is equal for calls that differ only in their addresses.
+
     Args:
         stand_ins: By a field's type, the record that a traced call holds in its place, and whose `restored` gives the
             field. A `PlacedPool` always stands in for a `Pool`.
         apart: Cuts a call that is being functionalised into several.
         returns: The schema's results, for an operator that reads only shapes: `run` then takes fake tensors too.
     """
-    (record,) = (kind for argument, kind in typing.get_type_hints(run).items() if argument != "return")
-    parameters: list[_Parameter] = []
-    read = _reader(record, (), False, {Pool: PlacedPool, **(stand_ins or {})}, parameters)
+    hints = typing.get_type_hints(run)
+    record, takes_layouts = next(iter(hints.values())), "layouts" in hints
+    parameters, read = _reader(record, {Pool: PlacedPool, **(stand_ins or {})})
     declared = [
         f"{each.type.replace('Tensor', f'Tensor(a{place}!)' if each.written else 'Tensor')} {each.name}"
         for place, each in enumerate(parameters)
@@ -65,7 +66,8 @@ def define(
     schema = operator.default._schema
 
     def run_flat(*arguments: Any) -> Any:
-        return run(read(iter(arguments)))
+        call = read(*arguments)
+        return run(call, (name, *_layouts(arguments))) if takes_layouts else run(call)
 
     _library.impl(name, run_flat if returns else _behind_gate(run_flat, parameters), "CompositeExplicitAutograd")
     fake = run_flat if returns else lambda *fakes: note_writes(schema, fakes)
@@ -90,32 +92,45 @@ def flatten(record: Any) -> list[Any]:
     return arguments
 
 
-def _reader(
-    kind: Any, path: tuple[str, ...], written: bool, stand_ins: Mapping[Any, Any], parameters: list[_Parameter]
-) -> _Reader:
-    """For a field of type `kind`, whose parameters this adds."""
+def _layouts(arguments: Sequence[Any]) -> list[Any]:
+    layouts = []
+    for each in arguments:
+        if isinstance(each, Tensor):
+            each = each.shape, each.stride(), each.dtype, each.get_device()
+        elif type(each) is list:
+            each = tuple(_layouts(each) if each and type(each[0]) is not int else each)
+        layouts.append(each)
+    return layouts
 
-    def add(field: str, declared: str) -> None:
-        is_scale = field.endswith("_scale")  # of a cache that is written
-        parameters.append(_Parameter("_".join((*path[:-1], field)), field, declared, written and not is_scale))
 
-    if typing.get_origin(kind) is Annotated and "written" in kind.__metadata__:
-        return _reader(kind.__origin__, path, True, stand_ins, parameters)
-    if kind in stand_ins:
-        read = _reader(stand_ins[kind], path, written, stand_ins, parameters)
-        return lambda arguments: read(arguments).restored()
-    if kind is KvFormat:
-        add(path[-1], "str")
-        return lambda arguments: FORMATS[next(arguments)]
-    if hasattr(kind, "_fields"):
-        fields = typing.get_type_hints(kind, include_extras=True).items()
-        readers = [_reader(each, (*path, name), written, stand_ins, parameters) for name, each in fields]
-        return lambda arguments: quick(kind, [read(arguments) for read in readers])
-    add(path[-1], _declared(kind))
-    if path[-1] == "out":
-        add("out_view", "SymInt[]")
-        return lambda arguments: cut(next(arguments), next(arguments))
-    return (lambda arguments: tuple(next(arguments))) if typing.get_origin(kind) is tuple else next
+def _reader(record: Any, stand_ins: Mapping[Any, Any]) -> tuple[list[_Parameter], Callable[..., Any]]:
+    """An operator's parameters, and the inverse of `flatten`. That is one expression, since it runs at every call."""
+    parameters: list[_Parameter] = []
+    scope: dict[str, Any] = {"quick": quick, "cut": cut, "FORMATS": FORMATS}
+
+    def expression(kind: Any, path: tuple[str, ...], written: bool) -> str:
+        def add(field: str, declared: str) -> str:
+            is_scale = field.endswith("_scale")  # of a cache that is written
+            parameters.append(_Parameter("_".join((*path[:-1], field)), field, declared, written and not is_scale))
+            return parameters[-1].name
+
+        if typing.get_origin(kind) is Annotated and "written" in kind.__metadata__:
+            return expression(kind.__origin__, path, True)
+        if kind in stand_ins:
+            return f"{expression(stand_ins[kind], path, written)}.restored()"
+        if kind is KvFormat:
+            return f"FORMATS[{add(path[-1], 'str')}]"
+        if hasattr(kind, "_fields"):
+            scope[kind.__name__], fields = kind, typing.get_type_hints(kind, include_extras=True).items()
+            members = [expression(each, (*path, name), written) for name, each in fields]
+            return f"quick({kind.__name__}, ({', '.join(members)},))"
+        name = add(path[-1], _declared(kind))
+        if path[-1] == "out":
+            return f"cut({name}, {add('out_view', 'SymInt[]')})"
+        return f"tuple({name})" if typing.get_origin(kind) is tuple else name
+
+    body = expression(record, (), False)
+    return parameters, eval(f"lambda {', '.join(each.name for each in parameters)}: {body}", scope)
 
 
 def _declared(kind: Any) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pagefold._contract.calls import quick
 from pagefold._contract.formats import KvFormat
 from pagefold._contract.geometry import Pool
 from pagefold._contract.marks import Size
@@ -38,7 +39,7 @@ class PlacedPool(NamedTuple):
         if self.format.packing and k.data_ptr() % 4:  # which `Cache.packed` cannot tell while it is compiled
             raise ValueError(f"raw starts at byte {k.storage_offset()}: place each token at a multiple of 4 bytes")
         v = k[..., : self.v_view[0]] if self.v_memory is None else cut(self.v_memory, self.v_view)
-        return Pool(k, v, self.k_scale, self.v_scale, self.format, latent=self.v_memory is None)
+        return quick(Pool, (k, v, self.k_scale, self.v_scale, self.format, self.v_memory is None))
 
 
 # A value keeps its storage alive, so a key's storage address is never stale.
