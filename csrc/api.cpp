@@ -76,86 +76,30 @@ PAGEFOLD_EXPORT int pagefold_narrow_rows(int isa, int latent, int queries, int c
   return kernels_of(isa).most_narrow_rows(latent, Dtype{queries}, Dtype{cache}, invariant);
 }
 
-PAGEFOLD_EXPORT int pagefold_check_step(const Step* step) {
-  return guarded([&] { check_step(*step); });
-}
+// Exports the statement `work` under `name`. The parameters point to argument structs.
+#define PAGEFOLD_CALL(name, work, ...) \
+  PAGEFOLD_EXPORT int pagefold_##name(__VA_ARGS__) { return guarded([&] { work; }); }
+#define PAGEFOLD_PLAIN_CALL(name, Call) PAGEFOLD_CALL(name, name(*call), const Call* call)
 
-PAGEFOLD_EXPORT int pagefold_check_reads(const Reads* reads, const Extent* cache) {
-  return guarded([&] { check_reads(*reads, *cache); });
-}
-
-PAGEFOLD_EXPORT int pagefold_check_slots(const Slots* slots, const Extent* cache) {
-  return guarded([&] { check_slots(*slots, *cache); });
-}
-
-PAGEFOLD_EXPORT int pagefold_check_source(const Selection* source, const int64_t* index_and_tokens) {
-  return guarded([&] { check_source(*source, index_and_tokens[0], index_and_tokens[1]); });
-}
-
-PAGEFOLD_EXPORT int pagefold_fill(const Planning* call) {
-  return guarded([&] { check_step(call->step), fill_rows(call->step, call->rows); });
-}
-
-PAGEFOLD_EXPORT int pagefold_attend(const RepeatedAttention* repeated) {
-  return guarded([&] { attend(repeated->call()); });
-}
-
-PAGEFOLD_EXPORT int pagefold_attend_sparse(const SparseAttention* call, const Selection* sources) {
-  return guarded([&] { attend_sparse(*call, sources); });
-}
-
-PAGEFOLD_EXPORT int pagefold_append(const RepeatedAppend* repeated) {
-  return guarded([&] { append(repeated->call()); });
-}
-
-PAGEFOLD_EXPORT int pagefold_merge(const Merge* call, const Part* parts) {
-  return guarded([&] { merge(*call, parts); });
-}
-
-PAGEFOLD_EXPORT int pagefold_list_pages(const Pages* call) {
-  return guarded([&] { list_pages(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_list_window_slots(const WindowSlots* call) {
-  return guarded([&] { list_window_slots(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_copy_slices(const Slices* call) {
-  return guarded([&] { copy_slices(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_describe_tokens(const TokenFacts* call) {
-  return guarded([&] { describe_tokens(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_list_slot_rows(const SlotRows* call) {
-  return guarded([&] { list_slot_rows(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_list_workspace_rows(const WorkspaceRows* call) {
-  return guarded([&] { list_workspace_rows(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_count_seen_entries(const SeenEntries* call) {
-  return guarded([&] { count_seen_entries(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_list_new_entries(const NewEntries* call) {
-  return guarded([&] { list_new_entries(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_pick_best_entries(const BestEntries* call) {
-  return guarded([&] { pick_best_entries(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_score_entries(const EntryScores* call) {
-  return guarded([&] { score_entries(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_compress(const Compression* call) {
-  return guarded([&] { compress(*call); });
-}
-
-PAGEFOLD_EXPORT int pagefold_list_jobs(const JobList* list) {
-  return guarded([&] { list_jobs(*list); });
-}
+PAGEFOLD_PLAIN_CALL(check_step, Step)
+PAGEFOLD_CALL(check_reads, check_reads(*call, *cache), const Reads* call, const Extent* cache)
+PAGEFOLD_CALL(check_slots, check_slots(*call, *cache), const Slots* call, const Extent* cache)
+PAGEFOLD_CALL(check_source, check_source(*call, index_and_tokens[0], index_and_tokens[1]), const Selection* call,
+              const int64_t* index_and_tokens)
+PAGEFOLD_CALL(fill, check_step(call->step); fill_rows(call->step, call->rows), const Planning* call)
+PAGEFOLD_CALL(attend, attend(call->call()), const RepeatedAttention* call)
+PAGEFOLD_CALL(attend_sparse, attend_sparse(*call, sources), const SparseAttention* call, const Selection* sources)
+PAGEFOLD_CALL(append, append(call->call()), const RepeatedAppend* call)
+PAGEFOLD_CALL(merge, merge(*call, parts), const Merge* call, const Part* parts)
+PAGEFOLD_PLAIN_CALL(list_pages, Pages)
+PAGEFOLD_PLAIN_CALL(list_window_slots, WindowSlots)
+PAGEFOLD_PLAIN_CALL(copy_slices, Slices)
+PAGEFOLD_PLAIN_CALL(describe_tokens, TokenFacts)
+PAGEFOLD_PLAIN_CALL(list_slot_rows, SlotRows)
+PAGEFOLD_PLAIN_CALL(list_workspace_rows, WorkspaceRows)
+PAGEFOLD_PLAIN_CALL(count_seen_entries, SeenEntries)
+PAGEFOLD_PLAIN_CALL(list_new_entries, NewEntries)
+PAGEFOLD_PLAIN_CALL(pick_best_entries, BestEntries)
+PAGEFOLD_PLAIN_CALL(score_entries, EntryScores)
+PAGEFOLD_PLAIN_CALL(compress, Compression)
+PAGEFOLD_PLAIN_CALL(list_jobs, JobList)

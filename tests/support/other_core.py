@@ -63,6 +63,7 @@ def pytest_sessionfinish(session):
     if session.config.option.every_function and session.exitstatus == pytest.ExitCode.OK:
         source = (ROOT / "csrc/api.cpp").read_text()
         # The operations make their own checks. `list_jobs` writes outside tensors, where the server cannot reach.
-        operations = re.findall(r"int (pagefold_(?!check_|list_jobs)\w+)\(", source)
-        if missed := set(operations) - session.config.stash[EMULATED].called:
+        operations = {f"pagefold_{name}" for name in re.findall(r"(?m)^\w+_CALL\((?!check_|list_jobs)(\w+)", source)}
+        assert "pagefold_attend" in operations
+        if missed := operations - session.config.stash[EMULATED].called:
             pytest.exit(f"no test called {', '.join(sorted(missed))}: add one to arm_tests.txt", returncode=1)

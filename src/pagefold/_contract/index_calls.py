@@ -248,6 +248,18 @@ class BestEntries(NamedTuple):
     whole_blocks: bool = False  # the candidates are blocks, each as good as its best entry. The last one always wins
 
 
+# What each back end calls the function that serves a call.
+BUILDERS: dict[type, str] = {
+    Pages: "list_pages",
+    WindowSlots: "list_window_slots",
+    Slices: "copy_slices",
+    TokenFacts: "describe_tokens",
+    SlotRows: "list_slot_rows",
+    WorkspaceRows: "list_workspace_rows",
+    SeenEntries: "count_seen_entries",
+    NewEntries: "list_new_entries",
+    BestEntries: "pick_best_entries",
+}
 Call = Pages | WindowSlots | Slices | TokenFacts | SlotRows | WorkspaceRows | SeenEntries | NewEntries | BestEntries
 # What `bind(call, site)` of a back end's `indices` returns. It runs the call on whatever its addresses then hold, and
 # keeps no tensor but a `Step`'s. The CPU's raises ValueError for a bad value, and others report it as a fault.

@@ -6,32 +6,8 @@ from typing import Any
 from torch import get_num_threads
 
 from pagefold._backends.cpu import arguments, library
-from pagefold._contract.index_calls import (
-    BestEntries,
-    Call,
-    Launch,
-    NewEntries,
-    Pages,
-    SeenEntries,
-    Site,
-    Slices,
-    SlotRows,
-    TokenFacts,
-    WindowSlots,
-    WorkspaceRows,
-)
+from pagefold._contract.index_calls import BUILDERS, Call, Launch, Site, WindowSlots
 
-_FUNCTIONS = {
-    Pages: "list_pages",
-    WindowSlots: "list_window_slots",
-    Slices: "copy_slices",
-    TokenFacts: "describe_tokens",
-    SlotRows: "list_slot_rows",
-    WorkspaceRows: "list_workspace_rows",
-    SeenEntries: "count_seen_entries",
-    NewEntries: "list_new_entries",
-    BestEntries: "pick_best_entries",
-}
 _pack_threads = struct.Struct("=2q").pack
 
 
@@ -46,7 +22,7 @@ def bind(call: Call, site: Site) -> Launch:
         else:
             fields.append(member)
     core, packed = library.load(), arguments.pack(*fields)
-    function = getattr(core, _FUNCTIONS[type(call)])
+    function = getattr(core, BUILDERS[type(call)])
     last = (0, 0, b"")  # the threads that it last ran on, and its whole struct then
 
     def launch() -> None:
