@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _PARTIAL_BYTES = 64 * (512 + 4) * 4
 _BLOCK_KEYS = 64
-_MOST_SPLITS = 32
+_MOST_SPLITS = 32  # `combine_splits` has a lane for each
 _PLANNED_KEYS = 1024  # a guess, since only the device knows how many keys a plan shows
 
 

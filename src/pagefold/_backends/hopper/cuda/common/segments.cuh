@@ -71,7 +71,7 @@ class SegmentTree {
         if (!__any_sync(kWholeWarp, last)) return false;
         __syncwarp();
       }
-      combine_partials(1, [place = partial(sibling)](int) { return place; }, row_max, row_sum, sums);
+      combine_partial(partial(sibling), row_max, row_sum, sums);
     }
     return true;
   }

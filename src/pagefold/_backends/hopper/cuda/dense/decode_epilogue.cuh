@@ -21,29 +21,17 @@ DEVICE int column_of(int element) {
   return kFp8 ? element / 8 * 16 + 4 * t + element % 2 * 2 + element / 4 % 2 : element / 4 * 8 + 2 * t + element % 2;
 }
 
-// Takes four columns of `count` rows of partials, `stride` floats apart, into `slice`.
-template <int kAtOnce, bool kGlobal>
-DEVICE Slice<> combine_rows(const float* rows, int stride, int count, int column, Slice<> slice = {},
-                            int state_at = kValueDim) {
-  const auto read = [](const auto* address) { return kGlobal ? __ldcg(address) : *address; };
-  slice.take<kAtOnce>(
-      count, [&](int i) { return read(reinterpret_cast<const float2*>(rows + i * stride + state_at)); },
-      [&](int i, int) { return read(reinterpret_cast<const float4*>(rows + i * stride + column)); });
-  return slice;
-}
-
 DEVICE void store(float* row, int column, const Slice<>& slice, int state_at) {
-  *reinterpret_cast<float4*>(row + column) = slice.quad();
-  if (column == 0) *reinterpret_cast<float2*>(row + state_at) = slice.row();
+  *reinterpret_cast<float4*>(row + column) = slice.sums[0];
+  if (column == 0) *reinterpret_cast<float2*>(row + state_at) = {slice.row_max, slice.row_sum};
 }
 
 DEVICE void write_out(const Layer& layer, const Tile& tile, int head, int row, int column, Slice<> slice,
                       float value_scale) {
   const Query query(layer, tile, head, row);
-  if (kFindsPrefixes && tile.prefix >= 0)
-    slice = combine_rows<1, true>(query.prefix_partial(layer, tile), 0, 1, column, slice);
-  const float factor = finish_row(layer, query, slice.row_max[0], slice.row_sum[0], column == 0) * value_scale;
-  const float4 s = slice.row_sum[0] == 0.0f ? float4{} : slice.quad();
+  if (kFindsPrefixes && tile.prefix >= 0) slice.combine<1>(query.prefix_partial(layer, tile), 0, 1, column, kValueDim);
+  const float factor = finish_row(layer, query, slice.row_max, slice.row_sum, column == 0) * value_scale;
+  const float4 s = slice.row_sum == 0.0f ? float4{} : slice.sums[0];
   *reinterpret_cast<uint2*>(query.out(layer) + column) = {pack<kFormat>(s.x * factor, s.y * factor),
                                                           pack<kFormat>(s.z * factor, s.w * factor)};
 }
@@ -79,7 +67,8 @@ DEVICE void finish_tile(const Layer& layer, const Stripe& stripe, const Tile& ti
     }
     named_sync(kMeeting, kThreads);
     for_each_slice(warp, min(rows - first_row, kRowsAtOnce), [&](int row, int column) {
-      const auto slice = combine_rows<kWarps, false>(meeting.rows[0][row], kRowsAtOnce * kExchangeRow, kWarps, column);
+      Slice slice;
+      slice.combine<kWarps, false>(meeting.rows[0][row], kRowsAtOnce * kExchangeRow, kWarps, column, kValueDim);
       if (holders.count == 1) return write_out(layer, tile, stripe.head, first_row + row, column, slice, value_scale);
       store(partial(stripe.number, first_row + row), column, slice, kValueDim);
     });
@@ -101,7 +90,8 @@ DEVICE void finish_tile(const Layer& layer, const Stripe& stripe, const Tile& ti
     if (!meeting.combines) return;
     for_each_slice(warp, rows, [&](int row, int column) {
       const int stride = apart * kKvHeads * kDecodeRows * kPartialRow;
-      const auto slice = combine_rows<16, true>(partial(first, row), stride, count, column, {}, kValueDim + 2 * level);
+      Slice slice;
+      slice.combine<16>(partial(first, row), stride, count, column, kValueDim + 2 * level);
       if (level < grouped) return store(partial(first, row), column, slice, kValueDim + 2);
       write_out(layer, tile, stripe.head, row, column, slice, value_scale);
     });

@@ -1,7 +1,7 @@
 // The epilogue of a prefill job: combining the splits of a tile, and writing the output.
 #pragma once
 
-#include "common/segments.cuh"
+#include "common/softmax.cuh"
 #include "dense/scheduler.cuh"
 
 namespace prefill {
@@ -17,14 +17,19 @@ struct Epilogue {
       return SegmentTree(job.tile).climb(layer, job.tile.splitting(), block, job.head, warp, row_max, row_sum, sums);
     if (__builtin_expect(job.splits + job.run == 1, 1)) return true;
     if (!end_run(uniform(job.run), layer, warp, row_max, row_sum, sums)) return false;
-    return uniform(job.splits) == 1 || combine_splits(layer, job, warp);
+    return uniform(job.splits) == 1 || combine(layer, job, warp);
   }
 
   // Leaves this split's partial in scratch. The last warp to do so gets true, and holds the whole.
-  DEVICE bool combine_splits(const Layer& layer, const Job& job, int warp) {
+  DEVICE bool combine(const Layer& layer, const Job& job, int warp) {
+    constexpr int kState = kValueDim / 8;
+    const int splits = uniform(job.splits);
     const auto slot = [&](int split) { return (job.slot + split) * kKvHeads + job.head; };
     const auto partial = [&](int split) { return &layer.scratch->prefill_partials[slot(split)][warp][0][lane_id()]; };
-    store_partial(partial(job.split), row_max, row_sum, sums);
+    float4* own = partial(job.split);
+    UNROLL for (int i = 0; i < kState; ++i)
+      own[32 * i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    own[32 * kState] = {row_max[0], row_max[1], row_sum[0], row_sum[1]};
     __syncwarp();
     const bool last = lane_id() == 0 && arrive_last(&layer.counters->prefill_arrivals[slot(0)][warp], job.splits);
     if (!__any_sync(kWholeWarp, last)) return false;
@@ -33,7 +38,23 @@ struct Epilogue {
     // Its own partial is read back too: the order of the sum must not depend on who came last.
     row_max[0] = row_max[1] = minus_infinity(), row_sum[0] = row_sum[1] = 0.0f;
     UNROLL for (float& sum : sums) sum = 0.0f;
-    combine_partials(uniform(job.splits), partial, row_max, row_sum, sums);
+    for (int split = 0; split < splits; ++split) {
+      const float4 state = __ldcg(partial(split) + 32 * kState);
+      row_max[0] = fmaxf(row_max[0], state.x), row_max[1] = fmaxf(row_max[1], state.y);
+    }
+#pragma unroll 1
+    for (int split = 0; split < splits; ++split) {
+      const float4* other = partial(split);
+      const float4 state = __ldcg(other + 32 * kState);
+      const float upper = fast_exp2(state.x - reference_of(row_max[0]));
+      const float lower = fast_exp2(state.y - reference_of(row_max[1]));
+      row_sum[0] += state.z * upper, row_sum[1] += state.w * lower;
+      UNROLL for (int i = 0; i < kState; ++i) {
+        const float4 s = __ldcg(other + 32 * i);
+        sums[4 * i] += s.x * upper, sums[4 * i + 1] += s.y * upper;
+        sums[4 * i + 2] += s.z * lower, sums[4 * i + 3] += s.w * lower;
+      }
+    }
     return true;
   }
 

@@ -2,7 +2,6 @@
 // share the work of combining it.
 #pragma once
 
-#include "common/combine.cuh"
 #include "mla/partial.cuh"
 #include "mla/stripe.cuh"
 
@@ -91,33 +90,33 @@ DEVICE void combine_slice(const Layer& layer, const SplitTile& split_tile, Duty 
     const int row = place / kQuads, quad = place % kQuads;
     const Query query(layer, split_tile.tile, own_head(), row);
 
-    const Partial* partial = &partial_of(layer, holders, holders.first + way * kSplits);
+    const int count = query.live ? holders.count - way * kSplits : 0;
     Slice<kVectors> slice;
-    slice.template take<kSplits>(
-        query.live ? min(holders.count - int(way) * kSplits, kSplits) : 0,
-        [&](int i) { return __ldcg(&partial[i * kKvHeads].states[row]); },
-        [&](int i, int j) { return __ldcg(partial[i * kKvHeads].sums[row] + quad + j * width); });
+    const Partial& first_split = partial_of(layer, holders, holders.first + way * kSplits);
+    first_split.combine<kSplits, true>(slice, kKvHeads, count, row, quad, width);
+    if (kSplits > 2 && way_bits) {
+      float row_max = slice.row_max;
 #pragma unroll 1
-    for (int distance = width; distance < width << way_bits; distance *= 2) {
-      const auto across = [&](auto own) {
-        UNROLL for (int i = 0; i < sizeof(own) / 4; ++i)
-          (&own.x)[i] = __shfl_xor_sync(kWholeWarp, (&own.x)[i], distance);
-        return own;
-      };
-      const auto row_across = [&](int) { return across(slice.row()); };
-      slice.template take<1>(1, row_across, [&](int, int j) { return across(slice.quad(j)); });
+      for (int distance = width; distance < width << way_bits; distance *= 2)
+        row_max = fmaxf(row_max, __shfl_xor_sync(kWholeWarp, row_max, distance));
+      slice.move_to(row_max);
+#pragma unroll 1
+      for (int distance = width; distance < width << way_bits; distance *= 2) {
+        const auto add = [&](float& value) { value += __shfl_xor_sync(kWholeWarp, value, distance); };
+        add(slice.row_sum);
+        UNROLL for (float4& s : slice.sums) add(s.x), add(s.y), add(s.z), add(s.w);
+      }
     }
-    const auto [row_max, row_sum] = slice.row();
+    const auto& [sums, row_max, row_sum] = slice;
     const bool writes = query.live && way == 0;
     const float factor =
         query.live ? finish_row(layer, query, row_max, row_sum, writes && quad == 0) * cache_scale(layer) : 0.0f;
     short* out = query.out(layer);
-    UNROLL for (int j = 0; j < kVectors; ++j)
-      write_quad(out + column_of(quad + j * width), slice.quad(j), factor, writes);
+    UNROLL for (int j = 0; j < kVectors; ++j) write_quad(out + column_of(quad + j * width), sums[j], factor, writes);
   }
 }
 
-DEVICE void combine_splits(const Layer& layer, const SplitTile& split_tile, Duty duty, int warp) {
+DEVICE void combine(const Layer& layer, const SplitTile& split_tile, Duty duty, int warp) {
   const int splits = uniform(split_tile.holders.count);
   if (splits <= 2) combine_slice<2, 8>(layer, split_tile, duty, warp);
   else if (splits <= 16) combine_slice<4, 4>(layer, split_tile, duty, warp);

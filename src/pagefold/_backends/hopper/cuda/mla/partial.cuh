@@ -1,6 +1,7 @@
 // The partial of one split, in the latent or the sparse kernel.
 #pragma once
 
+#include "common/combine.cuh"
 #include "mla/ring.cuh"
 
 namespace latent {
@@ -13,6 +14,14 @@ struct Partial {
   float2 states[kRows];    // row_max and row_sum
   float max_logit[kRows];  // the largest score, where that is asked for
   float padding[kRows];
+
+  // Takes a row of `count` partials from this one on, `step` apart, into `slice`: from `quad` on, every `width`-th.
+  template <int kAtOnce, bool kOnce = false, int kVectors>
+  DEVICE void combine(Slice<kVectors>& slice, int step, int count, int row, int quad, int width = 0) const {
+    const float* first = &sums[row][0].x;
+    const int stride = step * sizeof(Partial) / sizeof(float);
+    slice.template combine<kAtOnce, true, kOnce>(first, stride, count, 4 * quad, &states[row].x - first, 4 * width);
+  }
 };
 
 // Quad j of a PV thread's row r.

@@ -57,14 +57,9 @@ class QkProduct {
     float row_sum[2] = {sum_across_row(softmax_.row_sum[0]), sum_across_row(softmax_.row_sum[1])};
     const u32 thread = opaque(threadIdx.x);
     float4* earlier = &runs.qk[0][thread];
-    if (flags & kFollowsRun) {
-      const float4 rows = __ldcg(earlier);
-      float theirs[2][1];
-      const float upper = combine_row({{rows.x, rows.y}}, softmax_.row_max[0], row_sum[0], theirs[0]);
-      const float lower = combine_row({{rows.z, rows.w}}, softmax_.row_max[1], row_sum[1], theirs[1]);
-      __stcg(&runs.qk[1 + place_.stage][thread], {upper, lower, theirs[0][0], theirs[1][0]});
-    }
-    __stcg(earlier, {softmax_.row_max[0], row_sum[0], softmax_.row_max[1], row_sum[1]});
+    if (flags & kFollowsRun)
+      __stcg(&runs.qk[1 + place_.stage][thread], combine_row_sums(__ldcg(earlier), softmax_.row_max, row_sum));
+    __stcg(earlier, {softmax_.row_max[0], softmax_.row_max[1], row_sum[0], row_sum[1]});
     UNROLL for (int r = 0; r < 2; ++r) softmax_.row_sum[r] = thread % 4 ? 0.0f : row_sum[r];
   }
 

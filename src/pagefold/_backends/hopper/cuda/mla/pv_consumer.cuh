@@ -122,7 +122,7 @@ class PvConsumer {
 #pragma unroll 1
     for (int last = 1;; last = 0, split_tile = {layer_, StripeTile(layer_, stripe.first_tile)}) {
       const Duty duty{uniform(shared_.duties[last].rank), uniform(shared_.duties[last].helpers)};
-      if (duty.helpers > 0) combine_splits(layer_, split_tile, duty, 4 * half_ + warp_);
+      if (duty.helpers > 0) combine(layer_, split_tile, duty, 4 * half_ + warp_);
       if (!last || uniform(shared_.duties[0].helpers) == 0) break;
     }
     if (leads() && holders.count > 1 && stays) leave(counter(holders), holders.count);

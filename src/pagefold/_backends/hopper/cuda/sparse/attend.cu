@@ -188,17 +188,17 @@ extern "C" __global__ void __launch_bounds__(kQuads) combine_splits(const __grid
   admit_next_kernel();
   if (!head.live) return;
 
-  Slice<> slice;
-  float max_logit = minus_infinity();
-  const auto row_of = [&](int split) {
-    if constexpr (kMaxLogits) max_logit = fmaxf(max_logit, __ldcg(&partials[split].max_logit[row]));
-    return __ldcg(&partials[split].states[row]);
-  };
-  slice.take<8>(call.splits, row_of, [&](int split, int) { return __ldcg(&partials[split].sums[row][threadIdx.x]); });
-  const auto [row_max, row_sum] = slice.row();
-  const float factor = finish_row(call, head, row_max, row_sum, threadIdx.x == 0);
-  write_quad(head.out(call) + column_of(threadIdx.x), slice.quad(), factor, true);
-  if (kMaxLogits && threadIdx.x == 0) head.write_max_logit(call, max_logit, row_sum);
+  const bool has_logit = kMaxLogits && lane_id() < call.splits;
+  float max_logit = has_logit ? __ldcg(&partials[lane_id()].max_logit[row]) : minus_infinity();
+  Slice slice;
+  partials->combine<8>(slice, 1, call.splits, row, threadIdx.x);
+  const float factor = finish_row(call, head, slice.row_max, slice.row_sum, threadIdx.x == 0);
+  write_quad(head.out(call) + column_of(threadIdx.x), slice.sums[0], factor, true);
+  if constexpr (kMaxLogits) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2)
+      max_logit = fmaxf(max_logit, __shfl_xor_sync(kWholeWarp, max_logit, distance));
+    if (threadIdx.x == 0) head.write_max_logit(call, max_logit, slice.row_sum);
+  }
 }
 
 }  // namespace sparse
