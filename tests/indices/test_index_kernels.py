@@ -176,7 +176,7 @@ def test_without_host_copies_the_builder_syncs_once():
 @pytest.mark.gpu
 def test_no_batch_size_compiles_anything(monkeypatch):
     Engine("cuda").advance(0).run()
-    monkeypatch.delattr("pagefold._backends.triton.indices.launcher.Launcher.compile")
+    monkeypatch.delattr("pagefold._backends.triton.indices.launcher.Launcher.load")
     for decodes in (1, 13, 16, 32):
         assert_same_bits(Engine("cuda", decodes).advance(1).run(), Engine("cpu", decodes).advance(1).run())
 

@@ -15,7 +15,7 @@ from pagefold.compat import deepseek_v4, sglang
 
 def compile_instead_of_binding(arch):
     def bind(self, call, site, grid, warps, *constants):
-        return lambda: 0 in grid or self.compile(self._fields(call), warps, arch >= 90, constants, huge=arch < 90)
+        return lambda: 0 in grid or self.load(self._fields(call), warps, arch >= 90, constants, huge=arch < 90)
 
     Launcher.bind = bind
 

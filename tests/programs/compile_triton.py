@@ -16,12 +16,6 @@ os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # which would only take time
 
 import torch
 import triton
-
-# A kernel keeps the `run` that it was defined with, so this comes before any is.
-COMPILED, run = [], triton.JITFunction.run
-triton.JITFunction.run = lambda *args, **kwargs: COMPILED.append(run(*args, **kwargs | {"warmup": True}))
-
-# ruff: noqa: E402
 from support.cases import make_case
 from support.sparse_cases import KEY_DIMS, make_sparse, packed_pages
 from triton.backends.compiler import GPUTarget
@@ -29,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 import pagefold as pf
 from pagefold._backends import choice, dispatch
 from pagefold._backends.triton import tuning
+from pagefold._backends.triton.launch import Kernel
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 EXTRAS = {"softcap": 30.0, "alibi_slopes": torch.ones(8), "index_dtype": torch.int64}
@@ -70,7 +65,10 @@ def compile_instead_of_launching(arch):
     tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
     choice._choose = lambda *_: ("triton", {})
     dispatch.checks_values = lambda *_: False
-    return COMPILED
+    compiled = []
+    Kernel.load = lambda self, samples, options: compiled.append(self.jitted.warmup(*samples, grid=(1,), **options))
+    Kernel.variant = lambda self, _, options: lambda grid, arguments: self.load(self.samples(arguments), options)
+    return compiled
 
 
 def resources(kernel):

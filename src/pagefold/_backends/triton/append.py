@@ -7,7 +7,7 @@ from pagefold._backends import faults
 from pagefold._backends.triton import formats, packed, tuning
 from pagefold._backends.triton.faults import checked_scales, report
 from pagefold._backends.triton.launch import (
-    Relauncher,
+    Variants,
     alignments,
     as_bytes,
     as_pages,
@@ -37,7 +37,7 @@ def bind(like: AppendCall) -> Launch[AppendCall]:
     grid, sizes = (tokens, triton.cdiv(heads, heads_at_once), 1), (slots.stride(0), *k_pages.shape[:3])
     fixed = heads_at_once, key_dim, value_dim, formats.mantissa_bits(pool.k.dtype), new_unit, pool_unit
     admits_next = tuning.gpu_of(k.device).arch >= 90
-    append, word = Relauncher(_append, enable_fp_fusion=False), faults.word_for(k.device)
+    append, word = Variants(_append, enable_fp_fusion=False), faults.word_for(k.device)
 
     def launch(call: AppendCall) -> None:
         pool, k, v, slots = call

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pagefold._backends import faults, scratch
 from pagefold._backends.triton import flash, packed, plan, segments, tuning
 from pagefold._backends.triton.constants import constants, is_compact
-from pagefold._backends.triton.launch import Relauncher, alignments, as_bytes, on_device_of, outer_strides, with_stride
+from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_device_of, outer_strides, with_stride
 from pagefold._backends.triton.records import CUT
 from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.softmax import query_factor
@@ -53,7 +53,7 @@ def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionC
     compact = is_compact(k, k_strides, v_strides)
     raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None
     fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
-    attend = Relauncher(
+    attend = Variants(
         flash.attend_dense,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -32,7 +32,8 @@ def write_rows(
         key_ends, key_limit = step.seq_lens.cumsum(0, dtype=torch.int64), MAX_LENGTH.value
     tokens, requests, device = rows.shape[0], step.seq_lens.shape[0], rows.device
     checkers = max(min(requests, tuning.gpu_of(device).processors // 2, SUMMARY_WORDS.value), 1)
-    _write_rows[(checkers + -(-tokens // _TOKENS),)](
+    _write_rows.launch(
+        (checkers + -(-tokens // _TOKENS),),
         rows,
         checkers,
         faults.word_for(device),

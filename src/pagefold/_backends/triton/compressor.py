@@ -18,7 +18,8 @@ def run(call: Compression) -> None:
     terms = min(triton.next_power_of_2(heads * call.ratio), _MOST_TERMS)
     channels = min(padded(dim), _ELEMENTS // terms)
     with on_device_of(values):
-        _compress[(call.out.shape[0], triton.cdiv(dim, channels))](
+        _compress.launch(
+            (call.out.shape[0], triton.cdiv(dim, channels)),
             *(values, *value_strides, gates, *gate_strides, pages),
             *(table, *table.stride(), table.shape[1]),
             *(call.requests, call.positions, call.bias, call.out),

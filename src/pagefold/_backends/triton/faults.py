@@ -64,7 +64,7 @@ def report_where(wrong: Tensor, code: int) -> None:
     if count := len(wrong):
         with on_device_of(wrong):
             grid = (triton.cdiv(count, _AT_ONCE),)
-            _report_where[grid](faults.word_for(wrong.device), code, wrong, wrong.stride(0), count, _AT_ONCE)
+            _report_where.launch(grid, faults.word_for(wrong.device), code, wrong, wrong.stride(0), count, _AT_ONCE)
 
 
 @kernel()

@@ -1,11 +1,13 @@
-"""What all launches share: no recompiling for a length, wide loads where strides allow, and the right device."""
+"""How kernels are launched: no recompiling for a length, wide loads where strides allow, and the right device."""
 
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,60 +15,131 @@ import triton
 from torch import Tensor
 
 from pagefold._backends.triton import interpreter
-from pagefold._torch.private import cuda_stream
+from pagefold._torch.private import cuda_device, cuda_stream
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 if INTERPRETED:
     interpreter.mend()
 # Triton marks a kernel as loaded before it is, so a second thread could launch one that is not there.
-LOADING = threading.RLock()
+_LOADING = threading.RLock()
+# Triton reads a parameter's type and alignment from a sample. These say int32 and int64, and nothing more.
+ANY_NUMBER, ANY_OFFSET = 3, 2**40 + 3
+_HERE = contextlib.nullcontext()
+
+Arguments = tuple[Any, ...]
+Variant = Callable[[tuple[int, ...], Arguments], None]  # launches on a grid of three axes
 
 
-def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit`, specialised on constexprs, dtypes and the alignment of the named pointers, and on nothing else.
+@functools.cache
+@dataclass(eq=False)
+class _Pointer:
+    """A tensor's sample."""
 
-    Triton would otherwise compile anew whenever a length or an index tensor's offset became a multiple of 16, or 1.
+    dtype: torch.dtype
+    is_aligned: bool
+
+    def data_ptr(self) -> int:
+        return 16 if self.is_aligned else 1
+
+
+class Kernel:
+    """Compiled for its constants, its arguments' types and the alignment of the `aligned` pointers, and nothing else.
+
+    Triton would compile anew whenever a length or an index tensor's offset became a multiple of 16, or 1. So it sees
+    only samples. Constants come last and have upper-case names. A tuple's members have its name, or their fields'.
     """
 
-    def define(function: Callable[..., None]) -> Any:
-        names = inspect.signature(function).parameters
-        general = [name for name in names if name not in aligned and not name.isupper()]
-        jitted = triton.jit(function, do_not_specialize=general)
-        jitted.run = functools.partial(_in_turn, jitted.run)
-        return jitted
+    def __init__(self, function: Callable[..., None], aligned: tuple[str, ...] = ()) -> None:
+        self.jitted, self._aligned = triton.jit(function), aligned
+        self._names = [name for name in inspect.signature(function).parameters if not name.isupper()]
+        self._variants: dict[Hashable, Variant] = {}
 
-    return define
+    def launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        """On the current device. `options` are Triton's, and constants by name."""
+        self.variant(arguments, options)((*grid, 1, 1)[:3], arguments)
+
+    def variant(self, like: Arguments, options: dict[str, Any]) -> Variant:
+        """For the current device, and all arguments with the same samples."""
+        if INTERPRETED:
+            return functools.partial(self.interpret, **options)
+        device, samples = cuda_device(), self.samples(like)
+        key = device, samples, *options.items()
+        if key not in self._variants:
+            (run, head), addresses = self.load(samples, options), _addressing(like[: len(self._names)])
+            unread = (None,) * (len(self.jitted.params) - len(like))  # in the places of constants that came by name
+            self._variants[key] = lambda grid, given: run(*grid, cuda_stream(device), *head, *addresses(given), *unread)
+        return self._variants[key]
+
+    def load(self, samples: Arguments, options: dict[str, Any]) -> tuple[Callable[..., None], Arguments]:
+        """`run` and `head`, for the current device. `run(*grid, stream, *head, *arguments)` inspects no address."""
+        with _LOADING:
+            compiled = self.jitted.warmup(*samples, grid=(1,), **options)
+            # Asking for `run` loads the kernel, and so comes before `function`.
+            return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
+
+    def interpret(self, grid: tuple[int, ...], arguments: Arguments, **options: Any) -> None:
+        with _LOADING:  # the interpreter has one grid for all threads
+            self.jitted[grid](*arguments, **options)
+
+    def samples(self, arguments: Arguments) -> Arguments:
+        return *self._samples(self._names, arguments), *arguments[len(self._names) :]
+
+    def _samples(self, names: Iterable[str], values: Arguments) -> list[Any]:
+        return [
+            (ANY_NUMBER if -(2**31) <= value < 2**31 else ANY_OFFSET)
+            if type(value) is int
+            else self._sample(name, value)
+            for name, value in zip(names, values, strict=False)
+        ]
+
+    def _sample(self, name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return _Pointer(value.dtype, name in self._aligned and value.data_ptr() % 16 == 0)
+        if type(value) is tuple:
+            return tuple(self._samples(itertools.repeat(name), value))
+        if hasattr(value, "_fields"):
+            return value._make(self._samples(value._fields, value))
+        if value is None or isinstance(value, bool):
+            return value
+        return 1.0 if isinstance(value, float) else self._samples([name], (int(value),))[0]  # such as an enum's member
 
 
-def _in_turn(run: Callable[..., Any], /, *arguments: object, **options: object) -> Any:
-    with LOADING:
-        return run(*arguments, **options)
+def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
+    return functools.partial(Kernel, aligned=aligned)
 
 
-class Relauncher:
-    """Launches a `kernel` without Triton's search for the compiled variant, and without its inspection of pointers."""
+def _addressing(like: Arguments) -> Callable[[Arguments], Arguments]:
+    """Puts addresses in the places where `like` has tensors."""
+    steps = [
+        (place, Tensor.data_ptr if isinstance(value, Tensor) else _addressing(value))
+        for place, value in enumerate(like)
+        if isinstance(value, Tensor | tuple)
+    ]
 
-    def __init__(self, function: Any, **options: Any) -> None:
-        self._function, self._options = function, options
-        self._loaded: dict[Hashable, tuple[Any, ...]] = {}
+    def addresses(arguments: Arguments) -> Arguments:
+        values = [*arguments]
+        for place, step in steps:
+            values[place] = step(values[place])
+        return tuple(values)
 
-    def launch(self, specialisation: Hashable, grid: tuple[int, int, int], *arguments: Any) -> None:
-        """On the current device. Calls with one `specialisation` have the same constants, types and alignments."""
-        loaded = self._loaded.get(specialisation)
-        if loaded is None:  # as it stays under the interpreter
-            if (compiled := self._function[grid](*arguments, **self._options)) is not None:
-                pointers = [place for place, argument in enumerate(arguments) if isinstance(argument, Tensor)]
-                head = compiled.function, compiled.packed_metadata, None, None, None  # no hooks
-                self._loaded[specialisation] = compiled.run, head, pointers, torch.cuda.current_device()
-            return
-        (run, head, pointers, device), values = loaded, [*arguments]
-        for place in pointers:
-            values[place] = values[place].data_ptr()
-        run(*grid, cuda_stream(device), *head, *values)
+    return addresses
+
+
+class Variants(dict[Hashable, Variant]):
+    """A kernel's variants under keys of the caller's own, which are quicker to make than samples."""
+
+    def __init__(self, kernel: Kernel, **options: Any) -> None:
+        self._kernel, self._options = kernel, options
+
+    def launch(self, key: Hashable, grid: tuple[int, int, int], *arguments: Any) -> None:
+        """Calls with one `key` have the same current device, constants, types and alignments."""
+        if (variant := self.get(key)) is None:
+            variant = self[key] = self._kernel.variant(arguments, self._options)
+        variant(grid, arguments)
 
 
 def alignments(*pointers: Tensor) -> tuple[int, ...]:
-    """For `Relauncher.launch`."""
+    """For a key of `Variants`."""
     return tuple([pointer.data_ptr() % 16 for pointer in pointers])
 
 
@@ -104,5 +177,5 @@ def padded(width: int) -> int:
 
 def on_device_of(value: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device's current stream."""
-    elsewhere = value.is_cuda and value.get_device() != torch.cuda.current_device()
-    return torch.cuda.device(value.device) if elsewhere else contextlib.nullcontext()
+    elsewhere = value.is_cuda and value.get_device() != cuda_device()
+    return torch.cuda.device(value.device) if elsewhere else _HERE

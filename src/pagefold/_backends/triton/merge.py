@@ -1,5 +1,7 @@
 """The kernel behind `merge`."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,6 +14,15 @@ from pagefold._contract.calls import Launch, MergeCall
 _ELEMENTS = 2048  # for one program
 _PARTS = 4  # for one launch
 _CHAIN = 64  # the most parts of one running result, which rounds at each launch
+
+
+class _Part(NamedTuple):
+    out: Tensor
+    token_stride: int
+    head_stride: int
+    lse: Tensor
+    lse_token_stride: int
+    lse_head_stride: int
 
 
 def bind(like: MergeCall) -> Launch[MergeCall]:
@@ -41,20 +52,16 @@ def _shortened(parts: list[tuple[Tensor, Tensor]], most: int, out: Tensor, lse: 
 
 def _launch(parts: list[tuple[Tensor, Tensor]], sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:
     tokens, heads, dim = out.shape
-    slots = parts + parts[-1:] * (_PARTS - len(parts))  # the spare ones are not read
-    views = [out, *(part for part, _ in slots)]
+    views = [out, *(part for part, _ in parts)]
     unit, (_, out_strides, *strides) = outer_strides(min(views, key=Tensor.element_size), *views)
-    fields: list[Tensor | int] = []
-    for (part, part_lse), part_strides in zip(slots, strides, strict=True):
-        fields += [part, *part_strides, part_lse, *part_lse.stride()]
     width = min(padded(dim), _ELEMENTS)
-    _merge[(triton.cdiv(tokens * heads, _ELEMENTS // width),)](
+    _merge.launch(
+        (triton.cdiv(tokens * heads, _ELEMENTS // width),),
         tokens,
         heads,
-        *fields,
+        tuple([_Part(part, *own, log, *log.stride()) for (part, log), own in zip(parts, strides, strict=True)]),
         *(out, *out_strides, lse),
         sink_logits,
-        COUNT=len(parts),
         ROWS=_ELEMENTS // width,
         WIDTH=width,
         DIM=dim,
@@ -66,62 +73,32 @@ def _launch(parts: list[tuple[Tensor, Tensor]], sink_logits: Tensor | None, out:
 @triton.jit
 def _load_lse(part: tl.tuple, token: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
     """-inf for an empty row, which some libraries mark with +inf."""
-    lse = tl.load(part[3] + token * part[4] + head * part[5], mask=live, other=float("-inf"))
+    place = part.lse + token * part.lse_token_stride + head * part.lse_head_stride
+    lse = tl.load(place, mask=live, other=float("-inf"))
     return tl.where(lse == float("inf"), float("-inf"), lse)
 
 
-@kernel("a", "b", "c", "d", "out")
+@kernel("out")
 def _merge(
     tokens: tl.tensor,
     heads: tl.tensor,
-    a: tl.tensor,
-    a_token_stride: tl.tensor,
-    a_head_stride: tl.tensor,
-    a_lse: tl.tensor,
-    a_lse_token_stride: tl.tensor,
-    a_lse_head_stride: tl.tensor,
-    b: tl.tensor,
-    b_token_stride: tl.tensor,
-    b_head_stride: tl.tensor,
-    b_lse: tl.tensor,
-    b_lse_token_stride: tl.tensor,
-    b_lse_head_stride: tl.tensor,
-    c: tl.tensor,
-    c_token_stride: tl.tensor,
-    c_head_stride: tl.tensor,
-    c_lse: tl.tensor,
-    c_lse_token_stride: tl.tensor,
-    c_lse_head_stride: tl.tensor,
-    d: tl.tensor,
-    d_token_stride: tl.tensor,
-    d_head_stride: tl.tensor,
-    d_lse: tl.tensor,
-    d_lse_token_stride: tl.tensor,
-    d_lse_head_stride: tl.tensor,
+    parts: tl.tuple,
     out: tl.tensor,
     out_token_stride: tl.tensor,
     out_head_stride: tl.tensor,
     lse: tl.tensor,
     sink_logits: tl.tensor,
-    COUNT: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     UNIT: tl.constexpr,
 ) -> None:
-    # Not tuples from the host, whose integers Triton would specialise on.
-    parts = (
-        (a, a_token_stride, a_head_stride, a_lse, a_lse_token_stride, a_lse_head_stride),
-        (b, b_token_stride, b_head_stride, b_lse, b_lse_token_stride, b_lse_head_stride),
-        (c, c_token_stride, c_head_stride, c_lse, c_lse_token_stride, c_lse_head_stride),
-        (d, d_token_stride, d_head_stride, d_lse, d_lse_token_stride, d_lse_head_stride),
-    )
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head = row // heads, row % heads
     live = token < tokens
     nothing = tl.full([ROWS], float("-inf"), tl.float32)
     row_max = nothing
-    for index in tl.static_range(COUNT):
+    for index in tl.static_range(len(parts)):
         row_max = tl.maximum(row_max, _load_lse(parts[index], token, head, live))
     sink_logit = nothing if sink_logits is None else tl.load(sink_logits + head)
 
@@ -131,14 +108,14 @@ def _merge(
         column = first + tl.arange(0, WIDTH)[None, :]
         inside = live[:, None] & (column < DIM)
         _, row_sum, weighted = softmax.start(ROWS, WIDTH)
-        for index in tl.static_range(COUNT):
+        for index in tl.static_range(len(parts)):
             log = _load_lse(parts[index], token, head, live)
-            rows = parts[index][0] + (token * parts[index][1] + head * parts[index][2]) * UNIT
+            rows = parts[index].out + (token * parts[index].token_stride + head * parts[index].head_stride) * UNIT
             # An empty part is not read: it may hold NaN, which a weight of zero would not cancel.
             values = tl.load(rows[:, None] + column, mask=inside & (log != nothing)[:, None], other=0.0).to(tl.float32)
             weight = softmax.weight(log, row_max, 1.0)
             row_sum, weighted = row_sum + weight, weighted + values * weight[:, None]
         result, row_lse = softmax.finish(row_max, row_sum, weighted, 1.0, sink_logit, tl.float32)
         tl.store(out_rows + column, formats.to_result(result, out.dtype.element_ty), mask=inside)
-    tl.debug_barrier()  # `lse` may be `a_lse`, which every thread of a row must have read
+    tl.debug_barrier()  # `lse` may be the first part's, which every thread of a row must have read
     tl.store(lse + row, row_lse, mask=live)

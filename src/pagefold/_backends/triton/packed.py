@@ -10,7 +10,7 @@ from torch import Tensor
 from pagefold._backends import faults
 from pagefold._backends.triton import formats, tuning
 from pagefold._backends.triton.faults import report
-from pagefold._backends.triton.launch import Relauncher, alignments, as_pages, kernel, on_device_of, outer_strides
+from pagefold._backends.triton.launch import Variants, alignments, as_pages, kernel, on_device_of, outer_strides
 from pagefold._backends.triton.records import FAULT
 from pagefold._contract.calls import AppendCall, Launch
 from pagefold._contract.formats import Packing
@@ -156,7 +156,7 @@ def bind_append(like: AppendCall, format: Packing) -> Launch[AppendCall]:
     sizes = slots.stride(0), pool.k.shape[0], token_stride, page_stride, slot_stride
     storage = constants(format, pool.k.shape[1], tuning.gpu_of(k.device).arch >= 89)
     fixed = format.key_dim, format.value_dim, format.least_amax, format.least_scale, new_unit, pool_unit, storage
-    append, word = Relauncher(_append_packed, num_warps=2, enable_fp_fusion=False), faults.word_for(k.device)
+    append, word = Variants(_append_packed, num_warps=2, enable_fp_fusion=False), faults.word_for(k.device)
 
     def launch(call: AppendCall) -> None:
         pool, k, _, slots = call

@@ -24,7 +24,7 @@ Limit = tuple[Tensor, int | Tensor, int, bool]
 _REQUESTS, _TOKENS, _ELEMENTS = tl.constexpr(64), tl.constexpr(128), tl.constexpr(256)  # at once
 _LIMITS, _FIELDS = tl.constexpr(16), tl.constexpr(10)  # the most in a call, and the numbers that encode each
 _NONE = tl.constexpr(2**31 - 1)  # no index
-_ODD = tl.constexpr(2**62 + 1)
+_WIDE = tl.constexpr(2**62)
 
 
 def demands_in(schedule: Schedule, requests: int) -> Tensor:
@@ -37,8 +37,8 @@ def refuse_demands(
 ) -> None:
     """`demands` are as from `demands_in`, for a latent cache. `offsets` are the rows'."""
     with on_device_of(out):
-        _refuse_demands[(len(demands),)](
-            faults.word_for(out.device), demands, offsets, pages, kv_scale, out, lse, _layout(out)
+        _refuse_demands.launch(
+            (len(demands),), faults.word_for(out.device), demands, offsets, pages, kv_scale, out, lse, _layout(out)
         )
 
 
@@ -46,8 +46,8 @@ def refuse_limits(limits: Sequence[Limit], offsets: Tensor, out: Tensor, lse: Te
     """`offsets` are the requests' in `out`, and good unless a limit says otherwise."""
     with on_device_of(out):
         word, requests = faults.word_for(out.device), offsets.shape[0] - 1
-        _refuse_limits[(1,)](
-            word, _encoded(limits), offsets, offsets.stride(0), requests, out, lse, _layout(out), num_warps=8
+        _refuse_limits.launch(
+            (1,), word, _encoded(limits), offsets, offsets.stride(0), requests, out, lse, _layout(out), num_warps=8
         )
 
 
@@ -62,22 +62,23 @@ def new_slots(
     requests = lengths.shape[0]
     slots, lost = offsets.new_empty(tokens, dtype=torch.int64), offsets.new_empty(requests + 1, dtype=torch.int32)
     with on_device_of(slots):
-        _judge[(1,)](_encoded(limits), requests, lost, lengths, num_warps=8)
-        _new_slots[(triton.cdiv(tokens, _TOKENS.value),)](
+        _judge.launch((1,), _encoded(limits), requests, lost, lengths, num_warps=8)
+        _new_slots.launch(
+            (triton.cdiv(tokens, _TOKENS.value),),
             *(offsets, offsets.stride(0), lengths, table, *table.stride(), pages, page_size),
             *(requests, requests.bit_length(), lost, slots, tokens),
         )
     return slots, lost[:requests]
 
 
-def _odd(*numbers: int) -> tuple[int, ...]:
-    """Triton compiles for the size, the alignment and the oneness of each integer in a tuple. These all look alike."""
-    odd = _ODD.value
-    return tuple([2 * number + odd for number in numbers])
+def _wide(*numbers: int) -> tuple[int, ...]:
+    """A kernel is compiled for whether each integer fits int32. None of these does."""
+    offset = _WIDE.value
+    return tuple([number + offset for number in numbers])
 
 
 def _layout(out: Tensor) -> tuple[int, ...]:
-    return _odd(*out.shape, out.stride(0), out.stride(1))
+    return _wide(*out.shape, out.stride(0), out.stride(1))
 
 
 def _encoded(limits: Sequence[Limit]) -> tuple[int, ...]:
@@ -87,19 +88,19 @@ def _encoded(limits: Sequence[Limit]) -> tuple[int, ...]:
         fields += values.data_ptr(), values.itemsize, values.stride(0)
         fields += (0, 0, 0, most) if isinstance(most, int) else (most.data_ptr(), most.itemsize, most.stride(0), 0)
         fields += values.shape[0], code, cumulative
-    return _odd(*fields)
+    return _wide(*fields)
 
 
 @triton.jit
-def _number(odd: tl.tensor) -> tl.tensor:
-    return (tl.cast(odd, tl.int64) - _ODD) >> 1
+def _number(wide: tl.tensor) -> tl.tensor:
+    return tl.cast(wide, tl.int64) - _WIDE
 
 
 @triton.jit
 def _column(encoded: tl.tuple, FIELD: tl.constexpr) -> tl.tensor:
     """`[_LIMITS, 1]`: a field of each limit, and then 0. All limits share one load, which keeps the kernels small."""
     tl.static_assert(len(encoded) <= _LIMITS * _FIELDS)
-    place, column = tl.arange(0, _LIMITS)[:, None], tl.full([_LIMITS, 1], _ODD, tl.int64)
+    place, column = tl.arange(0, _LIMITS)[:, None], tl.full([_LIMITS, 1], _WIDE, tl.int64)
     for limit in tl.static_range(len(encoded) // _FIELDS):
         column = tl.where(place == limit, tl.cast(encoded[limit * _FIELDS + FIELD], tl.int64), column)
     return _number(column)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends.triton import segments, tuning
-from pagefold._backends.triton.launch import Relauncher, kernel
+from pagefold._backends.triton.launch import Variants, kernel
 from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, SUMMARY_WORDS, TILE
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.schedule import Capacity, Row, Vectors
@@ -188,7 +188,7 @@ def _write_work(
         tl.store(cut + CUT.DEMAND, demand, mask=exists)
 
 
-_work_writer = Relauncher(_write_work, num_warps=8, enable_fp_fusion=False)
+_work_writer = Variants(_write_work, num_warps=8, enable_fp_fusion=False)
 
 
 @triton.jit

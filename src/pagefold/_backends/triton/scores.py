@@ -46,7 +46,8 @@ def run(call: EntryScores) -> None:
     q_unit, (q_strides,) = outer_strides(q)
     key_unit, ((page_stride, slot_stride, _),) = outer_strides(keys)
     with on_device_of(q):
-        _score_entries[(tiles, splits)](
+        _score_entries.launch(
+            (tiles, splits),
             *(as_bytes(q), *q_strides, tokens, call.weights, *call.weights.stride()),
             *(keys, page_stride, slot_stride, keys.shape[0], pool.k_scale, table, *table.stride()),
             *(call.requests, call.counts, call.unscored),

@@ -12,7 +12,7 @@ from torch import Tensor
 from pagefold._backends import faults, scratch
 from pagefold._backends.triton import packed, sparse_kernels, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
-from pagefold._backends.triton.launch import Relauncher, alignments, as_bytes, on_device_of, outer_strides, with_stride
+from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_device_of, outer_strides, with_stride
 from pagefold._backends.triton.softmax import query_factor
 from pagefold._contract import settings
 from pagefold._contract.calls import Launch, Source, SparseCall
@@ -86,8 +86,8 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     pairs = triton.cdiv(len(sources), 2)
     all_splits, width = splits * pairs, tuning.widths(geometries[0]).value
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
-    attend = Relauncher(sparse_kernels.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
-    combine, word = Relauncher(sparse_kernels.combine, enable_fp_fusion=False), faults.word_for(q.device)
+    attend = Variants(sparse_kernels.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
+    combine, word = Variants(sparse_kernels.combine, enable_fp_fusion=False), faults.word_for(q.device)
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > tuning.run_keys(geometries[0]) else 0
     device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
 

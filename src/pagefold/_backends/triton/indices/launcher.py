@@ -1,4 +1,4 @@
-"""Launches an index kernel in a fraction of the time that Triton's binding of arguments would take."""
+"""Binds an index kernel to the views of a call, and gives each view its message."""
 
 import functools
 import inspect
@@ -7,16 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
 from pagefold._backends import faults
-from pagefold._backends.triton.launch import INTERPRETED, LOADING
+from pagefold._backends.triton.launch import ANY_NUMBER, ANY_OFFSET, INTERPRETED, Kernel
 from pagefold._contract.index_calls import MAX_INDEX, Launch, Site
 from pagefold._torch.private import cuda_device, cuda_stream
-
-# Triton reads a parameter's type and alignment from a first value. These say int32 and int64, and nothing more.
-_ANY_NUMBER, _ANY_OFFSET = 3, 2**40 + 3
 
 
 class Launcher:
@@ -33,7 +29,7 @@ class Launcher:
     def __init__(self, function: Callable[..., None], messages: Mapping[str, str]) -> None:
         parameters = [p for p in inspect.signature(function).parameters.values() if not p.name.isupper()][:-1]
         views = [p.name for p in parameters if p.annotation is tl.tuple]
-        self._kernel, self._messages = triton.jit(function), {view: messages.get(view) for view in views}
+        self._kernel, self._messages = Kernel(function), {view: messages.get(view) for view in views}
         self._fields, self._views = operator.attrgetter(*(p.name for p in parameters)), len(views)
         self._codes: dict[tuple[str | None, ...], list[int]] = {}
         self._loaded: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -59,17 +55,15 @@ class Launcher:
             if device.type != "cpu":  # it would take the addresses for the host's
                 raise ValueError(f"TRITON_INTERPRET=1 but the tensors are on {device}: unset it, or use CPU tensors")
             values = [_with_constants(field, field) for field in fields]
-            return functools.partial(self._kernel[grid], *values, False, *constants)
+            return functools.partial(self._kernel.interpret, grid, (*values, False, *constants))
 
         key = (index, warps, sizes > MAX_INDEX, *constants, *layouts)
         if (loaded := self._loaded.get(key)) is None:
-            with LOADING, torch.cuda.device(index):
+            with torch.cuda.device(index):
                 early = torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0)
-                compiled = self.compile(own, warps, early, constants, huge=sizes > MAX_INDEX)
-                # Asking for `run` loads the kernel, and so comes before `function`.
-                loaded = self._loaded[key] = compiled.run, compiled.function, compiled.packed_metadata
-        run, function, metadata = loaded
-        arguments = (function, metadata, None, None, None, *fields, None, *constants)  # no hooks; EARLY is not read
+                loaded = self._loaded[key] = self.load(own, warps, early, constants, huge=sizes > MAX_INDEX)
+        run, head = loaded
+        arguments = (*head, *fields, None, *constants)  # EARLY is not read
         current_device, current_stream = cuda_device, cuda_stream
         last: tuple[Any, ...] = (None,) * 4
 
@@ -86,16 +80,15 @@ class Launcher:
 
         return launch
 
-    def compile(self, fields: tuple[Any, ...], warps: int, early: bool, constants: tuple[int, ...], huge: bool) -> Any:
-        size = _ANY_OFFSET if huge else _ANY_NUMBER
-        matrix = (_ANY_OFFSET, 0, _ANY_OFFSET, size, _ANY_NUMBER, _ANY_OFFSET, size)
+    def load(self, fields: tuple[Any, ...], warps: int, early: bool, constants: tuple[int, ...], huge: bool) -> Any:
+        size = ANY_OFFSET if huge else ANY_NUMBER
+        matrix = (ANY_OFFSET, 0, ANY_OFFSET, size, ANY_NUMBER, ANY_OFFSET, size)
         samples = [
-            _with_constants(field, matrix[: len(field)] if type(field) is tuple else _ANY_NUMBER) for field in fields
+            _with_constants(field, matrix[: len(field)] if type(field) is tuple else ANY_NUMBER) for field in fields
         ]
-        options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False} | (
-            {"launch_pdl": True} if early else {}
-        )
-        return self._kernel.warmup(*samples, _ANY_OFFSET, early, *constants, grid=(1,), **options)
+        options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
+        options |= {"launch_pdl": True} if early else {}
+        return self._kernel.load((*samples, ANY_OFFSET, early, *constants), options)
 
     def _register(self, given: tuple[str | None, ...]) -> list[int]:
         names = dict(zip(self._messages, given, strict=True))
