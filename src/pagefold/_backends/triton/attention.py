@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pagefold._backends import faults, scratch
 from pagefold._backends.triton import flash, packed, plan, segments, tuning
 from pagefold._backends.triton.constants import constants, is_compact
+from pagefold._backends.triton.epilogue import Results
 from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_device_of, outer_strides, with_stride
 from pagefold._backends.triton.records import CUT
 from pagefold._backends.triton.scheduler import Work
@@ -71,15 +72,17 @@ def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionC
         k, v, rows, table = as_bytes(pool.k), as_bytes(pool.v), schedule.rows, schedule.page_table
         counters, partials, _, _ = scratch.for_launch(device, scratch.current_stream(device), *needs)
         absent = partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
+        lses = (absent, 0) if lse is None else (lse, geometry.heads)
+        sinks = (absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)
         attend.launch(
             alignments(q, k, v, out),
             ((work.cuts.numel() // CUT.WIDTH - 1) * head_groups, 1, 1),
             *(*work, counters, partials, word),
             *(rows, rows.shape[0], schedule.buffers[0], *with_stride(table), head_groups, seats, tokens, pages),
-            *(q, *q_strides, k, *k_strides, v, *v_strides, out, *out_strides),
-            *(*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
-            *((absent, 0) if lse is None else (lse, geometry.heads)),
-            *((absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)),
+            (q, *q_strides),
+            (k, *k_strides, v, *v_strides),
+            (*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
+            Results(out, *out_strides, *lses, *sinks, None),
             *(scoring.scale, scoring.softcap, scoring.alibi_slopes, fixed),
         )
 

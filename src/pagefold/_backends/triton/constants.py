@@ -29,7 +29,7 @@ class Constants(packed.Storage):
     compact: tl.constexpr  # offsets into the cache fit 32 bits of `kv_unit` (64 GiB): a tenth less time in prefill
     raw_scores: tl.constexpr  # products serve as scores, and the softmax's rate carries the scale
     unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, which pays where arithmetic is the limit
-    shares_rows: tl.constexpr  # two groups of warps share 64 rows, each with half of a block's keys; see `sweep`
+    shares_rows: tl.constexpr  # two groups of warps share 64 rows, each with half of a block's keys; see `main_loop`
     sum_lanes: tl.constexpr  # a row's weights are summed in this many columns, so that threads need not meet
     combine_rows: tl.constexpr  # partials are combined in slabs of [combine_splits, combine_rows, value_width]
     combine_splits: tl.constexpr

@@ -33,6 +33,12 @@ def mantissa_bits(dtype: torch.dtype) -> int:
 
 
 @triton.jit
+def unsigned(index: tl.tensor) -> tl.tensor:
+    """So that one comparison rules out negative pages or slots too."""
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32, bitcast=True)
+
+
+@triton.jit
 def to_operand(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x` as a matrix product takes it. The interpreter's bfloat16 arithmetic is wrong, so there it is float32."""
     if _HAS_PTX and x.dtype == tl.float16 and tl.bfloat16 == DTYPE and not cuda_capability_geq(8):

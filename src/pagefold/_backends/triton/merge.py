@@ -108,14 +108,14 @@ def _merge(
         column = first + tl.arange(0, WIDTH)[None, :]
         inside = live[:, None] & (column < DIM)
         _, row_sum, weighted = softmax.start(ROWS, WIDTH)
+        state = (row_max, row_sum, weighted)  # from the final maximum, so that no sum is rescaled and rounded again
         for index in tl.static_range(len(parts)):
             log = _load_lse(parts[index], token, head, live)
             rows = parts[index].out + (token * parts[index].token_stride + head * parts[index].head_stride) * UNIT
             # An empty part is not read: it may hold NaN, which a weight of zero would not cancel.
             values = tl.load(rows[:, None] + column, mask=inside & (log != nothing)[:, None], other=0.0).to(tl.float32)
-            weight = softmax.weight(log, row_max, 1.0)
-            row_sum, weighted = row_sum + weight, weighted + values * weight[:, None]
-        result, row_lse = softmax.finish(row_max, row_sum, weighted, 1.0, sink_logit, tl.float32)
+            state = softmax.combine(state, (log, 1.0, values), 1.0)
+        result, row_lse = softmax.finish(row_max, state[1], state[2], 1.0, sink_logit, tl.float32)
         tl.store(out_rows + column, formats.to_result(result, out.dtype.element_ty), mask=inside)
     tl.debug_barrier()  # `lse` may be the first part's, which every thread of a row must have read
     tl.store(lse + row, row_lse, mask=live)

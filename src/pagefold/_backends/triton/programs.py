@@ -38,7 +38,7 @@ def list_programs(
 
 
 def _visits(tiles: list[list[int]], begin: list[int], end: list[int]) -> list[tuple[int, int]]:
-    """The loop of `flash.attend` between two cuts."""
+    """The loop of `flash.attend_dense` between two cuts."""
     visits = []
     for number in range(begin[Cut.TILE], end[Cut.TILE] + (end[Cut.BLOCK] > 0)):
         first = begin[Cut.BLOCK] if number == begin[Cut.TILE] else 0

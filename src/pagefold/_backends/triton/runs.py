@@ -7,7 +7,7 @@ needs one.
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import softmax
+from pagefold._backends.triton import prologue, softmax
 
 
 @triton.jit
@@ -49,23 +49,38 @@ def store(state: tl.tuple, partial: tl.tensor, live: tl.tensor, S: tl.constexpr)
 @triton.jit
 def load(partial: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Past L1, which other processors' stores do not reach."""
-    column = tl.arange(0, S.value_width)[None, :]
-    weighted = tl.load(partial[:, None] + column, mask=live[:, None], other=0.0, cache_modifier=".cg")
-    row_max = tl.load(partial + S.value_width, mask=live, other=0.0, cache_modifier=".cg")
+    values = softmax.as_column(partial) + tl.arange(0, S.value_width)
+    weighted = tl.load(values, mask=softmax.as_column(live), other=0.0, cache_modifier=".cg")
+    row_max = tl.load(partial + S.value_width, mask=live, other=float("-inf"), cache_modifier=".cg")
     return row_max, tl.load(partial + S.value_width + 1, mask=live, other=0.0, cache_modifier=".cg"), weighted
 
 
 @triton.jit
-def combine(
-    state: tl.tuple, partial: tl.tensor, live: tl.tensor, rate: tl.tensor, S: tl.constexpr
+def take(partial: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """`load`, after which the slot may be written."""
+    state = load(partial, live, S)
+    tl.debug_barrier()
+    return state
+
+
+@triton.jit
+def combine_splits(
+    first: tl.tensor, step: tl.tensor, count: tl.tensor, live: tl.tensor, rate: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Without fused multiply-adds the two sides may change places, and one that saw nothing changes no bit."""
-    row_max, row_sum, weighted = state
-    other_max, other_sum, other_weighted = load(partial, live, S)
-    tl.debug_barrier()  # the slot may now be written
-    new_max = tl.maximum(row_max, other_max)
-    own, other = softmax.weight(row_max, new_max, rate), softmax.weight(other_max, new_max, rate)
-    return new_max, row_sum * own + other_sum * other, weighted * own[:, None] + other_weighted * other[:, None]
+    """Of `count` partials, `step` rows apart from the rows at `first`. In their order, so results repeat bit for bit.
+
+    `S.combine_splits` states run side by side and meet at the end, so threads exchange nothing inside the loop.
+    """
+    sums = tl.zeros([S.combine_splits, first.shape[0], 1], tl.float32)
+    states = (sums - float("inf"), sums, tl.zeros([S.combine_splits, first.shape[0], S.value_width], tl.float32))
+    for done in range(0, count, S.combine_splits):
+        split = done + tl.arange(0, S.combine_splits)[:, None, None]
+        partial = first[None, :, None] + split.to(tl.int64) * step * (S.value_width + 4)
+        states = softmax.combine(states, load(partial, (split < count) & live[None, :, None], S), rate)
+    maxes, sums, values = states
+    row_max = tl.max(maxes, 0)
+    weights = softmax.weight(maxes, row_max[None, :, :], rate)
+    return tl.max(row_max, 1), tl.sum(tl.sum(sums * weights, 0), 1), tl.sum(values * weights, 0)
 
 
 @triton.jit
@@ -73,9 +88,7 @@ def add_partial(
     partials: tl.tensor, slot: tl.tensor, other: tl.tensor, members: tl.tuple, rate: tl.tensor, S: tl.constexpr
 ) -> None:
     """Adds the partial in slot `other` to that in `slot`, a few rows at a time, so as to spare registers."""
-    _, token_count, _, head_count = members
-    for first in range(0, token_count * S.tile_heads, S.combine_rows):
+    for first in range(0, members[1] * S.tile_heads, S.combine_rows):
         row = first + tl.arange(0, S.combine_rows)
-        live = (row // S.tile_heads < token_count) & (row % S.tile_heads < head_count)
-        own = row_of(partials, slot, row, S)
-        store(combine(load(own, live, S), row_of(partials, other, row, S), live, rate, S), own, live, S)
+        own, live = row_of(partials, slot, row, S), prologue.rows_of(row, members, S)[2]
+        store(softmax.combine(load(own, live, S), take(row_of(partials, other, row, S), live, S), rate), own, live, S)

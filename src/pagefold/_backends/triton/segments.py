@@ -7,7 +7,7 @@ Segments are the leaves, and sink tokens lie at position 0. Splits are the nodes
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import runs
+from pagefold._backends.triton import runs, softmax
 from pagefold._backends.triton.records import TILE, field
 
 _OCTAVE_BITS = tl.constexpr(4)  # far out, segments grow: there are 16 to each doubling of the position
@@ -111,12 +111,11 @@ def climb(
     rate: tl.tensor,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Takes a run's state up the tree, until it has to wait. Returns whether it reached the root, and the seat.
+    """Takes a run's state up the tree, until it has to wait. Returns if it reached the root, the seat and the state.
 
     `run` is a result of `run_at`. The counters are the seats' and then the slots'; the partials, the slots' and then
     the seats' stacks. A segment's runs combine in a row, on top of the stack.
     """
-    row_max, row_sum, weighted = state
     position, _, follows, precedes = run
     arrivals, partials, seat, seats, head_group, head_groups = scratch
     first, last, sink_blocks = _extent(tile, S.keys)
@@ -126,9 +125,9 @@ def climb(
         seat = runs.take_seat(seat, arrivals, seats)
         waiting = runs.rows_of(partials, seats * _SLOTS + seat * _STACK + _STACK - 1, S)
         if follows:
-            row_max, row_sum, weighted = runs.combine(state, waiting, live, rate, S)
+            state = softmax.combine(state, runs.take(waiting, live, S), rate)
         if precedes:
-            runs.store((row_max, row_sum, weighted), waiting, live, S)
+            runs.store(state, waiting, live, S)
     level, climbs = leaf, ~precedes
     while climbs & (tl.where(has_sinks, 0, first) >> level != last >> level):
         node = position >> level
@@ -143,15 +142,15 @@ def climb(
             other = _slot(tile, sibling, level, S) * head_groups + head_group
             if ~within | (node < sibling):
                 partial = runs.rows_of(partials, tl.where(within, stacked, own), S)
-                runs.store((row_max, row_sum, weighted), partial, live, S)
+                runs.store(state, partial, live, S)
             climbs = node > sibling
             if ~within:
                 climbs = tl.atomic_xor(arrivals + seats + tl.maximum(own, other), 1, sem="acq_rel") == 1
             if climbs:
                 partial = runs.rows_of(partials, tl.where(within, stacked, other), S)
-                row_max, row_sum, weighted = runs.combine((row_max, row_sum, weighted), partial, live, rate, S)
+                state = softmax.combine(state, runs.take(partial, live, S), rate)
         level += 1
-    return climbs, seat, row_max, row_sum, weighted
+    return climbs, seat, state
 
 
 @triton.jit

@@ -45,6 +45,20 @@ def key_weight(score: tl.tensor, row_max: tl.tensor, rate: tl.tensor, DTYPE: tl.
 
 
 @triton.jit
+def as_column(x: tl.tensor) -> tl.tensor:
+    """A number for each row, to meet the rows' values. States that lie side by side have that last axis already."""
+    return x[:, None] if len(x.shape) == 1 else x
+
+
+@triton.jit
+def combine(state: tl.tuple, other: tl.tuple, rate: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Without fused multiply-adds the two may change places, and one that saw nothing changes no bit."""
+    new_max = tl.maximum(state[0], other[0])
+    own, others = weight(state[0], new_max, rate), weight(other[0], new_max, rate)
+    return new_max, state[1] * own + other[1] * others, state[2] * as_column(own) + other[2] * as_column(others)
+
+
+@triton.jit
 def capped(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     """The soft cap in the products' own unit, where a huge one underflows nothing that counts.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import triton
@@ -12,7 +12,9 @@ from torch import Tensor
 from pagefold._backends import faults, scratch
 from pagefold._backends.triton import packed, sparse_kernels, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
+from pagefold._backends.triton.epilogue import Results
 from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_device_of, outer_strides, with_stride
+from pagefold._backends.triton.selections import Selected
 from pagefold._backends.triton.softmax import query_factor
 from pagefold._contract import settings
 from pagefold._contract.calls import Launch, Source, SparseCall
@@ -21,7 +23,6 @@ from pagefold._contract.limits import MAX_LENGTH
 
 _MOST_SPLITS = 16
 _LEAST_KEYS = 64  # of a split: with fewer, its partial is more to move than its keys
-_NO_SOURCE = (None,) * sparse_kernels.SOURCE_ARGUMENTS
 
 
 def tiling(gpu: tuning.Gpu, geometries: Sequence[Geometry]) -> tuning.Tiling:
@@ -51,14 +52,15 @@ def _tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling:
 
 def splits_of(gpu: tuning.Gpu, tile: tuning.Tiling, tiles: int, keys: int) -> int:
     """Into how many a row of up to `keys` is split, so that a small batch fills the GPU."""
-    return max(1, min(gpu.processors * tile.resident // tiles, keys // _LEAST_KEYS, _MOST_SPLITS))
+    filling = gpu.processors * tile.resident // tiles
+    return settings.forced_splits or max(1, min(filling, keys // _LEAST_KEYS, _MOST_SPLITS))
 
 
 @functools.cache
 def _constants(dense: Constants, tile: tuning.Tiling, heads: int) -> Constants:
     shares_rows = tile.rows == 64 and tile.warps == 8
     values = {"rows": tile.rows, "keys": tile.keys, "tile_heads": heads, "shares_rows": shares_rows}
-    values["sum_lanes"] = 1 if tile.rows >= 64 else tile.keys
+    values |= {"sum_lanes": 1 if tile.rows >= 64 else tile.keys, "combine_splits": 4}
     return dataclasses.replace(dense, **{name: tl.constexpr(value) for name, value in values.items()})
 
 
@@ -82,12 +84,12 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         layouts.append(layout)
         fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, compact, False), tile, tile_heads))
     keys = sum(source.keys.shape[1] if isinstance(source.keys, Tensor) else MAX_LENGTH for source in sources)
-    splits = settings.forced_splits or splits_of(gpu, tile, tokens * head_groups, keys)
+    splits = splits_of(gpu, tile, tokens * head_groups, keys)
     pairs = triton.cdiv(len(sources), 2)
     all_splits, width = splits * pairs, tuning.widths(geometries[0]).value
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
     attend = Variants(sparse_kernels.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
-    combine, word = Variants(sparse_kernels.combine, enable_fp_fusion=False), faults.word_for(q.device)
+    combine, word = Variants(sparse_kernels.combine, enable_fp_fusion=False, maxnreg=64), faults.word_for(q.device)
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > tuning.run_keys(geometries[0]) else 0
     device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
 
@@ -98,24 +100,29 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         if seats:
             taken, waiting, _, _ = scratch.for_launch(device, scratch.current_stream(device), seats, seat_floats)
         room = partials, waiting, taken, seats, word
-        ends = out, *out_strides, lse, max_logits, sink_logits
+        results = Results(out, *out_strides, lse, heads, sink_logits, heads, max_logits)
         given = [layout(source) for layout, source in zip(layouts, sources, strict=True)]
-        pointers = (argument for each in given for argument in each if isinstance(argument, Tensor))
-        kind = alignments(q, out), sink_logits is None, *((each.dtype, each.data_ptr() % 16) for each in pointers)
+        kind = alignments(q, out), sink_logits is None, *map(_kind_of, given)
         with on_device_of(q):
             for pair in range(pairs):
-                a, b = (*given[2 * pair :], _NO_SOURCE)[:2]
                 sizes = tokens, heads, head_groups, splits, pair * splits, all_splits, scale
-                both = (*fixed[2 * pair :], None)[:2]
-                grid = tokens * head_groups * splits, 1, 1
-                attend.launch((pair, kind), grid, q, *q_strides, *ends, *room, *sizes, *a, *b, *both)
+                both = *(*given[2 * pair :], None)[:2], *(*fixed[2 * pair :], None)[:2]
+                attend.launch(
+                    (pair, kind), (tokens * head_groups * splits, 1, 1), (q, *q_strides), results, *room, *sizes, *both
+                )
             if all_splits > 1:
-                combine.launch(kind, (tokens * heads, 1, 1), *ends, partials, heads, all_splits, fixed[0])
+                combine.launch(kind, (tokens * heads, 1, 1), results, partials, heads, all_splits, fixed[0])
 
     return launch
 
 
-def _bind_source(like: Source, index: int) -> tuple[int, bool, Callable[[Source], tuple[object, ...]]]:
+def _kind_of(given: Selected) -> Hashable:
+    """What a kernel is compiled for, and the layout that it was bound to leaves open."""
+    tensors = *given.sides[::4], *given.scales[::2], given.slots, given.lens, given.table
+    return tuple([None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors])
+
+
+def _bind_source(like: Source, index: int) -> tuple[int, bool, Callable[[Source], Selected]]:
     """A cache's `kv_unit` and `compact`, and the kernel's arguments for any source with the layout of this one."""
     k, v = packed.sides(like.pool)
     unit, (k_strides, v_strides) = outer_strides(k, v)
@@ -123,16 +130,17 @@ def _bind_source(like: Source, index: int) -> tuple[int, bool, Callable[[Source]
     compact = slots < 2**31 and is_compact(k, k_strides, v_strides)
     codes = faults.selection_codes(index, like.lenient)
 
-    def arguments(source: Source) -> tuple[object, ...]:
+    def arguments(source: Source) -> Selected:
         pool, keys, lens, _ = source
-        cache = as_bytes(pool.k), *k_strides, as_bytes(pool.v), *v_strides, slots
+        sides = as_bytes(pool.k), *k_strides, as_bytes(pool.v), *v_strides
         scales = *with_stride(pool.k_scale), *with_stride(pool.v_scale)
         if isinstance(keys, Tensor):
-            strides = keys.stride(0), None if keys.stride(1) == 1 else keys.stride(1)
-            return *cache, *scales, keys, *strides, keys.shape[1], *with_stride(lens), *codes, None, None, None
+            token_stride, column_stride = keys.stride()
+            listed = keys, None if column_stride == 1 else column_stride, *with_stride(lens), *codes
+            return Selected(sides, scales, slots, token_stride, keys.shape[1], *listed)
         if not keys.buffers:
             raise ValueError("a plan was made by the CPU back end, but Triton is to run it: plan again")
         (table, table_width), rows = with_stride(keys.page_table), keys.rows
-        return *cache, *scales, None, table_width, 0, rows.shape[0], None, 0, 0, 0, rows, keys.buffers[0], table
+        return Selected(sides, scales, slots, table_width, len(rows), rows=rows, demands=keys.buffers[0], table=table)
 
     return unit, compact, arguments
