@@ -1,14 +1,11 @@
 """Launches the attention kernel, once for each of a plan's passes."""
 
-from collections.abc import Callable
-
 from pagefold._backends import faults, scratch
 from pagefold._backends.triton import flash, packed, plan, segments, tuning
 from pagefold._backends.triton.constants import constants, is_compact
 from pagefold._backends.triton.epilogue import Results
 from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_device_of, outer_strides, with_stride
 from pagefold._backends.triton.records import CUT
-from pagefold._backends.triton.scheduler import Work
 from pagefold._backends.triton.softmax import query_factor
 from pagefold._contract.calls import AttentionCall, Launch
 from pagefold._contract.limits import LARGEST_RATE, SMALLEST_RATE
@@ -28,12 +25,12 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
 
         usual = bind(rescaled(like))
         return lambda call: usual(rescaled(call))
-    passes = [_bind_pass(each, like) for each, _ in plan.passes_of(schedule)]
+    passes = [_bind_pass(each, work, like) for each, work in plan.passes_of(schedule)]
 
     def launch(call: AttentionCall) -> None:
         with on_device_of(call.q):
-            for index, run_pass in enumerate(passes):
-                run_pass(call, plan.work_of(call.schedule, index))
+            for run_pass in passes:
+                run_pass(call)
 
     return launch
 
@@ -43,7 +40,7 @@ def _attend_by_foreign_plan(call: AttentionCall) -> None:
     bind(call)(call)
 
 
-def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionCall, Work], None]:
+def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[AttentionCall]:
     _, q, pool, scoring, out, _ = like
     gpu, geometry, tokens = tuning.gpu_of(q.device), pool.geometry(q), q.shape[0]
     tile = tuning.tiling(gpu, geometry, launch.wide)
@@ -67,17 +64,18 @@ def _bind_pass(launch: tuning.Pass, like: AttentionCall) -> Callable[[AttentionC
     counts, slots = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
     needs = 1 + seats * counts, seats * slots * tile.rows * (tuning.widths(geometry).value + 4)
 
-    def run_pass(call: AttentionCall, work: Work) -> None:
+    def run_pass(call: AttentionCall) -> None:
         schedule, q, pool, scoring, out, lse = call
         k, v, rows, table = as_bytes(pool.k), as_bytes(pool.v), schedule.rows, schedule.page_table
+        tiles, cuts = schedule.buffers[work]
         counters, partials, _, _ = scratch.for_launch(device, scratch.current_stream(device), *needs)
         absent = partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
         lses = (absent, 0) if lse is None else (lse, geometry.heads)
         sinks = (absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)
         attend.launch(
             alignments(q, k, v, out),
-            ((work.cuts.numel() // CUT.WIDTH - 1) * head_groups, 1, 1),
-            *(*work, counters, partials, word),
+            ((cuts.numel() // CUT.WIDTH - 1) * head_groups, 1, 1),
+            *(tiles, cuts, counters, partials, word),
             *(rows, rows.shape[0], schedule.buffers[0], *with_stride(table), head_groups, seats, tokens, pages),
             (q, *q_strides),
             (k, *k_strides, v, *v_strides),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pagefold._backends import faults, spans
 from pagefold._backends.triton import tuning
-from pagefold._backends.triton.launch import kernel
+from pagefold._backends.triton.launch import kernel, with_stride
 from pagefold._backends.triton.reach import depth_of, load_index, local_key, reach_of
 from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW, SUMMARY_WORDS
 from pagefold._backends.triton.snapshot import take_snapshot
@@ -32,31 +32,22 @@ def write_rows(
         key_ends, key_limit = step.seq_lens.cumsum(0, dtype=torch.int64), MAX_LENGTH.value
     tokens, requests, device = rows.shape[0], step.seq_lens.shape[0], rows.device
     checkers = max(min(requests, tuning.gpu_of(device).processors // 2, SUMMARY_WORDS.value), 1)
+    span_count = 0 if step.spans is None else step.spans.shape[1]
     _write_rows.launch(
         (checkers + -(-tokens // _TOKENS),),
         rows,
         checkers,
         faults.word_for(device),
         demands,
-        own_table,
-        0 if own_table is None else own_table.stride(0),
-        *strided(step.page_table, 2),
-        tokens,
-        requests,
-        requests.bit_length(),
-        *strided(step.query_offsets, 1),
-        *strided(step.seq_lens, 1),
-        *strided(step.first_key, 1),
-        *strided(step.spans, 3),
-        *strided(spans.searchable(step.spans), 3),
-        0 if step.spans is None else step.spans.shape[1],
-        *strided(step.tree, 1),
-        0 if step.tree is None else step.tree.shape[0],
+        (*with_stride(own_table), *strided(step.page_table, 2)),
+        (tokens, requests, requests.bit_length(), key_limit),
+        (*strided(step.query_offsets, 1), *strided(step.seq_lens, 1), *strided(step.first_key, 1)),
+        (*strided(step.spans, 3), span_count),
+        (*strided(spans.searchable(step.spans), 3), span_count),
+        (*strided(step.tree, 1), 0 if step.tree is None else step.tree.shape[0]),
         key_ends,
-        key_limit,
-        *step.rule,
-        *step.shard,
-        page_size or 1,
+        (*step.rule,),
+        (*step.shard, page_size or 1),
         TOKENS=_TOKENS,
         enable_fp_fusion=False,
     )
@@ -68,70 +59,25 @@ def _write_rows(
     checkers: tl.tensor,  # the first programs, which take the snapshot
     fault_word: tl.tensor,
     demands: tl.tensor,
-    own_table: tl.tensor,
-    own_width: tl.tensor,
-    table: tl.tensor,
-    table_row_stride: tl.tensor,
-    table_stride: tl.tensor,
-    tokens: tl.tensor,
-    requests: tl.tensor,
-    search_steps: tl.tensor,
-    offsets: tl.tensor,
-    offsets_stride: tl.tensor,
-    seq_lens: tl.tensor,
-    seq_lens_stride: tl.tensor,
-    first_key: tl.tensor,
-    first_key_stride: tl.tensor,
-    given_spans: tl.tensor,
-    given_request_stride: tl.tensor,
-    given_span_stride: tl.tensor,
-    given_end_stride: tl.tensor,
-    spans: tl.tensor,
-    spans_request_stride: tl.tensor,
-    spans_span_stride: tl.tensor,
-    spans_end_stride: tl.tensor,
-    span_count: tl.tensor,
-    tree: tl.tensor,
-    tree_stride: tl.tensor,
-    tree_len: tl.tensor,
+    tables: tl.tuple,  # the plan's own and the step's. In all these a pointer, or None, is followed by its strides
+    sizes: tl.tuple,
+    lengths: tl.tuple,
+    given: tl.tuple,  # the step's spans
+    spans: tl.tuple,  # and the same made searchable
+    drafts: tl.tuple,
     key_ends: tl.tensor,
-    key_limit: tl.tensor,
-    max_back: tl.tensor,
-    max_ahead: tl.tensor,
-    chunk: tl.tensor,
-    sink_tokens: tl.tensor,
-    span_back: tl.tensor,
-    span_ahead: tl.tensor,
-    rank: tl.tensor,
-    world: tl.tensor,
-    page_size: tl.tensor,
+    rule: tl.tuple,
+    shard: tl.tuple,
     TOKENS: tl.constexpr,
 ) -> None:
-    rule, shard = (max_back, max_ahead, chunk, span_back, span_ahead), (rank, world, page_size)
-    span_layout = (spans_request_stride, spans_span_stride, spans_end_stride, span_count)
     if tl.program_id(0) < checkers:
-        take_snapshot(
-            tl.program_id(0),
-            checkers,
-            fault_word,
-            demands,
-            own_table,
-            table,
-            (table_row_stride, table_stride, own_width),
-            (tokens, requests, key_limit, sink_tokens),
-            (offsets, offsets_stride, seq_lens, seq_lens_stride),
-            first_key,
-            first_key_stride,
-            given_spans,
-            (given_request_stride, given_span_stride, given_end_stride, span_count),
-            spans,
-            span_layout,
-            tree,
-            (tree_stride, tree_len),
-            rule,
-            shard,
-        )
+        take_snapshot(checkers, fault_word, demands, (tables, sizes, lengths, given, spans, drafts, rule, shard))
         return
+    tokens, requests, search_steps, key_limit = sizes
+    offsets, offsets_stride, seq_lens, seq_lens_stride, first_key, first_key_stride = lengths
+    tree, tree_stride, tree_len = drafts
+    rank, world, page_size = shard
+    _, _, _, sink_tokens, _, _ = rule
     token = (tl.program_id(0) - checkers).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     zero = tl.zeros([TOKENS], tl.int64)
 
@@ -157,7 +103,7 @@ def _write_rows(
         position = tl.where(in_tree, cached + depth_of(word), position)
         tree_start = tl.where(in_tree, cached, tree_start)
 
-    back, ahead = reach_of(position, request, real, rule, spans, span_layout)
+    back, ahead = reach_of(position, request, real, rule, spans)
     floor = position - back
     lo = tl.maximum(tl.minimum(floor, tree_start), first)
     hi = tl.minimum(position + ahead + 1, seq_len)

@@ -85,35 +85,36 @@ class Kernel:
         return *self._samples(self._names, arguments), *arguments[len(self._names) :]
 
     def _samples(self, names: Iterable[str], values: Arguments) -> list[Any]:
-        return [
-            (ANY_NUMBER if -(2**31) <= value < 2**31 else ANY_OFFSET)
-            if type(value) is int
-            else self._sample(name, value)
-            for name, value in zip(names, values, strict=False)
-        ]
-
-    def _sample(self, name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return _Pointer(value.dtype, name in self._aligned and value.data_ptr() % 16 == 0)
-        if type(value) is tuple:
-            return tuple(self._samples(itertools.repeat(name), value))
-        if hasattr(value, "_fields"):
-            return value._make(self._samples(value._fields, value))
-        if value is None or isinstance(value, bool):
-            return value
-        return 1.0 if isinstance(value, float) else self._samples([name], (int(value),))[0]  # such as an enum's member
+        samples = []
+        for name, value in zip(names, values):  # noqa: B905 (`values` may go on with constants)
+            if value is None or value is True or value is False:
+                sample: Any = value
+            elif isinstance(value, int):
+                sample = ANY_NUMBER if -(2**31) <= value < 2**31 else ANY_OFFSET
+            elif type(value) is tuple:
+                sample = tuple(self._samples(itertools.repeat(name), value))
+            elif isinstance(value, Tensor):
+                sample = _Pointer(value.dtype, name in self._aligned and value.data_ptr() % 16 == 0)
+            else:
+                sample = 1.0 if isinstance(value, float) else value._make(self._samples(value._fields, value))
+            samples.append(sample)
+        return samples
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
     return functools.partial(Kernel, aligned=aligned)
 
 
+def _has_tensor(value: Any) -> bool:
+    return any(map(_has_tensor, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
+
+
 def _addressing(like: Arguments) -> Callable[[Arguments], Arguments]:
     """Puts addresses in the places where `like` has tensors."""
     steps = [
-        (place, Tensor.data_ptr if isinstance(value, Tensor) else _addressing(value))
+        (place, _addressing(value) if isinstance(value, tuple) else Tensor.data_ptr)
         for place, value in enumerate(like)
-        if isinstance(value, Tensor | tuple)
+        if _has_tensor(value)
     ]
 
     def addresses(arguments: Arguments) -> Arguments:

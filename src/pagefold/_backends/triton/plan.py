@@ -23,15 +23,12 @@ def prepare(
     return sum(passes, ()), (demands_of(capacity), *sum(works, ()))
 
 
-def passes_of(schedule: Schedule) -> Iterator[tuple[tuning.Pass, scheduler.Work]]:
-    fields = len(tuning.Pass._fields)
+def passes_of(schedule: Schedule) -> Iterator[tuple[tuning.Pass, slice]]:
+    """Each pass, and where its `Work` lies among the buffers."""
+    fields, buffers = len(tuning.Pass._fields), len(scheduler.Work._fields)
     for index in range(len(schedule.variant) // fields):
-        yield tuning.Pass(*schedule.variant[index * fields : (index + 1) * fields]), work_of(schedule, index)
-
-
-def work_of(schedule: Schedule, index: int) -> scheduler.Work:
-    buffers = len(scheduler.Work._fields)
-    return scheduler.Work(*schedule.buffers[1 + index * buffers :][:buffers])
+        launch = tuning.Pass(*schedule.variant[index * fields : (index + 1) * fields])
+        yield launch, slice(1 + index * buffers, 1 + (index + 1) * buffers)
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
@@ -54,8 +51,8 @@ def fill(call: PlanCall) -> None:
 
 def _write_work(schedule: Schedule, geometry: Geometry) -> None:
     gpu = tuning.gpu_of(schedule.rows.device)
-    for launch, work in passes_of(schedule):
-        tile = tuning.tiling(gpu, geometry, launch.wide)
+    for launch, own in passes_of(schedule):
+        tile, work = tuning.tiling(gpu, geometry, launch.wide), scheduler.Work(*schedule.buffers[own])
         scheduler.write_work(work, schedule.rows, schedule.buffers[0], launch, tile, geometry)
 
 

@@ -59,17 +59,17 @@ def _passed(bounds: tl.tensor, stride: tl.tensor, count: tl.tensor, position: tl
 
 @triton.jit
 def reach_of(
-    position: tl.tensor, request: tl.tensor, real: tl.tensor, rule: tl.tuple, spans: tl.tensor, span_layout: tl.tuple
+    position: tl.tensor, request: tl.tensor, real: tl.tensor, rule: tl.tuple, spans: tl.tuple
 ) -> tuple[tl.tensor, tl.tensor]:
     """How far back and ahead. `spans` are as `spans.searchable` leaves them."""
-    max_back, max_ahead, chunk, span_back, span_ahead = rule
+    max_back, max_ahead, chunk, _sink_tokens, span_back, span_ahead = rule
     back, ahead = position * 0 + max_back, position * 0 + max_ahead
     if chunk > 0:
         into_chunk = (position % chunk + chunk) % chunk  # Triton's remainder has the dividend's sign
         back, ahead = tl.minimum(back, into_chunk), tl.minimum(ahead, chunk - 1 - into_chunk)
-    if spans is not None:
-        request_stride, stride, end_stride, count = span_layout
-        starts = spans + request * request_stride
+    if spans[0] is not None:
+        bounds, request_stride, stride, end_stride, count = spans
+        starts = bounds + request * request_stride
         span, apart = position * 0, position * 0 + 1
         if count > _MOST_SCANNED:
             span = _passed(starts + end_stride, stride, count, position, real)

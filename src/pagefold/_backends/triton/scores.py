@@ -48,9 +48,11 @@ def run(call: EntryScores) -> None:
     with on_device_of(q):
         _score_entries.launch(
             (tiles, splits),
-            *(as_bytes(q), *q_strides, tokens, call.weights, *call.weights.stride()),
-            *(keys, page_stride, slot_stride, keys.shape[0], pool.k_scale, table, *table.stride()),
-            *(call.requests, call.counts, call.unscored),
+            (as_bytes(q), *q_strides),
+            (call.weights, *call.weights.stride()),
+            (keys, page_stride, slot_stride, keys.shape[0]),
+            (table, *table.stride()),
+            *(pool.k_scale, tokens, call.requests, call.counts, call.unscored),
             *((None, 0, 0) if within is None else (within, *within.stride())),
             *(scores, *scores.shape[1:], scores.stride(0)),
             TOKENS=tile_tokens,
@@ -77,21 +79,12 @@ def run(call: EntryScores) -> None:
 
 @kernel("q", "keys")
 def _score_entries(
-    q: tl.tensor,
-    q_token_stride: tl.tensor,
-    q_head_stride: tl.tensor,
-    tokens: tl.tensor,
-    weights: tl.tensor,
-    weights_token_stride: tl.tensor,
-    weights_head_stride: tl.tensor,
-    keys: tl.tensor,
-    page_stride: tl.tensor,
-    slot_stride: tl.tensor,
-    pages: tl.tensor,
+    q: tl.tuple,  # in these a pointer is followed by its strides
+    weights: tl.tuple,
+    keys: tl.tuple,  # and this one by the number of pages
+    table: tl.tuple,
     key_scale: tl.tensor,
-    table: tl.tensor,
-    table_row_stride: tl.tensor,
-    table_stride: tl.tensor,
+    tokens: tl.tensor,
     requests: tl.tensor,
     counts: tl.tensor,
     unscored: tl.tensor,
@@ -124,7 +117,7 @@ def _score_entries(
     owners, unserved = tl.load(requests + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
     unserved = tl.where(unserved > unscored, unserved, 0)
 
-    inputs = (q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride)
+    inputs, cache = q + weights, keys + table
     end = first_token + tl.max(tl.where(unserved > 0, tl.arange(1, PRODUCTS * TOKENS + 1), 0))
     queries: tl.tuple = ()
     unfit = tl.zeros([TOKENS * HEAD_LANES], tl.int1)
@@ -138,9 +131,8 @@ def _score_entries(
             unfit |= weight != weight
         queries += ((_as_operand(query, FP4 or KEY_FP8), weight),)
 
-    cache = (keys, page_stride, slot_stride, pages, table, table_row_stride, table_stride)
     listed = None if within is None else within + first_token * within_row_stride
-    if KEY_FP8 and q.dtype.element_ty == tl.bfloat16:  # noqa: SIM102 (the first test is made when compiling)
+    if KEY_FP8 and q[0].dtype.element_ty == tl.bfloat16:  # noqa: SIM102 (the first test is made when compiling)
         if tl.max(unfit.to(tl.int32)) != 0:  # rare, so a token at a time in bfloat16, which takes few registers
             for index in range(PRODUCTS * TOKENS):
                 own = first_token + index

@@ -15,30 +15,13 @@ _AT_ONCE = tl.constexpr(1024)
 
 
 @triton.jit
-def take_snapshot(
-    program: tl.tensor,
-    programs: tl.tensor,
-    word: tl.tensor,
-    demands: tl.tensor,  # or None, for the checks alone
-    own_table: tl.tensor,
-    table: tl.tensor,
-    table_layout: tl.tuple,
-    sizes: tl.tuple,
-    lengths: tl.tuple,
-    first_key: tl.tensor,
-    first_key_stride: tl.tensor,
-    given_spans: tl.tensor,
-    given_layout: tl.tuple,
-    spans: tl.tensor,
-    span_layout: tl.tuple,
-    tree: tl.tensor,
-    tree_layout: tl.tuple,
-    rule: tl.tuple,
-    shard: tl.tuple,
-) -> None:
-    """Takes every `programs`-th request. They are at most SUMMARY_WORDS."""
-    tokens, requests, key_limit, sink_tokens = sizes
-    offsets, offsets_stride, seq_lens, seq_lens_stride = lengths
+def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step: tl.tuple) -> None:
+    """Takes every `programs`-th request. They are at most SUMMARY_WORDS. Without `demands` it only checks."""
+    tables, sizes, lengths, given_spans, spans, drafts, rule, shard = step
+    own_table, _own_width, table, _row_stride, _stride = tables
+    tokens, requests, _search_steps, key_limit = sizes
+    offsets, offsets_stride, seq_lens, seq_lens_stride, first_key, first_key_stride = lengths
+    program, sink_tokens = tl.program_id(0), rule[3]
     lane, member = tl.arange(0, _AT_ONCE).to(tl.int64), tl.arange(0, _REQUESTS).to(tl.int64)
 
     # Offsets that fall leave no row's owner certain, so every program looks for them.
@@ -60,11 +43,11 @@ def take_snapshot(
         given_end = load_given(offsets, request + 1, offsets_stride, real)
         first_token, seq_len = load_index(offsets, request, offsets_stride, real), clamped(given_len)
         count, depth, first, fault = clamped(given_end) - first_token, member * 0, member * 0, member * 0
-        if tree is not None:
-            bad, depth = _check_tree(tree, tree_layout, first_token, count, seq_len)
+        if drafts[0] is not None:
+            bad, depth = _check_tree(drafts, first_token, count, seq_len)
             fault = tl.where(bad, FAULT.TREE, fault)
-        if given_spans is not None:
-            fault = tl.where(_has_bad_span(given_spans, given_layout, request, real), FAULT.SPANS, fault)
+        if given_spans[0] is not None:
+            fault = tl.where(_has_bad_span(given_spans, request, real), FAULT.SPANS, fault)
         if first_key is not None:
             first = load_given(first_key, request, first_key_stride, real)
             fault = tl.where(first < 0, FAULT.FIRST_KEY, fault)
@@ -78,10 +61,10 @@ def take_snapshot(
         if own_table is not None:
             # No token looks further back than the one at the least position, and the last key is seen.
             cached = seq_len - count
-            back, _ = reach_of(cached + depth, request, real, rule, spans, span_layout)
+            back, _ = reach_of(cached + depth, request, real, rule, spans)
             lo = tl.maximum(tl.minimum(cached + depth - back, cached), first)
             ranges = local_key(first, shard), local_key(tl.minimum(lo, sink_tokens), shard), local_key(lo, shard), hi
-            demand = _copy_pages(own_table, table, table_layout, base, programs, sees, ranges, shard[2])
+            demand = _copy_pages(tables, base, programs, sees, ranges, shard[2])
             fault = tl.where(demand >= 2**31, FAULT.PAGE_TABLE, fault)
         summary = tl.maximum(summary, tl.max(tl.where(fault > 0, 2**31, demand)))
         if demands is not None:
@@ -94,10 +77,10 @@ def take_snapshot(
 
 @triton.jit
 def _check_tree(
-    tree: tl.tensor, layout: tl.tuple, first_token: tl.tensor, count: tl.tensor, seq_len: tl.tensor
+    drafts: tl.tuple, first_token: tl.tensor, count: tl.tensor, seq_len: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """For each request: whether its words are bad, and the least depth among them."""
-    stride, tree_len = layout
+    tree, stride, tree_len = drafts
     has_tree, index = (count > 0) & (seq_len > 0), tl.arange(0, MAX_TREE_TOKENS).to(tl.int64)[None, :]
     fits = (count <= tl.minimum(seq_len, MAX_TREE_TOKENS)) & (first_token + count <= tree_len)
     read = (has_tree & fits)[:, None] & (index < count[:, None])
@@ -108,8 +91,8 @@ def _check_tree(
 
 
 @triton.jit
-def _has_bad_span(spans: tl.tensor, layout: tl.tuple, request: tl.tensor, real: tl.tensor) -> tl.tensor:
-    request_stride, stride, end_stride, count = layout
+def _has_bad_span(given: tl.tuple, request: tl.tensor, real: tl.tensor) -> tl.tensor:
+    spans, request_stride, stride, end_stride, count = given
     starts, bad = (spans + request * request_stride)[:, None], request < 0
     for base in range(0, count, _AT_ONCE // _REQUESTS):
         span = base + tl.arange(0, _AT_ONCE // _REQUESTS).to(tl.int64)[None, :]
@@ -121,17 +104,10 @@ def _has_bad_span(spans: tl.tensor, layout: tl.tuple, request: tl.tensor, real: 
 
 @triton.jit
 def _copy_pages(
-    own_table: tl.tensor,
-    table: tl.tensor,
-    layout: tl.tuple,
-    first_request: tl.tensor,
-    apart: tl.tensor,
-    sees: tl.tensor,
-    ranges: tl.tuple,
-    page_size: tl.tensor,
+    tables: tl.tuple, first: tl.tensor, apart: tl.tensor, sees: tl.tensor, ranges: tl.tuple, page_size: tl.tensor
 ) -> tl.tensor:
     """Of each request's two ranges of keys. Returns the pages that each needs, or 2^31 if no cache has one of them."""
-    row_stride, stride, own_width = layout
+    own_table, own_width, table, row_stride, stride = tables
     sink_lo, sink_hi, lo, hi = ranges
     member, demand = tl.arange(0, _REQUESTS), lo * 0
     sink_count = tl.where(sees & (sink_lo < sink_hi), (sink_hi - 1) // page_size + 1 - sink_lo // page_size, 0)
@@ -140,7 +116,7 @@ def _copy_pages(
     for place in range(tl.max(tl.where(sees, member + 1, 0))):
         own_sinks = tl.sum(tl.where(member == place, sinks, 0))
         own_others = tl.sum(tl.where(member == place, others, 0))
-        leading, request = own_sinks & 0x7FFFFFFF, tl.cast(first_request + place * apart, tl.int64)
+        leading, request = own_sinks & 0x7FFFFFFF, tl.cast(first + place * apart, tl.int64)
         entries, most = leading + (own_others & 0x7FFFFFFF), tl.zeros([_AT_ONCE], tl.int64)
         for base in range(0, entries, _AT_ONCE):
             index = base + tl.arange(0, _AT_ONCE).to(tl.int64)
