@@ -53,12 +53,11 @@ def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[
     fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
     attend = Variants(
         flash.attend_dense,
-        num_warps=tile.warps,
         num_stages=tile.stages,
         # Fusing the scale into `score - row_max` would leave the rounding error of a huge maximum in the exponent.
         # Nor may an invariant kernel round one sum in two ways.
         enable_fp_fusion=raw_scores and not launch.segment,
-        **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}),
+        **tuning.threads(gpu, tile.warps, tile.resident),
     )
     seats, word, device = (launch.stripes + 1) * head_groups, faults.word_for(q.device), q.get_device()
     counts, slots = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
@@ -80,7 +79,7 @@ def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[
             (q, *q_strides),
             (k, *k_strides, v, *v_strides),
             (*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
-            Results(out, *out_strides, *lses, *sinks, None),
+            Results(out, out_strides, *lses, *sinks, None),
             *(scoring.scale, scoring.softcap, scoring.alibi_slopes, fixed),
         )
 

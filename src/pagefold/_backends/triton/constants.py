@@ -37,7 +37,7 @@ class Constants(packed.Storage):
     segment: tl.constexpr  # see `tuning.Pass`
 
 
-def is_compact(k: Tensor, *strides: list[int]) -> bool:
+def is_compact(k: Tensor, *strides: tuple[int, ...]) -> bool:
     """`Constants.compact`, from the strides of K and V in `kv_unit`."""
     return all(k.shape[0] * page + k.shape[1] * slot < 2**32 for page, slot, _ in strides)
 
@@ -59,31 +59,30 @@ def constants(
     combine_rows = min(slab_rows, tile.rows if wide else triton.next_power_of_2(heads))
     shares_rows = tile.rows == 64 and tile.warps == 8 and geometry.latent
     multiplies = tile.rows >= 64 if segment else bool(wide)
-    values = {
-        "rows": tile.rows,
-        "keys": tile.keys,
-        "group": geometry.heads // geometry.kv_heads,
-        "tile_heads": heads,
-        "key_dim": geometry.key_dim,
-        "key_head": key_head,
-        "key_tail": key_tail,
-        "value_dim": geometry.value_dim,
-        "value_width": width,
-        "latent": geometry.latent,
-        "page_size": geometry.page_size or 1,
-        "fp8": formats.mantissa_bits(geometry.format.dtype),
-        "native_fp8": gpu.arch >= 89,
+    return Constants(
+        rows=tile.rows,
+        keys=tile.keys,
+        group=geometry.heads // geometry.kv_heads,
+        tile_heads=heads,
+        key_dim=geometry.key_dim,
+        key_head=key_head,
+        key_tail=key_tail,
+        value_dim=geometry.value_dim,
+        value_width=width,
+        latent=geometry.latent,
+        page_size=geometry.page_size or 1,
+        fp8=formats.mantissa_bits(geometry.format.dtype),
+        native_fp8=gpu.arch >= 89,
         **packed.format_fields(geometry.format.packing),
-        "q_unit": q_unit,
-        "kv_unit": kv_unit,
-        "compact": compact,
-        "raw_scores": raw_scores,
-        "unmasked_inner": multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows,
-        "shares_rows": shares_rows,
-        "sum_lanes": 1 if shares_rows else 8 if tile.rows >= 64 else tile.keys,
-        "combine_rows": combine_rows,
-        "combine_splits": min(slab_rows // combine_rows, 8),
-        "run_keys": tuning.run_keys(geometry),
-        "segment": segment,
-    }
-    return Constants(**{name: tl.constexpr(value) for name, value in values.items()})
+        q_unit=q_unit,
+        kv_unit=kv_unit,
+        compact=compact,
+        raw_scores=raw_scores,
+        unmasked_inner=multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows,
+        shares_rows=shares_rows,
+        sum_lanes=1 if shares_rows else 8 if tile.rows >= 64 else tile.keys,
+        combine_rows=combine_rows,
+        combine_splits=min(slab_rows // combine_rows, 8),
+        run_keys=tuning.run_keys(geometry),
+        segment=segment,
+    )

@@ -13,8 +13,7 @@ class Results(NamedTuple):
     """A kernel is compiled without what is None. A count of 0 leaves it out too, and needs no kernel of its own."""
 
     out: Tensor
-    token_stride: int
-    head_stride: int
+    strides: tuple[int, ...]  # of tokens and heads
     lse: Tensor | None
     lse_heads: int
     sink_logits: Tensor | None
@@ -28,13 +27,13 @@ def store(
 ) -> None:
     row_max, row_sum, weighted = state
     token, head, live = tile_rows
-    out, token_stride, head_stride, lse, lse_heads, sink_logits, sink_heads, max_logits = results
+    out, strides, lse, lse_heads, sink_logits, sink_heads, max_logits = results
     sink_logit = float("-inf")
     if sink_logits is not None:
         sink_logit = tl.load(sink_logits + head, mask=live & (head < sink_heads), other=float("-inf"))
     result, row_lse = softmax.finish(row_max, row_sum, weighted * v_scale, rate, sink_logit, out.dtype.element_ty)
     column = tl.arange(0, S.value_width)[None, :]
-    out_rows = out + (token * token_stride + head.to(tl.int64) * head_stride) * S.q_unit
+    out_rows = out + (token * strides[0] + head.to(tl.int64) * strides[1]) * S.q_unit
     result = formats.to_result(result, out.dtype.element_ty)
     tl.store(out_rows[:, None] + column, result, mask=live[:, None] & (column < S.value_dim))
     if lse is not None:
@@ -45,10 +44,10 @@ def store(
 
 @triton.jit
 def store_nan(token: tl.tensor, bad: tl.tensor, heads: tl.tensor, results: tl.tuple, S: tl.constexpr) -> None:
-    out, token_stride, head_stride, lse, lse_heads, _, _, _ = results
+    out, strides, lse, lse_heads, _, _, _ = results
     column = tl.arange(0, S.value_width)[None, :]
     nan = formats.to_result(tl.full([1, S.value_width], float("nan"), tl.float32), out.dtype.element_ty)
     for head in range(heads):
-        out_rows = out + (token * token_stride + tl.cast(head, tl.int64) * head_stride) * S.q_unit
+        out_rows = out + (token * strides[0] + tl.cast(head, tl.int64) * strides[1]) * S.q_unit
         tl.store(out_rows[:, None] + column, nan, mask=bad[:, None] & (column < S.value_dim))
         tl.store(lse + token * lse_heads + head, float("nan"), mask=bad & (token * 0 < lse_heads))

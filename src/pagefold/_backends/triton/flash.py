@@ -59,7 +59,7 @@ def attend_dense(
         token_count = tl.minimum(field(tile, TILE.COUNT), tokens - first_token.to(tl.int32))
         members = (first_token, token_count, first_head, head_count)
 
-        tile_rows = prologue.rows_of(tl.arange(0, S.rows), members, S)
+        tile_rows = prologue.rows_in(tl.arange(0, S.rows), members, S)
         token, head, live = tile_rows
         queries = prologue.load_queries(q, tile_rows, S)
         scoring = (scale, rate, softcap, None if slopes is None else tl.load(slopes + head, mask=live, other=0.0))
@@ -163,6 +163,6 @@ def _finish_split(
     partials, first_slot, step, count = splits
     for first_row in range(0, members[1] * S.tile_heads, S.combine_rows):
         tile_row = first_row + tl.arange(0, S.combine_rows)
-        tile_rows = prologue.rows_of(tile_row, members, S)
+        tile_rows = prologue.rows_in(tile_row, members, S)
         state = runs.combine_splits(runs.row_of(partials, first_slot, tile_row, S), step, count, tile_rows[2], rate, S)
         epilogue.store(state, rate, v_scale, tile_rows, results, S)

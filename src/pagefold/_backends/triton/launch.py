@@ -96,7 +96,7 @@ class Kernel:
             elif isinstance(value, Tensor):
                 sample = _Pointer(value.dtype, name in self._aligned and value.data_ptr() % 16 == 0)
             else:
-                sample = 1.0 if isinstance(value, float) else value._make(self._samples(value._fields, value))
+                sample = 0.5 if isinstance(value, float) else value._make(self._samples(value._fields, value))
             samples.append(sample)
         return samples
 
@@ -148,7 +148,7 @@ def with_stride(scales: Tensor | None) -> tuple[Tensor | None, int]:
     return scales, 0 if scales is None else scales.stride(0)
 
 
-def outer_strides(*views: Tensor) -> tuple[int, list[list[int]]]:
+def outer_strides(*views: Tensor) -> tuple[int, list[tuple[int, ...]]]:
     """A unit of up to 16 bytes, in elements, and each view's strides but the last as multiples of it.
 
     A kernel takes the unit as a constant, which shows the compiler how wide its loads may be.
@@ -158,7 +158,7 @@ def outer_strides(*views: Tensor) -> tuple[int, list[list[int]]]:
         for view in views
     ]
     unit = math.gcd(16 // views[0].element_size(), *(stride for outer in strides for stride in outer))
-    return unit, [[stride // unit for stride in outer] for outer in strides]
+    return unit, [tuple([stride // unit for stride in outer]) for outer in strides]
 
 
 def as_bytes(side: Tensor) -> Tensor:

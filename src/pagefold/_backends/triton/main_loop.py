@@ -18,7 +18,7 @@ from pagefold._backends.triton import formats, packed, softmax
 def sweep(
     state: tl.tuple,
     operands: tl.tuple,
-    trips: tl.tensor,
+    trips: tl.tuple,
     walk: tl.tuple,
     FIND: tl.constexpr,
     PLACE: tl.constexpr,
@@ -27,8 +27,9 @@ def sweep(
     S: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Adds `trips` blocks to a softmax `state`. In an invariant plan its `row_sum` stays in `S.sum_lanes` columns.
+    """Adds a block to a softmax `state` for each `trip` of `range(*trips)`.
 
+    In an invariant plan the state's `row_sum` stays in its `S.sum_lanes` columns.
     Masking is a property of the loop, since a branch inside it makes the compiler repeat the softmax in three layouts.
     But if a product feeds another directly, the compiler shares it out by rows alone, and with too few rows two groups
     of warps compute the same scores. There (`S.shares_rows`) `HIDE` must branch, which hides the one from the other.
@@ -37,16 +38,17 @@ def sweep(
     queries, keys, values, scoring = operands
     scale, rate, softcap, slope = scoring
     query, query_tail, q = queries
-    found = FIND(0, walk, S, MASKED)
+    begin, end, step = trips
+    found = FIND(begin, walk, S, MASKED)
     row_sums = row_sum if S.segment else tl.zeros([S.rows, S.sum_lanes], tl.float32) + row_sum[:, None] / S.sum_lanes
-    for trip in range(trips):
+    for trip in range(begin, end, step):
         place = PLACE(trip, found, walk, S, MASKED)
         key_block = _load_block(keys, place, q, 0, S.key_head, S.key_dim, S)
         if S.key_tail:
             key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
         value_block = key_block if S.latent else _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
         # A trip early, so that the compiler gives all its pipeline stages to K and V.
-        found = FIND(trip + 1, walk, S, MASKED)
+        found = FIND(trip + step, walk, S, MASKED)
 
         scores = _dot(query, tl.trans(key_block), None)
         if S.key_tail and S.shares_rows:  # the compiler would make a sum into one product that feeds another

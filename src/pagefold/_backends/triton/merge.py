@@ -18,11 +18,9 @@ _CHAIN = 64  # the most parts of one running result, which rounds at each launch
 
 class _Part(NamedTuple):
     out: Tensor
-    token_stride: int
-    head_stride: int
+    strides: tuple[int, ...]  # of tokens and heads
     lse: Tensor
-    lse_token_stride: int
-    lse_head_stride: int
+    lse_strides: tuple[int, ...]
 
 
 def bind(like: MergeCall) -> Launch[MergeCall]:
@@ -59,9 +57,8 @@ def _launch(parts: list[tuple[Tensor, Tensor]], sink_logits: Tensor | None, out:
         (triton.cdiv(tokens * heads, _ELEMENTS // width),),
         tokens,
         heads,
-        tuple([_Part(part, *own, log, *log.stride()) for (part, log), own in zip(parts, strides, strict=True)]),
-        *(out, *out_strides, lse),
-        sink_logits,
+        tuple([_Part(part, own, log, log.stride()) for (part, log), own in zip(parts, strides, strict=True)]),
+        *(out, out_strides, lse, sink_logits),
         ROWS=_ELEMENTS // width,
         WIDTH=width,
         DIM=dim,
@@ -73,7 +70,7 @@ def _launch(parts: list[tuple[Tensor, Tensor]], sink_logits: Tensor | None, out:
 @triton.jit
 def _load_lse(part: tl.tuple, token: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
     """-inf for an empty row, which some libraries mark with +inf."""
-    place = part.lse + token * part.lse_token_stride + head * part.lse_head_stride
+    place = part.lse + token * part.lse_strides[0] + head * part.lse_strides[1]
     lse = tl.load(place, mask=live, other=float("-inf"))
     return tl.where(lse == float("inf"), float("-inf"), lse)
 
@@ -84,8 +81,7 @@ def _merge(
     heads: tl.tensor,
     parts: tl.tuple,
     out: tl.tensor,
-    out_token_stride: tl.tensor,
-    out_head_stride: tl.tensor,
+    out_strides: tl.tuple,
     lse: tl.tensor,
     sink_logits: tl.tensor,
     ROWS: tl.constexpr,
@@ -102,7 +98,7 @@ def _merge(
         row_max = tl.maximum(row_max, _load_lse(parts[index], token, head, live))
     sink_logit = nothing if sink_logits is None else tl.load(sink_logits + head)
 
-    out_rows = (out + (token * out_token_stride + head * out_head_stride) * UNIT)[:, None]
+    out_rows = (out + (token * out_strides[0] + head * out_strides[1]) * UNIT)[:, None]
     row_lse = nothing
     for first in range(0, tl.maximum(DIM, 1), WIDTH):
         column = first + tl.arange(0, WIDTH)[None, :]
@@ -111,7 +107,7 @@ def _merge(
         state = (row_max, row_sum, weighted)  # from the final maximum, so that no sum is rescaled and rounded again
         for index in tl.static_range(len(parts)):
             log = _load_lse(parts[index], token, head, live)
-            rows = parts[index].out + (token * parts[index].token_stride + head * parts[index].head_stride) * UNIT
+            rows = parts[index].out + (token * parts[index].strides[0] + head * parts[index].strides[1]) * UNIT
             # An empty part is not read: it may hold NaN, which a weight of zero would not cancel.
             values = tl.load(rows[:, None] + column, mask=inside & (log != nothing)[:, None], other=0.0).to(tl.float32)
             state = softmax.combine(state, (log, 1.0, values), 1.0)

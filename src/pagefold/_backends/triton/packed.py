@@ -32,15 +32,18 @@ class Storage:
     data_bytes: tl.constexpr
     split: tl.constexpr
 
+    def __post_init__(self) -> None:
+        vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
+
 
 def format_fields(format: Packing | None) -> dict[str, object]:
     return {field.name: getattr(format, field.name, 0) for field in fields(Storage)[2:]}
 
 
 @functools.cache
-def constants(format: Packing, page_size: int, native_fp8: bool) -> Storage:
-    values = {"page_size": page_size, "native_fp8": native_fp8, **format_fields(format)}
-    return Storage(**{name: tl.constexpr(value) for name, value in values.items()})
+def constants(record: type[Storage], format: Packing | None, **values: object) -> Storage:
+    """One object for equal values, since these are compared by identity."""
+    return record(**format_fields(format), **values)
 
 
 def sides(pool: Pool) -> tuple[Tensor, Tensor]:
@@ -154,7 +157,7 @@ def bind_append(like: AppendCall, format: Packing) -> Launch[AppendCall]:
     new_unit, ((token_stride, _),) = outer_strides(k)
     pool_unit, ((page_stride, slot_stride, _),) = outer_strides(sides(pool)[0])
     sizes = slots.stride(0), pool.k.shape[0], token_stride, page_stride, slot_stride
-    storage = constants(format, pool.k.shape[1], tuning.gpu_of(k.device).arch >= 89)
+    storage = constants(Storage, format, page_size=pool.k.shape[1], native_fp8=tuning.gpu_of(k.device).arch >= 89)
     fixed = format.key_dim, format.value_dim, format.least_amax, format.least_scale, new_unit, pool_unit, storage
     append, word = Variants(_append_packed, num_warps=2, enable_fp_fusion=False), faults.word_for(k.device)
 

@@ -18,7 +18,7 @@ def heads_of(head_group: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def rows_of(tile_row: tl.tensor, members: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+def rows_in(tile_row: tl.tensor, members: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The token and the query head of a tile's rows, and which rows are in use."""
     first_token, token_count, first_head, head_count = members
     token, head = tile_row // S.tile_heads, tile_row % S.tile_heads

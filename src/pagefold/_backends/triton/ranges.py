@@ -21,12 +21,12 @@ def sweep(
         mask = (field(tile, TILE.INNER_BEGIN), field(tile, TILE.INNER_END), row, live)
     elif MASKED:
         mask = _load_bounds(row, live)
-    if not S.raw_scores:  # or no score depends on positions
+    if not S.raw_scores:  # with raw scores there are no slopes
         position = tl.load(row + ROW.POSITION, mask=live, other=0)
         first_row = rows + tl.load(tile + TILE.TOKEN) * ROW.WIDTH
         first_token = tl.load(tile + TILE.TOKEN) - tl.load(first_row + ROW.INDEX)
         places = (position, rows, first_token, tl.load(first_row + ROW.TREE_START), tokens)
-    trips, walk = blocks[1] - blocks[0] + blocks[3] - blocks[2], (route, paging, mask, places)
+    trips, walk = (0, blocks[1] - blocks[0] + blocks[3] - blocks[2], 1), (route, paging, mask, places)
     return main_loop.sweep(state, operands, trips, walk, _pages, _place, _positions, _hide, S, MASKED)
 
 

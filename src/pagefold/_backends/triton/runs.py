@@ -90,5 +90,5 @@ def add_partial(
     """Adds the partial in slot `other` to that in `slot`, a few rows at a time, so as to spare registers."""
     for first in range(0, members[1] * S.tile_heads, S.combine_rows):
         row = first + tl.arange(0, S.combine_rows)
-        own, live = row_of(partials, slot, row, S), prologue.rows_of(row, members, S)[2]
+        own, live = row_of(partials, slot, row, S), prologue.rows_in(row, members, S)[2]
         store(softmax.combine(load(own, live, S), take(row_of(partials, other, row, S), live, S), rate), own, live, S)

@@ -3,6 +3,8 @@
 Keys are the rows of each product, so the sum over heads stays mostly within a thread.
 """
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,21 @@ from pagefold._contract.calls import EntryScores
 
 _WAVES = 2  # programs for each place on a processor, so that uneven requests even out
 _FEWEST_KEYS = 512  # of a split of the longest possible row, to repay loading the queries
+
+
+@dataclass(frozen=True, eq=False)
+class _Constants(packed.Storage):
+    heads: tl.constexpr
+    dim: tl.constexpr
+    head_lanes: tl.constexpr
+    dim_lanes: tl.constexpr
+    keys: tl.constexpr
+    block_size: tl.constexpr
+    q_fp8: tl.constexpr
+    key_fp8: tl.constexpr
+    fp4: tl.constexpr
+    q_unit: tl.constexpr
+    key_unit: tl.constexpr
 
 
 def _tiling(gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool) -> tuple[tuning.Tiling, int]:
@@ -42,9 +59,26 @@ def run(call: EntryScores) -> None:
     splits = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
     splits = min(splits, -(-scores.shape[1] // _FEWEST_KEYS))
 
-    keys, format, native_fp8 = packed.sides(pool)[0], pool.format.packing, gpu.arch >= 89
+    keys, format = packed.sides(pool)[0], pool.format.packing
     q_unit, (q_strides,) = outer_strides(q)
     key_unit, ((page_stride, slot_stride, _),) = outer_strides(keys)
+    fixed = packed.constants(
+        _Constants,
+        format,
+        page_size=keys.shape[1],
+        native_fp8=gpu.arch >= 89,
+        heads=heads,
+        dim=dim,
+        head_lanes=padded(heads),
+        dim_lanes=padded(dim),
+        keys=tiling.keys,
+        block_size=call.block_size,
+        q_fp8=formats.mantissa_bits(q.dtype),
+        key_fp8=3 if format and format.codes == "e4m3" else formats.mantissa_bits(pool.k.dtype),
+        fp4=format is not None and format.codes == "e2m1",
+        q_unit=q_unit,
+        key_unit=key_unit,
+    )
     with on_device_of(q):
         _score_entries.launch(
             (tiles, splits),
@@ -55,25 +89,8 @@ def run(call: EntryScores) -> None:
             *(pool.k_scale, tokens, call.requests, call.counts, call.unscored),
             *((None, 0, 0) if within is None else (within, *within.stride())),
             *(scores, *scores.shape[1:], scores.stride(0)),
-            TOKENS=tile_tokens,
-            PRODUCTS=products,
-            HEADS=heads,
-            DIM=dim,
-            HEAD_LANES=padded(heads),
-            DIM_LANES=padded(dim),
-            KEYS=tiling.keys,
-            PAGE_SIZE=keys.shape[1],
-            BLOCK_SIZE=call.block_size,
-            STORAGE=format and packed.constants(format, keys.shape[1], native_fp8),
-            Q_FP8=formats.mantissa_bits(q.dtype),
-            KEY_FP8=3 if format and format.codes == "e4m3" else formats.mantissa_bits(pool.k.dtype),
-            FP4=format is not None and format.codes == "e2m1",
-            NATIVE_FP8=native_fp8,
-            Q_UNIT=q_unit,
-            KEY_UNIT=key_unit,
-            STAGES=tiling.stages,
-            num_warps=tiling.warps,
-            **({"maxnreg": tuning.registers(tiling)} if gpu.arch else {}),
+            *(tile_tokens, products, tiling.stages, fixed),
+            **tuning.threads(gpu, tiling.warps, tiling.resident),
         )
 
 
@@ -96,21 +113,8 @@ def _score_entries(
     scores_stride: tl.tensor,
     TOKENS: tl.constexpr,
     PRODUCTS: tl.constexpr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    HEAD_LANES: tl.constexpr,
-    DIM_LANES: tl.constexpr,
-    KEYS: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    STORAGE: tl.constexpr,
-    Q_FP8: tl.constexpr,
-    KEY_FP8: tl.constexpr,
-    FP4: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-    Q_UNIT: tl.constexpr,
-    KEY_UNIT: tl.constexpr,
     STAGES: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     first_token = tl.program_id(0).to(tl.int64) * (PRODUCTS * TOKENS)
     token = first_token + tl.arange(0, PRODUCTS * TOKENS)
@@ -120,57 +124,46 @@ def _score_entries(
     inputs, cache = q + weights, keys + table
     end = first_token + tl.max(tl.where(unserved > 0, tl.arange(1, PRODUCTS * TOKENS + 1), 0))
     queries: tl.tuple = ()
-    unfit = tl.zeros([TOKENS * HEAD_LANES], tl.int1)
+    unfit = tl.zeros([TOKENS * S.head_lanes], tl.int1)
     for product in tl.static_range(PRODUCTS):
         first = first_token + product * TOKENS
-        query, weight = _load_queries(inputs, first, end, TOKENS, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
-        if Q_FP8:
-            query = formats.to_operand(formats.decode_fp8(query, Q_FP8, NATIVE_FP8), tl.bfloat16 if FP4 else tl.float16)
-        elif KEY_FP8 and query.dtype == tl.bfloat16:
+        query, weight = _load_queries(inputs, first, end, TOKENS, S)
+        if S.q_fp8:
+            query = formats.decode_fp8(query, S.q_fp8, S.native_fp8)
+            query = formats.to_operand(query, tl.bfloat16 if S.fp4 else tl.float16)
+        elif S.key_fp8 and query.dtype == tl.bfloat16:
             query, weight = _in_float16(query, weight)
             unfit |= weight != weight
-        queries += ((_as_operand(query, FP4 or KEY_FP8), weight),)
+        queries += ((_as_operand(query, S.fp4 or S.key_fp8), weight),)
 
     listed = None if within is None else within + first_token * within_row_stride
-    if KEY_FP8 and q[0].dtype.element_ty == tl.bfloat16:  # noqa: SIM102 (the first test is made when compiling)
+    if S.key_fp8 and q[0].dtype.element_ty == tl.bfloat16:  # noqa: SIM102 (this test is made when compiling)
         if tl.max(unfit.to(tl.int32)) != 0:  # rare, so a token at a time in bfloat16, which takes few registers
             for index in range(PRODUCTS * TOKENS):
                 own = first_token + index
-                heads, factors = _load_queries(inputs, own, end, 1, HEADS, DIM, HEAD_LANES, DIM_LANES, Q_UNIT)
+                heads, factors = _load_queries(inputs, own, end, 1, S)
                 alone = own + tl.arange(0, 1)
                 owner, count = tl.load(requests + alone, alone < end, 0), tl.load(counts + alone, alone < end, 0)
-                tile = (owner, count, scores + alone * scores_stride, columns)
-                _sweep(
-                    ((_as_operand(heads, True), factors),), tile, cache, key_scale, listed, within_stride,
-                    1, DIM, KEYS, PAGE_SIZE, BLOCK_SIZE, STORAGE, KEY_FP8, FP4, NATIVE_FP8, KEY_UNIT, 1,
-                )  # fmt: skip
+                row = (owner, count, scores + alone * scores_stride, columns)
+                operands = ((_as_operand(heads, True), factors),)
+                _sweep(operands, row, cache, key_scale, listed, within_stride, 1, 1, S)
             return
-    _sweep(
-        queries, (owners, unserved, scores + token * scores_stride, columns), cache, key_scale, listed, within_stride,
-        TOKENS, DIM, KEYS, PAGE_SIZE, BLOCK_SIZE, STORAGE, KEY_FP8, FP4, NATIVE_FP8, KEY_UNIT, STAGES,
-    )  # fmt: skip
+    tile = (owners, unserved, scores + token * scores_stride, columns)
+    _sweep(queries, tile, cache, key_scale, listed, within_stride, TOKENS, STAGES, S)
 
 
 @triton.jit
 def _load_queries(
-    inputs: tl.tuple,
-    first: tl.tensor,
-    end: tl.tensor,
-    TOKENS: tl.constexpr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    HEAD_LANES: tl.constexpr,
-    DIM_LANES: tl.constexpr,
-    UNIT: tl.constexpr,
+    inputs: tl.tuple, first: tl.tensor, end: tl.tensor, TOKENS: tl.constexpr, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row and a weight for each head of `TOKENS` tokens. Those from `end` on are zeros."""
     q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride = inputs
-    lane, element = tl.arange(0, TOKENS * HEAD_LANES), tl.arange(0, DIM_LANES)
-    token, head = first + lane // HEAD_LANES, (lane % HEAD_LANES).to(tl.int64)
-    live = (token < end) & (head < HEADS)
+    lane, element = tl.arange(0, TOKENS * S.head_lanes), tl.arange(0, S.dim_lanes)
+    token, head = first + lane // S.head_lanes, (lane % S.head_lanes).to(tl.int64)
+    live = (token < end) & (head < S.heads)
     weight = tl.load(weights + token * weights_token_stride + head * weights_head_stride, live, 0).to(tl.float32)
-    rows = q + (token * q_token_stride + head * q_head_stride) * UNIT
-    return tl.load(rows[:, None] + element, live[:, None] & (element < DIM), 0), weight
+    rows = q + (token * q_token_stride + head * q_head_stride) * S.q_unit
+    return tl.load(rows[:, None] + element, live[:, None] & (element < S.dim), 0), weight
 
 
 @triton.jit
@@ -189,16 +182,8 @@ def _sweep(
     listed: tl.tensor,
     within_stride: tl.tensor,
     TOKENS: tl.constexpr,
-    DIM: tl.constexpr,
-    KEYS: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    STORAGE: tl.constexpr,
-    KEY_FP8: tl.constexpr,
-    FP4: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-    KEY_UNIT: tl.constexpr,
     STAGES: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     """Scores the program's split of the keys. `queries` has the operand and the weights of each product."""
     owners, unserved, scores, columns = tile
@@ -211,39 +196,39 @@ def _sweep(
         seen = tl.max(ends)
         if listed is not None:
             ends = tl.zeros_like(ends) + columns
-        blocks = tl.cdiv(tl.max(ends), KEYS)
+        blocks = tl.cdiv(tl.max(ends), S.keys)
         split_blocks = tl.cdiv(blocks, tl.num_programs(1))
         first = tl.program_id(1) * split_blocks
         source = (table + request.to(tl.int64) * table_row_stride, table_stride, seen, columns, within_stride)
-        page, offset = _locate(first, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
+        page, offset = _locate(first, source, listed, S)
         for block in tl.range(first, tl.minimum(first + split_blocks, blocks), num_stages=STAGES):
             if listed is not None:  # Triton 3.6 cannot make two dependent loads a trip early
-                page, offset = _locate(block, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
-            wide = page.to(tl.int64) + tl.zeros([KEYS], tl.int64)
+                page, offset = _locate(block, source, listed, S)
+            wide = page.to(tl.int64) + tl.zeros([S.keys], tl.int64)
             exists = (wide >= 0) & (wide < pages)
-            slot = (offset + tl.arange(0, KEYS) if len(offset.shape) == 0 else offset).to(tl.int64)
-            row = keys + wide * page_stride * KEY_UNIT + slot * slot_stride * KEY_UNIT
-            if FP4:
-                key = _dealt(packed.load(row, slot, exists, 0, DIM, queries[0][0].dtype, STORAGE))
+            slot = (offset + tl.arange(0, S.keys) if len(offset.shape) == 0 else offset).to(tl.int64)
+            row = keys + wide * page_stride * S.key_unit + slot * slot_stride * S.key_unit
+            if S.fp4:
+                key = _dealt(packed.load(row, slot, exists, 0, S.dim, queries[0][0].dtype, S))
             else:
-                key = tl.load(row[:, None] + element, exists[:, None] & (element < DIM), 0)
-                if KEY_FP8:
-                    key = formats.decode_fp8(_dealt(key), KEY_FP8, NATIVE_FP8)
+                key = tl.load(row[:, None] + element, exists[:, None] & (element < S.dim), 0)
+                if S.key_fp8:
+                    key = formats.decode_fp8(_dealt(key), S.key_fp8, S.native_fp8)
             key = key.to(queries[0][0].dtype)
             # A key's one scale is positive, so it can wait for the sums, and the products take the codes unrounded.
             scale = 1.0
             if key_scale is not None:
                 scale = tl.load(key_scale)
-            elif KEY_FP8:
-                scale = tl.load(packed.scales_of(row, slot, STORAGE), exists, 0)[:, None]
+            elif S.key_fp8:
+                scale = tl.load(packed.scales_of(row, slot, S), exists, 0)[:, None]
             if listed is None:  # a trip early, so that the compiler gives all its pipeline stages to the keys
-                page, offset = _locate(block + 1, source, listed, KEYS, PAGE_SIZE, BLOCK_SIZE)
+                page, offset = _locate(block + 1, source, listed, S)
 
             sums = _weighted_sums(key, queries[0], TOKENS)
             if len(queries) == 2:
                 both = tl.join(sums, _weighted_sums(key, queries[1], TOKENS))
-                sums = tl.reshape(tl.permute(both, 0, 2, 1), [KEYS, 2 * TOKENS])
-            column = block * KEYS + tl.arange(0, KEYS)[:, None]
+                sums = tl.reshape(tl.permute(both, 0, 2, 1), [S.keys, 2 * TOKENS])
+            column = block * S.keys + tl.arange(0, S.keys)[:, None]
             tl.store(scores + column, sums * scale, column < ends)
 
 
@@ -270,27 +255,21 @@ def _in_float16(query: tl.tensor, weight: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def _locate(
-    block: tl.tensor,
-    source: tl.tuple,
-    listed: tl.tensor,
-    KEYS: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+def _locate(block: tl.tensor, source: tl.tuple, listed: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each key's page, or -1, and its place there. If a block never leaves its page, only the first key's."""
     table, table_stride, seen, columns, listed_stride = source
-    entry = block * KEYS
+    entry = block * S.keys
     if listed is not None:
-        column = entry + tl.arange(0, KEYS)
-        named = tl.load(listed + (column // BLOCK_SIZE).to(tl.int64) * listed_stride, column < columns, -1).to(tl.int64)
-        entry = named * BLOCK_SIZE + column % BLOCK_SIZE
+        column = entry + tl.arange(0, S.keys)
+        place = listed + (column // S.block_size).to(tl.int64) * listed_stride
+        named = tl.load(place, column < columns, -1).to(tl.int64)
+        entry = named * S.block_size + column % S.block_size
         entry = tl.where((named >= 0) & (named < seen), tl.minimum(entry, seen), seen).to(tl.int32)
-    elif PAGE_SIZE % KEYS:
-        entry += tl.arange(0, KEYS)
+    elif S.page_size % S.keys:
+        entry += tl.arange(0, S.keys)
     unsigned = entry.to(tl.uint32)
-    page = tl.load(table + (unsigned // PAGE_SIZE).to(tl.int64) * table_stride, entry < seen, -1)
-    return page, (unsigned % PAGE_SIZE).to(tl.int32)
+    page = tl.load(table + (unsigned // S.page_size).to(tl.int64) * table_stride, entry < seen, -1)
+    return page, (unsigned % S.page_size).to(tl.int32)
 
 
 @triton.jit

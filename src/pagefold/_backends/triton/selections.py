@@ -67,7 +67,7 @@ def outside(selected: tl.tuple, token: tl.tensor, first: tl.tensor, end: tl.tens
 def sweep(state: tl.tuple, operands: tl.tuple, walk: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Adds to a softmax `state` a `walk`: a selection, a token, and the range of its columns."""
     _, _, begin, end = walk
-    return main_loop.sweep(state, operands, tl.cdiv(end - begin, S.keys), walk, _slots, _place, None, _hide, S, True)
+    return main_loop.sweep(state, operands, (begin, end, S.keys), walk, _slots, _place, None, _hide, S, True)
 
 
 @triton.jit
@@ -77,10 +77,10 @@ def _listed(selected: tl.tuple, token: tl.tensor, column: tl.tensor, end: tl.ten
 
 
 @triton.jit
-def _slots(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
-    """Unsigned, and at least the capacity where there is no key."""
-    selected, token, begin, end = walk
-    column = begin + trip * S.keys + tl.arange(0, S.keys)
+def _slots(first: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    """Of the block of columns from `first` on. Unsigned, and at least the capacity where there is no key."""
+    selected, token, _, end = walk
+    column = first + tl.arange(0, S.keys)
     if selected.rows is None:
         slot = _listed(selected, token, column, end)
     else:
@@ -105,12 +105,12 @@ def _slots(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexp
 
 
 @triton.jit
-def _place(trip: tl.tensor, slot: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tuple:
+def _place(first: tl.tensor, slot: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tuple:
     return slot // S.page_size, slot % S.page_size, slot < walk[0].capacity.to(slot.dtype)
 
 
 @triton.jit
-def _hide(scores: tl.tensor, trip: tl.tensor, readable: tl.tensor, walk: tl.tuple, S: tl.constexpr) -> tl.tensor:
+def _hide(scores: tl.tensor, first: tl.tensor, readable: tl.tensor, walk: tl.tuple, S: tl.constexpr) -> tl.tensor:
     if not S.shares_rows or walk[0].capacity >= 0:  # always, but the main loop asks for a branch there
         scores = tl.where(readable[None, :], scores, float("-inf"))
     return scores

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends import faults, scratch
@@ -59,9 +58,8 @@ def splits_of(gpu: tuning.Gpu, tile: tuning.Tiling, tiles: int, keys: int) -> in
 @functools.cache
 def _constants(dense: Constants, tile: tuning.Tiling, heads: int) -> Constants:
     shares_rows = tile.rows == 64 and tile.warps == 8
-    values = {"rows": tile.rows, "keys": tile.keys, "tile_heads": heads, "shares_rows": shares_rows}
-    values |= {"sum_lanes": 1 if tile.rows >= 64 else tile.keys, "combine_splits": 4}
-    return dataclasses.replace(dense, **{name: tl.constexpr(value) for name, value in values.items()})
+    sums = {"sum_lanes": 1 if tile.rows >= 64 else tile.keys, "combine_splits": 4}
+    return dataclasses.replace(dense, rows=tile.rows, keys=tile.keys, tile_heads=heads, shares_rows=shares_rows, **sums)
 
 
 def bind(like: SparseCall) -> Launch[SparseCall]:
@@ -87,11 +85,13 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     splits = splits_of(gpu, tile, tokens * head_groups, keys)
     pairs = triton.cdiv(len(sources), 2)
     all_splits, width = splits * pairs, tuning.widths(geometries[0]).value
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
-    attend = Variants(sparse_kernels.attend, **options, **({"maxnreg": tuning.registers(tile)} if gpu.arch else {}))
-    combine, word = Variants(sparse_kernels.combine, enable_fp_fusion=False, maxnreg=64), faults.word_for(q.device)
+    threads, word = tuning.threads(gpu, tile.warps, tile.resident), faults.word_for(q.device)
+    attend = Variants(sparse_kernels.attend, num_stages=tile.stages, enable_fp_fusion=False, **threads)
+    # Left to spare registers, the compiler would make a trip's loads wait for one another.
+    combine = Variants(sparse_kernels.combine, enable_fp_fusion=False, **tuning.threads(gpu, 4, 8))
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > tuning.run_keys(geometries[0]) else 0
     device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
+    grid = tokens * head_groups * splits, 1, 1
 
     def launch(call: SparseCall) -> None:
         q, sources, _, sink_logits, out, lse, max_logits = call
@@ -100,26 +100,18 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         if seats:
             taken, waiting, _, _ = scratch.for_launch(device, scratch.current_stream(device), seats, seat_floats)
         room = partials, waiting, taken, seats, word
-        results = Results(out, *out_strides, lse, heads, sink_logits, heads, max_logits)
+        results = Results(out, out_strides, lse, heads, sink_logits, heads, max_logits)
         given = [layout(source) for layout, source in zip(layouts, sources, strict=True)]
-        kind = alignments(q, out), sink_logits is None, *map(_kind_of, given)
+        kind = alignments(q, out, *(side for each in given for side in each.sides[::4]))
         with on_device_of(q):
             for pair in range(pairs):
                 sizes = tokens, heads, head_groups, splits, pair * splits, all_splits, scale
                 both = *(*given[2 * pair :], None)[:2], *(*fixed[2 * pair :], None)[:2]
-                attend.launch(
-                    (pair, kind), (tokens * head_groups * splits, 1, 1), (q, *q_strides), results, *room, *sizes, *both
-                )
+                attend.launch((pair, kind), grid, (q, *q_strides), results, *room, *sizes, *both)
             if all_splits > 1:
                 combine.launch(kind, (tokens * heads, 1, 1), results, partials, heads, all_splits, fixed[0])
 
     return launch
-
-
-def _kind_of(given: Selected) -> Hashable:
-    """What a kernel is compiled for, and the layout that it was bound to leaves open."""
-    tensors = *given.sides[::4], *given.scales[::2], given.slots, given.lens, given.table
-    return tuple([None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors])
 
 
 def _bind_source(like: Source, index: int) -> tuple[int, bool, Callable[[Source], Selected]]:

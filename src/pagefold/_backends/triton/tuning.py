@@ -113,9 +113,9 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
     return queries + weights + in_flight + widened + 2048
 
 
-def registers(tile: Tiling) -> int:
-    """What a thread may use for `resident` programs to fit."""
-    return min(255, 65536 // (tile.resident * tile.warps * 32) // 8 * 8)
+def threads(gpu: Gpu, warps: int, resident: int) -> dict[str, int]:
+    """Triton's options for `warps` whose registers let `resident` programs fit. Only NVIDIA's GPUs take a limit."""
+    return {"num_warps": warps} | ({"maxnreg": min(255, 65536 // (resident * warps * 32) // 8 * 8)} if gpu.arch else {})
 
 
 @functools.cache

@@ -1,0 +1,66 @@
+"""What `launch.Kernel` shows Triton's compiler, and what it hands to a loaded kernel, which is a mock here."""
+
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from pagefold._backends.triton import launch
+
+HEAD = "stream", "function", "metadata", None, None, None
+
+
+class Record(NamedTuple):
+    wide: object
+    other: object
+
+
+def function(wide, count, record, SIZE):
+    pass
+
+
+@pytest.fixture
+def mocked(monkeypatch):
+    """A kernel, the samples of each compilation, and the arguments of each launch."""
+    kernel, compiled, launched = launch.Kernel(function, ("wide",)), [], []
+
+    def warmup(*samples, **_):
+        compiled.append(samples)
+        return SimpleNamespace(run=lambda *given: launched.append(given), function=HEAD[1], packed_metadata=HEAD[2])
+
+    kernel.jitted = SimpleNamespace(warmup=warmup, params=range(4))
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "cuda_device", lambda: 0)
+    monkeypatch.setattr(launch, "cuda_stream", lambda _: HEAD[0])
+    return kernel, compiled, launched
+
+
+def test_a_loaded_kernel_gets_addresses_and_a_value_for_each_parameter(mocked):
+    kernel, _, launched = mocked
+    a, b = torch.zeros(2, 8)
+    kernel.launch((5,), a, 1, Record(b, (a, None, 0.25)), SIZE=8)
+    launch.Variants(kernel).launch("key", (5, 2, 1), b, 16, Record(a, None), 8)
+    assert launched == [
+        (5, 1, 1, *HEAD, a.data_ptr(), 1, (b.data_ptr(), (a.data_ptr(), None, 0.25)), None),
+        (5, 2, 1, *HEAD, b.data_ptr(), 16, (a.data_ptr(), None), 8),
+    ]
+
+
+def test_only_constants_types_and_named_alignments_compile_anew(mocked):
+    kernel, compiled, _ = mocked
+    x = torch.zeros(8)
+    for count, other in ((1, x), (16, x[1:]), (-(2**31), x[2:])):
+        kernel.launch((1,), x, count, Record(x, (other, count)), 8)
+    ((wide, count, record, size),) = compiled
+    assert wide.data_ptr() % 16 == record.wide.data_ptr() % 16 == 0 != record.other[0].data_ptr() % 16
+    assert (count, record.other[1], size) == (launch.ANY_NUMBER, launch.ANY_NUMBER, 8)
+
+    kernel.launch((1,), x, 1, Record(x, (x, 1)), 16)
+    kernel.launch((1,), x, 1, Record(x, (x, 1)), 8, num_warps=8)
+    kernel.launch((1,), x, 2**31, Record(x, (x, 1)), 8)
+    kernel.launch((1,), x, 1, Record(x, (x.int(), 1)), 8)
+    kernel.launch((1,), x, 1, Record(x, (None, 1)), 8)
+    kernel.launch((1,), x[1:], 1, Record(x, (x, 1)), 8)
+    kernel.launch((1,), x, 1, Record(x[1:], (x, 1)), 8)
+    assert len(compiled) == 8
