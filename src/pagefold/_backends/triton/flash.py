@@ -100,8 +100,8 @@ def attend_dense(
                 first_stripe = tl.where(is_split, work // stripe_blocks, 0).to(tl.int32)
                 last_stripe = tl.where(is_split, (work + blocks - 1) // stripe_blocks, 0).to(tl.int32)
                 # A stripe's slot for a split tile: a tile's slots lie below those of any later tile.
-                first_slot = tl.where(is_split, 2 * (first_stripe * head_groups + seats) + head_group, 2 * seat)
-                own = first_slot + tl.where(is_split, stripe - first_stripe, 0) * head_groups
+                slot = tl.where(is_split, 2 * seats + head_group, 2 * seat)
+                own = (first_stripe + tl.where(is_split, stripe, 0)) * head_groups + slot
                 runs.store(state, runs.rows_of(partials, tl.where(resumed > 0, 2 * seat + 1, own), S), live, S)
                 if resumed > 0:
                     runs.add_partial(partials, own, 2 * seat + 1, members, rate, S)
@@ -111,6 +111,7 @@ def attend_dense(
                     combines = tl.atomic_add(arrived, 1, sem="acq_rel") == last_stripe - first_stripe
                     tl.store(arrived, 0, mask=combines)
                 if combines:  # the last to arrive
+                    first_slot = 2 * first_stripe * head_groups + slot
                     splits = (partials, first_slot, head_groups * S.rows, last_stripe - first_stripe + 1)
                     _finish_split(splits, members, rate, v_scale, results, S)
             resumed = tl.where(stop < end, stop, 0)

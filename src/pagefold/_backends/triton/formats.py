@@ -33,9 +33,12 @@ def mantissa_bits(dtype: torch.dtype) -> int:
 
 
 @triton.jit
-def unsigned(value: tl.tensor) -> tl.tensor:
-    """A negative value becomes a huge one, so that one comparison tests both ends of a range."""
-    return value.to(tl.uint64 if value.dtype == tl.int64 else tl.uint32)
+def unsigned(index: tl.tensor) -> tl.tensor:
+    """So that one comparison rules out negative pages or slots too.
+
+    With a conversion in place of the bit cast, the compiler would load a mask's slots in the trip that needs them.
+    """
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32, bitcast=True)
 
 
 @triton.jit

@@ -100,7 +100,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         if seats:
             taken, waiting, _, _ = scratch.for_launch(device, scratch.current_stream(device), seats, seat_floats)
         room = partials, waiting, taken, seats, word
-        results = Results(out, out_strides, lse, heads, sink_logits, heads, max_logits)
+        results = Results(out, out_strides, lse, heads, sink_logits, None, max_logits)
         given = [layout(source) for layout, source in zip(layouts, sources, strict=True)]
         kind = alignments(q, out, *(side for each in given for side in each.sides[::4]))
         with on_device_of(q):

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 from pagefold._backends.triton.faults import is_bad_scale
-from pagefold._backends.triton.formats import unsigned
 from pagefold._backends.triton.indices.launcher import launcher
 from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, check_offsets
 from pagefold._backends.triton.indices.views import (
@@ -23,6 +22,7 @@ from pagefold._backends.triton.indices.views import (
     size_of,
     slots_of,
     store,
+    unsigned,
 )
 from pagefold._contract import index_calls
 from pagefold._contract.index_calls import Launch, NewEntries, SeenEntries, Site

@@ -7,10 +7,9 @@ of a segment tree that cover its tokens, and a token tries only the highest numb
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton.formats import unsigned
 from pagefold._backends.triton.indices.launcher import launcher
 from pagefold._backends.triton.indices.lists import sharers
-from pagefold._backends.triton.indices.views import MAX_INDEX, await_inputs, blame, clamp, load, size_of
+from pagefold._backends.triton.indices.views import MAX_INDEX, await_inputs, blame, clamp, load, size_of, unsigned
 from pagefold._backends.triton.records import MAX_LENGTH
 from pagefold._contract.index_calls import Launch, Site, TokenFacts
 

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton.formats import unsigned
 from pagefold._backends.triton.indices.launcher import launcher
 from pagefold._backends.triton.indices.tokens import BAD_BATCH, check_offsets
 from pagefold._backends.triton.indices.views import (
@@ -19,6 +18,7 @@ from pagefold._backends.triton.indices.views import (
     size_of,
     store,
     store_slice,
+    unsigned,
 )
 from pagefold._backends.triton.records import MAX_LENGTH
 from pagefold._contract.index_calls import Launch, Pages, Site

@@ -12,7 +12,6 @@ import triton.language as tl
 
 from pagefold._backends import faults
 from pagefold._backends.triton.faults import report_where
-from pagefold._backends.triton.formats import unsigned
 from pagefold._backends.triton.indices.launcher import launcher
 from pagefold._backends.triton.indices.lists import sharers
 from pagefold._backends.triton.indices.views import (
@@ -28,6 +27,7 @@ from pagefold._backends.triton.indices.views import (
     size_of,
     store,
     store_slice,
+    unsigned,
 )
 from pagefold._contract.index_calls import Launch, Matrix, Site, Slices, Vector
 

@@ -6,7 +6,6 @@ A `REACH` is a power of two that covers some columns. As a constant, it spares m
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton.formats import unsigned
 from pagefold._backends.triton.indices.launcher import launcher, reach
 from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, find_request, locate, report_offsets
 from pagefold._backends.triton.indices.views import (
@@ -25,6 +24,7 @@ from pagefold._backends.triton.indices.views import (
     size_of,
     slots_of,
     store,
+    unsigned,
 )
 from pagefold._backends.triton.records import MAX_LENGTH
 from pagefold._contract.index_calls import Launch, Site, SlotRows, WorkspaceRows

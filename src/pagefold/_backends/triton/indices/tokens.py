@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton.formats import unsigned
-from pagefold._backends.triton.indices.views import blame, load, load_count, no_fault, report, size_of
+from pagefold._backends.triton.indices.views import blame, load, load_count, no_fault, report, size_of, unsigned
 from pagefold._backends.triton.records import MAX_LENGTH
 
 _PROBES = tl.constexpr(32)

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from pagefold._backends.triton import faults
-from pagefold._backends.triton.formats import unsigned
 from pagefold._backends.triton.records import MAX_LENGTH
 from pagefold._contract import index_calls
 from pagefold._contract.index_calls import Matrix
@@ -59,6 +58,12 @@ def first_of(cause: tl.tensor, consequence: tl.tensor) -> tl.tensor:
 def report(word: tl.tensor, fault: tl.tensor) -> None:
     pointer = tl.cast(word, tl.int64).to(tl.pointer_type(tl.int64))
     faults.report(pointer, fault & 0xFFFFFFFF, fault >> 32, is_fault(fault))
+
+
+@triton.jit
+def unsigned(value: tl.tensor) -> tl.tensor:
+    """A negative value becomes a huge one, so that one comparison tests both ends of a range."""
+    return value.to(tl.uint64 if value.dtype == tl.int64 else tl.uint32)
 
 
 @triton.jit
