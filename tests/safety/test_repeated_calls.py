@@ -41,7 +41,10 @@ def test_one_layout_at_another_alignment(backend):
         case.check(replace(case, q=q.view_as(case.q).copy_(case.q)).run(plan))
 
 
-def test_each_option_and_stride_counts(backend):
+@pytest.mark.parametrize("through_operator", [False, True])
+def test_each_option_and_stride_counts(backend, through_operator, monkeypatch):
+    if through_operator:
+        monkeypatch.setattr(attention, "traced", lambda *_: True)
     case = make_case([(2, 20)], backend.device)
     slopes = torch.linspace(0.1, 1, 8, device=backend.device)
     for options in ({}, {"scale": 0.3}, {"scale": -0.3}, {"softcap": 0.5}, {"alibi_slopes": slopes}, {}):
