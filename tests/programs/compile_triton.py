@@ -38,7 +38,7 @@ MODELS = {
     "512-fp32": {"heads": (2, 1), "dims": (512, 512), "dtype": torch.float32},
     "widest-fp32": {"heads": (2, 1), "dims": (576, 512), "dtype": torch.float32},
 }
-# With one token a row is split, and a second kernel folds it.
+# With one token a row is split, and a second kernel combines it.
 SPARSE = {
     "sparse-v4": {"kinds": [(None, 128), (None, 512)], "heads": 64, "tokens": 200},
     "sparse-v4-16h": {"kinds": [(None, 128), (None, 512)], "heads": 16, "tokens": 400},

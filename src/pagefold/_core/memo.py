@@ -41,7 +41,7 @@ class Memo(Generic[_Value]):
             self._values[signature] = value
 
 
-checked_calls: Memo[Any] = Memo()  # a signature begins with the name of its call
+checked_calls: Memo[Any] = Memo()  # a signature holds the name of its call or operator
 
 
 def bound_once(layouts: Hashable, bind: Callable[[Any], _Value], call: Any) -> _Value:

@@ -18,7 +18,7 @@ from pagefold._torch.tracing import traced
 def merge(
     outs: Sequence[Tensor], lses: Sequence[Tensor], *, sink_logits: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Folds two or more partial results into `(out, lse)`. Where a part's LSE is infinite its `out` is ignored.
+    """Combines two or more parts into `(out, lse)`. Where a part's LSE is infinite its `out` is ignored.
 
     Args:
         outs: Each `[tokens, heads, v_dim]` with its own strides, computed without sink logits.

@@ -108,10 +108,10 @@ def _cuts(start: int, stop: int, size: int) -> list[slice]:
 
 
 def _attend_by_tiles(run: Callable[[_Tile], Part], slicing: Slicing, cached: int, out: Tensor) -> Part:
-    """Each row's tiles fold into a float32 running result, and the last of them into `out`."""
+    """Each row's tiles combine into a float32 running result, and the last of them into `out`."""
     running, lse = torch.empty_like(out, dtype=torch.float32), out.new_empty(out.shape[:2], dtype=torch.float32)
 
-    def fold(tiles: list[_Tile], so_far: list[Part], target: Tensor) -> None:
+    def combine(tiles: list[_Tile], so_far: list[Part], target: Tensor) -> None:
         rows = tiles[0].queries
         merged, first = RunningMerge(running[rows], so_far), 0
         end, step = (_GPU_PARTS_PER_MERGE - len(so_far), _GPU_PARTS_PER_MERGE - 1) if out.is_cuda else (1, 1)
@@ -126,14 +126,14 @@ def _attend_by_tiles(run: Callable[[_Tile], Part], slicing: Slicing, cached: int
     context_rows, causal_rows = (_cuts(0, len(out), size) for size in (slicing.q_chunk, slicing.causal_chunk))
     context_first = cached and context_rows != causal_rows
     for rows in context_rows if context_first else []:
-        fold(over_cached_keys(rows), [], running)
+        combine(over_cached_keys(rows), [], running)
     for rows in causal_rows:
         columns = _cuts(cached, cached + rows.stop, slicing.causal_chunk)
         tiles = [_Tile(rows, keys, causal=keys == columns[-1]) for keys in columns]
         if context_first:
-            fold(tiles, [(running[rows], lse[rows])], out)
+            combine(tiles, [(running[rows], lse[rows])], out)
         else:
-            fold(over_cached_keys(rows) + tiles, [], out)
+            combine(over_cached_keys(rows) + tiles, [], out)
     return out, lse
 
 

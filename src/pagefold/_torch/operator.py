@@ -44,7 +44,7 @@ def define(
 ) -> Callable[[Any], Any]:
     """`run`, which takes one record, as a function that calls it through the operator `pagefold::name`.
 
-    If `run` has a parameter `layouts`, it gets a value that is equal for calls that differ only in their addresses.
+    If `run` has a parameter `layouts`, it gets all that the arguments hold but their tensors' addresses and values.
 
     Args:
         stand_ins: By a field's type, the record that a traced call holds in its place, and whose `restored` gives the
