@@ -76,21 +76,21 @@ PAGEFOLD_EXPORT int pagefold_narrow_rows(int isa, int latent, int queries, int c
   return kernels_of(isa).most_narrow_rows(latent, Dtype{queries}, Dtype{cache}, invariant);
 }
 
-// Exports the statement `work` under `name`. The parameters point to argument structs.
-#define PAGEFOLD_CALL(name, work, ...) \
-  PAGEFOLD_EXPORT int pagefold_##name(__VA_ARGS__) { return guarded([&] { work; }); }
-#define PAGEFOLD_PLAIN_CALL(name, Call) PAGEFOLD_CALL(name, name(*call), const Call* call)
+// Exports the statement `work` under `name`, and the size of its struct, to which a test holds Python's bytes.
+#define PAGEFOLD_CALL(name, Call, work, ...)                             \
+  PAGEFOLD_EXPORT int pagefold_##name##_bytes() { return sizeof(Call); } \
+  PAGEFOLD_EXPORT int pagefold_##name(const Call* call __VA_OPT__(,) __VA_ARGS__) { return guarded([&] { work; }); }
+#define PAGEFOLD_PLAIN_CALL(name, Call) PAGEFOLD_CALL(name, Call, name(*call))
 
 PAGEFOLD_PLAIN_CALL(check_step, Step)
-PAGEFOLD_CALL(check_reads, check_reads(*call, *cache), const Reads* call, const Extent* cache)
-PAGEFOLD_CALL(check_slots, check_slots(*call, *cache), const Slots* call, const Extent* cache)
-PAGEFOLD_CALL(check_source, check_source(*call, index_and_tokens[0], index_and_tokens[1]), const Selection* call,
-              const int64_t* index_and_tokens)
-PAGEFOLD_CALL(fill, check_step(call->step); fill_rows(call->step, call->rows), const Planning* call)
-PAGEFOLD_CALL(attend, attend(call->call()), const RepeatedAttention* call)
-PAGEFOLD_CALL(attend_sparse, attend_sparse(*call, sources), const SparseAttention* call, const Selection* sources)
-PAGEFOLD_CALL(append, append(call->call()), const RepeatedAppend* call)
-PAGEFOLD_CALL(merge, merge(*call, parts), const Merge* call, const Part* parts)
+PAGEFOLD_CALL(check_reads, Reads, check_reads(*call, *cache), const Extent* cache)
+PAGEFOLD_CALL(check_slots, Slots, check_slots(*call, *cache), const Extent* cache)
+PAGEFOLD_CALL(check_source, Selection, check_source(*call, sizes[0], sizes[1]), const int64_t* sizes)
+PAGEFOLD_CALL(fill, Planning, check_step(call->step); fill_rows(call->step, call->rows))
+PAGEFOLD_CALL(attend, RepeatedAttention, attend(call->call()))
+PAGEFOLD_CALL(attend_sparse, SparseAttention, attend_sparse(*call, sources), const Selection* sources)
+PAGEFOLD_CALL(append, RepeatedAppend, append(call->call()))
+PAGEFOLD_CALL(merge, Merge, merge(*call, parts), const Part* parts)
 PAGEFOLD_PLAIN_CALL(list_pages, Pages)
 PAGEFOLD_PLAIN_CALL(list_window_slots, WindowSlots)
 PAGEFOLD_PLAIN_CALL(copy_slices, Slices)

@@ -164,9 +164,8 @@ struct Attention {
   int64_t heads;
   View<3> q, out;
   float* lse;
-  double scale, softcap;  // a cap of 0 is none
-  const float* sink_logits;
-  const float* alibi_slopes;
+  double scale, softcap;  // this line and the next are `Scoring` of calls.py, with 0 for None
+  const float *sink_logits, *alibi_slopes;
   // Callers pass only the fields above. See sparse.h for the rest.
   float* max_logits;  // each row's largest score
   const Selection* sources;

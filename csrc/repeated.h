@@ -24,7 +24,7 @@ struct RepeatedAttention {
   PoolAddresses pool;
   std::byte *q, *out;
   float* lse;
-  const float *sink_logits, *alibi_slopes;
+  std::byte weights[sizeof first - offsetof(Attention, sink_logits)];  // the tensors of `Scoring`
 
   Attention call() const {
     Attention call{};
@@ -33,7 +33,7 @@ struct RepeatedAttention {
     call.reads.rows = rows, call.reads.page_table.data = page_table;
     pool.move(call.pool);
     call.q.data = q, call.out.data = out, call.lse = lse;
-    call.sink_logits = sink_logits, call.alibi_slopes = alibi_slopes;
+    std::memcpy(reinterpret_cast<std::byte*>(&call) + sizeof first - sizeof weights, weights, sizeof weights);
     return call;
   }
 };

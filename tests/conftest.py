@@ -15,6 +15,7 @@ if not torch.cuda.is_available():
     if importlib.util.find_spec("triton"):
         importlib.import_module("support.quick_interpreter").install()
 
+from support import exported_calls
 from support.cases import TARGETS, Target, pending_fault
 from support.models import unavailable
 
@@ -49,6 +50,24 @@ def nothing_is_left_behind():
     yield
     assert pending_fault() is None
     assert not any(arena.words.any() for arena in scratch._arenas.values())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def structs_have_the_cores_sizes():
+    """So every test of the CPU also shows that Python packs as many fields as C++ reads."""
+    core = cpu.library.load()
+
+    def checked(name):
+        function, size = getattr(core, name), getattr(core, f"{name}_bytes")()
+
+        def call(fields, *more):
+            assert len(fields) == size, name
+            return function(fields, *more)
+
+        return call
+
+    for name in exported_calls():
+        setattr(core, name, checked(name))
 
 
 def activate(target: Target, monkeypatch) -> Target:

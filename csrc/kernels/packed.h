@@ -134,13 +134,17 @@ void encode_token(const std::byte* source, std::byte* data, std::byte* scales) {
 // Calls `visit<Packed>()` for the dtype of a packed cache. Where a page keeps its scales is a matter of strides.
 template <class Visit>
 PAGEFOLD_INLINE auto with_packed_format(Dtype dtype, Visit visit) {
-  if (dtype == Dtype::fp8_656) return visit.template operator()<Fp8Group128<64>>();
-  if (dtype == Dtype::fp8_528_group128) return visit.template operator()<Fp8Group128<0>>();
-  if (dtype == Dtype::fp8_584) return visit.template operator()<Fp8_584>();
-  if (dtype == Dtype::fp8_528 || dtype == Dtype::fp8_528_interleaved) return visit.template operator()<Fp8_528>();
-  if (dtype == Dtype::nvfp4_288 || dtype == Dtype::nvfp4_288_interleaved) return visit.template operator()<Nvfp4_288>();
-  if (dtype == Dtype::fp8_132) return visit.template operator()<Fp8_132>();
-  return visit.template operator()<Mxfp4_68>();
+  switch (dtype) {  // without a default, so that the compiler asks for a new format's case
+    case Dtype::fp8_656: return visit.template operator()<Fp8Group128<64>>();
+    case Dtype::fp8_528_group128: return visit.template operator()<Fp8Group128<0>>();
+    case Dtype::fp8_584: return visit.template operator()<Fp8_584>();
+    case Dtype::fp8_528: case Dtype::fp8_528_interleaved: return visit.template operator()<Fp8_528>();
+    case Dtype::nvfp4_288: case Dtype::nvfp4_288_interleaved: return visit.template operator()<Nvfp4_288>();
+    case Dtype::fp8_132: return visit.template operator()<Fp8_132>();
+    case Dtype::mxfp4_68: return visit.template operator()<Mxfp4_68>();
+    case Dtype::fp32: case Dtype::fp16: case Dtype::bf16: case Dtype::e4m3: case Dtype::e5m2: break;
+  }
+  return decltype(visit.template operator()<Fp8_584>()){};  // no function, for a plain format
 }
 
 }  // namespace pagefold::PAGEFOLD_ISA

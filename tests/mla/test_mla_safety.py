@@ -83,7 +83,7 @@ def test_a_copy_outlives_its_original(device, form, duplicate):
 
 @EITHER_STEP
 def test_a_pickle_is_refused(form):
-    with pytest.raises(TypeError, match=r"mla\.Plan .* cannot be pickled: pickle its Batch"):
+    with pytest.raises(TypeError, match=r"Plan .* cannot be pickled: pickle its Batch"):
         pickle.dumps(make_layer(MIXED).plan(form=form))
 
 

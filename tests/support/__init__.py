@@ -1,6 +1,7 @@
 """What tests share."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,3 +21,8 @@ def output_of(*arguments):
     process = subprocess.run(command, capture_output=True, text=True, env=environment_with_tests())
     assert process.returncode == 0, process.stderr
     return process.stdout
+
+
+def exported_calls():
+    """The functions of the CPU's core that take a struct."""
+    return re.findall(r"(?m)^\w+_CALL\((\w+)", (ROOT / "csrc/api.cpp").read_text())

@@ -3,12 +3,11 @@
 It must load before the package does, so it is named with `-p`.
 """
 
-import re
 import shlex
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import exported_calls
 from support.emulation import EmulatedCore, watch_storages
 
 EMULATED = pytest.StashKey[EmulatedCore]()
@@ -61,9 +60,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_sessionfinish(session):
     if session.config.option.every_function and session.exitstatus == pytest.ExitCode.OK:
-        source = (ROOT / "csrc/api.cpp").read_text()
         # The operations make their own checks. `list_jobs` writes outside tensors, where the server cannot reach.
-        operations = {f"pagefold_{name}" for name in re.findall(r"(?m)^\w+_CALL\((?!check_|list_jobs)(\w+)", source)}
+        operations = {f"pagefold_{name}" for name in exported_calls() if not name.startswith(("check_", "list_jobs"))}
         assert "pagefold_attend" in operations
         if missed := operations - session.config.stash[EMULATED].called:
             pytest.exit(f"no test called {', '.join(sorted(missed))}: add one to arm_tests.txt", returncode=1)

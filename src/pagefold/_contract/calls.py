@@ -26,12 +26,23 @@ class PlanCall(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """The options of the scores."""
+    """The options of the scores: numbers, and then tensors. Back ends hand them on whole to where scores are made."""
 
     scale: float  # finite; may be 0 or negative
-    softcap: float | None
-    sink_logits: Tensor | None  # float32 [heads], contiguous
-    alibi_slopes: Tensor | None
+    softcap: float | None = None
+    sink_logits: Tensor | None = None  # float32 [heads], contiguous
+    alibi_slopes: Tensor | None = None
+
+    def numbers(self) -> list[Any]:
+        return [0.0 if each is None else each for each in self[:NUMBERS]]
+
+    def addresses(self: Any) -> list[int]:
+        return [0 if each is None else each.data_ptr() for each in self[NUMBERS:]]
+
+
+NUMBERS = Scoring._fields.index("sink_logits")
+WEIGHTS = Scoring._fields[NUMBERS:]
+NO_ADDRESSES = (0,) * len(WEIGHTS)
 
 
 class AttentionCall(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from pagefold._backends import dispatch
-from pagefold._contract.calls import AttentionCall, Scoring, quick
+from pagefold._contract.calls import NUMBERS, WEIGHTS, AttentionCall, Scoring, quick
 from pagefold._contract.geometry import Pool
 from pagefold._contract.schedule import Schedule
 from pagefold._core import validate
@@ -169,14 +169,13 @@ def scoring_of(
     )
 
 
-def _tensors_of(scoring: Scoring) -> dict[str, Tensor | None]:
-    return {"sink_logits": scoring.sink_logits, "alibi_slopes": scoring.alibi_slopes}
+def _tensors_of(scoring: Any) -> dict[str, Tensor | None]:
+    return dict(zip(WEIGHTS, scoring[NUMBERS:], strict=True))
 
 
 def _for_kernels(scoring: Scoring, given: tuple[Any, ...]) -> Scoring:
     """The numbers of the first, and the tensors of the second."""
-    tensors = validate.as_float32("sink_logits", given[2]), validate.as_float32("alibi_slopes", given[3])
-    return quick(Scoring, scoring[:2] + tensors)
+    return quick(Scoring, (*scoring[:NUMBERS], *map(validate.as_float32, WEIGHTS, given[NUMBERS:])))
 
 
 def _check_out(call: AttentionCall) -> None:
@@ -202,7 +201,7 @@ class _Bound:
         self.launch = dispatch.bind(_launchable(call))
         self._new_out = allocator(tuple(out.shape), q.dtype, q.device)
         self._new_lse = None if lse is None else allocator(tuple(lse.shape), lse.dtype, q.device)
-        self._scoring = Scoring(scoring.scale, scoring.softcap, None, None)
+        self._scoring = Scoring._make(scoring[:NUMBERS] + (None,) * len(WEIGHTS))
         self._has_weights = any(each is not None for each in _tensors_of(scoring).values())
         self._has_small_inputs = self._has_weights or pool.k_scale is not None
         self._copies_q, self._reaches = q.stride(-1) != 1, (reach(out), reach(q), reach(pool.k), reach(pool.v))
@@ -222,7 +221,7 @@ class _Bound:
             -q_bytes < q.data_ptr() - begin < out_bytes
             or -k_bytes < pool.k.data_ptr() - begin < out_bytes
             or -v_bytes < pool.v.data_ptr() - begin < out_bytes
-            or (self._has_small_inputs and _meets_any(out, scoring[2:] + pool[2:4]))
+            or (self._has_small_inputs and _meets_any(out, scoring[NUMBERS:] + pool[2:4]))
         ):
             _check_out(call)
         mark_written((out,))

@@ -1,5 +1,6 @@
 """The work of one step, prepared once for all layers of a kind."""
 
+import copy
 import functools
 import operator
 from collections.abc import Hashable
@@ -24,8 +25,18 @@ from pagefold._core.validate import FLOAT_DTYPES, QUANTISED_DTYPES
 from pagefold._torch import tracing
 
 
+class Snapshot:
+    """What every kind of plan is: a copy shares nothing that changes, and none can leave its process."""
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return copy.copy(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Plan is laid out for this device and release, so it cannot be pickled: pickle its Batch")
+
+
 @dataclass(eq=False, repr=False)
-class Plan:
+class Plan(Snapshot):
     """What `plan` returns and `attention` takes: a snapshot of the step, for any number of threads and streams."""
 
     _geometry: Geometry
@@ -51,12 +62,6 @@ class Plan:
     def __copy__(self) -> Self:
         """With tensors of its own, since a refill of either must leave the other as it is."""
         return replace(self, _schedule=dispatch.copy_of(self._schedule))
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        return self.__copy__()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Plan is laid out for this device and release, so it cannot be pickled: pickle its Batch")
 
     def __repr__(self) -> str:
         return f"Plan(backend={self._schedule.backend!r}, device={self._device}, {self._geometry}, {self._capacity})"

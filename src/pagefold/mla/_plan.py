@@ -3,7 +3,7 @@
 import copy
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from pagefold._core.batch import Batch
 from pagefold._core.cache import Cache
 from pagefold._core.mask import CAUSAL, Mask
 from pagefold._core.plan import Plan as KernelPlan
-from pagefold._core.plan import check_batch, step_of
+from pagefold._core.plan import Snapshot, check_batch, step_of
 from pagefold._core.plan import plan as plan_kernel
 from pagefold._torch import tracing
 from pagefold._torch.private import graph_break
@@ -28,7 +28,7 @@ from pagefold.mla._pieces import Cutter, Piece, Request
 
 
 @dataclass(eq=False, repr=False)
-class Plan:
+class Plan(Snapshot):
     """What `mla.plan` returns and `mla.attention` takes: a snapshot of the step, for any threads and streams."""
 
     _layer: Layer
@@ -47,14 +47,6 @@ class Plan:
     def __copy__(self) -> Self:
         """Only a plan of absorbed requests can be refilled, so copies of any other share its step."""
         return replace(self, _step=copy.copy(self._step) if isinstance(self._step, KernelPlan) else self._step)
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        return self.__copy__()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "an mla.Plan is laid out for this device and release, so it cannot be pickled: pickle its Batch"
-        )
 
     def __repr__(self) -> str:
         return f"mla.Plan(device={self._device}, {self._layer})"

@@ -5,7 +5,7 @@ from torch import get_num_threads
 from pagefold._backends.cpu import arguments, library
 from pagefold._backends.cpu.arguments import DTYPES, real, view
 from pagefold._backends.cpu.checks import check_scales
-from pagefold._contract.calls import AttentionCall, Launch
+from pagefold._contract.calls import NO_ADDRESSES, AttentionCall, Launch
 
 
 def bind(like: AttentionCall) -> Launch[AttentionCall]:
@@ -15,13 +15,14 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
         *(isa, *core.threads(), forced_splits, schedule.invariant),
         *arguments.reads(schedule.rows, schedule.page_table, tokens),
         *(*arguments.bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *view(out), 0),
-        *(real(scoring.scale), real(scoring.softcap or 0.0), 0, 0),
+        *(*map(real, scoring.numbers()), *NO_ADDRESSES),
     )
-    repack, attend, value_offset = arguments.repeating(first, 12), core.attend, arguments.value_offset(pool)
+    repack, attend = arguments.repeating(first, 10 + len(NO_ADDRESSES)), core.attend
+    value_offset, has_weights = arguments.value_offset(pool), any(scoring.addresses())
 
-    # Spelt out, since each call of a helper, and each starred argument, would add a hundredth to a small step.
+    # Spelt out, since each call of a helper would add a hundredth to a small step.
     def launch(call: AttentionCall) -> None:
-        schedule, pool, scoring, lse = call.schedule, call.pool, call.scoring, call.lse
+        schedule, pool, lse = call.schedule, call.pool, call.lse
         table, k_scale, v_scale = schedule.page_table, pool.k_scale, pool.v_scale
         if k_scale is not None:
             check_scales(pool)
@@ -36,8 +37,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             call.q.data_ptr(),
             call.out.data_ptr(),
             0 if lse is None else lse.data_ptr(),
-            0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
-            0 if scoring.alibi_slopes is None else scoring.alibi_slopes.data_ptr(),
+            *(call.scoring.addresses() if has_weights else NO_ADDRESSES),
         )
         if status := attend(fields):
             core.raise_for(status)

@@ -9,7 +9,7 @@ from pagefold._backends.hopper import arguments, compiler, structs, variant
 from pagefold._backends.hopper.arguments import Layout
 from pagefold._backends.hopper.variant import Variant
 from pagefold._backends.scratch import for_launch
-from pagefold._contract.calls import AttentionCall, Launch
+from pagefold._contract.calls import NO_ADDRESSES, AttentionCall, Launch
 from pagefold._contract.limits import LARGEST_RATE, SMALLEST_RATE
 from pagefold._torch.private import cuda_stream
 
@@ -53,15 +53,16 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
         return lambda *_: _UNALIGNED
     device, geometry, invariant = q.get_device(), pool.geometry(q), schedule.invariant
     ctas, shared = hopper.processors(device), arguments.pack_shared(like)
-    chosen = Variant(geometry, ctas, scoring.softcap is not None, invariant, scoring.alibi_slopes is not None)
+    chosen = Variant(geometry, ctas, invariant, variant.options_of(scoring))
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
     sizes = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - sizes.workspace_for(len(schedule.rows))
     words, floats, pack = sizes.counter_words, sizes.scratch_bytes // 4, structs.LAYER.pack
+    has_weights = any(scoring.addresses())
 
     # Spelt out, since each call of a helper would add a hundredth to the host's time.
     def launch(call: AttentionCall) -> str | None:
-        schedule, pool, scoring, lse = call.schedule, call.pool, call.scoring, call.lse
+        schedule, pool, lse = call.schedule, call.pool, call.lse
         q_address, out_address, table = call.q.data_ptr(), call.out.data_ptr(), schedule.page_table
         if (q_address | out_address) % 16:
             return _UNALIGNED
@@ -82,10 +83,9 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             q_address,
             out_address,
             0 if lse is None else lse.data_ptr(),
-            0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
-            0 if scoring.alibi_slopes is None else scoring.alibi_slopes.data_ptr(),
             0 if pool.k_scale is None else pool.k_scale.data_ptr(),
             0 if pool.v_scale is None else pool.v_scale.data_ptr(),
+            *(call.scoring.addresses() if has_weights else NO_ADDRESSES),
         )
         kernel.launch(ctas, stream, layer)
         return None

@@ -3,6 +3,8 @@
 import struct
 from collections.abc import Iterator
 
+from pagefold._contract.calls import NUMBERS, WEIGHTS, Scoring
+
 Fields = dict[str, "str | Fields"]  # names in order, and the code in `struct` of each, or its own fields; _ is padding
 
 _INDICES: Fields = {"address entry_bytes stride": "q"}
@@ -19,12 +21,12 @@ _CACHE: Fields = {"keys values": _SIDE, "pages slots": "q"}
 _SHARED: Fields = {
     "q_token_stride q_head_stride out_token_stride out_head_stride k_scales_stride v_scales_stride fault_word": "q",
     "tokens planned_tokens": "i",
-    "scale softcap": "f",
+    " ".join(Scoring._fields[:NUMBERS]): "f",
+    "_": f"{NUMBERS % 2 * 4}x",
     "table.width": "q",
 }
 _OWN: Fields = {
-    "table.entries rows demands work counters scratch q out lse sink_logits alibi_slopes k_scales v_scales": "q",
-    "_": "56x",
+    "table.entries rows demands work counters scratch q out lse k_scales v_scales " + " ".join(WEIGHTS): "q",
 }
 _SOURCE: Fields = {
     "cache": "q",
@@ -64,6 +66,9 @@ def _assertions(name: str, fields: Fields) -> str:
     return f'{macro}static_assert(sizeof({name}) == {offset}, "the size of {name} differs from structs.py")\n'
 
 
+_OWN["end_"] = f"{-_packer(_CACHE | _SHARED | _OWN).size % 64}x"  # a tensor map aligns the struct
 STEP, SIDE, SHARED, SOURCE = map(_packer, (_STEP, _SIDE, _SHARED, _SOURCE))
 LAYER, CALL = _packer(_CACHE, _SHARED, _OWN), _packer(_SOURCES, _CALL)
 HEADER = "".join(map(_assertions, ("Step", "Layer", "Call"), (_STEP, _CACHE | _SHARED | _OWN, _SOURCES | _CALL)))
+HEADER += f"#define SCORING_NUMBERS {', '.join(Scoring._fields[:NUMBERS])}\n"
+HEADER += f"#define SCORING_WEIGHTS *{', *'.join(WEIGHTS)}\n"

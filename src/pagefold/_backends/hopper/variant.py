@@ -7,6 +7,7 @@ import torch
 
 from pagefold._backends import spans
 from pagefold._backends.faults import Fault
+from pagefold._contract.calls import Scoring
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import RUN_KEYS
 from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints
@@ -20,6 +21,7 @@ _HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _FP8_HEAD_SIZES = ((128, 128), (256, 256))
 _LATENT_HEADS = 256
 _DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
+_OPTIONS = [name for name in Scoring._field_defaults if name != "sink_logits"]  # those cost only the epilogue a test
 # `Format` of common/ptx.cuh, for queries and for the caches that the dense and latent kernels read.
 _Q_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _KV_FORMATS = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -72,14 +74,17 @@ def head_groups(geometry: Geometry) -> int:
     return -(-geometry.heads // _LATENT_ROWS)
 
 
+def options_of(scoring: Scoring) -> frozenset[str]:
+    return frozenset(name for name in _OPTIONS if getattr(scoring, name) is not None)
+
+
 class Variant(NamedTuple):
     """What a kernel is compiled for. No length is among it."""
 
     geometry: Geometry
     processors: int
-    softcap: bool = False
     invariant: bool = False
-    alibi: bool = False
+    options: frozenset[str] = frozenset()  # of the scores
 
     def header(self) -> str:
         """`model.h`."""
@@ -102,10 +107,10 @@ class Variant(NamedTuple):
             "kMostScannedSpans": spans.MOST_SCANNED,
         }
         faults = ", ".join(f"k{fault.name.title().replace('_', '')} = {fault.value}" for fault in Fault)
+        options = ", ".join(f"{name} = {int(name in self.options)}" for name in _OPTIONS)
         return (
             "".join(f"constexpr int {name} = {value};\n" for name, value in integers.items())
-            + f"constexpr bool kSoftcap = {str(self.softcap).lower()};\n"
-            + f"constexpr bool kAlibi = {str(self.alibi).lower()};\n"
+            + f"struct Has {{ static constexpr bool {options}; }};\n"
             + f"struct Fault {{ enum : int {{ {faults} }}; }};\n"
             + f"constexpr bool kInvariant = {str(self.invariant).lower()};\n"
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"

@@ -80,7 +80,7 @@ def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[
             (k, *k_strides, v, *v_strides),
             (*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
             Results(out, out_strides, *lses, *sinks, None),
-            *(scoring.scale, scoring.softcap, scoring.alibi_slopes, fixed),
+            *(scoring if scoring.sink_logits is None else scoring._replace(sink_logits=None), fixed),
         )
 
     return run_pass

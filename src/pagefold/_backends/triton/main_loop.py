@@ -36,7 +36,8 @@ def sweep(
     """
     row_max, row_sum, weighted = state
     queries, keys, values, scoring = operands
-    scale, rate, softcap, slope = scoring
+    options, scale, rate, head, live = scoring
+    slope = None if options.alibi_slopes is None else tl.load(options.alibi_slopes + head, mask=live, other=0.0)
     query, query_tail, q = queries
     begin, end, step = trips
     found = FIND(begin, walk, S, MASKED)
@@ -55,8 +56,8 @@ def sweep(
             scores = tl.fma(_dot(query_tail, tl.trans(key_tail), None), 1.0, scores)
         elif S.key_tail:
             scores = _dot(query_tail, tl.trans(key_tail), scores)
-        if softcap is not None:
-            scores = softmax.capped(scores, scale, softcap)
+        if options.softcap is not None:
+            scores = softmax.capped(scores, scale, options.softcap)
         if not S.raw_scores:
             scores *= scale
         if slope is not None:

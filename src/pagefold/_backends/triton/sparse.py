@@ -16,7 +16,7 @@ from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_
 from pagefold._backends.triton.selections import Selected
 from pagefold._backends.triton.softmax import query_factor
 from pagefold._contract import settings
-from pagefold._contract.calls import Launch, Source, SparseCall
+from pagefold._contract.calls import Launch, Scoring, Source, SparseCall
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import MAX_LENGTH
 
@@ -92,6 +92,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > tuning.run_keys(geometries[0]) else 0
     device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
     grid = tokens * head_groups * splits, 1, 1
+    scoring = Scoring(scale)
 
     def launch(call: SparseCall) -> None:
         q, sources, _, sink_logits, out, lse, max_logits = call
@@ -105,7 +106,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         kind = alignments(q, out, *(side for each in given for side in each.sides[::4]))
         with on_device_of(q):
             for pair in range(pairs):
-                sizes = tokens, heads, head_groups, splits, pair * splits, all_splits, scale
+                sizes = tokens, heads, head_groups, splits, pair * splits, all_splits, scoring
                 both = *(*given[2 * pair :], None)[:2], *(*fixed[2 * pair :], None)[:2]
                 attend.launch((pair, kind), grid, (q, *q_strides), results, *room, *sizes, *both)
             if all_splits > 1:

@@ -160,23 +160,17 @@ def _prefill(problem: Problem, prefill_backend: str) -> Call:
     return Call(lambda layer: [call(layer) for call in calls], lambda _: out)
 
 
+def _plan_whole(problem: Problem, wrapper: Any, *heads: int, **options: Any) -> None:
+    batch, (indptr, indices, _) = problem.batch, _page_list(problem, slice(None), problem.seq_lens)
+    options |= {"causal": True, "q_data_type": problem.dtype, "kv_data_type": problem.dtype}
+    wrapper.plan(batch.query_offsets, indptr, indices, batch.seq_lens, *heads, problem.workload.page_size, **options)
+
+
 def _batch(problem: Problem) -> Call:
     import flashinfer
 
-    heads, batch, out = problem.workload.heads, problem.batch, problem.new_out()
-    indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
-    wrapper = flashinfer.BatchAttention(_layout(problem), str(problem.device))
-    wrapper.plan(
-        batch.query_offsets,
-        indptr,
-        indices,
-        batch.seq_lens,
-        *heads,
-        problem.workload.page_size,
-        causal=True,
-        q_data_type=problem.dtype,
-        kv_data_type=problem.dtype,
-    )
+    wrapper, out = flashinfer.BatchAttention(_layout(problem), str(problem.device)), problem.new_out()
+    _plan_whole(problem, wrapper, *problem.workload.heads)
     inputs = _inputs(problem)
     return Call(lambda layer: wrapper.run(*inputs[layer], out=out), lambda _: out)
 
@@ -226,23 +220,10 @@ def _levels(problem: Problem) -> Call:
 def _mla(problem: Problem, backend: str) -> Call:
     import flashinfer
 
-    heads, batch, out = problem.workload.heads, problem.batch, problem.new_out()
+    heads, out = problem.workload.heads, problem.new_out()
     parts = (heads.value_dim, heads.key_dim - heads.value_dim)  # the latent proper, and the rotary part
-    indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(problem), backend=backend)
-    wrapper.plan(
-        batch.query_offsets,
-        indptr,
-        indices,
-        batch.seq_lens,
-        heads.query,
-        *parts,
-        problem.workload.page_size,
-        causal=True,
-        sm_scale=heads.scale,
-        q_data_type=problem.dtype,
-        kv_data_type=problem.dtype,
-    )
+    _plan_whole(problem, wrapper, heads.query, *parts, sm_scale=heads.scale)
     inputs = [(*q.split(parts, -1), *cache.k.squeeze(-2).split(parts, -1)) for q, cache in problem.layers]
     return Call(lambda layer: wrapper.run(*inputs[layer], out=out))
 

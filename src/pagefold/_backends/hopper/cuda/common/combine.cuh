@@ -5,7 +5,7 @@
 
 // Some quads of four columns of a row's state.
 template <int kQuads = 1>
-struct Slice {
+struct RowState {
   float4 sums[kQuads] = {};
   float row_max = minus_infinity(), row_sum = 0.0f;
 

@@ -27,7 +27,7 @@ struct Layer {
   i64 k_scales_stride, v_scales_stride;
   u64* fault_word;
   int tokens, planned_tokens;
-  float scale, softcap;
+  float SCORING_NUMBERS;  // with SCORING_WEIGHTS, the fields of `Scoring` in calls.py; 0 for None
   Table table;
   const Row* rows;
   const int* demands;
@@ -37,7 +37,7 @@ struct Layer {
   const short* q;
   short* out;
   float* lse;
-  const float *sink_logits, *alibi_slopes, *k_scales, *v_scales;
+  const float *k_scales, *v_scales, SCORING_WEIGHTS;
 
   // Of a tile's tokens, those that `q` has.
   DEVICE int live_tokens(const Tile& tile) const { return min(max(tokens - tile.token, 0), int{tile.count}); }

@@ -17,13 +17,13 @@ DEVICE float capped(float product, float inner, float limit) {
 template <int N, class FirstKey, class QueryOf>
 DEVICE void modify_scores(float (&scores)[N], float2& rates, float2 scale, const Layer& layer, FirstKey first_key,
                           QueryOf query_of) {
-  if constexpr (kSoftcap) {
+  if constexpr (Has::softcap) {
     const float inner[2] = {fminf(scale.x / layer.softcap, 1e38f), fminf(scale.y / layer.softcap, 1e38f)};
     const float limit[2] = {layer.softcap / scale.x, layer.softcap / scale.y};
     UNROLL for (int i = 0; i < N; ++i) scores[i] = capped(scores[i], inner[i / 2 % 2], limit[i / 2 % 2]);
   }
   rates = {scale.x * kLog2E, scale.y * kLog2E};
-  if constexpr (!kAlibi) return;
+  if constexpr (!Has::alibi_slopes) return;
   const int first = first_key(), own_first = own_first_key(first);
   UNROLL for (int r = 0; r < 2; ++r) {
     const Query query = query_of(r);

@@ -21,12 +21,12 @@ DEVICE int column_of(int element) {
   return kFp8 ? element / 8 * 16 + 4 * t + element % 2 * 2 + element / 4 % 2 : element / 4 * 8 + 2 * t + element % 2;
 }
 
-DEVICE void store(float* row, int column, const Slice<>& slice, int state_at) {
+DEVICE void store(float* row, int column, const RowState<>& slice, int state_at) {
   *reinterpret_cast<float4*>(row + column) = slice.sums[0];
   if (column == 0) *reinterpret_cast<float2*>(row + state_at) = {slice.row_max, slice.row_sum};
 }
 
-DEVICE void write_out(const Layer& layer, const Tile& tile, int head, int row, int column, Slice<> slice,
+DEVICE void write_out(const Layer& layer, const Tile& tile, int head, int row, int column, RowState<> slice,
                       float value_scale) {
   const Query query(layer, tile, head, row);
   if (kFindsPrefixes && tile.prefix >= 0) slice.combine<1>(query.prefix_partial(layer, tile), 0, 1, column, kValueDim);
@@ -67,7 +67,7 @@ DEVICE void finish_tile(const Layer& layer, const Stripe& stripe, const Tile& ti
     }
     named_sync(kMeeting, kThreads);
     for_each_slice(warp, min(rows - first_row, kRowsAtOnce), [&](int row, int column) {
-      Slice slice;
+      RowState slice;
       slice.combine<kWarps, false>(meeting.rows[0][row], kRowsAtOnce * kExchangeRow, kWarps, column, kValueDim);
       if (holders.count == 1) return write_out(layer, tile, stripe.head, first_row + row, column, slice, value_scale);
       store(partial(stripe.number, first_row + row), column, slice, kValueDim);
@@ -90,7 +90,7 @@ DEVICE void finish_tile(const Layer& layer, const Stripe& stripe, const Tile& ti
     if (!meeting.combines) return;
     for_each_slice(warp, rows, [&](int row, int column) {
       const int stride = apart * kKvHeads * kDecodeRows * kPartialRow;
-      Slice slice;
+      RowState slice;
       slice.combine<16>(partial(first, row), stride, count, column, kValueDim + 2 * level);
       if (level < grouped) return store(partial(first, row), column, slice, kValueDim + 2);
       write_out(layer, tile, stripe.head, row, column, slice, value_scale);

@@ -91,7 +91,7 @@ DEVICE void combine_slice(const Layer& layer, const SplitTile& split_tile, Duty 
     const Query query(layer, split_tile.tile, own_head(), row);
 
     const int count = query.live ? holders.count - way * kSplits : 0;
-    Slice<kVectors> slice;
+    RowState<kVectors> slice;
     const Partial& first_split = partial_of(layer, holders, holders.first + way * kSplits);
     first_split.combine<kSplits, true>(slice, kKvHeads, count, row, quad, width);
     if (kSplits > 2 && way_bits) {

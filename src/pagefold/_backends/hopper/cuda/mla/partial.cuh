@@ -17,7 +17,7 @@ struct Partial {
 
   // Takes a row of `count` partials from this one on, `step` apart, into `slice`: from `quad` on, every `width`-th.
   template <int kAtOnce, bool kOnce = false, int kVectors>
-  DEVICE void combine(Slice<kVectors>& slice, int step, int count, int row, int quad, int width = 0) const {
+  DEVICE void combine(RowState<kVectors>& slice, int step, int count, int row, int quad, int width = 0) const {
     const float* first = &sums[row][0].x;
     const int stride = step * sizeof(Partial) / sizeof(float);
     slice.template combine<kAtOnce, true, kOnce>(first, stride, count, 4 * quad, &states[row].x - first, 4 * width);

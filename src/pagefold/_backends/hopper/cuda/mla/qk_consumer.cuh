@@ -67,7 +67,7 @@ class QkConsumer : QkProduct<!kByBoxes || kFp8> {
 
   DEVICE void weigh(int index, bool edge, bool last) {
     multiply([] {});
-    const int row = kAlibi ? 16 * warp_ + opaque(threadIdx.x) % 32u / 4 : 0;
+    const int row = Has::alibi_slopes ? 16 * warp_ + opaque(threadIdx.x) % 32u / 4 : 0;
     const auto first_key = [&] { return Blocks(tile(), kKeys)[index].first; };
     const auto query_of = [&](int r) { return Query(layer_, tile(), own_head(), row + 8 * r); };
     float2 rates;

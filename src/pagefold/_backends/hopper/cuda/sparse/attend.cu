@@ -190,7 +190,7 @@ extern "C" __global__ void __launch_bounds__(kQuads) combine_splits(const __grid
 
   const bool has_logit = kMaxLogits && lane_id() < call.splits;
   float max_logit = has_logit ? __ldcg(&partials[lane_id()].max_logit[row]) : minus_infinity();
-  Slice slice;
+  RowState slice;
   partials->combine<8>(slice, 1, call.splits, row, threadIdx.x);
   const float factor = finish_row(call, head, slice.row_max, slice.row_sum, threadIdx.x == 0);
   write_quad(head.out(call) + column_of(threadIdx.x), slice.sums[0], factor, true);
