@@ -31,7 +31,7 @@ def attend_dense(
     sides: tl.tuple,
     scales: tl.tuple,
     results: tl.tuple,  # `epilogue.Results`
-    options: tl.tuple,  # `Scoring`, less the sink logits
+    score_options: tl.tuple,  # `Scoring`, less the sink logits
     S: tl.constexpr,
 ) -> None:
     # Head groups vary fastest, so a page's heads are read together. Later tiles see more keys, so they start first.
@@ -40,7 +40,7 @@ def attend_dense(
     kv_head, ahead, head_count = prologue.heads_of(head_group, S)
     first_head = kv_head.to(tl.int32) * S.group + ahead
     keys, values, k_scale, v_scale = prologue.cache_of(sides, scales, kv_head, fault_word, S)
-    scale = options.scale * k_scale if S.fp8 else options.scale
+    scale = score_options.scale * k_scale if S.fp8 else score_options.scale
     rate = scale if S.raw_scores else 1.0
 
     cut = cuts + stripe.to(tl.int64) * CUT.WIDTH
@@ -59,7 +59,7 @@ def attend_dense(
         tile_rows = prologue.rows_in(tl.arange(0, S.rows), members, S)
         token, head, live = tile_rows
         queries = prologue.load_queries(q, tile_rows, S)
-        scoring = (options, scale, rate, head, live)
+        scoring = (score_options, scale, rate, head, live)
         origin = tl.load(tile + TILE.SOURCE)
         source = origin if table is None else table + origin * table_width
         task = (tile, (queries, keys, values, scoring), (table, source, pages), rows, token, live, tokens)

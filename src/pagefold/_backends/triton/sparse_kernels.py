@@ -26,7 +26,7 @@ def attend(
     splits: tl.tensor,  # of this pair of selections
     first_split: tl.tensor,
     all_splits: tl.tensor,
-    options: tl.tuple,  # `Scoring`, of a scale alone
+    score_options: tl.tuple,  # `Scoring`, of a scale alone
     a: tl.tuple,  # `selections.Selected`
     b: tl.tuple,  # None without a second selection
     A: tl.constexpr,
@@ -74,7 +74,7 @@ def attend(
         row_max, row_sum, weighted = softmax.start(A.rows, A.value_width)
         state = (row_max, row_sum + spoiler, weighted)
         walk = (a, token, begin * A.keys, tl.minimum(end * A.keys, a_count))
-        scoring = (options, options.scale * k_scale, 1.0, head, live)
+        scoring = (score_options, score_options.scale * k_scale, 1.0, head, live)
         state = selections.sweep(state, (own, keys, values, scoring), walk, A)
 
         if B is not None:
@@ -83,7 +83,7 @@ def attend(
             if A.fp8 or B.fp8:  # the sums change their unit
                 state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
             walk = (b, token, tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count))
-            scoring = (options, options.scale * k_scale, 1.0, head, live)
+            scoring = (score_options, score_options.scale * k_scale, 1.0, head, live)
             state = selections.sweep(state, (own, keys, values, scoring), walk, B)
 
         state = (state[0], state[1], state[2] * v_scale)
