@@ -83,9 +83,9 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             q_address,
             out_address,
             0 if lse is None else lse.data_ptr(),
+            *(call.scoring.addresses() if has_weights else NO_ADDRESSES),
             0 if pool.k_scale is None else pool.k_scale.data_ptr(),
             0 if pool.v_scale is None else pool.v_scale.data_ptr(),
-            *(call.scoring.addresses() if has_weights else NO_ADDRESSES),
         )
         kernel.launch(ctas, stream, layer)
         return None

@@ -26,7 +26,7 @@ _SHARED: Fields = {
     "table.width": "q",
 }
 _OWN: Fields = {
-    "table.entries rows demands work counters scratch q out lse k_scales v_scales " + " ".join(WEIGHTS): "q",
+    f"table.entries rows demands work counters scratch q out lse {' '.join(WEIGHTS)} k_scales v_scales": "q",
 }
 _SOURCE: Fields = {
     "cache": "q",

@@ -37,7 +37,7 @@ struct Layer {
   const short* q;
   short* out;
   float* lse;
-  const float *k_scales, *v_scales, SCORING_WEIGHTS;
+  const float SCORING_WEIGHTS, *k_scales, *v_scales;
 
   // Of a tile's tokens, those that `q` has.
   DEVICE int live_tokens(const Tile& tile) const { return min(max(tokens - tile.token, 0), int{tile.count}); }
