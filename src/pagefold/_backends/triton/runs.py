@@ -73,10 +73,13 @@ def combine_splits(
     """
     sums = tl.zeros([S.combine_splits, first.shape[0], 1], tl.float32)
     states = (sums - float("inf"), sums, tl.zeros([S.combine_splits, first.shape[0], S.value_width], tl.float32))
-    for done in range(0, count, S.combine_splits):
-        split = done + tl.arange(0, S.combine_splits)[:, None, None]
-        partial = first[None, :, None] + split.to(tl.int64) * step * (S.value_width + 4)
-        states = softmax.combine(states, load(partial, (split < count) & live[None, :, None], S), rate)
+    split, live = tl.arange(0, S.combine_splits)[:, None, None], live[None, :, None]
+    partial, stride = first[None, :, None], tl.cast(step, tl.int64) * (S.value_width + 4)
+    other = load(partial + split * stride, (split < count) & live, S)
+    for done in range(S.combine_splits, count + S.combine_splits, S.combine_splits):
+        states = softmax.combine(states, other, rate)
+        # A trip early: to spare registers, the compiler would otherwise make each load wait for the last.
+        other = load(partial + (done + split) * stride, (done + split < count) & live, S)
     maxes, sums, values = states
     row_max = tl.max(maxes, 0)
     weights = softmax.weight(maxes, row_max[None, :, :], rate)

@@ -87,8 +87,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     all_splits, width = splits * pairs, tuning.widths(geometries[0]).value
     threads, word = tuning.threads(gpu, tile.warps, tile.resident), faults.word_for(q.device)
     attend = Variants(sparse_kernels.attend, num_stages=tile.stages, enable_fp_fusion=False, **threads)
-    # Left to spare registers, the compiler would make a trip's loads wait for one another.
-    combine = Variants(sparse_kernels.combine, enable_fp_fusion=False, **tuning.threads(gpu, 4, 8))
+    combine = Variants(sparse_kernels.combine, enable_fp_fusion=False)
     seats = gpu.processors * tile.resident if keys + 2 * tile.keys > tuning.run_keys(geometries[0]) else 0
     device, seat_floats = q.get_device(), 2 * seats * tile.rows * (width + 4)
     grid = tokens * head_groups * splits, 1, 1
