@@ -48,8 +48,8 @@ def markdown(run: Run) -> str:
     hosts += [_host_times(run, row) for row in run.rows if row.ours.host_seconds]
     parts = [
         f"{_literal(machine.hardware_name(run.hardware))}. Ceilings: read {read} GB/s{gemms}.",
-        _table([header, *(_timings(run, row, len(header)) for row in run.rows)]),
-        *(_table(rows) for rows in (overheads, hosts, memory) if len(rows) > 1),
+        table([header, *(_timings(run, row, len(header)) for row in run.rows)]),
+        *(table(rows) for rows in (overheads, hosts, memory) if len(rows) > 1),
         "\n".join(f"- {_literal(note)}" for note in _notes(run)),
     ]
     return "\n\n".join(part for part in parts if part)
@@ -124,7 +124,7 @@ def _literal(text: str) -> str:
     return printable(re.sub(r"[\\|<\[*`]", r"\\\g<0>", text))
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     rows = [list(map(_literal, cells)) for cells in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]

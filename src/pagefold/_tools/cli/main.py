@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pagefold._tools.cli import bench, demo, generate, info, show
+from pagefold._tools.cli import bench, demo, generate, info, race, show
 
-_COMMANDS = {"generate": generate, "bench": bench, "demo": demo, "info": info, "show": show}
+_COMMANDS = {"generate": generate, "bench": bench, "race": race, "demo": demo, "info": info, "show": show}
 
 
 def parser() -> argparse.ArgumentParser:

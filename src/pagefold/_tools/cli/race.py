@@ -1,0 +1,98 @@
+"""Time whole jobs in your vLLM, with its own attention and with pagefold's."""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pagefold._tools.bench.report import figure, printable, table
+from pagefold._tools.race import engine, shapes
+from pagefold._tools.race.jobs import JOBS, Job, job_named
+
+
+class _Entrant(NamedTuple):
+    model: str
+    on_pagefold: bool
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    built_in = ", ".join(shapes.SHAPES)
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=f"as for vLLM, or with random weights {built_in}")
+    parser.add_argument("--jobs", default=",".join(JOBS), help="names or REQUESTSxPROMPT+NEW (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=2, help="of which the best counts (default: %(default)s)")
+    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="an argument of vllm.LLM")
+    parser.add_argument("--together", action="store_true", help="start all engines at once, and let them take turns")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    jobs = {name.strip(): job_named(name.strip()) for name in arguments.jobs.split(",")}
+    settings = dict(map(_setting, arguments.set))
+    if arguments.rounds < 1:
+        raise ValueError(f"--rounds {arguments.rounds}: pass at least 1")
+    if arguments.together and "kv_cache_memory_bytes" not in settings:
+        raise ValueError("--together shares the device: give each engine its part, by --set kv_cache_memory_bytes=N")
+    if not importlib.util.find_spec("vllm"):
+        raise ValueError("vLLM is not installed: run this in its environment")
+    if arguments.together:
+        settings = {"gpu_memory_utilization": 0.01} | settings  # which vLLM then only compares with what is free
+
+    entrants = [_Entrant(model, ours) for model in dict.fromkeys(arguments.models) for ours in (False, True)]
+    best: dict[tuple[str, str], dict[bool, float]] = {}
+    try:
+        for heat in [entrants] if arguments.together else [[each] for each in entrants]:
+            for (model, ours), measure, value in _run_heat(heat, settings, jobs, arguments.rounds):
+                print(printable(f"{model}, {'pagefold' if ours else 'stock'}, {measure}: {value:.4g}"), file=sys.stderr)
+                both = best.setdefault((model, measure), {})
+                both[ours] = min(value, both.get(ours, value))
+    finally:
+        rows = [
+            [*names, figure(both[False]), figure(both[True]), f"{both[False] / both[True]:.2f}x"]
+            for names, both in sorted(best.items(), key=lambda row: arguments.models.index(row[0][0]))
+            if len(both) == 2
+        ]
+        if rows:
+            print(table([["model", "job", "stock", "pagefold", "lead"], *rows]))
+    return 0 if rows else 2
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise ValueError(f"--set {text}: pass NAME=VALUE, such as max_num_seqs=128")
+    with contextlib.suppress(json.JSONDecodeError):
+        value = json.loads(value.lower() if value in ("True", "False") else value)
+    return name.strip().replace("-", "_"), value
+
+
+def _run_heat(
+    heat: Sequence[_Entrant], settings: dict[str, Any], jobs: dict[str, Job], rounds: int
+) -> Iterator[tuple[_Entrant, str, float]]:
+    """Of engines that are loaded at the same time. One works at a time, and all get the same requests."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
+        processes, starts = {}, {}
+        for each in heat:
+            process = running.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            running.callback(process.submit, engine.stop)
+            given = shapes.engine_arguments(each.model, Path(folder)) | settings
+            processes[each], starts[each] = process, process.submit(engine.start, each.on_pagefold, given)
+        longest = {each: start.result() for each, start in starts.items()}
+        needed = max(job.length for job in jobs.values())
+        for warming in [processes[each].submit(engine.warm_up, min(longest[each], needed)) for each in heat]:
+            warming.result()
+        for number in range(rounds):
+            for name, job in jobs.items():
+                for each, process in processes.items():
+                    if job.length <= longest[each]:
+                        figures = process.submit(engine.run, job, f"{name} {number}").result()
+                        yield from ((each, f"{name}, {unit}", value) for unit, value in figures.items())
+                    elif each.on_pagefold and not number:
+                        print(
+                            printable(f"{each.model} is too short for {name}, of {job.length} tokens"), file=sys.stderr
+                        )

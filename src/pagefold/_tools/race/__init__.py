@@ -1,0 +1,1 @@
+"""Stock vLLM against vLLM on pagefold, on whole jobs."""

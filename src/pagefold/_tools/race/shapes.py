@@ -1,0 +1,58 @@
+"""Models that need no download: their weights are random, which does not change the time of a dense model."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+_LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+}
+_QWEN = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+}
+_MLA = {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 27,
+    "first_k_dense_replace": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+}
+# Drafts are accepted at a set rate, so that both engines do the same work.
+_EAGLE = {
+    "method": "eagle",
+    "num_speculative_tokens": 3,
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_length": 2.5,
+}
+
+SHAPES: dict[str, dict[str, Any]] = {"llama-8b": _LLAMA, "llama-8b-eagle": _LLAMA, "qwen3-0.6b": _QWEN, "mla-2b": _MLA}
+
+
+def engine_arguments(model: str, folder: Path) -> dict[str, Any]:
+    """For any model. A shape's configuration is written under `folder`."""
+    if model not in SHAPES:
+        return {"model": model}
+    arguments: dict[str, Any] = {"model": _written(folder / model, SHAPES[model]), "load_format": "dummy"}
+    if model.endswith("-eagle"):
+        head = _written(folder / f"{model}-head", SHAPES[model] | {"num_hidden_layers": 1})
+        arguments["speculative_config"] = _EAGLE | {"model": head}
+    return arguments | {"dtype": "bfloat16", "max_model_len": 65536}
+
+
+def _written(folder: Path, config: dict[str, Any]) -> str:
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 131072}))
+    return str(folder)
