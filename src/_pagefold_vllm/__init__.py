@@ -7,8 +7,6 @@ error in importing a plugin and goes on without it, so all that can fail happens
 import os
 import sys
 
-_SERIES = "0.32"  # vLLM changes its attention interface from one minor release to the next
-
 
 def register() -> None:
     if not os.environ.get("PAGEFOLD_VLLM"):
@@ -27,13 +25,13 @@ def _install_if_enabled() -> None:
 
     if not settings.enabled("PAGEFOLD_VLLM"):
         return
-    from vllm import __version__
+    from pathlib import Path
 
-    if not __version__.startswith(f"{_SERIES}."):
-        raise RuntimeError(
-            f"PAGEFOLD_VLLM is set but vLLM is {__version__}, and this pagefold serves {_SERIES}: "
-            f"install vLLM {_SERIES}, or unset the variable to run vLLM's own kernels"
-        )
+    import vllm
+
+    from _pagefold_vllm import releases
+
+    releases.refuse_unserved(vllm.__version__, Path(vllm.__file__).parent)
     from pagefold.engines.vllm import _plugin
 
     _plugin.install()

@@ -173,7 +173,7 @@ def test_an_encoder_reads_no_cache_and_sees_both_ways(vllm, device, causal):
 def test_a_drafter_can_ask_whether_a_step_is_causal(vllm, causal):
     case = make_case(MIXED, mask=pf.Mask(causal))
     runner = Runner(vllm, case)
-    assert runner.builder.build_for_drafting(runner.step(case), 0).causal is causal
+    assert runner.builder.build(0, runner.step(case), fast_build=True).causal is causal
 
 
 @pytest.mark.parametrize("difference", [{"mask": pf.Mask(window=20)}, {"heads": (4, 1)}], ids=["window", "heads"])
@@ -183,7 +183,7 @@ def test_a_drafter_adds_layers_of_another_kind(vllm, difference):
     first.adopt(second)
     for runner, case in zip((first, second), cases, strict=True):
         runner.write(case)
-        check(case, runner.forward(case.q, first.builder.build_for_drafting(runner.step(case), 0)))
+        check(case, runner.forward(case.q, first.builder.build(0, runner.step(case), fast_build=True)))
 
 
 def without_images(case):

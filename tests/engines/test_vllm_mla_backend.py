@@ -57,7 +57,8 @@ class Runner:
         )
         config.scheduler_config = SimpleNamespace(max_num_seqs=4, max_num_batched_tokens=128)
         config.cache_config.block_size, config.attention_config.use_prefill_query_quantization = 16, False
-        self.builder = vllm.backend.get_builder_cls()(SimpleNamespace(block_size=16), ["layer"], config, self.device)
+        spec = SimpleNamespace(block_size=16, dcp_sharded=True)
+        self.builder = vllm.backend.get_builder_cls()(spec, ["layer"], config, self.device)
 
     def write(self, case):
         """All slots of its cache, with two rows that pad the step."""

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pkgutil
 import subprocess
 import sys
 import tomllib
@@ -14,6 +15,7 @@ from support import ROOT
 from support.vllm_engine import needs_vllm, plugin_variable
 
 import _pagefold_vllm
+from _pagefold_vllm import releases
 
 
 def test_without_the_variable_the_entry_point_imports_nothing():
@@ -28,14 +30,14 @@ print(*set(sys.modules) - before)
     assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [b"_pagefold_vllm"]
 
 
-@pytest.mark.parametrize("version", ["0.31.2", "0.33.0", "0.320.0", "dev"])
-def test_another_vllm_is_refused_unless_switched_off(monkeypatch, version):
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
+@pytest.mark.parametrize("version", ["0.31.2", "0.37.0", "0.320.0", "dev"])
+def test_another_vllm_is_refused_unless_switched_off(monkeypatch, tmp_path, version):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version, __file__=tmp_path / "__init__.py"))
     monkeypatch.setitem(sys.modules, "vllm.plugins", SimpleNamespace())
     monkeypatch.setenv("PAGEFOLD_VLLM", "0")
     _pagefold_vllm.register()
     monkeypatch.setenv("PAGEFOLD_VLLM", "1")
-    with pytest.raises(RuntimeError, match=f"vLLM is {version}, and this pagefold serves 0.32"):
+    with pytest.raises(RuntimeError, match=f"vLLM is {version}, and this pagefold serves 0.32 to 0.36"):
         _pagefold_vllm.register()
 
 
@@ -50,17 +52,34 @@ class TestInVllm:
             load_general_plugins()
             yield current_platform
 
-    def choose(self, platform, selected=None, **needs):
-        from vllm.v1.attention.selector import AttentionSelectorConfig
+    @pytest.fixture(params=["cpu", "cuda"])
+    def choose(self, request, platform, monkeypatch):
+        """A layer's backend. CUDA's own selection, which the plugin leaves as it is, needs no more than a stand-in."""
+        from vllm.config import AttentionConfig, VllmConfig
+        from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_spec_kind
 
-        plain = {"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": None}
-        return platform.get_attn_backend_cls(selected, AttentionSelectorConfig(**plain | needs))
+        if request.param == "cuda":
+            monkeypatch.setitem(sys.modules, "vllm._C_stable_libtorch", MagicMock())
+            from vllm.platforms.cuda import CudaPlatformBase as platform
+            from vllm.platforms.interface import DeviceCapability
 
-    @pytest.mark.parametrize(("value", "message"), [("1", r"vLLM is 0\.33\.0"), ("maybe", "PAGEFOLD_VLLM='maybe'")])
+            monkeypatch.setattr(platform, "get_device_capability", lambda: DeviceCapability(9, 0))
+
+        def chosen(settings=None, **needs):
+            kinds = VllmConfig(attention_config=AttentionConfig(**settings or {})).attention_config.backend_per_kind
+            plain = {"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": None}
+            layer = AttentionSelectorConfig(**plain | needs)
+            kind = get_attn_spec_kind(layer.use_mla, layer.has_sliding_window, layer.attn_type)
+            return pkgutil.resolve_name(platform.get_attn_backend_cls(kinds[kind.value], layer)).get_name()
+
+        chosen.platform = platform
+        return chosen
+
+    @pytest.mark.parametrize(("value", "message"), [("1", r"vLLM is 0\.31\.0"), ("maybe", "PAGEFOLD_VLLM='maybe'")])
     def test_an_error_stops_every_try_to_start(self, monkeypatch, value, message):
         import vllm
 
-        monkeypatch.setattr(vllm, "__version__", "0.33.0")
+        monkeypatch.setattr(vllm, "__version__", "0.31.0")
         with plugin_variable(value):
             for _ in range(2):
                 with pytest.raises((RuntimeError, ValueError), match=message):
@@ -83,19 +102,41 @@ class TestInVllm:
             ({"block_size": 8}, "block_size"),
         ],
     )
-    def test_what_it_cannot_do_is_refused_by_name(self, platform, needs, named):
-        with pytest.raises(ValueError, match=rf"pagefold cannot serve this model \({named}"):
-            self.choose(platform, **needs)
+    def test_what_it_cannot_do_is_refused_by_name(self, choose, needs, named):
+        with pytest.raises(ValueError, match=rf"(cannot serve this model \(|Reason: \[.){named}.*unset PAGEFOLD_VLLM"):
+            choose(**needs)
 
-    def test_another_backend_is_refused(self, platform):
+    @pytest.mark.parametrize("backend", [None, "PAGEFOLD", "TRITON_ATTN"])
+    def test_every_kind_of_layer_gets_its_backend(self, choose, backend):
+        for needs in ({}, {"has_sliding_window": True}, {"attn_type": "encoder_only"}, {"attn_type": "encoder"}):
+            assert choose({"backend": backend}, **needs) == "PAGEFOLD"
+        assert choose({"backend": backend}, use_mla=True, head_size=576) == "PAGEFOLD_MLA"
+
+    def test_mla_gets_its_prefill_backend(self, choose):
+        from vllm.v1.attention.backends.mla.prefill.selector import MLAPrefillSelectorConfig
+
+        backend = choose.platform.get_mla_prefill_backend_cls(MLAPrefillSelectorConfig(dtype=torch.bfloat16))
+        assert backend.get_name() == "PAGEFOLD"
+
+    @pytest.mark.parametrize(
+        ("settings", "named"),
+        [
+            ({"backend": "CPU_ATTN"}, "attention_backend=CPU_ATTN"),
+            ({"mla_prefill_backend": "CPU"}, "mla_prefill_backend=CPU"),
+            ({"backend_per_kind": {"sliding_window": "FLASH_ATTN"}}, r"\['sliding_window'\]=FLASH_ATTN"),
+        ],
+    )
+    def test_another_backend_is_refused(self, platform, settings, named):
         from vllm.config import AttentionConfig, VllmConfig
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
 
-        assert self.choose(platform, Backends.PAGEFOLD) == self.choose(platform, Backends.TRITON_ATTN)
-        with pytest.raises(ValueError, match="attention_backend=CPU_ATTN contradicts"):
-            self.choose(platform, Backends.CPU_ATTN)
-        with pytest.raises(ValueError, match="mla_prefill_backend=CPU contradicts"):
-            VllmConfig(attention_config=AttentionConfig(mla_prefill_backend="CPU"))
+        with pytest.raises(ValueError, match=f"{named} contradicts"):
+            VllmConfig(attention_config=AttentionConfig(**settings))
+
+    def test_a_configuration_that_came_before_the_plugin_is_refused(self, platform):
+        with pytest.raises(ValueError, match="made before pagefold was loaded"):
+            platform.get_attn_backend_cls(None, None)
+        with pytest.raises(ValueError, match="made before pagefold was loaded"):
+            platform.update_block_size_for_backend(MagicMock(**{"attention_config.backend_per_kind": {}}))
 
     def test_a_model_that_names_its_own_backend_is_refused(self, platform):
         from vllm.config import VllmConfig, set_current_vllm_config
@@ -125,6 +166,8 @@ class TestInVllm:
         from vllm.multimodal.inputs import PlaceholderRange
         from vllm.v1.worker.gpu.model_states import default
 
+        if releases.has(releases.KEEPS_LONG_IMAGES):
+            pytest.skip("vLLM does so itself")
         monkeypatch.setattr(default, "compute_mm_prefix_ranges", default.compute_mm_prefix_ranges)
         config = MagicMock(use_v2_model_runner=True)
         config.model_config.is_mm_prefix_lm, config.model_config.is_hybrid = True, False
@@ -134,6 +177,15 @@ class TestInVllm:
         images = {"request": [SimpleNamespace(modality="image", mm_position=PlaceholderRange(2, 30))]}
         ranges = default.compute_mm_prefix_ranges(req_ids=["request"], mm_features=images, sliding_window=24)
         assert ranges == {0: [(2, 31)] if limited else []}
+
+    @pytest.mark.parametrize(("version", "seen"), [("0.35.0", True), ("0.36.0", False)])
+    def test_layers_see_undeclared_spans_until_they_can_choose(self, platform, monkeypatch, version, seen):
+        monkeypatch.setattr("vllm.__version__", version)
+        config, layer = MagicMock(), SimpleNamespace(use_mm_prefix=False)
+        config.model_config.is_mm_prefix_lm = config.model_config.is_hybrid = False
+        config.compilation_config.static_forward_context = {"layer": layer}
+        platform.update_block_size_for_backend(config)
+        assert layer.use_mm_prefix is seen
 
     @pytest.mark.parametrize(("load_format", "expected"), [("dummy", [0.5, 2]), ("auto", [-0.5, 2])])
     def test_dummy_weights_give_positive_scales(self, platform, load_format, expected):

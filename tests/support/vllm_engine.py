@@ -22,7 +22,7 @@ os.environ |= {
     "VLLM_CPU_KVCACHE_SPACE": "1",
 }
 
-_HOOKS = "check_and_update_config update_block_size_for_backend get_attn_backend_cls get_mla_prefill_backend_cls"
+_HOOKS = "check_and_update_config update_block_size_for_backend get_attn_backend_cls"
 
 
 @contextlib.contextmanager
@@ -31,11 +31,15 @@ def plugin_variable(value):
     from vllm import plugins
     from vllm.platforms import current_platform
     from vllm.v1.attention import selector
+    from vllm.v1.attention.backends import registry
+    from vllm.v1.attention.backends.mla.prefill import registry as prefill_registry
     from vllm.v1.attention.backends.mla.prefill import selector as prefill_selector
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PAGEFOLD_VLLM", value)
         patch.setattr(plugins, "plugins_loaded", False)
+        patch.setattr(registry, "_ATTN_OVERRIDES", {})
+        patch.setattr(prefill_registry, "_MLA_PREFILL_OVERRIDES", {})
         for hook in _HOOKS.split():
             patch.setattr(type(current_platform), hook, getattr(current_platform, hook))
         try:

@@ -1,6 +1,7 @@
 """vLLM's attention interface without the rest of vLLM, for a machine that lacks it, such as one with no network.
 
-Three of its files are loaded, with mocks for all that they import. `make vllm-interface` copies them to build/vllm/.
+Three of its files are loaded, with mocks for all that they import. They are the installed vLLM's, or else the newest
+release's, which `make vllm-interface` puts in build/vllm/.
 """
 
 import contextlib
@@ -21,15 +22,8 @@ BACKEND, UTILS, MLA = MODULES = (
     "vllm.model_executor.layers.attention.mla_attention",
 )
 
-
-def path_of(module):
-    parts = f"{module.replace('.', '/')}.py".split("/")
-    if HAS_VLLM:
-        return Path(importlib.util.find_spec("vllm").origin).parent.joinpath(*parts[1:])
-    return ROOT / "build/vllm" / parts[-1]
-
-
-PATHS = {module: path_of(module) for module in MODULES}
+SOURCE = Path(importlib.util.find_spec("vllm").origin).parent if HAS_VLLM else ROOT / "build/vllm"
+PATHS = {module: SOURCE.parent / f"{module.replace('.', '/')}.py" for module in MODULES}
 needs_interface = pytest.mark.skipif(not all(map(Path.exists, PATHS.values())), reason="run `make vllm-interface`")
 
 

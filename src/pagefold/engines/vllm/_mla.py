@@ -106,6 +106,7 @@ class PagefoldMLAImpl(MLACommonImpl):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,  # a hint that the scale is 1
     ) -> None:
         if kv_cache.numel():  # it is empty while vLLM measures its memory
             slots, latents = slot_mapping.flatten(), torch.cat([kv_c_normed.unsqueeze(1), k_pe], 2)

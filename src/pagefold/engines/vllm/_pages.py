@@ -9,6 +9,7 @@ from vllm.v1.attention.backend import MultipleOf
 
 import pagefold as pf
 from pagefold._core.validate import FLOAT_DTYPES
+from pagefold.engines.vllm._refusals import REMEDY
 
 # vLLM allocates these as uint8.
 FP8_BY_NAME = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -31,6 +32,12 @@ class PageSupport:
         if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
             return f"kv_cache_dtype={kv_cache_dtype} is neither FP8 nor the model's {dtype}"
         return None
+
+    @classmethod
+    def validate_configuration(cls, *arguments: Any, **needs: Any) -> list[str]:
+        """vLLM quotes the reasons in its error, which has no remedy of its own."""
+        reasons = super().validate_configuration(*arguments, **needs)  # type: ignore[misc]
+        return reasons and [*reasons, f"change the setting, or {REMEDY}"]
 
 
 class CacheView:

@@ -1,7 +1,7 @@
 """Makes vLLM choose pagefold for every attention layer, or stop.
 
-Registering a backend is not enough. vLLM's CPU platform chooses among its own backends, asks none what it supports, and
-bends the configuration to them, and some models name a backend themselves. So the platform's hooks are replaced.
+The backends are registered with vLLM and named in its configuration, which two of the platform's hooks are wrapped to
+reach and to check. The CPU platform ignores that choice and bends the configuration to its own, so there more is done.
 """
 
 import os
@@ -11,9 +11,11 @@ from typing import Any
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.kv_cache_interface import KVCacheSpecKind
 
-from pagefold.engines.vllm._mla_prefill import MLAPrefillBackend
+from _pagefold_vllm import releases
 from pagefold.engines.vllm._refusals import REMEDY
 
 _BACKENDS = {
@@ -26,36 +28,35 @@ _logger = init_logger("vllm.pagefold")  # only names under "vllm" reach its hand
 
 def install() -> None:
     platform = type(current_platform)
-    if platform.get_attn_backend_cls is _choose_backend:
+    if platform.check_and_update_config.__module__ == __name__:
         return
     if not (current_platform.is_cpu() or current_platform.is_cuda()):
         raise RuntimeError(f"pagefold serves vLLM on cpu and cuda, not on {current_platform.device_name!r}: {REMEDY}")
     stock_configure, stock_after_loading = platform.check_and_update_config, platform.update_block_size_for_backend
 
     def configure(vllm_config: Any) -> None:
-        _refuse_other_prefill_backend(vllm_config.attention_config.mla_prefill_backend)
+        _select_backends(vllm_config.attention_config)
         if current_platform.is_cpu() and vllm_config.model_config is not None:
             _configure_cpu(vllm_config, stock_configure)
         else:
             stock_configure(vllm_config)
 
     def after_loading(vllm_config: Any) -> None:
-        _refuse_other_backends(platform._find_non_ssm_backends(vllm_config))
-        layers = vllm_config.compilation_config.static_forward_context.values()
-        if vllm_config.load_config.load_format == "dummy":
-            _make_scales_positive(layers)
-        if vllm_config.model_config.is_mm_prefix_lm and vllm_config.use_v2_model_runner:
-            _keep_long_images(any(getattr(layer, "mm_prefix_clamp_sliding_window", False) for layer in layers))
+        _refuse_early_config(vllm_config.attention_config.backend_per_kind)
+        _review_backends(platform._find_non_ssm_backends(vllm_config))
+        _adjust_layers(vllm_config, vllm_config.compilation_config.static_forward_context.values())
         stock_after_loading(vllm_config)
 
     platform.check_and_update_config = staticmethod(configure)
     platform.update_block_size_for_backend = staticmethod(after_loading)
-    platform.get_attn_backend_cls = staticmethod(_choose_backend)
-    platform.get_mla_prefill_backend_cls = staticmethod(_choose_prefill_backend)
+    if current_platform.is_cpu():
+        platform.get_attn_backend_cls = staticmethod(_accept_backend)
     # vLLM passes its own variables on to Ray's workers, and keys its compiled graphs by them.
     envs.environment_variables["PAGEFOLD_VLLM"] = lambda: os.environ.get("PAGEFOLD_VLLM")
     for name in _BACKENDS:
         _registered(name)
+    for member in MLAPrefillBackendEnum:  # whichever the platform prefers
+        register_mla_prefill_backend(member, f"{__package__}.MLAPrefillBackend")
 
 
 def _registered(name: str) -> AttentionBackendEnum:
@@ -66,36 +67,55 @@ def _registered(name: str) -> AttentionBackendEnum:
     return member
 
 
-def _choose_backend(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
-    name = "PAGEFOLD_MLA" if attn_selector_config.use_mla else "PAGEFOLD"
-    if selected_backend is AttentionBackendEnum.TRITON_ATTN:  # which vLLM sets by itself for some models
-        _logger.warning_once("PAGEFOLD_VLLM is set, so %s takes the place of TRITON_ATTN.", name)
-    elif selected_backend is not None and selected_backend.name not in _BACKENDS:
-        raise ValueError(f"attention_backend={selected_backend.name} contradicts PAGEFOLD_VLLM: leave one of them out")
-    backend = AttentionBackendEnum[name].get_class()
+def _select_backends(attention: Any) -> None:
+    """By kind of layer, which comes before `backend`, and which a draft model inherits though it may lack MLA."""
+    chosen = {"attention_backend": attention.backend, "mla_prefill_backend": attention.mla_prefill_backend}
+    chosen |= {f"backend_per_kind[{kind!r}]": backend for kind, backend in attention.backend_per_kind.items()}
+    for setting, backend in chosen.items():
+        if backend is AttentionBackendEnum.TRITON_ATTN:  # which vLLM sets by itself for some models
+            _logger.warning_once("PAGEFOLD_VLLM is set, so pagefold takes the place of TRITON_ATTN.")
+        elif backend is not None and backend.name not in _BACKENDS:
+            raise ValueError(
+                f"{setting}={backend.name} contradicts PAGEFOLD_VLLM: leave one of them out. "
+                "If the model chose it, try attention_backend=TRITON_ATTN, which pagefold replaces"
+            )
+    attention.backend_per_kind = {
+        kind.value: AttentionBackendEnum["PAGEFOLD_MLA" if "MLA" in kind.name else "PAGEFOLD"]
+        for kind in KVCacheSpecKind
+    }
+
+
+def _accept_backend(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
+    """For the CPU, what vLLM's CUDA platform does by itself."""
+    _refuse_early_config(selected_backend)
+    backend = selected_backend.get_class()
     if reasons := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
-        raise ValueError(
-            f"pagefold cannot serve this model ({'; '.join(reasons)}) with {attn_selector_config}: "
-            f"change the setting, or {REMEDY}"
-        )
-    _logger.info_once("Using the %s attention backend.", name)
-    return _BACKENDS[name]
+        raise ValueError(f"pagefold cannot serve this model ({'; '.join(reasons)}) with {attn_selector_config}")
+    return selected_backend.get_path()
 
 
-def _choose_prefill_backend(mla_selector_config: Any) -> type[MLAPrefillBackend]:
-    if reasons := MLAPrefillBackend.validate_configuration(None, mla_selector_config):
-        raise ValueError(f"pagefold cannot serve this model's MLA prefill ({'; '.join(reasons)}): {REMEDY}")
-    return MLAPrefillBackend
+def _refuse_early_config(selection: Any) -> None:
+    if not selection:
+        raise ValueError("this VllmConfig was made before pagefold was loaded: call load_general_plugins() first")
 
 
-def _refuse_other_prefill_backend(selected: Any) -> None:
-    if selected is not None:
-        raise ValueError(f"mla_prefill_backend={selected.name} contradicts PAGEFOLD_VLLM: leave one of them out")
-
-
-def _refuse_other_backends(backends: list[Any]) -> None:
+def _review_backends(backends: list[Any]) -> None:
     if others := [backend.__name__ for backend in backends if backend.get_name() not in _BACKENDS]:
         raise ValueError(f"this model insists on {', '.join(others)}, which pagefold cannot replace: {REMEDY}")
+    for backend in backends:
+        _logger.info_once("Using the %s attention backend.", backend.get_name())
+
+
+def _adjust_layers(config: Any, layers: Iterable[Any]) -> None:
+    if config.load_config.load_format == "dummy":
+        _make_scales_positive(layers)
+    if config.model_config.is_mm_prefix_lm:
+        if not releases.has(releases.KEEPS_LONG_IMAGES) and config.use_v2_model_runner:
+            _keep_long_images(any(getattr(layer, "mm_prefix_clamp_sliding_window", False) for layer in layers))
+    elif not releases.has(releases.LAYERS_CHOOSE_SPANS):
+        for layer in layers:  # a model that passes spans without declaring them means them for all layers
+            if hasattr(layer, "use_mm_prefix"):
+                layer.use_mm_prefix = True
 
 
 def _make_scales_positive(layers: Iterable[Any]) -> None:

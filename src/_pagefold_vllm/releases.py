@@ -1,0 +1,52 @@
+"""Which releases of vLLM are served, and what differs between them."""
+
+import re
+from pathlib import Path
+
+from _pagefold_vllm import interface
+
+OLDEST, NEWEST = (0, 32), (0, 36)
+
+# Before this, Model Runner V2 drops the span of an image that is longer than the window.
+KEEPS_LONG_IMAGES = "v1/attention/backends/utils.py gained compute_mm_prefix_ranges"
+# Before this, a layer's `use_mm_prefix` only repeats the model's configuration.
+LAYERS_CHOOSE_SPANS = "Attention.__init__ gained use_mm_prefix"
+
+# Each change to what interface.toml lists, and the first release to have it. Only the named ones need a branch.
+SINCE = {
+    KEEPS_LONG_IMAGES: (0, 33),
+    "MLAAttentionImpl.do_kv_cache_update gained skip_scale": (0, 33),
+    "v1/attention/backend.py gained AttentionBackend.supports_head_size_v": (0, 34),
+    "Attention.__init__ gained query_pre_quantized": (0, 34),
+    "CommonAttentionMetadata lost replayssm_decode_base_cpu": (0, 34),
+    "AttentionBackend.validate_configuration gained use_hisparse": (0, 35),
+    "CommonAttentionMetadata gained mamba_prefill_checkpoints": (0, 36),
+    LAYERS_CHOOSE_SPANS: (0, 36),
+}
+
+
+def has(change: str) -> bool:
+    """Whether the installed vLLM does."""
+    from vllm import __version__
+
+    return _numbers(__version__) >= SINCE[change]
+
+
+def refuse_unserved(version: str, package: Path) -> None:
+    """A release later than any known, be it a patch or a nightly build, is judged by its source in `package`."""
+    numbers, changes = _numbers(version), ""
+    if numbers > (*NEWEST, 0):
+        known = interface.recorded()
+        changes = "; ".join(interface.changes(known, interface.read(package, known)))
+    if numbers < OLDEST or changes:
+        served = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
+        raise RuntimeError(
+            f"PAGEFOLD_VLLM is set but vLLM is {version}, and this pagefold serves {served}"
+            f"{changes and f', since when its interface has changed ({changes})'}: "
+            "install one of those, or unset the variable to run vLLM's own kernels"
+        )
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    match = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
+    return tuple(map(int, match.groups())) if match else ()
