@@ -366,6 +366,7 @@ def test_gemma4s_full_layers_stay_causal_in_an_image(
     inputs = gemma4_processor(text=text, images=images, return_tensors="pt")
     pixels = {name: inputs[name] for name in ("pixel_values", "image_position_ids")}
     request = {"prompt": text, "multi_modal_data": {"image": images}}
+    options = options | {"mm_device_do_normalize": False}  # the stand-in processor has rescaled the pixels
     with engine(tmp_path, skip_tokenizer_init=False, limit_mm_per_prompt={"image": 2, "video": 0}, **options) as llm:
         ((tokens, logprobs, _),) = generate(llm, [request], prompt_logprobs=0)
     prompt = inputs["input_ids"][0].tolist()
