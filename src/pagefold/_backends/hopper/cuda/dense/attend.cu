@@ -26,7 +26,17 @@ constexpr int kProducerWarps = 4;
 constexpr int kProducerRegisters = kByBoxes ? 40 : 56, kConsumerRegisters = kByBoxes ? 232 : 224;
 // It schedules prefill jobs and copies decode queries. If keys come one by one, it also loads half of V.
 constexpr int kErrandWarp = 3;
+constexpr int kWarmUpWarp = 8;
 constexpr int kCtaThreads = 32 * (kProducerWarps + kWarps);
+
+// `__syncthreads`, but that nobody waits for the warp that warms up: its trips to memory may outlast the kernel before.
+DEVICE void meet_at_start(int warp) {
+  constexpr int kOthers = 14, kAll = 15;  // named barriers
+  __syncwarp();
+  if (warp == kWarmUpWarp) return named_sync(kAll, kCtaThreads);
+  named_arrive(kAll, kCtaThreads);
+  named_sync(kOthers, kCtaThreads - 32);
+}
 
 // The buffers change hands between decode and prefill.
 DEVICE void end_phase() {
@@ -80,8 +90,9 @@ DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.
 // In an invariant plan.
 DEVICE bool decodes(const Shared& shared) { return uniform(shared.role < shared.queues[kPrefillRound].first_free); }
 
+template <bool kQueues>
 DEVICE void produce(const Layer& layer, Shared& shared, u32 warp) {
-  if constexpr (kFindsPrefixes) {
+  if constexpr (kFindsPrefixes && kQueues) {
     if (has_jobs(shared, kPrefixRound)) {
       produce_round<kPrefixRound>(layer, shared, warp);
       if (threadIdx.x == 0) await_prefixes(*layer.counters, shared.queues[kPrefixRound].jobs);
@@ -100,15 +111,16 @@ DEVICE void produce(const Layer& layer, Shared& shared, u32 warp) {
       decode::produce<true>(layer, shared.stripe, shared.decode, control, warp % kSideWarps, !kCopiesBoxes && errands);
     else if (errands) decode::produce_queries(layer, shared.stripe, shared.decode, control);
   }
-  if constexpr (kHasPrefill) {
+  if constexpr (kHasPrefill && kQueues) {
     if (!has_jobs(shared, kPrefillRound)) return;
     end_phase();
     produce_round<kPrefillRound>(layer, shared, warp);
   }
 }
 
+template <bool kQueues>
 DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
-  if constexpr (kFindsPrefixes) {
+  if constexpr (kFindsPrefixes && kQueues) {
     if (has_jobs(shared, kPrefixRound)) {
       prefill::Consumer<kPrefixRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefixRound]).consume();
       end_phase();
@@ -120,10 +132,24 @@ DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
   } else if constexpr (kHasDecode) {
     decode::consume(layer, shared.stripe, warp, shared.decode, shared.decode_control);
   }
-  if constexpr (kHasPrefill) {
+  if constexpr (kHasPrefill && kQueues) {
     if (!has_jobs(shared, kPrefillRound)) return;
     end_phase();
     prefill::Consumer<kPrefillRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefillRound]).consume();
+  }
+}
+
+// Without kQueues, for a step that has no jobs in either queue.
+template <bool kQueues>
+DEVICE void play_role(const Layer& layer, Shared& shared, int warp) {
+  if (warp < kProducerWarps) {
+    shrink_registers<kProducerRegisters>();
+    produce<kQueues>(layer, shared, warp);
+  } else {
+    grow_registers<kConsumerRegisters>();
+    shared.audits = needs_audit(layer);
+    consume<kQueues>(layer, shared, warp - kProducerWarps);
+    if (uniform(shared.audits)) audit(layer, kWarps);
   }
 }
 
@@ -136,26 +162,23 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) attend(const __grid
   if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
   if (threadIdx.x == 96 && kCopiesBoxes)
     prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
-  if (kHasDecode && kCopiesBoxes && warp == 8) warm_up(layer);
+  if (kHasDecode && kCopiesBoxes && warp == kWarmUpWarp) warm_up(layer);
   if (warp == 9) prefetch_small_records(layer);
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();
   if (threadIdx.x == 160) shared.role = blockIdx.x, shared.stripe = layer.work->stripes[blockIdx.x];
   if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
-  __syncthreads();
+  meet_at_start(warp);
   if (const Queue& queue = shared.queues[kPrefillRound]; queue.jobs > 0 && queue.first_free > 0) {
     if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.stripe = layer.work->stripes[shared.role];
     __syncthreads();
   }
 
-  if (warp < kProducerWarps) {
-    shrink_registers<kProducerRegisters>();
-    produce(layer, shared, warp);
-  } else {
-    grow_registers<kConsumerRegisters>();
-    shared.audits = needs_audit(layer);
-    consume(layer, shared, warp - kProducerWarps);
-    if (uniform(shared.audits)) audit(layer, kWarps);
-  }
+  // Between two layers a model's weights push this code out of every cache, and a launch fetches only its start ahead.
+  // So steps that only decode have a copy of their own, which this condition places first.
+  constexpr bool kCopy = kHasStripes && kHasPrefill;
+  if (!kCopy || __builtin_expect(uniform(shared.queues[0].jobs | shared.queues[1].jobs) > 0, 0))
+    play_role<true>(layer, shared, warp);
+  else play_role<false>(layer, shared, warp);
 }

@@ -89,7 +89,7 @@ DEVICE void copy_queries(const Layer& layer, int index, const Tile& tile, int he
 template <bool kValues>
 DEVICE void produce(const Layer& layer, const Stripe& stripe, Buffers& buffers, Control& control, int warp,
                     bool brings_queries) {
-  auto producer = producer_of<kValues, true>(layer, buffers, control, warp);
+  auto producer = producer_of<kValues, true, true>(layer, buffers, control, warp);
   Cursor queries(control.queries);
   for_each_tile(layer, stripe, [&](int index, const Tile& tile) {
     if (brings_queries) copy_queries(layer, index, tile, stripe.head, buffers, queries);
@@ -170,6 +170,19 @@ DEVICE void multiply_values(const u32 (&weights)[4], u32 values, float (&sums)[k
   }
 }
 
+// In the box at `values`, whose first key is `first`. Nearly every request ends inside a box, and copying that one row
+// by row took 2 us longer.
+DEVICE void clear_unneeded(u32 values, int first, const Block& block) {
+  const int lane = opaque_lane(), key = first + lane % kBoxKeys;
+  if (key < block.lo || key >= block.hi) {
+#pragma unroll 2
+    for (int piece = lane / kBoxKeys; piece < 8 * Values::kPanels; piece += 2)
+      store_16(values + Values::offset(lane % kBoxKeys, piece), {}, {});
+  }
+  fence_async_proxy();
+  __syncwarp();
+}
+
 DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers& buffers, Control& control) {
   Cursor queries(control.queries);
   Cursor keys(control.keys);
@@ -220,7 +233,9 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
         pack_weights<kOperands>(scores, weights);
 
         values.await();
-        multiply_values(weights, buffers.values.at(values.stage()) + warp * Values::kBoxBytes, sums);
+        const u32 box = buffers.values.at(values.stage()) + warp * Values::kBoxBytes;
+        if (kCopiesBoxes && (first < block.lo || first + kBoxKeys > block.hi)) clear_unneeded(box, first, block);
+        multiply_values(weights, box, sums);
         values.release();
       }
       if (__builtin_expect(end - begin <= kRunBlocks, 1)) break;

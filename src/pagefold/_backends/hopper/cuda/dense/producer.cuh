@@ -4,7 +4,8 @@
 #include "common/layer.cuh"
 #include "common/pipeline.cuh"
 
-template <class Buffer, bool kValues, bool kReadOnce>
+// With kWholeBoxes, the consumer clears the values that it does not need.
+template <class Buffer, bool kValues, bool kReadOnce, bool kWholeBoxes = !kValues>
 class Producer {
  public:
   DEVICE Producer(const Layer& layer, Buffer& buffer, Ring<Buffer::kStages>& ring, u32 warp)
@@ -73,7 +74,7 @@ class Producer {
     // would not cancel them, so such a box comes row by row with zeros in their place. So does one that would pass the
     // end of a ragged cache, which the map of boxes cannot see.
     const bool all_needed = block.lo <= key && key + kBoxKeys <= block.hi;
-    const bool whole = page < 0 || ((all_needed || !kValues) && (kPageSize || slot + kBoxKeys <= layer_.slots));
+    const bool whole = page < 0 || ((all_needed || kWholeBoxes) && (kPageSize || slot + kBoxKeys <= layer_.slots));
     if (lane_id() < Buffer::kBoxes && whole)
       copy_box(target, side.boxes, slot, panel, page, full, l2_policy<kReadOnce>());
     if (lane_id() < Buffer::kBoxes && !whole) {
@@ -168,9 +169,9 @@ class Producer {
 };
 
 // For the `keys` or the `values` of a kernel's buffers, and its rings of the same names.
-template <bool kValues, bool kReadOnce, class Buffers, class Rings>
+template <bool kValues, bool kReadOnce, bool kWholeBoxes = false, class Buffers, class Rings>
 DEVICE auto producer_of(const Layer& layer, Buffers& buffers, Rings& rings, u32 warp) {
   if constexpr (kValues)
-    return Producer<decltype(buffers.values), true, kReadOnce>(layer, buffers.values, rings.values, warp);
+    return Producer<decltype(buffers.values), true, kReadOnce, kWholeBoxes>(layer, buffers.values, rings.values, warp);
   else return Producer<decltype(buffers.keys), false, kReadOnce>(layer, buffers.keys, rings.keys, warp);
 }
