@@ -38,13 +38,15 @@ def changes(old: Interface, new: Interface) -> Iterator[str]:
                 yield f"{name} has another order"
 
 
-def _members(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, ast.AST]]:
+def _members(scope: ast.Module | ast.ClassDef | ast.If, prefix: str = "") -> Iterator[tuple[str, ast.AST]]:
     """Classes, functions and variables. A class's include what its methods assign to `self`."""
     for node in ast.walk(scope) if prefix else ():
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
             yield prefix + node.attr, node
     for node in scope.body:
-        if isinstance(node, ast.ClassDef):
+        if isinstance(node, ast.If):
+            yield from _members(node, prefix)
+        elif isinstance(node, ast.ClassDef):
             yield from _members(node, f"{prefix}{node.name}.")
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
             yield prefix + node.name, node

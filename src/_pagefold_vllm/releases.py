@@ -19,6 +19,7 @@ SINCE = {
     "v1/attention/backend.py gained AttentionBackend.supports_head_size_v": (0, 34),
     "Attention.__init__ gained query_pre_quantized": (0, 34),
     "CommonAttentionMetadata lost replayssm_decode_base_cpu": (0, 34),
+    "dcp_a2a_lse_reduce gained out": (0, 34),
     "AttentionBackend.validate_configuration gained use_hisparse": (0, 35),
     "CommonAttentionMetadata gained mamba_prefill_checkpoints": (0, 36),
     LAYERS_CHOOSE_SPANS: (0, 36),

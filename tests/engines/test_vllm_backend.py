@@ -3,6 +3,7 @@
 import gc
 import importlib
 import math
+import re
 import sys
 import weakref
 from contextlib import nullcontext
@@ -17,6 +18,7 @@ from support.vllm_engine import HAS_VLLM, count_calls
 from support.vllm_interface import BACKEND, alone, needs_interface
 
 import pagefold as pf
+from pagefold._backends import scratch
 
 MIXED = [(1, 70), (37, 37), (3, 130), (20, 85)]
 PAGES, WIDTH = 32, 12
@@ -79,6 +81,7 @@ class Runner:
         self.layer = SimpleNamespace(
             impl=impl,
             layer_name="layer",
+            attn_type=attn_type,
             use_mm_prefix=True,
             num_heads=heads,
             num_kv_heads=kv_heads,
@@ -100,7 +103,9 @@ class Runner:
             max_cudagraph_capture_size=graph_tokens,
         )
         config = SimpleNamespace(compilation_config=compilation, scheduler_config=SimpleNamespace(max_num_seqs=4))
-        self.builder = backend.get_builder_cls()(SimpleNamespace(block_size=16), ["layer"], config, self.device)
+        config.model_config = SimpleNamespace(is_mm_prefix_lm=False)
+        spec = SimpleNamespace(block_size=16, dcp_sharded=True)
+        self.builder = backend.get_builder_cls()(spec, ["layer"], config, self.device)
 
     def adopt(self, other):
         """Puts the layer of another runner into this one's group, after the builder was made, as drafters do."""
@@ -345,10 +350,82 @@ def test_a_warm_up_has_neither_metadata_nor_pages(vllm):
     assert (runner.forward(case.q, None) == 0).all()
 
 
+def make_invariant(monkeypatch):
+    monkeypatch.setattr(sys.modules["pagefold.engines.vllm._kinds"].envs, "VLLM_BATCH_INVARIANT", True)
+
+
+def last_token_alone(case, request):
+    """As a step that decodes it."""
+    batch, row = case.batch, int(case.batch.query_offsets[request + 1]) - 1
+    one = slice(request, request + 1)
+    alone = pf.Batch(indices([0, 1], case.q.device), batch.seq_lens[one], batch.page_table[one])
+    return replace(case, q=case.q[row : row + 1], batch=alone), row
+
+
+@pytest.mark.parametrize("graph_tokens", [0, 8])
+def test_batch_invariance_gives_a_token_the_same_bits_in_a_prefill_and_alone(vllm, device, monkeypatch, graph_tokens):
+    make_invariant(monkeypatch)
+    case = make_case(MIXED, device, dtype=torch.float32)
+    runner = Runner(vllm, case, graph_tokens=graph_tokens)
+    runner.write(case)
+    together = runner.forward(case.q, runner.builder.build(0, runner.step(case)))
+    check(case, together)
+    for request in range(len(MIXED)):
+        single, row = last_token_alone(case, request)
+        assert_same_bits(runner.forward(single.q, runner.builder.build(0, runner.step(single)))[0], together[row])
+
+
+def test_a_step_logs_a_kernel_once(vllm, monkeypatch):
+    kinds, case = sys.modules["pagefold.engines.vllm._kinds"], make_case(MIXED, mask=pf.Mask(window=20))
+    monkeypatch.setattr(kinds, "_reported", set())
+    monkeypatch.setattr(kinds, "_logger", logger := Mock())
+    runner = Runner(vllm, case)
+    for step in (case, case, last_token_alone(case, 0)[0]):
+        runner.builder.build(0, runner.step(step))
+    lines = [call.args[0] % call.args[1:] for call in logger.info.call_args_list]
+    assert [line.split()[2] for line in lines] == ["prefill", "decode"]
+    assert all(re.search(r"of 8/2 heads of \d+/\d+ \(\w+ pages, window 20\) on cpu: ", line) for line in lines)
+
+
+def rehearsed(layer, device):
+    """What is held for vLLM's memory profile after a rehearsal of that layer."""
+    rehearsal, config = sys.modules["pagefold.engines.vllm._rehearsal"], Mock()
+    config.device_config.device, config.cache_config.block_size, config.model_config.max_model_len = device, 16, 32
+    config.scheduler_config = SimpleNamespace(max_num_seqs=4, max_num_batched_tokens=128)
+    config.parallel_config = Mock(decode_context_parallel_size=1, cp_kv_cache_interleave_size=1)
+    layer.get_attn_backend = lambda: Mock(is_ssm=lambda: False)
+    rehearsal.rehearse(config, [layer])
+    return rehearsal._held
+
+
+@pytest.mark.parametrize("kv_dtype", [None, FP8[0]], ids=str)
+def test_a_rehearsal_holds_plans_until_there_is_a_builder(vllm, backend, kv_dtype):
+    case = make_case(MIXED, backend.device, kv_dtype=kv_dtype)
+    held = rehearsed(Runner(vllm, case).layer, case.q.device)
+    assert [plan._capacity for plan in held] == [(128, 4, 2)] * 2
+    Runner(vllm, case)
+    assert not held
+
+
+@pytest.mark.gpu
+def test_a_step_keeps_no_more_scratch_than_its_rehearsal(vllm, gpu_backend):
+    case = make_case(MIXED, "cuda")
+    runner, stream = Runner(vllm, case), torch.cuda.current_stream().cuda_stream
+    for arena in scratch._arenas.values():
+        arena.kept.clear()
+    rehearsed(runner.layer, case.q.device)
+    room = scratch._arenas[case.q.get_device()].kept[stream]
+    runner.write(case)
+    check(case, runner.forward(case.q, runner.builder.build(0, runner.step(case))))
+    assert scratch._arenas[case.q.get_device()].kept[stream] is room
+
+
 def test_refusals(vllm):
     case = make_case(MIXED)
     with pytest.raises(ValueError, match="has chunk_lookback, which pagefold does not"):
         Runner(vllm, case, chunk_lookback=1)
+    with pytest.raises(ValueError, match="has no kv_cache_dtype=nvfp4"):
+        vllm.dense.PagefoldImpl(8, 64, 0.1, 2, None, None, "nvfp4")
     runner = Runner(vllm, case)
     with pytest.raises(ValueError, match="causal differs from request to request"):
         runner.builder.build(0, runner.step(case, causal=indices([1, 0, 1, 1])))

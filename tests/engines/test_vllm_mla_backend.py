@@ -7,9 +7,20 @@ from unittest.mock import Mock
 import pytest
 import torch
 from backends.test_gpu import no_synchronising
-from engines.test_vllm_backend import PAGES, capture, check, common_metadata
-from support.cases import FP8, indices, make_case
-from support.vllm_interface import BACKEND, alone, needs_interface
+from engines.test_vllm_backend import (
+    PAGES,
+    capture,
+    check,
+    common_metadata,
+    last_token_alone,
+    make_invariant,
+    rehearsed,
+)
+from engines.test_vllm_shards_backend import deal
+from support.cases import FP8, assert_same_bits, indices, make_case
+from support.vllm_interface import BACKEND, MLA, alone, needs_interface
+
+import pagefold as pf
 
 pytestmark = needs_interface
 
@@ -21,16 +32,17 @@ MODEL = {"heads": (HEADS, 1), "dims": (576, 512), "dtype": torch.bfloat16, "late
 @pytest.fixture(scope="module")
 def vllm():
     with alone("_mla") as mla:
+        mla.get_current_vllm_config().model_config.dtype = MODEL["dtype"]
         yield SimpleNamespace(interface=sys.modules[BACKEND], backend=mla.PagefoldMLABackend)
 
 
 class Runner:
     """Does what vLLM's model runner and its `MLAAttention` do for one layer that is like `case`."""
 
-    def __init__(self, vllm, case, graph_tokens=0):
+    def __init__(self, vllm, case, graph_tokens=0, world=1, drafts=None):
         self.vllm, self.device, k = vllm, case.q.device, case.cache.k
         absent = ("alibi_slopes", "sliding_window", "logits_soft_cap", "kv_sharing_target_layer_name", "kv_b_proj")
-        shape = {"num_heads": HEADS, "head_size": 576, **DIMS}
+        shape = {"num_heads": HEADS // world, "head_size": 576, **DIMS}
         self.impl = vllm.backend.get_impl_cls()(
             **shape | dict.fromkeys(absent),
             scale=SCALE,
@@ -39,23 +51,25 @@ class Runner:
             attn_type="decoder",
             qk_head_dim=192,
         )
+        self.impl.dcp_world_size = world
         pages = torch.full((PAGES, 16, 576 * k.itemsize), 255, dtype=torch.uint8, device=self.device)  # NaN
         self.layer = SimpleNamespace(
             impl=self.impl,
             kv_cache=pages if k.dtype in FP8 else pages.view(k.dtype),
             _k_scale=torch.as_tensor(case.cache.k_scale or 1.0, device=self.device),
             prefill_backend=Mock(),
+            dcp_manager=Mock(),
             **shape | {"num_heads": 2 * HEADS},  # Kimi K3's layer counts those of all ranks
         )
-        config = Mock(speculative_config=None)
+        config = Mock(speculative_config=drafts)
         config.model_config = Mock(dtype=case.q.dtype, max_model_len=256, get_head_size=lambda: 576)
         config.parallel_config = Mock(
-            prefill_context_parallel_size=1, decode_context_parallel_size=1, cp_kv_cache_interleave_size=1
+            prefill_context_parallel_size=1, decode_context_parallel_size=world, cp_kv_cache_interleave_size=1
         )
         config.compilation_config = Mock(
             static_forward_context={"layer": self.layer}, max_cudagraph_capture_size=graph_tokens
         )
-        config.scheduler_config = SimpleNamespace(max_num_seqs=4, max_num_batched_tokens=128)
+        config.scheduler_config = SimpleNamespace(max_num_seqs=4, max_num_batched_tokens=256)
         config.cache_config.block_size, config.attention_config.use_prefill_query_quantization = 16, False
         spec = SimpleNamespace(block_size=16, dcp_sharded=True)
         self.builder = vllm.backend.get_builder_cls()(spec, ["layer"], config, self.device)
@@ -71,9 +85,12 @@ class Runner:
         return common_metadata(self.vllm, case, **changes)
 
     def forward(self, q, metadata):
+        return self.attend(q, metadata)[0]
+
+    def attend(self, q, metadata):
         pages = self.layer.kv_cache
         pages = pages.view(self.impl.fp8_dtype) if self.impl.fp8_dtype else pages
-        return self.impl.forward_mqa(q.split([512, 64], 2), pages, metadata, self.layer)[0]
+        return self.impl.forward_mqa(q.split([512, 64], 2), pages, metadata, self.layer)
 
 
 @pytest.mark.parametrize("kv_dtype", [None, FP8[0]], ids=str)
@@ -110,6 +127,50 @@ def test_a_step_that_is_not_causal_is_refused(vllm, changes, message):
     runner = Runner(vllm, case)
     with pytest.raises(ValueError, match=message):
         runner.builder.build(0, runner.step(case, **changes))
+
+
+def test_batch_invariance_absorbs_a_long_prefill_and_gives_it_a_decodes_bits(vllm, device, monkeypatch):
+    make_invariant(monkeypatch)
+    case = make_case([(3, 40), (130, 150)], device, **MODEL)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    together = runner.forward(case.q, runner.builder.build(0, runner.step(case)))
+    check(case, together)
+    single, row = last_token_alone(case, 1)
+    assert_same_bits(runner.forward(single.q, runner.builder.build(0, runner.step(single)))[0], together[row])
+
+
+@pytest.fixture
+def two_ranks(vllm, monkeypatch):
+    monkeypatch.setattr(sys.modules[MLA], "get_dcp_group", lambda: Mock(world_size=2))
+    monkeypatch.setattr(sys.modules[MLA], "MLADCPManager", Mock)
+
+
+@pytest.mark.usefixtures("two_ranks")
+def test_the_shards_of_two_ranks_merge_into_the_whole(vllm, device):
+    case, parts = make_case([(1, 70), (1, 1), (1, 131)], device, **MODEL), []  # rank 1 has no key of the second
+    for rank in range(2):
+        runner, (whole, shard) = Runner(vllm, case, world=2), deal(case, rank, run=1)
+        latents, rotated = case.cache.k.flatten(0, 1)[whole].split([512, 64], 2)
+        runner.impl.do_kv_cache_update(latents[:, 0], rotated, runner.layer.kv_cache, shard, "", None, True)
+        step = runner.step(case, dcp_local_seq_lens=(case.batch.seq_lens + 1 - rank) // 2)
+        parts.append(runner.attend(case.q, runner.builder.build(0, step)))
+    assert runner.builder.reorder_batch_threshold == 1  # the mask of a shard suits single tokens alone
+    check(case, pf.merge(*zip(*parts, strict=True))[0])
+
+
+@pytest.mark.usefixtures("two_ranks")
+def test_shards_refuse_drafts_and_batch_invariance(vllm, monkeypatch):
+    make_invariant(monkeypatch)
+    with pytest.raises(ValueError, match="context parallelism with VLLM_BATCH_INVARIANT, drafts under MLA"):
+        Runner(vllm, make_case([(1, 70)], **MODEL), world=2, drafts=Mock(num_speculative_tokens=None))
+
+
+def test_a_rehearsal_holds_both_forms_and_what_absorbing_takes_beyond_expanding(vllm, device):
+    case = make_case([(1, 70)], device, **MODEL)
+    *plans, room = rehearsed(Runner(vllm, case).layer, case.q.device)
+    assert [plan._geometry.key_dim for plan in plans] == [576, 576, 192, 192]
+    assert room.numel() == 2 * HEADS * (128 * (512 + 576 + 512) - 256 * (128 + 128))  # vLLM expands 256 keys at once
 
 
 def test_a_layer_that_writes_its_own_latents_is_refused_e5m2(vllm):

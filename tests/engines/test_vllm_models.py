@@ -6,11 +6,12 @@ import json
 import random
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from support.models import SMOLLM2, load_smollm2
-from support.vllm_engine import assert_logprobs, count_calls, needs_vllm, plugin_variable
+from support.vllm_engine import assert_logprobs, count_calls, distance, needs_vllm, plugin_variable
 
 import pagefold as pf
 
@@ -221,6 +222,63 @@ def test_attention_beside_recurrent_layers(save, tmp_path, calls):
             logprobs.append([each for _, each, _ in generate(llm, random_prompts(5, 310, 33))])
     torch.testing.assert_close(*logprobs, rtol=0, atol=1e-4)
     assert calls["attention"] == calls["append"] == calls["plan"] > STEPS
+
+
+def test_a_model_that_picks_a_backend_for_narrower_values(save, tmp_path, calls):
+    rotary = {"rope_theta": 10000.0, "partial_rotary_factor": 0.5}
+    layers = {"layer_types": ["full_attention", "sliding_attention"], "mlp_layer_types": ["dense"] * 2}
+    layers["rope_parameters"] = dict.fromkeys(layers["layer_types"], rotary | {"rope_type": "default"})
+    windowed = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_head_dim": 48, "swa_v_head_dim": 32}
+    windowed |= {"hybrid_layer_pattern": [0, 1], "sliding_window_size": 24, "add_swa_attention_sink_bias": True}
+    published = rotary | windowed | {"layernorm_epsilon": 1e-5}  # the checkpoint's names, which vLLM reads
+    model = save("MiMoV2FlashForCausalLM", published, **WINDOWED | layers | {"head_dim": 48, "v_head_dim": 32})
+    with engine(tmp_path) as llm:
+        check_serving(llm, model)
+    assert_planned_once(calls, layers=2, kinds=2)
+
+
+def test_qwen3_5s_linear_layers_run_beside_attention(save, tmp_path, calls, monkeypatch):
+    """vLLM's linear layers take only bfloat16 on the CPU, so the measure is how near its own kernel comes."""
+    for name in (
+        "qwen2_vl.image_processing_qwen2_vl",
+        "qwen2_vl.video_processing_qwen2_vl",
+        "qwen3_vl.video_processing_qwen3_vl",
+    ):
+        monkeypatch.setitem(
+            sys.modules, f"transformers.models.{name}", Mock()
+        )  # vLLM imports them; they need torchvision
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "initializer_range": 0.05}
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2, "head_dim": 64}
+    model = save("Qwen3_5ForCausalLM", **TINY | linear | layers)
+    prompts, errors = random_prompts(5, 310, 33), []
+    for variable in ("", "1"):
+        with engine(tmp_path, variable, dtype="bfloat16", enable_prefix_caching=False, block_size=32) as llm:
+            results = zip(prompts, generate(llm, prompts, prompt_logprobs=0), strict=True)
+            distances = [distance(model, prompt, tokens, logprobs) for prompt, (tokens, logprobs, _) in results]
+        errors.append(torch.cat(distances).mean())
+    assert errors[1] <= 1.25 * errors[0] <= 0.02
+    assert calls["attention"] == calls["append"] >= calls["plan"] > STEPS
+
+
+def test_start_up_logs_the_kernels_and_holds_memory_for_the_profile(save, tmp_path, monkeypatch):
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    from pagefold.engines.vllm import _kinds, _rehearsal
+
+    save("Gemma2ForCausalLM", **WINDOWED | {"num_hidden_layers": 3})  # two windowed layers, and a full one
+    held, measure = [], CPUWorker.determine_available_memory
+    monkeypatch.setattr(CPUWorker, measure.__name__, lambda worker: held.extend(_rehearsal._held) or measure(worker))
+    monkeypatch.setattr(_kinds, "_reported", set())
+    monkeypatch.setattr(_kinds, "_logger", logger := Mock())
+    with engine(tmp_path) as llm:
+        (groups,) = llm.collective_rpc(lambda worker: len(worker.model_runner.kv_cache_config.kv_cache_groups))
+        assert not _rehearsal._held
+    assert [plan._capacity for plan in held] == [(CHUNK, 8, 512 // 16)] * 2 * groups
+    assert {(call.args[0] % call.args[1:]).partition(":")[0] for call in logger.info.call_args_list} == {
+        f"pagefold runs {work} of 4/2 heads of 32/32 (float32 pages{window}) on cpu"
+        for work in ("decode", "prefill")
+        for window in ("", ", window 24")
+    }
 
 
 def test_drafts_are_verified(save, tmp_path, calls):

@@ -88,14 +88,11 @@ class TestInVllm:
     @pytest.mark.parametrize(
         ("needs", "named"),
         [
-            ({"use_dcp": True}, "DCP"),
             ({"use_pcp": True}, "PCP"),
-            ({"use_mla": True, "head_size": 576, "use_dcp": True}, "DCP"),
             ({"use_mla": True, "head_size": 576, "use_pcp": True}, "PCP"),
             ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse"),
             ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
             ({"use_rswa": True}, "R-SWA"),
-            ({"use_batch_invariant": True}, "batch invariance"),
             ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"),
             ({"kv_cache_dtype": "float16"}, "kv_cache_dtype=float16 is neither"),
             ({"head_size": 640}, "head_size"),
@@ -111,6 +108,11 @@ class TestInVllm:
         for needs in ({}, {"has_sliding_window": True}, {"attn_type": "encoder_only"}, {"attn_type": "encoder"}):
             assert choose({"backend": backend}, **needs) == "PAGEFOLD"
         assert choose({"backend": backend}, use_mla=True, head_size=576) == "PAGEFOLD_MLA"
+
+    @pytest.mark.parametrize("setting", ["use_dcp", "use_batch_invariant"])
+    def test_a_setting_is_accepted(self, choose, setting):
+        assert choose(**{setting: True}) == "PAGEFOLD"
+        assert choose(**{setting: True}, use_mla=True, head_size=576) == "PAGEFOLD_MLA"
 
     def test_mla_gets_its_prefill_backend(self, choose):
         from vllm.v1.attention.backends.mla.prefill.selector import MLAPrefillSelectorConfig

@@ -51,7 +51,7 @@ class TestALaterRelease:
         return edited
 
     def test_it_is_served_if_only_other_things_changed(self, judge):
-        judge(BACKEND, "def is_ssm(cls)", "def is_recurrent(cls, strictly=False)")
+        judge(BACKEND, "def supports_rswa(cls)", "def has_rswa(cls, strictly=False)")
 
     @pytest.mark.parametrize(
         ("file", "old", "new", "said"),
@@ -66,5 +66,5 @@ class TestALaterRelease:
         ids=["a field", "a parameter", "a method", "an abstract method", "an order", "an attribute"],
     )
     def test_it_is_refused_with_what_changed(self, judge, file, old, new, said):
-        with pytest.raises(RuntimeError, match=rf"vLLM is 0\.37\.0, .* has changed \(.*{said}\): install one"):
+        with pytest.raises(RuntimeError, match=rf"vLLM is 0\.37\.0, .* has changed \(.*{said}.*\): install one"):
             judge(file, old, new)

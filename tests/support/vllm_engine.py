@@ -65,11 +65,20 @@ def count_calls(monkeypatch):
     return calls
 
 
-def assert_logprobs(model, prompt, tokens, logprobs, tolerance=1e-4):
-    """`logprobs` are what transformers' `model` gives the last of `prompt + tokens`, and `tokens` are its choice."""
+def _expected(model, prompt, tokens):
+    """transformers' logprobs after each token, and those of the tokens that follow."""
     ids = torch.tensor([*prompt, *tokens])
     with torch.no_grad():
         expected = model(ids[None]).logits[0, :-1].float().log_softmax(-1)
-    chosen = expected.gather(1, ids[1:, None])[:, 0]
+    return expected, expected.gather(1, ids[1:, None])[:, 0]
+
+
+def distance(model, prompt, tokens, logprobs):
+    return (torch.tensor(logprobs) - _expected(model, prompt, tokens)[1][-len(logprobs) :]).abs()
+
+
+def assert_logprobs(model, prompt, tokens, logprobs, tolerance=1e-4):
+    """`logprobs` are what transformers' `model` gives the last of `prompt + tokens`, and `tokens` are its choice."""
+    expected, chosen = _expected(model, prompt, tokens)
     torch.testing.assert_close(torch.tensor(logprobs), chosen[-len(logprobs) :], rtol=0, atol=tolerance)
     assert (expected.amax(1) - chosen)[-len(tokens) :].max() <= 2 * tolerance

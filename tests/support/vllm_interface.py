@@ -36,7 +36,10 @@ def stand_ins():
 
     one_process = {"get_dcp_world_size_and_rank": lambda *_: (1, 0), "get_dcp_group": lambda: Mock(world_size=1)}
     define("distributed.parallel_state", **one_process, get_pcp_group=Mock(side_effect=AssertionError))
+    mocks["vllm"] = MagicMock(envs=mocks["vllm.envs"])
+    define("envs", VLLM_BATCH_INVARIANT=False)
     define("config", get_current_vllm_config_or_none=lambda: None, get_layers_from_vllm_config=lambda *_: {})
+    define("v1.kv_cache_interface", AttentionSpec=object)
     define("utils.math_utils", round_up=lambda value, step: -(-value // step) * step)
     # Base classes of layers that no test makes.
     forwards = dict.fromkeys(["forward_native", "forward_cuda", "forward_hip"])
@@ -49,7 +52,8 @@ def stand_ins():
 def alone(ours):
     """The module `ours` of the plugin, imported anew over those three files."""
     package = importlib.import_module("pagefold.engines.vllm")
-    plugin = {f"{package.__name__}.{name}": Path(package.__file__).with_name(f"{name}.py") for name in ("_pages", ours)}
+    names = "_pages", "_kinds", "_rehearsal", "_shards", ours  # all that import vLLM, each after those that it imports
+    plugin = {f"{package.__name__}.{name}": Path(package.__file__).with_name(f"{name}.py") for name in names}
     with pytest.MonkeyPatch.context() as patch:
         for name, mock in stand_ins().items():
             patch.setitem(sys.modules, name, mock)

@@ -2,10 +2,11 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -18,9 +19,12 @@ from vllm.v1.attention.backend import (
 
 import pagefold as pf
 from pagefold._contract.limits import MAX_VALUE_DIM
+from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
 from pagefold.engines.vllm._planner import Planner
 from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality
+from pagefold.engines.vllm._rehearsal import release
+from pagefold.engines.vllm._shards import ShardPlanner, ShardPlans, parts_of
 
 
 class PagefoldBackend(PageSupport, AttentionBackend):
@@ -43,42 +47,33 @@ class PagefoldBackend(PageSupport, AttentionBackend):
         return head_size <= MAX_VALUE_DIM
 
     @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return head_size_v <= MAX_VALUE_DIM
+
+    @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
         return attn_type in tuple(AttentionType)
 
     supports_sink = supports_sliding_window = supports_mm_prefix = staticmethod(lambda: True)
     supports_non_causal = supports_per_head_quant_scales = staticmethod(lambda: True)
 
+    # A model that picks a DiffKV backend gets this one, and calls these. The width of values is read from its layers.
+    is_supported_on_current_device = staticmethod(lambda **_: True)
+    set_head_size_v = staticmethod(lambda _: None)
 
-class _Kind(NamedTuple):
-    """How the layers of one of vLLM's groups may differ. Those of a kind share a plan."""
 
-    heads: int
-    kv_heads: int
-    dims: tuple[int, int]  # of keys and values
-    dtype: torch.dtype
-    cache_dtype: torch.dtype
-    window: int | None
-    sees_images: bool  # both ways
-    window_limits_images: bool
-
-    @staticmethod
-    def of(layer: Any) -> "_Kind":
-        return _Kind(
-            layer.num_heads,
-            layer.num_kv_heads,
-            (layer.head_size, layer.head_size_v),
-            layer.dtype,
-            layer.impl.fp8_dtype or layer.dtype,
-            layer.impl.window,
-            layer.use_mm_prefix,
-            layer.mm_prefix_clamp_sliding_window,
-        )
-
-    def mask(self, causal: bool) -> pf.Mask:
-        lookahead = None if causal or self.window is None else self.window - 1
-        back = 0 if self.window_limits_images else None
-        return pf.Mask(causal, self.window, lookahead=lookahead, span_reach=(back, None))
+def _kind_of(layer: Any) -> Kind:
+    return Kind(
+        layer.num_heads,
+        layer.num_kv_heads,
+        (layer.head_size, layer.head_size_v),
+        layer.dtype,
+        layer.impl.fp8_dtype or layer.dtype,
+        paged=layer.impl.cached,
+        window=layer.impl.window,
+        sees_images=layer.use_mm_prefix,
+        window_limits_images=layer.mm_prefix_clamp_sliding_window,
+    )
 
 
 @dataclass
@@ -88,7 +83,7 @@ class PagefoldMetadata:
     num_actual_tokens: int
     slot_mapping: Tensor  # vLLM's cross attention writes to these
     causal: bool  # vLLM's DFlash drafter asks
-    plans: dict[_Kind, pf.Plan]
+    plans: dict[Kind, pf.Plan | ShardPlans]
     builder: "PagefoldBuilder"
     step: CommonAttentionMetadata
 
@@ -112,20 +107,22 @@ class PagefoldBuilder(AttentionMetadataBuilder):
         self._layers = vllm_config.compilation_config.static_forward_context
         self._cached = self._layers[layer_names[0]].impl.cached
         self._spans_cleared = False
+        release()
 
     @functools.cached_property
-    def kinds(self) -> dict[str, _Kind]:
+    def kinds(self) -> dict[str, Kind]:
         """By layer name. Found at the first step, since vLLM's drafters add to `layer_names` after making a builder."""
-        return {name: _Kind.of(self._layers[name]) for name in self.layer_names}
+        return {name: _kind_of(self._layers[name]) for name in self.layer_names}
 
     @functools.cached_property
-    def _planners(self) -> dict[_Kind, Planner]:
+    def _planners(self) -> dict[Kind, Planner | ShardPlanner]:
         return {kind: self._planner(kind) for kind in dict.fromkeys(self.kinds.values())}
 
-    def _planner(self, kind: _Kind) -> Planner:
-        shape = (1, self.kv_cache_spec.block_size, kind.kv_heads) if self._cached else (1, kind.kv_heads)
-        k, v = (torch.empty((*shape, dim), dtype=kind.cache_dtype, device="meta") for dim in kind.dims)
-        return Planner(self, kind.heads, kind.dtype, pf.Cache(k, v))
+    def _planner(self, kind: Kind) -> Planner | ShardPlanner:
+        world, rank = get_dcp_world_size_and_rank(kind.paged and self.kv_cache_spec.dcp_sharded)
+        if world == 1:
+            return kind.planner(self)
+        return ShardPlanner(self, kind, [self._layers[name] for name in self.layer_names], world, rank)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -145,14 +142,16 @@ class PagefoldBuilder(AttentionMetadataBuilder):
             if any((metadata.mm_prefix_range or {}).values()):
                 metadata.plans = self._plans(metadata.step, metadata.causal)
 
-    def _plans(self, step: CommonAttentionMetadata, causal: bool) -> dict[_Kind, pf.Plan]:
+    def _plans(self, step: CommonAttentionMetadata, causal: bool) -> dict[Kind, pf.Plan | ShardPlans]:
         tokens, hints = step.num_actual_tokens, (step.max_query_len, step.max_seq_len)
-        return {
-            kind: planner.plan(tokens, self._batch(step, kind), kind.mask(causal), *hints)
-            for kind, planner in self._planners.items()
-        }
+        plans: dict[Kind, pf.Plan | ShardPlans] = {}
+        for kind, planner in self._planners.items():
+            plans[kind] = plan = planner.plan(tokens, self._batch(step, kind), kind.mask(causal), *hints)
+            if type(plan) is pf.Plan:
+                kind.report(plan, step.max_query_len)
+        return plans
 
-    def _batch(self, step: CommonAttentionMetadata, kind: _Kind) -> pf.Batch:
+    def _batch(self, step: CommonAttentionMetadata, kind: Kind) -> pf.Batch:
         offsets = step.query_start_loc
         if not self._cached:
             return pf.Batch(offsets, offsets.diff())
@@ -175,6 +174,8 @@ def _image_spans(step: CommonAttentionMetadata) -> Tensor | None:
 
 
 class PagefoldImpl(AttentionImpl):
+    supports_dcp = can_return_lse_for_decode = True
+
     def __init__(
         self,
         num_heads: int,
@@ -192,13 +193,24 @@ class PagefoldImpl(AttentionImpl):
     ) -> None:
         if others:
             raise ValueError(f"this model's attention has {', '.join(others)}, which pagefold does not: {REMEDY}")
+        if kv_cache_dtype not in PageSupport.supported_kv_cache_dtypes:  # vLLM asks no backend that a model has picked
+            raise ValueError(f"pagefold has no kv_cache_dtype={kv_cache_dtype}: change the setting, or {REMEDY}")
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, float(scale)
         self.kv_cache_dtype, self.window, self.sinks = kv_cache_dtype, sliding_window, sinks
         self.cached = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self.fp8_dtype = FP8_BY_NAME.get(kv_cache_dtype) if self.cached else None
-        self._softcap = logits_soft_cap or None  # 0 means none
-        self._slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        self.softcap = logits_soft_cap or None  # 0 means none
+        self.slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
         self._view = CacheView()
+
+    def kinds(self, layer: Any) -> tuple[Kind, ...]:
+        kind = _kind_of(layer)
+        return parts_of(kind, self.dcp_world_size) if self.cached and self.dcp_world_size > 1 else (kind,)
+
+    def unprofiled_elements(self, config: Any) -> int:
+        """Over shards, the queries of all ranks' heads, their results, and the copy of those that is reduced."""
+        rows = config.scheduler_config.max_num_batched_tokens * self.num_heads * self.dcp_world_size
+        return 3 * rows * self.head_size if self.dcp_world_size > 1 else 0
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         self._view.forget()  # the scales may be other tensors now
@@ -224,20 +236,26 @@ class PagefoldImpl(AttentionImpl):
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise ValueError("output_scale is given, but pagefold does not quantise: switch fuse_attn_quant off")
-        if self._slopes is not None and self._slopes.device != query.device:
-            self._slopes = self._slopes.to(query.device)
+        if self.slopes is not None and self.slopes.device != query.device:
+            self.slopes = self.slopes.to(query.device)
         if attn_metadata is None:  # a warm-up
             return output.zero_()
         tokens = attn_metadata.num_actual_tokens
+        q, out = leading(query, tokens), leading(output, tokens)
+        cache = self._cache(layer, kv_cache) if self.cached else pf.Cache(key, value)
+        plan = attn_metadata.plans[attn_metadata.builder.kinds[layer.layer_name]]
+        if isinstance(plan, ShardPlans):
+            plan.attend(q, cache, pf.Cache(key, value), self.sinks, out, scale=self.scale, softcap=self.softcap)
+            return output
         pf.attention(
-            leading(query, tokens),
-            self._cache(layer, kv_cache) if self.cached else pf.Cache(key, value),
-            attn_metadata.plans[attn_metadata.builder.kinds[layer.layer_name]],
+            q,
+            cache,
+            plan,
             scale=self.scale,
             sink_logits=self.sinks,
-            softcap=self._softcap,
-            alibi_slopes=self._slopes,
-            out=leading(output, tokens),
+            softcap=self.softcap,
+            alibi_slopes=self.slopes,
+            out=out,
         )
         return output
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLAAttention,
     MLACommonBackend,
@@ -16,10 +18,10 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 import pagefold as pf
-from pagefold._core.mask import CAUSAL
+from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
-from pagefold.engines.vllm._planner import Planner
-from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality
+from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality, refuse_sharding
+from pagefold.engines.vllm._rehearsal import release
 
 
 class PagefoldMLABackend(PageSupport, MLACommonBackend):
@@ -49,14 +51,21 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layer, dtype = vllm_config.compilation_config.static_forward_context[layer_names[0]], self.model_config.dtype
+        release()
+        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
         fp8_dtype = layer.impl.fp8_dtype
         if fp8_dtype == torch.float8_e5m2 and not isinstance(layer, MLAAttention):  # such as Kimi K3's
             raise ValueError("kv_cache_dtype=fp8_e5m2, but this model writes its latents itself, as e4m3: use fp8_e4m3")
-        if fp8_dtype and device.type == "cpu":  # where vLLM cannot gather FP8 latents to expand them
+        invariant, sharded = envs.VLLM_BATCH_INVARIANT, self.dcp_world_size > 1
+        if sharded:
+            # vLLM then absorbs single tokens alone, and expands the rest by host lengths, which drafts leave inexact.
+            refuse_sharding({"VLLM_BATCH_INVARIANT": invariant, "drafts under MLA": vllm_config.speculative_config})
+        elif invariant or (fp8_dtype and device.type == "cpu"):
+            # The two forms round differently, and on the CPU vLLM cannot gather FP8 latents to expand them.
             self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
-        pages = torch.empty((1, kv_cache_spec.block_size, layer.head_size), dtype=fp8_dtype or dtype, device="meta")
-        self._planner = Planner(self, layer.impl.num_heads, dtype, pf.Cache.latent(pages, layer.kv_lora_rank))
+        self._kind = layer.impl.absorbed_kind(self.dcp_world_size)
+        self._planner = self._kind.planner(self)
+        self._mask = pf.Mask(causal=not sharded)  # a single token sees all of a shard, be that empty
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -79,12 +88,14 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
         dcp_tot_seq_lens_device: Tensor | None,
     ) -> _AbsorbedRequests:
         batch = pf.Batch(query_start_loc_device, seq_lens_device, block_table_tensor)
-        plan = self._planner.plan(num_decode_tokens, batch, CAUSAL, max_query_len, max_seq_len)
+        plan = self._planner.plan(num_decode_tokens, batch, self._mask, max_query_len, max_seq_len)
+        self._kind.report(plan, max_query_len)
         return _AbsorbedRequests(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, plan)  # type: ignore[call-arg]
 
 
 class PagefoldMLAImpl(MLACommonImpl):
-    supports_pcp = False
+    supports_pcp, softcap = False, None
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(self, **arguments: Any) -> None:
         for name in ("sliding_window", "alibi_slopes", "logits_soft_cap"):  # which vLLM's prefill would drop
@@ -93,7 +104,24 @@ class PagefoldMLAImpl(MLACommonImpl):
         super().__init__(**arguments)
         self.supports_quant_query_input = False
         self.fp8_dtype = FP8_BY_NAME.get(self.kv_cache_dtype)
+        self._dtype = get_current_vllm_config().model_config.dtype
         self._view = CacheView()
+
+    def absorbed_kind(self, world: int) -> Kind:
+        """A shard is attended by the heads of all `world` ranks."""
+        dims, cache_dtype = (self.head_size, self.kv_lora_rank), self.fp8_dtype or self._dtype
+        return Kind(self.num_heads * world, 1, dims, self._dtype, cache_dtype, latent=True)
+
+    def kinds(self, layer: Any) -> tuple[Kind, ...]:
+        dims = self.qk_head_dim, self.v_head_dim
+        expanded = Kind(self.num_heads, self.num_heads, dims, self._dtype, self._dtype, paged=False)
+        return self.absorbed_kind(self.dcp_world_size), *(() if envs.VLLM_BATCH_INVARIANT else (expanded,))
+
+    def unprofiled_elements(self, config: Any) -> int:
+        """By how much an absorbed step's queries, their copy and its results pass the expansion that vLLM counts."""
+        absorbed = config.scheduler_config.max_num_batched_tokens * (self.head_size + 2 * self.kv_lora_rank)
+        keys = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
+        return self.num_heads * max(0, absorbed - keys * (self.qk_nope_head_dim + self.v_head_dim))
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         self._view.forget()  # the scale may be another tensor now
@@ -114,10 +142,12 @@ class PagefoldMLAImpl(MLACommonImpl):
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         # An FP8 cache arrives as a new view at each call.
         cache = self._cache(layer.kv_cache if self.fp8_dtype else kv_c_and_k_pe_cache, layer._k_scale)
         q = torch.cat(q, 2) if isinstance(q, tuple) else q
+        if self.dcp_world_size > 1:  # vLLM folds the ranks' results
+            return pf.attention(q, cache, attn_metadata.decode.plan, scale=self.scale, return_lse=True)
         return pf.attention(q, cache, attn_metadata.decode.plan, scale=self.scale), None
 
     def _cache(self, pages: Tensor, scale: Tensor) -> pf.Cache:

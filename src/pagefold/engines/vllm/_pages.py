@@ -20,6 +20,7 @@ class PageSupport:
 
     supported_dtypes: ClassVar = list(FLOAT_DTYPES)
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_BY_NAME]
+    supports_batch_invariance = staticmethod(lambda: True)
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:

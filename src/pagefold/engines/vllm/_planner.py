@@ -1,5 +1,6 @@
 """Plans for vLLM's steps, in memory that its CUDA graphs can hold on to."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,8 @@ class Planner:
     that is small enough refills the one plan that all graphs have captured.
     """
 
-    def __init__(self, builder: Any, heads: int, dtype: torch.dtype, cache: pf.Cache) -> None:
+    def __init__(self, builder: Any, heads: int, dtype: torch.dtype, cache: pf.Cache, invariant: bool = False) -> None:
+        self._plan = functools.partial(pf.plan, invariant=invariant)
         self._cache, self._token = cache, torch.empty((1, heads, cache.k.shape[-1]), dtype=dtype, device="meta")
         self._graph_tokens = graph_tokens(builder)
         self._graph_requests = max(self._graph_tokens, builder.vllm_config.scheduler_config.max_num_seqs)
@@ -40,10 +42,10 @@ class Planner:
             if max_seq_len > room or max_query_len >= room:
                 batch = replace(batch, seq_lens=batch.seq_lens.clamp(max=room))
         if not 0 < tokens <= self._graph_tokens:
-            return pf.plan(q, self._cache, batch, mask, max_query_len=max_query_len, max_seq_len=max_seq_len)
+            return self._plan(q, self._cache, batch, mask, max_query_len=max_query_len, max_seq_len=max_seq_len)
         if self._captured is None:
             self._captured = self._largest_plan(batch)
-        return pf.plan(q, self._cache, batch, mask, reuse=self._captured)
+        return self._plan(q, self._cache, batch, mask, reuse=self._captured)
 
     def _largest_plan(self, like: pf.Batch) -> pf.Plan:
         """Of requests without tokens, with kernels for both decode and prefill."""
@@ -53,4 +55,4 @@ class Planner:
             like.seq_lens.new_zeros(requests),
             None if table is None else table.new_zeros(requests, table.shape[1]),
         )
-        return pf.plan(self._token.expand(tokens, -1, -1), self._cache, empty, max_query_len=tokens)
+        return self._plan(self._token.expand(tokens, -1, -1), self._cache, empty, max_query_len=tokens)

@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpecKind
 
 from _pagefold_vllm import releases
 from pagefold.engines.vllm._refusals import REMEDY
+from pagefold.engines.vllm._rehearsal import rehearse
 
 _BACKENDS = {
     "PAGEFOLD": f"{__package__}._dense.PagefoldBackend",
@@ -44,8 +45,10 @@ def install() -> None:
     def after_loading(vllm_config: Any) -> None:
         _refuse_early_config(vllm_config.attention_config.backend_per_kind)
         _review_backends(platform._find_non_ssm_backends(vllm_config))
-        _adjust_layers(vllm_config, vllm_config.compilation_config.static_forward_context.values())
-        stock_after_loading(vllm_config)
+        layers = vllm_config.compilation_config.static_forward_context.values()
+        _adjust_layers(vllm_config, layers)
+        stock_after_loading(vllm_config)  # which settles the size of pages
+        rehearse(vllm_config, [layer for layer in layers if hasattr(layer, "get_attn_backend")])
 
     platform.check_and_update_config = staticmethod(configure)
     platform.update_block_size_for_backend = staticmethod(after_loading)
@@ -55,6 +58,8 @@ def install() -> None:
     envs.environment_variables["PAGEFOLD_VLLM"] = lambda: os.environ.get("PAGEFOLD_VLLM")
     for name in _BACKENDS:
         _registered(name)
+    for member in (AttentionBackendEnum.FLASH_ATTN_DIFFKV, AttentionBackendEnum.TRITON_ATTN_DIFFKV):
+        register_backend(member, _BACKENDS["PAGEFOLD"])  # models pick these by name, past the selector
     for member in MLAPrefillBackendEnum:  # whichever the platform prefers
         register_mla_prefill_backend(member, f"{__package__}.MLAPrefillBackend")
 

@@ -12,3 +12,11 @@ def refuse_mixed_causality(step: Any) -> None:
         raise ValueError(
             f"causal differs from request to request, as in a diffusion model, and a plan has one mask: {REMEDY}"
         )
+
+
+def refuse_sharding(present: dict[str, object]) -> None:
+    if causes := [cause for cause, there in present.items() if there]:
+        raise ValueError(
+            f"pagefold has no decode context parallelism with {', '.join(causes)}: "
+            f"set decode_context_parallel_size=1, or {REMEDY}"
+        )

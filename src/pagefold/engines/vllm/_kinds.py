@@ -1,0 +1,56 @@
+"""What the layers that share a plan have in common, and the log of which kernel serves them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from vllm import envs
+from vllm.logger import init_logger
+
+import pagefold as pf
+from pagefold.engines.vllm._planner import Planner
+
+_logger = init_logger("vllm.pagefold")
+_reported: set[tuple["Kind", bool, str]] = set()
+
+
+class Kind(NamedTuple):
+    """How the layers of one of vLLM's groups may differ. Those of a kind share a plan."""
+
+    heads: int
+    kv_heads: int
+    dims: tuple[int, int]  # of keys and values
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    paged: bool = True
+    latent: bool = False
+    window: int | None = None
+    sees_images: bool = False  # both ways
+    window_limits_images: bool = False
+
+    def mask(self, causal: bool) -> pf.Mask:
+        lookahead = None if causal or self.window is None else self.window - 1
+        back = 0 if self.window_limits_images else None
+        return pf.Mask(causal, self.window, lookahead=lookahead, span_reach=(back, None))
+
+    def cache(self, page_size: int, device: torch.device | str = "meta") -> pf.Cache:
+        """Of one page, whose values are not set."""
+        shape = (1, page_size, self.kv_heads) if self.paged else (page_size, self.kv_heads)
+        k, v = (torch.empty((*shape, dim), dtype=self.cache_dtype, device=device) for dim in self.dims)
+        return pf.Cache.latent(k[..., 0, :], self.dims[1]) if self.latent else pf.Cache(k, v)
+
+    def planner(self, builder: Any) -> Planner:
+        cache = self.cache(builder.kv_cache_spec.block_size)
+        return Planner(builder, self.heads, self.dtype, cache, envs.VLLM_BATCH_INVARIANT)
+
+    def report(self, plan: pf.Plan, max_query_len: int) -> pf.Plan:
+        """Logs each kernel once. Every step passes here, so one that a CUDA graph has fixed is logged too."""
+        if (news := (self, max_query_len <= 1, plan._schedule.backend)) not in _reported:
+            _reported.add(news)
+            work = "decode" if max_query_len <= 1 else "prefill"
+            _logger.info("pagefold runs %s of %s on %s", work, self, plan.explain().partition("\n")[0])
+        return plan
+
+    def __str__(self) -> str:
+        keys = "latent pages" if self.latent else "pages" if self.paged else "unpaged keys"
+        dtype, window = str(self.cache_dtype).removeprefix("torch."), f", window {self.window}" if self.window else ""
+        return f"{self.heads}/{self.kv_heads} heads of {self.dims[0]}/{self.dims[1]} ({dtype} {keys}{window})"

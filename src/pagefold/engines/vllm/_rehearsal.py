@@ -1,0 +1,65 @@
+"""A step of padding for each kind of layer, before vLLM measures its memory, which it does without attending.
+
+The kernels' scratch then exists and is counted. Stand-ins for what steps allocate are held until vLLM makes builders.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from vllm import envs
+
+from pagefold._core.attention import attention
+from pagefold._core.batch import Batch
+from pagefold._core.plan import Plan, plan
+from pagefold.engines.vllm._kinds import Kind
+
+_PLANS_OF_A_GROUP = 2  # the one of the graphs, and that of a larger step
+_held: list[object] = []
+
+
+def rehearse(config: Any, layers: Iterable[Any]) -> None:
+    """`layers` are all that have a backend, recurrent ones too."""
+    release()
+    served, sorts, step_bytes = Counter[tuple[Kind, float | None]](), Counter[object](), 0
+    for layer in layers:
+        if layer.get_attn_backend().is_ssm():
+            sorts["recurrent"] += 1
+            continue
+        kinds = layer.impl.kinds(layer)
+        served.update((kind, layer.impl.softcap) for kind in kinds)
+        sorts[kinds[0].window, hasattr(layer, "attention_chunk_size")] += 1
+        step_bytes = max(step_bytes, layer.impl.unprofiled_elements(config) * kinds[0].dtype.itemsize)
+    for (kind, softcap), count in served.items():
+        groups = -(-count // min(sorts.values()))  # vLLM makes each as large as its rarest sort of layer
+        largest = _attend(config, kind, softcap)
+        _held.extend(copy.copy(largest) for _ in range(groups * _PLANS_OF_A_GROUP))
+    if step_bytes:
+        _held.append(torch.empty(step_bytes, dtype=torch.uint8, device=config.device_config.device))
+
+
+def release() -> None:
+    _held.clear()
+
+
+def _attend(config: Any, kind: Kind, softcap: float | None) -> Plan:
+    """A decode step and then the largest step, whose plan is returned."""
+    device, page_size, length = (
+        config.device_config.device,
+        config.cache_config.block_size,
+        config.model_config.max_model_len,
+    )
+    requests, most = config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens
+
+    def zeros(*shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=device)
+
+    idle = Batch(zeros(requests + 1), zeros(requests), zeros(requests, -(-length // page_size)) if kind.paged else None)
+    q, cache = zeros(1, kind.heads, kind.dims[0]).to(kind.dtype), kind.cache(page_size, device)
+    for tokens, longest in ((requests, 1), (most, most)):
+        hints: Any = {"max_query_len": longest, "max_seq_len": length, "invariant": envs.VLLM_BATCH_INVARIANT}
+        step = kind.report(plan(q.expand(tokens, -1, -1), cache, idle, **hints), longest)
+        attention(q, cache, step, scale=1.0, softcap=softcap)
+    return step
