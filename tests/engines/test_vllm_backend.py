@@ -60,7 +60,9 @@ def common_metadata(vllm, case, **changes):
 class Runner:
     """Does what vLLM's model runner does for one layer that is like `case`."""
 
-    def __init__(self, vllm, case, *, attn_type="decoder", heads_first=False, graph_tokens=0, **impl_options):
+    def __init__(
+        self, vllm, case, *, attn_type="decoder", heads_first=False, graph_tokens=0, images=True, **impl_options
+    ):
         self.vllm, self.device, k, v = vllm, case.q.device, case.cache.k, case.cache.v
         (_, heads, dim), kv_heads, options = case.q.shape, k.shape[-2], case.options
         backend, slopes = vllm.dense.PagefoldBackend, options.get("alibi_slopes")
@@ -82,7 +84,7 @@ class Runner:
             impl=impl,
             layer_name="layer",
             attn_type=attn_type,
-            use_mm_prefix=True,
+            use_mm_prefix=images,
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=dim,
@@ -97,13 +99,14 @@ class Runner:
         pages = torch.full((PAGES, 16, kv_heads, (dim + v.shape[-1]) * k.itemsize), 255, dtype=torch.uint8)
         pages = pages.to(self.device).view(torch.uint8 if k.dtype in FP8 else k.dtype).transpose(1, 2)
         self.pages = pages.contiguous() if heads_first else pages
+        piecewise = Mock(has_full_cudagraphs=lambda: False)
         compilation = SimpleNamespace(
             static_forward_context={"layer": self.layer},
-            cudagraph_mode=SimpleNamespace(has_full_cudagraphs=lambda: bool(graph_tokens)),
+            cudagraph_mode=Mock(has_full_cudagraphs=lambda: bool(graph_tokens), mixed_mode=lambda: piecewise),
             max_cudagraph_capture_size=graph_tokens,
         )
         config = SimpleNamespace(compilation_config=compilation, scheduler_config=SimpleNamespace(max_num_seqs=4))
-        config.model_config = SimpleNamespace(is_mm_prefix_lm=False)
+        config.model_config, config.speculative_config = SimpleNamespace(is_mm_prefix_lm=False), None
         spec = SimpleNamespace(block_size=16, dcp_sharded=True)
         self.builder = backend.get_builder_cls()(spec, ["layer"], config, self.device)
 
@@ -213,7 +216,7 @@ def test_a_layer_whose_images_are_cleared_is_causal(vllm, device, monkeypatch, c
         if copied:
             metadata = type(metadata)(**{field.name: getattr(metadata, field.name) for field in fields(metadata)})
         check(without_images(case), runner.forward(case.q, clear_images(clear_images(metadata))))
-    assert calls["plan"] == 3 + 1  # only the first clearing comes as news
+    assert calls["plan"] == 3
 
 
 def test_a_windowed_layer_keeps_its_images_in_a_cleared_group(vllm):
@@ -248,7 +251,7 @@ def capture(runner, q, metadata):
     return lambda: graph.replay() or out
 
 
-def test_captured_graphs_follow_later_steps(vllm, backend):
+def test_captured_graphs_with_images_follow_later_steps(vllm, backend):
     def padded(requests, tokens, **options):
         padding = tokens - sum(count for count, _ in requests)
         return make_case(requests, backend.device, mask=pf.Mask(window=50), padding=padding, **options)
@@ -271,6 +274,68 @@ def test_captured_graphs_follow_later_steps(vllm, backend):
         if tokens in replays:
             dummies[tokens].q.copy_(case.q)
         check(case, replays[tokens]() if tokens in replays else runner.forward(case.q, metadata))
+
+
+def check_replays(runner, dummy, cases):
+    """vLLM writes each step into the buffers that it captured, and builds metadata that the replay does not use."""
+    held = runner.step(dummy)
+    replay = capture(runner, dummy.q, runner.builder.build_for_cudagraph_capture(held))
+    for case in cases:
+        runner.write(case)
+        step = runner.step(case)
+        for name in ("query_start_loc", "seq_lens", "block_table_tensor"):
+            getattr(held, name).copy_(getattr(step, name))
+        dummy.q.copy_(case.q)
+        check(case, replay())
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_plans_each_step_itself(vllm, gpu_backend):
+    steps = [(4, 4)] * 4, [(1, 150), (9, 30), (0, 0), (6, 6)], [(4, 70), (4, 9), (4, 4), (4, 100)]
+    dummy, *cases = (make_case(requests, "cuda", seed=seed) for seed, requests in enumerate(steps))
+    check_replays(Runner(vllm, dummy, graph_tokens=64, images=False), dummy, cases)
+
+
+def test_a_step_is_planned_once_and_only_if_a_layer_runs(vllm, monkeypatch):
+    case = make_case(MIXED)
+    runner, calls = Runner(vllm, case, graph_tokens=64, images=False), count_calls(monkeypatch)
+    runner.write(case)
+    metadata = runner.builder.build(0, step := runner.step(case))
+    assert calls["plan"] == 0
+    step.seq_lens = step.seq_lens * 0  # for another group
+    for _ in range(2):
+        check(case, runner.forward(case.q, metadata))
+    assert calls["plan"] == 1
+
+
+def check_draft_steps(runner, case):
+    """`case` has one token a request, and is the second step."""
+    runner.write(case)
+    step = runner.step(case, seq_lens=case.batch.seq_lens - 1)
+    runner.forward(case.q, metadata := runner.builder.build(0, step))
+    step.seq_lens.add_(1)
+    assert runner.builder.supports_draft_decode_metadata_update
+    runner.builder.update_draft_decode_metadata(metadata)
+    check(case, runner.forward(case.q, metadata))
+
+
+def test_a_drafter_advances_the_lengths_in_place(vllm, device):
+    case = make_case([(1, 17), (1, 3)], device)
+    check_draft_steps(Runner(vllm, case, graph_tokens=64, images=False), case)
+    assert not Runner(vllm, case, graph_tokens=64).builder.supports_draft_decode_metadata_update
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("images", [False, True])
+def test_graphs_that_decode_wide_fp8_heads_stay_on_hopper(vllm, images):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    case = make_case([(1, 70), (1, 130)], "cuda", heads=(2, 1), dims=(256, 256), kv_dtype=FP8[0])
+    runner = Runner(vllm, case, graph_tokens=64, images=images)
+    runner.write(case)
+    metadata = runner.builder.build_for_cudagraph_capture(runner.step(case))
+    check(case, capture(runner, case.q, metadata)())
+    assert [plan().explain().partition(":")[0] for plan in metadata.plans.values()] == ["hopper"]
 
 
 def test_images_that_were_cleared_at_capture_stay_so_in_replays(vllm, backend):
@@ -381,7 +446,7 @@ def test_a_step_logs_a_kernel_once(vllm, monkeypatch):
     monkeypatch.setattr(kinds, "_logger", logger := Mock())
     runner = Runner(vllm, case)
     for step in (case, case, last_token_alone(case, 0)[0]):
-        runner.builder.build(0, runner.step(step))
+        runner.forward(step.q, runner.builder.build(0, runner.step(step)))
     lines = [call.args[0] % call.args[1:] for call in logger.info.call_args_list]
     assert [line.split()[2] for line in lines] == ["prefill", "decode"]
     assert all(re.search(r"of 8/2 heads of \d+/\d+ \(\w+ pages, window 20\) on cpu: ", line) for line in lines)

@@ -9,8 +9,9 @@ import torch
 from backends.test_gpu import no_synchronising
 from engines.test_vllm_backend import (
     PAGES,
-    capture,
     check,
+    check_draft_steps,
+    check_replays,
     common_metadata,
     last_token_alone,
     make_invariant,
@@ -101,17 +102,19 @@ def test_short_requests_are_absorbed(vllm, device, kv_dtype):
     check(case, runner.forward(case.q, runner.builder.build(0, runner.step(case))))
 
 
-def test_a_captured_graph_follows_later_steps(vllm, device):
-    dummy = make_case([(2, 2)] * 4, device, **MODEL)
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [None, FP8[0]], ids=str)
+def test_a_captured_graph_plans_each_step_itself(vllm, kv_dtype):
+    steps = ([(2, 2)] * 4, 0), ([(2, 150), (2, 3), (0, 0), (0, 0)], 4), ([(2, 40), (2, 17), (2, 64), (2, 90)], 0)
+    dummy, *cases = (make_case(each, "cuda", padding=padding, kv_dtype=kv_dtype, **MODEL) for each, padding in steps)
     runner = Runner(vllm, dummy, graph_tokens=8)
     assert runner.builder.get_cudagraph_support(None, None) is vllm.interface.AttentionCGSupport.UNIFORM_BATCH
-    replay = capture(runner, dummy.q, runner.builder.build_for_cudagraph_capture(runner.step(dummy)))
-    for requests, padding in (([(2, 150), (2, 3), (0, 0), (0, 0)], 4), ([(2, 40), (2, 17), (2, 64), (2, 90)], 0)):
-        case = make_case(requests, device, padding=padding, seed=padding, **MODEL)
-        runner.write(case)
-        runner.builder.build(0, runner.step(case))
-        dummy.q.copy_(case.q)
-        check(case, replay())
+    check_replays(runner, dummy, cases)
+
+
+def test_a_drafter_advances_the_lengths_in_place(vllm, device):
+    case = make_case([(1, 17), (1, 3)], device, **MODEL)
+    check_draft_steps(Runner(vllm, case, graph_tokens=8), case)
 
 
 @pytest.mark.parametrize(

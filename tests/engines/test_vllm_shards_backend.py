@@ -54,7 +54,8 @@ def rank_of(interface, case, rank, run=1, **options):
     """A runner with that rank's share of the heads."""
     own = slice(rank * HEADS, (rank + 1) * HEADS)
     scoring = {name: value[own] if torch.is_tensor(value) else value for name, value in case.options.items()}
-    runner = Runner(interface, part := replace(case, q=case.q[:, own], options=scoring), **options)
+    has_images = case.batch.spans is not None
+    runner = Runner(interface, part := replace(case, q=case.q[:, own], options=scoring), images=has_images, **options)
     runner.builder.vllm_config.parallel_config = SimpleNamespace(cp_kv_cache_interleave_size=run, dcp_comm_backend="")
     return runner, part
 
@@ -129,4 +130,4 @@ def test_what_a_shard_cannot_serve_is_refused(group, monkeypatch, feature, layer
     runner, part = rank_of(group.vllm, make_case(MIXED, **MODEL | feature), 0)
     vars(runner.layer).update(layer)
     with pytest.raises(ValueError, match=f"no decode context parallelism with {cause}: set decode_context_parallel"):
-        runner.builder.build(0, runner.step(part))
+        runner.forward(part.q, runner.builder.build(0, runner.step(part)))

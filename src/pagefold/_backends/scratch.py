@@ -78,6 +78,12 @@ def is_capturing(device: int) -> bool:
         return cuda_is_capturing()
 
 
+def capture_on(device: torch.device) -> int:
+    """Stands for the capture on that GPU's current stream, and is 0 without one."""
+    index = cuda_device() if device.index is None else device.index
+    return (_capture_id(cuda_stream(index)) or -1) if is_capturing(index) else 0
+
+
 def _scratch(counters: Tensor, room: Tensor) -> Scratch:
     return Scratch(counters, room, room.numel(), (counters.data_ptr(), room.data_ptr()))
 

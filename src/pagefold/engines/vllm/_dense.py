@@ -1,5 +1,6 @@
 """vLLM's backend for all attention but MLA, on the CPU and on GPUs. The names of all arguments are vLLM's."""
 
+import copy
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ import pagefold as pf
 from pagefold._contract.limits import MAX_VALUE_DIM
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
-from pagefold.engines.vllm._planner import Planner
+from pagefold.engines.vllm._planner import Deferred, Planner
 from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality
 from pagefold.engines.vllm._rehearsal import release
 from pagefold.engines.vllm._shards import ShardPlanner, ShardPlans, parts_of
@@ -83,7 +84,7 @@ class PagefoldMetadata:
     num_actual_tokens: int
     slot_mapping: Tensor  # vLLM's cross attention writes to these
     causal: bool  # vLLM's DFlash drafter asks
-    plans: dict[Kind, pf.Plan | ShardPlans]
+    plans: dict[Kind, Deferred[pf.Plan | ShardPlans]]
     builder: "PagefoldBuilder"
     step: CommonAttentionMetadata
 
@@ -107,6 +108,11 @@ class PagefoldBuilder(AttentionMetadataBuilder):
         self._layers = vllm_config.compilation_config.static_forward_context
         self._cached = self._layers[layer_names[0]].impl.cached
         self._spans_cleared = False
+        # Neither image spans nor a shard's lengths follow from the buffers that a drafter advances.
+        is_sharded = get_dcp_world_size_and_rank(self._cached and kv_cache_spec.dcp_sharded)[0] > 1
+        self.supports_draft_decode_metadata_update = not is_sharded and not any(
+            self._layers[name].use_mm_prefix for name in layer_names
+        )
         release()
 
     @functools.cached_property
@@ -128,12 +134,17 @@ class PagefoldBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PagefoldMetadata:
         """`common_prefix_len` is only a hint for cascade attention: the tables hold the shared pages too."""
-        step = common_attn_metadata
+        step = copy.copy(common_attn_metadata)  # vLLM goes on to change its fields for other groups
         refuse_mixed_causality(step)
         causal = step.causal and self._cached  # an encoder sees both ways, whatever the step says
         return PagefoldMetadata(
             step.num_actual_tokens, step.slot_mapping, causal, self._plans(step, causal), self, step
         )
+
+    def update_draft_decode_metadata(self, metadata: PagefoldMetadata) -> None:
+        """The lengths have grown in place."""
+        for plan in metadata.plans.values():
+            plan.forget()
 
     def clear_image_spans(self, metadata: PagefoldMetadata) -> None:
         """For this step and all later ones: when a CUDA graph is replayed, the model's code does not run to say so."""
@@ -142,14 +153,16 @@ class PagefoldBuilder(AttentionMetadataBuilder):
             if any((metadata.mm_prefix_range or {}).values()):
                 metadata.plans = self._plans(metadata.step, metadata.causal)
 
-    def _plans(self, step: CommonAttentionMetadata, causal: bool) -> dict[Kind, pf.Plan | ShardPlans]:
-        tokens, hints = step.num_actual_tokens, (step.max_query_len, step.max_seq_len)
-        plans: dict[Kind, pf.Plan | ShardPlans] = {}
-        for kind, planner in self._planners.items():
-            plans[kind] = plan = planner.plan(tokens, self._batch(step, kind), kind.mask(causal), *hints)
-            if type(plan) is pf.Plan:
-                kind.report(plan, step.max_query_len)
-        return plans
+    def _plans(self, step: CommonAttentionMetadata, causal: bool) -> dict[Kind, Deferred[pf.Plan | ShardPlans]]:
+        return {
+            kind: Deferred(functools.partial(self._plan, step, causal, kind), self.device, planner.ahead)
+            for kind, planner in self._planners.items()
+        }
+
+    def _plan(self, step: CommonAttentionMetadata, causal: bool, kind: Kind) -> pf.Plan | ShardPlans:
+        batch, hints = self._batch(step, kind), (step.max_query_len, step.max_seq_len)
+        plan = self._planners[kind].plan(step.num_actual_tokens, batch, kind.mask(causal), *hints)
+        return kind.report(plan, step.max_query_len) if type(plan) is pf.Plan else plan
 
     def _batch(self, step: CommonAttentionMetadata, kind: Kind) -> pf.Batch:
         offsets = step.query_start_loc
@@ -243,7 +256,7 @@ class PagefoldImpl(AttentionImpl):
         tokens = attn_metadata.num_actual_tokens
         q, out = leading(query, tokens), leading(output, tokens)
         cache = self._cache(layer, kv_cache) if self.cached else pf.Cache(key, value)
-        plan = attn_metadata.plans[attn_metadata.builder.kinds[layer.layer_name]]
+        plan = attn_metadata.plans[attn_metadata.builder.kinds[layer.layer_name]]()
         if isinstance(plan, ShardPlans):
             plan.attend(q, cache, pf.Cache(key, value), self.sinks, out, scale=self.scale, softcap=self.softcap)
             return output

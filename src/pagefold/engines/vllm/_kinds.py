@@ -40,7 +40,7 @@ class Kind(NamedTuple):
 
     def planner(self, builder: Any) -> Planner:
         cache = self.cache(builder.kv_cache_spec.block_size)
-        return Planner(builder, self.heads, self.dtype, cache, envs.VLLM_BATCH_INVARIANT)
+        return Planner(builder, self.heads, self.dtype, cache, envs.VLLM_BATCH_INVARIANT, self.sees_images)
 
     def report(self, plan: pf.Plan, max_query_len: int) -> pf.Plan:
         """Logs each kernel once. Every step passes here, so one that a CUDA graph has fixed is logged too."""

@@ -18,8 +18,10 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 import pagefold as pf
+from pagefold._backends import scratch
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
+from pagefold.engines.vllm._planner import Deferred
 from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality, refuse_sharding
 from pagefold.engines.vllm._rehearsal import release
 
@@ -40,7 +42,8 @@ class PagefoldMLABackend(PageSupport, MLACommonBackend):
 
 @dataclass
 class _AbsorbedRequests(MLACommonDecodeMetadata):
-    plan: pf.Plan
+    plan: Deferred[pf.Plan]
+    rows: Tensor  # 0, 1, 2 and so on
 
 
 class PagefoldMLABuilder(MLACommonMetadataBuilder):
@@ -66,6 +69,8 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
         self._kind = layer.impl.absorbed_kind(self.dcp_world_size)
         self._planner = self._kind.planner(self)
         self._mask = pf.Mask(causal=not sharded)  # a single token sees all of a shard, be that empty
+        self._rows = torch.arange(vllm_config.scheduler_config.max_num_batched_tokens, device=device)
+        self.supports_draft_decode_metadata_update = not sharded
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -75,6 +80,10 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
         if any((common_attn_metadata.mm_req_doc_ranges or {}).values()):
             raise ValueError(f"this model's images are seen both ways, but pagefold's MLA is causal: {REMEDY}")
         return super().build(common_prefix_len, common_attn_metadata, fast_build)
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """The lengths have grown in place."""
+        metadata.decode.plan.forget()
 
     def _build_decode(
         self,
@@ -87,10 +96,13 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
         max_query_len: int,
         dcp_tot_seq_lens_device: Tensor | None,
     ) -> _AbsorbedRequests:
-        batch = pf.Batch(query_start_loc_device, seq_lens_device, block_table_tensor)
-        plan = self._planner.plan(num_decode_tokens, batch, self._mask, max_query_len, max_seq_len)
-        self._kind.report(plan, max_query_len)
-        return _AbsorbedRequests(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, plan)  # type: ignore[call-arg]
+        def plan() -> pf.Plan:
+            batch = pf.Batch(query_start_loc_device, seq_lens_device, block_table_tensor)
+            made = self._planner.plan(num_decode_tokens, batch, self._mask, max_query_len, max_seq_len)
+            return self._kind.report(made, max_query_len)
+
+        common = block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device
+        return _AbsorbedRequests(*common, Deferred(plan, self.device), self._rows)  # type: ignore[call-arg]
 
 
 class PagefoldMLAImpl(MLACommonImpl):
@@ -105,7 +117,7 @@ class PagefoldMLAImpl(MLACommonImpl):
         self.supports_quant_query_input = False
         self.fp8_dtype = FP8_BY_NAME.get(self.kv_cache_dtype)
         self._dtype = get_current_vllm_config().model_config.dtype
-        self._view = CacheView()
+        self._view, self._parts = CacheView(), CacheView()
 
     def absorbed_kind(self, world: int) -> Kind:
         """A shard is attended by the heads of all `world` ranks."""
@@ -124,7 +136,8 @@ class PagefoldMLAImpl(MLACommonImpl):
         return self.num_heads * max(0, absorbed - keys * (self.qk_nope_head_dim + self.v_head_dim))
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        self._view.forget()  # the scale may be another tensor now
+        for view in (self._view, self._parts):
+            view.forget()  # the scale may be another tensor now
 
     def do_kv_cache_update(
         self,
@@ -136,19 +149,27 @@ class PagefoldMLAImpl(MLACommonImpl):
         k_scale: Tensor,
         skip_scale: bool = False,  # a hint that the scale is 1
     ) -> None:
-        if kv_cache.numel():  # it is empty while vLLM measures its memory
-            slots, latents = slot_mapping.flatten(), torch.cat([kv_c_normed.unsqueeze(1), k_pe], 2)
-            pf.append(self._cache(kv_cache, k_scale), leading(latents, len(slots)), None, slots)
+        if not kv_cache.numel():  # it is empty while vLLM measures its memory
+            return None
+        slots, cache = slot_mapping.flatten(), self._cache(kv_cache, k_scale)
+        latents = leading(kv_c_normed, len(slots)).unsqueeze(1)
+        if not k_pe.shape[-1]:
+            return pf.append(cache, latents, None, slots)
+        parts = self._parts.of(kv_cache) or self._parts.keep(
+            kv_cache, _parts_of(cache.k, self.kv_lora_rank, cache.k_scale)
+        )
+        return pf.append(parts, latents, leading(k_pe, len(slots)), slots)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
         # An FP8 cache arrives as a new view at each call.
         cache = self._cache(layer.kv_cache if self.fp8_dtype else kv_c_and_k_pe_cache, layer._k_scale)
-        q = torch.cat(q, 2) if isinstance(q, tuple) else q
+        plan = attn_metadata.decode.plan()
+        q = _joined(*q, attn_metadata.decode.rows) if isinstance(q, tuple) else q
         if self.dcp_world_size > 1:  # vLLM folds the ranks' results
-            return pf.attention(q, cache, attn_metadata.decode.plan, scale=self.scale, return_lse=True)
-        return pf.attention(q, cache, attn_metadata.decode.plan, scale=self.scale), None
+            return pf.attention(q, cache, plan, scale=self.scale, return_lse=True)
+        return pf.attention(q, cache, plan, scale=self.scale), None
 
     def _cache(self, pages: Tensor, scale: Tensor) -> pf.Cache:
         """`pages` is `[pages, page_size, latent and then rotated key]`."""
@@ -157,3 +178,18 @@ class PagefoldMLAImpl(MLACommonImpl):
         latents = pages.view(self.fp8_dtype or pages.dtype)  # never `pages` itself, which a Cache would keep alive
         kv_scale = fp8_scale(scale) if self.fp8_dtype else None
         return self._view.keep(pages, pf.Cache.latent(latents, self.kv_lora_rank, kv_scale=kv_scale))
+
+
+def _parts_of(rows: Tensor, rank: int, scale: Tensor | float | None = None) -> pf.Cache:
+    """The latents as keys and the rotated parts as values, so that one `append` joins the two."""
+    return pf.Cache(rows[..., :rank], rows[..., rank:], k_scale=scale, v_scale=scale)
+
+
+def _joined(absorbed: Tensor, rotated: Tensor, rows: Tensor) -> Tensor:
+    """In a graph, where the host's time does not count, by `append`, which is quicker than `cat` on these strides."""
+    tokens, heads, rank = absorbed.shape
+    if not (rotated.is_cuda and rotated.numel() and tokens <= len(rows) and scratch.capture_on(rotated.device)):
+        return torch.cat([absorbed, rotated], 2)
+    q = absorbed.new_empty((tokens, heads, rank + rotated.shape[2]))
+    pf.append(_parts_of(q, rank), absorbed, rotated, rows[:tokens])
+    return q

@@ -1,12 +1,38 @@
-"""Plans for vLLM's steps, in memory that its CUDA graphs can hold on to."""
+"""Plans for vLLM's steps.
+
+A step is planned by the first layer that attends. So a CUDA graph holds a planner of its own size, which reads vLLM's
+lasting buffers, and a replay costs the host nothing. Only image spans are made on the host, and must be planned ahead.
+"""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 import pagefold as pf
+from pagefold._backends import faults, scratch
+
+_Made = TypeVar("_Made")
+
+
+class Deferred(Generic[_Made]):
+    """Made at its first use, and again within a graph that is captured from the same metadata. Or else `ahead`."""
+
+    def __init__(self, make: Callable[[], _Made], device: torch.device, ahead: bool = False) -> None:
+        faults.raise_pending()  # a replayed step makes no other call that would
+        self._make, self._device, self._capture = make, device, 0
+        self._made, self._follows_captures = make() if ahead else None, device.type == "cuda" and not ahead
+
+    def __call__(self) -> _Made:
+        capture = scratch.capture_on(self._device) if self._follows_captures else 0
+        if self._made is None or capture != self._capture:
+            self._made, self._capture = self._make(), capture
+        return self._made
+
+    def forget(self) -> None:
+        self._made = None
 
 
 def graph_tokens(builder: Any) -> int:
@@ -22,24 +48,26 @@ def graph_tokens(builder: Any) -> int:
 class Planner:
     """For one kind of layer. `cache` gives the geometry, and may be on the meta device.
 
-    vLLM builds a step's metadata outside its graphs, and does not say whether it will then replay one. So every step
-    that is small enough refills the one plan that all graphs have captured.
+    If it plans `ahead`, it is not told whether a graph will be replayed. So every step that is small enough then
+    refills the one plan that all graphs have captured.
     """
 
-    def __init__(self, builder: Any, heads: int, dtype: torch.dtype, cache: pf.Cache, invariant: bool = False) -> None:
-        self._plan = functools.partial(pf.plan, invariant=invariant)
+    def __init__(
+        self, builder: Any, heads: int, dtype: torch.dtype, cache: pf.Cache, invariant: bool, has_spans: bool
+    ) -> None:
+        self._config, self._plan = builder.vllm_config, functools.partial(pf.plan, invariant=invariant)
         self._cache, self._token = cache, torch.empty((1, heads, cache.k.shape[-1]), dtype=dtype, device="meta")
-        self._graph_tokens = graph_tokens(builder)
-        self._graph_requests = max(self._graph_tokens, builder.vllm_config.scheduler_config.max_num_seqs)
+        self._graph_tokens = graph_tokens(builder) if has_spans else 0
         self._captured: pf.Plan | None = None
+        self.ahead = self._graph_tokens > 0
 
     def plan(self, tokens: int, batch: pf.Batch, mask: pf.Mask, max_query_len: int, max_seq_len: int) -> pf.Plan:
         q = self._token.expand(tokens, -1, -1)
         if batch.page_table is not None:
-            # A dummy run gives each request max_query_len keys, or one more, whatever the model's length, and a
-            # capture leaves that out of max_seq_len. Drafts may pass the model's length too.
+            # A dummy run gives a request a key for each token, or one more, whatever the model's length. Drafts may
+            # pass that length too, and a graph cannot tell at which replay.
             room = batch.page_table.shape[1] * self._cache.k.shape[1]
-            if max_seq_len > room or max_query_len >= room:
+            if max_seq_len > room or max(tokens, max_query_len) >= room or self._config.speculative_config:
                 batch = replace(batch, seq_lens=batch.seq_lens.clamp(max=room))
         if not 0 < tokens <= self._graph_tokens:
             return self._plan(q, self._cache, batch, mask, max_query_len=max_query_len, max_seq_len=max_seq_len)
@@ -48,11 +76,15 @@ class Planner:
         return self._plan(q, self._cache, batch, mask, reuse=self._captured)
 
     def _largest_plan(self, like: pf.Batch) -> pf.Plan:
-        """Of requests without tokens, with kernels for both decode and prefill."""
-        tokens, requests, table = self._graph_tokens, self._graph_requests, like.page_table
+        """Of requests without tokens, for decode and prefill. If graphs only decode, a faster back end's may serve."""
+        tokens, table = self._graph_tokens, like.page_table
+        requests = max(tokens, self._config.scheduler_config.max_num_seqs)
         empty = pf.Batch(
             like.query_offsets.new_zeros(requests + 1),
             like.seq_lens.new_zeros(requests),
             None if table is None else table.new_zeros(requests, table.shape[1]),
         )
-        return self._plan(self._token.expand(tokens, -1, -1), self._cache, empty, max_query_len=tokens)
+        q, mode = self._token.expand(tokens, -1, -1), self._config.compilation_config.cudagraph_mode
+        general, decoding = (self._plan(q, self._cache, empty, max_query_len=longest) for longest in (tokens, 1))
+        is_faster = decoding._schedule.backend != general._schedule.backend
+        return decoding if is_faster and not mode.mixed_mode().has_full_cudagraphs() else general

@@ -16,7 +16,7 @@ from pagefold._core.batch import Batch
 from pagefold._core.plan import Plan, plan
 from pagefold.engines.vllm._kinds import Kind
 
-_PLANS_OF_A_GROUP = 2  # the one of the graphs, and that of a larger step
+_PLANS_OF_A_GROUP = 2  # this step's and the last one's, or with image spans the one of the graphs
 _held: list[object] = []
 
 

@@ -44,6 +44,8 @@ class ShardPlans(NamedTuple):
 class ShardPlanner:
     """Takes the place of a `Planner`."""
 
+    ahead = False
+
     def __init__(self, builder: Any, kind: Kind, layers: list[Any], world: int, rank: int) -> None:
         config = builder.vllm_config
         refuse_sharding(
@@ -64,9 +66,7 @@ class ShardPlanner:
     def plan(self, tokens: int, batch: pf.Batch, mask: pf.Mask, max_query_len: int, max_seq_len: int) -> ShardPlans:
         refuse_sharding({"spans": batch.spans is not None})
         offsets, new_lens = batch.query_offsets, batch.query_offsets.diff()
-        cached_lens = (batch.seq_lens - new_lens).clamp_(
-            min=0
-        )  # a request that pads a step may have a token and no key
+        cached_lens = (batch.seq_lens - new_lens).clamp_(min=0)  # a request of padding may have a token and no key
         local_lens = get_dcp_local_seq_lens(cached_lens, *self._place, self._parallel.cp_kv_cache_interleave_size)
         shard = pf.Batch(offsets, local_lens, batch.page_table)
         return ShardPlans(
