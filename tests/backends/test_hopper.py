@@ -3,6 +3,7 @@
 import functools
 import random
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -67,16 +68,25 @@ def assert_same_bits_on_a_crowded_gpu(case):
         assert_same_bits(result, alone)
 
 
+def assert_decode_comes_first(cubin, path):
+    """Its consumers' products and its producers' copies lie ahead of all of prefill's."""
+    path.write_bytes(cubin)
+    code = subprocess.check_output([pytest.importorskip("triton").knobs.nvidia.nvdisasm.path, "-c", path], text=True)
+    assert max(code.index("HMMA"), code.index("UTMALDG")) < code.index("HGMMA")
+
+
 def prefix_jobs(plan):
     return plan._schedule.buffers[0][demands_of(plan._capacity)[0]].item()  # `Workspace::queues`
 
 
 @needs_nvrtc
 @pytest.mark.parametrize(("source", "name"), [("plan/plan.cu", "128"), *(("dense/attend.cu", name) for name in HOT)])
-def test_hot_variants_compile_cleanly_without_spills(source, name):
-    _, report = compiler.build(source, variant.Variant(HOT[name], 132).header())
+def test_hot_variants_compile_cleanly_without_spills(source, name, tmp_path):
+    cubin, report = compiler.build(source, variant.Variant(HOT[name], 132).header())
     assert not re.search("warning|Performance Loss", report), report
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+    if (source, name) == ("dense/attend.cu", "128"):
+        assert_decode_comes_first(cubin, tmp_path / "attend.cubin")
 
 
 @needs_nvrtc

@@ -15,7 +15,7 @@ DEVICE bool has_bad_scale(const Layer& layer) {
     const auto is_bad = [](float scale) { return !(scale > 0.0f && scale < -minus_infinity()); };
 #pragma unroll 1
     for (int first = 0; first < (kLatent ? 1 : kKvHeads); first += 32) {
-      const int head = min(first + lane_id(), kLatent ? 0 : kKvHeads - 1);
+      const int head = min(first + opaque_lane(), kLatent ? 0 : kKvHeads - 1);
       const bool keys = is_bad(layer.k_scales[head * layer.k_scales_stride]);
       const bool values = is_bad(layer.v_scales[head * layer.v_scales_stride]);
       const int fault = kLatent ? Fault::kKvScale : keys ? Fault::kKScale : Fault::kVScale;

@@ -1,0 +1,46 @@
+"""`pagefold race`, as far as it needs no vLLM. tests/engines/test_vllm_race.py runs it."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from pagefold._tools.cli.main import main
+from pagefold._tools.race import shapes
+from pagefold._tools.race.jobs import JOBS, Job, job_named
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--jobs", "chat,4x0+1"], "--jobs has '4x0+1': pass one-user, "),
+        (["--set", "max_num_seqs"], "--set max_num_seqs: pass NAME=VALUE"),
+        (["--rounds", "0"], "--rounds 0: pass at least 1"),
+        (["--together"], "--set kv_cache_memory_bytes=N"),
+    ],
+)
+def test_a_bad_option_is_refused_before_any_engine_starts(options, message, capsys):
+    assert main(["race", "llama-8b", *options]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_prompts_share_only_their_prefix():
+    first, second = Job(2, 50, 1, shared=30).prompts(random.Random(0), 1000)
+    assert (len(first), first[:30] == second[:30], first[30:] == second[30:]) == (80, True, False)
+    assert job_named("16x2048+128") == Job(16, 2048, 128)
+
+
+def test_a_stream_is_timed_from_each_arrival_and_a_batch_to_its_end():
+    arrivals, outputs = [0.0, 1.0, 2.0], [[0.1, 0.2], [1.2, 1.5], [2.3, 2.8]]
+    assert JOBS["chat"].figures(arrivals, outputs) == {"s": 2.8}
+    figures = JOBS["arrivals"].figures(arrivals, outputs)
+    assert list(figures.values()) == pytest.approx([200, 298, 300, 496])
+
+
+def test_a_drafting_shape_has_a_head_of_one_layer(tmp_path):
+    arguments = shapes.engine_arguments("llama-8b-eagle", tmp_path)
+    assert (
+        json.loads(Path(arguments["speculative_config"]["model"], "config.json").read_text())["num_hidden_layers"] == 1
+    )
+    assert shapes.engine_arguments("mine", tmp_path) == {"model": "mine"}
