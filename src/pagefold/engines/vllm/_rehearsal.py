@@ -46,11 +46,8 @@ def release() -> None:
 
 def _attend(config: Any, kind: Kind, softcap: float | None) -> Plan:
     """A decode step and then the largest step, whose plan is returned."""
-    device, page_size, length = (
-        config.device_config.device,
-        config.cache_config.block_size,
-        config.model_config.max_model_len,
-    )
+    device, page_size = config.device_config.device, config.cache_config.block_size
+    length = config.model_config.max_model_len
     requests, most = config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens
 
     def zeros(*shape: int) -> torch.Tensor:

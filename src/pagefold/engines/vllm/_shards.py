@@ -59,7 +59,8 @@ class ShardPlanner:
             }
         )
         self._parallel, self._place = config.parallel_config, (world, rank)
-        self._cached, self._new = (part.planner(builder) for part in parts_of(kind, world))
+        self._kinds = parts_of(kind, world)
+        self._cached, self._new = (part.planner(builder) for part in self._kinds)
 
     def plan(self, tokens: int, batch: pf.Batch, mask: pf.Mask, max_query_len: int, max_seq_len: int) -> ShardPlans:
         refuse_sharding({"spans": batch.spans is not None})
@@ -69,8 +70,10 @@ class ShardPlanner:
         )  # a request that pads a step may have a token and no key
         local_lens = get_dcp_local_seq_lens(cached_lens, *self._place, self._parallel.cp_kv_cache_interleave_size)
         shard = pf.Batch(offsets, local_lens, batch.page_table)
-        return ShardPlans(
+        plans = (
             self._cached.plan(tokens, shard, _UNMASKED, max_query_len, max_seq_len),
             self._new.plan(tokens, pf.Batch(offsets, new_lens), mask, max_query_len, max_query_len),
-            self._parallel.dcp_comm_backend == "a2a",
         )
+        for kind, plan in zip(self._kinds, plans, strict=True):
+            kind.report(plan, max_query_len)
+        return ShardPlans(*plans, self._parallel.dcp_comm_backend == "a2a")
