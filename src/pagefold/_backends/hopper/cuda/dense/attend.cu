@@ -141,8 +141,7 @@ DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
 
 // Without kQueues, for a step that has no jobs in either queue.
 template <bool kQueues>
-DEVICE void play_role(const Layer& layer, Shared& shared) {
-  const int warp = warp_id();
+DEVICE void play_role(const Layer& layer, Shared& shared, int warp) {
   if (warp < kProducerWarps) {
     shrink_registers<kProducerRegisters>();
     produce<kQueues>(layer, shared, warp);
@@ -180,6 +179,6 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) attend(const __grid
   // So steps that only decode have a copy of their own, which this condition places first.
   constexpr bool kCopy = kHasStripes && kHasPrefill;
   if (!kCopy || __builtin_expect(uniform(shared.queues[0].jobs | shared.queues[1].jobs) > 0, 0))
-    play_role<true>(layer, shared);
-  else play_role<false>(layer, shared);
+    play_role<true>(layer, shared, warp);
+  else play_role<false>(layer, shared, warp);
 }
