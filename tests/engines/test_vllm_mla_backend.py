@@ -1,6 +1,7 @@
 """The MLA backend's absorbed steps through vLLM's own builder, on every device, with no engine around it."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -107,6 +108,9 @@ def test_short_requests_are_absorbed(vllm, device, kv_dtype):
 def test_a_captured_graph_plans_each_step_itself(vllm, kv_dtype):
     steps = ([(2, 2)] * 4, 0), ([(2, 150), (2, 3), (0, 0), (0, 0)], 4), ([(2, 40), (2, 17), (2, 64), (2, 90)], 0)
     dummy, *cases = (make_case(each, "cuda", padding=padding, kv_dtype=kv_dtype, **MODEL) for each, padding in steps)
+    cases = [
+        replace(each, cache=pf.Cache.latent(each.cache.k[:, :, 0], 512, kv_scale=dummy.cache.k_scale)) for each in cases
+    ]
     runner = Runner(vllm, dummy, graph_tokens=8)
     assert runner.builder.get_cudagraph_support(None, None) is vllm.interface.AttentionCGSupport.UNIFORM_BATCH
     check_replays(runner, dummy, cases)
