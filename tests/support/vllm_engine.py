@@ -22,7 +22,7 @@ os.environ |= {
     "VLLM_CPU_KVCACHE_SPACE": "1",
 }
 
-_HOOKS = "check_and_update_config update_block_size_for_backend get_attn_backend_cls get_mla_prefill_backend_cls"
+_HOOKS = "check_and_update_config update_block_size_for_backend get_attn_backend_cls"
 
 
 @contextlib.contextmanager
@@ -31,11 +31,15 @@ def plugin_variable(value):
     from vllm import plugins
     from vllm.platforms import current_platform
     from vllm.v1.attention import selector
+    from vllm.v1.attention.backends import registry
+    from vllm.v1.attention.backends.mla.prefill import registry as prefill_registry
     from vllm.v1.attention.backends.mla.prefill import selector as prefill_selector
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PAGEFOLD_VLLM", value)
         patch.setattr(plugins, "plugins_loaded", False)
+        patch.setattr(registry, "_ATTN_OVERRIDES", {})
+        patch.setattr(prefill_registry, "_MLA_PREFILL_OVERRIDES", {})
         for hook in _HOOKS.split():
             patch.setattr(type(current_platform), hook, getattr(current_platform, hook))
         try:
@@ -61,11 +65,20 @@ def count_calls(monkeypatch):
     return calls
 
 
-def assert_logprobs(model, prompt, tokens, logprobs, tolerance=1e-4):
-    """`logprobs` are what transformers' `model` gives the last of `prompt + tokens`, and `tokens` are its choice."""
+def _expected(model, prompt, tokens):
+    """transformers' logprobs after each token, and those of the tokens that follow."""
     ids = torch.tensor([*prompt, *tokens])
     with torch.no_grad():
         expected = model(ids[None]).logits[0, :-1].float().log_softmax(-1)
-    chosen = expected.gather(1, ids[1:, None])[:, 0]
+    return expected, expected.gather(1, ids[1:, None])[:, 0]
+
+
+def distance(model, prompt, tokens, logprobs):
+    return (torch.tensor(logprobs) - _expected(model, prompt, tokens)[1][-len(logprobs) :]).abs()
+
+
+def assert_logprobs(model, prompt, tokens, logprobs, tolerance=1e-4):
+    """`logprobs` are what transformers' `model` gives the last of `prompt + tokens`, and `tokens` are its choice."""
+    expected, chosen = _expected(model, prompt, tokens)
     torch.testing.assert_close(torch.tensor(logprobs), chosen[-len(logprobs) :], rtol=0, atol=tolerance)
     assert (expected.amax(1) - chosen)[-len(tokens) :].max() <= 2 * tolerance

@@ -1,6 +1,7 @@
 """vLLM's attention interface without the rest of vLLM, for a machine that lacks it, such as one with no network.
 
-Three of its files are loaded, with mocks for all that they import. `make vllm-interface` copies them to build/vllm/.
+Three of its files are loaded, with mocks for all that they import. They are the installed vLLM's, or else the newest
+release's, which `make vllm-interface` puts in build/vllm/.
 """
 
 import contextlib
@@ -21,15 +22,8 @@ BACKEND, UTILS, MLA = MODULES = (
     "vllm.model_executor.layers.attention.mla_attention",
 )
 
-
-def path_of(module):
-    parts = f"{module.replace('.', '/')}.py".split("/")
-    if HAS_VLLM:
-        return Path(importlib.util.find_spec("vllm").origin).parent.joinpath(*parts[1:])
-    return ROOT / "build/vllm" / parts[-1]
-
-
-PATHS = {module: path_of(module) for module in MODULES}
+SOURCE = Path(importlib.util.find_spec("vllm").origin).parent if HAS_VLLM else ROOT / "build/vllm"
+PATHS = {module: SOURCE.parent / f"{module.replace('.', '/')}.py" for module in MODULES}
 needs_interface = pytest.mark.skipif(not all(map(Path.exists, PATHS.values())), reason="run `make vllm-interface`")
 
 
@@ -42,7 +36,10 @@ def stand_ins():
 
     one_process = {"get_dcp_world_size_and_rank": lambda *_: (1, 0), "get_dcp_group": lambda: Mock(world_size=1)}
     define("distributed.parallel_state", **one_process, get_pcp_group=Mock(side_effect=AssertionError))
+    mocks["vllm"] = MagicMock(envs=mocks["vllm.envs"])
+    define("envs", VLLM_BATCH_INVARIANT=False)
     define("config", get_current_vllm_config_or_none=lambda: None, get_layers_from_vllm_config=lambda *_: {})
+    define("v1.kv_cache_interface", AttentionSpec=object)
     define("utils.math_utils", round_up=lambda value, step: -(-value // step) * step)
     # Base classes of layers that no test makes.
     forwards = dict.fromkeys(["forward_native", "forward_cuda", "forward_hip"])
@@ -55,7 +52,8 @@ def stand_ins():
 def alone(ours):
     """The module `ours` of the plugin, imported anew over those three files."""
     package = importlib.import_module("pagefold.engines.vllm")
-    plugin = {f"{package.__name__}.{name}": Path(package.__file__).with_name(f"{name}.py") for name in ("_pages", ours)}
+    names = "_pages", "_kinds", "_rehearsal", "_shards", ours  # all that import vLLM, each after those that it imports
+    plugin = {f"{package.__name__}.{name}": Path(package.__file__).with_name(f"{name}.py") for name in names}
     with pytest.MonkeyPatch.context() as patch:
         for name, mock in stand_ins().items():
             patch.setitem(sys.modules, name, mock)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLAAttention,
     MLACommonBackend,
@@ -16,10 +18,12 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 import pagefold as pf
-from pagefold._core.mask import CAUSAL
+from pagefold._backends import scratch
+from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
-from pagefold.engines.vllm._planner import Planner
-from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality
+from pagefold.engines.vllm._planner import Deferred
+from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality, refuse_sharding
+from pagefold.engines.vllm._rehearsal import release
 
 
 class PagefoldMLABackend(PageSupport, MLACommonBackend):
@@ -38,7 +42,8 @@ class PagefoldMLABackend(PageSupport, MLACommonBackend):
 
 @dataclass
 class _AbsorbedRequests(MLACommonDecodeMetadata):
-    plan: pf.Plan
+    plan: Deferred[pf.Plan]
+    rows: Tensor  # 0, 1, 2 and so on
 
 
 class PagefoldMLABuilder(MLACommonMetadataBuilder):
@@ -49,14 +54,23 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layer, dtype = vllm_config.compilation_config.static_forward_context[layer_names[0]], self.model_config.dtype
+        release()
+        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
         fp8_dtype = layer.impl.fp8_dtype
         if fp8_dtype == torch.float8_e5m2 and not isinstance(layer, MLAAttention):  # such as Kimi K3's
             raise ValueError("kv_cache_dtype=fp8_e5m2, but this model writes its latents itself, as e4m3: use fp8_e4m3")
-        if fp8_dtype and device.type == "cpu":  # where vLLM cannot gather FP8 latents to expand them
+        invariant, sharded = envs.VLLM_BATCH_INVARIANT, self.dcp_world_size > 1
+        if sharded:
+            # vLLM then absorbs single tokens alone, and expands the rest by host lengths, which drafts leave inexact.
+            refuse_sharding({"VLLM_BATCH_INVARIANT": invariant, "drafts under MLA": vllm_config.speculative_config})
+        elif invariant or (fp8_dtype and device.type == "cpu"):
+            # The two forms round differently, and on the CPU vLLM cannot gather FP8 latents to expand them.
             self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
-        pages = torch.empty((1, kv_cache_spec.block_size, layer.head_size), dtype=fp8_dtype or dtype, device="meta")
-        self._planner = Planner(self, layer.impl.num_heads, dtype, pf.Cache.latent(pages, layer.kv_lora_rank))
+        self._kind = layer.impl.absorbed_kind(self.dcp_world_size)
+        self._planner = self._kind.planner(self)
+        self._mask = pf.Mask(causal=not sharded)  # a single token sees all of a shard, be that empty
+        self._rows = torch.arange(vllm_config.scheduler_config.max_num_batched_tokens, device=device)
+        self.supports_draft_decode_metadata_update = not sharded
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -66,6 +80,10 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
         if any((common_attn_metadata.mm_req_doc_ranges or {}).values()):
             raise ValueError(f"this model's images are seen both ways, but pagefold's MLA is causal: {REMEDY}")
         return super().build(common_prefix_len, common_attn_metadata, fast_build)
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """The lengths have grown in place."""
+        metadata.decode.plan.forget()
 
     def _build_decode(
         self,
@@ -78,13 +96,18 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
         max_query_len: int,
         dcp_tot_seq_lens_device: Tensor | None,
     ) -> _AbsorbedRequests:
-        batch = pf.Batch(query_start_loc_device, seq_lens_device, block_table_tensor)
-        plan = self._planner.plan(num_decode_tokens, batch, CAUSAL, max_query_len, max_seq_len)
-        return _AbsorbedRequests(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, plan)  # type: ignore[call-arg]
+        def plan() -> pf.Plan:
+            batch = pf.Batch(query_start_loc_device, seq_lens_device, block_table_tensor)
+            made = self._planner.plan(num_decode_tokens, batch, self._mask, max_query_len, max_seq_len)
+            return self._kind.report(made, max_query_len)
+
+        common = block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device
+        return _AbsorbedRequests(*common, Deferred(plan, self.device), self._rows)  # type: ignore[call-arg]
 
 
 class PagefoldMLAImpl(MLACommonImpl):
-    supports_pcp = False
+    supports_pcp, softcap = False, None
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(self, **arguments: Any) -> None:
         for name in ("sliding_window", "alibi_slopes", "logits_soft_cap"):  # which vLLM's prefill would drop
@@ -93,10 +116,28 @@ class PagefoldMLAImpl(MLACommonImpl):
         super().__init__(**arguments)
         self.supports_quant_query_input = False
         self.fp8_dtype = FP8_BY_NAME.get(self.kv_cache_dtype)
-        self._view = CacheView()
+        self._dtype = get_current_vllm_config().model_config.dtype
+        self._view, self._parts = CacheView(), CacheView()
+
+    def absorbed_kind(self, world: int) -> Kind:
+        """A shard is attended by the heads of all `world` ranks."""
+        dims, cache_dtype = (self.head_size, self.kv_lora_rank), self.fp8_dtype or self._dtype
+        return Kind(self.num_heads * world, 1, dims, self._dtype, cache_dtype, latent=True)
+
+    def kinds(self, layer: Any) -> tuple[Kind, ...]:
+        dims = self.qk_head_dim, self.v_head_dim
+        expanded = Kind(self.num_heads, self.num_heads, dims, self._dtype, self._dtype, paged=False)
+        return self.absorbed_kind(self.dcp_world_size), *(() if envs.VLLM_BATCH_INVARIANT else (expanded,))
+
+    def unprofiled_elements(self, config: Any) -> int:
+        """By how much an absorbed step's queries, their copy and its results pass the expansion that vLLM counts."""
+        absorbed = config.scheduler_config.max_num_batched_tokens * (self.head_size + 2 * self.kv_lora_rank)
+        keys = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
+        return self.num_heads * max(0, absorbed - keys * (self.qk_nope_head_dim + self.v_head_dim))
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        self._view.forget()  # the scale may be another tensor now
+        for view in (self._view, self._parts):
+            view.forget()  # the scale may be another tensor now
 
     def do_kv_cache_update(
         self,
@@ -106,18 +147,29 @@ class PagefoldMLAImpl(MLACommonImpl):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,  # a hint that the scale is 1
     ) -> None:
-        if kv_cache.numel():  # it is empty while vLLM measures its memory
-            slots, latents = slot_mapping.flatten(), torch.cat([kv_c_normed.unsqueeze(1), k_pe], 2)
-            pf.append(self._cache(kv_cache, k_scale), leading(latents, len(slots)), None, slots)
+        if not kv_cache.numel():  # it is empty while vLLM measures its memory
+            return None
+        slots, cache = slot_mapping.flatten(), self._cache(kv_cache, k_scale)
+        latents = leading(kv_c_normed, len(slots)).unsqueeze(1)
+        if not k_pe.shape[-1]:
+            return pf.append(cache, latents, None, slots)
+        parts = self._parts.of(kv_cache) or self._parts.keep(
+            kv_cache, _parts_of(cache.k, self.kv_lora_rank, cache.k_scale)
+        )
+        return pf.append(parts, latents, leading(k_pe, len(slots)), slots)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         # An FP8 cache arrives as a new view at each call.
         cache = self._cache(layer.kv_cache if self.fp8_dtype else kv_c_and_k_pe_cache, layer._k_scale)
-        q = torch.cat(q, 2) if isinstance(q, tuple) else q
-        return pf.attention(q, cache, attn_metadata.decode.plan, scale=self.scale), None
+        plan = attn_metadata.decode.plan()
+        q = _joined(*q, attn_metadata.decode.rows) if isinstance(q, tuple) else q
+        if self.dcp_world_size > 1:  # vLLM folds the ranks' results
+            return pf.attention(q, cache, plan, scale=self.scale, return_lse=True)
+        return pf.attention(q, cache, plan, scale=self.scale), None
 
     def _cache(self, pages: Tensor, scale: Tensor) -> pf.Cache:
         """`pages` is `[pages, page_size, latent and then rotated key]`."""
@@ -126,3 +178,18 @@ class PagefoldMLAImpl(MLACommonImpl):
         latents = pages.view(self.fp8_dtype or pages.dtype)  # never `pages` itself, which a Cache would keep alive
         kv_scale = fp8_scale(scale) if self.fp8_dtype else None
         return self._view.keep(pages, pf.Cache.latent(latents, self.kv_lora_rank, kv_scale=kv_scale))
+
+
+def _parts_of(rows: Tensor, rank: int, scale: Tensor | float | None = None) -> pf.Cache:
+    """The latents as keys and the rotated parts as values, so that one `append` joins the two."""
+    return pf.Cache(rows[..., :rank], rows[..., rank:], k_scale=scale, v_scale=scale)
+
+
+def _joined(absorbed: Tensor, rotated: Tensor, rows: Tensor) -> Tensor:
+    """In a graph, where the host's time does not count, by `append`, which is quicker than `cat` on these strides."""
+    tokens, heads, rank = absorbed.shape
+    if not (rotated.is_cuda and rotated.numel() and tokens <= len(rows) and scratch.capture_on(rotated.device)):
+        return torch.cat([absorbed, rotated], 2)
+    q = absorbed.new_empty((tokens, heads, rank + rotated.shape[2]))
+    pf.append(_parts_of(q, rank), absorbed, rotated, rows[:tokens])
+    return q
