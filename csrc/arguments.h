@@ -102,6 +102,7 @@ struct Step {
   int64_t span_count;
   View<3> spans;
   View<1> first_key;
+  View<1> causal, sink_tokens;  // each request's, in place of the rule's. `causal` may be bool
   int64_t tree_tokens;
   View<1> tree;
   Rule rule;

@@ -53,6 +53,11 @@ void check_first_key(const Step& step, int64_t request) {
   if (key < 0) refuse("first_key[", request, "] is ", key, ": pass at least 0, which hides no key");
 }
 
+void check_sink_tokens(const Step& step, int64_t request) {
+  const int64_t count = step.sink_tokens.integer(request);
+  if (count < 0) refuse("sink_tokens[", request, "] is ", count, ": pass at least 0, which keeps no key");
+}
+
 void check_spans(const Step& step, int64_t request) {
   for (int64_t span = 0; span < step.span_count; ++span) {
     const int64_t start = step.spans.integer(request, span, 0), end = step.spans.integer(request, span, 1);
@@ -120,6 +125,7 @@ void check_step(const Step& step) {
     if (step.first_key) check_first_key(step, request);
     if (step.spans) check_spans(step, request);
     if (step.tree) check_tree(step, request);
+    if (step.sink_tokens) check_sink_tokens(step, request);
   }
 }
 

@@ -17,11 +17,21 @@ struct Span {
 
 struct Request {
   int64_t number, first_token, query_len, seq_len, first_key, key_offset;
+  Rule rule;
   std::vector<Span> spans;  // if the step has any: for each new position, the union of those that hold it
 };
 
 Range range_or_empty(int64_t begin, int64_t end) {
   return begin < end ? Range{static_cast<int32_t>(begin), static_cast<int32_t>(end)} : Range{};
+}
+
+Rule rule_of(const Step& step, int64_t request) {
+  Rule rule = step.rule;
+  if (const View<1>& flags = step.causal) {
+    if (flags.item_size == 1 ? *flags.address(request) != std::byte{0} : flags.integer(request) != 0) rule.ahead = 0;
+  }
+  if (step.sink_tokens) rule.sink_tokens = step.sink_tokens.integer(request);
+  return rule;
 }
 
 // A position's greatest end is that of all spans that start by it, and its least start that of all that end after it.
@@ -43,8 +53,8 @@ void join_spans(const Step& step, Request& request) {
   }
 }
 
-Reach reach_of(const Step& step, const Request& request, int64_t position) {
-  const Rule& rule = step.rule;
+Reach reach_of(const Request& request, int64_t position) {
+  const Rule& rule = request.rule;
   Reach reach{rule.back, rule.ahead};
   if (rule.chunk) {
     const int64_t offset = (position % rule.chunk + rule.chunk) % rule.chunk;
@@ -68,8 +78,8 @@ Row row_that_sees_nothing(const Request& request, int64_t index) {
   return row;
 }
 
-void see_neighbours(const Step& step, const Request& request, Row& row) {
-  const auto [back, ahead] = reach_of(step, request, row.position);
+void see_neighbours(const Request& request, Row& row) {
+  const auto [back, ahead] = reach_of(request, row.position);
   row.keys = range_or_empty(std::max(row.position - back, request.first_key),
                             std::min(row.position + ahead + 1, request.seq_len));
 }
@@ -79,10 +89,10 @@ void see_ancestors(const Step& step, const Request& request, Row& row) {
   const auto word_of = [&](int64_t index) { return std::uint64_t(step.tree.integer(request.first_token + index)); };
   const auto position_of = [&](int64_t index) { return tree_start + std::popcount(word_of(index)) - 1; };
 
-  const int64_t position = position_of(row.index), floor = position - reach_of(step, request, position).back;
+  const int64_t position = position_of(row.index), floor = position - reach_of(request, position).back;
   std::uint64_t word = word_of(row.index);
   for (int64_t other = 0; other < request.query_len; ++other) {
-    const bool in_reach = position_of(other) >= floor || position_of(other) < step.rule.sink_tokens;
+    const bool in_reach = position_of(other) >= floor || position_of(other) < request.rule.sink_tokens;
     if (!in_reach || tree_start + other < request.first_key) word &= ~(std::uint64_t{1} << other);
   }
   row.position = static_cast<int32_t>(position);
@@ -113,8 +123,8 @@ void fill_request(const Step& step, const Request& request, Row* rows) {
   for (int64_t index = 0; index < request.query_len; ++index) {
     Row& row = rows[request.first_token + index] = row_that_sees_nothing(request, index);
     if (!request.seq_len) continue;
-    step.tree ? see_ancestors(step, request, row) : see_neighbours(step, request, row);
-    row.sinks = range_or_empty(request.first_key, std::min<int64_t>(step.rule.sink_tokens, row.keys.begin));
+    step.tree ? see_ancestors(step, request, row) : see_neighbours(request, row);
+    row.sinks = range_or_empty(request.first_key, std::min<int64_t>(request.rule.sink_tokens, row.keys.begin));
     if (step.shard.world > 1) keep_shard(step, row);
   }
 }
@@ -148,14 +158,14 @@ void fill_rows(const Step& step, Row* rows) {
   for (int64_t number = 0; number < step.requests; ++number) {
     const int64_t end = step.query_offsets.integer(number + 1), seq_len = step.seq_lens.integer(number);
     const int64_t first_key = step.first_key ? step.first_key.integer(number) : 0;
-    Request request{number, token, end - token, seq_len, first_key, key_offset, {}};
+    Request request{number, token, end - token, seq_len, first_key, key_offset, rule_of(step, number), {}};
     if (step.span_count) join_spans(step, request);
     fill_request(step, request, rows);
     if (step.own_table) copy_seen_pages(step, request, rows);
     token = end;
     if (!step.page_size) key_offset += seq_len;
   }
-  fill_request(step, {-1, token, step.tokens - token, 0, 0, 0, {}}, rows);
+  fill_request(step, {-1, token, step.tokens - token, 0, 0, 0, {}, {}}, rows);
 }
 
 std::array<Range, 2> keys_seen(const Row* rows, int64_t count) {

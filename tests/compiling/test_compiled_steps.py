@@ -78,6 +78,9 @@ def test_each_kind_of_plan(arguments):
         if options:
             tree = [(2 << index) - 1 for new, _ in requests for index in range(new)]
             arguments = {"spans": [[(2, 8)]] * len(requests), "first_key": [1] * len(requests), "tree": tree}
+        elif invariant:
+            own = {"causal": [False] * len(requests), "sink_tokens": [3] * len(requests)}
+            arguments = own | {"mask": pf.Mask(window=4)}
         case = make_case(requests, **arguments)
         case.batch = replace(case.batch, shard=(1, 2) if options else None)
         if options:

@@ -74,6 +74,12 @@ def test_equal_masks_are_one_key_and_cannot_change():
     ("spans", ints(2, 2)),
     ("spans", ints(2, 1, 3)),
     ("first_key", ints(1)),
+    ("causal", True),
+    ("causal", ints(1)),
+    ("causal", ints(2, dtype=torch.float32)),
+    ("causal", ints(2, device="meta")),
+    ("sink_tokens", ints(2, 1)),
+    ("sink_tokens", ints(2, dtype=torch.bool)),
     ("tree", ints(2)),
     ("tree", ints(2, 1, dtype=torch.int64)),
 )
@@ -291,13 +297,14 @@ def checked(backend, monkeypatch):
         ("page_table", (1, 0), -1),
         ("page_table", (1, 0), 2**32),
         ("first_key", 1, -1),
+        ("sink_tokens", 1, -1),
         ("spans", (1, 0, 0), 9),
         ("tree", 3, 0b01),
         ("tree", 3, 0b110),
     ],
 )
 def test_index_values(checked, name, index, value):
-    extras = {"first_key": [0, 0], "spans": [[(4, 8)]] * 2, "tree": [0b1, 0b11] * 2}
+    extras = {"first_key": [0, 0], "spans": [[(4, 8)]] * 2, "tree": [0b1, 0b11] * 2, "sink_tokens": [0, 0]}
     case = make_case([(2, 32)] * 2, checked, index_dtype=torch.int64, **extras)
     batch, out = replace(case.batch, page_table=case.batch.page_table[:, :2]), torch.zeros_like(case.q)
     getattr(batch, name)[index] = value

@@ -66,6 +66,7 @@ def test_reuse_follows_every_change_within_its_capacity(backend, max_query_len):
         {"requests": [(3, 20), (1, 9)], "padding": 20},
         {"requests": [(9, 20)], "spans": [[(12, 18)]], "first_key": [4]},
         {"requests": [(9, 20)], "mask": pf.Mask(window=3, sink_tokens=2)},
+        {"requests": [(4, 60), (5, 40)], "mask": pf.Mask(window=3), "causal": [0, 1], "sink_tokens": [18, 0]},
         {"requests": [], "padding": 3},
         {"requests": [(1, 100)] * 4},
     ):

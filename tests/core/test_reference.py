@@ -1,6 +1,7 @@
 """The reference against two things that share no code with it: torch's SDPA, and the rule written key by key."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -55,8 +56,12 @@ def test_matches_the_rule_written_key_by_key(first_seed):
             spans = step["spans"][request] if step["spans"] else []
             first_key = step["first_key"][request] if step["first_key"] else 0
             words = step["tree"] and step["tree"][row : row + new]
+            mask = case.mask
+            if step["causal"]:
+                causal, count = step["causal"][request], step["sink_tokens"][request]
+                mask = replace(mask, causal=causal, lookahead=None if causal else mask.lookahead, sink_tokens=count)
             for token in range(new):
-                if seen := list(visible_keys(token, new, length, case.mask, spans, first_key, words)):
+                if seen := list(visible_keys(token, new, length, mask, spans, first_key, words)):
                     keys, distances = torch.tensor(seen).T
                     scores = softcap * torch.tanh(scale * q[row + token] @ k[first_row + keys].T / softcap)
                     weights = torch.exp(scores - slopes.double()[:, None] * distances)

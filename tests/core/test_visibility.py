@@ -65,6 +65,27 @@ def test_the_reference_sees_the_right_keys(name):
     assert_probe(make_case([lengths], mask=mask, probe=True, **extras).exact(), means, counts)
 
 
+@pytest.mark.parametrize(
+    ("mask", "flags", "means", "counts"),
+    [
+        (Mask(), [True, False], [1, 1.5, 2, 2, 2, 2], [3, 4, 5, 5, 5, 5]),
+        (Mask(False, lookahead=1), [0, 256], [1.5, 2, 2, 1, 1.5, 2], [4, 5, 5, 3, 4, 5]),
+    ],
+    ids=["bool", "int32"],
+)
+def test_causality_by_request_takes_the_place_of_the_masks(backend, mask, flags, means, counts):
+    case = make_case([(3, 5)] * 2, backend.device, mask=mask, causal=flags, probe=True)
+    for result in (case.run(), case.exact()):
+        assert_probe(result, means, counts)
+
+
+def test_sink_tokens_by_request_take_the_place_of_the_masks(backend):
+    options = {"mask": Mask(window=3, sink_tokens=7), "sink_tokens": [0, 2, 20, 2**63 - 1], "index_dtype": torch.int64}
+    case = make_case([(1, 80)] * 4, backend.device, probe=True, **options)
+    for result in (case.run(), case.exact()):
+        assert_probe(result, [78, 47, 424 / 23, 39.5], [3, 5, 23, 80])
+
+
 def test_a_span_across_tiles(backend):
     out, lse = make_case([(300, 300)], backend.device, spans=[[(10, 266)]], probe=True).run()
     assert_probe((out[9:267], lse[9:267]), [4.5, *[132.5] * 256, 133], [10, *[266] * 256, 267])

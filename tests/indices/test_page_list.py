@@ -190,6 +190,7 @@ def with_entry(value):
         ({"batch": with_entry(-1)}, ValueError, r"page_table\[3, 1\] is -1"),
         ({"batch": with_entry(2**31)}, ValueError, r"page_table\[3, 1\] is 2147483648"),
         ({"batch": example(first_key=indices([0] * 4))}, ValueError, "first_key"),
+        ({"batch": example(sink_tokens=indices([0] * 4))}, ValueError, "sink_tokens"),
         ({"batch": example(spans=indices([[[0, 9]]] * 4)), "window": 6}, ValueError, "spans"),
         ({"page_size": 0}, ValueError, "page_size=0"),
         ({"page_size": 2**63}, ValueError, "page_size="),

@@ -63,6 +63,7 @@ GROWTH = {
     "window-past-the-workspace": lambda n: ([(3 * n, 3 * n)], pf.Mask(window=600), {}),
     "chunk": lambda n: ([(n, n)], pf.Mask(chunk=48), {}),
     "sinks": lambda n: ([(n, n)], pf.Mask(window=32, sink_tokens=4), {}),
+    "by-request": lambda n: ([(n, n)], pf.Mask(False, 32), {"causal": indices([1]), "sink_tokens": indices([4])}),
     "lookahead": lambda n: ([(n, n)], pf.Mask(False, 32, lookahead=20), {}),
     "both-ways-in-chunks": lambda n: ([(n, n)], pf.Mask(False, chunk=64), {}),
     "spans": lambda n: ([(n, n)], pf.Mask(window=32), images(n)),

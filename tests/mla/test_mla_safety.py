@@ -36,6 +36,7 @@ def caller(layer, plan, compiler):
 def test_a_plan_keeps_nothing_of_the_callers(device, options):
     tree = [(2 << token) - 1 for count in (1, 40, 30) for token in range(count)]
     extras = {"first_key": [3] * 3, "spans": [[(20, 60)]] * 3, "tree": tree, "mask": pf.Mask(window=30)}
+    extras |= {"causal": [0] * 3, "sink_tokens": [9] * 3}
     layer = make_layer([(1, 90), (40, 200), (30, 60)], device, **extras)
     hosts = copies(layer.latents.batch)
     plan = layer.plan(**options, **hosts)
@@ -164,13 +165,14 @@ class TestBadValuesOnTheDevice:
             ("seq_lens", 1, 2**20),
             ("seq_lens", 1, -1),
             ("first_key", 1, -1),
+            ("sink_tokens", 1, -1),
             ("spans", (1, 0, 0), 7),
             ("tree", 5, 0),
         ],
     )
     def test_in_the_batch(self, unchecked, name, index, value):
         chains = [(2 << token) - 1 for count in (1, 20, 18) for token in range(count)]
-        extras = {"first_key": [0] * 3, "spans": [[(2, 5)]] * 3, "tree": chains}
+        extras = {"first_key": [0] * 3, "spans": [[(2, 5)]] * 3, "tree": chains, "sink_tokens": [0] * 3}
         layer, exact, hosts = self.layer(unchecked.device, **({name: extras[name]} if name in extras else {}))
         getattr(layer.latents.batch, name)[index] = value
         self.assert_loud(layer, exact, hosts, rf"^{name}(\[1\]| is bad for request 1)")

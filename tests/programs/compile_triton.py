@@ -99,8 +99,9 @@ def launch_packed(format):
 
 
 def launch_everything(model):
-    extras = {"spans": [[(0, 0)]] * 2, "first_key": [0, 0], "tree": [1] * 41} if model == "extras" else {}
-    case = make_case([(1, 5), (40, 40)], **MODELS[model], **extras)
+    extras = {"spans": [[(0, 0)]] * 2, "first_key": [0, 0], "tree": [1] * 41}
+    extras |= {"causal": [True, False], "sink_tokens": [0, 1]}
+    case = make_case([(1, 5), (40, 40)], **MODELS[model], **(extras if model == "extras" else {}))
     out, lse = case.run()
     pf.merge([out, out, out], [lse, lse, lse])
     new = [torch.zeros(1, *side.shape[-2:], dtype=case.q.dtype) for side in (case.cache.k, case.cache.v)]

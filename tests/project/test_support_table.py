@@ -107,6 +107,7 @@ MASKS = {
     "chunk": {"mask": pf.Mask(chunk=8)},
     "lookahead": {"mask": pf.Mask(causal=False, lookahead=2)},
     "spans": {"step": {"spans": torch.tensor([[[2, 9]]]), "first_key": torch.tensor([1])}},
+    "by request": {"step": {"causal": torch.tensor([False]), "sink_tokens": torch.tensor([1])}},
     "tree": {"step": {"tree": 1 << torch.arange(32)}},
     "shard": {"step": {"shard": (0, 2)}},
 }
@@ -132,7 +133,7 @@ ROWS = {
     ),
     "Query heads for each KV head": cases(dense, "heads", HEADS),
     "Query heads over a latent": cases(dense, "heads", HEADS, latent=True, widths=(576, 512), tokens=1),
-    "Masks, spans, trees and shards": {name: partial(dense, **each) for name, each in MASKS.items()},
+    "Masks, also by request, spans, trees and shards": {name: partial(dense, **each) for name, each in MASKS.items()},
     "Sink logits, soft cap, ALiBi, LSE and invariance": {
         name: partial(dense, **each) for name, each in OPTIONS.items()
     },

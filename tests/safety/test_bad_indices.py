@@ -61,6 +61,7 @@ def assert_only_nan(result, request):
         ("page_table", (1, 1), 2**31 - 1),
         ("page_table", (1, 1), 2**32 + 1),
         ("first_key", 1, -40),
+        ("sink_tokens", 1, -(2**32)),
         ("spans", (1, 0, 0), -(2**31)),
         ("spans", (1, 0, 0), 9),
         ("tree", 3, 0b01),
@@ -69,7 +70,7 @@ def assert_only_nan(result, request):
 )
 def test_a_bad_value_is_named_and_spoils_its_request_alone(unchecked, force_splits, name, index, value):
     force_splits(1 + value % 2)
-    extras = {"first_key": [0] * 3, "spans": [[(4, 8)]] * 3, "tree": [0b1, 0b11] * 3}
+    extras = {"first_key": [0] * 3, "spans": [[(4, 8)]] * 3, "tree": [0b1, 0b11] * 3, "sink_tokens": [0] * 3}
     case = three_requests(unchecked.device, index_dtype=torch.int64, **extras)
     result, planned = run_spoilt(case, **{name: (index, value)})
     assert_only_nan(result, 1)

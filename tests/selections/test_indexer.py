@@ -305,6 +305,8 @@ def test_bad_arguments():
         ({"batch": replace(batch, page_table=None)}, "page_table is None"),
         ({"batch": replace(batch, spans=indices([[[0, 4]]]))}, "batch has spans"),
         ({"batch": replace(batch, first_key=indices([1]))}, "batch has first_key"),
+        ({"batch": replace(batch, causal=indices([0]))}, "batch has causal"),
+        ({"batch": replace(batch, sink_tokens=indices([1]))}, "batch has sink_tokens"),
         ({"batch": replace(batch, tree=torch.tensor([1, 3]))}, "batch has tree"),
         ({"batch": replace(batch, shard=(0, 2))}, "batch has shard"),
         ({"k": 0}, "k=0"),

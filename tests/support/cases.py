@@ -103,6 +103,8 @@ def make_case(
     spans=None,
     first_key=None,
     tree=None,
+    causal=None,
+    sink_tokens=None,
     padding=0,
     index_dtype=torch.int32,
     probe=False,
@@ -130,6 +132,8 @@ def make_case(
         "spans": index_tensor(spans),
         "first_key": index_tensor(first_key),
         "tree": index_tensor(tree, torch.int64),
+        "causal": index_tensor(causal, torch.bool if causal and type(causal[0]) is bool else index_dtype),
+        "sink_tokens": index_tensor(sink_tokens),
     }
     batch = pf.Batch(index_tensor(offsets), index_tensor(seq_lens), **extras)
     size = page_size or 1
@@ -209,7 +213,7 @@ def random_step(seed, longest=150):
         span_reach=(sometimes(rng.randint(0, 20)), sometimes(rng.randint(0, 20))),
     )
     starts = [[rng.randint(0, seq_len) for _ in range(3)] for _, seq_len in requests]
-    return {
+    step = {
         "requests": requests,
         "mask": mask,
         "spans": sometimes([[(start, start + rng.choice([0, 5, 40])) for start in row] for row in starts]),
@@ -218,6 +222,11 @@ def random_step(seed, longest=150):
         "padding": rng.choice([0, 0, 1, 7]),
         "seed": seed,
     }
+    by_request = {  # both or neither, since Triton compiles a planner for each set of tensors
+        "causal": [rng.random() < 0.5 for _ in requests],
+        "sink_tokens": [rng.choice([0, 1, 4, length()]) for _ in requests],
+    }
+    return step | (sometimes(by_request) or dict.fromkeys(by_request))
 
 
 def assert_probe(result, means, counts):

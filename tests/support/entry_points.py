@@ -12,7 +12,7 @@ import pagefold as pf
 from pagefold.compat import flash_attn, flash_mla
 
 _SCORING = {"softcap", "alibi_slopes"}
-_BEYOND_A_WINDOW = {"chunk", "sink_tokens", "spans", "first_key", "tree"}
+_BEYOND_A_WINDOW = {"chunk", "sink_tokens", "spans", "first_key", "tree", "causal"}
 _MASK_FIELDS = ("window", "lookahead", "chunk", "sink_tokens")
 
 
@@ -20,7 +20,7 @@ _MASK_FIELDS = ("window", "lookahead", "chunk", "sink_tokens")
 class Entry:
     """`attend(case, out)` writes `out` and returns the LSE in pagefold's conventions. It reads no index value itself.
 
-    `lacks` names what it cannot express: arguments of `make_case`, fields of `Mask`, "ragged" caches, "uneven"
+    `lacks` names what it cannot express: arguments of `make_case`, limits of `Mask`, "ragged" caches, "uneven"
     query lengths, "idle" requests whose pages are garbage, and "page checks".
     """
 
@@ -183,7 +183,7 @@ ENTRIES = {
         Entry("sparse", selected_slots, _SCORING),
         Entry("sparse-plan", selected_plan, _SCORING),
         Entry("merge", merged_shards, {"alibi_slopes", "ragged"}, roundings=3),
-        Entry("page_list", listed_pages, _BEYOND_A_WINDOW | {"ragged", "idle"}),
+        Entry("page_list", listed_pages, _BEYOND_A_WINDOW - {"causal"} | {"ragged", "idle"}),
         Entry("mla-absorbed", mla("absorbed"), _PLAIN_MLA, latent=True),
         # It rounds scaled FP8 keys, for which test_mla.py has a tolerance.
         Entry("mla-expanded", mla("expanded"), _PLAIN_MLA | {"kv_dtype"}, latent=True),

@@ -49,6 +49,7 @@ class Fault(IntEnum):
     Q_ROWS = code_of("q lacks rows that the plan's query_offsets give request {index}: pass a row for every token")
     K_SCALE, V_SCALE, KV_SCALE = _scale("k_scale"), _scale("v_scale"), _scale("kv_scale")
     SLOTS = code_of("slots[{index}] is outside the cache: name one of its slots, or pass -1 to write nothing")
+    SINK_TOKENS = code_of("sink_tokens[{index}] is negative: pass at least 0, which keeps no key")
 
 
 def selection_codes(index: int, lenient: bool) -> tuple[int, int]:

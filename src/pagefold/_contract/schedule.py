@@ -62,7 +62,10 @@ class Hints(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """A mask as distances in keys, each at most MAX_LENGTH, which stands for no limit."""
+    """A mask as distances in keys, each at most MAX_LENGTH, which stands for no limit.
+
+    Beside a step's `causal`, `ahead` is for the requests that are not. Beside its `sink_tokens`, that has no limit.
+    """
 
     back: Size
     ahead: Size
@@ -81,6 +84,8 @@ class Step(NamedTuple):
     spans: Tensor | None
     first_key: Tensor | None
     tree: Tensor | None
+    causal: Tensor | None
+    sink_tokens: Tensor | None
     rule: Rule
     shard: tuple[Size, Size] = (0, 1)  # (rank, world): the table holds a request's pages rank, rank + world, ...
 

@@ -14,6 +14,13 @@ from pagefold._core.validate import INDEX_DTYPES
 from pagefold._torch.gate import admit
 from pagefold._torch.private import has_storage
 
+_BY_REQUEST = (
+    ("page_table", INDEX_DTYPES, ("requests", "width")),
+    ("spans", INDEX_DTYPES, ("requests", "spans", "2")),
+    ("first_key", INDEX_DTYPES, ("requests",)),
+    ("causal", (torch.bool, *INDEX_DTYPES), ("requests",)),
+    ("sink_tokens", INDEX_DTYPES, ("requests",)),
+)
 _TREE_REMEDY = (
     "pass int64 [tokens], a word of bits for each. If mask[..., i, j] says that a request's new token i sees its new "
     "token j, the words are (mask.long() << torch.arange(mask.shape[-1], device=mask.device)).sum(-1).flatten()"
@@ -33,6 +40,9 @@ class Batch:
         tree: `[tokens]` int64. Bit `i` says that the token sees its request's `i`-th new token, of at most 64.
         shard: `(rank, world)`. The table holds only pages `rank, rank + world, ...` of each request, and only their
             keys are seen. Lengths and positions still count all keys.
+        causal: `[requests]`, which may be bool. Takes the place of `Mask.causal`. Where it is false or 0, a token sees
+            `Mask.lookahead` later keys, or all.
+        sink_tokens: `[requests]`. Takes the place of `Mask.sink_tokens`.
     """
 
     query_offsets: Tensor
@@ -43,6 +53,8 @@ class Batch:
     first_key: Tensor | None = None
     tree: Tensor | None = None
     shard: tuple[int, int] | None = None
+    causal: Tensor | None = None
+    sink_tokens: Tensor | None = None
 
     def __post_init__(self) -> None:
         self._check_tensors()
@@ -57,13 +69,9 @@ class Batch:
             raise ValueError(f"seq_lens has {requests} entries: pass at most {MAX_LENGTH} requests at a time")
         validate.shape("query_offsets", self.query_offsets, (requests + 1,), "one entry more than seq_lens")
         validate.on_device("query_offsets", self.query_offsets, device, "seq_lens")
-        for name, value, axes in (
-            ("page_table", self.page_table, ("requests", "width")),
-            ("spans", self.spans, ("requests", "spans", "2")),
-            ("first_key", self.first_key, ("requests",)),
-        ):
-            if value is not None:
-                validate.layout(name, value, INDEX_DTYPES, axes)
+        for name, dtypes, axes in _BY_REQUEST:
+            if (value := getattr(self, name)) is not None:
+                validate.layout(name, value, dtypes, axes)
                 validate.shape(name, value, (requests, *value.shape[1:]), "one row for each entry of seq_lens")
                 validate.on_device(name, value, device, "seq_lens")
         if self.spans is not None:
@@ -92,10 +100,12 @@ def signature_of(batch: Batch) -> Hashable:
         return None
     signature: list[object] = ["batch"]
     for name, value in vars(batch).items():
+        if value is None:
+            continue
         if type(value) is Tensor and has_storage(value):
             admit(name, value)
             signature += name, value.shape, value.dtype, value.device
-        elif value is not None and name != "shard":
+        elif name != "shard":
             return None
     return tuple(signature)
 

@@ -9,6 +9,8 @@ from pagefold._core import validate
 class Mask:
     """The visibility rule of one kind of layer. `None` means no limit.
 
+    A `Batch` may give `causal` and `sink_tokens` by request.
+
     Args:
         causal: A token sees no later key, except inside a span.
         window: How many keys a token sees looking back, its own included.

@@ -157,10 +157,20 @@ def _check(q: Tensor, cache: Cache, batch: Batch, mask: Mask) -> tuple[Geometry,
 
 
 def step_of(batch: Batch, mask: Mask) -> Step:
-    tensors = batch.query_offsets, batch.seq_lens, batch.page_table, batch.spans, batch.first_key, batch.tree
-    if is_dynamo_compiling():
-        return Step(*tensors, _rule(mask), batch.shard or (0, 1))
-    return quick(Step, (*tensors, _known_rule(mask), batch.shard or (0, 1)))
+    compiling, causal, sink_tokens = is_dynamo_compiling(), batch.causal, batch.sink_tokens
+    fields = (
+        batch.query_offsets,
+        batch.seq_lens,
+        batch.page_table,
+        batch.spans,
+        batch.first_key,
+        batch.tree,
+        causal,
+        sink_tokens,
+        (_rule if compiling else _known_rule)(mask, causal is not None, sink_tokens is not None),
+        batch.shard or (0, 1),
+    )
+    return Step(*fields) if compiling else quick(Step, fields)
 
 
 def geometry_of(q: Tensor, cache: Cache) -> Geometry:
@@ -215,15 +225,15 @@ def _hint(name: str, value: int | None) -> int | None:
     return value if value is None or (type(value) is int and value >= 0) else validate.integer(name, value, 0)
 
 
-def _rule(mask: Mask) -> Rule:
+def _rule(mask: Mask, causal_by_request: bool, sinks_by_request: bool) -> Rule:
     def bounded(limit: int | None) -> int:
         return MAX_LENGTH if limit is None else min(limit, MAX_LENGTH)
 
     return Rule(
         back=bounded(None if mask.window is None else mask.window - 1),
-        ahead=0 if mask.causal else bounded(mask.lookahead),
+        ahead=0 if mask.causal and not causal_by_request else bounded(mask.lookahead),
         chunk=0 if mask.chunk is None else bounded(mask.chunk),
-        sink_tokens=bounded(mask.sink_tokens),
+        sink_tokens=bounded(None if sinks_by_request else mask.sink_tokens),
         span_back=bounded(mask.span_reach[0]),
         span_ahead=bounded(mask.span_reach[1]),
     )

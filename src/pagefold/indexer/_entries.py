@@ -12,9 +12,8 @@ def table_of(call: str, batch: Batch, honours: tuple[str, ...] = ()) -> Tensor:
     review(batch)
     if batch.page_table is None:
         raise ValueError(f"page_table is None but {call} reads pages: give the Batch a table")
-    given = {"spans": batch.spans, "first_key": batch.first_key, "tree": batch.tree, "shard": batch.shard}
-    for name, value in given.items():
-        if value is not None and name not in honours:
+    for name in ("spans", "first_key", "tree", "shard", "causal", "sink_tokens"):
+        if getattr(batch, name) is not None and name not in honours:
             raise ValueError(f"batch has {name}, which {call} does not take: pass it a Batch without")
     return batch.page_table
 

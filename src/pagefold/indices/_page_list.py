@@ -56,9 +56,12 @@ def page_list(
         raise ValueError(f"spans may reach beyond window={window}: list all pages, or use window_slots")
     if batch.first_key is not None:
         raise ValueError("first_key is given, but a page list cannot hide keys: leave it out, or use window_slots")
+    if batch.sink_tokens is not None:
+        raise ValueError("sink_tokens is given, but a page list has no gaps: leave it out, or use window_slots")
     if out is not None and not isinstance(out, PageList):
         raise TypeError(f"out is a {type(out).__name__}: pass an earlier result of page_list")
-    if batch.spans is not None or batch.tree is not None:  # the others are checked as they are passed on
+    # These change no request's pages. The others are checked as they are passed on.
+    if batch.spans is not None or batch.tree is not None or batch.causal is not None:
         review(batch)
     offsets, table = batch.query_offsets, batch.page_table
     new = _list_pages(offsets, batch.seq_lens, table, page_size, window, num_decodes, shared_prefix, *out or ())

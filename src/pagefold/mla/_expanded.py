@@ -184,7 +184,10 @@ def _as_requests(batch: Batch, sound: Tensor | None, cutter: Cutter, pieces: lis
         first_key = (first_key - gaps).clamp(min=cutter.sinks).minimum(first_key)
     offsets = upload(torch.tensor([0, *(each.stop - first for each in pieces)], device="cpu"), device)
     tree = None if batch.tree is None else batch.tree[first : pieces[-1].stop].clone()
-    return Batch(offsets, lengths - gaps, spans=spans, first_key=first_key, tree=tree), gaps
+    causal = None if batch.causal is None else batch.causal[request]
+    sinks = None if batch.sink_tokens is None else batch.sink_tokens[request].clamp(min=0)
+    lengths = lengths - gaps
+    return Batch(offsets, lengths, spans=spans, first_key=first_key, tree=tree, causal=causal, sink_tokens=sinks), gaps
 
 
 def _gather(cache: Cache, pages: Tensor, latents: Tensor) -> None:

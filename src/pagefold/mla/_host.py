@@ -12,6 +12,9 @@ from pagefold._core import validate
 from pagefold._core.validate import INDEX_DTYPES
 from pagefold.mla._pieces import Request
 
+_FACTS = ("first_key", "causal", "sink_tokens")  # in the order of `Request`
+_READ_BACK = (*_FACTS, "spans")
+
 
 def host_view(
     step: Step, tokens: int, page_size: int, offsets: Tensor | None, seq_lens: Tensor | None
@@ -22,20 +25,22 @@ def host_view(
     """
     if (offsets is None) != (seq_lens is None):
         raise ValueError("only one of query_offsets_cpu and seq_lens_cpu is given: pass both, or neither")
-    known = step._replace(spans=None, first_key=None, tree=None)  # of the table, a check reads only the shape
+    known = step._replace(tree=None, **dict.fromkeys(_READ_BACK))  # of the table, a check reads only the shape
     if offsets is not None and seq_lens is not None:
         _check_copies(step, offsets, seq_lens)
         known = known._replace(query_offsets=offsets, seq_lens=seq_lens)
         check_step(known, tokens, page_size)
     if offsets is None or dispatch.checks_values(step.seq_lens.device):
         offsets, seq_lens = torch.cat([step.query_offsets, step.seq_lens]).cpu().tensor_split([len(step.query_offsets)])
-        spans, first_key = (None if each is None else each.cpu() for each in (step.spans, step.first_key))
-        known = known._replace(query_offsets=offsets, seq_lens=seq_lens, spans=spans, first_key=first_key)
+        read = {name: each.cpu() for name in _READ_BACK if (each := getattr(step, name)) is not None}
+        known = known._replace(query_offsets=offsets, seq_lens=seq_lens, **read)
         check_step(known, tokens, page_size)
 
     starts, lengths = known.query_offsets.tolist(), known.seq_lens.tolist()
     facts = [starts, map(operator.sub, starts[1:], starts), lengths]
-    facts.append([0] * len(lengths) if known.first_key is None else known.first_key.tolist())
+    for name in _FACTS:
+        given = getattr(known, name)
+        facts.append([Request._field_defaults[name]] * len(lengths) if given is None else given.tolist())
     if known.spans is not None:
         facts.append(_longest_spans(known.spans, known.seq_lens, known.query_offsets.diff()))
     return known.query_offsets, known.seq_lens, [*map(Request, *facts)]

@@ -22,6 +22,8 @@ class Request(NamedTuple):
     queries: int
     keys: int  # an upper bound, but exact beside a `first_key`
     first_key: int = 0
+    causal: int = 0  # by the batch's own flag
+    sink_tokens: int = MAX_LENGTH  # likewise
     longest_span: int = MAX_LENGTH  # of those that hold a new token
 
 
@@ -37,12 +39,13 @@ class Piece(NamedTuple):
 class Cutter:
     """For a workspace of `pages` of `page_size`."""
 
-    def __init__(self, step: Step, page_size: int, pages: int) -> None:
+    def __init__(self, step: Step, requests: list[Request], page_size: int, pages: int) -> None:
         self._step, self._page_size = step, page_size
         self.round = page_size * step.shard[1]  # the positions from one of the shard's pages to its next
         self._room = pages * self.round
         # A gap starts after `sinks`, and is a multiple of `unit`: later keys keep their places in pages and chunks.
-        self.sinks = -(-step.rule.sink_tokens // self.round) * self.round
+        most = min(step.rule.sink_tokens, max((each.sink_tokens for each in requests), default=0))
+        self.sinks = -(-most // self.round) * self.round
         self._unit = min(math.lcm(self.round, step.rule.chunk or 1), 2 * MAX_LENGTH)
 
     def pages_of(self, keys: int) -> int:
@@ -51,13 +54,14 @@ class Cutter:
 
     def keys_seen(self, request: Request) -> float:
         """By the average token in this shard, roughly."""
-        (back, ahead), keys = self._reach(0), max(request.keys - request.first_key, 0)
+        (back, ahead), keys = self._reach(request, 0), max(request.keys - request.first_key, 0)
         to_its_end = keys - (min(request.queries, keys) - 1) / 2 + ahead
-        return min(keys, to_its_end, self._step.rule.sink_tokens + back + 1 + ahead) / self._step.shard[1]
+        sinks = min(self._step.rule.sink_tokens, request.sink_tokens)
+        return min(keys, to_its_end, sinks + back + 1 + ahead) / self._step.shard[1]
 
     def cut(self, index: int, request: Request) -> list[Piece]:
-        first_row, queries, keys, first_key, longest_span = request
-        back, ahead = self._reach(0 if self._step.spans is None else longest_span)
+        first_row, queries, keys, first_key, _, _, longest_span = request
+        back, ahead = self._reach(request, 0 if self._step.spans is None else longest_span)
         back = min(back, max(keys - first_key, 0))
         spare = self.sinks + self._unit - 1  # the most keys that a piece holds besides
         # As many tokens as fill the workspace, but enough that neighbours share at most a third of their keys.
@@ -77,9 +81,9 @@ class Cutter:
         """For pieces whose tokens see no key between the sink tokens and this position."""
         return torch.div((first_seen - self.sinks).clamp(min=0), self._unit, rounding_mode="floor") * self._unit
 
-    def _reach(self, longest_span: int) -> tuple[int, int]:
+    def _reach(self, request: Request, longest_span: int) -> tuple[int, int]:
         """How far a token may look back and ahead."""
         rule = self._step.rule
         in_chunk, in_span = (rule.chunk or MAX_LENGTH) - 1, longest_span - 1
         back = max(min(rule.back, in_chunk), min(rule.span_back, in_span))
-        return back, max(min(rule.ahead, in_chunk), min(rule.span_ahead, in_span))
+        return back, max(min(0 if request.causal else rule.ahead, in_chunk), min(rule.span_ahead, in_span))

@@ -116,7 +116,7 @@ def _by_lengths(
     pieces: list[list[Piece]] = []  # of each request: none if it is absorbed
     if form != "absorbed":
         workspace = Workspace.within(workspace_bytes, layer, world)
-        cutter = Cutter(step, workspace.page_size, workspace.pages)
+        cutter = Cutter(step, requests, workspace.page_size, workspace.pages)
         pieces = [_pieces_of(layer, cutter, workspace.page_size, form, *each) for each in enumerate(requests)]
     if not any(pieces):
         return _all_absorbed(layer, tokens, cache, batch, mask, requests, reuse)

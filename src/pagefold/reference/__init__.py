@@ -46,6 +46,8 @@ def attention(
         raise ValueError(f"query_offsets is {batch.query_offsets}: it must rise from 0 to at most q's {len(q)} rows")
     if min(seq_lens, default=0) < 0:
         raise ValueError(f"seq_lens is {batch.seq_lens}: pass no negative length")
+    if batch.sink_tokens is not None and (batch.sink_tokens < 0).any():
+        raise ValueError(f"sink_tokens is {batch.sink_tokens}: pass no negative count")
 
     out = q.new_zeros((len(q), geometry.heads, geometry.value_dim), dtype=torch.float64)
     lse = q.new_full((len(q), geometry.heads), -torch.inf, dtype=torch.float64)
@@ -112,13 +114,15 @@ def _visibility(
     def within(steps: Tensor, limit: int | None) -> Tensor:
         return steps <= (_NEVER if limit is None else min(limit, _NEVER))
 
+    causal = mask.causal if batch.causal is None else bool(batch.causal[request])
+    sink_tokens = mask.sink_tokens if batch.sink_tokens is None else int(batch.sink_tokens[request])
     behind = within(distance + 1, mask.window)
-    ahead = within(-distance, 0 if mask.causal else mask.lookahead)
+    ahead = within(-distance, 0 if causal else mask.lookahead)
     if mask.chunk is not None:
         chunk = min(mask.chunk, _NEVER)
         same_chunk = position // chunk == key // chunk
         behind, ahead = behind & same_chunk, ahead & same_chunk
-    behind |= within(key + 1, mask.sink_tokens)
+    behind |= within(key + 1, sink_tokens)
     for start, end in [] if batch.spans is None else batch.spans[request].tolist():
         same_span = (start <= position) & (position < end) & (start <= key) & (key < end)
         behind |= same_span & within(distance, mask.span_reach[0])

@@ -96,7 +96,7 @@ def slots(values: Tensor) -> Fields:
 
 
 def step(batch: Step, tokens: int, page_size: int | None, own_table: Tensor | None = None) -> Fields:
-    offsets, seq_lens, table, spans, first_key, tree, rule, shard = batch
+    offsets, seq_lens, table, spans, first_key, tree, causal, sink_tokens, rule, shard = batch
     return (
         tokens,
         page_size or 0,
@@ -106,6 +106,8 @@ def step(batch: Step, tokens: int, page_size: int | None, own_table: Tensor | No
         *(_NO_TABLE if table is None else (table.shape[1], *view(table))),
         *(_NO_SPANS if spans is None else (spans.shape[1], *view(spans))),
         *(_NO_VECTOR if first_key is None else view(first_key)),
+        *(_NO_VECTOR if causal is None else view(causal)),
+        *(_NO_VECTOR if sink_tokens is None else view(sink_tokens)),
         *(_NO_TREE if tree is None else (tree.numel(), *view(tree))),
         *rule,
         *shard,

@@ -10,7 +10,7 @@ from torch import Tensor
 from pagefold._backends import faults, spans
 from pagefold._backends.triton import tuning
 from pagefold._backends.triton.launch import kernel, with_stride
-from pagefold._backends.triton.reach import depth_of, load_index, local_key, reach_of
+from pagefold._backends.triton.reach import depth_of, load_index, local_key, reach_of, rule_of
 from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW, SUMMARY_WORDS
 from pagefold._backends.triton.snapshot import take_snapshot
 from pagefold._contract.schedule import Step
@@ -33,6 +33,7 @@ def write_rows(
     tokens, requests, device = rows.shape[0], step.seq_lens.shape[0], rows.device
     checkers = max(min(requests, tuning.gpu_of(device).processors // 2, SUMMARY_WORDS.value), 1)
     span_count = 0 if step.spans is None else step.spans.shape[1]
+    has_own = step.causal is not None or step.sink_tokens is not None
     _write_rows.launch(
         (checkers + -(-tokens // _TOKENS),),
         rows,
@@ -47,6 +48,7 @@ def write_rows(
         (*strided(step.tree, 1), 0 if step.tree is None else step.tree.shape[0]),
         key_ends,
         (*step.rule,),
+        (*strided(step.causal, 1), *strided(step.sink_tokens, 1)) if has_own else None,
         (*step.shard, page_size or 1),
         TOKENS=_TOKENS,
         enable_fp_fusion=False,
@@ -67,17 +69,17 @@ def _write_rows(
     drafts: tl.tuple,
     key_ends: tl.tensor,
     rule: tl.tuple,
+    own: tl.tuple,  # see `rule_of`
     shard: tl.tuple,
     TOKENS: tl.constexpr,
 ) -> None:
     if tl.program_id(0) < checkers:
-        take_snapshot(checkers, fault_word, demands, (tables, sizes, lengths, given, spans, drafts, rule, shard))
+        take_snapshot(checkers, fault_word, demands, (tables, sizes, lengths, given, spans, drafts, rule, own, shard))
         return
     tokens, requests, search_steps, key_limit = sizes
     offsets, offsets_stride, seq_lens, seq_lens_stride, first_key, first_key_stride = lengths
     tree, tree_stride, tree_len = drafts
     rank, world, page_size = shard
-    _, _, _, sink_tokens, _, _ = rule
     token = (tl.program_id(0) - checkers).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     zero = tl.zeros([TOKENS], tl.int64)
 
@@ -93,7 +95,8 @@ def _write_rows(
     query_len = tl.maximum(end, token + 1) - start
     seq_len = load_index(seq_lens, request, seq_lens_stride, real)
     first = zero if first_key is None else load_index(first_key, request, first_key_stride, real)
-    cached = seq_len - query_len
+    own_rule = rule_of(rule, own, request, real)
+    cached, sink_tokens = seq_len - query_len, own_rule[3]
 
     position = cached + token - start
     word, tree_start = zero, zero + MAX_LENGTH
@@ -103,7 +106,7 @@ def _write_rows(
         position = tl.where(in_tree, cached + depth_of(word), position)
         tree_start = tl.where(in_tree, cached, tree_start)
 
-    back, ahead = reach_of(position, request, real, rule, spans)
+    back, ahead = reach_of(position, request, real, own_rule, spans)
     floor = position - back
     lo = tl.maximum(tl.minimum(floor, tree_start), first)
     hi = tl.minimum(position + ahead + 1, seq_len)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from pagefold._backends.triton.faults import report
-from pagefold._backends.triton.reach import clamped, depth_of, load_given, load_index, local_key, reach_of
+from pagefold._backends.triton.reach import clamped, depth_of, load_given, load_index, local_key, reach_of, rule_of
 from pagefold._backends.triton.records import FAULT, MAX_TREE_TOKENS, SUMMARY_WORDS
 
 _REQUESTS = tl.constexpr(16)  # that a program checks at once
@@ -17,11 +17,11 @@ _AT_ONCE = tl.constexpr(1024)
 @triton.jit
 def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step: tl.tuple) -> None:
     """Takes every `programs`-th request. They are at most SUMMARY_WORDS. Without `demands` it only checks."""
-    tables, sizes, lengths, given_spans, spans, drafts, rule, shard = step
+    tables, sizes, lengths, given_spans, spans, drafts, rule, own, shard = step
     own_table, _own_width, table, _row_stride, _stride = tables
     tokens, requests, _search_steps, key_limit = sizes
     offsets, offsets_stride, seq_lens, seq_lens_stride, first_key, first_key_stride = lengths
-    program, sink_tokens = tl.program_id(0), rule[3]
+    program = tl.program_id(0)
     lane, member = tl.arange(0, _AT_ONCE).to(tl.int64), tl.arange(0, _REQUESTS).to(tl.int64)
 
     # Offsets that fall leave no row's owner certain, so every program looks for them.
@@ -43,6 +43,8 @@ def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step
         given_end = load_given(offsets, request + 1, offsets_stride, real)
         first_token, seq_len = load_index(offsets, request, offsets_stride, real), clamped(given_len)
         count, depth, first, fault = clamped(given_end) - first_token, member * 0, member * 0, member * 0
+        sink_tokens = rule_of(rule, own, request, real)[3]
+        fault = tl.where(sink_tokens < 0, FAULT.SINK_TOKENS, fault)
         if drafts[0] is not None:
             bad, depth = _check_tree(drafts, first_token, count, seq_len)
             fault = tl.where(bad, FAULT.TREE, fault)

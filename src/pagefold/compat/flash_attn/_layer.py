@@ -33,7 +33,7 @@ _UNSERVED: dict[str, tuple[tuple[object, ...], str]] = {
     "block_sparse_tensors": ((None,), _FLEX),
     "aux_tensors": ((None,), _FLEX),
     "aux_tensor_leading_dims": ((None,), _FLEX),
-    "dynamic_causal": ((None,), _FLEX),
+    "dynamic_causal": ((None,), "only pagefold.plan takes causality by request, as Batch.causal"),
 }
 
 

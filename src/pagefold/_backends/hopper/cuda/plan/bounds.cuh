@@ -15,6 +15,8 @@ struct Indices {
   }
   DEVICE int length(i64 offset) const { return int(min(max(raw(offset), 0ll), i64{kMaxLength})); }
   DEVICE int operator[](int index) const { return length(index * stride); }
+  // These entries may be bool too.
+  DEVICE bool flag(int index) const { return entry_bytes == 1 ? address[index * stride] : raw(index * stride); }
 };
 
 // `[requests, spans, 2]`.
@@ -40,6 +42,7 @@ struct GivenTable {
 
 struct Step {
   Indices offsets, seq_lens, first_key, tree;
+  Indices causal, own_sinks;  // each request's, in place of the rule's
   Spans given_spans, spans;  // the same, unless there are more than kMostScannedSpans: then as spans.py orders them
   GivenTable table;
   Row* rows;
@@ -51,6 +54,9 @@ struct Step {
   int back, ahead, chunk, sink_tokens, span_back, span_ahead;  // `Rule` of schedule.py
   int rank, world;                                             // the table holds pages rank, rank + world, ...
   int forced_splits;
+
+  DEVICE int ahead_of(int request) const { return causal.address && causal.flag(request) ? 0 : ahead; }
+  DEVICE int sinks_of(int request) const { return own_sinks.address ? own_sinks[request] : sink_tokens; }
 
   // How many of a request's keys below `key` lie in the shard, which is the number that the shard gives to `key`.
   // The map keeps the keys' order, so ranges stay ranges and unions stay whole.
@@ -78,7 +84,7 @@ struct Reach {
 
 // How far a token sees.
 DEVICE Reach reach_of(const Step& step, int request, int position) {
-  Reach reach{step.back, step.ahead};
+  Reach reach{step.back, step.ahead_of(request)};
   if (step.chunk) {
     const int remainder = position % step.chunk;
     const i64 into_chunk = remainder < 0 ? remainder + step.chunk : remainder;
@@ -111,6 +117,7 @@ DEVICE Row bounds_of(const Step& step, int token) {
   const int query_len = max(real ? step.offsets[request + 1] : step.tokens, token + 1) - start;
   const int seq_len = real ? step.seq_lens[request] : 0, cached = seq_len - query_len;
   const int first = real && step.first_key.address ? step.first_key[request] : 0;
+  const int sink_tokens = real ? step.sinks_of(request) : 0;
 
   Row row{real ? request : -1, token - start, query_len, cached + token - start};
   row.tree_start = kMaxLength;
@@ -129,10 +136,10 @@ DEVICE Row bounds_of(const Step& step, int token) {
     const int other = cached + __popcll(word_of(start + bit)) - 1;
     const int key = step.local_key(cached + bit);
     const bool held = step.local_key(cached + bit + 1) > key;
-    if (held && cached + bit >= first && (other >= floor || other < step.sink_tokens))
+    if (held && cached + bit >= first && (other >= floor || other < sink_tokens))
       row.tree |= (word_of(token) >> bit & 1) << (key - row.tree_start);
   }
-  const int sink_lo = step.local_key(first), sink_hi = min(lo, step.local_key(step.sink_tokens));
+  const int sink_lo = step.local_key(first), sink_hi = min(lo, step.local_key(sink_tokens));
   const bool sees_sinks = sink_lo < sink_hi && lo <= hi;
   if (sees_sinks) row.sink_lo = sink_lo, row.sink_hi = sink_hi;
   if (sees_sinks || lo < hi) row.lo = lo, row.hi = hi;

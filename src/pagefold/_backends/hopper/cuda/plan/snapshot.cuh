@@ -61,12 +61,14 @@ DEVICE int snapshot_request(const Step& step, int request, Team team) {
     const i64 opens = step.given_spans.raw(request, span, 0), closes = step.given_spans.raw(request, span, 1);
     bad_spans |= opens > closes || (opens < 0 && opens != closes);
   }
+  const bool bad_sinks = step.own_sinks.address && step.own_sinks.raw(request * step.own_sinks.stride) < 0;
   const int keys = step.local_key(seq_len);
   const int fault = given_end > step.tokens                         ? Fault::kQueryOffsets
                     : given_len != seq_len || keys > step.key_limit ? Fault::kSeqLens
                     : given_first < 0                               ? Fault::kFirstKey
                     : bad_spans                                     ? Fault::kSpans
                     : bad_tree                                      ? Fault::kTree
+                    : bad_sinks                                     ? Fault::kSinkTokens
                                                                     : 0;
   if (fault) {  // good requests may read a shared prefix through this one's pages
     if constexpr (kPageSize > 0) copy_pages(step, request, 0, min(keys, step.key_limit), team);
@@ -79,7 +81,7 @@ DEVICE int snapshot_request(const Step& step, int request, Team team) {
   const int cached = seq_len - count;
   const i64 floor = cached + depth - reach_of(step, request, cached + depth).back;
   const int lo = int(max(min(floor, i64{cached}), i64{first}));
-  const int sinks_end = min(step.sink_tokens, lo);
+  const int sinks_end = min(step.sinks_of(request), lo);
   const u32 pages = max(copy_pages(step, request, step.local_key(first), step.local_key(sinks_end), team),
                         copy_pages(step, request, step.local_key(lo), keys, team));
   return pages >> 31 ? -Fault::kPageTable : int(pages);
