@@ -67,6 +67,17 @@ def test_a_graph_of_a_whole_step_follows_new_lengths(monkeypatch, hints, check):
         assert_probe(replayed(graph, result), means, seq_lens)
 
 
+def test_a_graph_follows_each_requests_causality_and_sink_tokens():
+    options = {"mask": pf.Mask(window=40), "causal": [False] * 3, "sink_tokens": [300] * 3}
+    case = make_case([(1, 300), (5, 300), (150, 300)], "cuda", **options)
+    plan = case.plan()
+    graph, result = captured(lambda: case.run(case.plan(reuse=plan)))
+    for causal, sink_tokens in (([1, 1, 0], [0, 17, 100]), ([0, 0, 1], [200, 0, 1])):
+        case.batch.causal.copy_(indices(causal))
+        case.batch.sink_tokens.copy_(indices(sink_tokens))
+        case.check(replayed(graph, result))
+
+
 def test_a_graph_follows_a_new_mix_of_prefill_and_decode():
     case = make_case([(1, 300)] * 4, "cuda", padding=196)
     case.q.normal_()

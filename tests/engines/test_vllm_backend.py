@@ -51,7 +51,8 @@ def common_metadata(vllm, case, **changes):
         "max_seq_len": int(batch.seq_lens.max()),
         "block_table_tensor": table,
         "slot_mapping": torch.full((len(case.q),), -1, device=case.q.device),
-        "causal": case.mask.causal,
+        "causal": case.mask.causal if batch.causal is None else batch.causal,
+        "rswa_prefix_lens": batch.sink_tokens,
         "mm_req_doc_ranges": ranges,
     }
     return vllm.interface.CommonAttentionMetadata(**values | changes)
@@ -66,13 +67,14 @@ class Runner:
         self.vllm, self.device, k, v = vllm, case.q.device, case.cache.k, case.cache.v
         (_, heads, dim), kv_heads, options = case.q.shape, k.shape[-2], case.options
         backend, slopes = vllm.dense.PagefoldBackend, options.get("alibi_slopes")
+        window, rswa = (case.mask.window, None) if case.batch.sink_tokens is None else (None, case.mask.window)
         impl = backend.get_impl_cls()(
             heads,
             dim,
             options.get("scale", dim**-0.5),
             kv_heads,
             None if slopes is None else slopes.tolist(),
-            case.mask.window,
+            window,
             dict(zip(FP8, ("fp8", "fp8_e5m2"), strict=True)).get(k.dtype, "auto"),
             options.get("softcap", 0),
             attn_type,
@@ -106,7 +108,7 @@ class Runner:
             max_cudagraph_capture_size=graph_tokens,
         )
         config = SimpleNamespace(compilation_config=compilation, scheduler_config=SimpleNamespace(max_num_seqs=4))
-        config.model_config, config.speculative_config = SimpleNamespace(is_mm_prefix_lm=False), None
+        config.model_config, config.speculative_config = SimpleNamespace(is_mm_prefix_lm=False, rswa_window=rswa), None
         spec = SimpleNamespace(block_size=16, dcp_sharded=True)
         self.builder = backend.get_builder_cls()(spec, ["layer"], config, self.device)
 
@@ -155,6 +157,9 @@ FEATURES = {
     "images within the window": {"mask": pf.Mask(window=8, span_reach=(0, None)), "spans": IMAGES},
     "not causal": {"mask": pf.Mask(False)},
     "a window both ways": {"mask": pf.Mask(False, 9, lookahead=8)},
+    "causal by request": {"causal": [True, False, True, False]},
+    "causal by request in a window": {"mask": pf.Mask(False, 9, lookahead=8), "causal": [0, 1, 0, 0]},
+    "R-SWA": {"mask": pf.Mask(window=8), "sink_tokens": [17, 5, 40, 90]},
 }
 
 
@@ -294,6 +299,38 @@ def test_a_captured_graph_plans_each_step_itself(vllm, gpu_backend):
     steps = [(4, 4)] * 4, [(1, 150), (9, 30), (0, 0), (6, 6)], [(4, 70), (4, 9), (4, 4), (4, 100)]
     dummy, *cases = (make_case(requests, "cuda", seed=seed) for seed, requests in enumerate(steps))
     check_replays(Runner(vllm, dummy, graph_tokens=64, images=False), dummy, cases)
+
+
+@pytest.mark.parametrize("images", [False, True], ids=["planned in the graph", "planned ahead"])
+def test_a_graph_follows_each_requests_causality_and_prompt(vllm, device, images):
+    """The flags lie in a lasting buffer. Prompt lengths are absent at the capture, and later lack the padding's."""
+    options = {"mask": pf.Mask(window=8), "causal": [False, True, False, False], "sink_tokens": [17, 5, 40, 0]}
+    case = make_case([(4, 70), (4, 37), (4, 130), (0, 0)], device, poison=1.0, **options)
+    runner, flags = Runner(vllm, case, graph_tokens=64, images=images), ~case.batch.causal
+    runner.write(case)
+    dummy = runner.step(case, causal=flags, rswa_prefix_lens=None, seq_lens=(lengths := case.batch.seq_lens * 0))
+    replay = capture(runner, case.q, runner.builder.build_for_cudagraph_capture(dummy))
+    flags.logical_not_()
+    lengths.copy_(case.batch.seq_lens)
+    prompt_lens = case.batch.sink_tokens[:3].cpu().clone()
+    runner.builder.build(0, runner.step(case, causal=flags, rswa_prefix_lens=prompt_lens))
+    prompt_lens.zero_()
+    check(case, replay())
+
+
+def test_under_rswa_a_step_without_prompt_lengths_sees_all_keys(vllm):
+    case = make_case(MIXED, mask=pf.Mask(window=8), sink_tokens=[200] * 4)
+    runner = Runner(vllm, case)
+    runner.write(case)
+    check(case, runner.forward(case.q, runner.builder.build(0, runner.step(case, rswa_prefix_lens=None))))
+
+
+@pytest.mark.parametrize("other", ["window", "attention_chunk_size", "attn_type"])
+def test_rswa_is_refused_beside_another_limit(vllm, other):
+    runner = Runner(vllm, case := make_case(MIXED, **FEATURES["R-SWA"]))
+    setattr(runner.layer.impl if other == "window" else runner.layer, other, 32)
+    with pytest.raises(ValueError, match="has R-SWA beside another window, chunks or cross attention"):
+        runner.builder.build(0, runner.step(case))
 
 
 def test_a_step_is_planned_once_and_only_if_a_layer_runs(vllm, monkeypatch):
@@ -492,8 +529,6 @@ def test_refusals(vllm):
     with pytest.raises(ValueError, match="has no kv_cache_dtype=nvfp4"):
         vllm.dense.PagefoldImpl(8, 64, 0.1, 2, None, None, "nvfp4")
     runner = Runner(vllm, case)
-    with pytest.raises(ValueError, match="causal differs from request to request"):
-        runner.builder.build(0, runner.step(case, causal=indices([1, 0, 1, 1])))
     with pytest.raises(ValueError, match="sets mm_prefix_range after"):
         runner.builder.build(0, runner.step(case)).mm_prefix_range = {0: [(1, 5)]}
     with pytest.raises(ValueError, match="output_scale is given"):

@@ -1,6 +1,7 @@
 """Whole models in the real vLLM, with PAGEFOLD_VLLM=1, against transformers in float32."""
 
 import contextlib
+import functools
 import gc
 import json
 import random
@@ -169,6 +170,26 @@ def test_without_the_variable_vllm_runs_its_own_kernel(save, tmp_path, calls):
         ((tokens, logprobs, _),) = generate(llm, [prompt])
     assert_logprobs(model, prompt, tokens, logprobs)
     assert not calls
+
+
+def test_a_window_beside_the_whole_prompt(save, tmp_path):
+    """R-SWA, in the decoder of Unlimited-OCR, whose dense layers are Llama's. vLLM frees the pages in between."""
+    from vllm import SamplingParams
+
+    window, steps = 8, 40
+    extras = {"architectures": ["DeepseekForCausalLM"], "n_routed_experts": 4, "rswa_window": window}
+    extras |= {"qk_nope_head_dim": 0, "qk_rope_head_dim": 0, "first_k_dense_replace": 2}
+    model = save("LlamaForCausalLM", extras, **TINY)
+    inspect_here("DeepseekForCausalLM")
+    prompts = random_prompts(5, 170, 33)
+    sampling = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False, logprobs=0)
+    with engine(tmp_path, enable_prefix_caching=False) as llm:
+        results = llm.generate(prompts, sampling, use_tqdm=False)
+    for prompt, (output,) in zip(prompts, (result.outputs for result in results), strict=True):
+        key = torch.arange(len(prompt) + steps)
+        seen = (key <= key[:, None]) & ((key < len(prompt)) | (key[:, None] - key < window))
+        masked = functools.partial(model, attention_mask=torch.where(seen, 0.0, -torch.inf)[None, None])
+        assert_logprobs(masked, prompt, output.token_ids, [step.popitem()[1].logprob for step in output.logprobs])
 
 
 @pytest.mark.parametrize("one_group", [False, True], ids=["pages freed", "one group"])

@@ -92,7 +92,7 @@ class TestInVllm:
             ({"use_mla": True, "head_size": 576, "use_pcp": True}, "PCP"),
             ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse"),
             ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
-            ({"use_rswa": True}, "R-SWA"),
+            ({"use_mla": True, "head_size": 576, "use_rswa": True}, "R-SWA"),
             ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"),
             ({"kv_cache_dtype": "float16"}, "kv_cache_dtype=float16 is neither"),
             ({"head_size": 640}, "head_size"),

@@ -51,7 +51,7 @@ class TestALaterRelease:
         return edited
 
     def test_it_is_served_if_only_other_things_changed(self, judge):
-        judge(BACKEND, "def supports_rswa(cls)", "def has_rswa(cls, strictly=False)")
+        judge(BACKEND, "def supports_kv_connector(cls)", "def has_connector(cls, strictly=False)")
 
     @pytest.mark.parametrize(
         ("file", "old", "new", "said"),

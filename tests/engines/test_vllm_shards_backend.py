@@ -81,8 +81,9 @@ def deal(case, rank, run):
         (1, 0, {}),
         (4, 64, {"scale": 0.3, "softcap": 2.0, "sink_logits": torch.linspace(-1, 3, 8)}),
         (16, 0, {"mask": pf.Mask(False), "dims": (96, 64)}),
+        (1, 0, {"causal": [1, 0, 1, 0, 1, 0]}),
     ],
-    ids=["plain", "scoring", "not causal"],
+    ids=["plain", "scoring", "not causal", "causal by request"],
 )
 def test_the_ranks_together_match_the_reference(group, device, run, graph_tokens, feature):
     requests, interface = [*MIXED, (1, 2), (0, 0)], group.vllm  # rank 1 has no cached key of the fifth
@@ -115,6 +116,7 @@ def test_a_cache_that_every_rank_has_whole_is_attended_as_usual(group):
     ("feature", "layer", "cause"),
     [
         ({"mask": pf.Mask(window=20)}, {}, "a window"),
+        ({"mask": pf.Mask(window=20), "sink_tokens": [3] * 4}, {}, "R-SWA"),
         ({"spans": IMAGES}, {}, "spans"),
         ({"alibi_slopes": torch.linspace(0.01, 0.5, 8)}, {}, "ALiBi"),
         ({"heads": (8, 2)}, {}, "several KV heads on a rank"),

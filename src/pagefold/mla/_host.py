@@ -13,7 +13,6 @@ from pagefold._core.validate import INDEX_DTYPES
 from pagefold.mla._pieces import Request
 
 _FACTS = ("first_key", "causal", "sink_tokens")  # in the order of `Request`
-_READ_BACK = (*_FACTS, "spans")
 
 
 def host_view(
@@ -25,14 +24,15 @@ def host_view(
     """
     if (offsets is None) != (seq_lens is None):
         raise ValueError("only one of query_offsets_cpu and seq_lens_cpu is given: pass both, or neither")
-    known = step._replace(tree=None, **dict.fromkeys(_READ_BACK))  # of the table, a check reads only the shape
+    # Of the table, a check reads only the shape.
+    known = step._replace(spans=None, first_key=None, tree=None, causal=None, sink_tokens=None)
     if offsets is not None and seq_lens is not None:
         _check_copies(step, offsets, seq_lens)
         known = known._replace(query_offsets=offsets, seq_lens=seq_lens)
         check_step(known, tokens, page_size)
     if offsets is None or dispatch.checks_values(step.seq_lens.device):
         offsets, seq_lens = torch.cat([step.query_offsets, step.seq_lens]).cpu().tensor_split([len(step.query_offsets)])
-        read = {name: each.cpu() for name in _READ_BACK if (each := getattr(step, name)) is not None}
+        read = {name: each.cpu() for name in (*_FACTS, "spans") if (each := getattr(step, name)) is not None}
         known = known._replace(query_offsets=offsets, seq_lens=seq_lens, **read)
         check_step(known, tokens, page_size)
 

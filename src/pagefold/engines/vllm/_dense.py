@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from vllm.v1.attention.backend import (
 )
 
 import pagefold as pf
-from pagefold._contract.limits import MAX_VALUE_DIM
+from pagefold._contract.limits import MAX_LENGTH, MAX_VALUE_DIM
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
 from pagefold.engines.vllm._planner import Deferred, Planner
-from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality
+from pagefold.engines.vllm._refusals import REMEDY
 from pagefold.engines.vllm._rehearsal import release
 from pagefold.engines.vllm._shards import ShardPlanner, ShardPlans, parts_of
 
@@ -56,7 +56,7 @@ class PagefoldBackend(PageSupport, AttentionBackend):
         return attn_type in tuple(AttentionType)
 
     supports_sink = supports_sliding_window = supports_mm_prefix = staticmethod(lambda: True)
-    supports_non_causal = supports_per_head_quant_scales = staticmethod(lambda: True)
+    supports_non_causal = supports_rswa = supports_per_head_quant_scales = staticmethod(lambda: True)
 
     # A model that picks a DiffKV backend gets this one, and calls these. The width of values is read from its layers.
     is_supported_on_current_device = staticmethod(lambda **_: True)
@@ -83,7 +83,7 @@ class PagefoldMetadata:
 
     num_actual_tokens: int
     slot_mapping: Tensor  # vLLM's cross attention writes to these
-    causal: bool  # vLLM's DFlash drafter asks
+    causal: bool | Tensor  # vLLM's DFlash drafter asks
     plans: dict[Kind, Deferred[pf.Plan | ShardPlans]]
     builder: "PagefoldBuilder"
     step: CommonAttentionMetadata
@@ -108,6 +108,11 @@ class PagefoldBuilder(AttentionMetadataBuilder):
         self._layers = vllm_config.compilation_config.static_forward_context
         self._cached = self._layers[layer_names[0]].impl.cached
         self._spans_cleared = False
+        # Under R-SWA a token sees its request's prompt, as sink tokens, and this window.
+        self._rswa_window = vllm_config.model_config.rswa_window if self._cached else None
+        self._prompt_lens: Tensor | None = None
+        if self._rswa_window is not None:
+            self._prompt_lens = torch.zeros(vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32, device=device)
         # Neither image spans nor a shard's lengths follow from the buffers that a drafter advances.
         is_sharded = get_dcp_world_size_and_rank(self._cached and kv_cache_spec.dcp_sharded)[0] > 1
         self.supports_draft_decode_metadata_update = not is_sharded and not any(
@@ -125,21 +130,22 @@ class PagefoldBuilder(AttentionMetadataBuilder):
         return {kind: self._planner(kind) for kind in dict.fromkeys(self.kinds.values())}
 
     def _planner(self, kind: Kind) -> Planner | ShardPlanner:
+        layers = [self._layers[name] for name in self.layer_names]
+        if self._rswa_window is not None and (kind.window or not all(map(_is_plain_decoder, layers))):
+            raise ValueError(f"this model has R-SWA beside another window, chunks or cross attention: {REMEDY}")
         world, rank = get_dcp_world_size_and_rank(kind.paged and self.kv_cache_spec.dcp_sharded)
-        if world == 1:
-            return kind.planner(self)
-        return ShardPlanner(self, kind, [self._layers[name] for name in self.layer_names], world, rank)
+        return kind.planner(self) if world == 1 else ShardPlanner(self, kind, layers, world, rank)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PagefoldMetadata:
         """`common_prefix_len` is only a hint for cascade attention: the tables hold the shared pages too."""
         step = copy.copy(common_attn_metadata)  # vLLM goes on to change its fields for other groups
-        refuse_mixed_causality(step)
-        causal = step.causal and self._cached  # an encoder sees both ways, whatever the step says
-        return PagefoldMetadata(
-            step.num_actual_tokens, step.slot_mapping, causal, self._plans(step, causal), self, step
-        )
+        if not self._cached:
+            step.causal = False  # an encoder sees both ways, whatever the step says
+        if self._prompt_lens is not None:
+            _keep_prompt_lens(step, self._prompt_lens)
+        return PagefoldMetadata(step.num_actual_tokens, step.slot_mapping, step.causal, self._plans(step), self, step)
 
     def update_draft_decode_metadata(self, metadata: PagefoldMetadata) -> None:
         """The lengths have grown in place."""
@@ -151,17 +157,20 @@ class PagefoldBuilder(AttentionMetadataBuilder):
         if not self._spans_cleared:
             self._spans_cleared = True
             if any((metadata.mm_prefix_range or {}).values()):
-                metadata.plans = self._plans(metadata.step, metadata.causal)
+                metadata.plans = self._plans(metadata.step)
 
-    def _plans(self, step: CommonAttentionMetadata, causal: bool) -> dict[Kind, Deferred[pf.Plan | ShardPlans]]:
+    def _plans(self, step: CommonAttentionMetadata) -> dict[Kind, Deferred[pf.Plan | ShardPlans]]:
         return {
-            kind: Deferred(functools.partial(self._plan, step, causal, kind), self.device, planner.ahead)
+            kind: Deferred(functools.partial(self._plan, step, kind), self.device, planner.ahead)
             for kind, planner in self._planners.items()
         }
 
-    def _plan(self, step: CommonAttentionMetadata, causal: bool, kind: Kind) -> pf.Plan | ShardPlans:
+    def _plan(self, step: CommonAttentionMetadata, kind: Kind) -> pf.Plan | ShardPlans:
         batch, hints = self._batch(step, kind), (step.max_query_len, step.max_seq_len)
-        plan = self._planners[kind].plan(step.num_actual_tokens, batch, kind.mask(causal), *hints)
+        mask = kind.mask(batch.causal is None and step.causal)
+        if self._rswa_window is not None:
+            mask = replace(mask, window=self._rswa_window)
+        plan = self._planners[kind].plan(step.num_actual_tokens, batch, mask, *hints)
         return kind.report(plan, step.max_query_len) if type(plan) is pf.Plan else plan
 
     def _batch(self, step: CommonAttentionMetadata, kind: Kind) -> pf.Batch:
@@ -170,8 +179,27 @@ class PagefoldBuilder(AttentionMetadataBuilder):
             return pf.Batch(offsets, offsets.diff())
         # A clearing is meant for the full layers, which may share their metadata with windowed ones.
         sees_images = kind.sees_images and (kind.window_limits_images or not self._spans_cleared)
-        table = leading(step.block_table_tensor, step.num_reqs)
-        return pf.Batch(offsets, step.seq_lens, table, spans=_image_spans(step) if sees_images else None)
+        return pf.Batch(
+            offsets,
+            step.seq_lens,
+            leading(step.block_table_tensor, step.num_reqs),
+            spans=_image_spans(step) if sees_images else None,
+            causal=leading(step.causal, step.num_reqs) if isinstance(step.causal, Tensor) else None,
+            sink_tokens=None if self._prompt_lens is None else self._prompt_lens[: step.num_reqs],
+        )
+
+
+def _is_plain_decoder(layer: Any) -> bool:
+    return layer.attn_type == AttentionType.DECODER and not hasattr(layer, "attention_chunk_size")
+
+
+def _keep_prompt_lens(step: CommonAttentionMetadata, lasting: Tensor) -> None:
+    """vLLM's are on the host or new at each step, so no graph may read them. They may lack the requests of padding."""
+    if step.rswa_prefix_lens is None:  # a dummy run or a drafter, which sees all keys
+        lasting.fill_(MAX_LENGTH)
+    else:
+        given = step.rswa_prefix_lens[: step.num_reqs]
+        lasting[: len(given)].copy_(given, non_blocking=True)
 
 
 def _image_spans(step: CommonAttentionMetadata) -> Tensor | None:

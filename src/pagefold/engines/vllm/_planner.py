@@ -1,6 +1,6 @@
 """Plans for vLLM's steps.
 
-A step is planned by the first layer that attends. So a CUDA graph holds a planner of its own size, which reads vLLM's
+A step is planned by the first layer that attends. So a CUDA graph holds a planner of its own size, which reads only
 lasting buffers, and a replay costs the host nothing. Only image spans are made on the host, and must be planned ahead.
 """
 

@@ -51,6 +51,7 @@ class ShardPlanner:
         refuse_sharding(
             {
                 "a window": kind.window,
+                "R-SWA": config.model_config.rswa_window is not None,
                 "image spans": config.model_config.is_mm_prefix_lm,
                 "several KV heads on a rank": kind.kv_heads > 1,
                 "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
@@ -70,9 +71,10 @@ class ShardPlanner:
         cached_lens = (batch.seq_lens - new_lens).clamp_(min=0)  # a request of padding may have a token and no key
         local_lens = get_dcp_local_seq_lens(cached_lens, *self._place, self._parallel.cp_kv_cache_interleave_size)
         shard = pf.Batch(offsets, local_lens, batch.page_table)
+        new = pf.Batch(offsets, new_lens, causal=batch.causal)
         plans = (
             self._cached.plan(tokens, shard, _UNMASKED, max_query_len, max_seq_len),
-            self._new.plan(tokens, pf.Batch(offsets, new_lens), mask, max_query_len, max_query_len),
+            self._new.plan(tokens, new, mask, max_query_len, max_query_len),
         )
         for kind, plan in zip(self._kinds, plans, strict=True):
             kind.report(plan, max_query_len)
