@@ -279,7 +279,7 @@ class Guarded:
         self.view = self._whole[self._inside].movedim(list(range(tensor.ndim)), order).copy_(tensor)
 
     def assert_intact(self):
-        rest = self._whole.clone()
+        rest = self._whole.view(torch.uint8).clone().view(self._whole.dtype)  # a copy of bools would make them 1
         rest[self._inside].view(torch.uint8).fill_(255)
         assert (rest.view(torch.uint8) == 255).all(), "written outside a tensor"
 

@@ -39,7 +39,8 @@ class Program:
         return self.rng.choice([*tensors.items()])
 
     def overwrite_the_batch(self):
-        self.index_tensor()[1].random_(-9, 99)
+        tensor = self.index_tensor()[1]
+        tensor.logical_not_() if tensor.dtype == torch.bool else tensor.random_(-9, 99)
         self.given = copy.deepcopy(self.step.batch)
 
     def resize_the_batch(self):

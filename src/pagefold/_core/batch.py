@@ -72,7 +72,8 @@ class Batch:
         for name, dtypes, axes in _BY_REQUEST:
             if (value := getattr(self, name)) is not None:
                 validate.layout(name, value, dtypes, axes)
-                validate.shape(name, value, (requests, *value.shape[1:]), "one row for each entry of seq_lens")
+                if value.shape[0] != requests:
+                    validate.shape(name, value, (requests, *value.shape[1:]), "one row for each entry of seq_lens")
                 validate.on_device(name, value, device, "seq_lens")
         if self.spans is not None:
             validate.shape("spans", self.spans, (*self.spans.shape[:2], 2), "a start and an end for each span")

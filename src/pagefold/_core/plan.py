@@ -107,7 +107,10 @@ def plan(
 
     sharded = batch.shard is not None and batch.shard[1] > 1
     if reuse is None:
-        schedule, declined = (compiled_plan if compiling else dispatch).prepare(geometry, needed, Hints(*hints), device)
+        if compiling:
+            schedule, declined = compiled_plan.prepare(geometry, needed, Hints(*hints), device)
+        else:
+            schedule, declined = dispatch.prepare(geometry, needed, quick(Hints, hints), device)
         result = Plan(geometry, needed, device, schedule, declined, sharded)
     else:
         _check_reuse(reuse, geometry, needed, device)
@@ -119,7 +122,7 @@ def plan(
         if schedule.rows.is_cpu:  # where no graph holds its addresses, but another thread's kernel may be reading it
             schedule = schedule.mapped(torch.empty_like)
     if compiling:
-        compiled_plan.fill(PlanCall(schedule, geometry, step_of(batch, mask)))
+        compiled_plan.fill(PlanCall(schedule, geometry, step_of(batch, mask, compiling=True)))
     else:
         dispatch.fill(quick(PlanCall, (schedule, geometry, step_of(batch, mask))))
     result._schedule, result._shard = schedule, batch.shard or (0, 1)
@@ -156,8 +159,8 @@ def _check(q: Tensor, cache: Cache, batch: Batch, mask: Mask) -> tuple[Geometry,
     return geometry, Capacity(tokens, seq_lens.shape[0], 0 if table is None else table.shape[1]), seq_lens.device
 
 
-def step_of(batch: Batch, mask: Mask) -> Step:
-    compiling, causal, sink_tokens = is_dynamo_compiling(), batch.causal, batch.sink_tokens
+def step_of(batch: Batch, mask: Mask, compiling: bool = False) -> Step:
+    causal, sink_tokens = batch.causal, batch.sink_tokens
     fields = (
         batch.query_offsets,
         batch.seq_lens,
