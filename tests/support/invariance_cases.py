@@ -34,7 +34,7 @@ def check_each_request_alone(case):
         cache = replace(case.cache, k=k, v=v)
     for request in range(len(table)):
         rows = slice(offsets[request], offsets[request + 1])
-        own = {name: getattr(case.batch, name) for name in ("spans", "first_key")}
+        own = {name: getattr(case.batch, name) for name in ("spans", "first_key", "causal", "sink_tokens")}
         batch = pf.Batch(
             indices([0, rows.stop - rows.start], table.device),
             case.batch.seq_lens[request : request + 1],
