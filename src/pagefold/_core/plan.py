@@ -107,7 +107,10 @@ def plan(
 
     sharded = batch.shard is not None and batch.shard[1] > 1
     if reuse is None:
-        schedule, declined = (compiled_plan if compiling else dispatch).prepare(geometry, needed, Hints(*hints), device)
+        if compiling:
+            schedule, declined = compiled_plan.prepare(geometry, needed, Hints(*hints), device)
+        else:
+            schedule, declined = dispatch.prepare(geometry, needed, quick(Hints, hints), device)
         result = Plan(geometry, needed, device, schedule, declined, sharded)
     else:
         _check_reuse(reuse, geometry, needed, device)
@@ -119,7 +122,7 @@ def plan(
         if schedule.rows.is_cpu:  # where no graph holds its addresses, but another thread's kernel may be reading it
             schedule = schedule.mapped(torch.empty_like)
     if compiling:
-        compiled_plan.fill(PlanCall(schedule, geometry, step_of(batch, mask)))
+        compiled_plan.fill(PlanCall(schedule, geometry, step_of(batch, mask, compiling=True)))
     else:
         dispatch.fill(quick(PlanCall, (schedule, geometry, step_of(batch, mask))))
     result._schedule, result._shard = schedule, batch.shard or (0, 1)
@@ -156,11 +159,21 @@ def _check(q: Tensor, cache: Cache, batch: Batch, mask: Mask) -> tuple[Geometry,
     return geometry, Capacity(tokens, seq_lens.shape[0], 0 if table is None else table.shape[1]), seq_lens.device
 
 
-def step_of(batch: Batch, mask: Mask) -> Step:
-    tensors = batch.query_offsets, batch.seq_lens, batch.page_table, batch.spans, batch.first_key, batch.tree
-    if is_dynamo_compiling():
-        return Step(*tensors, _rule(mask), batch.shard or (0, 1))
-    return quick(Step, (*tensors, _known_rule(mask), batch.shard or (0, 1)))
+def step_of(batch: Batch, mask: Mask, compiling: bool = False) -> Step:
+    causal, sink_tokens = batch.causal, batch.sink_tokens
+    fields = (
+        batch.query_offsets,
+        batch.seq_lens,
+        batch.page_table,
+        batch.spans,
+        batch.first_key,
+        batch.tree,
+        causal,
+        sink_tokens,
+        (_rule if compiling else _known_rule)(mask, causal is not None, sink_tokens is not None),
+        batch.shard or (0, 1),
+    )
+    return Step(*fields) if compiling else quick(Step, fields)
 
 
 def geometry_of(q: Tensor, cache: Cache) -> Geometry:
@@ -215,15 +228,15 @@ def _hint(name: str, value: int | None) -> int | None:
     return value if value is None or (type(value) is int and value >= 0) else validate.integer(name, value, 0)
 
 
-def _rule(mask: Mask) -> Rule:
+def _rule(mask: Mask, causal_by_request: bool, sinks_by_request: bool) -> Rule:
     def bounded(limit: int | None) -> int:
         return MAX_LENGTH if limit is None else min(limit, MAX_LENGTH)
 
     return Rule(
         back=bounded(None if mask.window is None else mask.window - 1),
-        ahead=0 if mask.causal else bounded(mask.lookahead),
+        ahead=0 if mask.causal and not causal_by_request else bounded(mask.lookahead),
         chunk=0 if mask.chunk is None else bounded(mask.chunk),
-        sink_tokens=bounded(mask.sink_tokens),
+        sink_tokens=bounded(None if sinks_by_request else mask.sink_tokens),
         span_back=bounded(mask.span_reach[0]),
         span_ahead=bounded(mask.span_reach[1]),
     )
