@@ -39,7 +39,7 @@ def changes(old: Interface, new: Interface) -> Iterator[str]:
 
 
 def _members(scope: ast.Module | ast.ClassDef | ast.If, prefix: str = "") -> Iterator[tuple[str, ast.AST]]:
-    """Classes, functions and variables. A class's include what its methods assign to `self`."""
+    """Classes, functions, variables and imported names. A class's include what its methods assign to `self`."""
     for node in ast.walk(scope) if prefix else ():
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
             yield prefix + node.attr, node
@@ -50,6 +50,8 @@ def _members(scope: ast.Module | ast.ClassDef | ast.If, prefix: str = "") -> Ite
             yield from _members(node, f"{prefix}{node.name}.")
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
             yield prefix + node.name, node
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((prefix + (each.asname or each.name), node) for each in node.names)
         elif isinstance(node, ast.AnnAssign | ast.Assign):
             yield prefix + ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0]), node
 

@@ -11,10 +11,13 @@ OLDEST, NEWEST = (0, 32), (0, 36)
 KEEPS_LONG_IMAGES = "v1/attention/backends/utils.py gained compute_mm_prefix_ranges"
 # Before this, a layer's `use_mm_prefix` only repeats the model's configuration.
 LAYERS_CHOOSE_SPANS = "Attention.__init__ gained use_mm_prefix"
+# From this on, DeepSeek-V3.2 writes its indexer's scales on SM100 as four exponent bytes, where pagefold reads a float.
+PACKS_INDEXER_SCALES = "models/deepseek_v32/common/kernels.py gained mqa_logits_use_mx_scales"
 
 # Each change to what interface.toml lists, and the first release to have it. Only the named ones need a branch.
 SINCE = {
     KEEPS_LONG_IMAGES: (0, 33),
+    PACKS_INDEXER_SCALES: (0, 33),
     "MLAAttentionImpl.do_kv_cache_update gained skip_scale": (0, 33),
     "v1/attention/backend.py gained AttentionBackend.supports_head_size_v": (0, 34),
     "Attention.__init__ gained query_pre_quantized": (0, 34),

@@ -28,7 +28,7 @@ _HOOKS = "check_and_update_config update_block_size_for_backend get_attn_backend
 @contextlib.contextmanager
 def plugin_variable(value):
     """vLLM loads its plugins anew with PAGEFOLD_VLLM set so, and is as it was afterwards."""
-    from vllm import plugins
+    from vllm import ModelRegistry, plugins
     from vllm.platforms import current_platform
     from vllm.v1.attention import selector
     from vllm.v1.attention.backends import registry
@@ -40,6 +40,8 @@ def plugin_variable(value):
         patch.setattr(plugins, "plugins_loaded", False)
         patch.setattr(registry, "_ATTN_OVERRIDES", {})
         patch.setattr(prefill_registry, "_MLA_PREFILL_OVERRIDES", {})
+        for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
+            patch.setitem(ModelRegistry.models, name, ModelRegistry.models[name])
         for hook in _HOOKS.split():
             patch.setattr(type(current_platform), hook, getattr(current_platform, hook))
         try:
@@ -60,7 +62,7 @@ def count_calls(monkeypatch):
 
         return call
 
-    for name in ("plan", "append", "attention"):
+    for name in ("plan", "append", "attention", "sparse_attention"):
         monkeypatch.setattr(pf, name, counted(name, getattr(pf, name)))
     return calls
 

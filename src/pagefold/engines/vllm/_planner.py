@@ -45,6 +45,20 @@ def graph_tokens(builder: Any) -> int:
     return compilation.max_cudagraph_capture_size or 0
 
 
+def within_table(
+    batch: pf.Batch, page_size: int, config: Any, tokens: int, max_query_len: int, max_seq_len: int
+) -> pf.Batch:
+    """A dummy run gives a request a key for each token, or one more, whatever the model's length.
+
+    Drafts may pass that length too, and a graph cannot tell at which replay.
+    """
+    if batch.page_table is not None:
+        room = batch.page_table.shape[1] * page_size
+        if max_seq_len > room or max(tokens, max_query_len) >= room or config.speculative_config:
+            return replace(batch, seq_lens=batch.seq_lens.clamp(max=room))
+    return batch
+
+
 class Planner:
     """For one kind of layer. `cache` gives the geometry, and may be on the meta device.
 
@@ -63,12 +77,7 @@ class Planner:
 
     def plan(self, tokens: int, batch: pf.Batch, mask: pf.Mask, max_query_len: int, max_seq_len: int) -> pf.Plan:
         q = self._token.expand(tokens, -1, -1)
-        if batch.page_table is not None:
-            # A dummy run gives a request a key for each token, or one more, whatever the model's length. Drafts may
-            # pass that length too, and a graph cannot tell at which replay.
-            room = batch.page_table.shape[1] * self._cache.k.shape[1]
-            if max_seq_len > room or max(tokens, max_query_len) >= room or self._config.speculative_config:
-                batch = replace(batch, seq_lens=batch.seq_lens.clamp(max=room))
+        batch = within_table(batch, self._cache.k.shape[1], self._config, tokens, max_query_len, max_seq_len)
         if not 0 < tokens <= self._graph_tokens:
             return self._plan(q, self._cache, batch, mask, max_query_len=max_query_len, max_seq_len=max_seq_len)
         if self._captured is None:

@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from vllm import envs
+from vllm import ModelRegistry, envs
+from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
@@ -22,7 +23,10 @@ from pagefold.engines.vllm._rehearsal import rehearse
 _BACKENDS = {
     "PAGEFOLD": f"{__package__}._dense.PagefoldBackend",
     "PAGEFOLD_MLA": f"{__package__}._mla.PagefoldMLABackend",
+    "PAGEFOLD_SPARSE_MLA": f"{__package__}._sparse.PagefoldSparseBackend",
+    "PAGEFOLD_INDEXER": f"{__package__}._indexer.PagefoldIndexerBackend",
 }
+_SPARSE_MODELS = "DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"  # others have indexers or layers of their own
 
 _logger = init_logger("vllm.pagefold")  # only names under "vllm" reach its handlers
 
@@ -36,7 +40,7 @@ def install() -> None:
     stock_configure, stock_after_loading = platform.check_and_update_config, platform.update_block_size_for_backend
 
     def configure(vllm_config: Any) -> None:
-        _select_backends(vllm_config.attention_config)
+        _select_backends(vllm_config.attention_config, _is_sparse(vllm_config.model_config))
         if current_platform.is_cpu() and vllm_config.model_config is not None:
             _configure_cpu(vllm_config, stock_configure)
         else:
@@ -62,6 +66,8 @@ def install() -> None:
         register_backend(member, _BACKENDS["PAGEFOLD"])  # models pick these by name, past the selector
     for member in MLAPrefillBackendEnum:  # whichever the platform prefers
         register_mla_prefill_backend(member, f"{__package__}.MLAPrefillBackend")
+    for name in _SPARSE_MODELS:
+        ModelRegistry.register_model(name, f"{__package__}._sparse_models:{name}")
 
 
 def _registered(name: str) -> AttentionBackendEnum:
@@ -72,7 +78,11 @@ def _registered(name: str) -> AttentionBackendEnum:
     return member
 
 
-def _select_backends(attention: Any) -> None:
+def _is_sparse(model: Any) -> bool:
+    return model is not None and model.architecture in (*_SPARSE_MODELS, "DeepseekV32MTPModel")
+
+
+def _select_backends(attention: Any, sparse: bool) -> None:
     """By kind of layer, which comes before `backend`, and which a draft model inherits though it may lack MLA."""
     chosen = {"attention_backend": attention.backend, "mla_prefill_backend": attention.mla_prefill_backend}
     chosen |= {f"backend_per_kind[{kind!r}]": backend for kind, backend in attention.backend_per_kind.items()}
@@ -84,9 +94,9 @@ def _select_backends(attention: Any) -> None:
                 f"{setting}={backend.name} contradicts PAGEFOLD_VLLM: leave one of them out. "
                 "If the model chose it, try attention_backend=TRITON_ATTN, which pagefold replaces"
             )
+    mla = "PAGEFOLD_SPARSE_MLA" if sparse else "PAGEFOLD_MLA"
     attention.backend_per_kind = {
-        kind.value: AttentionBackendEnum["PAGEFOLD_MLA" if "MLA" in kind.name else "PAGEFOLD"]
-        for kind in KVCacheSpecKind
+        kind.value: AttentionBackendEnum[mla if "MLA" in kind.name else "PAGEFOLD"] for kind in KVCacheSpecKind
     }
 
 
@@ -152,6 +162,8 @@ def _configure_cpu(config: Any, stock_configure: Any) -> None:
         scheduler.disable_chunked_mm_input = True  # an image's tokens see one another, so they need one step
     if not model.use_mla:
         return
+    if _is_sparse(model):
+        config.compilation_config.mode = CompilationMode.NONE  # as vLLM runs these on CUDA
     # Without AMX, vLLM has just bent these to its own MLA kernel.
     scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunking
     cache.enable_prefix_caching = prefix_caching

@@ -28,6 +28,9 @@ def rehearse(config: Any, layers: Iterable[Any]) -> None:
         if layer.get_attn_backend().is_ssm():
             sorts["recurrent"] += 1
             continue
+        if hasattr(sparse := getattr(layer, "picker", None) or layer.impl, "rehearse"):  # which makes no plans
+            step_bytes = max(step_bytes, sparse.rehearse(config))
+            continue
         kinds = layer.impl.kinds(layer)
         served.update((kind, layer.impl.softcap) for kind in kinds)
         sorts[kinds[0].window, hasattr(layer, "attention_chunk_size")] += 1

@@ -1,0 +1,146 @@
+"""vLLM's sparse MLA backend: every token, of a prompt too, attends absorbed to the keys that the indexer picked."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+
+import pagefold as pf
+from pagefold._backends import scratch
+from pagefold.compat.deepseek_v4 import compute_global_topk_indices_and_lens
+from pagefold.engines.vllm._mla import PagefoldMLAImpl, _joined
+from pagefold.engines.vllm._pages import PageSupport, leading
+from pagefold.engines.vllm._planner import Deferred, within_table
+from pagefold.engines.vllm._refusals import REMEDY
+from pagefold.engines.vllm._rehearsal import release
+
+_PACKED = "fp8_ds_mla"
+
+
+class PagefoldSparseBackend(PageSupport, MLACommonBackend):
+    # Not e5m2: on CUDA the model writes its latents itself, as e4m3.
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", _PACKED]
+    supports_batch_invariance = staticmethod(lambda: False)
+    is_sparse = staticmethod(lambda: True)
+
+    @staticmethod
+    def get_name() -> str:
+        return "PAGEFOLD_SPARSE_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type["PagefoldSparseImpl"]:
+        return PagefoldSparseImpl
+
+    @staticmethod
+    def get_builder_cls() -> type["PagefoldSparseBuilder"]:
+        return PagefoldSparseBuilder
+
+
+@dataclass
+class SparseStep:
+    """For the indexers and the attention of one cache group. vLLM's layer reads the fields up to `batch`."""
+
+    num_actual_tokens: int
+    num_decode_tokens: int  # those that it absorbs: all
+    num_decodes: int
+    batch: Deferred[pf.Batch]
+    owners: Deferred[tuple[Tensor, Tensor]]  # each token's request, and whether it has one
+    slot_mapping: Tensor
+    rows: Tensor  # 0, 1, 2 and so on
+    num_prefills = 0
+    prefill = decode = shardq = None
+
+
+class PagefoldSparseBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        release()
+        self._rows = torch.arange(vllm_config.scheduler_config.max_num_batched_tokens, dtype=torch.int32, device=device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> SparseStep:
+        step, device, page_size = common_attn_metadata, self.device, self.kv_cache_spec.block_size
+        if step.causal is not True or any((step.mm_req_doc_ranges or {}).values()):
+            raise ValueError(f"this model's tokens see later ones, but pagefold's indexer is causal: {REMEDY}")
+        offsets, lens, table = step.query_start_loc, step.seq_lens, step.block_table_tensor
+        tokens, longest = step.num_actual_tokens, (step.max_query_len, step.max_seq_len)
+
+        def batch() -> pf.Batch:
+            whole = within_table(pf.Batch(offsets, lens, table), page_size, self.vllm_config, tokens, *longest)
+            if longest[0] <= 1 or (device.type == "cuda" and scratch.capture_on(device)):
+                return whole  # the lengths may yet grow in place
+            # The indexer scores fewer tokens at once if the table is wide.
+            return pf.Batch(offsets, whole.seq_lens, table[:, : max(-(-longest[1] // page_size), 1)])
+
+        def owners() -> tuple[Tensor, Tensor]:
+            requests = torch.searchsorted(offsets[1:], self._rows[:tokens], right=True, out_int32=True)
+            return requests, requests < len(lens)
+
+        deferred = Deferred(batch, device), Deferred(owners, device)
+        return SparseStep(tokens, tokens, step.num_reqs, *deferred, step.slot_mapping, self._rows)
+
+    def update_draft_decode_metadata(self, metadata: SparseStep) -> None:
+        """The lengths have grown in place."""
+        metadata.batch.forget()
+
+
+class PagefoldSparseImpl(PagefoldMLAImpl):
+    is_sparse, supports_dense_mha_prefill = True, False
+    supports_dcp = can_return_lse_for_decode = False
+
+    def __init__(self, topk_indices_buffer: Tensor, index_group_builder: object = None, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._picks = topk_indices_buffer.fill_(-1)  # a dummy run may read rows that no indexer has written
+
+    def record_logical_topk_ready(self) -> None:
+        """The indexer ran on this stream."""
+
+    def rehearse(self, config: Any) -> int:
+        """Attends to a step of padding, and returns the bytes of the largest step's queries, slots and results."""
+        device, scheduler, packed = self._picks.device, config.scheduler_config, self.kv_cache_dtype == _PACKED
+        width, dtype = (656, torch.uint8) if packed else (self.head_size, self.fp8_dtype or self._dtype)
+        cache = self._cache(torch.empty((1, 16, width), dtype=dtype, device=device), torch.ones(1, device=device))
+        nothing = torch.full_like(self._picks[: scheduler.max_num_seqs], -1)
+        q = torch.zeros((len(nothing), self.num_heads, self.head_size), dtype=self._dtype, device=device)
+        pf.sparse_attention(q, pf.Selection(cache, nothing, nothing[:, 0] + 1), scale=self.scale)
+        token = self.num_heads * (self.head_size + 2 * self.kv_lora_rank) * q.itemsize + nothing[0].nbytes
+        return int(scheduler.max_num_batched_tokens * token)
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if self.kv_cache_dtype != _PACKED or not kv_cache.numel():
+            return super().do_kv_cache_update(kv_c_normed, k_pe, kv_cache, slot_mapping, kv_cache_dtype, k_scale)
+        slots, rows = slot_mapping.flatten(), torch.cat([kv_c_normed.unsqueeze(1), k_pe], 2)
+        return pf.append(self._cache(kv_cache, k_scale), leading(rows, len(slots)), None, slots)
+
+    def forward_mqa(
+        self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
+    ) -> tuple[Tensor, None]:
+        q = _joined(*q, attn_metadata.rows) if isinstance(q, tuple) else q
+        # A layer without an indexer reuses an earlier one's picks. A drafter's indexer is handed the target's buffer.
+        picks = self._picks if layer.indexer is None else layer.indexer.topk_indices_buffer
+        requests, real = attn_metadata.owners()
+        table, page_size = attn_metadata.batch().page_table, layer.kv_cache.shape[1]
+        slots, lens = compute_global_topk_indices_and_lens(picks[: len(q)], requests, table, page_size, real)
+        keys = pf.Selection(self._cache(layer.kv_cache, layer._k_scale), slots, lens)
+        return pf.sparse_attention(q, keys, scale=self.scale), None
+
+    def _cache(self, pages: Tensor, scale: Tensor) -> pf.Cache:
+        if self.kv_cache_dtype != _PACKED:
+            return super()._cache(pages, scale)
+        return self._view.of(pages) or self._view.keep(pages, pf.Cache.packed(pages.view(torch.uint8), "fp8_656"))
