@@ -65,7 +65,8 @@ class TestInVllm:
 
             monkeypatch.setattr(platform, "get_device_capability", lambda: DeviceCapability(9, 0))
 
-        def chosen(settings=None, **needs):
+        def chosen(settings=None, sparse_model=False, **needs):
+            monkeypatch.setattr("pagefold.engines.vllm._plugin._is_sparse", lambda _: sparse_model)
             kinds = VllmConfig(attention_config=AttentionConfig(**settings or {})).attention_config.backend_per_kind
             plain = {"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": None}
             layer = AttentionSelectorConfig(**plain | needs)
@@ -113,6 +114,13 @@ class TestInVllm:
     def test_a_setting_is_accepted(self, choose, setting):
         assert choose(**{setting: True}) == "PAGEFOLD"
         assert choose(**{setting: True}, use_mla=True, head_size=576) == "PAGEFOLD_MLA"
+
+    def test_a_sparse_model_gets_its_backend_or_is_refused(self, choose):
+        layer = {"sparse_model": True, "use_mla": True, "head_size": 576, "use_sparse": True}
+        assert choose(**layer, kv_cache_dtype="fp8_ds_mla") == "PAGEFOLD_SPARSE_MLA"
+        for need, named in {"use_dcp": "DCP", "use_pcp": "PCP", "use_batch_invariant": "batch invariance"}.items():
+            with pytest.raises(ValueError, match=f"{named} not supported.*unset PAGEFOLD_VLLM"):
+                choose(**layer, **{need: True})
 
     def test_mla_gets_its_prefill_backend(self, choose):
         from vllm.v1.attention.backends.mla.prefill.selector import MLAPrefillSelectorConfig

@@ -1,24 +1,18 @@
 """DeepSeek-V3.2 and GLM-5 in the real vLLM, with PAGEFOLD_VLLM=1, against transformers in float32."""
 
-import contextlib
+import importlib
+import os
 
 import pytest
 import torch
-from engines.test_vllm_models import (  # noqa: F401
-    DEEPSEEK,
-    STEPS,
-    YARN,
-    calls,
-    check_serving,
-    engine,
-    generate,
-    inspect_here,
-    random_prompts,
-    save,
-)
+from engines import test_vllm_models
+from engines.test_vllm_models import CHUNK, DEEPSEEK, STEPS, YARN, check_serving, engine, generate, random_prompts
 from support.vllm_engine import assert_logprobs, distance, needs_vllm
 
+import pagefold as pf
+
 pytestmark = needs_vllm
+calls, save = test_vllm_models.calls, test_vllm_models.save  # fixtures
 
 V32, GLM = "DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"
 SPARSE = DEEPSEEK | {"index_topk": 24, "index_n_heads": 32}  # with few heads, many scores would tie at 0
@@ -76,7 +70,7 @@ def test_glm5s_layers_share_an_indexer(save, tmp_path):
 
 
 def test_a_packed_cache_on_larger_pages(save, tmp_path):
-    model = save(V32, **SPARSE | {"num_hidden_layers": 1})
+    model = save(V32, **SPARSE | {"num_hidden_layers": 1})  # in a second, float32's errors would flip FP8 roundings
     with engine(tmp_path, kv_cache_dtype="fp8_ds_mla", block_size=32) as llm:
         check_serving(llm, cached_as_in_vllm(model, packed=True))
 
@@ -89,3 +83,121 @@ def test_drafts_are_verified(save, tmp_path):
         ((tokens, logprobs, _),) = generate(llm, [prompt])
         assert any(each.name == "vllm:spec_decode_num_draft_tokens" and each.value for each in llm.get_metrics())
     assert_logprobs(cached_as_in_vllm(model), prompt, tokens, logprobs)
+
+
+def test_a_dummy_run_with_more_tokens_than_the_model_takes(save, tmp_path, calls):
+    """Such as precedes the capture of a CUDA graph."""
+    save(V32, **SPARSE)
+    with engine(tmp_path, max_model_len=64) as llm:
+        calls.clear()
+        llm.collective_rpc(lambda worker: worker.model_runner._dummy_run(CHUNK, force_attention=True))
+    assert calls["sparse_attention"] == 2
+
+
+def test_two_spawned_workers_share_the_heads(save, tmp_path, monkeypatch):
+    model = save(V32, **SPARSE)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    with engine(tmp_path, tensor_parallel_size=2) as llm:
+        check_serving(llm, cached_as_in_vllm(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
+        ({"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}}, "sparse not supported"),
+    ],
+)
+def test_what_is_not_served_is_refused(save, tmp_path, options, said):
+    save(V32, **SPARSE)
+    with pytest.raises(ValueError, match=f"{said}.*unset PAGEFOLD_VLLM"), engine(tmp_path, **options):
+        pass
+
+
+def add_mtp_layer(path, model):
+    """After the last layer, with the first one's weights. transformers has none."""
+    from safetensors.torch import save_file
+
+    weights, size = model.state_dict(), model.config.hidden_size
+    first, last = "model.layers.0.", f"model.layers.{model.config.num_hidden_layers}."
+    layer = {name.removeprefix(first): each for name, each in weights.items() if name.startswith(first)}
+    layer |= {f"{name}.weight": torch.ones(size) for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer["eh_proj.weight"] = torch.eye(size, 2 * size)
+    save_file(weights | {last + name: each.clone() for name, each in layer.items()}, path / "model.safetensors")
+
+
+def check_mtp(path, model, reference, monkeypatch, prompts, **options):
+    """Wrong drafts would only be rejected, so the drafter's attention is watched too."""
+    add_mtp_layer(path, model)
+    fewest, attend = [], pf.sparse_attention
+    drafts = {"method": "mtp", "num_speculative_tokens": 3}
+    with engine(path, speculative_config=drafts, disable_log_stats=False, **options) as llm:
+        monkeypatch.setattr(
+            pf, attend.__name__, lambda q, keys, scale: fewest.append(keys.lens.min()) or attend(q, keys, scale=scale)
+        )
+        for prompt, (tokens, logprobs, _) in zip(prompts, generate(llm, prompts, prompt_logprobs=0), strict=True):
+            assert_logprobs(reference, prompt, tokens, logprobs)
+        assert any(each.name == "vllm:spec_decode_num_draft_tokens" and each.value for each in llm.get_metrics())
+    assert min(fewest) > 0
+
+
+MTP = {"num_nextn_predict_layers": 1, "first_k_dense_replace": 3}
+
+
+def test_the_models_own_drafter(save, tmp_path, monkeypatch):
+    model = save(V32, MTP, **SPARSE)
+    check_mtp(tmp_path, model, cached_as_in_vllm(model), monkeypatch, random_prompts(5, 200))
+
+
+class RoundingQueries(torch.overrides.TorchFunctionMode):
+    """The CUDA model's indexer has FP8 queries. In transformers only theirs is a product of heads with a single one."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.matmul and arguments[1].shape[1:3] == (1, 128) and arguments[0].shape[-1] == 128:
+            arguments = as_fp8(arguments[0], 1e-4 / 448), arguments[1]
+        return function(*arguments, **options or {})
+
+
+@pytest.fixture
+def cuda_model(monkeypatch):
+    """vLLM's GLM-5 and its drafter as they are on CUDA, with their kernels in Triton's interpreter."""
+    if not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("needs Triton's interpreter")
+    import triton
+    from triton.runtime import interpreter
+    from vllm import ModelRegistry, triton_utils
+    from vllm.model_executor.layers import fused_embed_norm
+    from vllm.models.deepseek_v32.nvidia import model, mtp
+
+    from pagefold.engines.vllm import _sparse_models
+
+    def converted(values, source, target, mode):  # the interpreter's own rounding drops carries
+        dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
+        result = torch.frombuffer(bytearray(values.tobytes()), dtype=dtypes[source.name]).to(dtypes[target.name])
+        return result.view(torch.uint8).numpy().view(f"u{result.itemsize}").reshape(values.shape)
+
+    with monkeypatch.context() as patch:  # vllm-cpu has defined these kernels over a placeholder
+        patch.setattr(triton_utils, "triton", triton)
+        patch.setattr(triton_utils, "tl", triton.language)
+        for module in (_sparse_models.kernels, fused_embed_norm):
+            importlib.reload(module)
+    monkeypatch.setattr(interpreter, "_convert_float", converted)
+    monkeypatch.setattr(_sparse_models, GLM, model.DeepseekV32ForCausalLM)
+    monkeypatch.setitem(ModelRegistry.models, "DeepseekV32MTPModel", None)
+    ModelRegistry.register_model("DeepseekV32MTPModel", mtp.DeepseekV32MTP)
+
+
+@pytest.mark.usefixtures("cuda_model")
+@pytest.mark.parametrize(("cache_dtype", "layers"), [("auto", "FS"), ("fp8_ds_mla", "F")])
+def test_the_cuda_model(save, tmp_path, monkeypatch, cache_dtype, layers):
+    """It is other code than the CPU's: its fused kernels write both caches, and it calls the indexer by itself."""
+
+    def reference(ids):
+        with RoundingQueries():
+            return cached_as_in_vllm(model, packed=cache_dtype != "auto")(ids)
+
+    published = MTP | {"indexer_rope_interleave": True, "index_share_for_mtp_iteration": True}
+    sizes = {"index_topk": 8, "index_n_heads": 16, "index_topk_pattern": layers, "num_hidden_layers": len(layers)}
+    model = save(GLM, published, **SPARSE | sizes)
+    options = {"max_num_batched_tokens": 32, "max_num_seqs": 2, "kv_cache_dtype": cache_dtype}
+    check_mtp(tmp_path, model, reference, monkeypatch, random_prompts(36, 5), **options)

@@ -49,10 +49,10 @@ def stand_ins():
 
 
 @contextlib.contextmanager
-def alone(ours):
-    """The module `ours` of the plugin, imported anew over those three files."""
+def alone(*ours):
+    """The last of the plugin's modules `ours`, imported anew over those three files."""
     package = importlib.import_module("pagefold.engines.vllm")
-    names = "_pages", "_kinds", "_rehearsal", "_shards", ours  # all that import vLLM, each after those that it imports
+    names = "_pages", "_kinds", "_rehearsal", "_shards", *ours  # all that import vLLM, each after what it imports
     plugin = {f"{package.__name__}.{name}": Path(package.__file__).with_name(f"{name}.py") for name in names}
     with pytest.MonkeyPatch.context() as patch:
         for name, mock in stand_ins().items():

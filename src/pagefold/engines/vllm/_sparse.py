@@ -9,11 +9,10 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 
 import pagefold as pf
-from pagefold._backends import scratch
 from pagefold.compat.deepseek_v4 import compute_global_topk_indices_and_lens
 from pagefold.engines.vllm._mla import PagefoldMLAImpl, _joined
 from pagefold.engines.vllm._pages import PageSupport, leading
-from pagefold.engines.vllm._planner import Deferred, within_table
+from pagefold.engines.vllm._planner import Deferred, graph_tokens, within_table
 from pagefold.engines.vllm._refusals import REMEDY
 from pagefold.engines.vllm._rehearsal import release
 
@@ -61,6 +60,7 @@ class PagefoldSparseBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         release()
+        self._graph_tokens = graph_tokens(self)
         self._rows = torch.arange(vllm_config.scheduler_config.max_num_batched_tokens, dtype=torch.int32, device=device)
 
     def build(
@@ -74,8 +74,8 @@ class PagefoldSparseBuilder(AttentionMetadataBuilder):
 
         def batch() -> pf.Batch:
             whole = within_table(pf.Batch(offsets, lens, table), page_size, self.vllm_config, tokens, *longest)
-            if longest[0] <= 1 or (device.type == "cuda" and scratch.capture_on(device)):
-                return whole  # the lengths may yet grow in place
+            if longest[0] <= 1 or tokens <= self._graph_tokens:
+                return whole  # a drafter or a graph may find longer requests in the same buffers
             # The indexer scores fewer tokens at once if the table is wide.
             return pf.Batch(offsets, whole.seq_lens, table[:, : max(-(-longest[1] // page_size), 1)])
 
