@@ -76,10 +76,14 @@ def test_a_packed_cache_on_larger_pages(save, tmp_path):
 
 
 def test_drafts_are_verified(save, tmp_path):
+    from vllm.platforms import current_platform
+
     model = save(V32, **SPARSE)
     prompt = [*range(3, 128), *range(127, 2, -1)]  # so that almost any token has a draft
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 1}
     with engine(tmp_path, speculative_config=drafts, disable_log_stats=False) as llm:
+        # Once is enough, and vLLM fails at a second time if numba is loaded, as it now is.
+        type(current_platform).register_triton_kernel_overrides = staticmethod(lambda: None)
         ((tokens, logprobs, _),) = generate(llm, [prompt])
         assert any(each.name == "vllm:spec_decode_num_draft_tokens" and each.value for each in llm.get_metrics())
     assert_logprobs(cached_as_in_vllm(model), prompt, tokens, logprobs)
