@@ -121,6 +121,8 @@ class TestInVllm:
         for need, named in {"use_dcp": "DCP", "use_pcp": "PCP", "use_batch_invariant": "batch invariance"}.items():
             with pytest.raises(ValueError, match=f"{named} not supported.*unset PAGEFOLD_VLLM"):
                 choose(**layer, **{need: True})
+        with pytest.raises(ValueError, match="non-sparse not supported"):
+            choose(**layer | {"use_sparse": False})
 
     def test_mla_gets_its_prefill_backend(self, choose):
         from vllm.v1.attention.backends.mla.prefill.selector import MLAPrefillSelectorConfig

@@ -118,6 +118,18 @@ def test_what_is_not_served_is_refused(save, tmp_path, options, said):
         pass
 
 
+@pytest.mark.parametrize(("options", "said"), [({}, "uncompiled"), ({"compress_ratio": 4}, "has compress_ratio")])
+def test_the_operator_refuses_a_compiler_and_other_models_options(options, said):
+    from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
+
+    from pagefold.engines.vllm._sparse_models import SparseAttnIndexer
+
+    config = VllmConfig()
+    config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+    with set_current_vllm_config(config), pytest.raises(ValueError, match=said):
+        SparseAttnIndexer(None, 128, "ue8m0", 24, 128, 512, 512, None, **options)
+
+
 def add_mtp_layer(path, model):
     """After the last layer, with the first one's weights. transformers has none."""
     from safetensors.torch import save_file
@@ -171,6 +183,7 @@ def cuda_model(monkeypatch):
     from triton.runtime import interpreter
     from vllm import ModelRegistry, triton_utils
     from vllm.model_executor.layers import fused_embed_norm
+    from vllm.model_executor.models import registry
     from vllm.models.deepseek_v32.nvidia import model, mtp
 
     from pagefold.engines.vllm import _sparse_models
@@ -187,6 +200,7 @@ def cuda_model(monkeypatch):
             importlib.reload(module)
     monkeypatch.setattr(interpreter, "_convert_float", converted)
     monkeypatch.setattr(_sparse_models, GLM, model.DeepseekV32ForCausalLM)
+    monkeypatch.setattr(registry, "_try_load_model_cls", lambda _, entry: entry.load_model_cls())  # past its cache
     monkeypatch.setitem(ModelRegistry.models, "DeepseekV32MTPModel", None)
     ModelRegistry.register_model("DeepseekV32MTPModel", mtp.DeepseekV32MTP)
 
