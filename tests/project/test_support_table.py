@@ -207,10 +207,10 @@ def test_the_models_are_those_that_transformers_tests_run_or_refuse():
 
 
 def test_the_models_are_those_that_vllms_tests_run_or_refuse():
-    source = (TESTS / "engines/test_vllm_models.py").read_text()
-    tested = re.findall(r'"([A-Z]\w+(?:ForCausalLM|ForConditionalGeneration|Model))"', source)
+    source = "".join(path.read_text() for path in TESTS.glob("engines/test_vllm*_models.py"))
+    tested = re.findall(r'"([A-Z]\w+(?:ForCausalLM|ForConditionalGeneration|(?<!MTP)Model))"', source)
     assert listed("vLLM", "tested") == set(map(family, tested))
 
-    # Both have sparse MLA, which vLLM announces to the plugin as `use_sparse`.
-    assert listed("vLLM", "refused") == {"deepseekv32", "deepseekv4"}
+    # Sparse MLA, which vLLM announces to the plugin as `use_sparse`, is refused in all but the models above.
+    assert listed("vLLM", "refused") == {"deepseekv4"}
     assert "'use_sparse': True}, 'sparse')" in ast.unparse(definition("engines/test_vllm_plugin.py", "TestInVllm"))
