@@ -11,16 +11,24 @@ OLDEST, NEWEST = (0, 32), (0, 36)
 KEEPS_LONG_IMAGES = "v1/attention/backends/utils.py gained compute_mm_prefix_ranges"
 # Before this, a layer's `use_mm_prefix` only repeats the model's configuration.
 LAYERS_CHOOSE_SPANS = "Attention.__init__ gained use_mm_prefix"
+# From this on, DeepSeek-V3.2 writes its indexer's scales on SM100 as four exponent bytes, where pagefold reads a float.
+PACKS_INDEXER_SCALES = "models/deepseek_v32/common/kernels.py gained mqa_logits_use_mx_scales"
 
 # Each change to what interface.toml lists, and the first release to have it. Only the named ones need a branch.
 SINCE = {
     KEEPS_LONG_IMAGES: (0, 33),
+    PACKS_INDEXER_SCALES: (0, 33),
     "MLAAttentionImpl.do_kv_cache_update gained skip_scale": (0, 33),
+    "_fp8_quant_and_cache_write gained MX_SCALE": (0, 33),
+    "sparse_attn_indexer gained logits_dtype": (0, 34),
+    "sparse_attn_indexer gained dcp_direct_topk_max_rows": (0, 34),
+    "SparseAttnIndexer.__init__ gained skip_topk_buffer_clear": (0, 34),
     "v1/attention/backend.py gained AttentionBackend.supports_head_size_v": (0, 34),
     "Attention.__init__ gained query_pre_quantized": (0, 34),
     "CommonAttentionMetadata lost replayssm_decode_base_cpu": (0, 34),
     "dcp_a2a_lse_reduce gained out": (0, 34),
     "AttentionBackend.validate_configuration gained use_hisparse": (0, 35),
+    "SparseAttnIndexer.__init__ gained cache_layout": (0, 35),
     "CommonAttentionMetadata gained mamba_prefill_checkpoints": (0, 36),
     LAYERS_CHOOSE_SPANS: (0, 36),
 }
