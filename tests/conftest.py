@@ -60,11 +60,11 @@ def structs_have_the_cores_sizes():
     def checked(name):
         function, size = getattr(core, name), getattr(core, f"{name}_bytes")()
 
-        def call(fields, *more):
+        def sized_call(fields, *more):
             assert len(fields) == size, name
             return function(fields, *more)
 
-        return call
+        return sized_call
 
     for name in exported_calls():
         setattr(core, name, checked(name))

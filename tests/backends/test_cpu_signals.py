@@ -36,7 +36,7 @@ def signals(handler):
 
     def handle(number, frame):
         nonlocal last
-        if frame.f_globals["__name__"].startswith(cpu.__name__) or frame.f_code.co_name == "late_pool":
+        if frame.f_globals["__name__"].startswith(cpu.__name__) or frame.f_code.co_name in ("sized_call", "late_pool"):
             before, last = last, (frame, frame.f_lasti)
             if before == last:
                 handler(number, frame)
