@@ -99,7 +99,7 @@ def pack_shared(call: AttentionCall) -> bytes:
     schedule, q, pool, scoring, out, _ = call
     scale_strides = [0 if scales is None else scales.stride(0) for scales in (pool.k_scale, pool.v_scale)]
     return structs.SHARED.pack(
-        *(*q.stride()[:2], *out.stride()[:2], *scale_strides, fault_word()),
+        *(*q.stride()[:2], *q.stride()[:2], *out.stride()[:2], *scale_strides, fault_word()),
         *(q.shape[0], schedule.rows.shape[0], *scoring.numbers()),
         0 if schedule.page_table is None else schedule.page_table.shape[1],
     )

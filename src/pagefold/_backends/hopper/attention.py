@@ -61,7 +61,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     sizes = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - sizes.workspace_for(len(schedule.rows))
     words, floats, pack = sizes.counter_words, sizes.scratch_bytes // 4, structs.LAYER.pack
-    has_weights = any(scoring.addresses())
+    has_weights, rope_offset = any(scoring.addresses()), geometry.value_dim * q.itemsize
 
     # Spelt out, since each call of a helper would add a hundredth to the host's time.
     def launch(call: AttentionCall) -> str | None:
@@ -84,6 +84,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             counters,
             partials,
             q_address,
+            q_address + rope_offset,
             out_address,
             0 if lse is None else lse.data_ptr(),
             *(call.scoring.addresses() if has_weights else NO_ADDRESSES),

@@ -19,14 +19,15 @@ _STEP: Fields = {
 _SIDE: Fields = {"boxes rows": "128s", "address page_stride slot_stride head_stride": "q", "_": "32x"}
 _CACHE: Fields = {"keys values": _SIDE, "pages slots code_bytes": "q"}
 _SHARED: Fields = {
-    "q_token_stride q_head_stride out_token_stride out_head_stride k_scales_stride v_scales_stride fault_word": "q",
+    "q_token_stride q_head_stride q_rope_token_stride q_rope_head_stride out_token_stride out_head_stride": "q",
+    "k_scales_stride v_scales_stride fault_word": "q",
     "tokens planned_tokens": "i",
     " ".join(Scoring._fields[:NUMBERS]): "f",
     "_": f"{NUMBERS % 2 * 4}x",
     "table.width": "q",
 }
 _OWN: Fields = {
-    f"table.entries rows demands work counters scratch q out lse {' '.join(WEIGHTS)} k_scales v_scales": "q",
+    f"table.entries rows demands work counters scratch q q_rope out lse {' '.join(WEIGHTS)} k_scales v_scales": "q",
 }
 _SOURCE: Fields = {
     "cache": "q",

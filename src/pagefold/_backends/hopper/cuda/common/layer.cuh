@@ -24,7 +24,7 @@ struct Layer {
   Side keys, values;
   i64 pages, slots;  // a ragged cache is one page
   i64 code_bytes;
-  i64 q_token_stride, q_head_stride, out_token_stride, out_head_stride;
+  i64 q_token_stride, q_head_stride, q_rope_token_stride, q_rope_head_stride, out_token_stride, out_head_stride;
   i64 k_scales_stride, v_scales_stride;
   u64* fault_word;
   int tokens, planned_tokens;
@@ -35,7 +35,7 @@ struct Layer {
   Workspace* work;
   Counters* counters;
   Scratch* scratch;
-  const short* q;
+  const short *q, *q_rope;  // the latter: over a latent cache, the columns past the values'
   short* out;
   float* lse;
   const float SCORING_WEIGHTS, *k_scales, *v_scales;
@@ -76,6 +76,9 @@ struct Query {
   }
   DEVICE const short* q(const Layer& layer) const {
     return layer.q + token * layer.q_token_stride + head * layer.q_head_stride;
+  }
+  DEVICE const short* q_rope(const Layer& layer) const {
+    return layer.q_rope + token * layer.q_rope_token_stride + head * layer.q_rope_head_stride;
   }
   DEVICE short* out(const Layer& layer) const {
     return layer.out + token * layer.out_token_stride + head * layer.out_head_stride;

@@ -41,26 +41,26 @@ DEVICE void copy_boxes(const Layer& layer, const Landing<kKvBytes>& to, int page
   __syncwarp();
 }
 
-// By plain copies. Lane i has the address of row i, which becomes zeros unless it is `real`.
+// By plain copies. Lane i has the addresses of row i and of its rope. They become zeros unless it is `real`.
 template <int kItem>
-DEVICE void copy_rows(const Landing<kItem>& to, const void* own, bool real, Barrier& done) {
+DEVICE void copy_rows(const Landing<kItem>& to, const void* own, const void* own_rope, bool real, Barrier& done) {
   using Layout = Landing<kItem>::Layout;
   constexpr u32 kPieces = 8 * Layout::kPanels, kRopePieces = Landing<kItem>::kRopePieces;
   const u32 lane = opaque(threadIdx.x) % 32u, reals = __ballot_sync(kWholeWarp, real);
-  const auto copy = [&](u32 target, u32 row, u32 offset) {
-    const u64 source = __shfl_sync(kWholeWarp, reinterpret_cast<u64>(own), row);
+  const auto copy = [&](u32 target, const void* rows, u32 row, u32 offset) {
+    const u64 source = __shfl_sync(kWholeWarp, reinterpret_cast<u64>(rows), row);
     copy_16_or_zero(target, reinterpret_cast<const char*>(source) + offset, reals >> row & 1);
   };
   const u32 target = to.columns + Layout::offset(lane / kPieces, lane % kPieces);
 #pragma unroll 4
   for (u32 first = 0; first < kBoxKeys; first += 32 / kPieces)
-    copy((target ^ first % 8 * 16) + first % 8 * 128 + first / 8 * Layout::kGroupBytes, first + lane / kPieces,
-         16 * (to.half * kPieces + lane % kPieces));
+    copy((target ^ first % 8 * 16) + first % 8 * 128 + first / 8 * Layout::kGroupBytes, own,
+         first + lane / kPieces, 16 * (to.half * kPieces + lane % kPieces));
   if (to.has_rope()) {
 #pragma unroll 2
     for (u32 first = 0; first < kBoxKeys; first += 32 / kRopePieces) {
       const u32 row = first + lane / kRopePieces, piece = lane % kRopePieces;
-      copy(to.rope + swizzled(row, to.kFirstRopePiece + piece), row, kValueDim * kItem + 16 * piece);
+      copy(to.rope + swizzled(row, to.kFirstRopePiece + piece), own_rope, row, 16 * piece);
     }
   }
   done.hold_for_copies();

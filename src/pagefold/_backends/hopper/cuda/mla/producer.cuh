@@ -12,8 +12,10 @@ DEVICE void warm_up(const Layer& layer, int warp) {
   constexpr int kBlocks = 3;
   const Stripe& stripe = stripe_of(layer);
   if (stripe.first_tile == stripe.end_tile) return;
-  if (const Query query(layer, stripe.tile, own_head(), 8 * warp + lane_id() / 4); query.live)
-    for (int line = lane_id() % 4; line < kKeyDim / 64; line += 4) prefetch(query.q(layer) + 64 * line);
+  if (const Query query(layer, stripe.tile, own_head(), 8 * warp + lane_id() / 4); query.live) {
+    for (int line = lane_id() % 4; line < kValueDim / 64; line += 4) prefetch(query.q(layer) + 64 * line);
+    if (kRopeDim > 0) prefetch(query.q_rope(layer));
+  }
 
   const Blocks blocks(stripe.tile, kKeys);
   const int box = warp + kWarps * lane_id(), index = stripe.first_block + box / 4;
@@ -75,7 +77,7 @@ class Producer {
       const int page = next_page();
       if constexpr (kByBoxes)
         copy_boxes(layer_, to, uniform(page), uniform(slot_), warp_ % 2 == rank_in_pair(), policy_, landed);
-      else copy_rows(to, address_of(page), page >= 0, landed);
+      else copy_rows(to, address_of(page), address_of(page) + kValueDim * kKvBytes, page >= 0, landed);
       if (++block_ < end_) look_up(StripeTile(layer_, tile_, at_start).tile);
       else if (end_ < StripeTile(layer_, tile_, at_start).end()) block_ = kPause;
       else block_ = kBorder, ++tile_;
@@ -88,7 +90,8 @@ class Producer {
       const Query query(layer_, held.tile, own_head(), warp_ * kBoxKeys + own_row());
       block_ = held.begin(), end_ = held.end_from(block_);
       look_up(held.tile);
-      copy_rows(Landing<2>(shared_, place.stage, half_, warp_), query.q(layer_), query.live, full);
+      copy_rows(Landing<2>(shared_, place.stage, half_, warp_), query.q(layer_), query.q_rope(layer_), query.live,
+                full);
     } else {
       arrive_for_warp(full);
       admit_next_kernel();  // only now, so that its `warm_up` has memory to itself
