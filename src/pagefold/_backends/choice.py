@@ -14,10 +14,7 @@ from pagefold._contract.geometry import Geometry
 from pagefold._contract.schedule import Capacity, Hints, Vectors
 
 NAMES = ("cpu", "hopper", "triton")  # in order of preference
-_CPU = torch.device("cpu")
-_ANY_CAPACITY = Capacity(0, 0, 0)
 
-_Work = tuple[Geometry, Capacity, Hints] | None  # of a step; None for a call without a plan
 # A back end, its variant and its buffers, and why the others declined.
 Choice = tuple[str, tuple[int, ...], Vectors, dict[str, str]]
 
@@ -33,10 +30,10 @@ def declines_device(name: str, device: torch.device) -> str | None:
     return None if _installed("triton") else "the triton package is not installed"
 
 
-def _declines_work(name: str, device: torch.device, work: _Work) -> str | None:
+def _declines_work(name: str, device: torch.device, geometry: Geometry | None) -> str | None:
     if name != "hopper":
         return None
-    return "it only attends" if work is None else hopper.declines_step(*work, device)
+    return "it only attends" if geometry is None else hopper.declines_step(geometry, device)
 
 
 @functools.cache
@@ -49,10 +46,11 @@ def module_of(backend: str, operation: str) -> Any:
     return importlib.import_module(f"pagefold._backends.{backend}.{operation}")
 
 
-def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, str]]:
+def _choose(device: torch.device, geometry: Geometry | None = None) -> tuple[str, dict[str, str]]:
     """The first back end that serves, and why each of the others is not used.
 
-    A forced back end must serve the device. Work that it then declines goes on down the list.
+    A forced back end must serve the device. Work that it then declines goes on down the list. A call without a plan
+    has no `geometry`.
     """
     settings.review()
     forced = settings.choice("PAGEFOLD_BACKEND", NAMES)
@@ -62,7 +60,7 @@ def _choose(device: torch.device, work: _Work = None) -> tuple[str, dict[str, st
     for name in NAMES:
         if forced and NAMES.index(name) < NAMES.index(forced):
             declined[name] = f"PAGEFOLD_BACKEND={forced}"
-        elif reason := declines_device(name, device) or _declines_work(name, device, work):
+        elif reason := declines_device(name, device) or _declines_work(name, device, geometry):
             declined[name] = reason
         elif chosen:
             declined[name] = f"{chosen} comes first"
@@ -91,17 +89,13 @@ def prefers_hopper(device: torch.device) -> bool:
 
 
 @functools.lru_cache(1024)
-def _remembered_choice(device: torch.device, forced: Hashable, work: _Work = None) -> tuple[str, dict[str, str]]:
-    return _choose(device, work)
+def _remembered_choice(
+    device: torch.device, forced: Hashable, geometry: Geometry | None = None
+) -> tuple[str, dict[str, str]]:
+    return _choose(device, geometry)
 
 
 def choose_kernels(geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device) -> Choice:
-    if device == _CPU:  # no work makes a back end decline there
-        name, declined = _remembered_choice(device, forced_choice())
-    elif type(capacity.tokens) is type(capacity.requests) is int and not isinstance(hints.max_query_len, torch.SymInt):
-        likely = Hints(hints.likely_query_len(capacity), None, hints.invariant)  # all that the choice reads of sizes
-        name, declined = _remembered_choice(device, forced_choice(), (geometry, _ANY_CAPACITY, likely))
-    else:
-        name, declined = _choose(device, (geometry, capacity, hints))
+    name, declined = _remembered_choice(device, forced_choice(), geometry)
     variant, vectors = module_of(name, "plan").prepare(geometry, capacity, hints, device)
     return name, variant, vectors, declined

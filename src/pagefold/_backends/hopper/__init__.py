@@ -6,7 +6,6 @@ import torch
 
 from pagefold._backends.hopper import compiler, variant
 from pagefold._contract.geometry import Geometry
-from pagefold._contract.schedule import Capacity, Hints
 
 
 @functools.cache
@@ -17,8 +16,8 @@ def declines_device(device: torch.device) -> str | None:
     return compiler.unavailable() if (major, minor) == (9, 0) else f"{device} is sm_{major}{minor}, not sm_90"
 
 
-def declines_step(geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device) -> str | None:
-    return variant.declines(geometry, capacity, hints, processors(device.index))
+def declines_step(geometry: Geometry, device: torch.device) -> str | None:
+    return variant.declines(geometry, processors(device.index))
 
 
 @functools.cache

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import faults
-from pagefold._backends.hopper import structs
+from pagefold._backends.hopper import structs, variant
 from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._contract.calls import AttentionCall
+from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.schedule import Schedule, Step
 
 _NO_VECTOR, _NO_TABLE, _NO_SPANS = (0,) * 3, (0,) * 4, (0,) * 10
-_LATENT_HALF = 256
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
 Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K or V: its address, shape and strides
@@ -67,30 +67,36 @@ def pack_step(
     )
 
 
-def latent_sides(item: int, k: Side) -> tuple[Side, Side]:
+def _latent_sides(geometry: Geometry, k: Side) -> tuple[Side, Side]:
     """What mla/attend.cu copies: the two halves of the value as two heads, and the key's last 128 bytes."""
     address, (*slots, _, dim), (*strides, _, _) = k
-    halves = address, (*slots, 2, _LATENT_HALF), (*strides, _LATENT_HALF, 1)
+    item, half = geometry.format.dtype.itemsize, geometry.value_dim // 2
+    halves = address, (*slots, 2, half), (*strides, half, 1)
     return halves, (address + dim * item - 128, (*slots, 1, 128 // item), k[2])
 
 
-def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
-    """The fields of `Layer` that describe the cache, or None if TMA cannot address it."""
+def pack_cache(device: int, geometry: Geometry, k: Side, v: Side, half: int) -> bytes | None:
+    """The fields of `Layer` that describe the cache, or None if TMA cannot address it. See `Side`."""
     from pagefold._backends.hopper.driver import tensor_map
 
-    packed = b""
-    for address, shape, strides in (k, v):
+    packed, item = b"", geometry.format.dtype.itemsize
+    for start, shape, strides in _latent_sides(geometry, k) if geometry.latent else (k, v):
         # A ragged cache is one page. An axis of one element may have any stride, and gets one that TMA takes.
-        pages, slots, heads, dim = (1, *shape)[-4:]
+        pages, slots, heads = (1, *shape)[-4:-1]
         axes = zip((pages, slots, heads), (0, *strides)[-4:], strict=False)
         page, slot, head = (stride * item if size > 1 else 128 for size, stride in axes)
-        panels = dim * item // 128
-        sizes, map_strides = [slots, (heads - 1) * head // 128 + panels, 2, pages], [slot, 128, 8 * slot, page]
-        aligned = (address | page | slot) % 16 == 0 and head % 128 == 0
-        if not aligned or min(*sizes, *map_strides) == 0 or max(sizes) >= 2**31 - BOX_KEYS or max(page, slot) >= 2**32:
+        width = shape[-1] // variant.halves(geometry)
+        address, panels, whole = start + half * width * item, width * item // 128, variant.whole_boxes(geometry, width)
+        by_rows = [width, slots, heads, 1, pages], [slot, head, 128, page]
+        by_boxes = [128 // item, slots, (heads - 1) * head // 128 + panels, 2, pages], [slot, 128, 8 * slot, page]
+        sizes, map_strides = by_boxes if whole else by_rows
+        aligned = (address | page | slot) % 16 == 0 and head % (128 if whole else 16) == 0
+        fits = max(sizes) < 2**31 - BOX_KEYS and max(page, slot) < 2**32
+        if not aligned or not fits or min(*sizes, page, slot, head) == 0:
             return None
-        maps = (tensor_map(device, address, item, sizes, map_strides, box) for box in ([8, panels, 2, 1], [1, 1, 1, 1]))
-        packed += structs.SIDE.pack(*maps, address, page, slot, head)
+        boxes = tensor_map(device, address, item, sizes, map_strides, [8, panels, 2, 1] if whole else [16, 1, 1, 1])
+        rows = tensor_map(device, address, item, *by_rows, [1, 1, 1, 1])
+        packed += structs.SIDE.pack(boxes, rows, address, page, slot, head)
     return packed + struct.pack("=2q", pages, slots)
 
 

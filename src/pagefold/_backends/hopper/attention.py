@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _UNALIGNED = "the rows of its q or out do not start at multiples of 16 bytes"
 
+_Launcher = tuple["Kernel", bytes, bytes]  # and its description of the cache, and of any second half
+
 
 @functools.cache
 def _attender(chosen: Variant, device: int) -> "Kernel":
@@ -29,19 +31,18 @@ def _attender(chosen: Variant, device: int) -> "Kernel":
 
 
 @functools.lru_cache(64)
-def _launchers(
-    chosen: Variant, device: int, k: Layout, v: Layout
-) -> Callable[[int, int], tuple["Kernel", bytes] | None]:
-    """By the addresses of K and V: the kernel and its description of the cache, or None if it cannot address it."""
+def _launchers(chosen: Variant, device: int, k: Layout, v: Layout) -> Callable[[int, int], _Launcher | None]:
+    """By the addresses of K and V. None if the kernel cannot address the cache."""
 
     @functools.lru_cache(1024)
-    def launcher(k_address: int, v_address: int) -> tuple["Kernel", bytes] | None:
-        item, keys = chosen.geometry.format.dtype.itemsize, (k_address, *k)
-        sides = arguments.latent_sides(item, keys) if chosen.geometry.latent else (keys, (v_address, *v))
-        if (cache := arguments.pack_cache(device, item, *sides)) is None:
+    def launcher(k_address: int, v_address: int) -> _Launcher | None:
+        sides, halves = ((k_address, *k), (v_address, *v)), range(variant.halves(chosen.geometry))
+        caches = [arguments.pack_cache(device, chosen.geometry, *sides, half) for half in halves]
+        if None in caches:
             return None
         kernel = _attender(chosen, device)
-        return kernel, cache + struct.pack("=q", kernel.code_bytes)
+        first, *second = (cache + struct.pack("=q", kernel.code_bytes) for cache in caches if cache)
+        return kernel, first, b"".join(second)
 
     return launcher
 
@@ -60,7 +61,10 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
     sizes = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - sizes.workspace_for(len(schedule.rows))
-    words, floats, pack = sizes.counter_words, sizes.scratch_bytes // 4, structs.LAYER.pack
+    halves, pack = variant.halves(geometry), structs.LAYER.pack
+    words, floats, grid = halves * sizes.counter_words, halves * sizes.scratch_bytes // 4, ctas // halves * halves
+    # From the first half's addresses to the second's. Half a row of q or out has as many bytes as the whole has columns.
+    apart = {"counters": 4 * sizes.counter_words, "scratch": sizes.scratch_bytes, "q": q.shape[2], "out": out.shape[2]}
     has_weights, rope_offset = any(scoring.addresses()), geometry.value_dim * q.itemsize
 
     # Spelt out, since each call of a helper would add a hundredth to the host's time.
@@ -71,7 +75,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             return _UNALIGNED
         if (launcher := launchers(pool.k.data_ptr(), pool.v.data_ptr())) is None:
             return "TMA cannot address its cache"
-        (kernel, cache), demands, stream = launcher, schedule.buffers[0].data_ptr(), cuda_stream(device)
+        (kernel, cache, second), demands, stream = launcher, schedule.buffers[0].data_ptr(), cuda_stream(device)
         scratch = for_launch(device, stream, words, floats)  # held until the launch is made
         counters, partials = scratch.addresses
         layer = pack(
@@ -91,7 +95,10 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             0 if pool.k_scale is None else pool.k_scale.data_ptr(),
             0 if pool.v_scale is None else pool.v_scale.data_ptr(),
         )
-        kernel.launch(ctas, stream, layer)
+        if second:
+            own = zip(structs.OWN_ADDRESSES, structs.LAYER.unpack(layer)[2:], strict=True)
+            layer += pack(second, shared, *(address + apart.get(name, 0) for name, address in own))
+        kernel.launch(grid, stream, layer)
         return None
 
     return launch

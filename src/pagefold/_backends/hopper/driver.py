@@ -66,18 +66,18 @@ class Kernel:
 
 
 def tensor_map(device: int, address: int, item: int, sizes: list[int], strides: list[int], box: list[int]) -> bytes:
-    """A tensor of rows of 128 bytes, read in swizzled boxes. The other axes come innermost first; strides are bytes."""
+    """Axes come innermost first. Boxes are swizzled and 128 bytes wide; `strides`, in bytes, and `box` omit that axis."""
     types = cuda.CUtensorMapDataType
     _checked(cuda.cuCtxPushCurrent(_context(device)))
     try:
         result = cuda.cuTensorMapEncodeTiled(
             types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if item == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            1 + len(sizes),
+            len(sizes),
             address,
-            [cuda.cuuint64_t(size) for size in (128 // item, *sizes)],
+            [cuda.cuuint64_t(size) for size in sizes],
             [cuda.cuuint64_t(stride) for stride in strides],
             [cuda.cuuint32_t(size) for size in (128 // item, *box)],
-            [cuda.cuuint32_t(1)] * (1 + len(sizes)),
+            [cuda.cuuint32_t(1)] * len(sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,  # 256 bytes took 4% longer in decode

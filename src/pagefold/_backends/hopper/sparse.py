@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _PARTIAL_BYTES = 64 * (512 + 4) * 4
 _BLOCK_KEYS = 64
+_WIDTHS = ((576, 512), (512, 512))
 _MOST_SPLITS = 32  # `combine_splits` has a lane for each
 _PLANNED_KEYS = 1024  # a guess, since only the device knows how many keys a plan shows
 
@@ -135,7 +136,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     geometry, device = chosen.geometry()._replace(value_dim=out.shape[2]), q.get_device()
     groups, processors = variant.head_groups(geometry), hopper.processors(device)
     usual_scale = SMALLEST_RATE < scale < LARGEST_RATE
-    if variant.declines_latent(geometry) or not usual_scale or tokens * groups * _MOST_SPLITS >= 2**32:
+    if variant.declines_latent(geometry, _WIDTHS) or not usual_scale or tokens * groups * _MOST_SPLITS >= 2**32:
         return decline
 
     widths = [source.keys.shape[1] if isinstance(source.keys, Tensor) else _PLANNED_KEYS for source in sources]

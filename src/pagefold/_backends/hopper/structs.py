@@ -67,6 +67,7 @@ def _assertions(name: str, fields: Fields) -> str:
     return f'{macro}static_assert(sizeof({name}) == {offset}, "the size of {name} differs from structs.py")\n'
 
 
+OWN_ADDRESSES = [name for name, _ in _flat(_OWN)]
 _OWN["end_"] = f"{-_packer(_CACHE | _SHARED | _OWN).size % 64}x"  # a tensor map aligns the struct
 STEP, SIDE, SHARED, SOURCE = map(_packer, (_STEP, _SIDE, _SHARED, _SOURCE))
 LAYER, CALL = _packer(_CACHE, _SHARED, _OWN), _packer(_SOURCES, _CALL)

@@ -10,15 +10,15 @@ from pagefold._backends.faults import Fault
 from pagefold._contract.calls import Scoring
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import RUN_KEYS
-from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints
+from pagefold._contract.schedule import SUMMARY_WORDS
 
 BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
 WORKSPACE_BYTES_PER_TOKEN = 112
 SEGMENT_KEYS = 2048  # the fewest keys that an invariant plan sums by itself
 
-_HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
-_FP8_HEAD_SIZES = ((128, 128), (256, 256))
+_WIDEST = 256  # of a key or a value in one CTA of the dense kernel
+_LATENT_WIDTHS = ((576, 512), (512, 512), (320, 256), (256, 256))
 _LATENT_HEADS = 256
 _DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
 _OPTIONS = [name for name in Scoring._field_defaults if name != "sink_logits"]  # those cost only the epilogue a test
@@ -27,31 +27,33 @@ _Q_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _KV_FORMATS = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
-def _has_prefill(geometry: Geometry) -> bool:
-    """Shared memory has no room to widen larger FP8 heads."""
-    return not geometry.format.has_head_scales or geometry.key_dim == 128
+def halves(geometry: Geometry) -> int:
+    """The CTAs that share a head's columns, and are one processor of the plan: see dense/halves.cuh."""
+    return 1 if geometry.latent or max(geometry.key_dim, geometry.value_dim) <= _WIDEST else 2
 
 
-def declines(geometry: Geometry, capacity: Capacity, hints: Hints, processors: int) -> str | None:
-    fp8, group = geometry.format.has_head_scales, geometry.heads // geometry.kv_heads
-    sizes, rows = _FP8_HEAD_SIZES if fp8 else _HEAD_SIZES, _PREFILL_ROWS if _has_prefill(geometry) else _DECODE_ROWS
+def whole_boxes(geometry: Geometry, width: int) -> bool:
+    """As in common/records.cuh."""
+    return geometry.latent or (geometry.format.dtype.itemsize == 2 and width % 64 == 0)
+
+
+def declines(geometry: Geometry, processors: int) -> str | None:
+    group, ctas = geometry.heads // geometry.kv_heads, halves(geometry)
     if geometry.format.packing:
         return f"it has no kernels for a cache packed as {geometry.format}"
     if geometry.latent:
         return declines_latent(geometry)
     if reason := _declines_dtype(geometry.q_dtype):
         return reason
-    if (geometry.key_dim, geometry.value_dim) not in sizes:
-        served = ", ".join(f"{key}/{value}" for key, value in sizes)
-        return f"head sizes {geometry.key_dim}/{geometry.value_dim}: with {geometry.format.dtype} it has {served}"
-    if group > rows:
-        return f"{group} query heads for each KV head: a tile has {rows} rows"
-    if geometry.kv_heads > processors:
-        return f"{geometry.kv_heads} KV heads: each needs one of the {processors} processors"
-    if rows == _DECODE_ROWS and hints.invariant:
-        return "for such FP8 heads it has only decode tiles, which are not invariant"
-    if rows == _DECODE_ROWS and hints.likely_query_len(capacity) * group > rows:
-        return f"for such FP8 heads it has only decode tiles, for max_query_len up to {rows // group}"
+    if any(width % (16 * ctas) or width > _WIDEST * ctas for width in (geometry.key_dim, geometry.value_dim)):
+        return (
+            f"head sizes {geometry.key_dim}/{geometry.value_dim}: "
+            f"it has multiples of 16 up to {_WIDEST}, and of 32 up to {2 * _WIDEST}"
+        )
+    if group > _PREFILL_ROWS:
+        return f"{group} query heads for each KV head: a tile has {_PREFILL_ROWS} rows"
+    if geometry.kv_heads * ctas > processors:
+        return f"{geometry.kv_heads} KV heads: each needs {ctas} of the {processors} processors"
     return None
 
 
@@ -59,11 +61,12 @@ def _declines_dtype(dtype: torch.dtype) -> str | None:
     return None if dtype in _Q_FORMATS else f"q is {dtype}: these kernels multiply float16 and bfloat16"
 
 
-def declines_latent(geometry: Geometry) -> str | None:
+def declines_latent(geometry: Geometry, widths: tuple[tuple[int, int], ...] = _LATENT_WIDTHS) -> str | None:
     if reason := _declines_dtype(geometry.q_dtype):
         return reason
-    if (geometry.key_dim, geometry.value_dim) not in ((576, 512), (512, 512)):
-        return f"a latent of {geometry.key_dim}/{geometry.value_dim}: it has 576/512 and 512/512"
+    if (geometry.key_dim, geometry.value_dim) not in widths:
+        served = ", ".join(f"{key}/{value}" for key, value in widths)
+        return f"a latent of {geometry.key_dim}/{geometry.value_dim}: it has {served}"
     if geometry.heads > _LATENT_HEADS:
         return f"{geometry.heads} heads: over a latent cache it has up to {_LATENT_HEADS}"
     return None
@@ -89,13 +92,14 @@ class Variant(NamedTuple):
     def header(self) -> str:
         """`model.h`."""
         geometry, room = self.geometry, sizes(self.geometry, self.processors, self.invariant)
+        ctas = halves(geometry)
         integers = {
             "kHeads": geometry.heads,
             "kKvHeads": head_groups(geometry) if geometry.latent else geometry.kv_heads,
-            "kKeyDim": geometry.key_dim,
-            "kValueDim": geometry.value_dim,
+            "kKeyDim": geometry.key_dim // ctas,
+            "kValueDim": geometry.value_dim // ctas,
             "kPageSize": geometry.page_size or 0,
-            "kProcessors": self.processors,
+            "kProcessors": self.processors // ctas,
             "kSharedBytes": SHARED_BYTES,
             "kWorkspaceBytes": room.workspace_bytes,
             "kScratchBytes": room.scratch_bytes,
@@ -113,6 +117,7 @@ class Variant(NamedTuple):
             + f"struct Has {{ static constexpr bool {options}; }};\n"
             + f"struct Fault {{ enum : int {{ {faults} }}; }};\n"
             + f"constexpr bool kInvariant = {str(self.invariant).lower()};\n"
+            + f"#define HALVED {ctas - 1}\nconstexpr bool kHalved = HALVED;\n"
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
             + f"constexpr Format kFormat = Format::{_Q_FORMATS[geometry.q_dtype]};\n"
             + f"constexpr Format kKvFormat = Format::{_KV_FORMATS[geometry.format.name]};\n"
@@ -120,7 +125,7 @@ class Variant(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Of the structs in common/records.cuh, which asserts that they fit."""
+    """Of the structs in common/records.cuh, which asserts that they fit. Each half has scratch and counters."""
 
     workspace_bytes: int  # but for its tokens
     scratch_bytes: int
@@ -132,7 +137,7 @@ class Sizes(NamedTuple):
 
 def run_bytes(geometry: Geometry) -> int:
     """Of `Runs`."""
-    return _partial_bytes(geometry) + 4 * 128 * 16
+    return _partial_bytes(geometry) + 6 * 128 * 16
 
 
 def _partial_bytes(geometry: Geometry) -> int:
@@ -142,7 +147,8 @@ def _partial_bytes(geometry: Geometry) -> int:
 
 @functools.cache
 def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
-    prefills = _has_prefill(geometry) and not geometry.latent
+    prefills, ctas = not geometry.latent, halves(geometry)
+    geometry, processors = geometry._replace(value_dim=geometry.value_dim // ctas), processors // ctas
     decode_slots = 1 if invariant else 2 * processors
     prefill_slots = 3 * processors if prefills or invariant else 1
     prefix_tokens = processors * _PREFILL_ROWS // geometry.heads if prefills and not invariant else 1
@@ -150,4 +156,4 @@ def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     partials, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
     scratch = rows * (geometry.value_dim + 4) * 4 + partials * _partial_bytes(geometry) + runs * run_bytes(geometry)
     workspace = 64 + 96 * processors + 128 * prefix_tokens + 128 * prefill_slots
-    return Sizes(workspace, scratch + 256, 6 + processors + 2 * decode_slots + 8 * prefill_slots)
+    return Sizes(workspace, scratch // 256 * 256 + 512, 6 + processors + 2 * decode_slots + 8 * prefill_slots)

@@ -3,15 +3,25 @@
 
 #include "common/records.cuh"
 
-// K or V. Its tensor maps have the axes (128 bytes, slot, panel, group of 8 slots, page), where panels go on through
-// all heads. One copy thus brings 16 whole keys, in the layout that the tensor cores read.
+// K or V. A panel is 128 bytes of a key, or what is left of it.
 struct Side {
-  TensorMap boxes;  // 8 slots by a key's panels by 2 groups
-  TensorMap rows;   // one panel of one slot
+  // With `whole_boxes`, its axes are (128 bytes, slot, panel, group of 8 slots, page), where panels go on through all
+  // heads, and one copy brings 16 whole keys. If not, they are as those of `rows`, and it brings one panel of 16 keys.
+  TensorMap boxes;
+  TensorMap rows;  // (column, slot, head, 1, page), for one panel of one key
   const char* address;
   i64 page_stride, slot_stride, head_stride;  // in bytes
 
-  DEVICE int first_panel(int head) const { return head * int(head_stride / 128); }
+  // Calls `visit(panel, corner)` for each copy that a box of one head takes.
+  template <int kDim, class Visit>
+  DEVICE void for_each_copy(int slot, int head, int page, Visit visit) const {
+    if constexpr (whole_boxes(kDim)) visit(0, Corner{0, slot, head * int(head_stride / 128), page});
+    else
+      UNROLL for (int panel = 0; 128 * panel < kDim * kKvBytes; ++panel) visit(panel, corner(panel, slot, head, page));
+  }
+  DEVICE static Corner corner(int panel, int slot, int head, int page) {
+    return {panel * 128 / kKvBytes, slot, head, page};
+  }
 };
 
 // Where a box that begins at `key` lies on the maps' axis of slots.

@@ -4,15 +4,19 @@
 
 #include "common/ptx.cuh"
 
-#define REGS_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define REGS_16(d, i) REGS_4(d, i), REGS_4(d, i + 4), REGS_4(d, i + 8), REGS_4(d, i + 12)
-#define REGS_32(d, i) REGS_16(d, i), REGS_16(d, i + 16)
-#define NAMES_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23," \
-  "%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_64                                                                                                      \
-  NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57," \
-           "%58,%59,%60,%61,%62,%63"
+// Accumulators as operands. Those past the instruction's N columns are `spare`, and the instruction does not name them.
+#define REG(i) "+f"((2 * (i) < N ? d + i : &spare)[0])
+#define REGS_4(i) REG(i), REG(i + 1), REG(i + 2), REG(i + 3)
+#define REGS_16(i) REGS_4(i), REGS_4(i + 4), REGS_4(i + 8), REGS_4(i + 12)
+#define REGS_64(i) REGS_16(i), REGS_16(i + 16), REGS_16(i + 32), REGS_16(i + 48)
+#define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_24 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NAMES_32 NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_40 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NAMES_48 NAMES_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_56 NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define NAMES_64 NAMES_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define NAMES_128                                                                                                     \
   NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89," \
            "%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112," \
@@ -26,16 +30,17 @@
 template <Format F>
 DEVICE void warp_mma(float* d, const u32* a, u32 b0, u32 b1) {
   FOR_FORMAT(F, "mma.sync.aligned.m16n8k16.row.col.f32", ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};",
-             REGS_4(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+             "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // An operand in shared memory, made of swizzled panels of 8 rows of 128 bytes. The next panel of the same rows is
-// 1024 bytes on (which only a transposed operand needs to know), and the next 8 rows are kGroupBytes on.
-template <u32 kGroupBytes>
+// kPanelBytes on (which only a transposed operand needs to know), and the next 8 rows are kGroupBytes on.
+template <u32 kGroupBytes, u32 kPanelBytes = 1024>
 class Operand {
  public:
   // Opaque, or all that `at` returns for a fixed operand would be kept in registers.
-  DEVICE explicit Operand(u32 address) : low_(opaque(address / 16 | 1024 / 16 << 16)) {}
+  DEVICE explicit Operand(u32 address) : low_(opaque(address / 16 | kPanelBytes / 16 << 16)) {}
   DEVICE u64 at(u32 bytes) const { return u64{kSwizzle128 | kGroupBytes / 16} << 32 | (low_ + bytes / 16); }
 
  private:
@@ -43,32 +48,35 @@ class Operand {
   u32 low_;
 };
 
-// One warpgroup, asynchronously: d[64 x N] = a[64 x 16] b[N x 16]^T, plus d if kAdd.
-template <Format F, int N, bool kAdd>
+// One warpgroup, asynchronously: d[64 x N] = a[64 x 16] b[16 x N], plus d if kAdd. With kKeyMajor, b is [N x 16].
+template <Format F, int N, bool kAdd, bool kKeyMajor = true>
 DEVICE void group_mma(float* d, u64 a, u64 b) {
-  static_assert(N == 64 || N == 128);
-  if constexpr (N == 64) {
-    FOR_FORMAT(F, "wgmma.mma_async.sync.aligned.m64n64k16.f32", " {" NAMES_32 "}, %32, %33, %34, 1, 1, 0, 0;",
-               REGS_32(d, 0) : "l"(a), "l"(b), "n"(int{kAdd}));
-  } else {
-    FOR_FORMAT(F, "wgmma.mma_async.sync.aligned.m64n128k16.f32", " {" NAMES_64 "}, %64, %65, %66, 1, 1, 0, 0;",
-               REGS_32(d, 0), REGS_32(d, 32) : "l"(a), "l"(b), "n"(int{kAdd}));
+  static_assert(N == 64 || N == 128 || N == 256);
+  float spare = 0.0f;
+#define PRODUCT(columns, names)                                                                       \
+  if constexpr (N == columns) {                                                                       \
+    FOR_FORMAT(F, "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32",                             \
+               " {" names "}, %128, %129, %130, 1, 1, 0, %131;", REGS_64(0), REGS_64(64)              \
+               : "l"(a), "l"(b), "n"(int{kAdd}), "n"(int{!kKeyMajor}));                               \
   }
+  PRODUCT(64, NAMES_32) PRODUCT(128, NAMES_64) PRODUCT(256, NAMES_128)
+#undef PRODUCT
 }
 
-// The same with `a` in registers: d[64 x N] = a[64 x 16] b[16 x N], plus d if `adds`. With kKeyMajor, b is [N x 16].
+// The same with `a` in registers, plus d if `adds`.
 template <Format F, int N, bool kKeyMajor = false>
 DEVICE void group_mma(float* d, const u32* a, u64 b, bool adds = true) {
-  static_assert(N == 64 || N == 128);
-  if constexpr (N == 64) {
-    FOR_FORMAT(F, "{.reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32",
-               " {" NAMES_32 "}, {%32,%33,%34,%35}, %36, adds, 1, 1, %38;}", REGS_32(d, 0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}), "n"(int{!kKeyMajor}));
-  } else {
-    FOR_FORMAT(F, "{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32",
-               " {" NAMES_64 "}, {%64,%65,%66,%67}, %68, adds, 1, 1, %70;}", REGS_32(d, 0), REGS_32(d, 32)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}), "n"(int{!kKeyMajor}));
+  static_assert(N % 16 == 0 && N <= 128);
+  float spare = 0.0f;
+#define PRODUCT(columns, names)                                                                                       \
+  if constexpr (N == columns) {                                                                                       \
+    FOR_FORMAT(F, "{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32", \
+               " {" names "}, {%64,%65,%66,%67}, %68, adds, 1, 1, %70;}", REGS_64(0)                                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}), "n"(int{!kKeyMajor}));           \
   }
+  PRODUCT(16, NAMES_8) PRODUCT(32, NAMES_16) PRODUCT(48, NAMES_24) PRODUCT(64, NAMES_32)
+  PRODUCT(80, NAMES_40) PRODUCT(96, NAMES_48) PRODUCT(112, NAMES_56) PRODUCT(128, NAMES_64)
+#undef PRODUCT
 }
 
 // Keeps the compiler from moving uses of registers across the start or the end of an asynchronous product.
@@ -79,13 +87,6 @@ DEVICE void pin(float (&registers)[N]) {
 template <int N>
 DEVICE void pin(u32 (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
-}
-
-// One warpgroup, with both operands in shared memory: d[64 x 256] += a[64 x 16] b[16 x 256].
-template <Format F>
-DEVICE void wide_group_mma(float* d, u64 a, u64 b) {
-  FOR_FORMAT(F, "wgmma.mma_async.sync.aligned.m64n256k16.f32", " {" NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;",
-             REGS_32(d, 0), REGS_32(d, 32), REGS_32(d, 64), REGS_32(d, 96) : "l"(a), "l"(b));
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -3,21 +3,24 @@
 
 #include "common/records.cuh"
 
-// K or V in shared memory: stages of [group of 8 keys][panel][key][128 bytes], swizzled. Where elements are
-// wider there than in the cache, half a stage more holds codes on their way.
-template <int kDim, int kBoxes_, int kStages_, int kItem = kKvBytes>
+// Of the dense kernel's shared memory, beside its buffers.
+constexpr int kControlBytes = (kHalved || kFp8 ? 3 : 2) * 1024;
+
+// K or V in shared memory: stages of swizzled panels of 8 keys by 128 bytes, in the order in which copies bring them.
+// That is [group of 8 keys][panel] for whole boxes, and else [panel][group]. Elements may be wider than in the cache.
+template <int kDim_, int kBoxes_, int kStages_, int kItem = kKvBytes>
 struct Stages {
-  static constexpr int kBoxes = kBoxes_, kStages = kStages_;
-  static constexpr int kPanels = kDim * kItem / 128;
-  static constexpr int kPanelBytes = 8 * 128, kGroupBytes = kPanels * kPanelBytes,
-                       kBoxBytes = kBoxKeys / 8 * kGroupBytes;
-  static constexpr int kBytes = kBoxes * kBoxBytes;
+  static constexpr int kDim = kDim_, kBoxes = kBoxes_, kStages = kStages_;
+  static constexpr int kPanels = ceil_div(kDim * kItem, 128), kBytes = kBoxes * kBoxKeys * kPanels * 128;
+  static constexpr int kPanelBytes = whole_boxes(kDim) ? 1024 : kBytes / kPanels;  // these three are strides
+  static constexpr int kGroupBytes = whole_boxes(kDim) ? 1024 * kPanels : 1024, kBoxBytes = 2 * kGroupBytes;
 
-  static constexpr bool kWidens = kItem > kKvBytes, kByBoxes = kCopiesBoxes && !kWidens;
+  static constexpr bool kWidens = kItem > kKvBytes;
   // The warps that load it. One keeps only about 6 KB of plain copies in flight.
-  static constexpr int kProducers = kByBoxes ? 1 : 2, kArrivals = kByBoxes ? 1 : 32 * kProducers;
+  static constexpr int kProducers = kCopiesBoxes && !kWidens ? 1 : 2;
+  static constexpr int kCopiers = kCopiesBoxes ? kProducers : 32 * kProducers;  // that arrive for a block's copies
 
-  alignas(1024) char bytes[kStages * kBytes + kWidens * kBytes / 2];
+  alignas(1024) char bytes[kStages * kBytes];
 
   DEVICE u32 at(int stage) const { return shared_address(bytes) + stage * kBytes; }
   // Of a 16-byte piece of a key, within a stage.
@@ -38,6 +41,18 @@ struct Ring {
   }
 };
 
+// The ring of a `Stages`. Codes that are to be widened have `landed` before they are `full`.
+template <class Buffer>
+struct KeyRing : Ring<Buffer::kStages> {
+  Barrier landed[Buffer::kWidens ? Buffer::kStages : 1];
+
+  DEVICE void init(int consumers) {
+    Ring<Buffer::kStages>::init(Buffer::kWidens ? Buffer::kProducers : Buffer::kCopiers, consumers);
+    if constexpr (Buffer::kWidens)
+      for (Barrier& barrier : landed) barrier.init(Buffer::kCopiers);
+  }
+};
+
 // One warp's place in a ring.
 template <int kStages>
 class Cursor {
@@ -45,8 +60,15 @@ class Cursor {
   DEVICE explicit Cursor(Ring<kStages>& ring) : ring_(&ring) {}
 
   DEVICE int stage() const { return stage_; }
+  DEVICE u32 lap() const { return lap_; }
   DEVICE void advance() {
     if (++stage_ == kStages) stage_ = 0, lap_ ^= 1;
+  }
+
+  DEVICE Cursor before(int stages) const {
+    Cursor earlier = *this;
+    if ((earlier.stage_ -= stages) < 0) earlier.stage_ += kStages, earlier.lap_ ^= 1;
+    return earlier;
   }
 
   // Producer: waits for the stage to be free, and returns the barrier that announces its contents.
@@ -54,6 +76,8 @@ class Cursor {
     ring_->empty[stage_].wait(lap_ ^ 1);
     return ring_->full[stage_];
   }
+
+  DEVICE bool is_free() const { return __all_sync(kWholeWarp, ring_->empty[stage_].has_passed(lap_ ^ 1)); }
 
   // Consumer.
   DEVICE void await() { ring_->full[stage_].wait(lap_); }

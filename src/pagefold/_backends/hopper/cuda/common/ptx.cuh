@@ -54,6 +54,10 @@ __device__ constexpr Int ceil_div(Int a, Int b) {
   return (a + b - 1) / b;
 }
 
+__device__ constexpr int clamped(int value, int least, int most) {
+  return value < least ? least : value > most ? most : value;
+}
+
 // --- Numbers
 
 // In one instruction.
@@ -111,8 +115,13 @@ class Barrier {
         "{.reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(at())
         : "memory");
   }
-  DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at()), "r"(bytes) : "memory");
+  // The same, and the phase also waits for so many bytes of copies.
+  DEVICE void expect_as_warp(int bytes) {
+    asm volatile(
+        "{.reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;}"
+        :
+        : "r"(at()), "r"(bytes)
+        : "memory");
   }
   // For a whole warp. Returns once the phase of this parity has completed; on a new barrier, parity 1 has.
   DEVICE void wait(u32 parity) {
@@ -197,19 +206,24 @@ DEVICE u64 l2_policy() {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// One box of a cache's tensor map (see `Side`). What lies outside the tensor arrives as zeros.
-DEVICE void copy_box(u32 target, const TensorMap& map, int slot, int panel, int page, Barrier& done, u64 policy) {
+// Where a box begins in a cache's tensor map (see `Side`).
+struct Corner {
+  int column, slot, across, page;
+};
+
+// What lies outside the tensor arrives as zeros.
+DEVICE void copy_box(u32 target, const TensorMap& map, Corner at, Barrier& done, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3, 0, %4}], [%5], %6;" ::"r"(target),
-      "l"(&map), "r"(slot), "r"(panel), "r"(page), "r"(done.at()), "l"(policy)
+      " [%0], [%1, {%2, %3, %4, 0, %5}], [%6], %7;" ::"r"(target),
+      "l"(&map), "r"(at.column), "r"(at.slot), "r"(at.across), "r"(at.page), "r"(done.at()), "l"(policy)
       : "memory");
 }
 
 // The same box, into L2 alone.
-DEVICE void prefetch_box(const TensorMap& map, int slot, int panel, int page, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {0, %1, %2, 0, %3}], %4;" ::"l"(&map),
-               "r"(slot), "r"(panel), "r"(page), "l"(policy));
+DEVICE void prefetch_box(const TensorMap& map, Corner at, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, 0, %4}], %5;" ::"l"(&map),
+               "r"(at.column), "r"(at.slot), "r"(at.across), "r"(at.page), "l"(policy));
 }
 
 // Unless `real`, nothing is read and `source` may be anything.
@@ -275,9 +289,12 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // Where the 128-byte swizzle puts a 16-byte piece in a panel of 128-byte rows.
 DEVICE u32 swizzled(u32 row, u32 piece) { return row * 128 + (piece ^ row % 8) * 16; }
 
-DEVICE uint2 load_8(u32 address) {
-  uint2 data;
-  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(data.x), "=r"(data.y) : "r"(address) : "memory");
+DEVICE uint4 load_16(u32 address) {
+  uint4 data;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)
+               : "r"(address)
+               : "memory");
   return data;
 }
 DEVICE void store_16(u32 address, uint2 low, uint2 high) {

@@ -20,10 +20,12 @@ constexpr int kPrefillRows = 128;                    // each warp holds 16
 // 0 if a group does not fit: then all tiles are prefill tiles.
 constexpr int kDecodeTokens = (kInvariant ? 64 : kDecodeRows) / kGroup;
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
-constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kBoxKeys;  // of a block
-constexpr int kPrefillKeys = kValueDim > 128 ? 64 : 128;
+// Of a decode block, for each warp. A box of few bytes comes sooner than a warp's chain of latencies ends.
+constexpr int kWarpBoxes = (kKeyDim + kValueDim) * kKvBytes <= 128 ? 2 : 1;
+constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kWarpBoxes * kBoxKeys;  // of a block
+constexpr int kPrefillKeys = kValueDim > 128 || kKeyDim > 192 ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
-constexpr bool kHasPrefill = (!kFp8 || kKeyDim == 128) && !kLatent;
+constexpr bool kHasPrefill = !kLatent;
 // In an invariant plan, decode tiles are jobs for one warpgroup of the prefill code.
 constexpr bool kHasStripes = kHasDecode && !kInvariant;
 constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0;
@@ -31,6 +33,12 @@ constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0;
 constexpr bool kJoinsTiles = kLatent && !kInvariant && kPageSize > 0 && kDecodeTokens > 1;
 constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeTokens : 32;
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
+
+// Whether one copy brings all panels of a box, as in arguments.py. See `Side`.
+__device__ constexpr bool whole_boxes(int width) { return kLatent || (!kFp8 && width % 64 == 0); }
+
+// With kHalved, a processor is a cluster of two CTAs, and the widths are a CTA's: see dense/halves.cuh.
+DEVICE int own_processor() { return blockIdx.x >> kHalved; }
 
 namespace latent {
 constexpr bool kByBoxes = kPageSize > 0 && kCopiesBoxes;
@@ -66,7 +74,7 @@ struct alignas(4) Splitting {
 struct alignas(16) Tile {
   int token;
   short count;
-  short plain;                   // no sink tokens and no tree
+  bool plain, alone;             // no sink tokens and no tree; no other tile of its request
   int source;                    // the request; in a ragged cache, the row of its key 0
   int prefix;                    // the first token's place in `Workspace::prefix_*` or `members`; -1 if none
   int lo, hi, sink_lo, sink_hi;  // the unions of the tokens' ranges; unless kInvariant, the sinks end by lo
@@ -186,7 +194,7 @@ using WarpPartial = float4[kOwnSums / 4 + 1][32];  // each thread's registers, a
 // Where a processor's earlier runs of keys wait: see runs.cuh.
 struct Runs {
   WarpPartial warps[kWarps];
-  float4 qk[4][128];  // over a latent cache, the QK consumer's row_max and row_sum, then each stage's factors
+  float4 qk[6][128];  // over a latent cache, the QK consumer's row_max and row_sum, then each stage's factors
 };
 
 // One call's. It needs no contents.

@@ -58,7 +58,7 @@ class SegmentTree {
       // A node has the slot of its first split. Sink tokens have one of their own, ahead of the others.
       const auto slot = [&](int of) {
         const int height = level < leaf ? kOctaveBits + 1 : of < 2 ? kOctaveBits : level - leaf;
-        if (within) return kPrefillSlots + int(blockIdx.x) * kStack + height;
+        if (within) return kPrefillSlots + own_processor() * kStack + height;
         const int split = (max(of << level, first_) >> span) - (first_ >> span);
         return (splitting.slot + split + (sinks_ && of)) * kKvHeads + head;
       };

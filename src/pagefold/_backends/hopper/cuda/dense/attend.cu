@@ -21,7 +21,7 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-constexpr bool kByBoxes = prefill::Keys::kByBoxes;
+constexpr bool kByBoxes = prefill::Keys::kProducers == 1;  // and as they are, which leaves the scheduler a warp
 constexpr int kProducerWarps = 4;
 constexpr int kProducerRegisters = kByBoxes ? 40 : 56, kConsumerRegisters = kByBoxes ? 232 : 224;
 // It schedules prefill jobs and copies decode queries. If keys come one by one, it also loads half of V.
@@ -43,6 +43,7 @@ DEVICE void end_phase() {
   __syncwarp();
   fence_async_proxy();
   named_sync(0, kCtaThreads);
+  if constexpr (kHalved) sync_pair();  // the mate writes to them too
 }
 
 // No prefix job is dealt out beforehand, so those that this waits for are on processors that run: it cannot deadlock.
@@ -111,7 +112,7 @@ DEVICE void produce(const Layer& layer, Shared& shared, u32 warp) {
       decode::produce<true>(layer, shared.stripe, shared.decode, control, warp % kSideWarps, !kCopiesBoxes && errands);
     else if (errands) decode::produce_queries(layer, shared.stripe, shared.decode, control);
   }
-  if constexpr (kHasPrefill && kQueues) {
+  if constexpr (kQueues) {
     if (!has_jobs(shared, kPrefillRound)) return;
     end_phase();
     produce_round<kPrefillRound>(layer, shared, warp);
@@ -132,7 +133,7 @@ DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
   } else if constexpr (kHasDecode) {
     decode::consume(layer, shared.stripe, warp, shared.decode, shared.decode_control);
   }
-  if constexpr (kHasPrefill && kQueues) {
+  if constexpr (kQueues) {
     if (!has_jobs(shared, kPrefillRound)) return;
     end_phase();
     prefill::Consumer<kPrefillRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefillRound]).consume();
@@ -153,7 +154,18 @@ DEVICE void play_role(const Layer& layer, Shared& shared, int warp) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) attend(const __grid_constant__ Layer layer) {
+struct Halves {
+  Layer layers[1 + kHalved];
+};
+
+#if HALVED
+#define CLUSTER __cluster_dims__(2)
+#else
+#define CLUSTER
+#endif
+
+extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(const __grid_constant__ Halves halves) {
+  const Layer& layer = halves.layers[kHalved ? rank_in_pair() : 0];
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_id();
@@ -163,23 +175,23 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) attend(const __grid
   if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
   if (threadIdx.x == 96 && kCopiesBoxes)
     prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
+  if constexpr (kHalved) __syncwarp(), sync_pair();
   if (kHasDecode && kCopiesBoxes && warp == kWarmUpWarp) warm_up(layer);
   if (warp == 9) prefetch_small_records(layer);
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();
-  if (threadIdx.x == 160) shared.role = blockIdx.x, shared.stripe = layer.work->stripes[blockIdx.x];
+  if (threadIdx.x == 160) shared.role = own_processor(), shared.stripe = layer.work->stripes[own_processor()];
   if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
   meet_at_start(warp);
-  if (const Queue& queue = shared.queues[kPrefillRound]; queue.jobs > 0 && queue.first_free > 0) {
+  if (const Queue& queue = shared.queues[kPrefillRound]; !kHalved && queue.jobs > 0 && queue.first_free > 0) {
     if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.stripe = layer.work->stripes[shared.role];
     __syncthreads();
   }
 
   // Between two layers a model's weights push this code out of every cache, and a launch fetches only its start ahead.
   // So steps that only decode have a copy of their own, which this condition places first.
-  constexpr bool kCopy = kHasStripes && kHasPrefill;
-  if (!kCopy || __builtin_expect(uniform(shared.queues[0].jobs | shared.queues[1].jobs) > 0, 0))
+  if (!kHasStripes || __builtin_expect(uniform(shared.queues[0].jobs | shared.queues[1].jobs) > 0, 0))
     play_role<true>(layer, shared, warp);
   else play_role<false>(layer, shared, warp);
 }

@@ -1,4 +1,4 @@
-// Decode: tiles of up to 16 rows, bound by memory. Each warp attends to one box of every block, on its own, and the
+// Decode: tiles of up to 16 rows, bound by memory. Each warp attends to its boxes of every block, on its own, and the
 // warps meet only when a tile ends.
 #pragma once
 
@@ -6,20 +6,14 @@
 #include "common/runs.cuh"
 #include "common/scores.cuh"
 #include "dense/decode_epilogue.cuh"
+#include "dense/halves.cuh"
 #include "dense/producer.cuh"
 #include "dense/shrink.cuh"
 
 namespace decode {
 
-// Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
-constexpr int kRingBytes = (kKeyDim == 256 ? 128 : kFp8 ? 96 : 160) * 1024;
-constexpr int kKeyBytes = Stages<kKeyDim, kWarps, 1>::kBytes, kValueBytes = Stages<kValueDim, kWarps, 1>::kBytes;
-constexpr int kKeyStages = kRingBytes / 2 / kKeyBytes;
 constexpr int kQueryStages = 4;
-constexpr int kRunBlocks = kRunKeys / kBoxKeys;
-using Keys = Stages<kKeyDim, kWarps, kKeyStages>;
-using Values = Stages<kValueDim, kWarps, (kRingBytes - kKeyStages * kKeyBytes) / kValueBytes>;
-
+constexpr int kWarpKeys = kWarpBoxes * kBoxKeys, kScores = kWarpKeys / 2, kRunBlocks = kRunKeys / kWarpKeys;
 constexpr int kQueryRow = kKeyDim / 2 + 4;  // padded against bank conflicts
 
 // What the warps need to start on a tile. With memory saturated, a load of their own would take microseconds.
@@ -29,22 +23,40 @@ struct Queries {
   u32 pairs[kDecodeRows][kQueryRow];
 };
 
+// Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
+constexpr int kRingBytes = (kFp8 && kKeyDim <= 128 ? 96 : 160) * 1024;
+constexpr int kRoom = kSharedBytes - kControlBytes - kQueryStages * sizeof(Queries) - sizeof(Meeting) -
+                      kWarps * sizeof(Inbox<kScores>) - 1024;
+
+// As many stages as it takes to hold `bytes` of the cache, and as fit in `room`.
+template <int kDim>
+constexpr int stages_for(int bytes, int room) {
+  const int fitting = clamped(room / Stages<kDim, kWarps * kWarpBoxes, 1>::kBytes, 1, 8);
+  return clamped(bytes / (kDecodeKeys * kDim * kKvBytes), 1, fitting);
+}
+
+using Keys = Stages<kKeyDim, kWarps * kWarpBoxes, stages_for<kKeyDim>(kRingBytes / 2, kRoom / 2)>;
+using Values = Stages<kValueDim, kWarps * kWarpBoxes,
+                      stages_for<kValueDim>(kRingBytes - Keys::kStages * kDecodeKeys * kKeyDim * kKvBytes,
+                                            kRoom - sizeof(Keys))>;
+
 struct Buffers {
   Keys keys;
   Values values;
   Queries queries[kQueryStages];
   Meeting meeting;
+  Inbox<kScores> inboxes[kWarps];
 };
 
 struct Control {
-  Ring<Keys::kStages> keys;
-  Ring<Values::kStages> values;
+  KeyRing<Keys> keys;
+  KeyRing<Values> values;
   Ring<kQueryStages> queries;
+  Inboxes inboxes;
 
   DEVICE void init() {
-    keys.init(Keys::kArrivals, kWarps);
-    values.init(Values::kArrivals, kWarps);
-    queries.init(32, kWarps);
+    keys.init(kWarps), values.init(kWarps), queries.init(32, kWarps);
+    if constexpr (kHalved) inboxes.init(1, 1);
   }
 };
 
@@ -124,7 +136,7 @@ class QueryOperand {
 
  private:
   // Registers cannot hold all of the widest beside the sums.
-  static constexpr int kHeld = kKeyDim == 256 ? (kFp8 ? 32 : 16) : kKeyDim / 4;
+  static constexpr int kHeld = clamped((kFp8 ? 152 : 144) - kValueDim / 2, 0, kKeyDim / 4);
 
   // A thread reads four adjacent FP8 codes of a key, so for FP8 the columns are dealt out in that order.
   DEVICE u32 stored(int i) const { return pairs_[i % 2 * 8 * kQueryRow + i / 4 * 8 + i / 2 % 2 * (kFp8 ? 1 : 4)]; }
@@ -135,15 +147,16 @@ class QueryOperand {
 };
 
 // scores[16 x 16] = query keys^T, for the box at `keys`.
-DEVICE void multiply_keys(const QueryOperand& query, u32 keys, float (&scores)[8]) {
+DEVICE void multiply_keys(const QueryOperand& query, u32 keys, float* scores) {
   const int key = lane_id() % 8 + lane_id() / 16 * 8, half = lane_id() / 8 % 2;
-  UNROLL for (int i = 0; i < kKeyDim * kKvBytes / 32; ++i) {
+  UNROLL for (int i = 0; i < ceil_div(kKeyDim * kKvBytes, 32); ++i) {
     const uint4 m = load_matrices<false>(keys + i / 4 * Keys::kPanelBytes + Keys::offset(key, i % 4 * 2 + half));
     u32 a[8 / kKvBytes];
     UNROLL for (int j = 0; j < 8 / kKvBytes; ++j) a[j] = query[8 / kKvBytes * i + j];
     if constexpr (kFp8) {
       const uint2 k[4] = {widen<kKvFormat>(m.x), widen<kKvFormat>(m.y), widen<kKvFormat>(m.z), widen<kKvFormat>(m.w)};
-      UNROLL for (int j = 0; j < 4; ++j) warp_mma<kOperands>(scores + j / 2 * 4, a + j % 2 * 4, k[j].x, k[j].y);
+      UNROLL for (int j = 0; j < 4; ++j)
+        if (32 * i + j % 2 * 16 < kKeyDim) warp_mma<kOperands>(scores + j / 2 * 4, a + j % 2 * 4, k[j].x, k[j].y);
     } else {
       warp_mma<kOperands>(scores, a, m.x, m.y);
       warp_mma<kOperands>(scores + 4, a, m.z, m.w);
@@ -152,14 +165,14 @@ DEVICE void multiply_keys(const QueryOperand& query, u32 keys, float (&scores)[8
 }
 
 // sums[16 x dim] += weights values. With FP8, even and odd columns land in separate accumulators: see `column_of`.
-DEVICE void multiply_values(const u32 (&weights)[4], u32 values, float (&sums)[kValueDim / 2]) {
+DEVICE void multiply_values(const u32* weights, u32 values, float (&sums)[kValueDim / 2]) {
   const int key = lane_id() % 16, half = lane_id() / 16;
-  UNROLL for (int i = 0; i < kValueDim * kKvBytes / 32; ++i) {
+  UNROLL for (int i = 0; i < ceil_div(kValueDim * kKvBytes, 32); ++i) {
     const uint4 m = load_matrices<true>(values + i / 4 * Values::kPanelBytes + Values::offset(key, i % 4 * 2 + half));
     if constexpr (kFp8) {
       const auto by_column = [](u32 codes) { return widen<kKvFormat>(__byte_perm(codes, 0, 0x3120)); };
       const uint2 v[4] = {by_column(m.x), by_column(m.y), by_column(m.z), by_column(m.w)};
-      UNROLL for (int j = 0; j < 4; j += 2) {
+      UNROLL for (int j = 0; j < 4 && 32 * i + 8 * j < kValueDim; j += 2) {
         warp_mma<kOperands>(sums + 16 * i + 4 * j, weights, v[j].x, v[j + 1].x);
         warp_mma<kOperands>(sums + 16 * i + 4 * j + 4, weights, v[j].y, v[j + 1].y);
       }
@@ -170,14 +183,14 @@ DEVICE void multiply_values(const u32 (&weights)[4], u32 values, float (&sums)[k
   }
 }
 
-// In the box at `values`, whose first key is `first`. Nearly every request ends inside a box, and copying that one row
+// In a warp's boxes at `values`, whose first key is `first`. Nearly every request ends inside a box, and copying that one row
 // by row took 2 us longer.
 DEVICE void clear_unneeded(u32 values, int first, const Block& block) {
-  const int lane = opaque_lane(), key = first + lane % kBoxKeys;
+  const int lane = opaque_lane(), key = first + lane % kWarpKeys;
   if (key < block.lo || key >= block.hi) {
 #pragma unroll 2
-    for (int piece = lane / kBoxKeys; piece < 8 * Values::kPanels; piece += 2)
-      store_16(values + Values::offset(lane % kBoxKeys, piece), {}, {});
+    for (int piece = lane / kWarpKeys; piece < 8 * Values::kPanels; piece += 32 / kWarpKeys)
+      store_16(values + Values::offset(lane % kWarpKeys, piece), {}, {});
   }
   fence_async_proxy();
   __syncwarp();
@@ -187,6 +200,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
   Cursor queries(control.queries);
   Cursor keys(control.keys);
   Cursor values(control.values);
+  ScoreExchange<false> exchange(control.inboxes, warp);
   const float scale = layer.score_scale(stripe.head);
   const float value_scale = layer.value_scale(stripe.head) / kWeightUnit;
   const int first_tile = uniform(stripe.first_tile), end_tile = uniform(stripe.end_tile);
@@ -198,7 +212,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
     const Blocks blocks(tile, kDecodeKeys);
     const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi, end = uniform(end_of(stripe, tile_index, blocks));
     const QueryOperand query(given);
-    const float2 scales = {scale * query.restore(0), scale * query.restore(1)};
+    const float2 own_scales = {scale * query.restore(0), scale * query.restore(1)};
     const int begin = uniform(begin_of(stripe, tile_index));
     const Holders of_first = stripe.of_first, of_last = stripe.of_last;
     const Holders holders = tile_index == first_tile ? of_first : tile_index + 1 == end_tile ? of_last : Holders{0, 1};
@@ -210,17 +224,21 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
       softmax = {};
       UNROLL for (float& sum : sums) sum = 0.0f;
       for (; index < run_end; ++index) {
-        float scores[8] = {}, decay[2];
+        float scores[kScores] = {}, decay[2];
         keys.await();
-        multiply_keys(query, buffers.keys.at(keys.stage()) + warp * Keys::kBoxBytes, scores);
+        const u32 own_keys = buffers.keys.at(keys.stage()) + warp * kWarpBoxes * Keys::kBoxBytes;
+        UNROLL for (int box = 0; box < kWarpBoxes; ++box)
+          multiply_keys(query, own_keys + box * Keys::kBoxBytes, scores + 8 * box);
         keys.release();
+        float2 scales = own_scales;
+        exchange.add_mates(scores, scales, buffers.inboxes[warp]);
 
         const Block block = blocks[index];
-        const int first = block.first + warp * kBoxKeys;
+        const int first = block.first + warp * kWarpKeys;
         const auto query_of = [&](int r) { return Query(layer, tile, stripe.head, lane_id() / 4 + 8 * r); };
         float2 rates;
         modify_scores(scores, rates, scales, layer, [&] { return first; }, query_of);
-        if (first < inner_lo || first + kBoxKeys > min(inner_hi, block.hi)) {
+        if (first < inner_lo || first + kWarpKeys > min(inner_hi, block.hi)) {
           const int key = own_first_key(first);
           const u32 needed = bits_within(block.lo, block.hi, key);
           const Row* rows = given.rows + lane_id() / 4;
@@ -229,13 +247,15 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
         }
         if (softmax.update(scores, rates, decay)) scale_rows(sums, decay);
         scale_rows(scores, {kWeightUnit, kWeightUnit});
-        u32 weights[4];
+        u32 weights[kScores / 2];
         pack_weights<kOperands>(scores, weights);
 
         values.await();
-        const u32 box = buffers.values.at(values.stage()) + warp * Values::kBoxBytes;
-        if (kCopiesBoxes && (first < block.lo || first + kBoxKeys > block.hi)) clear_unneeded(box, first, block);
-        multiply_values(weights, box, sums);
+        const u32 own_values = buffers.values.at(values.stage()) + warp * kWarpBoxes * Values::kBoxBytes;
+        if (kCopiesBoxes && (first < block.lo || first + kWarpKeys > block.hi))
+          clear_unneeded(own_values, first, block);
+        UNROLL for (int box = 0; box < kWarpBoxes; ++box)
+          multiply_values(weights + 4 * box, own_values + box * Values::kBoxBytes, sums);
         values.release();
       }
       if (__builtin_expect(end - begin <= kRunBlocks, 1)) break;
@@ -244,6 +264,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
     }
     finish_tile(layer, stripe, tile, holders, warp, softmax, sums, value_scale, buffers.meeting);
   }
+  exchange.finish();
 }
 
 }  // namespace decode

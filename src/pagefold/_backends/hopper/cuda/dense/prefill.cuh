@@ -10,34 +10,43 @@
 
 namespace prefill {
 
-constexpr int kItem = kHasPrefill ? 2 : kKvBytes;  // the producers widen FP8
-using Keys = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : 2, kItem>;
-using Values = Stages<kValueDim, kPrefillKeys / kBoxKeys, kKeyDim <= 64 ? 4 : kKeyDim <= 128 && !kFp8 ? 3 : 2, kItem>;
-constexpr bool kFences = !Keys::kByBoxes && !Keys::kWidens;  // plain copies land with no fence of the producer's
-constexpr int kQueryPanelBytes = kPrefillRows * 128;
-using QueryOperand = Operand<8 * 128>;
-using KeyOperand = Operand<Keys::kGroupBytes>;
-using ValueOperand = Operand<Values::kGroupBytes>;
+template <int kDim, int kStages = 1>
+using Widened = Stages<kDim, kPrefillKeys / kBoxKeys, kStages, 2>;  // the producers widen FP8
+constexpr int kQueryPanels = Widened<kKeyDim>::kPanels, kQueryPanelBytes = kPrefillRows * 128;
 constexpr int kPingPong = 2;  // named barriers, one for each warpgroup
 
-struct Buffers {
+// What the consumers have to themselves.
+struct Rows {
+  alignas(1024) char queries[kQueryPanels][kQueryPanelBytes];
+  Staging staging[kWarps];
+  int2 ranges[kPrefillRows];                     // each row's [lo, hi)
+  float2 scales[kFp8 ? kPrefillRows / 2 : 1];    // of a thread's two rows
+  Inbox<kPrefillKeys / 2> inboxes[kWarps / 2];
+};
+
+constexpr int kRoom = kSharedBytes - kControlBytes - sizeof(Rows);
+using Keys = Widened<kKeyDim, clamped(kRoom / (Widened<kKeyDim>::kBytes + Widened<kValueDim>::kBytes), 2, 4)>;
+using Values = Widened<kValueDim, clamped((kRoom - sizeof(Keys)) / Widened<kValueDim>::kBytes, 2, 4)>;
+constexpr bool kFences = !kCopiesBoxes && !kFp8;  // plain copies land with no fence of the producer's
+using QueryOperand = Operand<8 * 128>;
+using KeyOperand = Operand<Keys::kGroupBytes>;
+using ValueOperand = Operand<Values::kGroupBytes, Values::kPanelBytes>;
+
+struct Buffers : Rows {
   Keys keys;
   Values values;
-  alignas(1024) char queries[kKeyDim / 64][kQueryPanelBytes];
-  int2 ranges[kPrefillRows];  // each row's [lo, hi)
-  // 64 columns of a warp's output, on their way to whole-line stores. Beside FP8, its rows' scales follow.
-  uint4 staging[kWarps][(16 + kFp8) * 8];
 };
 
 struct Control {
   Mailbox mailbox;
-  Ring<Keys::kStages> keys;
-  Ring<Values::kStages> values;
+  KeyRing<Keys> keys;
+  KeyRing<Values> values;
+  Inboxes inboxes;
 
   DEVICE void init(int consumers) {
     mailbox.init(consumers + 2 * Keys::kProducers);  // and the producers
-    keys.init(Keys::kArrivals, consumers);
-    values.init(Values::kArrivals, consumers);
+    keys.init(consumers), values.init(consumers);
+    if constexpr (kHalved) inboxes.init(1, 1);
   }
 };
 
@@ -51,7 +60,7 @@ DEVICE void produce(const Layer& layer, Buffers& buffers, Control& control, int 
       if (index == asks_at) ask(job);
       // A split tile's keys come from memory, not L2. Values far ahead would then delay the keys that are due first.
       // So do a decode tile's.
-      if (kValues && Values::kStages > Keys::kStages && (kRound == kDecodeRound || job.splits > 1))
+      if (kValues && !kFp8 && Values::kStages > Keys::kStages && (kRound == kDecodeRound || job.splits > 1))
         producer.hold_back();
     });
   });
@@ -70,7 +79,8 @@ class Consumer {
         warp_(warp),
         jobs_(control.mailbox.ring),
         keys_(control.keys),
-        values_(control.values) {}
+        values_(control.values),
+        exchange_(control.inboxes, warp) {}
 
   DEVICE void consume() {
     fetch_queries(jobs_);
@@ -100,6 +110,7 @@ class Consumer {
       else multiply_last_values();
     }
     if (kPlaysPingPong && warp_ < 4) named_sync(kPingPong, 256);  // so that a later round starts afresh
+    exchange_.finish();
   }
 
  private:
@@ -124,8 +135,9 @@ class Consumer {
       }
       const short* source = first + token * layer_.q_token_stride + row % kGroup * layer_.q_head_stride;
       const u32 target = shared_address(buffers_.queries) + swizzled(row, lane % 8);
-      UNROLL for (int panel = 0; panel < kKeyDim / 64; ++panel)
-        copy_16_or_zero(target + panel * kQueryPanelBytes, source + 64 * panel, live);
+      UNROLL for (int panel = 0; panel < kQueryPanels; ++panel)
+        copy_16_or_zero(target + panel * kQueryPanelBytes, source + 64 * panel,
+                        live && (kKeyDim % 64 == 0 || 64 * panel + lane % 8 * 8 < kKeyDim));
     }
     if (const u32 row = 16 * warp_ + lane % 16; kRound != kPrefixRound)
       copy_8_or_zero(shared_address(&buffers_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
@@ -148,7 +160,7 @@ class Consumer {
   DEVICE void start_segment() { end_ = uniform(SegmentTree(job().tile).end_of(index_)), softmax_ = {}; }
   DEVICE bool ends_job() const { return !kInvariant || end_ == uniform(job().end); }
 
-  DEVICE float2& scales() const { return reinterpret_cast<float2*>(buffers_.staging[warp_] + 16 * 8)[lane_id() / 4]; }
+  DEVICE float2& scales() const { return buffers_.scales[8 * warp_ + opaque_lane() / 4]; }
 
   // Makes row `r` an operand, in place. Returns the factor that restores its products.
   DEVICE float shrink_query(int r) {
@@ -158,11 +170,12 @@ class Consumer {
     const auto piece = [&](int i) -> uint4& {
       return reinterpret_cast<uint4&>(buffers_.queries[i / 2][swizzled(row, lane % 4 * 2 + i % 2)]);
     };
-    uint4 own[kKeyDim / 32];
-    UNROLL for (int i = 0; i < kKeyDim / 32; ++i) own[i] = piece(i);
-    const Shrink shrink(kKeyDim / 8, [&](int i) { return (&own[i / 4].x)[i % 4]; });
-    UNROLL for (int i = 0; i < kKeyDim / 32; ++i)
-      piece(i) = {shrink(own[i].x), shrink(own[i].y), shrink(own[i].z), shrink(own[i].w)};
+    const Shrink shrink(8 * kQueryPanels, [&](int i) { return (&piece(i / 4).x)[i % 4]; });
+    __syncwarp();  // so that they are read again: the widest do not fit in registers
+    UNROLL for (int i = 0; i < 2 * kQueryPanels; ++i) {
+      const uint4 own = piece(i);
+      piece(i) = {shrink(own.x), shrink(own.y), shrink(own.z), shrink(own.w)};
+    }
     return shrink.restore();
   }
 
@@ -208,12 +221,12 @@ class Consumer {
   template <bool kPending>
   DEVICE void multiply() {
     const int group = warp_ / 4;
-    const QueryOperand queries(shared_address(buffers_.queries) + group * 64 * 128);
-    const KeyOperand keys(buffers_.keys.at(keys_.stage()));
-    const ValueOperand values(buffers_.values.at(values_.stage()));
+    const QueryOperand queries(in_own_cta(shared_address(buffers_.queries)) + group * 64 * 128);
+    const KeyOperand keys(in_own_cta(buffers_.keys.at(0)) + keys_.stage() * Keys::kBytes);
+    const ValueOperand values = next_values();
     keys_.await();
     if constexpr (kFences) fence_async_proxy();
-    const float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
+    float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
     pin(sums_), pin(weights_);
     if constexpr (kPlaysPingPong) named_sync(kPingPong + group, 256);
     start_scores(queries, keys);
@@ -222,8 +235,15 @@ class Consumer {
     await_products<kPending>();
     pin(scores_);
     keys_.release();
+    exchange_.add_mates(scores_, scales, buffers_.inboxes[warp_ % 4]);
     const auto first_key = [&] { return Blocks(job().tile, kPrefillKeys)[index_].first; };
     modify_scores(scores_, rates_, scales, layer_, first_key, [&](int r) { return query_of(r); });
+  }
+
+  // A descriptor has no room for the high bits of an address, which in a cluster name the CTA.
+  DEVICE static u32 in_own_cta(u32 address) { return kHalved ? address % (1 << 18) : address; }
+  DEVICE ValueOperand next_values() const {
+    return ValueOperand(in_own_cta(buffers_.values.at(0)) + values_.stage() * Values::kBytes);
   }
 
   DEVICE Query query_of(int r) const {
@@ -236,7 +256,7 @@ class Consumer {
   }
 
   DEVICE void multiply_last_values() {
-    start_values(ValueOperand(buffers_.values.at(values_.stage())));
+    start_values(next_values());
     await_values();
   }
 
@@ -250,15 +270,16 @@ class Consumer {
   }
 
   DEVICE void start_values(const ValueOperand& values) {
-    constexpr int kWidth = kValueDim < 128 ? kValueDim : 128;
+    constexpr int kFirst = clamped(kValueDim, 0, 128), kRest = kValueDim - kFirst;  // columns
     values_.await();
     if constexpr (kFences) fence_async_proxy();
     begin_products();
-    UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i)
-      UNROLL for (int column = 0; column < kValueDim; column += kWidth)
-        group_mma<kOperands, kWidth>(sums_ + column / 2, weights_ + 4 * i,
-                                     values.at(i * Values::kBoxBytes + column / 64 * Values::kPanelBytes),
-                                     i > 0 || adds_);
+    UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i) {
+      group_mma<kOperands, kFirst>(sums_, weights_ + 4 * i, values.at(i * Values::kBoxBytes), i > 0 || adds_);
+      if constexpr (kRest > 0)
+        group_mma<kOperands, kRest>(sums_ + kFirst / 2, weights_ + 4 * i,
+                                    values.at(i * Values::kBoxBytes + 2 * Values::kPanelBytes), i > 0 || adds_);
+    }
     commit_products();
   }
 
@@ -319,6 +340,7 @@ class Consumer {
   Cursor<Mailbox::kJobs> jobs_;
   Cursor<Keys::kStages> keys_;
   Cursor<Values::kStages> values_;
+  ScoreExchange<kPlaysPingPong> exchange_;
 
   int index_, end_, inner_begin_, inner_end_;  // blocks of the job or segment; the inner ones need no mask
   float2 rates_;                               // make the two rows' scores base-2 logarithms

@@ -6,6 +6,10 @@
 
 namespace prefill {
 
+// Output on its way to whole-line stores, in panels of 8 rows by 64 columns. Some variants have room for only one.
+constexpr int kStagedPanels = kHalved || kFp8 ? 1 : 2;
+using Staging = uint4[kStagedPanels * 8 * 8];
+
 // A warp's 16 rows of a job, when all its blocks are in.
 struct Epilogue {
   float row_max[2], row_sum[2];
@@ -70,7 +74,7 @@ struct Epilogue {
     }
   }
 
-  DEVICE void write(const Layer& layer, const Job& job, int warp, uint4* staging) {
+  DEVICE void write(const Layer& layer, const Job& job, int warp, Staging& staging) {
     const int lane = opaque_lane(), rows = job.rows;
     float factor[2];
     if (layer.lse || layer.sink_logits) {
@@ -87,21 +91,24 @@ struct Epilogue {
       UNROLL for (int i = 0; i < kValueDim / 2; ++i) sums[i] = row_sum[i / 2 % 2] == 0.0f ? 0.0f : sums[i];
     short* first = job.out + lane % 8 * 8;
     const auto pair = [&](int i) {
-      return pack<kFormat>(sums[i] * factor[i / 2 % 2], sums[i + 1] * factor[i / 2 % 2]);
+      return i < kValueDim / 2 ? pack<kFormat>(sums[i] * factor[i / 2 % 2], sums[i + 1] * factor[i / 2 % 2]) : 0;
     };
-    UNROLL for (int panel = 0; panel < kValueDim / 64; ++panel) {
-      UNROLL for (int j = 0; j < 4; ++j) {
-        const int i = 32 * panel + 8 * j;
-        store_matrices(shared_address(staging) + swizzled(lane % 16, 2 * j + lane / 16),
-                       {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)});
+    UNROLL for (int panel = 0; panel < 2 * ceil_div(kValueDim, 64); panel += kStagedPanels) {
+      const int column = panel / 2 * 64, top = 16 * warp + panel % 2 * 8;
+      UNROLL for (int j = 0; j < 2 * kStagedPanels; ++j) {
+        const int i = column / 2 + j % 2 * 16 + (panel + j / 2) % 2 * 2;
+        if (i < kValueDim / 2)
+          store_matrices(shared_address(staging) + swizzled(j / 2 * 8 + lane % 8, j % 2 * 4 + lane / 8),
+                         {pair(i), pair(i + 4), pair(i + 8), pair(i + 12)});
       }
       __syncwarp();
-      uint4 pieces[4];
-      UNROLL for (int j = 0; j < 4; ++j) pieces[j] = staging[swizzled(4 * j + lane / 8, lane % 8) / 16];
-      UNROLL for (int j = 0; j < 4; ++j) {
-        const u32 row = 16 * warp + 4 * j + lane / 8;
+      uint4 pieces[2 * kStagedPanels];
+      UNROLL for (int j = 0; j < 2 * kStagedPanels; ++j) pieces[j] = staging[swizzled(4 * j + lane / 8, lane % 8) / 16];
+      UNROLL for (int j = 0; j < 2 * kStagedPanels; ++j) {
+        const u32 row = top + 4 * j + lane / 8;
         short* target = first + row / kGroup * layer.out_token_stride + row % kGroup * layer.out_head_stride;
-        store_16_if(target + 64 * panel, pieces[j], int(row) < rows);
+        const bool within = kValueDim % 64 == 0 || column + lane % 8 * 8 < kValueDim;
+        store_16_if(target + column, pieces[j], int(row) < rows && within);
       }
       __syncwarp();
     }

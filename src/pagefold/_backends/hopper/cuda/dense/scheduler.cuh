@@ -4,6 +4,7 @@
 #include "common/layer.cuh"
 #include "common/pipeline.cuh"
 #include "common/segments.cuh"
+#include "dense/halves.cuh"
 
 struct Job {
   Tile tile;
@@ -30,10 +31,13 @@ struct Mailbox {
   Job jobs[kJobs];
   Ring<kJobs> ring;
   Barrier wanted;  // for a scheduler with a warp of its own: a producer arrives kLeadBlocks before each job's end
+  TicketRelay relay;
+  static_assert(!kHalved || TicketRelay::kTickets > kJobs);
 
   DEVICE void init(int readers) {
     ring.init(1, readers);
     wanted.init(1);
+    if constexpr (kHalved) relay.init();
   }
 
   // Calls `visit(job)` until the queue is empty.
@@ -91,11 +95,13 @@ class Scheduler {
 
  private:
   // Every processor claims until it fails once, so the number of claims is known and the counter wraps to 0.
-  DEVICE int claim() const {
+  DEVICE int claim() {
     const int processors = round_ == kDecodeRound ? queue_.first_free : kProcessors;
     const int dealt = min(queue_.jobs, round_ == kDecodeRound ? processors : kProcessors - queue_.first_free);
     if (dealt == queue_.jobs) return dealt;
-    return dealt + draw_ticket(&layer_.counters->claimed[place_of(round_)], queue_.jobs - dealt + processors - 1);
+    return dealt + mailbox_.relay.ticket(claims_++, [&] {
+      return draw_ticket(&layer_.counters->claimed[place_of(round_)], queue_.jobs - dealt + processors - 1);
+    });
   }
 
   DEVICE bool post(int index) {
@@ -118,5 +124,6 @@ class Scheduler {
   Mailbox& mailbox_;
   Cursor<Mailbox::kJobs> cursor_;
   bool asks_ = true;
+  u32 claims_ = 0;
   int index_ = 0, resumed_ = 0;  // of the last job, and where it is to go on
 };

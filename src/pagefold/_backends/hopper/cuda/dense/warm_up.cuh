@@ -16,22 +16,25 @@ DEVICE void prefetch_blocks(const Layer& layer, const Tile& tile, int begin, int
   const int page = kPageSize ? __ldcg(layer.table.entry(tile.source, key)) : 0;
   const int slot = slot_of(tile.source, key);
   if (!kPageSize && slot + kBoxKeys > layer.slots) return;  // the map of boxes cannot see a ragged cache's end
-  prefetch_box(layer.keys.boxes, slot, layer.keys.first_panel(head), page, l2_policy<true>());
-  prefetch_box(layer.values.boxes, slot, layer.values.first_panel(head), page, l2_policy<true>());
+  const auto bring = [](const Side& side) {
+    return [&](int, Corner corner) { prefetch_box(side.boxes, corner, l2_policy<true>()); };
+  };
+  layer.keys.for_each_copy<kKeyDim>(slot, head, page, bring(layer.keys));
+  layer.values.for_each_copy<kValueDim>(slot, head, page, bring(layer.values));
 }
 
 // For one warp.
 DEVICE void warm_up(const Layer& layer) {
   Workspace& work = *layer.work;
+  const u32 own = own_processor();
   if constexpr (kInvariant) {
     const Queue& queue = work.queues[place_of(kDecodeRound)];
-    if (int(blockIdx.x) >= min(queue.jobs, queue.first_free)) return;
-    const Split& split = work.queued(kDecodeRound, layer.planned_tokens, queue.jobs / kKvHeads)[blockIdx.x / kKvHeads];
+    if (int(own) >= min(queue.jobs, queue.first_free)) return;
+    const Split& split = work.queued(kDecodeRound, layer.planned_tokens, queue.jobs / kKvHeads)[own / kKvHeads];
     const auto begin = [&](int of) { return SegmentTree(split.tile).begin_of(of, split.tile.splitting().span); };
-    prefetch_blocks<kPrefillKeys>(layer, split.tile, begin(split.number), begin(split.number + 1),
-                                  blockIdx.x % kKvHeads);
+    prefetch_blocks<kPrefillKeys>(layer, split.tile, begin(split.number), begin(split.number + 1), own % kKvHeads);
   } else {
-    const Stripe& stripe = work.stripes[blockIdx.x];
+    const Stripe& stripe = work.stripes[own];
     if (stripe.first_tile == stripe.end_tile || work.queues[kPrefixRound].jobs) return;
     const int end =
         stripe.first_tile + 1 == stripe.end_tile ? stripe.end_block : Blocks(stripe.tile, kDecodeKeys).count();

@@ -1,7 +1,7 @@
 // How one warp brings 16 rows into a stage: its half of their columns, and with the second half their rope.
 #pragma once
 
-#include "mla/cluster.cuh"
+#include "common/cluster.cuh"
 #include "mla/stripe.cuh"
 
 namespace latent {
@@ -30,11 +30,11 @@ DEVICE void copy_boxes(const Layer& layer, const Landing<kKvBytes>& to, int page
                        Barrier& done) {
   using Layout = Landing<kKvBytes>::Layout;
   const auto copy = [&](u32 target, const Side& side, int panel) {
-    if constexpr (!kPaired) copy_box(target, side.boxes, slot, panel, page, done, policy);
-    else if (for_both) copy_box_to_pair(target, side.boxes, slot, panel, page, done, policy);
+    if constexpr (!kPaired) copy_box(target, side.boxes, {0, slot, panel, page}, done, policy);
+    else if (for_both) copy_box_to_pair(target, side.boxes, {0, slot, panel, page}, done, policy);
   };
+  done.expect_as_warp(Layout::kBoxBytes + (to.has_rope() ? Rope::kBoxBytes : 0));
   if (elected()) {
-    done.arrive_expecting(Layout::kBoxBytes + (to.has_rope() ? Rope::kBoxBytes : 0));
     copy(to.columns, layer.keys, to.half * Layout::kPanels);
     if (to.has_rope()) copy(to.rope, layer.values, 0);
   }

@@ -24,9 +24,9 @@ DEVICE void warm_up(const Layer& layer, int warp) {
   if (!kByBoxes || box >= 4 * kBlocks || index >= end || key >= blocks[index].hi) return;
   if ((kPaired && box % 2 != rank_in_pair()) || is_unshared(stripe.tile, index)) return;
   const int page = __ldcg(layer.table.entry(stripe.tile.source, key));
-  prefetch_box(layer.keys.boxes, slot, 0, page, policy_of(stripe));
-  prefetch_box(layer.keys.boxes, slot, Landing<kKvBytes>::Layout::kPanels, page, policy_of(stripe));
-  if (kRopeDim > 0) prefetch_box(layer.values.boxes, slot, 0, page, policy_of(stripe));
+  prefetch_box(layer.keys.boxes, {0, slot, 0, page}, policy_of(stripe));
+  prefetch_box(layer.keys.boxes, {0, slot, Landing<kKvBytes>::Layout::kPanels, page}, policy_of(stripe));
+  if (kRopeDim > 0) prefetch_box(layer.values.boxes, {0, slot, 0, page}, policy_of(stripe));
 }
 
 class Producer {
@@ -40,7 +40,7 @@ class Producer {
         end_tile_(end_tile),
         tile_(first_tile) {
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) load({stage, 0}, true);  // a stripe has two borders and a block
+    for (int stage = 0; stage < kStages && tile_ <= end_tile_; ++stage) load({stage, 0}, true);
   }
 
   // The warp is done with a stage. Nobody arrives for a refill that will not come, since the mate may have left.
@@ -61,8 +61,7 @@ class Producer {
   DEVICE static int own_row() { return opaque(threadIdx.x) % u32{kBoxKeys}; }
 
   DEVICE static void release(Barrier& empty) {
-    if (!elected()) return;
-    empty.arrive();
+    empty.arrive_as_warp();
     if constexpr (kPaired) arrive_at_mate(empty);
   }
 

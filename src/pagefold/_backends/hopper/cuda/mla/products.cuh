@@ -190,7 +190,7 @@ DEVICE void add_block(float (&sums)[kHalfDim / 2], Buffers& shared, Place place,
   pin(sums);
   begin_products();
   UNROLL for (int i = 0; i < kKeys / 16; ++i)
-    wide_group_mma<kFormat>(sums, weights.at(32 * i), values.at(i * Half::kBoxBytes));
+    group_mma<kFormat, kHalfDim, true, false>(sums, weights.at(32 * i), values.at(i * Half::kBoxBytes));
   commit_products();
   meanwhile();
   await_products<0>();

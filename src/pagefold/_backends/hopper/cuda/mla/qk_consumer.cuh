@@ -111,7 +111,7 @@ class QkConsumer : QkProduct<!kByBoxes || kFp8> {
     char* half = shared_.halves[thread / 32 % 2].bytes + place_.stage * Half::kBytes;
     const auto clear = [&](int begin, int end) {
 #pragma unroll 1
-      for (int key = begin + thread / 64; key < end; key += 2)
+      for (int key = begin + thread / 64; key < end && thread % 32 < kHalfDim / 8; key += 2)
         *reinterpret_cast<uint4*>(half + Half::offset(key, thread % 32)) = {};
     };
     const int hi = min(block.hi - block.first, kKeys);

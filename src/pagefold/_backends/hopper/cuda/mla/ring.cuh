@@ -7,14 +7,15 @@
 
 namespace latent {
 
-constexpr int kRows = kDecodeRows, kKeys = kDecodeKeys, kStages = 3, kRunBlocks = kRunKeys / kKeys;
+constexpr int kRows = kDecodeRows, kKeys = kDecodeKeys, kRunBlocks = kRunKeys / kKeys;
+constexpr int kStages = kValueDim == 512 ? 3 : 5;
 constexpr int kHalfDim = kValueDim / 2, kRopeDim = kKeyDim - kValueDim;
 // Fragments of the queries. The registers hold no more than this, and shared memory no more than the rest.
-constexpr int kFrags = kKeyDim / 16, kHeldFrags = 31;
+constexpr int kFrags = kKeyDim / 16, kHeldFrags = clamped(kFrags, 0, 31);
 constexpr int kGroupThreads = 128, kQkRegisters = 184, kPvRegisters = 160;
 constexpr int kQkMeeting = 1, kPvMeeting = 2;  // named barriers
 
-static_assert(kValueDim == 512 && (kRopeDim == 0 || kRopeDim == 64) && kRows == kKeys);
+static_assert(kValueDim % 256 == 0 && (kRopeDim == 0 || kRopeDim == 64) && kRows == kKeys);
 
 // Always of 16-bit elements.
 using Half = Stages<kHalfDim * 2 / kKvBytes, kKeys / kBoxKeys, kStages>;
@@ -28,7 +29,7 @@ struct QueryFrag {
 struct Buffers {
   Half halves[2];  // of the columns that are both key and value
   Rope rope;       // the columns that only keys have; once those are used, the block's weights
-  QueryFrag queries[kFrags - kHeldFrags];
+  QueryFrag queries[clamped(kFrags - kHeldFrags, 1, kFrags)];
   float2 factors[kStages][kRows / 2];  // of a thread's two rows: the decay before a block, or what ends a tile
   Ring<kStages> rings[2];              // of each half; the second stands for `rope` too
   Barrier weighed[kStages], turn[kStages];

@@ -7,7 +7,7 @@
 #include "plan/stripes.cuh"
 
 // A cost model, in microseconds on an H100. It needs to be right only in its ratios.
-constexpr float kMemoryBytesPerUs = 3.0e6f;
+constexpr float kMemoryBytesPerUs = kHalved ? 1.5e6f : 3.0e6f;  // bytes are counted for one half
 // What one processor decodes when memory is not the limit.
 constexpr float kProcessorBytesPerUs = !kFp8 ? 48e3f : kInvariant ? 20e3f : 36e3f;
 constexpr float kPrefillBlockUs =

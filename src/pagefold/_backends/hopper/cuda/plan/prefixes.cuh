@@ -27,7 +27,7 @@ DEVICE Tiles take_prefixes(const Step& step, const Tiles& decode, const Load& lo
     for (int index = 0; index * kPrefillTokens < led; ++index)
       prefixes.first[prefixes.count + made.before + index] = {
           .count = short(min(led - index * kPrefillTokens, kPrefillTokens)),
-          .plain = 1,
+          .plain = true,
           .source = tile.source,
           .prefix = place + index * kPrefillTokens,
           .hi = length,

@@ -27,7 +27,8 @@ struct Extent {
 DEVICE Tile describe_tile(const Step& step, int token, const Row& first, const Extent* rows) {
   const int most = min(min(tile_tokens(first.query_len), first.query_len - first.index), step.tokens - token);
   Tile tile{.token = token,
-            .plain = 1,
+            .plain = true,
+            .alone = most == first.query_len,
             .source = kPageSize ? first.request : first.key_offset,
             .prefix = -1,
             .lo = kMaxLength,
