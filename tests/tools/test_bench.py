@@ -171,6 +171,22 @@ def test_a_peer_loses_only_its_own_cell(bench, monkeypatch):
     assert "broken is left out: does not import" in output.out
 
 
+def test_a_peer_that_rounds_more_shows_its_error_and_the_lead_names_the_fastest(bench, monkeypatch, tmp_path, capsys):
+    def off_by(factor):
+        def prepare(path, problem):
+            return Call(lambda layer: check.Expected(problem).out * factor)
+
+        return sdpa.CPU_PEER._replace(name=f"times{factor}", paged=True, declines=lambda *_: None, prepare=prepare)
+
+    monkeypatch.setattr(command, "PEERS", [off_by(1), off_by(1.04)])
+    monkeypatch.setattr(timing, "interleaved", lambda *_: [[0.002], [0.003], [0.001]])
+    _, output, record = bench("decode-fp8", "--dtype", "bf16", "--peers", "*")
+    rounded = f"(error 0.04, ours {record['rows'][0]['pagefold']['error']:.2g})"
+    cells = [cell.strip() for cell in output.out.splitlines()[4].strip("|").split("|")]
+    assert cells[-3:] == ["3.00", f"1.00 {rounded}", "0.50x times1.04"] and rounded in output.err
+    assert (main(["bench", "--load", str(tmp_path / "results.json")]), capsys.readouterr().out) == (0, output.out)
+
+
 def test_a_sample_agrees_with_the_whole_reference_and_reaches_both_ends(rows, monkeypatch):
     monkeypatch.setattr(check, "_WHOLE_UP_TO_FLOPS", {"cpu": 0})
     for row in workload_file.load(rows)["cpu"]:

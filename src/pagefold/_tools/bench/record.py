@@ -202,6 +202,7 @@ def _read_outcome(outcome: _Field) -> Outcome:
     return Outcome(
         status,
         outcome["reason"].optional(_Field.text),
+        outcome["error"].optional(_Field.positive) if samples and outcome["error"].value != 0 else None,
         samples=samples,
         extra_bytes=outcome["extra_bytes"].optional(_Field.count),
         host_seconds=outcome["host_seconds"].optional(_Field.positive) if samples else None,

@@ -3,8 +3,8 @@
 import math
 import re
 
-from pagefold._tools.bench import machine
-from pagefold._tools.bench.results import KINDS, RowResult, Run
+from pagefold._tools.bench import check, machine
+from pagefold._tools.bench.results import KINDS, Outcome, RowResult, Run
 from pagefold._tools.bench.workload import dtype_name
 
 _CELLS = {"declined": "-", "failed": "failed", "wrong": "WRONG"}
@@ -29,7 +29,15 @@ def summary(row: RowResult) -> str:
     """One line of progress."""
     ours = duration(row.ours.seconds) if row.ours.samples else f"{row.ours.status}: {row.ours.reason}"
     fastest = filter(None, map(row.fastest, row.peers))
-    return ", ".join([f"pagefold {ours}", *(f"{b.peer}/{b.path} {duration(b.outcome.seconds)}" for b in fastest)])
+    peers = (f"{b.peer}/{b.path} {duration(b.outcome.seconds)}{_caveat(row, b.outcome)}" for b in fastest)
+    return ", ".join([f"pagefold {ours}", *peers])
+
+
+def _caveat(row: RowResult, outcome: Outcome) -> str:
+    """A peer's error beside ours, if it is more than pagefold is allowed: such a peer does a cheaper job."""
+    if not outcome.error or outcome.error <= check.TOLERANCE.get(row.dtype, math.inf):
+        return ""
+    return f" (error {outcome.error:.2g}" + (f", ours {row.ours.error:.2g})" if row.ours.error else ")")
 
 
 def markdown(run: Run) -> str:
@@ -68,15 +76,14 @@ def _timings(run: Run, row: RowResult, columns: int) -> list[str]:
         cells += [_CELLS[row.ours.status], "", "", ""]
     for peer in run.peers:
         if best := row.fastest(peer):
-            cells.append(
-                figure(best.outcome.seconds * per_second) + (f" {best.path}" if len(row.peers[peer]) > 1 else "")
-            )
+            path = f" {best.path}" if len(row.peers[peer]) > 1 else ""
+            cells.append(figure(best.outcome.seconds * per_second) + path + _caveat(row, best.outcome))
         else:
             statuses = {outcome.status for outcome in row.peers[peer].values()}
             cells.append(next(cell for status, cell in reversed(_CELLS.items()) if status in statuses))
-    for paged in run.peer_kinds():
-        lead = row.lead(*run.peers_of_kind(paged))
-        cells.append("-" if lead is None else f"{lead:.2f}x")
+    for peers in map(run.peers_of_kind, run.peer_kinds()):
+        lead, best = row.lead(*peers), row.fastest(*peers)
+        cells.append("-" if lead is None else f"{lead:.2f}x" + (f" {best.peer}" if best and len(peers) > 1 else ""))
     return cells
 
 
