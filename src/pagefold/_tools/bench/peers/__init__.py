@@ -2,7 +2,7 @@
 
 import torch
 
-from pagefold._tools.bench.peers import fa3, flashinfer, flashmla, flex, gather, sdpa, vllm, vllm_mla
+from pagefold._tools.bench.peers import cudnn, fa3, flashinfer, flashmla, flex, gather, sdpa, vllm, vllm_fa, vllm_mla
 from pagefold._tools.bench.peers.interface import Peer
 from pagefold._tools.bench.sparse import SparseWorkload
 
@@ -15,8 +15,10 @@ def _dense(peer: Peer) -> Peer:
 
 
 PEERS = (
-    *map(_dense, (vllm.PEER, vllm_mla.PEER, sdpa.CPU_PEER, flashinfer.PEER)),
+    *map(_dense, (vllm.PEER, vllm_mla.PEER, sdpa.CPU_PEER)),
+    *map(_dense, (vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER, flashinfer.PEER)),
     flashmla.PEER,
+    flashmla.VLLM_PEER,
     *map(_dense, (fa3.PEER, sdpa.GPU_PEER, flex.PEER)),
     gather.CPU_PEER,
     gather.GPU_PEER,

@@ -3,6 +3,7 @@
 xqa      its decode kernel, which also takes draft tokens
 fa2      its prefill wrapper, whose FlashAttention 2 kernel is also its tensor-core decode
 fa3      that wrapper's Hopper kernel; decodes in the batch go to fa2 in a call of their own, as engines send them
+fp8      that wrapper's choice among its FP8 kernels, with q rounded to FP8 beforehand
 batch    `BatchAttention`, one persistent kernel for any mix
 cascade  `MultiLevelCascadeAttentionWrapper`: a shared prefix and the suffixes as two levels
 levels   the same two levels on fa2, which splits long keys. The wrapper cannot be told to, and takes fa3 on Hopper
@@ -10,6 +11,7 @@ mla-fa2  `BatchMLAPagedAttentionWrapper`, for latent rows
 mla-fa3  the same with its Hopper kernel
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,22 +25,31 @@ from pagefold._tools.bench.workload import Workload
 
 _WORKSPACE_BYTES = 2**29
 _MOST_DRAFT_TOKENS = 16  # for xqa, whose mask is made here as one word for each token
+_XQA_PAGE_SIZES = (16, 32, 64, 128)
+_FA3_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))
 
 
 def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
     heads, decodes_only = workload.heads, workload.max_query_len == 1
     if dtype == torch.float32:
         return "takes no fp32"
+    e4m3 = (workload.kv_dtype, dtype) == (torch.float8_e4m3fn, torch.bfloat16)
     if path.startswith("mla"):
-        return workload.unlike_deepseek_mla()
+        return (dataclasses.replace(workload, kv_dtype=None) if e4m3 else workload).unlike_deepseek_mla()
     if workload.latent:
         return "has no latent cache"
     if workload.spans and path != "fa2":
         return "takes no mask for image spans"
     if path not in ("fa2", "fa3") and (workload.page_size is None or heads.key_dim != heads.value_dim):
         return "needs pages, with keys and values of one width"
-    if workload.kv_dtype and path not in ("xqa", "fa2"):
-        return "is not its path for an FP8 cache beside 16-bit queries"
+    if workload.kv_dtype and path not in ("xqa", "fa2", "fp8"):
+        return "is not its path for an FP8 cache"
+    if path == "fp8" and not e4m3:
+        return "is for an fp8_e4m3 cache beside bf16 queries"
+    if path in ("fa3", "fp8") and heads[2:] not in _FA3_WIDTHS:
+        return f"has no kernel for heads of {heads.key_dim}/{heads.value_dim}"
+    if path == "xqa" and workload.page_size not in _XQA_PAGE_SIZES:
+        return "needs pages of 16, 32, 64 or 128"
     if workload.window and path in ("batch", "cascade", "levels"):
         return "has no window"
     if path == "xqa" and (workload.max_query_len > _MOST_DRAFT_TOKENS or not workload.equal_query_lens):
@@ -120,13 +131,15 @@ def _prefill_wrapper(problem: Problem, backend: str, groups: list[Placed], out: 
     requests = slice(groups[0].requests.start, groups[-1].requests.stop)
     tokens = slice(groups[0].tokens.start, groups[-1].tokens.stop)
     query_offsets, seq_lens = problem.offsets(problem.query_lens[requests]), problem.seq_lens[requests]
+    q_dtype = torch.float8_e4m3fn if backend == "auto" else problem.dtype
     options: dict[str, Any] = {
         "num_qo_heads": heads.query,
         "num_kv_heads": heads.kv,
         "head_dim_qk": heads.key_dim,
         "head_dim_vo": heads.value_dim,
-        "q_data_type": problem.dtype,
+        "q_data_type": q_dtype,
         "kv_data_type": workload.kv_dtype or problem.dtype,
+        "o_data_type": problem.dtype,
     }
     if workload.spans:
         options["custom_mask"] = torch.cat([_dense_mask(problem, placed) for placed in groups])
@@ -144,13 +157,13 @@ def _prefill_wrapper(problem: Problem, backend: str, groups: list[Placed], out: 
         return lambda layer: ragged.run(*inputs[layer], out=out[tokens])
     paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, _layout(problem), backend=backend)
     paged.plan(query_offsets, *_page_list(problem, requests, seq_lens), page_size=workload.page_size, **options)
-    pairs = [(q[tokens], sides) for q, sides in _inputs(problem)]
+    pairs = [(q[tokens].to(q_dtype), sides) for q, sides in _inputs(problem)]
     return lambda layer: paged.run(*pairs[layer], out=out[tokens])
 
 
 def _prefill(problem: Problem, prefill_backend: str) -> Call:
     def backend_of(placed: Placed) -> str:
-        return "fa2" if placed.group.query_len == 1 else prefill_backend
+        return "fa2" if placed.group.query_len == 1 and prefill_backend == "fa3" else prefill_backend
 
     out = problem.new_out()
     calls = [
@@ -160,17 +173,17 @@ def _prefill(problem: Problem, prefill_backend: str) -> Call:
     return Call(lambda layer: [call(layer) for call in calls], lambda _: out)
 
 
-def _plan_whole(problem: Problem, wrapper: Any, *heads: int, **options: Any) -> None:
-    batch, (indptr, indices, _) = problem.batch, _page_list(problem, slice(None), problem.seq_lens)
-    options |= {"causal": True, "q_data_type": problem.dtype, "kv_data_type": problem.dtype}
-    wrapper.plan(batch.query_offsets, indptr, indices, batch.seq_lens, *heads, problem.workload.page_size, **options)
+def _whole_batch(problem: Problem) -> tuple[Tensor, ...]:
+    indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
+    return problem.batch.query_offsets, indptr, indices, problem.batch.seq_lens
 
 
 def _batch(problem: Problem) -> Call:
     import flashinfer
 
     wrapper, out = flashinfer.BatchAttention(_layout(problem), str(problem.device)), problem.new_out()
-    _plan_whole(problem, wrapper, *problem.workload.heads)
+    sizes, dtype = (*problem.workload.heads, problem.workload.page_size), problem.dtype
+    wrapper.plan(*_whole_batch(problem), *sizes, causal=True, q_data_type=dtype, kv_data_type=dtype)
     inputs = _inputs(problem)
     return Call(lambda layer: wrapper.run(*inputs[layer], out=out), lambda _: out)
 
@@ -220,18 +233,30 @@ def _levels(problem: Problem) -> Call:
 def _mla(problem: Problem, backend: str) -> Call:
     import flashinfer
 
-    heads, out = problem.workload.heads, problem.new_out()
-    parts = (heads.value_dim, heads.key_dim - heads.value_dim)  # the latent proper, and the rotary part
+    workload, heads, out = problem.workload, problem.workload.heads, problem.new_out()
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(problem), backend=backend)
-    _plan_whole(problem, wrapper, heads.query, *parts, sm_scale=heads.scale)
-    inputs = [(*q.split(parts, -1), *cache.k.squeeze(-2).split(parts, -1)) for q, cache in problem.layers]
-    return Call(lambda layer: wrapper.run(*inputs[layer], out=out))
+    wrapper.plan(
+        metadata=flashinfer.mla.MLAPlanMetadata.csr(*_whole_batch(problem)),
+        num_heads=heads.query,
+        head_dim_ckv=heads.value_dim,
+        head_dim_kpe=heads.key_dim - heads.value_dim,
+        page_size=workload.page_size,
+        causal=True,
+        sm_scale=heads.scale,
+        q_data_type=problem.dtype,
+        kv_data_type=workload.kv_dtype or problem.dtype,
+        scale_mode="kv-per-tensor" if workload.kv_dtype else "default",
+    )
+    scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if workload.kv_dtype else {}
+    inputs = [{"query": q, "kv_cache": cache.k.squeeze(-2)} for q, cache in problem.layers]
+    return Call(lambda layer: wrapper.run(**inputs[layer], **scales, out=out))
 
 
 _PATHS: dict[str, Callable[[Problem], Call]] = {
     "xqa": _xqa,
     "fa2": lambda problem: _prefill(problem, "fa2"),
     "fa3": lambda problem: _prefill(problem, "fa3"),
+    "fp8": lambda problem: _prefill(problem, "auto"),
     "batch": _batch,
     "cascade": _cascade,
     "levels": _levels,

@@ -1,0 +1,90 @@
+"""The GPU's paged peers. Without a GPU, stand-ins for their libraries give each argument its documented meaning."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import pagefold as pf
+from pagefold._tools.bench import check, selection, workload_file
+from pagefold._tools.bench.peers import cudnn, flashmla, vllm_fa
+from pagefold._tools.bench.problem import Problem
+from pagefold._tools.bench.workload import Group, Heads, Workload
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+STEP, HEADS, LATENT = (Group(2, 1, 90), Group(1, 1, 40), Group(2, 3, 70)), Heads(4, 2, 64, 64), Heads(16, 1, 576, 512)
+ROWS = [
+    Workload("mixed", HEADS, STEP),
+    Workload("window", HEADS, STEP, window=20, head_major=True),
+    Workload("fp8", HEADS, STEP, kv_dtype=FP8),
+    Workload("fp8-512", Heads(8, 1, 512, 512), STEP, 64, kv_dtype=FP8),
+    Workload("ragged", Heads(2, 2, 192, 128), STEP, None),
+    Workload("latent", LATENT, STEP[2:], 64, latent=True),
+    Workload("latent-fp8", LATENT, STEP[2:], 64, kv_dtype=FP8, latent=True),
+]
+PEERS = [vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER, flashmla.PEER, flashmla.VLLM_PEER]
+
+
+def attend(q, k, v, offsets, seq_lens, table, window, scale):
+    q, k, v = (tensor.float() for tensor in (q, k, v))
+    batch, mask = pf.Batch(offsets, seq_lens, table), pf.Mask(window=window)
+    return pf.reference.attention(q, pf.Cache(k, v), batch, mask, scale=scale)
+
+
+def flash_attn_varlen_func(q, k, v, *, q_v=None, cu_seqlens_k=None, seqused_k=None, block_table=None, **given):
+    assert given["causal"] and (q.dtype == k.dtype) == (k.dtype == BF16 or q.shape[-1] != 512)
+    if q_v is not None:
+        q, k = torch.cat([q, q_v], -1), torch.cat([k, v], -1)
+    seq_lens, (left, _) = cu_seqlens_k.diff() if seqused_k is None else seqused_k, given["window_size"]
+    return attend(q, k, v, given["cu_seqlens_q"], seq_lens, block_table, left + 1 or None, given["softmax_scale"])
+
+
+def sdpa_torch(q, k, v, *, seq_len_kv, block_table, window_left, scale, cu_seqlens_q=None, **given):
+    rest = (seq_len_kv, block_table, None if window_left < 0 else window_left, scale)
+    masked = given["is_causal"] and given["causal_bottom_right"]
+    assert masked or (window_left < 0 and q.shape[:-1].numel() == len(seq_len_kv) * q.shape[1])
+    if cu_seqlens_q is not None:
+        return attend(q, k, v, cu_seqlens_q, *rest)
+    offsets = torch.nn.functional.pad(given["seq_len_q"].cumsum(0), (1, 0))
+    return attend(q.transpose(1, 2).flatten(0, 1), k, v, offsets, *rest).unflatten(0, (len(q), -1)).transpose(1, 2)
+
+
+def flash_mla_with_kvcache(q, k, table, seq_lens, value_dim, schedule, splits, *, softmax_scale, causal, **_):
+    assert causal and q.dtype == k.dtype
+    offsets = torch.arange(len(q) + 1) * q.shape[1]
+    out = attend(q.flatten(0, 1), k, k[..., :value_dim], offsets, seq_lens, table, None, softmax_scale)
+    return out.unflatten(0, q.shape[:2]), None
+
+
+STAND_IN = SimpleNamespace(
+    flash_attn_varlen_func=flash_attn_varlen_func,
+    get_scheduler_metadata=lambda **_: None,
+    sdpa_torch=sdpa_torch,
+    flash_mla_with_kvcache=flash_mla_with_kvcache,
+    flash_mla_with_kvcache_fp8=flash_mla_with_kvcache,
+    get_mla_metadata=lambda: (None, None),
+    get_mla_metadata_dense_fp8=lambda *_: (None, None),
+)
+
+
+@pytest.mark.parametrize("peer", PEERS, ids=lambda peer: peer.name)
+def test_every_path_gives_the_answer_of_the_rows_that_it_takes(peer, device, monkeypatch):
+    if device == "cpu":
+        for module in ("vllm.vllm_flash_attn", "vllm.v1.attention.ops.flashmla", "flash_mla", "cudnn"):
+            monkeypatch.setitem(sys.modules, module, STAND_IN)
+    elif reason := selection.why_absent(peer):
+        pytest.skip(reason)
+    cases = [(row, path) for row in ROWS for path in peer.paths if not peer.declines(path, row, BF16)]
+    assert cases
+    for row, path in cases:
+        problem = Problem(row, BF16, torch.device(device))
+        call = peer.prepare(path, problem)
+        error = check.Expected(problem).error(call.answer(call.run(0)))
+        assert error < (check.FP8_PEER_TOLERANCE if row.kv_dtype else check.TOLERANCE[BF16]), (row.name, path)
+
+
+def test_vllms_flash_attention_serves_every_dense_built_in_row_without_images():
+    rows = [row for row in workload_file.load(workload_file.BUILT_IN)["gpu"] if isinstance(row, Workload)]
+    unserved = [row.name for row in rows if all(peer.declines("auto", row, BF16) for peer in PEERS[:2])]
+    assert unserved == ["prefill-images"]
