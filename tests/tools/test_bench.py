@@ -196,6 +196,16 @@ def test_a_sample_agrees_with_the_whole_reference_and_reaches_both_ends(rows, mo
         assert {0, row.tokens - 1} <= set(sample.tokens.tolist())
 
 
+def test_alibi_biases_our_answer_and_the_sample_and_leaves_out_peers_without_it(bench, rows, monkeypatch):
+    monkeypatch.setattr(check, "_WHOLE_UP_TO_FLOPS", {"cpu": 0})
+    rows.write_text("[cpu.biased]\nheads = [4, 2, 64, 64]\nrequests = [[2, 30, 90]]\nalibi = true")
+    status, output, _ = bench("--dtype", "fp32")
+    assert status == 0 and "sdpa declined on biased: is not run with ALiBi" in output.out
+    problem = Problem(workload_file.load(rows)["cpu"][0], torch.float32, CPU)
+    assert problem.scoring["alibi_slopes"].tolist() == [1 / 4, 1 / 16, 1 / 64, 1 / 256]
+    assert check.Expected(problem).error(pf.attention(*problem.layers[0], problem.plan())) > 0.1
+
+
 def test_pages_are_shuffled_and_only_the_prefix_is_shared(rows):
     problem = Problem(workload_file.load(rows)["cpu"][0], torch.bfloat16, CPU)
     table = problem.batch.page_table.tolist()

@@ -84,7 +84,8 @@ def test_every_path_gives_the_answer_of_the_rows_that_it_takes(peer, device, mon
         assert error < (check.FP8_PEER_TOLERANCE if row.kv_dtype else check.TOLERANCE[BF16]), (row.name, path)
 
 
-def test_vllms_flash_attention_serves_every_dense_built_in_row_without_images():
+def test_vllms_flash_attention_serves_every_dense_built_in_row_without_images_or_alibi():
     rows = [row for row in workload_file.load(workload_file.BUILT_IN)["gpu"] if isinstance(row, Workload)]
-    unserved = [row.name for row in rows if all(peer.declines("auto", row, BF16) for peer in PEERS[:2])]
-    assert unserved == ["prefill-images"]
+    peers = selection.choose_peers(torch.device("cuda"), ["vllm-fa?"])
+    unserved = [row.name for row in rows if all(peer.declines("auto", row, BF16) for peer in peers)]
+    assert unserved == ["decode-alibi", "prefill-images", "prefill-alibi"]

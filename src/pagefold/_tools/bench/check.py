@@ -26,7 +26,7 @@ class Expected:
         workload = problem.workload
         if whole or problem.work.flops <= _WHOLE_UP_TO_FLOPS[problem.device.type]:
             self.tokens = torch.arange(workload.tokens, device=problem.device)
-            self.out = pf.reference.attention(q, cache, problem.batch, problem.mask, scale=workload.heads.scale)
+            self.out = pf.reference.attention(q, cache, problem.batch, problem.mask, **problem.scoring)
         else:
             runs = list(_sample(problem))
             self.tokens = problem.indices([token for _, tokens, _ in runs for token in tokens]).long()
@@ -77,5 +77,4 @@ def _reference_of_run(problem: Problem, request: int, tokens: range, seq_len: in
         start = sum(problem.seq_lens[:request])
         cache = pf.Cache(cache.k[start:], cache.v[start:])
     batch = pf.Batch(problem.offsets([len(tokens)]), problem.indices([seq_len]), table, spans=spans)
-    scale = problem.workload.heads.scale
-    return pf.reference.attention(q[tokens.start : tokens.stop], cache, batch, problem.mask, scale=scale)
+    return pf.reference.attention(q[tokens.start : tokens.stop], cache, batch, problem.mask, **problem.scoring)

@@ -59,6 +59,10 @@ class Problem:
             None if workload.page_size is None else self._page_table(workload.page_size),
             spans=self.indices([workload.spans] * len(self.seq_lens)) if workload.spans else None,
         )
+        self.scoring: dict[str, Any] = {"scale": workload.heads.scale}
+        if workload.alibi:
+            heads = workload.heads.query
+            self.scoring["alibi_slopes"] = 2 ** (-8 / heads * torch.arange(1, heads + 1, device=device))
         self._hints: dict[str, Any] = {"max_query_len": workload.max_query_len, "max_seq_len": workload.max_seq_len}
         self._generator = torch.Generator(device).manual_seed(0)
         self.layers = [self._layer() for _ in range(layers)]
@@ -70,8 +74,8 @@ class Problem:
 
     def attend(self, plan: pf.Plan) -> Callable[[int], Tensor]:
         """pagefold's call for a layer."""
-        out, scale = self.new_out(), self.workload.heads.scale
-        return lambda layer: pf.attention(*self.layers[layer], plan, scale=scale, out=out)
+        out, scale, slopes = self.new_out(), self.scoring["scale"], self.scoring.get("alibi_slopes")
+        return lambda layer: pf.attention(*self.layers[layer], plan, scale=scale, alibi_slopes=slopes, out=out)
 
     def indices(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)

@@ -50,6 +50,7 @@ class Workload:
     shared_prefix: int = 0  # leading keys, on whole pages, that all requests have in common
     head_major: bool = False  # memory runs [page, head, slot, dim] and not [page, slot, head, dim]
     latent: bool = False  # one KV head, whose value is the start of its key
+    alibi: bool = False  # with slopes from 2 ** (-8 / heads) down to 2 ** -8
     warm: bool = False  # timed with its data in a CPU's caches, so that the cost of the call itself shows
 
     @property
@@ -88,8 +89,8 @@ class Workload:
             return "is for latent rows"
         if (self.heads.key_dim, self.heads.value_dim) != (576, 512):
             return "needs latents of 576/512"
-        if self.window or self.spans or self.kv_dtype:
-            return "is run with no window, image spans or FP8"
+        if self.window or self.spans or self.kv_dtype or self.alibi:
+            return "is run with no window, image spans, FP8 or ALiBi"
         return None
 
     def bounds(self, group: Group) -> tuple[Tensor, Tensor]:

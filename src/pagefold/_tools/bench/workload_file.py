@@ -17,8 +17,9 @@ from pagefold._tools.bench.workload import FIRST_SPAN, KV_DTYPES, PAGE_SIZE, Gro
 BUILT_IN = Path(__file__).with_name("suite.toml")
 
 _SECTIONS = ("cpu", "gpu")
-_KEYS = ("kind", "heads", "requests", "page_size", "window", "spans", "kv_dtype", "shared_prefix", "layout", "warm")
-_SPARSE_KEYS = ("kind", "heads", "requests", "page_size", "window", "top_k", "ratio", "kv_dtype")
+_COMMON_KEYS = ("kind", "heads", "requests", "page_size", "window", "kv_dtype")
+_KEYS = (*_COMMON_KEYS, "spans", "shared_prefix", "layout", "alibi", "warm")
+_SPARSE_KEYS = (*_COMMON_KEYS, "top_k", "ratio")
 _KINDS = ("paged", "ragged", "latent", "sparse")
 _LAYOUTS = ("token-major", "head-major")
 
@@ -131,6 +132,7 @@ def _row(section: str, name: str, table: Any) -> Row:
         shared_prefix=_shared_prefix(fields, groups, page_size),
         head_major=fields.word("layout", _LAYOUTS) == "head-major",
         latent=kind == "latent",
+        alibi=fields.flag("alibi"),
         warm=fields.flag("warm"),
     )
 

@@ -5,11 +5,16 @@ import torch
 from pagefold._tools.bench.peers import cudnn, fa3, flashinfer, flashmla, flex, gather, sdpa, vllm, vllm_fa, vllm_mla
 from pagefold._tools.bench.peers.interface import Peer
 from pagefold._tools.bench.sparse import SparseWorkload
+from pagefold._tools.bench.workload import Workload
 
 
 def _dense(peer: Peer) -> Peer:
-    def declines(path: str, row: object, dtype: torch.dtype) -> str | None:
-        return "is not run on sparse rows" if isinstance(row, SparseWorkload) else peer.declines(path, row, dtype)
+    def declines(path: str, row: Workload | SparseWorkload, dtype: torch.dtype) -> str | None:
+        if isinstance(row, SparseWorkload):
+            return "is not run on sparse rows"
+        if row.alibi and (peer.name, path) != ("flashinfer", "fa2"):
+            return "is not run with ALiBi"
+        return peer.declines(path, row, dtype)
 
     return peer._replace(declines=declines)
 

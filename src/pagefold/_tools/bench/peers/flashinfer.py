@@ -46,8 +46,11 @@ def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
         return "is not its path for an FP8 cache"
     if path == "fp8" and not e4m3:
         return "is for an fp8_e4m3 cache beside bf16 queries"
-    if path in ("fa3", "fp8") and heads[2:] not in _FA3_WIDTHS:
+    whole_tiles = path == "xqa" or heads.key_dim % 64 == heads.value_dim % 64 == 0
+    if not whole_tiles or (path in ("fa3", "fp8") and heads[2:] not in _FA3_WIDTHS):
         return f"has no kernel for heads of {heads.key_dim}/{heads.value_dim}"
+    if workload.alibi and heads.query.bit_count() > 1:
+        return "has other ALiBi slopes unless the number of heads is a power of two"
     if path == "xqa" and workload.page_size not in _XQA_PAGE_SIZES:
         return "needs pages of 16, 32, 64 or 128"
     if workload.window and path in ("batch", "cascade", "levels"):
@@ -140,6 +143,7 @@ def _prefill_wrapper(problem: Problem, backend: str, groups: list[Placed], out: 
         "q_data_type": q_dtype,
         "kv_data_type": workload.kv_dtype or problem.dtype,
         "o_data_type": problem.dtype,
+        "pos_encoding_mode": "ALIBI" if workload.alibi else "NONE",
     }
     if workload.spans:
         options["custom_mask"] = torch.cat([_dense_mask(problem, placed) for placed in groups])
