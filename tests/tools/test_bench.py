@@ -180,7 +180,8 @@ def test_a_peer_that_rounds_more_shows_its_error_and_the_lead_names_the_fastest(
 
     monkeypatch.setattr(command, "PEERS", [off_by(1), off_by(1.04)])
     monkeypatch.setattr(timing, "interleaved", lambda *_: [[0.002], [0.003], [0.001]])
-    _, output, record = bench("decode-fp8", "--dtype", "bf16", "--peers", "*")
+    _, output, record = bench("decode-fp8", "--dtype", "bf16", "--peers", "*", "--chart", tmp_path / "leads.svg")
+    assert ">times1.04, error 0.04<" in (tmp_path / "leads.svg").read_text()
     rounded = f"(error 0.04, ours {record['rows'][0]['pagefold']['error']:.2g})"
     cells = [cell.strip() for cell in output.out.splitlines()[4].strip("|").split("|")]
     assert cells[-3:] == ["3.00", f"1.00 {rounded}", "0.50x times1.04"] and rounded in output.err

@@ -10,7 +10,7 @@ from pagefold._tools.bench.workload import dtype_name
 
 # In pixels.
 _MARGIN, _HEADER, _ROW, _CHARACTER = 14, 88, 22, 7.5
-_TIME_COLUMN, _DOUBLING, _LABELS = 90, 56, 156
+_TIME_COLUMN, _DOUBLING, _LABELS = 90, 56, 196
 _TICKS = (0.5, 1, 2, 4)  # a bar that would pass the first or last ends there, in a point
 _PANEL = _DOUBLING * (len(_TICKS) - 1) + _LABELS
 
@@ -68,7 +68,8 @@ def _lead(row: RowResult, peers: list[str], left: int, top: int) -> Iterator[str
     end = tip if cut == lead else tip - math.copysign(7, tip - start)
     yield f'<path class="{style}" d="M{start} {top + 4}H{end}L{tip} {top + 11}L{end} {top + 18}H{start}z"/>'
     yield _text(labels, top + 15, f"{lead:.2f}x", style, "end")
-    yield _text(labels + 8, top + 15, best.peer, "note")
+    error = f", error {best.outcome.error:.1g}" if report.caveat(row, best.outcome) else ""
+    yield _text(labels + 8, top + 15, best.peer + error, "note")
 
 
 def _position(left: int, lead: float) -> float:

@@ -29,11 +29,11 @@ def summary(row: RowResult) -> str:
     """One line of progress."""
     ours = duration(row.ours.seconds) if row.ours.samples else f"{row.ours.status}: {row.ours.reason}"
     fastest = filter(None, map(row.fastest, row.peers))
-    peers = (f"{b.peer}/{b.path} {duration(b.outcome.seconds)}{_caveat(row, b.outcome)}" for b in fastest)
+    peers = (f"{b.peer}/{b.path} {duration(b.outcome.seconds)}{caveat(row, b.outcome)}" for b in fastest)
     return ", ".join([f"pagefold {ours}", *peers])
 
 
-def _caveat(row: RowResult, outcome: Outcome) -> str:
+def caveat(row: RowResult, outcome: Outcome) -> str:
     """A peer's error beside ours, if it is more than pagefold is allowed: such a peer does a cheaper job."""
     if not outcome.error or outcome.error <= check.TOLERANCE.get(row.dtype, math.inf):
         return ""
@@ -77,7 +77,7 @@ def _timings(run: Run, row: RowResult, columns: int) -> list[str]:
     for peer in run.peers:
         if best := row.fastest(peer):
             path = f" {best.path}" if len(row.peers[peer]) > 1 else ""
-            cells.append(figure(best.outcome.seconds * per_second) + path + _caveat(row, best.outcome))
+            cells.append(figure(best.outcome.seconds * per_second) + path + caveat(row, best.outcome))
         else:
             statuses = {outcome.status for outcome in row.peers[peer].values()}
             cells.append(next(cell for status, cell in reversed(_CELLS.items()) if status in statuses))
