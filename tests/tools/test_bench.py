@@ -171,6 +171,23 @@ def test_a_peer_loses_only_its_own_cell(bench, monkeypatch):
     assert "broken is left out: does not import" in output.out
 
 
+def test_a_peer_that_rounds_more_shows_its_error_and_the_lead_names_the_fastest(bench, monkeypatch, tmp_path, capsys):
+    def off_by(factor):
+        def prepare(path, problem):
+            return Call(lambda layer: check.Expected(problem).out * factor)
+
+        return sdpa.CPU_PEER._replace(name=f"times{factor}", paged=True, declines=lambda *_: None, prepare=prepare)
+
+    monkeypatch.setattr(command, "PEERS", [off_by(1), off_by(1.04)])
+    monkeypatch.setattr(timing, "interleaved", lambda *_: [[0.002], [0.003], [0.001]])
+    _, output, record = bench("decode-fp8", "--dtype", "bf16", "--peers", "*", "--chart", tmp_path / "leads.svg")
+    assert ">times1.04, error 0.04<" in (tmp_path / "leads.svg").read_text()
+    rounded = f"(error 0.04, ours {record['rows'][0]['pagefold']['error']:.2g})"
+    cells = [cell.strip() for cell in output.out.splitlines()[4].strip("|").split("|")]
+    assert cells[-3:] == ["3.00", f"1.00 {rounded}", "0.50x times1.04"] and rounded in output.err
+    assert (main(["bench", "--load", str(tmp_path / "results.json")]), capsys.readouterr().out) == (0, output.out)
+
+
 def test_a_sample_agrees_with_the_whole_reference_and_reaches_both_ends(rows, monkeypatch):
     monkeypatch.setattr(check, "_WHOLE_UP_TO_FLOPS", {"cpu": 0})
     for row in workload_file.load(rows)["cpu"]:
@@ -178,6 +195,16 @@ def test_a_sample_agrees_with_the_whole_reference_and_reaches_both_ends(rows, mo
         sample, whole = check.Expected(problem), check.Expected(problem, whole=True)
         torch.testing.assert_close(sample.out, whole.out[sample.tokens])
         assert {0, row.tokens - 1} <= set(sample.tokens.tolist())
+
+
+def test_alibi_biases_our_answer_and_the_sample_and_leaves_out_peers_without_it(bench, rows, monkeypatch):
+    monkeypatch.setattr(check, "_WHOLE_UP_TO_FLOPS", {"cpu": 0})
+    rows.write_text("[cpu.biased]\nheads = [4, 2, 64, 64]\nrequests = [[2, 30, 90]]\nalibi = true")
+    status, output, _ = bench("--dtype", "fp32")
+    assert status == 0 and "sdpa declined on biased: is not run with ALiBi" in output.out
+    problem = Problem(workload_file.load(rows)["cpu"][0], torch.float32, CPU)
+    assert problem.scoring["alibi_slopes"].tolist() == [1 / 4, 1 / 16, 1 / 64, 1 / 256]
+    assert check.Expected(problem).error(pf.attention(*problem.layers[0], problem.plan())) > 0.1
 
 
 def test_pages_are_shuffled_and_only_the_prefix_is_shared(rows):
