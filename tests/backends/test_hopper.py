@@ -17,7 +17,7 @@ from pagefold._backends.hopper import compiler, sparse, variant
 from pagefold._backends.hopper import plan as planner
 from pagefold._contract.formats import PLAIN
 from pagefold._contract.geometry import Geometry
-from pagefold._contract.schedule import Capacity, Hints, demands_of
+from pagefold._contract.schedule import demands_of
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 LLAMA = Geometry(32, 8, 128, 128, BF16, PLAIN[BF16], 16)
@@ -29,7 +29,10 @@ HOT = {
     "64": Geometry(64, 8, 64, 64, BF16, PLAIN[BF16], 16),
     "192-ragged": Geometry(32, 32, 192, 128, BF16, PLAIN[BF16], None),
     "256": Geometry(16, 8, 256, 256, BF16, PLAIN[BF16], 16),
-    "256-fp8": Geometry(16, 8, 256, 256, BF16, PLAIN[E5M2], 16),
+    "256-fp8": Geometry(16, 2, 256, 256, BF16, PLAIN[E4M3], 16),
+    "64-fp8": Geometry(64, 8, 64, 64, BF16, PLAIN[E4M3], 16),
+    "96": Geometry(32, 32, 96, 96, BF16, PLAIN[BF16], 16),
+    "512": Geometry(32, 4, 512, 512, BF16, PLAIN[BF16], 16),
 }
 MODELS = {
     "128": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16},
@@ -42,6 +45,16 @@ MODELS = {
     "e4m3": {"heads": (20, 4), "dims": (128, 128), "dtype": BF16, "kv_dtype": E4M3},
     "e5m2-ragged-128": {"heads": (24, 1), "dims": (128, 128), "kv_dtype": E5M2, "page_size": None},
     "e5m2-ragged": {"heads": (2, 1), "dims": (256, 256), "kv_dtype": E5M2, "page_size": None},
+    "96": {"heads": (3, 3), "dims": (96, 96), "dtype": BF16},
+    "192": {"heads": (8, 2), "dims": (192, 192), "page_size": 32},
+    "16-240-pages-of-3": {"heads": (6, 2), "dims": (16, 240), "page_size": 3},
+    "208-48-e4m3-ragged": {"heads": (6, 3), "dims": (208, 48), "dtype": BF16, "kv_dtype": E4M3, "page_size": None},
+    "64-e4m3": {"heads": (16, 2), "dtype": BF16, "kv_dtype": E4M3},
+    "192-e4m3-pages-of-1": {"heads": (8, 2), "dims": (192, 128), "dtype": BF16, "kv_dtype": E4M3, "page_size": 1},
+    "256-e4m3": {"heads": (16, 2), "dims": (256, 256), "dtype": BF16, "kv_dtype": E4M3},
+    "512": {"heads": (16, 2), "dims": (512, 512), "dtype": BF16},
+    "512-e4m3-softcap": {"heads": (8, 1), "dims": (512, 512), "dtype": BF16, "kv_dtype": E4M3, "softcap": 5.0},
+    "288-96-pages-of-5": {"heads": (40, 2), "dims": (288, 96), "page_size": 5},
 }
 
 needs_hopper = pytest.mark.skipif(
@@ -103,31 +116,26 @@ def test_the_records_fit_on_any_number_of_processors(monkeypatch, processors, in
     sources = compiler._sources() | {"records.cu": b'#include "common/records.cuh"'}
     monkeypatch.setattr(compiler, "_sources", lambda: sources)
     latents = [Geometry(heads, 1, 576, 512, BF16, PLAIN[BF16], 64, True) for heads in (1, 256)]
-    for geometry in (*latents, HOT["256-fp8"], LLAMA._replace(heads=1, kv_heads=1), LLAMA._replace(heads=1024)):
+    for geometry in (*latents, HOT["512"], LLAMA._replace(heads=1, kv_heads=1), LLAMA._replace(heads=1024)):
         assert compiler.build("records.cu", variant.Variant(geometry, processors, invariant=invariant).header())[0]
-        assert variant.sizes(geometry, processors, invariant).counter_words <= scratch.SET_WORDS
-
-
-def test_hints_do_not_choose_the_back_end_of_an_invariant_plan():
-    decode = HOT["256-fp8"], Capacity(2, 2, 10)
-    assert variant.declines(*decode, Hints(1, None), 132) is None
-    assert "not invariant" in variant.declines(*decode, Hints(1, None, True), 132)
+        words = variant.sizes(geometry, processors, invariant).counter_words
+        assert words * variant.halves(geometry) <= scratch.SET_WORDS
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"q_dtype": torch.float32, "format": PLAIN[torch.float32]}, "float32"),
-        ({"key_dim": 96, "value_dim": 96}, "96/96"),
+        ({"key_dim": 72, "value_dim": 72}, "72/72"),
+        ({"key_dim": 272}, "272/128"),
         ({"heads": 256, "kv_heads": 1}, "256 query heads"),
         ({"heads": 200, "kv_heads": 200}, "200 KV heads"),
-        ({"format": PLAIN[E4M3], "key_dim": 256, "value_dim": 256}, "max_query_len up to 4"),
+        ({"heads": 67, "kv_heads": 67, "key_dim": 512}, "each needs 2"),
     ],
 )
 def test_a_refusal_gives_its_reason(change, named):
-    prefill = (Capacity(100, 2, 10), Hints(None, None), 132)
-    assert variant.declines(LLAMA, *prefill) is None
-    assert named in variant.declines(LLAMA._replace(**change), *prefill)
+    assert variant.declines(LLAMA, 132) is None
+    assert named in variant.declines(LLAMA._replace(**change), 132)
 
 
 class TestCubinCache:
@@ -201,15 +209,16 @@ class TestOnHopper:
         ],
         ids=["many-decodes", "many-prefills", "mixed", "long-prefix"],
     )
-    def test_more_work_than_processors(self, requests):
-        case = make_case(requests, "cuda", heads=(32, 8))
+    @pytest.mark.parametrize("model", [{"heads": (32, 8)}, MODELS["512"], MODELS["64-e4m3"]], ids=["64", "512", "fp8"])
+    def test_more_work_than_processors(self, requests, model):
+        case = make_case(requests, "cuda", **model)
         plan = hopper_plan(case)
         result = case.run(plan)
         case.check(result)
         for again in [case.run(plan) for _ in range(10)] + [case.run()]:
             assert_same_bits(again, result)
 
-    @pytest.mark.parametrize("model", ["128", "64", "pages-of-1", "256-softcap", "e4m3"])
+    @pytest.mark.parametrize("model", ["128", "64", "pages-of-1", "256-softcap", "e4m3", "96", "64-e4m3", "512"])
     @pytest.mark.parametrize("splits", [None, 3])
     def test_shared_prefixes(self, model, splits, force_splits):
         """Interleaved groups, one within another, beside requests that share nothing, prefill and padding."""
@@ -255,9 +264,10 @@ class TestOnHopper:
         case.cache.k[:1000, 0, 0] = torch.arange(1000, device="cuda") // 4 * 4 - 128
         case.check(case.run(hopper_plan(case)))
 
-    def test_a_mixed_step_beside_a_kernel_that_holds_processors(self):
+    @pytest.mark.parametrize("model", [{"heads": (32, 8)}, MODELS["512"]], ids=["64", "512"])
+    def test_a_mixed_step_beside_a_kernel_that_holds_processors(self, model):
         """Some blocks then share a processor, one after the other, and must still take different roles."""
-        case = make_case([(1, 3000)] * 8 + [(300, 900)], "cuda", heads=(32, 8))
+        case = make_case([(1, 3000)] * 8 + [(300, 900)], "cuda", **model)
         assert_same_bits_on_a_crowded_gpu(case)
 
     @pytest.mark.parametrize("request_index", [0, 5])
@@ -299,10 +309,12 @@ class TestOnHopper:
         case.check(case.run(hopper_plan(case)))
 
     @pytest.mark.parametrize("factor", [2.0**-40, 2.0**35])
-    def test_such_queries_in_a_prefill_keep_a_scale_for_each_row(self, factor):
-        case = make_case([(40, 400)], "cuda", scale=0.1 / factor, **MODELS["e4m3"])
+    @pytest.mark.parametrize("model", ["e4m3", "512-e4m3-softcap"])
+    def test_such_queries_keep_a_scale_for_each_row_and_half(self, factor, model):
+        case = make_case([(40, 400), (2, 90)], "cuda", scale=0.1 / factor, **MODELS[model])
         case.q *= factor
         case.q[::3] /= 1024
+        case.q[::2, :, 256:] /= 64
         case.check(case.run(hopper_plan(case)))
 
     def test_one_plan_serves_layers_that_it_declines(self):
@@ -338,7 +350,7 @@ class TestOnHopper:
         monkeypatch.setattr(planner, "_planner", functools.cache(planner._planner.__wrapped__))
         monkeypatch.setattr(sparse, "_kernels", functools.cache(sparse._kernels.__wrapped__))
         latent = {"heads": (128, 1), "dims": (576, 512), "latent": True, "scale": 0.1}
-        for model in (MODELS["128"], MODELS["e5m2-ragged"], latent):
+        for model in (MODELS["128"], MODELS["e5m2-ragged"], MODELS["512"], latent):
             case = make_case([(1, 3000), (40, 500), *[(2, 300)] * processors], "cuda", **model)
             plan = hopper_plan(case)
             case.check(case.run(plan))

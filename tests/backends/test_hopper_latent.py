@@ -24,10 +24,13 @@ import pagefold as pf
 from pagefold._backends.hopper import compiler, own_code, variant
 from pagefold._contract.formats import PLAIN
 from pagefold._contract.geometry import Geometry
-from pagefold._contract.schedule import Capacity, Hints
 
 DEEPSEEK = Geometry(128, 1, 576, 512, BF16, PLAIN[BF16], 64, latent=True)
-HOT = {"128": DEEPSEEK, "16-fp8-pages-of-1": DEEPSEEK._replace(heads=16, page_size=1, format=PLAIN[E4M3])}
+HOT = {
+    "128": DEEPSEEK,
+    "16-fp8-pages-of-1": DEEPSEEK._replace(heads=16, page_size=1, format=PLAIN[E4M3]),
+    "320": DEEPSEEK._replace(heads=32, key_dim=320, value_dim=256),
+}
 MODELS = {
     "128": {"heads": (128, 1), "dtype": BF16, "page_size": 64},
     "16": {"heads": (16, 1), "dtype": BF16, "page_size": 64},
@@ -38,6 +41,9 @@ MODELS = {
     "24-e4m3": {"heads": (24, 1), "dtype": BF16, "kv_dtype": E4M3},
     "512": {"heads": (8, 1), "dims": (512, 512), "page_size": 48},
     "512-e5m2-ragged": {"heads": (1, 1), "dims": (512, 512), "kv_dtype": E5M2, "page_size": None},
+    "320": {"heads": (32, 1), "dims": (320, 256), "dtype": BF16},
+    "320-e4m3-paired": {"heads": (96, 1), "dims": (320, 256), "dtype": BF16, "kv_dtype": E4M3},
+    "256-e4m3-pages-of-3": {"heads": (4, 1), "dims": (256, 256), "kv_dtype": E4M3, "page_size": 3},
 }
 
 
@@ -78,9 +84,8 @@ def test_the_invariant_variant_compiles_cleanly():
     ],
 )
 def test_a_refusal_gives_its_reason(change, named):
-    step = (Capacity(100, 2, 10), Hints(None, None), 132)
-    assert variant.declines(DEEPSEEK, *step) is None
-    assert named in variant.declines(DEEPSEEK._replace(**change), *step)
+    assert variant.declines(DEEPSEEK, 132) is None
+    assert named in variant.declines(DEEPSEEK._replace(**change), 132)
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ MODELS = {
     "dense": {"heads": (4, 1)},
     "pages-of-1": {"heads": (8, 2), "dims": (128, 128), "dtype": torch.bfloat16, "page_size": 1},
     "fp8": {"heads": (20, 4), "dims": (128, 128), "dtype": torch.bfloat16, "kv_dtype": torch.float8_e4m3fn},
+    "512": {"heads": (4, 1), "dims": (512, 512)},
     "latent": {"heads": (16, 1), "dims": (576, 512), "latent": True, "page_size": 64},
 }
 

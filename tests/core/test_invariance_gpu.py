@@ -20,6 +20,8 @@ MODELS = {
     "fp8_128": {"dtype": BF16, "kv_dtype": E4M3, "heads": (20, 1), "dims": (128, 128)},
     "ragged_192": {"heads": (2, 2), "dims": (192, 128), "page_size": None},
     "bf16_256": {"dtype": BF16, "heads": (2, 1), "dims": (256, 256)},
+    "fp8_512": {"dtype": BF16, "kv_dtype": E4M3, "heads": (8, 1), "dims": (512, 512)},
+    "fp16_96": {"heads": (2, 2), "dims": (96, 96)},
     "latent_16": {"dtype": BF16, "heads": (16, 1), **LATENT},
     "latent_128": {"heads": (128, 1), **LATENT},
     "latent_fp8": {"dtype": BF16, "kv_dtype": E4M3, "heads": (20, 1), **LATENT, "page_size": 5},
@@ -108,7 +110,7 @@ def test_a_hint_beyond_the_tokens_may_leave_a_pass_without_tiles(unchecked, monk
 
     if unchecked.interpreted:
         monkeypatch.setattr(tuning, "gpu_of", lambda _: tuning.Gpu(90, 2, 227 * 1024))
-    case = make_case([(4, 40)], unchecked.device, heads=(8, 2), dims=(96, 96), page_size=11)
+    case = make_case([(4, 40)], unchecked.device, heads=(8, 2), dims=(88, 88), page_size=11)
     hinted = invariant(case, max_query_len=512)
     case.check(hinted)
     assert_same_bits(hinted, invariant(case))

@@ -19,7 +19,6 @@ from pagefold._backends import choice, hopper
 from pagefold._backends.hopper import sparse as hopper_sparse
 from pagefold._contract.calls import Source, SparseCall
 from pagefold._contract.formats import PACKINGS
-from pagefold._contract.schedule import Hints
 
 BACK_ENDS = ("cpu", "triton", "hopper")
 FORMATS = {name: (each.token_bytes, each.key_dim) for name, each in PACKINGS.items()}
@@ -32,9 +31,8 @@ def an_h100(monkeypatch):
     monkeypatch.setattr(hopper_sparse.arguments, "fault_word", lambda: 0)
 
 
-def takers_of_plan(plan, invariant):
-    work = plan._geometry, plan._capacity, Hints(None, None, invariant)
-    return {name for name in BACK_ENDS if not choice._declines_work(name, torch.device("cuda", 0), work)}
+def takers_of_plan(plan):
+    return {name for name in BACK_ENDS if not choice._declines_work(name, torch.device("cuda", 0), plan._geometry)}
 
 
 def takers_of_selections(q, cache, slots, count, out):
@@ -71,7 +69,7 @@ def dense(tokens=32, mask=None, step=None, invariant=False, options=None, **kind
         pf.attention(q, cache, plan, scale=1.0, **options or {})
     except (ValueError, TypeError):
         return set()
-    return takers_of_plan(plan, invariant)
+    return takers_of_plan(plan)
 
 
 def sparse(count=1, **kind):
@@ -98,7 +96,7 @@ def both(first, second):
 E4M3 = torch.float8_e4m3fn
 DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
 FP8 = {name: getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")}
-SIZES = (1, 32, 64, 80, 96, 128, 192, 256, 512, 513, 576, 577)
+SIZES = (1, 16, 72, 80, 96, 256, 272, 320, 512, 513, 576, 577)
 WIDTHS = {f"{key}/{value}": (key, value) for key, value in itertools.product(SIZES, SIZES)}
 LATENT_WIDTHS = {name: (key, value) for name, (key, value) in WIDTHS.items() if value <= key}
 HEADS = (1, 3, 16, 17, 64, 128, 129, 256, 257)
@@ -123,11 +121,7 @@ ROWS = {
     "FP8 caches": cases(dense, "fp8", FP8),
     "Packed formats": cases(dense, "format", list(FORMATS)),
     "Page sizes, or ragged": cases(dense, "page_size", (None, 1, 7, 16, 64, 100)),
-    "Widths": cases(dense, "widths", WIDTHS),
-    "Widths in FP8": both(
-        cases(dense, "widths", WIDTHS, fp8=E4M3), cases(dense, "widths", WIDTHS, fp8=E4M3, tokens=1, invariant=True)
-    ),
-    "Widths in FP8, decode only and not invariant": cases(dense, "widths", WIDTHS, fp8=E4M3, tokens=1),
+    "Widths, also in FP8": both(cases(dense, "widths", WIDTHS), cases(dense, "widths", WIDTHS, fp8=E4M3)),
     "Widths of a latent, also in FP8": both(
         cases(dense, "widths", LATENT_WIDTHS, latent=True), cases(dense, "widths", LATENT_WIDTHS, latent=True, fp8=E4M3)
     ),
@@ -154,6 +148,9 @@ def claimed(cell, names):
     """The cases that a cell says are served."""
     if cell in ("any", "none"):
         return set(names) if cell == "any" else set()
+    if steps := re.findall(r"of (\d+) up to (\d+)", cell):
+        multiples = [set(map(str, range(int(step), int(most) + 1, int(step)))) for step, most in steps]
+        return {name for name in names if any(each.issuperset(name.split("/")) for each in multiples)}
     if not cell.startswith("up to "):
         return set(cell.split(", "))
     limit = cell.removeprefix("up to ")

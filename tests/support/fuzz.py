@@ -136,7 +136,8 @@ class Trial:
         return kv_heads * self.model.choice(groups), kv_heads
 
     def dims(self):
-        usual = [(64, 64), (128, 128), (128, 128), (192, 128), (256, 256), (576, 512), (512, 512)]
+        usual = [(64, 64), (128, 128), (128, 128), (192, 128), (256, 256), (576, 512), (512, 512), (320, 256)]
+        usual += [(16 * self.model.randint(1, 16), 16 * self.model.randint(1, 16)) for _ in range(3)]
         widest = 40 if self.small else self.model.choice([20, 100, 512])
         odd = self.model.randint(1, widest), self.model.randint(1, widest)
         return odd if self.small or self.model.random() < 0.5 else self.model.choice(usual)

@@ -94,7 +94,7 @@ class Planner:
         return self._plan(q, self._cache, batch, mask, reuse=self._captured)
 
     def _largest_plan(self, like: pf.Batch) -> pf.Plan:
-        """Of requests without tokens, for decode and prefill. If graphs only decode, a faster back end's may serve."""
+        """Of requests without tokens, for decode and prefill."""
         tokens, table = self._graph_tokens, like.page_table
         requests = max(tokens, self._config.scheduler_config.max_num_seqs)
         empty = pf.Batch(
@@ -102,7 +102,4 @@ class Planner:
             like.seq_lens.new_zeros(requests),
             None if table is None else table.new_zeros(requests, table.shape[1]),
         )
-        q, mode = self._token.expand(tokens, -1, -1), self._config.compilation_config.cudagraph_mode
-        general, decoding = (self._plan(q, self._cache, empty, max_query_len=longest) for longest in (tokens, 1))
-        is_faster = decoding._schedule.backend != general._schedule.backend
-        return decoding if is_faster and not mode.mixed_mode().has_full_cudagraphs() else general
+        return self._plan(self._token.expand(tokens, -1, -1), self._cache, empty, max_query_len=tokens)

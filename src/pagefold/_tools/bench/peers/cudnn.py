@@ -59,7 +59,7 @@ def _padded(sdpa: Callable[..., Tensor], problem: Problem, groups: list[Placed])
 
 
 def _prepare(path: str, problem: Problem) -> Call:
-    from cudnn import sdpa_torch  # type: ignore[import-not-found]
+    from cudnn import sdpa_torch
 
     if path == "packed":
         options = _options(problem, slice(None))
