@@ -63,7 +63,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     work_offset = schedule.buffers[0].nbytes - sizes.workspace_for(len(schedule.rows))
     halves, pack = variant.halves(geometry), structs.LAYER.pack
     words, floats, grid = halves * sizes.counter_words, halves * sizes.scratch_bytes // 4, ctas // halves * halves
-    # From the first half's addresses to the second's. Half a row of q or out has as many bytes as the whole has columns.
+    # From the first half's addresses to the second's. Half a row has as many bytes as the whole has columns.
     apart = {"counters": 4 * sizes.counter_words, "scratch": sizes.scratch_bytes, "q": q.shape[2], "out": out.shape[2]}
     has_weights, rope_offset = any(scoring.addresses()), geometry.value_dim * q.itemsize
 

@@ -66,7 +66,7 @@ class Kernel:
 
 
 def tensor_map(device: int, address: int, item: int, sizes: list[int], strides: list[int], box: list[int]) -> bytes:
-    """Axes come innermost first. Boxes are swizzled and 128 bytes wide; `strides`, in bytes, and `box` omit that axis."""
+    """Axes come innermost first. `strides`, in bytes, and `box` omit that one: boxes are 128 bytes wide."""
     types = cuda.CUtensorMapDataType
     _checked(cuda.cuCtxPushCurrent(_context(device)))
     try:

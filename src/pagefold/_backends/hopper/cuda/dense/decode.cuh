@@ -26,7 +26,7 @@ struct Queries {
 // Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
 constexpr int kRingBytes = (kFp8 && kKeyDim <= 128 ? 96 : 160) * 1024;
 constexpr int kRoom = kSharedBytes - kControlBytes - kQueryStages * sizeof(Queries) - sizeof(Meeting) -
-                      kWarps * sizeof(Inbox<kScores>) - 1024;
+                      kHalved * kWarps * sizeof(Inbox<kScores>) - 1024;
 
 // As many stages as it takes to hold `bytes` of the cache, and as fit in `room`.
 template <int kDim>
@@ -45,7 +45,7 @@ struct Buffers {
   Values values;
   Queries queries[kQueryStages];
   Meeting meeting;
-  Inbox<kScores> inboxes[kWarps];
+  Array<Inbox<kScores>, kHalved * kWarps> inboxes;
 };
 
 struct Control {
@@ -231,7 +231,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
           multiply_keys(query, own_keys + box * Keys::kBoxBytes, scores + 8 * box);
         keys.release();
         float2 scales = own_scales;
-        exchange.add_mates(scores, scales, buffers.inboxes[warp]);
+        if constexpr (kHalved) exchange.add_mates(scores, scales, buffers.inboxes[warp]);
 
         const Block block = blocks[index];
         const int first = block.first + warp * kWarpKeys;

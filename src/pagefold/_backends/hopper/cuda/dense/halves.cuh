@@ -9,7 +9,7 @@
 // Where the mate's scores arrive: N for each thread of a warp.
 template <int N>
 struct Inbox {
-  float4 quads[kHalved ? N / 4 : 1][kHalved ? 32 : 1];
+  float4 quads[N / 4][32];
 };
 
 // Of each consumer warp: its inbox is full, and its mate's is empty.
@@ -24,23 +24,21 @@ class ScoreExchange {
   // Beside FP8 the halves' `scales` differ, so they are applied first, and become 1.
   template <int N>
   DEVICE void add_mates(float (&scores)[N], float2& scales, Inbox<N>& inbox) {
-    if constexpr (kHalved) {
-      if constexpr (kOperands != kFormat) scale_rows(scores, {scales.x, scales.y}), scales = {1.0f, 1.0f};
-      Barrier& full = inboxes_.full[warp_];
-      const u32 own = shared_address(&inbox.quads[0][opaque_lane()]), theirs = at_mate(own), done = at_mate(full.at());
-      inboxes_.empty[warp_].wait(lap_ ^ goes_first());
-      UNROLL for (int i = 0; i < N; i += 4) send_16(theirs + 128 * i, scores + i, done);
-      full.expect_as_warp(sizeof(inbox));
-      full.wait(lap_);
-      UNROLL for (int i = 0; i < N; i += 4) {
-        const uint4 quad = load_16(own + 128 * i);
-        // Never fused with the scaling, so both CTAs get the same bits.
-        UNROLL for (int j = 0; j < 4; ++j) scores[i + j] = __fadd_rn(scores[i + j], __uint_as_float((&quad.x)[j]));
-      }
-      __syncwarp();
-      arrive_at_mate(inboxes_.empty[warp_ ^ 4 * kShared]);
-      lap_ ^= 1;
+    if constexpr (kOperands != kFormat) scale_rows(scores, {scales.x, scales.y}), scales = {1.0f, 1.0f};
+    Barrier& full = inboxes_.full[warp_];
+    const u32 own = shared_address(&inbox.quads[0][opaque_lane()]), theirs = at_mate(own), done = at_mate(full.at());
+    inboxes_.empty[warp_].wait(lap_ ^ goes_first());
+    UNROLL for (int i = 0; i < N; i += 4) send_16(theirs + 128 * i, scores + i, done);
+    full.expect_as_warp(sizeof(inbox));
+    full.wait(lap_);
+    UNROLL for (int i = 0; i < N; i += 4) {
+      const uint4 quad = load_16(own + 128 * i);
+      // Never fused with the scaling, so both CTAs get the same bits.
+      UNROLL for (int j = 0; j < 4; ++j) scores[i + j] = __fadd_rn(scores[i + j], __uint_as_float((&quad.x)[j]));
     }
+    __syncwarp();
+    arrive_at_mate(inboxes_.empty[warp_ ^ 4 * kShared]);
+    lap_ ^= 1;
   }
 
   // A CTA must not leave before its mate's last arrival.

@@ -19,9 +19,9 @@ constexpr int kPingPong = 2;  // named barriers, one for each warpgroup
 struct Rows {
   alignas(1024) char queries[kQueryPanels][kQueryPanelBytes];
   Staging staging[kWarps];
-  int2 ranges[kPrefillRows];                     // each row's [lo, hi)
-  float2 scales[kFp8 ? kPrefillRows / 2 : 1];    // of a thread's two rows
-  Inbox<kPrefillKeys / 2> inboxes[kWarps / 2];
+  int2 ranges[kPrefillRows];  // each row's [lo, hi)
+  [[no_unique_address]] Array<float2, kFp8 * kPrefillRows / 2> scales;  // of a thread's two rows
+  [[no_unique_address]] Array<Inbox<kPrefillKeys / 2>, kHalved * kWarps / 2> inboxes;
 };
 
 constexpr int kRoom = kSharedBytes - kControlBytes - sizeof(Rows);
@@ -235,7 +235,7 @@ class Consumer {
     await_products<kPending>();
     pin(scores_);
     keys_.release();
-    exchange_.add_mates(scores_, scales, buffers_.inboxes[warp_ % 4]);
+    if constexpr (kHalved) exchange_.add_mates(scores_, scales, buffers_.inboxes[warp_ % 4]);
     const auto first_key = [&] { return Blocks(job().tile, kPrefillKeys)[index_].first; };
     modify_scores(scores_, rates_, scales, layer_, first_key, [&](int r) { return query_of(r); });
   }

@@ -34,6 +34,7 @@ class Producer {
       for (int index = begin; index < end; ++index) start(index);
     } else {
       // If there is a stage for it, the next block is on its way while one is widened.
+      begin = uniform(begin), end = uniform(end), head = uniform(head);
       for (int index = begin, widened = begin; widened < end;) {
         if (index == widened || (index < end && index == widened + 1 && cursor_.is_free())) {
           start(index++);
