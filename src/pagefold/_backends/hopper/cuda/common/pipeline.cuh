@@ -6,17 +6,6 @@
 // Of the dense kernel's shared memory, beside its buffers.
 constexpr int kControlBytes = (kHalved || kFp8 ? 3 : 2) * 1024;
 
-// One that may be empty.
-template <class Item, int kCount>
-struct Array {
-  Item items[kCount];
-  DEVICE Item& operator[](int index) { return items[index]; }
-};
-template <class Item>
-struct Array<Item, 0> {
-  DEVICE Item& operator[](int) { __builtin_unreachable(); }
-};
-
 // K or V in shared memory: stages of swizzled panels of 8 keys by 128 bytes, in the order in which copies bring them.
 // That is [group of 8 keys][panel] for whole boxes, and else [panel][group]. Elements may be wider than in the cache.
 template <int kDim_, int kBoxes_, int kStages_, int kItem = kKvBytes>

@@ -26,7 +26,7 @@ struct Queries {
 // Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
 constexpr int kRingBytes = (kFp8 && kKeyDim <= 128 ? 96 : 160) * 1024;
 constexpr int kRoom = kSharedBytes - kControlBytes - kQueryStages * sizeof(Queries) - sizeof(Meeting) -
-                      kHalved * kWarps * sizeof(Inbox<kScores>) - 1024;
+                      kWarps * sizeof(Inbox<kScores>) - 1024;
 
 // As many stages as it takes to hold `bytes` of the cache, and as fit in `room`.
 template <int kDim>
@@ -44,8 +44,8 @@ struct Buffers {
   Keys keys;
   Values values;
   Queries queries[kQueryStages];
+  Inbox<kScores> inboxes[kWarps];
   Meeting meeting;
-  Array<Inbox<kScores>, kHalved * kWarps> inboxes;
 };
 
 struct Control {

@@ -9,7 +9,7 @@
 // Where the mate's scores arrive: N for each thread of a warp.
 template <int N>
 struct Inbox {
-  float4 quads[N / 4][32];
+  float4 quads[kHalved ? N / 4 : 1][kHalved ? 32 : 1];
 };
 
 // Of each consumer warp: its inbox is full, and its mate's is empty.

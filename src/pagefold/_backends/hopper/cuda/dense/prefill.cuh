@@ -19,9 +19,9 @@ constexpr int kPingPong = 2;  // named barriers, one for each warpgroup
 struct Rows {
   alignas(1024) char queries[kQueryPanels][kQueryPanelBytes];
   Staging staging[kWarps];
-  int2 ranges[kPrefillRows];  // each row's [lo, hi)
-  [[no_unique_address]] Array<float2, kFp8 * kPrefillRows / 2> scales;  // of a thread's two rows
-  [[no_unique_address]] Array<Inbox<kPrefillKeys / 2>, kHalved * kWarps / 2> inboxes;
+  Inbox<kPrefillKeys / 2> inboxes[kWarps / 2];
+  float2 scales[kPrefillRows / 2];  // beside FP8, of a thread's two rows
+  int2 ranges[kPrefillRows];        // each row's [lo, hi)
 };
 
 constexpr int kRoom = kSharedBytes - kControlBytes - sizeof(Rows);
@@ -32,9 +32,10 @@ using QueryOperand = Operand<8 * 128>;
 using KeyOperand = Operand<Keys::kGroupBytes>;
 using ValueOperand = Operand<Values::kGroupBytes, Values::kPanelBytes>;
 
-struct Buffers : Rows {
+struct Buffers {
   Keys keys;
   Values values;
+  Rows rows;
 };
 
 struct Control {
@@ -75,6 +76,7 @@ class Consumer {
   DEVICE Consumer(const Layer& layer, int warp, Buffers& buffers, Control& control)
       : layer_(layer),
         buffers_(buffers),
+        rows_(buffers.rows),
         mailbox_(control.mailbox),
         warp_(warp),
         jobs_(control.mailbox.ring),
@@ -134,13 +136,13 @@ class Consumer {
         live &= token < layer_.tokens;
       }
       const short* source = first + token * layer_.q_token_stride + row % kGroup * layer_.q_head_stride;
-      const u32 target = shared_address(buffers_.queries) + swizzled(row, lane % 8);
+      const u32 target = shared_address(rows_.queries) + swizzled(row, lane % 8);
       UNROLL for (int panel = 0; panel < kQueryPanels; ++panel)
         copy_16_or_zero(target + panel * kQueryPanelBytes, source + 64 * panel,
                         live && (kKeyDim % 64 == 0 || 64 * panel + lane % 8 * 8 < kKeyDim));
     }
     if (const u32 row = 16 * warp_ + lane % 16; kRound != kPrefixRound)
-      copy_8_or_zero(shared_address(&buffers_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
+      copy_8_or_zero(shared_address(&rows_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
                      int(row) < rows);
   }
 
@@ -160,7 +162,7 @@ class Consumer {
   DEVICE void start_segment() { end_ = uniform(SegmentTree(job().tile).end_of(index_)), softmax_ = {}; }
   DEVICE bool ends_job() const { return !kInvariant || end_ == uniform(job().end); }
 
-  DEVICE float2& scales() const { return buffers_.scales[8 * warp_ + opaque_lane() / 4]; }
+  DEVICE float2& scales() const { return rows_.scales[8 * warp_ + opaque_lane() / 4]; }
 
   // Makes row `r` an operand, in place. Returns the factor that restores its products.
   DEVICE float shrink_query(int r) {
@@ -168,7 +170,7 @@ class Consumer {
     __syncwarp();
     const int lane = opaque_lane(), row = 16 * warp_ + lane / 4 + 8 * r;
     const auto piece = [&](int i) -> uint4& {
-      return reinterpret_cast<uint4&>(buffers_.queries[i / 2][swizzled(row, lane % 4 * 2 + i % 2)]);
+      return reinterpret_cast<uint4&>(rows_.queries[i / 2][swizzled(row, lane % 4 * 2 + i % 2)]);
     };
     const Shrink shrink(8 * kQueryPanels, [&](int i) { return (&piece(i / 4).x)[i % 4]; });
     __syncwarp();  // so that they are read again: the widest do not fit in registers
@@ -221,7 +223,7 @@ class Consumer {
   template <bool kPending>
   DEVICE void multiply() {
     const int group = warp_ / 4;
-    const QueryOperand queries(in_own_cta(shared_address(buffers_.queries)) + group * 64 * 128);
+    const QueryOperand queries(in_own_cta(shared_address(rows_.queries)) + group * 64 * 128);
     const KeyOperand keys(in_own_cta(buffers_.keys.at(0)) + keys_.stage() * Keys::kBytes);
     const ValueOperand values = next_values();
     keys_.await();
@@ -235,7 +237,7 @@ class Consumer {
     await_products<kPending>();
     pin(scores_);
     keys_.release();
-    if constexpr (kHalved) exchange_.add_mates(scores_, scales, buffers_.inboxes[warp_ % 4]);
+    if constexpr (kHalved) exchange_.add_mates(scores_, scales, rows_.inboxes[warp_ % 4]);
     const auto first_key = [&] { return Blocks(job().tile, kPrefillKeys)[index_].first; };
     modify_scores(scores_, rates_, scales, layer_, first_key, [&](int r) { return query_of(r); });
   }
@@ -295,7 +297,7 @@ class Consumer {
     if (__builtin_expect(job().tile.plain, 1)) {
       const int first = job().origin + index_ * kPrefillKeys + lane % 4 * 2;
       UNROLL for (int r = 0; r < 2; ++r) {
-        const int2 range = buffers_.ranges[row + 8 * r];
+        const int2 range = rows_.ranges[row + 8 * r];
         seen[r] = columns_within(range.x - first, range.y - first);
       }
     } else {
@@ -316,7 +318,7 @@ class Consumer {
   }
 
   // The softmax of a job whose last product is still to come.
-  DEVICE float4& parked() const { return reinterpret_cast<float4&>(buffers_.staging[warp_][opaque_lane()]); }
+  DEVICE float4& parked() const { return reinterpret_cast<float4&>(rows_.staging[warp_][opaque_lane()]); }
 
   DEVICE void finish_job(const Job& job, int last_block) {
     const float4 state = parked();
@@ -324,7 +326,7 @@ class Consumer {
     __syncwarp();
     if (16 * warp_ < job.rows && epilogue.completes(layer_, job, last_block, warp_)) {
       if constexpr (kRound == kPrefixRound) epilogue.leave_for_decode(layer_, job, warp_);
-      else epilogue.write(layer_, job, warp_, buffers_.staging[warp_]);
+      else epilogue.write(layer_, job, warp_, rows_.staging[warp_]);
     }
     if constexpr (kInvariant)  // so that the combine may have their registers
       UNROLL for (float& score : scores_) score = 0.0f;
@@ -335,6 +337,7 @@ class Consumer {
 
   const Layer& layer_;
   Buffers& buffers_;
+  Rows& rows_;
   Mailbox& mailbox_;
   const int warp_;
   Cursor<Mailbox::kJobs> jobs_;

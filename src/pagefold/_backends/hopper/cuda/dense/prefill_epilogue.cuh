@@ -7,7 +7,7 @@
 namespace prefill {
 
 // Output on its way to whole-line stores, in panels of 8 rows by 64 columns. Some variants have room for only one.
-constexpr int kStagedPanels = kHalved || kFp8 ? 1 : 2;
+constexpr int kStagedPanels = kHalved || (kKeyDim > 128 && kPrefillKeys == 128) ? 1 : 2;
 using Staging = uint4[kStagedPanels * 8 * 8];
 
 // A warp's 16 rows of a job, when all its blocks are in.
