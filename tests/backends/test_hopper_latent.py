@@ -184,3 +184,17 @@ class TestOnHopper:
         unaligned = with_latents(case, torch.nn.functional.pad(latents_of(case), (1, 0))[..., 1:])
         unaligned.check(unaligned.run(plan))
         assert_same_bits(case.run(plan), whole)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("model", ["16", "130", "24-e4m3", "5-pages-of-7", "512"])
+def test_the_parts_of_q_are_read_where_they_lie(model, monkeypatch):
+    case = latent_case([(1, 700), (9, 130), (1, 3)], model)
+    plan = hopper_plan(case)
+    expected, latent = case.run(plan), case.q[..., :512].transpose(0, 1).contiguous().transpose(0, 1)
+    rope = torch.cat([torch.full_like(case.q[..., :128], torch.nan), case.q[..., 512:]], 2)[..., 128:]
+    with monkeypatch.context() as patch:
+        patch.delattr(torch, "cat")
+        result = pf.attention((latent, rope), case.cache, plan, return_lse=True, **case.options)
+    assert_same_bits(result, expected)

@@ -76,6 +76,73 @@ def test_a_wide_table_costs_no_scratch_and_overflows_nothing(device):
     assert wide_bytes == narrow_bytes < 2**27
 
 
+def parts_of(q, v_dim):
+    """As engines have them: the transposed result of a product for each head, and the end of a wider query."""
+    rope = torch.cat([torch.full_like(q[..., :16], math.nan), q[..., v_dim:]], 2)[..., 16:]
+    return q[..., :v_dim].transpose(0, 1).contiguous().transpose(0, 1), rope
+
+
+@pytest.mark.parametrize("dims", [(576, 512), (512, 512)], ids=str)
+def test_q_in_two_parts_gives_the_bits_of_the_whole(backend, dims):
+    case = deepseek([(1, 20), (2, 9)], backend.device, dims=dims, page_size=16)
+    plan = case.plan()
+    expected, (latent, rope) = case.run(plan), parts_of(case.q, 512)
+    unaligned = rope.new_empty(rope.numel() + 1)[1:].view(rope.shape).copy_(rope)
+    pairs = [(latent, each) for each in (rope, rope.contiguous(), unaligned, rope.mT.contiguous().mT)]
+    for pair in (*pairs, case.q.split([512, dims[0] - 512], 2)):
+        out = torch.full_like(expected[0], math.nan)
+        assert_same_bits(pf.attention(pair, case.cache, plan, out=out, return_lse=True, **case.options), expected)
+        assert plan.explain().startswith(backend.backend)
+    assert_same_bits(case.run(plan), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_later_pair_is_read_and_checked_like_the_first(device, compiled):
+    case = deepseek([(1, 20), (2, 9)], device)
+    plan, out = case.plan(), torch.empty_like(case.q[..., :512])
+
+    def attend(latent, rope):
+        return pf.attention((latent, rope), case.cache, plan, out=out, return_lse=True, **case.options)
+
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    for q in (case.q, -case.q):
+        replace(case, q=q).check(attend(*(pair := parts_of(q, 512))))
+    pair[1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^(q\[1\]|L\['rope'\]) lies outside its storage"):
+        attend(*pair)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda a, b, out: (a,), TypeError, r"q is a tuple of \(Tensor\)"),
+        (lambda a, b, out: (a, None), TypeError, r"q is a tuple of \(Tensor, NoneType\)"),
+        (lambda a, b, out: (None, b), TypeError, r"q\[0\] is a NoneType"),
+        (lambda a, b, out: (a, 1.0), TypeError, r"q\[1\] is a float"),
+        (lambda a, b, out: (b, a), ValueError, r"q\[0\] has shape \[2, 8, 16\]: pass \[2, 8, 32\]"),
+        (lambda a, b, out: (a, b[:1]), ValueError, r"q\[1\] has shape \[1, 8, 16\]: pass \[2, 8, 16\]"),
+        (lambda a, b, out: (a, b.half()), TypeError, r"q\[1\] has dtype torch.float16"),
+        (lambda a, b, out: (a, b.to("meta")), ValueError, r"q\[1\] is on meta"),
+        (lambda a, b, out: (a, b.to_sparse()), TypeError, r"q\[1\] is torch.sparse_coo"),
+        (lambda a, b, out: (a, b.requires_grad_()), ValueError, r"q\[1\] has requires_grad"),
+        (lambda a, b, out: (a, out[..., 16:]), ValueError, r"out .* shares memory with q\[1\]"),
+        (lambda a, b, out: a, ValueError, "q has head size 32"),
+    ],
+)
+def test_a_bad_pair_is_refused_after_a_good_one(spoil, error, message):
+    case = make_case([(2, 5)], dims=(48, 32), dtype=torch.float32, latent=True)
+    plan, pair, out = case.plan(), parts_of(case.q, 32), torch.empty(2, 8, 32)
+    pf.attention(pair, case.cache, plan, out=out, scale=1.0)
+    with pytest.raises(error, match=f"^{message}"):
+        pf.attention(spoil(*pair, out), case.cache, plan, out=out, scale=1.0)
+
+
+def test_only_a_latent_cache_takes_a_pair():
+    case = make_case([(2, 5)], dims=(48, 32))
+    with pytest.raises(ValueError, match=r"^q is a pair but the cache is not latent"):
+        pf.attention(parts_of(case.q, 32), case.cache, case.plan())
+
+
 def test_a_latent_cache_needs_a_scale_and_a_plan_of_its_own():
     case = make_case([(1, 5)], dims=(48, 32), latent=True)
     plan = case.plan()

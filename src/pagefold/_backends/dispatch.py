@@ -40,7 +40,7 @@ def bind(call: Call) -> Launch[Call]:
     backend = call.schedule.backend if isinstance(call, AttentionCall) else general_backend(device)
     if isinstance(call, SparseCall) and choice.prefers_hopper(device):
         backend = "hopper"
-    launch = module_of(backend, operation).bind(call)
+    launch = _launch_of(backend, operation, call)
     if backend == "cpu":  # which checks index values as it runs
         return launch
     fallback: Any = None
@@ -52,7 +52,7 @@ def bind(call: Call) -> Launch[Call]:
             checks.check(call)
         if reason := launch(call):  # Triton serves every call, from any back end's plan
             if fallback is None:
-                fallback = module_of("triton", operation).bind(call)
+                fallback = _launch_of("triton", operation, call)
                 if on_handover:
                     on_handover(call, reason)
             fallback(call)
@@ -75,6 +75,25 @@ def bind(call: Call) -> Launch[Call]:
     if isinstance(call, SparseCall) and any(isinstance(each.keys, Schedule) for each in call.sources):
         return in_turns
     return in_turn if isinstance(call, AttentionCall) else screened
+
+
+def _launch_of(backend: str, operation: str, like: Call) -> Launch[Any]:
+    """A `q` in two parts is joined, unless Hopper can read them where they lie."""
+    module = module_of(backend, operation)
+    if not isinstance(like, AttentionCall) or like.q_rope is None:
+        return module.bind(like)
+    in_place, whole = module.bind(like) if backend == "hopper" else None, None
+
+    def launch(call: Any) -> str | None:
+        nonlocal whole
+        if in_place and not in_place(call):
+            return None
+        joined = call.q.new_empty((*call.q.shape[:2], call.pool.widths()[0]))  # as `out`, it keeps autocast away
+        call = call._replace(q=torch.cat((call.q, call.q_rope), 2, out=joined), q_rope=None)
+        whole = whole or module.bind(call)
+        return whole(call)
+
+    return launch
 
 
 def run(call: Call) -> None:

@@ -54,6 +54,7 @@ class AttentionCall(NamedTuple):
     scoring: Scoring
     out: Written[Tensor]
     lse: Written[Tensor | None]  # contiguous
+    q_rope: Tensor | None  # the columns past a latent's values, if `q` lacks them. Only Hopper gets such a call
 
 
 class AppendCall(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from pagefold._backends import dispatch
 from pagefold._contract.calls import NUMBERS, WEIGHTS, AttentionCall, Scoring, quick
-from pagefold._contract.geometry import Pool
+from pagefold._contract.geometry import Geometry, Pool
 from pagefold._contract.schedule import Schedule
 from pagefold._core import validate
 from pagefold._core.cache import Cache
@@ -25,7 +25,7 @@ _PLAIN = (type(None), float, int)  # not bool, which is refused although True eq
 
 @overload
 def attention(
-    q: Tensor,
+    q: Tensor | tuple[Tensor, Tensor],
     cache: Cache,
     plan: Plan,
     *,
@@ -40,7 +40,7 @@ def attention(
 
 @overload
 def attention(
-    q: Tensor,
+    q: Tensor | tuple[Tensor, Tensor],
     cache: Cache,
     plan: Plan,
     *,
@@ -54,7 +54,7 @@ def attention(
 
 
 def attention(
-    q: Tensor,
+    q: Tensor | tuple[Tensor, Tensor],
     cache: Cache,
     plan: Plan,
     *,
@@ -70,7 +70,8 @@ def attention(
     A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then less `slope * |position - key|`.
 
     Args:
-        q: `[tokens, heads, dim]`, with at most as many rows as were planned.
+        q: `[tokens, heads, dim]`, with at most as many rows as were planned. Over a latent cache it may be a pair
+            `(q_latent, q_rope)`: the first `v_dim` columns and the rest, each with its own strides.
         cache: This layer's keys and values, the new tokens' included.
         plan: From `pagefold.plan`, for this geometry.
         scale: The default is `dim ** -0.5`. A latent cache has none, since its width is not that of the model's heads.
@@ -86,21 +87,29 @@ def attention(
     if type(cache) is not Cache:
         validate.instance("cache", cache, Cache)
     given = scale, softcap, sink_logits, alibi_slopes  # the fields of a `Scoring`, unchecked
-    if traced(q, cache._k, cache._v, q if out is None else out):
-        call = _checked(q, cache, plan, given, out, return_lse, is_traced=True)
+    q_rope = None
+    if isinstance(q, tuple):
+        if len(q) != 2 or q[1] is None:
+            kinds = ", ".join([type(part).__name__ for part in q])
+            raise TypeError(f"q is a tuple of ({kinds}): pass one tensor, or the two of (q_latent, q_rope)")
+        q, q_rope = q
+    if traced(q, cache._k, cache._v, q if out is None else out) or (q_rope is not None and traced(q_rope)):
+        call = _checked(q, q_rope, cache, plan, given, out, return_lse, is_traced=True)
         _operator(call)
     else:
-        signature = _signature(cache, plan, given, out, return_lse)
+        signature = _signature(q_rope, cache, plan, given, out, return_lse)
         bound = checked_calls.get(signature)
-        if bound is None or not bound.takes(q, out):
-            bound = _Bound(_checked(q, cache, plan, given, out, return_lse, is_traced=False), out)
+        if bound is None or not bound.takes(q, out, q_rope):
+            bound = _Bound(_checked(q, q_rope, cache, plan, given, out, return_lse, is_traced=False), out)
             checked_calls.remember(signature, bound)
-        call = bound.call_of(plan._schedule, q, cache._pool, given, out)
+        call = bound.call_of(plan._schedule, q, q_rope, cache._pool, given, out)
         bound.launch(call)
     return (call.out, call.lse) if return_lse else call.out  # type: ignore[return-value]
 
 
-def _signature(cache: Cache, plan: Plan, given: tuple[Any, ...], out: Tensor | None, return_lse: bool) -> Hashable:
+def _signature(
+    q_rope: Tensor | None, cache: Cache, plan: Plan, given: tuple[Any, ...], out: Tensor | None, return_lse: bool
+) -> Hashable:
     """All that `_checked` and `_Bound` read, but for the layouts of `q` and `out`, which the latter compares."""
     scale, softcap, sink_logits, alibi_slopes = given
     plain_scale = type(scale) in _PLAIN or isinstance(scale, float)  # as NumPy's float64 is
@@ -112,6 +121,7 @@ def _signature(cache: Cache, plan: Plan, given: tuple[Any, ...], out: Tensor | N
             "attention",
             cache_layout,
             plan._signature,
+            q_rope is None,
             out is None,
             return_lse,
             sink_logits is None or layout_of(sink_logits),
@@ -125,9 +135,16 @@ def _signature(cache: Cache, plan: Plan, given: tuple[Any, ...], out: Tensor | N
 
 
 def _checked(
-    q: Tensor, cache: Cache, plan: Plan, given: tuple[Any, ...], out: Tensor | None, return_lse: bool, is_traced: bool
+    q: Tensor,
+    q_rope: Tensor | None,
+    cache: Cache,
+    plan: Plan,
+    given: tuple[Any, ...],
+    out: Tensor | None,
+    return_lse: bool,
+    is_traced: bool,
 ) -> AttentionCall:
-    geometry = geometry_of(q, cache)
+    geometry = geometry_of(q, cache) if q_rope is None else _geometry_of_pair(q, q_rope, cache)
     validate.memory("q", q)
     check_geometry("plan", plan, geometry)
     tokens, device = q.shape[0], plan._device
@@ -144,7 +161,20 @@ def _checked(
     validate.no_gradient(q=q, **_tensors_of(scoring), out=out, **cache._given)
     lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
     out = q.new_empty(shape) if out is None else out
-    return AttentionCall(plan._schedule, q, cache._pool_for(is_traced), scoring, out, lse)
+    return AttentionCall(plan._schedule, q, cache._pool_for(is_traced), scoring, out, lse, q_rope)
+
+
+def _geometry_of_pair(q: Tensor, q_rope: Tensor, cache: Cache) -> Geometry:
+    if not cache._pool.latent:
+        raise ValueError("q is a pair but the cache is not latent: pass one tensor, or a Cache.latent")
+    key_dim, value_dim = cache._pool.widths()
+    validate.layout("q[0]", q, validate.FLOAT_DTYPES, ("tokens", "heads", "v_dim"))
+    validate.shape("q[0]", q, (*q.shape[:2], value_dim), "as wide as the cache's values")
+    validate.tensor("q[1]", q_rope, (q.dtype,))
+    validate.shape("q[1]", q_rope, (*q.shape[:2], key_dim - value_dim), "the rest of the keys' width for each of q[0]")
+    validate.on_device("q[1]", q_rope, q.device, "q[0]")
+    validate.no_gradient(**{"q[1]": q_rope})
+    return geometry_of(q, cache, key_dim - value_dim)
 
 
 def scoring_of(
@@ -155,7 +185,7 @@ def scoring_of(
     sink_logits: Tensor | None,
     alibi_slopes: Tensor | None,
 ) -> Scoring:
-    _, heads, dim = q.shape
+    heads, dim = q.shape[1], cache._pool.widths()[0]
     if scale is None and cache._pool.latent:
         raise ValueError(
             f"scale=None with a latent cache, whose width of {dim} is not that of the model's heads: "
@@ -179,49 +209,61 @@ def _for_kernels(scoring: Scoring, given: tuple[Any, ...]) -> Scoring:
 
 
 def _check_out(call: AttentionCall) -> None:
-    _, q, pool, scoring, out, _ = call
-    read = {"q": q, "cache.k": pool.k, "cache.v": pool.v, **pool.scales(), **_tensors_of(scoring)}
+    _, q, pool, scoring, out, _, q_rope = call
+    read = {"q": q, "q[1]": q_rope, "cache.k": pool.k, "cache.v": pool.v, **pool.scales(), **_tensors_of(scoring)}
     require_separate("out", out, read)
 
 
 def _launchable(call: AttentionCall) -> AttentionCall:
-    schedule, q, pool, scoring, out, lse = call
-    q, scoring = validate.with_unit_stride(q), _for_kernels(scoring, scoring)
-    call = quick(AttentionCall, (schedule, q, pool, scoring, out, lse))
+    schedule, q, pool, scoring, out, lse, q_rope = call
+    q, q_rope = _with_unit_strides(q, q_rope)
+    call = quick(AttentionCall, (schedule, q, pool, _for_kernels(scoring, scoring), out, lse, q_rope))
     _check_out(call)
     return call
+
+
+def _with_unit_strides(q: Tensor, q_rope: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return validate.with_unit_stride(q), None if q_rope is None else validate.with_unit_stride(q_rope)
 
 
 class _Bound:
     """For eager calls that differ from a checked one only in addresses and values. It keeps none of its tensors."""
 
     def __init__(self, call: AttentionCall, given_out: Tensor | None) -> None:
-        _, q, pool, scoring, out, lse = call
-        self.takes = readmitter(q, given_out)  # whether a later call's have these layouts, and their memory
+        _, q, pool, scoring, out, lse, q_rope = call
+        self.takes = readmitter(q, given_out, q_rope)  # whether a later call's have these layouts, and their memory
         self.launch = dispatch.bind(_launchable(call))
         self._new_out = allocator(tuple(out.shape), q.dtype, q.device)
         self._new_lse = None if lse is None else allocator(tuple(lse.shape), lse.dtype, q.device)
         self._scoring = Scoring._make(scoring[:NUMBERS] + (None,) * len(WEIGHTS))
         self._has_weights = any(each is not None for each in _tensors_of(scoring).values())
         self._has_small_inputs = self._has_weights or pool.k_scale is not None
-        self._copies_q, self._reaches = q.stride(-1) != 1, (reach(out), reach(q), reach(pool.k), reach(pool.v))
+        self._copies_q = q.stride(-1) != 1 or (q_rope is not None and q_rope.stride(-1) != 1)
+        self._reaches = reach(out), reach(q), reach(pool.k), reach(pool.v)
 
     def call_of(
-        self, schedule: Schedule, q: Tensor, pool: Pool, given: tuple[Any, ...], out: Tensor | None
+        self,
+        schedule: Schedule,
+        q: Tensor,
+        q_rope: Tensor | None,
+        pool: Pool,
+        given: tuple[Any, ...],
+        out: Tensor | None,
     ) -> AttentionCall:
         scoring = _for_kernels(self._scoring, given) if self._has_weights else self._scoring
         if self._copies_q:
-            q = q.contiguous()
+            q, q_rope = _with_unit_strides(q, q_rope)
         lse = self._new_lse and self._new_lse()
         if out is None:
-            return quick(AttentionCall, (schedule, q, pool, scoring, self._new_out(), lse))
-        call = quick(AttentionCall, (schedule, q, pool, scoring, out, lse))
+            return quick(AttentionCall, (schedule, q, pool, scoring, self._new_out(), lse, q_rope))
+        call = quick(AttentionCall, (schedule, q, pool, scoring, out, lse, q_rope))
         begin, (out_bytes, q_bytes, k_bytes, v_bytes) = out.data_ptr(), self._reaches
         if (  # the check can fail only where ranges of addresses meet
             -q_bytes < q.data_ptr() - begin < out_bytes
             or -k_bytes < pool.k.data_ptr() - begin < out_bytes
             or -v_bytes < pool.v.data_ptr() - begin < out_bytes
             or (self._has_small_inputs and _meets_any(out, scoring[NUMBERS:] + pool[2:4]))
+            or (q_rope is not None and overlap(out, q_rope))
         ):
             _check_out(call)
         mark_written((out,))
@@ -236,8 +278,10 @@ class Repeat:
 
     def __init__(self, q: Tensor, cache: Cache, plan: Plan, scale: float, out: Tensor | None, return_lse: bool) -> None:
         self._given, self._schedule, self._format = (scale, None, None, None), plan._schedule, cache._pool.format
-        known = checked_calls.get(_signature(cache, plan, self._given, out, return_lse))
-        self._bound = known or _Bound(_checked(q, cache, plan, self._given, out, return_lse, is_traced=False), out)
+        known = checked_calls.get(_signature(None, cache, plan, self._given, out, return_lse))
+        self._bound = known or _Bound(
+            _checked(q, None, cache, plan, self._given, out, return_lse, is_traced=False), out
+        )
         self._takes_keys, self._has_out = readmitter(cache._k, cache._v), out is not None
 
     def takes(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> bool:
@@ -247,7 +291,7 @@ class Repeat:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Any:
         """Returns what `attention` does."""
-        call = self._bound.call_of(self._schedule, q, Pool(k, v, None, None, self._format), self._given, out)
+        call = self._bound.call_of(self._schedule, q, None, Pool(k, v, None, None, self._format), self._given, out)
         self._bound.launch(call)
         return call.out if call.lse is None else (call.out, call.lse)
 

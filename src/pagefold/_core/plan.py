@@ -176,14 +176,14 @@ def step_of(batch: Batch, mask: Mask, compiling: bool = False) -> Step:
     return Step(*fields) if compiling else quick(Step, fields)
 
 
-def geometry_of(q: Tensor, cache: Cache) -> Geometry:
-    """Checks that `q` suits `cache`."""
+def geometry_of(q: Tensor, cache: Cache, columns_apart: int = 0) -> Geometry:
+    """Checks that `q` suits `cache`, with as many more columns."""
     validate.instance("cache", cache, Cache)
     k = cache._k
     validate.layout("q", q, FLOAT_DTYPES if k.dtype in QUANTISED_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
     geometry = cache._pool.geometry(q)
     (_, heads, dim), kv_heads, key_dim = q.shape, geometry.kv_heads, geometry.key_dim
-    if dim != key_dim:
+    if dim + columns_apart != key_dim:
         raise ValueError(f"q has head size {dim} but the cache's keys have {key_dim}: make them equal")
     if heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads: pass a positive multiple of the cache's {kv_heads} KV heads")

@@ -49,20 +49,27 @@ def guard_of(*tensors: Tensor) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def readmitter(q: Tensor, out: Tensor | None) -> Callable[[Tensor, Any], bool]:
-    """The quickest test that two tensors have the layouts of these, and would be admitted. `out` is None if it was."""
-    guard, item, q_bytes, out_bytes = guard_of(q) if out is None else guard_of(q, out), q.itemsize, reach(q), reach(out)
+def readmitter(*tensors: Tensor | None) -> Callable[..., bool]:
+    """The quickest test that one to three tensors have the layouts of these, and would be admitted.
 
-    def readmits(q: Tensor, out: Any) -> bool:
+    Any but the first may be None, and must then be None again. One tensor that is given twice fails the test.
+    """
+    guard = guard_of(*[each for each in tensors if each is not None])
+    sizes = [(0, 0) if each is None else (each.itemsize, reach(each)) for each in (*tensors, None, None)[:3]]
+    (a_item, a_bytes), (b_item, b_bytes), (c_item, c_bytes) = sizes
+
+    def readmits(a: Tensor, b: Any = None, c: Any = None) -> bool:
         try:
-            if q.is_nested or q.untyped_storage().nbytes() < q.storage_offset() * item + q_bytes:
+            if a.is_nested or a.untyped_storage().nbytes() < a.storage_offset() * a_item + a_bytes:
                 return False
-            if out is None:
-                return guard(q)
-            if out.is_nested or out.untyped_storage().nbytes() < out.storage_offset() * item + out_bytes:
+            if b is not None and (b.is_nested or b.untyped_storage().nbytes() < b.storage_offset() * b_item + b_bytes):
+                return False
+            if c is None:
+                return guard(a) if b is None else guard(a, b)
+            if c.is_nested or c.untyped_storage().nbytes() < c.storage_offset() * c_item + c_bytes:
                 return False
         except RuntimeError:  # a sparse tensor has no storage
             return False
-        return guard(q, out)
+        return guard(a, c) if b is None else guard(a, b, c)
 
     return readmits

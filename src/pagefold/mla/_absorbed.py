@@ -19,7 +19,7 @@ from pagefold.mla._operands import check_out, in_whole_tiles, writing
 class _Absorption(NamedTuple):
     q: Tensor
     weights: Weights
-    absorbed: Written[Tensor]
+    absorbed: Written[Tensor]  # [heads, tokens, rank]
 
 
 class _Projection(NamedTuple):
@@ -37,9 +37,11 @@ def query_like(layer: Layer, tokens: int) -> Tensor:
 
 def attend(q: Tensor, cache: Cache, weights: Weights, plan: KernelPlan, scale: float, out: Tensor) -> Tensor:
     """Writes `out`, and returns the LSE."""
-    absorbed, compiling = q.new_empty((*q.shape[:2], cache._k.shape[-1])), is_dynamo_compiling()
+    (heads, nope_dim, rank), compiling = weights[0].shape, is_dynamo_compiling()
+    absorbed = q.new_empty((heads, q.shape[0], rank))
     (_absorb_operator if compiling else _absorb)(_Absorption(q, weights, absorbed))
-    latent_out, lse = attend_pages(absorbed, cache, plan, scale=scale, return_lse=True)
+    parts = absorbed.transpose(0, 1), q[..., nope_dim:]
+    latent_out, lse = attend_pages(parts, cache, plan, scale=scale, return_lse=True)
     if compiling:
         _project_operator(_Projection(latent_out, q, cache._pool_for(True), weights, out))
     else:
@@ -59,9 +61,7 @@ def _project(rows: Tensor, matrices: Tensor, out: Tensor) -> None:
 
 def _absorb(call: _Absorption) -> None:
     q, weights, absorbed = call
-    _, nope_dim, rank = weights[0].shape
-    _project(q[..., :nope_dim], weights[0], absorbed[..., :rank])
-    absorbed[..., rank:] = q[..., nope_dim:]
+    torch.bmm(*in_whole_tiles(q[..., : weights[0].shape[1]].transpose(0, 1), weights[0]), out=absorbed)
 
 
 def _project_apart(call: _Projection) -> None:

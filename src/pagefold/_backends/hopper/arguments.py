@@ -96,10 +96,11 @@ def pack_cache(device: int, item: int, k: Side, v: Side) -> bytes | None:
 
 def pack_shared(call: AttentionCall) -> bytes:
     """The fields of `Layer` that follow the cache's, and that all calls of these layouts share."""
-    schedule, q, pool, scoring, out, _ = call
+    schedule, q, pool, scoring, out, _, q_rope = call
+    rope_strides = (q if q_rope is None else q_rope).stride()[:2]
     scale_strides = [0 if scales is None else scales.stride(0) for scales in (pool.k_scale, pool.v_scale)]
     return structs.SHARED.pack(
-        *(*q.stride()[:2], *q.stride()[:2], *out.stride()[:2], *scale_strides, fault_word()),
+        *(*q.stride()[:2], *rope_strides, *out.stride()[:2], *scale_strides, fault_word()),
         *(q.shape[0], schedule.rows.shape[0], *scoring.numbers()),
         0 if schedule.page_table is None else schedule.page_table.shape[1],
     )

@@ -1,6 +1,7 @@
 """Launches the dense and the latent attention kernel."""
 
 import functools
+import math
 import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -47,12 +48,13 @@ def _launchers(
 
 
 def bind(like: AttentionCall) -> Launch[AttentionCall]:
-    schedule, q, pool, scoring, out, _ = like
+    schedule, q, pool, scoring, out, _, q_rope = like
     if not q.shape[0]:
         return lambda *_: None
     if not SMALLEST_RATE < scoring.scale < LARGEST_RATE:
         return lambda *_: f"its scale is not between {SMALLEST_RATE} and {LARGEST_RATE:.0e}"
-    if any(stride % 8 for stride in q.stride()[:2] + out.stride()[:2]):
+    has_rope = q_rope is not None and q_rope.numel() > 0
+    if math.gcd(*q.stride()[:2], *out.stride()[:2], *(q_rope.stride()[:2] if has_rope else ())) % 8:  # type: ignore[union-attr]
         return lambda *_: _UNALIGNED
     device, geometry, invariant = q.get_device(), pool.geometry(q), schedule.invariant
     ctas, shared = hopper.processors(device), arguments.pack_shared(like)
@@ -67,7 +69,8 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     def launch(call: AttentionCall) -> str | None:
         schedule, pool, lse = call.schedule, call.pool, call.lse
         q_address, out_address, table = call.q.data_ptr(), call.out.data_ptr(), schedule.page_table
-        if (q_address | out_address) % 16:
+        rope_address = call.q_rope.data_ptr() if has_rope else q_address + rope_offset  # type: ignore[union-attr]
+        if (q_address | rope_address | out_address) % 16:
             return _UNALIGNED
         if (launcher := launchers(pool.k.data_ptr(), pool.v.data_ptr())) is None:
             return "TMA cannot address its cache"
@@ -84,7 +87,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             counters,
             partials,
             q_address,
-            q_address + rope_offset,
+            rope_address,
             out_address,
             0 if lse is None else lse.data_ptr(),
             *(call.scoring.addresses() if has_weights else NO_ADDRESSES),

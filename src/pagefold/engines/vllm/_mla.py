@@ -18,7 +18,6 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 import pagefold as pf
-from pagefold._backends import scratch
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
 from pagefold.engines.vllm._planner import Deferred
@@ -45,7 +44,6 @@ class PagefoldMLABackend(PageSupport, MLACommonBackend):
 @dataclass
 class _AbsorbedRequests(MLACommonDecodeMetadata):
     plan: Deferred[pf.Plan]
-    rows: Tensor  # 0, 1, 2 and so on
 
 
 class PagefoldMLABuilder(MLACommonMetadataBuilder):
@@ -71,7 +69,6 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
         self._kind = layer.impl.absorbed_kind(self.dcp_world_size)
         self._planner = self._kind.planner(self)
         self._mask = pf.Mask(causal=not sharded)  # a single token sees all of a shard, be that empty
-        self._rows = torch.arange(vllm_config.scheduler_config.max_num_batched_tokens, device=device)
         self.supports_draft_decode_metadata_update = not sharded
 
     def build(
@@ -104,7 +101,7 @@ class PagefoldMLABuilder(MLACommonMetadataBuilder):
             return self._kind.report(made, max_query_len)
 
         common = block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device
-        return _AbsorbedRequests(*common, Deferred(plan, self.device), self._rows)  # type: ignore[call-arg]
+        return _AbsorbedRequests(*common, Deferred(plan, self.device))  # type: ignore[call-arg]
 
 
 class PagefoldMLAImpl(MLACommonImpl):
@@ -169,16 +166,21 @@ class PagefoldMLAImpl(MLACommonImpl):
         # An FP8 cache arrives as a new view at each call.
         cache = self._cache(layer.kv_cache if self.fp8_dtype else kv_c_and_k_pe_cache, layer._k_scale)
         plan = attn_metadata.decode.plan()
-        q = _joined(*q, attn_metadata.decode.rows) if isinstance(q, tuple) else q
         if self.dcp_world_size > 1:  # vLLM folds the ranks' results
             return pf.attention(q, cache, plan, scale=self.scale, return_lse=True)
         return pf.attention(q, cache, plan, scale=self.scale), None
 
     def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
-        """vLLM's takes two slow copies."""
+        """vLLM's takes two slow copies. `append` is quicker than `cat` on the GPU, but slower on the host."""
         if not k_pe.shape[-1]:
             return k_nope
-        return _joined(k_nope, k_pe.to(k_nope.dtype).expand(*k_nope.shape[:2], -1))
+        tokens, heads, width = k_nope.shape
+        k_pe = k_pe.to(k_nope.dtype).expand(tokens, heads, -1)
+        if not k_nope.is_cuda or k_nope.numel() < _LONG_JOIN:
+            return torch.cat([k_nope, k_pe], 2)
+        joined = k_nope.new_empty((tokens, heads, width + k_pe.shape[2]))
+        pf.append(_parts_of(joined, width), k_nope, k_pe, torch.arange(tokens, device=joined.device))
+        return joined
 
     def _cache(self, pages: Tensor, scale: Tensor) -> pf.Cache:
         """`pages` is `[pages, page_size, latent and then rotated key]`."""
@@ -192,16 +194,3 @@ class PagefoldMLAImpl(MLACommonImpl):
 def _parts_of(rows: Tensor, rank: int, scale: Tensor | float | None = None) -> pf.Cache:
     """The latents as keys and the rotated parts as values, so that one `append` joins the two."""
     return pf.Cache(rows[..., :rank], rows[..., rank:], k_scale=scale, v_scale=scale)
-
-
-def _joined(unrotated: Tensor, rotated: Tensor, rows: Tensor | None = None) -> Tensor:
-    """`append` is quicker than `cat` on the GPU but slower on the host, so it serves long steps, and graphs' `rows`."""
-    tokens, heads, width = unrotated.shape
-    may_append = rotated.is_cuda and rotated.numel()
-    if may_append and unrotated.numel() >= _LONG_JOIN:
-        rows = torch.arange(tokens, device=rotated.device)
-    elif not (may_append and rows is not None and tokens <= rows.shape[0] and scratch.capture_on(rotated.device)):
-        return torch.cat([unrotated, rotated], 2)
-    joined = unrotated.new_empty((tokens, heads, width + rotated.shape[2]))
-    pf.append(_parts_of(joined, width), unrotated, rotated, rows[:tokens])
-    return joined
