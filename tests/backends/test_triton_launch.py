@@ -64,3 +64,12 @@ def test_only_constants_types_and_named_alignments_compile_anew(mocked):
     kernel.launch((1,), x[1:], 1, Record(x, (x, 1)), 8)
     kernel.launch((1,), x, 1, Record(x[1:], (x, 1)), 8)
     assert len(compiled) == 8
+
+
+def test_a_bound_kernel_is_loaded_once_for_each_alignment(mocked):
+    kernel, compiled, launched = mocked
+    run, x = kernel.bind(0, (7, 8)), torch.zeros(8)
+    for wide in (x, x[4:], x[1:], x):
+        run((3, 2, 1), wide, x[1:])
+        assert launched.pop() == (3, 2, 1, *HEAD, wide.data_ptr(), x[1:].data_ptr(), 7, 8)
+    assert [(wide.is_aligned, other.is_aligned) for wide, other, _, _ in compiled] == [(True, False), (False, False)]

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 import pagefold as pf
 from pagefold._backends import choice, dispatch
-from pagefold._backends.triton import tuning
+from pagefold._backends.triton import launch, tuning
 from pagefold._backends.triton.launch import Kernel
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -65,7 +65,7 @@ def compile_instead_of_launching(arch):
     tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
     choice._choose = lambda *_: ("triton", {})
     dispatch.checks_values = lambda *_: False
-    compiled = []
+    compiled, launch.cuda_device = [], lambda: 0  # which no tensor here is on
     Kernel.load = lambda self, samples, options: compiled.append(self.jitted.warmup(*samples, grid=(1,), **options))
     Kernel.variant = lambda self, _, options: lambda grid, arguments: self.load(self.samples(arguments), options)
     return compiled

@@ -8,7 +8,7 @@ import torch
 from support.cases import Guarded, assert_same_bits, make_case
 
 import pagefold as pf
-from pagefold._core import attention, memo
+from pagefold._core import append, attention, memo
 
 E4M3 = torch.float8_e4m3fn
 
@@ -186,3 +186,59 @@ def test_a_freed_weight_is_refused_and_not_taken_for_an_absent_one(device, compi
         freed.untyped_storage().resize_(0)
         with pytest.raises(ValueError, match=(r"^L\['w'\]" if compiled else f"^{name}") + " lies outside its storage"):
             call(freed)
+
+
+def ramp_of(tokens, device="cpu"):
+    return torch.arange(1.0, 1 + tokens * 32, device=device).view(tokens, 2, 16)
+
+
+@pytest.mark.parametrize("counts", [(0, 1, 2, 7, 3), (7, 2, 3, 1, 0)], ids=str)
+def test_append_is_checked_once_for_all_counts_of_several_tokens(backend, counts, monkeypatch):
+    checked, check = [], append._check
+    memo.checked_calls.clear()
+    monkeypatch.setattr(append, "_check", lambda *given: checked.append(len(given[1])) or check(*given))
+    memory, slots = ramp_of(9, backend.device), torch.arange(7, device=backend.device)
+    for tokens, shift in zip(counts, (0, 0, 1, 0, 1), strict=True):
+        pool, k = torch.zeros(2, 8, 2, 16, device=backend.device), memory.view(-1)[shift:][: 7 * 32].view(7, 2, 16)
+        new = k[:tokens], memory[2:][:tokens]
+        pf.append(pf.Cache(*pool), *new, slots[:tokens])
+        assert torch.equal(pool[:, :tokens], torch.stack(new)) and not pool[:, tokens:].any()
+    assert sorted(min(tokens, 2) for tokens in checked) == [0, 1, 2]
+
+
+def shrunk(tensor):
+    tensor.untyped_storage().resize_(tensor.nbytes - 1)
+    return tensor
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["k", "v", "slots"])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda good: good[:4], "has shape"),
+        (lambda good: good.flatten()[0], "has shape"),
+        (lambda good: good.double(), "has dtype"),
+        (lambda good: good.to("meta"), "is on meta"),
+        (lambda good: good.tolist(), "is a list"),
+        (lambda good: good.to_sparse(), "pass a dense tensor"),
+        (lambda good: torch.nested.nested_tensor([good]), "pass a dense tensor"),
+        (torch._neg_view, "lazily negated"),
+        (shrunk, "lies outside its storage"),
+    ],
+)
+def test_a_bad_append_is_refused_after_a_shorter_good_one(name, spoil, message):
+    cache, good = pf.Cache(*torch.zeros(2, 8, 2, 16)), {"k": ramp_of(5), "v": ramp_of(5), "slots": torch.arange(5)}
+    pf.append(cache, **{key: each[:2] for key, each in good.items()})
+    with pytest.raises((TypeError, ValueError), match=message):
+        pf.append(cache, **good | {name: spoil(good[name])})
+    assert not cache.k[2:].any()
+
+
+def test_a_longer_append_notices_that_its_last_tokens_lie_in_the_cache():
+    memory = ramp_of(12)
+    cache, expected = pf.Cache(memory[4:], torch.zeros(8, 2, 16)), memory[:6].clone()
+    for tokens in (2, 6):
+        memory.copy_(ramp_of(12))
+        pf.append(cache, new := memory[:tokens], new, torch.arange(tokens))
+    assert torch.equal(cache.k[:6], expected) and torch.equal(cache.v[:6], expected)

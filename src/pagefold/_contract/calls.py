@@ -58,6 +58,8 @@ class AttentionCall(NamedTuple):
 
 
 class AppendCall(NamedTuple):
+    """A launch that was bound for several tokens serves any positive number."""
+
     pool: Written[Pool]
     k: Tensor
     v: Tensor | None  # without it, only `pool.k` is written

@@ -1,10 +1,9 @@
 """Writing new tokens into a cache."""
 
 from collections.abc import Hashable
-from typing import cast
+from typing import Any, cast
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from pagefold._backends import dispatch
 from pagefold._backends.choice import forced_choice
@@ -12,10 +11,10 @@ from pagefold._contract.calls import AppendCall, quick
 from pagefold._contract.geometry import Pool
 from pagefold._core import validate
 from pagefold._core.cache import Cache
-from pagefold._core.memo import UNREADABLE, bound_once, checked_calls, layout_of
+from pagefold._core.memo import UNREADABLE, bound_once, checked_calls
 from pagefold._core.validate import FLOAT_DTYPES, INDEX_DTYPES, QUANTISED_DTYPES
 from pagefold._torch import operator
-from pagefold._torch.gate import admit, mark_written
+from pagefold._torch.gate import mark_written, rows_guard_of
 from pagefold._torch.overlap import overlap, reach, require_separate
 from pagefold._torch.tracing import traced
 
@@ -33,13 +32,15 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     """
     if type(cache) is not Cache:
         validate.instance("cache", cache, Cache)
-    if traced(cache._k, cache._v, k, slots):
+    if traced(cache._k, cache._v, k, k if v is None else v, slots):
         _check(cache, k, v, slots)
         _operator(AppendCall(cache._pool_for(True), k, v, slots))
         return
-    signature, call = _signature(cache, k, v, slots), quick(AppendCall, (cache._pool, k, v, slots))
+    if v is k:
+        v = k.detach()  # a guard takes each tensor once
+    signature, call = _signature(cache, k, v), quick(AppendCall, (cache._pool, k, v, slots))
     bound = checked_calls.get(signature)
-    if bound is None:
+    if bound is None or not bound.takes(k, v, slots):
         _check(cache, k, v, slots)
         checked_calls.remember(signature, bound := _Bound(call))
     if not cache._known_writable:
@@ -48,14 +49,14 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
     bound.run(call)
 
 
-def _signature(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> Hashable:
-    """All that `_check` and `_Bound` read."""
-    cache_layout = cache._signature()
+def _signature(cache: Cache, k: Tensor, v: Tensor | None) -> Hashable:
+    """All that `_check` and `_Bound` read, but for the new tensors' layouts, which the latter compares."""
+    cache_layout = (cache._watch or cache._new_watch()).signature()
     try:
-        new = layout_of(k), v is None or layout_of(v), layout_of(slots)
-    except UNREADABLE:
+        tokens, strides = k.shape[0], k.stride()  # the strides keep a model's kinds of layer apart
+    except (*UNREADABLE, IndexError):
         return None
-    return "append", cache_layout, new, torch.is_grad_enabled(), forced_choice()
+    return "append", cache_layout, tokens if tokens < 2 else 2, strides, v is None, is_grad_enabled(), forced_choice()
 
 
 def _check(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
@@ -82,23 +83,39 @@ def _check_writable(pool: Pool) -> None:
 
 
 class _Bound:
-    """For calls that differ from a checked one only in addresses and values. It keeps none of its tensors."""
+    """For calls that differ from a checked one only in addresses, values and token count. It keeps no tensor."""
 
     def __init__(self, call: AppendCall) -> None:
         pool, k, v, slots = call
+        read = (k, slots) if v is None else (k, slots, v)
         self._copies = k.stride(-1) != 1 or (v is not None and v.stride(-1) != 1)
-        self._reaches = reach(pool.k), reach(pool.v), reach(k), reach(v), reach(slots)
+        self._guard, self._reaches = rows_guard_of(*read), (reach(pool.k), reach(pool.v))
+        self._sizes = []  # each one's bytes for an element; and it reaches `base + tokens * step`
+        for each in read:
+            step = each.stride(0) * each.itemsize
+            self._sizes.append((each.itemsize, reach(each) - each.shape[0] * step, step))
         self._launch = dispatch.bind(_with_unit_strides(call) if self._copies else call)
 
+    def takes(self, k: Tensor, v: Tensor | None, slots: Tensor) -> bool:
+        """Whether they have these layouts, for as many tokens each, and would be admitted."""
+        read, tokens = (k, slots) if v is None else (k, slots, v), k.shape[0]
+        try:
+            for each, (item, base, step) in zip(read, self._sizes):  # noqa: B905 (`strict` takes time)
+                needed = each.storage_offset() * item + base + tokens * step
+                if each.is_nested or each.untyped_storage().nbytes() < needed or each.shape[0] != tokens:
+                    return False
+        except (RuntimeError, IndexError):  # sparse, or without axes
+            return False
+        return self._guard(*read)
+
     def run(self, call: AppendCall) -> None:
-        (pool, k, v, slots), (keys_bytes, values_bytes, k_bytes, v_bytes, slots_bytes) = call, self._reaches
-        keys, values, moves = pool.k.data_ptr(), pool.v.data_ptr(), False
-        for name, read, size in (("k", k, k_bytes), ("v", v, v_bytes), ("slots", slots, slots_bytes)):
-            if read is not None:
-                admit(name, read, size)
-                begin = read.data_ptr()
-                if -size < begin - keys < keys_bytes or -size < begin - values < values_bytes:
-                    moves = moves or overlap(read, pool.k) or overlap(read, pool.v)
+        (pool, k, v, slots), (keys_bytes, values_bytes) = call, self._reaches
+        keys, values, tokens, moves = pool.k.data_ptr(), pool.v.data_ptr(), k.shape[0], False
+        read: Any
+        for read, (_, base, step) in zip((k, slots, v), self._sizes):  # noqa: B905
+            begin, size = read.data_ptr(), base + tokens * step
+            if -size < begin - keys < keys_bytes or -size < begin - values < values_bytes:
+                moves = moves or overlap(read, pool.k) or overlap(read, pool.v)
         mark_written((pool.k, pool.v))
         if moves:  # tokens that move within the cache are copied first, or one could be overwritten before it is read
             dispatch.run(_with_unit_strides(AppendCall(pool, k.clone(), v if v is None else v.clone(), slots.clone())))

@@ -49,6 +49,12 @@ def guard_of(*tensors: Tensor) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def rows_guard_of(*tensors: Tensor) -> Callable[..., bool]:
+    """`guard_of` for any number of rows."""
+    sizes: Any = [[None, *each.shape[1:]] for each in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=None).check
+
+
 def readmitter(*tensors: Tensor | None) -> Callable[..., bool]:
     """The quickest test that one to three tensors have the layouts of these, and would be admitted.
 

@@ -4,6 +4,7 @@ Only addresses count, since two storages may wrap the same memory. What depends 
 """
 
 import functools
+import operator
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -15,17 +16,19 @@ def _layout(view: Tensor) -> _Layout:
     return view.shape, view.stride(), view.itemsize
 
 
-@functools.lru_cache(maxsize=1024)
-def _reach(layout: _Layout, period: int = 0) -> int:
-    """Bytes from a view's first element to the end of its last, leaving out axes that step by whole periods."""
+def _reach(layout: _Layout, period: int) -> int:
+    """`reach`, leaving out axes that step by whole periods."""
     shape, strides, item = layout
     steps = [(size - 1, stride * item) for size, stride in zip(shape, strides, strict=True)]
-    return item + sum(count * step for count, step in steps if not period or step % period)
+    return item + sum(count * step for count, step in steps if step % period)
 
 
 def reach(view: Tensor | None) -> int:
     """Bytes from the address of a view to the end of its last element."""
-    return _reach(_layout(view)) if view is not None and view.numel() else 0
+    if view is None or not view.numel():
+        return 0
+    strides = view.stride()
+    return (1 + sum(map(operator.mul, view.shape, strides)) - sum(strides)) * view.itemsize
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
@@ -33,7 +36,7 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     distance = b.data_ptr() - a.data_ptr()
     lower = a if distance >= 0 else b
     # The storage's size is the quicker bound, and settles nearly every call.
-    if abs(distance) >= lower.untyped_storage().nbytes() or abs(distance) >= _reach(_layout(lower)):
+    if abs(distance) >= lower.untyped_storage().nbytes() or abs(distance) >= reach(lower):
         return False
     return not a.is_meta and not _interleave(_layout(a), _layout(b), distance)
 

@@ -12,15 +12,17 @@ def bind(like: AppendCall) -> Launch[AppendCall]:
     pool, k, v, slots = like
     if not slots.numel():
         return lambda call: check_scales(call.pool)
-    core, source = library.load(), (DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
-    first = pack(0, *core.threads(), *arguments.bind_pool(pool)(pool), *arguments.slots(slots), *source)
-    repack, value_offset = arguments.repeating(first, 9), arguments.value_offset(pool)
+    core, source = library.load(), (*view(slots), DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
+    first = pack(0, *core.threads(), *arguments.bind_pool(pool)(pool))  # `Append`, up to its count of tokens
+    repack, value_offset = arguments.repeating(first, 1 + len(source) + 9), arguments.value_offset(pool)
 
     def launch(call: AppendCall) -> None:
         (keys, values, k_scale, v_scale, _, _), k, v, slots = call
         if k_scale is not None:
             check_scales(call.pool)
         fields = repack(
+            slots.shape[0],
+            *source,
             chosen_isa(core),
             get_num_threads(),
             keys.data_ptr(),

@@ -6,17 +6,7 @@ import triton.language as tl
 from pagefold._backends import faults
 from pagefold._backends.triton import formats, packed, tuning
 from pagefold._backends.triton.faults import checked_scales, report
-from pagefold._backends.triton.launch import (
-    Variants,
-    alignments,
-    as_bytes,
-    as_pages,
-    kernel,
-    on_device_of,
-    outer_strides,
-    padded,
-    with_stride,
-)
+from pagefold._backends.triton.launch import as_pages, kernel, outer_strides, padded, with_stride
 from pagefold._backends.triton.records import FAULT
 from pagefold._contract.calls import AppendCall, Launch
 
@@ -29,57 +19,53 @@ def bind(like: AppendCall) -> Launch[AppendCall]:
         return lambda _: None
     if pool.format.packing is not None:
         return packed.bind_append(like, pool.format.packing)
-    (tokens, heads, key_dim), value_dim = k.shape, 0 if v is None else v.shape[2]
+    (_, heads, key_dim), value_dim = k.shape, 0 if v is None else v.shape[2]
     k_pages, v_pages = as_pages(pool.k), as_pages(pool.v)
     new_unit, (k_strides, v_strides) = outer_strides(k, k if v is None else v)
     pool_unit, (k_pages_strides, v_pages_strides) = outer_strides(k_pages, v_pages)
     heads_at_once = min(triton.next_power_of_2(heads), _ELEMENTS // padded(max(key_dim, value_dim)))
-    grid, sizes = (tokens, triton.cdiv(heads, heads_at_once), 1), (slots.stride(0), *k_pages.shape[:3])
-    fixed = heads_at_once, key_dim, value_dim, formats.mantissa_bits(pool.k.dtype), new_unit, pool_unit
-    admits_next = tuning.gpu_of(k.device).arch >= 90
-    append, word = Variants(_append, enable_fp_fusion=False), faults.word_for(k.device)
+    numbers = (
+        *(slots.stride(0), *k_pages.shape[:3]),
+        *(*k_strides, *k_pages_strides, with_stride(pool.k_scale)[1]),
+        *(*v_strides, *v_pages_strides, with_stride(pool.v_scale)[1]),
+        *(heads_at_once, key_dim, value_dim, formats.mantissa_bits(pool.k.dtype), new_unit, pool_unit),
+        tuning.gpu_of(k.device).arch >= 90,
+    )
+    append, word = _append.bind(k.get_device(), numbers, enable_fp_fusion=False), faults.word_for(k.device)
+    head_groups = -(-heads // heads_at_once)
 
     def launch(call: AppendCall) -> None:
-        pool, k, v, slots = call
-        k_pages, v_pages = as_bytes(pool.k), as_bytes(pool.v)
-        with on_device_of(k):
-            append.launch(
-                alignments(k, k_pages, v_pages, k if v is None else v),
-                grid,
-                *(word, slots, *sizes),
-                *(k, *k_strides, k_pages, *k_pages_strides, *with_stride(pool.k_scale)),
-                *(v, *v_strides, v_pages, *v_pages_strides, *with_stride(pool.v_scale)),
-                *(*fixed, admits_next),
-            )
+        (k_pages, v_pages, k_scales, v_scales, _, _), k, v, slots = call
+        append((slots.shape[0], head_groups, 1), k, k_pages, v, v_pages, k_scales, v_scales, slots, word)
 
     return launch
 
 
 @kernel("k", "k_pages", "v", "v_pages")
 def _append(
-    fault_word: tl.tensor,
+    k: tl.tensor,
+    k_pages: tl.tensor,
+    v: tl.tensor,
+    v_pages: tl.tensor,
+    k_scales: tl.tensor,
+    v_scales: tl.tensor,
     slots: tl.tensor,
+    fault_word: tl.tensor,
     slots_stride: tl.tensor,
     pages: tl.tensor,
     page_size: tl.tensor,
     heads: tl.tensor,
-    k: tl.tensor,
     k_token_stride: tl.tensor,
     k_head_stride: tl.tensor,
-    k_pages: tl.tensor,
     k_page_stride: tl.tensor,
     k_slot_stride: tl.tensor,
     k_pages_head_stride: tl.tensor,
-    k_scales: tl.tensor,
     k_scales_stride: tl.tensor,
-    v: tl.tensor,
     v_token_stride: tl.tensor,
     v_head_stride: tl.tensor,
-    v_pages: tl.tensor,
     v_page_stride: tl.tensor,
     v_slot_stride: tl.tensor,
     v_pages_head_stride: tl.tensor,
-    v_scales: tl.tensor,
     v_scales_stride: tl.tensor,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,

@@ -58,6 +58,28 @@ class Kernel:
         """On the current device. `options` are Triton's, and constants by name."""
         self.variant(arguments, options)((*grid, 1, 1)[:3], arguments)
 
+    def bind(self, device: int, numbers: Arguments, **options: Any) -> Callable[..., None]:
+        """The quickest `launch(grid, *tensors)`, on that GPU, of a kernel that takes pointers and then `numbers`.
+
+        The `aligned` pointers come first. Every launch has the same dtypes, and FP8 is shown as bytes.
+        """
+        loaded: Any = None  # for the usual case, that all of those are aligned
+        count = len(self._aligned)
+
+        def launch(grid: tuple[int, int, int], *tensors: Any) -> None:
+            nonlocal loaded
+            addresses = [0 if each is None else each.data_ptr() for each in tensors]  # None is a constant, never read
+            is_usual = not INTERPRETED and cuda_device() == device and math.gcd(16, *addresses[:count]) == 16
+            if not (is_usual and loaded):
+                arguments = *(each if each is None else as_bytes(each) for each in tensors), *numbers
+                if not is_usual:
+                    with on_device_of(tensors[0]):
+                        return self.launch(grid, *arguments, **options)
+                loaded = self.load(self.samples(arguments), options)
+            return loaded[0](*grid, cuda_stream(device), *loaded[1], *addresses, *numbers)
+
+        return launch
+
     def variant(self, like: Arguments, options: dict[str, Any]) -> Variant:
         """For the current device, and all arguments with the same samples."""
         if INTERPRETED:
