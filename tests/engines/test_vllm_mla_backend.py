@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from engines.test_vllm_mla_prefill import prepared, ragged
 from support.cases import FP8, assert_same_bits, indices, make_case
 from support.gpu import no_synchronising
 from support.vllm_interface import BACKEND, MLA, alone, needs_interface
@@ -125,6 +126,19 @@ def test_expanded_keys_get_the_rotated_part_for_each_head(vllm, tokens):
     rotated = torch.randn(tokens, 1, 576, device=device).bfloat16()[..., 512:]
     keys = impl._concat_k_nope_k_pe(unrotated, rotated)
     assert torch.equal(keys[..., :128], unrotated) and torch.equal(keys[..., 128:], rotated.expand(-1, 16, -1))
+
+
+def test_prompts_without_a_context_attend_straight_into_the_output(vllm, device):
+    case, _, prefill = ragged([(5, 5), (140, 140)], device, causal=True)
+    impl, (tokens, heads, _) = Runner(vllm, make_case([(1, 3)], device, **MODEL)).impl, case.q.shape
+    impl.num_heads, impl.kv_b_proj = heads, lambda expanded: (expanded, None)
+    vars(prefill).update(chunked_context=None, q_data_type=case.q.dtype, prefill_backend=prepared(prefill))
+    for _ in range(2):  # layers
+        expanded, k_pe = (torch.randn(tokens, *shape).to(case.q) for shape in ((heads, 256), (1, 64)))
+        output = case.q.new_full((tokens, heads * 128), torch.nan)
+        impl.forward_mha(case.q, expanded, k_pe, None, SimpleNamespace(prefill=prefill), None, output=output)
+        keys = torch.cat([expanded[..., :128], k_pe.expand(-1, heads, -1)], 2)
+        check(replace(case, cache=pf.Cache(keys, expanded[..., 128:])), output.view(tokens, heads, 128))
 
 
 def test_a_drafter_advances_the_lengths_in_place(vllm, device):

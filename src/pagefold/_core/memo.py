@@ -4,6 +4,7 @@ A signature holds all that a call's checks read. Only calls that passed them are
 checks themselves every time.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from operator import call
@@ -35,8 +36,9 @@ class Memo(Generic[_Value]):
         self.get, self.clear = self._values.get, self._values.clear
 
     def remember(self, signature: Hashable, value: _Value) -> None:
-        if len(self._values) >= _CAPACITY:
-            self._values.clear()
+        if len(self._values) >= _CAPACITY:  # the oldest goes: freeing all at once would stall a step
+            with contextlib.suppress(RuntimeError, StopIteration):  # another thread came between
+                self._values.pop(next(iter(self._values)), None)
         if signature is not None:
             self._values[signature] = value
 

@@ -1,5 +1,6 @@
 """What the layers that share a plan have in common, and the log of which kernel serves them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class Kind(NamedTuple):
     sees_images: bool = False  # both ways, if a step brings spans
     window_limits_images: bool = False
 
+    @functools.cache  # noqa: B019 (a model has few kinds)
     def mask(self, causal: bool) -> pf.Mask:
         lookahead = None if causal or self.window is None else self.window - 1
         back = 0 if self.window_limits_images else None

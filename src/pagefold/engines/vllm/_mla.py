@@ -170,6 +170,28 @@ class PagefoldMLAImpl(MLACommonImpl):
             return pf.attention(q, cache, plan, scale=self.scale, return_lse=True)
         return pf.attention(q, cache, plan, scale=self.scale), None
 
+    def forward_mha(
+        self,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: Any,
+        k_scale: Tensor,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+    ) -> None:
+        """Prompts without a context attend straight into `output`, where vLLM would copy their result."""
+        prefill = attn_metadata.prefill
+        if prefill.chunked_context is not None or output_scale is not None or prefill.q_data_type != q.dtype:
+            given = q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale
+            return super().forward_mha(*given)
+        widths = self.qk_nope_head_dim, self.v_head_dim
+        k_nope, v = self.kv_b_proj(kv_c_normed)[0].view(-1, self.num_heads, sum(widths)).split_with_sizes(widths, 2)
+        k, out = self._concat_k_nope_k_pe(k_nope, k_pe), output.view(-1, self.num_heads, self.v_head_dim)
+        prefill.prefill_backend.run_prefill_new_tokens(q, k, v, False, out)
+        return None
+
     def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
         """vLLM's takes two slow copies. `append` is quicker than `cat` on the GPU, but slower on the host."""
         if not k_pe.shape[-1]:

@@ -13,16 +13,18 @@ from pagefold._core import validate
 from pagefold._core.attention import Repeat
 from pagefold._torch.tracing import traced
 
+_CAUSAL, _UNMASKED = pf.Mask(), pf.Mask(causal=False)
+
 
 class _Requests(NamedTuple):
     query_offsets: Tensor
     key_offsets: Tensor
-    causal: bool
+    mask: pf.Mask
 
     def plan(self, q: Tensor, cache: pf.Cache) -> pf.Plan:
         if dispatch.checks_values(self.key_offsets.device) and self.key_offsets[:1].any():
             raise ValueError(f"the keys' offsets are {self.key_offsets}: start them at 0")
-        return pf.plan(q, cache, pf.Batch(self.query_offsets, self.key_offsets.diff()), pf.Mask(self.causal))
+        return pf.plan(q, cache, pf.Batch(self.query_offsets, self.key_offsets.diff()), self.mask)
 
 
 class _Standalone:
@@ -60,7 +62,7 @@ class MLAPrefillBackend(_Base):
     """Give its path to vLLM's `register_mla_prefill_backend`. The names of all arguments are vLLM's.
 
     `q` is `[queries, heads, dim]`, `k` is `[keys, heads, dim]` and `v` is `[keys, heads, v_dim]`, with any strides.
-    An LSE is float32 `[heads, queries]`, a natural log. A request without keys gives 0 and -inf.
+    An LSE is float32 `[heads, queries]`, a natural log, in a transposed view. A request without keys gives 0 and -inf.
     """
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
@@ -97,7 +99,7 @@ class MLAPrefillBackend(_Base):
         if self._prefill_metadata is None:
             raise ValueError("there is no prefill_metadata: call prepare_metadata at each step")
         offsets = self._prefill_metadata.query_start_loc
-        return self._attend(q, k, v, out, _Requests(offsets, offsets, causal=True), bool(return_softmax_lse))
+        return self._attend(q, k, v, out, _Requests(offsets, offsets, _CAUSAL), bool(return_softmax_lse))
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
@@ -106,12 +108,12 @@ class MLAPrefillBackend(_Base):
         chunks = getattr(getattr(self._prefill_metadata, "chunked_context", None), "chunks", [])
         # On a GPU a plan is large, and a long context has many chunks.
         keep = any(chunk is each for each in (chunks[:1] if getattr(k, "is_cuda", False) else chunks))
-        return self._attend(q, k, v, out, _Requests(chunk.query_start_loc, chunk.cu_seq_lens, causal=False), True, keep)
+        return self._attend(q, k, v, out, _Requests(chunk.query_start_loc, chunk.cu_seq_lens, _UNMASKED), True, keep)
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, out: Any, requests: _Requests, return_lse: bool, keep: bool = True
     ) -> Any:
-        key = id(requests.query_offsets), id(requests.key_offsets), requests.causal, return_lse
+        key = id(requests.query_offsets), id(requests.key_offsets), requests.mask.causal, return_lse
         if keep and (known := self._repeats.get(key)) and known[0].takes(q, k, v, out):
             result = known[0](q, k, v, out)
         else:
@@ -120,7 +122,7 @@ class MLAPrefillBackend(_Base):
             result = pf.attention(q, cache, plan, scale=self.scale, out=out, return_lse=return_lse)  # type: ignore[call-overload]
             if keep and not traced(q, k, v, q if out is None else out):
                 self._repeats[key] = Repeat(q, cache, plan, self.scale, out, return_lse), requests
-        return (result[0], result[1].T.contiguous()) if return_lse else result
+        return (result[0], result[1].T) if return_lse else result
 
 
 def _cache_of(k: Tensor, v: Tensor) -> pf.Cache:
