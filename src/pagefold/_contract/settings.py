@@ -14,7 +14,8 @@ VARIABLES = ("PAGEFOLD_BACKEND", "PAGEFOLD_CACHE_DIR", "PAGEFOLD_CHECK", "PAGEFO
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 # A variable's bytes, or None. `os.environ.get` would take four times as long, which is a tenth of a small call.
-raw_value = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.pythonapi))
+raw_value = ctypes.pythonapi["getenv"]  # ctypes passes bytes sooner if it is not told their type
+raw_value.restype = ctypes.c_char_p
 
 
 def choice(variable: str, options: tuple[str, ...]) -> str | None:

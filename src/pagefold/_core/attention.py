@@ -88,7 +88,7 @@ def attention(
         validate.instance("cache", cache, Cache)
     given = scale, softcap, sink_logits, alibi_slopes  # the fields of a `Scoring`, unchecked
     q_rope = None
-    if isinstance(q, tuple):
+    if type(q) is not Tensor and isinstance(q, tuple):  # the first is the quicker test
         if len(q) != 2 or q[1] is None:
             kinds = ", ".join([type(part).__name__ for part in q])
             raise TypeError(f"q is a tuple of ({kinds}): pass one tensor, or the two of (q_latent, q_rope)")
