@@ -54,9 +54,12 @@ class AttentionCall(NamedTuple):
     scoring: Scoring
     out: Written[Tensor]
     lse: Written[Tensor | None]  # contiguous
+    q_rope: Tensor | None  # the columns past a latent's values, if `q` lacks them. Only Hopper gets such a call
 
 
 class AppendCall(NamedTuple):
+    """A launch that was bound for several tokens serves any positive number."""
+
     pool: Written[Pool]
     k: Tensor
     v: Tensor | None  # without it, only `pool.k` is written

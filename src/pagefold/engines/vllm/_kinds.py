@@ -1,5 +1,6 @@
 """What the layers that share a plan have in common, and the log of which kernel serves them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class Kind(NamedTuple):
     sees_images: bool = False  # both ways, if a step brings spans
     window_limits_images: bool = False
 
+    @functools.cache  # noqa: B019 (a model has few kinds)
     def mask(self, causal: bool) -> pf.Mask:
         lookahead = None if causal or self.window is None else self.window - 1
         back = 0 if self.window_limits_images else None
@@ -87,6 +89,7 @@ class SparseKind(NamedTuple):
 def report_handover(call: AttentionCall | SparseCall, reason: str) -> None:
     """Hopper declines some calls only as it launches them: by their scale, strides or addresses, and sparse ones."""
     tokens, heads, key_dim = call.q.shape
+    key_dim = call.pool.widths()[0] if isinstance(call, AttentionCall) else key_dim
     work = "sparse attention" if isinstance(call, SparseCall) else "attention"
     if tokens and (news := (work, heads, key_dim, call.out.shape[2], reason)) not in _reported:
         _reported.add(news)
