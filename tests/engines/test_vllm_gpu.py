@@ -5,6 +5,8 @@ Each engine has a process of its own. The cases may run side by side, but for th
 
 import contextlib
 import copy
+import functools
+import importlib.util
 import json
 import math
 import os
@@ -19,7 +21,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import TESTS, environment_with_tests
+from support import TESTS, compressed_models, environment_with_tests
 from support.vllm_engine import distance, logprobs_of, needs_vllm
 from support.vllm_models import TINY, RoundingQueries, cached_as_in_vllm, mimo_v2, random_model, save_model
 
@@ -51,6 +53,23 @@ HYBRID = {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 
 CHUNKS = {"no_rope_layers": [1, 0], "moe_layers": [], "interleave_moe_layer_step": 0, "intermediate_size_mlp": 512}
 FP8 = {"kv_cache_dtype": "fp8"}
 DRAFTS = {"speculative_config": {"method": "draft_model", "num_speculative_tokens": 3}, "disable_log_stats": False}
+# For stock, where FlashAttention 3 lacks a feature and its others are slow to compile. pagefold takes its place.
+TRITON = {"attention_backend": "TRITON_ATTN"}
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+GEMMA4 |= {"head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 0, "initializer_range": 0.02}
+BLOOM = {"vocab_size": 1024, "hidden_size": 512, "n_layer": 2, "n_head": 8, "initializer_range": 0.1}
+# The decoder of Unlimited-OCR, whose dense layers are Llama's.
+RSWA = {"architectures": ["DeepseekForCausalLM"], "rswa_window": 16, "n_routed_experts": 4, "first_k_dense_replace": 2}
+RSWA |= {"qk_nope_head_dim": 0, "qk_rope_head_dim": 0}
+SPARSE = LATENT | {"index_topk": 512, "index_n_heads": 32}
+GLM = {"num_hidden_layers": 3, "first_k_dense_replace": 3, "index_topk_pattern": "FSF"}  # the second reuses picks
+# With fewer picks, those that rounding flips would hide a fault. Every long request still has more entries than these.
+COMPRESSED = {"vocab_size": 1024, "max_position_embeddings": 4096, "index_topk": 128}
+TWO_LEVELS = {"index_topk": 256, "candidate_topk_blocks": 64}
+# vLLM would compile its own compressors and builders ahead, which pagefold does not use.
+UNWARMED = {"language_model_only": True, "kernel_config": {"enable_jit_warmup": False}}
+V4, V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
+WRITTEN_OUT = {V4: compressed_models.v4, V41: compressed_models.v41}  # their references, of our own checkpoints
 CASES = {
     "llama": LLAMA,
     "llama-fp8": LLAMA._replace(options=FP8),
@@ -58,9 +77,16 @@ CASES = {
     "llama-invariant": LLAMA._replace(invariant=True),
     "gemma2": GEMMA2,
     "gemma2-fp8": GEMMA2._replace(options=FP8),
+    "gemma4": Case("Gemma4ForCausalLM", WINDOW | GEMMA4, options=TRITON),
+    "bloom": Case("BloomForCausalLM", BLOOM, {"seq_length": 4096}, TRITON),
+    "r-swa": Case("LlamaForCausalLM", SMALL | {"hidden_size": 1024, "initializer_range": 0.04}, RSWA, TRITON),
+    "deepseek-v2": Case("DeepseekV2ForCausalLM", LATENT | {"q_lora_rank": None}),
     "deepseek-v3": DEEPSEEK,
     "deepseek-v3-fp8": DEEPSEEK._replace(options=FP8),
-    "deepseek-v32": Case("DeepseekV32ForCausalLM", LATENT | {"index_topk": 512, "index_n_heads": 32}),
+    "deepseek-v32": Case("DeepseekV32ForCausalLM", SPARSE),
+    "glm5": Case("GlmMoeDsaForCausalLM", SPARSE | GLM, {"indexer_rope_interleave": True}),
+    "deepseek-v4": Case(V4, compressed_models.V4 | COMPRESSED, options=UNWARMED),
+    "deepseek-v41": Case(V41, compressed_models.V41 | COMPRESSED | TWO_LEVELS, options=UNWARMED),
     "qwen3.5": Case(
         "Qwen3_5ForCausalLM",
         SMALL | HYBRID | {"layer_types": ["linear_attention", "full_attention"]},
@@ -81,13 +107,17 @@ def folder():
 
 
 def saved(case, folder):
-    """The model in float32, with weights that bfloat16 holds exactly."""
-    if not hasattr(pytest.importorskip("transformers"), case.architecture):
+    """With weights that bfloat16 holds exactly. Returns transformers' model in float32, if that made them."""
+    if case.architecture != V41 and not hasattr(pytest.importorskip("transformers"), case.architecture):
         pytest.skip(f"this transformers has no {case.architecture}")
+    if case.architecture in WRITTEN_OUT:
+        return compressed_models.save_checkpoint(folder, case.settings)
     model = random_model(case.architecture, **copy.deepcopy(case.settings))
     for name, parameter in model.named_parameters():
         if "sink" in name:
             parameter.data.normal_(6)  # as heavy as a window of keys
+        if name.endswith("self_attn.k_norm.weight"):
+            parameter.data /= 8  # Gemma 4's scores have no other scale
         parameter.data.copy_(parameter.bfloat16())
     save_model(model, folder, case.published)
     return model
@@ -100,7 +130,8 @@ def serve(engines, case, folder, rounds, logs, **options):
         options["speculative_config"] = drafts | {"model": str(folder)}
         # Beside a draft model, stock too gives a prompt the logprobs of other tokens.
         rounds = [[(prompt, new, False) for prompt, new, _ in requests] for requests in rounds]
-    (job := folder / "job.json").write_text(json.dumps({"options": options, "rounds": rounds}))
+    work = {"options": options, "rounds": rounds, "has_streams": case.architecture in WRITTEN_OUT}
+    (job := folder / "job.json").write_text(json.dumps(work))
     results, failures, processes, deadline = {}, [], {}, time.monotonic() + SECONDS
     with contextlib.ExitStack() as running:
         for name in engines:
@@ -143,67 +174,93 @@ SHARED_CARD = {"kv_cache_memory_bytes": 1 << 29, "gpu_memory_utilization": 0.01}
 LIMITED = {"max_model_len": 4096, "max_num_seqs": 12, "max_num_batched_tokens": 512, "enable_prefix_caching": True}
 
 
-def distances(model, answers):
+def reference(case, folder, model, dtype):
+    """From a prompt and its answer to the model that scores them, on the GPU if there is one."""
+    device, is_sparse = "cuda" if torch.cuda.is_available() else "cpu", "index_topk" in case.settings
+    if case.architecture in WRITTEN_OUT:
+        written_out = WRITTEN_OUT[case.architecture](folder, dtype, device=device)
+    elif dtype == torch.float32:
+        model.to(device)
+    else:
+        model = type(model).from_pretrained(folder, dtype=dtype, attn_implementation="eager").to(device)
+
+    def logits(ids, prompt_length, cached):
+        if case.architecture in WRITTEN_OUT:
+            return written_out(ids[0], hit=cached)[None]
+        if is_sparse:  # as in vLLM, an indexer's keys are FP8, and on a GPU its queries too
+            with RoundingQueries() if device == "cuda" else contextlib.nullcontext():
+                return cached_as_in_vllm(model)(ids).logits
+        if window := (case.published or {}).get("rswa_window"):
+            key = torch.arange(ids.shape[1], device=device)
+            seen = (key <= key[:, None]) & ((key < prompt_length) | (key[:, None] - key < window))
+            return model(ids, attention_mask=torch.where(seen, 0.0, -torch.inf)[None, None]).logits
+        return model(ids).logits
+
+    def forward(ids, **request):
+        return SimpleNamespace(logits=logits(ids.to(device), **request).cpu())
+
+    return lambda prompt, answer: functools.partial(forward, prompt_length=len(prompt), cached=answer["cached"])
+
+
+def gaps(scorer, prompts, answers):
+    pairs = zip(prompts, answers, strict=True)
+    return [distance(scorer(prompt, each), prompt, each["tokens"], each["logprobs"]) for prompt, each in pairs]
+
+
+def distances(scorer, answers):
     """Means, by the keys of `LIMITS`."""
-    pairs = zip(MIXED, answers, strict=True)
-    gaps = [(distance(model, prompt, each["tokens"], each["logprobs"]), new) for (prompt, new, _), each in pairs]
-    prompts = torch.cat([each[:-new] for each, new in gaps])
+    prompts, counts, _ = zip(*MIXED, strict=True)
+    pairs = list(zip(gaps(scorer, prompts, answers), counts, strict=True))
+    earlier = torch.cat([each[:-new] for each, new in pairs])
     return {
-        "prompts": float(prompts.mean()) if len(prompts) else 0.0,
-        "new tokens": float(torch.cat([each[-new:] for each, new in gaps]).mean()),
-        "worst request": float(torch.stack([each.mean() for each, _ in gaps]).max()),
+        "prompts": float(earlier.mean()) if len(earlier) else 0.0,
+        "new tokens": float(torch.cat([each[-new:] for each, new in pairs]).mean()),
+        "worst request": float(torch.stack([each.mean() for each, _ in pairs]).max()),
     }
 
 
-def distance_of_a_fault(model, answers):
+def distance_of_a_fault(scorer, answers):
     """Of the new tokens, had attention read other keys in a fifth of the prefix, which only full layers see."""
-    pairs = zip(SHARING[:4], answers, strict=False)
-    wrong = [(prompt[:128] + draw(128, "wrong") + prompt[256:], each) for (prompt, *_), each in pairs]
-    return float(
-        torch.cat([distance(model, prompt, each["tokens"], each["logprobs"]) for prompt, each in wrong]).mean()
-    )
+    wrong = [prompt[:128] + draw(128, "wrong") + prompt[256:] for prompt, *_ in SHARING[:4]]
+    return float(torch.cat(gaps(scorer, wrong, answers[:4])).mean())
 
 
-def reference(model, is_sparse):
-    """On the GPU if there is one. As in vLLM, an indexer's keys are FP8, and there its queries too."""
-    model.to(device := "cuda" if torch.cuda.is_available() else "cpu")
-
-    def forward(ids):
-        with RoundingQueries() if is_sparse and device == "cuda" else contextlib.nullcontext():
-            return SimpleNamespace(
-                logits=(cached_as_in_vllm(model) if is_sparse else model)(ids.to(device)).logits.cpu()
-            )
-
-    return forward
-
-
-def rescored(model, answers):
-    """The same tokens, with the logprobs that `model` gives them."""
+def rescored(scorer, answers):
+    """The same tokens, with the logprobs that `scorer` gives them."""
     return [
-        each | {"logprobs": logprobs_of(model, prompt, each["tokens"])[-len(each["logprobs"]) :]}
+        each | {"logprobs": logprobs_of(scorer(prompt, each), prompt, each["tokens"])[-len(each["logprobs"]) :]}
         for (prompt, *_), each in zip(MIXED, answers, strict=True)
     ]
 
 
+def stock_serves(case):
+    """Its indexer needs DeepGEMM, and its kernels for V4 and V4.1 the published sizes and FP8 weights."""
+    if "index_topk" not in case.settings:
+        return True
+    bundled = Path(importlib.util.find_spec("vllm").origin).with_name("third_party") / "deep_gemm"
+    has_deep_gemm = importlib.util.find_spec("deep_gemm") or any(bundled.glob("*.so"))
+    return has_deep_gemm and torch.cuda.is_available() and case.architecture not in WRITTEN_OUT
+
+
 def compare(case, folder, logs, **options):
-    """Returns the result of pagefold's engine. Stock's indexer needs DeepGEMM, so there transformers stands in."""
-    model, is_sparse = saved(case, folder), "index_topk" in case.settings
-    engines = ["pagefold"] if is_sparse else ["pagefold", "stock"]
+    """Returns the result of pagefold's engine. A sparse model is also held to its own reference in bfloat16."""
+    model, engines = saved(case, folder), ["pagefold", "stock"] if stock_serves(case) else ["pagefold"]
     results, failures = serve(engines, case, folder, ROUNDS, logs, **SHARED_CARD | LIMITED | options)
     answers = {name: result["rounds"][1]["answers"] for name, result in results.items()}
-    if is_sparse and answers:
-        rounding = type(model).from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager")
-        answers["transformers in bfloat16"] = rescored(reference(rounding, is_sparse), answers["pagefold"])
-    model = reference(model, is_sparse)
-    figures = {name: distances(model, each) for name, each in answers.items()}
+    if "index_topk" in case.settings and "pagefold" in answers:
+        rounding = reference(case, folder, model, torch.bfloat16)
+        answers["the reference in bfloat16"] = rescored(rounding, answers["pagefold"])
+    exact = reference(case, folder, model, torch.float32)
+    figures = {name: distances(exact, each) for name, each in answers.items()}
     lines = [f"{name}: " + ", ".join(f"{key} {each[key]:.4f}" for key in LIMITS) for name, each in figures.items()]
     if failures:
         publish(logs, lines)
         pytest.fail("\n\n".join(failures), pytrace=False)
-    fault = distance_of_a_fault(model, answers["pagefold"])
+    fault = distance_of_a_fault(exact, answers["pagefold"])
     publish(logs, [*lines, f"with wrong keys: new tokens {fault:.4f}"])
 
-    ours, theirs = figures.values()
+    ours, *others = figures.values()
+    theirs = {key: min(each[key] for each in others) for key in LIMITS}
     assert all(ours[key] <= limit * theirs[key] for key, limit in LIMITS.items()), figures
     assert fault > 2 * LIMITS["new tokens"] * theirs["new tokens"], "this case would not notice a fault"
     for name, result in results.items():

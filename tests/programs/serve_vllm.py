@@ -1,6 +1,7 @@
 """`serve_vllm.py JOB RESULT`, both JSON: starts an engine with the job's options, and serves its rounds in turn.
 
 A round is a list of requests, each a prompt, its number of new tokens, and whether the prompt's logprobs are wanted.
+A model that `has_streams`, DeepSeek-V4 or V4.1, gets torch in place of its hyper-connections' kernels.
 """
 
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import vllm_cuda_models
 from support.vllm_engine import count_calls
 
 
@@ -30,14 +32,16 @@ def serve(llm, requests):
         yield {"tokens": list(output.token_ids), "logprobs": logprobs, "cached": result.num_cached_tokens}
 
 
-def run(options, rounds):
+def run(options, rounds, has_streams):
     from vllm import LLM
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()  # which saves importing vLLM twice
-    calls, llm = count_calls(pytest.MonkeyPatch()), LLM(**options)
+    patch, on_gpu = pytest.MonkeyPatch(), torch.cuda.is_available()
+    if has_streams:
+        (vllm_cuda_models.mix_streams_in_torch if on_gpu else vllm_cuda_models.run_on_the_cpu)(patch)
+    calls, llm = count_calls(patch), LLM(**options)
     config, served = llm.llm_engine.vllm_config, []
-    on_gpu = torch.cuda.is_available()
     for requests in rounds:
         calls.clear()
         served.append({"answers": list(serve(llm, requests)), "calls": dict(calls)})

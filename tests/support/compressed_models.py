@@ -92,7 +92,11 @@ def save_checkpoint(path, config, drafter=None):
         if is_v4:
             add(name + ".ape", ratio, width)
 
-    add("embed.weight", 128, HIDDEN), norm("norm", HIDDEN), linear("head", 128, HIDDEN)
+    (
+        add("embed.weight", config["vocab_size"], HIDDEN),
+        norm("norm", HIDDEN),
+        linear("head", config["vocab_size"], HIDDEN),
+    )
     if is_v4:
         mixer("hc_head", STREAMS, 1)
     else:
@@ -145,14 +149,14 @@ def as_cached(rows, packed):
     return torch.cat([as_fp8(rows[..., :448], 64), rows[..., 448:]], -1) if packed else rows
 
 
-def v4(path, dtype, packed=True, **changes):
+def v4(path, dtype, packed=True, device="cpu", **changes):
     """A function from one request's tokens to its logits."""
     import transformers
     from transformers.models.deepseek_v4 import modeling_deepseek_v4 as source
 
     options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     model, rotate = (
-        transformers.DeepseekV4ForCausalLM.from_pretrained(path, **options, **changes),
+        transformers.DeepseekV4ForCausalLM.from_pretrained(path, **options, **changes).to(device),
         source.apply_rotary_pos_emb,
     )
     for each in model.parameters():  # it would keep its norms in float32, and then fail
@@ -170,17 +174,18 @@ def v4(path, dtype, packed=True, **changes):
     return logits
 
 
-def v41(path, dtype, packed=True, **changes):
+def v41(path, dtype, packed=True, device="cpu", **changes):
     """As `v4`. After a prefix `hit`, vLLM keeps its entries, and computes its last window as if no keys came before."""
     from safetensors.torch import load_file
 
     config = SimpleNamespace(**json.loads((path / "config.json").read_text()) | changes)
-    weights = {name: each.to(dtype) for name, each in load_file(path / "model.safetensors").items()}
+    weights = {name: each.to(device, dtype) for name, each in load_file(path / "model.safetensors").items()}
 
     def logits(ids, hit=0):
         made = {}
-        result = _V41(config, weights, packed, made, 0).run(ids)
-        return _V41(config, weights, packed, made, hit).run(ids) if hit else result
+        with torch.device(device):
+            result = _V41(config, weights, packed, made, 0).run(ids)
+            return _V41(config, weights, packed, made, hit).run(ids) if hit else result
 
     return logits
 
