@@ -234,7 +234,7 @@ def rescored(scorer, answers):
 
 
 def stock_serves(case):
-    """Its indexer needs DeepGEMM, and its kernels for V4 and V4.1 the published sizes and FP8 weights."""
+    """Its indexer needs DeepGEMM. Its V4 and V4.1 are not tried at these sizes."""
     if "index_topk" not in case.settings:
         return True
     bundled = Path(importlib.util.find_spec("vllm").origin).with_name("third_party") / "deep_gemm"
@@ -243,7 +243,7 @@ def stock_serves(case):
 
 
 def compare(case, folder, logs, **options):
-    """Returns the result of pagefold's engine. A sparse model is also held to its own reference in bfloat16."""
+    """Returns the result of pagefold's engine. A sparse model must be as close as its reference in bfloat16 too."""
     model, engines = saved(case, folder), ["pagefold", "stock"] if stock_serves(case) else ["pagefold"]
     results, failures = serve(engines, case, folder, ROUNDS, logs, **SHARED_CARD | LIMITED | options)
     answers = {name: result["rounds"][1]["answers"] for name, result in results.items()}
@@ -285,7 +285,7 @@ def test_logprobs_are_as_close_as_stocks(name, folder, tmp_path):
     assert result["full graphs"]
     if "speculative_config" not in CASES[name].options:  # a drafter's first pass may be outside them
         (_, steps, _), calls = MIXED[ALONE[-1]], result["rounds"][-1]["calls"]
-        assert calls.get("plan", 0) < steps / 4, "decodes are planned on the host"
+        assert calls.get("plan", 0) + calls.get("sparse_attention", 0) < steps / 4, "decodes run outside the graphs"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs the CPU's vLLM")
