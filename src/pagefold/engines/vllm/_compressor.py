@@ -17,6 +17,7 @@ class Compressor:
     def __init__(self, module: Any) -> None:
         self._module, self._states, self._entries = module, CacheView(), CacheView()
         module.state_cache.get_attn_backend = lambda: StateBackend
+        module.norm.float()  # as the entries are, before the weight is loaded
 
     def __call__(self, projected: Tensor, positions: Tensor, rotary: Any) -> None:
         """`projected` is float32, and has each token's values and then its gates."""
@@ -33,6 +34,6 @@ class Compressor:
         table = steps[module.k_cache_prefix].batch().page_table
         sizes = {"ratio": module.compress_ratio, "tokens": step.num_actual_tokens}
         new = pf.compress(state, step.batch(), table, cache.k.shape[1], **sizes, bias=module.ape)
-        normed = torch.nn.functional.rms_norm(new.values, (dim,), module.norm.weight.float(), module.rms_norm_eps)
+        normed = torch.nn.functional.rms_norm(new.values, (dim,), module.norm.weight, module.rms_norm_eps)
         keys, _ = rotary(new.positions.long(), normed.unsqueeze(1))
         pf.append(cache, keys.to(cache.k.dtype) if cache.k.is_floating_point() else keys, None, new.slots)

@@ -65,5 +65,6 @@ class Picker:
         queries = leading(q, tokens), leading(weights, tokens)
         picks = pf.indexer.top_k(*queries, cache, step.batch(), self._k, ratio=self._ratio, **levels)
         out[:tokens] = picks.entries
+        step.offer(cache, out, picks.slots, picks.lens)
         if picks.blocks is not None:
             blocks[:tokens] = picks.blocks

@@ -18,9 +18,12 @@ from pagefold.engines.vllm._pages import PageSupport, leading
 from pagefold.engines.vllm._planner import Deferred, graph_tokens, within_table
 from pagefold.engines.vllm._refusals import REMEDY
 from pagefold.engines.vllm._rehearsal import release
+from pagefold.indexer._run import _SCORES_AT_ONCE
 
 _PACKED, _FORMAT = "fp8_ds_mla", "fp8_656"
-_SCORE_BYTES = 2**28  # the most that `top_k` takes
+# The latest indexer's slots and their counts, for the next layer that attends. Any after it translate vLLM's buffer,
+# which a drafter may have changed.
+_offered: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
 
 class PagefoldSparseBackend(PageSupport, MLACommonBackend):
@@ -55,18 +58,32 @@ class SparseStep:
     num_prefills = 0
     prefill = decode = shardq = None
 
+    def offer(self, cache: pf.Cache, picks: Tensor, slots: Tensor, lens: Tensor) -> None:
+        """`slots` are `picks` in an indexer's `cache`. They spare a launch to a layer whose cache is paged alike."""
+        _offered.clear()
+        _offered[self._paging(cache, picks)] = slots, lens
+
     def select(self, cache: pf.Cache, picks: Tensor) -> pf.Selection:
         """`picks` numbers each token's entries within its request, and ends in -1. `cache` is of this group."""
+        offered = _offered.get(self._paging(cache, picks))
+        _offered.clear()
+        if offered is not None:
+            return pf.Selection(cache, *offered)
         requests, real = self.owners()
         table: Any = self.batch().page_table
         rows = picks[: self.num_actual_tokens]
         return pf.Selection(cache, *compute_global_topk_indices_and_lens(rows, requests, table, cache.k.shape[1], real))
 
+    def _paging(self, cache: pf.Cache, picks: Tensor) -> tuple[int, ...]:
+        table: Any = self.batch().page_table
+        return picks.data_ptr(), self.num_actual_tokens, table.data_ptr(), cache.k.shape[1]
+
 
 def picking_bytes(config: Any, k: int, ratio: int = 1) -> int:
     """Of the indexer's scores and picks in the largest step."""
     tokens = config.scheduler_config.max_num_batched_tokens
-    return int(min(8 * tokens * config.model_config.max_model_len // ratio, _SCORE_BYTES) + 8 * tokens * k)
+    scores = min(tokens * config.model_config.max_model_len // ratio, _SCORES_AT_ONCE["cuda"])
+    return int(8 * (scores + tokens * k))  # a score has a spare, and a pick its slot
 
 
 class PagefoldSparseBuilder(AttentionMetadataBuilder):
