@@ -38,7 +38,18 @@ def start(on_pagefold: bool, arguments: dict[str, Any]) -> int:
         raise ValueError(f"{'pagefold' if on_pagefold else 'stock'} did not start: {error}") from None
     if on_pagefold and "pagefold.engines.vllm._plugin" not in sys.modules:
         raise ValueError("vLLM did not load the plugin: install pagefold with pip, and name it in VLLM_PLUGINS if set")
+    if arguments.get("load_format") == "dummy" and hasattr(_engine.model_config.hf_text_config, "index_topk"):
+        _engine.apply_model(_spread_scores)
     return _engine.model_config.max_model_len
+
+
+def _spread_scores(model: Any) -> None:
+    """Dummy weights are so small that an indexer's scores would all tie as float16, which changes a top-k's work."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("norm.weight"):
+            parameter.data.fill_(1)
+        elif ".indexer." in name and parameter.dtype.itemsize > 1:
+            parameter.data *= 64
 
 
 def warm_up(longest: int) -> None:

@@ -30,6 +30,15 @@ _MLA = {
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
 }
+# DeepSeek-V3.2's attention as one of 8 ranks has it, with the whole indexer.
+_SPARSE = _MLA | {
+    "model_type": "deepseek_v32",
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "num_hidden_layers": 8,
+    "index_topk": 2048,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+}
 # Drafts are accepted at a set rate, so that both engines do the same work.
 _EAGLE = {
     "method": "eagle",
@@ -38,7 +47,13 @@ _EAGLE = {
     "synthetic_acceptance_length": 2.5,
 }
 
-SHAPES: dict[str, dict[str, Any]] = {"llama-8b": _LLAMA, "llama-8b-eagle": _LLAMA, "qwen3-0.6b": _QWEN, "mla-2b": _MLA}
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-8b": _LLAMA,
+    "llama-8b-eagle": _LLAMA,
+    "qwen3-0.6b": _QWEN,
+    "mla-2b": _MLA,
+    "sparse-mla-1b": _SPARSE,
+}
 
 
 def engine_arguments(model: str, folder: Path) -> dict[str, Any]:
