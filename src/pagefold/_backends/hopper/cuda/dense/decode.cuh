@@ -14,19 +14,19 @@ namespace decode {
 
 constexpr int kQueryStages = 4;
 constexpr int kWarpKeys = kWarpBoxes * kBoxKeys, kScores = kWarpKeys / 2, kRunBlocks = kRunKeys / kWarpKeys;
-constexpr int kQueryRow = kKeyDim / 2 + 4;  // padded against bank conflicts
+constexpr int kQueryRow = kKeyDim / 2 + (kFp8 ? 8 : 4);  // padded against bank conflicts
 
 // What the warps need to start on a tile. With memory saturated, a load of their own would take microseconds.
 struct Queries {
   Tile tile;
   Row rows[kDecodeRows];
-  u32 pairs[kDecodeRows][kQueryRow];
+  u32 pairs[kDecodeRows][kQueryRow];  // with kShrinks, a row's padding takes the factor that restores it
 };
 
 // Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
 constexpr int kRingBytes = (kFp8 && kKeyDim <= 128 ? 96 : 160) * 1024;
-constexpr int kRoom = kSharedBytes - kControlBytes - kQueryStages * sizeof(Queries) - sizeof(Meeting) -
-                      kWarps * sizeof(Inbox<kScores>) - 1024;
+constexpr int kRoom =
+    kSharedBytes - kControlBytes - kQueryStages * sizeof(Queries) - kWarps * sizeof(Inbox<kScores>) - sizeof(Meeting);
 
 // As many stages as it takes to hold `bytes` of the cache, and as fit in `room`.
 template <int kDim>
@@ -125,24 +125,33 @@ DEVICE void produce_queries(const Layer& layer, const Stripe& stripe, Buffers& b
 // A tile's queries as a left operand.
 class QueryOperand {
  public:
-  DEVICE explicit QueryOperand(const Queries& queries)
-      : pairs_(queries.pairs[lane_id() / 4] + lane_id() % 4 * (kFp8 ? 2 : 1)) {
-    UNROLL for (int r = 0; r < 2; ++r) shrink_[r] = {kKeyDim / 8, [&](int i) { return stored(2 * i + r); }};
-    UNROLL for (int i = 0; i < kHeld; ++i) held_[i] = shrink_[i % 2](stored(i));
+  // For all consumers.
+  DEVICE QueryOperand(Queries& queries, int warp) : row_(queries.pairs[lane_id() / 4]) {
+    if constexpr (kShrinks) {
+      if (warp < 2) {
+        u32* row = row_ + 8 * warp * kQueryRow;
+        const auto piece = [&](int i) -> uint2& { return reinterpret_cast<uint2*>(row)[4 * i + lane_id() % 4]; };
+        row[kKeyDim / 2] = __float_as_uint(shrink_rows<kKeyDim / 16>(piece));
+      }
+      named_sync(kMeeting, kThreads);
+    }
+    UNROLL for (int i = 0; i < kHeld; ++i) held_[i] = stored(i);
   }
 
-  DEVICE float restore(int r) const { return shrink_[r].restore(); }
-  DEVICE u32 operator[](int i) const { return i < kHeld ? held_[i] : shrink_[i % 2](stored(i)); }
+  DEVICE float restore(int r) const { return kShrinks ? __uint_as_float(row_[8 * r * kQueryRow + kKeyDim / 2]) : 1.0f; }
+  DEVICE u32 operator[](int i) const { return i < kHeld ? held_[i] : stored(i); }
 
  private:
   // Registers cannot hold all of the widest beside the sums.
-  static constexpr int kHeld = clamped((kFp8 ? 152 : 144) - kValueDim / 2, 0, kKeyDim / 4);
+  static constexpr int kHeld = clamped(144 - kValueDim / 2, 0, kKeyDim / 4);
 
   // A thread reads four adjacent FP8 codes of a key, so for FP8 the columns are dealt out in that order.
-  DEVICE u32 stored(int i) const { return pairs_[i % 2 * 8 * kQueryRow + i / 4 * 8 + i / 2 % 2 * (kFp8 ? 1 : 4)]; }
+  DEVICE u32 stored(int i) const {
+    const int own = lane_id() % 4, later = i / 2 % 2;
+    return row_[i % 2 * 8 * kQueryRow + i / 4 * 8 + (kFp8 ? 2 * own + later : own + 4 * later)];
+  }
 
-  const u32* pairs_;
-  Shrink shrink_[2];
+  u32* row_;  // the first of the thread's two
   u32 held_[kHeld];
 };
 
@@ -207,11 +216,11 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
 
   for (int tile_index = first_tile; tile_index < end_tile; ++tile_index, queries.release()) {
     queries.await();
-    const Queries& given = buffers.queries[queries.stage()];
+    Queries& given = buffers.queries[queries.stage()];
     const Tile& tile = given.tile;
     const Blocks blocks(tile, kDecodeKeys);
     const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi, end = uniform(end_of(stripe, tile_index, blocks));
-    const QueryOperand query(given);
+    const QueryOperand query(given, warp);
     const float2 own_scales = {scale * query.restore(0), scale * query.restore(1)};
     const int begin = uniform(begin_of(stripe, tile_index));
     const Holders of_first = stripe.of_first, of_last = stripe.of_last;

@@ -166,19 +166,12 @@ class Consumer {
 
   // Makes row `r` an operand, in place. Returns the factor that restores its products.
   DEVICE float shrink_query(int r) {
-    if constexpr (kOperands == kFormat) return 1.0f;
+    if constexpr (!kShrinks) return 1.0f;
     __syncwarp();
     const int lane = opaque_lane(), row = 16 * warp_ + lane / 4 + 8 * r;
-    const auto piece = [&](int i) -> uint4& {
+    return shrink_rows<2 * kQueryPanels>([&](int i) -> uint4& {
       return reinterpret_cast<uint4&>(rows_.queries[i / 2][swizzled(row, lane % 4 * 2 + i % 2)]);
-    };
-    const Shrink shrink(8 * kQueryPanels, [&](int i) { return (&piece(i / 4).x)[i % 4]; });
-    __syncwarp();  // so that they are read again: the widest do not fit in registers
-    UNROLL for (int i = 0; i < 2 * kQueryPanels; ++i) {
-      const uint4 own = piece(i);
-      piece(i) = {shrink(own.x), shrink(own.y), shrink(own.z), shrink(own.w)};
-    }
-    return shrink.restore();
+    });
   }
 
   // Blocks that need no mask and keep their row_max, in straight code: jumps over the rest cost 300 cycles a block.

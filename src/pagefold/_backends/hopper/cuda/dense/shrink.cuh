@@ -4,29 +4,26 @@
 
 #include "common/softmax.cuh"
 
-class Shrink {
- public:
-  Shrink() = default;
+constexpr bool kShrinks = kOperands != kFormat;
 
-  // The four threads of a row each give their pairs as `pair(i)`.
-  template <class Pair>
-  DEVICE Shrink(int pairs, Pair pair) {
-    if constexpr (kOperands == kFormat) return;
-    float largest = 0x1p-30f;
-    UNROLL for (int i = 0; i < pairs; ++i) largest = fmaxf(largest, fmaxf(fabsf(low(pair(i))), fabsf(high(pair(i)))));
-    factor_ = inverse(__uint_as_float(__float_as_uint(max_across_row(largest) * 0x1p-14f) & 0x7f800000));
-  }
-
-  DEVICE u32 operator()(u32 pair) const {
-    return kOperands == kFormat ? pair : pack<kOperands>(low(pair) * factor_, high(pair) * factor_);
-  }
-  // The factor that restores the row's products.
-  DEVICE float restore() const { return inverse(factor_); }
-
- private:
-  DEVICE static float low(u32 pair) { return __uint_as_float(pair << 16); }
-  DEVICE static float high(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
-  DEVICE static float inverse(float power) { return __uint_as_float(0x7f000000 - __float_as_uint(power)); }
-
-  float factor_ = 1.0f;
-};
+// In place, for 8 rows by a warp. The four threads of a row each have kPieces of it, at `piece(i)`. Returns the factor
+// that restores the row's products.
+template <int kPieces, class Piece>
+DEVICE float shrink_rows(Piece piece) {
+  const auto low = [](u32 pair) { return __uint_as_float(pair << 16); };
+  const auto high = [](u32 pair) { return __uint_as_float(pair & 0xffff0000); };
+  const auto for_each_pair = [&](auto visit) {
+#pragma unroll 4
+    for (int i = 0; i < kPieces; ++i) {
+      auto own = piece(i);
+      UNROLL for (int j = 0; j < sizeof(own) / 4; ++j) visit((&own.x)[j]);
+      piece(i) = own;
+    }
+  };
+  float largest = 0x1p-30f;
+  for_each_pair([&](u32 pair) { largest = fmaxf(largest, fmaxf(fabsf(low(pair)), fabsf(high(pair)))); });
+  const u32 power = __float_as_uint(max_across_row(largest) * 0x1p-14f) & 0x7f800000;
+  const float factor = __uint_as_float(0x7f000000 - power);
+  for_each_pair([&](u32& pair) { pair = pack<kOperands>(low(pair) * factor, high(pair) * factor); });
+  return __uint_as_float(power);
+}
