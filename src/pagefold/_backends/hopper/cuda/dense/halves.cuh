@@ -36,6 +36,7 @@ class ScoreExchange {
       // Never fused with the scaling, so both CTAs get the same bits.
       UNROLL for (int j = 0; j < 4; ++j) scores[i + j] = __fadd_rn(scores[i + j], __uint_as_float((&quad.x)[j]));
     }
+    __threadfence_block();  // an arrival at the mate would overtake those reads
     __syncwarp();
     arrive_at_mate(inboxes_.empty[warp_ ^ 4 * kShared]);
     lap_ ^= 1;

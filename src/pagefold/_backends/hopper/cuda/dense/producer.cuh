@@ -42,7 +42,7 @@ class Producer {
         }
         const Cursor oldest = cursor_.before(index - widened++);
         ring_.landed[oldest.stage()].wait(oldest.lap());
-        if constexpr (kCopiesBoxes) prefetch_boxes(blocks[index], source, head, page_of(entries[0]));
+        if (kCopiesBoxes && reads_once()) prefetch_boxes(blocks[index], source, head, page_of(entries[0]));
         widen_in_place(oldest.stage());
       }
     }
@@ -62,7 +62,8 @@ class Producer {
   static constexpr int kPanelBytes = (Buffer::kWidens ? 2 : 1) * Buffer::kPanelBytes;
 
   DEVICE const Side& side() const { return kValues ? layer_.values : layer_.keys; }
-  DEVICE u64 policy() const { return kReadOnce || alone_ ? l2_policy<true>() : l2_policy<false>(); }
+  DEVICE bool reads_once() const { return kReadOnce || alone_; }
+  DEVICE u64 policy() const { return reads_once() ? l2_policy<true>() : l2_policy<false>(); }
   DEVICE int page_of(u32 entry) const {
     return entry < u32(kPageSize || kCopiesBoxes ? layer_.pages : layer_.slots) ? int(entry) : -1;
   }
