@@ -15,6 +15,7 @@ from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.schedule import Schedule, Step
 
 _NO_VECTOR, _NO_TABLE, _NO_SPANS = (0,) * 3, (0,) * 4, (0,) * 10
+_BOX = BOX_KEYS, 1, 1, 1
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
 Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K or V: its address, shape and strides
@@ -94,9 +95,11 @@ def pack_cache(device: int, geometry: Geometry, k: Side, v: Side, half: int) -> 
         fits = max(sizes) < 2**31 - BOX_KEYS and max(page, slot) < 2**32
         if not aligned or not fits or min(*sizes, page, slot, head) == 0:
             return None
-        boxes = tensor_map(device, address, item, sizes, map_strides, [8, panels, 2, 1] if whole else [16, 1, 1, 1])
-        rows = tensor_map(device, address, item, *by_rows, [1, 1, 1, 1])
-        packed += structs.SIDE.pack(boxes, rows, address, page, slot, head)
+        panel, tail = 128 // item, width % (128 // item)
+        boxes = tensor_map(device, address, item, sizes, map_strides, [panel, *([8, panels, 2, 1] if whole else _BOX)])
+        tails = tensor_map(device, address, item, *by_rows, [tail, *_BOX]) if tail else boxes
+        rows = tensor_map(device, address, item, *by_rows, [panel, 1, 1, 1, 1])
+        packed += structs.SIDE.pack(boxes, tails, rows, address, page, slot, head)
     return packed + struct.pack("=2q", pages, slots)
 
 

@@ -66,7 +66,7 @@ class Kernel:
 
 
 def tensor_map(device: int, address: int, item: int, sizes: list[int], strides: list[int], box: list[int]) -> bytes:
-    """Axes come innermost first. `strides`, in bytes, and `box` omit that one: boxes are 128 bytes wide."""
+    """Axes come innermost first. `strides` are in bytes, and omit that one. A box's rows land 128 bytes apart."""
     types = cuda.CUtensorMapDataType
     _checked(cuda.cuCtxPushCurrent(_context(device)))
     try:
@@ -76,7 +76,7 @@ def tensor_map(device: int, address: int, item: int, sizes: list[int], strides: 
             address,
             [cuda.cuuint64_t(size) for size in sizes],
             [cuda.cuuint64_t(stride) for stride in strides],
-            [cuda.cuuint32_t(size) for size in (128 // item, *box)],
+            [cuda.cuuint32_t(size) for size in box],
             [cuda.cuuint32_t(1)] * len(sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

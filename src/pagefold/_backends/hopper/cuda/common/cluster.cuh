@@ -25,6 +25,16 @@ DEVICE void arrive_at_mate(Barrier& barrier) {
                : "memory");
 }
 
+// The same, once `loaded` has come. An arrival at the mate can overtake reads of shared memory, even past a fence.
+DEVICE void arrive_at_mate(Barrier& barrier, u32 loaded) {
+  asm volatile(
+      "{.reg .pred one, zero, other; elect.sync _|one, 0xffffffff; setp.eq.and.u32 zero|other, %1, 0, one;"
+      " @zero mbarrier.arrive.shared::cluster.b64 _, [%0]; @other mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+          at_mate(barrier.at())),
+      "r"(loaded)
+      : "memory");
+}
+
 // Stores to the mate, whose barrier at `done` counts the bytes as it does a copy's.
 DEVICE void send_16(u32 target, const float* quad, u32 done) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"

@@ -175,6 +175,8 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(cons
   if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
   if (threadIdx.x == 96 && kCopiesBoxes)
     prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
+  if (threadIdx.x == 128 && kCopiesBoxes && (kKeyDim | kValueDim) * kKvBytes % 128)
+    prefetch_map(layer.keys.tails), prefetch_map(layer.values.tails);
   if constexpr (kHalved) __syncwarp(), sync_pair();
   if (kHasDecode && kCopiesBoxes && warp == kWarmUpWarp) warm_up(layer);
   if (warp == 9) prefetch_small_records(layer);

@@ -31,14 +31,15 @@ class ScoreExchange {
     UNROLL for (int i = 0; i < N; i += 4) send_16(theirs + 128 * i, scores + i, done);
     full.expect_as_warp(sizeof(inbox));
     full.wait(lap_);
+    u32 loaded = 0;
     UNROLL for (int i = 0; i < N; i += 4) {
       const uint4 quad = load_16(own + 128 * i);
+      loaded |= quad.x;
       // Never fused with the scaling, so both CTAs get the same bits.
       UNROLL for (int j = 0; j < 4; ++j) scores[i + j] = __fadd_rn(scores[i + j], __uint_as_float((&quad.x)[j]));
     }
-    __threadfence_block();  // an arrival at the mate would overtake those reads
     __syncwarp();
-    arrive_at_mate(inboxes_.empty[warp_ ^ 4 * kShared]);
+    arrive_at_mate(inboxes_.empty[warp_ ^ 4 * kShared], loaded);
     lap_ ^= 1;
   }
 

@@ -83,17 +83,20 @@ class Producer {
 
   // A lane for each box. Page -1 lies outside the tensor maps: nothing is read, and zeros arrive.
   DEVICE void copy_boxes(const Block& block, int source, int head, int page, Barrier& landed) {
-    landed.expect_as_warp(kOwnKeys * kPanels * 128);
     const int offset = first_ + lane_id() * kBoxKeys, key = block.first + offset, slot = slot_of(source, key);
     const u32 target = buffer_.at(cursor_.stage()) + offset / kBoxKeys * Buffer::kBoxBytes;
     // Slots that the tile does not need may hold NaN. In K the mask replaces their scores, but in V a weight of zero
     // would not cancel them, so such a box comes row by row with zeros in their place. So does one that would pass the
     // end of a ragged cache, which a map of whole boxes cannot see.
     const bool all_needed = block.lo <= key && key + kBoxKeys <= block.hi;
-    const bool whole = page < 0 || ((all_needed || kWholeBoxes) && (kPageSize || slot + kBoxKeys <= layer_.slots));
+    const bool within = kPageSize || !whole_boxes(Buffer::kDim) || slot + kBoxKeys <= layer_.slots;
+    const bool whole = page < 0 || ((all_needed || kWholeBoxes) && within);
+    constexpr int kPadding = 128 * kPanels - kKeyBytes;  // which only the map of rows fills
+    const int padded = kPadding && !kWholeBoxes ? __popc(__ballot_sync(kWholeWarp, !whole)) : 0;
+    landed.expect_as_warp(kOwnKeys * kKeyBytes + padded * kBoxKeys * kPadding);
     if (lane_id() < kOwnKeys / kBoxKeys && whole)
-      side().template for_each_copy<Buffer::kDim>(slot, head, page, [&](int panel, Corner corner) {
-        copy_box(target + panel * kPanelBytes, side().boxes, corner, landed, policy());
+      side().template for_each_copy<Buffer::kDim>(slot, head, page, [&](int panel, const TensorMap& map, Corner at) {
+        copy_box(target + panel * kPanelBytes, map, at, landed, policy());
       });
     if (lane_id() < kOwnKeys / kBoxKeys && !whole) {
 #pragma unroll 1
@@ -112,7 +115,7 @@ class Producer {
     const int slot = slot_of(source, block.first + first_ + lane_id() * kBoxKeys);
     if (page >= 0)
       side().template for_each_copy<Buffer::kDim>(
-          slot, head, page, [&](int, Corner corner) { prefetch_box(side().boxes, corner, policy()); });
+          slot, head, page, [&](int, const TensorMap& map, Corner at) { prefetch_box(map, at, policy()); });
     __syncwarp();
   }
 
