@@ -53,6 +53,7 @@ class Hints(NamedTuple):
     max_query_len: Size | None
     max_seq_len: Size | None
     invariant: bool = False
+    fp8_arithmetic: bool = False  # a back end may ignore it
 
     def likely_query_len(self, capacity: Capacity) -> int:
         """The hint, or a guess at the longest query: with no more tokens than requests, a step decodes."""

@@ -45,6 +45,7 @@ class Plan(Snapshot):
     _schedule: Schedule
     _declined: dict[str, str]
     _sharded: bool  # may hold a shard, whose keys the kernels know by their place in the table and not by position
+    _fp8_arithmetic: bool
     _shard: tuple[int, int] = (0, 1)  # of the last fill
 
     @functools.cached_property
@@ -76,6 +77,7 @@ def plan(
     max_query_len: int | None = None,
     max_seq_len: int | None = None,
     invariant: bool = False,
+    fp8_arithmetic: bool = False,
     reuse: Plan | None = None,
 ) -> Plan:
     """Prepares a step on the batch's device, without synchronising, for every layer of this geometry and mask.
@@ -90,6 +92,8 @@ def plan(
         max_seq_len: An upper bound on `seq_lens`.
         invariant: Makes a token's bits independent of the other requests, of where pages lie, of the thread count,
             and of how its prompt was cut into steps.
+        fp8_arithmetic: Lets a kernel round `q` to FP8 where it meets an FP8 cache. That makes prefill on Hopper
+            quicker, and its error about ten times as large.
         reuse: A plan to refill in place and return. On a GPU it keeps its kernel, grid and addresses, so a captured
             graph stays valid. The first call fixed how many tokens, requests and table columns it holds.
     """
@@ -103,7 +107,9 @@ def plan(
         geometry, needed, device = known
     if type(invariant) is not bool:
         validate.flag("invariant", invariant)
-    hints = _hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len), invariant
+    if type(fp8_arithmetic) is not bool:
+        validate.flag("fp8_arithmetic", fp8_arithmetic)
+    hints = _hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len), invariant, fp8_arithmetic
 
     sharded = batch.shard is not None and batch.shard[1] > 1
     if reuse is None:
@@ -111,13 +117,15 @@ def plan(
             schedule, declined = compiled_plan.prepare(geometry, needed, Hints(*hints), device)
         else:
             schedule, declined = dispatch.prepare(geometry, needed, quick(Hints, hints), device)
-        result = Plan(geometry, needed, device, schedule, declined, sharded)
+        result = Plan(geometry, needed, device, schedule, declined, sharded, fp8_arithmetic)
     else:
         _check_reuse(reuse, geometry, needed, device)
         if sharded and not reuse._sharded:
             raise ValueError(f"shard={batch.shard} but reuse was made for whole requests: plan without reuse")
         if invariant != reuse._schedule.invariant:
             raise ValueError(f"invariant={invariant} but reuse was made with {not invariant}: pass the same value")
+        if reuse._fp8_arithmetic and not fp8_arithmetic:
+            raise ValueError("fp8_arithmetic=False but reuse was made with True: pass True, or plan without reuse")
         result, schedule = reuse, reuse._schedule
         if schedule.rows.is_cpu:  # where no graph holds its addresses, but another thread's kernel may be reading it
             schedule = schedule.mapped(torch.empty_like)

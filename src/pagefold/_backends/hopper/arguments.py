@@ -40,7 +40,7 @@ def pack_step(
     page_size: int | None,
 ) -> bytes:
     offsets, seq_lens, table, spans, first_key, tree, causal, sink_tokens, rule, shard = step
-    (forced_splits,), (buffer,), own_table = schedule.variant, schedule.buffers, schedule.page_table
+    (forced_splits, _), (buffer,), own_table = schedule.variant, schedule.buffers, schedule.page_table
     demands = buffer.data_ptr()
     return structs.STEP.pack(
         *_indices(offsets),

@@ -59,7 +59,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
         return lambda *_: _UNALIGNED
     device, geometry, invariant = q.get_device(), pool.geometry(q), schedule.invariant
     ctas, shared = hopper.processors(device), arguments.pack_shared(like)
-    chosen = Variant(geometry, ctas, invariant, variant.options_of(scoring))
+    chosen = Variant(geometry, ctas, invariant, variant.options_of(scoring), bool(schedule.variant[1]))
     launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
     sizes = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - sizes.workspace_for(len(schedule.rows))

@@ -35,14 +35,16 @@ def prepare(
     words, dtype = demands_of(capacity)
     sizes = variant.sizes(geometry, hopper.processors(device.index), hints.invariant)
     words += sizes.workspace_for(capacity.tokens) // 4
-    return (settings.forced_splits or 0,), ((words, dtype),)
+    fp8_scores = hints.fp8_arithmetic and variant.has_fp8_scores(geometry)
+    return (settings.forced_splits or 0, int(fp8_scores)), ((words, dtype),)
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     by_keys = geometry.latent if geometry.page_size is None else geometry.page_size % variant.BOX_KEYS
     loading = "key by key" if by_keys else "by TMA"
     kind = "invariant" if schedule.invariant else "persistent"
-    return f"one {kind} kernel on {hopper.processors(schedule.rows.get_device())} processors, loading {loading}"
+    processors, rounding = hopper.processors(schedule.rows.get_device()), ", with q in FP8" * schedule.variant[1]
+    return f"one {kind} kernel on {processors} processors, loading {loading}{rounding}"
 
 
 def fill(call: PlanCall) -> None:

@@ -37,6 +37,11 @@ def whole_boxes(geometry: Geometry, width: int) -> bool:
     return geometry.latent or (geometry.format.dtype.itemsize == 2 and width % 64 == 0)
 
 
+def has_fp8_scores(geometry: Geometry) -> bool:
+    """Whether prefill can multiply q by the codes of the keys, which it does 32 columns at a time."""
+    return geometry.format.has_head_scales and not geometry.latent and geometry.key_dim % (32 * halves(geometry)) == 0
+
+
 def declines(geometry: Geometry, processors: int) -> str | None:
     group, ctas = geometry.heads // geometry.kv_heads, halves(geometry)
     if geometry.format.packing:
@@ -88,6 +93,7 @@ class Variant(NamedTuple):
     processors: int
     invariant: bool = False
     options: frozenset[str] = frozenset()  # of the scores
+    fp8_scores: bool = False
 
     def header(self) -> str:
         """`model.h`."""
@@ -118,6 +124,7 @@ class Variant(NamedTuple):
             + f"struct Fault {{ enum : int {{ {faults} }}; }};\n"
             + f"constexpr bool kInvariant = {str(self.invariant).lower()};\n"
             + f"#define HALVED {ctas - 1}\nconstexpr bool kHalved = HALVED;\n"
+            + f"constexpr bool kFp8Scores = {str(self.fp8_scores).lower()};\n"
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
             + f"constexpr Format kFormat = Format::{_Q_FORMATS[geometry.q_dtype]};\n"
             + f"constexpr Format kKvFormat = Format::{_KV_FORMATS[geometry.format.name]};\n"

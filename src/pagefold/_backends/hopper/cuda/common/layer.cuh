@@ -16,9 +16,12 @@ struct Side {
   // Calls `visit(panel, map, corner)` for each copy that a box of one head takes.
   template <int kDim, class Visit>
   DEVICE void for_each_copy(int slot, int head, int page, Visit visit) const {
-    if constexpr (whole_boxes(kDim)) return visit(0, boxes, Corner{0, slot, head * int(head_stride / 128), page});
-    UNROLL for (int panel = 0; 128 * panel < kDim * kKvBytes; ++panel)
-      visit(panel, panel < kDim * kKvBytes / 128 ? boxes : tails, corner(panel, slot, head, page));
+    if constexpr (whole_boxes(kDim)) {
+      visit(0, boxes, Corner{0, slot, head * int(head_stride / 128), page});
+    } else {
+      UNROLL for (int panel = 0; 128 * panel < kDim * kKvBytes; ++panel)
+        visit(panel, panel < kDim * kKvBytes / 128 ? boxes : tails, corner(panel, slot, head, page));
+    }
   }
   DEVICE static Corner corner(int panel, int slot, int head, int page) {
     return {panel * 128 / kKvBytes, slot, head, page};

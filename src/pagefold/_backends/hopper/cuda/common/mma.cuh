@@ -63,7 +63,22 @@ DEVICE void group_mma(float* d, u64 a, u64 b) {
 #undef PRODUCT
 }
 
-// The same with `a` in registers, plus d if `adds`.
+// The same for FP8, which takes half the time but sums with about 14 bits: a[64 x 32] is e4m3, and b[N x 32] is F.
+template <Format F, int N, bool kAdd>
+DEVICE void fp8_group_mma(float* d, u64 a, u64 b) {
+  static_assert(N == 64 || N == 128);
+  float spare = 0.0f;
+#define PRODUCT(columns, names, format)                                                                         \
+  if constexpr (N == columns && F == Format::format)                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3." #format " {" names "}, %64, %65," \
+                 " %66, 1, 1;"                                                                                  \
+                 : REGS_64(0)                                                                                   \
+                 : "l"(a), "l"(b), "n"(int{kAdd}));
+  PRODUCT(64, NAMES_32, e4m3) PRODUCT(128, NAMES_64, e4m3) PRODUCT(64, NAMES_32, e5m2) PRODUCT(128, NAMES_64, e5m2)
+#undef PRODUCT
+}
+
+// The first with `a` in registers, plus d if `adds`.
 template <Format F, int N, bool kKeyMajor = false>
 DEVICE void group_mma(float* d, const u32* a, u64 b, bool adds = true) {
   static_assert(N % 16 == 0 && N <= 128);

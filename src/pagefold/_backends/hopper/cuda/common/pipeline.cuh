@@ -8,7 +8,7 @@ constexpr int kControlBytes = (kHalved || kFp8 ? 3 : 2) * 1024;
 
 // K or V in shared memory: stages of swizzled panels of 8 keys by 128 bytes, in the order in which copies bring them.
 // That is [group of 8 keys][panel] for whole boxes, and else [panel][group]. Elements may be wider than in the cache.
-template <int kDim_, int kBoxes_, int kStages_, int kItem = kKvBytes>
+template <int kDim_, int kBoxes_, int kStages_, int kItem = kKvBytes, bool kTwoWarps = (kItem > kKvBytes)>
 struct Stages {
   static constexpr int kDim = kDim_, kBoxes = kBoxes_, kStages = kStages_;
   static constexpr int kPanels = ceil_div(kDim * kItem, 128), kBytes = kBoxes * kBoxKeys * kPanels * 128;
@@ -17,7 +17,7 @@ struct Stages {
 
   static constexpr bool kWidens = kItem > kKvBytes;
   // The warps that load it. One keeps only about 6 KB of plain copies in flight.
-  static constexpr int kProducers = kCopiesBoxes && !kWidens ? 1 : 2;
+  static constexpr int kProducers = kCopiesBoxes && !kTwoWarps ? 1 : 2;
   static constexpr int kCopiers = kCopiesBoxes ? kProducers : 32 * kProducers;  // that arrive for a block's copies
 
   alignas(1024) char bytes[kStages * kBytes];

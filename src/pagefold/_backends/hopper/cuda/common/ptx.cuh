@@ -91,6 +91,16 @@ DEVICE uint2 widen(u32 codes) {
   return pairs;
 }
 
+// Four numbers as e4m3.
+DEVICE u32 narrow(float2 low, float2 high) {
+  u32 codes;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high};}"
+      : "=r"(codes)
+      : "f"(low.x), "f"(low.y), "f"(high.x), "f"(high.y));
+  return codes;
+}
+
 // Of a pair of float16.
 DEVICE float2 floats_of(u32 halves) {
   float2 wide;

@@ -4,7 +4,7 @@
 
 #include "common/cluster.cuh"
 #include "common/pipeline.cuh"
-#include "dense/shrink.cuh"
+#include "common/softmax.cuh"
 
 // Where the mate's scores arrive: N for each thread of a warp.
 template <int N>
@@ -24,7 +24,7 @@ class ScoreExchange {
   // Beside FP8 the halves' `scales` differ, so they are applied first, and become 1.
   template <int N>
   DEVICE void add_mates(float (&scores)[N], float2& scales, Inbox<N>& inbox) {
-    if constexpr (kShrinks) scale_rows(scores, {scales.x, scales.y}), scales = {1.0f, 1.0f};
+    if constexpr (kFp8) scale_rows(scores, {scales.x, scales.y}), scales = {1.0f, 1.0f};
     Barrier& full = inboxes_.full[warp_];
     const u32 own = shared_address(&inbox.quads[0][opaque_lane()]), theirs = at_mate(own), done = at_mate(full.at());
     inboxes_.empty[warp_].wait(lap_ ^ goes_first());

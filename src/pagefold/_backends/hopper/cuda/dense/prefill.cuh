@@ -10,9 +10,12 @@
 
 namespace prefill {
 
-template <int kDim, int kStages = 1>
-using Widened = Stages<kDim, kPrefillKeys / kBoxKeys, kStages, 2>;  // the producers widen FP8
-constexpr int kQueryPanels = Widened<kKeyDim>::kPanels, kQueryPanelBytes = kPrefillRows * 128;
+// The producers widen FP8, but for keys that meet queries in FP8.
+template <int kStages>
+using KeyStages = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kStages, kFp8Scores ? 1 : 2, kFp8>;
+template <int kStages>
+using ValueStages = Stages<kValueDim, kPrefillKeys / kBoxKeys, kStages, 2>;
+constexpr int kQueryPanels = ceil_div(kKeyDim, 64), kQueryPanelBytes = kPrefillRows * 128;
 constexpr int kPingPong = 2;  // named barriers, one for each warpgroup
 
 // What the consumers have to themselves.
@@ -25,9 +28,9 @@ struct Rows {
 };
 
 constexpr int kRoom = kSharedBytes - kControlBytes - sizeof(Rows);
-using Keys = Widened<kKeyDim, clamped(kRoom / (Widened<kKeyDim>::kBytes + Widened<kValueDim>::kBytes), 2, 4)>;
-using Values = Widened<kValueDim, clamped((kRoom - sizeof(Keys)) / Widened<kValueDim>::kBytes, 2, 4)>;
-constexpr bool kFences = !kCopiesBoxes && !kFp8;  // plain copies land with no fence of the producer's
+using Keys = KeyStages<clamped(kRoom / (KeyStages<1>::kBytes + ValueStages<1>::kBytes), 2, 4)>;
+using Values = ValueStages<clamped((kRoom - sizeof(Keys)) / ValueStages<1>::kBytes, 2, 4)>;
+constexpr bool kFences = !kCopiesBoxes && !Keys::kWidens;  // plain copies land with no fence of the producer's
 using QueryOperand = Operand<8 * 128>;
 using KeyOperand = Operand<Keys::kGroupBytes>;
 using ValueOperand = Operand<Values::kGroupBytes, Values::kPanelBytes>;
@@ -166,12 +169,14 @@ class Consumer {
 
   // Makes row `r` an operand, in place. Returns the factor that restores its products.
   DEVICE float shrink_query(int r) {
-    if constexpr (!kShrinks) return 1.0f;
+    if constexpr (!kShrinks && !kFp8Scores) return 1.0f;
     __syncwarp();
     const int lane = opaque_lane(), row = 16 * warp_ + lane / 4 + 8 * r;
-    return shrink_rows<2 * kQueryPanels>([&](int i) -> uint4& {
-      return reinterpret_cast<uint4&>(rows_.queries[i / 2][swizzled(row, lane % 4 * 2 + i % 2)]);
-    });
+    const auto piece = [&](int panel, int index) -> uint4& {
+      return reinterpret_cast<uint4&>(rows_.queries[panel][swizzled(row, index)]);
+    };
+    if constexpr (kFp8Scores) return round_rows_to_fp8<kQueryPanels>(piece);
+    else return shrink_rows<2 * kQueryPanels>([&](int i) -> uint4& { return piece(i / 2, lane % 4 * 2 + i % 2); });
   }
 
   // Blocks that need no mask and keep their row_max, in straight code: jumps over the rest cost 300 cycles a block.
@@ -257,10 +262,14 @@ class Consumer {
 
   DEVICE void start_scores(const QueryOperand& queries, const KeyOperand& keys) {
     begin_products();
-    group_mma<kOperands, kPrefillKeys, false>(scores_, queries.at(0), keys.at(0));
-    UNROLL for (int i = 1; i < kKeyDim / 16; ++i)
-      group_mma<kOperands, kPrefillKeys, true>(scores_, queries.at(i / 4 * kQueryPanelBytes + i % 4 * 32),
-                                               keys.at(i / 4 * Keys::kPanelBytes + i % 4 * 32));
+    const auto step = [&]<bool kAdd>(int i) {  // of 32 bytes
+      const u64 query = queries.at(i / 4 * (1 + kFp8Scores) * kQueryPanelBytes + i % 4 * 32);
+      const u64 key = keys.at(i / 4 * Keys::kPanelBytes + i % 4 * 32);
+      if constexpr (kFp8Scores) fp8_group_mma<kKvFormat, kPrefillKeys, kAdd>(scores_, query, key);
+      else group_mma<kOperands, kPrefillKeys, kAdd>(scores_, query, key);
+    };
+    step.template operator()<false>(0);
+    UNROLL for (int i = 1; i < kKeyDim / (kFp8Scores ? 32 : 16); ++i) step.template operator()<true>(i);
     commit_products();
   }
 
