@@ -143,7 +143,7 @@ class QueryOperand {
 
  private:
   // Registers cannot hold all of the widest beside the sums.
-  static constexpr int kHeld = clamped(144 - kValueDim / 2, 0, kKeyDim / 4);
+  static constexpr int kHeld = clamped((kFp8 ? 136 : 144) - kValueDim / 2, 0, kKeyDim / 4);
 
   // A thread reads four adjacent FP8 codes of a key, so for FP8 the columns are dealt out in that order.
   DEVICE u32 stored(int i) const {
@@ -175,7 +175,7 @@ DEVICE void multiply_keys(const QueryOperand& query, u32 keys, float* scores) {
 
 // sums[16 x dim] += weights values. With FP8, even and odd columns land in separate accumulators: see `column_of`.
 DEVICE void multiply_values(const u32* weights, u32 values, float (&sums)[kValueDim / 2]) {
-  const int key = lane_id() % 16, half = lane_id() / 16;
+  const int lane = kValueDim > 192 && kFp8 ? opaque_lane() : lane_id(), key = lane % 16, half = lane / 16;
   UNROLL for (int i = 0; i < ceil_div(kValueDim * kKvBytes, 32); ++i) {
     const uint4 m = load_matrices<true>(values + i / 4 * Values::kPanelBytes + Values::offset(key, i % 4 * 2 + half));
     if constexpr (kFp8) {
@@ -210,8 +210,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
   Cursor keys(control.keys);
   Cursor values(control.values);
   ScoreExchange<false> exchange(control.inboxes, warp);
-  const float scale = layer.score_scale(stripe.head);
-  const float value_scale = layer.value_scale(stripe.head) / kWeightUnit;
+  const float scale = layer.score_scale(stripe.head), value_scale = layer.value_scale(stripe.head);
   const int first_tile = uniform(stripe.first_tile), end_tile = uniform(stripe.end_tile);
 
   for (int tile_index = first_tile; tile_index < end_tile; ++tile_index, queries.release()) {
@@ -271,7 +270,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
       if (end_run(run_flags(run_begin > begin, index < end), layer, warp, softmax.row_max, softmax.row_sum, sums))
         break;
     }
-    finish_tile(layer, stripe, tile, holders, warp, softmax, sums, value_scale, buffers.meeting);
+    finish_tile(layer, stripe, tile, holders, warp, softmax, sums, value_scale / kWeightUnit, buffers.meeting);
   }
   exchange.finish();
 }

@@ -36,9 +36,9 @@ using KeyOperand = Operand<Keys::kGroupBytes>;
 using ValueOperand = Operand<Values::kGroupBytes, Values::kPanelBytes>;
 
 struct Buffers {
+  Rows rows;
   Keys keys;
   Values values;
-  Rows rows;
 };
 
 struct Control {
@@ -119,7 +119,7 @@ class Consumer {
   }
 
  private:
-  static constexpr bool kPlaysPingPong = kRound != kDecodeRound;
+  static constexpr bool kPlaysPingPong = kRound != kDecodeRound, kMasks = kRound != kPrefixRound;
 
   DEVICE const Job& job() const { return mailbox_.jobs[jobs_.stage()]; }
 
@@ -130,7 +130,8 @@ class Consumer {
     const Job& job = mailbox_.jobs[at.stage()];
     const int lane = opaque_lane(), rows = job.rows;
     const short* first = job.q + lane % 8 * 8;
-    UNROLL for (int j = 0; j < 4; ++j) {
+#pragma unroll(kValueDim > 192 && kRound == kPrefixRound ? 1 : 4)  // for want of registers
+    for (int j = 0; j < 4; ++j) {
       const u32 row = 16 * warp_ + 4 * j + lane / 8;
       u32 token = row / kGroup;  // after the tile's, which in a prefix tile is 0
       bool live = int(row) < rows;
@@ -144,7 +145,7 @@ class Consumer {
         copy_16_or_zero(target + panel * kQueryPanelBytes, source + 64 * panel,
                         live && (kKeyDim % 64 == 0 || 64 * panel + lane % 8 * 8 < kKeyDim));
     }
-    if (const u32 row = 16 * warp_ + lane % 16; kRound != kPrefixRound)
+    if (const u32 row = 16 * warp_ + lane % 16; kMasks)
       copy_8_or_zero(shared_address(&rows_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
                      int(row) < rows);
   }
@@ -184,8 +185,8 @@ class Consumer {
   // issue a block's products from the same instructions.
   DEVICE bool multiply_inner_blocks() {
     constexpr int kEarly = kValueDim <= 128 ? 8 : 0;  // exponentials under the end of the values' product
-    if (index_ < inner_begin_) return true;
-    for (const int end = min(end_ - 1, inner_end_); index_ < end; ++index_) {
+    if (kMasks && index_ < inner_begin_) return true;
+    for (const int end = kMasks ? min(end_ - 1, inner_end_) : end_ - 1; index_ < end; ++index_) {
       multiply<true>();
       adds_ = true;
       const bool weighed = softmax_.template try_weighing<kEarly>(scores_, rates_, weights_, [&] {
@@ -201,7 +202,7 @@ class Consumer {
   template <bool kPending>
   DEVICE void multiply_edge_block() {
     multiply<kPending>();
-    if (kRound != kPrefixRound && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
+    if (kMasks && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
     if (index_ + 1 == end_ && ends_job()) {
       Cursor next = jobs_;
       next.advance();
@@ -228,10 +229,10 @@ class Consumer {
     if constexpr (kFences) fence_async_proxy();
     float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
     pin(sums_), pin(weights_);
-    if constexpr (kPlaysPingPong) named_sync(kPingPong + group, 256);
+    if constexpr (kPlaysPingPong) named_sync(kPingPong + anew(group), 256);
     start_scores(queries, keys);
     if constexpr (kPending) start_values(values);
-    if constexpr (kPlaysPingPong) named_arrive(kPingPong + (group ^ 1), 256);
+    if constexpr (kPlaysPingPong) named_arrive(kPingPong + 1 - anew(group), 256);
     await_products<kPending>();
     pin(scores_);
     keys_.release();
@@ -240,6 +241,8 @@ class Consumer {
     modify_scores(scores_, rates_, scales, layer_, first_key, [&](int r) { return query_of(r); });
   }
 
+  // The widest have no registers in which to keep what follows from it.
+  DEVICE static int anew(int value) { return kValueDim > 192 ? opaque(value) : value; }
   // A descriptor has no room for the high bits of an address, which in a cluster name the CTA.
   DEVICE static u32 in_own_cta(u32 address) { return kHalved ? address % (1 << 18) : address; }
   DEVICE ValueOperand next_values() const {

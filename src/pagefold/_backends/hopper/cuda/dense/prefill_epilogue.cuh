@@ -7,7 +7,7 @@
 namespace prefill {
 
 // Output on its way to whole-line stores, in panels of 8 rows by 64 columns. Some variants have room for only one.
-constexpr int kStagedPanels = kHalved || (kKeyDim > 128 && kPrefillKeys == 128) ? 1 : 2;
+constexpr int kStagedPanels = kHalved || (kKeyDim > 128 && (kFp8 || kPrefillKeys == 128)) ? 1 : 2;
 using Staging = uint4[kStagedPanels * 8 * 8];
 
 // A warp's 16 rows of a job, when all its blocks are in.
@@ -29,7 +29,7 @@ struct Epilogue {
     constexpr int kState = kValueDim / 8;
     const int splits = uniform(job.splits);
     const auto slot = [&](int split) { return (job.slot + split) * kKvHeads + job.head; };
-    const auto partial = [&](int split) { return &layer.scratch->prefill_partials[slot(split)][warp][0][lane_id()]; };
+    const auto partial = [&](int split) { return &layer.scratch->prefill_partials[slot(split)][warp][0][opaque_lane()]; };
     float4* own = partial(job.split);
     UNROLL for (int i = 0; i < kState; ++i)
       own[32 * i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};

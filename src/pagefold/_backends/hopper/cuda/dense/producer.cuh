@@ -141,27 +141,28 @@ class Producer {
 
   DEVICE u32 own_keys(int stage) const { return buffer_.at(stage) + first_ / 8 * Buffer::kGroupBytes; }
 
-  // A step reads a panel of codes of 8 keys, one step ahead, and writes two panels of float16.
+  // A pass reads some groups of 8 keys, of which each 64 codes become a panel of float16.
   DEVICE void widen_in_place(int stage) {
-    constexpr int kSteps = kOwnKeys / 8 * kPanels;
+    constexpr int kGroups = Buffer::kPanels > 2 ? 1 : 4 / Buffer::kPanels;
     const u32 lane = opaque_lane(), own = own_keys(stage);
     const u32 source = own + swizzled(lane % 8, lane / 8), target = own + swizzled(lane % 8, lane / 8 * 2);
-    const auto offset = [](int step) { return step / kPanels * Buffer::kGroupBytes + step % kPanels * kPanelBytes; };
-    const auto has = [](int step, int half) { return step % kPanels * 2 + half < Buffer::kPanels; };
-    uint4 codes[2][2];
-    UNROLL for (int step = -1; step < kSteps; ++step) {
-      UNROLL for (int half = 0; half < 2; ++half)
-        if (step + 1 < kSteps && has(step + 1, half))
-          codes[step + 1 & 1][half] = load_16((source ^ 64 * half) + offset(step + 1));
-      if (step < 0) continue;
+#pragma unroll 1
+    for (u32 first = 0; first < kOwnKeys / 8 * Buffer::kGroupBytes; first += kGroups * Buffer::kGroupBytes) {
+      uint4 codes[kGroups][Buffer::kPanels];
+      const auto for_each_panel = [&](auto visit) {
+        UNROLL for (int group = 0; group < kGroups; ++group)
+          UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
+            visit(codes[group][panel], first + group * Buffer::kGroupBytes, panel);
+      };
+      for_each_panel([&](uint4& own_codes, u32 keys, int panel) {
+        own_codes = load_16((source ^ panel % 2 * 64) + keys + panel / 2 * kPanelBytes);
+      });
       __syncwarp();
-      UNROLL for (int half = 0; half < 2; ++half) {
-        if (!has(step, half)) continue;
-        const uint4 own_codes = codes[step & 1][half];
-        const u32 panel = offset(step) + half * Buffer::kPanelBytes;
-        store_16(target + panel, widen<kKvFormat>(own_codes.x), widen<kKvFormat>(own_codes.y));
-        store_16((target ^ 16) + panel, widen<kKvFormat>(own_codes.z), widen<kKvFormat>(own_codes.w));
-      }
+      for_each_panel([&](uint4 own_codes, u32 keys, int panel) {
+        keys += panel * Buffer::kPanelBytes;
+        store_16(target + keys, widen<kKvFormat>(own_codes.x), widen<kKvFormat>(own_codes.y));
+        store_16((target ^ 16) + keys, widen<kKvFormat>(own_codes.z), widen<kKvFormat>(own_codes.w));
+      });
     }
     fence_async_proxy();
     __syncwarp();
