@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from backends.test_hopper import BF16, E4M3, FP16, needs_hopper, needs_nvrtc
-from support.cases import assert_same_bits, make_case, random_step
+from support.cases import assert_same_bits, make_case, parts_of, random_step
 from support.gpu import captured
 from support.sparse_cases import SparseCase, decoded, make_sparse, packed_pages
 
@@ -52,7 +52,8 @@ def test_only_a_last_round_that_leaves_processors_idle_is_split(tiles, blocks, w
 
 def with_tops(case):
     options = Options(case.options["scale"], case.options.get("sink_logits"), None, True, return_max_logits=True)
-    return attend(case.q, case.selections, options)[-3:]
+    call = attend(case.q, case.selections, options)
+    return call.out, call.lse, call.max_logits
 
 
 @pytest.fixture
@@ -117,6 +118,16 @@ class TestOnHopper:
         strided = [replace(each, slots=each.slots.T.contiguous().T) for each in case.selections]
         assert_same_bits(pf.sparse_attention(q, *strided, out=out, return_lse=True, **case.options), expected)
         assert (out.fill_(1)._base == 1).all()
+
+    @pytest.mark.parametrize("model", ["v32", "v32-fp8", "packed-then-plain", "v4"])
+    @pytest.mark.parametrize("tokens", [3, 270])
+    def test_the_parts_of_q_are_read_where_they_lie(self, model, tokens, monkeypatch):
+        case = make_sparse(device="cuda", tokens=tokens, **MODELS[model])
+        expected, pair = case.run(), parts_of(case.q, 512)
+        with monkeypatch.context() as patch:
+            patch.delattr(torch, "cat")
+            result = pf.sparse_attention(pair, *case.selections, return_lse=True, **case.options)
+        assert_same_bits(result, expected)
 
     @pytest.mark.parametrize("model", ["v4-fp8", "v41", "v41-interleaved", "no-rope-fp8", "v32-fp8"])
     def test_every_code_and_scale_decodes_as_the_reference_does(self, model):

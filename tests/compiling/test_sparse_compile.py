@@ -1,8 +1,10 @@
 """Sparse attention and packed caches under torch.compile(fullgraph=True), and in a CUDA graph."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from support.cases import assert_same_bits, indices
+from support.cases import assert_same_bits, indices, parts_of
 from support.sparse_cases import make_sparse, packed_pages
 
 import pagefold as pf
@@ -37,6 +39,22 @@ def test_a_compiled_layer_gives_the_bits_of_an_eager_one(device, compiler, dynam
     ]
     assert_same_bits(*results)
     assert_same_bits(pools[1]._base, pools[0]._base)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_later_pair_is_read_and_checked_like_the_first(device, compiled):
+    case = make_sparse([(None, 20)], device, dims=(576, 512))
+    out = torch.empty_like(case.q[..., :512])
+
+    def attend(latent, rope):
+        return pf.sparse_attention((latent, rope), *case.selections, out=out, return_lse=True, **case.options)
+
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    for q in (case.q, -case.q):
+        replace(case, q=q).check(attend(*(pair := parts_of(q, 512))))
+    pair[1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^(q\[1\]|L\['rope'\]) lies outside its storage"):
+        attend(*pair)
 
 
 def test_a_compiled_call_checks_its_slots():

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case
+from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case, parts_of
 
 import pagefold as pf
 
@@ -76,12 +76,6 @@ def test_a_wide_table_costs_no_scratch_and_overflows_nothing(device):
     assert wide_bytes == narrow_bytes < 2**27
 
 
-def parts_of(q, v_dim):
-    """As engines have them: the transposed result of a product for each head, and the end of a wider query."""
-    rope = torch.cat([torch.full_like(q[..., :16], math.nan), q[..., v_dim:]], 2)[..., 16:]
-    return q[..., :v_dim].transpose(0, 1).contiguous().transpose(0, 1), rope
-
-
 @pytest.mark.parametrize("dims", [(576, 512), (512, 512)], ids=str)
 def test_q_in_two_parts_gives_the_bits_of_the_whole(backend, dims):
     case = deepseek([(1, 20), (2, 9)], backend.device, dims=dims, page_size=16)
@@ -129,18 +123,30 @@ def test_a_later_pair_is_read_and_checked_like_the_first(device, compiled):
         (lambda a, b, out: a, ValueError, "q has head size 32"),
     ],
 )
-def test_a_bad_pair_is_refused_after_a_good_one(spoil, error, message):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_bad_pair_is_refused_after_a_good_one(spoil, error, message, sparse):
     case = make_case([(2, 5)], dims=(48, 32), dtype=torch.float32, latent=True)
     plan, pair, out = case.plan(), parts_of(case.q, 32), torch.empty(2, 8, 32)
-    pf.attention(pair, case.cache, plan, out=out, scale=1.0)
+    attend, keys = (pf.sparse_attention, [(case.cache, plan)]) if sparse else (pf.attention, [case.cache, plan])
+    attend(pair, *keys, out=out, scale=1.0)
     with pytest.raises(error, match=f"^{message}"):
-        pf.attention(spoil(*pair, out), case.cache, plan, out=out, scale=1.0)
+        attend(spoil(*pair, out), *keys, out=out, scale=1.0)
+
+
+def test_a_remembered_sparse_call_finds_its_out_in_the_second_part():
+    case = make_case([(2, 5)], dims=(48, 32), dtype=torch.float32, latent=True)
+    keys, (out, other) = (case.cache, case.plan()), torch.zeros(2, 2, 8, 32)
+    pf.sparse_attention((case.q[..., :32], other[..., 16:]), keys, out=out, scale=1.0)
+    with pytest.raises(ValueError, match=r"shares memory with q\[1\]"):
+        pf.sparse_attention((case.q[..., :32], out[..., 16:]), keys, out=out, scale=1.0)
 
 
 def test_only_a_latent_cache_takes_a_pair():
     case = make_case([(2, 5)], dims=(48, 32))
     with pytest.raises(ValueError, match=r"^q is a pair but the cache is not latent"):
         pf.attention(parts_of(case.q, 32), case.cache, case.plan())
+    with pytest.raises(ValueError, match=r"^q is a pair but the cache is not latent"):
+        pf.sparse_attention(parts_of(case.q, 32), (case.cache, case.plan()), scale=1.0)
 
 
 def test_a_latent_cache_needs_a_scale_and_a_plan_of_its_own():

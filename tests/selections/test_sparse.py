@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case, random_step
+from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case, parts_of, random_step
 from support.sparse_cases import LATENT_FORMATS, SparseCase, make_sparse
 
 import pagefold as pf
@@ -140,3 +140,14 @@ def test_any_scale(backend, scale):
     case = make_sparse([(None, 40)], backend.device, dims=(16, 16), dtype=torch.float32, sinks=False)
     case.options["scale"] = scale
     case.check()
+
+
+@pytest.mark.parametrize("kind", [None, "fp8_656", "fp8_584", torch.float8_e4m3fn], ids=str)
+def test_q_in_two_parts_gives_the_bits_of_the_whole(backend, kind):
+    case = make_sparse([(kind, 9)], backend.device, tokens=2, dims=(512 if kind == "fp8_584" else 576, 512))
+    expected, (latent, rope) = case.run(), parts_of(case.q, 512)
+    unaligned = rope.new_empty(rope.numel() + 1)[1:].view(rope.shape).copy_(rope)
+    for each in (rope, rope.contiguous(), unaligned, rope.mT.contiguous().mT):
+        out = torch.full_like(expected[0], math.nan)
+        result = pf.sparse_attention((latent, each), *case.selections, out=out, return_lse=True, **case.options)
+        assert_same_bits(result, expected)

@@ -252,6 +252,12 @@ def as_bytes(tensor):
     return tensor.contiguous().view(torch.uint8)
 
 
+def parts_of(q, v_dim):
+    """As engines have them: the transposed result of a product for each head, and the end of a wider query."""
+    rope = torch.cat([torch.full_like(q[..., :16], math.nan), q[..., v_dim:]], 2)[..., 16:]
+    return q[..., :v_dim].transpose(0, 1).contiguous().transpose(0, 1), rope
+
+
 def assert_same_bits(actual, expected):
     """Of two tensors, or of two sequences of them. NaN equals itself, and 0 is not -0."""
     pairs = [(actual, expected)] if torch.is_tensor(actual) else zip(actual, expected, strict=True)

@@ -80,18 +80,20 @@ def bind(call: Call) -> Launch[Call]:
 def _launch_of(backend: str, operation: str, like: Call) -> Launch[Any]:
     """A `q` in two parts is joined, unless Hopper can read them where they lie."""
     module = module_of(backend, operation)
-    if not isinstance(like, AttentionCall) or like.q_rope is None:
+    if not isinstance(like, (AttentionCall, SparseCall)) or like.q_rope is None:
         return module.bind(like)
     in_place, whole = module.bind(like) if backend == "hopper" else None, None
+    shape, decline = (*like.q.shape[:2], like.q.shape[2] + like.q_rope.shape[2]), getattr(module, "decline", None)
 
     def launch(call: Any) -> str | None:
         nonlocal whole
         if in_place and not in_place(call):
             return None
-        joined = call.q.new_empty((*call.q.shape[:2], call.pool.widths()[0]))  # as `out`, it keeps autocast away
-        call = call._replace(q=torch.cat((call.q, call.q_rope), 2, out=joined), q_rope=None)
-        whole = whole or module.bind(call)
-        return whole(call)
+        joined = call._replace(q=call.q.new_empty(shape), q_rope=None)
+        whole = whole or module.bind(joined)
+        if whole is not decline:  # which reads nothing, and leaves the joining to the fallback
+            torch.cat((call.q, call.q_rope), 2, out=joined.q)  # `out` keeps autocast away
+        return whole(joined)
 
     return launch
 

@@ -93,6 +93,7 @@ class SparseCall(NamedTuple):
     out: Written[Tensor]
     lse: Written[Tensor | None]
     max_logits: Written[Tensor | None]  # like `lse`: each row's largest score
+    q_rope: Tensor | None = None  # as in an `AttentionCall`
 
 
 # The next two follow an index builder of the same public call, and their modules have `run(call)` in place of `bind`.

@@ -89,10 +89,7 @@ def attention(
     given = scale, softcap, sink_logits, alibi_slopes  # the fields of a `Scoring`, unchecked
     q_rope = None
     if type(q) is not Tensor and isinstance(q, tuple):  # the first is the quicker test
-        if len(q) != 2 or q[1] is None:
-            kinds = ", ".join([type(part).__name__ for part in q])
-            raise TypeError(f"q is a tuple of ({kinds}): pass one tensor, or the two of (q_latent, q_rope)")
-        q, q_rope = q
+        q, q_rope = as_pair(q)
     if traced(q, cache._k, cache._v, q if out is None else out) or (q_rope is not None and traced(q_rope)):
         call = _checked(q, q_rope, cache, plan, given, out, return_lse, is_traced=True)
         _operator(call)
@@ -105,6 +102,13 @@ def attention(
         call = bound.call_of(plan._schedule, q, q_rope, cache._pool, given, out)
         bound.launch(call)
     return (call.out, call.lse) if return_lse else call.out  # type: ignore[return-value]
+
+
+def as_pair(q: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    if len(q) != 2 or q[1] is None:
+        kinds = ", ".join([type(part).__name__ for part in q])
+        raise TypeError(f"q is a tuple of ({kinds}): pass one tensor, or the two of (q_latent, q_rope)")
+    return q
 
 
 def _signature(
@@ -144,7 +148,7 @@ def _checked(
     return_lse: bool,
     is_traced: bool,
 ) -> AttentionCall:
-    geometry = geometry_of(q, cache) if q_rope is None else _geometry_of_pair(q, q_rope, cache)
+    geometry = geometry_of(q, cache) if q_rope is None else geometry_of_pair(q, q_rope, cache)
     validate.memory("q", q)
     check_geometry("plan", plan, geometry)
     tokens, device = q.shape[0], plan._device
@@ -164,7 +168,7 @@ def _checked(
     return AttentionCall(plan._schedule, q, cache._pool_for(is_traced), scoring, out, lse, q_rope)
 
 
-def _geometry_of_pair(q: Tensor, q_rope: Tensor, cache: Cache) -> Geometry:
+def geometry_of_pair(q: Tensor, q_rope: Tensor, cache: Cache) -> Geometry:
     if not cache._pool.latent:
         raise ValueError("q is a pair but the cache is not latent: pass one tensor, or a Cache.latent")
     key_dim, value_dim = cache._pool.widths()
@@ -216,13 +220,13 @@ def _check_out(call: AttentionCall) -> None:
 
 def _launchable(call: AttentionCall) -> AttentionCall:
     schedule, q, pool, scoring, out, lse, q_rope = call
-    q, q_rope = _with_unit_strides(q, q_rope)
+    q, q_rope = with_unit_strides(q, q_rope)
     call = quick(AttentionCall, (schedule, q, pool, _for_kernels(scoring, scoring), out, lse, q_rope))
     _check_out(call)
     return call
 
 
-def _with_unit_strides(q: Tensor, q_rope: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def with_unit_strides(q: Tensor, q_rope: Tensor | None) -> tuple[Tensor, Tensor | None]:
     return validate.with_unit_stride(q), None if q_rope is None else validate.with_unit_stride(q_rope)
 
 
@@ -252,7 +256,7 @@ class _Bound:
     ) -> AttentionCall:
         scoring = _for_kernels(self._scoring, given) if self._has_weights else self._scoring
         if self._copies_q:
-            q, q_rope = _with_unit_strides(q, q_rope)
+            q, q_rope = with_unit_strides(q, q_rope)
         lse = self._new_lse and self._new_lse()
         if out is None:
             return quick(AttentionCall, (schedule, q, pool, scoring, self._new_out(), lse, q_rope))

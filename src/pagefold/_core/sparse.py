@@ -11,6 +11,7 @@ from pagefold._contract.calls import Source, SparseCall
 from pagefold._contract.geometry import Geometry, Pool
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._core import sparse_run, validate
+from pagefold._core.attention import as_pair, geometry_of_pair
 from pagefold._core.cache import Cache
 from pagefold._core.memo import UNREADABLE, checked_calls, layout_of
 from pagefold._core.plan import Plan, check_geometry, geometry_of
@@ -32,7 +33,7 @@ class Options(NamedTuple):
 
 @overload
 def sparse_attention(
-    q: Tensor,
+    q: Tensor | tuple[Tensor, Tensor],
     *selections: Keys,
     scale: float,
     sink_logits: Tensor | None = ...,
@@ -43,7 +44,7 @@ def sparse_attention(
 
 @overload
 def sparse_attention(
-    q: Tensor,
+    q: Tensor | tuple[Tensor, Tensor],
     *selections: Keys,
     scale: float,
     sink_logits: Tensor | None = ...,
@@ -53,7 +54,7 @@ def sparse_attention(
 
 
 def sparse_attention(
-    q: Tensor,
+    q: Tensor | tuple[Tensor, Tensor],
     *selections: Keys,
     scale: float,
     sink_logits: Tensor | None = None,
@@ -63,7 +64,7 @@ def sparse_attention(
     """One softmax over the keys of all selections, read in place. A row with none gives 0, with an LSE of -inf.
 
     Args:
-        q: `[tokens, heads, dim]`.
+        q: `[tokens, heads, dim]`. Over latent caches it may be a pair `(q_latent, q_rope)`, as in `attention`.
         selections: One or more, each a `Selection` with a row for each token, or a `(cache, plan)` pair, which
             stands for the keys that the plan makes visible. Their caches agree in KV heads and widths, and may differ
             in format and page size.
@@ -79,20 +80,24 @@ def sparse_attention(
     return call.out if call.lse is None else (call.out, call.lse)
 
 
-def attend(q: Tensor, selections: Sequence[Keys], options: Options) -> SparseCall:
+def attend(q: Tensor | tuple[Tensor, Tensor], selections: Sequence[Keys], options: Options) -> SparseCall:
     """Returns the record, which holds the results."""
     caches = [_cache_of(index, selection) for index, selection in enumerate(selections)]
-    if traced(q, q if options.out is None else options.out, *(cache._k for cache in caches)):
-        call = checked(q, selections, options, is_traced=True)
+    q, q_rope = as_pair(q) if isinstance(q, tuple) else (q, None)
+    out = options.out
+    if traced(q, q if q_rope is None else q_rope, q if out is None else out, *(cache._k for cache in caches)):
+        call = checked(q, selections, options, q_rope, is_traced=True)
         sparse_run.trace(call)
         return call
-    signature = _signature(q, selections, options)
+    signature = _signature(q, q_rope, selections, options)
     bound = checked_calls.get(signature)
     if bound is None:
-        checked_calls.remember(signature, bound := sparse_run.Bound(checked(q, selections, options)))
+        checked_calls.remember(signature, bound := sparse_run.Bound(checked(q, selections, options, q_rope)))
     admit("q", q)
-    if options.out is not None:
-        admit("out", options.out)
+    if q_rope is not None:
+        admit("q[1]", q_rope)
+    if out is not None:
+        admit("out", out)
     sources = []
     for selection, cache in zip(selections, caches, strict=True):
         if isinstance(selection, Selection):
@@ -100,7 +105,7 @@ def attend(q: Tensor, selections: Sequence[Keys], options: Options) -> SparseCal
             if selection.lens is not None:
                 admit("lens", selection.lens)
         sources.append(_source_of(selection, cache._pool, options.lenient))
-    return bound.run(q, sources, options.sink_logits, options.out)
+    return bound.run(q, q_rope, sources, options.sink_logits, out)
 
 
 def _cache_of(index: int, selection: Any) -> Cache:
@@ -122,7 +127,7 @@ def _source_of(selection: Keys, pool: Pool, lenient: bool) -> Source:
     return Source(pool, slots[:, 0] if slots.ndim == 3 else slots, selection.lens, lenient)
 
 
-def _signature(q: Tensor, selections: Sequence[Keys], options: Options) -> Hashable:
+def _signature(q: Tensor, q_rope: Tensor | None, selections: Sequence[Keys], options: Options) -> Hashable:
     """All that `checked` and `Bound` read."""
     scale, sink_logits, out, return_lse, *private = options
     if not (isinstance(scale, float) or type(scale) is int) or type(return_lse) is not bool:
@@ -134,13 +139,16 @@ def _signature(q: Tensor, selections: Sequence[Keys], options: Options) -> Hasha
             else (each[0]._signature(), each[1]._signature)
             for each in selections
         ]
-        tensors = layout_of(q), out is None or layout_of(out), sink_logits is None or layout_of(sink_logits)
+        queries = layout_of(q), q_rope is None or layout_of(q_rope)
+        tensors = queries, out is None or layout_of(out), sink_logits is None or layout_of(sink_logits)
     except UNREADABLE:
         return None
     return "sparse_attention", *keys, tensors, scale, return_lse, *private, torch.is_grad_enabled(), forced_choice()
 
 
-def checked(q: Tensor, selections: Sequence[Keys], options: Options, is_traced: bool = False) -> SparseCall:
+def checked(
+    q: Tensor, selections: Sequence[Keys], options: Options, q_rope: Tensor | None = None, is_traced: bool = False
+) -> SparseCall:
     """Whatever this reads belongs in `_signature`."""
     if not selections:
         raise ValueError("selections is empty: pass at least one Selection or (cache, plan) pair after q")
@@ -153,7 +161,8 @@ def checked(q: Tensor, selections: Sequence[Keys], options: Options, is_traced: 
                 f"{sizes[0]}: one softmax takes caches that agree in these"
             )
     for index, (selection, cache) in enumerate(zip(selections, caches, strict=True)):
-        _check_selection(f"selections[{index}]", selection, q, geometry_of(q, cache))
+        geometry = geometry_of(q, cache) if q_rope is None else geometry_of_pair(q, q_rope, cache)
+        _check_selection(f"selections[{index}]", selection, q, geometry)
         validate.on_device(f"the cache of selections[{index}]", cache._k, q.device, "q")
         validate.no_gradient(**cache._given)
     validate.memory("q", q)
@@ -171,6 +180,7 @@ def checked(q: Tensor, selections: Sequence[Keys], options: Options, is_traced: 
         q.new_empty(shape) if options.out is None else options.out,
         q.new_empty(shape[:2], dtype=torch.float32) if options.return_lse else None,
         q.new_empty(shape[:2], dtype=torch.float32) if options.return_max_logits else None,
+        q_rope,
     )
 
 

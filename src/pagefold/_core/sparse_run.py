@@ -12,6 +12,7 @@ from pagefold._contract.formats import FORMATS
 from pagefold._contract.marks import Size
 from pagefold._contract.schedule import Schedule
 from pagefold._core import validate
+from pagefold._core.attention import with_unit_strides
 from pagefold._core.memo import bound_once
 from pagefold._torch import operator
 from pagefold._torch.allocate import allocator
@@ -34,11 +35,18 @@ class Bound:
         self._extras, self._out_bytes = (call.lse is not None, call.max_logits is not None), reach(call.out)
         self._reaches = [(place, reach(each)) for place, each in enumerate(_read(call)) if isinstance(each, Tensor)]
 
-    def run(self, q: Tensor, sources: Sequence[Source], sink_logits: Tensor | None, out: Tensor | None) -> SparseCall:
-        q, sink_logits = validate.with_unit_stride(q), validate.as_float32("sink_logits", sink_logits)
+    def run(
+        self,
+        q: Tensor,
+        q_rope: Tensor | None,
+        sources: Sequence[Source],
+        sink_logits: Tensor | None,
+        out: Tensor | None,
+    ) -> SparseCall:
+        (q, q_rope), sink_logits = with_unit_strides(q, q_rope), validate.as_float32("sink_logits", sink_logits)
         lse, max_logits = [self._new_rows() if wanted else None for wanted in self._extras]
         call = SparseCall(
-            q, sources, self._scale, sink_logits, self._new_out() if out is None else out, lse, max_logits
+            q, sources, self._scale, sink_logits, self._new_out() if out is None else out, lse, max_logits, q_rope
         )
         if out is not None:
             begin, read = out.data_ptr(), _read(call)
@@ -51,11 +59,12 @@ class Bound:
 
 
 def _read(call: SparseCall) -> list[Any]:
-    return [call.q, call.sink_logits, *[each for pool, *keys, _ in call.sources for each in (*pool[:4], *keys)]]
+    selected = [each for pool, *keys, _ in call.sources for each in (*pool[:4], *keys)]
+    return [call.q, call.q_rope, call.sink_logits, *selected]
 
 
 def _check_out(call: SparseCall) -> None:
-    read = {"q": call.q, "sink_logits": call.sink_logits}
+    read = {"q": call.q, "q[1]": call.q_rope, "sink_logits": call.sink_logits}
     for index, (pool, keys, lens, _) in enumerate(call.sources):
         slots = keys if isinstance(keys, Tensor) else None
         parts = {"cache.k": pool.k, "cache.v": None if pool.latent else pool.v, "slots": slots, "lens": lens}
@@ -65,7 +74,8 @@ def _check_out(call: SparseCall) -> None:
 
 def _launchable(call: SparseCall) -> SparseCall:
     sink_logits = validate.as_float32("sink_logits", call.sink_logits)
-    _check_out(call := call._replace(q=validate.with_unit_stride(call.q), sink_logits=sink_logits))
+    q, q_rope = with_unit_strides(call.q, call.q_rope)
+    _check_out(call := call._replace(q=q, q_rope=q_rope, sink_logits=sink_logits))
     return call
 
 

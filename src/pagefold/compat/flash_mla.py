@@ -137,7 +137,7 @@ def flash_mla_sparse_fwd(
     options = sparse.Options(
         validate.real("sm_scale", sm_scale), sinks, out, True, return_max_logits=True, lenient=True
     )
-    *_, result, lse, max_logits = sparse.attend(q, [Selection(cache, indices, topk_length)], options)
+    *_, result, lse, max_logits, _ = sparse.attend(q, [Selection(cache, indices, topk_length)], options)
     assert lse is not None and max_logits is not None
     return result, max_logits, _empty_as_infinite(lse)
 

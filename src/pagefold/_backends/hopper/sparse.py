@@ -1,6 +1,7 @@
 """Launches sparse/attend.cu: sparse attention over one or two latent caches, plain or packed."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -124,16 +125,18 @@ def decline(_: SparseCall) -> str:
 
 
 def bind(like: SparseCall) -> Launch[SparseCall]:
-    q, sources, scale, _, out, _, _ = like
-    tokens, heads, key_dim = q.shape
+    q, sources, scale, _, out, _, _, q_rope = like
+    (tokens, heads, _), (key_dim, value_dim) = q.shape, sources[0].pool.widths()
     q_strides, out_strides = q.stride()[:2], out.stride()[:2]
+    has_rope, rope_offset = q.shape[2] < key_dim, value_dim * q.itemsize  # apart from `q`, or else where in it
+    rope_strides = q_rope.stride()[:2] if q_rope is not None and has_rope else q_strides
     bound = [each for index, source in enumerate(sources) if (each := _bind_source(source, index, q))]
-    if not tokens or not len(sources) == len(bound) <= 2 or any(stride % 8 for stride in q_strides + out_strides):
+    if not tokens or not len(sources) == len(bound) <= 2 or math.gcd(*q_strides, *rope_strides, *out_strides) % 8:
         return decline
     keys = sum(each.keys.shape[1] + _BLOCK_KEYS if isinstance(each.keys, Tensor) else MAX_LENGTH for each in sources)
     storages = tuple(storage for storage, _ in bound)
     chosen = Variant(heads, key_dim, q.dtype, storages, like.max_logits is not None, keys > RUN_KEYS)
-    geometry, device = chosen.geometry()._replace(value_dim=out.shape[2]), q.get_device()
+    geometry, device = chosen.geometry()._replace(value_dim=value_dim), q.get_device()
     groups, processors = variant.head_groups(geometry), hopper.processors(device)
     usual_scale = SMALLEST_RATE < scale < LARGEST_RATE
     if variant.declines_latent(geometry, _WIDTHS) or not usual_scale or tokens * groups * _MOST_SPLITS >= 2**32:
@@ -146,16 +149,17 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     floats = (partials * _PARTIAL_BYTES + chosen.runs * processors * variant.run_bytes(geometry)) // 4
 
     def launch(call: SparseCall) -> str | None:
-        q, sources, _, sink_logits, out, lse, max_logits = call
+        q, sources, _, sink_logits, out, lse, max_logits, q_rope = call
         q_address, out_address = q.data_ptr(), out.data_ptr()
-        if (q_address | out_address | sources[0].pool.k.data_ptr() | sources[-1].pool.k.data_ptr()) % 16:
+        rope_address = q_rope.data_ptr() if q_rope is not None and has_rope else q_address + rope_offset
+        if (q_address | rope_address | out_address | sources[0].pool.k.data_ptr() | sources[-1].pool.k.data_ptr()) % 16:
             return "a tensor does not start at a multiple of 16 bytes"
         # Not the stream's room, which another thread's kernel could overwrite between these two.
         held = empty((floats,), (1,), torch.float32, device) if floats else None
         stream, room = scratch.current_stream(device), 0 if held is None else held.data_ptr()
         fields = CALL.pack(
             b"".join([pack(source) for (_, pack), source in zip(bound, sources, strict=True)]),
-            *(q_address, *q_strides, out_address, *out_strides),
+            *(q_address, *q_strides, out_address, *out_strides, rope_address, *rope_strides),
             *[0 if each is None else each.data_ptr() for each in (lse, max_logits, sink_logits)],
             *(room, room + partials * _PARTIAL_BYTES, word, tokens, whole, splits, whole + partials, scale),
         )

@@ -37,6 +37,7 @@ _SOURCE: Fields = {
 _SOURCES: Fields = {"sources[0] sources[1]": _SOURCE}
 _CALL: Fields = {
     "q q_token_stride q_head_stride out out_token_stride out_head_stride": "q",
+    "q_rope q_rope_token_stride q_rope_head_stride": "q",
     "lse max_logits sink_logits partials runs fault_word": "q",
     "tokens whole splits jobs": "I",
     "scale": "f",

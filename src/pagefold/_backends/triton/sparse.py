@@ -63,7 +63,7 @@ def _constants(dense: Constants, tile: tuning.Tiling, heads: int) -> Constants:
 
 
 def bind(like: SparseCall) -> Launch[SparseCall]:
-    q, sources, scale, _, out, _, _ = like
+    q, sources, scale, _, out, _, _, _ = like
     tokens, heads, _ = q.shape
     if not tokens:
         return lambda *_: None
@@ -94,7 +94,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     scoring = Scoring(scale)
 
     def launch(call: SparseCall) -> None:
-        q, sources, _, sink_logits, out, lse, max_logits = call
+        q, sources, _, sink_logits, out, lse, max_logits, _ = call
         partials = q.new_empty((tokens, heads, all_splits, width + 4), dtype=torch.float32) if all_splits > 1 else None
         taken, waiting = None, None
         if seats:

@@ -88,8 +88,8 @@ class SparseKind(NamedTuple):
 
 def report_handover(call: AttentionCall | SparseCall, reason: str) -> None:
     """Hopper declines some calls only as it launches them: by their scale, strides or addresses, and sparse ones."""
-    tokens, heads, key_dim = call.q.shape
-    key_dim = call.pool.widths()[0] if isinstance(call, AttentionCall) else key_dim
+    tokens, heads, _ = call.q.shape
+    key_dim = (call if isinstance(call, AttentionCall) else call.sources[0]).pool.widths()[0]
     work = "sparse attention" if isinstance(call, SparseCall) else "attention"
     if tokens and (news := (work, heads, key_dim, call.out.shape[2], reason)) not in _reported:
         _reported.add(news)

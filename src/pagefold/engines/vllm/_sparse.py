@@ -165,7 +165,6 @@ class PagefoldSparseImpl(PagefoldMLAImpl):
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
-        q = torch.cat(q, 2) if isinstance(q, tuple) else q
         # A layer without an indexer reuses an earlier one's picks. A drafter's indexer is handed the target's buffer.
         picks = self._picks if layer.indexer is None else layer.indexer.topk_indices_buffer
         keys = attn_metadata.select(self._cache(layer.kv_cache, layer._k_scale), picks)

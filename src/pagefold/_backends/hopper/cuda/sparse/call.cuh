@@ -48,6 +48,8 @@ struct Call {
   i64 q_token_stride, q_head_stride;  // in elements
   short* out;
   i64 out_token_stride, out_head_stride;
+  const short* q_rope;  // the columns past the values'
+  i64 q_rope_token_stride, q_rope_head_stride;
   float *lse, *max_logits;
   const float* sink_logits;
   Partial* partials;  // one for each job that is a split
@@ -70,6 +72,9 @@ struct Head {
 
   DEVICE const short* q(const Call& call) const {
     return call.q + token * call.q_token_stride + head * call.q_head_stride;
+  }
+  DEVICE const short* q_rope(const Call& call) const {
+    return call.q_rope + token * call.q_rope_token_stride + head * call.q_rope_head_stride;
   }
   DEVICE short* out(const Call& call) const {
     return call.out + token * call.out_token_stride + head * call.out_head_stride;

@@ -53,14 +53,15 @@ DEVICE void copy_tails(const Target& to, Rows rows, int offset) {
   }
 }
 
-DEVICE void copy_plain(const Target& to, Rows rows) {
+// The rows' ropes lie `rope_offset` bytes past `ropes`.
+DEVICE void copy_plain(const Target& to, Rows rows, Rows ropes, int rope_offset) {
   const u32 lane = own_lane(), first = to.panel(lane / 8) + lane % 8 * 16;
   UNROLL for (int row = 0; row < kWarpRows; ++row) {
     const char* source = rows.address_of(row) + 16 * lane;
     UNROLL for (int half = 0; half < 2; ++half)
       copy_16_or_zero(in_row(first, row) + half * sizeof(Half), source + half * kHalfDim * 2, rows.is_real(row));
   }
-  if constexpr (kRopeDim > 0) copy_tails<8, false>(to, rows, kValueDim * 2);
+  if constexpr (kRopeDim > 0) copy_tails<8, false>(to, ropes, rope_offset);
 }
 
 // Eight e2m1 codes as e4m3.

@@ -10,9 +10,10 @@ template <bool kFirst>
 DEVICE void prefetch_job(const Call& call, u32 job) {
   const u32 thread = opaque(threadIdx.x) - kGroupThreads;
   const Head head(tile_of(call, job), thread / 4);
-  if (head.live)
-    UNROLL for (int line = 0; line < kKeyDim / 64; line += 4)
-      if (line + thread % 4 < kKeyDim / 64) prefetch(head.q(call) + 64 * (line + thread % 4));
+  if (head.live) {
+    UNROLL for (int line = 0; line < kValueDim / 64; line += 4) prefetch(head.q(call) + 64 * (line + thread % 4));
+    if (kRopeDim > 0 && thread % 4 == 0) prefetch(head.q_rope(call));
+  }
   UNROLL for (int i = 0; i < kSources; ++i)
     with_selection(call, i, [&]<class Keys>(Keys keys) {
       if (const void* count = keys.place_of_count(head.token)) kFirst ? prefetch(count) : prefetch_to_l1(count);
@@ -103,7 +104,7 @@ class Producer {
   DEVICE void load_border(int stage) const {
     if (next_ == kNothing) return arrive_for_warp(full(stage)), admit_next_kernel();
     const Head head(tile_, own_row());
-    copy_plain({shared_, stage}, {head.q(call_), head.live});
+    copy_plain({shared_, stage}, {head.q(call_), head.live}, {head.q_rope(call_), head.live}, 0);
     announce_copies(stage);
     if (job_ + gridDim.x < call_.jobs) prefetch_job<false>(call_, job_ + gridDim.x);
   }
@@ -113,7 +114,7 @@ class Producer {
       const Rows rows(keys.address_of(slot_), slot_ != kNoSlot);
       shared_.notes[stage].present[producer_warp()] = rows.reals;
       if constexpr (Keys::kStorage.codes != Codes::none) Packed<Keys>::copy({shared_, stage}, rows, slot_);
-      else copy_plain({shared_, stage}, rows), announce_copies(stage);
+      else copy_plain({shared_, stage}, rows, rows, kValueDim * 2), announce_copies(stage);
     });
   }
 
