@@ -283,6 +283,8 @@ def compare(case, folder, logs, **options):
 def test_logprobs_are_as_close_as_stocks(name, folder, tmp_path):
     result = compare(CASES[name], folder, tmp_path)
     assert result["full graphs"]
+    if name in ("deepseek-v32", "glm5"):  # every key of the prefix's first chunk is picked, but not of its second
+        assert {"attention", "sparse_attention"} <= result["rounds"][0]["calls"].keys()
     if "speculative_config" not in CASES[name].options:  # a drafter's first pass may be outside them
         (_, steps, _), calls = MIXED[ALONE[-1]], result["rounds"][-1]["calls"]
         assert calls.get("plan", 0) + calls.get("sparse_attention", 0) < steps / 4, "decodes run outside the graphs"

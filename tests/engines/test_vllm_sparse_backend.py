@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.cases import assert_earned
 from support.gpu import no_synchronising
+from support.vllm_engine import count_calls
 from support.vllm_interface import BACKEND, alone, needs_interface
 from support.vllm_runner import DIMS, HEADS, SCALE, capture, rehearsed
 
@@ -110,6 +111,7 @@ class Runner:
 
 
 MIXED = [(1, 40), (4, 10), (0, 0)]  # and three rows of padding
+SHORT = [(1, K), (4, 6), (0, 0)]
 
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8", "fp8_ds_mla"])
@@ -117,6 +119,26 @@ def test_tokens_attend_to_their_picks(vllm, device, cache_dtype):
     runner = Runner(vllm, device, cache_dtype)
     runner.schedule(MIXED)
     runner.check(runner.forward(runner.q, runner.build()))
+
+
+@pytest.mark.parametrize(
+    ("cache_dtype", "requests", "dense"),
+    [
+        ("auto", SHORT, True),
+        ("fp8", SHORT, True),
+        ("fp8_ds_mla", SHORT, False),
+        ("auto", [(1, K + 1), *SHORT[1:]], False),
+        ("auto", [(1, 3), (1, 1), (1, 2)], False),  # a drafter may lengthen these
+    ],
+)
+def test_attention_is_dense_where_every_key_is_picked(vllm, device, monkeypatch, cache_dtype, requests, dense):
+    runner, calls = Runner(vllm, device, cache_dtype), count_calls(monkeypatch)
+    runner.schedule(requests)
+    steps = runner.build()
+    for _ in range(2):  # layers
+        runner.check(runner.forward(runner.q, steps))
+    assert (calls["plan"], calls["attention"], calls["sparse_attention"]) == ((1, 2, 0) if dense else (0, 0, 2))
+    assert not sys.modules["pagefold.engines.vllm._sparse"]._offered  # or a drafter's later step would take them
 
 
 def test_a_drafter_advances_the_lengths_in_place(vllm, device):
@@ -144,9 +166,10 @@ def test_a_graph_follows_later_steps(vllm, device, cache_dtype):
 
 
 @pytest.mark.gpu
-def test_a_step_does_not_wait_for_the_gpu(vllm):
+@pytest.mark.parametrize("requests", [MIXED, SHORT])
+def test_a_step_does_not_wait_for_the_gpu(vllm, requests):
     runner = Runner(vllm, "cuda")
-    runner.schedule(MIXED)
+    runner.schedule(requests)
     runner.forward(runner.q, runner.build())
     with no_synchronising():
         out = runner.forward(runner.q, runner.build())
@@ -158,7 +181,9 @@ def test_a_step_does_not_wait_for_the_gpu(vllm):
 )
 def test_a_rehearsal_names_the_kernel_and_holds_the_largest_steps_memory(vllm, backend, cache_dtype, name):
     runner = Runner(vllm, backend.device, cache_dtype)
-    (room,) = rehearsed(runner.layer, runner.q.device)
+    *plans, room = rehearsed(runner.layer, runner.q.device)
+    dense = [] if cache_dtype == "fp8_ds_mla" else [backend.backend] * 2
+    assert [plan.explain().partition(":")[0] for plan in plans] == dense
     assert room.numel() == 128 * (2 * HEADS * (512 + 576 + 512) + 4 * K)
     text, *values = sys.modules["pagefold.engines.vllm._kinds"]._logger.info.call_args.args
     kernel = "triton" if (backend.backend, cache_dtype) == ("hopper", "fp8") else backend.backend

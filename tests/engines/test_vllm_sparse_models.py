@@ -50,12 +50,18 @@ def test_deepseek_v32(save, tmp_path, calls):
     assert distance(model, prompt, tokens, logprobs).max() > 0.1  # the selection matters
 
 
-def test_glm5s_layers_share_an_indexer(save, tmp_path):
+def test_glm5s_layers_share_an_indexer(save, tmp_path, calls):
     layers = {"num_hidden_layers": 3, "first_k_dense_replace": 3, "index_topk_pattern": "FSF"}
     model = save(GLM, {"indexer_rope_interleave": True}, **SPARSE | layers)
     assert model.model.layers[1].self_attn.indexer is None
     with engine(tmp_path) as llm:
         check_serving(llm, cached_as_in_vllm(model))
+        calls.clear()
+        prompts = random_prompts(SPARSE["index_topk"])  # all its keys are picked, until the first new token
+        ((tokens, logprobs, _),) = generate(llm, prompts, prompt_logprobs=0)
+    assert_logprobs(cached_as_in_vllm(model), *prompts, tokens, logprobs)
+    assert (calls["attention"], calls["sparse_attention"]) == (3, 3 * (STEPS - 1))
+    assert calls["plan"] <= 2  # vLLM groups the layers with an indexer apart from the others
 
 
 def test_a_packed_cache_on_larger_pages(save, tmp_path):

@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 import pagefold as pf
 from pagefold._contract.formats import PLAIN
 from pagefold.compat.deepseek_v4 import compute_global_topk_indices_and_lens
-from pagefold.engines.vllm._kinds import SparseKind
+from pagefold.engines.vllm._kinds import Kind, SparseKind
 from pagefold.engines.vllm._mla import PagefoldMLAImpl
 from pagefold.engines.vllm._pages import PageSupport, leading
 from pagefold.engines.vllm._planner import Deferred, graph_tokens, within_table
@@ -55,6 +55,8 @@ class SparseStep:
     batch: Deferred[pf.Batch]
     owners: Deferred[tuple[Tensor, Tensor]]  # each token's request, and whether it has one
     slot_mapping: Tensor
+    longest: tuple[int, int] | None  # the most new tokens and keys of a request, unless longer ones may come
+    plans: dict[Kind, pf.Plan]
     num_prefills = 0
     prefill = decode = shardq = None
 
@@ -73,6 +75,17 @@ class SparseStep:
         table: Any = self.batch().page_table
         rows = picks[: self.num_actual_tokens]
         return pf.Selection(cache, *compute_global_topk_indices_and_lens(rows, requests, table, cache.k.shape[1], real))
+
+    def plan_if_all_picked(self, kind: Kind, cache: pf.Cache, k: int) -> pf.Plan | None:
+        """A causal plan, if no request can have more than `k` keys. It stands in for `select`."""
+        if self.longest is None or self.longest[1] > k:
+            return None
+        _offered.clear()
+        if kind not in self.plans:
+            q = torch.empty((self.num_actual_tokens, kind.heads, kind.dims[0]), dtype=kind.dtype, device="meta")
+            made = pf.plan(q, cache, self.batch(), max_query_len=self.longest[0], max_seq_len=self.longest[1])
+            self.plans[kind] = kind.report(made, self.longest[0])
+        return self.plans[kind]
 
     def _paging(self, cache: pf.Cache, picks: Tensor) -> tuple[int, ...]:
         table: Any = self.batch().page_table
@@ -103,11 +116,13 @@ class PagefoldSparseBuilder(AttentionMetadataBuilder):
             raise ValueError(f"this model's tokens see later ones, but pagefold's indexer is causal: {REMEDY}")
         offsets, lens, table = step.query_start_loc, step.seq_lens, step.block_table_tensor
         tokens, longest = step.num_actual_tokens, (step.max_query_len, step.max_seq_len)
+        # A drafter or a graph may find longer requests in the same buffers.
+        may_grow = longest[0] <= 1 or tokens <= self._graph_tokens
 
         def batch() -> pf.Batch:
             whole = within_table(pf.Batch(offsets, lens, table), page_size, self.vllm_config, tokens, *longest)
-            if longest[0] <= 1 or tokens <= self._graph_tokens:
-                return whole  # a drafter or a graph may find longer requests in the same buffers
+            if may_grow:
+                return whole
             # The indexer scores fewer tokens at once if the table is wide.
             return pf.Batch(offsets, whole.seq_lens, table[:, : max(-(-longest[1] // page_size), 1)])
 
@@ -117,7 +132,9 @@ class PagefoldSparseBuilder(AttentionMetadataBuilder):
             return requests, requests < len(lens)
 
         deferred = Deferred(batch, device), Deferred(owners, device)
-        return SparseStep(tokens, tokens, step.num_reqs, *deferred, step.slot_mapping)
+        return SparseStep(
+            tokens, tokens, step.num_reqs, *deferred, step.slot_mapping, None if may_grow else longest, {}
+        )
 
     def update_draft_decode_metadata(self, metadata: SparseStep) -> None:
         """The lengths have grown in place."""
@@ -132,6 +149,8 @@ class PagefoldSparseImpl(PagefoldMLAImpl):
         super().__init__(**arguments)
         self._picks = topk_indices_buffer.fill_(-1)  # a dummy run may read rows that no indexer has written
         self._cache_config = get_current_vllm_config().cache_config  # whose page size is not yet settled
+        # For steps in which every key is picked. Over a packed cache, Hopper has only the sparse kernel.
+        self._dense = None if self.kv_cache_dtype == _PACKED else self.absorbed_kind(1)
 
     def record_logical_topk_ready(self) -> None:
         """The indexer ran on this stream."""
@@ -139,7 +158,8 @@ class PagefoldSparseImpl(PagefoldMLAImpl):
     def kinds(self, layer: Any) -> tuple[Any, ...]:
         name = _FORMAT if self.kv_cache_dtype == _PACKED else PLAIN[self.fp8_dtype or self._dtype].name
         caches = ((name, self._cache_config.block_size),)
-        return (SparseKind(self.num_heads, (self.head_size, self.kv_lora_rank), self._dtype, caches),)
+        sparse = SparseKind(self.num_heads, (self.head_size, self.kv_lora_rank), self._dtype, caches)
+        return (sparse,) if self._dense is None else (self._dense, sparse)
 
     def unprofiled_elements(self, config: Any) -> int:
         """The largest step's queries, slots and results, or else what its indexer takes before them."""
@@ -167,8 +187,10 @@ class PagefoldSparseImpl(PagefoldMLAImpl):
     ) -> tuple[Tensor, None]:
         # A layer without an indexer reuses an earlier one's picks. A drafter's indexer is handed the target's buffer.
         picks = self._picks if layer.indexer is None else layer.indexer.topk_indices_buffer
-        keys = attn_metadata.select(self._cache(layer.kv_cache, layer._k_scale), picks)
-        return pf.sparse_attention(q, keys, scale=self.scale), None
+        cache = self._cache(layer.kv_cache, layer._k_scale)
+        if self._dense and (plan := attn_metadata.plan_if_all_picked(self._dense, cache, picks.shape[1])):
+            return pf.attention(q, cache, plan, scale=self.scale), None
+        return pf.sparse_attention(q, attn_metadata.select(cache, picks), scale=self.scale), None
 
     def _cache(self, pages: Tensor, scale: Tensor) -> pf.Cache:
         if self.kv_cache_dtype != _PACKED:
