@@ -74,13 +74,14 @@ def test_drafts_are_verified(save, tmp_path):
     check_drafts(tmp_path, cached_as_in_vllm(save(V32, **SPARSE)))
 
 
-def test_a_dummy_run_with_more_tokens_than_the_model_takes(save, tmp_path, calls):
+@pytest.mark.parametrize(("k", "call"), [(8, "sparse_attention"), (256, "attention")])
+def test_a_dummy_run_with_more_tokens_than_the_model_takes(save, tmp_path, calls, k, call):
     """Such as precedes the capture of a CUDA graph."""
-    save(V32, **SPARSE)
+    save(V32, **SPARSE | {"index_topk": k})
     with engine(tmp_path, max_model_len=64) as llm:
         calls.clear()
         llm.collective_rpc(lambda worker: worker.model_runner._dummy_run(CHUNK, force_attention=True))
-    assert calls["sparse_attention"] == 2
+    assert calls[call] == 2
 
 
 def test_two_spawned_workers_share_the_heads(save, tmp_path, monkeypatch):

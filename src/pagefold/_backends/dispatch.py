@@ -82,7 +82,8 @@ def _launch_of(backend: str, operation: str, like: Call) -> Launch[Any]:
     module = module_of(backend, operation)
     if not isinstance(like, (AttentionCall, SparseCall)) or like.q_rope is None:
         return module.bind(like)
-    in_place, whole = module.bind(like) if backend == "hopper" else None, None
+    in_place = module.bind(like) if backend == "hopper" else None
+    whole: Any = None
     shape, decline = (*like.q.shape[:2], like.q.shape[2] + like.q_rope.shape[2]), getattr(module, "decline", None)
 
     def launch(call: Any) -> str | None:
