@@ -50,12 +50,18 @@ def test_deepseek_v32(save, tmp_path, calls):
     assert distance(model, prompt, tokens, logprobs).max() > 0.1  # the selection matters
 
 
-def test_glm5s_layers_share_an_indexer(save, tmp_path):
+def test_glm5s_layers_share_an_indexer(save, tmp_path, calls):
     layers = {"num_hidden_layers": 3, "first_k_dense_replace": 3, "index_topk_pattern": "FSF"}
     model = save(GLM, {"indexer_rope_interleave": True}, **SPARSE | layers)
     assert model.model.layers[1].self_attn.indexer is None
     with engine(tmp_path) as llm:
         check_serving(llm, cached_as_in_vllm(model))
+        calls.clear()
+        prompts = random_prompts(SPARSE["index_topk"])  # all its keys are picked, until the first new token
+        ((tokens, logprobs, _),) = generate(llm, prompts, prompt_logprobs=0)
+    assert_logprobs(cached_as_in_vllm(model), *prompts, tokens, logprobs)
+    assert (calls["attention"], calls["sparse_attention"]) == (3, 3 * (STEPS - 1))
+    assert calls["plan"] <= 2  # vLLM groups the layers with an indexer apart from the others
 
 
 def test_a_packed_cache_on_larger_pages(save, tmp_path):
@@ -68,13 +74,14 @@ def test_drafts_are_verified(save, tmp_path):
     check_drafts(tmp_path, cached_as_in_vllm(save(V32, **SPARSE)))
 
 
-def test_a_dummy_run_with_more_tokens_than_the_model_takes(save, tmp_path, calls):
+@pytest.mark.parametrize(("k", "call"), [(8, "sparse_attention"), (256, "attention")])
+def test_a_dummy_run_with_more_tokens_than_the_model_takes(save, tmp_path, calls, k, call):
     """Such as precedes the capture of a CUDA graph."""
-    save(V32, **SPARSE)
+    save(V32, **SPARSE | {"index_topk": k})
     with engine(tmp_path, max_model_len=64) as llm:
         calls.clear()
         llm.collective_rpc(lambda worker: worker.model_runner._dummy_run(CHUNK, force_attention=True))
-    assert calls["sparse_attention"] == 2
+    assert calls[call] == 2
 
 
 def test_two_spawned_workers_share_the_heads(save, tmp_path, monkeypatch):
