@@ -23,7 +23,6 @@ BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, tor
 LLAMA = Geometry(32, 8, 128, 128, BF16, PLAIN[BF16], 16)
 HOT = {
     "128": LLAMA,
-    "128-fp16": LLAMA._replace(q_dtype=FP16, format=PLAIN[FP16]),
     "128-fp8": LLAMA._replace(format=PLAIN[E4M3]),
     "128-pages-of-1": LLAMA._replace(page_size=1),
     "64": Geometry(64, 8, 64, 64, BF16, PLAIN[BF16], 16),
@@ -31,7 +30,7 @@ HOT = {
     "256": Geometry(16, 8, 256, 256, BF16, PLAIN[BF16], 16),
     "256-fp8": Geometry(16, 2, 256, 256, BF16, PLAIN[E4M3], 16),
     "64-fp8": Geometry(64, 8, 64, 64, BF16, PLAIN[E4M3], 16),
-    "96": Geometry(32, 32, 96, 96, BF16, PLAIN[BF16], 16),
+    "96-fp16": Geometry(32, 32, 96, 96, FP16, PLAIN[FP16], 16),
     "512": Geometry(32, 4, 512, 512, BF16, PLAIN[BF16], 16),
 }
 MODELS = {
@@ -106,6 +105,12 @@ def test_hot_variants_compile_cleanly_without_spills(source, name, tmp_path):
 @pytest.mark.parametrize("source", ["plan/plan.cu", "dense/attend.cu"])
 def test_the_invariant_variant_compiles_cleanly_without_spills(source):
     _, report = compiler.build(source, variant.Variant(LLAMA, 132, invariant=True).header(), invariant=True)
+    assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
+
+
+@needs_nvrtc
+def test_fp8_arithmetic_compiles_cleanly_without_spills():
+    _, report = compiler.build("dense/attend.cu", variant.Variant(HOT["128-fp8"], 132, fp8_scores=True).header())
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
 
 
@@ -246,6 +251,15 @@ class TestOnHopper:
         for _ in range(10):
             assert_same_bits(case.run(plan), result)
 
+    def test_the_halves_of_wide_heads_never_mix_up_their_scores(self):
+        """A race between them shows once in some thousands of blocks."""
+        case = make_case([(2000, 2000)], "cuda", **MODELS["512"])
+        plan = hopper_plan(case)
+        result = case.run(plan)
+        case.check(result)
+        for _ in range(50):
+            assert_same_bits(case.run(plan), result)
+
     def test_a_ragged_step_of_several_chunks_of_tokens_and_requests(self):
         requests = [((0, 1, 2, 37, 1, 0, 150)[index % 7], 150 + index % 13) for index in range(30)]
         requests += [(index % 3, 2 + index % 5) for index in range(1200)]
@@ -316,6 +330,21 @@ class TestOnHopper:
         case.q[::3] /= 1024
         case.q[::2, :, 256:] /= 64
         case.check(case.run(hopper_plan(case)))
+
+    @pytest.mark.parametrize("model", ["e4m3", "e5m2-ragged", "192-e4m3-pages-of-1", "512-e4m3-softcap"])
+    def test_fp8_arithmetic_costs_the_rounding_of_q_and_little_else(self, model):
+        case = make_case([(1, 300), (150, 700), (40, 40)], "cuda", **MODELS[model])
+        case.q[1::2] /= 1024
+        plan = case.plan(fp8_arithmetic=True)
+        assert plan.explain().partition("\n")[0].endswith("with q in FP8")
+
+        def worst_error():
+            exact, _ = case.exact()
+            return ((case.run(plan)[0] - exact).norm(dim=-1) / exact.norm(dim=-1)).max()
+
+        assert 2**-6 < worst_error() < 2**-2  # e4m3 rounds by up to 2**-4
+        case.q.copy_((32 * torch.randn_like(case.q)).clamp(-128, 128).to(E4M3).float() / 32)
+        assert worst_error() < 2**-7
 
     def test_one_plan_serves_layers_that_it_declines(self):
         case = make_case([(1, 500), (90, 200)], "cuda")

@@ -153,3 +153,13 @@ def test_a_plan_crosses_the_border_of_inference_mode(backend):
         plan = case.plan()
         inside = case.run(plan)
     assert_same_bits(case.run(case.plan(reuse=plan)), inside)
+
+
+def test_fp8_arithmetic_changes_nothing_without_an_fp8_cache_and_is_never_inherited(target):
+    case = make_case([(20, 50)], target.device)
+    plan = case.plan(fp8_arithmetic=True)
+    assert_same_bits(case.run(plan), case.run())
+    with pytest.raises(ValueError, match=r"^fp8_arithmetic=False but reuse was made with True"):
+        case.plan(reuse=plan)
+    with pytest.raises(TypeError, match=r"^fp8_arithmetic"):
+        case.plan(fp8_arithmetic=1)

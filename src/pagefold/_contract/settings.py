@@ -9,7 +9,14 @@ import warnings
 # For tests, read when planning: 1 splits no keys, and n cuts them into about n pieces however few they are.
 forced_splits: int | None = None
 
-VARIABLES = ("PAGEFOLD_BACKEND", "PAGEFOLD_CACHE_DIR", "PAGEFOLD_CHECK", "PAGEFOLD_CPU_ISA", "PAGEFOLD_VLLM")
+VARIABLES = (
+    "PAGEFOLD_BACKEND",
+    "PAGEFOLD_CACHE_DIR",
+    "PAGEFOLD_CHECK",
+    "PAGEFOLD_CPU_ISA",
+    "PAGEFOLD_VLLM",
+    "PAGEFOLD_VLLM_FP8_ARITHMETIC",
+)
 
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 

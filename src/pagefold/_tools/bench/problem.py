@@ -70,7 +70,9 @@ class Problem:
 
     def plan(self, **options: Any) -> pf.Plan:
         q, cache = self.layers[0]
-        return pf.plan(q, cache, self.batch, self.mask, **self._hints, **options)
+        return pf.plan(
+            q, cache, self.batch, self.mask, **self._hints, fp8_arithmetic=self.workload.fp8_arithmetic, **options
+        )
 
     def attend(self, plan: pf.Plan) -> Callable[[int], Tensor]:
         """pagefold's call for a layer."""

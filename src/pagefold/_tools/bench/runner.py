@@ -43,8 +43,9 @@ def measure(problem: Problem, expected: check.Expected, peers: Sequence[Peer], p
     workload, dtype, device = problem.workload, problem.dtype, problem.device
     plan = problem.plan()
     ours = Call(problem.attend(plan))
-    contest = Contest(problem.work, ours, expected.error, check.TOLERANCE[dtype], problem, len(problem.layers))
-    peer_tolerance = check.FP8_PEER_TOLERANCE if workload.kv_dtype else contest.tolerance
+    peer_tolerance = check.FP8_PEER_TOLERANCE if workload.kv_dtype else check.TOLERANCE[dtype]
+    tolerance = peer_tolerance if workload.fp8_arithmetic else check.TOLERANCE[dtype]
+    contest = Contest(problem.work, ours, expected.error, tolerance, problem, len(problem.layers))
     result = _hold(contest, workload, dtype, device, peers, peer_tolerance, progress)
     result.kernel = plan.explain().partition("\n")[0]
     if result.ours.samples:

@@ -51,6 +51,7 @@ class Workload:
     head_major: bool = False  # memory runs [page, head, slot, dim] and not [page, slot, head, dim]
     latent: bool = False  # one KV head, whose value is the start of its key
     alibi: bool = False  # with slopes from 2 ** (-8 / heads) down to 2 ** -8
+    fp8_arithmetic: bool = False
     warm: bool = False  # timed with its data in a CPU's caches, so that the cost of the call itself shows
 
     @property

@@ -18,7 +18,7 @@ BUILT_IN = Path(__file__).with_name("suite.toml")
 
 _SECTIONS = ("cpu", "gpu")
 _COMMON_KEYS = ("kind", "heads", "requests", "page_size", "window", "kv_dtype")
-_KEYS = (*_COMMON_KEYS, "spans", "shared_prefix", "layout", "alibi", "warm")
+_KEYS = (*_COMMON_KEYS, "spans", "shared_prefix", "layout", "alibi", "fp8_arithmetic", "warm")
 _SPARSE_KEYS = (*_COMMON_KEYS, "top_k", "ratio")
 _KINDS = ("paged", "ragged", "latent", "sparse")
 _LAYOUTS = ("token-major", "head-major")
@@ -133,6 +133,7 @@ def _row(section: str, name: str, table: Any) -> Row:
         head_major=fields.word("layout", _LAYOUTS) == "head-major",
         latent=kind == "latent",
         alibi=fields.flag("alibi"),
+        fp8_arithmetic=fields.flag("fp8_arithmetic"),
         warm=fields.flag("warm"),
     )
 

@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from vllm import envs
 from vllm.logger import init_logger
 
 import pagefold as pf
@@ -45,7 +44,7 @@ class Kind(NamedTuple):
     def planner(self, builder: Any) -> Planner:
         cache = self.cache(builder.kv_cache_spec.block_size)
         has_spans = self.sees_images and graphs_have_spans(builder.vllm_config)
-        return Planner(builder, self.heads, self.dtype, cache, envs.VLLM_BATCH_INVARIANT, has_spans)
+        return Planner(builder, self.heads, self.dtype, cache, has_spans)
 
     def report(self, plan: pf.Plan, max_query_len: int) -> pf.Plan:
         """Logs each kernel once. Every step passes here, so one that a CUDA graph has fixed is logged too."""

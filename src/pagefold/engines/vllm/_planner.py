@@ -11,9 +11,11 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import torch
+from vllm import envs
 
 import pagefold as pf
 from pagefold._backends import faults, scratch
+from pagefold._contract import settings
 
 _Made = TypeVar("_Made")
 
@@ -34,6 +36,11 @@ class Deferred(Generic[_Made]):
 
     def forget(self) -> None:
         self._made = None
+
+
+def plan_options() -> dict[str, Any]:
+    """What the user asks of every plan."""
+    return {"invariant": envs.VLLM_BATCH_INVARIANT, "fp8_arithmetic": settings.enabled("PAGEFOLD_VLLM_FP8_ARITHMETIC")}
 
 
 def graph_tokens(builder: Any) -> int:
@@ -75,10 +82,8 @@ class Planner:
     refills the one plan that all graphs have captured.
     """
 
-    def __init__(
-        self, builder: Any, heads: int, dtype: torch.dtype, cache: pf.Cache, invariant: bool, has_spans: bool
-    ) -> None:
-        self._config, self._plan = builder.vllm_config, functools.partial(pf.plan, invariant=invariant)
+    def __init__(self, builder: Any, heads: int, dtype: torch.dtype, cache: pf.Cache, has_spans: bool) -> None:
+        self._config, self._plan = builder.vllm_config, functools.partial(pf.plan, **plan_options())
         self._cache, self._token = cache, torch.empty((1, heads, cache.k.shape[-1]), dtype=dtype, device="meta")
         self._graph_tokens = graph_tokens(builder) if has_spans else 0
         self._captured: pf.Plan | None = None

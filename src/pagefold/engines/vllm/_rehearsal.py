@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from vllm import envs
 
 from pagefold._backends import dispatch
 from pagefold._core import sparse
@@ -18,6 +17,7 @@ from pagefold._core.batch import Batch
 from pagefold._core.plan import Plan, plan
 from pagefold._core.selection import Selection
 from pagefold.engines.vllm._kinds import Kind, SparseKind
+from pagefold.engines.vllm._planner import plan_options
 
 _PLANS_OF_A_GROUP = 2  # this step's and the last one's, or with image spans the one of the graphs
 _held: list[object] = []
@@ -70,7 +70,7 @@ def _attend(config: Any, kind: Kind, impl: Any) -> Plan:
     names = {"sink_logits": "sinks", "alibi_slopes": "slopes"}
     weights: Any = {ours: zeros(kind.heads).float() for ours in names if getattr(impl, names[ours], None) is not None}
     for tokens, longest in ((requests, 1), (most, most)):
-        hints: Any = {"max_query_len": longest, "max_seq_len": length, "invariant": envs.VLLM_BATCH_INVARIANT}
+        hints: Any = {"max_query_len": longest, "max_seq_len": length} | plan_options()
         step = plan(q.expand(tokens, -1, -1), cache, idle, **hints)
         attention(q, cache, step, scale=impl.scale, softcap=impl.softcap, **weights)
         kind.report(step, longest)  # only now does the plan know of a handover
