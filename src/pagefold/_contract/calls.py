@@ -113,6 +113,7 @@ class EntryScores(NamedTuple):
     unscored: int = 0  # a token that sees at most this many entries may be skipped
     within: Tensor | None = None
     block_size: int = 1
+    fp8_arithmetic: bool = False  # permits FP8 tensor cores, whose sums are less exact
 
 
 class Compression(NamedTuple):

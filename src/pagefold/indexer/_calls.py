@@ -38,13 +38,14 @@ def top_k(
     block_size: int | None = None,
     keep_blocks: int | None = None,
     within: Tensor | None = None,
+    fp8_arithmetic: bool = False,
 ) -> Picks:
     """The `k` entries with the best `scores` for each token, in rising order, or all that it sees if they are fewer.
 
     Of equal scores the earlier entry wins, and NaN beats every number. Working memory does not grow with the tokens.
 
     Args:
-        q, weights, cache, batch, ratio: As for `scores`.
+        q, weights, cache, batch, ratio, fp8_arithmetic: As for `scores`.
         k: Columns of the result.
         block_size: Entries in a block, for either of the next two.
         keep_blocks: Also return this many `blocks`: the token's newest, and those with the best single scores.
@@ -70,12 +71,15 @@ def top_k(
     picks = Picks(_indices(table, tokens, k), _indices(table, tokens), _indices(table, tokens, k), blocks)
     step = (q, weights, batch.query_offsets, batch.seq_lens, table)
     is_traced = traced(cache._k, *step, q if within is None else within)
-    call = _run.TopKCall(_run.Queries(cache._pool_for(is_traced), *step, ratio), block_size, within, *picks)
+    queries = _run.Queries(cache._pool_for(is_traced), *step, ratio, bool(fp8_arithmetic))
+    call = _run.TopKCall(queries, block_size, within, *picks)
     (_run.top_k_operator if is_traced else _run.top_k)(call)
     return picks
 
 
-def scores(q: Tensor, weights: Tensor, cache: Cache, batch: Batch, *, width: int, ratio: int = 1) -> Tensor:
+def scores(
+    q: Tensor, weights: Tensor, cache: Cache, batch: Batch, *, width: int, ratio: int = 1, fp8_arithmetic: bool = False
+) -> Tensor:
     """float32 `[tokens, width]`: the sum over heads of `weight * max(q . key, 0)`, or -inf for an unseen entry.
 
     The token at position `p` sees the first `(p + 1) // ratio` entries of its request. Padding sees none.
@@ -87,12 +91,14 @@ def scores(q: Tensor, weights: Tensor, cache: Cache, batch: Batch, *, width: int
         batch: The requests. Lengths count tokens, and the table holds the pages of `cache`.
         width: Columns of the result: at least as many as any request has entries.
         ratio: Tokens for each entry.
+        fp8_arithmetic: Lets Hopper multiply an e4m3 `q` and e4m3 keys on its FP8 tensor cores, which are faster but
+            sum `q . key` with about 14 bits. Other devices and dtypes ignore it.
     """
     table, ratio = _check("scores", q, weights, cache, batch, ratio)
     out = q.new_full((q.shape[0], validate.integer("width", width, 0, MAX_LENGTH)), -torch.inf, dtype=torch.float32)
     step = (q, weights, batch.query_offsets, batch.seq_lens, table)
     is_traced = traced(cache._k, *step)
-    call = _run.ScoresCall(_run.Queries(cache._pool_for(is_traced), *step, ratio), out)
+    call = _run.ScoresCall(_run.Queries(cache._pool_for(is_traced), *step, ratio, bool(fp8_arithmetic)), out)
     (_run.scores_operator if is_traced else _run.scores)(call)
     return out
 

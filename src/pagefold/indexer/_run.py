@@ -29,6 +29,7 @@ class Queries(NamedTuple):
     seq_lens: Tensor
     table: Tensor
     ratio: Size
+    fp8_arithmetic: bool
 
 
 class TopKCall(NamedTuple):
@@ -107,7 +108,8 @@ class _Step:
 
 
 def top_k(call: TopKCall) -> None:
-    (pool, q, weights, query_offsets, seq_lens, table, ratio), block_size, within, slots, lens, entries, blocks = call
+    queries, block_size, within, slots, lens, entries, blocks = call
+    pool, q, weights, query_offsets, seq_lens, table, ratio, fp8 = queries
     q = validate.with_unit_stride(q)
     _check_blocks(within)
     (tokens, unscored), (pages, page_size), device = slots.shape, pool.k.shape[:2], q.device
@@ -131,7 +133,9 @@ def top_k(call: TopKCall) -> None:
             if count < tokens:
                 own = [None if each is None else each[first : first + count] for each in own]
             target = scored if (count, columns) == (rows, width) else scored[:count, :columns]
-            scoring = EntryScores(own[0], own[1], pool, table, own[2], own[3], target, unscored, own[4], block_size)
+            scoring = EntryScores(
+                own[0], own[1], pool, table, own[2], own[3], target, unscored, own[4], block_size, fp8
+            )
             dispatch.follow_up(scoring, device)
         for each in calls:
             step.pick(
@@ -140,12 +144,13 @@ def top_k(call: TopKCall) -> None:
 
 
 def scores(call: ScoresCall) -> None:
-    (pool, q, weights, query_offsets, seq_lens, table, ratio), out = call
+    (pool, q, weights, query_offsets, seq_lens, table, ratio, fp8), out = call
     q = validate.with_unit_stride(q)
     (tokens, width), (pages, page_size) = out.shape, pool.k.shape[:2]
     step = _Step(query_offsets, seq_lens, table, tokens, pages, page_size, ratio, width, pool, out)
     if out.numel():
-        dispatch.follow_up(EntryScores(q, weights, pool, table, step.requests, step.counts, out), q.device)
+        scoring = EntryScores(q, weights, pool, table, step.requests, step.counts, out, fp8_arithmetic=fp8)
+        dispatch.follow_up(scoring, q.device)
 
 
 top_k_operator, scores_operator = operator.define("index_top_k", top_k), operator.define("index_scores", scores)

@@ -28,11 +28,14 @@ class _Constants(packed.Storage):
     q_fp8: tl.constexpr
     key_fp8: tl.constexpr
     fp4: tl.constexpr
+    fp8_products: tl.constexpr
     q_unit: tl.constexpr
     key_unit: tl.constexpr
 
 
-def _tiling(gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool) -> tuple[tuning.Tiling, int]:
+def _tiling(
+    gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool, fp8: bool
+) -> tuple[tuning.Tiling, int]:
     """The tile of one product, and how many products a block of keys enters. Measured on an H100.
 
     While one program weighs its products, another's keep the tensor cores busy.
@@ -41,14 +44,20 @@ def _tiling(gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool)
         return tuning.Tiling(head_lanes, 16, 8, 2, 2), 1
     if not sharing:
         return tuning.Tiling(head_lanes, 64, 4, 3, 4 if head_lanes <= 64 and gpu.arch == 90 else 2), 1
+    if fp8:
+        return tuning.Tiling(128, 64, 4, 3, 3), 2
     return tuning.Tiling(128, 64, 4, 3, 2), 2 if gpu.arch == 90 else 1
 
 
 def run(call: EntryScores) -> None:
     q, pool, table, within, scores = call.q, call.pool, call.page_table, call.within, call.scores
     (tokens, heads, dim), gpu = q.shape, tuning.gpu_of(q.device)
-    # Tokens share their keys only if they are of one request.
-    tiling, products = _tiling(gpu, q.dtype, padded(heads), sharing=within is None and tokens >= 2 * table.shape[0])
+    keys, format = packed.sides(pool)[0], pool.format.packing
+    q_fp8 = formats.mantissa_bits(q.dtype)
+    key_fp8 = 3 if format and format.codes == "e4m3" else formats.mantissa_bits(pool.k.dtype)
+    fp8_products = call.fp8_arithmetic and gpu.arch == 90 and q_fp8 == key_fp8 == 3 and padded(dim) >= 32
+    sharing = within is None and tokens >= 2 * table.shape[0]  # tokens share their keys only if they are of one request
+    tiling, products = _tiling(gpu, q.dtype, padded(heads), sharing, fp8_products)
     if gpu.before_ampere and 4 * (tiling.rows + tiling.keys) * padded(dim) > gpu.shared_bytes:
         raise ValueError(
             f"q has shape {list(q.shape)}, which needs more than this GPU's {gpu.shared_bytes // 1024} KiB of shared "
@@ -59,7 +68,6 @@ def run(call: EntryScores) -> None:
     splits = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
     splits = min(splits, -(-scores.shape[1] // _FEWEST_KEYS))
 
-    keys, format = packed.sides(pool)[0], pool.format.packing
     q_unit, (q_strides,) = outer_strides(q)
     key_unit, ((page_stride, slot_stride, _),) = outer_strides(keys)
     fixed = packed.constants(
@@ -73,9 +81,10 @@ def run(call: EntryScores) -> None:
         dim_lanes=padded(dim),
         keys=tiling.keys,
         block_size=call.block_size,
-        q_fp8=formats.mantissa_bits(q.dtype),
-        key_fp8=3 if format and format.codes == "e4m3" else formats.mantissa_bits(pool.k.dtype),
+        q_fp8=q_fp8,
+        key_fp8=key_fp8,
         fp4=format is not None and format.codes == "e2m1",
+        fp8_products=fp8_products,
         q_unit=q_unit,
         key_unit=key_unit,
     )
@@ -128,13 +137,15 @@ def _score_entries(
     for product in tl.static_range(PRODUCTS):
         first = first_token + product * TOKENS
         query, weight = _load_queries(inputs, first, end, TOKENS, S)
-        if S.q_fp8:
+        if S.fp8_products:
+            query = query.to(tl.float8e4nv, bitcast=True)
+        elif S.q_fp8:
             query = formats.decode_fp8(query, S.q_fp8, S.native_fp8)
             query = formats.to_operand(query, tl.bfloat16 if S.fp4 else tl.float16)
         elif S.key_fp8 and query.dtype == tl.bfloat16:
             query, weight = _in_float16(query, weight)
             unfit |= weight != weight
-        queries += ((_as_operand(query, S.fp4 or S.key_fp8), weight),)
+        queries += ((_as_operand(query, (S.fp4 or S.key_fp8) and not S.fp8_products), weight),)
 
     listed = None if within is None else within + first_token * within_row_stride
     if S.key_fp8 and q[0].dtype.element_ty == tl.bfloat16:  # noqa: SIM102 (this test is made when compiling)
@@ -212,7 +223,9 @@ def _sweep(
                 key = _dealt(packed.load(row, slot, exists, 0, S.dim, queries[0][0].dtype, S))
             else:
                 key = tl.load(row[:, None] + element, exists[:, None] & (element < S.dim), 0)
-                if S.key_fp8:
+                if S.fp8_products:
+                    key = key.to(tl.float8e4nv, bitcast=True)
+                elif S.key_fp8:
                     key = formats.decode_fp8(_dealt(key), S.key_fp8, S.native_fp8)
             key = key.to(queries[0][0].dtype)
             # A key's one scale is positive, so it can wait for the sums, and the products take the codes unrounded.

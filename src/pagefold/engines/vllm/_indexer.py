@@ -63,7 +63,10 @@ class Picker:
             blocks, levels["block_size"], writes = self._candidates
             levels |= {"keep_blocks": blocks.shape[1]} if writes else {"within": blocks[:tokens]}
         queries = leading(q, tokens), leading(weights, tokens)
-        picks = pf.indexer.top_k(*queries, cache, step.batch(), self._k, ratio=self._ratio, **levels)
+        # vLLM's own kernel multiplies in FP8 too.
+        picks = pf.indexer.top_k(
+            *queries, cache, step.batch(), self._k, ratio=self._ratio, fp8_arithmetic=True, **levels
+        )
         out[:tokens] = picks.entries
         step.offer(cache, out, picks.slots, picks.lens)
         if picks.blocks is not None:

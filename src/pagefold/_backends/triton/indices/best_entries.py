@@ -4,9 +4,12 @@ The first pass keeps the best score of each of `LANES >= 2k` interleaved parts. 
 about 1.4k scores reach. The second pass lists these finalists, among which bisection finds the k-th best score.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from pagefold._backends.triton import tuning
 from pagefold._backends.triton.indices.launcher import launcher, reach
 from pagefold._backends.triton.indices.views import (
     await_inputs,
@@ -18,6 +21,7 @@ from pagefold._backends.triton.indices.views import (
     size_of,
     slots_of,
     store,
+    unsigned,
 )
 from pagefold._contract.index_calls import BestEntries, Launch, Site
 
@@ -25,22 +29,37 @@ from pagefold._contract.index_calls import BestEntries, Launch, Site
 _HIDDEN, _NAN, _ALWAYS = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 2), tl.constexpr(2**31 - 1)
 _INFINITY = tl.constexpr(0x7F800000)
 _FEWEST_LANES, _MOST_LANES = 1024, 8192
-_MOST_LOADED = 16384  # scores at a time, which registers must hold
+_STEPS_BY_VALUE = tl.constexpr(6)  # of a bisection. Most ranks lie near zero, but only halving them is sure to end soon
+
+
+class _Shape(NamedTuple):
+    """A program's size, and what each of its threads takes."""
+
+    lanes: int
+    most_warps: int
+    loaded: int  # scores at a time
+    placed: int  # finalists at a time
+
+
+# A program mostly waits. So with more rows than processors, it is small enough for several to share one.
+_ALONE, _SHARING = _Shape(4, 16, 32, 4), _Shape(16, 16, 16, 4)
 
 
 def pick_best_entries(call: BestEntries, site: Site) -> Launch:
     lanes = min(max(2 * reach(call.out[3]), _FEWEST_LANES), _MOST_LANES) if call.scores[1] else 256
-    group = call.block_size if call.whole_blocks else 0
-    in_flight = 1 if group or call.within[1] else min(_MOST_LOADED // lanes, 8)  # loads of `lanes` scores
-    constants = (call.page_size, call.block_size, group, lanes, in_flight)
-    return _pick_best_entries.bind(call, site, (call.rows, 1), min(max(lanes // 128, 4), 16), *constants)
+    shape = _SHARING if call.rows > tuning.gpu_of(site[0]).processors else _ALONE
+    warps = min(max(lanes // shape.lanes // 32, 4), shape.most_warps)
+    group, threads = call.block_size if call.whole_blocks else 0, min(32 * warps, lanes // 2)
+    loaded = lanes if group or call.within[1] else max(shape.loaded * threads, lanes)
+    constants = (call.page_size, call.block_size, group, lanes, loaded, threads, min(shape.placed * threads, lanes))
+    return _pick_best_entries.bind(call, site, (call.rows, 1), warps, *constants)
 
 
 @triton.jit
 def _candidates(within: tl.tuple, place: tl.tuple, column: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     """The entry or block that each column stands for, or -1."""
     _, token, seen, size = place
-    found = tl.where((column >= 0) & (column < size), column, -1)
+    found = tl.where(unsigned(column) < unsigned(size), column, -1)
     if within[1] != 0:
         block = load_index(within, token, found // BLOCK_SIZE, found >= 0)
         entry = block.to(tl.int64) * BLOCK_SIZE + found % BLOCK_SIZE
@@ -66,7 +85,9 @@ def _scores(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each column's score, and whether it is a candidate. Others have -inf, and the newest block has NaN."""
     row, _, seen, size = place
-    exists = _candidates(within, place, column, BLOCK_SIZE) >= 0
+    exists = unsigned(column) < unsigned(size)
+    if within[1] != 0:
+        exists = _candidates(within, place, column, BLOCK_SIZE) >= 0
     if GROUP:
         values = tl.where(exists & (column == size - 1), float("nan"), float("-inf"))
         for member in range(GROUP):
@@ -112,16 +133,31 @@ def _count(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _score_of(rank: tl.tensor) -> tl.tensor:
+    return tl.where(rank < 0, -rank | _HIDDEN, rank).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _between(low: tl.tensor, high: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """The rank that a bisection tries: above `low`, and at most `high`."""
+    trial = (low >> 1) + (high >> 1) + ((low | high) & 1)
+    if (step < _STEPS_BY_VALUE) & (low > -_INFINITY) & (high < _INFINITY):
+        trial = tl.minimum(tl.maximum(_rank_of(_score_of(low) * 0.5 + _score_of(high) * 0.5), low + 1), high)
+    return trial
+
+
+@triton.jit
 def _floor(best: tl.tensor, k: tl.tensor) -> tl.tensor:
     """A score that at least `k` of `best` reach, and if it can be had, few more. -inf if there are not as many."""
     ranks = tl.minimum(_rank_of(best), _INFINITY)
-    low, high = tl.where(k <= best.shape[0], tl.min(ranks), -_INFINITY), tl.max(ranks)
+    low, high, step = tl.where(k <= best.shape[0], tl.min(ranks), -_INFINITY), tl.max(ranks), 0
     while low < high:
-        trial = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        trial = _between(low, high, step)
         reached = _count(ranks >= trial)
         low = tl.where(reached >= k, trial, low)
-        high = tl.where(reached < k, trial - 1, tl.where(reached - k <= k // 8, trial, high))
-    return tl.where(low < 0, -low | _HIDDEN, low).to(tl.float32, bitcast=True)
+        high = tl.where(reached < k, trial - 1, tl.where(reached - k <= k // 16, trial, high))
+        step += 1
+    return _score_of(low)
 
 
 @triton.jit
@@ -143,8 +179,8 @@ def _list_finalists(
     place: tl.tuple,
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
-    LANES: tl.constexpr,
-    IN_FLIGHT: tl.constexpr,
+    LOADED: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> tl.tensor:
     """Lists the columns that reach `floor` in the row of `spare`, rising, and returns their number.
 
@@ -154,14 +190,14 @@ def _list_finalists(
     row, _, _, size = place
     words, bit = tl.cdiv(size, 32), tl.arange(0, 32)
     marks = size_of(spare) - words
-    for first in range(0, words, LANES * IN_FLIGHT // 32):
-        index = first + tl.arange(0, LANES * IN_FLIGHT // 32)
+    for first in range(0, words, LOADED // 32):
+        index = first + tl.arange(0, LOADED // 32)
         values, exists = _scores(scores, within, place, index[:, None] * 32 + bit, BLOCK_SIZE, GROUP)
         store(spare, row, marks + index, tl.sum(tl.where(exists & ~(values < floor), 1 << bit, 0), 1), None)
     tl.debug_barrier()
     finalists = 0
-    for first in range(0, words, LANES // 2):
-        index = first + tl.arange(0, LANES // 2)
+    for first in range(0, words, THREADS):
+        index = first + tl.arange(0, THREADS)
         word = load(spare, row, marks + index, 0, None)
         tl.debug_barrier()
         ones = _ones(word)
@@ -177,8 +213,15 @@ def _list_finalists(
 
 
 @triton.jit
+def _finalist(spare: tl.tuple, place: tl.tuple, index: tl.tensor, finalists: tl.tensor) -> tl.tensor:
+    """Its column, or -1. Where all columns are finalists, they need no list."""
+    row, _, _, size = place
+    listed = tl.where(finalists < size, finalists, 0)
+    return load(spare, row, index, tl.where(finalists < size, -1, index), index < listed)
+
+
+@triton.jit
 def _bisect(
-    ranks: tl.tensor,
     finalists: tl.tensor,
     k: tl.tensor,
     scores: tl.tuple,
@@ -187,24 +230,27 @@ def _bisect(
     place: tl.tuple,
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
+    LANES: tl.constexpr,
+    PLACED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A rank that the best `k` reach, and how many of that very rank may be kept without passing `k`.
 
-    `ranks` are those of the first finalists. Only many equal scores, or a very large k, make more than it holds.
+    Registers hold the ranks of the first `LANES` finalists. Only many equal scores, or a very large k, make more.
     """
-    LANES: tl.constexpr = ranks.shape[0]
-    lowest, bit, ties = tl.full([], _HIDDEN, tl.int32), tl.full([], _HIDDEN, tl.int32), k
-    while bit != 0:
-        trial = lowest ^ bit  # the first step clears the sign, and the others each add a bit
+    ranks = _ranks(scores, within, place, _finalist(spare, place, tl.arange(0, LANES), finalists), BLOCK_SIZE, GROUP)
+    low = tl.where(finalists > LANES, -_INFINITY, tl.min(tl.where(ranks == _HIDDEN, _ALWAYS, ranks)))
+    high, ties, step = tl.where(finalists > LANES, _ALWAYS, tl.max(ranks)), k, 0
+    while low < high:
+        trial = _between(low, high, step)
         reached = _count(ranks >= trial)
-        for first in range(LANES, finalists, LANES):
-            index = first + tl.arange(0, LANES)
-            column = load(spare, place[0], index, -1, index < finalists)
+        for first in range(LANES, finalists, PLACED):
+            column = _finalist(spare, place, first + tl.arange(0, PLACED), finalists)
             reached += _count(_ranks(scores, within, place, column, BLOCK_SIZE, GROUP) >= trial)
-        lowest = tl.where(reached >= k, trial, lowest)
-        ties = tl.where(reached < k, k - reached, tl.where(reached == k, k, ties))  # the last to fail is `lowest + 1`
-        bit = tl.where(reached == k, 0, (bit >> 1) & ~bit)
-    return lowest, ties
+        low = tl.where(reached >= k, trial, low)
+        high = tl.where(reached < k, trial - 1, tl.where(reached == k, trial, high))
+        ties = tl.where(reached < k, k - reached, tl.where(reached == k, k, ties))  # the last to fail is `high + 1`
+        step += 1
+    return low, ties
 
 
 @launcher(within="{within}[{index}] holds a number below -1: name a block, or pass -1 to skip the column")
@@ -225,9 +271,11 @@ def _pick_best_entries(
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
     LANES: tl.constexpr,
-    IN_FLIGHT: tl.constexpr,
+    LOADED: tl.constexpr,
+    THREADS: tl.constexpr,
+    PLACED: tl.constexpr,
 ) -> None:
-    row, lane, k = tl.program_id(0), tl.arange(0, LANES), size_of(out)
+    row, lane, k = tl.program_id(0), tl.arange(0, PLACED), size_of(out)
     token = first_token + row
     await_inputs(EARLY)
     request, seen = load_index(requests, None, token, None), load_index(counts, None, token, None)
@@ -239,42 +287,48 @@ def _pick_best_entries(
         size = seen
     place = (row, token, seen, size)
 
-    finalists, lowest, ties = size, tl.full([], _HIDDEN, tl.int32), k  # the lowest rank that is kept, and how often
+    # Finalists are kept if they pass the rank `lowest`, or are among the first `ties` to have it.
+    finalists, lowest, ties = size, tl.full([], _HIDDEN, tl.int32), tl.zeros_like(k)
     if scores[1] != 0:  # noqa: SIM102 (the first test is made when compiling)
         if size > k:
-            floor = tl.full([], float("-inf"), tl.float32)
             if size > LANES:
                 best = tl.full([LANES], float("-inf"), tl.float32)
-                for first in range(0, size, LANES * IN_FLIGHT):
-                    for part in tl.static_range(IN_FLIGHT):
-                        values, _ = _scores(scores, within, place, first + part * LANES + lane, BLOCK_SIZE, GROUP)
+                for first in range(0, size, LOADED):
+                    for part in tl.static_range(0, LOADED, LANES):
+                        values, _ = _scores(
+                            scores, within, place, first + part + tl.arange(0, LANES), BLOCK_SIZE, GROUP
+                        )
                         best = _better(best, values)
                 floor = _floor(best, k)
-            finalists = _list_finalists(floor, scores, spare, within, place, BLOCK_SIZE, GROUP, LANES, IN_FLIGHT)
-            leading = _ranks(scores, within, place, load(spare, row, lane, -1, lane < finalists), BLOCK_SIZE, GROUP)
-            lowest, ties = _bisect(leading, finalists, k, scores, spare, within, place, BLOCK_SIZE, GROUP)
+                finalists = _list_finalists(floor, scores, spare, within, place, BLOCK_SIZE, GROUP, LOADED, THREADS)
+            lowest, ties = _bisect(finalists, k, scores, spare, within, place, BLOCK_SIZE, GROUP, LANES, PLACED)
 
-    kept = 0
-    for first in range(0, finalists, LANES):
-        column = first + lane
-        wins = column < finalists
-        if scores[1] != 0:  # noqa: SIM102
-            if size > k:
-                column = load(spare, row, column, -1, wins)
-                ranks = _ranks(scores, within, place, column, BLOCK_SIZE, GROUP)
-                tied = ranks == lowest
-                wins = (ranks > lowest) | (tied & (tl.cumsum(tied.to(tl.int32)) <= ties))
-                ties -= _count(tied)
-        found = _candidates(within, place, column, BLOCK_SIZE)
-        wins &= found >= 0
-        target = kept + tl.cumsum(wins.to(tl.int32)) - 1
-        store(out, token, target, found, wins)
-        store(out_slots, token, target, slots_of(table, request, tl.where(wins, found, -1), PAGE_SIZE, PAGE_SIZE), wins)
-        kept += _count(wins)
-    for first in range(kept, k, LANES):
-        store(out, token, first + lane, tl.full([LANES], -1, tl.int32), None)
-        store(out_slots, token, first + lane, tl.full([LANES], -1, tl.int32), None)
+    kept, written = tl.minimum(size, k), 0
+    if (size > k) | (within[1] != 0):  # else each column is kept in its own place
+        for first in range(0, finalists, PLACED):
+            column = _finalist(spare, place, first + lane, finalists)
+            found = _candidates(within, place, column, BLOCK_SIZE)
+            slot = slots_of(table, request, found, PAGE_SIZE, PAGE_SIZE)
+            ranks = tl.where(found >= 0, _ALWAYS, _HIDDEN)
+            if scores[1] != 0:  # noqa: SIM102
+                if size > k:
+                    ranks = _ranks(scores, within, place, column, BLOCK_SIZE, GROUP)
+            marks = tl.where(ranks == lowest, 1 << 16, (ranks > lowest).to(tl.int32))  # one sum counts both kinds
+            before, total = tl.cumsum(marks) - marks, tl.sum(marks)
+            wins = (ranks > lowest) | ((ranks == lowest) & (before >> 16 < ties))
+            target = written + (before & 0xFFFF) + tl.minimum(before >> 16, ties)
+            store(out, token, target, found, wins)
+            store(out_slots, token, target, slot, wins)
+            tied = tl.minimum(total >> 16, ties)
+            written += (total & 0xFFFF) + tied
+            ties -= tied
+        kept = written
+    for first in range(written, k, PLACED):
+        found = tl.where(first + lane < kept, first + lane, -1)
+        slot = slots_of(table, request, found, PAGE_SIZE, PAGE_SIZE)
+        store(out, token, first + lane, found, None)
+        store(out_slots, token, first + lane, slot, None)
     store(out_lens, None, token, kept, None)
     if within[1] != 0:
-        for first in range(0, size_of(within), LANES):
+        for first in range(0, size_of(within), PLACED):
             report(word, blame(no_fault(token), within, token, tl.min(load(within, token, first + lane, 0, None)) < -1))
