@@ -31,6 +31,7 @@ class _Constants(packed.Storage):
     fp8_products: tl.constexpr
     q_unit: tl.constexpr
     key_unit: tl.constexpr
+    slot_stride: tl.constexpr  # so that a thread's keys lie at constant offsets from one address
 
 
 def _tiling(
@@ -44,7 +45,7 @@ def _tiling(
         return tuning.Tiling(head_lanes, 16, 8, 2, 2), 1
     if not sharing:
         return tuning.Tiling(head_lanes, 64, 4, 3, 4 if head_lanes <= 64 and gpu.arch == 90 else 2), 1
-    if fp8:
+    if fp8:  # weighing now takes nearly as long as multiplying
         return tuning.Tiling(128, 64, 4, 3, 3), 2
     return tuning.Tiling(128, 64, 4, 3, 2), 2 if gpu.arch == 90 else 1
 
@@ -87,13 +88,14 @@ def run(call: EntryScores) -> None:
         fp8_products=fp8_products,
         q_unit=q_unit,
         key_unit=key_unit,
+        slot_stride=slot_stride * key_unit,
     )
     with on_device_of(q):
         _score_entries.launch(
             (tiles, splits),
             (as_bytes(q), *q_strides),
             (call.weights, *call.weights.stride()),
-            (keys, page_stride, slot_stride, keys.shape[0]),
+            (keys, page_stride, keys.shape[0]),
             (table, *table.stride()),
             *(pool.k_scale, tokens, call.requests, call.counts, call.unscored),
             *((None, 0, 0) if within is None else (within, *within.stride())),
@@ -198,7 +200,7 @@ def _sweep(
 ) -> None:
     """Scores the program's split of the keys. `queries` has the operand and the weights of each product."""
     owners, unserved, scores, columns = tile
-    keys, page_stride, slot_stride, pages, table, table_row_stride, table_stride = cache
+    keys, page_stride, pages, table, table_row_stride, table_stride = cache
     element = tl.arange(0, queries[0][0].shape[0])
     while tl.max(unserved) > 0:  # once for each request in the tile
         request = tl.min(tl.where(unserved > 0, owners, 2**31 - 1))
@@ -217,15 +219,18 @@ def _sweep(
                 page, offset = _locate(block, source, listed, S)
             wide = page.to(tl.int64) + tl.zeros([S.keys], tl.int64)
             exists = (wide >= 0) & (wide < pages)
-            slot = (offset + tl.arange(0, S.keys) if len(offset.shape) == 0 else offset).to(tl.int64)
-            row = keys + wide * page_stride * S.key_unit + slot * slot_stride * S.key_unit
+            slot = offset.to(tl.int64)
+            if len(offset.shape) == 0:
+                slot = tl.arange(0, S.keys).to(tl.int64) + (slot if S.page_size > S.keys else 0)
+            row = keys + wide * page_stride * S.key_unit + slot * S.slot_stride
             if S.fp4:
                 key = _dealt(packed.load(row, slot, exists, 0, S.dim, queries[0][0].dtype, S))
+            elif S.fp8_products:  # loaded as bytes, keys would reach the tensor cores through registers
+                codes = row.to(tl.pointer_type(tl.float8e4nv))
+                key = tl.load(codes[:, None] + element, exists[:, None] & (element < S.dim), 0.0)
             else:
                 key = tl.load(row[:, None] + element, exists[:, None] & (element < S.dim), 0)
-                if S.fp8_products:
-                    key = key.to(tl.float8e4nv, bitcast=True)
-                elif S.key_fp8:
+                if S.key_fp8:
                     key = formats.decode_fp8(_dealt(key), S.key_fp8, S.native_fp8)
             key = key.to(queries[0][0].dtype)
             # A key's one scale is positive, so it can wait for the sums, and the products take the codes unrounded.
@@ -237,10 +242,7 @@ def _sweep(
             if listed is None:  # a trip early, so that the compiler gives all its pipeline stages to the keys
                 page, offset = _locate(block + 1, source, listed, S)
 
-            sums = _weighted_sums(key, queries[0], TOKENS)
-            if len(queries) == 2:
-                both = tl.join(sums, _weighted_sums(key, queries[1], TOKENS))
-                sums = tl.reshape(tl.permute(both, 0, 2, 1), [S.keys, 2 * TOKENS])
+            sums = _all_sums(key, queries, TOKENS)
             column = block * S.keys + tl.arange(0, S.keys)[:, None]
             tl.store(scores + column, sums * scale, column < ends)
 
@@ -283,6 +285,18 @@ def _locate(block: tl.tensor, source: tl.tuple, listed: tl.tensor, S: tl.constex
     unsigned = entry.to(tl.uint32)
     page = tl.load(table + (unsigned // S.page_size).to(tl.int64) * table_stride, entry < seen, -1)
     return page, (unsigned % S.page_size).to(tl.int32)
+
+
+@triton.jit
+def _all_sums(key: tl.tensor, queries: tl.tuple, TOKENS: tl.constexpr) -> tl.tensor:
+    """`[keys, products * TOKENS]`."""
+    if len(queries) == 1:
+        sums = _weighted_sums(key, queries[0], TOKENS)
+    else:
+        HALF: tl.constexpr = len(queries) // 2
+        both = tl.join(_all_sums(key, queries[:HALF], TOKENS), _all_sums(key, queries[HALF:], TOKENS))
+        sums = tl.reshape(tl.permute(both, 0, 2, 1), [key.shape[0], len(queries) * TOKENS])
+    return sums
 
 
 @triton.jit
