@@ -34,6 +34,7 @@ CASES = {
     "bf16": lambda: top_k(plain(torch.bfloat16)),
     "fp32": lambda: top_k(plain(torch.float32), torch.float32, heads=128),
     "fp8": lambda: top_k(packed("fp8_132", 132), torch.float8_e4m3fn, k=2048),
+    "fp8-products": lambda: top_k(packed("fp8_132", 132), torch.float8_e4m3fn, k=2048, fp8_arithmetic=True),
     "mxfp4": lambda: top_k(packed("mxfp4_68", 68), heads=32),
     "blocks": lambda: top_k(plain(torch.bfloat16), block_size=8, keep_blocks=64),
     "within": lambda: top_k(plain(torch.bfloat16), heads=32, block_size=8, within=indices([[0] * 128] * 4)),

@@ -74,6 +74,38 @@ def test_small_elements_of_a_query_count_beside_fp8_keys(backend, format):
     case.check_scores()
 
 
+@on_builders("backend")
+@pytest.mark.parametrize(("new", "page_size"), [(1, 64), (9, 64), (9, 16)])
+def test_fp8_arithmetic_keeps_14_bits(backend, new, page_size):
+    """Hopper adds 32 products at a time to the sum so far. It cuts each, and the result, to 14 bits of the largest."""
+    keys = torch.randn(150, 128, generator=torch.Generator().manual_seed(0)).to(E4M3).float()  # so stored exactly
+    options = {"heads": 64, "dtype": E4M3, "format": "fp8_132", "page_size": page_size, "keys": keys}
+    case = make_index_case([(new, 150)], backend.device, **options)
+    products = case.q.cpu().float()[:, :, None] * keys
+    sums = products.unflatten(-1, (4, 32)).sum(-1).cumsum(-1)
+    largest = torch.maximum(products.abs().amax(-1), sums.abs().amax(-1))
+    cuts = (case.weights.cpu().abs()[:, None] @ largest)[:, 0] * 4 * 34 * 2**-13
+    for row, cut, (_, exact, allowed) in zip(case.scores(fp8_arithmetic=True).cpu(), cuts, case.exact(), strict=True):
+        assert ((row[: len(exact)] - exact).abs() <= allowed + cut[: len(exact)]).all()
+        assert (row[len(exact) :] == -math.inf).all()
+
+
+@on_builders("backend")
+@pytest.mark.filterwarnings("ignore:.* encountered in")  # the interpreter's
+@pytest.mark.parametrize("format", ["fp8_132", E4M3], ids=str)
+def test_fp8_arithmetic_changes_neither_short_sums_nor_nan(backend, format):
+    keys = torch.randint(-2, 3, (150, 128), generator=torch.Generator().manual_seed(0)) * 0.75
+    keys[146, 5] = math.nan
+    case = make_index_case([(9, 150)], backend.device, heads=64, dtype=E4M3, format=format, keys=keys, padding=1)
+    q = case.q.float().round()
+    q[2, 7, 9] = math.nan
+    case = replace(case, q=q.to(E4M3), weights=case.weights.round())
+    scores = case.scores(fp8_arithmetic=True)
+    torch.testing.assert_close(scores, case.scores(), rtol=0, atol=0, equal_nan=True)
+    assert scores.isnan().sum(1).tolist() == [0, 0, 144, 0, 0, 1, 1, 1, 1, 0]
+    assert_same_bits(case.top_k(20, fp8_arithmetic=True)[:3], case.top_k(20)[:3])
+
+
 @seeded(cpu=16, triton=2)
 def test_random_steps(backend, seed, monkeypatch):
     rng = random.Random(seed)
@@ -97,6 +129,21 @@ def test_of_equal_scores_the_earlier_entry_wins(backend, monkeypatch, length, k,
     values = torch.randint(levels, (length,), generator=torch.Generator().manual_seed(0)) - levels // 2
     expected = values.argsort(descending=True, stable=True)[:k].sort().values
     assert scored_as(values.tolist(), backend.device).top_k(k).entries[0].tolist() == expected.tolist()
+
+
+@on_builders("backend")
+@pytest.mark.parametrize("levels", [5, 10**6])
+def test_picks_of_more_rows_than_a_gpu_has_processors(backend, monkeypatch, levels):
+    """Rows keep everything, or have fewer scores than Triton's kernel has lanes, or more."""
+    k, length = (5, 37) if backend.interpreted else (2048, 9001)
+    if backend.interpreted:
+        monkeypatch.setattr("pagefold._backends.triton.indices.best_entries._MOST_LANES", 32)
+    values = torch.randint(levels, (length,), generator=torch.Generator().manual_seed(0)) - levels // 2
+    entries = scored_as(values.tolist(), backend.device, tokens=length).top_k(k).entries.cpu()
+    order = values.argsort(descending=True, stable=True)
+    for token in range(0, length, 1 + length // 100):
+        expected = order[order <= token][:k].sort().values.tolist()
+        assert entries[token].tolist() == expected + [-1] * (k - len(expected))
 
 
 @on_builders("backend")
@@ -216,6 +263,13 @@ def test_kernels_compile_for_the_gpu_with_no_fp8_and_the_least_shared_memory():
     kernels = report["fp8"] | report["overlap"]
     assert len(kernels) == 5 and kernels["_score_entries"]["tensor_cores"]
     assert all(kernel["shared"] <= 99 * 1024 for kernel in kernels.values()), kernels
+
+
+def test_fp8_products_compile_for_hopper_with_few_spills():
+    kernel = json.loads(output_of("-m", "programs.compile_indexer", 90, "fp8-products"))["fp8-products"][
+        "_score_entries"
+    ]
+    assert kernel["tensor_cores"] and kernel["async_copies"] and kernel["stack"] <= 64, kernel
 
 
 @pytest.mark.gpu

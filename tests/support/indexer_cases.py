@@ -48,9 +48,9 @@ class IndexCase:
     def top_k(self, k, **options):
         return pf.indexer.top_k(*self.arguments, k, ratio=self.ratio, **options)
 
-    def scores(self):
+    def scores(self, **options):
         width = max(self.batch.seq_lens.tolist(), default=0) // self.ratio + 1
-        return pf.indexer.scores(*self.arguments, width=width, ratio=self.ratio)
+        return pf.indexer.scores(*self.arguments, width=width, ratio=self.ratio, **options)
 
     def exact(self):
         """For each token: its request, the scores of the entries it sees, and what float32 sums may move each by."""

@@ -28,6 +28,7 @@ from pagefold._contract.index_calls import BestEntries, Launch, Site
 # A rank is a score as an int32 that orders it wholly.
 _HIDDEN, _NAN, _ALWAYS = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 2), tl.constexpr(2**31 - 1)
 _INFINITY = tl.constexpr(0x7F800000)
+_NO_SCORE = tl.constexpr(-0x800000)  # the bits of -inf
 _FEWEST_LANES, _MOST_LANES = 1024, 8192
 _STEPS_BY_VALUE = tl.constexpr(6)  # of a bisection. Most ranks lie near zero, but only halving them is sure to end soon
 
@@ -68,10 +69,11 @@ def _candidates(within: tl.tuple, place: tl.tuple, column: tl.tensor, BLOCK_SIZE
 
 
 @triton.jit
-def _load_scores(
-    scores: tl.tuple, row: tl.tensor, column: tl.tensor, wanted: tl.tensor, ALIGNED: tl.constexpr = False
+def _load_before(
+    view: tl.tuple, row: tl.tensor, index: tl.tensor, end: tl.tensor, other: tl.tensor, ALIGNED: tl.constexpr = False
 ) -> tl.tensor:
-    return load(scores, row, column, _HIDDEN + _INFINITY, wanted, ALIGNED).to(tl.float32, bitcast=True)  # else -inf
+    """`other` from `end` on. The view is cut there, so that one comparison tests both bounds."""
+    return load(view[:3] + (tl.minimum(size_of(view), end),) + view[4:], row, index, other, None, ALIGNED)  # noqa: RUF005
 
 
 @triton.jit
@@ -82,21 +84,25 @@ def _scores(
     column: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each column's score, and whether it is a candidate. Others have -inf, and the newest block has NaN."""
+    IN_FOURS: tl.constexpr,
+) -> tl.tensor:
+    """Each column's score: -inf if it is no candidate, and NaN for the newest block.
+
+    `IN_FOURS` lets four columns share a load. Then those that share one with the last may hold anything.
+    """
     row, _, seen, size = place
-    exists = unsigned(column) < unsigned(size)
-    if within[1] != 0:
-        exists = _candidates(within, place, column, BLOCK_SIZE) >= 0
     if GROUP:
+        exists = unsigned(column) < unsigned(size)
         values = tl.where(exists & (column == size - 1), float("nan"), float("-inf"))
         for member in range(GROUP):
-            entry = column * GROUP + member
-            values = _better(values, _load_scores(scores, row, entry, exists & (entry < seen)))
-    else:  # a mask that is alike for four columns lets them share a load
-        values = _load_scores(scores, row, column, column < (size + 3) // 4 * 4, True)
-        values = tl.where(exists, values, float("-inf"))
-    return values, exists
+            bits = _load_before(scores, row, tl.where(exists, column * GROUP + member, -1), seen, _NO_SCORE)
+            values = _better(values, bits.to(tl.float32, bitcast=True))
+    else:
+        bits = _load_before(scores, row, column, (size + 3) // 4 * 4 if IN_FOURS else size, _NO_SCORE, IN_FOURS)
+        values = bits.to(tl.float32, bitcast=True)
+        if within[1] != 0:
+            values = tl.where(_candidates(within, place, column, BLOCK_SIZE) >= 0, values, float("-inf"))
+    return values
 
 
 @triton.jit
@@ -120,8 +126,10 @@ def _ranks(
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    values, exists = _scores(scores, within, place, column, BLOCK_SIZE, GROUP)
-    ranks = _rank_of(values)
+    ranks = _rank_of(_scores(scores, within, place, column, BLOCK_SIZE, GROUP, False))
+    exists = unsigned(column) < unsigned(place[3])
+    if within[1] != 0:
+        exists = _candidates(within, place, column, BLOCK_SIZE) >= 0
     if GROUP:
         ranks = tl.where(column == place[3] - 1, _ALWAYS, ranks)
     return tl.where(exists, ranks, _HIDDEN)
@@ -144,6 +152,27 @@ def _between(low: tl.tensor, high: tl.tensor, step: tl.tensor) -> tl.tensor:
     if (step < _STEPS_BY_VALUE) & (low > -_INFINITY) & (high < _INFINITY):
         trial = tl.minimum(tl.maximum(_rank_of(_score_of(low) * 0.5 + _score_of(high) * 0.5), low + 1), high)
     return trial
+
+
+@triton.jit
+def _best_of_parts(
+    scores: tl.tuple,
+    within: tl.tuple,
+    place: tl.tuple,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    LANES: tl.constexpr,
+    LOADED: tl.constexpr,
+) -> tl.tensor:
+    row, token, seen, size = place
+    if not GROUP:
+        size = size // 4 * 4  # leaving scores out can only lower the floor
+    best = tl.full([LANES], float("-inf"), tl.float32)
+    for first in range(0, size, LOADED):
+        for part in tl.static_range(0, LOADED, LANES):
+            column = first + part + tl.arange(0, LANES)
+            best = _better(best, _scores(scores, within, (row, token, seen, size), column, BLOCK_SIZE, GROUP, True))
+    return best
 
 
 @triton.jit
@@ -192,13 +221,14 @@ def _list_finalists(
     marks = size_of(spare) - words
     for first in range(0, words, LOADED // 32):
         index = first + tl.arange(0, LOADED // 32)
-        values, exists = _scores(scores, within, place, index[:, None] * 32 + bit, BLOCK_SIZE, GROUP)
-        store(spare, row, marks + index, tl.sum(tl.where(exists & ~(values < floor), 1 << bit, 0), 1), None)
+        values = _scores(scores, within, place, index[:, None] * 32 + bit, BLOCK_SIZE, GROUP, True)
+        store(spare, row, marks + index, tl.sum(tl.where(values < floor, 0, 1 << bit), 1), None)
     tl.debug_barrier()
     finalists = 0
     for first in range(0, words, THREADS):
         index = first + tl.arange(0, THREADS)
         word = load(spare, row, marks + index, 0, None)
+        word &= tl.where(index == size // 32, ~(-1 << size % 32), -1)
         tl.debug_barrier()
         ones = _ones(word)
         target = finalists + tl.cumsum(ones) - ones
@@ -217,7 +247,7 @@ def _finalist(spare: tl.tuple, place: tl.tuple, index: tl.tensor, finalists: tl.
     """Its column, or -1. Where all columns are finalists, they need no list."""
     row, _, _, size = place
     listed = tl.where(finalists < size, finalists, 0)
-    return load(spare, row, index, tl.where(finalists < size, -1, index), index < listed)
+    return _load_before(spare, row, index, listed, tl.where(finalists < size, -1, index))
 
 
 @triton.jit
@@ -292,14 +322,7 @@ def _pick_best_entries(
     if scores[1] != 0:  # noqa: SIM102 (the first test is made when compiling)
         if size > k:
             if size > LANES:
-                best = tl.full([LANES], float("-inf"), tl.float32)
-                for first in range(0, size, LOADED):
-                    for part in tl.static_range(0, LOADED, LANES):
-                        values, _ = _scores(
-                            scores, within, place, first + part + tl.arange(0, LANES), BLOCK_SIZE, GROUP
-                        )
-                        best = _better(best, values)
-                floor = _floor(best, k)
+                floor = _floor(_best_of_parts(scores, within, place, BLOCK_SIZE, GROUP, LANES, LOADED), k)
                 finalists = _list_finalists(floor, scores, spare, within, place, BLOCK_SIZE, GROUP, LOADED, THREADS)
             lowest, ties = _bisect(finalists, k, scores, spare, within, place, BLOCK_SIZE, GROUP, LANES, PLACED)
 
