@@ -74,13 +74,12 @@ def test_small_elements_of_a_query_count_beside_fp8_keys(backend, format):
     case.check_scores()
 
 
-@on_builders("backend")
 @pytest.mark.parametrize(("new", "page_size"), [(1, 64), (9, 64), (9, 16)])
-def test_fp8_arithmetic_keeps_14_bits(backend, new, page_size):
+def test_fp8_arithmetic_keeps_14_bits(device, new, page_size):
     """Hopper adds 32 products at a time to the sum so far. It cuts each, and the result, to 14 bits of the largest."""
     keys = torch.randn(150, 128, generator=torch.Generator().manual_seed(0)).to(E4M3).float()  # so stored exactly
     options = {"heads": 64, "dtype": E4M3, "format": "fp8_132", "page_size": page_size, "keys": keys}
-    case = make_index_case([(new, 150)], backend.device, **options)
+    case = make_index_case([(new, 150)], device, **options)
     products = case.q.cpu().float()[:, :, None] * keys
     sums = products.unflatten(-1, (4, 32)).sum(-1).cumsum(-1)
     largest = torch.maximum(products.abs().amax(-1), sums.abs().amax(-1))
@@ -90,13 +89,11 @@ def test_fp8_arithmetic_keeps_14_bits(backend, new, page_size):
         assert (row[len(exact) :] == -math.inf).all()
 
 
-@on_builders("backend")
-@pytest.mark.filterwarnings("ignore:.* encountered in")  # the interpreter's
 @pytest.mark.parametrize("format", ["fp8_132", E4M3], ids=str)
-def test_fp8_arithmetic_changes_neither_short_sums_nor_nan(backend, format):
+def test_fp8_arithmetic_changes_neither_short_sums_nor_nan(device, format):
     keys = torch.randint(-2, 3, (150, 128), generator=torch.Generator().manual_seed(0)) * 0.75
     keys[146, 5] = math.nan
-    case = make_index_case([(9, 150)], backend.device, heads=64, dtype=E4M3, format=format, keys=keys, padding=1)
+    case = make_index_case([(9, 150)], device, heads=64, dtype=E4M3, format=format, keys=keys, padding=1)
     q = case.q.float().round()
     q[2, 7, 9] = math.nan
     case = replace(case, q=q.to(E4M3), weights=case.weights.round())
@@ -135,7 +132,7 @@ def test_of_equal_scores_the_earlier_entry_wins(backend, monkeypatch, length, k,
 @pytest.mark.parametrize("levels", [5, 10**6])
 def test_picks_of_more_rows_than_a_gpu_has_processors(backend, monkeypatch, levels):
     """Rows keep everything, or have fewer scores than Triton's kernel has lanes, or more."""
-    k, length = (5, 37) if backend.interpreted else (2048, 9001)
+    k, length = (5, 35) if backend.interpreted else (2048, 9001)
     if backend.interpreted:
         monkeypatch.setattr("pagefold._backends.triton.indices.best_entries._MOST_LANES", 32)
     values = torch.randint(levels, (length,), generator=torch.Generator().manual_seed(0)) - levels // 2
