@@ -256,7 +256,7 @@ def test_a_layer_compiles_as_one_graph(device):
 
 
 def test_kernels_compile_for_the_gpu_with_no_fp8_and_the_least_shared_memory():
-    report = json.loads(output_of("-m", "programs.compile_indexer", 86, "fp8", "overlap"))
+    report = json.loads(output_of("-m", "programs.compile_indexer", 86, "fp8", "overlap", "all"))
     kernels = report["fp8"] | report["overlap"]
     assert len(kernels) == 5 and kernels["_score_entries"]["tensor_cores"]
     assert all(kernel["shared"] <= 99 * 1024 for kernel in kernels.values()), kernels

@@ -329,7 +329,9 @@ def _pick_best_entries(
     kept, written = tl.minimum(size, k), 0
     if (size > k) | (within[1] != 0):  # else each column is kept in its own place
         for first in range(0, finalists, PLACED):
-            column = _finalist(spare, place, first + lane, finalists)
+            column = first + lane
+            if scores[1] != 0:
+                column = _finalist(spare, place, column, finalists)
             found = _candidates(within, place, column, BLOCK_SIZE)
             slot = slots_of(table, request, found, PAGE_SIZE, PAGE_SIZE)
             ranks = tl.where(found >= 0, _ALWAYS, _HIDDEN)
