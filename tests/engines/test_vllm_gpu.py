@@ -243,11 +243,14 @@ def stock_serves(case):
 
 
 def compare(case, folder, logs, **options):
-    """Returns the result of pagefold's engine. A sparse model must be as close as its reference in bfloat16 too."""
+    """Returns the result of pagefold's engine.
+
+    The reference in bfloat16 sets a limit too for sparse models, and for R-SWA, whose decodes stock gets far off.
+    """
     model, engines = saved(case, folder), ["pagefold", "stock"] if stock_serves(case) else ["pagefold"]
     results, failures = serve(engines, case, folder, ROUNDS, logs, **SHARED_CARD | LIMITED | options)
     answers = {name: result["rounds"][1]["answers"] for name, result in results.items()}
-    if "index_topk" in case.settings and "pagefold" in answers:
+    if ("index_topk" in case.settings or case.published is RSWA) and "pagefold" in answers:
         rounding = reference(case, folder, model, torch.bfloat16)
         answers["the reference in bfloat16"] = rescored(rounding, answers["pagefold"])
     exact = reference(case, folder, model, torch.float32)
@@ -282,10 +285,10 @@ def compare(case, folder, logs, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_logprobs_are_as_close_as_stocks(name, folder, tmp_path):
     result = compare(CASES[name], folder, tmp_path)
-    assert result["full graphs"]
+    assert result["full graphs"] == (name != "llama4")  # vLLM keeps chunked attention out of them, for any backend
     if name in ("deepseek-v32", "glm5"):  # every key of the prefix's first chunk is picked, but not of its second
         assert {"attention", "sparse_attention"} <= result["rounds"][0]["calls"].keys()
-    if "speculative_config" not in CASES[name].options:  # a drafter's first pass may be outside them
+    if result["full graphs"] and "speculative_config" not in CASES[name].options:  # a drafter may begin outside them
         (_, steps, _), calls = MIXED[ALONE[-1]], result["rounds"][-1]["calls"]
         assert calls.get("plan", 0) + calls.get("sparse_attention", 0) < steps / 4, "decodes run outside the graphs"
 

@@ -137,10 +137,11 @@ class Trial:
 
     def dims(self):
         usual = [(64, 64), (128, 128), (128, 128), (192, 128), (256, 256), (576, 512), (512, 512), (320, 256)]
-        usual += [(16 * self.model.randint(1, 16), 16 * self.model.randint(1, 16)) for _ in range(3)]
         widest = 40 if self.small else self.model.choice([20, 100, 512])
         odd = self.model.randint(1, widest), self.model.randint(1, widest)
-        return odd if self.small or self.model.random() < 0.5 else self.model.choice(usual)
+        if self.small or self.model.random() < 0.4:
+            return odd
+        return self.model.choice(usual + [tuple(16 * (width % 16 + 1) for width in odd)] * 3)
 
     def page_size(self):
         return self.model.choice([1, 16, 16, 64, self.model.randint(2, 70)])

@@ -178,7 +178,7 @@ def check_draft_steps(runner, case):
 
 
 def make_invariant(monkeypatch):
-    monkeypatch.setattr(sys.modules["pagefold.engines.vllm._kinds"].envs, "VLLM_BATCH_INVARIANT", True)
+    monkeypatch.setattr(sys.modules["pagefold.engines.vllm._planner"].envs, "VLLM_BATCH_INVARIANT", True)
 
 
 def last_token_alone(case, request):

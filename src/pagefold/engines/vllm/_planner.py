@@ -83,7 +83,8 @@ class Planner:
     """
 
     def __init__(self, builder: Any, heads: int, dtype: torch.dtype, cache: pf.Cache, has_spans: bool) -> None:
-        self._config, self._plan = builder.vllm_config, functools.partial(pf.plan, **plan_options())
+        self._config = builder.vllm_config
+        self._plan: Callable[..., pf.Plan] = functools.partial(pf.plan, **plan_options())
         self._cache, self._token = cache, torch.empty((1, heads, cache.k.shape[-1]), dtype=dtype, device="meta")
         self._graph_tokens = graph_tokens(builder) if has_spans else 0
         self._captured: pf.Plan | None = None

@@ -220,7 +220,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
     const Blocks blocks(tile, kDecodeKeys);
     const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi, end = uniform(end_of(stripe, tile_index, blocks));
     const QueryOperand query(given, warp);
-    const float2 own_scales = {scale * query.restore(0), scale * query.restore(1)};
+    const float2 own_scales = {restored(scale, query.restore(0)), restored(scale, query.restore(1))};
     const int begin = uniform(begin_of(stripe, tile_index));
     const Holders of_first = stripe.of_first, of_last = stripe.of_last;
     const Holders holders = tile_index == first_tile ? of_first : tile_index + 1 == end_tile ? of_last : Holders{0, 1};

@@ -157,7 +157,8 @@ class Consumer {
     if (kInvariant && index_ < end_) start_segment();
     softmax_ = {};
     await_copies();
-    if constexpr (kFp8) scales() = {job().score_scale * shrink_query(0), job().score_scale * shrink_query(1)};
+    if constexpr (kFp8)
+      scales() = {restored(job().score_scale, shrink_query(0)), restored(job().score_scale, shrink_query(1))};
     fence_async_proxy();
     __syncwarp();
     return index_ != end_;

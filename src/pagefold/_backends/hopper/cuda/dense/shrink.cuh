@@ -11,7 +11,7 @@ class Shrink {
  public:
   template <class Piece>
   DEVICE Shrink(int pieces, float aim, Piece piece) {
-    float largest = 0x1p-30f;
+    float largest = 0x1p-112f;  // so that the power is a normal number
 #pragma unroll 4
     for (int i = 0; i < pieces; ++i) {
       const auto own = piece(i);
@@ -38,6 +38,9 @@ class Shrink {
 
   u32 power_;
 };
+
+// The scale of a shrunk row's products. It must be positive, and below this they are as good as 0 anyway.
+DEVICE float restored(float scale, float restore) { return kFp8 ? fmaxf(scale * restore, 0x1p-126f) : scale; }
 
 // These work in place, and return the factor that restores.
 template <int kPieces, class Piece>
