@@ -52,7 +52,8 @@ def stand_ins():
 def alone(*ours):
     """The last of the plugin's modules `ours`, imported anew over those three files."""
     package = importlib.import_module("pagefold.engines.vllm")
-    names = "_pages", "_kinds", "_rehearsal", "_shards", *ours  # all that import vLLM, each after what it imports
+    # All that import vLLM, each after what it imports.
+    names = "_pages", "_planner", "_kinds", "_rehearsal", "_shards", *ours
     plugin = {f"{package.__name__}.{name}": Path(package.__file__).with_name(f"{name}.py") for name in names}
     with pytest.MonkeyPatch.context() as patch:
         for name, mock in stand_ins().items():
