@@ -53,6 +53,7 @@ MODELS = {
     "256-e4m3": {"heads": (16, 2), "dims": (256, 256), "dtype": BF16, "kv_dtype": E4M3},
     "512": {"heads": (16, 2), "dims": (512, 512), "dtype": BF16},
     "512-e4m3-softcap": {"heads": (8, 1), "dims": (512, 512), "dtype": BF16, "kv_dtype": E4M3, "softcap": 5.0},
+    "320-256": {"heads": (4, 2), "dims": (320, 256)},
     "288-96-pages-of-5": {"heads": (40, 2), "dims": (288, 96), "page_size": 5},
 }
 
@@ -112,6 +113,19 @@ def test_the_invariant_variant_compiles_cleanly_without_spills(source):
 def test_fp8_arithmetic_compiles_cleanly_without_spills():
     _, report = compiler.build("dense/attend.cu", variant.Variant(HOT["128-fp8"], 132, fp8_scores=True).header())
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("widths", [(384, 256), (384, 128), (256, 512), (512, 32), (192, 128), (208, 128), (16, 256)])
+def test_the_tightest_widths_fit_shared_memory(monkeypatch, widths):
+    """The kernel's source up to that assertion."""
+    ahead, assertion, _ = compiler._sources()["dense/attend.cu"].partition(b"sizeof(Shared) <= kSharedBytes);")
+    sources = compiler._sources() | {"shared.cu": ahead + assertion}
+    monkeypatch.setattr(compiler, "_sources", lambda: sources)
+    for dtype in (BF16, E4M3):
+        geometry = Geometry(8, 2, *widths, BF16, PLAIN[dtype], 16)
+        assert assertion and variant.declines(geometry, 132) is None
+        assert compiler.build("shared.cu", variant.Variant(geometry, 132).header())[0]
 
 
 @needs_nvrtc

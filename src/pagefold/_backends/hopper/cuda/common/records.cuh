@@ -23,7 +23,8 @@ constexpr int kPrefillTokens = kPrefillRows / kGroup;
 // Of a decode block, for each warp. A box of few bytes comes sooner than a warp's chain of latencies ends.
 constexpr int kWarpBoxes = (kKeyDim + kValueDim) * kKvBytes <= 128 ? 2 : 1;
 constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kWarpBoxes * kBoxKeys;  // of a block
-constexpr int kPrefillKeys = kValueDim > 128 || kKeyDim > 192 ? 64 : 128;
+// Fewer where registers or shared memory have no room.
+constexpr int kPrefillKeys = kValueDim > 128 || kKeyDim > (kHalved && kValueDim > 64 ? 128 : 192) ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
 constexpr bool kHasPrefill = !kLatent;
 // In an invariant plan, decode tiles are jobs for one warpgroup of the prefill code.
