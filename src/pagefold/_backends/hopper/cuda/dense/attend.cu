@@ -21,7 +21,8 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-constexpr bool kByBoxes = prefill::Keys::kProducers == 1;  // and as they are, which leaves the scheduler a warp
+// Prefill's keys come by TMA and are not widened, which leaves the scheduler a warp of its own.
+constexpr bool kByBoxes = prefill::Keys::kProducers == 1;
 constexpr int kProducerWarps = 4;
 constexpr int kProducerRegisters = kByBoxes ? 40 : 56, kConsumerRegisters = kByBoxes ? 232 : 224;
 // It schedules prefill jobs and copies decode queries. If keys come one by one, it also loads half of V.
@@ -158,7 +159,7 @@ struct Halves {
   Layer layers[1 + kHalved];
 };
 
-#if HALVED
+#if HALVED  // the others are launched without clusters
 #define CLUSTER __cluster_dims__(2)
 #else
 #define CLUSTER

@@ -175,6 +175,7 @@ DEVICE void multiply_keys(const QueryOperand& query, u32 keys, float* scores) {
 
 // sums[16 x dim] += weights values. With FP8, even and odd columns land in separate accumulators: see `column_of`.
 DEVICE void multiply_values(const u32* weights, u32 values, float (&sums)[kValueDim / 2]) {
+  // The widest have no registers in which to keep the addresses.
   const int lane = kValueDim > 192 && kFp8 ? opaque_lane() : lane_id(), key = lane % 16, half = lane / 16;
   UNROLL for (int i = 0; i < ceil_div(kValueDim * kKvBytes, 32); ++i) {
     const uint4 m = load_matrices<true>(values + i / 4 * Values::kPanelBytes + Values::offset(key, i % 4 * 2 + half));
@@ -192,8 +193,8 @@ DEVICE void multiply_values(const u32* weights, u32 values, float (&sums)[kValue
   }
 }
 
-// In a warp's boxes at `values`, whose first key is `first`. Nearly every request ends inside a box, and copying that one row
-// by row took 2 us longer.
+// In a warp's boxes at `values`, whose first key is `first`. Nearly every request ends inside a box, and copying that
+// one row by row took 2 us longer.
 DEVICE void clear_unneeded(u32 values, int first, const Block& block) {
   const int lane = opaque_lane(), key = first + lane % kWarpKeys;
   if (key < block.lo || key >= block.hi) {

@@ -29,7 +29,9 @@ struct Epilogue {
     constexpr int kState = kValueDim / 8;
     const int splits = uniform(job.splits);
     const auto slot = [&](int split) { return (job.slot + split) * kKvHeads + job.head; };
-    const auto partial = [&](int split) { return &layer.scratch->prefill_partials[slot(split)][warp][0][opaque_lane()]; };
+    const auto partial = [&](int split) {
+      return &layer.scratch->prefill_partials[slot(split)][warp][0][opaque_lane()];
+    };
     float4* own = partial(job.split);
     UNROLL for (int i = 0; i < kState; ++i)
       own[32 * i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
