@@ -1,10 +1,8 @@
 """Sparse attention and packed caches under torch.compile(fullgraph=True), and in a CUDA graph."""
 
-from dataclasses import replace
-
 import pytest
 import torch
-from support.cases import assert_same_bits, indices, parts_of
+from support.cases import assert_same_bits, check_later_pairs, indices
 from support.sparse_cases import make_sparse, packed_pages
 
 import pagefold as pf
@@ -49,12 +47,7 @@ def test_a_later_pair_is_read_and_checked_like_the_first(device, compiled):
     def attend(latent, rope):
         return pf.sparse_attention((latent, rope), *case.selections, out=out, return_lse=True, **case.options)
 
-    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
-    for q in (case.q, -case.q):
-        replace(case, q=q).check(attend(*(pair := parts_of(q, 512))))
-    pair[1].untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match=r"^(q\[1\]|L\['rope'\]) lies outside its storage"):
-        attend(*pair)
+    check_later_pairs(case, attend, compiled)
 
 
 def test_a_compiled_call_checks_its_slots():

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case, parts_of
+from support.cases import Guarded, assert_probe, assert_same_bits, check_later_pairs, indices, make_case, parts_of
 
 import pagefold as pf
 
@@ -98,12 +98,7 @@ def test_a_later_pair_is_read_and_checked_like_the_first(device, compiled):
     def attend(latent, rope):
         return pf.attention((latent, rope), case.cache, plan, out=out, return_lse=True, **case.options)
 
-    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
-    for q in (case.q, -case.q):
-        replace(case, q=q).check(attend(*(pair := parts_of(q, 512))))
-    pair[1].untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match=r"^(q\[1\]|L\['rope'\]) lies outside its storage"):
-        attend(*pair)
+    check_later_pairs(case, attend, compiled)
 
 
 @pytest.mark.parametrize(

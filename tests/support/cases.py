@@ -6,6 +6,7 @@ import random
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import pagefold as pf
@@ -256,6 +257,16 @@ def parts_of(q, v_dim):
     """As engines have them: the transposed result of a product for each head, and the end of a wider query."""
     rope = torch.cat([torch.full_like(q[..., :16], math.nan), q[..., v_dim:]], 2)[..., 16:]
     return q[..., :v_dim].transpose(0, 1).contiguous().transpose(0, 1), rope
+
+
+def check_later_pairs(case, attend, compiled):
+    """`attend(latent, rope)` serves two different pairs of `case`, and then refuses one whose storage was freed."""
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    for q in (case.q, -case.q):
+        replace(case, q=q).check(attend(*(pair := parts_of(q, 512))))
+    pair[1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^(q\[1\]|L\['rope'\]) lies outside its storage"):
+        attend(*pair)
 
 
 def assert_same_bits(actual, expected):
