@@ -35,7 +35,7 @@ constexpr bool kJoinsTiles = kLatent && !kInvariant && kPageSize > 0 && kDecodeT
 constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeTokens : 32;
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
 
-// Whether one copy brings all panels of a box, as in arguments.py. See `Side`.
+// Whether one copy brings all panels of a box, as in variant.py. See `Side`.
 __device__ constexpr bool whole_boxes(int width) { return kLatent || (!kFp8 && width % 64 == 0); }
 
 // With kHalved, a processor is a cluster of two CTAs, and the widths are a CTA's: see dense/halves.cuh.
