@@ -89,8 +89,9 @@ def test_every_kernel_judges_its_plan(unchecked, model, call, invariant):
         assert pending_fault().startswith(f"{name}[2]")
 
     ragged = three_requests(unchecked.device, page_size=None, **model)
-    assert_only_nan(run_spoilt(ragged, call, invariant, seq_lens=(2, 200))[0], 2)
-    assert pending_fault().startswith("seq_lens[2] takes the keys past the ragged cache's end")
+    for seq_len in 200, 2**30 - 64:  # the interpreter would take days over that many keys
+        assert_only_nan(run_spoilt(ragged, call, invariant, seq_lens=(2, seq_len))[0], 2)
+        assert pending_fault().startswith("seq_lens[2] takes the keys past the ragged cache's end")
 
     out, lse = call(case.q[:3], case.cache, case.plan(invariant=invariant), **case.options)
     assert_probe((out[:2], lse[:2]), [15, 15.5], [31, 32])

@@ -162,5 +162,5 @@ def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     rows = decode_slots * (_LATENT_ROWS if geometry.latent else _DECODE_ROWS) + prefix_tokens * geometry.heads
     partials, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
     scratch = rows * (geometry.value_dim + 4) * 4 + partials * _partial_bytes(geometry) + runs * run_bytes(geometry)
-    workspace = 64 + 96 * processors + 128 * prefix_tokens + 128 * prefill_slots
+    workspace = 128 + 96 * processors + 128 * prefix_tokens + 128 * prefill_slots
     return Sizes(workspace, scratch // 256 * 256 + 512, 6 + processors + 2 * decode_slots + 8 * prefill_slots)

@@ -47,8 +47,10 @@ def attend_dense(
     first_tile, first_block = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
     last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
     audits = (tl.load(cut + CUT.DEMAND) > pages) | (cut_request(rows, tokens, planned_tokens) >= 0)
-    arrivals, seat, number, resumed = counts + 1, -1, first_tile, 0
-    while number < last_tile + (last_block > 0):  # a trip for each tile, or unless S.segment for each of its runs
+    arrivals, seat, number, resumed, end_tile = counts + 1, -1, first_tile, 0, last_tile + (last_block > 0)
+    if table is None:
+        number = _next_within(tiles, number, end_tile, pages)
+    while number < end_tile:  # a trip for each tile, or unless S.segment for each of its runs
         tile = tiles + number.to(tl.int64) * TILE.WIDTH
         blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
         begin = tl.where(number == first_tile, first_block, 0)
@@ -113,6 +115,8 @@ def attend_dense(
                     _finish_split(splits, members, rate, v_scale, results, S)
             resumed = tl.where(stop < end, stop, 0)
         number += tl.where(resumed == 0, 1, 0)
+        if table is None:
+            number = _next_within(tiles, number, end_tile, pages)
     runs.leave_seat(arrivals, seat)
 
     # Bad requests get NaN at no cost to good steps: the last program to end overwrites their rows.
@@ -126,6 +130,17 @@ def attend_dense(
                 bad = judge(fault_word, demands, rows, judged, lacking, pages, table is not None)
                 if tl.max(bad.to(tl.int32)) > 0:
                     epilogue.store_nan(judged, bad, head_groups // tl.cdiv(S.group, S.tile_heads) * S.group, results, S)
+
+
+@triton.jit
+def _next_within(tiles: tl.tensor, number: tl.tensor, end: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """Skips tiles whose keys pass the end of a ragged cache: nothing bounds their number, and their rows get NaN."""
+    overruns = True
+    while overruns & (number < end):
+        tile = tiles + number.to(tl.int64) * TILE.WIDTH
+        overruns = tl.load(tile + TILE.HI) > tl.maximum(slots - tl.load(tile + TILE.SOURCE), 0)
+        number += overruns.to(tl.int32)
+    return number
 
 
 @triton.jit

@@ -42,6 +42,8 @@ def count(
         found = tl.load(row + ROW.SINK_HI) - tl.load(row + ROW.SINK_LO) + tl.load(row + ROW.HI) - tl.load(row + ROW.LO)
         cut, pages = cut_request(selected.rows, tokens, selected.width), selected.capacity // S.page_size
         bad = judge(word, selected.demands, selected.rows, token, cut, pages, selected.table is not None)
+        if selected.table is None:  # nothing bounds a length past a ragged cache's end
+            found = tl.where(bad, 0, found)
     elif selected.lens is not None:
         given = tl.load(selected.lens + token * selected.lens_stride)
         bad = (given < 0) | (given > selected.width)

@@ -56,6 +56,9 @@ struct Layer {
 
   // Of a tile's tokens, those that `q` has.
   DEVICE int live_tokens(const Tile& tile) const { return min(max(tokens - tile.token, 0), int{tile.count}); }
+  // Whether a tile's keys pass the end of a ragged cache. Nothing bounds their number, and the audit will overwrite its
+  // rows, so all who hold some of it skip them.
+  DEVICE bool overruns(const Tile& tile) const { return !kPageSize && tile.hi > max(slots - tile.source, 0ll); }
   // Of a joint tile. Past its tokens, the last.
   DEVICE const Member& member(const Tile& tile, int index) const {
     return work->members(planned_tokens)[tile.prefix + min(index, tile.count - 1)];

@@ -210,6 +210,7 @@ struct Scratch {
 // prefill tiles from the back), and then the splits.
 struct Workspace {
   Queue queues[2];
+  Tile empty_tile;  // of no tokens, for one that `Layer::overruns`
   Stripe stripes[kProcessors];
   Tile prefix_tiles[kPrefixTokens];
   Split prefix_splits[kPrefixTokens + (kInvariant ? 0 : kPrefillSlots)];

@@ -62,8 +62,9 @@ struct Control {
 
 // The blocks of tile `index` that are in a stripe.
 DEVICE int begin_of(const Stripe& stripe, int index) { return index == stripe.first_tile ? stripe.first_block : 0; }
-DEVICE int end_of(const Stripe& stripe, int index, const Blocks& blocks) {
-  return index + 1 == stripe.end_tile ? stripe.end_block : blocks.count();
+DEVICE int end_of(const Layer& layer, const Stripe& stripe, int index, const Tile& tile) {
+  if (layer.overruns(tile)) return begin_of(stripe, index);
+  return index + 1 == stripe.end_tile ? stripe.end_block : Blocks(tile, kDecodeKeys).count();
 }
 
 // Calls `visit(index, tile)` for each tile of a stripe, reading one ahead.
@@ -105,7 +106,7 @@ DEVICE void produce(const Layer& layer, const Stripe& stripe, Buffers& buffers, 
   Cursor queries(control.queries);
   for_each_tile(layer, stripe, [&](int index, const Tile& tile) {
     if (brings_queries) copy_queries(layer, index, tile, stripe.head, buffers, queries);
-    producer.load(tile, begin_of(stripe, index), end_of(stripe, index, {tile, kDecodeKeys}), stripe.head, [](int) {});
+    producer.load(tile, begin_of(stripe, index), end_of(layer, stripe, index, tile), stripe.head, [](int) {});
   });
   await_copies();
 }
@@ -219,10 +220,10 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
     Queries& given = buffers.queries[queries.stage()];
     const Tile& tile = given.tile;
     const Blocks blocks(tile, kDecodeKeys);
-    const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi, end = uniform(end_of(stripe, tile_index, blocks));
+    const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi;
     const QueryOperand query(given, warp);
     const float2 own_scales = {restored(scale, query.restore(0)), restored(scale, query.restore(1))};
-    const int begin = uniform(begin_of(stripe, tile_index));
+    const int begin = uniform(begin_of(stripe, tile_index)), end = uniform(end_of(layer, stripe, tile_index, tile));
     const Holders of_first = stripe.of_first, of_last = stripe.of_last;
     const Holders holders = tile_index == first_tile ? of_first : tile_index + 1 == end_tile ? of_last : Holders{0, 1};
 

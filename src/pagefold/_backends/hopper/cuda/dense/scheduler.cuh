@@ -57,7 +57,8 @@ DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, in
   const int late = index - single_heads * splits;
   const int head = late < 0 ? index / splits : single_heads + late % queue.interleaved_heads;
   const Split* queued = layer.work->queued(round, layer.planned_tokens, splits);
-  const Split split = queued[late < 0 ? index % splits : late / queue.interleaved_heads];
+  Split split = queued[late < 0 ? index % splits : late / queue.interleaved_heads];
+  if (layer.overruns(split.tile)) split = {.tile = layer.work->empty_tile, .splits = 1};
   const Tile& tile = split.tile;
   job.tile = tile;
   job.head = head, job.split = split.number, job.splits = split.splits, job.slot = split.slot;

@@ -52,6 +52,8 @@ DEVICE SourceBlock block_of(const Layer& layer, const Tile& tile, int index) {
 
 // A tile of the stripe.
 struct StripeTile {
+  static constexpr int kSkipped = -2;  // an index that is no stripe's first or last
+
   const Stripe& stripe;
   const int index;
   const Tile& tile;
@@ -59,8 +61,10 @@ struct StripeTile {
   // At the start, the stripe's own copy of its first tile saves a trip to memory.
   DEVICE StripeTile(const Layer& layer, int index, bool at_start = false)
       : stripe(stripe_of(layer)),
-        index(index),
-        tile(at_start && index == stripe.first_tile ? stripe.tile : layer.work->tiles()[index]) {}
+        index(layer.overruns(layer.work->tiles()[index]) ? kSkipped : index),
+        tile(!kPageSize && this->index == kSkipped    ? layer.work->empty_tile
+             : at_start && index == stripe.first_tile ? stripe.tile
+                                                      : layer.work->tiles()[index]) {}
 
   // Its blocks that are in the stripe.
   DEVICE int begin() const { return uniform(index == stripe.first_tile ? stripe.first_block : 0); }

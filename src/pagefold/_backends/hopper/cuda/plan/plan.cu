@@ -49,6 +49,7 @@ DEVICE void queue_both(const Step& step, const Tiles& decode, const Tiles& prefi
 DEVICE void schedule_rows(const Step& step) {
   Workspace& work = *step.work;
   if (const int role = threadIdx.x; role < kProcessors) work.stripes[role] = {};
+  if (kPageSize == 0 && threadIdx.x == 0) work.empty_tile = {.prefix = SegmentTree::kWhole};
 
   Tiles decode, prefill;
   list_tiles(step, decode, prefill);

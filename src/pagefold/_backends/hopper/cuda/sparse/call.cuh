@@ -118,6 +118,8 @@ struct Selection {
   DEVICE u32 count(u32 token) const {
     if constexpr (kPlanned) {
       const int4 bounds = *reinterpret_cast<const int4*>(&row_of(token).lo);
+      // As `Layer::overruns`.
+      if (kListing == Listing::ragged && u32(row_of(token).key_offset) + bounds.y > source.pages) return 0;
       return bounds.y - bounds.x + bounds.w - bounds.z;
     }
     return source.lens ? min(given_length(token), u64{source.width}) : source.width;
