@@ -8,6 +8,7 @@ from pagefold._core.cache import Cache
 from pagefold._core.mask import Mask
 from pagefold._core.merge import merge
 from pagefold._core.plan import Plan, plan
+from pagefold._core.read import read
 from pagefold._core.selection import Selection
 from pagefold._core.sparse import sparse_attention
 from pagefold._core.warm_up import warm_up
@@ -33,6 +34,7 @@ __all__ = [
     "merge",
     "mla",
     "plan",
+    "read",
     "reference",
     "sliced_attention",
     "sparse_attention",

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 from backends.test_hopper import BF16, E4M3, FP16, needs_hopper, needs_nvrtc
-from support.cases import assert_same_bits, make_case, parts_of, random_step
+from support.cases import assert_same_bits, decoded, make_case, parts_of, random_step
 from support.gpu import captured
-from support.sparse_cases import SparseCase, decoded, make_sparse, packed_pages
+from support.sparse_cases import SparseCase, make_sparse, packed_pages
 
 import pagefold as pf
 from pagefold._backends.hopper import compiler, sparse

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from indices.test_deepseek import EXAMPLE_B, PICKS_B, batch_of, build
-from support.cases import assert_probe, assert_same_bits, indices, make_case
+from support.cases import assert_probe, assert_same_bits, decoded, indices, make_case
 from support.gpu import captured
 from support.index_tensors import placer
-from support.sparse_cases import SparseCase, decoded, make_cache, make_sparse
+from support.sparse_cases import SparseCase, make_cache, make_sparse
 
 import pagefold as pf
 from pagefold.compat import deepseek_v41 as v41

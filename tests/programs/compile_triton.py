@@ -3,6 +3,7 @@
 A process of its own, since the other tests define the kernels for the interpreter: `compile_triton.py ARCH MODEL...`
 """
 
+import dataclasses
 import json
 import os
 import re
@@ -17,6 +18,7 @@ os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # which would only take time
 import torch
 import triton
 from support.cases import make_case
+from support.codings import vllm_pool
 from support.sparse_cases import KEY_DIMS, make_sparse, packed_pages
 from triton.backends.compiler import GPUTarget
 
@@ -36,6 +38,9 @@ MODELS = {
     "widest": {"heads": (128, 1), "dims": (576, 512)},
     "latent": {"heads": (128, 1), "dims": (576, 512), "dtype": torch.bfloat16, "latent": True},
     "512-fp32": {"heads": (2, 1), "dims": (512, 512), "dtype": torch.float32},
+    "int8": {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16, "kv_dtype": "int8_per_token"},
+    "nvfp4": {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16, "kv_dtype": "nvfp4"},
+    "mixed": {"heads": (4, 2), "dims": (80, 72), "page_size": 7, "kv_dtype": ("nvfp4", "fp8_per_token")},
     "widest-fp32": {"heads": (2, 1), "dims": (576, 512), "dtype": torch.float32},
 }
 # With one token a row is split, and a second kernel combines it.
@@ -49,7 +54,9 @@ SPARSE = {
     "sparse-v32-fp8": {"kinds": [("fp8_656", 128)], "heads": 128, "tokens": 1},
     "sparse-fp32": {"kinds": [(None, 128), ("fp8_656", 128)], "dtype": torch.float32, "tokens": 1},
     "sparse-grouped": {"kinds": [(None, 9), (torch.float8_e4m3fn, 9)], "kv_heads": 2, "dims": (72, 40)},
+    "sparse-quantised": {"kinds": [("int8_per_token", 9), ("nvfp4", 9)], "kv_heads": 2, "dims": (128, 128)},
 }
+VLLM = {f"vllm-{format}": format for format in ("int8_per_token", "fp8_per_token", "nvfp4")}
 PACKED = {f"packed-{format}": format for format in KEY_DIMS}
 
 
@@ -84,6 +91,7 @@ def resources(kernel):
         "stack": int(stack),
         "shared": kernel.metadata.shared,
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        "byte_loads": bool(re.search(r"ld\.global\S*\.[bus]8\s", kernel.asm["ptx"])),
         "async_copies": bool(re.search(r"cp\.async\.cg", kernel.asm["ptx"])),
     }
 
@@ -98,13 +106,22 @@ def launch_packed(format):
     pf.sparse_attention(q, (cache, plan), scale=1.0)
 
 
+def launch_vllm(format):
+    """A decode, `append` and `read`, in vLLM's layout."""
+    pool, cut = vllm_pool(format, 3, 16, 8, 128)
+    case = dataclasses.replace(make_case([(1, 5)], **MODELS["llama"]), cache=cut(pool))
+    case.run()
+    pf.append(case.cache, case.q[:, :8], case.q[:, 8:16], case.batch.seq_lens)
+    pf.read(case.cache, case.batch.seq_lens)
+
+
 def launch_everything(model):
     extras = {"spans": [[(0, 0)]] * 2, "first_key": [0, 0], "tree": [1] * 41}
     extras |= {"causal": [True, False], "sink_tokens": [0, 1]}
     case = make_case([(1, 5), (40, 40)], **MODELS[model], **(extras if model == "extras" else {}))
     out, lse = case.run()
     pf.merge([out, out, out], [lse, lse, lse])
-    new = [torch.zeros(1, *side.shape[-2:], dtype=case.q.dtype) for side in (case.cache.k, case.cache.v)]
+    new = [case.q.new_zeros(1, case.cache.k.shape[-2], width) for width in case.cache._pool.widths()]
     pf.append(case.cache, new[0], None if MODELS[model].get("latent") else new[1], torch.zeros(1, dtype=torch.int64))
 
 
@@ -116,6 +133,8 @@ if __name__ == "__main__":
         elif name.startswith("invariant-"):
             case = make_case([(1, 5)], **MODELS[name.removeprefix("invariant-")])
             case.run(case.plan(invariant=True))
+        elif name in VLLM:
+            launch_vllm(VLLM[name])
         elif name in PACKED:
             launch_packed(PACKED[name])
         else:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.cases import assert_same_bits, indices, make_case
-from support.sparse_cases import KEY_DIMS, LATENT_FORMATS, decoded, make_sparse, packed_pages, quantise
+from support.cases import assert_same_bits, decoded, indices, make_case
+from support.sparse_cases import KEY_DIMS, LATENT_FORMATS, make_sparse, packed_pages, quantise
 
 import pagefold as pf
 

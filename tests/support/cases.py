@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from support.codings import quantised_cache
 
 import pagefold as pf
 from pagefold import reference
@@ -36,6 +37,7 @@ TARGETS = [
     Target("triton", "triton", "cuda"),
     Target("hopper", "hopper", "cuda"),  # with Triton for what it declines
 ]
+QUANTISED_TARGETS = [target for target in TARGETS if target.backend != "cpu"]  # those that serve `support.codings`
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Case:
 
     def run(self, plan=None):
         """`(out, lse)`, written over NaN so that an unwritten row shows."""
-        out = self.q.new_full((*self.q.shape[:2], self.cache.v.shape[-1]), math.nan)
+        out = self.q.new_full((*self.q.shape[:2], self.cache._pool.widths()[1]), math.nan)
         return pf.attention(self.q, self.cache, plan or self.plan(), out=out, return_lse=True, **self.options)
 
     def exact(self):
@@ -66,9 +68,18 @@ class Case:
         """
         out, lse = result or self.run()
         exact, exact_lse = self.exact()
-        absolute = replace(self.cache, v=self.cache.v.float().abs().to(self.cache.v.dtype))  # no longer latent
-        magnitude, _ = replace(self, cache=absolute).exact()
+        if self.cache._pool.format.is_uniform:
+            absolute = replace(self.cache, v=self.cache.v.float().abs().to(self.cache.v.dtype))  # no longer latent
+            magnitude, _ = replace(self, cache=absolute).exact()
+        else:
+            k, v = (side.float().unflatten(0, self.cache.k.shape[:-2]) for side in decoded(self.cache))
+            magnitude, _ = replace(self, q=self.q.float(), cache=pf.Cache(k, v.abs())).exact()
         assert_earned(out, lse, exact, exact_lse, magnitude, self.q.dtype, roundings)
+
+
+def decoded(cache):
+    """K and V as float64 `[slots, kv_heads, dim]`."""
+    return reference._read_slots(cache, torch.arange(cache.k.shape[:-2].numel(), device=cache.k.device))
 
 
 def assert_earned(out, lse, exact, exact_lse, magnitude, dtype, roundings=2):
@@ -118,6 +129,7 @@ def make_case(
     Slots that no token sees hold `poison`, table entries with no seen slot hold garbage, and `padding` rows of NaN
     follow q. With `probe`, q is zero and V at position j is j, so a result is the mean of the visible positions.
     A `latent` cache has one KV head whatever `heads` says, and the scale is that of a third of its width unless given.
+    `kv_dtype` is any format of `Cache.zeros`. With a name or a pair, poison reaches the scales too.
     """
     generator = torch.Generator().manual_seed(seed)
     mask, kv_dtype, (q_heads, kv_heads) = mask or pf.Mask(), kv_dtype or dtype, heads
@@ -163,10 +175,13 @@ def make_case(
     scales = {}
     if kv_dtype in FP8:
         scales = {"k_scale": (0.5 + torch.rand(kv_heads, generator=generator)).to(device), "v_scale": 0.75}
-    k, v = ((side.unflatten(0, (pages, size)) if page_size else side).to(kv_dtype).to(device) for side in (k, v))
-    cache = (
-        pf.Cache.latent(k[..., 0, :], dims[1], kv_scale=scales.get("k_scale")) if latent else pf.Cache(k, v, **scales)
-    )
+    k, v = (side.unflatten(0, (pages, size)) if page_size else side for side in (k, v))
+    if not isinstance(kv_dtype, torch.dtype):
+        cache = varied_cache(k, v, kv_dtype, generator, device, probe)
+    elif latent:
+        cache = pf.Cache.latent(k.to(kv_dtype).to(device)[..., 0, :], dims[1], kv_scale=scales.get("k_scale"))
+    else:
+        cache = pf.Cache(k.to(kv_dtype).to(device), v.to(kv_dtype).to(device), **scales)
     moved = {name: value.to(device) for name, value in vars(batch).items() if value is not None}
     return Case(
         q.to(device, dtype),
@@ -175,6 +190,13 @@ def make_case(
         mask,
         {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()},
     )
+
+
+def varied_cache(k, v, format, generator, device, probe=False):
+    """Quantised, after each token's heads were resized, so that no scale serves for another. A probe's V is kept."""
+    k_sizes, v_sizes = 2 ** (4 * torch.rand((2, *k.shape[:-1], 1), generator=generator) - 3)
+    head_scales = 0.5 + torch.rand(k.shape[-2], generator=generator), 0.75
+    return quantised_cache(k * k_sizes, v if probe else v * v_sizes, format, device, head_scales)
 
 
 def random_tree(rng, count):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from support.cases import assert_same_bits, indices
+from support.codings import mapped
 
 import pagefold as pf
 
@@ -27,11 +28,7 @@ def check_each_request_alone(case):
     pages = len(case.cache.k)
     table, offsets = case.batch.page_table, case.batch.query_offsets.tolist()
     mirrored = torch.where((table >= 0) & (table < pages), pages - 1 - table, table)
-    k, v = (side.view(torch.uint8).flip(0).view(side.dtype) for side in (case.cache.k, case.cache.v))
-    if case.cache.k.data_ptr() == case.cache.v.data_ptr():
-        cache = pf.Cache.latent(k[:, :, 0], v.shape[-1], kv_scale=case.cache.k_scale)
-    else:
-        cache = replace(case.cache, k=k, v=v)
+    cache = mapped(case.cache, lambda stored: stored.view(torch.uint8).flip(0).view(stored.dtype))
     for request in range(len(table)):
         rows = slice(offsets[request], offsets[request + 1])
         own = {name: getattr(case.batch, name) for name in ("spans", "first_key", "causal", "sink_tokens")}

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 import torch
-from support.cases import FP8, assert_earned
+from support.cases import FP8, assert_earned, decoded, varied_cache
+from support.codings import e2m1_pairs
 
 import pagefold as pf
 from pagefold import reference
@@ -58,10 +59,7 @@ def quantise(raw, format, values, slots):
     if format.startswith("fp8"):
         codes = ratio.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     else:
-        order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # even codes first, since the first of two equals wins
-        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[order]
-        nibbles = order[(ratio.abs().clamp(max=6)[..., None] - sizes).abs().argmin(2)] + 8 * ratio.signbit()
-        codes = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).to(torch.uint8)
+        codes = e2m1_pairs(ratio)
     if interleaved:
         data, scales = torch.cat([codes, scales, plain], 1), scales[:, :0]
     else:
@@ -79,14 +77,17 @@ def make_cache(kind, slots, generator, device="cpu", *, dims=(512, 512), kv_head
     """Random values at `slots`, and NaN elsewhere. `kind` is a format or a dtype. Without `kv_heads` it is latent."""
     slots = slots[slots >= 0].unique()
     values = torch.randn((len(slots), kv_heads or 1, sum(dims)), generator=generator)
-    if isinstance(kind, str):
+    if kind in KEY_DIMS:
         raw = packed_pages(kind, pages, page_size, device)
         sizes = 2.0 ** torch.randint(-3, 2, (len(slots), dims[0] // 16), generator=generator)  # so that scales differ
         quantise(raw, kind, values[:, 0, : dims[0]] * sizes.repeat_interleave(16, 1), slots)
         return pf.Cache.packed(raw, kind)
     pool = torch.full((pages * (page_size or 1), *values.shape[1:]), math.nan)
     pool[slots] = values
-    k, v = (pool.unflatten(0, (pages, page_size)) if page_size else pool).to(kind).to(device).split(dims, -1)
+    pool = pool.unflatten(0, (pages, page_size)) if page_size else pool
+    if not isinstance(kind, torch.dtype):
+        return varied_cache(*pool.split(dims, -1), kind, generator, device)
+    k, v = pool.to(kind).to(device).split(dims, -1)
     scale = (0.5 + torch.rand(kv_heads or 1, generator=generator)).to(device) if kind in FP8 else None
     if kv_heads is None:
         return pf.Cache.latent(k[..., 0, :], dims[1], kv_scale=scale)
@@ -104,12 +105,6 @@ def make_selection(kind, tokens, width, generator, device="cpu", *, lens=True, i
     cache = make_cache(kind, slots[counted], generator, device, **layout)
     slots = torch.where(counted, slots, torch.tensor([0, -9, 2**31 - 1]).repeat(width)[:width])
     return pf.Selection(cache, slots.to(device, index_dtype), lengths.to(device, index_dtype) if lens else None)
-
-
-def decoded(cache):
-    """K and V as float64 `[slots, kv_heads, dim]`."""
-    slots, places = torch.arange(cache.k.shape[:-2].numel(), device=cache.k.device), cache.k.shape[:-2]
-    return reference._read(cache, (slots,) if len(places) == 1 else (slots // places[1], slots % places[1]))
 
 
 @dataclass
@@ -140,7 +135,7 @@ class SparseCase:
 def make_sparse(kinds, device="cpu", *, tokens=3, heads=16, dtype=torch.bfloat16, sinks=True, seed=0, **layout):
     """One selection for each `(kind, width)`. A kind of None is a cache in the dtype of q."""
     generator = torch.Generator().manual_seed(seed)
-    format = next((kind for kind, _ in kinds if isinstance(kind, str)), None)
+    format = next((kind for kind, _ in kinds if kind in KEY_DIMS), None)
     dims = layout.pop("dims", (KEY_DIMS[format], min(KEY_DIMS[format], 512)) if format else (512, 512))
     selections = [
         make_selection(kind or dtype, tokens, width, generator, device, dims=dims, **layout) for kind, width in kinds

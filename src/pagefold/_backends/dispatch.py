@@ -21,6 +21,7 @@ from pagefold._contract.calls import (
     EntryScores,
     Launch,
     PlanCall,
+    ReadCall,
     SparseCall,
 )
 from pagefold._contract.geometry import Geometry
@@ -36,7 +37,8 @@ on_handover: Callable[[Any, str], None] | None = None
 
 def bind(call: Call) -> Launch[Call]:
     """For calls of these layouts and numbers; without a plan, for as long as `choice.forced_choice` stays the same."""
-    operation, device = MODULES[type(call)], (call.slots if isinstance(call, AppendCall) else call.out).device
+    operation = MODULES[type(call)]
+    device = (call.slots if isinstance(call, (AppendCall, ReadCall)) else call.out).device
     backend = call.schedule.backend if isinstance(call, AttentionCall) else general_backend(device)
     if isinstance(call, SparseCall) and choice.prefers_hopper(device):
         backend = "hopper"

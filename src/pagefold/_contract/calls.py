@@ -62,8 +62,17 @@ class AppendCall(NamedTuple):
 
     pool: Written[Pool]
     k: Tensor
-    v: Tensor | None  # without it, only `pool.k` is written
+    v: Tensor | None  # without it, only `pool.k` and its token scales are written
     slots: Tensor
+
+
+class ReadCall(NamedTuple):
+    """The results are contiguous `[tokens, kv_heads, width]`, of one float dtype."""
+
+    pool: Pool
+    slots: Tensor
+    k: Written[Tensor]
+    v: Written[Tensor | None]  # None for a latent
 
 
 class MergeCall(NamedTuple):
@@ -132,11 +141,12 @@ class Compression(NamedTuple):
 MODULES: dict[type, str] = {
     AttentionCall: "attention",
     AppendCall: "append",
+    ReadCall: "read",
     MergeCall: "merge",
     SparseCall: "sparse",
     EntryScores: "scores",
     Compression: "compressor",
 }
-Call = TypeVar("Call", AttentionCall, AppendCall, MergeCall, SparseCall)
+Call = TypeVar("Call", AttentionCall, AppendCall, ReadCall, MergeCall, SparseCall)
 # Writes every row of the results. A back end for hot shapes may instead return why it declines.
 Launch = Callable[[Call], str | None]

@@ -241,7 +241,7 @@ class _Bound:
         self._new_lse = None if lse is None else allocator(tuple(lse.shape), lse.dtype, q.device)
         self._scoring = Scoring._make(scoring[:NUMBERS] + (None,) * len(WEIGHTS))
         self._has_weights = any(each is not None for each in _tensors_of(scoring).values())
-        self._has_small_inputs = self._has_weights or pool.k_scale is not None
+        self._has_small_inputs = self._has_weights or any(each is not None for each in pool.scales().values())
         self._copies_q = q.stride(-1) != 1 or (q_rope is not None and q_rope.stride(-1) != 1)
         self._reaches = reach(out), reach(q), reach(pool.k), reach(pool.v)
 
@@ -266,7 +266,7 @@ class _Bound:
             -q_bytes < q.data_ptr() - begin < out_bytes
             or -k_bytes < pool.k.data_ptr() - begin < out_bytes
             or -v_bytes < pool.v.data_ptr() - begin < out_bytes
-            or (self._has_small_inputs and _meets_any(out, scoring[NUMBERS:] + pool[2:4]))
+            or (self._has_small_inputs and _meets_any(out, scoring[NUMBERS:] + pool[2:4] + pool[6:]))
             or (q_rope is not None and overlap(out, q_rope))
         ):
             _check_out(call)

@@ -21,7 +21,6 @@ from pagefold._core.batch import Batch, review, signature_of
 from pagefold._core.cache import Cache
 from pagefold._core.mask import CAUSAL, Mask
 from pagefold._core.memo import UNREADABLE, checked_calls, token
-from pagefold._core.validate import FLOAT_DTYPES, QUANTISED_DTYPES
 from pagefold._torch import tracing
 
 
@@ -187,8 +186,7 @@ def step_of(batch: Batch, mask: Mask, compiling: bool = False) -> Step:
 def geometry_of(q: Tensor, cache: Cache, columns_apart: int = 0) -> Geometry:
     """Checks that `q` suits `cache`, with as many more columns."""
     validate.instance("cache", cache, Cache)
-    k = cache._k
-    validate.layout("q", q, FLOAT_DTYPES if k.dtype in QUANTISED_DTYPES else (k.dtype,), ("tokens", "heads", "dim"))
+    validate.layout("q", q, validate.dtypes_beside(cache._pool.format), ("tokens", "heads", "dim"))
     geometry = cache._pool.geometry(q)
     (_, heads, dim), kv_heads, key_dim = q.shape, geometry.kv_heads, geometry.key_dim
     if dim + columns_apart != key_dim:

@@ -20,7 +20,7 @@ from pagefold._torch.gate import mark_written
 from pagefold._torch.overlap import reach, require_all_separate
 from pagefold._torch.placement import PlacedPool
 
-_TENSORS = 7  # of a source: four of its cache, and three of its slots or its plan
+_TENSORS = 9  # of a source: six of its cache, and three of its slots or its plan
 _SLOTS, _LENIENT_SLOTS, _PLAN = range(3)
 
 
@@ -59,7 +59,7 @@ class Bound:
 
 
 def _read(call: SparseCall) -> list[Any]:
-    selected = [each for pool, *keys, _ in call.sources for each in (*pool[:4], *keys)]
+    selected = [each for pool, *keys, _ in call.sources for each in (*pool[:4], *pool[6:], *keys)]
     return [call.q, call.q_rope, call.sink_logits, *selected]
 
 
@@ -85,17 +85,19 @@ class _FlatSources(NamedTuple):
     tensors: Sequence[Tensor]  # those that are there
     present: Sequence[int]  # 0 where None stands among them
     views: Sequence[Size]
-    layout: Sequence[int]  # of each source: its kind, and how many of `views` its K and its V take
+    layout: Sequence[int]  # of each source: its kind, and how many of `views` each of its four memories takes
     formats: str  # with blanks between
 
     def restored(self) -> list[Source]:
         remaining, views, sources = iter(self.tensors), self.views, []
         tensors: list[Any] = [next(remaining) if given else None for given in self.present]
         for index, format in enumerate(self.formats.split()):
-            kind, k_count, v_count = self.layout[3 * index :][:3]
-            k, v, k_scale, v_scale, first, second, demands = tensors[_TENSORS * index :][:_TENSORS]
-            placed = PlacedPool(k, views[:k_count], v, views[k_count:][:v_count], k_scale, v_scale, FORMATS[format])
-            views = views[k_count + v_count :]
+            kind, *counts = self.layout[5 * index :][:5]
+            *memories, k_scale, v_scale, first, second, demands = tensors[_TENSORS * index :][:_TENSORS]
+            parts: list[Any] = []
+            for memory, count in zip(memories, counts, strict=True):
+                parts, views = [*parts, memory, views[:count]], views[count:]
+            placed = PlacedPool._make([*parts, k_scale, v_scale, FORMATS[format]])
             if kind == _PLAN:  # its kernel choices are of no use here
                 first, second = Schedule("", (), False, first, () if demands is None else (demands,), second), None
             sources.append(Source(placed.restored(), first, second, kind == _LENIENT_SLOTS))
@@ -108,14 +110,16 @@ def trace(call: SparseCall) -> None:
     views, layout, formats = [], [], []
     for pool, keys, lens, lenient in call.sources:
         placed: Any = pool
-        tensors += [placed.k_memory, placed.v_memory, placed.k_scale, placed.v_scale]
+        own_views = placed.k_view, placed.v_view, placed.k_scales_view, placed.v_scales_view
+        tensors += [placed.k_memory, placed.v_memory, placed.k_scales_memory, placed.v_scales_memory]
+        tensors += [placed.k_scale, placed.v_scale]
         if isinstance(keys, Tensor):
             tensors += [keys, lens, None]
         else:
             tensors += [keys.rows, keys.page_table, keys.buffers[0] if keys.buffers else None]
-        views += [*placed.k_view, *placed.v_view]
+        views += [each for view in own_views for each in view]
         layout += [_PLAN if isinstance(keys, Schedule) else _LENIENT_SLOTS if lenient else _SLOTS]
-        layout += [len(placed.k_view), len(placed.v_view)]
+        layout += [len(view) for view in own_views]
         formats.append(placed.format.name)
     present = [int(tensor is not None) for tensor in tensors]
     flat: Any = _FlatSources([each for each in tensors if each is not None], present, views, layout, " ".join(formats))

@@ -8,17 +8,22 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pagefold._contract.formats import PLAIN
+from pagefold._contract.formats import BY_DTYPE, KvFormat
 from pagefold._torch.gate import admit, has_address
 from pagefold._torch.graph_inputs import note_read
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-FP8_DTYPES = tuple(dtype for dtype, format in PLAIN.items() if format.has_head_scales)
-QUANTISED_DTYPES = (*FP8_DTYPES, torch.uint8)  # of caches that take any float dtype; uint8 if packed
+FP8_DTYPES = tuple(dtype for dtype, coding in BY_DTYPE.items() if coding.is_quantised)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
+
+
+def dtypes_beside(format: KvFormat) -> tuple[torch.dtype, ...]:
+    """Of `q` and of new tokens: that of a side that is not quantised, or any."""
+    _, k, v = format
+    return (k.dtype,) if not k.is_quantised else (v.dtype,) if not v.is_quantised else FLOAT_DTYPES
 
 
 def instance(name: str, value: object, kind: type) -> None:
@@ -44,14 +49,14 @@ def layout(name: str, value: object, dtypes: tuple[torch.dtype, ...], axes: tupl
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}: pass a torch.Tensor")
     if value.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {value.dtype}: {_dtype_remedy(name, value.dtype, dtypes)}")
+        raise TypeError(f"{name} has dtype {value.dtype}: {dtype_remedy(name, value.dtype, dtypes)}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} is {'nested' if value.is_nested else value.layout}: pass a dense tensor")
     if axes is not None and value.ndim != len(axes):
         raise ValueError(f"{name} has shape {list(value.shape)}: pass [{', '.join(axes)}]")
 
 
-def _dtype_remedy(name: str, given: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> str:
+def dtype_remedy(name: str, given: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> str:
     """Never a bare conversion, which would spoil codes, drop their scale, or leave a write in a copy."""
     wanted, codes = " or ".join(map(str, dtypes)), [dtype for dtype in dtypes if dtype in FP8_DTYPES]
     if name == "out":
@@ -60,7 +65,7 @@ def _dtype_remedy(name: str, given: torch.dtype, dtypes: tuple[torch.dtype, ...]
         return f"pass {name}.view(torch.uint8) if it holds a packed format's bytes, and plain values to Cache.latent"
     if codes and given in (torch.uint8, torch.int8):
         views = " or ".join(f"{name}.view({dtype})" for dtype in codes)
-        packed = "" if name == "q" else ". A packed format's bytes go to Cache.packed"
+        packed = "" if name == "q" or name.endswith("_scales") else ". A packed format's bytes go to Cache.packed"
         return f"if it holds FP8 codes, pass {views}, which keeps the bytes as they are{packed}"
     if given.itemsize == 1 and given != torch.bool and dtypes and all(dtype in FLOAT_DTYPES for dtype in dtypes):
         return f"pass its values, each code times its scale, as {wanted}"

@@ -111,7 +111,8 @@ class Review:
         memory = next((node for node in nodes if self._is_memory(node) and fills_storage(_real(node))), None)
         if memory is not None:
             for node in nodes:
-                alike = _fake(node).dtype == _fake(memory).dtype and not _fake(node).requires_grad
+                stands_in = _gives_only_sizes(node) and _fake(node).itemsize >= _fake(memory).itemsize
+                alike = (_fake(node).dtype == _fake(memory).dtype or stands_in) and not _fake(node).requires_grad
                 # Each offset of a part takes a compilation, so a part that an operator of ours writes is refused.
                 wanted = writer is None or fills_storage(_real(node)) or _gives_only_sizes(node)
                 if node is not memory and alike and wanted:

@@ -22,7 +22,14 @@ from pagefold._torch.placement import PlacedPool, cut, rebase
 
 _library = torch.library.Library("pagefold", "DEF")
 _TYPES = {Tensor: "Tensor", int: "int", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
-_USERS_NAMES = {"k_memory": "cache.k", "v_memory": "cache.v", "q_rope": "q[1]", "tensors": "a selection's tensor"}
+_USERS_NAMES = {
+    "k_memory": "cache.k",
+    "v_memory": "cache.v",
+    "k_scales_memory": "the tensor of the scales of cache.k",
+    "v_scales_memory": "the tensor of the scales of cache.v",
+    "q_rope": "q[1]",
+    "tensors": "a selection's tensor",
+}
 
 Arguments = dict[str, Any]  # by their names in the schema
 

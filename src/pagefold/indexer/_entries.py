@@ -24,5 +24,10 @@ def paged_table(call: str, name: str, cache: Cache, batch: Batch, honours: tuple
     table = table_of(call, batch, honours)
     if cache._pool.k.ndim != 4:
         raise ValueError(f"{name} is ragged, {cache}: view it as pages")
+    if not cache._pool.format.is_uniform:
+        raise ValueError(
+            f"{name} is of format {cache._pool.format}, which {call} does not read: "
+            "pass one whose sides have one dtype and no scales for each token"
+        )
     validate.on_device(name, cache._k, table.device, "the batch")
     return table

@@ -12,10 +12,11 @@ from pagefold._core.batch import Batch
 from pagefold._core.cache import Cache
 from pagefold._core.mask import CAUSAL, Mask
 from pagefold._core.plan import check_batch, geometry_of
+from pagefold._core.read import check_slots
 from pagefold._core.selection import Selection
-from pagefold.reference._formats import decode
+from pagefold.reference._formats import decode, decode_side
 
-__all__ = ["attention", "sparse_attention"]
+__all__ = ["attention", "read", "sparse_attention"]
 
 _SCORES_AT_ONCE = 2**24
 _NEVER = 2**62  # a distance that no limit of a mask needs to pass
@@ -85,6 +86,18 @@ def sparse_attention(
     return (out, lse) if return_lse else out
 
 
+def read(cache: Cache, slots: Tensor) -> tuple[Tensor, Tensor | None]:
+    """What `pagefold.read` rounds, in float64."""
+    check_slots(cache, slots)
+    cache._signature()
+    capacity, live = cache.k.shape[:-2].numel(), slots != -1
+    if ((slots < -1) | (slots.long() >= capacity)).any():
+        raise ValueError(f"slots names a slot outside the cache's {capacity}: name one inside, or pass -1 for zeros")
+    found = _read_slots(cache, slots[live].long())
+    k, v = (side.new_zeros((len(slots), *side.shape[1:])).index_put_((live,), side) for side in found)
+    return k, None if cache._pool.latent else v
+
+
 def _selected(selection: Selection, token: int) -> tuple[Tensor, Tensor]:
     """As `_gather`, for one token's slots."""
     row, places = selection.slots[token].flatten().long(), selection.cache.k.shape[:-2]
@@ -92,7 +105,11 @@ def _selected(selection: Selection, token: int) -> tuple[Tensor, Tensor]:
     slots = row[:length][row[:length] != -1]
     if not 0 <= length <= len(row) or ((slots < 0) | (slots >= places.numel())).any():
         raise ValueError(f"slots or lens takes token {token} outside its row or the cache's {places.numel()} slots")
-    return _read(selection.cache, (slots,) if len(places) == 1 else (slots // places[1], slots % places[1]))
+    return _read_slots(selection.cache, slots)
+
+
+def _read_slots(cache: Cache, slots: Tensor) -> tuple[Tensor, Tensor]:
+    return _read(cache, (slots,) if cache.k.ndim == 3 else (slots // cache.k.shape[1], slots % cache.k.shape[1]))
 
 
 def _visibility(
@@ -159,11 +176,10 @@ def _read(cache: Cache, place: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     if cache._pool.format.packing:
         latents = decode(cache.k[:, :, 0], cache._pool.format.name, *place)[:, None]
         return latents, latents[..., :512]
-
-    def values(side: Tensor, scale: Tensor | None) -> Tensor:
-        return side[place].double() if scale is None else side[place].double() * scale.double()[:, None]
-
-    return values(cache.k, cache._pool.k_scale), values(cache.v, cache._pool.v_scale)
+    return (
+        decode_side(cache.k, cache.k_block_scales, cache.k_scale, place),
+        decode_side(cache.v, cache.v_block_scales, cache.v_scale, place),
+    )
 
 
 def _softmax(

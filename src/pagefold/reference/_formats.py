@@ -1,9 +1,30 @@
-"""The reference's reading of packed caches. It shares no layout or decoding with the kernels."""
+"""The reference's reading of each format. It shares no layout or decoding with the kernels."""
 
 import torch
 from torch import Tensor
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def _pairs_of_e2m1(pairs: Tensor) -> Tensor:
+    """Bytes to twice as many values along the last axis."""
+    values = torch.tensor([*_E2M1, *(-size for size in _E2M1)], dtype=torch.float64, device=pairs.device)
+    return values[torch.stack([pairs.long() % 16, pairs.long() // 16], -1).flatten(-2)]
+
+
+def decode_side(
+    codes: Tensor, block_scales: Tensor | None, scale: float | Tensor | None, place: tuple[Tensor, ...]
+) -> Tensor:
+    """float64 `[tokens, kv_heads, dim]` of K or V at these places, from the tensors as the caller gave them."""
+    if block_scales is None:
+        values = codes[place].double()
+    else:
+        values = _pairs_of_e2m1(codes[place]) * block_scales[place].double().repeat_interleave(16, -1)
+    if scale is None:
+        return values
+    if not isinstance(scale, Tensor):
+        scale = torch.tensor(float(scale), dtype=torch.float32, device=codes.device)
+    return values * (scale[place] if scale.ndim > 1 else scale).double()[..., None]
 
 
 def decode(raw: Tensor, format: str, page: Tensor, offset: Tensor) -> Tensor:
@@ -22,9 +43,7 @@ def decode(raw: Tensor, format: str, page: Tensor, offset: Tensor) -> Tensor:
         return (2 ** (exponents - 127)).masked_fill(exponents == 255, torch.nan)
 
     def e2m1(first: Tensor, count: int) -> Tensor:
-        pairs = read(first, count // 2).long()
-        values = torch.tensor([*_E2M1, *(-size for size in _E2M1)], dtype=torch.float64, device=raw.device)
-        return values[torch.stack([pairs % 16, pairs // 16], 2).flatten(1)]
+        return _pairs_of_e2m1(read(first, count // 2))
 
     e4m3 = torch.float8_e4m3fn
     match format:

@@ -2,7 +2,7 @@
 
 from torch import get_num_threads
 
-from pagefold._backends.cpu import arguments, chosen_isa, library
+from pagefold._backends.cpu import arguments, chosen_isa, library, require_served
 from pagefold._backends.cpu.arguments import DTYPES, pack, view
 from pagefold._backends.cpu.checks import check_scales
 from pagefold._contract.calls import AppendCall, Launch
@@ -10,6 +10,7 @@ from pagefold._contract.calls import AppendCall, Launch
 
 def bind(like: AppendCall) -> Launch[AppendCall]:
     pool, k, v, slots = like
+    require_served(pool.format)
     if not slots.numel():
         return lambda call: check_scales(call.pool)
     core, source = library.load(), (*view(slots), DTYPES[k.dtype], *view(k), *arguments.optional_view(v, 3))
@@ -17,7 +18,7 @@ def bind(like: AppendCall) -> Launch[AppendCall]:
     repack, value_offset = arguments.repeating(first, 1 + len(source) + 9), arguments.value_offset(pool)
 
     def launch(call: AppendCall) -> None:
-        (keys, values, k_scale, v_scale, _, _), k, v, slots = call
+        (keys, values, k_scale, v_scale, _, _, _, _), k, v, slots = call
         if k_scale is not None:
             check_scales(call.pool)
         fields = repack(

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from pagefold._contract.calls import Source
-from pagefold._contract.formats import FORMATS, Packing
+from pagefold._contract.formats import BY_DTYPE, CODINGS, Packing
 from pagefold._contract.geometry import Pool
 from pagefold._contract.schedule import Step
 
 Fields = tuple[int, ...]
 
-_NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # `Dtype`
-DTYPES = {each.dtype: _NUMBERS[name] for name, each in FORMATS.items() if each.packing is None}
+_NUMBERS = {name: number for number, name in enumerate(CODINGS)}  # `Dtype`
+DTYPES = {dtype: _NUMBERS[each.name] for dtype, each in BY_DTYPE.items()}
 
 _NO_SCALES = (0,) * 6  # two views of rank 1
 _NO_READS, _NO_SLOTS = (0,) * 7, (0,) * 9
@@ -52,7 +52,7 @@ def extent(k_shape: Sequence[int]) -> Fields:
 
 
 def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
-    """The fields of any cache with the layout of this one."""
+    """The fields of any cache with the layout of this one. Unless it is uniform, they serve only for its extent."""
     if like.format.packing is not None:
         return _bind_packed(like.k, _NUMBERS[like.format.name], like.format.packing)
     k, v = like.k, like.v
@@ -60,10 +60,10 @@ def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
     shape: Fields = k.shape
     if len(shape) == 3:  # a ragged cache is one page
         shape, k_strides, v_strides = (1, *shape), (0, *k_strides), (0, *v_strides)
-    sizes = (_NUMBERS[like.format.name], *shape, v.shape[-1], like.latent)
+    sizes = (_NUMBERS[like.format.k.name], *shape, v.shape[-1], like.latent)
 
     def fields(cache: Pool) -> Fields:
-        k, v, k_scale, v_scale, _, _ = cache
+        k, v, k_scale, v_scale = cache[:4]
         scales = _NO_SCALES if k_scale is None or v_scale is None else view(k_scale) + view(v_scale)
         return (*sizes, k.data_ptr(), item_size, *k_strides, v.data_ptr(), item_size, *v_strides, *scales)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pagefold._backends.cpu import arguments, indices, library
 from pagefold._backends.cpu.arguments import bind_pool, pack
 from pagefold._contract import index_calls
-from pagefold._contract.calls import AppendCall, AttentionCall, PlanCall, SparseCall
+from pagefold._contract.calls import AppendCall, AttentionCall, PlanCall, ReadCall, SparseCall
 from pagefold._contract.geometry import Pool
 from pagefold._contract.schedule import Schedule, Step
 
@@ -27,6 +27,14 @@ def check(call: object) -> None:
             slots = call.slots.cpu()
             core.raise_for(core.check_slots(pack(*arguments.slots(slots)), pack(*arguments.extent(call.pool.k.shape))))
             check_scales(call.pool)
+        case ReadCall(pool, slots):
+            slots, capacity = slots.cpu().long(), math.prod(pool.k.shape[:-2])
+            for token in ((slots < -1) | (slots >= capacity)).nonzero()[:1, 0].tolist():
+                raise ValueError(
+                    f"slots[{token}] is {int(slots[token])} but the cache has {capacity} slots: "
+                    "name one of them, or pass -1 for zeros"
+                )
+            check_scales(pool)
         case SparseCall():
             for index, source in enumerate(call.sources):
                 if isinstance(source.keys, Schedule):

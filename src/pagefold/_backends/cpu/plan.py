@@ -2,7 +2,7 @@
 
 import torch
 
-from pagefold._backends.cpu import arguments, chosen_isa, library
+from pagefold._backends.cpu import arguments, chosen_isa, library, require_served
 from pagefold._backends.cpu.arguments import DTYPES
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
@@ -14,6 +14,7 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], Vectors]:
     """Needs no bounds and no buffers: `attend` sees the true lengths, and the core keeps its own scratch."""
+    require_served(geometry.format)
     return (chosen_isa(library.load()), settings.forced_splits or 0), ()
 
 

@@ -46,6 +46,8 @@ def declines(geometry: Geometry, processors: int) -> str | None:
     group, ctas = geometry.heads // geometry.kv_heads, halves(geometry)
     if geometry.format.packing:
         return f"it has no kernels for a cache packed as {geometry.format}"
+    if not geometry.format.is_uniform:
+        return f"it has no kernels for a cache of {geometry.format}"
     if geometry.latent:
         return declines_latent(geometry)
     if reason := _declines_dtype(geometry.q_dtype):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pagefold._backends import faults
-from pagefold._backends.triton import formats, packed, tuning
+from pagefold._backends.triton import codings, packed, tuning
 from pagefold._backends.triton.faults import checked_scales, report
 from pagefold._backends.triton.launch import as_pages, kernel, outer_strides, padded, with_stride
 from pagefold._backends.triton.records import FAULT
@@ -26,17 +26,19 @@ def bind(like: AppendCall) -> Launch[AppendCall]:
     heads_at_once = min(triton.next_power_of_2(heads), _ELEMENTS // padded(max(key_dim, value_dim)))
     numbers = (
         *(slots.stride(0), *k_pages.shape[:3]),
-        *(*k_strides, *k_pages_strides, with_stride(pool.k_scale)[1]),
-        *(*v_strides, *v_pages_strides, with_stride(pool.v_scale)[1]),
-        *(heads_at_once, key_dim, value_dim, formats.mantissa_bits(pool.k.dtype), new_unit, pool_unit),
+        *(*k_strides, *k_pages_strides, with_stride(pool.k_scale)[1], codings.scale_strides(pool.k_token_scales)),
+        *(*v_strides, *v_pages_strides, with_stride(pool.v_scale)[1], codings.scale_strides(pool.v_token_scales)),
+        *(heads_at_once, key_dim, value_dim, codings.side(pool.format.k), codings.side(pool.format.v)),
+        *(new_unit, pool_unit),
         tuning.gpu_of(k.device).arch >= 90,
     )
     append, word = _append.bind(k.get_device(), numbers, enable_fp_fusion=False), faults.word_for(k.device)
     head_groups = -(-heads // heads_at_once)
 
     def launch(call: AppendCall) -> None:
-        (k_pages, v_pages, k_scales, v_scales, _, _), k, v, slots = call
-        append((slots.shape[0], head_groups, 1), k, k_pages, v, v_pages, k_scales, v_scales, slots, word)
+        (k_pages, v_pages, k_scales, v_scales, _, _, k_tokens, v_tokens), k, v, slots = call
+        grid = slots.shape[0], head_groups, 1
+        append(grid, k, k_pages, v, v_pages, k_scales, v_scales, k_tokens, v_tokens, slots, word)
 
     return launch
 
@@ -49,6 +51,8 @@ def _append(
     v_pages: tl.tensor,
     k_scales: tl.tensor,
     v_scales: tl.tensor,
+    k_token_scales: tl.tensor,
+    v_token_scales: tl.tensor,
     slots: tl.tensor,
     fault_word: tl.tensor,
     slots_stride: tl.tensor,
@@ -61,16 +65,19 @@ def _append(
     k_slot_stride: tl.tensor,
     k_pages_head_stride: tl.tensor,
     k_scales_stride: tl.tensor,
+    k_token_scales_strides: tl.tuple,
     v_token_stride: tl.tensor,
     v_head_stride: tl.tensor,
     v_page_stride: tl.tensor,
     v_slot_stride: tl.tensor,
     v_pages_head_stride: tl.tensor,
     v_scales_stride: tl.tensor,
+    v_token_scales_strides: tl.tuple,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    FP8: tl.constexpr,
+    K: tl.constexpr,  # a `codings.Side`
+    V: tl.constexpr,
     NEW_UNIT: tl.constexpr,
     POOL_UNIT: tl.constexpr,
     ADMITS_NEXT: tl.constexpr,
@@ -85,31 +92,22 @@ def _append(
         head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
         live = head < heads
         k_scale, v_scale = None, None
-        if FP8:
-            k_scale = tl.load(k_scales + head * k_scales_stride, mask=live, other=1.0)
-            v_scale = tl.load(v_scales + head * v_scales_stride, mask=live, other=1.0)
+        if K.head_scale or V.head_scale:
+            one = tl.full([HEADS], 1.0, tl.float32)
+            k_scale = tl.load(k_scales + head * k_scales_stride, mask=live, other=1.0) if K.head_scale else one
+            v_scale = tl.load(v_scales + head * v_scales_stride, mask=live, other=1.0) if V.head_scale else one
             k_scale, v_scale = checked_scales(fault_word, k_scale, v_scale, head, v is None)
         source = k + (token * k_token_stride + head * k_head_stride) * NEW_UNIT
         target = k_pages + (page * k_page_stride + offset * k_slot_stride + head * k_pages_head_stride) * POOL_UNIT
-        _copy(source, target, live, k_scale, KEY_DIM, FP8)
+        scales = None if k_token_scales is None else k_token_scales + _at(page, offset, head, k_token_scales_strides)
+        codings.store(source, target, scales, live, k_scale, KEY_DIM, K)
         if v is not None:
             source = v + (token * v_token_stride + head * v_head_stride) * NEW_UNIT
             target = v_pages + (page * v_page_stride + offset * v_slot_stride + head * v_pages_head_stride) * POOL_UNIT
-            _copy(source, target, live, v_scale, VALUE_DIM, FP8)
+            place = None if v_token_scales is None else v_token_scales + _at(page, offset, head, v_token_scales_strides)
+            codings.store(source, target, place, live, v_scale, VALUE_DIM, V)
 
 
 @triton.jit
-def _copy(
-    source: tl.tensor,
-    target: tl.tensor,
-    live: tl.tensor,
-    scale: tl.tensor,
-    DIM: tl.constexpr,
-    FP8: tl.constexpr,
-) -> None:
-    column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    mask = live[:, None] & (column < DIM)
-    data = tl.load(source[:, None] + column, mask=mask)
-    if FP8:
-        data = formats.encode_fp8(tl.div_rn(data.to(tl.float32), tl.broadcast_to(scale[:, None], data.shape)), FP8)
-    tl.store(target[:, None] + column, data, mask=mask)
+def _at(page: tl.tensor, offset: tl.tensor, head: tl.tensor, strides: tl.tuple) -> tl.tensor:
+    return page * strides[0] + offset * strides[1] + head * strides[2]

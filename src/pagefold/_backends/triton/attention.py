@@ -1,8 +1,8 @@
 """Launches the attention kernel, once for each of a plan's passes."""
 
 from pagefold._backends import faults, scratch
-from pagefold._backends.triton import flash, packed, plan, segments, tuning
-from pagefold._backends.triton.constants import constants, is_compact
+from pagefold._backends.triton import codings, flash, packed, plan, prologue, segments, tuning
+from pagefold._backends.triton.constants import Constants, constants, is_compact
 from pagefold._backends.triton.epilogue import Results
 from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_device_of, outer_strides, with_stride
 from pagefold._backends.triton.records import CUT
@@ -50,13 +50,14 @@ def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
     compact = is_compact(k, k_strides, v_strides)
     raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None
-    fixed = constants(gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment)
+    layout = gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment
+    known: dict[tuple[int, ...], Constants] = {}  # by the pointers' alignments
     attend = Variants(
         flash.attend_dense,
         num_stages=tile.stages,
-        # Fusing the scale into `score - row_max` would leave the rounding error of a huge maximum in the exponent.
-        # Nor may an invariant kernel round one sum in two ways.
-        enable_fp_fusion=raw_scores and not launch.segment,
+        # Fusing the scale, or a key's own, into `score - row_max` would leave the rounding error of a huge maximum in
+        # the exponent. Nor may an invariant kernel round one sum in two ways.
+        enable_fp_fusion=raw_scores and not launch.segment and not codings.side(pool.format.k).token_scale,
         **tuning.threads(gpu, tile.warps, tile.resident),
     )
     seats, word, device = (launch.stripes + 1) * head_groups, faults.word_for(q.device), q.get_device()
@@ -71,14 +72,19 @@ def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[
         absent = partials  # a float32 pointer that is never followed, so that an option needs no kernel of its own
         lses = (absent, 0) if lse is None else (lse, geometry.heads)
         sinks = (absent, 0) if scoring.sink_logits is None else (scoring.sink_logits, geometry.heads)
+        k_scales, v_scales = pool.k_token_scales, pool.v_token_scales
+        kind = alignments(q, k, v, out, k if k_scales is None else k_scales, v if v_scales is None else v_scales)
+        if (fixed := known.get(kind)) is None:
+            sides = codings.alignments_of(k, k_scales), codings.alignments_of(v, v_scales)
+            fixed = known[kind] = constants(*layout, sides)
         attend.launch(
-            alignments(q, k, v, out),
+            kind,
             ((cuts.numel() // CUT.WIDTH - 1) * head_groups, 1, 1),
             *(tiles, cuts, counters, partials, word),
             *(rows, rows.shape[0], schedule.buffers[0], *with_stride(table), head_groups, seats, tokens, pages),
             (q, *q_strides),
             (k, *k_strides, v, *v_strides),
-            (*with_stride(pool.k_scale), *with_stride(pool.v_scale)),
+            prologue.scales_of(pool),
             Results(out, out_strides, *lses, *sinks, None),
             *(scoring if scoring.sink_logits is None else scoring._replace(sink_logits=None), fixed),
         )

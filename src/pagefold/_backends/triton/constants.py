@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.triton import formats, packed, tuning
+from pagefold._backends.triton import codings, packed, tuning
 from pagefold._contract.geometry import Geometry
 
 
@@ -23,7 +23,8 @@ class Constants(packed.Storage):
     value_dim: tl.constexpr
     value_width: tl.constexpr
     latent: tl.constexpr  # the key's first `key_head` columns are the value
-    fp8: tl.constexpr  # see `formats`
+    k: tl.constexpr  # a `codings.Side`
+    v: tl.constexpr
     q_unit: tl.constexpr  # see `launch.outer_strides`
     kv_unit: tl.constexpr
     compact: tl.constexpr  # offsets into the cache fit 32 bits of `kv_unit` (64 GiB): a tenth less time in prefill
@@ -52,6 +53,7 @@ def constants(
     compact: bool,
     raw_scores: bool,
     segment: int = 0,
+    alignments: tuple[tuple[int, int], ...] = ((0, 0), (0, 0)),
 ) -> Constants:
     tile = tuning.tiling(gpu, geometry, wide)
     heads, (key_head, key_tail, width) = tuning.packing(tile, geometry).heads, tuning.widths(geometry)
@@ -71,7 +73,8 @@ def constants(
         value_width=width,
         latent=geometry.latent,
         page_size=geometry.page_size or 1,
-        fp8=formats.mantissa_bits(geometry.format.dtype),
+        k=codings.side(geometry.format.k, alignments[0]),
+        v=codings.side(geometry.format.v, alignments[1]),
         native_fp8=gpu.arch >= 89,
         **packed.format_fields(geometry.format.packing),
         q_unit=q_unit,

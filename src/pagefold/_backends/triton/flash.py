@@ -40,7 +40,7 @@ def attend_dense(
     kv_head, ahead, head_count = prologue.heads_of(head_group, S)
     first_head = kv_head.to(tl.int32) * S.group + ahead
     keys, values, k_scale, v_scale = prologue.cache_of(sides, scales, kv_head, fault_word, S)
-    scale = score_options.scale * k_scale if S.fp8 else score_options.scale
+    scale = score_options.scale * k_scale if S.k.head_scale else score_options.scale
     rate = scale if S.raw_scores else 1.0
 
     cut = cuts + stripe.to(tl.int64) * CUT.WIDTH

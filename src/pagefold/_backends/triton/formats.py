@@ -104,8 +104,54 @@ def encode_fp8(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     DROPPED: tl.constexpr = 23 - MANTISSA
     magnitude = tl.minimum(tl.abs(x), 448.0 if MANTISSA == 3 else 57344.0)
     bits = magnitude.to(tl.int32, bitcast=True)
-    normal = ((bits + (1 << (DROPPED - 1)) - 1 + ((bits >> DROPPED) & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA)
+    normal = ((bits + 2 ** (DROPPED - 1) - 1 + ((bits >> DROPPED) & 1)) >> DROPPED) - (127 - BIAS) * 2**MANTISSA
     # Adding a number whose last place is the smallest subnormal rounds to a count of those.
     subnormal = (magnitude + 2.0 ** (24 - BIAS - MANTISSA)).to(tl.int32, bitcast=True) & 0xFF
     code = tl.where(x != x, 0x7F, tl.where(magnitude < 2.0 ** (1 - BIAS), subnormal, normal))
     return (code | (x.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)
+
+
+@triton.jit
+def decode_fp4(pairs: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Bytes to their two values, along a new axis. bfloat16 holds every one exactly.
+
+    Both codes move at once to the halves of a word, where the bits of e2m1 are 2^126 times too small.
+    """
+    word = pairs.to(tl.uint32) * 0x01001000
+    word = word & 0x80008000 | word >> 6 & 0x01C001C0
+    codes = from_bfloat16_bits(tl.join(word.to(tl.uint16), (word >> 16).to(tl.uint16)))
+    return codes * tl.full([], 2.0**126, codes.dtype) * scale.to(codes.dtype)[:, :, :, None]
+
+
+@triton.jit
+def encode_fp4(x: tl.tensor) -> tl.tensor:
+    """Saturating, with ties to even. NaN gives 0."""
+    size = tl.abs(x)
+    code = tl.where(size < 0.75, tl.where(size > 0.25, 1, 0), tl.where(size > 1.25, 3, 2))
+    code = tl.where(size < 1.75, code, tl.where(size < 3.5, tl.where(size > 2.5, 5, 4), tl.where(size > 5, 7, 6)))
+    return tl.where(x == x, code | (x.to(tl.int32, bitcast=True) >> 28) & 8, 0)
+
+
+@triton.jit
+def encode_block_scale(x: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+    """The e4m3 scale of each row's e2m1 codes, as a column. No code is NaN, so the scale of a row that holds one is."""
+    amax = tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True)
+    stored = encode_fp8(tl.maximum(amax * (1 / 6), LEAST), 3)
+    return tl.where(tl.max((x != x).to(tl.int32), 1, keep_dims=True) > 0, 0x7F, stored).to(tl.uint8)
+
+
+@triton.jit
+def decode_int8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Bytes to what `to_operand` takes. Beside the exponent of 1024, a byte is a float16 with no conversion."""
+    if _HAS_PTX and tl.bfloat16 == DTYPE and cuda_capability_geq(8):  # Triton has such a trick of its own for this
+        values = codes.to(tl.int8, bitcast=True)
+    else:
+        values = (codes.to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
+    return values
+
+
+@triton.jit
+def encode_int8(x: tl.tensor) -> tl.tensor:
+    """float32 to bytes, saturating at 127 either way, with ties away from zero. NaN gives 0."""
+    size = (tl.minimum(tl.where(x == x, tl.abs(x), 0.0), 127.0) + 0.5).to(tl.int32)
+    return tl.where(x < 0, -size, size).to(tl.uint8)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends.triton import interpreter
@@ -28,6 +29,16 @@ _HERE = contextlib.nullcontext()
 
 Arguments = tuple[Any, ...]
 Variant = Callable[[tuple[int, ...], Arguments], None]  # launches on a grid of three axes
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """A record of constants, which a kernel takes as one `tl.constexpr` and which is compared by identity."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (INTERPRETED and isinstance(value, Fixed)):  # only the compiler finds a wrapped record's fields
+                vars(self)[name] = tl.constexpr(value)
 
 
 @functools.cache
@@ -63,20 +74,20 @@ class Kernel:
 
         The `aligned` pointers come first. Every launch has the same dtypes, and FP8 is shown as bytes.
         """
-        loaded: Any = None  # for the usual case, that all of those are aligned
+        loaded: dict[Hashable, Any] = {}  # by which of those are aligned, or True if all are, as usual
         count = len(self._aligned)
 
-        def launch(grid: tuple[int, int, int], *tensors: Any) -> None:
-            nonlocal loaded
+        def launch(grid: tuple[int, int, int], *tensors: Any) -> Any:
             addresses = [0 if each is None else each.data_ptr() for each in tensors]  # None is a constant, never read
-            is_usual = not INTERPRETED and cuda_device() == device and math.gcd(16, *addresses[:count]) == 16
-            if not (is_usual and loaded):
+            kind = math.gcd(16, *addresses[:count]) == 16 or tuple([each % 16 == 0 for each in addresses[:count]])
+            is_here = not INTERPRETED and cuda_device() == device
+            if not is_here or (known := loaded.get(kind)) is None:
                 arguments = *(each if each is None else as_bytes(each) for each in tensors), *numbers
-                if not is_usual:
+                if not is_here:
                     with on_device_of(tensors[0]):
                         return self.launch(grid, *arguments, **options)
-                loaded = self.load(self.samples(arguments), options)
-            return loaded[0](*grid, cuda_stream(device), *loaded[1], *addresses, *numbers)
+                known = loaded[kind] = self.load(self.samples(arguments), options)
+            return known[0](*grid, cuda_stream(device), *known[1], *addresses, *numbers)
 
         return launch
 
@@ -179,7 +190,7 @@ def outer_strides(*views: Tensor) -> tuple[int, list[tuple[int, ...]]]:
         [stride if size > 1 else 0 for size, stride in zip(view.shape[:-1], view.stride(), strict=False)]
         for view in views
     ]
-    unit = math.gcd(16 // views[0].element_size(), *(stride for outer in strides for stride in outer))
+    unit = math.gcd(16 // min(view.itemsize for view in views), *(stride for outer in strides for stride in outer))
     return unit, [tuple([stride // unit for stride in outer]) for outer in strides]
 
 

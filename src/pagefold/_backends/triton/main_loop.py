@@ -11,7 +11,7 @@ An iterator, such as those of `ranges` and `selections`, is a tuple `walk` of it
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import formats, packed, softmax
+from pagefold._backends.triton import codings, softmax
 
 
 @triton.jit
@@ -39,15 +39,23 @@ def sweep(
     options, scale, rate, head, live = scoring
     slope = None if options.alibi_slopes is None else tl.load(options.alibi_slopes + head, mask=live, other=0.0)
     query, query_tail, q = queries
+    DTYPE: tl.constexpr = q.dtype.element_ty
     begin, end, step = trips
     found = FIND(begin, walk, S, MASKED)
     row_sums = row_sum if S.segment else tl.zeros([S.rows, S.sum_lanes], tl.float32) + row_sum[:, None] / S.sum_lanes
     for trip in range(begin, end, step):
         place = PLACE(trip, found, walk, S, MASKED)
-        key_block = _load_block(keys, place, q, 0, S.key_head, S.key_dim, S)
+        key_block = codings.load(keys, place, 0, S.key_head, S.key_dim, DTYPE, S.k, S)
         if S.key_tail:
-            key_tail = _load_block(keys, place, q, S.key_head, S.key_tail, S.key_dim, S)
-        value_block = key_block if S.latent else _load_block(values, place, q, 0, S.value_width, S.value_dim, S)
+            key_tail = codings.load(keys, place, S.key_head, S.key_tail, S.key_dim, DTYPE, S.k, S)
+        if S.latent:
+            value_block = key_block
+        else:
+            value_block = codings.load(values, place, 0, S.value_width, S.value_dim, DTYPE, S.v, S)
+        if S.k.token_scale:
+            key_scales = codings.load_token_scales(keys, place)
+        if S.v.token_scale:
+            value_scales = codings.load_token_scales(values, place)
         # A trip early, so that the compiler gives all its pipeline stages to K and V.
         found = FIND(trip + step, walk, S, MASKED)
 
@@ -56,6 +64,8 @@ def sweep(
             scores = tl.fma(_dot(query_tail, tl.trans(key_tail), None), 1.0, scores)
         elif S.key_tail:
             scores = _dot(query_tail, tl.trans(key_tail), scores)
+        if S.k.token_scale:
+            scores *= key_scales[None, :]
         if options.softcap is not None:
             scores = softmax.capped(scores, scale, options.softcap)
         if not S.raw_scores:
@@ -67,11 +77,14 @@ def sweep(
             scores = HIDE(scores, trip, place[2], walk, S)
 
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights = softmax.key_weight(scores, new_max[:, None], rate, q.dtype.element_ty)
+        weights = softmax.key_weight(scores, new_max[:, None], rate, DTYPE)
         decay = softmax.weight(row_max, new_max, rate)
         sums = tl.sum(tl.reshape(weights, [S.rows, S.keys // S.sum_lanes, S.sum_lanes]), 1)
         row_max, row_sums = new_max, row_sums * decay[:, None] + sums
-        weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
+        if S.v.token_scale:
+            weighted = _add_scaled(weighted * decay[:, None], weights * value_scales[None, :], value_block)
+        else:
+            weighted = _dot(weights.to(value_block.dtype), value_block, weighted * decay[:, None])
     return row_max, row_sums if S.segment else tl.sum(row_sums, 1), weighted
 
 
@@ -81,34 +94,15 @@ def _dot(a: tl.tensor, b: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_block(
-    side: tl.tuple,
-    place: tl.tuple,
-    q: tl.tensor,
-    FIRST: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DIM: tl.constexpr,
-    S: tl.constexpr,
-) -> tl.tensor:
-    """`[keys, WIDTH]` of K or V from column `FIRST` on, in the dtype of `q`.
+def _add_scaled(weighted: tl.tensor, weights: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    """Adds the product with `weights` that carry each key's scale, so that they are rounded once and the codes never.
 
-    Keys that are not `readable` load as zeros: their memory may hold NaN.
+    float16 lacks the range of such weights, so there each row's largest becomes 2^15 for the product. That depends on
+    the row and the block alone, as an invariant plan needs.
     """
-    data, page_stride, slot_stride = side
-    page, slot, readable = place
-    OFFSET: tl.constexpr = tl.uint32 if S.compact else tl.int64
-    offset = page.to(OFFSET) * page_stride.to(OFFSET) + slot.to(OFFSET) * slot_stride.to(OFFSET)
-    row = data + offset.to(tl.int64) * S.kv_unit
-    column = FIRST + tl.arange(0, WIDTH)[None, :]
-    mask = readable[:, None]
-    if FIRST + WIDTH > DIM:
-        mask = mask & (column < DIM)
-    if S.coded:
-        block = packed.load(row, slot, readable, FIRST, WIDTH, q.dtype.element_ty, S)
-        if not FIRST:
-            block = formats.settled(block)
+    if codes.dtype == tl.float16:
+        unit = tl.maximum(tl.max(tl.abs(weights), 1), 2.0**-100) * 2.0**-15
+        weighted += _dot((weights * (1.0 / unit)[:, None]).to(tl.float16), codes, None) * unit[:, None]
     else:
-        block = tl.load(row[:, None] + column, mask=mask, other=0.0)
-    if S.fp8:
-        block = formats.decode_fp8(block, S.fp8, S.native_fp8)
-    return formats.to_operand(block, q.dtype.element_ty)
+        weighted = _dot(weights.to(codes.dtype), codes, weighted)
+    return weighted

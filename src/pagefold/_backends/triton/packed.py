@@ -10,7 +10,7 @@ from torch import Tensor
 from pagefold._backends import faults
 from pagefold._backends.triton import formats, tuning
 from pagefold._backends.triton.faults import report
-from pagefold._backends.triton.launch import Variants, alignments, as_pages, kernel, on_device_of, outer_strides
+from pagefold._backends.triton.launch import Fixed, Variants, alignments, as_pages, kernel, on_device_of, outer_strides
 from pagefold._backends.triton.records import FAULT
 from pagefold._contract.calls import AppendCall, Launch
 from pagefold._contract.formats import Packing
@@ -18,7 +18,7 @@ from pagefold._contract.geometry import Pool
 
 
 @dataclass(frozen=True, eq=False)
-class Storage:
+class Storage(Fixed):
     """How a cache holds its keys. From `codes` on these are a `Packing`'s, or 0 if the cache is not packed."""
 
     page_size: tl.constexpr
@@ -31,9 +31,6 @@ class Storage:
     code_bytes: tl.constexpr
     data_bytes: tl.constexpr
     split: tl.constexpr
-
-    def __post_init__(self) -> None:
-        vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
 
 
 def format_fields(format: Packing | None) -> dict[str, object]:
@@ -94,27 +91,6 @@ def _decode_scale(stored: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _decode_fp4(pairs: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Bytes to their two values, along a new axis. bfloat16 holds every one exactly.
-
-    Both codes move at once to the halves of a word, where the bits of e2m1 are 2^126 times too small.
-    """
-    word = pairs.to(tl.uint32) * 0x01001000
-    word = word & 0x80008000 | word >> 6 & 0x01C001C0
-    codes = formats.from_bfloat16_bits(tl.join(word.to(tl.uint16), (word >> 16).to(tl.uint16)))
-    return codes * tl.full([], 2.0**126, codes.dtype) * scale.to(codes.dtype)[:, :, :, None]
-
-
-@triton.jit
-def _encode_fp4(x: tl.tensor) -> tl.tensor:
-    """Saturating, with ties to even. NaN gives 0."""
-    size = tl.abs(x)
-    code = tl.where(size < 0.75, tl.where(size > 0.25, 1, 0), tl.where(size > 1.25, 3, 2))
-    code = tl.where(size < 1.75, code, tl.where(size < 3.5, tl.where(size > 2.5, 5, 4), tl.where(size > 5, 7, 6)))
-    return tl.where(x == x, code | (x.to(tl.int32, bitcast=True) >> 28) & 8, 0)
-
-
-@triton.jit
 def load(
     row: tl.tensor,
     offset: tl.tensor,
@@ -138,7 +114,8 @@ def load(
         scale = _decode_scale(_load_scales(scales_of(row, offset, S)[:, None, None], group, exists, S), S)
         if S.codes == "e2m1":
             pairs = tl.load(row[:, None] + tl.arange(0, WIDTH // 2), mask=readable[:, None], other=0)
-            groups = _decode_fp4(tl.reshape(pairs, [row.shape[0], WIDTH // S.scale_group, S.scale_group // 2]), scale)
+            pairs = tl.reshape(pairs, [row.shape[0], WIDTH // S.scale_group, S.scale_group // 2])
+            groups = formats.decode_fp4(pairs, scale)
         else:
             coded = exists & is_coded if S.coded < WIDTH else exists
             codes = tl.load(data + group * S.scale_group + tl.arange(0, S.scale_group), mask=coded, other=0)
@@ -202,7 +179,7 @@ def _append_packed(
         tl.store(scales_of(row, offset, S) + group, tl.where(group < S.coded // S.scale_group, stored, 0))
         x = tl.div_rn(x, tl.broadcast_to(_decode_scale(stored, S), x.shape))
         if S.codes == "e2m1":
-            even, odd = tl.split(tl.reshape(_encode_fp4(x), [WIDTH // 2, 2]))
+            even, odd = tl.split(tl.reshape(formats.encode_fp4(x), [WIDTH // 2, 2]))
             tl.store(row + tl.arange(0, WIDTH // 2), (even | odd << 4).to(tl.uint8))
         else:
             tl.store(row + column, formats.encode_fp8(x, 3), mask=column < S.coded)
@@ -214,14 +191,13 @@ def _append_packed(
 @triton.jit
 def _encode_scale(x: tl.tensor, LEAST_AMAX: tl.constexpr, LEAST_SCALE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Of each row of `x`, as it is stored. Integer arithmetic finds the power of two, alike on every GPU."""
-    amax = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_AMAX)
     if S.scales == "e4m3":
-        stored = formats.encode_fp8(tl.maximum(amax * (1 / 6), LEAST_SCALE), 3)
+        stored = formats.encode_block_scale(x, LEAST_SCALE)
     else:
+        amax = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_AMAX)
         most = tl.full(amax.shape, 6.0 if S.codes == "e2m1" else 448.0, tl.float32)
         exponent = (tl.maximum(tl.div_rn(amax, most), LEAST_SCALE).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
         stored = exponent.to(tl.uint8) if S.scales == "ue8m0" else (exponent << 23).to(tl.float32, bitcast=True)
-    if S.codes == "e2m1":  # no code is NaN, so the scale of a group that holds one is
-        spoilt = tl.max((x != x).to(tl.int32), 1, keep_dims=True) > 0
-        stored = tl.where(spoilt, 0x7F if S.scales == "e4m3" else 0xFF, stored).to(tl.uint8)
+        if S.codes == "e2m1":  # no code is NaN, so the scale of a group that holds one is
+            stored = tl.where(tl.max((x != x).to(tl.int32), 1, keep_dims=True) > 0, 0xFF, stored).to(tl.uint8)
     return stored

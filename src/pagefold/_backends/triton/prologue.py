@@ -1,10 +1,14 @@
 """What an attention kernel loads before its main loop. `S` is a `constants.Constants`."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import formats
+from pagefold._backends.triton import codings, formats
 from pagefold._backends.triton.faults import checked_scales
+from pagefold._backends.triton.launch import with_stride
+from pagefold._contract.geometry import Pool
 
 
 @triton.jit
@@ -44,17 +48,23 @@ def _load_query(
     return formats.to_operand(query, query.dtype)
 
 
+def scales_of(pool: Pool) -> tuple[Any, ...]:
+    """As `cache_of` takes them."""
+    k_tokens, v_tokens = codings.with_strides(pool.k_token_scales), codings.with_strides(pool.v_token_scales)
+    return *with_stride(pool.k_scale), *with_stride(pool.v_scale), k_tokens, v_tokens
+
+
 @triton.jit
 def cache_of(
     sides: tl.tuple, scales: tl.tuple, kv_head: tl.tensor, fault_word: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A KV head's keys and values, each with its strides of pages and slots, and then their scales."""
+    """A KV head's keys and values, as `codings.load` takes them, and then the head's two scales."""
     k, k_page_stride, k_slot_stride, k_head_stride, v, v_page_stride, v_slot_stride, v_head_stride = sides
-    keys = (k + kv_head * k_head_stride * S.kv_unit, k_page_stride, k_slot_stride)
-    values = (v + kv_head * v_head_stride * S.kv_unit, v_page_stride, v_slot_stride)
+    keys = codings.head_of((k, k_page_stride, k_slot_stride, k_head_stride), scales[4], kv_head, S.kv_unit)
+    values = codings.head_of((v, v_page_stride, v_slot_stride, v_head_stride), scales[5], kv_head, S.kv_unit)
     k_scale, v_scale = 1.0, 1.0
-    if S.fp8:
-        k_scales, k_stride, v_scales, v_stride = scales
-        k_scale, v_scale = tl.load(k_scales + kv_head * k_stride), tl.load(v_scales + kv_head * v_stride)
+    if S.k.head_scale or S.v.head_scale:
+        k_scale = tl.load(scales[0] + kv_head * scales[1]) if S.k.head_scale else tl.full([], 1.0, tl.float32)
+        v_scale = tl.load(scales[2] + kv_head * scales[3]) if S.v.head_scale else tl.full([], 1.0, tl.float32)
         k_scale, v_scale = checked_scales(fault_word, k_scale, v_scale, kv_head, S.latent)
     return keys, values, k_scale, v_scale

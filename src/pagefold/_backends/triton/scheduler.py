@@ -48,8 +48,10 @@ def write_work(
     packing = tuning.packing(tile, geometry)
     token_slots = triton.next_power_of_2(packing.tokens)
     # Combining one row of a partial reads as many bytes as this fraction of a block.
-    key_elements = geometry.key_dim + (0 if geometry.latent else geometry.value_dim)
-    block_bytes = tile.keys * key_elements * geometry.format.dtype.itemsize
+    _, k, v = geometry.format
+    block_bytes = tile.keys * (
+        k.head_bytes(geometry.key_dim) + (0 if geometry.latent else v.head_bytes(geometry.value_dim))
+    )
     combine_cost = (
         0.0 if launch.forced or launch.segment else packing.heads * 4 * tuning.widths(geometry).value / block_bytes
     )

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from pagefold._backends import faults, scratch
-from pagefold._backends.triton import packed, sparse_kernels, tuning
+from pagefold._backends.triton import packed, prologue, sparse_kernels, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
 from pagefold._backends.triton.epilogue import Results
 from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_device_of, outer_strides, with_stride
@@ -29,7 +29,7 @@ def tiling(gpu: tuning.Gpu, geometries: Sequence[Geometry]) -> tuning.Tiling:
     tiles = [_tiling(gpu, geometry) for geometry in geometries]
     smallest = tuning.Tiling(*map(min, zip(*tiles, strict=True)))
     tile = smallest._replace(warps=min(tiles).warps)
-    if len({geometry.format.dtype for geometry in geometries}) > 1:
+    if len({(geometry.format.k.dtype, geometry.format.v.dtype) for geometry in geometries}) > 1:
         for geometry in geometries:
             tile = tuning.fitted(gpu, tile, geometry, query_layouts=2)
     return tile
@@ -125,7 +125,7 @@ def _bind_source(like: Source, index: int) -> tuple[int, bool, Callable[[Source]
     def arguments(source: Source) -> Selected:
         pool, keys, lens, _ = source
         sides = as_bytes(pool.k), *k_strides, as_bytes(pool.v), *v_strides
-        scales = *with_stride(pool.k_scale), *with_stride(pool.v_scale)
+        scales = prologue.scales_of(pool)
         if isinstance(keys, Tensor):
             token_stride, column_stride = keys.stride()
             listed = keys, None if column_stride == 1 else column_stride, *with_stride(lens), *codes

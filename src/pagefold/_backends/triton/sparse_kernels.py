@@ -80,7 +80,7 @@ def attend(
         if B is not None:
             a_v_scale = v_scale
             keys, values, k_scale, v_scale = prologue.cache_of(b.sides, b.scales, kv_head, fault_word, B)
-            if A.fp8 or B.fp8:  # the sums change their unit
+            if A.v.head_scale or B.v.head_scale:  # the sums change their unit
                 state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
             walk = (b, token, tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count))
             scoring = (score_options, score_options.scale * k_scale, 1.0, head, live)

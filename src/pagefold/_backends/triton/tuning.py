@@ -88,24 +88,26 @@ def run_keys(geometry: Geometry) -> int:
 
 
 def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: int = 1) -> int:
-    """An upper estimate: the query, the weights, the blocks in flight, and FP8 blocks once more when widened.
+    """An upper estimate: the query, the weights, the blocks in flight, and quantised blocks once more when widened.
 
     A kernel that reads caches of two dtypes may hold the query in two `query_layouts`, one to meet each. With 0, the
     estimate leaves out all changes of layout, which few kernels make: it then says how many programs share a processor.
     """
     (head, tail, value), item = widths(geometry), geometry.q_dtype.itemsize
-    block = tiling.keys * (head + tail + (0 if geometry.latent else value))
+    sides = [(geometry.format.k, head + tail), *([] if geometry.latent else [(geometry.format.v, value)])]
+    block = tiling.keys * sum(width for _, width in sides)
     if gpu.before_ampere:  # a 16-bit operand is widened just before its product, so one at a time is there
         held = block if item == 4 else tiling.keys * max(head, value)
         return 4 * (tiling.rows * (head + tail + tiling.keys) + held) + 2048
-    widened = block * item if geometry.format.dtype.itemsize == 1 else 0
+    widened = tiling.keys * item * sum(width for coding, width in sides if coding.is_quantised)
+    stored = tiling.keys * sum(coding.head_bytes(width) for coding, width in sides)
     asynchronous = 90 <= gpu.arch < 120 and tiling.rows >= 64  # such a product holds its block during the next trip too
-    in_flight = block * geometry.format.dtype.itemsize * max(1, tiling.stages - (not asynchronous))
+    in_flight = stored * max(1, tiling.stages - (not asynchronous))
     if packing := geometry.format.packing:  # products that load operands into tensor cores get a decoded block each
         in_flight = tiling.keys * (packing.token_bytes + 64) * max(1, tiling.stages - 1)
         widened *= 1 if asynchronous or item == 4 else 2
     if widened and tiling.stages == 1:  # the bytes go straight to registers
-        in_flight = 0
+        in_flight = tiling.keys * item * sum(width for coding, width in sides if not coding.is_quantised)
     queries, weights = tiling.rows * (head + tail) * item, tiling.rows * tiling.keys * item
     if item == 2 and query_layouts and not asynchronous:
         queries *= query_layouts
@@ -135,7 +137,9 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
         rows, keys = min(padded(group), 64, 8192 // value_width), 64 if width <= 128 else 32
         warps = 2 if rows == 16 and width <= 256 else 4
         # Four small programs hide one another's waits better than a deep pipeline hides its own.
-        stages = 2 if warps == 2 and keys * width * geometry.format.dtype.itemsize >= 16384 else 3
+        stages = (
+            2 if warps == 2 and keys * width * max(geometry.format.k.bits, geometry.format.v.bits) >= 8 * 16384 else 3
+        )
         best = Tiling(rows, keys, warps, stages, 8 // warps)
     return fitted(gpu, best, geometry)
 

@@ -1,0 +1,198 @@
+"""The reader and the writer of one side of a cache, for every kernel. `C` is a `Side`, and `S` a `packed.Storage`."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagefold._backends.triton import formats, packed
+from pagefold._backends.triton.launch import Fixed, as_pages
+from pagefold._contract.formats import LEAST_BLOCK_SCALE, LEAST_TOKEN_SCALE, Coding
+
+_LEAST_TOKEN_SCALE, _LEAST_BLOCK_SCALE = tl.constexpr(LEAST_TOKEN_SCALE), tl.constexpr(LEAST_BLOCK_SCALE)
+
+
+@dataclass(frozen=True, eq=False)
+class Side(Fixed):
+    """A `Coding` as kernels are compiled for it."""
+
+    fp8: tl.constexpr  # see `formats`
+    int8: tl.constexpr
+    head_scale: tl.constexpr
+    token_scale: tl.constexpr  # one float32 for a token's head, which `load` leaves to its caller
+    block: tl.constexpr  # so many e2m1 codes share an e4m3 scale, which `load` applies. 0 for other codes
+    largest: tl.constexpr
+    # Bytes at whose multiples each head's codes and block scales begin. With 0 the compiler goes by the pointers, of
+    # which it knows only whether they are multiples of 16: V in rows of 264 bytes would come byte by byte.
+    alignment: tl.constexpr
+    scales_alignment: tl.constexpr
+
+
+@functools.cache
+def side(coding: Coding, alignments: tuple[int, int] = (0, 0)) -> Side:
+    kind = formats.mantissa_bits(coding.dtype), coding.dtype == torch.int8
+    scales = coding.has_head_scale, coding.token_scales == torch.float32, coding.scale_group
+    return Side(*kind, *scales, coding.largest, *alignments)
+
+
+def alignments_of(codes: Tensor, token_scales: Tensor | None) -> tuple[int, int]:
+    """For `side`, of a side that has token scales."""
+
+    def alignment(view: Tensor) -> int:
+        return math.gcd(16, view.data_ptr(), *(stride * view.itemsize for stride in view.stride()[:-1]))
+
+    return (0, 0) if token_scales is None else (alignment(codes), alignment(token_scales))
+
+
+def scale_strides(token_scales: Tensor | None) -> tuple[int, ...] | None:
+    """Of pages, slots and heads."""
+    return None if token_scales is None else as_pages(token_scales).stride()[:3]
+
+
+def with_strides(token_scales: Tensor | None) -> tuple[Any, ...] | None:
+    """As `head_of` takes them."""
+    if token_scales is None:
+        return None
+    pages = as_pages(token_scales)
+    return pages, *pages.stride()[:3]
+
+
+@triton.jit
+def head_of(codes: tl.tuple, token_scales: tl.tuple, kv_head: tl.tensor, UNIT: tl.constexpr) -> tl.tuple:
+    """What `load` takes: a KV head's codes, and then any token scales, each with its strides of pages and slots."""
+    data, page_stride, slot_stride, head_stride = codes
+    if token_scales is None:
+        head: tl.tuple = (data + kv_head * head_stride * UNIT, page_stride, slot_stride)
+    else:
+        scales = (token_scales[0] + kv_head * token_scales[3], token_scales[1], token_scales[2])
+        head = (data + kv_head * head_stride * UNIT, page_stride, slot_stride, scales)
+    return head
+
+
+@triton.jit
+def _scales_at(head: tl.tuple, place: tl.tuple) -> tl.tensor:
+    scales, page_stride, slot_stride = head[3]
+    return scales + (place[0].to(tl.int64) * page_stride + place[1].to(tl.int64) * slot_stride)
+
+
+@triton.jit
+def load_token_scales(head: tl.tuple, place: tl.tuple) -> tl.tensor:
+    """`[keys]`, and 0 where a key is not readable."""
+    return tl.load(_scales_at(head, place), mask=place[2], other=0.0)
+
+
+@triton.jit
+def load(
+    head: tl.tuple,
+    place: tl.tuple,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    DTYPE: tl.constexpr,
+    C: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The operand `[keys, WIDTH]` from column `FIRST` on, without the head's scale or a float32 token scale.
+
+    What is left is exact in 16 bits, unless packed. `place` is each key's `(page, slot, readable)`. Keys that are not
+    readable load as zeros: their memory may hold NaN. `S` also has `kv_unit` and `compact`: see `constants`.
+    """
+    data, page_stride, slot_stride = head[0], head[1], head[2]
+    page, slot, readable = place
+    OFFSET: tl.constexpr = tl.uint32 if S.compact else tl.int64
+    offset = page.to(OFFSET) * page_stride.to(OFFSET) + slot.to(OFFSET) * slot_stride.to(OFFSET)
+    row = data + offset.to(tl.int64) * S.kv_unit
+    if C.alignment:
+        row = tl.multiple_of(row, C.alignment)
+    if S.coded:
+        block = packed.load(row, slot, readable, FIRST, WIDTH, DTYPE, S)
+        if not FIRST:
+            block = formats.settled(block)
+    elif C.block:
+        scales = _scales_at(head, place)
+        if C.scales_alignment:
+            scales = tl.multiple_of(scales, C.scales_alignment)
+        GROUPS: tl.constexpr = WIDTH // C.block
+        pairs = _load_columns(row, readable, FIRST // 2, WIDTH // 2, DIM // 2)
+        stored = _load_columns(scales, readable, FIRST // C.block, GROUPS, DIM // C.block)
+        scale = formats.decode_fp8(stored, 3, S.native_fp8).to(tl.float32)
+        groups = formats.decode_fp4(tl.reshape(pairs, [row.shape[0], GROUPS, C.block // 2]), scale[:, :, None])
+        block = formats.settled(formats.to_operand(tl.reshape(groups, [row.shape[0], WIDTH]), DTYPE))
+    else:
+        block = _load_columns(row, readable, FIRST, WIDTH, DIM)
+    if C.fp8:
+        block = formats.decode_fp8(block, C.fp8, S.native_fp8)
+    elif C.int8:
+        block = formats.decode_int8(block, DTYPE)
+    return formats.to_operand(block, DTYPE)
+
+
+@triton.jit
+def _load_columns(
+    row: tl.tensor, readable: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, END: tl.constexpr
+) -> tl.tensor:
+    column = FIRST + tl.arange(0, WIDTH)[None, :]
+    mask = readable[:, None]
+    if FIRST + WIDTH > END:
+        mask = mask & (column < END)
+    return tl.load(row[:, None] + column, mask=mask, other=0.0)
+
+
+@triton.jit
+def store(
+    source: tl.tensor,
+    target: tl.tensor,
+    scales: tl.tensor,
+    live: tl.tensor,
+    head_scale: tl.tensor,
+    DIM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Codes some heads of a token. The first three point to each one's elements, codes and token scales."""
+    WIDTH: tl.constexpr = triton.next_power_of_2(DIM)
+    column = tl.arange(0, WIDTH)[None, :]
+    mask = live[:, None] & (column < DIM)
+    data = tl.load(source[:, None] + column, mask=mask)
+    if C.head_scale:
+        data = tl.div_rn(data.to(tl.float32), tl.broadcast_to(head_scale[:, None], data.shape))
+    if C.token_scale:
+        data, scale = _normalised(tl.where(mask, data.to(tl.float32), 0.0), C)
+        tl.store(scales, scale, mask=live)
+    if C.block:
+        HEADS: tl.constexpr = live.shape[0]
+        groups = tl.reshape(data, [HEADS * WIDTH // C.block, C.block])
+        stored = formats.encode_block_scale(groups, _LEAST_BLOCK_SCALE)
+        scale = formats.decode_fp8(stored, 3, False).to(tl.float32)
+        codes = formats.encode_fp4(tl.div_rn(groups, tl.broadcast_to(scale, groups.shape)))
+        even, odd = tl.split(tl.reshape(codes, [HEADS, WIDTH // 2, 2]))
+        _store_columns(scales, tl.reshape(stored, [HEADS, WIDTH // C.block]), live, DIM // C.block)
+        _store_columns(target, (even | odd << 4).to(tl.uint8), live, DIM // 2)
+    else:
+        if C.fp8:
+            data = formats.encode_fp8(data, C.fp8)
+        elif C.int8:
+            data = formats.encode_int8(data)
+        tl.store(target[:, None] + column, data, mask=mask)
+
+
+@triton.jit
+def _normalised(x: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row over its scale, and the scales. Only finite elements count, so an infinite one just saturates."""
+    size = tl.abs(x)
+    amax = tl.max(tl.where(size < float("inf"), size, 0.0), 1)
+    scale = tl.maximum(tl.div_rn(amax, tl.full(amax.shape, C.largest, tl.float32)), _LEAST_TOKEN_SCALE)
+    normalised = x * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)[:, None]
+    if C.int8:  # no code is NaN, so the scale of a head that holds one is
+        scale = tl.where(tl.max((x != x).to(tl.int32), 1) > 0, float("nan"), scale)
+    return normalised, scale
+
+
+@triton.jit
+def _store_columns(row: tl.tensor, values: tl.tensor, live: tl.tensor, END: tl.constexpr) -> None:
+    column = tl.arange(0, values.shape[1])[None, :]
+    tl.store(row[:, None] + column, values, mask=live[:, None] & (column < END))
