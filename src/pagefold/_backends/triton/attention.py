@@ -50,7 +50,7 @@ def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[
     kv_unit, (k_strides, v_strides) = outer_strides(k, v)
     compact = is_compact(k, k_strides, v_strides)
     raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None
-    layout = gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment
+    common = gpu, geometry, launch.wide, q_unit, kv_unit, compact, raw_scores, launch.segment
     known: dict[tuple[int, ...], Constants] = {}  # by the pointers' alignments
     attend = Variants(
         flash.attend_dense,
@@ -75,8 +75,7 @@ def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[
         k_scales, v_scales = pool.k_token_scales, pool.v_token_scales
         kind = alignments(q, k, v, out, k if k_scales is None else k_scales, v if v_scales is None else v_scales)
         if (fixed := known.get(kind)) is None:
-            sides = codings.alignments_of(k, k_scales), codings.alignments_of(v, v_scales)
-            fixed = known[kind] = constants(*layout, sides)
+            fixed = known[kind] = constants(*common, codings.layout_of(k, k_scales), codings.layout_of(v, v_scales))
         attend.launch(
             kind,
             ((cuts.numel() // CUT.WIDTH - 1) * head_groups, 1, 1),

@@ -16,6 +16,9 @@ from pagefold._contract.formats import LEAST_BLOCK_SCALE, LEAST_TOKEN_SCALE, Cod
 
 _LEAST_TOKEN_SCALE, _LEAST_BLOCK_SCALE = tl.constexpr(LEAST_TOKEN_SCALE), tl.constexpr(LEAST_BLOCK_SCALE)
 
+Layout = tuple[int, bool]  # the last two fields of a `Side`
+ANY_LAYOUT: Layout = (0, False)
+
 
 @dataclass(frozen=True, eq=False)
 class Side(Fixed):
@@ -27,26 +30,30 @@ class Side(Fixed):
     token_scale: tl.constexpr  # one float32 for a token's head, which `load` leaves to its caller
     block: tl.constexpr  # so many e2m1 codes share an e4m3 scale, which `load` applies. 0 for other codes
     largest: tl.constexpr
-    # Bytes at whose multiples each head's codes and block scales begin. With 0 the compiler goes by the pointers, of
-    # which it knows only whether they are multiples of 16: V in rows of 264 bytes would come byte by byte.
+    # Bytes at whose multiples each head's codes begin. With 0 the compiler goes by the pointer, of which it knows only
+    # whether it is a multiple of 16: V in rows of 264 bytes would come byte by byte.
     alignment: tl.constexpr
-    scales_alignment: tl.constexpr
+    scales_in_words: tl.constexpr  # each head's block scales are whole, aligned words
 
 
 @functools.cache
-def side(coding: Coding, alignments: tuple[int, int] = (0, 0)) -> Side:
+def side(coding: Coding, layout: Layout = ANY_LAYOUT) -> Side:
     kind = formats.mantissa_bits(coding.dtype), coding.dtype == torch.int8
     scales = coding.has_head_scale, coding.token_scales == torch.float32, coding.scale_group
-    return Side(*kind, *scales, coding.largest, *alignments)
+    return Side(*kind, *scales, coding.largest, *layout)
 
 
-def alignments_of(codes: Tensor, token_scales: Tensor | None) -> tuple[int, int]:
-    """For `side`, of a side that has token scales."""
+def layout_of(codes: Tensor, token_scales: Tensor | None) -> Layout:
+    """It depends on the two addresses modulo 16. Sides without token scales go by their pointers alone."""
+    if token_scales is None:
+        return ANY_LAYOUT
+    in_words = token_scales.itemsize == 1 and math.gcd(4, token_scales.shape[-1], *_starts(token_scales)) == 4
+    return math.gcd(16, *_starts(codes)), in_words
 
-    def alignment(view: Tensor) -> int:
-        return math.gcd(16, view.data_ptr(), *(stride * view.itemsize for stride in view.stride()[:-1]))
 
-    return (0, 0) if token_scales is None else (alignment(codes), alignment(token_scales))
+def _starts(view: Tensor) -> tuple[int, ...]:
+    """Of a tensor of bytes: each row's address is a sum of multiples of these."""
+    return view.data_ptr(), *view.stride()[:-1]
 
 
 def scale_strides(token_scales: Tensor | None) -> tuple[int, ...] | None:
@@ -82,8 +89,15 @@ def _scales_at(head: tl.tuple, place: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def load_token_scales(head: tl.tuple, place: tl.tuple) -> tl.tensor:
-    """`[keys]`, and 0 where a key is not readable."""
-    return tl.load(_scales_at(head, place), mask=place[2], other=0.0)
+    """`[keys]`, and 0 where a key is not readable.
+
+    The compiler repeats a load of fewer elements than threads in the scores' layout, where each thread finds the
+    addresses of 16 keys and spills. Hence the idle columns.
+    """
+    column = tl.arange(0, 4)[None, :]
+    return tl.sum(
+        tl.load(_scales_at(head, place)[:, None] + column, mask=place[2][:, None] & (column == 0), other=0.0), 1
+    )
 
 
 @triton.jit
@@ -114,14 +128,16 @@ def load(
         if not FIRST:
             block = formats.settled(block)
     elif C.block:
-        scales = _scales_at(head, place)
-        if C.scales_alignment:
-            scales = tl.multiple_of(scales, C.scales_alignment)
         GROUPS: tl.constexpr = WIDTH // C.block
-        pairs = _load_columns(row, readable, FIRST // 2, WIDTH // 2, DIM // 2)
-        stored = _load_columns(scales, readable, FIRST // C.block, GROUPS, DIM // C.block)
+        scales, group = _scales_at(head, place)[:, None, None], FIRST // C.block + tl.arange(0, GROUPS)[None, :, None]
+        exists = readable[:, None, None] & (group < DIM // C.block)
+        if C.scales_in_words:
+            stored = formats.load_byte(scales, group, exists)
+        else:
+            stored = tl.load(scales + group, mask=exists, other=0)
         scale = formats.decode_fp8(stored, 3, S.native_fp8).to(tl.float32)
-        groups = formats.decode_fp4(tl.reshape(pairs, [row.shape[0], GROUPS, C.block // 2]), scale[:, :, None])
+        pairs = _load_columns(row, readable, FIRST // 2, WIDTH // 2, DIM // 2)
+        groups = formats.decode_fp4(tl.reshape(pairs, [row.shape[0], GROUPS, C.block // 2]), scale)
         block = formats.settled(formats.to_operand(tl.reshape(groups, [row.shape[0], WIDTH]), DTYPE))
     else:
         block = _load_columns(row, readable, FIRST, WIDTH, DIM)
@@ -166,7 +182,7 @@ def store(
     if C.block:
         HEADS: tl.constexpr = live.shape[0]
         groups = tl.reshape(data, [HEADS * WIDTH // C.block, C.block])
-        stored = formats.encode_block_scale(groups, _LEAST_BLOCK_SCALE)
+        stored = formats.encode_block_scale(groups, 0.0, _LEAST_BLOCK_SCALE)
         scale = formats.decode_fp8(stored, 3, False).to(tl.float32)
         codes = formats.encode_fp4(tl.div_rn(groups, tl.broadcast_to(scale, groups.shape)))
         even, odd = tl.split(tl.reshape(codes, [HEADS, WIDTH // 2, 2]))

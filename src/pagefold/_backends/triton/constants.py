@@ -53,7 +53,8 @@ def constants(
     compact: bool,
     raw_scores: bool,
     segment: int = 0,
-    alignments: tuple[tuple[int, int], ...] = ((0, 0), (0, 0)),
+    k_layout: codings.Layout = codings.ANY_LAYOUT,
+    v_layout: codings.Layout = codings.ANY_LAYOUT,
 ) -> Constants:
     tile = tuning.tiling(gpu, geometry, wide)
     heads, (key_head, key_tail, width) = tuning.packing(tile, geometry).heads, tuning.widths(geometry)
@@ -73,8 +74,8 @@ def constants(
         value_width=width,
         latent=geometry.latent,
         page_size=geometry.page_size or 1,
-        k=codings.side(geometry.format.k, alignments[0]),
-        v=codings.side(geometry.format.v, alignments[1]),
+        k=codings.side(geometry.format.k, k_layout),
+        v=codings.side(geometry.format.v, v_layout),
         native_fp8=gpu.arch >= 89,
         **packed.format_fields(geometry.format.packing),
         q_unit=q_unit,

@@ -61,6 +61,13 @@ def settled(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_byte(row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Out of its aligned word, since no narrower load is made ahead of its trip."""
+    word = tl.load(row.to(tl.pointer_type(tl.uint32)) + column // 4, mask=mask, other=0)
+    return (word >> column % 4 * 8).to(tl.uint8)
+
+
+@triton.jit
 def from_bfloat16_bits(bits: tl.tensor) -> tl.tensor:
     """uint16 to an operand, with subnormal numbers kept."""
     if _INTERPRETED:
@@ -133,10 +140,10 @@ def encode_fp4(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_block_scale(x: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+def encode_block_scale(x: tl.tensor, LEAST_AMAX: tl.constexpr, LEAST_SCALE: tl.constexpr) -> tl.tensor:
     """The e4m3 scale of each row's e2m1 codes, as a column. No code is NaN, so the scale of a row that holds one is."""
-    amax = tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True)
-    stored = encode_fp8(tl.maximum(amax * (1 / 6), LEAST), 3)
+    amax = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_AMAX)
+    stored = encode_fp8(tl.maximum(amax * (1 / 6), LEAST_SCALE), 3)
     return tl.where(tl.max((x != x).to(tl.int32), 1, keep_dims=True) > 0, 0x7F, stored).to(tl.uint8)
 
 

@@ -70,12 +70,11 @@ def _plain_of(row: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_scales(scales: tl.tensor, group: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """As they are stored. Bytes come in words, since no narrower load is made ahead of its trip."""
+    """As they are stored."""
     if S.scales == "float32":
         stored = tl.load(scales + group, mask=exists, other=0)
     else:
-        word = tl.load(scales.to(tl.pointer_type(tl.uint32)) + group // 4, mask=exists, other=0)
-        stored = (word >> group % 4 * 8).to(tl.uint8)
+        stored = formats.load_byte(scales, group, exists)
     return stored
 
 
@@ -192,7 +191,7 @@ def _append_packed(
 def _encode_scale(x: tl.tensor, LEAST_AMAX: tl.constexpr, LEAST_SCALE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Of each row of `x`, as it is stored. Integer arithmetic finds the power of two, alike on every GPU."""
     if S.scales == "e4m3":
-        stored = formats.encode_block_scale(x, LEAST_SCALE)
+        stored = formats.encode_block_scale(x, LEAST_AMAX, LEAST_SCALE)
     else:
         amax = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_AMAX)
         most = tl.full(amax.shape, 6.0 if S.codes == "e2m1" else 448.0, tl.float32)

@@ -100,7 +100,9 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
         held = block if item == 4 else tiling.keys * max(head, value)
         return 4 * (tiling.rows * (head + tail + tiling.keys) + held) + 2048
     widened = tiling.keys * item * sum(width for coding, width in sides if coding.is_quantised)
-    stored = tiling.keys * sum(coding.head_bytes(width) for coding, width in sides)
+    # Each token scale takes a word, even if it is a byte, and one that serves a whole head takes four.
+    words = sum(max(4, coding.groups(width)) for coding, width in sides if coding.token_scales)
+    stored = tiling.keys * (sum(width * coding.bits // 8 for coding, width in sides) + 4 * words)
     asynchronous = 90 <= gpu.arch < 120 and tiling.rows >= 64  # such a product holds its block during the next trip too
     in_flight = stored * max(1, tiling.stages - (not asynchronous))
     if packing := geometry.format.packing:  # products that load operands into tensor cores get a decoded block each
