@@ -107,3 +107,16 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
     for kernel in (decode, prefill, *(report[name][-1] for name in invariant)):
         assert kernel["shared"] <= shared_kib * 1024
         assert kernel["tensor_cores"] and kernel["async_copies"], kernel
+
+
+@pytest.mark.parametrize(
+    ("arch", "shared_kib", "layout", "others"),
+    [(80, 163, "vllm-nvfp4", ["mixed"]), (90, 227, "vllm-int8_per_token", [])],
+)
+def test_quantised_kernels_compile_and_fit(arch, shared_kib, layout, others):
+    """Neither V at byte 132 of a row nor NVFP4's scales may make a decode load single bytes."""
+    report = json.loads(output_of("-m", "programs.compile_triton", arch, layout, *others))
+    assert all(kernel["shared"] <= shared_kib * 1024 for kernels in report.values() for kernel in kernels), report
+    kernels = {kernel["name"]: kernel for kernel in report[layout]}
+    assert {"_append", "_read"} < set(kernels)
+    assert kernels["attend_dense"]["tensor_cores"] and not kernels["attend_dense"]["byte_loads"], kernels

@@ -190,4 +190,4 @@ def test_the_cpu_refuses_them(format):
 def test_hopper_takes_only_the_formats_that_it_can_compile():
     geometries = [Geometry(32, 8, 128, 128, BF16, format, 16) for format in FORMATS.values()]
     taken = [each.format.name for each in geometries if not variant.declines(each, 132)]
-    assert set(taken) - {"float32"} == set(variant._KV_FORMATS)  # float32 is declined for the dtype of its q
+    assert set(taken) - {"float32"} == set(variant._KV_FORMATS)  # which no bfloat16 q meets

@@ -40,7 +40,7 @@ MODELS = {
     "512-fp32": {"heads": (2, 1), "dims": (512, 512), "dtype": torch.float32},
     "int8": {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16, "kv_dtype": "int8_per_token"},
     "nvfp4": {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16, "kv_dtype": "nvfp4"},
-    "mixed": {"heads": (4, 2), "dims": (80, 72), "page_size": 7, "kv_dtype": ("nvfp4", "fp8_per_token")},
+    "mixed": {"heads": (1, 1), "dims": (16, 24), "page_size": 7, "kv_dtype": ("nvfp4", "fp8_per_token")},
     "widest-fp32": {"heads": (2, 1), "dims": (576, 512), "dtype": torch.float32},
 }
 # With one token a row is split, and a second kernel combines it.

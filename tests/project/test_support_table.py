@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 import torch
 from support import TESTS
+from support.codings import NAMED
 
 import pagefold as pf
 from pagefold._backends import choice, hopper
@@ -31,8 +32,8 @@ def an_h100(monkeypatch):
     monkeypatch.setattr(hopper_sparse.arguments, "fault_word", lambda: 0)
 
 
-def takers_of_plan(plan):
-    return {name for name in BACK_ENDS if not choice._declines_work(name, torch.device("cuda", 0), plan._geometry)}
+def takers_of(geometry):
+    return {name for name in BACK_ENDS if not choice._declines_work(name, torch.device("cuda", 0), geometry)}
 
 
 def takers_of_selections(q, cache, slots, count, out):
@@ -69,7 +70,7 @@ def dense(tokens=32, mask=None, step=None, invariant=False, options=None, **kind
         pf.attention(q, cache, plan, scale=1.0, **options or {})
     except (ValueError, TypeError):
         return set()
-    return takers_of_plan(plan)
+    return takers_of(plan._geometry)
 
 
 def sparse(count=1, **kind):
@@ -81,6 +82,22 @@ def sparse(count=1, **kind):
     except (ValueError, TypeError):
         return set()
     return takers_of_selections(q, cache, slots, count, out)
+
+
+def quantised(format, is_sparse=False):
+    """The CPU's refusal says nothing of the other back ends here."""
+    q, cache, slots = layer(1)[0], pf.Cache.zeros((2, 16, 1, 128), format), torch.tensor([[0, 1]])
+    if is_sparse:
+        takers = takers_of_selections(q, cache, slots, 1, q)
+        run = partial(pf.sparse_attention, q, pf.Selection(cache, slots), scale=1.0)
+    else:
+        takers = takers_of(cache._pool.geometry(q))
+        run = partial(pf.plan, q, cache, pf.Batch(slots[0], slots[0, 1:], slots))
+    try:
+        run()
+    except ValueError:
+        return takers - {"cpu"}
+    return takers
 
 
 def cases(call, argument, values, **fixed):
@@ -96,6 +113,7 @@ def both(first, second):
 E4M3 = torch.float8_e4m3fn
 DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
 FP8 = {name: getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")}
+QUANTISED = [*NAMED, (E4M3, "nvfp4"), (torch.bfloat16, E4M3)]
 SIZES = (1, 16, 72, 80, 96, 256, 272, 320, 512, 513, 576, 577)
 WIDTHS = {f"{key}/{value}": (key, value) for key, value in itertools.product(SIZES, SIZES)}
 LATENT_WIDTHS = {name: (key, value) for name, (key, value) in WIDTHS.items() if value <= key}
@@ -119,6 +137,7 @@ OPTIONS = {
 ROWS = {
     "Dtypes of `q`": cases(dense, "dtype", DTYPES),
     "FP8 caches": cases(dense, "fp8", FP8),
+    "Scales for each token, NVFP4, and K and V in different formats": cases(quantised, "format", QUANTISED),
     "Packed formats": cases(dense, "format", list(FORMATS)),
     "Page sizes, or ragged": cases(dense, "page_size", (None, 1, 7, 16, 64, 100)),
     "Widths, also in FP8": both(cases(dense, "widths", WIDTHS), cases(dense, "widths", WIDTHS, fp8=E4M3)),
@@ -138,6 +157,9 @@ ROWS = {
         "FP8 latent": partial(sparse, fp8=E4M3),
         "packed": lambda: set.intersection(*(sparse(format=name) for name in FORMATS if FORMATS[name][1] >= 512)),
     },
+    "Sparse: scales for each token, NVFP4, and different formats": cases(
+        quantised, "format", QUANTISED, is_sparse=True
+    ),
     "Sparse: widths": cases(sparse, "widths", LATENT_WIDTHS),
     "Sparse: query heads": cases(sparse, "heads", HEADS),
     "Sparse: selections": cases(sparse, "count", (1, 2, 3, 5)),

@@ -95,7 +95,7 @@ def decode_fp8(codes: tl.tensor, MANTISSA: tl.constexpr, NATIVE: tl.constexpr) -
         values = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif NATIVE:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    elif _HAS_PTX:
+    elif _HAS_PTX and codes.numel >= 4:
         values = tl.inline_asm_elementwise(_WIDEN_E4M3, "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4)
     else:
         bits = codes.to(tl.uint16)
