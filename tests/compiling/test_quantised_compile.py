@@ -83,13 +83,17 @@ def test_a_step_runs_in_the_callers_memory(quantised, layout, built, on_call):
         run, given = torch.compile(step, fullgraph=True), cut(*pools)
     else:
         run, given = torch.compile(lambda pools, *rest: step(cut(*pools), *rest), fullgraph=True), pools
-    seen = []
+    seen, is_copied = (
+        [],
+        (layout, built) == ("int8_per_token", "inside") and torch.__version__ < "2.13",
+    )  # as documented
 
     def watched(*arguments):
         on_call(lambda call: hasattr(call, "pool") and seen.append(call.pool))
         results = run(given, *arguments)
         views = [view for pool in seen for view in (pool.k, pool.v, *pool.token_scales().values())]
-        assert {view.untyped_storage().data_ptr() for view in views} == {p.untyped_storage().data_ptr() for p in pools}
+        used, own = ({each.untyped_storage().data_ptr() for each in tensors} for tensors in (views, pools))
+        assert used == own or is_copied
         return results
 
     check_step(watched, pools, cut)

@@ -44,23 +44,25 @@ def check_codes(name: str, codes: Tensor, scale: Scale, block_scales: Tensor | N
 
 def side_of(name: str, codes: Tensor, scale: Scale, block_scales: Tensor | None) -> Side:
     """For codes whose dtype and outer axes were checked."""
-    places, scale_name = tuple(codes.shape[:-1]), f"{name}_scale"
+    scale_name = f"{name}_scale"
     per_token = codes.dtype == torch.int8 or (isinstance(scale, Tensor) and scale.ndim > 1 and codes.dtype in PER_TOKEN)
     coding = NVFP4 if block_scales is not None else (PER_TOKEN if per_token else BY_DTYPE)[codes.dtype]
     dim = coding.width(codes)
     check_width(name, f"{name} has head size {dim}", dim, coding)
     validate.unit_stride(name, codes)
+    if coding.token_scales is None:
+        return Side(coding, head_scale(scale_name, scale, codes, coding), None)
+    places = tuple(codes.shape[:-1])
     if block_scales is not None:
         blocks_name, meaning = f"{name}_block_scales", f"one for each {coding.scale_group} elements of {name}"
         _check_token_scales(blocks_name, block_scales, coding, (*places, coding.groups(dim)), meaning, codes)
         validate.unit_stride(blocks_name, block_scales)
-    elif per_token:
-        if not isinstance(scale, Tensor):
-            raise TypeError(f"{scale_name}={scale!r} with int8 codes: pass a float32 tensor {list(places)}")
-        meaning = "one for each token and head" + ("" if codes.dtype == torch.int8 else ", or a vector for the heads")
-        _check_token_scales(scale_name, scale, coding, places, meaning, codes)
-        return Side(coding, None, scale.unsqueeze(-1))
-    return Side(coding, head_scale(scale_name, scale, codes, coding), block_scales)
+        return Side(coding, head_scale(scale_name, scale, codes, coding), block_scales)
+    if not isinstance(scale, Tensor):
+        raise TypeError(f"{scale_name}={scale!r} with int8 codes: pass a float32 tensor {list(places)}")
+    meaning = "one for each token and head" + ("" if codes.dtype == torch.int8 else ", or a vector for the heads")
+    _check_token_scales(scale_name, scale, coding, places, meaning, codes)
+    return Side(coding, None, scale.unsqueeze(-1))
 
 
 def check_width(side: str, subject: str, dim: int, coding: Coding) -> None:

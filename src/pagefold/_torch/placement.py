@@ -59,21 +59,19 @@ _flat_views: weakref.WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] =
 
 def locate_all(views: Sequence[Tensor]) -> tuple[Placement, ...]:
     """Views made inside a graph are left for `rebase`, since only the compiler knows what their base is there."""
-    placements = []
-    for view in views:
-        if not _is_placed(view):
-            placements.append(Placement(view, ()))
+    if torch.compiler.is_compiling():
+        return tuple([Placement(view, ()) for view in views])
+    memories: dict[int, Tensor] = {}  # by storage
+    placements = {}
+    for view in sorted(views, key=Tensor.element_size):
+        if type(view) is not Tensor or view.is_meta or view.requires_grad:
+            placements[id(view)] = Placement(view, ())
             continue
-        storage = view.untyped_storage()
-        sharing = [each for each in views if _is_placed(each) and each.untyped_storage() is storage]
-        memory = _memory_of(min(sharing, key=Tensor.element_size))
+        if (memory := memories.get(storage := view.untyped_storage()._cdata)) is None:
+            memory = memories[storage] = _memory_of(view)
         offset = int(view.storage_offset()) * view.itemsize // memory.itemsize
-        placements.append(Placement(memory, () if memory is view else (offset, *view.shape, *view.stride())))
-    return tuple(placements)
-
-
-def _is_placed(view: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or type(view) is not Tensor or view.is_meta or view.requires_grad)
+        placements[id(view)] = Placement(memory, () if memory is view else (offset, *view.shape, *view.stride()))
+    return tuple([placements[id(view)] for view in views])
 
 
 def _memory_of(side: Tensor) -> Tensor:
