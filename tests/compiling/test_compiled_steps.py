@@ -213,6 +213,7 @@ def test_every_operator_passes_opcheck(device, force_splits):
 
     def everything():
         pf.append(case.cache, case.q[:1, :2], case.q[:1, 2:4], slots)
+        pf.read(case.cache, slots)
         out, lse = case.run(plan := case.plan())
         pf.sparse_attention(case.q, (case.cache, plan), scale=0.1)
         pf.merge([out, out + 1], [lse, lse + 1])
