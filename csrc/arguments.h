@@ -20,10 +20,11 @@ constexpr int kMaxTreeTokens = 64;
 
 enum class Dtype : int64_t {
   fp32, fp16, bf16, e4m3, e5m2,
-  fp8_656, fp8_584, fp8_528, nvfp4_288, fp8_132, mxfp4_68, fp8_528_interleaved, nvfp4_288_interleaved, fp8_528_group128
+  fp8_656, fp8_584, fp8_528, nvfp4_288, fp8_132, mxfp4_68, fp8_528_interleaved, nvfp4_288_interleaved, fp8_528_group128,
+  int8, nvfp4  // with token scales, which FP8 may have too
 };
 
-PAGEFOLD_INLINE bool is_packed(Dtype dtype) { return dtype >= Dtype::fp8_656; }
+PAGEFOLD_INLINE bool is_packed(Dtype dtype) { return dtype >= Dtype::fp8_656 && dtype < Dtype::int8; }
 
 // A tensor, or none if `item_size` is 0.
 template <int Rank>
@@ -33,6 +34,7 @@ struct View {
   int64_t strides[Rank];  // in items
 
   PAGEFOLD_INLINE explicit operator bool() const { return item_size != 0; }
+  PAGEFOLD_INLINE int64_t step(int axis) const { return strides[axis] * item_size; }  // in bytes
 
   // Trailing indices that are left out are 0.
   template <class... Index>
@@ -121,13 +123,30 @@ struct Extent {
   int64_t pages, page_size;
 };
 
-struct Pool {
+// The keys or the values of a `Pool`. An element is its code times those scales that the side has.
+struct Side {
   Dtype dtype;
+  int dim;
+  const View<4> &codes, &token_scales;
+  const View<1>& head_scale;
+
+  PAGEFOLD_INLINE bool has_float_scales() const { return token_scales.item_size == 4; }  // one for each token and head
+  PAGEFOLD_INLINE int row_bytes() const { return dtype == Dtype::nvfp4 ? dim / 2 : dim * int(codes.item_size); }
+};
+
+struct Pool {
+  Dtype k_dtype, v_dtype;  // of the codes. A packed cache has its format as both
   Extent extent;
   int64_t kv_heads, key_dim, value_dim;
   int64_t latent;  // 1 if there is one KV head, whose value is the start of its key
   View<4> k, v;    // of a packed cache: each token's data and its scales, whose bytes are the head strides
   View<1> k_scale, v_scale;
+  View<4> k_token_scales, v_token_scales;  // for each token and head a float, or NVFP4's e4m3 scales
+
+  PAGEFOLD_INLINE Side keys() const { return {k_dtype, int(key_dim), k, k_token_scales, k_scale}; }
+  PAGEFOLD_INLINE Side values() const { return {v_dtype, int(value_dim), v, v_token_scales, v_scale}; }
+  PAGEFOLD_INLINE bool has_token_scales() const { return k_token_scales || v_token_scales; }
+  PAGEFOLD_INLINE bool has_nvfp4() const { return k_dtype == Dtype::nvfp4 || v_dtype == Dtype::nvfp4; }
 };
 
 // A filled plan, and how much of it a call uses.
@@ -201,6 +220,15 @@ struct Append {
   Slots slots;
   Dtype dtype;  // of k and v
   View<3> k, v;  // without v, only keys are written
+};
+
+struct Read {
+  int64_t isa;
+  Threads threads;
+  Pool pool;
+  Slots slots;
+  Dtype dtype;   // of k and v
+  View<3> k, v;  // a latent cache has no v
 };
 
 // `requests` and `counts` come from `count_seen_entries`, which has checked the table.

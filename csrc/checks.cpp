@@ -143,16 +143,20 @@ void check_reads(const Reads& reads, Extent cache) {
   }
 }
 
-void check_slots(const Slots& slots, Extent cache) {
+// `skipping` says what a slot of -1 is for.
+static void check_slots(const Slots& slots, Extent cache, const char* skipping) {
   const int64_t capacity = cache.pages * cache.page_size;
   for (int64_t token = 0; token < slots.tokens; ++token) {
     const int64_t slot = slots.values.integer(token);
     if (slot < -1 || slot >= capacity) {
       refuse("slots[", token, "] is ", slot, " but the cache has ", capacity,
-             " slots: name one of them, or pass -1 to write nothing");
+             " slots: name one of them, or pass -1 ", skipping);
     }
   }
 }
+
+void check_slots(const Slots& slots, Extent cache) { check_slots(slots, cache, "to write nothing"); }
+void check_read_slots(const Slots& slots, Extent cache) { check_slots(slots, cache, "for zeros"); }
 
 void check_source(const Selection& source, int64_t index, int64_t tokens) {
   const Extent cache = source.pool.extent;

@@ -9,10 +9,11 @@
 namespace pagefold {
 
 struct PoolAddresses {
-  std::byte *k, *v, *k_scale, *v_scale;
+  std::byte *k, *v, *k_scale, *v_scale, *k_token_scales, *v_token_scales;
 
   void move(Pool& pool) const {
     pool.k.data = k, pool.v.data = v, pool.k_scale.data = k_scale, pool.v_scale.data = v_scale;
+    pool.k_token_scales.data = k_token_scales, pool.v_token_scales.data = v_token_scales;
   }
 };
 

@@ -152,7 +152,7 @@ void run_tiles(const Attention& call) {
 
 void attend(const Attention& call) {
   check_reads(call.reads, call.pool.extent);
-  if (!is_packed(call.pool.dtype)) return run_tiles(call);
+  if (!is_packed(call.pool.k_dtype)) return run_tiles(call);
   Selection source{};
   source.pool = call.pool;
   Attention staged = call;
@@ -181,6 +181,14 @@ void append(const Append& call) {
   check_slots(call.slots, pool.extent);
   const TokenRanges ranges(call.threads, call.slots.tokens, pool.kv_heads * (pool.key_dim + pool.value_dim));
   ranges.for_each([&](int64_t first, int64_t end, int64_t) { kernels.append(call, first, end); });
+}
+
+void read(const Read& call) {
+  const Kernels& kernels = kernels_of(call.isa);
+  const Pool& pool = call.pool;
+  check_read_slots(call.slots, pool.extent);
+  const TokenRanges ranges(call.threads, call.slots.tokens, pool.kv_heads * (pool.key_dim + pool.value_dim));
+  ranges.for_each([&](int64_t first, int64_t end, int64_t) { kernels.read(call, first, end); });
 }
 
 void merge(const Merge& call, const Part* parts) {

@@ -8,6 +8,7 @@ namespace pagefold {
 void attend(const Attention& call);
 void attend_sparse(const SparseAttention& call, const Selection* sources);
 void append(const Append& call);
+void read(const Read& call);
 void merge(const Merge& call, const Part* parts);
 void score_entries(const EntryScores& call);
 void compress(const Compression& call);

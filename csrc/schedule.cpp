@@ -50,7 +50,7 @@ int64_t wide_tile_rows(const Attention& call, const Kernels& kernels) {
 int64_t narrow_tile_heads(const Pool& pool, int64_t rows) {
   int64_t heads = kNarrowTileFloats / rows / (pool.key_dim + pool.value_dim);
   const bool head_major = pool.k.strides[2] > pool.k.strides[1];
-  if (head_major) heads = std::min(heads, kHeadMajorKeyBytes / (pool.key_dim * pool.k.item_size));
+  if (head_major) heads = std::min(heads, kHeadMajorKeyBytes / pool.keys().row_bytes());
   return std::max<int64_t>(heads, 1);
 }
 
@@ -63,7 +63,7 @@ std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
     for (int64_t row = token * group; row < end_row; row += tile_rows) {
       const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
       const auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
-      const bool wide = rows > kernels.most_narrow_rows(pool.latent, call.dtype, pool.dtype, call.invariant);
+      const bool wide = rows > kernels.most_narrow_rows(pool.latent, call.dtype, pool.k_dtype, call.invariant);
       const int64_t heads = wide ? kernels.wide_limits(call, rows).most_heads : narrow_tile_heads(pool, rows);
       for (int64_t head = 0; head < pool.kv_heads; head += heads) {
         const Tile tile{row, int(rows), int(head), int(std::min(heads, pool.kv_heads - head)), {sinks, keys}, wide};

@@ -14,11 +14,13 @@ constexpr int64_t kColumnsPerCheck = 1 << 16;  // of interrupts
 
 // Whether one loop reads rows of both.
 bool alike(const Pool& a, const Pool& b) {
-  const auto same_scales = [](const View<1>& x, const View<1>& y) {
-    return x.data == y.data && x.strides[0] == y.strides[0];
+  const auto same = [&](const Side& x, const Side& y) {
+    const bool same_heads = x.codes.step(2) == y.codes.step(2) && x.token_scales.step(2) == y.token_scales.step(2);
+    const bool same_scale = x.head_scale.data == y.head_scale.data && x.head_scale.step(0) == y.head_scale.step(0);
+    const bool same_coding = x.dtype == y.dtype && bool(x.token_scales) == bool(y.token_scales);
+    return same_coding && (a.kv_heads == 1 || same_heads) && same_scale;
   };
-  const bool same_heads = a.kv_heads == 1 || (a.k.strides[2] == b.k.strides[2] && a.v.strides[2] == b.v.strides[2]);
-  return a.dtype == b.dtype && same_heads && same_scales(a.k_scale, b.k_scale) && same_scales(a.v_scale, b.v_scale);
+  return same(a.keys(), b.keys()) && same(a.values(), b.values());
 }
 
 }  // namespace
@@ -57,16 +59,19 @@ void choose_pool(Attention& call) {
   const std::span sources(call.sources, call.source_count);
   Pool& pool = call.pool = sources[0].pool;
   pool.latent = std::ranges::all_of(sources, [](const Selection& source) { return source.pool.latent; });
-  call.staged = is_packed(pool.dtype) || std::ranges::any_of(sources, [&](const Selection& source) {
+  call.staged = is_packed(pool.k_dtype) || std::ranges::any_of(sources, [&](const Selection& source) {
                   return !alike(pool, source.pool);
                 });
   if (!call.staged) return;
   // bf16 holds a packed value, but not the product of a code and a scale that the caller chose.
-  const bool scaled = std::ranges::any_of(sources, [](const Selection& source) { return bool(source.pool.k_scale); });
-  pool.dtype = call.dtype == Dtype::bf16 && !scaled ? Dtype::bf16 : Dtype::fp32;
+  const bool scaled = std::ranges::any_of(sources, [](const Selection& source) {
+    return source.pool.k_scale || source.pool.v_scale || source.pool.has_token_scales();
+  });
+  pool.k_dtype = pool.v_dtype = call.dtype == Dtype::bf16 && !scaled ? Dtype::bf16 : Dtype::fp32;
   const int64_t head_items = pool.key_dim + (pool.latent ? 0 : pool.value_dim);
-  pool.k = pool.v = {nullptr, pool.dtype == Dtype::bf16 ? 2 : 4, {0, 0, head_items, 1}};
+  pool.k = pool.v = {nullptr, pool.k_dtype == Dtype::bf16 ? 2 : 4, {0, 0, head_items, 1}};
   pool.k_scale = pool.v_scale = {};
+  pool.k_token_scales = pool.v_token_scales = {};
 }
 
 }  // namespace pagefold

@@ -66,6 +66,7 @@ struct Kernels {
   void (*combine)(const Attention&, const Tile&, float* partial, float* later);
   void (*write_partial)(const Attention&, const Tile&, float* partial);
   void (*append)(const Append&, int64_t first_token, int64_t end_token);
+  void (*read)(const Read&, int64_t first_token, int64_t end_token);
   void (*merge)(const Merge&, const Part*, int64_t first_token, int64_t end_token, float* part_weights);
   std::size_t (*score_scratch_bytes)(const EntryScores&);
   void (*score_entries)(const EntryScores&, const ScoreTask&, std::byte* scratch);

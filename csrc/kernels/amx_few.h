@@ -47,7 +47,7 @@ class AmxFew : AmxFewScratch {
 
   // Heads that are neighbours in memory share a tile, with smaller blocks.
   static WideLimits limits(const Pool& pool) {
-    const int heads = pool.kv_heads == 1 || pool.k.strides[2] > pool.k.strides[1] ? 1 : 8;
+    const int heads = pool.kv_heads == 1 || pool.k.strides[2] > pool.k.strides[1] || pool.has_nvfp4() ? 1 : 8;
     return {KeyBlock::kCapacity / (heads > 1 ? 2 : 1), 1, heads};
   }
   static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) {
@@ -68,11 +68,12 @@ class AmxFew : AmxFewScratch {
       lookahead_.spread_over(task_.tile.kv_heads * taken.size() * rounds * 2);
       const bool in_place = is_in_place(block, taken);
       for (Panel* own = panels; own < panels + panel_count; own += head_panels) {
-        with_cache_format(pool.dtype, [&]<class Format>() {
+        with_side_format(pool.k_dtype, [&]<class Format>() {
           in_place ? multiply_in_place(own, block, taken) : multiply_copies<Format>(own, block, taken);
-          for (int index = 0; index < head_panels; ++index) weigh(own[index], index, block, taken);
-          add_values<Format>(own, block, taken);
         });
+        const auto weigh = pool.values().has_float_scales() ? &AmxFew::weigh<true> : &AmxFew::weigh<false>;
+        for (int index = 0; index < head_panels; ++index) (this->*weigh)(own[index], index, block, taken);
+        with_side_format(pool.v_dtype, [&]<class Format>() { add_values<Format>(own, block, taken); });
       }
     });
     for (Panel* panel = panels; panel < panels + panel_count; ++panel) close(*panel);
@@ -102,7 +103,8 @@ class AmxFew : AmxFewScratch {
 
   // Whether tiles can load the keys from where they are: bf16, in whole squares, and evenly spaced in each half group.
   bool is_in_place(const KeyBlock& block, Range taken) const {
-    if (call_.pool.dtype != Dtype::bf16 || call_.pool.key_dim % kSquare) return false;
+    const bool is_bf16 = with_side_format(call_.pool.k_dtype, []<class Format>() { return __is_same(Format, Bf16); });
+    if (!is_bf16 || call_.pool.key_dim % kSquare) return false;
     const auto address = [&](int place) { return reinterpret_cast<std::uintptr_t>(block.k[place]); };
     const int first = taken.begin * kSquare;
     for (int place = first; place < taken.end * kSquare; ++place) {
@@ -184,8 +186,15 @@ class AmxFew : AmxFewScratch {
     lookahead_ = lookahead;
   }
 
-  // Turns a panel's products into weights, and lets the sums of earlier blocks decay.
+  // Turns a panel's products into weights, and lets the sums of earlier blocks decay. If `Scaled`, the weights take on
+  // the token scales of V.
+  template <bool Scaled>
   [[gnu::noinline]] void weigh(Panel& panel, int index, const KeyBlock& block, Range taken) {
+    const TokenScales scales = block.v_scales(call_.pool, panel.kv_head);
+    if (const TokenScales k_scales = block.k_scales(call_.pool, panel.kv_head)) {
+      const Range places{taken.begin * kSquare, taken.end * kSquare};
+      panels_.scale_products(panel, places, k_scales, scores_of(panel, index, taken.begin));
+    }
     for (int j = 0, stride = panel.vectors; j < stride; ++j) {
       Floats row_max = panel.row_max[j], sum{};
       for (int group = taken.begin; group < taken.end; ++group) {
@@ -200,7 +209,8 @@ class AmxFew : AmxFewScratch {
         PAGEFOLD_UNROLL for (int pair = 0; pair < kLanes; ++pair, score += 2 * stride) {
           const Floats even = rough_exp2(score[0] - row_max), odd = rough_exp2(score[stride] - row_max);
           sum += even + odd;
-          square[pair] = zip_weights(even, odd);
+          const int place = group * kSquare + 2 * pair;
+          square[pair] = Scaled ? zip_weights(even * scales[place], odd * scales[place + 1]) : zip_weights(even, odd);
         }
         lookahead_.advance();
         transpose(square);

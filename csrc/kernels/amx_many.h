@@ -54,7 +54,9 @@ class AmxMany : AmxManyScratch {
   void run() {
     fill(largest_scores, panel_count * kAmxVectors, splat(kNoScore));
     for_each_block<KeyBlock>(call_, task_, Order::keys, groups * kSquare, [&](const auto& block, const auto& next) {
-      with_cache_format(call_.pool.dtype, [&]<class Format>() { unpack<Format>(block); });
+      with_side_format(call_.pool.k_dtype, [&]<class Format>() { unpack_keys<Format>(block); });
+      with_side_format(call_.pool.v_dtype, [&]<class Format>() { unpack_values<Format>(block); });
+      v_scales_ = block.v_scales(call_.pool, 0);
       panels_.share_block(block, next, lookahead_, [&](Panel& panel, Range keys, bool closes) {
         lookahead_.spread_over(groups_of(block.base, keys).size() * (key_squares + value_squares));
         panel.vectors == 2 ? add_block<2>(panel, block, keys) : add_block<1>(panel, block, keys);
@@ -81,15 +83,22 @@ class AmxMany : AmxManyScratch {
   Floats* scores_of(int group) const { return scores + group % 2 * kSquare * kAmxVectors; }
 
   template <class Format>
-  [[gnu::noinline]] void unpack(const KeyBlock& block) {
+  [[gnu::noinline]] void unpack_keys(const KeyBlock& block) {
     const Range taken = groups_of(block.base, block.keys);
     for (int group = taken.begin; group < taken.end; ++group) {
       const std::byte* const* const k = block.k + group * kSquare;
-      const std::byte* const* const v = block.v + group * kSquare;
       Square* square = block_k + group * key_squares;
       for_each_chunk<kSquare>(int(call_.pool.key_dim), [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
         copy_keys<Format>(k, 0, column, left, *square++);
       });
+    }
+  }
+
+  template <class Format>
+  [[gnu::noinline]] void unpack_values(const KeyBlock& block) {
+    const Range taken = groups_of(block.base, block.keys);
+    for (int group = taken.begin; group < taken.end; ++group) {
+      const std::byte* const* const v = block.v + group * kSquare;
       for_each_chunk<kSquare>(int(call_.pool.value_dim), [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
         transpose_values<Format>(v, column, left, block_v[column / kSquare * groups + group]);
       });
@@ -114,6 +123,7 @@ class AmxMany : AmxManyScratch {
     const Range taken = groups_of(block.base, keys), plain = keys.within(panel.plain);
     Floats* const largest = largest_of(panel);
     int unadded_end = taken.end;  // of the groups whose weights wait for `add_values`
+    const TokenScales k_scales = block.k_scales(call_.pool, 0);
     bool fuses = has_small_row_max(panel);
     multiply_and_weigh<Vectors, true, false>(panel, taken.end, 0);
     for (int group = taken.end - 1; group >= taken.begin; --group) {
@@ -132,6 +142,7 @@ class AmxMany : AmxManyScratch {
         fuses = has_small_row_max(panel);
       };
 
+      if (k_scales) panels_.scale_products(panel, {group * kSquare, (group + 1) * kSquare}, k_scales, scores_of(group));
       if (!hopes) prepare();
       const float factor = hopes ? panel.factors.product : 1;
       Weighed<Vectors> weighed = group > taken.begin ? multiply_and_weigh<Vectors, true, true>(panel, group, factor)
@@ -152,9 +163,14 @@ class AmxMany : AmxManyScratch {
   }
 
   // Multiplies the queries with the keys of the group before `group`, and turns `factor` times the scores of `group`
-  // into weights; or does one of the two.
-  template <int Vectors, bool Multiplies, bool Weighs>
+  // into weights; or does one of the two. If `Scaled`, the weights take on the token scales of V.
+  template <int Vectors, bool Multiplies, bool Weighs, bool Scaled = false>
   [[gnu::noinline]] Weighed<Vectors> multiply_and_weigh(const Panel& panel, int group, float factor) {
+    if constexpr (Weighs && !Scaled) {
+      if (v_scales_) return multiply_and_weigh<Vectors, Multiplies, true, true>(panel, group, factor);
+    }
+    const TokenScales scales = v_scales_;
+    int place = group * kSquare;
     Floats offsets[Vectors], sums[Vectors] = {};
     PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) offsets[j] = -panel.row_max[j];
     const Floats* score = scores_of(group);
@@ -166,9 +182,10 @@ class AmxMany : AmxManyScratch {
         const Floats odd = multiply_add(score[Vectors + j], splat(factor), offsets[j]);
         const Floats even_weight = rough_exp2(even), odd_weight = rough_exp2(odd);
         sums[j] += even_weight + odd_weight;
-        *weight++ = zip_weights(even_weight, odd_weight);
+        *weight++ = Scaled ? zip_weights(even_weight * scales[place], odd_weight * scales[place + 1])
+                           : zip_weights(even_weight, odd_weight);
       }
-      score += 2 * Vectors;
+      score += 2 * Vectors, place += 2;
     };
 
     if constexpr (Multiplies) {
@@ -226,6 +243,7 @@ class AmxMany : AmxManyScratch {
   const Task& task_;
   Panels<Bf16Arithmetic, kAmxVectors> panels_;
   Trickle lookahead_;
+  TokenScales v_scales_{};  // of the block
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -3,14 +3,28 @@
 
 #include "arithmetic.h"
 #include "fp8_lookup.h"
+#include "nvfp4.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
 constexpr int kBand = 2 * kLanes;
 
 // A bf16 is the top half of a float, so a shift and a mask widen a band, for half the cost of keeping its order. Its
-// first vector then has the even columns, and its second the odd ones.
-PAGEFOLD_INLINE constexpr bool is_even_then_odd(int depth, Dtype cache) { return depth == 1 && cache == Dtype::bf16; }
+// first vector then has the even columns, and its second the odd ones. So it is with the two halves of NVFP4's bytes.
+PAGEFOLD_INLINE constexpr bool is_even_then_odd(int depth, Dtype side) {
+  return depth == 1 && (side == Dtype::bf16 || side == Dtype::nvfp4);
+}
+
+// Whether the narrow kernel can load the format as bf16 pairs. Without a lookup, each element of 8 bits serves too few
+// rows to repay converting it to anything but a float.
+template <class Format>
+constexpr bool kMakesPairs = __is_same(Format, Bf16) || (kLooksUpFp8 && kIsFp8<Format>);
+
+// As `with_side_format`, for the narrow kernel, which reads NVFP4 where it lies.
+template <class Visit>
+PAGEFOLD_INLINE auto with_band_format(Dtype dtype, Visit visit) {
+  return dtype == Dtype::nvfp4 ? visit.template operator()<Nvfp4>() : with_side_format(dtype, visit);
+}
 
 PAGEFOLD_INLINE void to_even_then_odd(Floats& first, Floats& second) {
   const Floats low = first, high = second;
@@ -50,7 +64,7 @@ struct Band {
   }
 
  private:
-  static constexpr bool kLooksUp = kDepth == 2 && kItemSize<Format> == 1;
+  static constexpr bool kLooksUp = kDepth == 2 && kIsFp8<Format>;
 
   PAGEFOLD_INLINE static TwiceBytes codes(const std::byte* row, int left) { return read<TwiceBytes>(row, left); }
 

@@ -70,7 +70,7 @@ void compress_row(const Compression& call, int64_t row, Interrupts& interrupts) 
 }
 
 inline void compress(const Compression& call, int64_t row, Interrupts& interrupts) {
-  with_float_format(call.state.dtype, [&]<class Format>() { compress_row<Format>(call, row, interrupts); });
+  with_float_format(call.state.k_dtype, [&]<class Format>() { compress_row<Format>(call, row, interrupts); });
 }
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -2,41 +2,40 @@
 // A staged block is decoded into scratch memory, so that the kernels' loops need no version for each packed format.
 #pragma once
 
-#include "packed.h"
+#include "decode.h"
 #include "selected.h"
 #include "tile.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
+// The narrow kernel reads NVFP4 where it lies. The wide ones get such a side in bf16, with one KV head in a tile.
+PAGEFOLD_INLINE bool stages_nvfp4(const Pool& pool, const Tile& tile) { return tile.wide && pool.has_nvfp4(); }
+
 // Of one staged key, over the tile's KV heads. An odd number of cache lines, so that a column spreads over all of L1.
-PAGEFOLD_INLINE int64_t staged_bytes(const Pool& staged, const Tile& tile) {
-  return round_up<int64_t>(tile.kv_heads * staged.k.strides[2] * staged.k.item_size, 2 * kCacheLine) + kCacheLine;
+PAGEFOLD_INLINE int64_t staged_bytes(const Pool& pool, const Tile& tile) {
+  const int64_t bytes = pool.has_nvfp4() ? 2 * (pool.key_dim + pool.value_dim) : tile.kv_heads * pool.k.step(2);
+  return round_up<int64_t>(bytes, 2 * kCacheLine) + kCacheLine;
 }
 
-template <class From, class To>
-void convert(const std::byte* source, std::byte* target, int columns, float scale) {
-  for_each_chunk(columns, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-    store<To>(target, column, left, load<From>(source, column, left) * From::kUnit * scale);
-  });
-}
-
-// Decodes a key of `from`, whose rows at the tile's first KV head are `k` and `v`, into the layout of `to`.
-template <class To>
-void stage(const Pool& from, const std::byte* k, const std::byte* v, const Pool& to, const Tile& tile,
+// Decodes the key at a block's `place`, which is of `from`, into the layout of `to`.
+template <class To, class KeyBlock>
+void stage(const Pool& from, const KeyBlock& block, unsigned place, const Pool& to, const Tile& tile,
            std::byte* target) {
+  const std::byte *const k = block.k[place], *const v = block.v[place];
   const int key_dim = int(to.key_dim), value_dim = int(to.value_dim);
-  if (is_packed(from.dtype)) {
-    with_packed_format(from.dtype, []<class Packed>() { return decode_token<Packed, To>; })(k, v, target);
+  if (is_packed(from.k_dtype)) {
+    with_packed_format(from.k_dtype, []<class Packed>() { return decode_token<Packed, To>; })(k, v, target);
     if (!to.latent) __builtin_memcpy(target + key_dim * kItemSize<To>, target, value_dim * kItemSize<To>);
     return;
   }
-  const auto convert_row = with_cache_format(from.dtype, []<class From>() { return convert<From, To>; });
-  for (int head = 0; head < tile.kv_heads; ++head, target += to.k.strides[2] * kItemSize<To>) {
-    const int kv_head = tile.first_kv_head + head;
-    convert_row(k + head * from.k.strides[2] * from.k.item_size, target, key_dim, scale_of(from.k_scale, kv_head));
-    if (to.latent) continue;
-    const std::byte* const value = v + head * from.v.strides[2] * from.v.item_size;
-    convert_row(value, target + key_dim * kItemSize<To>, value_dim, scale_of(from.v_scale, kv_head));
+  for (int head = 0; head < tile.kv_heads; ++head, target += to.k.step(2)) {
+    const auto decode = [&](const Side& side, const std::byte* codes, const std::byte* const* scales, int column) {
+      const std::byte* const own = side.token_scales ? scales[place] + head * side.token_scales.step(2) : nullptr;
+      std::byte* const row = target + column * kItemSize<To>;
+      decode_head<To>(side, tile.first_kv_head + head, codes + head * side.codes.step(2), own, row);
+    };
+    decode(from.keys(), k, block.scales.k, 0);
+    if (!to.latent) decode(from.values(), v, block.scales.v, key_dim);
   }
 }
 
@@ -57,7 +56,8 @@ class Feed {
       if (call_.staged) fill(owners, block.size, &pool);
     }
     if (call_.staged) stage_block(block, owners, buffer);
-    block.pad();
+    if (call_.pool.has_token_scales()) take_scales(block, buffer);
+    block.pad(block);
   }
 
  private:
@@ -69,7 +69,11 @@ class Feed {
       const Pool& pool = selected.source->pool;
       const int64_t page = slot / pool.extent.page_size, offset = slot % pool.extent.page_size;
       const int head = task_.tile.first_kv_head, index = selected.found - 1 - block.base;
-      block.set(index, pool.k.address(page, offset, head), pool.v.address(page, offset, head));
+      const auto set = [&](auto& rows, const View<4>& k, const View<4>& v) PAGEFOLD_INLINE_LAMBDA {
+        block.set(rows, index, k.address(page, offset, head), v.address(page, offset, head));
+      };
+      set(block, pool.k, pool.v);
+      if (pool.has_token_scales()) set(block.scales, pool.k_token_scales, pool.v_token_scales);
       owners[index] = &pool;
     }
   }
@@ -77,21 +81,51 @@ class Feed {
   void stage_block(KeyBlock& block, const Pool* const* owners, int buffer) const {
     constexpr int kAhead = 4;  // keys
     const Pool& staged = call_.pool;
-    const auto stage_key = staged.dtype == Dtype::bf16 ? stage<Bf16> : stage<Fp32>;
+    const auto stage_key = staged.k_dtype == Dtype::bf16 ? stage<Bf16, KeyBlock> : stage<Fp32, KeyBlock>;
     const int64_t bytes = staged_bytes(staged, task_.tile);
     const int first = block.keys.begin - block.base, end = block.keys.end - block.base;
     for (int index = first - kAhead; index < end; ++index) {
       if (const int later = index + kAhead; later < end) {
         const Pool& pool = *owners[later];
-        const int64_t items = is_packed(pool.dtype) ? pool.k.strides[2] : pool.key_dim;
-        prefetch<kIntoL1>(block.k[block.place_of(later)], int(items * pool.k.item_size));
+        const int key_bytes = is_packed(pool.k_dtype) ? int(pool.k.step(2)) : pool.keys().row_bytes();
+        prefetch<kIntoL1>(block.k[block.place_of(later)], key_bytes);
         prefetch<kIntoL1>(block.v[block.place_of(later)]);
       }
       if (index < first) continue;
       std::byte* const row = task_.staging + (buffer * block.size + index) * bytes;
-      const unsigned place = block.place_of(index);
-      stage_key(*owners[index], block.k[place], block.v[place], staged, task_.tile, row);
-      block.set(index, row, staged.latent ? row : row + staged.key_dim * staged.k.item_size);
+      stage_key(*owners[index], block, block.place_of(index), staged, task_.tile, row);
+      block.set(block, index, row, staged.latent ? row : row + staged.key_dim * staged.k.item_size);
+    }
+  }
+
+  [[gnu::noinline]] void take_scales(KeyBlock& block, int buffer) const {
+    const Pool& pool = call_.pool;
+    block.pad(block.scales);
+    prefetch_scales(block, pool.k_token_scales, block.scales.k);
+    prefetch_scales(block, pool.v_token_scales, block.scales.v);
+    if (!stages_nvfp4(pool, task_.tile)) return;
+    const int64_t bytes = staged_bytes(pool, task_.tile);
+    const int first = block.keys.begin - block.base, end = block.keys.end - block.base;
+    const auto stage_side = [&](const Side& side, const std::byte** rows, const std::byte* const* scales, int column) {
+      if (side.dtype != Dtype::nvfp4) return;
+      for (int index = first; index < end; ++index) prefetch<kIntoL1>(rows[block.place_of(index)], side.row_bytes());
+      for (int index = first; index < end; ++index) {
+        const unsigned place = block.place_of(index);
+        std::byte* const row = task_.staging + (buffer * block.size + index) * bytes + 2 * column;
+        nvfp4_to_bf16(rows[place], scales[place], row, side.dim);
+        rows[place] = row;
+      }
+    };
+    stage_side(pool.keys(), block.k, block.scales.k, 0);
+    stage_side(pool.values(), block.v, block.scales.v, int(pool.key_dim));
+  }
+
+  // They are few, and are wanted a block later.
+  void prefetch_scales(const KeyBlock& block, const View<4>& scales, const std::byte* const* rows) const {
+    if (!scales) return;
+    const int64_t step = max<int64_t>(scales.step(2), kCacheLine), last = (task_.tile.kv_heads - 1) * scales.step(2);
+    for (int64_t offset = 0; offset <= last; offset += step) {
+      for (int place = 0; place < block.size; ++place) prefetch<kIntoL2>(rows[place] + offset);
     }
   }
 

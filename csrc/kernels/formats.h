@@ -44,6 +44,7 @@ PAGEFOLD_INLINE Bytes to_fp8(Floats x, float most) {
 struct E4m3 {
   using Raw = Bytes;
   static constexpr float kUnit = 256;  // the difference between its exponent bias and that of fp16
+  static constexpr float kLargest = 448;
   static constexpr int kMantissa = 3, kLargestCode = 0x7e, kInfinityCode = -1;
 
   // The shift leaves a copy of the sign in the top bit of the exponent. The sum carries into that bit only for the NaN
@@ -54,20 +55,36 @@ struct E4m3 {
   }
 
   PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(as_fp16(raw)); }
-  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<kMantissa, 7>(x, 448); }
+  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<kMantissa, 7>(x, kLargest); }
 };
 
 struct E5m2 {
   using Raw = Bytes;
-  static constexpr float kUnit = 1;
+  static constexpr float kUnit = 1, kLargest = 57344;
   static constexpr int kMantissa = 2, kLargestCode = 0x7b, kInfinityCode = 0x7c;
   PAGEFOLD_INLINE static auto as_fp16(auto codes) { return widen(codes) << 8; }
   PAGEFOLD_INLINE static Floats decode(Raw raw) { return from_fp16(as_fp16(raw)); }
-  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<kMantissa, 15>(x, 57344); }
+  PAGEFOLD_INLINE static Raw encode(Floats x) { return to_fp8<kMantissa, 15>(x, kLargest); }
+};
+
+struct Int8 {
+  using Raw = Bytes;
+  static constexpr float kUnit = 1, kLargest = 127;
+  PAGEFOLD_INLINE static Floats decode(Raw raw) { return to_floats(to_ints(raw)); }
+
+  // Saturates, rounds ties away from zero, and makes 0 of NaN.
+  PAGEFOLD_INLINE static Raw encode(Floats x) {
+    const Ints size = __builtin_convertvector(x == x ? min(abs(x), splat(kLargest)) + 0.5f : Floats{}, Ints);
+    return low_bytes(Words(x < 0 ? -size : size));
+  }
 };
 
 template <class Format>
 constexpr int kItemSize = sizeof(typename Format::Raw) / kLanes;
+template <class Format>
+constexpr int kItemBits = 8 * kItemSize<Format>;
+template <class Format>
+constexpr bool kIsFp8 = __is_same(Format, E4m3) || __is_same(Format, E5m2);
 
 // A vector of a row's elements from `column` on. The row has `left` more; lanes past them are 0, and are not read.
 template <class Format>
@@ -78,7 +95,7 @@ PAGEFOLD_INLINE Floats load(const std::byte* row, int64_t column, int left) {
 // Likewise two vectors. FP8 codes become fp16 together, in half the instructions.
 template <class Format>
 PAGEFOLD_INLINE void load_two(const std::byte* row, int left, Floats* target) {
-  if constexpr (kItemSize<Format> == 1) {
+  if constexpr (kIsFp8<Format>) {
     from_fp16(Format::as_fp16(read<TwiceBytes>(row, left)), target);
   } else {
     target[0] = load<Format>(row, 0, left);
@@ -115,9 +132,16 @@ PAGEFOLD_INLINE auto with_cache_format(Dtype dtype, Visit visit) {
   return with_float_format(dtype, visit);
 }
 
+// Likewise for one side of any cache but a packed one. NVFP4 counts as bf16, into which it is staged.
+template <class Visit>
+PAGEFOLD_INLINE auto with_side_format(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::int8) return visit.template operator()<Int8>();
+  return with_cache_format(dtype == Dtype::nvfp4 ? Dtype::bf16 : dtype, visit);
+}
+
 // A decoded element of one head of K or V is to be multiplied by these two, whose product a float may not hold.
 PAGEFOLD_INLINE float unit_of(Dtype dtype) {
-  return with_cache_format(dtype, []<class Format>() { return Format::kUnit; });
+  return with_side_format(dtype, []<class Format>() { return Format::kUnit; });
 }
 
 PAGEFOLD_INLINE float scale_of(const View<1>& scale, int kv_head) { return scale ? scale.real(kv_head) : 1; }

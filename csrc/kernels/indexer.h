@@ -72,8 +72,8 @@ class EntryScorer {
   bool decode(int token, int32_t base, int size) {
     const Pool& pool = call_.pool;
     const auto page_size = int32_t(pool.extent.page_size);
-    const auto convert_row = with_cache_format(pool.dtype, []<class From>() { return convert<From, Fp32>; });
-    const auto unpack = with_packed_format(pool.dtype, []<class Packed>() { return decode_token<Packed, Fp32>; });
+    const auto convert_row = with_cache_format(pool.k_dtype, []<class From>() { return convert<From, Fp32>; });
+    const auto unpack = with_packed_format(pool.k_dtype, []<class Packed>() { return decode_token<Packed, Fp32>; });
     const float scale = scale_of(pool.k_scale, 0);
     bool any = false;
     for (int key = 0; key < kScoreBlock; ++key) {
@@ -87,7 +87,7 @@ class EntryScorer {
       const int64_t page = call_.page_table.integer(call_.requests[token], entry / page_size);
       const std::byte* const data = pool.k.address(page, entry % page_size);
       auto* const target = reinterpret_cast<std::byte*>(row);
-      if (is_packed(pool.dtype)) {
+      if (is_packed(pool.k_dtype)) {
         unpack(data, pool.v.address(page, entry % page_size), target);
       } else {
         convert_row(data, target, dim_, scale);

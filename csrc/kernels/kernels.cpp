@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that PAGEFOLD_ISA names.
 #include "append.h"
 #include "compressor.h"
+#include "decode.h"
 #include "indexer.h"
 #include "merge.h"
 #include "narrow.h"
@@ -18,11 +19,14 @@ namespace {
 // In an invariant plan both kernels must multiply alike, and so as the narrow one does.
 template <class Visit>
 void with_narrow_arithmetic([[maybe_unused]] const Attention& call, Visit visit) {
-  // Without a lookup, each element of FP8 serves too few rows to repay converting it to anything but a float. And
-  // where there is AMX, vectors multiply floats faster than pairs.
+  // Where there is AMX, vectors multiply floats faster than pairs.
 #if defined(PAGEFOLD_BF16_DOT) && !defined(PAGEFOLD_AMX)
-  const bool looks_up = kLooksUpFp8 && call.dtype == Dtype::bf16 && call.pool.k.item_size == 1;
-  if (call.pool.dtype == Dtype::bf16 || looks_up) return visit.template operator()<Bf16Arithmetic>();
+  const auto makes_pairs = [](Dtype side) {
+    return with_band_format(side, []<class Format>() { return kMakesPairs<Format>; });
+  };
+  if (call.dtype == Dtype::bf16 && makes_pairs(call.pool.k_dtype) && makes_pairs(call.pool.v_dtype)) {
+    return visit.template operator()<Bf16Arithmetic>();
+  }
 #endif
   visit.template operator()<Fp32Arithmetic>();
 }
@@ -34,7 +38,7 @@ bool is_wide_in_pairs(Dtype queries, Dtype cache, bool invariant) {
 // Calls `visit<Kernel>()` with the kernel for wide tiles.
 template <class Visit>
 void with_wide_kernel(const Attention& call, [[maybe_unused]] int64_t rows, Visit visit) {
-  if (is_wide_in_pairs(call.dtype, call.pool.dtype, call.invariant)) {
+  if (is_wide_in_pairs(call.dtype, call.pool.k_dtype, call.invariant)) {
 #if defined(PAGEFOLD_AMX)
     if (2 * rows <= call.pool.value_dim) return visit.template operator()<AmxFew>();
     return visit.template operator()<AmxMany>();
@@ -61,7 +65,8 @@ int most_narrow_rows(bool latent, [[maybe_unused]] Dtype queries, Dtype cache, [
 }
 
 std::byte* take_staging(const Attention& call, const Tile& tile, Arena& arena) {
-  const int keys = call.staged ? 2 * (tile.wide ? wide_limits(call, tile.rows).block : kNarrowBlock) : 0;
+  const bool stages = call.staged || stages_nvfp4(call.pool, tile);
+  const int keys = stages ? 2 * (tile.wide ? wide_limits(call, tile.rows).block : kNarrowBlock) : 0;
   return arena.take<std::byte>(keys * staged_bytes(call.pool, tile));
 }
 
@@ -83,13 +88,7 @@ void attend(const Attention& call, const Task& given, std::byte* scratch) {
   if (task.tile.wide) {
     return with_wide_kernel(call, task.tile.rows, [&]<class Kernel>() { Kernel(call, task, arena).run(); });
   }
-  with_narrow_arithmetic(call, [&]<class Arithmetic>() {
-    Narrow<Arithmetic> kernel(call, task, arena);
-    with_cache_format(call.pool.dtype, [&]<class Format>() {
-      constexpr bool kMakesPairs = __is_same(Format, Bf16) || (kLooksUpFp8 && kItemSize<Format> == 1);
-      if constexpr (Arithmetic::kDepth == 1 || kMakesPairs) kernel.template run<Format>();
-    });
-  });
+  with_narrow_arithmetic(call, [&]<class Arithmetic>() { Narrow<Arithmetic>(call, task, arena).run(); });
 }
 
 }  // namespace
@@ -105,6 +104,7 @@ extern const Kernels kernels{
     .combine = combine,
     .write_partial = write_partial,
     .append = append,
+    .read = read_tokens,
     .merge = merge,
     .score_scratch_bytes = score_scratch_bytes,
     .score_entries = score_entries,

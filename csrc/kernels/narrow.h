@@ -15,7 +15,7 @@ struct NarrowScratch {
     latent = pool.latent && tile.rows > kShortRows;
     bundles.kv_heads = tile.kv_heads;
     // Tall bundles repay their extra loads of queries only where widening is dear, or short ones are very short.
-    const bool tall = latent || pool.k.item_size == 1 || kRegisters < 32;
+    const bool tall = latent || pool.k.item_size == 1 || pool.v.item_size == 1 || kRegisters < 32;
     bundles.per_head = ceil_div(tile.rows, tall ? kTallRows : kShortRows);
     bundles.key_dim = int(pool.key_dim);
     bundles.key_steps = round_up(bundles.key_dim, kBand) / (kLanes * depth);
@@ -33,6 +33,8 @@ struct NarrowScratch {
     row_sums = arena.take<Floats>(slots);
     row_maxes = arena.take<float>(slots);
     factors = arena.take<float>(tile.kv_heads);
+    k_scales = arena.take<float>(pool.keys().has_float_scales() * tile.kv_heads * kNarrowBlock);
+    v_scales = arena.take<float>(pool.values().has_float_scales() * tile.kv_heads * kNarrowBlock);
   }
 
   bool latent;  // takes the loops for latents. With one small bundle memory is the bound, and the others are faster
@@ -41,6 +43,7 @@ struct NarrowScratch {
   Floats* row_sums;  // [slot] running sums, whose lanes are added at the end
   float* row_maxes;  // [slot] the largest score so far
   float* factors;    // [KV head] of products
+  float *k_scales, *v_scales;  // [KV head][place] a block's float token scales
 };
 
 template <class Arithmetic>
@@ -51,23 +54,23 @@ class Narrow : NarrowScratch {
         call_(call),
         task_(task),
         tile_(task.tile),
-        scorer_(call, first_token_of(call, tile_)),
-        even_then_odd_(is_even_then_odd(kDepth, call.pool.dtype)) {
+        scorer_(call, first_token_of(call, tile_)) {
     bundles.chained = call.invariant;
   }
 
-  template <class Format>
   void run() {
+    const Pool& pool = call_.pool;
     start();
-    if (!latent) {
-      add_blocks(NarrowLoops::of<Arithmetic, Format>(bundle_rows));
-    } else if (bundle_rows == kTallRows) {
-      add_latent_blocks<LatentProducts<Arithmetic, Format, kTallRows>>();
-    } else if constexpr (kTallRows - 2 > kShortRows) {
-      add_latent_blocks<LatentProducts<Arithmetic, Format, kTallRows - 2>>();
+    if (latent) {
+      with_cache_format(pool.k_dtype, [&]<class Format>() {
+        if constexpr (kDepth == 1 || kMakesPairs<Format>) add_latents<Format>();
+      });
+    } else {
+      const auto loops_of = [&](Dtype side) { return NarrowLoops::of<Arithmetic>(side, bundle_rows); };
+      add_blocks({loops_of(pool.k_dtype).score, loops_of(pool.v_dtype).add_values});
     }
-    for (Floats* band = values_of(0); band < values_of(slots) && even_then_odd_; band += 2) {
-      from_even_then_odd(band[0], band[1]);
+    if (is_even_then_odd(kDepth, pool.v_dtype)) {
+      for (Floats* band = values_of(0); band < values_of(slots); band += 2) from_even_then_odd(band[0], band[1]);
     }
     finish_rows(call_, task_, [&](int kv_head, int row) {
       const int slot = kv_head * head_slots + row;
@@ -107,7 +110,7 @@ class Narrow : NarrowScratch {
       for (int column = 0; column < bundles.key_dim; column += kBand, target += 2 / kDepth * bundle_rows) {
         Floats band[2];
         load_two<Format>(query + column * kItemSize<Format>, bundles.key_dim - column, band);
-        if (even_then_odd_) to_even_then_odd(band[0], band[1]);
+        if (is_even_then_odd(kDepth, call_.pool.k_dtype)) to_even_then_odd(band[0], band[1]);
         for (int i = 0; i < 2; i += kDepth) target[i * bundle_rows] = Arithmetic::pack_along(band + i);
       }
     });
@@ -121,7 +124,7 @@ class Narrow : NarrowScratch {
     return keys;
   }
 
-  int value_bytes() const { return int(bundles.value_dim * call_.pool.v.item_size); }
+  int value_bytes() const { return call_.pool.values().row_bytes(); }
 
   void add_blocks(NarrowLoops loops) {
     const Pool& pool = call_.pool;
@@ -135,12 +138,24 @@ class Narrow : NarrowScratch {
     for_each_block<KeyBlock>(call_, task_, Order::streams, kNarrowBlock, [&](const auto& block, const auto& next) {
       const Cursor k{block.k, k_head_bytes}, v{block.v, v_head_bytes};
       const Cursor next_k{next.keys.empty() ? block.k : next.k, k_head_bytes};
+      bundles.k_scales = {block.scales.k, pool.k_token_scales.step(2)};
+      bundles.v_scales = {block.scales.v, pool.v_token_scales.step(2)};
       for (int place = 0; place < kNarrowBlock; place += 4) loops.score(bundles, place, k + place, later(k, v, place));
+      if (pool.has_token_scales()) take_scales(block);
       weigh(block);
       for (int place = 0; place < kNarrowBlock; place += pass) {
         loops.add_values(bundles, {place, place + pass}, v + place, later(v, next_k, place));
       }
     });
+  }
+
+  template <class Format>
+  void add_latents() {
+    if (bundle_rows == kTallRows) {
+      add_latent_blocks<LatentProducts<Arithmetic, Format, kTallRows>>();
+    } else if constexpr (kTallRows - 2 > kShortRows) {
+      add_latent_blocks<LatentProducts<Arithmetic, Format, kTallRows - 2>>();
+    }
   }
 
   template <class Products>
@@ -159,8 +174,30 @@ class Narrow : NarrowScratch {
     });
   }
 
+  // Float token scales multiply a key's products here, and its weights in `weigh`, so the loops see only codes.
+  [[gnu::noinline]] void take_scales(const KeyBlock& block) {
+    const auto gather = [&](const Side& side, const std::byte* const* rows, float* target) {
+      for (int kv_head = 0; kv_head < tile_.kv_heads && side.has_float_scales(); ++kv_head) {
+        const TokenScales scales = TokenScales::of(side, rows, kv_head);
+        PAGEFOLD_UNROLL for (int place = 0; place < kNarrowBlock; ++place) *target++ = scales[place];
+      }
+    };
+    gather(call_.pool.keys(), block.scales.k, k_scales);
+    gather(call_.pool.values(), block.scales.v, v_scales);
+    if (!call_.pool.keys().has_float_scales()) return;
+    for (int kv_head = 0, slot = 0; kv_head < tile_.kv_heads; ++kv_head) {
+      for (const int end = slot + head_slots; slot < end; ++slot) scale(scores_of(slot), k_scales, kv_head);
+    }
+  }
+
+  PAGEFOLD_INLINE static void scale(Floats* row, const float* scales, int kv_head) {
+    const auto* const own = reinterpret_cast<const Floats*>(scales) + kv_head * kScoreVectors;
+    PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) row[i] *= own[i];
+  }
+
   // Turns a block's products into weights.
   void weigh(const KeyBlock& block) {
+    const bool scales_weights = call_.pool.values().has_float_scales();
     const bool plain = block.keys.within(plain_).size() == kNarrowBlock;
     if (!plain) adjust(block);
     for (int kv_head = 0, slot = 0; kv_head < tile_.kv_heads; ++kv_head) {
@@ -173,6 +210,7 @@ class Narrow : NarrowScratch {
         if (any_greater(block_max, row_max)) row_max = raise_row_max(slot, largest(block_max));
         PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) block_sum += x[i] = exp2(x[i] - row_max);
         if (call_.invariant) block_sum = Floats{sum_in_order(x)};
+        if (scales_weights) scale(x, v_scales, kv_head);
         PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; i += kDepth) {
           row[i / kDepth] = Arithmetic::pack_along(x + i);
         }
@@ -220,7 +258,6 @@ class Narrow : NarrowScratch {
   const Task& task_;
   const Tile& tile_;
   const Scorer scorer_;
-  const bool even_then_odd_;
   Range plain_{0, kMaxLength};  // keys that are plain for every row
 };
 

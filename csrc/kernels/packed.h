@@ -107,24 +107,27 @@ void decode_token(const std::byte* data, const std::byte* scales, std::byte* tar
   }
 }
 
+// `at(column)` loads a vector of the token's elements.
+template <class Packed, class Load>
+PAGEFOLD_INLINE void encode_group(int group, std::byte* data, std::byte* scales, Load at) {
+  const int begin = group * Packed::kGroup, end = begin + Packed::kGroup;
+  Floats amax{}, nans{};
+  for (int column = begin; column < end; column += kLanes) {
+    const Floats x = at(column);
+    amax = max(abs(x), amax);
+    nans = x == x ? nans : splat(1.f);
+  }
+  const bool spoilt = __is_base_of(Fp4Codes, Packed) && any_greater(nans, Floats{});
+  Packed::store_scale(scales, group, spoilt ? __builtin_nanf("") : Packed::least_scale(largest(amax)));
+  const float scale = Packed::load_scale(scales, group);
+  for (int column = begin; column < end; column += kLanes) Packed::store_codes(data, column, at(column) / scale);
+}
+
 template <class Packed, class From>
 void encode_token(const std::byte* source, std::byte* data, std::byte* scales) {
   constexpr int kGroups = Packed::kCoded / Packed::kGroup;
-  for (int group = 0; group < kGroups; ++group) {
-    const int begin = group * Packed::kGroup, end = begin + Packed::kGroup;
-    Floats amax{}, nans{};
-    for (int column = begin; column < end; column += kLanes) {
-      const Floats x = load<From>(source, column, kLanes);
-      amax = max(abs(x), amax);
-      nans = x == x ? nans : splat(1.f);
-    }
-    const bool spoilt = __is_base_of(Fp4Codes, Packed) && any_greater(nans, Floats{});
-    Packed::store_scale(scales, group, spoilt ? __builtin_nanf("") : Packed::least_scale(largest(amax)));
-    const float scale = Packed::load_scale(scales, group);
-    for (int column = begin; column < end; column += kLanes) {
-      Packed::store_codes(data, column, load<From>(source, column, kLanes) / scale);
-    }
-  }
+  const auto at = [source](int column) PAGEFOLD_INLINE_LAMBDA { return load<From>(source, column, kLanes); };
+  for (int group = 0; group < kGroups; ++group) encode_group<Packed>(group, data, scales, at);
   for (int spare = 0; spare < Packed::kSpareScales; ++spare) scales[kGroups + spare] = std::byte{};
   for (int column = 0; column < Packed::kPlain; column += kLanes) {
     store<Bf16>(data + Packed::kPlainAt, column, kLanes, load<From>(source, Packed::kCoded + column, kLanes));
@@ -142,7 +145,8 @@ PAGEFOLD_INLINE auto with_packed_format(Dtype dtype, Visit visit) {
     case Dtype::nvfp4_288: case Dtype::nvfp4_288_interleaved: return visit.template operator()<Nvfp4_288>();
     case Dtype::fp8_132: return visit.template operator()<Fp8_132>();
     case Dtype::mxfp4_68: return visit.template operator()<Mxfp4_68>();
-    case Dtype::fp32: case Dtype::fp16: case Dtype::bf16: case Dtype::e4m3: case Dtype::e5m2: break;
+    case Dtype::fp32: case Dtype::fp16: case Dtype::bf16: case Dtype::e4m3: case Dtype::e5m2:
+    case Dtype::int8: case Dtype::nvfp4: break;
   }
   return decltype(visit.template operator()<Fp8_584>()){};  // no function, for a plain format
 }

@@ -142,6 +142,14 @@ class Panels : PanelScratch {
 
   const Scorer& scorer() const { return scorer_; }
 
+  // Multiplies a panel's `products[place][vector]` by their keys' token scales.
+  [[gnu::noinline]] static void scale_products(const Panel& panel, Range places, TokenScales scales, Floats* products) {
+    for (int place = places.begin, vectors = panel.vectors; place < places.end; ++place) {
+      const float scale = scales[place];
+      for (int j = 0; j < vectors; ++j) *products++ *= scale;
+    }
+  }
+
   // Turns one vector of a panel's `products[key][vector]` with `keys` into scores, and returns the largest.
   [[gnu::noinline]] Floats make_scores(const Panel& panel, int vector, Range keys, Range loaded,
                                        Floats* products) const {

@@ -16,7 +16,7 @@ struct RowSums {
 class Results {
  public:
   Results(const Attention& call, int kv_head)
-      : call_(call), unit_(unit_of(call.pool.dtype)), scale_(scale_of(call.pool.v_scale, kv_head)) {}
+      : call_(call), unit_(unit_of(call.pool.v_dtype)), scale_(scale_of(call.pool.v_scale, kv_head)) {}
 
   void write(Query query, RowSums sums) const {
     std::byte* const out = call_.out.address(query.token, query.head);

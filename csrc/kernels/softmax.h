@@ -116,7 +116,7 @@ class Scorer {
         softcap_(call.softcap) {}
 
   Factors factors(int kv_head) const {
-    const double unit = unit_of(call_.pool.dtype) * (softcap_ ? kLog2E / SoftCap::kUnit : kLog2E);
+    const double unit = unit_of(call_.pool.k_dtype) * (softcap_ ? kLog2E / SoftCap::kUnit : kLog2E);
     const double factor = call_.scale * scale_of(call_.pool.k_scale, kv_head) * unit, size = __builtin_fabs(factor);
     if (size >= 0x1p-64 && size <= 0x1p64) return {1, float(factor)};
     const double excess = min(0x1p96, max(0x1p-96, size * (size > 1 ? 0x1p-64 : 0x1p64)));

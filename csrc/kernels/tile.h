@@ -29,10 +29,32 @@ PAGEFOLD_INLINE const Row* first_token_of(const Attention& call, const Tile& til
 // each in turn. Measured on Zen 5: 12% faster to read than one stream, and faster than two or eight.
 enum class Order { keys, streams };
 
-// The keys of a tile between two multiples of `size`, so that sums do not depend on how the batch was cut into tiles.
-// A kernel takes them by `place`.
+// By place, where K and V are at the tile's first KV head.
 template <int Capacity>
-struct Block {
+struct Addresses {
+  const std::byte* k[Capacity];
+  const std::byte* v[Capacity];
+};
+
+// The float token scales of one side at one KV head, by place. False if the side has none.
+struct TokenScales {
+  const std::byte* const* rows;
+  int64_t offset;
+
+  PAGEFOLD_INLINE static TokenScales of(const Side& side, const std::byte* const* rows, int kv_head) {
+    return {side.has_float_scales() ? rows : nullptr, kv_head * side.token_scales.step(2)};
+  }
+
+  PAGEFOLD_INLINE explicit operator bool() const { return rows; }
+  PAGEFOLD_INLINE float operator[](int place) const { return read<float>(rows[place] + offset); }
+};
+
+// The keys of a tile between two multiples of `size`, so that sums do not depend on how the batch was cut into tiles.
+// A kernel takes them by `place`. Keys outside `keys` or in `gap` get a seen row, so that a kernel may round its loops
+// up, hide their scores, and still read nothing that is unseen.
+template <int Capacity>
+struct Block : Addresses<Capacity> {
+  using Rows = Addresses<Capacity>;
   static constexpr int kCapacity = Capacity;
 
   Order order;
@@ -40,10 +62,13 @@ struct Block {
   int32_t base;  // the multiple of `size`
   Range keys;    // empty past the tile's last block
   Range gap;     // among `keys`, between the tile's two ranges. No row sees it
-  // By place, rows at the tile's first KV head. Keys outside `keys` or in `gap` get a seen row, so that a kernel may
-  // round its loops up, hide their scores, and still read nothing that is unseen.
-  const std::byte* k[Capacity];
-  const std::byte* v[Capacity];
+  Rows scales;   // of the token scales, if the cache has any
+
+  // `kv_head` is of the tile's.
+  TokenScales k_scales(const Pool& pool, int kv_head) const { return TokenScales::of(pool.keys(), scales.k, kv_head); }
+  TokenScales v_scales(const Pool& pool, int kv_head) const {
+    return TokenScales::of(pool.values(), scales.v, kv_head);
+  }
 
   unsigned place_of(unsigned offset) const {
     return order == Order::keys ? offset : (offset & ~31u) + offset % 8 * 4 + offset % 32 / 8;
@@ -66,40 +91,47 @@ struct Block {
   }
 
   void find_pages(const Pool& pool, const Reads& reads, const Tile& tile, const Row& token) {
-    find_pages({keys.begin, gap.begin}, pool, reads, tile, token);
-    if (gap.end == keys.end) return;
-    repeat(gap.begin - 1, gap);
-    find_pages({gap.end, keys.end}, pool, reads, tile, token);
+    const auto find = [&](Rows& rows, const View<4>& k, const View<4>& v) PAGEFOLD_INLINE_LAMBDA {
+      find_pages(rows, {keys.begin, gap.begin}, k, v, pool.extent.page_size, reads, tile, token);
+      if (gap.end == keys.end) return;
+      repeat(rows, gap.begin - 1, gap);
+      find_pages(rows, {gap.end, keys.end}, k, v, pool.extent.page_size, reads, tile, token);
+    };
+    find(*this, pool.k, pool.v);
+    if (pool.has_token_scales()) find(scales, pool.k_token_scales, pool.v_token_scales);
   }
 
-  void pad() {
-    repeat(keys.begin, {base, keys.begin});
-    repeat(keys.end - 1, {keys.end, base + size});
+  // `rows` is the block itself, or its `scales`.
+  void pad(Rows& rows) const {
+    repeat(rows, keys.begin, {base, keys.begin});
+    repeat(rows, keys.end - 1, {keys.end, base + size});
   }
 
-  void set(int offset, const std::byte* key, const std::byte* value) {
+  void set(Rows& rows, int offset, const std::byte* key, const std::byte* value) const {
     const unsigned place = place_of(offset);
-    k[place] = key, v[place] = value;
+    rows.k[place] = key, rows.v[place] = value;
   }
 
  private:
-  void repeat(int32_t key, Range others) {
+  void repeat(Rows& rows, int32_t key, Range others) const {
     const unsigned place = place_of(key - base);
-    for (int32_t other = others.begin; other < others.end; ++other) set(other - base, k[place], v[place]);
+    for (int32_t other = others.begin; other < others.end; ++other) {
+      set(rows, other - base, rows.k[place], rows.v[place]);
+    }
   }
 
-  void find_pages(Range range, const Pool& pool, const Reads& reads, const Tile& tile, const Row& token) {
+  void find_pages(Rows& rows, Range range, const View<4>& k, const View<4>& v, int64_t page_size, const Reads& reads,
+                  const Tile& tile, const Row& token) const {
     const View<2>& table = reads.page_table;
     const int first = range.begin - base, end = range.end - base;
-    const int64_t key = int64_t{token.key_offset} + range.begin, page_size = pool.extent.page_size;
-    const int64_t k_step = pool.k.strides[1] * pool.k.item_size, v_step = pool.v.strides[1] * pool.v.item_size;
+    const int64_t key = int64_t{token.key_offset} + range.begin, k_step = k.step(1), v_step = v.step(1);
     int offset = first;
     for (int64_t column = key / page_size, slot = key % page_size; offset < end; ++column, slot = 0) {
       const int64_t page = table ? table.integer(token.request, column) : 0;
-      const std::byte* const page_k = pool.k.address(page, slot, tile.first_kv_head);
-      const std::byte* const page_v = pool.v.address(page, slot, tile.first_kv_head);
+      const std::byte* const page_k = k.address(page, slot, tile.first_kv_head);
+      const std::byte* const page_v = v.address(page, slot, tile.first_kv_head);
       for (int64_t i = 0, count = min<int64_t>(end - offset, page_size - slot); i < count; ++i) {
-        set(offset++, page_k + i * k_step, page_v + i * v_step);
+        set(rows, offset++, page_k + i * k_step, page_v + i * v_step);
       }
     }
   }

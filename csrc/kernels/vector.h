@@ -123,6 +123,7 @@ PAGEFOLD_INLINE bool any_greater(Floats a, Floats b) { return _mm512_cmp_ps_mask
 PAGEFOLD_INLINE Words widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 PAGEFOLD_INLINE Halves widen(Bytes x) { return Halves(_mm256_cvtepi8_epi16(__m128i(x))); }
 PAGEFOLD_INLINE TwiceHalves widen(TwiceBytes x) { return TwiceHalves(_mm512_cvtepi8_epi16(__m256i(x))); }
+PAGEFOLD_INLINE Ints to_ints(Bytes x) { return Ints(_mm512_cvtepi8_epi32(__m128i(x))); }
 PAGEFOLD_INLINE Floats from_fp16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
 PAGEFOLD_INLINE Halves to_fp16(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -134,6 +135,7 @@ PAGEFOLD_INLINE bool any_greater(Floats a, Floats b) { return _mm256_movemask_ps
 PAGEFOLD_INLINE Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 PAGEFOLD_INLINE Halves widen(Bytes x) { return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(&x))); }
 PAGEFOLD_INLINE TwiceHalves widen(TwiceBytes x) { return TwiceHalves(_mm256_cvtepi8_epi16(__m128i(x))); }
+PAGEFOLD_INLINE Ints to_ints(Bytes x) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(&x))); }
 PAGEFOLD_INLINE Floats from_fp16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 PAGEFOLD_INLINE Halves to_fp16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -153,6 +155,8 @@ PAGEFOLD_INLINE Halves widen(Bytes x) {
   return low;
 }
 
+PAGEFOLD_INLINE Ints to_ints(Bytes x) { return vmovl_s16(int16x4_t(widen(x))); }
+
 PAGEFOLD_INLINE Bytes low_bytes(Words x) {
   const uint16x4_t halves = vmovn_u32(x);
   return Bytes(uint32x2_t(vmovn_u16(vcombine_u16(halves, halves)))[0]);
@@ -170,6 +174,7 @@ PAGEFOLD_INLINE bool any_greater(Floats a, Floats b) {
 PAGEFOLD_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 PAGEFOLD_INLINE Halves widen(Bytes x) { return __builtin_convertvector(x, Halves); }
 PAGEFOLD_INLINE TwiceHalves widen(TwiceBytes x) { return __builtin_convertvector(x, TwiceHalves); }
+PAGEFOLD_INLINE Ints to_ints(Bytes x) { return Ints(widen(widen(x)) << 16) >> 16; }
 
 PAGEFOLD_INLINE Floats from_fp16(Halves x) {
   const Words bits = widen(x);

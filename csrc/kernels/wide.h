@@ -40,7 +40,7 @@ class Wide : WideScratch {
         call_(call),
         task_(task),
         panels_(call, task, *this),
-        lane_order_(call.invariant ? key_steps : 0, is_even_then_odd(kDepth, call.pool.dtype)) {}
+        lane_order_(call.invariant ? key_steps : 0, is_even_then_odd(kDepth, call.pool.k_dtype)) {}
 
   static WideLimits limits(const Pool&) { return {kWideBlock, 1, 1}; }
   static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) { WideScratch(pool, tile, kDepth, arena); }
@@ -48,7 +48,8 @@ class Wide : WideScratch {
   void run() {
     const Order order = call_.invariant ? Order::streams : Order::keys;
     for_each_block<KeyBlock>(call_, task_, order, kWideBlock, [&](const KeyBlock& block, const KeyBlock& next) {
-      with_cache_format(call_.pool.dtype, [&]<class Format>() { unpack<Format>(block); });
+      with_side_format(call_.pool.k_dtype, [&]<class Format>() { unpack_keys<Format>(block); });
+      if (!shares_block) with_side_format(call_.pool.v_dtype, [&]<class Format>() { unpack_values<Format>(block); });
       panels_.share_block(block, next, lookahead_, [&](Panel& panel, Range keys, bool closes) {
         if (panel.state == Panel::kOpen) panels_.clear_sums(panel);
         add_block(panel, block, keys);
@@ -69,9 +70,9 @@ class Wide : WideScratch {
   }
 
   template <class Format>
-  [[gnu::noinline]] void unpack(const KeyBlock& block) {
+  [[gnu::noinline]] void unpack_keys(const KeyBlock& block) {
     const Range places = places_of(block, block.keys);
-    const int key_dim = int(call_.pool.key_dim), value_dim = int(call_.pool.value_dim);
+    const int key_dim = int(call_.pool.key_dim);
     for (int place = places.begin; place < places.end; ++place) {
       const std::byte* const row = block.k[place];
       auto* target = reinterpret_cast<Floats*>(block_k + place * key_stride);
@@ -79,7 +80,12 @@ class Wide : WideScratch {
         *target++ = Arithmetic::template load_along<Format>(row, column, left);
       });
     }
-    if (shares_block) return;
+  }
+
+  template <class Format>
+  [[gnu::noinline]] void unpack_values(const KeyBlock& block) {
+    const Range places = places_of(block, block.keys);
+    const int value_dim = int(call_.pool.value_dim);
     for (int place = places.begin; place < places.end; place += kDepth) {
       const std::byte* const rows[] = {block.v[place], block.v[place + kDepth - 1]};
       auto* target = reinterpret_cast<Floats*>(block_v + place / kDepth * value_stride);
@@ -109,21 +115,24 @@ class Wide : WideScratch {
   void add_keys(Panel& panel, const KeyBlock& block, Range keys) {
     const Range places = places_of(block, keys);
     Floats maxes[Vectors], decay[Vectors];
-    score<Vectors, Invariant>(panel, places, maxes);
+    const TokenScales k_scales = block.k_scales(call_.pool, 0), v_scales = block.v_scales(call_.pool, 0);
+    score<Vectors, Invariant>(panel, places, k_scales ? 1 : panel.factors.product, maxes);
+    if (k_scales) scale_scores(panel, places, k_scales, maxes);
     if (keys.within(panel.plain).size() < places.size()) adjust(panel, block, places, maxes);
-    weigh<Vectors>(panel, places, maxes, decay);
+    v_scales ? weigh<Vectors, true>(panel, places, v_scales, maxes, decay)
+             : weigh<Vectors, false>(panel, places, v_scales, maxes, decay);
     add_values<Vectors, Invariant>(panel, places, decay);
   }
 
   // Also finds the rows' largest scores, which stand unless they are adjusted.
   template <int Vectors, bool Invariant>
-  [[gnu::noinline]] void score(const Panel& panel, Range places, Floats* maxes) {
+  [[gnu::noinline]] void score(const Panel& panel, Range places, float product_factor, Floats* maxes) {
     for (int j = 0; j < Vectors; ++j) maxes[j] = panel.row_max[j];
     for_each_group<kProductItems<Vectors>>(places, [&]<int Keys>(int place) PAGEFOLD_INLINE_LAMBDA {
       lookahead_.advance();
       Floats* const target = scores + place * Vectors;
       const auto keep = [&](int j, const Floats (&sums)[Keys]) PAGEFOLD_INLINE_LAMBDA {
-        const Floats factor = splat(panel.factors.product);
+        const Floats factor = splat(product_factor);
         Floats most = maxes[j];
         PAGEFOLD_UNROLL for (int i = 0; i < Keys; ++i) most = max(target[i * Vectors + j] = sums[i] * factor, most);
         maxes[j] = most;
@@ -132,6 +141,18 @@ class Wide : WideScratch {
       if constexpr (Invariant) return lane_order_.multiply<Arithmetic, Keys, Vectors>(k, panel.queries, keep);
       multiply<Arithmetic, Keys, Vectors>(k, panel.queries, key_steps, keep);
     });
+  }
+
+  // Turns products with codes into scores, rounding as the narrow kernel does.
+  [[gnu::noinline]] void scale_scores(const Panel& panel, Range places, TokenScales scales, Floats* maxes) {
+    const float factor = panel.factors.product;
+    for (int j = 0, stride = panel.vectors; j < stride; ++j) {
+      Floats most = panel.row_max[j], *score = scores + places.begin * stride + j;
+      for (int place = places.begin; place < places.end; ++place, score += stride) {
+        most = max(*score = *score * scales[place] * factor, most);
+      }
+      maxes[j] = most;
+    }
   }
 
   [[gnu::noinline]] void adjust(const Panel& panel, const KeyBlock& block, Range places, Floats* maxes) {
@@ -147,9 +168,10 @@ class Wide : WideScratch {
     }
   }
 
-  // Turns scores into weights, and finds by how much the sums of earlier blocks decay.
-  template <int Vectors>
-  [[gnu::noinline]] void weigh(Panel& panel, Range places, const Floats* new_maxes, Floats* decay) {
+  // Turns scores into weights, and finds by how much the sums of earlier blocks decay. If `Scaled`, the weights take
+  // on the token scales of V.
+  template <int Vectors, bool Scaled>
+  [[gnu::noinline]] void weigh(Panel& panel, Range places, TokenScales scales, const Floats* new_maxes, Floats* decay) {
     Floats* const data = scores;
     Floats maxes[Vectors], block_sums[Vectors] = {};
     PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) maxes[j] = new_maxes[j];
@@ -158,6 +180,7 @@ class Wide : WideScratch {
         Floats powers[kDepth];
         PAGEFOLD_UNROLL for (int i = 0; i < kDepth; ++i) {
           block_sums[j] += powers[i] = exp2(data[(step * kDepth + i) * Vectors + j] - maxes[j]);
+          if (Scaled) powers[i] *= scales[step * kDepth + i];
         }
         data[step * Vectors + j] = Arithmetic::pack_across(powers);
       }

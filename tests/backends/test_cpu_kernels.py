@@ -7,7 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.cases import FP8, TARGETS, make_case
+from support.cases import FP8, TARGETS, assert_same_bits, make_case
+from support.codings import E4M3, E5M2, NAMED, Side, cache_of, label, mapped, quantised_cache, sides_of, stored_in
+from support.invariance_cases import chunk_of, invariant
+from support.sparse_cases import make_sparse
 
 import pagefold as pf
 from pagefold._backends import cpu
@@ -15,6 +18,8 @@ from pagefold._backends import cpu
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FORMATS = [*((dtype, dtype) for dtype in FLOATS), *((torch.bfloat16, fp8) for fp8 in FP8), (torch.float16, FP8[0])]
 NARROW_AND_WIDE = [(1, 70), (37, 70)]
+# Each kind of side as K and as V, beside one whose columns the narrow kernel takes in another order.
+MIXED = [("int8_per_token", "nvfp4"), ("nvfp4", "fp8_per_token"), ("fp8_e5m2_per_token", FLOATS[2]), (FLOATS[2], E4M3)]
 
 
 @pytest.fixture(autouse=True, params=[target.isa for target in TARGETS if target.isa])
@@ -53,8 +58,15 @@ def test_prefill_of_several_tiles(mask, splits, force_splits):
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize(
     "options",
-    [{"page_size": 16}, {"page_size": 24}, {"kv_dtype": FP8[0]}, {"softcap": 3.0, "alibi_slopes": torch.ones(22) / 9}],
-    ids=["even-keys", "uneven-keys", "fp8", "adjusted"],
+    [
+        {"page_size": 16},
+        {"page_size": 24},
+        {"kv_dtype": FP8[0]},
+        {"softcap": 3.0, "alibi_slopes": torch.ones(22) / 9},
+        {"kv_dtype": "int8_per_token"},
+        {"kv_dtype": ("nvfp4", E5M2)},
+    ],
+    ids=["even-keys", "uneven-keys", "fp8", "adjusted", "token-scales", "nvfp4"],
 )
 def test_drafts_over_many_kv_heads(options, splits, force_splits):
     """With AMX a tile of few rows has several heads, and loads keys in place if they are evenly spaced."""
@@ -146,6 +158,76 @@ def test_every_code_of_a_cache_is_read_exactly(dtype, kv_dtype, rows):
     assert torch.equal(out[finite], expected[finite])
     assert out[expected.isnan()].isnan().all()
     assert not out[~finite].isfinite().any()  # an infinity becomes NaN where it meets a weight of 0
+
+
+@pytest.mark.parametrize("format", MIXED, ids=label)
+def test_every_size_of_bundle_and_panel_over_sides_with_scales(format):
+    requests = [(rows, 97 + rows) for rows in (1, 2, 3, 4, 6, 8, 16, 17, 33, 49, 70)]
+    make_case(requests, heads=(2, 2), dims=(48, 80), dtype=torch.bfloat16, kv_dtype=format).check()
+
+
+@pytest.mark.parametrize("format", [*MIXED, "fp8_per_token"], ids=label)
+def test_both_kernels_apply_scales_in_one_order(format):
+    case = make_case([(40, 140)], heads=(2, 2), dims=(80, 48), dtype=torch.bfloat16, kv_dtype=format)
+    whole = invariant(case)
+    case.check(whole)
+    for first, end in ((0, 1), (37, 40)):
+        assert_same_bits(invariant(chunk_of(case, first, end)), [part[first:end] for part in whole])
+
+
+@pytest.mark.parametrize(("format", "dims"), [("int8_per_token", (33, 7)), ("nvfp4", (16, 48)), ("nvfp4", (80, 16))])
+def test_nothing_past_the_last_codes_and_scales_is_touched(format, dims):
+    for tokens in (1, 37):
+        case = make_case([(tokens, 70)], heads=(1, 1), dims=dims, dtype=FLOATS[2], kv_dtype=format, page_size=None)
+        cache = mapped(case.cache, lambda stored: before_a_closed_page(stored[:70]))
+        replace(case, cache=cache).check()
+    new, last = [torch.ones(1, 1, dim) for dim in dims], torch.tensor([69])
+    pf.append(cache, *new, last)
+    alone = quantised_cache(*new, format, head_scales=(cache.k_scale, cache.v_scale))
+    assert_same_bits(pf.read(cache, last), pf.read(alone, torch.tensor([0])))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_every_nvfp4_code_is_attended_to_exactly_under_every_scale(rows):
+    """With one key each, requests return their values."""
+    every = torch.arange(256, dtype=torch.uint8)
+    v = Side(every.repeat(256, 1, 1), None, every[:, None, None].repeat(1, 1, 32).view(E4M3))
+    q, cache = torch.zeros(256, rows, 1), cache_of(Side(torch.zeros(256, 1, 1)), v)
+    out = pf.attention(q, cache, pf.plan(q, cache, pf.Batch(torch.arange(257), torch.ones(256, dtype=torch.int32))))
+    expected = pf.reference.read(cache, every.long())[1].float().expand_as(out)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("format", NAMED)
+def test_ties_and_their_neighbours_are_quantised_by_the_formulas(format):
+    """Every bf16 up to the largest code, beside that code, so that each scale is 1."""
+    most = {"int8_per_token": 127, "fp8_per_token": 448, "fp8_e5m2_per_token": 57344, "nvfp4": 6}[format]
+    numbers = every_code(torch.bfloat16).float()
+    numbers = numbers[(numbers.abs() <= most) & (numbers.abs() >= 2**-18)]
+    numbers = torch.cat([numbers, numbers.nextafter(numbers * 0), numbers.nextafter(numbers * 2).clamp(-most, most)])
+    new = torch.nn.functional.pad(numbers[: len(numbers) // 15 * 15].view(-1, 1, 15), (0, 1), value=most)
+    cache = pf.Cache.zeros(new.shape, format)
+    pf.append(cache, new, new, torch.arange(len(new)))
+    assert_same_bits(stored_in(cache), stored_in(quantised_cache(new, new, format)))
+
+
+@pytest.mark.parametrize("heads", [2, 40])
+@pytest.mark.parametrize("format", ["int8_per_token", "nvfp4"])
+def test_selections_of_one_format_are_read_in_place_unless_their_scales_lie_otherwise(format, heads):
+    case = make_sparse([(format, 50)] * 2, heads=heads, kv_heads=2, dims=(32, 16))
+    if format == "nvfp4":  # one loop serves two caches only if they share their heads' scales
+        shared = torch.tensor([0.5, 2.0])
+        for index, each in enumerate(case.selections):
+            sides = (side._replace(scale=shared) for side in sides_of(each.cache))
+            case.selections[index] = replace(each, cache=cache_of(*sides))
+    first, second = case.selections
+
+    def by_head(stored):
+        is_scales = stored.is_floating_point()
+        return stored.transpose(1, 2).contiguous().transpose(1, 2) if is_scales else stored
+
+    for cache in (second.cache, mapped(second.cache, by_head)):
+        replace(case, selections=[first, replace(second, cache=cache)]).check()
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)

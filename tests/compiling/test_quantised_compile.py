@@ -77,8 +77,8 @@ def check_step(run, pools, cut):
         *((layout, "inside") for layout in ("fused", "halves", "int8_per_token", "nvfp4", "mixed")),
     ],
 )
-def test_a_step_runs_in_the_callers_memory(quantised, layout, built, on_call):
-    pools, cut = make_pools(layout, quantised.device)
+def test_a_step_runs_in_the_callers_memory(backend, layout, built, on_call):
+    pools, cut = make_pools(layout, backend.device)
     if built == "outside":
         run, given = torch.compile(step, fullgraph=True), cut(*pools)
     else:
@@ -100,9 +100,9 @@ def test_a_step_runs_in_the_callers_memory(quantised, layout, built, on_call):
 
 
 @pytest.mark.parametrize("format", ["fp8_per_token", "nvfp4"])
-def test_one_graph_serves_each_layer_of_a_pool_and_sees_the_scales_that_it_wrote(quantised, format):
-    pool, cut = vllm_pool(format, 4 * PAGES, PAGE, KV_HEADS, DIM, quantised.device)
-    counter, slots = CompileCounterWithBackend("aot_eager"), indices([5], quantised.device)
+def test_one_graph_serves_each_layer_of_a_pool_and_sees_the_scales_that_it_wrote(backend, format):
+    pool, cut = vllm_pool(format, 4 * PAGES, PAGE, KV_HEADS, DIM, backend.device)
+    counter, slots = CompileCounterWithBackend("aot_eager"), indices([5], backend.device)
 
     @torch.compile(fullgraph=True, backend=counter)
     def store(cache, new):
@@ -120,8 +120,8 @@ def test_one_graph_serves_each_layer_of_a_pool_and_sees_the_scales_that_it_wrote
     assert counter.frame_count <= 2
 
 
-def test_sparse_attention_takes_the_scales_of_each_selection(quantised):
-    device, caches = quantised.device, []
+def test_sparse_attention_takes_the_scales_of_each_selection(backend):
+    device, caches = backend.device, []
     for layout in ("int8_per_token", "nvfp4"):
         pools, cut = make_pools(layout, device)
         caches.append(cut(*pools))
@@ -135,13 +135,13 @@ def test_sparse_attention_takes_the_scales_of_each_selection(quantised):
     assert out.isfinite().all() and torch.equal(out, attend(*arguments))
 
 
-def test_a_cache_may_be_allocated_in_the_graph(quantised):
+def test_a_cache_may_be_allocated_in_the_graph(backend):
     def round_trip(new, slots):
         cache = pf.Cache.zeros((*PLACES, DIM), ("int8_per_token", "nvfp4"), device=new.device)
         pf.append(cache, new, new, slots)
         return pf.read(cache, slots, dtype=torch.bfloat16)
 
-    arguments = torch.randn(2, KV_HEADS, DIM, device=quantised.device), indices([7, 2], quantised.device)
+    arguments = torch.randn(2, KV_HEADS, DIM, device=backend.device), indices([7, 2], backend.device)
     assert_same_bits(torch.compile(round_trip, fullgraph=True, backend="aot_eager")(*arguments), round_trip(*arguments))
 
 
@@ -161,9 +161,9 @@ def test_parts_that_torch_would_write_over_each_other_are_refused():
     assert not pool.any()
 
 
-def test_a_compiled_function_refuses_scales_that_were_changed_in_place(quantised):
-    pools, cut = make_pools("separate", quantised.device)
-    cache, slots = cut(*pools), indices([0], quantised.device)
+def test_a_compiled_function_refuses_scales_that_were_changed_in_place(backend):
+    pools, cut = make_pools("separate", backend.device)
+    cache, slots = cut(*pools), indices([0], backend.device)
     read = torch.compile(pf.read, fullgraph=True, backend="aot_eager")
     read(cache, slots)
     pools[3].untyped_storage().resize_(0)

@@ -35,7 +35,7 @@ MODELS = {
 @pytest.mark.parametrize("model", MODELS)
 def test_random_steps_match_the_reference(quantised, model, force_splits):
     base = 1000 * list(MODELS).index(model)
-    for seed in range(base, base + (2 if quantised.interpreted else 30)):
+    for seed in range(base, base + (2 if quantised.interpreted else 6 if quantised.isa else 30)):
         force_splits(random.Random(seed).choice([None, 1, 2, 5]))
         step = random_step(seed, longest=80 if quantised.interpreted else 400)
         try:

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from support.cases import assert_same_bits, indices, make_case
-from support.codings import E4M3, label, stored_in
+from support.codings import E4M3, label
 
 import pagefold as pf
 from pagefold._backends.hopper import variant
@@ -116,8 +116,8 @@ def test_q_and_new_tokens_have_the_dtype_of_a_side_that_is_not_quantised(format)
         pf.plan(new, cache, pf.Batch(indices([0, 1]), indices([1])))
 
 
-def test_append_refuses_scales_that_share_memory_or_need_gradients(quantised):
-    device = quantised.device
+def test_append_refuses_scales_that_share_memory_or_need_gradients(backend):
+    device = backend.device
     codes, scales = torch.zeros(2, 3, 4, 2, 32, dtype=torch.int8, device=device), side(device=device)
     new = scales.new_ones(1, 2, 32)
     for name, reason, v_scale in (
@@ -132,9 +132,9 @@ def test_append_refuses_scales_that_share_memory_or_need_gradients(quantised):
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
-def test_out_may_not_lie_on_the_scales_even_in_a_repeated_call(quantised, sparse):
+def test_out_may_not_lie_on_the_scales_even_in_a_repeated_call(backend, sparse):
     case = make_case(
-        [(1, 20)], quantised.device, heads=(2, 2), dims=(16, 16), dtype=torch.float32, kv_dtype="int8_per_token"
+        [(1, 20)], backend.device, heads=(2, 2), dims=(16, 16), dtype=torch.float32, kv_dtype="int8_per_token"
     )
     keys, before = (case.cache, case.plan()), case.cache.v_scale.clone()
 
@@ -148,9 +148,9 @@ def test_out_may_not_lie_on_the_scales_even_in_a_repeated_call(quantised, sparse
 
 
 @pytest.mark.parametrize(("format", "name"), [("int8_per_token", "v_scale"), ("nvfp4", "k_block_scales")])
-def test_scales_are_watched_and_their_writes_are_counted(quantised, format, name):
-    cache, slots = pf.Cache.zeros((3, 4, 2, 32), format, device=quantised.device), SLOT.to(quantised.device)
-    new, scales = torch.ones(1, 2, 32, device=quantised.device), getattr(cache, name)
+def test_scales_are_watched_and_their_writes_are_counted(backend, format, name):
+    cache, slots = pf.Cache.zeros((3, 4, 2, 32), format, device=backend.device), SLOT.to(backend.device)
+    new, scales = torch.ones(1, 2, 32, device=backend.device), getattr(cache, name)
     version = scales._version
     pf.append(cache, new, new, slots)
     assert scales._version > version
@@ -170,21 +170,6 @@ def test_calls_that_cannot_read_a_format_say_so(format):
         pf.compress(cache, batch, batch.page_table, 4, ratio=2, tokens=1)
     with refused("cache", "pass a Cache.latent"):
         pf.mla.plan(q, cache, (q, q), batch)
-
-
-@pytest.mark.parametrize("format", FORMATS_OF_NOTE, ids=label)
-def test_the_cpu_refuses_them(format):
-    case = make_case([(1, 5)], kv_dtype=format, dtype=BF16)
-    before, new = [tensor.clone() for tensor in stored_in(case.cache)], case.q[:, :2]
-    for call in (
-        case.plan,
-        lambda: pf.append(case.cache, new, new, SLOT),
-        lambda: pf.read(case.cache, SLOT),
-        lambda: pf.sparse_attention(case.q, pf.Selection(case.cache, SLOT[None]), scale=1.0),
-    ):
-        with refused("cache", "the CPU back end has no kernels"):
-            call()
-    assert_same_bits(stored_in(case.cache), before)
 
 
 def test_hopper_takes_only_the_formats_that_it_can_compile():

@@ -85,19 +85,12 @@ def sparse(count=1, **kind):
 
 
 def quantised(format, is_sparse=False):
-    """The CPU's refusal says nothing of the other back ends here."""
     q, cache, slots = layer(1)[0], pf.Cache.zeros((2, 16, 1, 128), format), torch.tensor([[0, 1]])
     if is_sparse:
-        takers = takers_of_selections(q, cache, slots, 1, q)
-        run = partial(pf.sparse_attention, q, pf.Selection(cache, slots), scale=1.0)
-    else:
-        takers = takers_of(cache._pool.geometry(q))
-        run = partial(pf.plan, q, cache, pf.Batch(slots[0], slots[0, 1:], slots))
-    try:
-        run()
-    except ValueError:
-        return takers - {"cpu"}
-    return takers
+        pf.sparse_attention(q, pf.Selection(cache, slots), scale=1.0)
+        return takers_of_selections(q, cache, slots, 1, q)
+    pf.plan(q, cache, pf.Batch(slots[0], slots[0, 1:], slots))
+    return takers_of(cache._pool.geometry(q))
 
 
 def cases(call, argument, values, **fixed):

@@ -37,7 +37,7 @@ TARGETS = [
     Target("triton", "triton", "cuda"),
     Target("hopper", "hopper", "cuda"),  # with Triton for what it declines
 ]
-QUANTISED_TARGETS = [target for target in TARGETS if target.backend != "cpu"]  # those that serve `support.codings`
+QUANTISED_TARGETS = TARGETS  # those that serve `support.codings`
 
 
 @dataclass

@@ -21,7 +21,8 @@ class Entry:
     """`attend(case, out)` writes `out` and returns the LSE in pagefold's conventions. It reads no index value itself.
 
     `lacks` names what it cannot express: arguments of `make_case`, limits of `Mask`, "ragged" caches, "uneven"
-    query lengths, "idle" requests whose pages are garbage, and "page checks".
+    query lengths, "idle" requests whose pages are garbage, "page checks", and "token scales", which stands for
+    mixed formats too.
     """
 
     name: str
@@ -48,7 +49,7 @@ class Entry:
 
     def run(self, case):
         """`(out, lse)`, written over NaN between guards."""
-        out = Guarded(case.q.new_full((*case.q.shape[:2], case.cache.v.shape[-1]), math.nan))
+        out = Guarded(case.q.new_full((*case.q.shape[:2], case.cache._pool.widths()[1]), math.nan))
         lse = self.attend(case, out.view)
         out.assert_intact()
         return out.view, lse
@@ -173,7 +174,7 @@ def flash_attn_kvcache(case, out):
     return lse.T
 
 
-_FLASH_ATTN = _BEYOND_A_WINDOW - {"chunk"} | {"sink_logits"}  # which its LSE would count
+_FLASH_ATTN = _BEYOND_A_WINDOW - {"chunk"} | {"sink_logits", "token scales"}  # its LSE would count the first
 _PLAIN_MLA = _SCORING | {"sink_logits", "ragged"}
 ENTRIES = {
     entry.name: entry

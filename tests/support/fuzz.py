@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from selections.test_compressor import Stream
 from support.cases import FP8, Guarded, assert_same_bits, pending_fault, random_step
+from support.codings import NAMED, mapped, pair_of, quantised_cache, stored_in
 from support.entry_points import ENTRIES
 from support.fuzz_changes import change_between_calls
 from support.indexer_cases import PACKED, make_index_case
@@ -73,7 +74,7 @@ class Trial:
         """A copy with random strides, between guards."""
         if tensor is None:
             return None
-        is_index = not tensor.is_floating_point()
+        is_index = tensor.dtype in (torch.bool, torch.int32, torch.int64)
         self.guards.append(Guarded(tensor[..., None], rng=self.rng) if is_index else Guarded(tensor, rng=self.model))
         return self.guards[-1].view[..., 0] if is_index else self.guards[-1].view
 
@@ -82,7 +83,7 @@ class Trial:
             return cache
         if cache._pool.latent:
             return pf.Cache.latent(self.place(cache.k[..., 0, :]), cache.v.shape[-1], kv_scale=cache.k_scale)
-        return replace(cache, k=self.place(cache.k), v=self.place(cache.v))
+        return mapped(cache, self.place)
 
     def place_batch(self, batch):
         return replace(batch, **{name: self.place(value) for name, value in tensors_of(batch).items()})
@@ -143,6 +144,10 @@ class Trial:
             return odd
         return self.model.choice(usual + [tuple(16 * (width % 16 + 1) for width in odd)] * 3)
 
+    def format(self, dtype):
+        """One with scales for each token or block, or a pair of different ones, beside queries of this dtype."""
+        return self.model.choice([self.model.choice(NAMED), tuple(self.model.sample([*NAMED, *FP8, dtype], 2))])
+
     def page_size(self):
         return self.model.choice([1, 16, 16, 64, self.model.randint(2, 70)])
 
@@ -158,6 +163,12 @@ def assert_loud(call):
         else:
             refused = False
     assert pending_fault() or refused, "no kernel reported the bad value"
+
+
+def fitted(dims, formats):
+    """Each side's width, rounded up to whole blocks if any of the formats is NVFP4 there."""
+    sides = zip(*map(pair_of, formats), strict=True)
+    return tuple(-(-dim // 16) * 16 if "nvfp4" in side else dim for dim, side in zip(dims, sides, strict=True))
 
 
 def tensors_of(batch):
@@ -200,12 +211,15 @@ def attend(trial):
         ("scale", rng, rng.choice([0.02, 0.1, -0.1, 0.0])),
     ):
         arguments |= {name: value} if drawer.random() < 0.25 else {}
+    if model.random() < 0.3 and not (entry.latent or "token scales" in entry.lacks):
+        format = trial.format(arguments["dtype"])
+        arguments |= {"kv_dtype": format, "dims": fitted(dims, [format]), "latent": False}
     trial.notes += [entry.name, str(arguments)]
 
     case = entry.case(device=trial.device, **arguments)
     q = case.q.nan_to_num() if spoils else case.q  # a bad value may bring padding into view
     case = replace(case, q=trial.place(q), cache=trial.place_cache(case.cache), batch=trial.place_batch(case.batch))
-    out = trial.place(q.new_full((*q.shape[:2], case.cache.v.shape[-1]), math.nan))
+    out = trial.place(q.new_full((*q.shape[:2], case.cache._pool.widths()[1]), math.nan))
     if spoils:
         unread = {"query_offsets": "uneven", "page_table": "page checks"}
         trial.spoil(
@@ -223,7 +237,10 @@ def attend_to_selections(trial):
     kinds = model.choices(kinds, k=model.randint(1, 3))
     heads, kv_heads = trial.heads()
     layout = {"heads": heads, "dtype": model.choice(FLOATS), "page_size": trial.page_size(), "pages": rng.randint(2, 9)}
-    if not any(isinstance(kind, str) for kind in kinds):
+    if model.random() < 0.3:
+        kinds = model.choices([None, trial.format(layout["dtype"]), trial.format(layout["dtype"])], k=len(kinds))
+        layout |= {"dims": fitted(trial.dims(), kinds), "kv_heads": kv_heads}
+    elif not any(isinstance(kind, str) for kind in kinds):
         layout |= {"dims": (dims := trial.dims()), "kv_heads": kv_heads if dims[0] < dims[1] or kv_heads > 1 else None}
     layout |= {"lens": model.random() < 0.5, "sinks": model.random() < 0.5, "index_dtype": trial.index_dtype}
     widths = [rng.choice([0, 1, 33, 64, rng.randint(1, 40 if trial.small else 400)]) for _ in kinds]
@@ -252,8 +269,10 @@ def attend_to_selections(trial):
 def append(trial):
     model, rng = trial.model, trial.rng
     dtype, kind = model.choice(FLOATS), model.choice([None, None, model.choice(FP8), model.choice([*KEY_DIMS])])
+    scaled = model.random() < 0.35
+    kind = trial.format(dtype) if scaled else kind
     places, packed = (rng.randint(1, 6), trial.page_size()), kind in KEY_DIMS
-    heads, dims = (1, [KEY_DIMS[kind]]) if packed else (trial.heads()[1], trial.dims())
+    heads, dims = (1, [KEY_DIMS[kind]]) if packed else (trial.heads()[1], fitted(trial.dims(), [kind]))
     trial.notes.append(f"{dtype} {kind} {places} {heads} {dims}")
     slots = rng.sample([*range(math.prod(places)), -1, -1], rng.randint(0, min(math.prod(places), 9)))
     slots = trial.place(torch.tensor(slots, dtype=trial.index_dtype, device=trial.device))
@@ -263,6 +282,10 @@ def append(trial):
     if packed:
         raw = packed_pages(kind, *places, trial.device, gap=model.choice([4, 64]))
         cache, written = pf.Cache.packed(raw, kind), [raw._base]
+    elif scaled:
+        held, head_scales = [torch.ones(*places, heads, dim) for dim in dims], (0.37, 5.0)
+        cache = trial.place_cache(quantised_cache(*held, kind, trial.device, head_scales))
+        written = stored_in(cache)
     else:
         written = [trial.place(torch.ones(*places, heads, dim).to(kind or dtype).to(trial.device)) for dim in dims]
         cache = pf.Cache(*written, k_scale=scale, v_scale=scale)
@@ -275,6 +298,13 @@ def append(trial):
     chosen = slots.cpu()[named].long()
     assert ((chosen >= 0) & (chosen < math.prod(places))).all()
     if len(chosen.unique()) < len(chosen):  # unspecified
+        return
+    if scaled:
+        for side, values in zip(held, new, strict=True):
+            side.flatten(0, 1)[chosen] = values.cpu()[named].float()
+        assert_same_bits(written, stored_in(quantised_cache(*held, kind, "cpu", head_scales)))
+        decoded = pf.reference.read(cache, slots)
+        assert_same_bits(trial.attempt(lambda: pf.read(cache, slots)), [side.float() for side in decoded])
         return
     for side, values in zip(expected, (each.cpu()[named] for each in new), strict=True):
         if packed:

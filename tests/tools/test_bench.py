@@ -106,6 +106,27 @@ def test_every_kind_of_row_is_checked_and_timed(bench, device):
     assert "sdpa declined on decode-fp8: takes no FP8 cache" in output.out
 
 
+@pytest.mark.parametrize(
+    ("format", "layout", "key_bytes"),
+    [
+        ("int8_per_token", 'kind = "ragged"', 68 + 36),
+        ("nvfp4", 'layout = "head-major"', 36 + 18),
+        ("fp8_e4m3/fp8_per_token", "", 64 + 36),
+    ],
+)
+def test_rows_with_scales_for_each_token_are_checked_and_timed(bench, rows, monkeypatch, format, layout, key_bytes):
+    monkeypatch.setattr(check, "_WHOLE_UP_TO_FLOPS", {"cpu": 0})
+    rows.write_text(f'[cpu.a]\nheads = [4, 2, 64, 32]\nrequests = [[2, 1, 90]]\nkv_dtype = "{format}"\n{layout}')
+    status, output, record = bench("--dtype", "bf16")
+    (row,) = record["rows"]
+    assert status == 0 and 0 < row["pagefold"]["error"] < 0.01 and row["bytes"] == 360 * key_bytes + 8 * 96 * 2
+    assert "sdpa declined on a: is not run with scales for each token" in output.out
+    cache = Problem(workload_file.load(rows)["cpu"][0], torch.bfloat16, CPU).layers[0].cache
+    assert cache.nbytes == cache.k.shape[:-1].numel() * key_bytes
+    assert cache.k.is_contiguous() is ("head-major" not in layout)
+    assert all(0.9 < side.std() < 1.1 for side in pf.read(cache, torch.arange(180)))
+
+
 def test_the_figures_follow_from_the_times(bench, monkeypatch):
     monkeypatch.setattr(timing, "interleaved", lambda *_: [[0.001, 0.002, 0.009], [0.005, 0.005, 0.005]])
     _, output, record = bench("ragged", "--dtype", "BF16")

@@ -90,6 +90,8 @@ def test_layers_without_a_row_are_named(bench, tmp_path):
         ("--model mamba2", "has no attention"),
         ("--model whisper", "is no decoder of text"),
         ("--model deepseek_v32 --kv-dtype fp8_e5m2", "has no packed format"),
+        ("--model deepseek_v3 --kv-dtype nvfp4", "a latent cache takes only"),
+        ("--model llama --kv-dtype int8", '--kv-dtype int8: pass "fp8_e4m3" or'),
         ("--model {}", "was not read"),
         ("--model {} --json {}/config.json", "names the model's configuration"),
     ],

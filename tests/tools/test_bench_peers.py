@@ -84,8 +84,16 @@ def test_every_path_gives_the_answer_of_the_rows_that_it_takes(peer, device, mon
         assert error < (check.FP8_PEER_TOLERANCE if row.kv_dtype else check.TOLERANCE[BF16]), (row.name, path)
 
 
-def test_vllms_flash_attention_serves_every_dense_built_in_row_without_images_or_alibi():
+@pytest.mark.parametrize("format", ["int8_per_token", "nvfp4", (FP8, torch.float8_e5m2)], ids=str)
+def test_every_peer_declines_a_format_that_is_more_than_a_dtype(format):
+    row = Workload("", Heads(32, 8, 128, 128), STEP[:1], kv_dtype=format)
+    peers = [peer for kind in ("cpu", "cuda") for peer in selection.choose_peers(torch.device(kind), ["*"])]
+    assert peers and all(peer.declines(path, row, BF16) for peer in peers for path in peer.paths)
+
+
+def test_vllms_flash_attention_serves_every_dense_built_in_row_of_one_dtype_without_images_or_alibi():
     rows = [row for row in workload_file.load(workload_file.BUILT_IN)["gpu"] if isinstance(row, Workload)]
+    rows = [row for row in rows if row.is_uniform]
     peers = selection.choose_peers(torch.device("cuda"), ["vllm-fa?"])
     unserved = [row.name for row in rows if all(peer.declines("auto", row, BF16) for peer in peers)]
     assert unserved == ["decode-alibi", "prefill-images", "prefill-alibi"]

@@ -70,6 +70,7 @@ def test_a_name_is_read_from_utf_8_and_never_garbled(tmp_path, encoding, place):
         ("kind", '"dense"', '"paged" or "ragged"'),
         ("layout", '"HND"', '"token-major" or "head-major"'),
         ("kv_dtype", '"int8"', '"fp8_e4m3" or "fp8_e5m2"'),
+        ("kv_dtype", '"nvfp4/bf16"', 'or "nvfp4", or two of them as "K/V"'),
         ("heads", "[8, 2, 64]", "[query heads, KV heads, key width, value width]"),
         ("heads", "[8, 3, 64, 64]", "a multiple of the 3 KV heads"),
         ("heads", "[8, 2, 1024, 64]", "keep keys to 576"),
@@ -105,6 +106,11 @@ def test_a_bad_value_is_named_with_its_row_and_remedy(tmp_path, key, value, reme
         ('[cpu.mine]\nkind = "ragged"\nrequests = [[1, 1, 4]]\npage_size = 4', "page_size = 4: a ragged cache"),
         ('[cpu.mine]\nkind = "latent"\nrequests = [[1, 1, 4]]\nheads = [8, 2, 64, 32]', "write 1 KV head"),
         ('[cpu.mine]\nkind = "latent"\nrequests = [[1, 1, 4]]\nheads = [8, 1, 32, 64]', "no wider than keys"),
+        (
+            '[cpu.a]\nkind = "latent"\nrequests = [[1, 1, 4]]\nheads = [8, 1, 32, 32]\nkv_dtype = "nvfp4"',
+            "takes only fp8",
+        ),
+        ('[cpu.a]\nrequests = [[1, 1, 4]]\nheads = [8, 1, 32, 24]\nkv_dtype = "nvfp4"', "multiple of 16, not 24"),
     ],
 )
 def test_a_bad_layout_is_explained(tmp_path, text, message):
@@ -122,6 +128,8 @@ def test_a_bad_layout_is_explained(tmp_path, text, message):
         ("decode-window", 269, 1),
         ("decode-window-small", 71, 1),
         ("decode-fp8", 1075, 9),
+        ("decode-int8-per-token", 2216, 17),
+        ("decode-nvfp4", 1209, 17),
         ("decode-speculative", 1078, 17),
         ("decode-shared-prefix", 135, 17),
         ("prefill-8k", 168, 550),

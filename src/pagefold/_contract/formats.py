@@ -123,7 +123,7 @@ def name_of(k: Coding, v: Coding) -> str:
     return k.name if k.name == v.name else f"{k.name}/{v.name}"
 
 
-_TABLE = (  # in the order of `Dtype` in csrc/arguments.h, which ends with the packed ones
+_TABLE = (  # in the order of `Dtype` in csrc/arguments.h
     Coding("float32", torch.float32, 32),
     Coding("float16", torch.float16, 16),
     Coding("bfloat16", torch.bfloat16, 16),

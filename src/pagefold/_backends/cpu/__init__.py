@@ -2,20 +2,11 @@
 
 from pagefold._backends.cpu import library
 from pagefold._contract import settings
-from pagefold._contract.formats import KvFormat
 
 
 def supported_isas() -> tuple[str, ...]:
     """The instruction sets that this CPU can run, newest first."""
     return library.load().supported_isas
-
-
-def require_served(format: KvFormat) -> None:
-    if not format.is_uniform:
-        raise ValueError(
-            f"cache is of format {format}, for which the CPU back end has no kernels: "
-            "use a GPU, or a cache whose sides have one float or FP8 dtype and no scales for each token"
-        )
 
 
 def chosen_isa(core: library.Library) -> int:

@@ -13,10 +13,12 @@ from pagefold._contract.schedule import Step
 
 Fields = tuple[int, ...]
 
-_NUMBERS = {name: number for number, name in enumerate(CODINGS)}  # `Dtype`
-DTYPES = {dtype: _NUMBERS[each.name] for dtype, each in BY_DTYPE.items()}
+# `Dtype`. To the core, FP8 with a scale for each token is FP8 in a pool that has such scales.
+_KNOWN = [name for name, each in CODINGS.items() if each is BY_DTYPE.get(each.dtype, each)]
+CODES = {name: _KNOWN.index(BY_DTYPE.get(each.dtype, each).name) for name, each in CODINGS.items()}
+DTYPES = {dtype: CODES[each.name] for dtype, each in BY_DTYPE.items()}
 
-_NO_SCALES = (0,) * 6  # two views of rank 1
+_NO_SCALES = (0,) * 18  # two views of rank 1, and two of rank 4
 _NO_READS, _NO_SLOTS = (0,) * 7, (0,) * 9
 _NO_VECTOR, _NO_TREE, _NO_TABLE, _NO_SPANS = ((0,) * fields for fields in (3, 4, 5, 6))
 
@@ -52,27 +54,35 @@ def extent(k_shape: Sequence[int]) -> Fields:
 
 
 def bind_pool(like: Pool) -> Callable[[Pool], Fields]:
-    """The fields of any cache with the layout of this one. Unless it is uniform, they serve only for its extent."""
-    if like.format.packing is not None:
-        return _bind_packed(like.k, _NUMBERS[like.format.name], like.format.packing)
-    k, v = like.k, like.v
-    k_strides, v_strides, item_size = k.stride(), v.stride(), k.itemsize
-    shape: Fields = k.shape
-    if len(shape) == 3:  # a ragged cache is one page
-        shape, k_strides, v_strides = (1, *shape), (0, *k_strides), (0, *v_strides)
-    sizes = (_NUMBERS[like.format.k.name], *shape, v.shape[-1], like.latent)
+    """The fields of any cache with the layout of this one."""
+    _, k_coding, v_coding = like.format
+    if k_coding.packing is not None:
+        return _bind_packed(like.k, CODES[k_coding.name], k_coding.packing)
+    codes, shape = (CODES[k_coding.name], CODES[v_coding.name]), like.k.shape
+    sizes = (*codes, *extent(shape), shape[-2], *like.widths(), like.latent)
+    k_layout, v_layout = _paged_layout(like.k), _paged_layout(like.v)
+    k_scales_layout, v_scales_layout = _paged_layout(like.k_token_scales), _paged_layout(like.v_token_scales)
+    has_scales = any(each is not None for each in like.scales().values())
 
     def fields(cache: Pool) -> Fields:
-        k, v, k_scale, v_scale = cache[:4]
-        scales = _NO_SCALES if k_scale is None or v_scale is None else view(k_scale) + view(v_scale)
-        return (*sizes, k.data_ptr(), item_size, *k_strides, v.data_ptr(), item_size, *v_strides, *scales)
+        k, v, k_scale, v_scale, _, _, k_scales, v_scales = cache
+        scales: Fields = _NO_SCALES
+        if has_scales:
+            token_scales = address(k_scales), *k_scales_layout, address(v_scales), *v_scales_layout
+            scales = optional_view(k_scale, 1) + optional_view(v_scale, 1) + token_scales
+        return (*sizes, k.data_ptr(), *k_layout, v.data_ptr(), *v_layout, *scales)
 
     return fields
 
 
+def _paged_layout(tensor: Tensor | None) -> Fields:
+    """A view of rank 4, but for its address. A ragged cache is one page."""
+    return (0,) * 5 if tensor is None else (tensor.itemsize, *(0, *tensor.stride())[-4:])
+
+
 def _bind_packed(like: Tensor, number: int, packing: Packing) -> Callable[[Pool], Fields]:
     (data_step, first_scale, scale_step), page_step = packing.places(like), like.stride(0)
-    sizes = (number, *like.shape[:3], packing.key_dim, packing.value_dim, True)
+    sizes = (number, number, *like.shape[:3], packing.key_dim, packing.value_dim, True)
 
     def fields(cache: Pool) -> Fields:
         data = cache.k.data_ptr()

@@ -23,18 +23,11 @@ def check(call: object) -> None:
             check_step(_on_host(step), len(schedule.rows), geometry.page_size)
         case AttentionCall():
             check_reads(call.schedule, len(call.q), call.pool)
-        case AppendCall():
+        case AppendCall() | ReadCall():
             slots = call.slots.cpu()
-            core.raise_for(core.check_slots(pack(*arguments.slots(slots)), pack(*arguments.extent(call.pool.k.shape))))
+            check_slots = core.check_slots if isinstance(call, AppendCall) else core.check_read_slots
+            core.raise_for(check_slots(pack(*arguments.slots(slots)), pack(*arguments.extent(call.pool.k.shape))))
             check_scales(call.pool)
-        case ReadCall(pool, slots):
-            slots, capacity = slots.cpu().long(), math.prod(pool.k.shape[:-2])
-            for token in ((slots < -1) | (slots >= capacity)).nonzero()[:1, 0].tolist():
-                raise ValueError(
-                    f"slots[{token}] is {int(slots[token])} but the cache has {capacity} slots: "
-                    "name one of them, or pass -1 for zeros"
-                )
-            check_scales(pool)
         case SparseCall():
             for index, source in enumerate(call.sources):
                 if isinstance(source.keys, Schedule):

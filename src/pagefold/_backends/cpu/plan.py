@@ -2,8 +2,8 @@
 
 import torch
 
-from pagefold._backends.cpu import arguments, chosen_isa, library, require_served
-from pagefold._backends.cpu.arguments import DTYPES
+from pagefold._backends.cpu import arguments, chosen_isa, library
+from pagefold._backends.cpu.arguments import CODES, DTYPES
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
 from pagefold._contract.geometry import Geometry
@@ -14,14 +14,13 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], Vectors]:
     """Needs no bounds and no buffers: `attend` sees the true lengths, and the core keeps its own scratch."""
-    require_served(geometry.format)
     return (chosen_isa(library.load()), settings.forced_splits or 0), ()
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     core = library.load()
     (isa, forced_splits), invariant = schedule.variant, schedule.invariant
-    cache_dtype = DTYPES[geometry.q_dtype if geometry.format.packing else geometry.format.dtype]
+    cache_dtype = DTYPES[geometry.q_dtype] if geometry.format.packing else CODES[geometry.format.k.name]
     rows = core.narrow_rows(isa, geometry.latent, DTYPES[geometry.q_dtype], cache_dtype, invariant)
     tokens = rows // (geometry.heads // geometry.kv_heads)
     kernels = f"narrow kernel for query lengths up to {tokens}, wide kernel beyond" if tokens else "wide kernel"

@@ -1,6 +1,6 @@
 """Sparse attention on the CPU: the argument structs `SparseAttention` and `Selection` of csrc/arguments.h."""
 
-from pagefold._backends.cpu import arguments, chosen_isa, library, require_served
+from pagefold._backends.cpu import arguments, chosen_isa, library
 from pagefold._backends.cpu.arguments import DTYPES, address, bind_pool, pack, real, view
 from pagefold._backends.cpu.checks import check_scales
 from pagefold._contract import settings
@@ -8,8 +8,6 @@ from pagefold._contract.calls import Launch, SparseCall
 
 
 def bind(like: SparseCall) -> Launch[SparseCall]:
-    for source in like.sources:
-        require_served(source.pool.format)
     core, pools = library.load(), [bind_pool(source.pool) for source in like.sources]
     sizes = (settings.forced_splits or 0, DTYPES[like.q.dtype], *like.q.shape[:2], len(pools))
     tokens, scale = len(like.q), real(like.scale)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import pagefold as pf
+from pagefold._tools.bench import caches
 from pagefold._tools.bench.problem import Problem
 
 # Rounding gives a row an error of about 0.003 in bf16; losing one key in a thousand gives some head 0.1 or more.
@@ -75,6 +76,6 @@ def _reference_of_run(problem: Problem, request: int, tokens: range, seq_len: in
     )
     if table is None:
         start = sum(problem.seq_lens[:request])
-        cache = pf.Cache(cache.k[start:], cache.v[start:])
+        cache = caches.mapped(cache, lambda stored: stored[start:])
     batch = pf.Batch(problem.offsets([len(tokens)]), problem.indices([seq_len]), table, spans=spans)
     return pf.reference.attention(q[tokens.start : tokens.stop], cache, batch, problem.mask, **problem.scoring)

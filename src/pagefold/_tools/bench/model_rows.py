@@ -6,7 +6,7 @@ import torch
 
 from pagefold._tools.bench.model_layers import Layer, Model
 from pagefold._tools.bench.sparse import SparseWorkload
-from pagefold._tools.bench.workload import Group, Heads, Workload
+from pagefold._tools.bench.workload import PAGE_SIZE, CacheFormat, Group, Heads, Workload
 from pagefold._tools.bench.workload_file import Row
 
 _STEPS = {
@@ -28,7 +28,7 @@ _LATENT_PAGE_SIZE = 64  # the only one that FlashMLA takes
 _PACKED = {576: "fp8_656", 512: "fp8_584"}  # what an FP8 cache is in a sparse layer, by the width of keys
 
 
-def rows_of(model: Model, section: str, ranks: int, kv_dtype: torch.dtype | None) -> tuple[list[Row], list[str]]:
+def rows_of(model: Model, section: str, ranks: int, kv_dtype: CacheFormat | None) -> tuple[list[Row], list[str]]:
     """Also returns the types of layer that have no rows."""
     steps, left_out = _STEPS[section], [*model.unknown]
     longest = max(group.seq_len for groups in steps.values() for group in groups)
@@ -40,7 +40,7 @@ def rows_of(model: Model, section: str, ranks: int, kv_dtype: torch.dtype | None
     return list({row.name: row for row in rows}.values()), left_out
 
 
-def _row(layer: Layer, step: str, groups: tuple[Group, ...], ranks: int, kv_dtype: torch.dtype | None) -> Row:
+def _row(layer: Layer, step: str, groups: tuple[Group, ...], ranks: int, kv_dtype: CacheFormat | None) -> Row:
     expanded = layer.expanded if step == "prefill" else None
     heads, window = _share(expanded or layer.heads, ranks), layer.window
     name = "-".join(_words(step, heads, layer))
@@ -52,11 +52,13 @@ def _row(layer: Layer, step: str, groups: tuple[Group, ...], ranks: int, kv_dtyp
         top_k = layer.top_k or max(group.seq_len for group in groups) // layer.ratio
         format = _PACKED[heads.key_dim] if kv_dtype else None
         return SparseWorkload(name, heads, groups, _LATENT_PAGE_SIZE, window, max(top_k, 1), layer.ratio, format)
-    if not layer.latent:
-        return Workload(name, heads, groups, window=window, kv_dtype=kv_dtype)
-    if layer.expanded:
+    if layer.latent and layer.expanded:
         groups = tuple(group._replace(query_len=min(group.query_len, _ABSORBED_TOKENS)) for group in groups)
-    return Workload(name, heads, groups, _LATENT_PAGE_SIZE, window, kv_dtype=kv_dtype, latent=True)
+    page_size = _LATENT_PAGE_SIZE if layer.latent else PAGE_SIZE
+    row = Workload(name, heads, groups, page_size, window, kv_dtype=kv_dtype, latent=layer.latent)
+    if remedy := row.why_no_cache():
+        raise ValueError(f"--kv-dtype: in {name}, {remedy}")
+    return row
 
 
 def _share(heads: Heads, ranks: int) -> Heads:

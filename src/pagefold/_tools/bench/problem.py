@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import pagefold as pf
-from pagefold._tools.bench import machine
+from pagefold._tools.bench import caches, machine
 from pagefold._tools.bench.workload import Group, Work, Workload
 
 COLD_BYTES = 400_000_000  # several times any last-level cache: data is gone from it once this much else is read
@@ -131,28 +131,15 @@ class Problem:
 
     def _layer(self) -> Layer:
         workload, heads = self.workload, self.workload.heads
-        k = self._pool(heads.key_dim)
-        cache = (
-            pf.Cache.latent(k.squeeze(-2), heads.value_dim)
-            if workload.latent
-            else pf.Cache(k, self._pool(heads.value_dim))
-        )
+        if workload.is_uniform:
+            dtype = workload.codings(self.dtype)[0].dtype
+            cache = caches.uniform(workload, lambda shape: self._normal(shape, dtype))
+        else:
+            cache = caches.quantised(workload, self._generator)
         return Layer(self._normal((workload.tokens, heads.query, heads.key_dim), self.dtype), cache)
-
-    def _pool(self, dim: int) -> Tensor:
-        """K or V as `Cache` takes it, `[pages, page_size, kv_heads, dim]` or ragged, in the row's layout."""
-        workload, dtype = self.workload, self.workload.kv_dtype or self.dtype
-        *pages, slots = (workload.pages,) if workload.page_size is None else (workload.pages, workload.page_size)
-        if workload.head_major:
-            return self._normal((*pages, workload.heads.kv, slots, dim), dtype).transpose(-3, -2)
-        return self._normal((*pages, slots, workload.heads.kv, dim), dtype)
 
     def _normal(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Repeats a block of random numbers: drawing gigabytes of them takes a CPU longer than the benchmark."""
-        flat = torch.empty(math.prod(shape), dtype=dtype, device=self.device)
-        period = min(len(flat), _RANDOM_PERIOD)
+        period = min(math.prod(shape), _RANDOM_PERIOD)
         block = torch.randn(period, generator=self._generator, device=self.device).to(dtype)
-        whole = len(flat) - len(flat) % period
-        flat[:whole].view(-1, period).copy_(block)
-        flat[whole:].copy_(block[: len(flat) - whole])
-        return flat.view(shape)
+        return caches.repeated(block, math.prod(shape)).view(shape)

@@ -6,8 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pagefold._contract.formats import BY_DTYPE, BY_NAME, Coding
+
+SideFormat = torch.dtype | str
+CacheFormat = SideFormat | tuple[SideFormat, SideFormat]  # as `Cache.zeros` takes it
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-KV_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+KV_DTYPES: dict[str, SideFormat] = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+KV_DTYPES |= {name: name for name in BY_NAME}
+# Those, and "K's/V's" for any two of them.
+CACHE_FORMATS: dict[str, CacheFormat] = {
+    **KV_DTYPES,
+    **{f"{k}/{v}": KV_DTYPES[k] if k == v else (KV_DTYPES[k], KV_DTYPES[v]) for k in KV_DTYPES for v in KV_DTYPES},
+}
+KV_DTYPE_CHOICES = " or ".join(f'"{name}"' for name in KV_DTYPES) + ', or two of them as "K/V"'
 FIRST_SPAN = 100  # the position at which a row's first image starts
 PAGE_SIZE = 16  # unless a row has its own
 
@@ -46,7 +58,7 @@ class Workload:
     page_size: int | None = PAGE_SIZE  # None if ragged
     window: int | None = None
     spans: tuple[tuple[int, int], ...] = ()  # half-open and apart, the same in every request
-    kv_dtype: torch.dtype | None = None  # None: that of q
+    kv_dtype: CacheFormat | None = None  # None: that of q
     shared_prefix: int = 0  # leading keys, on whole pages, that all requests have in common
     head_major: bool = False  # memory runs [page, head, slot, dim] and not [page, slot, head, dim]
     latent: bool = False  # one KV head, whose value is the start of its key
@@ -77,9 +89,29 @@ class Workload:
         shared = self.shared_prefix // size
         return shared + sum(group.requests * (-(-group.seq_len // size) - shared) for group in self.groups)
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether a dtype alone says what its cache holds."""
+        return not isinstance(self.kv_dtype, (str, tuple))
+
+    def codings(self, dtype: torch.dtype) -> list[Coding]:
+        """Of K and V, beside queries of this dtype."""
+        format = self.kv_dtype or dtype
+        sides = format if isinstance(format, tuple) else (format, format)
+        return [BY_NAME[side] if isinstance(side, str) else BY_DTYPE[side] for side in sides]
+
+    def why_no_cache(self) -> str | None:
+        """The remedy, if no cache of these heads has its format."""
+        if self.latent and not self.is_uniform:
+            return "a latent cache takes only fp8_e4m3 or fp8_e5m2, so choose one of those or leave it out"
+        for coding, dim in zip(self.codings(torch.float32), self.heads[2:], strict=True):
+            if dim % (coding.scale_group or 1):
+                return f"{coding} needs a width that is a multiple of {coding.scale_group}, not {dim}: choose another"
+        return None
+
     def bytes_per_key(self, dtype: torch.dtype) -> int:
-        width = self.heads.key_dim + (0 if self.latent else self.heads.value_dim)
-        return self.heads.kv * width * (self.kv_dtype or dtype).itemsize
+        (k, v), heads = self.codings(dtype), self.heads
+        return heads.kv * (k.head_bytes(heads.key_dim) + (0 if self.latent else v.head_bytes(heads.value_dim)))
 
     def query_and_out_bytes(self, dtype: torch.dtype) -> int:
         return self.tokens * self.heads.query * (self.heads.key_dim + self.heads.value_dim) * dtype.itemsize
@@ -122,5 +154,5 @@ class Workload:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    names = {known: name for name, known in (DTYPES | KV_DTYPES).items()}
+    names = {known: name for name, known in {**DTYPES, **KV_DTYPES}.items()}
     return names.get(dtype, str(dtype).removeprefix("torch."))

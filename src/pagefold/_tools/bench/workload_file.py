@@ -12,7 +12,15 @@ import torch
 from pagefold._contract.formats import PACKINGS
 from pagefold._contract.limits import MAX_KEY_DIM, MAX_LENGTH, MAX_VALUE_DIM
 from pagefold._tools.bench.sparse import RATIO, SparseWorkload
-from pagefold._tools.bench.workload import FIRST_SPAN, KV_DTYPES, PAGE_SIZE, Group, Heads, Workload
+from pagefold._tools.bench.workload import (
+    CACHE_FORMATS,
+    FIRST_SPAN,
+    KV_DTYPE_CHOICES,
+    PAGE_SIZE,
+    Group,
+    Heads,
+    Workload,
+)
 
 BUILT_IN = Path(__file__).with_name("suite.toml")
 
@@ -75,12 +83,12 @@ class _Fields:
         found = f"{key} = {value}" if key in self.values else f"no {key}"
         return ValueError(f"{self.place} has {found}: {remedy}")
 
-    def word(self, key: str, options: Collection[str]) -> str | None:
+    def word(self, key: str, options: Collection[str], choices: str | None = None) -> str | None:
         if key not in self.values:
             return None
         word = str(self.values[key]).strip().lower()
         if word not in options:
-            raise self.error(key, f"write {' or '.join(map(json.dumps, options))}, or leave it out")
+            raise self.error(key, f"write {choices or ' or '.join(map(json.dumps, options))}, or leave it out")
         return word
 
     def flag(self, key: str) -> bool:
@@ -120,15 +128,15 @@ def _row(section: str, name: str, table: Any) -> Row:
     if section == "gpu" and fields.flag("warm"):
         raise fields.error("warm", "a GPU's rows are timed from cold caches, so leave it out")
     page_size = fields.count("page_size") or PAGE_SIZE
-    kv_dtype = fields.word("kv_dtype", KV_DTYPES)
-    return Workload(
+    kv_dtype = fields.word("kv_dtype", CACHE_FORMATS, KV_DTYPE_CHOICES)
+    row = Workload(
         name,
         _heads(fields, kind == "latent"),
         groups,
         page_size=None if kind == "ragged" else page_size,
         window=fields.count("window"),
         spans=_spans(fields, groups),
-        kv_dtype=None if kv_dtype is None else KV_DTYPES[kv_dtype],
+        kv_dtype=None if kv_dtype is None else CACHE_FORMATS[kv_dtype],
         shared_prefix=_shared_prefix(fields, groups, page_size),
         head_major=fields.word("layout", _LAYOUTS) == "head-major",
         latent=kind == "latent",
@@ -136,6 +144,9 @@ def _row(section: str, name: str, table: Any) -> Row:
         fp8_arithmetic=fields.flag("fp8_arithmetic"),
         warm=fields.flag("warm"),
     )
+    if remedy := row.why_no_cache():
+        raise fields.error("kv_dtype", remedy)
+    return row
 
 
 def _sparse_row(name: str, fields: _Fields) -> SparseWorkload:

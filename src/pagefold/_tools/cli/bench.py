@@ -25,7 +25,7 @@ from pagefold._tools.bench.peers import PEERS
 from pagefold._tools.bench.peers.interface import Peer
 from pagefold._tools.bench.results import Run
 from pagefold._tools.bench.suites import SUITES
-from pagefold._tools.bench.workload import DTYPES, KV_DTYPES, dtype_name
+from pagefold._tools.bench.workload import CACHE_FORMATS, DTYPES, KV_DTYPE_CHOICES, dtype_name
 
 _ATTENTION = "attention"
 _DEFAULT_DTYPES = {"cpu": [torch.bfloat16, torch.float32], "cuda": [torch.bfloat16]}
@@ -42,7 +42,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--model", help="time its kinds of layer: a Hugging Face name, folder, config.json or model type"
     )
     parser.add_argument("--tp", type=int, metavar="N", help="as one of N tensor-parallel ranks sees the model")
-    parser.add_argument("--kv-dtype", type=str.lower, choices=KV_DTYPES, help="of the model's cache (default: --dtype)")
+    parser.add_argument(
+        "--kv-dtype", type=str.lower, help=f"of the model's cache: {KV_DTYPE_CHOICES} (default: --dtype)"
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help="default: bf16, and on the CPU also fp32")
     parser.add_argument("--peers", help="names or globs with commas between, or none (default: all)")
@@ -139,8 +141,10 @@ def _model_rows(arguments: argparse.Namespace, device: torch.device) -> list[wor
         raise ValueError(f"--model {name} makes rows of its own: leave out {'--file' if arguments.file else '--suite'}")
     if ranks < 1:
         raise ValueError(f"--tp {ranks}: pass at least 1")
+    if arguments.kv_dtype not in (None, *CACHE_FORMATS):
+        raise ValueError(f"--kv-dtype {arguments.kv_dtype}: pass {KV_DTYPE_CHOICES}")
     model, section = model_layers.read(name), workload_file.section_for(device)
-    rows, left_out = model_rows.rows_of(model, section, ranks, KV_DTYPES.get(arguments.kv_dtype))
+    rows, left_out = model_rows.rows_of(model, section, ranks, CACHE_FORMATS.get(arguments.kv_dtype))
     if not rows:
         found = f"only layers of {', '.join(left_out)}" if left_out else "no attention"
         raise ValueError(f"--model {name} has {found}, for which there are no rows: write yours in a file, for --file")

@@ -16,14 +16,22 @@ def _dense(peer: Peer) -> Peer:
             return "is not run with ALiBi"
         return peer.declines(path, row, dtype)
 
+    return _uniform(peer._replace(declines=declines))
+
+
+def _uniform(peer: Peer) -> Peer:
+    def declines(path: str, row: Workload | SparseWorkload, dtype: torch.dtype) -> str | None:
+        if isinstance(row, Workload) and not row.is_uniform:
+            return "is not run with scales for each token, NVFP4, or K and V in different formats"
+        return peer.declines(path, row, dtype)
+
     return peer._replace(declines=declines)
 
 
 PEERS = (
     *map(_dense, (vllm.PEER, vllm_mla.PEER, sdpa.CPU_PEER)),
     *map(_dense, (vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER, flashinfer.PEER)),
-    flashmla.PEER,
-    flashmla.VLLM_PEER,
+    *map(_uniform, (flashmla.PEER, flashmla.VLLM_PEER)),
     *map(_dense, (fa3.PEER, sdpa.GPU_PEER, flex.PEER)),
     gather.CPU_PEER,
     gather.GPU_PEER,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import pagefold as pf
 from pagefold._contract.schedule import Row
+from pagefold._tools.bench import caches
 from pagefold._tools.bench.report import printable
 from pagefold._tools.bench.workload import Group, Workload
 from pagefold._tools.cli.show import work
@@ -78,18 +79,18 @@ def _step(workload: Workload, device: torch.device) -> work.Step:
     def indices(values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
-    def side(dim: int) -> Tensor:
-        places = (workload.pages,) if size is None else (workload.pages, size)
-        return torch.empty((*places, heads.kv, dim), dtype=workload.kv_dtype or torch.bfloat16, device="meta")
-
     batch = pf.Batch(
         indices([0, *itertools.accumulate(each.query_len for each in requests)]),
         indices([each.seq_len for each in requests]),
         None if size is None else indices(0).expand(len(requests), -(-workload.max_seq_len // size)),
         spans=indices(workload.spans).expand(len(requests), -1, -1) if workload.spans else None,
     )
-    k = side(heads.key_dim)
-    cache = pf.Cache.latent(k.squeeze(-2), heads.value_dim) if workload.latent else pf.Cache(k, side(heads.value_dim))
+    shape = (*caches.places(workload), heads.kv, heads.key_dim)
+    if workload.latent:
+        kv = torch.empty(shape, dtype=workload.codings(torch.bfloat16)[0].dtype, device="meta")
+        cache = pf.Cache.latent(kv.squeeze(-2), heads.value_dim)
+    else:
+        cache = pf.Cache.zeros(shape, workload.kv_dtype or torch.bfloat16, v_dim=heads.value_dim, device="meta")
     q = torch.empty((workload.tokens, heads.query, heads.key_dim), dtype=torch.bfloat16, device="meta")
     plan = pf.plan(q, cache, batch, pf.Mask(window=workload.window))
     ends = [*itertools.accumulate(group.requests * group.query_len for group in workload.groups)]
