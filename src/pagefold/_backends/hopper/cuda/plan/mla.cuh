@@ -68,17 +68,6 @@ struct Costs {
   }
 };
 
-// The fewest blocks, from `least` up to `most`, such that splits of that size have a processor each; else 0.
-DEVICE int fitting_limit(const Tiles& tiles, int least, float most, int& splits) {
-  for (int limit = least; limit <= most; limit += 1 + limit / 64) {
-    i64 own = 0;
-    tiles.for_each([&](const Tile& tile) { own += ceil_div(Blocks(tile, kDecodeKeys).count(), limit); });
-    splits = int(min(sum_of(own), i64{kMaxLength}));
-    if (splits <= kMostStripes) return limit;
-  }
-  return 0;
-}
-
 // An invariant plan's equal stripes, with each cut moved to where a split begins. Splits are about a quarter of a
 // stripe, or as much longer as makes the slots suffice.
 DEVICE void deal_splits(const Step& step, const Tiles& tiles, i64 total, int stripes, int tile_cost) {
@@ -132,21 +121,13 @@ DEVICE void deal_stripes(const Step& step, const Tiles& listed) {
   const float best_time = fminf(equal_time, whole_time);
   const int least = int(min(max(ceil_div(load.total, i64{kMostStripes}), i64{costs.least_blocks}), i64{kMaxLength}));
   int splits = 0;
-  const int limit =
-      tiles.count > kMostStripes ? 0 : fitting_limit(tiles, least, fminf(best_time, 2.0f * least), splits);
+  const int limit = fitting_limit(tiles, kMostStripes, least, fminf(best_time, 2.0f * least), splits);
   const float splits_time =
       Costs::duration(limit + costs.tile, float(load.total) / splits + costs.tile, distinct) + costs.combine;
 
   int used = stripes;
   if (!step.forced_splits && limit && splits_time < best_time) {
-    // Each tile in equal splits of at most `limit` blocks, and one split for each.
-    const auto splits_of = [&](int blocks) { return ceil_div(blocks, limit); };
-    lay_end_to_end(tiles, splits_of);
-    write_stripes(step, tiles, used = splits, [&](int stripe) {
-      const int tile = tile_at(tiles, stripe), blocks = blocks_of(tile);
-      const int done = int((stripe - tiles.first[tile].start) * blocks / splits_of(blocks));
-      return done < blocks ? int2{tile, done} : int2{tile + 1, 0};
-    });
+    deal_equal_splits(step, tiles, limit, used = splits);
   } else if (!step.forced_splits && whole_time <= equal_time) {
     // The same number of whole tiles for each.
     write_stripes(step, tiles, stripes, [&](int stripe) { return int2{int(i64{stripe} * tiles.count / stripes), 0}; });

@@ -13,34 +13,37 @@ constexpr float kProcessorBytesPerUs = !kFp8 ? 48e3f : kInvariant ? 20e3f : 36e3
 constexpr float kPrefillBlockUs =
     2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / (kFp8 || !kCopiesBoxes ? 3.8e6f : 4.9e6f);
 
-// How many processors start on decode, and how many prefill gets on average, so that the step ends soonest.
-struct Division {
-  int reading, multiplying;
-};
+DEVICE float decode_us(float keys, int reading) {
+  return __fdividef(keys * kBytesAKey, fminf(reading * kProcessorBytesPerUs, kMemoryBytesPerUs));
+}
 
-DEVICE Division divide_processors(float decode_keys, const Load& blocks, int prefill_tiles) {
-  if (decode_keys == 0 || blocks.total == 0) return {kProcessors, kProcessors};
-  const float bytes = decode_keys * kBytesAKey;
+// How many processors start on decode, so that the step ends soonest.
+DEVICE int divide_processors(float decode_keys, const Load& blocks, int prefill_tiles) {
+  if (decode_keys == 0 || blocks.total == 0) return decode_keys ? kProcessors : 0;
   const float prefill_us = (blocks.total + kJobBlocks * prefill_tiles) * kKvHeads * kPrefillBlockUs;
   int best = kKvHeads;
   float soonest = -minus_infinity();
   for (int reading = kKvHeads; reading <= kProcessors; reading += kKvHeads) {
-    const float decode_us = __fdividef(bytes, fminf(reading * kProcessorBytesPerUs, kMemoryBytesPerUs));
-    const float end = fmaxf(decode_us, (prefill_us + reading * decode_us) / kProcessors);
+    const float read = decode_us(decode_keys, reading);
+    const float end = fmaxf(read, (prefill_us + reading * read) / kProcessors);
     if (end < 0.995f * soonest) best = reading, soonest = end;
   }
-  return {best, min(int(prefill_us / soonest) + 1, kProcessors)};
+  return best;
 }
 
-// An invariant plan queues both kinds of tile. The processors that decode then help with prefill.
+// The processors that decode then help with prefill.
+DEVICE Crew prefill_crew(float decode_keys, int reading) {
+  return {kProcessors - reading, reading, reading ? decode_us(decode_keys, reading) / kPrefillBlockUs : 0.0f};
+}
+
+// An invariant plan queues both kinds of tile.
 DEVICE void queue_both(const Step& step, const Tiles& decode, const Tiles& prefill) {
   const Load reads(decode, kPrefillKeys), blocks(prefill, kPrefillKeys);
-  const Division division = divide_processors(float(reads.total) * kPrefillKeys, blocks, prefill.count);
-  const int reading = decode.count ? division.reading : 0, all = Room{}.count;
+  const float keys = float(reads.total) * kPrefillKeys;
+  const int reading = divide_processors(keys, blocks, prefill.count), all = Room{}.count;
   const int slots = !decode.count ? 0 : prefill.count ? all / 2 : all;  // for decode
-  Queue first = queue_tiles(step, kPrefillRound, prefill, blocks, max(kProcessors - reading, division.multiplying), 0,
-                            {slots, all - slots});
-  Queue second = queue_tiles(step, kDecodeRound, decode, reads, reading, 0, {0, slots});
+  Queue first = queue_tiles(step, kPrefillRound, prefill, blocks, prefill_crew(keys, reading), 0, {slots, all - slots});
+  Queue second = queue_tiles(step, kDecodeRound, decode, reads, {reading}, 0, {0, slots});
   first.first_free = second.first_free = reading;
   second.interleaved_heads = kKvHeads;  // a page's heads are read together
   if (threadIdx.x == 0) step.work->queues[kPrefillRound] = first, step.work->queues[place_of(kDecodeRound)] = second;
@@ -59,13 +62,14 @@ DEVICE void schedule_rows(const Step& step) {
   const Tiles prefixes = take_prefixes(step, decode, reads);
   if (prefixes.count) reads = {decode, kDecodeKeys};
   const Queue prefix_queue =
-      queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, kProcessors, kProcessors);
+      queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, {kProcessors}, kProcessors);
 
   const Load blocks(prefill, kPrefillKeys);
-  const Division division = divide_processors(float(reads.total) * kDecodeKeys, blocks, prefill.count);
-  const int reading = decode.count ? deal_stripes(step, decode, reads, division.reading) : 0;
-  const int multiplying = max(kProcessors - reading, division.multiplying);
-  const Queue prefill_queue = queue_tiles(step, kPrefillRound, prefill, blocks, multiplying, reading);
+  const float keys = float(reads.total) * kDecodeKeys;
+  const int most = divide_processors(keys, blocks, prefill.count);
+  const int reading = decode.count ? deal_stripes(step, decode, reads, most) : 0;
+  const Crew crew = prefill_crew(keys, reading);
+  const Queue prefill_queue = queue_tiles(step, kPrefillRound, prefill, blocks, crew, reading);
   if (threadIdx.x == 0) work.queues[kPrefixRound] = prefix_queue, work.queues[kPrefillRound] = prefill_queue;
 }
 

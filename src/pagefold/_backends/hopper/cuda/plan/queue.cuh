@@ -5,6 +5,8 @@
 #include "plan/tiles.cuh"
 
 constexpr float kJobBlocks = 0.5f, kSplitBlocks = 2.0f;  // what a job, and a split's partial, cost in blocks
+// The last of a tile's splits to end then reads them all, at this cost each. An invariant plan combines in pairs.
+constexpr float kCombineBlocks = kInvariant ? 0.0f : kValueDim > 128 ? 2.0f : 0.7f;
 
 // One tile in splits of at most `limit` blocks, as far as an invariant plan's segments allow.
 struct Cut {
@@ -27,6 +29,27 @@ struct Room {
   int first = 0, count = kPrefillSlots / kKvHeads;
 };
 
+// The processors that serve a queue: some from the start, and others once they have decoded for `delay` blocks' time.
+struct Crew {
+  int early, late = 0;
+  float delay = 0.0f;
+
+  // If they could share `work` blocks perfectly.
+  DEVICE float shared_duration(float work) const {
+    return work <= early * delay ? work / early : (work + late * delay) / (early + late);
+  }
+
+  // Of jobs that each take `blocks`.
+  DEVICE float duration(float jobs, float blocks) const {
+    const auto with_late_waves = [&](float waves) {
+      const float left = fmaxf(jobs - late * waves, 0.0f);
+      return fmaxf(left ? ceilf(left / early) * blocks : 0.0f, waves && late ? delay + waves * blocks : 0.0f);
+    };
+    const float waves = floorf(fmaxf(shared_duration(jobs * blocks) - delay, 0.0f) / blocks);
+    return fminf(with_late_waves(waves), with_late_waves(waves + 1));
+  }
+};
+
 // What cutting every tile into splits of at most `limit` blocks would give.
 struct Cutting {
   int limit, splits;
@@ -34,7 +57,7 @@ struct Cutting {
   float duration;  // in blocks
 };
 
-DEVICE Cutting try_cutting(const Tiles& tiles, const Load& load, int limit, int processors, Room room) {
+DEVICE Cutting try_cutting(const Tiles& tiles, const Load& load, int limit, Crew crew, Room room) {
   i64 counts = 0;  // all splits in the low half, those of split tiles in the high half
   int longest = 0;
   tiles.for_each([&](const Tile& tile) {
@@ -44,27 +67,35 @@ DEVICE Cutting try_cutting(const Tiles& tiles, const Load& load, int limit, int 
   const Tally all = tally(counts, longest);
   const int splits = int(all.sum), partials = int(all.sum >> 32);
   const float mean = (load.total + kSplitBlocks * partials) / splits + kJobBlocks;
-  const float waves = ceil_div(i64{splits} * kKvHeads, i64{processors});
-  return {limit, splits, partials <= room.count, fmaxf(waves * mean, all.most + (partials ? kSplitBlocks : 0))};
+  const float alone = all.most + (partials ? kSplitBlocks : 0) + (crew.early ? 0 : crew.delay);
+  const float combine = partials ? kCombineBlocks * ceil_div(load.longest, limit) : 0.0f;
+  return {limit, splits, partials <= room.count, fmaxf(crew.duration(float(splits) * kKvHeads, mean), alone) + combine};
 }
 
 // Whole tiles, unless a few long ones would leave processors idle.
-DEVICE Cutting choose_cutting(const Step& step, const Tiles& tiles, const Load& load, int processors, Room room) {
+DEVICE Cutting choose_cutting(const Step& step, const Tiles& tiles, const Load& load, Crew crew, Room room) {
+  const float work = float(load.total) * kKvHeads;
+  const int processors = crew.late ? int(work / crew.shared_duration(work)) + 1 : crew.early;  // on average
   const int even = int(min(ceil_div(load.total, i64{max(processors / kKvHeads, 1)}), i64{kMaxLength}));
   Cutting best{load.longest, tiles.count, true, 0.0f};
   if (step.forced_splits) {
-    const Cutting forced = try_cutting(tiles, load, ceil_div(load.longest, step.forced_splits), processors, room);
+    const Cutting forced = try_cutting(tiles, load, ceil_div(load.longest, step.forced_splits), crew, room);
     return forced.fits ? forced : best;
   }
   if (load.longest <= even / 4) return best;
-  best = try_cutting(tiles, load, load.longest, processors, room);
+  best = try_cutting(tiles, load, load.longest, crew, room);
   for (int waves = 1; waves <= 3 + kInvariant; ++waves) {
-    // One warp combines all splits of its rows, so more splits than this would take longer than computing one.
-    // An invariant plan combines in pairs, and its splits are powers of two.
-    const int limit = kInvariant ? max(min(even, load.longest) * 4 >> waves, 1)
-                                 : max(ceil_div(even, waves), int(sqrtf(load.longest)) + 1);
-    const Cutting cutting = try_cutting(tiles, load, limit, processors, room);
-    if (cutting.fits && cutting.duration < best.duration) best = cutting;
+    // Shorter splits would take longer to combine than to compute. An invariant plan's are powers of two.
+    int limit = kInvariant ? max(min(even, load.longest) * 4 >> waves, 1)
+                           : max(ceil_div(even, waves), int(sqrtf(load.longest * kCombineBlocks)) + 1);
+    // Tiles round their splits up, and a few jobs too many are a wave more.
+    const int wanted = kInvariant ? kMaxLength : max(waves * processors / kKvHeads, tiles.count);
+    for (int tries = 0; tries < 4 && limit < load.longest; ++tries) {
+      const Cutting cutting = try_cutting(tiles, load, limit, crew, room);
+      if (cutting.fits && cutting.duration < best.duration) best = cutting;
+      if (cutting.splits <= wanted) break;
+      limit = max(limit + 1 + limit / 16, int(limit * (0.5f + 0.5f * cutting.splits / wanted)));
+    }
   }
   return best;
 }
@@ -92,12 +123,14 @@ DEVICE void queue_splits(const Tiles& tiles, int limit, Split* queue, Room room)
   });
 }
 
-// For `processors` on average, of which those from `first_free` on can start at once.
-DEVICE Queue queue_tiles(const Step& step, Round round, const Tiles& tiles, const Load& load, int processors,
-                         int first_free, Room room = {}) {
+// Roles from `first_free` on are dealt their first job.
+DEVICE Queue queue_tiles(const Step& step, Round round, const Tiles& tiles, const Load& load, Crew crew, int first_free,
+                         Room room = {}) {
   if (tiles.count == 0) return {};
-  const Cutting cutting = choose_cutting(step, tiles, load, processors, room);
+  const Cutting cutting = choose_cutting(step, tiles, load, crew, room);
   queue_splits(tiles, cutting.limit, step.work->queued(round, step.tokens, cutting.splits), room);
   const i64 interleaved_heads = ceil_div(i64{cutting.limit} * kProcessors * 5 / 4, load.total);
-  return {cutting.splits * kKvHeads, int(min(interleaved_heads, i64{kKvHeads})), first_free};
+  bool tall = false;
+  tiles.for_each([&](const Tile& tile) { tall |= tile.count * kGroup > kPrefillRows / 2; });
+  return {cutting.splits * kKvHeads, int(min(interleaved_heads, i64{kKvHeads})), first_free, !__syncthreads_or(tall)};
 }

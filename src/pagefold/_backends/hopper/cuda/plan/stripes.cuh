@@ -60,6 +60,28 @@ DEVICE void write_stripes(const Step& step, const Tiles& tiles, int stripes, Cut
   }
 }
 
+// The fewest blocks, from `least` up to `most`, such that splits of that size are no more than `stripes`; else 0.
+DEVICE int fitting_limit(const Tiles& tiles, int stripes, int least, float most, int& splits) {
+  for (int limit = least; limit <= most && tiles.count <= stripes; limit += 1 + limit / 64) {
+    i64 own = 0;
+    tiles.for_each([&](const Tile& tile) { own += ceil_div(Blocks(tile, kDecodeKeys).count(), limit); });
+    splits = int(min(sum_of(own), i64{kMaxLength}));
+    if (splits <= stripes) return limit;
+  }
+  return 0;
+}
+
+// Cuts each tile in equal splits of at most `limit` blocks, and makes a stripe of each.
+DEVICE void deal_equal_splits(const Step& step, const Tiles& tiles, int limit, int splits) {
+  const auto splits_of = [&](int blocks) { return ceil_div(blocks, limit); };
+  lay_end_to_end(tiles, splits_of);
+  write_stripes(step, tiles, splits, [&](int stripe) {
+    const int tile = tile_at(tiles, stripe), blocks = Blocks(tiles.first[tile], kDecodeKeys).count();
+    const int done = int((stripe - tiles.first[tile].start) * blocks / splits_of(blocks));
+    return done < blocks ? int2{tile, done} : int2{tile + 1, 0};
+  });
+}
+
 // Lays the decode tiles' blocks end to end and cuts them into equal stripes. Returns how many processors have a stripe.
 DEVICE int deal_stripes(const Step& step, const Tiles& tiles, const Load& load, int processors) {
   const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
@@ -69,13 +91,20 @@ DEVICE int deal_stripes(const Step& step, const Tiles& tiles, const Load& load, 
   const int least_blocks =
       step.forced_splits ? 1 : min(max(__float2int_rn(sqrtf(load.longest * kCombineBlocks)), 1), 4);
   const int stripes = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
+  // A stripe that ends one tile and begins another has two epilogues.
+  constexpr int kEpilogueBlocks = 2;
+  if (int splits; tiles.count > 1 && !step.forced_splits) {
+    const int least = int(min(ceil_div(load.total, i64{stripes}), i64{kMaxLength}));
+    if (const int limit = fitting_limit(tiles, most, least, float(load.total) / stripes + kEpilogueBlocks, splits))
+      return deal_equal_splits(step, tiles, limit, splits), splits * kKvHeads;
+  }
   lay_end_to_end(tiles, [](int blocks) { return blocks; });
-  // A cut near a tile's end moves there: a split costs about two blocks.
+  // A cut near a tile's end moves there.
   write_stripes(step, tiles, stripes, [&](int stripe) {
     const i64 block = stripe * load.total / stripes;
     const int index = tile_at(tiles, block), done = int(block - tiles.first[index].start);
     const int left = Blocks(tiles.first[index], kDecodeKeys).count() - done;
-    const bool moves = min(done, left) <= min(load.total / stripes / 6, 2ll);
+    const bool moves = min(done, left) <= min(load.total / stripes / 6, i64{kEpilogueBlocks});
     return !moves ? int2{index, done} : int2{index + (left < done), 0};
   });
   return stripes * kKvHeads;
