@@ -225,8 +225,9 @@ class TestOnHopper:
             [(40 + index, 60 + 9 * index) for index in range(60)],
             [(1, 9000), (600, 2500), *[(1, 700)] * 30, (70, 9000), (3, 3)],
             [(100, 20000)],
+            [(5 + index % 3, 20 + 41 * index) for index in range(70)],
         ],
-        ids=["many-decodes", "many-prefills", "mixed", "long-prefix"],
+        ids=["many-decodes", "many-prefills", "mixed", "long-prefix", "many-drafts"],
     )
     @pytest.mark.parametrize("model", [{"heads": (32, 8)}, MODELS["512"], MODELS["64-e4m3"]], ids=["64", "512", "fp8"])
     def test_more_work_than_processors(self, requests, model):

@@ -112,6 +112,35 @@ def test_a_row_of_nan_spoils_no_other(model, force_splits):
     torch.testing.assert_close(case.run(plan)[0], expected, rtol=2**-6, atol=2**-9, equal_nan=True)
 
 
+@pytest.mark.parametrize("model", ["128", "96", "64-e4m3", "256-e4m3", "512"])
+@pytest.mark.parametrize("query_len", [1, 40])
+def test_what_a_request_leaves_in_shared_memory_spoils_no_other(model, query_len):
+    """Long requests of NaN fill every stage, and short ones then use only a part of it."""
+    case = make_case([(query_len, 1024), (query_len, 41)] * 150, "cuda", **MODELS[model])
+    plan = hopper_plan(case)
+    expected = case.run(plan)[0].unflatten(0, (150, 2, -1))
+    for side in case.cache.k, case.cache.v:
+        side.view(torch.uint8)[case.batch.page_table[::2, :64].flatten()] = 0xFF
+    out = case.run(plan)[0].unflatten(0, (150, 2, -1))
+    assert out[:, 0].isnan().all() and torch.equal(out[:, 1], expected[:, 1])
+
+
+@pytest.mark.parametrize("model", ["64-e4m3", "e4m3", "256-e4m3"])
+@pytest.mark.parametrize("query_len", [1, 24])
+def test_fp8_heads_recall_one_key_of_128k(model, query_len):
+    case = make_case([(query_len, 2**17)], "cuda", **MODELS[model])
+    (_, heads, dim), kv_heads = case.q.shape, case.cache.k.shape[2]
+    sought = torch.linspace(0, 2**17 - query_len, query_len * heads, device="cuda").long().view(query_len, heads)
+    kv_head = torch.arange(heads, device="cuda") // (heads // kv_heads)
+    place = case.batch.page_table[0, sought // 16], sought % 16, kv_head
+    key, value = case.cache.k.float()[place] * case.cache.k_scale[kv_head, None], case.cache.v.float()[place] * 0.75
+    case.q[:] = key * 32 * dim**0.5 / key.square().sum(-1, keepdim=True)  # a score of 32, where others are below 25
+    case.check(case.run(hopper_plan(case)))
+    for rounds in False, True:
+        out, _ = case.run(case.plan(fp8_arithmetic=rounds))
+        assert ((out - value).norm(dim=-1) < 0.01 * value.norm(dim=-1)).all()
+
+
 def test_wild_offsets_in_a_step_of_several_chunks_stay_in_bounds():
     case = make_case([(1 + index % 4 * 25, 100) for index in range(40)], "cuda", poison=1.0)
     case.cache.v.fill_(1.0)

@@ -98,8 +98,7 @@ def pack_cache(device: int, geometry: Geometry, k: Side, v: Side, half: int) -> 
         panel, tail = 128 // item, width % (128 // item)
         boxes = tensor_map(device, address, item, sizes, map_strides, [panel, *([8, panels, 2, 1] if whole else _BOX)])
         tails = tensor_map(device, address, item, *by_rows, [tail, *_BOX]) if tail else boxes
-        rows = tensor_map(device, address, item, *by_rows, [panel, 1, 1, 1, 1])
-        packed += structs.SIDE.pack(boxes, tails, rows, address, page, slot, head)
+        packed += structs.SIDE.pack(boxes, tails, address, page, slot, head)
     return packed + struct.pack("=2q", pages, slots)
 
 

@@ -6,10 +6,9 @@
 // K or V. A panel is 128 bytes of a key, or what is left of it.
 struct Side {
   // With `whole_boxes`, its axes are (128 bytes, slot, panel, group of 8 slots, page), where panels go on through all
-  // heads, and one copy brings 16 whole keys. If not, they are as those of `rows`, and it brings one panel of 16 keys.
+  // heads, and one copy brings 16 whole keys. If not, they are (column, slot, head, 1, page), and it brings one panel.
   TensorMap boxes;
   TensorMap tails;  // as `boxes`, for a last panel that is shorter. Copies that pass a tensor's side are slow.
-  TensorMap rows;   // (column, slot, head, 1, page), for one panel of one key
   const char* address;
   i64 page_stride, slot_stride, head_stride;  // in bytes
 
@@ -20,11 +19,8 @@ struct Side {
       visit(0, boxes, Corner{0, slot, head * int(head_stride / 128), page});
     } else {
       UNROLL for (int panel = 0; 128 * panel < kDim * kKvBytes; ++panel)
-        visit(panel, panel < kDim * kKvBytes / 128 ? boxes : tails, corner(panel, slot, head, page));
+        visit(panel, panel < kDim * kKvBytes / 128 ? boxes : tails, Corner{panel * 128 / kKvBytes, slot, head, page});
     }
-  }
-  DEVICE static Corner corner(int panel, int slot, int head, int page) {
-    return {panel * 128 / kKvBytes, slot, head, page};
   }
 };
 

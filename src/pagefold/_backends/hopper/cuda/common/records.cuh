@@ -21,7 +21,7 @@ constexpr int kPrefillRows = 128;                    // each warp holds 16
 constexpr int kDecodeTokens = (kInvariant ? 64 : kDecodeRows) / kGroup;
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
 // Of a decode block, for each warp. A box of few bytes comes sooner than a warp's chain of latencies ends.
-constexpr int kWarpBoxes = (kKeyDim + kValueDim) * kKvBytes <= 128 ? 2 : 1;
+constexpr int kWarpBoxes = (kKeyDim + kValueDim) * kKvBytes <= 256 ? 2 : 1;
 constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kWarpBoxes * kBoxKeys;  // of a block
 // Fewer where registers or shared memory have no room.
 constexpr int kPrefillKeys = kValueDim > 128 || kKeyDim > (kHalved && kValueDim > 64 ? 128 : 192) ? 64 : 128;
@@ -29,6 +29,8 @@ constexpr bool kHasDecode = kDecodeTokens > 0;
 constexpr bool kHasPrefill = !kLatent;
 // In an invariant plan, decode tiles are jobs for one warpgroup of the prefill code.
 constexpr bool kHasStripes = kHasDecode && !kInvariant;
+// Whether prefill's second warpgroup may sit a step out. Halves' warpgroups share their inboxes, so both must play.
+constexpr bool kStandsBy = !kInvariant && !kHalved;
 constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0;
 // Over a latent cache, tiles that share a prefix join instead: see plan/joint_tiles.cuh. A lane stands for each token.
 constexpr bool kJoinsTiles = kLatent && !kInvariant && kPageSize > 0 && kDecodeTokens > 1;
@@ -178,7 +180,8 @@ DEVICE constexpr int place_of(Round round) { return round == kPrefillRound; }
 struct alignas(16) Queue {
   int jobs;
   int interleaved_heads;
-  int first_free;  // roles from here on have no decode stripe, and start on prefill job `role - first_free`
+  int first_free;    // roles from here on have no decode stripe, and start on prefill job `role - first_free`
+  bool short_tiles;  // none has rows for the second warpgroup, as in a step of drafts
 };
 
 // One call's, from scratch.py. They return to 0 by themselves.

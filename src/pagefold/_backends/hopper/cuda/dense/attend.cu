@@ -89,7 +89,6 @@ DEVICE void produce_round(const Layer& layer, Shared& shared, u32 warp) {
 
 DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.queues[round].jobs) > 0; }
 
-// In an invariant plan.
 DEVICE bool decodes(const Shared& shared) { return uniform(shared.role < shared.queues[kPrefillRound].first_free); }
 
 template <bool kQueues>
@@ -115,7 +114,7 @@ DEVICE void produce(const Layer& layer, Shared& shared, u32 warp) {
   }
   if constexpr (kQueues) {
     if (!has_jobs(shared, kPrefillRound)) return;
-    end_phase();
+    if (decodes(shared)) end_phase();
     produce_round<kPrefillRound>(layer, shared, warp);
   }
 }
@@ -136,8 +135,10 @@ DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
   }
   if constexpr (kQueues) {
     if (!has_jobs(shared, kPrefillRound)) return;
-    end_phase();
-    prefill::Consumer<kPrefillRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefillRound]).consume();
+    if (decodes(shared)) end_phase();
+    prefill::Control& control = shared.prefill_controls[kPrefillRound];
+    if (kStandsBy && warp >= 4 && uniform(shared.queues[kPrefillRound].short_tiles)) return prefill::stand_by(control);
+    prefill::Consumer<kPrefillRound>(layer, warp, shared.prefill, control).consume();
   }
 }
 
@@ -174,8 +175,7 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(cons
   if (threadIdx.x == 0) shared.decode_control.init();
   if (threadIdx.x == 32) shared.prefill_controls[0].init(kInvariant ? 4 : kWarps);
   if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
-  if (threadIdx.x == 96 && kCopiesBoxes)
-    prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes), prefetch_map(layer.values.rows);
+  if (threadIdx.x == 96 && kCopiesBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);
   if (threadIdx.x == 128 && kCopiesBoxes && (kKeyDim | kValueDim) * kKvBytes % 128)
     prefetch_map(layer.keys.tails), prefetch_map(layer.values.tails);
   if constexpr (kHalved) __syncwarp(), sync_pair();

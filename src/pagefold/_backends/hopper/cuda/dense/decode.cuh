@@ -24,7 +24,7 @@ struct Queries {
 };
 
 // Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
-constexpr int kRingBytes = (kFp8 && kKeyDim <= 128 ? 96 : 160) * 1024;
+constexpr int kRingBytes = (kFp8 && kKeyDim <= 64 ? 96 : 160) * 1024;
 constexpr int kRoom =
     kSharedBytes - kControlBytes - kQueryStages * sizeof(Queries) - kWarps * sizeof(Inbox<kScores>) - sizeof(Meeting);
 

@@ -62,13 +62,29 @@ DEVICE void produce(const Layer& layer, Buffers& buffers, Control& control, int 
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
     producer.load(job.tile, job.begin, job.end, job.head, [&](int index) {
       if (index == asks_at) ask(job);
-      // A split tile's keys come from memory, not L2. Values far ahead would then delay the keys that are due first.
-      // So do a decode tile's.
-      if (kValues && !kFp8 && Values::kStages > Keys::kStages && (kRound == kDecodeRound || job.splits > 1))
+      // Where keys come from memory, not L2, values far ahead would delay the keys that are due first.
+      if (kValues && !kFp8 && Values::kStages > Keys::kStages &&
+          (kRound == kDecodeRound || job.splits > 1 || job.tile.alone))
         producer.hold_back();
     });
   });
   await_copies();
+}
+
+// For the second warpgroup, where no job has rows for it. It only passes stages and turns on, so that the first has
+// the tensor cores to itself.
+DEVICE void stand_by(Control& control) {
+  Cursor keys(control.keys);
+  Cursor values(control.values);
+  bool first = true;
+  control.mailbox.for_each_job([&](const Job& job) {
+    if (first) named_arrive(kPingPong, 256), first = false;
+    for (int blocks = uniform(job.end - job.begin); blocks > 0; --blocks) {
+      keys.await(), keys.release();
+      named_sync(kPingPong + 1, 256), named_arrive(kPingPong, 256);
+      values.await(), values.release();
+    }
+  });
 }
 
 // Prefix tiles need no masks, and their partials go to the decode tiles. The decode round has one warpgroup.

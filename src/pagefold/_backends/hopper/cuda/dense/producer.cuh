@@ -81,33 +81,61 @@ class Producer {
     }
   }
 
-  // A lane for each box. Page -1 lies outside the tensor maps: nothing is read, and zeros arrive.
+  // A lane for each box. Slots that the tile does not need may hold NaN, and so may a box that nothing is copied to. In
+  // K the mask replaces their scores, but in V a weight of zero would not cancel them, so they become zeros. A tensor
+  // map could bring those, and single rows, but takes microseconds over either.
   DEVICE void copy_boxes(const Block& block, int source, int head, int page, Barrier& landed) {
     const int offset = first_ + lane_id() * kBoxKeys, key = block.first + offset, slot = slot_of(source, key);
     const u32 target = buffer_.at(cursor_.stage()) + offset / kBoxKeys * Buffer::kBoxBytes;
-    // Slots that the tile does not need may hold NaN. In K the mask replaces their scores, but in V a weight of zero
-    // would not cancel them, so such a box comes row by row with zeros in their place. So does one that would pass the
-    // end of a ragged cache, which a map of whole boxes cannot see.
     const bool all_needed = block.lo <= key && key + kBoxKeys <= block.hi;
+    // A map of whole boxes cannot see the end of a ragged cache.
     const bool within = kPageSize || !whole_boxes(Buffer::kDim) || slot + kBoxKeys <= layer_.slots;
-    const bool whole = page < 0 || ((all_needed || kWholeBoxes) && within);
-    constexpr int kPadding = 128 * kPanels - kKeyBytes;  // which only the map of rows fills
-    const int padded = kPadding && !kWholeBoxes ? __popc(__ballot_sync(kWholeWarp, !whole)) : 0;
-    landed.expect_as_warp(kOwnKeys * kKeyBytes + padded * kBoxKeys * kPadding);
-    if (lane_id() < kOwnKeys / kBoxKeys && whole)
+    const bool whole = page >= 0 && (all_needed || kWholeBoxes) && within;
+    if (whole)
       side().template for_each_copy<Buffer::kDim>(slot, head, page, [&](int panel, const TensorMap& map, Corner at) {
         copy_box(target + panel * kPanelBytes, map, at, landed, policy());
       });
-    if (lane_id() < kOwnKeys / kBoxKeys && !whole) {
+    const u32 wholes = __ballot_sync(kWholeWarp, whole);
+    if (const u32 rest = ~wholes & bits_below(kOwnKeys / kBoxKeys); rest && !(kWholeBoxes && kPageSize)) {
 #pragma unroll 1
-      for (int index = 0; index < kBoxKeys * kPanels; ++index) {
-        const int row = index / kPanels, panel = index % kPanels;
-        const bool needed = block.lo <= key + row && key + row < block.hi;
-        copy_box(target + row / 8 * Buffer::kGroupBytes + panel * kPanelBytes + row % 8 * 128, side().rows,
-                 Side::corner(panel, slot + row, head, needed ? page : -1), landed, policy());
+      for (u32 left = rest; left; left &= left - 1) {
+        const int box = __ffs(left) - 1, own_page = __shfl_sync(kWholeWarp, page, box);
+        if (own_page >= 0) copy_rows(block, source, head, box, own_page);
+        else if (!kWholeBoxes) clear_box(box);
       }
+      await_copies();
+      fence_async_proxy();
+      __syncwarp();
     }
-    __syncwarp();
+    landed.expect_as_warp(__popc(wholes) * kBoxKeys * kKeyBytes);
+  }
+
+  DEVICE void clear_box(int box) const {
+    const u32 first = own_keys(cursor_.stage()) + box * Buffer::kBoxBytes + 16 * opaque_lane();
+    UNROLL for (int part = 0; part < 4 * kPanels; ++part)  // of four rows
+      store_16(first + part / 4 * kPanelBytes + part / 2 % 2 * Buffer::kGroupBytes + part % 2 * 512, {}, {});
+  }
+
+  // One of the warp's boxes by plain copies, four keys a pass.
+  DEVICE void copy_rows(const Block& block, int source, int head, int box, int page) const {
+    const int lane = opaque_lane();
+    const char* origin = add_product(own_piece(head, lane), page, side().page_stride);
+#pragma unroll 1
+    for (int pass = 0; pass < kBoxKeys / 4; ++pass) {
+      const int row = box * kBoxKeys + 4 * pass + lane / 8, key = block.first + first_ + row;
+      copy_key(own_keys(cursor_.stage()) + Buffer::offset(row, lane % 8),
+               add_product(origin, slot_of(source, key), side().slot_stride), lane, block.lo <= key && key < block.hi);
+    }
+  }
+
+  // Eight lanes copy a key, each a piece of every panel.
+  DEVICE const char* own_piece(int head, int lane) const {
+    return opaque(side().address + head * side().head_stride + lane % 8 * 16);
+  }
+  DEVICE static void copy_key(u32 target, const char* piece, int lane, bool real) {
+    UNROLL for (int panel = 0; panel < kPanels; ++panel)
+      copy_16_or_zero(target + panel * kPanelBytes, piece + 128 * panel,
+                      real && (kKeyBytes % 128 == 0 || 128 * panel + lane % 8 * 16 < kKeyBytes));
   }
 
   // A stage holds codes for only part of its time, which is too little to wait for memory.
@@ -122,7 +150,7 @@ class Producer {
   // By plain copies, four keys a pass. The eight lanes that copy a key also hold its page.
   DEVICE void copy_keys(const Block& block, int head, const int (&pages)[kPagesALane], Barrier& landed) {
     const int lane = opaque_lane();
-    const char* origin = opaque(side().address + head * side().head_stride + lane % 8 * 16);
+    const char* origin = own_piece(head, lane);
     const u32 page_stride = kPageSize ? side().page_stride : side().slot_stride;
     const u32 first_target = own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8);
     UNROLL for (int pass = 0; pass < 8 * kPagesALane; ++pass) {
@@ -130,9 +158,7 @@ class Producer {
       const u32 slot = u32(block.first + first_ + 4 * pass + lane / 8) % max(kPageSize, 1);
       const char* line = add_product(origin + u64{slot} * u32(side().slot_stride), page, page_stride);
       const u32 target = (first_target ^ pass % 2 * swizzled(4, 0)) + pass / 2 * Buffer::kGroupBytes;
-      UNROLL for (int panel = 0; panel < kPanels; ++panel)
-        copy_16_or_zero(target + panel * kPanelBytes, line + 128 * panel,
-                        page != -1 && (kKeyBytes % 128 == 0 || 128 * panel + lane % 8 * 16 < kKeyBytes));
+      copy_key(target, line, lane, page != -1);
       // Beside prefill's products, an unbroken burst of copies stalls the tensor cores.
       if constexpr (!kReadOnce && !Buffer::kWidens) pace_copies<7>();
     }

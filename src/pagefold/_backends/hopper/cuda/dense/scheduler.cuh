@@ -26,7 +26,7 @@ struct Job {
 struct Mailbox {
   static constexpr int kJobs = 4;
   // A claim made long before its job can start would spoil the balance, and one made late would stall the producers.
-  static constexpr int kLeadBlocks = 3;
+  static constexpr int kLeadBlocks = 5;
 
   Job jobs[kJobs];
   Ring<kJobs> ring;
