@@ -16,7 +16,7 @@ from pagefold._torch import operator
 from pagefold.indices._arguments import FLOAT32, Arguments
 
 # The scores that exist at once, unless one token has more. A GPU needs a few hundred rows to be busy.
-_SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}
+_SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}
 
 
 class Queries(NamedTuple):
