@@ -64,6 +64,11 @@ def test_mla_expands_its_prompts_and_absorbs_the_rest():
     assert mixed.latent and mixed.max_query_len == 128
 
 
+def test_fp8_rows_of_several_tokens_are_also_timed_with_fp8_arithmetic():
+    rounded = [row.name for row in rows_of("llama", 8, torch.float8_e4m3fn) if row.fp8_arithmetic]
+    assert rounded == [f"{step}-4/4x128-arithmetic" for step in ("drafts", "prefill", "mixed")]
+
+
 @pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "deepseek_v4"])
 def test_the_rows_are_checked_and_timed(bench, tmp_path, name):
     transformers.AutoConfig.for_model(name).save_pretrained(tmp_path)

@@ -1,6 +1,7 @@
 """The rows of `--model`: each of a model's kinds of layer in each kind of step, as one rank sees them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -36,7 +37,11 @@ def rows_of(model: Model, section: str, ranks: int, kv_dtype: torch.dtype | None
         left_out.append("chunked_attention")
     # Within its first chunk a chunked layer is a full one.
     layers = [layer._replace(chunk=None) for layer in model.layers if not layer.chunk or layer.chunk >= longest]
-    rows = (_row(layer, step, groups, ranks, kv_dtype) for layer in layers for step, groups in steps.items())
+    rows = [_row(layer, step, groups, ranks, kv_dtype) for layer in layers for step, groups in steps.items()]
+    if section == "gpu":  # where peers round q to FP8
+        rounded = [row for row in rows if isinstance(row, Workload) and row.kv_dtype and not row.latent]
+        rounded = [row for row in rounded if row.max_query_len > 1]
+        rows += [replace(row, name=f"{row.name}-arithmetic", fp8_arithmetic=True) for row in rounded]
     return list({row.name: row for row in rows}.values()), left_out
 
 
