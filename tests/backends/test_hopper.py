@@ -53,6 +53,7 @@ MODELS = {
     "256-e4m3": {"heads": (16, 2), "dims": (256, 256), "dtype": BF16, "kv_dtype": E4M3},
     "512": {"heads": (16, 2), "dims": (512, 512), "dtype": BF16},
     "512-e4m3-softcap": {"heads": (8, 1), "dims": (512, 512), "dtype": BF16, "kv_dtype": E4M3, "softcap": 5.0},
+    "more-heads-than-processors": {"heads": (150, 150), "dims": (16, 16)},
     "320-256": {"heads": (4, 2), "dims": (320, 256)},
     "288-96-pages-of-5": {"heads": (40, 2), "dims": (288, 96), "page_size": 5},
 }
@@ -110,9 +111,19 @@ def test_the_invariant_variant_compiles_cleanly_without_spills(source):
 
 
 @needs_nvrtc
-def test_fp8_arithmetic_compiles_cleanly_without_spills():
-    _, report = compiler.build("dense/attend.cu", variant.Variant(HOT["128-fp8"], 132, fp8_scores=True).header())
-    assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
+@pytest.mark.parametrize(
+    ("geometry", "options", "most"),
+    [
+        (HOT["128-fp8"], {"fp8_scores": True}, 0),
+        (LLAMA._replace(key_dim=192, value_dim=192), {"options": frozenset({"alibi_slopes"})}, 0),
+        (HOT["512"]._replace(format=PLAIN[E4M3]), {}, 48),  # outside its inner loops
+    ],
+    ids=["fp8-arithmetic", "192-alibi", "512-fp8"],
+)
+def test_further_variants_compile_cleanly_within_their_spills(geometry, options, most):
+    _, report = compiler.build("dense/attend.cu", variant.Variant(geometry, 132, **options).header())
+    assert not re.search("warning|Performance Loss", report), report
+    assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= most, report
 
 
 @needs_nvrtc
@@ -124,7 +135,7 @@ def test_the_tightest_widths_fit_shared_memory(monkeypatch, widths):
     monkeypatch.setattr(compiler, "_sources", lambda: sources)
     for dtype in (BF16, E4M3):
         geometry = Geometry(8, 2, *widths, BF16, PLAIN[dtype], 16)
-        assert assertion and variant.declines(geometry, 132) is None
+        assert assertion and variant.declines(geometry) is None
         assert compiler.build("shared.cu", variant.Variant(geometry, 132).header())[0]
 
 
@@ -148,13 +159,11 @@ def test_the_records_fit_on_any_number_of_processors(monkeypatch, processors, in
         ({"key_dim": 72, "value_dim": 72}, "72/72"),
         ({"key_dim": 272}, "272/128"),
         ({"heads": 256, "kv_heads": 1}, "256 query heads"),
-        ({"heads": 200, "kv_heads": 200}, "200 KV heads"),
-        ({"heads": 67, "kv_heads": 67, "key_dim": 512}, "each needs 2"),
     ],
 )
 def test_a_refusal_gives_its_reason(change, named):
-    assert variant.declines(LLAMA, 132) is None
-    assert named in variant.declines(LLAMA._replace(**change), 132)
+    assert variant.declines(LLAMA) is None
+    assert named in variant.declines(LLAMA._replace(**change))
 
 
 class TestCubinCache:

@@ -84,8 +84,8 @@ def test_the_invariant_variant_compiles_cleanly():
     ],
 )
 def test_a_refusal_gives_its_reason(change, named):
-    assert variant.declines(DEEPSEEK, 132) is None
-    assert named in variant.declines(DEEPSEEK._replace(**change), 132)
+    assert variant.declines(DEEPSEEK) is None
+    assert named in variant.declines(DEEPSEEK._replace(**change))
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ def declines_device(device: torch.device) -> str | None:
 
 
 def declines_step(geometry: Geometry, device: torch.device) -> str | None:
-    return variant.declines(geometry, processors(device.index))
+    return variant.declines(geometry)
 
 
 @functools.cache

@@ -42,7 +42,7 @@ def has_fp8_scores(geometry: Geometry) -> bool:
     return geometry.format.has_head_scales and not geometry.latent and geometry.key_dim % (32 * halves(geometry)) == 0
 
 
-def declines(geometry: Geometry, processors: int) -> str | None:
+def declines(geometry: Geometry) -> str | None:
     group, ctas = geometry.heads // geometry.kv_heads, halves(geometry)
     if geometry.format.packing:
         return f"it has no kernels for a cache packed as {geometry.format}"
@@ -57,8 +57,6 @@ def declines(geometry: Geometry, processors: int) -> str | None:
         )
     if group > _PREFILL_ROWS:
         return f"{group} query heads for each KV head: a tile has {_PREFILL_ROWS} rows"
-    if geometry.kv_heads * ctas > processors:
-        return f"{geometry.kv_heads} KV heads: each needs {ctas} of the {processors} processors"
     return None
 
 
@@ -158,7 +156,7 @@ def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     geometry, processors = geometry._replace(value_dim=geometry.value_dim // ctas), processors // ctas
     decode_slots = 1 if invariant else 2 * processors
     prefill_slots = 3 * processors if prefills or invariant else 1
-    prefix_tokens = processors * _PREFILL_ROWS // geometry.heads if prefills and not invariant else 1
+    prefix_tokens = max(processors * _PREFILL_ROWS // geometry.heads, 1) if prefills and not invariant else 1
     rows = decode_slots * (_LATENT_ROWS if geometry.latent else _DECODE_ROWS) + prefix_tokens * geometry.heads
     partials, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
     scratch = rows * (geometry.value_dim + 4) * 4 + partials * _partial_bytes(geometry) + runs * run_bytes(geometry)

@@ -17,11 +17,11 @@ constexpr int kBoxKeys = 16;                         // what one copy brings
 constexpr int kWarps = 8;                            // consumers
 constexpr int kDecodeRows = kLatent ? 64 : 16;       // (token, head) pairs of a tile
 constexpr int kPrefillRows = 128;                    // each warp holds 16
-// 0 if a group does not fit: then all tiles are prefill tiles.
-constexpr int kDecodeTokens = (kInvariant ? 64 : kDecodeRows) / kGroup;
+// 0 if a group does not fit, or a KV head would have no processor: then all tiles are prefill tiles.
+constexpr int kDecodeTokens = kKvHeads > kProcessors ? 0 : (kInvariant ? 64 : kDecodeRows) / kGroup;
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
 // Of a decode block, for each warp. A box of few bytes comes sooner than a warp's chain of latencies ends.
-constexpr int kWarpBoxes = (kKeyDim + kValueDim) * kKvBytes <= 256 ? 2 : 1;
+constexpr int kWarpBoxes = kKeyDim * kKvBytes <= 128 && kValueDim * kKvBytes <= 128 ? 2 : 1;
 constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kWarpBoxes * kBoxKeys;  // of a block
 // Fewer where registers or shared memory have no room.
 constexpr int kPrefillKeys = kValueDim > 128 || kKeyDim > (kHalved && kValueDim > 64 ? 128 : 192) ? 64 : 128;
