@@ -33,6 +33,8 @@ def bench(capsys, monkeypatch):
         ("mistral", 4, ["8/2x128-window4096"]),
         ("phi3", 1, ["32/32x96"]),
         ("falcon", 1, ["71/1x64"]),
+        ("gpt_neo", 1, ["16/16x128", "16/16x128-window256"]),
+        ("recurrent_gemma", 1, ["10/10x256-window2048"]),
         ("jamba", 1, ["32/8x128"]),
         ("llama4", 8, ["5/1x128"]),
         ("qwen3_5", 8, ["2/1x256"]),
@@ -66,7 +68,7 @@ def test_mla_expands_its_prompts_and_absorbs_the_rest():
 
 def test_fp8_rows_of_several_tokens_are_also_timed_with_fp8_arithmetic():
     rounded = [row.name for row in rows_of("llama", 8, torch.float8_e4m3fn) if row.fp8_arithmetic]
-    assert rounded == [f"{step}-4/4x128-arithmetic" for step in ("drafts", "prefill", "mixed")]
+    assert rounded == [f"{step}-4/4x128-arithmetic" for step in ("prefill", "mixed")]
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "deepseek_v4"])
@@ -77,6 +79,34 @@ def test_the_rows_are_checked_and_timed(bench, tmp_path, name):
     rows = json.loads((tmp_path / "run.json").read_text())["rows"]
     assert status == 0 and len(rows) == (2 if name == "deepseek_v3" else 4), output
     assert all(row["pagefold"]["status"] == "ok" and row["name"] in output.out for row in rows)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_configuration_reads_alike_in_any_encoding_and_by_its_architecture(tmp_path, encoding):
+    for name, change in (
+        ("nemotron_h", {}),
+        ("deepseek_v3", {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "a.B"}}),
+    ):
+        settings = json.loads(transformers.AutoConfig.for_model(name).to_json_string()) | change
+        (tmp_path / "config.json").write_text(
+            json.dumps(settings | {"architectures": ["DeepseekV3ForCausalLM"]}), encoding
+        )
+        assert model_layers.read(str(tmp_path)) == model_layers.read(name)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"model_type": "unheard_of"}, "does not know: write its shapes"),
+        ({"num_attention_heads": 0}, "^--model "),
+        ({"head_dim": -1}, "correct its configuration"),
+        ({"num_key_value_heads": 5}, "correct its configuration"),
+    ],
+)
+def test_a_bad_configuration_is_blamed(tmp_path, change, said):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3"} | change))
+    with pytest.raises(ValueError, match=said):
+        model_layers.read(str(tmp_path))
 
 
 def test_layers_without_a_row_are_named(bench, tmp_path):

@@ -25,6 +25,7 @@ _STEPS = {
     },
 }
 _ABSORBED_TOKENS = 128  # engines expand a longer request, in a call of its own
+_DECODE_ROWS = 16  # up to which `fp8_arithmetic` changes nothing
 _LATENT_PAGE_SIZE = 64  # the only one that FlashMLA takes
 _PACKED = {576: "fp8_656", 512: "fp8_584"}  # what an FP8 cache is in a sparse layer, by the width of keys
 
@@ -40,7 +41,7 @@ def rows_of(model: Model, section: str, ranks: int, kv_dtype: torch.dtype | None
     rows = [_row(layer, step, groups, ranks, kv_dtype) for layer in layers for step, groups in steps.items()]
     if section == "gpu":  # where peers round q to FP8
         rounded = [row for row in rows if isinstance(row, Workload) and row.kv_dtype and not row.latent]
-        rounded = [row for row in rounded if row.max_query_len > 1]
+        rounded = [row for row in rounded if row.max_query_len * row.heads.query > _DECODE_ROWS * row.heads.kv]
         rows += [replace(row, name=f"{row.name}-arithmetic", fp8_arithmetic=True) for row in rounded]
     return list({row.name: row for row in rows}.values()), left_out
 
@@ -66,7 +67,7 @@ def _row(layer: Layer, step: str, groups: tuple[Group, ...], ranks: int, kv_dtyp
 
 def _share(heads: Heads, ranks: int) -> Heads:
     """Ranks beyond the KV heads hold copies of them."""
-    if heads.query % ranks or max(heads.kv, ranks) % min(heads.kv, ranks) or heads.query % heads.kv:
+    if heads.query % ranks or max(heads.kv, ranks) % min(heads.kv, ranks):
         raise ValueError(
             f"--tp {ranks}: {heads.query} query and {heads.kv} KV heads do not divide evenly, so pass another"
         )
