@@ -1,6 +1,7 @@
 """The rows of `--model`: each of a model's kinds of layer in each kind of step, as one rank sees them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -24,6 +25,7 @@ _STEPS = {
     },
 }
 _ABSORBED_TOKENS = 128  # engines expand a longer request, in a call of its own
+_DECODE_ROWS = 16  # up to which `fp8_arithmetic` changes nothing
 _LATENT_PAGE_SIZE = 64  # the only one that FlashMLA takes
 _PACKED = {576: "fp8_656", 512: "fp8_584"}  # what an FP8 cache is in a sparse layer, by the width of keys
 
@@ -36,7 +38,11 @@ def rows_of(model: Model, section: str, ranks: int, kv_dtype: CacheFormat | None
         left_out.append("chunked_attention")
     # Within its first chunk a chunked layer is a full one.
     layers = [layer._replace(chunk=None) for layer in model.layers if not layer.chunk or layer.chunk >= longest]
-    rows = (_row(layer, step, groups, ranks, kv_dtype) for layer in layers for step, groups in steps.items())
+    rows = [_row(layer, step, groups, ranks, kv_dtype) for layer in layers for step, groups in steps.items()]
+    if section == "gpu":  # where peers round q to FP8
+        rounded = [row for row in rows if isinstance(row, Workload) and row.kv_dtype and not row.latent]
+        rounded = [row for row in rounded if row.max_query_len * row.heads.query > _DECODE_ROWS * row.heads.kv]
+        rows += [replace(row, name=f"{row.name}-arithmetic", fp8_arithmetic=True) for row in rounded]
     return list({row.name: row for row in rows}.values()), left_out
 
 
@@ -63,7 +69,7 @@ def _row(layer: Layer, step: str, groups: tuple[Group, ...], ranks: int, kv_dtyp
 
 def _share(heads: Heads, ranks: int) -> Heads:
     """Ranks beyond the KV heads hold copies of them."""
-    if heads.query % ranks or max(heads.kv, ranks) % min(heads.kv, ranks) or heads.query % heads.kv:
+    if heads.query % ranks or max(heads.kv, ranks) % min(heads.kv, ranks):
         raise ValueError(
             f"--tp {ranks}: {heads.query} query and {heads.kv} KV heads do not divide evenly, so pass another"
         )
