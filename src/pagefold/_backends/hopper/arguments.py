@@ -1,7 +1,9 @@
 """Packs the kernels' argument structs."""
 
 import functools
+import math
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from pagefold._backends import faults
 from pagefold._backends.hopper import structs, variant
 from pagefold._backends.hopper.variant import BOX_KEYS
 from pagefold._contract.calls import AttentionCall
+from pagefold._contract.formats import Coding
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.schedule import Schedule, Step
@@ -18,7 +21,7 @@ _NO_VECTOR, _NO_TABLE, _NO_SPANS = (0,) * 3, (0,) * 4, (0,) * 10
 _BOX = BOX_KEYS, 1, 1, 1
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
-Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K or V: its address, shape and strides
+Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K, V or their scales: an address, shape and strides
 
 
 @functools.cache
@@ -76,29 +79,46 @@ def _latent_sides(geometry: Geometry, k: Side) -> tuple[Side, Side]:
     return halves, (address + dim * item - 128, (*slots, 1, 128 // item), k[2])
 
 
-def pack_cache(device: int, geometry: Geometry, k: Side, v: Side, half: int) -> bytes | None:
-    """The fields of `Layer` that describe the cache, or None if TMA cannot address it. See `Side`."""
+def _byte_strides(side: Side, item: int) -> tuple[int, ...]:
+    """Of pages, slots and heads. A ragged cache is one page, and an axis of one element gets a stride that TMA takes."""
+    _, shape, strides = side
+    axes = zip((1, *shape)[-4:-1], (0, *strides)[-4:], strict=False)
+    return tuple(stride * item if size > 1 else 128 for size, stride in axes)
+
+
+def _scales_fields(coding: Coding, scales: Side | None, half: int) -> tuple[int, ...]:
+    if scales is None or coding.token_scales is None:
+        return 0, 0, 0, 0
+    return scales[0] + half * (scales[1][-1] // 2), *_byte_strides(scales, coding.token_scales.itemsize)
+
+
+def pack_cache(
+    device: int, chosen: variant.Variant, sides: Sequence[Side], scales: Sequence[Side | None], half: int
+) -> bytes | None:
+    """The fields of `Layer` that describe the cache, or None if the variant cannot address it. See `Side`."""
     from pagefold._backends.hopper.driver import tensor_map
 
-    packed, item = b"", geometry.format.dtype.itemsize
-    for start, shape, strides in _latent_sides(geometry, k) if geometry.latent else (k, v):
-        # A ragged cache is one page. An axis of one element may have any stride, and gets one that TMA takes.
-        pages, slots, heads = (1, *shape)[-4:-1]
-        axes = zip((pages, slots, heads), (0, *strides)[-4:], strict=False)
-        page, slot, head = (stride * item if size > 1 else 128 for size, stride in axes)
-        width = shape[-1] // variant.halves(geometry)
-        address, panels, whole = start + half * width * item, width * item // 128, variant.whole_boxes(geometry, width)
+    packed, geometry = b"", chosen.geometry
+    sides = _latent_sides(geometry, sides[0]) if geometry.latent else sides
+    for side, own_scales, coding in zip(sides, scales, geometry.format[1:], strict=True):
+        item, (*_, pages, slots, heads, columns) = coding.dtype.itemsize, (1, *side[1])
+        (page, slot, head), width = _byte_strides(side, item), columns // variant.halves(geometry)
+        address, panels = side[0] + half * width * item, width * item // 128
+        whole, of_scales = variant.whole_boxes(geometry, coding, width), _scales_fields(coding, own_scales, half)
         by_rows = [width, slots, heads, 1, pages], [slot, head, 128, page]
         by_boxes = [128 // item, slots, (heads - 1) * head // 128 + panels, 2, pages], [slot, 128, 8 * slot, page]
         sizes, map_strides = by_boxes if whole else by_rows
-        aligned = (address | page | slot) % 16 == 0 and head % (128 if whole else 16) == 0
-        fits = max(sizes) < 2**31 - BOX_KEYS and max(page, slot) < 2**32
-        if not aligned or not fits or min(*sizes, page, slot, head) == 0:
+        unit = 16 if chosen.aligned else 4
+        aligned = math.gcd(address, page, slot, head) % unit == math.gcd(*of_scales) % 4 == 0
+        fits = max(sizes) < 2**31 - BOX_KEYS and max(page, slot, *of_scales[1:3]) < 2**32
+        if not aligned or (whole and head % 128) or not fits or min(*sizes, page, slot, head) == 0:
             return None
-        panel, tail = 128 // item, width % (128 // item)
-        boxes = tensor_map(device, address, item, sizes, map_strides, [panel, *([8, panels, 2, 1] if whole else _BOX)])
-        tails = tensor_map(device, address, item, *by_rows, [tail, *_BOX]) if tail else boxes
-        packed += structs.SIDE.pack(boxes, tails, address, page, slot, head)
+        panel, tail, boxes = 128 // item, width % (128 // item), b""
+        if chosen.aligned:
+            box = [panel, *([8, panels, 2, 1] if whole else _BOX)]
+            boxes = tensor_map(device, address, item, sizes, map_strides, box)
+        tails = tensor_map(device, address, item, *by_rows, [tail, *_BOX]) if tail and boxes else boxes
+        packed += structs.SIDE.pack(boxes, tails, address, page, slot, head, *of_scales)
     return packed + struct.pack("=2q", pages, slots)
 
 

@@ -32,18 +32,21 @@ def _attender(chosen: Variant, device: int) -> "Kernel":
 
 
 @functools.lru_cache(64)
-def _launchers(chosen: Variant, device: int, k: Layout, v: Layout) -> Callable[[int, int], _Launcher | None]:
-    """By the addresses of K and V. None if the kernel cannot address the cache."""
+def _launchers(chosen: Variant, device: int, *layouts: Layout | None) -> Callable[..., _Launcher | None]:
+    """By the addresses of K, V and their tokens' scales, which have `layouts`. None if no kernel can address them."""
 
     @functools.lru_cache(1024)
-    def launcher(k_address: int, v_address: int) -> _Launcher | None:
-        sides, halves = ((k_address, *k), (v_address, *v)), range(variant.halves(chosen.geometry))
-        caches = [arguments.pack_cache(device, chosen.geometry, *sides, half) for half in halves]
-        if None in caches:
-            return None
-        kernel = _attender(chosen, device)
-        first, *second = (cache + struct.pack("=q", kernel.code_bytes) for cache in caches if cache)
-        return kernel, first, b"".join(second)
+    def launcher(*addresses: int) -> _Launcher | None:
+        k, v, *scales = (layout and (address, *layout) for address, layout in zip(addresses, layouts, strict=True))
+        # vLLM keeps a token's scales between its codes, which leaves those aligned to only 4 bytes.
+        for own in [chosen, chosen._replace(aligned=False)] if any(scales) else [chosen]:
+            halves = range(variant.halves(own.geometry))
+            caches = [arguments.pack_cache(device, own, (k, v), scales, half) for half in halves]  # type: ignore[arg-type]
+            if None not in caches:
+                kernel = _attender(own, device)
+                first, *second = (cache + struct.pack("=q", kernel.code_bytes) for cache in caches if cache)
+                return kernel, first, b"".join(second)
+        return None
 
     return launcher
 
@@ -60,7 +63,8 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     device, geometry, invariant = q.get_device(), pool.geometry(q), schedule.invariant
     ctas, shared = hopper.processors(device), arguments.pack_shared(like)
     chosen = Variant(geometry, ctas, invariant, variant.options_of(scoring), bool(schedule.variant[1]))
-    launchers = _launchers(chosen, device, *((side.shape, side.stride()) for side in (pool.k, pool.v)))
+    stored = pool.k, pool.v, pool.k_token_scales, pool.v_token_scales
+    launchers = _launchers(chosen, device, *(None if each is None else (each.shape, each.stride()) for each in stored))
     sizes = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - sizes.workspace_for(len(schedule.rows))
     halves, pack = variant.halves(geometry), structs.LAYER.pack
@@ -76,7 +80,13 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
         rope_address = call.q_rope.data_ptr() if has_rope else q_address + rope_offset  # type: ignore[union-attr]
         if (q_address | rope_address | out_address) % 16:
             return _UNALIGNED
-        if (launcher := launchers(pool.k.data_ptr(), pool.v.data_ptr())) is None:
+        launcher = launchers(
+            pool.k.data_ptr(),
+            pool.v.data_ptr(),
+            0 if pool.k_token_scales is None else pool.k_token_scales.data_ptr(),
+            0 if pool.v_token_scales is None else pool.v_token_scales.data_ptr(),
+        )
+        if launcher is None:
             return "TMA cannot address its cache"
         (kernel, cache, second), demands, stream = launcher, schedule.buffers[0].data_ptr(), cuda_stream(device)
         scratch = for_launch(device, stream, words, floats)  # held until the launch is made

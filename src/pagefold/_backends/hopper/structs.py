@@ -16,7 +16,8 @@ _STEP: Fields = {
     "tokens requests span_count tree_len key_limit back ahead chunk sink_tokens span_back span_ahead": "i",
     "rank world forced_splits": "i",
 }
-_SIDE: Fields = {"boxes tails": "128s", "address page_stride slot_stride head_stride": "q", "_": "32x"}
+_SIDE: Fields = {"boxes tails": "128s", "address page_stride slot_stride head_stride": "q"}
+_SIDE["scales scales_page_stride scales_slot_stride scales_head_stride"] = "q"
 _CACHE: Fields = {"keys values": _SIDE, "pages slots code_bytes": "q"}
 _SHARED: Fields = {
     "q_token_stride q_head_stride q_rope_token_stride q_rope_head_stride out_token_stride out_head_stride": "q",

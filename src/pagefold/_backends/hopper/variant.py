@@ -8,6 +8,7 @@ import torch
 from pagefold._backends import spans
 from pagefold._backends.faults import Fault
 from pagefold._contract.calls import Scoring
+from pagefold._contract.formats import Coding
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import RUN_KEYS
 from pagefold._contract.schedule import SUMMARY_WORDS
@@ -24,7 +25,7 @@ _DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
 _OPTIONS = [name for name in Scoring._field_defaults if name != "sink_logits"]  # those cost only the epilogue a test
 # `Format` of common/ptx.cuh, for queries and for the caches that the dense and latent kernels read.
 _Q_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
-_KV_FORMATS = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_CODES = _Q_FORMATS | {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.int8: "i8", torch.uint8: "e2m1"}
 
 
 def halves(geometry: Geometry) -> int:
@@ -32,22 +33,21 @@ def halves(geometry: Geometry) -> int:
     return 1 if geometry.latent or max(geometry.key_dim, geometry.value_dim) <= _WIDEST else 2
 
 
-def whole_boxes(geometry: Geometry, width: int) -> bool:
+def whole_boxes(geometry: Geometry, coding: Coding, width: int) -> bool:
     """As in common/records.cuh."""
-    return geometry.latent or (geometry.format.dtype.itemsize == 2 and width % 64 == 0)
+    return geometry.latent or (not coding.is_quantised and width % 64 == 0)
 
 
 def has_fp8_scores(geometry: Geometry) -> bool:
     """Whether prefill can multiply q by the codes of the keys, which it does 32 columns at a time."""
-    return geometry.format.has_head_scales and not geometry.latent and geometry.key_dim % (32 * halves(geometry)) == 0
+    is_fp8 = geometry.format.is_uniform and geometry.format.has_head_scales
+    return is_fp8 and not geometry.latent and geometry.key_dim % (32 * halves(geometry)) == 0
 
 
 def declines(geometry: Geometry) -> str | None:
     group, ctas = geometry.heads // geometry.kv_heads, halves(geometry)
     if geometry.format.packing:
         return f"it has no kernels for a cache packed as {geometry.format}"
-    if not geometry.format.is_uniform:
-        return f"it has no kernels for a cache of {geometry.format}"
     if geometry.latent:
         return declines_latent(geometry)
     if reason := _declines_dtype(geometry.q_dtype):
@@ -57,6 +57,11 @@ def declines(geometry: Geometry) -> str | None:
             f"head sizes {geometry.key_dim}/{geometry.value_dim}: "
             f"it has multiples of 16 up to {_WIDEST}, and of 32 up to {2 * _WIDEST}"
         )
+    _, k, v = geometry.format
+    if any(side.bits == 4 and width % (64 * ctas) for side, width in ((k, geometry.key_dim), (v, geometry.value_dim))):
+        return f"head sizes {geometry.key_dim}/{geometry.value_dim}: in NVFP4 it has multiples of {64 * ctas}"
+    if v.token_scales == torch.float32 and geometry.q_dtype != torch.bfloat16:
+        return f"q is {geometry.q_dtype}: values of {v} need weights with the range of bfloat16"
     if group > _PREFILL_ROWS:
         return f"{group} query heads for each KV head: a tile has {_PREFILL_ROWS} rows"
     return None
@@ -94,6 +99,7 @@ class Variant(NamedTuple):
     invariant: bool = False
     options: frozenset[str] = frozenset()  # of the scores
     fp8_scores: bool = False
+    aligned: bool = True  # the cache's rows begin at multiples of 16 bytes, and not only of 4
 
     def header(self) -> str:
         """`model.h`."""
@@ -127,8 +133,14 @@ class Variant(NamedTuple):
             + f"constexpr bool kFp8Scores = {str(self.fp8_scores).lower()};\n"
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
             + f"constexpr Format kFormat = Format::{_Q_FORMATS[geometry.q_dtype]};\n"
-            + f"constexpr Format kKvFormat = Format::{_KV_FORMATS[geometry.format.name]};\n"
+            + f"constexpr bool kAligned = {str(self.aligned).lower()};\n"
+            + f"constexpr Coding kKeyCoding{_initializer(geometry.format.k)};\n"
+            + f"constexpr Coding kValueCoding{_initializer(geometry.format.v)};\n"
         )
+
+
+def _initializer(coding: Coding) -> str:
+    return f"{{Format::{_CODES[coding.dtype]}, {str(coding.token_scales == torch.float32).lower()}}}"
 
 
 class Sizes(NamedTuple):

@@ -11,13 +11,13 @@ DEVICE Demands demands_of(const Layer& layer) {
 // For a whole warp. Reports any.
 DEVICE bool has_bad_scale(const Layer& layer) {
   bool any = false;
-  if constexpr (kFp8) {
+  if constexpr (kKeyCoding.has_head_scale() || kValueCoding.has_head_scale()) {
     const auto is_bad = [](float scale) { return !(scale > 0.0f && scale < -minus_infinity()); };
 #pragma unroll 1
     for (int first = 0; first < (kLatent ? 1 : kKvHeads); first += 32) {
       const int head = min(first + opaque_lane(), kLatent ? 0 : kKvHeads - 1);
-      const bool keys = is_bad(layer.k_scales[head * layer.k_scales_stride]);
-      const bool values = is_bad(layer.v_scales[head * layer.v_scales_stride]);
+      const bool keys = kKeyCoding.has_head_scale() && is_bad(layer.k_scales[head * layer.k_scales_stride]);
+      const bool values = kValueCoding.has_head_scale() && is_bad(layer.v_scales[head * layer.v_scales_stride]);
       const int fault = kLatent ? Fault::kKvScale : keys ? Fault::kKScale : Fault::kVScale;
       if (keys | values) report(layer.fault_word, fault, head);
       any |= __any_sync(kWholeWarp, keys | values);

@@ -11,15 +11,18 @@ struct Side {
   TensorMap tails;  // as `boxes`, for a last panel that is shorter. Copies that pass a tensor's side are slow.
   const char* address;
   i64 page_stride, slot_stride, head_stride;  // in bytes
+  const char* scales;                         // of tokens or blocks, if it has such
+  i64 scales_page_stride, scales_slot_stride, scales_head_stride;
 
   // Calls `visit(panel, map, corner)` for each copy that a box of one head takes.
-  template <int kDim, class Visit>
+  template <Coding kCoding, int kDim, class Visit>
   DEVICE void for_each_copy(int slot, int head, int page, Visit visit) const {
-    if constexpr (whole_boxes(kDim)) {
+    if constexpr (whole_boxes(kCoding, kDim)) {
       visit(0, boxes, Corner{0, slot, head * int(head_stride / 128), page});
     } else {
-      UNROLL for (int panel = 0; 128 * panel < kDim * kKvBytes; ++panel)
-        visit(panel, panel < kDim * kKvBytes / 128 ? boxes : tails, Corner{panel * 128 / kKvBytes, slot, head, page});
+      constexpr int kBytes = kCoding.bytes(kDim), kColumns = kCoding.is_coded() ? 128 : 64;  // of a map, in a panel
+      UNROLL for (int panel = 0; 128 * panel < kBytes; ++panel)
+        visit(panel, panel < kBytes / 128 ? boxes : tails, Corner{panel * kColumns, slot, head, page});
     }
   }
 };
@@ -59,8 +62,12 @@ struct Layer {
   DEVICE const Member& member(const Tile& tile, int index) const {
     return work->members(planned_tokens)[tile.prefix + min(index, tile.count - 1)];
   }
-  DEVICE float score_scale(int kv_head) const { return kFp8 ? scale * k_scales[kv_head * k_scales_stride] : scale; }
-  DEVICE float value_scale(int kv_head) const { return kFp8 ? v_scales[kv_head * v_scales_stride] : 1.0f; }
+  DEVICE float score_scale(int kv_head) const {
+    return kKeyCoding.has_head_scale() ? scale * k_scales[kv_head * k_scales_stride] * kKeyCoding.unit() : scale;
+  }
+  DEVICE float value_scale(int kv_head) const {
+    return kValueCoding.has_head_scale() ? v_scales[kv_head * v_scales_stride] * kValueCoding.unit() : 1.0f;
+  }
 };
 ASSERT_PACKED_LAYER;
 

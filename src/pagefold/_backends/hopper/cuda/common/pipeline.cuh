@@ -4,18 +4,25 @@
 #include "common/records.cuh"
 
 // Of the dense kernel's shared memory, beside its buffers.
-constexpr int kControlBytes = (kHalved || kFp8 ? 3 : 2) * 1024;
+constexpr int kControlBytes = (kHalved || kCoded ? 3 : 2) * 1024;
 
 // K or V in shared memory: stages of swizzled panels of 8 keys by 128 bytes, in the order in which copies bring them.
-// That is [group of 8 keys][panel] for whole boxes, and else [panel][group]. Elements may be wider than in the cache.
-template <int kDim_, int kBoxes_, int kStages_, int kItem = kKvBytes, bool kTwoWarps = (kItem > kKvBytes)>
+// That is [group of 8 keys][panel] for whole boxes, and else [panel][group]. With kWide, codes are widened in place.
+// A stage ends with its scales. Those of tokens, V's too, come with K. They are needed after its release, so a stage
+// has room for two laps of them.
+template <int kDim_, int kBoxes_, int kStages_, bool kValues = false, bool kWide = false, bool kTwoWarps = false>
 struct Stages {
-  static constexpr int kDim = kDim_, kBoxes = kBoxes_, kStages = kStages_;
-  static constexpr int kPanels = ceil_div(kDim * kItem, 128), kBytes = kBoxes * kBoxKeys * kPanels * 128;
-  static constexpr int kPanelBytes = whole_boxes(kDim) ? 1024 : kBytes / kPanels;  // these three are strides
-  static constexpr int kGroupBytes = whole_boxes(kDim) ? 1024 * kPanels : 1024, kBoxBytes = 2 * kGroupBytes;
+  static constexpr int kDim = kDim_, kBoxes = kBoxes_, kStages = kStages_, kKeys = kBoxes * kBoxKeys;
+  static constexpr Coding kCoding = kValues ? kValueCoding : kKeyCoding;
+  static constexpr bool kWidens = kWide && kCoding.is_coded(), kWhole = whole_boxes(kCoding, kDim);
+  static constexpr int kPanels = ceil_div(kWide ? 2 * kDim : kCoding.bytes(kDim), 128);
+  static constexpr int kPanelBytes = kWhole ? 1024 : kKeys * 128;  // these three are strides
+  static constexpr int kGroupBytes = kWhole ? 1024 * kPanels : 1024, kBoxBytes = 2 * kGroupBytes;
 
-  static constexpr bool kWidens = kItem > kKvBytes;
+  static constexpr int kBlockScales = kCoding.block_scale_bytes(kDim);  // of a key
+  static constexpr int kTokenScales = kValues ? 0 : kKeyCoding.per_token + kValueCoding.per_token;
+  static constexpr int kBytes = ceil_div(kKeys * (128 * kPanels + kBlockScales + 8 * kTokenScales), 1024) * 1024;
+
   // The warps that load it. One keeps only about 6 KB of plain copies in flight.
   static constexpr int kProducers = kCopiesBoxes && !kTwoWarps ? 1 : 2;
   static constexpr int kCopiers = kCopiesBoxes ? kProducers : 32 * kProducers;  // that arrive for a block's copies
@@ -23,6 +30,10 @@ struct Stages {
   alignas(1024) char bytes[kStages * kBytes];
 
   DEVICE u32 at(int stage) const { return shared_address(bytes) + stage * kBytes; }
+  DEVICE u32 block_scales(int stage, int key) const { return at(stage) + kKeys * 128 * kPanels + key * kBlockScales; }
+  DEVICE u32 token_scales(int stage, u32 lap, bool of_values, int key) const {
+    return block_scales(stage, kKeys) + 4 * ((lap * kTokenScales + (of_values && kKeyCoding.per_token)) * kKeys + key);
+  }
   // Of a 16-byte piece of a key, within a stage.
   DEVICE static u32 offset(u32 key, u32 piece) {
     return key / 8 * kGroupBytes + piece / 8 * kPanelBytes + swizzled(key % 8, piece % 8);

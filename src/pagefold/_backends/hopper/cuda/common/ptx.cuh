@@ -8,7 +8,7 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-enum class Format { f16, bf16, e4m3, e5m2 };
+enum class Format { f16, bf16, e4m3, e5m2, i8, e2m1 };
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -243,10 +243,11 @@ DEVICE void copy_16_or_zero(u32 target, const void* source, bool real) {
       "l"(source), "r"(int{real})
       : "memory");
 }
-DEVICE void copy_8_or_zero(u32 target, const void* source, bool real) {
+template <int kBytes>
+DEVICE void copy_small_or_zero(u32 target, const void* source, bool real) {
   asm volatile(
-      "{.reg .pred zero; setp.eq.b32 zero, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, zero;}" ::"r"(target),
-      "l"(source), "r"(int{real})
+      "{.reg .pred zero; setp.eq.b32 zero, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, zero;}" ::"r"(target),
+      "l"(source), "r"(int{real}), "n"(kBytes)
       : "memory");
 }
 // The same, for what L2 need not keep.
@@ -306,6 +307,11 @@ DEVICE uint4 load_16(u32 address) {
                : "r"(address)
                : "memory");
   return data;
+}
+// Stays after barriers, but the compiler may join it with its neighbours.
+template <class T>
+DEVICE T load_shared(u32 address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 DEVICE void store_16(u32 address, uint2 low, uint2 high) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(low.x), "r"(low.y), "r"(high.x),

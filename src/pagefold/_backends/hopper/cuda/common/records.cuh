@@ -2,16 +2,19 @@
 // and `structs.h` asserts that arguments lie as structs.py packs them.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/codings.cuh"
 
 #include "model.h"
 #include "structs.h"
 
 constexpr int kMaxLength = 1 << 30;
 constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the "KV heads" are head groups
-constexpr bool kFp8 = kKvFormat == Format::e4m3 || kKvFormat == Format::e5m2;
-constexpr int kKvBytes = kFp8 ? 1 : 2;
-constexpr Format kOperands = kFp8 ? Format::f16 : kFormat;  // float16 holds FP8 exactly
+constexpr bool kCoded = kKeyCoding.is_coded() || kValueCoding.is_coded();
+constexpr int kKeyBytes = kKeyCoding.bytes(kKeyDim), kValueBytes = kValueCoding.bytes(kValueDim);
+// Of the dense kernel's two products. A weight times a token's scale needs the range of bfloat16.
+constexpr Format kKeyOperands = kKeyCoding.is_coded() ? Format::f16 : kFormat;
+constexpr Format kValueOperands = !kValueCoding.has_head_scale() ? kFormat : Format::f16;
+static_assert(!kValueCoding.per_token || kFormat == Format::bf16);
 
 constexpr int kBoxKeys = 16;                         // what one copy brings
 constexpr int kWarps = 8;                            // consumers
@@ -21,7 +24,7 @@ constexpr int kPrefillRows = 128;                    // each warp holds 16
 constexpr int kDecodeTokens = kKvHeads > kProcessors ? 0 : (kInvariant ? 64 : kDecodeRows) / kGroup;
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
 // Of a decode block, for each warp. A box of few bytes comes sooner than a warp's chain of latencies ends.
-constexpr int kWarpBoxes = kKeyDim * kKvBytes <= 128 && kValueDim * kKvBytes <= 128 ? 2 : 1;
+constexpr int kWarpBoxes = kKeyBytes <= 128 && kValueBytes <= 128 && kValueDim <= 128 ? 2 : 1;
 constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kWarpBoxes * kBoxKeys;  // of a block
 // Fewer where registers or shared memory have no room.
 constexpr int kPrefillKeys = kValueDim > 128 || kKeyDim > (kHalved && kValueDim > 64 ? 128 : 192) ? 64 : 128;
@@ -35,15 +38,20 @@ constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0;
 // Over a latent cache, tiles that share a prefix join instead: see plan/joint_tiles.cuh. A lane stands for each token.
 constexpr bool kJoinsTiles = kLatent && !kInvariant && kPageSize > 0 && kDecodeTokens > 1;
 constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeTokens : 32;
-constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;  // otherwise a box would cross pages, and keys come one by one
+// Otherwise a box would cross pages, or its rows be aligned to only 4 bytes, and keys come one by one.
+constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0 && kAligned;
 
 // Whether one copy brings all panels of a box, as in variant.py. See `Side`.
-__device__ constexpr bool whole_boxes(int width) { return kLatent || (!kFp8 && width % 64 == 0); }
+__device__ constexpr bool whole_boxes(Coding coding, int width) {
+  return kLatent || (!coding.is_coded() && width % 64 == 0);
+}
 
 // With kHalved, a processor is a cluster of two CTAs, and the widths are a CTA's: see dense/halves.cuh.
 DEVICE int own_processor() { return blockIdx.x >> kHalved; }
 
 namespace latent {
+constexpr bool kFp8 = kCoded;
+constexpr int kKvBytes = kKeyCoding.bytes(1);
 constexpr bool kByBoxes = kPageSize > 0 && kCopiesBoxes;
 // Two head groups over the same keys are a cluster, in which each CTA loads half of the boxes for both.
 constexpr bool kPaired = kByBoxes && kKvHeads % 2 == 0;
@@ -163,7 +171,7 @@ struct Table {
 
 constexpr int kPartialRow = kValueDim + 4;  // weighted values, row_max, row_sum
 // Decode's weights, and so its weighted values, are this much larger: float16's whole range, so small ones survive.
-constexpr float kWeightUnit = kFp8 ? 0x1p15f : 1.0f;
+constexpr float kWeightUnit = kValueCoding.has_head_scale() ? 0x1p15f : 1.0f;
 constexpr int kDecodeSlots = kHasStripes ? 2 * kProcessors : 1;
 constexpr int kPrefillSlots = kHasPrefill || kInvariant ? 3 * kProcessors : 1;
 constexpr int kStack = kInvariant ? 6 : 0;                 // further slots of each processor; see segments.cuh

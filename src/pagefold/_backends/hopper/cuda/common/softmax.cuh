@@ -36,6 +36,16 @@ DEVICE void pack_weights(const float (&weights)[N], u32 (&pairs)[N / 2]) {
   UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pack<F>(weights[2 * i], weights[2 * i + 1]);
 }
 
+// Multiplies scores or weights by a scale for each key. `address` is of the floats in shared memory.
+template <int N>
+DEVICE void scale_columns(float (&values)[N], u32 address) {
+  address += opaque_lane() % 4 * 8;
+  UNROLL for (int i = 0; i < N; i += 4) {
+    const float2 scales = load_shared<float2>(address + 8 * i);
+    UNROLL for (int j = 0; j < 4; ++j) values[i + j] *= j % 2 ? scales.y : scales.x;
+  }
+}
+
 struct Softmax {
   float row_max[2] = {minus_infinity(), minus_infinity()};
   float row_sum[2] = {};  // of this thread's columns
@@ -44,7 +54,8 @@ struct Softmax {
   template <int N>
   DEVICE bool update(float (&scores)[N], float2 rates, float (&decay)[2]) {
     float rate[2] = {rates.x, rates.y};
-    move_row_max<kFormat == Format::bf16 || kFp8 ? 0 : kHalfLift>(scores, rate, decay);  // FP8 has kWeightUnit
+    // Beside codes, kWeightUnit lifts float16.
+    move_row_max<kFormat == Format::bf16 || kValueCoding.has_head_scale() ? 0 : kHalfLift>(scores, rate, decay);
     UNROLL for (int i = 0; i < N; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], rate[i / 2 % 2], -reference_of(row_max[i / 2 % 2])));
       row_sum[i / 2 % 2] += scores[i];
@@ -84,6 +95,8 @@ struct Softmax {
 // With kAlone, a row that could have kept its row_max does so even then, so that no other row changes its bits.
 template <Format F, bool kAlone = false>
 struct LazySoftmax : Softmax {
+  u32 value_scales;  // where those of the block's tokens are, if V has such
+
   // Writes the weights as a product's left operand, calling `await_pairs()` first, after kEarly of the exponentials.
   template <int kEarly, int N, class Await>
   DEVICE bool try_weighing(const float (&scores)[N], float2 rates, u32 (&pairs)[N / 2], Await await_pairs) {
@@ -119,6 +132,7 @@ struct LazySoftmax : Softmax {
       added[i / 2 % 2] = i == 0 || i == 2 ? weights[i] : added[i / 2 % 2] + weights[i];
       if (i < kEarly) asm volatile("" : "+f"(weights[i]));
     }
+    if constexpr (kValueCoding.per_token) scale_columns(weights, value_scales);
     pack_weights<F>(weights, pairs);
     if (may_overflow && __any_sync(kWholeWarp, !moderate() || fmaxf(added[0], added[1]) >= kLimit)) return false;
     row_sum[0] += added[0], row_sum[1] += added[1];

@@ -176,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(cons
   if (threadIdx.x == 32) shared.prefill_controls[0].init(kInvariant ? 4 : kWarps);
   if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
   if (threadIdx.x == 96 && kCopiesBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);
-  if (threadIdx.x == 128 && kCopiesBoxes && (kKeyDim | kValueDim) * kKvBytes % 128)
+  if (threadIdx.x == 128 && kCopiesBoxes && (kKeyBytes | kValueBytes) % 128)
     prefetch_map(layer.keys.tails), prefetch_map(layer.values.tails);
   if constexpr (kHalved) __syncwarp(), sync_pair();
   if (kHasDecode && kCopiesBoxes && warp == kWarmUpWarp) warm_up(layer);

@@ -14,7 +14,7 @@ namespace decode {
 
 constexpr int kQueryStages = 4;
 constexpr int kWarpKeys = kWarpBoxes * kBoxKeys, kScores = kWarpKeys / 2, kRunBlocks = kRunKeys / kWarpKeys;
-constexpr int kQueryRow = kKeyDim / 2 + (kFp8 ? 8 : 4);  // padded against bank conflicts
+constexpr int kQueryRow = kKeyDim / 2 + (kKeyCoding.is_coded() ? 8 : 4);  // padded against bank conflicts
 
 // What the warps need to start on a tile. With memory saturated, a load of their own would take microseconds.
 struct Queries {
@@ -24,21 +24,23 @@ struct Queries {
 };
 
 // Enough to saturate memory. More only lengthens its queues: 192 KiB took 1 to 4% longer.
-constexpr int kRingBytes = (kFp8 && kKeyDim <= 64 ? 96 : 160) * 1024;
+constexpr int kRingBytes = (kCoded && kKeyDim <= 64 ? 96 : 160) * 1024;
 constexpr int kRoom =
     kSharedBytes - kControlBytes - kQueryStages * sizeof(Queries) - kWarps * sizeof(Inbox<kScores>) - sizeof(Meeting);
 
+template <bool kValues, int kStages>
+using SideStages = Stages<kValues ? kValueDim : kKeyDim, kWarps * kWarpBoxes, kStages, kValues>;
+
 // As many stages as it takes to hold `bytes` of the cache, and as fit in `room`.
-template <int kDim>
+template <bool kValues>
 constexpr int stages_for(int bytes, int room) {
-  const int fitting = clamped(room / Stages<kDim, kWarps * kWarpBoxes, 1>::kBytes, 1, 8);
-  return clamped(bytes / (kDecodeKeys * kDim * kKvBytes), 1, fitting);
+  const int fitting = clamped(room / SideStages<kValues, 1>::kBytes, 1, 8);
+  return clamped(bytes / (kDecodeKeys * (kValues ? kValueBytes : kKeyBytes)), 1, fitting);
 }
 
-using Keys = Stages<kKeyDim, kWarps * kWarpBoxes, stages_for<kKeyDim>(kRingBytes / 2, kRoom / 2)>;
-using Values = Stages<kValueDim, kWarps * kWarpBoxes,
-                      stages_for<kValueDim>(kRingBytes - Keys::kStages * kDecodeKeys * kKeyDim * kKvBytes,
-                                            kRoom - sizeof(Keys))>;
+using Keys = SideStages<false, stages_for<false>(kRingBytes / 2, kRoom / 2)>;
+using Values =
+    SideStages<true, stages_for<true>(kRingBytes - Keys::kStages * kDecodeKeys * kKeyBytes, kRoom - sizeof(Keys))>;
 
 struct Buffers {
   Keys keys;
@@ -144,52 +146,80 @@ class QueryOperand {
 
  private:
   // Registers cannot hold all of the widest beside the sums.
-  static constexpr int kHeld = clamped((kFp8 ? 136 : 144) - kValueDim / 2, 0, kKeyDim / 4);
+  static constexpr int kHeld = clamped((kCoded ? 136 : 144) - kValueDim / 2, 0, kKeyDim / 4);
 
-  // A thread reads four adjacent FP8 codes of a key, so for FP8 the columns are dealt out in that order.
+  // A thread reads four bytes of a key, so the columns are dealt out in the order in which those codes are widened.
   DEVICE u32 stored(int i) const {
     const int own = lane_id() % 4, later = i / 2 % 2;
-    return row_[i % 2 * 8 * kQueryRow + i / 4 * 8 + (kFp8 ? 2 * own + later : own + 4 * later)];
+    const u32* row = row_ + i % 2 * 8 * kQueryRow;
+    if constexpr (kKeyCoding.is_nvfp4()) {
+      const u32* pairs = row + i / 8 * 16 + 4 * own + i / 4 % 2;
+      return __byte_perm(pairs[0], pairs[2], later ? 0x7632 : 0x5410);
+    } else {
+      return row[i / 4 * 8 + (kKeyCoding.is_coded() ? 2 * own + later : own + 4 * later)];
+    }
   }
 
   u32* row_;  // the first of the thread's two
   u32 held_[kHeld];
 };
 
-// scores[16 x 16] = query keys^T, for the box at `keys`.
-DEVICE void multiply_keys(const QueryOperand& query, u32 keys, float* scores) {
+// scores[16 x 16] = query keys^T, for the box at `keys`, whose block scales are at `scales`. A step takes 32 bytes.
+DEVICE void multiply_keys(const QueryOperand& query, u32 keys, u32 scales, float* scores) {
+  constexpr int kProducts = 16 / kKeyCoding.bits();
   const int key = lane_id() % 8 + lane_id() / 16 * 8, half = lane_id() / 8 % 2;
-  UNROLL for (int i = 0; i < ceil_div(kKeyDim * kKvBytes, 32); ++i) {
+  UNROLL for (int i = 0; i < ceil_div(kKeyBytes, 32); ++i) {
     const uint4 m = load_matrices<false>(keys + i / 4 * Keys::kPanelBytes + Keys::offset(key, i % 4 * 2 + half));
-    u32 a[8 / kKvBytes];
-    UNROLL for (int j = 0; j < 8 / kKvBytes; ++j) a[j] = query[8 / kKvBytes * i + j];
-    if constexpr (kFp8) {
-      const uint2 k[4] = {widen<kKvFormat>(m.x), widen<kKvFormat>(m.y), widen<kKvFormat>(m.z), widen<kKvFormat>(m.w)};
+    u32 a[4 * kProducts];
+    UNROLL for (int j = 0; j < 4 * kProducts; ++j) a[j] = query[4 * kProducts * i + j];
+    if constexpr (kKeyCoding.is_nvfp4()) {
+      UNROLL for (int j = 0; j < 4; ++j) {
+        const u32 four = load_shared<u32>(scales + (lane_id() / 4 + j / 2 * 8) * Keys::kBlockScales + 4 * i);
+        const uint2 own = widen<Format::e4m3>(__byte_perm(four, 0, 0x2200 + lane_id() / 2 % 2 * 0x1111));
+        const uint4 k = widen_nibbles((&m.x)[j], j % 2 ? own.y : own.x);
+        warp_mma<kKeyOperands>(scores + j / 2 * 4, a + j % 2 * 8, k.x, k.y);
+        warp_mma<kKeyOperands>(scores + j / 2 * 4, a + j % 2 * 8 + 4, k.z, k.w);
+      }
+    } else if constexpr (kKeyCoding.is_coded()) {
+      const auto wide = [](u32 codes) { return widen_bytes<kKeyCoding.codes, kKeyOperands>(codes); };
+      const uint2 k[4] = {wide(m.x), wide(m.y), wide(m.z), wide(m.w)};
       UNROLL for (int j = 0; j < 4; ++j)
-        if (32 * i + j % 2 * 16 < kKeyDim) warp_mma<kOperands>(scores + j / 2 * 4, a + j % 2 * 4, k[j].x, k[j].y);
+        if (32 * i + j % 2 * 16 < kKeyDim) warp_mma<kKeyOperands>(scores + j / 2 * 4, a + j % 2 * 4, k[j].x, k[j].y);
     } else {
-      warp_mma<kOperands>(scores, a, m.x, m.y);
-      warp_mma<kOperands>(scores + 4, a, m.z, m.w);
+      warp_mma<kKeyOperands>(scores, a, m.x, m.y);
+      warp_mma<kKeyOperands>(scores + 4, a, m.z, m.w);
     }
   }
 }
 
-// sums[16 x dim] += weights values. With FP8, even and odd columns land in separate accumulators: see `column_of`.
-DEVICE void multiply_values(const u32* weights, u32 values, float (&sums)[kValueDim / 2]) {
+// sums[16 x dim] += weights values, likewise. The codes in 16 bits land in separate accumulators: see `column_of`.
+DEVICE void multiply_values(const u32* weights, u32 values, u32 scales, float (&sums)[kValueDim / 2]) {
   // The widest have no registers in which to keep the addresses.
-  const int lane = kValueDim > 192 && kFp8 ? opaque_lane() : lane_id(), key = lane % 16, half = lane / 16;
-  UNROLL for (int i = 0; i < ceil_div(kValueDim * kKvBytes, 32); ++i) {
+  const int lane = kValueDim > 192 && kCoded ? opaque_lane() : lane_id(), key = lane % 16, half = lane / 16;
+  UNROLL for (int i = 0; i < ceil_div(kValueBytes, 32); ++i) {
     const uint4 m = load_matrices<true>(values + i / 4 * Values::kPanelBytes + Values::offset(key, i % 4 * 2 + half));
-    if constexpr (kFp8) {
-      const auto by_column = [](u32 codes) { return widen<kKvFormat>(__byte_perm(codes, 0, 0x3120)); };
+    if constexpr (kValueCoding.is_nvfp4()) {
+      const auto pairs_from = [&](int first) {  // of the thread's two keys, for each 16 bytes
+        const u32 at = scales + (first + lane % 4 * 2) * Values::kBlockScales + 4 * i;
+        const u32 selector = 0x6240 + lane / 16 * 0x1111;
+        return widen<Format::e4m3>(
+            __byte_perm(load_shared<u32>(at), load_shared<u32>(at + Values::kBlockScales), selector));
+      };
+      const uint2 early = pairs_from(0), late = pairs_from(8);
+      const uint4 v[4] = {widen_nibbles(m.x, early.x), widen_nibbles(m.y, late.x), widen_nibbles(m.z, early.y),
+                          widen_nibbles(m.w, late.y)};
+      UNROLL for (int j = 0; j < 8; ++j)
+        warp_mma<kValueOperands>(sums + 32 * i + 4 * j, weights, (&v[j / 4 * 2].x)[j % 4], (&v[j / 4 * 2 + 1].x)[j % 4]);
+    } else if constexpr (kValueCoding.is_coded()) {
+      const auto by_column = [](u32 codes) { return widen_bytes<kValueCoding.codes, kValueOperands, true>(codes); };
       const uint2 v[4] = {by_column(m.x), by_column(m.y), by_column(m.z), by_column(m.w)};
       UNROLL for (int j = 0; j < 4 && 32 * i + 8 * j < kValueDim; j += 2) {
-        warp_mma<kOperands>(sums + 16 * i + 4 * j, weights, v[j].x, v[j + 1].x);
-        warp_mma<kOperands>(sums + 16 * i + 4 * j + 4, weights, v[j].y, v[j + 1].y);
+        warp_mma<kValueOperands>(sums + 16 * i + 4 * j, weights, v[j].x, v[j + 1].x);
+        warp_mma<kValueOperands>(sums + 16 * i + 4 * j + 4, weights, v[j].y, v[j + 1].y);
       }
     } else {
-      warp_mma<kOperands>(sums + 8 * i, weights, m.x, m.y);
-      warp_mma<kOperands>(sums + 8 * i + 4, weights, m.z, m.w);
+      warp_mma<kValueOperands>(sums + 8 * i, weights, m.x, m.y);
+      warp_mma<kValueOperands>(sums + 8 * i + 4, weights, m.z, m.w);
     }
   }
 }
@@ -238,8 +268,13 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
         keys.await();
         const u32 own_keys = buffers.keys.at(keys.stage()) + warp * kWarpBoxes * Keys::kBoxBytes;
         UNROLL for (int box = 0; box < kWarpBoxes; ++box)
-          multiply_keys(query, own_keys + box * Keys::kBoxBytes, scores + 8 * box);
+          multiply_keys(query, own_keys + box * Keys::kBoxBytes,
+                        buffers.keys.block_scales(keys.stage(), warp * kWarpKeys + box * kBoxKeys), scores + 8 * box);
+        const auto token_scales = [&, stage = keys.stage(), lap = keys.lap()](bool of_values) {
+          return buffers.keys.token_scales(stage, lap, of_values, warp * kWarpKeys);
+        };
         keys.release();
+        if constexpr (kKeyCoding.per_token) scale_columns(scores, token_scales(false));
         float2 scales = own_scales;
         if constexpr (kHalved) exchange.add_mates(scores, scales, buffers.inboxes[warp]);
 
@@ -257,15 +292,17 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
         }
         if (softmax.update(scores, rates, decay)) scale_rows(sums, decay);
         scale_rows(scores, {kWeightUnit, kWeightUnit});
+        if constexpr (kValueCoding.per_token) scale_columns(scores, token_scales(true));
         u32 weights[kScores / 2];
-        pack_weights<kOperands>(scores, weights);
+        pack_weights<kValueOperands>(scores, weights);
 
         values.await();
         const u32 own_values = buffers.values.at(values.stage()) + warp * kWarpBoxes * Values::kBoxBytes;
         if (kCopiesBoxes && (first < block.lo || first + kWarpKeys > block.hi))
           clear_unneeded(own_values, first, block);
         UNROLL for (int box = 0; box < kWarpBoxes; ++box)
-          multiply_values(weights + 4 * box, own_values + box * Values::kBoxBytes, sums);
+          multiply_values(weights + 4 * box, own_values + box * Values::kBoxBytes,
+                          buffers.values.block_scales(values.stage(), warp * kWarpKeys + box * kBoxKeys), sums);
         values.release();
       }
       if (__builtin_expect(end - begin <= kRunBlocks, 1)) break;

@@ -18,7 +18,8 @@ struct Meeting {
 
 DEVICE int column_of(int element) {
   const int t = lane_id() % 4;
-  return kFp8 ? element / 8 * 16 + 4 * t + element % 2 * 2 + element / 4 % 2 : element / 4 * 8 + 2 * t + element % 2;
+  constexpr int kPacked = 16 / kValueCoding.bits();  // neighbouring columns, which go to as many accumulators
+  return element / (4 * kPacked) * 8 * kPacked + (2 * t + element % 2) * kPacked + element / 4 % kPacked;
 }
 
 DEVICE void store(float* row, int column, const RowState<>& slice, int state_at) {

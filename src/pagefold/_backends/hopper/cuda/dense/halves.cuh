@@ -21,10 +21,10 @@ class ScoreExchange {
  public:
   DEVICE ScoreExchange(Inboxes& inboxes, int warp) : inboxes_(inboxes), warp_(warp) {}
 
-  // Beside FP8 the halves' `scales` differ, so they are applied first, and become 1.
+  // Beside codes the halves' `scales` differ, so they are applied first, and become 1.
   template <int N>
   DEVICE void add_mates(float (&scores)[N], float2& scales, Inbox<N>& inbox) {
-    if constexpr (kFp8) scale_rows(scores, {scales.x, scales.y}), scales = {1.0f, 1.0f};
+    if constexpr (kCoded) scale_rows(scores, {scales.x, scales.y}), scales = {1.0f, 1.0f};
     Barrier& full = inboxes_.full[warp_];
     const u32 own = shared_address(&inbox.quads[0][opaque_lane()]), theirs = at_mate(own), done = at_mate(full.at());
     inboxes_.empty[warp_].wait(lap_ ^ goes_first());

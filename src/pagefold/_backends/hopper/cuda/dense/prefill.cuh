@@ -10,11 +10,11 @@
 
 namespace prefill {
 
-// The producers widen FP8, but for keys that meet queries in FP8.
+// The producers widen codes, but for keys that meet queries in FP8.
 template <int kStages>
-using KeyStages = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kStages, kFp8Scores ? 1 : 2, kFp8>;
+using KeyStages = Stages<kKeyDim, kPrefillKeys / kBoxKeys, kStages, false, !kFp8Scores, kCoded>;
 template <int kStages>
-using ValueStages = Stages<kValueDim, kPrefillKeys / kBoxKeys, kStages, 2>;
+using ValueStages = Stages<kValueDim, kPrefillKeys / kBoxKeys, kStages, true, true, kCoded>;
 constexpr int kQueryPanels = ceil_div(kKeyDim, 64), kQueryPanelBytes = kPrefillRows * 128;
 constexpr int kPingPong = 2;  // named barriers, one for each warpgroup
 
@@ -23,14 +23,15 @@ struct Rows {
   alignas(1024) char queries[kQueryPanels][kQueryPanelBytes];
   Staging staging[kWarps];
   Inbox<kPrefillKeys / 2> inboxes[kWarps / 2];
-  float2 scales[kPrefillRows / 2];  // beside FP8, of a thread's two rows
+  float2 scales[kPrefillRows / 2];  // beside codes, of a thread's two rows
   int2 ranges[kPrefillRows];        // each row's [lo, hi)
 };
 
 constexpr int kRoom = kSharedBytes - kControlBytes - sizeof(Rows);
 using Keys = KeyStages<clamped(kRoom / (KeyStages<1>::kBytes + ValueStages<1>::kBytes), 2, 4)>;
 using Values = ValueStages<clamped((kRoom - sizeof(Keys)) / ValueStages<1>::kBytes, 2, 4)>;
-constexpr bool kFences = !kCopiesBoxes && !Keys::kWidens;  // plain copies land with no fence of the producer's
+// Plain copies land with no fence of the producer's.
+constexpr bool kFences = !kCopiesBoxes && !(Keys::kWidens && Values::kWidens);
 using QueryOperand = Operand<8 * 128>;
 using KeyOperand = Operand<Keys::kGroupBytes>;
 using ValueOperand = Operand<Values::kGroupBytes, Values::kPanelBytes>;
@@ -63,7 +64,7 @@ DEVICE void produce(const Layer& layer, Buffers& buffers, Control& control, int 
     producer.load(job.tile, job.begin, job.end, job.head, [&](int index) {
       if (index == asks_at) ask(job);
       // Where keys come from memory, not L2, values far ahead would delay the keys that are due first.
-      if (kValues && !kFp8 && Values::kStages > Keys::kStages &&
+      if (kValues && !kCoded && Values::kStages > Keys::kStages &&
           (kRound == kDecodeRound || job.splits > 1 || job.tile.alone))
         producer.hold_back();
     });
@@ -162,8 +163,8 @@ class Consumer {
                         live && (kKeyDim % 64 == 0 || 64 * panel + lane % 8 * 8 < kKeyDim));
     }
     if (const u32 row = 16 * warp_ + lane % 16; kMasks)
-      copy_8_or_zero(shared_address(&rows_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
-                     int(row) < rows);
+      copy_small_or_zero<8>(shared_address(&rows_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
+                            int(row) < rows);
   }
 
   // Its queries were fetched, so it has been posted.
@@ -173,7 +174,7 @@ class Consumer {
     if (kInvariant && index_ < end_) start_segment();
     softmax_ = {};
     await_copies();
-    if constexpr (kFp8)
+    if constexpr (kCoded)
       scales() = {restored(job().score_scale, shrink_query(0)), restored(job().score_scale, shrink_query(1))};
     fence_async_proxy();
     __syncwarp();
@@ -244,7 +245,7 @@ class Consumer {
     const ValueOperand values = next_values();
     keys_.await();
     if constexpr (kFences) fence_async_proxy();
-    float2 scales = kFp8 ? this->scales() : float2{layer_.scale, layer_.scale};
+    float2 scales = kCoded ? this->scales() : float2{layer_.scale, layer_.scale};
     pin(sums_), pin(weights_);
     if constexpr (kPlaysPingPong) named_sync(kPingPong + anew(group), 256);
     start_scores(queries, keys);
@@ -252,7 +253,10 @@ class Consumer {
     if constexpr (kPlaysPingPong) named_arrive(kPingPong + 1 - anew(group), 256);
     await_products<kPending>();
     pin(scores_);
+    const u32 key_scales = buffers_.keys.token_scales(keys_.stage(), keys_.lap(), false, 0);
+    softmax_.value_scales = buffers_.keys.token_scales(keys_.stage(), keys_.lap(), true, 0);
     keys_.release();
+    if constexpr (kKeyCoding.per_token) scale_columns(scores_, key_scales);
     if constexpr (kHalved) exchange_.add_mates(scores_, scales, rows_.inboxes[warp_ % 4]);
     const auto first_key = [&] { return Blocks(job().tile, kPrefillKeys)[index_].first; };
     modify_scores(scores_, rates_, scales, layer_, first_key, [&](int r) { return query_of(r); });
@@ -285,8 +289,8 @@ class Consumer {
     const auto step = [&]<bool kAdd>(int i) {  // of 32 bytes
       const u64 query = queries.at(i / 4 * (1 + kFp8Scores) * kQueryPanelBytes + i % 4 * 32);
       const u64 key = keys.at(i / 4 * Keys::kPanelBytes + i % 4 * 32);
-      if constexpr (kFp8Scores) fp8_group_mma<kKvFormat, kPrefillKeys, kAdd>(scores_, query, key);
-      else group_mma<kOperands, kPrefillKeys, kAdd>(scores_, query, key);
+      if constexpr (kFp8Scores) fp8_group_mma<kKeyCoding.codes, kPrefillKeys, kAdd>(scores_, query, key);
+      else group_mma<kKeyOperands, kPrefillKeys, kAdd>(scores_, query, key);
     };
     step.template operator()<false>(0);
     UNROLL for (int i = 1; i < kKeyDim / (kFp8Scores ? 32 : 16); ++i) step.template operator()<true>(i);
@@ -299,10 +303,10 @@ class Consumer {
     if constexpr (kFences) fence_async_proxy();
     begin_products();
     UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i) {
-      group_mma<kOperands, kFirst>(sums_, weights_ + 4 * i, values.at(i * Values::kBoxBytes), i > 0 || adds_);
+      group_mma<kValueOperands, kFirst>(sums_, weights_ + 4 * i, values.at(i * Values::kBoxBytes), i > 0 || adds_);
       if constexpr (kRest > 0)
-        group_mma<kOperands, kRest>(sums_ + kFirst / 2, weights_ + 4 * i,
-                                    values.at(i * Values::kBoxBytes + 2 * Values::kPanelBytes), i > 0 || adds_);
+        group_mma<kValueOperands, kRest>(sums_ + kFirst / 2, weights_ + 4 * i,
+                                         values.at(i * Values::kBoxBytes + 2 * Values::kPanelBytes), i > 0 || adds_);
     }
     commit_products();
   }
@@ -370,7 +374,7 @@ class Consumer {
   int index_, end_, inner_begin_, inner_end_;  // blocks of the job or segment; the inner ones need no mask
   float2 rates_;                               // make the two rows' scores base-2 logarithms
   bool adds_ = false;                          // the pending weights are not their job's first
-  LazySoftmax<kOperands, kInvariant> softmax_;
+  LazySoftmax<kValueOperands, kInvariant> softmax_;
   float scores_[kPrefillKeys / 2] = {};
   u32 weights_[kPrefillKeys / 4] = {};
   float sums_[kValueDim / 2] = {};

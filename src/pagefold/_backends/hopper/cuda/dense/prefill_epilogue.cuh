@@ -7,7 +7,7 @@
 namespace prefill {
 
 // Output on its way to whole-line stores, in panels of 8 rows by 64 columns. Some variants have room for only one.
-constexpr int kStagedPanels = kHalved || (kKeyDim > 128 && (kFp8 || kPrefillKeys == 128)) ? 1 : 2;
+constexpr int kStagedPanels = kHalved || (kKeyDim > 128 && (kCoded || kPrefillKeys == 128)) ? 1 : 2;
 using Staging = uint4[kStagedPanels * 8 * 8];
 
 // A warp's 16 rows of a job, when all its blocks are in.
@@ -87,7 +87,7 @@ struct Epilogue {
     } else {
       UNROLL for (int r = 0; r < 2; ++r) factor[r] = row_sum[r] == 0.0f ? 0.0f : __fdividef(1.0f, row_sum[r]);
     }
-    if constexpr (kFp8) factor[0] *= job.value_scale, factor[1] *= job.value_scale;
+    if constexpr (kCoded) factor[0] *= job.value_scale, factor[1] *= job.value_scale;
     // A row without weights is 0 even if another row's values were not finite.
     if (__any_sync(kWholeWarp, row_sum[0] == 0.0f || row_sum[1] == 0.0f))
       UNROLL for (int i = 0; i < kValueDim / 2; ++i) sums[i] = row_sum[i / 2 % 2] == 0.0f ? 0.0f : sums[i];

@@ -26,6 +26,7 @@ class Producer {
       look_up(blocks[index + 1], source, index + 1 < end, entries);
       Barrier& full = cursor_.acquire();
       Barrier& landed = Buffer::kWidens ? ring_.landed[cursor_.stage()] : full;
+      if constexpr (Buffer::kBlockScales || Buffer::kTokenScales) copy_scales(blocks[index], source, head, pages, landed);
       if constexpr (kCopiesBoxes) copy_boxes(blocks[index], source, head, pages[0], landed);
       else copy_keys(blocks[index], head, pages, landed);
       cursor_.advance();
@@ -57,9 +58,11 @@ class Producer {
  private:
   static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kOwnKeys = kKeys / Buffer::kProducers;
   static constexpr int kPagesALane = kCopiesBoxes ? 1 : kOwnKeys / 32;
-  // Of a key in the cache. A panel of codes lands in the first of the two panels that it becomes.
-  static constexpr int kKeyBytes = Buffer::kDim * kKvBytes, kPanels = ceil_div(kKeyBytes, 128);
-  static constexpr int kPanelBytes = (Buffer::kWidens ? 2 : 1) * Buffer::kPanelBytes;
+  // Of a key in the cache. A panel of codes lands in the first of the panels that it becomes.
+  static constexpr Coding kCoding = Buffer::kCoding;
+  static constexpr int kRowBytes = kCoding.bytes(Buffer::kDim), kPanels = ceil_div(kRowBytes, 128);
+  static constexpr int kGrowth = Buffer::kWidens ? 16 / kCoding.bits() : 1, kPanelBytes = kGrowth * Buffer::kPanelBytes;
+  static constexpr int kPiece = kAligned ? 16 : 4;  // the bytes of a plain copy
 
   DEVICE const Side& side() const { return kValues ? layer_.values : layer_.keys; }
   DEVICE bool reads_once() const { return kReadOnce || alone_; }
@@ -89,12 +92,13 @@ class Producer {
     const u32 target = buffer_.at(cursor_.stage()) + offset / kBoxKeys * Buffer::kBoxBytes;
     const bool all_needed = block.lo <= key && key + kBoxKeys <= block.hi;
     // A map of whole boxes cannot see the end of a ragged cache.
-    const bool within = kPageSize || !whole_boxes(Buffer::kDim) || slot + kBoxKeys <= layer_.slots;
+    const bool within = kPageSize || !Buffer::kWhole || slot + kBoxKeys <= layer_.slots;
     const bool whole = page >= 0 && (all_needed || kWholeBoxes) && within;
     if (whole)
-      side().template for_each_copy<Buffer::kDim>(slot, head, page, [&](int panel, const TensorMap& map, Corner at) {
-        copy_box(target + panel * kPanelBytes, map, at, landed, policy());
-      });
+      side().template for_each_copy<kCoding, Buffer::kDim>(
+          slot, head, page, [&](int panel, const TensorMap& map, Corner at) {
+            copy_box(target + panel * kPanelBytes, map, at, landed, policy());
+          });
     const u32 wholes = __ballot_sync(kWholeWarp, whole);
     if (const u32 rest = ~wholes & bits_below(kOwnKeys / kBoxKeys); rest && !(kWholeBoxes && kPageSize)) {
 #pragma unroll 1
@@ -107,7 +111,7 @@ class Producer {
       fence_async_proxy();
       __syncwarp();
     }
-    landed.expect_as_warp(__popc(wholes) * kBoxKeys * kKeyBytes);
+    landed.expect_as_warp(__popc(wholes) * kBoxKeys * kRowBytes);
   }
 
   DEVICE void clear_box(int box) const {
@@ -130,19 +134,43 @@ class Producer {
 
   // Eight lanes copy a key, each a piece of every panel.
   DEVICE const char* own_piece(int head, int lane) const {
-    return opaque(side().address + head * side().head_stride + lane % 8 * 16);
+    return opaque(side().address + head * side().head_stride + lane % 8 * kPiece);
   }
   DEVICE static void copy_key(u32 target, const char* piece, int lane, bool real) {
-    UNROLL for (int panel = 0; panel < kPanels; ++panel)
-      copy_16_or_zero(target + panel * kPanelBytes, piece + 128 * panel,
-                      real && (kKeyBytes % 128 == 0 || 128 * panel + lane % 8 * 16 < kKeyBytes));
+    UNROLL for (int at = 0; at < kRowBytes; at += 8 * kPiece) {
+      const bool wanted = real && (kRowBytes % (8 * kPiece) == 0 || at + lane % 8 * kPiece < kRowBytes);
+      if constexpr (kAligned) copy_16_or_zero(target + at / 128 * kPanelBytes, piece + at, wanted);
+      else copy_small_or_zero<4>((target ^ at % 128) + at / 128 * kPanelBytes, piece + at, wanted);
+    }
+  }
+
+  // A lane for each key. Those that are not needed get zeros.
+  DEVICE void copy_scales(const Block& block, int source, int head, const int (&pages)[kPagesALane], Barrier& landed) {
+    const int lane = opaque_lane(), stage = cursor_.stage();
+    UNROLL for (int pass = 0; pass < kOwnKeys / 32; ++pass) {
+      const int row = first_ + 32 * pass + (kCopiesBoxes ? lane : lane % 8 * 4 + lane / 8), key = block.first + row;
+      const int page = kCopiesBoxes ? __shfl_sync(kWholeWarp, pages[0], 2 * pass + lane / 16) : pages[pass % kPagesALane];
+      const bool needed = page >= 0 && block.lo <= key && key < block.hi;
+      const auto copy = [&](u32 target, const Side& from, int offset) {
+        const char* line = add_product(from.scales + head * from.scales_head_stride, slot_of(source, key), from.scales_slot_stride);
+        if constexpr (kPageSize > 0) line = add_product(line, page, from.scales_page_stride);
+        copy_small_or_zero<4>(target + offset, line + offset, needed);
+      };
+      UNROLL for (int offset = 0; offset < Buffer::kBlockScales; offset += 4)
+        copy(buffer_.block_scales(stage, row), side(), offset);
+      if constexpr (!kValues && kKeyCoding.per_token)
+        copy(buffer_.token_scales(stage, cursor_.lap(), false, row), layer_.keys, 0);
+      if constexpr (!kValues && kValueCoding.per_token)
+        copy(buffer_.token_scales(stage, cursor_.lap(), true, row), layer_.values, 0);
+    }
+    if constexpr (kCopiesBoxes) landed.hold_for_copies(), __syncwarp();
   }
 
   // A stage holds codes for only part of its time, which is too little to wait for memory.
   DEVICE void prefetch_boxes(const Block& block, int source, int head, int page) const {
     const int slot = slot_of(source, block.first + first_ + lane_id() * kBoxKeys);
     if (page >= 0)
-      side().template for_each_copy<Buffer::kDim>(
+      side().template for_each_copy<kCoding, Buffer::kDim>(
           slot, head, page, [&](int, const TensorMap& map, Corner at) { prefetch_box(map, at, policy()); });
     __syncwarp();
   }
@@ -152,7 +180,7 @@ class Producer {
     const int lane = opaque_lane();
     const char* origin = own_piece(head, lane);
     const u32 page_stride = kPageSize ? side().page_stride : side().slot_stride;
-    const u32 first_target = own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8);
+    const u32 first_target = own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8 * kPiece / 16) + lane * kPiece % 16;
     UNROLL for (int pass = 0; pass < 8 * kPagesALane; ++pass) {
       const int page = __shfl_sync(kWholeWarp, pages[pass / 8], pass % 8, 8);
       const u32 slot = u32(block.first + first_ + 4 * pass + lane / 8) % max(kPageSize, 1);
@@ -167,11 +195,13 @@ class Producer {
 
   DEVICE u32 own_keys(int stage) const { return buffer_.at(stage) + first_ / 8 * Buffer::kGroupBytes; }
 
-  // A pass reads some groups of 8 keys, of which each 64 codes become a panel of float16.
+  // A pass reads some groups of 8 keys, of which each 64 codes become a panel of operands.
   DEVICE void widen_in_place(int stage) {
     constexpr int kGroups = Buffer::kPanels > 2 ? 1 : 4 / Buffer::kPanels;
     const u32 lane = opaque_lane(), own = own_keys(stage);
-    const u32 source = own + swizzled(lane % 8, lane / 8), target = own + swizzled(lane % 8, lane / 8 * 2);
+    const u32 target = own + swizzled(lane % 8, lane / 8 * 2);
+    const u32 source = own + (kGrowth == 2 ? swizzled(lane % 8, lane / 8) : swizzled(lane % 8, lane / 16) + (lane & 8));
+    const u32 scales = buffer_.block_scales(stage, first_ + lane % 8) + lane / 8;
 #pragma unroll 1
     for (u32 first = 0; first < kOwnKeys / 8 * Buffer::kGroupBytes; first += kGroups * Buffer::kGroupBytes) {
       uint4 codes[kGroups][Buffer::kPanels];
@@ -181,13 +211,29 @@ class Producer {
             visit(codes[group][panel], first + group * Buffer::kGroupBytes, panel);
       };
       for_each_panel([&](uint4& own_codes, u32 keys, int panel) {
-        own_codes = load_16((source ^ panel % 2 * 64) + keys + panel / 2 * kPanelBytes);
+        const u32 at = (source ^ panel % kGrowth * 128 / kGrowth) + keys + panel / kGrowth * kPanelBytes;
+        if constexpr (kCoding.is_nvfp4()) {  // a lane's 16 codes, and their scale
+          const uint2 codes = load_shared<uint2>(at);
+          own_codes = {codes.x, codes.y, load_shared<unsigned char>(scales + keys / 128 * Buffer::kBlockScales + 4 * panel)};
+        } else {
+          own_codes = load_16(at);
+        }
       });
       __syncwarp();
       for_each_panel([&](uint4 own_codes, u32 keys, int panel) {
         keys += panel * Buffer::kPanelBytes;
-        store_16(target + keys, widen<kKvFormat>(own_codes.x), widen<kKvFormat>(own_codes.y));
-        store_16((target ^ 16) + keys, widen<kKvFormat>(own_codes.z), widen<kKvFormat>(own_codes.w));
+        UNROLL for (int half = 0; half < 2; ++half) {
+          const u32 at = (target ^ 16 * half) + keys;
+          if constexpr (kCoding.is_nvfp4()) {
+            const uint4 wide = widen_nibbles_in_order((&own_codes.x)[half], widen<Format::e4m3>(own_codes.z * 0x101).x);
+            store_16(at, {wide.x, wide.y}, {wide.z, wide.w});
+          } else {
+            const auto wide = [&](int i) {
+              return widen_bytes<kCoding.codes, kValues ? kValueOperands : kKeyOperands>((&own_codes.x)[2 * half + i]);
+            };
+            store_16(at, wide(0), wide(1));
+          }
+        }
       });
     }
     fence_async_proxy();

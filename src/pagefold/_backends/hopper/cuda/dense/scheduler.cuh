@@ -16,7 +16,7 @@ struct Job {
   int rows;        // the live ones; in a prefix tile, those that may be
   const short* q;  // row 0
   short* out;
-  float score_scale, value_scale;  // only beside FP8
+  float score_scale, value_scale;  // only beside codes
 
   DEVICE bool stops() const { return begin == end; }
   // Whether a producer says when to claim the next job. After a short decode job, that would be too late.
@@ -67,7 +67,7 @@ DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, in
   job.inner_begin = ceil_div(tile.inner_lo - origin, kPrefillKeys);
   job.inner_end = (tile.inner_hi - origin) / kPrefillKeys;
   job.rows = (round == kPrefixRound ? tile.count : layer.live_tokens(tile)) * kGroup;
-  if constexpr (kFp8) job.score_scale = layer.score_scale(head), job.value_scale = layer.value_scale(head);
+  if constexpr (kCoded) job.score_scale = layer.score_scale(head), job.value_scale = layer.value_scale(head);
   const Query first_row(layer, tile, head, 0);
   job.q = first_row.q(layer), job.out = first_row.out(layer);
   if constexpr (kInvariant) {

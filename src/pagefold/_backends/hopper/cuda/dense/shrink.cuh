@@ -1,10 +1,10 @@
-// Beside FP8, queries are float16. A row of bfloat16 becomes that exactly once a power of two has brought its largest
+// Beside coded keys, queries are float16. A row of bfloat16 becomes that exactly once a power of two has brought its largest
 // element to about 2^14. With kFp8Scores, prefill brings it to about 2^7, and rounds the row to e4m3.
 #pragma once
 
 #include "common/softmax.cuh"
 
-constexpr bool kShrinks = kOperands != kFormat;
+constexpr bool kShrinks = kKeyOperands != kFormat;
 
 // For 8 rows by a warp. The four threads of a row each have some `pieces` of it, at `piece(i)`.
 class Shrink {
@@ -40,7 +40,7 @@ class Shrink {
 };
 
 // The scale of a shrunk row's products. It must be positive, and below this they are as good as 0 anyway.
-DEVICE float restored(float scale, float restore) { return kFp8 ? fmaxf(scale * restore, 0x1p-126f) : scale; }
+DEVICE float restored(float scale, float restore) { return kCoded ? fmaxf(scale * restore, 0x1p-126f) : scale; }
 
 // These work in place, and return the factor that restores.
 template <int kPieces, class Piece>
@@ -51,7 +51,7 @@ DEVICE float shrink_rows(Piece piece) {
     auto own = piece(i);
     UNROLL for (int j = 0; j < sizeof(own) / 4; ++j) {
       const float2 pair = shrink((&own.x)[j]);
-      (&own.x)[j] = pack<kOperands>(pair.x, pair.y);
+      (&own.x)[j] = pack<kKeyOperands>(pair.x, pair.y);
     }
     piece(i) = own;
   }

@@ -69,11 +69,8 @@ DEVICE void copy_rows(const Landing<kItem>& to, const void* own, const void* own
 
 // FP8 codes in the format of the queries, which holds them exactly.
 DEVICE uint4 widen_eight(u32 low, u32 high) {
-  const auto convert = [](u32 halves) {
-    return kFormat == Format::f16 ? halves : upper_halves(floats_of(halves));
-  };
-  const uint2 first = widen<kKvFormat>(low), second = widen<kKvFormat>(high);
-  return {convert(first.x), convert(first.y), convert(second.x), convert(second.y)};
+  const uint2 first = widen_bytes<kKeyCoding.codes, kFormat>(low), second = widen_bytes<kKeyCoding.codes, kFormat>(high);
+  return {first.x, first.y, second.x, second.y};
 }
 
 // In passes that each make two panels of 8 rows, and overwrite only codes that have been read. The last is the rope.

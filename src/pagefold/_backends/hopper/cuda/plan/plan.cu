@@ -9,9 +9,9 @@
 // A cost model, in microseconds on an H100. It needs to be right only in its ratios.
 constexpr float kMemoryBytesPerUs = kHalved ? 1.5e6f : 3.0e6f;  // bytes are counted for one half
 // What one processor decodes when memory is not the limit.
-constexpr float kProcessorBytesPerUs = !kFp8 ? 48e3f : kInvariant ? 20e3f : 36e3f;
+constexpr float kProcessorBytesPerUs = !kCoded ? 48e3f : kInvariant ? 20e3f : 36e3f;
 constexpr float kPrefillBlockUs =
-    2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / (kFp8 || !kCopiesBoxes ? 3.8e6f : 4.9e6f);
+    2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / (kCoded || !kCopiesBoxes ? 3.8e6f : 4.9e6f);
 
 DEVICE float decode_us(float keys, int reading) {
   return __fdividef(keys * kBytesAKey, fminf(reading * kProcessorBytesPerUs, kMemoryBytesPerUs));

@@ -4,7 +4,7 @@
 #include "plan/bounds.cuh"
 #include "plan/collective.cuh"
 
-constexpr float kBytesAKey = kKvHeads * (kKeyDim + kValueDim) * kKvBytes;
+constexpr float kBytesAKey = kKvHeads * (kKeyBytes + kValueBytes);
 
 struct Tiles {
   Tile* first;
