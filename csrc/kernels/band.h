@@ -10,7 +10,7 @@ namespace pagefold::PAGEFOLD_ISA {
 constexpr int kBand = 2 * kLanes;
 
 // A bf16 is the top half of a float, so a shift and a mask widen a band, for half the cost of keeping its order. Its
-// first vector then has the even columns, and its second the odd ones. So it is with the two halves of NVFP4's bytes.
+// first vector then has the even columns, and its second the odd ones. NVFP4 is loaded as bf16.
 PAGEFOLD_INLINE constexpr bool is_even_then_odd(int depth, Dtype side) {
   return depth == 1 && (side == Dtype::bf16 || side == Dtype::nvfp4);
 }
@@ -20,7 +20,7 @@ PAGEFOLD_INLINE constexpr bool is_even_then_odd(int depth, Dtype side) {
 template <class Format>
 constexpr bool kMakesPairs = __is_same(Format, Bf16) || (kLooksUpFp8 && kIsFp8<Format>);
 
-// As `with_side_format`, for the narrow kernel, which reads NVFP4 where it lies.
+// As `with_side_format`, for the narrow kernel, which widens NVFP4 itself.
 template <class Visit>
 PAGEFOLD_INLINE auto with_band_format(Dtype dtype, Visit visit) {
   return dtype == Dtype::nvfp4 ? visit.template operator()<Nvfp4>() : with_side_format(dtype, visit);

@@ -16,10 +16,10 @@ void convert(const std::byte* source, std::byte* target, int columns, float scal
 // One head of a token of a cache that is not packed. No coding has both a float for each token and one for the head.
 template <class To>
 void decode_head(const Side& side, int kv_head, const std::byte* codes, const std::byte* scales, std::byte* target) {
-  std::byte products[2 * kMaxKeyDim];
+  Floats products[nvfp4_vectors(kMaxKeyDim)];
   if (side.dtype == Dtype::nvfp4) {
-    nvfp4_to_bf16(codes, scales, products, side.dim);
-    codes = products;
+    nvfp4_to_bf16(codes, scales, side.dim, products);
+    codes = reinterpret_cast<const std::byte*>(products);
   }
   const float scale = side.has_float_scales() ? read<float>(scales) : scale_of(side.head_scale, kv_head);
   with_side_format(side.dtype, []<class From>() { return convert<From, To>; })(codes, target, side.dim, scale);

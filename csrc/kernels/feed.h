@@ -8,12 +8,13 @@
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// The narrow kernel reads NVFP4 where it lies. The wide ones get such a side in bf16, with one KV head in a tile.
+// The narrow kernel widens NVFP4 itself. The wide ones get such a side in bf16, and have one KV head in a tile.
 PAGEFOLD_INLINE bool stages_nvfp4(const Pool& pool, const Tile& tile) { return tile.wide && pool.has_nvfp4(); }
 
 // Of one staged key, over the tile's KV heads. An odd number of cache lines, so that a column spreads over all of L1.
 PAGEFOLD_INLINE int64_t staged_bytes(const Pool& pool, const Tile& tile) {
-  const int64_t bytes = pool.has_nvfp4() ? 2 * (pool.key_dim + pool.value_dim) : tile.kv_heads * pool.k.step(2);
+  const int64_t vectors = nvfp4_vectors(pool.key_dim) + nvfp4_vectors(pool.value_dim);
+  const int64_t bytes = pool.has_nvfp4() ? vectors * int{sizeof(Floats)} : tile.kv_heads * pool.k.step(2);
   return round_up<int64_t>(bytes, 2 * kCacheLine) + kCacheLine;
 }
 
@@ -106,18 +107,18 @@ class Feed {
     if (!stages_nvfp4(pool, task_.tile)) return;
     const int64_t bytes = staged_bytes(pool, task_.tile);
     const int first = block.keys.begin - block.base, end = block.keys.end - block.base;
-    const auto stage_side = [&](const Side& side, const std::byte** rows, const std::byte* const* scales, int column) {
+    const auto stage_side = [&](const Side& side, const std::byte** rows, const std::byte* const* scales, int64_t at) {
       if (side.dtype != Dtype::nvfp4) return;
       for (int index = first; index < end; ++index) prefetch<kIntoL1>(rows[block.place_of(index)], side.row_bytes());
       for (int index = first; index < end; ++index) {
         const unsigned place = block.place_of(index);
-        std::byte* const row = task_.staging + (buffer * block.size + index) * bytes + 2 * column;
-        nvfp4_to_bf16(rows[place], scales[place], row, side.dim);
+        std::byte* const row = task_.staging + (buffer * block.size + index) * bytes + at * sizeof(Floats);
+        nvfp4_to_bf16(rows[place], scales[place], side.dim, reinterpret_cast<Floats*>(row));
         rows[place] = row;
       }
     };
     stage_side(pool.keys(), block.k, block.scales.k, 0);
-    stage_side(pool.values(), block.v, block.scales.v, int(pool.key_dim));
+    stage_side(pool.values(), block.v, block.scales.v, nvfp4_vectors(pool.key_dim));
   }
 
   // They are few, and are wanted a block later.

@@ -82,8 +82,6 @@ struct Int8 {
 template <class Format>
 constexpr int kItemSize = sizeof(typename Format::Raw) / kLanes;
 template <class Format>
-constexpr int kItemBits = 8 * kItemSize<Format>;
-template <class Format>
 constexpr bool kIsFp8 = __is_same(Format, E4m3) || __is_same(Format, E5m2);
 
 // A vector of a row's elements from `column` on. The row has `left` more; lanes past them are 0, and are not read.

@@ -3,11 +3,45 @@
 #pragma once
 
 #include "feed.h"
+#include "head_products.h"
 #include "latent_products.h"
 #include "narrow_products.h"
 #include "results.h"
 
 namespace pagefold::PAGEFOLD_ISA {
+
+// With AVX2, arithmetic bounds 8-bit codes too.
+template <class Format>
+constexpr bool kGoesByHead = __is_same(Format, Nvfp4) || (kLanes == 8 && (kIsFp8<Format> || __is_same(Format, Int8)));
+
+// The loops for one side's format and a size of bundle. Only they are compiled for each, not the kernel around them.
+struct NarrowLoops {
+  void (*score)(const Bundles&, int place, Cursor k, Cursor later);
+  void (*add_values)(const Bundles&, Range places, Cursor v, Cursor later);
+  HeadLoops by_head;  // in place of those two
+
+  template <class Arithmetic>
+  static NarrowLoops of(Dtype side, int rows) {
+    return with_band_format(side, [=]<class Format>() {
+      if constexpr (Arithmetic::kDepth == 1 || kMakesPairs<Format>) return of<Arithmetic, Format, kTallRows>(rows);
+      return NarrowLoops{};
+    });
+  }
+
+ private:
+  template <class Arithmetic, class Format, int Rows>
+  static NarrowLoops of(int rows) {
+    if constexpr (Rows > 1) {
+      if (rows < Rows) return of<Arithmetic, Format, Rows - (Rows > kShortRows ? 2 : 1)>(rows);
+    }
+    if constexpr (kGoesByHead<Format>) {
+      return {nullptr, nullptr, HeadLoops::of<Format, Rows>()};
+    } else {
+      using Products = NarrowProducts<Arithmetic, Format, Rows>;
+      return {Products::score, Products::add_values, {}};
+    }
+  }
+};
 
 // The tile's rows at each KV head are padded to whole bundles with copies of the last.
 struct NarrowScratch {
@@ -33,6 +67,13 @@ struct NarrowScratch {
     row_sums = arena.take<Floats>(slots);
     row_maxes = arena.take<float>(slots);
     factors = arena.take<float>(tile.kv_heads);
+    const auto by_head = [](Dtype side) {
+      return with_band_format(side, []<class Format>() { return kGoesByHead<Format>; });
+    };
+    const int widest = max(by_head(pool.k_dtype) * bundles.key_dim, by_head(pool.v_dtype) * bundles.value_dim);
+    // An odd number of cache lines, so that a column spreads over all of L1.
+    widened_bytes = latent || !widest ? 0 : round_up(2 * widest, 2 * kCacheLine) + kCacheLine;
+    widened = arena.take<std::byte>(kNarrowBlock * widened_bytes);
     k_scales = arena.take<float>(pool.keys().has_float_scales() * tile.kv_heads * kNarrowBlock);
     v_scales = arena.take<float>(pool.values().has_float_scales() * tile.kv_heads * kNarrowBlock);
   }
@@ -44,6 +85,8 @@ struct NarrowScratch {
   float* row_maxes;  // [slot] the largest score so far
   float* factors;    // [KV head] of products
   float *k_scales, *v_scales;  // [KV head][place] a block's float token scales
+  std::byte* widened;          // [place][widened_bytes] for `HeadLoops`
+  int widened_bytes;
 };
 
 template <class Arithmetic>
@@ -67,7 +110,7 @@ class Narrow : NarrowScratch {
       });
     } else {
       const auto loops_of = [&](Dtype side) { return NarrowLoops::of<Arithmetic>(side, bundle_rows); };
-      add_blocks({loops_of(pool.k_dtype).score, loops_of(pool.v_dtype).add_values});
+      add_blocks(loops_of(pool.k_dtype), loops_of(pool.v_dtype));
     }
     if (is_even_then_odd(kDepth, pool.v_dtype)) {
       for (Floats* band = values_of(0); band < values_of(slots); band += 2) from_even_then_odd(band[0], band[1]);
@@ -126,25 +169,38 @@ class Narrow : NarrowScratch {
 
   int value_bytes() const { return call_.pool.values().row_bytes(); }
 
-  void add_blocks(NarrowLoops loops) {
+  void add_blocks(NarrowLoops k_loops, NarrowLoops v_loops) {
     const Pool& pool = call_.pool;
     const int64_t k_head_bytes = pool.k.strides[2] * pool.k.item_size;
     const int64_t v_head_bytes = pool.v.strides[2] * pool.v.item_size;
     const int pass = keys_per_pass();
     bundles.heads_ahead = min(ceil_div(kPrefetchedBytes, 4 * value_bytes()), tile_.kv_heads);
+    WidenedRows room;
+    for (int place = 0; place < kNarrowBlock; ++place) room.rows[place] = widened + place * widened_bytes;
     const auto later = [pass](Cursor side, Cursor following, int place) {
       return place + pass < kNarrowBlock ? side + (place + pass) : following + (place + pass - kNarrowBlock);
     };
     for_each_block<KeyBlock>(call_, task_, Order::streams, kNarrowBlock, [&](const auto& block, const auto& next) {
       const Cursor k{block.k, k_head_bytes}, v{block.v, v_head_bytes};
-      const Cursor next_k{next.keys.empty() ? block.k : next.k, k_head_bytes};
-      bundles.k_scales = {block.scales.k, pool.k_token_scales.step(2)};
-      bundles.v_scales = {block.scales.v, pool.v_token_scales.step(2)};
-      for (int place = 0; place < kNarrowBlock; place += 4) loops.score(bundles, place, k + place, later(k, v, place));
+      const KeyBlock& wanted = next.keys.empty() ? block : next;
+      const Cursor next_k{wanted.k, k_head_bytes}, next_v{wanted.v, v_head_bytes};
+      if (const HeadLoops& loops = k_loops.by_head; loops.widen) {
+        const Cursor scales{block.scales.k, pool.k_token_scales.step(2)};
+        loops.run(loops.score, bundles, {bundles.key_dim, pool.keys().row_bytes(), k, scales, next_k}, room);
+      } else {
+        for (int place = 0; place < kNarrowBlock; place += 4) {
+          k_loops.score(bundles, place, k + place, later(k, v, place));
+        }
+      }
       if (pool.has_token_scales()) take_scales(block);
       weigh(block);
-      for (int place = 0; place < kNarrowBlock; place += pass) {
-        loops.add_values(bundles, {place, place + pass}, v + place, later(v, next_k, place));
+      if (const HeadLoops& loops = v_loops.by_head; loops.widen) {
+        const Cursor scales{block.scales.v, pool.v_token_scales.step(2)};
+        loops.run(loops.add_values, bundles, {bundles.value_dim, value_bytes(), v, scales, next_v}, room);
+      } else {
+        for (int place = 0; place < kNarrowBlock; place += pass) {
+          v_loops.add_values(bundles, {place, place + pass}, v + place, later(v, next_k, place));
+        }
       }
     });
   }
@@ -177,9 +233,14 @@ class Narrow : NarrowScratch {
   // Float token scales multiply a key's products here, and its weights in `weigh`, so the loops see only codes.
   [[gnu::noinline]] void take_scales(const KeyBlock& block) {
     const auto gather = [&](const Side& side, const std::byte* const* rows, float* target) {
-      for (int kv_head = 0; kv_head < tile_.kv_heads && side.has_float_scales(); ++kv_head) {
-        const TokenScales scales = TokenScales::of(side, rows, kv_head);
-        PAGEFOLD_UNROLL for (int place = 0; place < kNarrowBlock; ++place) *target++ = scales[place];
+      const int64_t head_bytes = side.token_scales.step(2), kv_heads = tile_.kv_heads;
+      for (int place = 0; place < kNarrowBlock && side.has_float_scales(); place += 8) {
+        const std::byte* own[8];
+        PAGEFOLD_UNROLL for (int i = 0; i < 8; ++i) own[i] = rows[place + i];
+        for (int64_t kv_head = 0; kv_head < kv_heads; ++kv_head) {
+          float* const eight = target + kv_head * kNarrowBlock + place;
+          PAGEFOLD_UNROLL for (int i = 0; i < 8; ++i) eight[i] = read<float>(own[i] + kv_head * head_bytes);
+        }
       }
     };
     gather(call_.pool.keys(), block.scales.k, k_scales);

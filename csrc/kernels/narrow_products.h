@@ -34,7 +34,6 @@ struct Bundles {
   // apart and then added, so that rounding errors do not grow with each.
   bool chained;
   int heads_ahead;  // how far prefetches run ahead, up to `kv_heads`
-  Cursor k_scales, v_scales;  // from the block's first place on. Only NVFP4's loops read them
 
   // What to prefetch beside a KV head of the keys `now`, which the keys `later` follow.
   PAGEFOLD_INLINE Columns ahead(int kv_head, Cursor now, Cursor later) const {
@@ -68,13 +67,12 @@ class NarrowProducts {
       const Columns ahead = bundles.ahead(kv_head, k, later);
       for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
         for (int first = 0; first < 4; first += kWidth) {
-          const std::byte *keys[kWidth], *scales[kWidth], *wanted[kWidth];
+          const std::byte *keys[kWidth], *wanted[kWidth];
           PAGEFOLD_UNROLL for (int j = 0; j < kWidth; ++j) {
             keys[j] = k.rows[first + j] + kv_head * k.head_bytes;
-            if (kIsNvfp4) scales[j] = bundles.k_scales.rows[place + first + j] + kv_head * bundles.k_scales.head_bytes;
             wanted[j] = ahead.rows[first + j] + ahead.offset;
           }
-          score_keys(queries, keys, wanted, key_dim, target + first, kIsNvfp4 ? scales : nullptr);
+          score_keys(queries, keys, wanted, key_dim, target + first);
         }
         queries += Rows * bundles.key_steps;
         target += Rows * kNarrowBlock;
@@ -84,22 +82,16 @@ class NarrowProducts {
 
   // Multiplies a bundle's rows with `keys`, and prefetches as many that are `wanted`.
   PAGEFOLD_INLINE static void score_keys(const Floats* query, const std::byte* const* keys,
-                                         const std::byte* const* wanted, int64_t key_dim, float* target,
-                                         const std::byte* const* scales = nullptr) {
+                                         const std::byte* const* wanted, int64_t key_dim, float* target) {
     Floats sums[Rows * kWidth / 4][4] = {};  // [row][key] in fours
     for_each_chunk<kBand>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
-      const int64_t offset = bytes_of(column);
+      const int64_t offset = column * kItemSize<Format>;
       if (kBandBytes >= kCacheLine || offset % kCacheLine == 0) {
         PAGEFOLD_UNROLL for (int j = 0; j < kWidth; ++j) prefetch_lines<kBandBytes>(wanted[j] + offset);
       }
       PAGEFOLD_UNROLL for (int pair = 0; pair < kWidth; pair += 2) {
         Floats operands[2 * Cache::kOperands];
-        if constexpr (kIsNvfp4) {
-          Nvfp4::load_two(keys[pair], scales[pair], column, left, operands);
-          Nvfp4::load_two(keys[pair + 1], scales[pair + 1], column, left, operands + 2);
-        } else {
-          Cache::load_along(keys + pair, offset, left, operands);
-        }
+        Cache::load_along(keys + pair, offset, left, operands);
         PAGEFOLD_UNROLL for (int step = 0; step < Cache::kOperands; ++step) {
           PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
             const Floats row = in_register(query[step * Rows + i]);
@@ -130,12 +122,11 @@ class NarrowProducts {
       const Columns ahead = bundles.ahead(kv_head, v, later);
       for (int bundle = 0; bundle < bundles.per_head; ++bundle) {
         const auto add = [&]<int Vectors>(int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
-          const int64_t offset = bytes_of(column);
-          const Cursor scales = bundles.v_scales + (kIsNvfp4 ? places.begin : 0);
+          const int64_t offset = column * kItemSize<Format>;
           Floats sums[Rows][Vectors];
           bundles.begin_sums(sums, running + column / kLanes);
           sum_columns(sums, weights, places.size(), left, {v.rows, kv_head * v.head_bytes + offset},
-                      {scales.rows, kv_head * scales.head_bytes + (column >> 4)}, {ahead.rows, ahead.offset + offset});
+                      {ahead.rows, ahead.offset + offset});
           bundles.end_sums(sums, running + column / kLanes);
         };
         int64_t column = 0;
@@ -153,13 +144,8 @@ class NarrowProducts {
 
  private:
   using Cache = Band<Arithmetic, Format>;
-  static constexpr int kDepth = Arithmetic::kDepth, kBandBytes = kBand * kItemBits<Format> / 8;
+  static constexpr int kDepth = Arithmetic::kDepth, kBandBytes = kBand * kItemSize<Format>;
   static constexpr int kWidth = Rows > kShortRows ? 2 : 4;
-  static constexpr bool kIsNvfp4 = __is_same(Format, Nvfp4);
-
-  PAGEFOLD_INLINE static int64_t bytes_of(int64_t columns) {
-    return kIsNvfp4 ? columns >> 1 : columns * (kItemBits<Format> / 8);
-  }
 
   template <int Bytes>
   PAGEFOLD_INLINE static void prefetch_lines(const std::byte* row) {
@@ -168,18 +154,13 @@ class NarrowProducts {
 
   template <int Vectors>
   PAGEFOLD_INLINE static void sum_columns(Floats (&sums)[Rows][Vectors], const float* weights, int count, int left,
-                                          Columns v, Columns scales, Columns later) {
+                                          Columns v, Columns later) {
     const std::byte* const* const end = v.rows + count;
     do {
       Floats operands[Vectors];
       PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += 2) {
-        if constexpr (kIsNvfp4) {
-          Nvfp4::load_two(*v.rows + v.offset, *scales.rows + scales.offset, j * kLanes, left, operands + j);
-        } else {
-          Cache::load_across(v.rows, v.offset + j / 2 * kBandBytes, left, operands + j);
-        }
+        Cache::load_across(v.rows, v.offset + j / 2 * kBandBytes, left, operands + j);
       }
-      if (kIsNvfp4) ++scales.rows;
       PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) {
         prefetch_lines<Vectors / 2 * kBandBytes>(*later.rows++ + later.offset);
       }
@@ -190,29 +171,6 @@ class NarrowProducts {
       ++weights;
       v.rows += kDepth;
     } while (v.rows != end);
-  }
-};
-
-// The loops for one format and size of bundle. Only they are compiled for each, and not the kernel around them, so
-// K and V may take theirs from different formats.
-struct NarrowLoops {
-  void (*score)(const Bundles&, int place, Cursor k, Cursor later);
-  void (*add_values)(const Bundles&, Range places, Cursor v, Cursor later);
-
-  template <class Arithmetic, class Format, int Rows = kTallRows>
-  static NarrowLoops of(int rows) {
-    if constexpr (Rows > 1) {
-      if (rows < Rows) return of<Arithmetic, Format, Rows - (Rows > kShortRows ? 2 : 1)>(rows);
-    }
-    return {NarrowProducts<Arithmetic, Format, Rows>::score, NarrowProducts<Arithmetic, Format, Rows>::add_values};
-  }
-
-  template <class Arithmetic>
-  static NarrowLoops of(Dtype side, int rows) {
-    return with_band_format(side, [=]<class Format>() {
-      if constexpr (Arithmetic::kDepth == 1 || kMakesPairs<Format>) return of<Arithmetic, Format>(rows);
-      return NarrowLoops{};
-    });
   }
 };
 

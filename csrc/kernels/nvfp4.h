@@ -1,4 +1,4 @@
-// Loading NVFP4. A code has two significant bits and its block's scale four, so a bf16 holds their product exactly.
+// NVFP4 to bf16, by table. A code has two significant bits and its block's scale four, so bf16 holds their product.
 #pragma once
 
 #include "formats.h"
@@ -7,82 +7,87 @@ namespace pagefold::PAGEFOLD_ISA {
 
 struct Nvfp4 {
   static constexpr int kGroup = 16;  // the elements that share a scale
-
-  // Two vectors' worth of a row from `column` on, times their scales: the even columns, and then the odd ones. The
-  // row has `left` more, in whole groups. Lanes past them are 0, and are not read.
-  static void load_two(const std::byte* codes, const std::byte* scales, int64_t column, int left, Floats* target);
 };
 
-template <>
-inline constexpr int kItemBits<Nvfp4> = 4;
-
-struct Nvfp4Tables {
-  consteval Nvfp4Tables() {
+// By the byte of a scale, its 16 products with the codes. AVX2 looks up bytes, so there all low ones come first.
+struct Nvfp4Products {
+  consteval Nvfp4Products() {
     constexpr float kSizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-    for (int code = 0; code < 16; ++code) codes[code] = code < 8 ? kSizes[code] : -kSizes[code - 8];
     for (int scale = 0; scale < 256; ++scale) {
       const int exponent = scale >> 3 & 15, fraction = scale & 7;
       const float size = 0x1p-9f * float(exponent ? (8 + fraction) << (exponent - 1) : fraction);
-      const bool is_nan = scale % 128 > E4m3::kLargestCode;
-      scales[scale] = is_nan ? __builtin_nanf("") : scale < 128 ? size : -size;
       for (int code = 0; code < 16; ++code) {
-        const auto bits = __builtin_bit_cast(std::uint32_t, is_nan ? scales[scale] : scales[scale] * codes[code]);
-        products[scale][0][code] = std::uint8_t(bits >> 16), products[scale][1][code] = std::uint8_t(bits >> 24);
+        const unsigned sign = (scale >> 7 ^ code >> 3) << 15;
+        const unsigned product = __builtin_bit_cast(unsigned, size * kSizes[code % 8]) >> 16 | sign;
+        const unsigned bits = scale % 128 > E4m3::kLargestCode ? 0x7fc0 : product;
+        for (int byte = 0; byte < 2; ++byte) {
+          bytes[scale][kLanes == 8 ? 16 * byte + code : 2 * code + byte] = std::uint8_t(bits >> 8 * byte);
+        }
       }
     }
   }
 
-  alignas(64) float codes[16]{}, scales[256]{};
-  alignas(64) std::uint8_t products[256][2][16]{};  // [scale][byte of the bf16, low first][code]
+  PAGEFOLD_INLINE const std::uint8_t* of(std::byte scale) const { return bytes[std::size_t(scale)]; }
+
+  alignas(64) std::uint8_t bytes[256][32]{};
 };
 
-inline constexpr Nvfp4Tables kNvfp4;
+inline constexpr Nvfp4Products kNvfp4Products;
 
-PAGEFOLD_INLINE void Nvfp4::load_two(const std::byte* codes, const std::byte* scales, int64_t column,
-                                     [[maybe_unused]] int left, Floats* target) {
-  codes += std::size_t(column) / 2, scales += std::size_t(column) / kGroup;
-  const auto scale = std::size_t(scales[0]);
+// Writes a row times its blocks' scales, as whole vectors of bf16. Lanes past the row's end are 0.
+PAGEFOLD_INLINE void nvfp4_to_bf16(const std::byte* codes, const std::byte* scales, int columns, Floats* target) {
 #if PAGEFOLD_VECTOR_BITS == 512
-  const Floats table = read<Floats>(kNvfp4.codes), later = splat(left > kGroup ? kNvfp4.scales[int(scales[1])] : 0.f);
-  const Floats factors = lane_numbers() < kLanes / 2 ? splat(kNvfp4.scales[scale]) : later;
-  const Ints pairs = to_ints(read<Bytes>(codes, left / 2));  // a lookup ignores all but the low four bits
-  target[0] = _mm512_permutexvar_ps(__m512i(pairs), table) * factors;
-  target[1] = _mm512_permutexvar_ps(__m512i(pairs >> 4), table) * factors;
+  for_each_chunk<2 * Nvfp4::kGroup>(columns, [&](int, int left) PAGEFOLD_INLINE_LAMBDA {
+    const auto products = [](std::byte scale) { return read<__m256i>(kNvfp4Products.of(scale)); };
+    const __m256i second = products(left > Nvfp4::kGroup ? scales[1] : std::byte{});
+    const __m512i table = _mm512_inserti64x4(_mm512_castsi256_si512(products(scales[0])), second, 1);
+    const Ints pairs = to_ints(read<Bytes>(codes, left / 2));
+    const Ints places = (pairs & 15) | (pairs << 12 & 15 << 16) | lane_numbers() / 8 * 0x100010;
+    *target = Floats(_mm512_permutexvar_epi16(__m512i(places), table));
+    codes += Nvfp4::kGroup, scales += 2, ++target;
+  });
 #elif PAGEFOLD_VECTOR_BITS == 256
-  // Each half of the vector gets four even codes in its word 0, and four odd ones in its word 2.
-  const __m256i shifted = _mm256_srlv_epi64(_mm256_set1_epi64x(read<int64_t>(codes)), __m256i{0, 4, 32, 36});
-  const auto look_up = [&](int byte) PAGEFOLD_INLINE_LAMBDA {
-    const __m256i table = _mm256_broadcastsi128_si256(read<__m128i>(kNvfp4.products[scale][byte]));
-    return Floats(_mm256_shuffle_epi8(table, shifted & _mm256_set1_epi8(15)));
-  };
-  const __m256i bytes = __m256i(_mm256_shuffle_ps(look_up(0), look_up(1), 0x88));
-  PAGEFOLD_UNROLL for (int odd = 0; odd < 2; ++odd) {
-    const Ints places = (lane_numbers() % 4 + 4 * odd) * 0x01010000 + 0x08008080;
-    target[odd] = Floats(_mm256_shuffle_epi8(bytes, __m256i(places)));
-  }
-#elif defined(PAGEFOLD_NEON)
-  // Each byte of codes fills a lane, whose four bytes then look up the halves of two bf16 numbers.
-  const auto each_word = [](std::uint32_t word) { return uint8x16_t(vdupq_n_u32(word)); };
-  const uint8x16_t spread = vqtbl1q_u8(each_word(read<std::uint32_t>(codes)), uint8x16_t(lane_numbers() * 0x01010101));
-  const uint8x16_t places = (vshlq_u8(spread, int8x16_t(each_word(0xfcfc0000))) & 15) | each_word(0x10001000);
-  const Words pairs = Words(vqtbl2q_u8(vld1q_u8_x2(kNvfp4.products[scale][0]), places));
-  target[0] = Floats(pairs << 16);
-  target[1] = Floats(pairs & 0xffff0000);
+  for_each_chunk<2 * Nvfp4::kGroup>(columns, [&](int, int left) PAGEFOLD_INLINE_LAMBDA {
+    // Each half of the vector gets its half of the first block's codes and then of the second's. Every byte goes
+    // there twice, to keep one code each, and the product moves the odd code to the low end of its byte.
+    const __m128i bytes = left > Nvfp4::kGroup ? read<__m128i>(codes) : _mm_loadu_si64(codes);
+    const Ints sources = each_lane([](int lane) { return lane / 4 * 4 + lane % 4 / 2 * 8 + lane % 2 * 2; });
+    const auto spread = __m256i(sources * 0x01010101 + 0x01010000);
+    const __m256i twice = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), spread);
+    const __m256i places = _mm256_maddubs_epi16(__m256i(Words(twice) & 0xf00ff00f), __m256i(splat(0x10011001)));
+    const auto look_up = [&](int block, int byte) PAGEFOLD_INLINE_LAMBDA {
+      const __m128i table = read<__m128i>(kNvfp4Products.of(scales[block]) + 16 * byte);
+      return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), places);
+    };
+    const __m256i first = _mm256_unpacklo_epi8(look_up(0, 0), look_up(0, 1));
+    if (left > Nvfp4::kGroup) target[1] = Floats(_mm256_unpackhi_epi8(look_up(1, 0), look_up(1, 1)));
+    target[0] = Floats(first);
+    codes += Nvfp4::kGroup, scales += 2, target += 2;
+  });
 #else
-  const auto even = [=](int lane) PAGEFOLD_INLINE_LAMBDA { return kNvfp4.codes[int(codes[lane]) & 15]; };
-  const auto odd = [=](int lane) PAGEFOLD_INLINE_LAMBDA { return kNvfp4.codes[int(codes[lane]) >> 4]; };
-  target[0] = Floats{PAGEFOLD_EACH_LANE(even)} * kNvfp4.scales[scale];
-  target[1] = Floats{PAGEFOLD_EACH_LANE(odd)} * kNvfp4.scales[scale];
+  for (int block = 0; block < columns / Nvfp4::kGroup; ++block, codes += Nvfp4::kGroup / 2, target += 2) {
+    const std::uint8_t* const products = kNvfp4Products.of(scales[block]);
+#ifdef PAGEFOLD_NEON
+    const uint8x8_t pairs = read<uint8x8_t>(codes);
+    const uint8x8x2_t zipped = vzip_u8(pairs & 15, pairs >> 4);
+    const uint8x16_t low = vcombine_u8(zipped.val[0], zipped.val[1]) * 2, high = low + 1;
+    const uint8x16x2_t table = vld1q_u8_x2(products);
+    target[0] = Floats(vqtbl2q_u8(table, vzip1q_u8(low, high)));
+    target[1] = Floats(vqtbl2q_u8(table, vzip2q_u8(low, high)));
+#else
+    const auto product = [=](int code) { return std::uint32_t{read<std::uint16_t>(products + 2 * code)}; };
+    PAGEFOLD_UNROLL for (int half = 0; half < 2; ++half) {
+      target[half] = Floats(each_lane([&](int lane) {
+        const int pair = int(codes[half * kLanes + lane]);
+        return int32_t(product(pair & 15) | product(pair >> 4) << 16);
+      }));
+    }
+#endif
+  }
 #endif
 }
 
-// A row times its blocks' scales, in bf16.
-inline void nvfp4_to_bf16(const std::byte* codes, const std::byte* scales, std::byte* target, int columns) {
-  for_each_chunk<2 * kLanes>(columns, [&](int column, int left) PAGEFOLD_INLINE_LAMBDA {
-    Floats halves[2];
-    Nvfp4::load_two(codes, scales, column, left, halves);
-    write(target + 2 * column, Words(halves[0]) >> 16 | Words(halves[1]), 2 * left);
-  });
-}
+// The vectors that it writes for a row.
+PAGEFOLD_INLINE constexpr int64_t nvfp4_vectors(int64_t columns) { return ceil_div<int64_t>(columns, 2 * kLanes); }
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -192,10 +192,16 @@ PAGEFOLD_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Byt
 #endif
 
 PAGEFOLD_INLINE void from_fp16(TwiceHalves x, Floats* target) {
+#if PAGEFOLD_VECTOR_BITS == 256
+  // Measured on Zen 3: converting from memory takes less time than extracting the upper half.
+  asm("" : "+m"(x));
+  for (int i = 0; i < 2; ++i) target[i] = from_fp16(read<Halves>(reinterpret_cast<const Halves*>(&x) + i));
+#else
   constexpr auto low = [](int lane) { return lane; };
   constexpr auto high = [](int lane) { return kLanes + lane; };
   target[0] = from_fp16(__builtin_shufflevector(x, x, PAGEFOLD_EACH_LANE(low)));
   target[1] = from_fp16(__builtin_shufflevector(x, x, PAGEFOLD_EACH_LANE(high)));
+#endif
 }
 
 // A vector of bf16 numbers has the type `Floats` too, with two in each lane.
