@@ -11,30 +11,44 @@ namespace pagefold::PAGEFOLD_ISA {
 struct BlockSide {
   int columns, row_bytes;
   Cursor codes, scales;
-  Cursor next;  // the next block's codes
+  Cursor next;                        // the next block's codes
+  const std::byte* const* following;  // the rows that the kernel reads after these
 };
 
-// Prefetches a side of the next block: as `NarrowProducts` reads it, four places through all KV heads at a time.
+// Prefetches four rows at a time. The next block's go into L2 as `NarrowProducts` reads them, through all KV heads.
 class BlockLookahead {
  public:
   static constexpr int kStreams = 4, kStepsPerHead = kNarrowBlock / kStreams;
 
   BlockLookahead(const BlockSide& side, int kv_heads)
-      : next_(side.next), end_(side.next.rows + kNarrowBlock), row_bytes_(side.row_bytes), kv_heads_(kv_heads) {}
+      : next_(side.next), next_end_(side.next.rows + kNarrowBlock), row_bytes_(side.row_bytes), kv_heads_(kv_heads) {}
+
+  // These go into L1. Measured on Zen 3, that takes 5% off a decode over e4m3, whose widening waits for them.
+  void want_soon(Columns head) { soon_ = head, soon_end_ = head.rows + kNarrowBlock; }
 
   PAGEFOLD_INLINE void advance() {
-    if (next_.rows == end_) return;
-    int64_t offset = kv_head_ * next_.head_bytes;
-    const int64_t end = offset + row_bytes_;
-    do {
-      PAGEFOLD_UNROLL for (int i = 0; i < kStreams; ++i) prefetch<kIntoL2>(next_.rows[i] + offset);
-    } while ((offset += kCacheLine) < end);
-    if (++kv_head_ == kv_heads_) kv_head_ = 0, next_.rows += kStreams;
+    if (soon_.rows != soon_end_) {
+      fetch<kIntoL1>(soon_);
+      soon_.rows += kStreams;
+    }
+    if (next_.rows != next_end_) {
+      fetch<kIntoL2>({next_.rows, kv_head_ * next_.head_bytes});
+      if (++kv_head_ == kv_heads_) kv_head_ = 0, next_.rows += kStreams;
+    }
   }
 
  private:
+  template <int Level>
+  PAGEFOLD_INLINE void fetch(Columns from) const {
+    const int64_t end = from.offset + row_bytes_;
+    do {
+      PAGEFOLD_UNROLL for (int i = 0; i < kStreams; ++i) prefetch<Level>(from.rows[i] + from.offset);
+    } while ((from.offset += kCacheLine) < end);
+  }
+
   Cursor next_;
-  const std::byte* const* end_;
+  Columns soon_{};
+  const std::byte *const *next_end_, *const *soon_end_ = nullptr;
   int row_bytes_, kv_heads_, kv_head_ = 0;
 };
 
@@ -181,6 +195,8 @@ struct HeadLoops {
   void run(Products products, const Bundles& bundles, const BlockSide& side, const WidenedRows& room) const {
     BlockLookahead later(side, bundles.kv_heads);
     for (int kv_head = 0, bundle = 0; kv_head < bundles.kv_heads; ++kv_head) {
+      const Columns next_head{side.codes.rows, (kv_head + 1) * side.codes.head_bytes};
+      later.want_soon(kv_head + 1 < bundles.kv_heads ? next_head : Columns{side.following, 0});
       const Columns rows = widen(side, kv_head, room);
       for (const int end = bundle + bundles.per_head; bundle < end; ++bundle) products(bundles, bundle, rows, later);
     }

@@ -186,7 +186,7 @@ class Narrow : NarrowScratch {
       const Cursor next_k{wanted.k, k_head_bytes}, next_v{wanted.v, v_head_bytes};
       if (const HeadLoops& loops = k_loops.by_head; loops.widen) {
         const Cursor scales{block.scales.k, pool.k_token_scales.step(2)};
-        loops.run(loops.score, bundles, {bundles.key_dim, pool.keys().row_bytes(), k, scales, next_k}, room);
+        loops.run(loops.score, bundles, {bundles.key_dim, pool.keys().row_bytes(), k, scales, next_k, block.v}, room);
       } else {
         for (int place = 0; place < kNarrowBlock; place += 4) {
           k_loops.score(bundles, place, k + place, later(k, v, place));
@@ -196,7 +196,7 @@ class Narrow : NarrowScratch {
       weigh(block);
       if (const HeadLoops& loops = v_loops.by_head; loops.widen) {
         const Cursor scales{block.scales.v, pool.v_token_scales.step(2)};
-        loops.run(loops.add_values, bundles, {bundles.value_dim, value_bytes(), v, scales, next_v}, room);
+        loops.run(loops.add_values, bundles, {bundles.value_dim, value_bytes(), v, scales, next_v, wanted.k}, room);
       } else {
         for (int place = 0; place < kNarrowBlock; place += pass) {
           v_loops.add_values(bundles, {place, place + pass}, v + place, later(v, next_k, place));
