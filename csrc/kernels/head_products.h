@@ -20,8 +20,8 @@ class BlockLookahead {
  public:
   static constexpr int kStreams = 4, kStepsPerHead = kNarrowBlock / kStreams;
 
-  BlockLookahead(const BlockSide& side, int kv_heads)
-      : next_(side.next), next_end_(side.next.rows + kNarrowBlock), row_bytes_(side.row_bytes), kv_heads_(kv_heads) {}
+  BlockLookahead(Cursor next, int kv_heads, int row_bytes)
+      : next_(next), next_end_(next.rows + kNarrowBlock), row_bytes_(row_bytes), kv_heads_(kv_heads) {}
 
   // These go into L1. Measured on Zen 3, that takes 5% off a decode over e4m3, whose widening waits for them.
   void want_soon(Columns head) { soon_ = head, soon_end_ = head.rows + kNarrowBlock; }
@@ -51,6 +51,12 @@ class BlockLookahead {
   const std::byte *const *next_end_, *const *soon_end_ = nullptr;
   int row_bytes_, kv_heads_, kv_head_ = 0;
 };
+
+// The same at once, for a task's first block.
+inline void fetch_block(Cursor side, int kv_heads, int row_bytes) {
+  BlockLookahead all(side, kv_heads, row_bytes);
+  for (int step = 0; step < kv_heads * BlockLookahead::kStepsPerHead; ++step) all.advance();
+}
 
 // What codes become: a format whose bands are quick to load, and have their columns in the same order.
 template <class Format>
@@ -193,7 +199,7 @@ struct HeadLoops {
 
   // Runs `score` or `add_values` on a block.
   void run(Products products, const Bundles& bundles, const BlockSide& side, const WidenedRows& room) const {
-    BlockLookahead later(side, bundles.kv_heads);
+    BlockLookahead later(side.next, bundles.kv_heads, side.row_bytes);
     for (int kv_head = 0, bundle = 0; kv_head < bundles.kv_heads; ++kv_head) {
       const Columns next_head{side.codes.rows, (kv_head + 1) * side.codes.head_bytes};
       later.want_soon(kv_head + 1 < bundles.kv_heads ? next_head : Columns{side.following, 0});

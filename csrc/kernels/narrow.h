@@ -34,7 +34,8 @@ struct NarrowLoops {
     if constexpr (Rows > 1) {
       if (rows < Rows) return of<Arithmetic, Format, Rows - (Rows > kShortRows ? 2 : 1)>(rows);
     }
-    if constexpr (kGoesByHead<Format>) {
+    // Measured on Zen 3: a single row does not repay the trip of FP8 through L1.
+    if constexpr (kGoesByHead<Format> && (Rows > 1 || !kIsFp8<Format>)) {
       return {nullptr, nullptr, HeadLoops::of<Format, Rows>()};
     } else {
       using Products = NarrowProducts<Arithmetic, Format, Rows>;
@@ -175,6 +176,7 @@ class Narrow : NarrowScratch {
     const int64_t v_head_bytes = pool.v.strides[2] * pool.v.item_size;
     const int pass = keys_per_pass();
     bundles.heads_ahead = min(ceil_div(kPrefetchedBytes, 4 * value_bytes()), tile_.kv_heads);
+    bool is_first = true;
     WidenedRows room;
     for (int place = 0; place < kNarrowBlock; ++place) room.rows[place] = widened + place * widened_bytes;
     const auto later = [pass](Cursor side, Cursor following, int place) {
@@ -184,6 +186,9 @@ class Narrow : NarrowScratch {
       const Cursor k{block.k, k_head_bytes}, v{block.v, v_head_bytes};
       const KeyBlock& wanted = next.keys.empty() ? block : next;
       const Cursor next_k{wanted.k, k_head_bytes}, next_v{wanted.v, v_head_bytes};
+      if (is_first && k_loops.by_head.widen) fetch_block(k, tile_.kv_heads, pool.keys().row_bytes());
+      if (is_first && v_loops.by_head.widen) fetch_block(v, tile_.kv_heads, value_bytes());
+      is_first = false;
       if (const HeadLoops& loops = k_loops.by_head; loops.widen) {
         const Cursor scales{block.scales.k, pool.k_token_scales.step(2)};
         loops.run(loops.score, bundles, {bundles.key_dim, pool.keys().row_bytes(), k, scales, next_k, block.v}, room);

@@ -62,6 +62,7 @@ class Wide : WideScratch {
  private:
   using KeyBlock = Block<kWideBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kChunk = kLanes * kDepth;
+  static constexpr float kOne = 1;
 
   // Rounded outwards to whole operands, or to whole sets of streams.
   static Range places_of(const KeyBlock& block, Range keys) {
@@ -116,7 +117,7 @@ class Wide : WideScratch {
     const Range places = places_of(block, keys);
     Floats maxes[Vectors], decay[Vectors];
     const TokenScales k_scales = block.k_scales(call_.pool, 0), v_scales = block.v_scales(call_.pool, 0);
-    score<Vectors, Invariant>(panel, places, k_scales ? 1 : panel.factors.product, maxes);
+    score<Vectors, Invariant>(panel, places, k_scales ? kOne : panel.factors.product, maxes);
     if (k_scales) scale_scores(panel, places, k_scales, maxes);
     if (keys.within(panel.plain).size() < places.size()) adjust(panel, block, places, maxes);
     v_scales ? weigh<Vectors, true>(panel, places, v_scales, maxes, decay)
@@ -124,9 +125,10 @@ class Wide : WideScratch {
     add_values<Vectors, Invariant>(panel, places, decay);
   }
 
-  // Also finds the rows' largest scores, which stand unless they are adjusted.
+  // Also finds the rows' largest scores, which stand unless they are adjusted. The factor stays in memory, since
+  // the products need every register.
   template <int Vectors, bool Invariant>
-  [[gnu::noinline]] void score(const Panel& panel, Range places, float product_factor, Floats* maxes) {
+  [[gnu::noinline]] void score(const Panel& panel, Range places, const float& product_factor, Floats* maxes) {
     for (int j = 0; j < Vectors; ++j) maxes[j] = panel.row_max[j];
     for_each_group<kProductItems<Vectors>>(places, [&]<int Keys>(int place) PAGEFOLD_INLINE_LAMBDA {
       lookahead_.advance();
