@@ -135,8 +135,8 @@ class HeadProducts {
         PAGEFOLD_UNROLL for (int pair = 0; pair < kWidth; pair += 2) {
           Floats operands[4];
           Cache::load_along(keys + pair, offset, kBand, operands);
-          PAGEFOLD_UNROLL for (int step = 0; step < 2; ++step) {
-            PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
+          PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {  // with the steps outermost, GCC spills a sum
+            PAGEFOLD_UNROLL for (int step = 0; step < 2; ++step) {
               const Floats row = in_register(query[step * Rows + i]);
               PAGEFOLD_UNROLL for (int j = 0; j < 2; ++j) {
                 sums[i][pair + j] = multiply_add(row, operands[2 * j + step], sums[i][pair + j]);

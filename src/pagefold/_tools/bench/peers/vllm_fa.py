@@ -60,7 +60,7 @@ def _inputs(problem: Problem) -> list[dict[str, Tensor]]:
             {"q": q[..., value_dim:], "k": cache.k[..., value_dim:], "v": cache.v, "q_v": q[..., :value_dim]}
             for q, cache in problem.layers
         ]
-    dtype = workload.kv_dtype if workload.kv_dtype and value_dim != _WIDE else problem.dtype
+    dtype = workload.codings(problem.dtype)[0].dtype if value_dim != _WIDE else problem.dtype
     return [{"q": q.to(dtype), "k": cache.k, "v": cache.v} for q, cache in problem.layers]
 
 
