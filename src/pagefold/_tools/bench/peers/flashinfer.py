@@ -6,7 +6,7 @@ fa3      that wrapper's Hopper kernel; decodes in the batch go to fa2 in a call 
 fp8      that wrapper's choice among its FP8 kernels, with q rounded to FP8 beforehand
 batch    `BatchAttention`, one persistent kernel for any mix
 cascade  `MultiLevelCascadeAttentionWrapper`: a shared prefix and the suffixes as two levels
-levels   the same two levels on fa2, which splits long keys. The wrapper cannot be told to, and takes fa3 on Hopper
+levels   the same two levels on fa2, which splits long keys. The wrapper takes fa3 for more than 64 queries
 mla-fa2  `BatchMLAPagedAttentionWrapper`, for latent rows
 mla-fa3  the same with its Hopper kernel
 """
@@ -27,6 +27,7 @@ _WORKSPACE_BYTES = 2**29
 _MOST_DRAFT_TOKENS = 16  # for xqa, whose mask is made here as one word for each token
 _XQA_PAGE_SIZES = (16, 32, 64, 128)
 _FA3_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))
+_BATCH_WIDEST = 256
 
 
 def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
@@ -47,7 +48,8 @@ def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
     if path == "fp8" and not e4m3:
         return "is for an fp8_e4m3 cache beside bf16 queries"
     whole_tiles = path == "xqa" or heads.key_dim % 64 == heads.value_dim % 64 == 0
-    if not whole_tiles or (path in ("fa3", "fp8") and heads[2:] not in _FA3_WIDTHS):
+    too_wide = path == "batch" and heads.key_dim > _BATCH_WIDEST
+    if too_wide or not whole_tiles or (path in ("fa3", "fp8") and heads[2:] not in _FA3_WIDTHS):
         return f"has no kernel for heads of {heads.key_dim}/{heads.value_dim}"
     if workload.alibi and heads.query.bit_count() > 1:
         return "has other ALiBi slopes unless the number of heads is a power of two"
