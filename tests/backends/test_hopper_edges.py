@@ -135,10 +135,11 @@ def test_fp8_heads_recall_one_key_of_128k(model, query_len):
     place = case.batch.page_table[0, sought // 16], sought % 16, kv_head
     key, value = case.cache.k.float()[place] * case.cache.k_scale[kv_head, None], case.cache.v.float()[place] * 0.75
     case.q[:] = key * 32 * dim**0.5 / key.square().sum(-1, keepdim=True)  # a score of 32, where others are below 25
-    case.check(case.run(hopper_plan(case)))
-    for rounds in False, True:
-        out, _ = case.run(case.plan(fp8_arithmetic=rounds))
-        assert ((out - value).norm(dim=-1) < 0.01 * value.norm(dim=-1)).all()
+    exact, size = case.exact()[0], value.norm(dim=-1)
+    assert ((exact - value).norm(dim=-1) < 0.01 * size).all()
+    # By rows: where the value has a zero, the result is of weights too faint for float16.
+    for plan in hopper_plan(case), case.plan(fp8_arithmetic=True):
+        assert ((case.run(plan)[0] - exact).norm(dim=-1) < 2**-8 * size).all()
 
 
 def test_wild_offsets_in_a_step_of_several_chunks_stay_in_bounds():

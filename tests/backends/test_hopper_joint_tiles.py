@@ -23,7 +23,8 @@ def latent_sharing(requests, model, **arguments):
 
 def joins(plan):
     """Whether a stripe begins in a joint tile, by `Workspace::stripes`."""
-    stripes = plan._schedule.buffers[0][demands_of(plan._capacity)[0] + 8 :][: 24 * hopper.processors(0)].view(-1, 24)
+    first = demands_of(plan._capacity)[0] + 24  # past the queues and the empty tile
+    stripes = plan._schedule.buffers[0][first:][: 24 * hopper.processors(0)].view(-1, 24)
     prefix, first_tile, end_tile = stripes[:, 3], stripes[:, 12], stripes[:, 14]
     return bool(((prefix >= 0) & (first_tile < end_tile)).any())
 

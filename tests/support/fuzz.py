@@ -68,13 +68,15 @@ class Trial:
         self.rng, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.index_dtype = self.model.choice([torch.int32, torch.int64])
         self.guards, self.spoilt, self.notes = [], False, []
+        # Hopper hands most random layouts to Triton, so three of its models in four get aligned ones.
+        self.layouts = None if target.backend == "hopper" and seed // 20 % 4 else self.model
 
     def place(self, tensor):
         """A copy with random strides, between guards."""
         if tensor is None:
             return None
         is_index = not tensor.is_floating_point()
-        self.guards.append(Guarded(tensor[..., None], rng=self.rng) if is_index else Guarded(tensor, rng=self.model))
+        self.guards.append(Guarded(tensor[..., None], rng=self.rng) if is_index else Guarded(tensor, rng=self.layouts))
         return self.guards[-1].view[..., 0] if is_index else self.guards[-1].view
 
     def place_cache(self, cache):
@@ -174,7 +176,9 @@ def check_alone(trial, case, result):
     offsets = (torch.arange(len(offsets), device=offsets.device) > request) * (end - first)
     batch = replace(case.batch, query_offsets=offsets, tree=None if tree is None else tree[first:end])
     alone = replace(case, q=case.q[first:end], batch=batch)
-    assert_same_bits(trial.attempt(lambda: INVARIANT.run(alone)), [part[first:end] for part in result])
+    expected, out = [part[first:end].clone() for part in result], result[0][first:end].fill_(math.nan)
+    lse = trial.attempt(lambda: INVARIANT.attend(alone, out))  # in another layout it might get another back end
+    assert_same_bits((out, lse), expected)
 
 
 def attend(trial):
@@ -208,6 +212,7 @@ def attend(trial):
     out = trial.place(q.new_full((*q.shape[:2], case.cache.v.shape[-1]), math.nan))
     if spoils:
         unread = {"query_offsets": "uneven", "page_table": "page checks"}
+        unread |= {"seq_lens": "page checks"} if case.batch.page_table is None else {}
         trial.spoil(
             **{name: each for name, each in tensors_of(case.batch).items() if unread.get(name) not in entry.lacks}
         )
