@@ -1,62 +1,67 @@
 // The inner loops of the narrow kernel for codes that are dear to widen, where arithmetic is the bound. They take a
 // block one KV head at a time: its codes are widened into L1, and then serve each bundle from there. Meanwhile the next
-// block comes into L2, in the order of memory.
+// codes come into L2, in the order of memory.
 #pragma once
 
 #include "narrow_products.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// One side of a block.
-struct BlockSide {
-  int columns, row_bytes;
-  Cursor codes, scales;
-  Cursor next;                        // the next block's codes
-  const std::byte* const* following;  // the rows that the kernel reads after these
+// The codes of one side of a block.
+struct Codes : Cursor {
+  int row_bytes;
 };
 
-// Prefetches four rows at a time. The next block's go into L2 as `NarrowProducts` reads them, through all KV heads.
+// One side of a block, and what to prefetch beside it.
+struct BlockSide {
+  int columns;
+  Codes codes;
+  Cursor scales;
+  Codes later;                        // the next that these loops take
+  const std::byte* const* following;  // the next rows that the kernel reads
+};
+
+// Prefetches four rows at a time. Those of `later` go into L2 as `NarrowProducts` reads them, through all KV heads.
 class BlockLookahead {
  public:
   static constexpr int kStreams = 4, kStepsPerHead = kNarrowBlock / kStreams;
 
-  BlockLookahead(Cursor next, int kv_heads, int row_bytes)
-      : next_(next), next_end_(next.rows + kNarrowBlock), row_bytes_(row_bytes), kv_heads_(kv_heads) {}
+  BlockLookahead(Codes later, int kv_heads)
+      : later_(later), later_end_(later.rows + kNarrowBlock), kv_heads_(kv_heads) {}
 
   // These go into L1. Measured on Zen 3, that takes 5% off a decode over e4m3, whose widening waits for them.
-  void want_soon(Columns head) { soon_ = head, soon_end_ = head.rows + kNarrowBlock; }
+  void want_soon(Columns head, int bytes) { soon_ = head, soon_end_ = head.rows + kNarrowBlock, soon_bytes_ = bytes; }
 
   PAGEFOLD_INLINE void advance() {
     if (soon_.rows != soon_end_) {
-      fetch<kIntoL1>(soon_);
+      fetch<kIntoL1>(soon_, soon_bytes_);
       soon_.rows += kStreams;
     }
-    if (next_.rows != next_end_) {
-      fetch<kIntoL2>({next_.rows, kv_head_ * next_.head_bytes});
-      if (++kv_head_ == kv_heads_) kv_head_ = 0, next_.rows += kStreams;
+    if (later_.rows != later_end_) {
+      fetch<kIntoL2>({later_.rows, kv_head_ * later_.head_bytes}, later_.row_bytes);
+      if (++kv_head_ == kv_heads_) kv_head_ = 0, later_.rows += kStreams;
     }
+  }
+
+  // For a task's first codes.
+  void finish() {
+    while (later_.rows != later_end_) advance();
   }
 
  private:
   template <int Level>
-  PAGEFOLD_INLINE void fetch(Columns from) const {
-    const int64_t end = from.offset + row_bytes_;
+  PAGEFOLD_INLINE static void fetch(Columns from, int bytes) {
+    const int64_t end = from.offset + bytes;
     do {
       PAGEFOLD_UNROLL for (int i = 0; i < kStreams; ++i) prefetch<Level>(from.rows[i] + from.offset);
     } while ((from.offset += kCacheLine) < end);
   }
 
-  Cursor next_;
+  Codes later_;
   Columns soon_{};
-  const std::byte *const *next_end_, *const *soon_end_ = nullptr;
-  int row_bytes_, kv_heads_, kv_head_ = 0;
+  const std::byte *const *later_end_, *const *soon_end_ = nullptr;
+  int kv_heads_, kv_head_ = 0, soon_bytes_ = 0;
 };
-
-// The same at once, for a task's first block.
-inline void fetch_block(Cursor side, int kv_heads, int row_bytes) {
-  BlockLookahead all(side, kv_heads, row_bytes);
-  for (int step = 0; step < kv_heads * BlockLookahead::kStepsPerHead; ++step) all.advance();
-}
 
 // What codes become: a format whose bands are quick to load, and have their columns in the same order.
 template <class Format>
@@ -199,10 +204,10 @@ struct HeadLoops {
 
   // Runs `score` or `add_values` on a block.
   void run(Products products, const Bundles& bundles, const BlockSide& side, const WidenedRows& room) const {
-    BlockLookahead later(side.next, bundles.kv_heads, side.row_bytes);
+    BlockLookahead later(side.later, bundles.kv_heads);
     for (int kv_head = 0, bundle = 0; kv_head < bundles.kv_heads; ++kv_head) {
       const Columns next_head{side.codes.rows, (kv_head + 1) * side.codes.head_bytes};
-      later.want_soon(kv_head + 1 < bundles.kv_heads ? next_head : Columns{side.following, 0});
+      later.want_soon(kv_head + 1 < bundles.kv_heads ? next_head : Columns{side.following, 0}, side.codes.row_bytes);
       const Columns rows = widen(side, kv_head, room);
       for (const int end = bundle + bundles.per_head; bundle < end; ++bundle) products(bundles, bundle, rows, later);
     }

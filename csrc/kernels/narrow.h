@@ -176,6 +176,8 @@ class Narrow : NarrowScratch {
     const int64_t v_head_bytes = pool.v.strides[2] * pool.v.item_size;
     const int pass = keys_per_pass();
     bundles.heads_ahead = min(ceil_div(kPrefetchedBytes, 4 * value_bytes()), tile_.kv_heads);
+    const bool k_by_head = k_loops.by_head.widen, v_by_head = v_loops.by_head.widen;
+    const int key_bytes = pool.keys().row_bytes();
     bool is_first = true;
     WidenedRows room;
     for (int place = 0; place < kNarrowBlock; ++place) room.rows[place] = widened + place * widened_bytes;
@@ -183,15 +185,15 @@ class Narrow : NarrowScratch {
       return place + pass < kNarrowBlock ? side + (place + pass) : following + (place + pass - kNarrowBlock);
     };
     for_each_block<KeyBlock>(call_, task_, Order::streams, kNarrowBlock, [&](const auto& block, const auto& next) {
-      const Cursor k{block.k, k_head_bytes}, v{block.v, v_head_bytes};
       const KeyBlock& wanted = next.keys.empty() ? block : next;
-      const Cursor next_k{wanted.k, k_head_bytes}, next_v{wanted.v, v_head_bytes};
-      if (is_first && k_loops.by_head.widen) fetch_block(k, tile_.kv_heads, pool.keys().row_bytes());
-      if (is_first && v_loops.by_head.widen) fetch_block(v, tile_.kv_heads, value_bytes());
+      const Codes k{{block.k, k_head_bytes}, key_bytes}, next_k{{wanted.k, k_head_bytes}, key_bytes};
+      const Codes v{{block.v, v_head_bytes}, value_bytes()}, next_v{{wanted.v, v_head_bytes}, value_bytes()};
+      if (is_first && (k_by_head || v_by_head)) BlockLookahead(k_by_head ? k : v, tile_.kv_heads).finish();
       is_first = false;
-      if (const HeadLoops& loops = k_loops.by_head; loops.widen) {
+      if (k_by_head) {
         const Cursor scales{block.scales.k, pool.k_token_scales.step(2)};
-        loops.run(loops.score, bundles, {bundles.key_dim, pool.keys().row_bytes(), k, scales, next_k, block.v}, room);
+        const BlockSide side{bundles.key_dim, k, scales, v_by_head ? v : next_k, block.v};
+        k_loops.by_head.run(k_loops.by_head.score, bundles, side, room);
       } else {
         for (int place = 0; place < kNarrowBlock; place += 4) {
           k_loops.score(bundles, place, k + place, later(k, v, place));
@@ -199,9 +201,10 @@ class Narrow : NarrowScratch {
       }
       if (pool.has_token_scales()) take_scales(block);
       weigh(block);
-      if (const HeadLoops& loops = v_loops.by_head; loops.widen) {
+      if (v_by_head) {
         const Cursor scales{block.scales.v, pool.v_token_scales.step(2)};
-        loops.run(loops.add_values, bundles, {bundles.value_dim, value_bytes(), v, scales, next_v, wanted.k}, room);
+        const BlockSide side{bundles.value_dim, v, scales, k_by_head ? next_k : next_v, wanted.k};
+        v_loops.by_head.run(v_loops.by_head.add_values, bundles, side, room);
       } else {
         for (int place = 0; place < kNarrowBlock; place += pass) {
           v_loops.add_values(bundles, {place, place + pass}, v + place, later(v, next_k, place));
