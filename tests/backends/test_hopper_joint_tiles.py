@@ -23,7 +23,7 @@ def latent_sharing(requests, model, **arguments):
 
 def joins(plan):
     """Whether a stripe begins in a joint tile, by `Workspace::stripes`."""
-    first = demands_of(plan._capacity)[0] + 24  # past the queues and the empty tile
+    first = demands_of(plan._capacity)[0] + 20  # past the queues and the empty tile
     stripes = plan._schedule.buffers[0][first:][: 24 * hopper.processors(0)].view(-1, 24)
     prefix, first_tile, end_tile = stripes[:, 3], stripes[:, 12], stripes[:, 14]
     return bool(((prefix >= 0) & (first_tile < end_tile)).any())
