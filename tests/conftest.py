@@ -16,7 +16,7 @@ if not torch.cuda.is_available():
         importlib.import_module("support.quick_interpreter").install()
 
 from support import exported_calls
-from support.cases import QUANTISED_TARGETS, TARGETS, Target, pending_fault
+from support.cases import TARGETS, Target, pending_fault
 from support.models import unavailable
 
 from pagefold._backends import cpu, dispatch, scratch
@@ -96,12 +96,6 @@ def target(request, monkeypatch):
 @pytest.fixture(params=parameters([Target("cpu", "cpu", "cpu"), *(t for t in TARGETS if not t.isa)]))
 def backend(request, monkeypatch):
     """Every back end, the CPU's with its best instruction set alone."""
-    return activate(request.param, monkeypatch)
-
-
-@pytest.fixture(params=parameters(QUANTISED_TARGETS))
-def quantised(request, monkeypatch):
-    """Every kernel that serves scales for each token or block, and K and V in different formats."""
     return activate(request.param, monkeypatch)
 
 

@@ -15,7 +15,7 @@ import pagefold as pf
 from pagefold._backends import hopper, scratch
 from pagefold._backends.hopper import compiler, sparse, variant
 from pagefold._backends.hopper import plan as planner
-from pagefold._contract.formats import PLAIN
+from pagefold._contract.formats import FORMATS, PLAIN
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.schedule import demands_of
 
@@ -54,6 +54,11 @@ MODELS = {
     "512": {"heads": (16, 2), "dims": (512, 512), "dtype": BF16},
     "512-e4m3-softcap": {"heads": (8, 1), "dims": (512, 512), "dtype": BF16, "kv_dtype": E4M3, "softcap": 5.0},
     "more-heads-than-processors": {"heads": (150, 150), "dims": (16, 16)},
+    "int8": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16, "kv_dtype": "int8_per_token"},
+    "nvfp4": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16, "kv_dtype": "nvfp4"},
+    "nvfp4-256-pages-of-5": {"heads": (4, 1), "dims": (256, 256), "kv_dtype": "nvfp4", "page_size": 5},
+    "512-fp8+nvfp4": {"dims": (512, 512), "dtype": BF16, "kv_dtype": ("fp8_per_token", "nvfp4")},
+    "bf16+int8-ragged": {"dims": (80, 48), "dtype": BF16, "kv_dtype": (BF16, "int8_per_token"), "page_size": None},
     "320-256": {"heads": (4, 2), "dims": (320, 256)},
     "288-96-pages-of-5": {"heads": (40, 2), "dims": (288, 96), "page_size": 5},
 }
@@ -117,8 +122,10 @@ def test_the_invariant_variant_compiles_cleanly_without_spills(source):
         (HOT["128-fp8"], {"fp8_scores": True}, 0),
         (LLAMA._replace(key_dim=192, value_dim=192), {"options": frozenset({"alibi_slopes"})}, 0),
         (HOT["512"]._replace(format=PLAIN[E4M3]), {}, 48),  # outside its inner loops
+        (LLAMA._replace(format=FORMATS["nvfp4"]), {}, 0),
+        (LLAMA._replace(format=FORMATS["int8_per_token"]), {"aligned": False}, 64),
     ],
-    ids=["fp8-arithmetic", "192-alibi", "512-fp8"],
+    ids=["fp8-arithmetic", "192-alibi", "512-fp8", "nvfp4", "int8-rows"],
 )
 def test_further_variants_compile_cleanly_within_their_spills(geometry, options, most):
     _, report = compiler.build("dense/attend.cu", variant.Variant(geometry, 132, **options).header())
@@ -158,6 +165,8 @@ def test_the_records_fit_on_any_number_of_processors(monkeypatch, processors, in
         ({"q_dtype": torch.float32, "format": PLAIN[torch.float32]}, "float32"),
         ({"key_dim": 72, "value_dim": 72}, "72/72"),
         ({"key_dim": 272}, "272/128"),
+        ({"key_dim": 96, "format": FORMATS["nvfp4"]}, "in NVFP4"),
+        ({"q_dtype": FP16, "format": FORMATS["int8_per_token"]}, "range of bfloat16"),
         ({"heads": 256, "kv_heads": 1}, "256 query heads"),
     ],
 )
@@ -247,7 +256,9 @@ class TestOnHopper:
         for again in [case.run(plan) for _ in range(10)] + [case.run()]:
             assert_same_bits(again, result)
 
-    @pytest.mark.parametrize("model", ["128", "64", "pages-of-1", "256-softcap", "e4m3", "96", "64-e4m3", "512"])
+    @pytest.mark.parametrize(
+        "model", ["128", "64", "pages-of-1", "256-softcap", "e4m3", "96", "64-e4m3", "512", "int8", "nvfp4"]
+    )
     @pytest.mark.parametrize("splits", [None, 3])
     def test_shared_prefixes(self, model, splits, force_splits):
         """Interleaved groups, one within another, beside requests that share nothing, prefill and padding."""

@@ -77,8 +77,8 @@ def test_the_reference_and_the_tests_writer_know_the_pinned_bytes(format):
 
 
 @pytest.mark.parametrize("format", NAMED)
-def test_pinned_bytes(quantised, format):
-    (values, codes, scale), device = PINNED[format], quantised.device
+def test_pinned_bytes(target, format):
+    (values, codes, scale), device = PINNED[format], target.device
     cache, slots = pf.Cache.zeros((1, 1, 1, 16), format, device=device), indices([0], device)
     new = torch.tensor([[values + [0] * 8]], device=device)
     pf.append(cache, new, new, slots)
@@ -88,9 +88,9 @@ def test_pinned_bytes(quantised, format):
 
 
 @pytest.mark.parametrize("format", ["int8_per_token", "fp8_per_token", "nvfp4"])
-def test_vllms_pages_are_written_and_read_in_place(quantised, format):
-    pool, cut = vllm_pool(format, 3, 4, 2, 128, quantised.device)
-    new, slots = varied(2, 1, 2, 128).to(quantised.device), indices([4 * 2 + 1], quantised.device)
+def test_vllms_pages_are_written_and_read_in_place(target, format):
+    pool, cut = vllm_pool(format, 3, 4, 2, 128, target.device)
+    new, slots = varied(2, 1, 2, 128).to(target.device), indices([4 * 2 + 1], target.device)
     pf.append(cut(pool), *new, slots)
     expected = torch.full((3, pool[0].numel()), 255, dtype=torch.uint8)
     for side, head in ((0, 0), (0, 1), (1, 0), (1, 1)):
@@ -107,9 +107,9 @@ def test_vllms_pages_are_written_and_read_in_place(quantised, format):
 
 @each_format
 @pytest.mark.parametrize("outer", [(5, 7), (35,)], ids=["paged", "ragged"])
-def test_append_writes_the_named_slots_and_nothing_else(quantised, format, outer):
+def test_append_writes_the_named_slots_and_nothing_else(target, format, outer):
     dims = [48 if "nvfp4" in pair_of(format) else 37, 80]
-    device, head_scales, guards = quantised.device, (torch.tensor([1.0, 0.37, 5.0]), 0.11), []
+    device, head_scales, guards = target.device, (torch.tensor([1.0, 0.37, 5.0]), 0.11), []
     old, new = [varied(*outer, 3, dim) for dim in dims], varied(6, 3, 9 + sum(dims), seed=1).to(device, BF16)
 
     def guarded(tensor):
@@ -127,8 +127,8 @@ def test_append_writes_the_named_slots_and_nothing_else(quantised, format, outer
 
 
 @pytest.mark.parametrize("format", NAMED)
-def test_zeros_outliers_and_nan_saturate_or_stay_in_their_head(quantised, format):
-    new, device = varied(9, 2, 32), quantised.device
+def test_zeros_outliers_and_nan_saturate_or_stay_in_their_head(target, format):
+    new, device = varied(9, 2, 32), target.device
     new[0, 0], new[1, 0], new[2, 0], new[3, 0] = 0.0, 1e-42, new[2, 0] * 1e-20, math.nan
     new[4, 0, 3], new[5, 0, 3], new[6, 0, 3], new[7, 0, 3] = 3e38, math.inf, -math.inf, math.nan
     cache, slots = pf.Cache.zeros((9, 2, 32), format, device=device), torch.arange(9, device=device)
@@ -145,8 +145,8 @@ def test_zeros_outliers_and_nan_saturate_or_stay_in_their_head(quantised, format
 
 
 @pytest.mark.parametrize("format", NAMED)
-def test_every_code_and_every_block_scale_is_read(quantised, format):
-    every = torch.arange(256, dtype=torch.uint8, device=quantised.device)
+def test_every_code_and_every_block_scale_is_read(target, format):
+    every = torch.arange(256, dtype=torch.uint8, device=target.device)
     if format == "nvfp4":
         side = Side(
             every.repeat(16, 1, 1), 0.3, torch.stack([every.roll(n) for n in (0, 5)], 1).view(16, 1, 32).view(E4M3)
@@ -169,10 +169,10 @@ def assert_reads(cache, slots):
 
 
 @each_format
-def test_read_decodes_the_named_slots(quantised, format):
+def test_read_decodes_the_named_slots(target, format):
     k, v = varied(5, 7, 3, 528), varied(5, 7, 3, 48)
     k[0, 0] = v[0, 0] = k[4, 6] = v[4, 6] = math.nan
-    cache = quantised_cache(k, v, format, quantised.device, (torch.tensor([1.0, 0.37, 5.0]), 0.11))
+    cache = quantised_cache(k, v, format, target.device, (torch.tensor([1.0, 0.37, 5.0]), 0.11))
     assert_reads(cache, [-1, *range(33, 15, -1), 8, 8, -1, 1])
 
 
@@ -220,8 +220,8 @@ def test_kernels_report_a_bad_scale_of_the_one_side_that_has_it(unchecked):
         assert pending_fault().startswith("v_scale[1] is not finite and positive")
 
 
-def test_new_tokens_may_lie_among_the_scales(quantised):
-    scales = torch.arange(1.0, 13.0, device=quantised.device).view(2, 6, 1) * 127
+def test_new_tokens_may_lie_among_the_scales(target):
+    scales = torch.arange(1.0, 13.0, device=target.device).view(2, 6, 1) * 127
     codes = scales.new_zeros((2, 6, 1, 1), dtype=torch.int8)
     cache = pf.Cache(*codes, k_scale=scales[0], v_scale=scales[1])
     pf.append(cache, scales[0, :4, None], scales[1, :4, None], torch.arange(1, 5, device=codes.device))

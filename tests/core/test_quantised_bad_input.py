@@ -8,9 +8,6 @@ from support.cases import assert_same_bits, indices, make_case
 from support.codings import E4M3, label
 
 import pagefold as pf
-from pagefold._backends.hopper import variant
-from pagefold._contract.formats import FORMATS
-from pagefold._contract.geometry import Geometry
 
 BF16, SLOT = torch.bfloat16, indices([0])
 FORMATS_OF_NOTE = ["int8_per_token", "fp8_per_token", "nvfp4", (BF16, E4M3)]
@@ -170,9 +167,3 @@ def test_calls_that_cannot_read_a_format_say_so(format):
         pf.compress(cache, batch, batch.page_table, 4, ratio=2, tokens=1)
     with refused("cache", "pass a Cache.latent"):
         pf.mla.plan(q, cache, (q, q), batch)
-
-
-def test_hopper_takes_only_the_formats_that_it_can_compile():
-    geometries = [Geometry(32, 8, 128, 128, BF16, format, 16) for format in FORMATS.values()]
-    taken = [each.format.name for each in geometries if not variant.declines(each, 132)]
-    assert set(taken) - {"float32"} == set(variant._KV_FORMATS)  # which no bfloat16 q meets

@@ -37,7 +37,6 @@ TARGETS = [
     Target("triton", "triton", "cuda"),
     Target("hopper", "hopper", "cuda"),  # with Triton for what it declines
 ]
-QUANTISED_TARGETS = TARGETS  # those that serve `support.codings`
 
 
 @dataclass

@@ -208,8 +208,10 @@ DEVICE void multiply_values(const u32* weights, u32 values, u32 scales, float (&
       const uint2 early = pairs_from(0), late = pairs_from(8);
       const uint4 v[4] = {widen_nibbles(m.x, early.x), widen_nibbles(m.y, late.x), widen_nibbles(m.z, early.y),
                           widen_nibbles(m.w, late.y)};
-      UNROLL for (int j = 0; j < 8; ++j)
-        warp_mma<kValueOperands>(sums + 32 * i + 4 * j, weights, (&v[j / 4 * 2].x)[j % 4], (&v[j / 4 * 2 + 1].x)[j % 4]);
+      UNROLL for (int j = 0; j < 8; ++j) {
+        const uint4* both = v + j / 4 * 2;
+        warp_mma<kValueOperands>(sums + 32 * i + 4 * j, weights, (&both[0].x)[j % 4], (&both[1].x)[j % 4]);
+      }
     } else if constexpr (kValueCoding.is_coded()) {
       const auto by_column = [](u32 codes) { return widen_bytes<kValueCoding.codes, kValueOperands, true>(codes); };
       const uint2 v[4] = {by_column(m.x), by_column(m.y), by_column(m.z), by_column(m.w)};

@@ -26,7 +26,8 @@ class Producer {
       look_up(blocks[index + 1], source, index + 1 < end, entries);
       Barrier& full = cursor_.acquire();
       Barrier& landed = Buffer::kWidens ? ring_.landed[cursor_.stage()] : full;
-      if constexpr (Buffer::kBlockScales || Buffer::kTokenScales) copy_scales(blocks[index], source, head, pages, landed);
+      if constexpr (Buffer::kBlockScales || Buffer::kTokenScales)
+        copy_scales(blocks[index], source, head, pages, landed);
       if constexpr (kCopiesBoxes) copy_boxes(blocks[index], source, head, pages[0], landed);
       else copy_keys(blocks[index], head, pages, landed);
       cursor_.advance();
@@ -149,10 +150,12 @@ class Producer {
     const int lane = opaque_lane(), stage = cursor_.stage();
     UNROLL for (int pass = 0; pass < kOwnKeys / 32; ++pass) {
       const int row = first_ + 32 * pass + (kCopiesBoxes ? lane : lane % 8 * 4 + lane / 8), key = block.first + row;
-      const int page = kCopiesBoxes ? __shfl_sync(kWholeWarp, pages[0], 2 * pass + lane / 16) : pages[pass % kPagesALane];
+      const int page =
+          kCopiesBoxes ? __shfl_sync(kWholeWarp, pages[0], 2 * pass + lane / 16) : pages[pass % kPagesALane];
       const bool needed = page >= 0 && block.lo <= key && key < block.hi;
       const auto copy = [&](u32 target, const Side& from, int offset) {
-        const char* line = add_product(from.scales + head * from.scales_head_stride, slot_of(source, key), from.scales_slot_stride);
+        const char* line = from.scales + head * from.scales_head_stride;
+        line = add_product(line, slot_of(source, key), from.scales_slot_stride);
         if constexpr (kPageSize > 0) line = add_product(line, page, from.scales_page_stride);
         copy_small_or_zero<4>(target + offset, line + offset, needed);
       };
@@ -180,7 +183,8 @@ class Producer {
     const int lane = opaque_lane();
     const char* origin = own_piece(head, lane);
     const u32 page_stride = kPageSize ? side().page_stride : side().slot_stride;
-    const u32 first_target = own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8 * kPiece / 16) + lane * kPiece % 16;
+    const u32 first_target =
+        own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8 * kPiece / 16) + lane * kPiece % 16;
     UNROLL for (int pass = 0; pass < 8 * kPagesALane; ++pass) {
       const int page = __shfl_sync(kWholeWarp, pages[pass / 8], pass % 8, 8);
       const u32 slot = u32(block.first + first_ + 4 * pass + lane / 8) % max(kPageSize, 1);
@@ -214,7 +218,8 @@ class Producer {
         const u32 at = (source ^ panel % kGrowth * 128 / kGrowth) + keys + panel / kGrowth * kPanelBytes;
         if constexpr (kCoding.is_nvfp4()) {  // a lane's 16 codes, and their scale
           const uint2 codes = load_shared<uint2>(at);
-          own_codes = {codes.x, codes.y, load_shared<unsigned char>(scales + keys / 128 * Buffer::kBlockScales + 4 * panel)};
+          const u32 scale = load_shared<unsigned char>(scales + keys / 128 * Buffer::kBlockScales + 4 * panel);
+          own_codes = {codes.x, codes.y, scale};
         } else {
           own_codes = load_16(at);
         }

@@ -1,5 +1,5 @@
-// Beside coded keys, queries are float16. A row of bfloat16 becomes that exactly once a power of two has brought its largest
-// element to about 2^14. With kFp8Scores, prefill brings it to about 2^7, and rounds the row to e4m3.
+// Beside coded keys, queries are float16. A row of bfloat16 becomes that exactly once a power of two has brought its
+// largest element to about 2^14. With kFp8Scores, prefill brings it to about 2^7, and rounds the row to e4m3.
 #pragma once
 
 #include "common/softmax.cuh"

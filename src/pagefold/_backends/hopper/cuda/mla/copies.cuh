@@ -69,7 +69,8 @@ DEVICE void copy_rows(const Landing<kItem>& to, const void* own, const void* own
 
 // FP8 codes in the format of the queries, which holds them exactly.
 DEVICE uint4 widen_eight(u32 low, u32 high) {
-  const uint2 first = widen_bytes<kKeyCoding.codes, kFormat>(low), second = widen_bytes<kKeyCoding.codes, kFormat>(high);
+  constexpr Format kCodes = kKeyCoding.codes;
+  const uint2 first = widen_bytes<kCodes, kFormat>(low), second = widen_bytes<kCodes, kFormat>(high);
   return {first.x, first.y, second.x, second.y};
 }
 
