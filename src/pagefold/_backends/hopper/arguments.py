@@ -80,7 +80,7 @@ def _latent_sides(geometry: Geometry, k: Side) -> tuple[Side, Side]:
 
 
 def _byte_strides(side: Side, item: int) -> tuple[int, ...]:
-    """Of pages, slots and heads. A ragged cache is one page, and an axis of one element gets a stride that TMA takes."""
+    """Of pages, slots and heads. A ragged cache is one page. An axis of one element gets a stride that TMA takes."""
     _, shape, strides = side
     axes = zip((1, *shape)[-4:-1], (0, *strides)[-4:], strict=False)
     return tuple(stride * item if size > 1 else 128 for size, stride in axes)
