@@ -1,9 +1,7 @@
 """Whole models in the real vLLM, with PAGEFOLD_VLLM=1, against transformers in float32."""
 
 import functools
-import random
 import sys
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -11,6 +9,7 @@ import torch
 from support import vllm_models
 from support.models import SMOLLM2, load_smollm2
 from support.vllm_engine import assert_logprobs, distance, needs_vllm
+from support.vllm_media import random_images, save_gemma3_with_images, save_tokenizer, stand_in_for_gemma3s_resizer
 from support.vllm_models import (
     CHUNK,
     DEEPSEEK,
@@ -33,30 +32,6 @@ from pagefold._backends import dispatch
 
 pytestmark = needs_vllm
 calls, save = vllm_models.calls, vllm_models.save  # fixtures
-
-
-def save_tokenizer(path):
-    """Of 128 words, among them those that Gemma puts around images and sounds."""
-    import tokenizers
-    import transformers
-
-    special = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-    special |= {"video_token": "<|video|>", "boa_token": "<boa>", "eoa_token": "<eoa>", "audio_token": "<audio>"}
-    words = ["<pad>", "<bos>", "<eos>", *special.values(), *("\n" * count for count in range(1, 5))]
-    words += [f"w{number}" for number in range(len(words), 128)]
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<pad>"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", bos_token="<bos>", eos_token="<eos>", extra_special_tokens=special
-    )
-    tokenizer.save_pretrained(path)
-    return tokenizer
-
-
-def random_images(count):
-    from PIL import Image
-
-    return [Image.frombytes("RGB", (32, 32), random.Random(seed).randbytes(3 * 32 * 32)) for seed in range(count)]
 
 
 def assert_planned_once(calls, layers, kinds=1):
@@ -285,29 +260,11 @@ def test_an_encoder_with_windows(save, tmp_path, calls, architecture):
     assert calls["attention"] > 0 == calls["append"]
 
 
-def test_an_images_tokens_see_one_another(save, tmp_path, calls, monkeypatch):
-    from safetensors.torch import save_file
-    from transformers import Gemma3ImageProcessorPil, Gemma3Processor
-
-    # vLLM imports the one that needs torchvision, for an annotation.
-    stand_in = SimpleNamespace(Gemma3ImageProcessor=Gemma3ImageProcessorPil)
-    monkeypatch.setitem(sys.modules, "transformers.models.gemma3.image_processing_gemma3", stand_in)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = save(
-        "Gemma3ForConditionalGeneration",
-        text_config=WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]},
-        vision_config=sizes | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
-        mm_tokens_per_image=16,
-        boi_token_index=3,
-        eoi_token_index=4,
-        image_token_index=5,
-    )
-    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)  # which starts as zeros
-    weights = {name.replace("tower.", "tower.vision_model."): each.clone() for name, each in model.state_dict().items()}
-    save_file(weights, tmp_path / "model.safetensors")  # under the names of the published checkpoints
-    resizer = Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
-    processor = Gemma3Processor(resizer, save_tokenizer(tmp_path), image_seq_length=16)
-    processor.save_pretrained(tmp_path)
+def test_an_images_tokens_see_one_another(tmp_path, calls, monkeypatch):
+    stand_in_for_gemma3s_resizer(monkeypatch)
+    text_config = WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}
+    model, processor = save_gemma3_with_images(tmp_path, text_config)
+    inspect_here("Gemma3ForConditionalGeneration")
     images = random_images(2)
     text = "w20 <start_of_image> " + "w21 w22 " * 64 + "<start_of_image> w23"
     inputs = processor(text=text, images=images, return_tensors="pt")
