@@ -89,14 +89,10 @@ class KvFormat(NamedTuple):
         """Whether one tensor dtype and one reader serve both sides, with no scales beside the tokens."""
         return self.k.name == self.v.name and self.k.token_scales is None
 
-    # These three are K's, and so V's too if the format is uniform.
+    # These two are K's, and so V's too if the format is uniform.
     @property
     def dtype(self) -> torch.dtype:
         return self.k.dtype
-
-    @property
-    def has_head_scales(self) -> bool:
-        return self.k.has_head_scale
 
     @property
     def packing(self) -> Packing | None:

@@ -40,7 +40,7 @@ def whole_boxes(geometry: Geometry, coding: Coding, width: int) -> bool:
 
 def has_fp8_scores(geometry: Geometry) -> bool:
     """Whether prefill can multiply q by the codes of the keys, which it does 32 columns at a time."""
-    is_fp8 = geometry.format.is_uniform and geometry.format.has_head_scales
+    is_fp8 = geometry.format.is_uniform and geometry.format.k.has_head_scale
     return is_fp8 and not geometry.latent and geometry.key_dim % (32 * halves(geometry)) == 0
 
 

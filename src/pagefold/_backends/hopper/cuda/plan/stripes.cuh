@@ -87,9 +87,9 @@ DEVICE int deal_stripes(const Step& step, const Tiles& tiles, const Load& load, 
   const int most = step.forced_splits ? min(step.forced_splits, kProcessors / kKvHeads) : max(processors / kKvHeads, 1);
   // One processor combines a tile's splits, at this cost each, in blocks, so smaller stripes lose more than they win.
   // Many splits combine in groups, which keeps stripes of 4 blocks worth making.
-  constexpr float kCombineBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
+  constexpr float kPartialBlocks = 0.06f * ceil_div(kGroup * kValueDim, 4 * 32 * kWarps);
   const int least_blocks =
-      step.forced_splits ? 1 : min(max(__float2int_rn(sqrtf(load.longest * kCombineBlocks)), 1), 4);
+      step.forced_splits ? 1 : min(max(__float2int_rn(sqrtf(load.longest * kPartialBlocks)), 1), 4);
   const int stripes = int(min(ceil_div(load.total, i64{least_blocks}), i64{most}));
   // A stripe that ends one tile and begins another has two epilogues.
   constexpr int kEpilogueBlocks = 2;
