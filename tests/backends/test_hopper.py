@@ -123,7 +123,7 @@ def test_the_invariant_variant_compiles_cleanly_without_spills(source):
         (LLAMA._replace(key_dim=192, value_dim=192), {"options": frozenset({"alibi_slopes"})}, 0),
         (HOT["512"]._replace(format=PLAIN[E4M3]), {}, 48),  # outside its inner loops
         (LLAMA._replace(format=FORMATS["nvfp4"]), {}, 0),
-        (LLAMA._replace(format=FORMATS["int8_per_token"]), {"aligned": False}, 64),
+        (LLAMA._replace(format=FORMATS["int8_per_token"]), {"skewed": True}, 64),
     ],
     ids=["fp8-arithmetic", "192-alibi", "512-fp8", "nvfp4", "int8-rows"],
 )

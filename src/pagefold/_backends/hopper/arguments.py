@@ -107,17 +107,21 @@ def pack_cache(
         whole, of_scales = variant.whole_boxes(geometry, coding, width), _scales_fields(coding, own_scales, half)
         by_rows = [width, slots, heads, 1, pages], [slot, head, 128, page]
         by_boxes = [128 // item, slots, (heads - 1) * head // 128 + panels, 2, pages], [slot, 128, 8 * slot, page]
+        aligned = math.gcd(address, page, slot, head) % 16 == math.gcd(*of_scales) % 4 == 0
+        panel, tail, origin, rows = 128 // item, width % (128 // item), address, _BOX
+        if chosen.skewed:
+            # A copy may pass a key's end by 16 bytes, so its scale must follow it.
+            aligned = coding.bits == 8 and of_scales == (side[0] + columns, page, slot, head)
+            aligned &= math.gcd(page, 2 * slot, 4 * head, 4 * address) % 16 == (geometry.page_size or 1) % BOX_KEYS == 0
+            by_rows = [width + 16, slots // 2, (heads * head + slot) // 16 + 1, 1, pages], [2 * slot, 16, 128, page]
+            panel, tail, origin, rows = panel + 16, tail and tail + 16, address // 16 * 16, (BOX_KEYS // 2, 1, 1, 1)
         sizes, map_strides = by_boxes if whole else by_rows
-        unit = 16 if chosen.aligned else 4
-        aligned = math.gcd(address, page, slot, head) % unit == math.gcd(*of_scales) % 4 == 0
         fits = max(sizes) < 2**31 - BOX_KEYS and max(page, slot, *of_scales[1:3]) < 2**32
         if not aligned or (whole and head % 128) or not fits or min(*sizes, page, slot, head) == 0:
             return None
-        panel, tail, boxes = 128 // item, width % (128 // item), b""
-        if chosen.aligned:
-            box = [panel, *([8, panels, 2, 1] if whole else _BOX)]
-            boxes = tensor_map(device, address, item, sizes, map_strides, box)
-        tails = tensor_map(device, address, item, *by_rows, [tail, *_BOX]) if tail and boxes else boxes
+        encode = functools.partial(tensor_map, device, origin, item, swizzles=not chosen.skewed)
+        boxes = encode(sizes, map_strides, [panel, *([8, panels, 2, 1] if whole else rows)])
+        tails = encode(*by_rows, [tail, *rows]) if tail else boxes
         packed += structs.SIDE.pack(boxes, tails, address, page, slot, head, *of_scales)
     return packed + struct.pack("=2q", pages, slots)
 

@@ -39,7 +39,7 @@ def _launchers(chosen: Variant, device: int, *layouts: Layout | None) -> Callabl
     def launcher(*addresses: int) -> _Launcher | None:
         k, v, *scales = (layout and (address, *layout) for address, layout in zip(addresses, layouts, strict=True))
         # vLLM keeps a token's scales between its codes, which leaves those aligned to only 4 bytes.
-        for own in [chosen, chosen._replace(aligned=False)] if any(scales) else [chosen]:
+        for own in [chosen, chosen._replace(skewed=True)] if all(scales) else [chosen]:
             halves = range(variant.halves(own.geometry))
             caches = [arguments.pack_cache(device, own, (k, v), scales, half) for half in halves]  # type: ignore[arg-type]
             if None not in caches:
@@ -68,9 +68,10 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     sizes = variant.sizes(geometry, ctas, invariant)
     work_offset = schedule.buffers[0].nbytes - sizes.workspace_for(len(schedule.rows))
     halves, pack = variant.halves(geometry), structs.LAYER.pack
-    words, floats, grid = halves * sizes.counter_words, halves * sizes.scratch_bytes // 4, ctas // halves * halves
+    scratch_bytes = sizes.scratch_for(len(schedule.rows))
+    words, floats, grid = halves * sizes.counter_words, halves * scratch_bytes // 4, ctas // halves * halves
     # From the first half's addresses to the second's. Half a row has as many bytes as the whole has columns.
-    apart = {"counters": 4 * sizes.counter_words, "scratch": sizes.scratch_bytes, "q": q.shape[2], "out": out.shape[2]}
+    apart = {"counters": 4 * sizes.counter_words, "scratch": scratch_bytes, "q": q.shape[2], "out": out.shape[2]}
     has_weights, rope_offset = any(scoring.addresses()), geometry.value_dim * q.itemsize
 
     # Spelt out, since each call of a helper would add a hundredth to the host's time.

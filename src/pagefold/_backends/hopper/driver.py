@@ -65,9 +65,11 @@ class Kernel:
             _checked(result)
 
 
-def tensor_map(device: int, address: int, item: int, sizes: list[int], strides: list[int], box: list[int]) -> bytes:
-    """Axes come innermost first. `strides` are in bytes, and omit that one. A box's rows land 128 bytes apart."""
-    types = cuda.CUtensorMapDataType
+def tensor_map(
+    device: int, address: int, item: int, sizes: list[int], strides: list[int], box: list[int], *, swizzles: bool
+) -> bytes:
+    """Axes come innermost first. `strides` are in bytes, and omit that one. Swizzled rows land 128 bytes apart."""
+    types, swizzle = cuda.CUtensorMapDataType, cuda.CUtensorMapSwizzle
     _checked(cuda.cuCtxPushCurrent(_context(device)))
     try:
         result = cuda.cuTensorMapEncodeTiled(
@@ -79,7 +81,7 @@ def tensor_map(device: int, address: int, item: int, sizes: list[int], strides: 
             [cuda.cuuint32_t(size) for size in box],
             [cuda.cuuint32_t(1)] * len(sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzle.CU_TENSOR_MAP_SWIZZLE_128B if swizzles else swizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # narrow heads share lines; 256 is slower
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -17,7 +17,9 @@ BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
 WORKSPACE_BYTES_PER_TOKEN = 112
 SEGMENT_KEYS = 2048  # the fewest keys that an invariant plan sums by itself
+SLAB_KEYS = 512  # coded keys that one job widens ahead of prefill
 
+_WIDENED_BYTES, _WIDENED_BYTES_PER_TOKEN, _MOST_SLABS = 256 << 20, 128 << 10, 512  # the room for those
 _WIDEST = 256  # of a key or a value in one CTA of the dense kernel
 _LATENT_WIDTHS = ((576, 512), (512, 512), (320, 256), (256, 256))
 _LATENT_HEADS = 256
@@ -99,7 +101,7 @@ class Variant(NamedTuple):
     invariant: bool = False
     options: frozenset[str] = frozenset()  # of the scores
     fp8_scores: bool = False
-    aligned: bool = True  # the cache's rows begin at multiples of 16 bytes, and not only of 4
+    skewed: bool = False  # see `Side` of common/layer.cuh
 
     def header(self) -> str:
         """`model.h`."""
@@ -116,6 +118,10 @@ class Variant(NamedTuple):
             "kWorkspaceBytes": room.workspace_bytes,
             "kScratchBytes": room.scratch_bytes,
             "kCounterWords": room.counter_words,
+            "kSlabKeys": SLAB_KEYS,
+            "kSlabBytes": room.slab_bytes,
+            "kSlabs": room.slabs,
+            "kTokensASlab": room.tokens_a_slab,
             "kWorkspaceBytesPerToken": WORKSPACE_BYTES_PER_TOKEN,
             "kSegmentKeys": SEGMENT_KEYS,
             "kRunKeys": RUN_KEYS,
@@ -133,7 +139,7 @@ class Variant(NamedTuple):
             + f"constexpr bool kFp8Scores = {str(self.fp8_scores).lower()};\n"
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
             + f"constexpr Format kFormat = Format::{_Q_FORMATS[geometry.q_dtype]};\n"
-            + f"constexpr bool kAligned = {str(self.aligned).lower()};\n"
+            + f"constexpr bool kSkewed = {str(self.skewed).lower()};\n"
             + f"constexpr Coding kKeyCoding{_initializer(geometry.format.k)};\n"
             + f"constexpr Coding kValueCoding{_initializer(geometry.format.v)};\n"
         )
@@ -147,11 +153,17 @@ class Sizes(NamedTuple):
     """Of the structs in common/records.cuh, which asserts that they fit. Each half has scratch and counters."""
 
     workspace_bytes: int  # but for its tokens
-    scratch_bytes: int
+    scratch_bytes: int  # but for its slabs
     counter_words: int
+    slab_bytes: int  # of all KV heads
+    slabs: int
+    tokens_a_slab: int
 
     def workspace_for(self, tokens: int) -> int:
         return self.workspace_bytes + WORKSPACE_BYTES_PER_TOKEN * tokens
+
+    def scratch_for(self, tokens: int) -> int:
+        return self.scratch_bytes + self.slab_bytes * min(tokens // self.tokens_a_slab, self.slabs)
 
 
 def run_bytes(geometry: Geometry) -> int:
@@ -167,6 +179,10 @@ def _partial_bytes(geometry: Geometry) -> int:
 @functools.cache
 def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     prefills, ctas = not geometry.latent, halves(geometry)
+    sides = zip(geometry.format[1:], (geometry.key_dim, geometry.value_dim), strict=True)
+    panels = sum(-(-width // (64 * ctas)) for coding, width in sides if prefills and coding.is_quantised)
+    slab = SLAB_KEYS * geometry.kv_heads * panels * 128
+    slabs = min(_WIDENED_BYTES // (slab * ctas), _MOST_SLABS) if slab else 0
     geometry, processors = geometry._replace(value_dim=geometry.value_dim // ctas), processors // ctas
     decode_slots = 1 if invariant else 2 * processors
     prefill_slots = 3 * processors if prefills or invariant else 1
@@ -174,5 +190,8 @@ def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     rows = decode_slots * (_LATENT_ROWS if geometry.latent else _DECODE_ROWS) + prefix_tokens * geometry.heads
     partials, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
     scratch = rows * (geometry.value_dim + 4) * 4 + partials * _partial_bytes(geometry) + runs * run_bytes(geometry)
-    workspace = 128 + 96 * processors + 128 * prefix_tokens + 128 * prefill_slots
-    return Sizes(workspace, scratch // 256 * 256 + 512, 6 + processors + 2 * decode_slots + 8 * prefill_slots)
+    workspace = 256 + 96 * processors + 128 * prefix_tokens + 128 * prefill_slots + 64 * slabs
+    words = 11 + processors + 2 * decode_slots + 8 * prefill_slots
+    return Sizes(
+        workspace, scratch // 256 * 256 + 512, words, slab, slabs, slab * ctas // _WIDENED_BYTES_PER_TOKEN or 1
+    )

@@ -4,9 +4,12 @@
 #include "common/records.cuh"
 
 // K or V. A panel is 128 bytes of a key, or what is left of it.
+// With kSkewed, as in vLLM's rows with scales, a key may begin at any multiple of 4 bytes, though a copy cannot. So
+// a panel comes unswizzled, with the 16 bytes around it. Even and odd keys differ in their skew, and come separately.
 struct Side {
   // With `whole_boxes`, its axes are (128 bytes, slot, panel, group of 8 slots, page), where panels go on through all
   // heads, and one copy brings 16 whole keys. If not, they are (column, slot, head, 1, page), and it brings one panel.
+  // With kSkewed, they are (column, pair of slots, 16 bytes, 1, page).
   TensorMap boxes;
   TensorMap tails;  // as `boxes`, for a last panel that is shorter. Copies that pass a tensor's side are slow.
   const char* address;
@@ -14,15 +17,21 @@ struct Side {
   const char* scales;                         // of tokens or blocks, if it has such
   i64 scales_page_stride, scales_slot_stride, scales_head_stride;
 
-  // Calls `visit(panel, map, corner)` for each copy that a box of one head takes.
+  // Of a head's first even or odd key in a page, from the maps' origin.
+  DEVICE u64 offset(int head, int odd) const { return u64(address) % 16 + head * head_stride + odd * slot_stride; }
+  DEVICE u32 skew(int head, int odd) const { return offset(head, odd) % 16; }
+
+  // Calls `visit(panel, odd, map, corner)` for each copy that a box of one head takes.
   template <Coding kCoding, int kDim, class Visit>
   DEVICE void for_each_copy(int slot, int head, int page, Visit visit) const {
     if constexpr (whole_boxes(kCoding, kDim)) {
-      visit(0, boxes, Corner{0, slot, head * int(head_stride / 128), page});
+      visit(0, 0, boxes, Corner{0, slot, head * int(head_stride / 128), page});
     } else {
       constexpr int kBytes = kCoding.bytes(kDim), kColumns = kCoding.is_coded() ? 128 : 64;  // of a map, in a panel
       UNROLL for (int panel = 0; 128 * panel < kBytes; ++panel)
-        visit(panel, panel < kBytes / 128 ? boxes : tails, Corner{panel * kColumns, slot, head, page});
+        UNROLL for (int odd = 0; odd <= kSkewed; ++odd)
+          visit(panel, odd, panel < kBytes / 128 ? boxes : tails,
+                Corner{panel * kColumns, slot >> kSkewed, kSkewed ? int(offset(head, odd) / 16) : head, page});
     }
   }
 };
@@ -61,6 +70,14 @@ struct Layer {
   // Of a joint tile. Past its tokens, the last.
   DEVICE const Member& member(const Tile& tile, int index) const {
     return work->members(planned_tokens)[tile.prefix + min(index, tile.count - 1)];
+  }
+  // A box of widened keys, whose panels lie as they will in shared memory.
+  DEVICE char* widened(int box, int kv_head, bool of_values) const {
+    constexpr int kPanelBytes = kBoxKeys * 128, kKeyPanels = kKeyCoding.is_coded() * ceil_div(kKeyDim, 64);
+    constexpr int kPanels = kKeyPanels + kValueCoding.is_coded() * ceil_div(kValueDim, 64);
+    static_assert(!kWidensAhead || kSlabKeys / kBoxKeys * kKvHeads * kPanels * kPanelBytes == kSlabBytes);
+    const u32 panel = (box * kKvHeads + kv_head) * kPanels + of_values * kKeyPanels;
+    return reinterpret_cast<char*>(scratch) + kScratchBytes + panel * kPanelBytes;
   }
   DEVICE float score_scale(int kv_head) const {
     return kKeyCoding.has_head_scale() ? scale * k_scales[kv_head * k_scales_stride] * kKeyCoding.unit() : scale;

@@ -9,19 +9,21 @@ constexpr int kControlBytes = (kHalved || kCoded ? 3 : 2) * 1024;
 // K or V in shared memory: stages of swizzled panels of 8 keys by 128 bytes, in the order in which copies bring them.
 // That is [group of 8 keys][panel] for whole boxes, and else [panel][group]. With kWide, codes are widened in place.
 // A stage ends with its scales. Those of tokens, V's too, come with K. They are needed after its release, so a stage
-// has room for two laps of them.
+// has room for two laps of them. Skewed rows that are not widened keep their own.
 template <int kDim_, int kBoxes_, int kStages_, bool kValues = false, bool kWide = false, bool kTwoWarps = false>
 struct Stages {
   static constexpr int kDim = kDim_, kBoxes = kBoxes_, kStages = kStages_, kKeys = kBoxes * kBoxKeys;
   static constexpr Coding kCoding = kValues ? kValueCoding : kKeyCoding;
-  static constexpr bool kWidens = kWide && kCoding.is_coded(), kWhole = whole_boxes(kCoding, kDim);
-  static constexpr int kPanels = ceil_div(kWide ? 2 * kDim : kCoding.bytes(kDim), 128);
-  static constexpr int kPanelBytes = kWhole ? 1024 : kKeys * 128;  // these three are strides
-  static constexpr int kGroupBytes = kWhole ? 1024 * kPanels : 1024, kBoxBytes = 2 * kGroupBytes;
+  static constexpr bool kOfValues = kValues, kWidens = kWide && kCoding.is_coded(), kWhole = whole_boxes(kCoding, kDim);
+  static constexpr int kRowBytes = kCoding.bytes(kDim), kPanels = ceil_div(kWide ? 2 * kDim : kRowBytes, 128);
+  static constexpr int kGrowth = kWidens ? 16 / kCoding.bits() : 1;
+  static constexpr int kPitch = kSkewed && !kWide ? 144 : 128;        // the room for a key's panel
+  static constexpr int kPanelBytes = kWhole ? 1024 : kKeys * kPitch;  // these three are strides
+  static constexpr int kGroupBytes = 8 * kPitch * (kWhole ? kPanels : 1), kBoxBytes = 2 * kGroupBytes;
 
   static constexpr int kBlockScales = kCoding.block_scale_bytes(kDim);  // of a key
-  static constexpr int kTokenScales = kValues ? 0 : kKeyCoding.per_token + kValueCoding.per_token;
-  static constexpr int kBytes = ceil_div(kKeys * (128 * kPanels + kBlockScales + 8 * kTokenScales), 1024) * 1024;
+  static constexpr int kTokenScales = kValues || kPitch > 128 ? 0 : kKeyCoding.per_token + kValueCoding.per_token;
+  static constexpr int kBytes = ceil_div(kKeys * (kPitch * kPanels + kBlockScales + 8 * kTokenScales), 1024) * 1024;
 
   // The warps that load it. One keeps only about 6 KB of plain copies in flight.
   static constexpr int kProducers = kCopiesBoxes && !kTwoWarps ? 1 : 2;
@@ -30,7 +32,9 @@ struct Stages {
   alignas(1024) char bytes[kStages * kBytes];
 
   DEVICE u32 at(int stage) const { return shared_address(bytes) + stage * kBytes; }
-  DEVICE u32 block_scales(int stage, int key) const { return at(stage) + kKeys * 128 * kPanels + key * kBlockScales; }
+  DEVICE u32 block_scales(int stage, int key) const {
+    return at(stage) + kKeys * kPitch * kPanels + key * kBlockScales;
+  }
   DEVICE u32 token_scales(int stage, u32 lap, bool of_values, int key) const {
     return block_scales(stage, kKeys) + 4 * ((lap * kTokenScales + (of_values && kKeyCoding.per_token)) * kKeys + key);
   }
@@ -38,6 +42,14 @@ struct Stages {
   DEVICE static u32 offset(u32 key, u32 piece) {
     return key / 8 * kGroupBytes + piece / 8 * kPanelBytes + swizzled(key % 8, piece % 8);
   }
+
+  // Where a copy lands, within its box. A panel of codes takes the first of the panels that it becomes.
+  DEVICE static constexpr int landing(int panel, int odd) {
+    return panel * kGrowth * kPanelBytes + odd * (kWidens && copied_bytes(panel) > 128 ? kPanelBytes : kGroupBytes);
+  }
+  DEVICE static constexpr int copied_bytes(int panel) { return clamped(kRowBytes - 128 * panel, 0, 128) + 16 * kSkewed; }
+  // With kSkewed: where a key's panel begins within its box, but for its skew.
+  DEVICE static u32 skewed_row(int panel, u32 key) { return landing(panel, key % 2) + key / 2 * copied_bytes(panel); }
 };
 
 template <int kStages>

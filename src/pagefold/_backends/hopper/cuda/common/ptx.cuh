@@ -164,6 +164,7 @@ DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;
 
 // Orders this thread's ordinary accesses to shared memory before those of the copy engine and the tensor cores.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_global_async_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Counts an arrival, publishing earlier writes. The last of `expected` gets true, sees them all, and leaves 0.
 DEVICE bool arrive_last(u32* counter, u32 expected) {
@@ -230,7 +231,14 @@ DEVICE void copy_box(u32 target, const TensorMap& map, Corner at, Barrier& done,
       : "memory");
 }
 
-// The same box, into L2 alone.
+template <int kBytes>
+DEVICE void copy_bulk(u32 target, const void* source, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "n"(kBytes), "r"(done.at())
+               : "memory");
+}
+
+// A box, into L2 alone.
 DEVICE void prefetch_box(const TensorMap& map, Corner at, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, 0, %4}], %5;" ::"l"(&map),
                "r"(at.column), "r"(at.slot), "r"(at.across), "r"(at.page), "l"(policy));
@@ -310,8 +318,8 @@ DEVICE uint4 load_16(u32 address) {
 }
 // Stays after barriers, but the compiler may join it with its neighbours.
 template <class T>
-DEVICE T load_shared(u32 address) {
-  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+DEVICE T load_shared(u32 address, int offset = 0) {
+  return *reinterpret_cast<const T*>(static_cast<const char*>(__cvta_shared_to_generic(address)) + offset);
 }
 DEVICE void store_16(u32 address, uint2 low, uint2 high) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(low.x), "r"(low.y), "r"(high.x),

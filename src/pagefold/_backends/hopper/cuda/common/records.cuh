@@ -10,6 +10,7 @@
 constexpr int kMaxLength = 1 << 30;
 constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the "KV heads" are head groups
 constexpr bool kCoded = kKeyCoding.is_coded() || kValueCoding.is_coded();
+constexpr bool kScaled = kKeyCoding.has_own_scales() || kValueCoding.has_own_scales();  // tokens or blocks
 constexpr int kKeyBytes = kKeyCoding.bytes(kKeyDim), kValueBytes = kValueCoding.bytes(kValueDim);
 // Of the dense kernel's two products. A weight times a token's scale needs the range of bfloat16.
 constexpr Format kKeyOperands = kKeyCoding.is_coded() ? Format::f16 : kFormat;
@@ -38,8 +39,10 @@ constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0;
 // Over a latent cache, tiles that share a prefix join instead: see plan/joint_tiles.cuh. A lane stands for each token.
 constexpr bool kJoinsTiles = kLatent && !kInvariant && kPageSize > 0 && kDecodeTokens > 1;
 constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeTokens : 32;
-// Otherwise a box would cross pages, or its rows be aligned to only 4 bytes, and keys come one by one.
-constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0 && kAligned;
+// Otherwise a box would cross pages, and keys come one by one.
+constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;
+static_assert(!kSkewed || (kCopiesBoxes && kPageSize > 0 && kKeyCoding.per_token && kValueCoding.per_token));
+constexpr bool kWidensAhead = kCoded && kHasPrefill;  // see dense/widening.cuh
 
 // Whether one copy brings all panels of a box, as in variant.py. See `Side`.
 __device__ constexpr bool whole_boxes(Coding coding, int width) {
@@ -81,6 +84,11 @@ struct alignas(4) Splitting {
   short span, slot;
 };
 
+// Where a prefill tile finds its keys widened: see dense/widening.cuh.
+struct alignas(8) Widened {
+  int box, end;  // the box that key 0 would be in; the key after the last whole block, or 0
+};
+
 // Consecutive tokens of one request. Or, in a prefix tile or a joint tile, those of several that share keys.
 struct alignas(16) Tile {
   int token;
@@ -95,6 +103,9 @@ struct alignas(16) Tile {
   // An invariant plan shares no prefixes, and uses their field.
   DEVICE Splitting splitting() const { return __builtin_bit_cast(Splitting, prefix); }
   DEVICE void set_splitting(int span, int slot) { prefix = span | slot << 16; }
+  // A prefill tile has no `start`.
+  DEVICE Widened widened() const { return __builtin_bit_cast(Widened, start); }
+  DEVICE void set_widened(Widened place) { start = __builtin_bit_cast(i64, place); }
 };
 
 // A token of a joint tile.
@@ -178,10 +189,11 @@ constexpr int kStack = kInvariant ? 6 : 0;                 // further slots of e
 constexpr int kOwnSums = kValueDim / (kLatent ? 4 : 2);  // of a consumer's thread
 constexpr int kPrefixTokens = kFindsPrefixes ? kProcessors * kPrefillRows / kHeads : 1;
 
-// The kernel runs the queue of shared prefixes, then the decode stripes, then the queue of prefill tiles.
-// An invariant plan has a queue of decode tiles instead of the first two, in the place of the prefixes'.
-enum Round { kPrefixRound, kPrefillRound, kDecodeRound };
-DEVICE constexpr int place_of(Round round) { return round == kPrefillRound; }
+// The kernel runs the queues of slabs to widen and of shared prefixes, the decode stripes, and the queue of prefill
+// tiles. An invariant plan has a queue of decode tiles instead of the middle two, in the place of the prefixes'.
+enum Round { kPrefixRound, kPrefillRound, kWideningRound, kDecodeRound };
+constexpr int kQueues = 2 + kWidensAhead;
+DEVICE constexpr int place_of(Round round) { return round == kDecodeRound ? kPrefixRound : round; }
 
 // Prefill jobs go head by head, so that those running together share their keys in L2. Only the last few heads are
 // interleaved: as many as give the shorter jobs time to even out the longest.
@@ -192,10 +204,14 @@ struct alignas(16) Queue {
   bool short_tiles;  // none has rows for the second warpgroup, as in a step of drafts
 };
 
+struct QueueCounters {
+  u32 claimed, jobs_done, waits_done;  // the last two where every processor waits for the round's end
+};
+
 // One call's, from scratch.py. They return to 0 by themselves.
 struct Counters {
-  u32 claimed[2];  // of each queue
-  u32 prefix_jobs_done, prefix_waits_done, audit_arrivals;
+  QueueCounters queues[3];
+  u32 audit_arrivals;
   u32 role_claims, roles_taken[kProcessors];  // see `claim_role`
   u32 decode_arrivals[kDecodeSlots][2];       // of a group of splits, and of a tile's groups
   u32 prefill_arrivals[kPrefillSlots][kWarps];
@@ -209,7 +225,7 @@ struct Runs {
   float4 qk[6][128];  // over a latent cache, the QK consumer's row_max and row_sum, then each stage's factors
 };
 
-// One call's. It needs no contents.
+// One call's. It needs no contents. Widened keys follow it.
 struct Scratch {
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
   WarpPartial prefill_partials[kPrefillSlots + kStack * kProcessors][kWarps];
@@ -220,18 +236,20 @@ struct Scratch {
 // A plan's buffer, after its demands. Tiles follow it, one for each planned token (decode tiles from the front,
 // prefill tiles from the back), and then the splits.
 struct Workspace {
-  Queue queues[2];
+  Queue queues[kQueues];
   Tile empty_tile;  // of no tokens, for one that `Layer::overruns`
   Stripe stripes[kProcessors];
   Tile prefix_tiles[kPrefixTokens];
   Split prefix_splits[kPrefixTokens + (kInvariant ? 0 : kPrefillSlots)];
   int prefix_tokens[kPrefixTokens];
+  Split slabs[kSlabs + 1];  // each is a tile of its own, and its number is the `slot`
 
   DEVICE Tile* tiles() { return reinterpret_cast<Tile*>(this + 1); }
   // Over a latent cache, in the room of the splits, after a spare tile for each token.
   DEVICE Member* members(int tokens) { return reinterpret_cast<Member*>(tiles() + tokens + tokens); }
   // `count` splits of a round. Decode's lie at the far end of the room.
   DEVICE Split* queued(Round round, int planned_tokens, int count) {
+    if (round == kWideningRound) return slabs;
     Split* room = round == kPrefixRound ? prefix_splits : reinterpret_cast<Split*>(tiles() + planned_tokens);
     return round == kDecodeRound ? room + planned_tokens + kPrefillSlots - count : room;
   }

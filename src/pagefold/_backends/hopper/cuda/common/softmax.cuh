@@ -36,31 +36,49 @@ DEVICE void pack_weights(const float (&weights)[N], u32 (&pairs)[N / 2]) {
   UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pack<F>(weights[2 * i], weights[2 * i + 1]);
 }
 
-// Multiplies scores or weights by a scale for each key. `address` is of the floats in shared memory.
-template <int N>
-DEVICE void scale_columns(float (&values)[N], u32 address) {
-  address += opaque_lane() % 4 * 8;
+template <int kRows = 2, int N>
+DEVICE void scale_rows(float (&values)[N], const float (&factor)[2]) {
+  UNROLL for (int i = 0; i < N; ++i)
+    if (i / 2 % 2 < kRows) values[i] *= factor[i / 2 % 2];
+}
+
+// Multiplies scores or weights by a scale for each key. `pair(j)` is the thread's two among keys 8j to 8j + 7.
+template <int kRows = 2, int N, class Pair>
+DEVICE void scale_columns(float (&values)[N], Pair pair) {
   UNROLL for (int i = 0; i < N; i += 4) {
-    const float2 scales = load_shared<float2>(address + 8 * i);
-    UNROLL for (int j = 0; j < 4; ++j) values[i + j] *= j % 2 ? scales.y : scales.x;
+    const float2 scales = pair(i / 4);
+    UNROLL for (int j = 0; j < 2 * kRows; ++j) values[i + j] *= j % 2 ? scales.y : scales.x;
   }
+}
+
+// For floats that lie side by side in shared memory.
+DEVICE auto pairs_at(u32 address) {
+  return [own = address + opaque_lane() % 4 * 8](int j) { return load_shared<float2>(own + 32 * j); };
 }
 
 struct Softmax {
   float row_max[2] = {minus_infinity(), minus_infinity()};
   float row_sum[2] = {};  // of this thread's columns
 
-  // Turns scores into weights, in place. Returns whether earlier sums must be multiplied by `decay`.
-  template <int N>
-  DEVICE bool update(float (&scores)[N], float2 rates, float (&decay)[2]) {
-    float rate[2] = {rates.x, rates.y};
+  // Turns the scores of the first kRows into weights, in place. Calls `rescale(decay)` if earlier sums need it.
+  template <int kRows, int N, class Rescale>
+  DEVICE void update(float (&scores)[N], float2 rates, Rescale rescale) {
     // Beside codes, kWeightUnit lifts float16.
-    move_row_max<kFormat == Format::bf16 || kValueCoding.has_head_scale() ? 0 : kHalfLift>(scores, rate, decay);
-    UNROLL for (int i = 0; i < N; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], rate[i / 2 % 2], -reference_of(row_max[i / 2 % 2])));
-      row_sum[i / 2 % 2] += scores[i];
+    constexpr int kLift = kFormat == Format::bf16 || kValueCoding.has_head_scale() ? 0 : kHalfLift;
+    float rate[2] = {rates.x, rates.y}, reference[2] = {row_max[0], row_max[1]}, decay[2];
+    bool keeps = true;
+    UNROLL for (int r = 0; r < kRows; ++r)
+      keeps &= (__fmul_rn(own_max(scores, r), rate[r]) + kLift <= row_max[r]) & (fabsf(row_max[r]) <= kHuge);
+    if (!__all_sync(kWholeWarp, keeps)) {
+      move_row_max<kLift, 0, kRows>(scores, rate, decay);
+      rescale(decay);
+      UNROLL for (int r = 0; r < kRows; ++r) reference[r] = reference_of(row_max[r]);
     }
-    return __any_sync(kWholeWarp, decay[0] != 1.0f || decay[1] != 1.0f);
+    UNROLL for (int i = 0; i < N; ++i) {
+      const int r = i / 2 % 2;
+      scores[i] = r < kRows ? fast_exp2(fmaf(scores[i], rate[r], -reference[r])) : 0.0f;
+      if (r < kRows) row_sum[r] += scores[i];
+    }
   }
 
  protected:
@@ -69,14 +87,19 @@ struct Softmax {
   // Weights start at 2^7 in float16, which leaves range for the faint ones. A huge row_max could round 2^8 to 2^16.
   static constexpr int kHalfLift = -7;
 
+  template <int N>
+  DEVICE static float own_max(const float (&scores)[N], int r) {
+    float even = scores[2 * r], odd = scores[2 * r + 1];
+    UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+    return fmaxf(even, odd);
+  }
+
   // To at least kLift above the rows' largest scores. Huge scores are multiplied by their rate, which becomes 1.
   // With kSlack, each row decides alone, and keeps a moderate row_max unless a weight would pass 2^(kSlack - 1/2).
-  template <int kLift, int kSlack = 0, int N>
+  template <int kLift, int kSlack = 0, int kRows = 2, int N>
   DEVICE void move_row_max(float (&scores)[N], float (&rate)[2], float (&decay)[2]) {
-    UNROLL for (int r = 0; r < 2; ++r) {
-      float even = scores[2 * r], odd = scores[2 * r + 1];
-      UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float most = max_across_row(fmaxf(even, odd));
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const float most = max_across_row(own_max(scores, r));
       const bool keeps = kSlack && fabsf(row_max[r]) <= kHuge && fmaf(most, rate[r], -row_max[r]) <= kSlack - 0.5f;
       const float new_max = keeps ? row_max[r] : fmaxf(row_max[r], __fmul_rn(most, rate[r]) + kLift);
       decay[r] = fast_exp2(row_max[r] - reference_of(new_max));
@@ -132,15 +155,10 @@ struct LazySoftmax : Softmax {
       added[i / 2 % 2] = i == 0 || i == 2 ? weights[i] : added[i / 2 % 2] + weights[i];
       if (i < kEarly) asm volatile("" : "+f"(weights[i]));
     }
-    if constexpr (kValueCoding.per_token) scale_columns(weights, value_scales);
+    if constexpr (kValueCoding.per_token) scale_columns(weights, pairs_at(value_scales));
     pack_weights<F>(weights, pairs);
     if (may_overflow && __any_sync(kWholeWarp, !moderate() || fmaxf(added[0], added[1]) >= kLimit)) return false;
     row_sum[0] += added[0], row_sum[1] += added[1];
     return true;
   }
 };
-
-template <int N>
-DEVICE void scale_rows(float (&values)[N], const float (&factor)[2]) {
-  UNROLL for (int i = 0; i < N; ++i) values[i] *= factor[i / 2 % 2];
-}

@@ -3,8 +3,8 @@
 // the others multiply.
 #include "common/audit.cuh"
 #include "dense/decode.cuh"
-#include "dense/prefill.cuh"
 #include "dense/warm_up.cuh"
+#include "dense/widening.cuh"
 
 struct Shared {
   union {
@@ -12,8 +12,8 @@ struct Shared {
     prefill::Buffers prefill;
   };
   decode::Control decode_control;
-  prefill::Control prefill_controls[2];
-  Queue queues[2];
+  prefill::Control prefill_controls[kQueues];
+  Queue queues[kQueues];
   Stripe stripe;
   int role;  // the index of the stripe
   bool audits;
@@ -47,10 +47,10 @@ DEVICE void end_phase() {
   if constexpr (kHalved) sync_pair();  // the mate writes to them too
 }
 
-// No prefix job is dealt out beforehand, so those that this waits for are on processors that run: it cannot deadlock.
-DEVICE void await_prefixes(Counters& counters, int jobs) {
-  await_count(&counters.prefix_jobs_done, jobs * kWarps);
-  if (arrive_last(&counters.prefix_waits_done, kProcessors)) counters.prefix_jobs_done = 0;
+// For a round that deals out no job beforehand. Its jobs are then on processors that run, so this cannot deadlock.
+DEVICE void await_round(QueueCounters& counters, int jobs) {
+  await_count(&counters.jobs_done, jobs * kWarps);
+  if (arrive_last(&counters.waits_done, kProcessors)) counters.jobs_done = 0;
 }
 
 // In a mixed batch the low roles read at a processor's full rate, and a region of the chip that has too many of them
@@ -91,15 +91,20 @@ DEVICE bool has_jobs(const Shared& shared, Round round) { return uniform(shared.
 
 DEVICE bool decodes(const Shared& shared) { return uniform(shared.role < shared.queues[kPrefillRound].first_free); }
 
-template <bool kQueues>
+// A round whose results any processor may need.
+template <Round kRound>
+DEVICE void produce_for_all(const Layer& layer, Shared& shared, u32 warp) {
+  if (!has_jobs(shared, kRound)) return;
+  produce_round<kRound>(layer, shared, warp);
+  if (threadIdx.x == 0) await_round(layer.counters->queues[kRound], shared.queues[kRound].jobs);
+  end_phase();
+  if constexpr (kRound == kWideningRound) fence_global_async_proxy();
+}
+
+template <bool kHasJobs>
 DEVICE void produce(const Layer& layer, Shared& shared, u32 warp) {
-  if constexpr (kFindsPrefixes && kQueues) {
-    if (has_jobs(shared, kPrefixRound)) {
-      produce_round<kPrefixRound>(layer, shared, warp);
-      if (threadIdx.x == 0) await_prefixes(*layer.counters, shared.queues[kPrefixRound].jobs);
-      end_phase();
-    }
-  }
+  if constexpr (kWidensAhead && kHasJobs) produce_for_all<kWideningRound>(layer, shared, warp);
+  if constexpr (kFindsPrefixes && kHasJobs) produce_for_all<kPrefixRound>(layer, shared, warp);
   if constexpr (kInvariant && kHasDecode) {
     if (decodes(shared)) produce_round<kDecodeRound>(layer, shared, warp);
   } else if constexpr (kHasDecode) {
@@ -109,19 +114,25 @@ DEVICE void produce(const Layer& layer, Shared& shared, u32 warp) {
     if (warp / kSideWarps == 0)
       decode::produce<false>(layer, shared.stripe, shared.decode, control, warp % kSideWarps, false);
     else if (warp / kSideWarps == 1)
-      decode::produce<true>(layer, shared.stripe, shared.decode, control, warp % kSideWarps, !kCopiesBoxes && errands);
+      decode::produce<true>(layer, shared.stripe, shared.decode, control, warp % kSideWarps, kSideWarps > 1 && errands);
     else if (errands) decode::produce_queries(layer, shared.stripe, shared.decode, control);
   }
-  if constexpr (kQueues) {
+  if constexpr (kHasJobs) {
     if (!has_jobs(shared, kPrefillRound)) return;
     if (decodes(shared)) end_phase();
     produce_round<kPrefillRound>(layer, shared, warp);
   }
 }
 
-template <bool kQueues>
+template <bool kHasJobs>
 DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
-  if constexpr (kFindsPrefixes && kQueues) {
+  if constexpr (kWidensAhead && kHasJobs) {
+    if (has_jobs(shared, kWideningRound)) {
+      prefill::store_slabs(layer, warp, shared.prefill, shared.prefill_controls[kWideningRound]);
+      end_phase();
+    }
+  }
+  if constexpr (kFindsPrefixes && kHasJobs) {
     if (has_jobs(shared, kPrefixRound)) {
       prefill::Consumer<kPrefixRound>(layer, warp, shared.prefill, shared.prefill_controls[kPrefixRound]).consume();
       end_phase();
@@ -133,7 +144,7 @@ DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
   } else if constexpr (kHasDecode) {
     decode::consume(layer, shared.stripe, warp, shared.decode, shared.decode_control);
   }
-  if constexpr (kQueues) {
+  if constexpr (kHasJobs) {
     if (!has_jobs(shared, kPrefillRound)) return;
     if (decodes(shared)) end_phase();
     prefill::Control& control = shared.prefill_controls[kPrefillRound];
@@ -142,16 +153,16 @@ DEVICE void consume(const Layer& layer, Shared& shared, int warp) {
   }
 }
 
-// Without kQueues, for a step that has no jobs in either queue.
-template <bool kQueues>
+// Without kHasJobs, for a step whose queues are empty.
+template <bool kHasJobs>
 DEVICE void play_role(const Layer& layer, Shared& shared, int warp) {
   if (warp < kProducerWarps) {
     shrink_registers<kProducerRegisters>();
-    produce<kQueues>(layer, shared, warp);
+    produce<kHasJobs>(layer, shared, warp);
   } else {
     grow_registers<kConsumerRegisters>();
     shared.audits = needs_audit(layer);
-    consume<kQueues>(layer, shared, warp - kProducerWarps);
+    consume<kHasJobs>(layer, shared, warp - kProducerWarps);
     if (uniform(shared.audits)) audit(layer, kWarps);
   }
 }
@@ -175,6 +186,7 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(cons
   if (threadIdx.x == 0) shared.decode_control.init();
   if (threadIdx.x == 32) shared.prefill_controls[0].init(kInvariant ? 4 : kWarps);
   if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
+  if (threadIdx.x == 224 && kWidensAhead) shared.prefill_controls[kQueues - 1].init(kWarps);
   if (threadIdx.x == 96 && kCopiesBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);
   if (threadIdx.x == 128 && kCopiesBoxes && (kKeyBytes | kValueBytes) % 128)
     prefetch_map(layer.keys.tails), prefetch_map(layer.values.tails);
@@ -185,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(cons
   await_previous_kernel();
   admit_next_kernel();
   if (threadIdx.x == 160) shared.role = own_processor(), shared.stripe = layer.work->stripes[own_processor()];
-  if (threadIdx.x / 2 == 96) shared.queues[threadIdx.x % 2] = layer.work->queues[threadIdx.x % 2];
+  if (const u32 queue = threadIdx.x - 192; queue < kQueues) shared.queues[queue] = layer.work->queues[queue];
   meet_at_start(warp);
   if (const Queue& queue = shared.queues[kPrefillRound]; !kHalved && queue.jobs > 0 && queue.first_free > 0) {
     if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.stripe = layer.work->stripes[shared.role];

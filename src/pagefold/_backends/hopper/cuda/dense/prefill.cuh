@@ -58,8 +58,10 @@ struct Control {
 // Calls `ask(job)` once in each job, when it is time to claim the next.
 template <Round kRound, bool kValues, class Ask>
 DEVICE void produce(const Layer& layer, Buffers& buffers, Control& control, int warp, Ask ask) {
-  auto producer = producer_of<kValues, kRound == kDecodeRound>(layer, buffers, control, warp);
+  constexpr bool kReadOnce = kRound == kDecodeRound || kRound == kWideningRound;
+  auto producer = producer_of<kValues, kReadOnce, kSkewed, kRound == kPrefillRound>(layer, buffers, control, warp);
   control.mailbox.for_each_job([&](const Job& job) {
+    if constexpr (kRound == kWideningRound && !(kValues ? Values::kWidens : Keys::kWidens)) return ask(job);
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
     producer.load(job.tile, job.begin, job.end, job.head, [&](int index) {
       if (index == asks_at) ask(job);
@@ -256,7 +258,7 @@ class Consumer {
     const u32 key_scales = buffers_.keys.token_scales(keys_.stage(), keys_.lap(), false, 0);
     softmax_.value_scales = buffers_.keys.token_scales(keys_.stage(), keys_.lap(), true, 0);
     keys_.release();
-    if constexpr (kKeyCoding.per_token) scale_columns(scores_, key_scales);
+    if constexpr (kKeyCoding.per_token) scale_columns(scores_, pairs_at(key_scales));
     if constexpr (kHalved) exchange_.add_mates(scores_, scales, rows_.inboxes[warp_ % 4]);
     const auto first_key = [&] { return Blocks(job().tile, kPrefillKeys)[index_].first; };
     modify_scores(scores_, rates_, scales, layer_, first_key, [&](int r) { return query_of(r); });
@@ -358,7 +360,7 @@ class Consumer {
       UNROLL for (float& score : scores_) score = 0.0f;
     __syncwarp();
     if (kRound == kPrefixRound && lane_id() == 0 && !(job.run & kPrecedesRun))
-      publish(&layer_.counters->prefix_jobs_done);
+      publish(&layer_.counters->queues[kPrefixRound].jobs_done);
   }
 
   const Layer& layer_;

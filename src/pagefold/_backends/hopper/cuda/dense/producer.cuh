@@ -4,8 +4,9 @@
 #include "common/layer.cuh"
 #include "common/pipeline.cuh"
 
-// With kWholeBoxes, the consumer clears the values that it does not need.
-template <class Buffer, bool kValues, bool kReadOnce, bool kWholeBoxes = !kValues>
+// With kWholeBoxes, values that are not needed come too, and whoever reads them first clears them.
+// With kFindsWidened, blocks that the widening round has stored come from there.
+template <class Buffer, bool kReadOnce, bool kWholeBoxes, bool kFindsWidened>
 class Producer {
  public:
   DEVICE Producer(const Layer& layer, Buffer& buffer, KeyRing<Buffer>& ring, u32 warp)
@@ -19,7 +20,7 @@ class Producer {
     alone_ = tile.alone;
     u32 entries[kPagesALane];
     look_up(blocks[begin], source, true, entries);
-    const auto start = [&](int index) {
+    const auto start = [&](int index, bool is_widened = false) {
       before_block(index);
       int pages[kPagesALane];
       UNROLL for (int i = 0; i < kPagesALane; ++i) pages[i] = page_of(entries[i]);
@@ -27,8 +28,10 @@ class Producer {
       Barrier& full = cursor_.acquire();
       Barrier& landed = Buffer::kWidens ? ring_.landed[cursor_.stage()] : full;
       if constexpr (Buffer::kBlockScales || Buffer::kTokenScales)
-        copy_scales(blocks[index], source, head, pages, landed);
-      if constexpr (kCopiesBoxes) copy_boxes(blocks[index], source, head, pages[0], landed);
+        if (Buffer::kTokenScales || !is_widened)
+          copy_scales(blocks[index], source, head, pages, is_widened ? full : landed);
+      if (is_widened) copy_widened(tile.widened().box + blocks[index].first / kBoxKeys, head, landed, full);
+      else if constexpr (kCopiesBoxes) copy_boxes(blocks[index], source, head, pages[0], landed);
       else copy_keys(blocks[index], head, pages, landed);
       cursor_.advance();
     };
@@ -37,6 +40,10 @@ class Producer {
     } else {
       // If there is a stage for it, the next block is on its way while one is widened.
       begin = uniform(begin), end = uniform(end), head = uniform(head);
+      if constexpr (kFindsWidened) {
+        const int widened_end = uniform(min(end, (tile.widened().end - blocks.origin()) / kKeys));
+        for (; begin < widened_end && tile.widened().end; ++begin) start(begin, true);
+      }
       for (int index = begin, widened = begin; widened < end;) {
         if (index == widened || (index < end && index == widened + 1 && cursor_.is_free())) {
           start(index++);
@@ -45,7 +52,7 @@ class Producer {
         const Cursor oldest = cursor_.before(index - widened++);
         ring_.landed[oldest.stage()].wait(oldest.lap());
         if (kCopiesBoxes && reads_once()) prefetch_boxes(blocks[index], source, head, page_of(entries[0]));
-        widen_in_place(oldest.stage());
+        widen_in_place(oldest.stage(), blocks[widened - 1], head);
       }
     }
   }
@@ -59,11 +66,11 @@ class Producer {
  private:
   static constexpr int kKeys = Buffer::kBoxes * kBoxKeys, kOwnKeys = kKeys / Buffer::kProducers;
   static constexpr int kPagesALane = kCopiesBoxes ? 1 : kOwnKeys / 32;
-  // Of a key in the cache. A panel of codes lands in the first of the panels that it becomes.
+  static constexpr bool kValues = Buffer::kOfValues;
+  // Of a key in the cache.
   static constexpr Coding kCoding = Buffer::kCoding;
-  static constexpr int kRowBytes = kCoding.bytes(Buffer::kDim), kPanels = ceil_div(kRowBytes, 128);
-  static constexpr int kGrowth = Buffer::kWidens ? 16 / kCoding.bits() : 1, kPanelBytes = kGrowth * Buffer::kPanelBytes;
-  static constexpr int kPiece = kAligned ? 16 : 4;  // the bytes of a plain copy
+  static constexpr int kRowBytes = Buffer::kRowBytes, kPanels = ceil_div(kRowBytes, 128);
+  static constexpr int kGrowth = Buffer::kGrowth, kPanelBytes = kGrowth * Buffer::kPanelBytes;
 
   DEVICE const Side& side() const { return kValues ? layer_.values : layer_.keys; }
   DEVICE bool reads_once() const { return kReadOnce || alone_; }
@@ -97,8 +104,8 @@ class Producer {
     const bool whole = page >= 0 && (all_needed || kWholeBoxes) && within;
     if (whole)
       side().template for_each_copy<kCoding, Buffer::kDim>(
-          slot, head, page, [&](int panel, const TensorMap& map, Corner at) {
-            copy_box(target + panel * kPanelBytes, map, at, landed, policy());
+          slot, head, page, [&](int panel, int odd, const TensorMap& map, Corner at) {
+            copy_box(target + Buffer::landing(panel, odd), map, at, landed, policy());
           });
     const u32 wholes = __ballot_sync(kWholeWarp, whole);
     if (const u32 rest = ~wholes & bits_below(kOwnKeys / kBoxKeys); rest && !(kWholeBoxes && kPageSize)) {
@@ -112,7 +119,21 @@ class Producer {
       fence_async_proxy();
       __syncwarp();
     }
-    landed.expect_as_warp(__popc(wholes) * kBoxKeys * kRowBytes);
+    landed.expect_as_warp(__popc(wholes) * kBoxKeys * (kRowBytes + 16 * kSkewed * kPanels));
+  }
+
+  // A lane for each panel of a box. Nothing has to land, but that barrier must keep up with the ring.
+  DEVICE void copy_widened(int first_box, int head, Barrier& landed, Barrier& full) {
+    constexpr int kOwnBoxes = kOwnKeys / kBoxKeys;
+    const int box = first_ / kBoxKeys + lane_id() % kOwnBoxes, panel = lane_id() / kOwnBoxes;
+    if (panel < Buffer::kPanels)
+      copy_bulk<Buffer::kBoxBytes>(buffer_.at(cursor_.stage()) + panel * Buffer::kPanelBytes + box * Buffer::kBoxBytes,
+                                   layer_.widened(first_box + box, head, kValues) + panel * Buffer::kBoxBytes, full);
+    if constexpr (kCopiesBoxes) landed.arrive_as_warp();
+    else landed.arrive();
+    if constexpr (!kCopiesBoxes && Buffer::kTokenScales) full.hold_for_copies();
+    __syncwarp();
+    full.expect_as_warp(kOwnBoxes * Buffer::kPanels * Buffer::kBoxBytes);
   }
 
   DEVICE void clear_box(int box) const {
@@ -135,14 +156,12 @@ class Producer {
 
   // Eight lanes copy a key, each a piece of every panel.
   DEVICE const char* own_piece(int head, int lane) const {
-    return opaque(side().address + head * side().head_stride + lane % 8 * kPiece);
+    return opaque(side().address + head * side().head_stride + lane % 8 * 16);
   }
   DEVICE static void copy_key(u32 target, const char* piece, int lane, bool real) {
-    UNROLL for (int at = 0; at < kRowBytes; at += 8 * kPiece) {
-      const bool wanted = real && (kRowBytes % (8 * kPiece) == 0 || at + lane % 8 * kPiece < kRowBytes);
-      if constexpr (kAligned) copy_16_or_zero(target + at / 128 * kPanelBytes, piece + at, wanted);
-      else copy_small_or_zero<4>((target ^ at % 128) + at / 128 * kPanelBytes, piece + at, wanted);
-    }
+    UNROLL for (int at = 0; at < kRowBytes; at += 128)
+      copy_16_or_zero(target + at / 128 * kPanelBytes, piece + at,
+                      real && (kRowBytes % 128 == 0 || at + lane % 8 * 16 < kRowBytes));
   }
 
   // A lane for each key. Those that are not needed get zeros.
@@ -174,7 +193,7 @@ class Producer {
     const int slot = slot_of(source, block.first + first_ + lane_id() * kBoxKeys);
     if (page >= 0)
       side().template for_each_copy<kCoding, Buffer::kDim>(
-          slot, head, page, [&](int, const TensorMap& map, Corner at) { prefetch_box(map, at, policy()); });
+          slot, head, page, [&](int, int, const TensorMap& map, Corner at) { prefetch_box(map, at, policy()); });
     __syncwarp();
   }
 
@@ -183,8 +202,7 @@ class Producer {
     const int lane = opaque_lane();
     const char* origin = own_piece(head, lane);
     const u32 page_stride = kPageSize ? side().page_stride : side().slot_stride;
-    const u32 first_target =
-        own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8 * kPiece / 16) + lane * kPiece % 16;
+    const u32 first_target = own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8);
     UNROLL for (int pass = 0; pass < 8 * kPagesALane; ++pass) {
       const int page = __shfl_sync(kWholeWarp, pages[pass / 8], pass % 8, 8);
       const u32 slot = u32(block.first + first_ + 4 * pass + lane / 8) % max(kPageSize, 1);
@@ -199,24 +217,41 @@ class Producer {
 
   DEVICE u32 own_keys(int stage) const { return buffer_.at(stage) + first_ / 8 * Buffer::kGroupBytes; }
 
-  // A pass reads some groups of 8 keys, of which each 64 codes become a panel of operands.
-  DEVICE void widen_in_place(int stage) {
-    constexpr int kGroups = Buffer::kPanels > 2 ? 1 : 4 / Buffer::kPanels;
+  DEVICE void widen_in_place(int stage, const Block& block, int head) {
+    widen_panels<0>(stage, block, head);
+    if constexpr (kPanels > 1) widen_panels<kGrowth>(stage, block, head);
+    fence_async_proxy();
+    __syncwarp();
+    ring_.full[stage].arrive_as_warp();
+  }
+
+  // One panel of codes, of which each 64 become a panel of operands, from kFirst on. A pass reads some groups of keys.
+  template <int kFirst>
+  DEVICE void widen_panels(int stage, const Block& block, int head) {
+    constexpr int kCount = clamped(Buffer::kPanels - kFirst, 1, kGrowth), kGroups = 4 / kCount;
     const u32 lane = opaque_lane(), own = own_keys(stage);
     const u32 target = own + swizzled(lane % 8, lane / 8 * 2);
-    const u32 source = own + (kGrowth == 2 ? swizzled(lane % 8, lane / 8) : swizzled(lane % 8, lane / 16) + (lane & 8));
+    const u32 source = own + (kSkewed        ? side().skew(head, lane % 2) + lane / 8 * 16
+                              : kGrowth == 2 ? swizzled(lane % 8, lane / 8)
+                                             : swizzled(lane % 8, lane / 16) + (lane & 8));
     const u32 scales = buffer_.block_scales(stage, first_ + lane % 8) + lane / 8;
 #pragma unroll 1
     for (u32 first = 0; first < kOwnKeys / 8 * Buffer::kGroupBytes; first += kGroups * Buffer::kGroupBytes) {
-      uint4 codes[kGroups][Buffer::kPanels];
+      uint4 codes[kGroups][kCount];
       const auto for_each_panel = [&](auto visit) {
         UNROLL for (int group = 0; group < kGroups; ++group)
-          UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
-            visit(codes[group][panel], first + group * Buffer::kGroupBytes, panel);
+          UNROLL for (int panel = 0; panel < kCount; ++panel) visit(codes[group][panel], group, kFirst + panel);
       };
-      for_each_panel([&](uint4& own_codes, u32 keys, int panel) {
+      for_each_panel([&](uint4& own_codes, int group, int panel) {
+        const u32 keys = first + group * Buffer::kGroupBytes;
         const u32 at = (source ^ panel % kGrowth * 128 / kGrowth) + keys + panel / kGrowth * kPanelBytes;
-        if constexpr (kCoding.is_nvfp4()) {  // a lane's 16 codes, and their scale
+        if constexpr (kSkewed) {
+          const u32 row = Buffer::skewed_row(panel / 2, lane % 8) + group % 2 * 4 * Buffer::copied_bytes(panel / 2);
+          const u32 words = source + first + group / 2 * Buffer::kBoxBytes + row + panel % 2 * 64;
+          const int key = block.first + first_ + keys / 128 + lane % 8;
+          const bool needed = !kValues || (block.lo <= key && key < block.hi);
+          UNROLL for (int i = 0; i < 4; ++i) (&own_codes.x)[i] = needed ? load_shared<u32>(words + 4 * i) : 0;
+        } else if constexpr (kCoding.is_nvfp4()) {  // a lane's 16 codes, and their scale
           const uint2 codes = load_shared<uint2>(at);
           const u32 scale = load_shared<unsigned char>(scales + keys / 128 * Buffer::kBlockScales + 4 * panel);
           own_codes = {codes.x, codes.y, scale};
@@ -225,8 +260,8 @@ class Producer {
         }
       });
       __syncwarp();
-      for_each_panel([&](uint4 own_codes, u32 keys, int panel) {
-        keys += panel * Buffer::kPanelBytes;
+      for_each_panel([&](uint4 own_codes, int group, int panel) {
+        const u32 keys = first + group * Buffer::kGroupBytes + panel * Buffer::kPanelBytes;
         UNROLL for (int half = 0; half < 2; ++half) {
           const u32 at = (target ^ 16 * half) + keys;
           if constexpr (kCoding.is_nvfp4()) {
@@ -241,9 +276,6 @@ class Producer {
         }
       });
     }
-    fence_async_proxy();
-    __syncwarp();
-    ring_.full[stage].arrive_as_warp();
   }
 
   const Layer& layer_;
@@ -255,9 +287,11 @@ class Producer {
 };
 
 // For the `keys` or the `values` of a kernel's buffers, and its rings of the same names.
-template <bool kValues, bool kReadOnce, bool kWholeBoxes = false, class Buffers, class Rings>
+template <bool kValues, bool kReadOnce, bool kWholeBoxes, bool kFindsWidened = false, class Buffers, class Rings>
 DEVICE auto producer_of(const Layer& layer, Buffers& buffers, Rings& rings, u32 warp) {
-  if constexpr (kValues)
-    return Producer<decltype(buffers.values), true, kReadOnce, kWholeBoxes>(layer, buffers.values, rings.values, warp);
-  else return Producer<decltype(buffers.keys), false, kReadOnce>(layer, buffers.keys, rings.keys, warp);
+  const auto of = [&]<class Buffer>(Buffer& buffer, KeyRing<Buffer>& ring) {
+    return Producer<Buffer, kReadOnce, kWholeBoxes || !kValues, kFindsWidened>(layer, buffer, ring, warp);
+  };
+  if constexpr (kValues) return of(buffers.values, rings.values);
+  else return of(buffers.keys, rings.keys);
 }

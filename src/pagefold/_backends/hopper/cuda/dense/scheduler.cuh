@@ -58,7 +58,7 @@ DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, in
   const int head = late < 0 ? index / splits : single_heads + late % queue.interleaved_heads;
   const Split* queued = layer.work->queued(round, layer.planned_tokens, splits);
   Split split = queued[late < 0 ? index % splits : late / queue.interleaved_heads];
-  if (layer.overruns(split.tile)) split = {.tile = layer.work->empty_tile, .splits = 1};
+  if (layer.overruns(split.tile)) split = {.tile = layer.work->empty_tile, .splits = 1, .slot = split.slot};
   const Tile& tile = split.tile;
   job.tile = tile;
   job.head = head, job.split = split.number, job.splits = split.splits, job.slot = split.slot;
@@ -101,7 +101,7 @@ class Scheduler {
     const int dealt = min(queue_.jobs, round_ == kDecodeRound ? processors : kProcessors - queue_.first_free);
     if (dealt == queue_.jobs) return dealt;
     return dealt + mailbox_.relay.ticket(claims_++, [&] {
-      return draw_ticket(&layer_.counters->claimed[place_of(round_)], queue_.jobs - dealt + processors - 1);
+      return draw_ticket(&layer_.counters->queues[place_of(round_)].claimed, queue_.jobs - dealt + processors - 1);
     });
   }
 

@@ -16,7 +16,7 @@ DEVICE void prefetch_blocks(const Layer& layer, const Tile& tile, int begin, int
   const int page = kPageSize ? __ldcg(layer.table.entry(tile.source, key)) : 0;
   const int slot = slot_of(tile.source, key);
   if (!kPageSize && slot + kBoxKeys > layer.slots) return;  // the map of boxes cannot see a ragged cache's end
-  const auto bring = [](int, const TensorMap& map, Corner corner) { prefetch_box(map, corner, l2_policy<true>()); };
+  const auto bring = [](int, int, const TensorMap& map, Corner at) { prefetch_box(map, at, l2_policy<true>()); };
   layer.keys.for_each_copy<kKeyCoding, kKeyDim>(slot, head, page, bring);
   layer.values.for_each_copy<kValueCoding, kValueDim>(slot, head, page, bring);
 }

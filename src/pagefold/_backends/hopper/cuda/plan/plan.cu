@@ -3,46 +3,56 @@
 #include "plan/mla.cuh"
 #include "plan/prefixes.cuh"
 #include "plan/queue.cuh"
+#include "plan/slabs.cuh"
 #include "plan/snapshot.cuh"
 #include "plan/stripes.cuh"
 
 // A cost model, in microseconds on an H100. It needs to be right only in its ratios.
 constexpr float kMemoryBytesPerUs = kHalved ? 1.5e6f : 3.0e6f;  // bytes are counted for one half
-// What one processor decodes when memory is not the limit.
-constexpr float kProcessorBytesPerUs = !kCoded ? 48e3f : kInvariant ? 20e3f : 36e3f;
-constexpr float kPrefillBlockUs =
-    2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim) / (kCoded || !kCopiesBoxes ? 3.8e6f : 4.9e6f);
+// What one processor decodes when memory is not the limit. Widening bounds it beside codes, whatever their size.
+constexpr float kProcessorKeysPerUs = !kCoded ? 48e3f / (kKeyBytes + kValueBytes)
+                                              : (kInvariant ? 20e3f : 36e3f) / (kKeyDim + kValueDim);
+constexpr float kDecodeTileUs = kCoded ? 1.0f : 0.0f;
+constexpr float kBlockProducts = 2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim);
 
-DEVICE float decode_us(float keys, int reading) {
-  return __fdividef(keys * kBytesAKey, fminf(reading * kProcessorBytesPerUs, kMemoryBytesPerUs));
-}
+// Of a step.
+struct Costs {
+  float decode_keys;
+  int decode_tiles;
+  bool is_widened;
+
+  DEVICE float block_us() const { return kBlockProducts / (is_widened || (!kCoded && kCopiesBoxes) ? 4.9e6f : 3.8e6f); }
+  DEVICE float decode_us(int reading) const {
+    const float work = kKvHeads * (decode_keys / kProcessorKeysPerUs + decode_tiles * kDecodeTileUs);
+    return fmaxf(decode_keys * (kBytesAKey / kMemoryBytesPerUs), __fdividef(work, reading));
+  }
+  // The processors that decode then help with prefill.
+  DEVICE Crew prefill_crew(int reading) const {
+    return {kProcessors - reading, reading, reading ? decode_us(reading) / block_us() : 0.0f};
+  }
+};
 
 // How many processors start on decode, so that the step ends soonest.
-DEVICE int divide_processors(float decode_keys, const Load& blocks, int prefill_tiles) {
-  if (decode_keys == 0 || blocks.total == 0) return decode_keys ? kProcessors : 0;
-  const float prefill_us = (blocks.total + kJobBlocks * prefill_tiles) * kKvHeads * kPrefillBlockUs;
+DEVICE int divide_processors(const Costs& costs, const Load& blocks, int prefill_tiles) {
+  if (costs.decode_keys == 0 || blocks.total == 0) return costs.decode_keys ? kProcessors : 0;
+  const float prefill_us = (blocks.total + kJobBlocks * prefill_tiles) * kKvHeads * costs.block_us();
   int best = kKvHeads;
   float soonest = -minus_infinity();
   for (int reading = kKvHeads; reading <= kProcessors; reading += kKvHeads) {
-    const float read = decode_us(decode_keys, reading);
+    const float read = costs.decode_us(reading);
     const float end = fmaxf(read, (prefill_us + reading * read) / kProcessors);
     if (end < 0.995f * soonest) best = reading, soonest = end;
   }
   return best;
 }
 
-// The processors that decode then help with prefill.
-DEVICE Crew prefill_crew(float decode_keys, int reading) {
-  return {kProcessors - reading, reading, reading ? decode_us(decode_keys, reading) / kPrefillBlockUs : 0.0f};
-}
-
 // An invariant plan queues both kinds of tile.
 DEVICE void queue_both(const Step& step, const Tiles& decode, const Tiles& prefill) {
   const Load reads(decode, kPrefillKeys), blocks(prefill, kPrefillKeys);
-  const float keys = float(reads.total) * kPrefillKeys;
-  const int reading = divide_processors(keys, blocks, prefill.count), all = Room{}.count;
+  const Costs costs{float(reads.total) * kPrefillKeys, decode.count, queue_slabs(step, prefill)};
+  const int reading = divide_processors(costs, blocks, prefill.count), all = Room{}.count;
   const int slots = !decode.count ? 0 : prefill.count ? all / 2 : all;  // for decode
-  Queue first = queue_tiles(step, kPrefillRound, prefill, blocks, prefill_crew(keys, reading), 0, {slots, all - slots});
+  Queue first = queue_tiles(step, kPrefillRound, prefill, blocks, costs.prefill_crew(reading), 0, {slots, all - slots});
   Queue second = queue_tiles(step, kDecodeRound, decode, reads, {reading}, 0, {0, slots});
   first.first_free = second.first_free = reading;
   second.interleaved_heads = kKvHeads;  // a page's heads are read together
@@ -65,10 +75,10 @@ DEVICE void schedule_rows(const Step& step) {
       queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, {kProcessors}, kProcessors);
 
   const Load blocks(prefill, kPrefillKeys);
-  const float keys = float(reads.total) * kDecodeKeys;
-  const int most = divide_processors(keys, blocks, prefill.count);
+  const Costs costs{float(reads.total) * kDecodeKeys, decode.count, queue_slabs(step, prefill)};
+  const int most = divide_processors(costs, blocks, prefill.count);
   const int reading = decode.count ? deal_stripes(step, decode, reads, most) : 0;
-  const Crew crew = prefill_crew(keys, reading);
+  const Crew crew = costs.prefill_crew(reading);
   const Queue prefill_queue = queue_tiles(step, kPrefillRound, prefill, blocks, crew, reading);
   if (threadIdx.x == 0) work.queues[kPrefixRound] = prefix_queue, work.queues[kPrefillRound] = prefill_queue;
 }
