@@ -17,6 +17,8 @@ PACKS_INDEXER_SCALES = "models/deepseek_v32/common/kernels.py gained mqa_logits_
 INTERLEAVES_SCALES = "DeepseekV4SWACache.__init__ gained packed_block_stride_alignment"
 # From this on, the cache is by default sized anew after the warm-up.
 SIZES_AFTER_WARM_UP = "v1/worker/gpu_worker.py gained measure_kv_cache_blocks"
+# From this on, connectors ask a layer's spec where its KV heads lie, and all dense layers have one class of spec.
+SLICES_PAGES = "v1/kv_cache_interface.py gained AttentionSpec.slice_for_tp_transfer"
 
 # Each change to what interface.toml lists, and the first release to have it. Only the named ones need a branch.
 SINCE = {
@@ -39,6 +41,7 @@ SINCE = {
     "SparseAttnIndexer.__init__ gained cache_layout": (0, 35),
     "CommonAttentionMetadata gained mamba_prefill_checkpoints": (0, 36),
     LAYERS_CHOOSE_SPANS: (0, 36),
+    SLICES_PAGES: (0, 36),
 }
 
 

@@ -18,6 +18,7 @@ from support.vllm_runner import (
     IMAGES,
     MIXED,
     Runner,
+    as_scaled,
     capture,
     check,
     check_draft_steps,
@@ -277,10 +278,12 @@ def test_a_step_does_not_wait_for_the_gpu(vllm, gpu_backend):
     check(case, out)
 
 
-def test_a_layer_that_shares_an_fp8_cache_takes_its_writers_scales(vllm, monkeypatch):
-    case = make_case(MIXED, kv_dtype=FP8[0])
-    writer, reader = Runner(vllm, case), Runner(vllm, case)
+@pytest.mark.parametrize("scaled", [None, "nvfp4"], ids=["fp8", "nvfp4"])
+def test_a_layer_that_shares_a_cache_takes_its_writers_scales(vllm, monkeypatch, scaled):
+    case = make_case(MIXED, kv_dtype=None if scaled else FP8[0])
+    writer, reader = (Runner(vllm, case, scaled=scaled) for _ in range(2))
     writer.write(case)
+    case = as_scaled(case, scaled) if scaled else case
     reader.pages, reader.layer.kv_sharing_target_layer_name = writer.pages, "writer"
     reader.layer._k_scale = reader.layer._v_scale = torch.tensor(1.0)
     monkeypatch.setattr(vllm.dense, "get_forward_context", lambda: Mock(no_compile_layers={"writer": writer.layer}))
@@ -298,9 +301,10 @@ def test_reloaded_weights_bring_their_scales(vllm):
     assert_same_bits(runner.forward(case.q, metadata), 2 * before)
 
 
-def test_pages_that_vllm_lets_go_are_freed(vllm):
+@pytest.mark.parametrize("scaled", [None, "int8_per_token_head", "nvfp4"])
+def test_pages_that_vllm_lets_go_are_freed(vllm, scaled):
     case = make_case(MIXED)
-    runner = Runner(vllm, case)
+    runner = Runner(vllm, case, scaled=scaled)
     runner.write(case)
     runner.forward(case.q, runner.builder.build(0, runner.step(case)))
     memory, runner.pages = weakref.ref(runner.pages.untyped_storage()), None
@@ -423,8 +427,8 @@ def test_refusals(vllm):
     case = make_case(MIXED)
     with pytest.raises(ValueError, match="has chunk_lookback, which pagefold does not"):
         Runner(vllm, case, chunk_lookback=1)
-    with pytest.raises(ValueError, match="has no kv_cache_dtype=nvfp4"):
-        vllm.dense.PagefoldImpl(8, 64, 0.1, 2, None, None, "nvfp4")
+    with pytest.raises(ValueError, match="has no kv_cache_dtype=nvfp4_4over6"):
+        vllm.dense.PagefoldImpl(8, 64, 0.1, 2, None, None, "nvfp4_4over6")
     runner = Runner(vllm, case)
     with pytest.raises(ValueError, match="sets mm_prefix_range after"):
         runner.builder.build(0, runner.step(case)).mm_prefix_range = {0: [(1, 5)]}

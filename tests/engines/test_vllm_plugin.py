@@ -94,7 +94,9 @@ class TestInVllm:
             ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse"),
             ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
             ({"use_mla": True, "head_size": 576, "use_rswa": True}, "R-SWA"),
-            ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"),
+            ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"),
+            ({"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype"),
+            ({"kv_cache_dtype": "nvfp4_4over6"}, "kv_cache_dtype"),
             ({"kv_cache_dtype": "float16"}, "kv_cache_dtype=float16 is neither"),
             ({"head_size": 640}, "head_size"),
             ({"block_size": 8}, "block_size"),
@@ -114,6 +116,34 @@ class TestInVllm:
     def test_a_setting_is_accepted(self, choose, setting):
         assert choose(**{setting: True}) == "PAGEFOLD"
         assert choose(**{setting: True}, use_mla=True, head_size=576) == "PAGEFOLD_MLA"
+
+    @pytest.mark.parametrize(
+        ("name", "rows"),
+        [("fp8", (8, 256)), ("int8_per_token_head", (8, 264)), ("fp8_per_token_head", (8, 264)), ("nvfp4", (16, 72))],
+    )
+    def test_a_cache_dtype_is_accepted_and_its_pages_have_room_for_scales(self, choose, name, rows):
+        from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
+
+        from pagefold.engines.vllm._dense import Nvfp4Spec, PagefoldBackend
+
+        assert choose(kv_cache_dtype=name) == "PAGEFOLD"
+        sizes = {"block_size": 16, "num_kv_heads": 8, "head_size": 128, "dtype": torch.uint8}
+        spec = PagefoldBackend.customize_spec(AttentionSpec(**sizes, kv_quant_mode=get_kv_quant_mode(name)))
+        assert (spec.num_heads, spec.state_content_size_bytes) == rows
+        assert isinstance(spec, Nvfp4Spec) == (name == "nvfp4" and releases.has(releases.SLICES_PAGES))
+
+    def test_nvfp4_is_refused_where_its_pages_would_be_misread(self, platform, monkeypatch):
+        config = MagicMock(use_v2_model_runner=False, **{"model_config.is_hybrid": False})
+        config.compilation_config.static_forward_context = {"layer": SimpleNamespace(kv_cache_dtype="nvfp4")}
+        platform.update_block_size_for_backend(config)
+        monkeypatch.setattr(type(platform), "is_device_capability_family", staticmethod(lambda family: family == 100))
+        with pytest.raises(ValueError, match="kv_cache_dtype=nvfp4 with a KV connector: on sm_100"):
+            platform.update_block_size_for_backend(config)
+        config.kv_transfer_config = None
+        platform.update_block_size_for_backend(config)
+        monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "LHBNC")
+        with pytest.raises(ValueError, match="VLLM_KV_CACHE_LAYOUT=LHBNC parts a page's heads"):
+            platform.update_block_size_for_backend(config)
 
     def test_a_sparse_model_gets_its_backend_or_is_refused(self, choose):
         layer = {"sparse_model": True, "use_mla": True, "head_size": 576, "use_sparse": True}

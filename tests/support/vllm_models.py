@@ -7,6 +7,8 @@ import random
 
 import pytest
 import torch
+from support.cases import decoded
+from support.codings import quantised_cache
 from support.compressed_models import as_fp8
 from support.vllm_engine import assert_logprobs, count_calls, plugin_variable
 
@@ -164,6 +166,20 @@ def cached_as_in_vllm(model, packed=False):
             return super().update(latents, rotated, *others, **options)
 
     return lambda ids: model(ids, past_key_values=Rounding(config=model.config))
+
+
+def with_cache_format(model, format, layers=None):
+    """Its keys and values, in those `layers` or in all, are what a cache of pagefold's `format` would give back."""
+    from transformers import DynamicCache
+
+    class Rounding(DynamicCache):
+        def update(self, keys, values, layer, *others, **options):
+            if layers is None or layer in layers:
+                cache = quantised_cache(keys[0].transpose(0, 1), values[0].transpose(0, 1), format)
+                keys, values = (side.transpose(0, 1)[None].to(keys) for side in decoded(cache))
+            return super().update(keys, values, layer, *others, **options)
+
+    return lambda ids: model(ids, past_key_values=Rounding())
 
 
 class RoundingQueries(torch.overrides.TorchFunctionMode):

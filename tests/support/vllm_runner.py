@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from support.cases import FP8, assert_earned, indices
+from support.codings import quantised_cache
 from support.vllm_engine import HAS_VLLM
 from support.vllm_interface import BACKEND, alone
 
@@ -19,6 +20,7 @@ import pagefold as pf
 MIXED = [(1, 70), (37, 37), (3, 130), (20, 85)]
 IMAGES = [[(0, 0), (0, 0)], [(2, 30), (31, 36)], [(0, 0), (0, 0)], [(66, 84), (0, 0)]]
 PAGES, WIDTH = 32, 12
+SCALED = {"int8_per_token_head": "int8_per_token", "fp8_per_token_head": "fp8_per_token", "nvfp4": "nvfp4"}
 # Of the MLA layers.
 HEADS, SCALE = 16, 0.07
 DIMS = {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -57,10 +59,13 @@ def common_metadata(vllm, case, **changes):
 
 
 class Runner:
-    """Does what vLLM's model runner does for one layer that is like `case`. With `images` the model declares spans."""
+    """Does what vLLM's model runner does for one layer that is like `case`. With `images` the model declares spans.
+
+    `scaled` is a `kv_cache_dtype` of `SCALED`, to which the layer quantises the case's plain cache.
+    """
 
     def __init__(
-        self, vllm, case, *, attn_type="decoder", heads_first=False, graph_tokens=0, images=True, **impl_options
+        self, vllm, case, *, attn_type="decoder", heads_first=False, graph_tokens=0, images=True, scaled=None, **others
     ):
         self.vllm, self.device, k, v = vllm, case.q.device, case.cache.k, case.cache.v
         (_, heads, dim), kv_heads, options = case.q.shape, k.shape[-2], case.options
@@ -73,12 +78,12 @@ class Runner:
             kv_heads,
             None if slopes is None else slopes.tolist(),
             window,
-            dict(zip(FP8, ("fp8", "fp8_e5m2"), strict=True)).get(k.dtype, "auto"),
+            scaled or dict(zip(FP8, ("fp8", "fp8_e5m2"), strict=True)).get(k.dtype, "auto"),
             options.get("softcap", 0),
             attn_type,
             None,
             sinks=options.get("sink_logits"),
-            **impl_options,
+            **others,
         )
         self.layer = SimpleNamespace(
             impl=impl,
@@ -95,9 +100,13 @@ class Runner:
             _k_scale=case.cache.k_scale,
             _v_scale=torch.tensor(case.cache.v_scale or 1.0, device=self.device),
         )
+        rows, dtype = (kv_heads, (dim + v.shape[-1]) * k.itemsize), torch.uint8 if k.dtype in FP8 else k.dtype
+        if scaled:  # only NVFP4 may use the layer's scales
+            self.layer._k_scale, self.layer._v_scale = (torch.tensor(each, device=self.device) for each in (0.25, 2.0))
+            rows = (2 * kv_heads, dim * 9 // 16) if scaled == "nvfp4" else (kv_heads, dim + v.shape[-1] + 8)
+            dtype = torch.int8 if scaled.startswith("int8") else torch.uint8
         # Bytes of all ones are NaN in every dtype.
-        pages = torch.full((PAGES, 16, kv_heads, (dim + v.shape[-1]) * k.itemsize), 255, dtype=torch.uint8)
-        pages = pages.to(self.device).view(torch.uint8 if k.dtype in FP8 else k.dtype).transpose(1, 2)
+        pages = torch.full((PAGES, 16, *rows), 255, dtype=torch.uint8).to(self.device).view(dtype).transpose(1, 2)
         self.pages = pages.contiguous() if heads_first else pages
         piecewise = Mock(has_full_cudagraphs=lambda: False)
         compilation = SimpleNamespace(
@@ -138,8 +147,16 @@ class Runner:
 
 def check(case, out):
     exact, lse = case.exact()
+    if not case.cache._pool.format.is_uniform:
+        return case.check((out, lse.float()))
     magnitude, _ = replace(case, cache=replace(case.cache, v=case.cache.v.float().abs().to(case.cache.v.dtype))).exact()
     assert_earned(out, lse.float(), exact, lse, magnitude, case.q.dtype)  # vLLM takes no LSE
+
+
+def as_scaled(case, kv_cache_dtype):
+    """With the cache that a `Runner` should make of its own."""
+    cache = quantised_cache(case.cache.k, case.cache.v, SCALED[kv_cache_dtype], case.q.device, (0.25, 2.0))
+    return replace(case, cache=cache)
 
 
 def capture(runner, q, metadata):

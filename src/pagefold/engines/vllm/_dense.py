@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,9 +17,12 @@ from vllm.v1.attention.backend import (
     AttentionType,
     CommonAttentionMetadata,
 )
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 import pagefold as pf
+from _pagefold_vllm import releases
 from pagefold._contract.limits import MAX_LENGTH, MAX_VALUE_DIM
+from pagefold.engines import _vllm_layouts as layouts
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
 from pagefold.engines.vllm._planner import Deferred, Planner, graphs_have_spans
@@ -27,8 +30,17 @@ from pagefold.engines.vllm._refusals import REMEDY
 from pagefold.engines.vllm._rehearsal import release
 from pagefold.engines.vllm._shards import ShardPlanner, ShardPlans, parts_of
 
+_FORMATS: dict[str, torch.dtype | str] = {**FP8_BY_NAME, **layouts.FORMATS}
+
+
+class Nvfp4Spec(AttentionSpec):
+    def slice_for_tp_transfer(self, cache: Tensor) -> dict[str, Tensor]:
+        """Tells a connector where each KV head lies, for engines that share the heads among other numbers of ranks."""
+        return dict(zip(("k_data", "k_scale", "v_data", "v_scale"), layouts.nvfp4_parts(cache), strict=True))
+
 
 class PagefoldBackend(PageSupport, AttentionBackend):
+    supported_kv_cache_dtypes: ClassVar = [*PageSupport.supported_kv_cache_dtypes, *layouts.FORMATS]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -42,6 +54,18 @@ class PagefoldBackend(PageSupport, AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type["PagefoldBuilder"]:
         return PagefoldBuilder
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """Makes room for the scales. Only a backend knows of them."""
+        format = layouts.FORMATS.get(spec.kv_quant_mode.name.lower())
+        if format is None or spec.state_content_bytes is not None:
+            return spec
+        rows, row_bytes = layouts.rows(format, spec.num_kv_heads, (spec.head_size, spec.head_size_v))
+        spec = replace(spec, state_content_bytes=row_bytes, num_head_slots=None if rows == spec.num_kv_heads else rows)
+        if format == "nvfp4" and releases.has(releases.SLICES_PAGES):
+            return Nvfp4Spec(**{field.name: getattr(spec, field.name) for field in fields(spec) if field.init})
+        return spec
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
@@ -64,12 +88,17 @@ class PagefoldBackend(PageSupport, AttentionBackend):
 
 
 def _kind_of(layer: Any) -> Kind:
+    format, dims = layer.impl.format, (layer.head_size, layer.head_size_v)
+    if isinstance(format, str):
+        own_writer = hasattr(layer, "sink_len") and "cannot hold the sink keys that this model writes itself"
+        if reason := own_writer or layouts.declines(format, dims):
+            raise ValueError(f"kv_cache_dtype={layer.impl.kv_cache_dtype} {reason}: choose another, such as fp8")
     return Kind(
         layer.num_heads,
         layer.num_kv_heads,
-        (layer.head_size, layer.head_size_v),
+        dims,
         layer.dtype,
-        layer.impl.fp8_dtype or layer.dtype,
+        format or layer.dtype,
         paged=layer.impl.cached,
         window=layer.impl.window,
         sees_images=layer.use_mm_prefix,
@@ -233,12 +262,12 @@ class PagefoldImpl(AttentionImpl):
     ) -> None:
         if others:
             raise ValueError(f"this model's attention has {', '.join(others)}, which pagefold does not: {REMEDY}")
-        if kv_cache_dtype not in PageSupport.supported_kv_cache_dtypes:  # vLLM asks no backend that a model has picked
+        if kv_cache_dtype not in PagefoldBackend.supported_kv_cache_dtypes:  # vLLM asks none that a model has picked
             raise ValueError(f"pagefold has no kv_cache_dtype={kv_cache_dtype}: change the setting, or {REMEDY}")
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, float(scale)
         self.kv_cache_dtype, self.window, self.sinks = kv_cache_dtype, sliding_window, sinks
         self.cached = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-        self.fp8_dtype = FP8_BY_NAME.get(kv_cache_dtype) if self.cached else None
+        self.format = _FORMATS.get(kv_cache_dtype) if self.cached else None  # None is the model's dtype
         self.softcap = logits_soft_cap or None  # 0 means none
         self.slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
         self._view = CacheView()
@@ -300,13 +329,17 @@ class PagefoldImpl(AttentionImpl):
         return output
 
     def _cache(self, layer: Any, pages: Tensor) -> pf.Cache:
-        """`pages` is `[pages, kv_heads, page_size, key and then value]`, with the strides of any of vLLM's layouts."""
+        """Plain `pages` are `[pages, kv_heads, page_size, key and then value]`, with the strides of any layout."""
         if cache := self._view.of(pages):
             return cache
-        slots, scales = pages.transpose(1, 2), {}
-        if self.fp8_dtype:
+        scales = {}
+        if self.format in (*FP8_BY_NAME.values(), "nvfp4"):
             shared_with = layer.kv_sharing_target_layer_name
             writer = layer if shared_with is None else get_forward_context().no_compile_layers[shared_with]
-            slots = slots.view(self.fp8_dtype)
             scales = {"k_scale": fp8_scale(writer._k_scale), "v_scale": fp8_scale(writer._v_scale)}
-        return self._view.keep(pages, pf.Cache(slots[..., : self.head_size], slots[..., self.head_size :], **scales))
+        if isinstance(self.format, str):
+            cache = layouts.cache_of(pages, self.format, self.num_kv_heads, _kind_of(layer).dims, **scales)
+        else:
+            slots = pages.transpose(1, 2).view(self.format or pages.dtype)
+            cache = pf.Cache(slots[..., : self.head_size], slots[..., self.head_size :], **scales)
+        return self._view.keep(pages, cache)

@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 import pagefold as pf
 from pagefold._contract.calls import AttentionCall, SparseCall
 from pagefold._contract.formats import FORMATS
+from pagefold.engines import _vllm_layouts as layouts
 from pagefold.engines.vllm._planner import Planner, graphs_have_spans
 
 _logger = init_logger("vllm.pagefold")
@@ -22,7 +23,7 @@ class Kind(NamedTuple):
     kv_heads: int
     dims: tuple[int, int]  # of keys and values
     dtype: torch.dtype
-    cache_dtype: torch.dtype
+    cache_dtype: torch.dtype | str  # or the name of a format
     paged: bool = True
     latent: bool = False
     window: int | None = None
@@ -38,7 +39,9 @@ class Kind(NamedTuple):
     def cache(self, page_size: int, device: torch.device | str = "meta") -> pf.Cache:
         """Of one page, whose values are not set."""
         shape = (1, page_size, self.kv_heads) if self.paged else (page_size, self.kv_heads)
-        k, v = (torch.empty((*shape, dim), dtype=self.cache_dtype, device=device) for dim in self.dims)
+        if isinstance(dtype := self.cache_dtype, str):
+            return layouts.empty(dtype, shape, self.dims, device)
+        k, v = (torch.empty((*shape, dim), dtype=dtype, device=device) for dim in self.dims)
         return pf.Cache.latent(k[..., 0, :], self.dims[1]) if self.latent else pf.Cache(k, v)
 
     def planner(self, builder: Any) -> Planner:

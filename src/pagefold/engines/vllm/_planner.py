@@ -85,7 +85,7 @@ class Planner:
     def __init__(self, builder: Any, heads: int, dtype: torch.dtype, cache: pf.Cache, has_spans: bool) -> None:
         self._config = builder.vllm_config
         self._plan: Callable[..., pf.Plan] = functools.partial(pf.plan, **plan_options())
-        self._cache, self._token = cache, torch.empty((1, heads, cache.k.shape[-1]), dtype=dtype, device="meta")
+        self._cache, self._token = cache, torch.empty((1, heads, cache._pool.widths()[0]), dtype=dtype, device="meta")
         self._graph_tokens = graph_tokens(builder) if has_spans else 0
         self._captured: pf.Plan | None = None
         self.ahead = self._graph_tokens > 0

@@ -56,6 +56,8 @@ def install() -> None:
         _refuse_early_config(vllm_config.attention_config.backend_per_kind)
         _review_backends(platform._find_non_ssm_backends(vllm_config))
         layers = vllm_config.compilation_config.static_forward_context.values()
+        if any(getattr(layer, "kv_cache_dtype", None) == "nvfp4" for layer in layers):
+            _review_nvfp4(vllm_config)
         _adjust_layers(vllm_config, layers)
         stock_after_loading(vllm_config)  # which settles the size of pages
         step_bytes = rehearse(vllm_config, [layer for layer in layers if hasattr(layer, "get_attn_backend")])
@@ -130,6 +132,19 @@ def _review_backends(backends: list[Any]) -> None:
         raise ValueError(f"this model insists on {', '.join(others)}, which pagefold cannot replace: {REMEDY}")
     for backend in backends:
         _logger.info_once("Using the %s attention backend.", backend.get_name())
+
+
+def _review_nvfp4(config: Any) -> None:
+    if envs.VLLM_KV_CACHE_LAYOUT in ("LHBNC", "BHLNC"):
+        raise ValueError(
+            f"VLLM_KV_CACHE_LAYOUT={envs.VLLM_KV_CACHE_LAYOUT} parts a page's heads, "
+            "which kv_cache_dtype=nvfp4 needs together: unset it, or make it LBNHC or LBHNC"
+        )
+    if config.kv_transfer_config and current_platform.is_device_capability_family(100):
+        raise ValueError(
+            "kv_cache_dtype=nvfp4 with a KV connector: on sm_100 vLLM's own kernels swizzle V's scales and pagefold's "
+            f"do not, so each would misread the other's pages. Choose another dtype, or {REMEDY}"
+        )
 
 
 def _adjust_layers(config: Any, layers: Iterable[Any]) -> None:
