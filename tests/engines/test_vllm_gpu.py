@@ -23,7 +23,15 @@ import pytest
 import torch
 from support import TESTS, compressed_models, environment_with_tests
 from support.vllm_engine import distance, logprobs_of, needs_vllm
-from support.vllm_models import TINY, RoundingQueries, cached_as_in_vllm, mimo_v2, random_model, save_model
+from support.vllm_models import (
+    TINY,
+    RoundingQueries,
+    cached_as_in_vllm,
+    mimo_v2,
+    random_model,
+    save_model,
+    with_cache_format,
+)
 
 pytestmark = needs_vllm
 
@@ -51,7 +59,7 @@ GEMMA = {"head_dim": 256, "initializer_range": 0.02, "query_pre_attn_scalar": 3,
 GEMMA2 = Case("Gemma2ForCausalLM", WINDOW | GEMMA)
 HYBRID = {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 2, "initializer_range": 0.04}
 CHUNKS = {"no_rope_layers": [1, 0], "moe_layers": [], "interleave_moe_layer_step": 0, "intermediate_size_mlp": 512}
-FP8 = {"kv_cache_dtype": "fp8"}
+FP8, NVFP4 = {"kv_cache_dtype": "fp8"}, {"kv_cache_dtype": "nvfp4"}
 DRAFTS = {"speculative_config": {"method": "draft_model", "num_speculative_tokens": 3}, "disable_log_stats": False}
 # For stock, where FlashAttention 3 lacks a feature and its others are slow to compile. pagefold takes its place.
 TRITON = {"attention_backend": "TRITON_ATTN"}
@@ -73,6 +81,9 @@ WRITTEN_OUT = {V4: compressed_models.v4, V41: compressed_models.v41}  # their re
 CASES = {
     "llama": LLAMA,
     "llama-fp8": LLAMA._replace(options=FP8),
+    "llama-int8-per-token": LLAMA._replace(options=TRITON | {"kv_cache_dtype": "int8_per_token_head"}),
+    "llama-fp8-per-token": LLAMA._replace(options=TRITON | {"kv_cache_dtype": "fp8_per_token_head"}),
+    "llama-nvfp4": LLAMA._replace(options=NVFP4),
     "llama-drafts": LLAMA._replace(options=DRAFTS),
     "llama-invariant": LLAMA._replace(invariant=True),
     "gemma2": GEMMA2,
@@ -194,7 +205,7 @@ def reference(case, folder, model, dtype):
             key = torch.arange(ids.shape[1], device=device)
             seen = (key <= key[:, None]) & ((key < prompt_length) | (key[:, None] - key < window))
             return model(ids, attention_mask=torch.where(seen, 0.0, -torch.inf)[None, None]).logits
-        return model(ids).logits
+        return (with_cache_format(model, "nvfp4") if case.options is NVFP4 else model)(ids).logits
 
     def forward(ids, **request):
         return SimpleNamespace(logits=logits(ids.to(device), **request).cpu())
@@ -234,9 +245,9 @@ def rescored(scorer, answers):
 
 
 def stock_serves(case):
-    """Its indexer needs DeepGEMM. Its V4 and V4.1 are not tried at these sizes."""
+    """Its indexer needs DeepGEMM, and its NVFP4 nvcc. Its V4 and V4.1 are not tried at these sizes."""
     if "index_topk" not in case.settings:
-        return True
+        return case.options is not NVFP4
     bundled = Path(importlib.util.find_spec("vllm").origin).with_name("third_party") / "deep_gemm"
     has_deep_gemm = importlib.util.find_spec("deep_gemm") or any(bundled.glob("*.so"))
     return has_deep_gemm and torch.cuda.is_available() and case.architecture not in WRITTEN_OUT
@@ -246,11 +257,12 @@ def compare(case, folder, logs, **options):
     """Returns the result of pagefold's engine.
 
     The reference in bfloat16 sets a limit too for sparse models, and for R-SWA, whose decodes stock gets far off.
+    For NVFP4 it sets the only one, and both references round their keys and values to that format.
     """
     model, engines = saved(case, folder), ["pagefold", "stock"] if stock_serves(case) else ["pagefold"]
     results, failures = serve(engines, case, folder, ROUNDS, logs, **SHARED_CARD | LIMITED | options)
     answers = {name: result["rounds"][1]["answers"] for name, result in results.items()}
-    if ("index_topk" in case.settings or case.published is RSWA) and "pagefold" in answers:
+    if ("index_topk" in case.settings or case.published is RSWA or case.options is NVFP4) and "pagefold" in answers:
         rounding = reference(case, folder, model, torch.bfloat16)
         answers["the reference in bfloat16"] = rescored(rounding, answers["pagefold"])
     exact = reference(case, folder, model, torch.float32)
@@ -294,8 +306,9 @@ def test_logprobs_are_as_close_as_stocks(name, folder, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs the CPU's vLLM")
-def test_the_comparison_also_runs_on_the_cpu(folder, tmp_path):
-    compare(LLAMA, folder, tmp_path, enforce_eager=True, block_size=32)
+@pytest.mark.parametrize("name", ["llama", "llama-nvfp4"])
+def test_the_comparison_also_runs_on_the_cpu(name, folder, tmp_path):
+    compare(CASES[name], folder, tmp_path, enforce_eager=True, block_size=32)
 
 
 def fill(case, folder, logs, length, requests, **options):

@@ -7,6 +7,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 from support import vllm_models
+from support.cases import decoded
+from support.codings import quantised_cache
 from support.models import SMOLLM2, load_smollm2
 from support.vllm_engine import assert_logprobs, distance, needs_vllm
 from support.vllm_media import random_images, save_gemma3_with_images, save_tokenizer, stand_in_for_gemma3s_resizer
@@ -25,7 +27,9 @@ from support.vllm_models import (
     inspect_here,
     mimo_v2,
     random_prompts,
+    with_cache_format,
 )
+from support.vllm_runner import SCALED
 
 import pagefold as pf
 from pagefold._backends import dispatch
@@ -128,6 +132,21 @@ def test_attention_beside_recurrent_layers(save, tmp_path, calls):
             logprobs.append([each for _, each, _ in generate(llm, random_prompts(5, 310, 33))])
     torch.testing.assert_close(*logprobs, rtol=0, atol=1e-4)
     assert calls["attention"] == calls["append"] == calls["plan"] > STEPS
+
+
+def test_recurrent_layers_share_their_pool_with_nvfp4(save, tmp_path, monkeypatch):
+    """Against a plain cache that is given the values which NVFP4 keeps."""
+    save("Lfm2ForCausalLM", {"conv_dim": 128, "block_dim": 128}, **TINY, layer_types=["conv", "full_attention"])
+    logprobs, append = [], pf.append
+
+    def append_rounded(cache, k, v, slots):
+        append(cache, *(side.float() for side in decoded(quantised_cache(k, v, "nvfp4"))), slots)
+
+    for kv_cache_dtype, writer in (("nvfp4", append), ("auto", append_rounded)):
+        monkeypatch.setattr(pf, "append", writer)
+        with engine(tmp_path, kv_cache_dtype=kv_cache_dtype, enable_prefix_caching=False) as llm:
+            logprobs.append([each for _, each, _ in generate(llm, random_prompts(5, 310, 33))])
+    torch.testing.assert_close(*logprobs, rtol=0, atol=1e-4)
 
 
 def test_a_model_that_picks_a_backend_for_narrower_values(save, tmp_path, calls):
@@ -366,6 +385,57 @@ def test_an_fp8_cache(save, tmp_path, calls):
     with engine(tmp_path, kv_cache_dtype="fp8_e5m2") as llm:
         check_decoding(llm, lambda ids: model(ids, past_key_values=round_as_fp8(torch.float8_e5m2)))
     assert calls["attention"] == 2 * calls["plan"] > 0
+
+
+def check_quantised(llm, model, kv_cache_dtype, layers=None):
+    """In chunks, and then after a cached prefix.
+
+    Two float32 keys that differ in their last bit may get neighbouring codes. So the measure is the mean distance,
+    beside that from the model whose cache is not quantised.
+    """
+    *prompts, turn = random_prompts(5, 310, 33, 9)
+    answers = [*generate(llm, prompts, prompt_logprobs=0), *generate(llm, [prompts[1] + turn])]
+    pairs = list(zip([*prompts, prompts[1] + turn], answers, strict=True))
+    near, far = (
+        torch.cat([distance(scorer, prompt, *answer[:2]) for prompt, answer in pairs]).mean()
+        for scorer in (with_cache_format(model, SCALED[kv_cache_dtype], layers), model)
+    )
+    assert near < far / 100 and answers[-1][2] >= 256
+
+
+@pytest.mark.parametrize(
+    ("kv_cache_dtype", "layout"),
+    [("int8_per_token_head", None), ("fp8_per_token_head", "LHBNC"), ("nvfp4", None), ("nvfp4", "BLHNC")],
+)
+def test_a_cache_with_scales_beside_its_tokens(save, tmp_path, calls, monkeypatch, kv_cache_dtype, layout):
+    if layout:
+        monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", layout)
+    model = save("LlamaForCausalLM", **TINY)
+    with engine(tmp_path, kv_cache_dtype=kv_cache_dtype) as llm:
+        check_quantised(llm, model, kv_cache_dtype)
+    assert_planned_once(calls, layers=2)
+
+
+@pytest.mark.parametrize("layers", [None, [1]], ids=["all layers", "windows skipped"])
+def test_nvfp4_with_windows_and_sinks(save, tmp_path, layers):
+    model = save("GptOssForCausalLM", **WINDOWED, num_local_experts=2, num_experts_per_tok=2)
+    skipped = ["sliding_window"] if layers else []
+    with engine(tmp_path, kv_cache_dtype="nvfp4", kv_cache_dtype_skip_layers=skipped) as llm:
+        check_quantised(llm, model, "nvfp4", layers)
+
+
+def test_scales_beside_narrower_values(save, tmp_path):
+    settings, published = mimo_v2(WINDOWED | {"head_dim": 48, "v_head_dim": 32})
+    model = save("MiMoV2FlashForCausalLM", published, **settings)
+    with engine(tmp_path, kv_cache_dtype="int8_per_token_head") as llm:
+        check_quantised(llm, model, "int8_per_token_head")
+
+
+def test_a_compiled_model_with_nvfp4(save, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+    model = save("LlamaForCausalLM", **TINY)
+    with engine(tmp_path, kv_cache_dtype="nvfp4", enforce_eager=False) as llm:
+        check_quantised(llm, model, "nvfp4")
 
 
 EXPERTS = {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
