@@ -135,9 +135,13 @@ class TestInVllm:
     def test_nvfp4_is_refused_where_its_pages_would_be_misread(self, platform, monkeypatch):
         config = MagicMock(use_v2_model_runner=False, **{"model_config.is_hybrid": False})
         config.compilation_config.static_forward_context = {"layer": SimpleNamespace(kv_cache_dtype="nvfp4")}
+        config.cache_config.block_size = 48
+        with pytest.raises(ValueError, match="kv_cache_dtype=nvfp4 with a KV connector, with block_size=48"):
+            platform.update_block_size_for_backend(config)
+        config.cache_config.block_size = 64
         platform.update_block_size_for_backend(config)
         monkeypatch.setattr(type(platform), "is_device_capability_family", staticmethod(lambda family: family == 100))
-        with pytest.raises(ValueError, match="kv_cache_dtype=nvfp4 with a KV connector: on sm_100"):
+        with pytest.raises(ValueError, match="kv_cache_dtype=nvfp4 with a KV connector, on sm_100"):
             platform.update_block_size_for_backend(config)
         config.kv_transfer_config = None
         platform.update_block_size_for_backend(config)

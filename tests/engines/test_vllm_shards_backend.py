@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import vllm_runner
-from support.cases import make_case
+from support.cases import decoded, make_case
 from support.vllm_interface import needs_interface
 from support.vllm_runner import (
     IMAGES,
     MIXED,
     Runner,
+    as_scaled,
     check,
     deal,
     make_invariant,
@@ -70,16 +71,17 @@ def rank_of(interface, case, rank, run=1, **options):
 
 
 @pytest.mark.parametrize(
-    ("run", "graph_tokens", "feature"),
+    ("run", "options", "feature"),
     [
-        (1, 0, {}),
-        (4, 64, {"scale": 0.3, "softcap": 2.0, "sink_logits": torch.linspace(-1, 3, 8)}),
-        (16, 0, {"mask": pf.Mask(False), "dims": (96, 64)}),
-        (1, 0, {"causal": [1, 0, 1, 0, 1, 0]}),
+        (1, {}, {}),
+        (4, {"graph_tokens": 64}, {"scale": 0.3, "softcap": 2.0, "sink_logits": torch.linspace(-1, 3, 8)}),
+        (16, {}, {"mask": pf.Mask(False), "dims": (96, 64)}),
+        (1, {}, {"causal": [1, 0, 1, 0, 1, 0]}),
+        (1, {"scaled": "nvfp4"}, {}),
     ],
-    ids=["plain", "scoring", "not causal", "causal by request"],
+    ids=["plain", "scoring", "not causal", "causal by request", "nvfp4"],
 )
-def test_the_ranks_together_match_the_reference(group, device, run, graph_tokens, feature):
+def test_the_ranks_together_match_the_reference(group, device, run, options, feature):
     requests, interface = [*MIXED, (1, 2), (0, 0)], group.vllm  # rank 1 has no cached key of the fifth
     case = make_case(requests, device, **MODEL | feature)
     k, v = case.cache.k.flatten(0, 1), case.cache.v.flatten(0, 1)
@@ -89,14 +91,18 @@ def test_the_ranks_together_match_the_reference(group, device, run, graph_tokens
     def serve(rank):
         group.rank = rank
         (runner, part), (whole, shard) = (
-            rank_of(interface, case, rank, run, graph_tokens=graph_tokens),
+            rank_of(interface, case, rank, run, **options),
             deal(case, rank, run),
         )
         runner.layer.impl.do_kv_cache_update(runner.layer, k[whole], v[whole], runner.pages, shard)
         return runner.forward(part.q, runner.builder.build(0, runner.step(part)), k[new], v[new])
 
     with ThreadPoolExecutor(WORLD) as ranks:
-        check(case, torch.cat(list(ranks.map(serve, range(WORLD))), 1))
+        out = torch.cat(list(ranks.map(serve, range(WORLD))), 1)
+    if scaled := options.get("scaled"):  # the step's own keys are attended as they came
+        for side, kept in zip((k, v), decoded(as_scaled(case, scaled).cache), strict=True):
+            side.copy_(kept.float().index_copy(0, new, side[new]))
+    check(case, out)
 
 
 def test_a_cache_that_every_rank_has_whole_is_attended_as_usual(group):

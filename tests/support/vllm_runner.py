@@ -148,7 +148,8 @@ class Runner:
 def check(case, out):
     exact, lse = case.exact()
     if not case.cache._pool.format.is_uniform:
-        return case.check((out, lse.float()))
+        case.check((out, lse.float()))
+        return
     magnitude, _ = replace(case, cache=replace(case.cache, v=case.cache.v.float().abs().to(case.cache.v.dtype))).exact()
     assert_earned(out, lse.float(), exact, lse, magnitude, case.q.dtype)  # vLLM takes no LSE
 

@@ -56,10 +56,10 @@ def install() -> None:
         _refuse_early_config(vllm_config.attention_config.backend_per_kind)
         _review_backends(platform._find_non_ssm_backends(vllm_config))
         layers = vllm_config.compilation_config.static_forward_context.values()
-        if any(getattr(layer, "kv_cache_dtype", None) == "nvfp4" for layer in layers):
-            _review_nvfp4(vllm_config)
         _adjust_layers(vllm_config, layers)
         stock_after_loading(vllm_config)  # which settles the size of pages
+        if any(getattr(layer, "kv_cache_dtype", None) == "nvfp4" for layer in layers):
+            _review_nvfp4(vllm_config)
         step_bytes = rehearse(vllm_config, [layer for layer in layers if hasattr(layer, "get_attn_backend")])
         if current_platform.is_cuda() and releases.has(releases.SIZES_AFTER_WARM_UP):
             _leave_room(step_bytes)
@@ -140,10 +140,12 @@ def _review_nvfp4(config: Any) -> None:
             f"VLLM_KV_CACHE_LAYOUT={envs.VLLM_KV_CACHE_LAYOUT} parts a page's heads, "
             "which kv_cache_dtype=nvfp4 needs together: unset it, or make it LBNHC or LBHNC"
         )
-    if config.kv_transfer_config and current_platform.is_device_capability_family(100):
+    # There vLLM's own backend swizzles V's scales, or cuts a page into smaller ones.
+    size, on_sm100 = config.cache_config.block_size, current_platform.is_device_capability_family(100)
+    if config.kv_transfer_config and (on_sm100 or size not in (16, 32, 64)):
         raise ValueError(
-            "kv_cache_dtype=nvfp4 with a KV connector: on sm_100 vLLM's own kernels swizzle V's scales and pagefold's "
-            f"do not, so each would misread the other's pages. Choose another dtype, or {REMEDY}"
+            f"kv_cache_dtype=nvfp4 with a KV connector, {'on sm_100' if on_sm100 else f'with block_size={size}'}, "
+            f"where vLLM's own kernels order a page's bytes differently: choose another dtype, or {REMEDY}"
         )
 
 
