@@ -2,10 +2,13 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from pagefold._tools.cli import race
 from pagefold._tools.cli.main import main
 from pagefold._tools.race import shapes
 from pagefold._tools.race.jobs import JOBS, Job, job_named
@@ -16,6 +19,7 @@ from pagefold._tools.race.jobs import JOBS, Job, job_named
     [
         (["--jobs", "chat,4x0+1"], "--jobs has '4x0+1': pass one-user, "),
         (["--set", "max_num_seqs"], "--set max_num_seqs: pass NAME=VALUE"),
+        (["--stock", "fp8"], "--stock fp8: pass NAME=VALUE"),
         (["--rounds", "0"], "--rounds 0: pass at least 1"),
         (["--together"], "--set kv_cache_memory_bytes=N"),
     ],
@@ -29,6 +33,22 @@ def test_prompts_share_only_their_prefix():
     first, second = Job(2, 50, 1, shared=30).prompts(random.Random(0), 1000)
     assert (len(first), first[:30] == second[:30], first[30:] == second[30:]) == (80, True, False)
     assert job_named("16x2048+128") == Job(16, 2048, 128)
+    assert job_named("8x16000+200:cached") == JOBS["long-decode"]
+
+
+def test_stock_may_have_settings_of_its_own(monkeypatch):
+    started = {}
+
+    def start(on_pagefold, arguments):
+        started[on_pagefold] = arguments
+        return 0
+
+    monkeypatch.setattr(race, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(race, "engine", Mock(start=start))
+    monkeypatch.setattr(race, "importlib", Mock())  # finds vLLM
+    main(["race", "mine", "--stock", "kv_cache_dtype=fp8", "--set", "kv_cache_dtype=nvfp4", "--set", "seed=1"])
+    common = {"model": "mine", "seed": 1}
+    assert started == {False: common | {"kv_cache_dtype": "fp8"}, True: common | {"kv_cache_dtype": "nvfp4"}}
 
 
 def test_a_stream_is_timed_from_each_arrival_and_a_batch_to_its_end():

@@ -26,15 +26,19 @@ class _Entrant(NamedTuple):
 def configure(parser: argparse.ArgumentParser) -> None:
     built_in = ", ".join(shapes.SHAPES)
     parser.add_argument("models", nargs="+", metavar="MODEL", help=f"as for vLLM, or with random weights {built_in}")
-    parser.add_argument("--jobs", default=",".join(JOBS), help="names or REQUESTSxPROMPT+NEW (default: %(default)s)")
+    parser.add_argument(
+        "--jobs", default=",".join(JOBS), help="names or REQUESTSxPROMPT+NEW[:cached] (default: %(default)s)"
+    )
     parser.add_argument("--rounds", type=int, default=2, help="of which the best counts (default: %(default)s)")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="an argument of vllm.LLM")
+    parser.add_argument("--stock", action="append", default=[], metavar="NAME=VALUE", help="one for stock alone")
     parser.add_argument("--together", action="store_true", help="start all engines at once, and let them take turns")
 
 
 def run(arguments: argparse.Namespace) -> int:
     jobs = {name.strip(): job_named(name.strip()) for name in arguments.jobs.split(",")}
-    settings = dict(map(_setting, arguments.set))
+    settings = dict(_setting("--set", each) for each in arguments.set)
+    of_stock = dict(_setting("--stock", each) for each in arguments.stock)
     if arguments.rounds < 1:
         raise ValueError(f"--rounds {arguments.rounds}: pass at least 1")
     if arguments.together and "kv_cache_memory_bytes" not in settings:
@@ -44,11 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.together:
         settings = {"gpu_memory_utilization": 0.01} | settings  # which vLLM then only compares with what is free
 
+    sides = {False: settings | of_stock, True: settings}
     entrants = [_Entrant(model, ours) for model in dict.fromkeys(arguments.models) for ours in (False, True)]
     best: dict[tuple[str, str], dict[bool, float]] = {}
     try:
         for heat in [entrants] if arguments.together else [[each] for each in entrants]:
-            for (model, ours), measure, value in _run_heat(heat, settings, jobs, arguments.rounds):
+            for (model, ours), measure, value in _run_heat(heat, sides, jobs, arguments.rounds):
                 print(printable(f"{model}, {'pagefold' if ours else 'stock'}, {measure}: {value:.4g}"), file=sys.stderr)
                 both = best.setdefault((model, measure), {})
                 both[ours] = min(value, both.get(ours, value))
@@ -63,17 +68,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if rows else 2
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _setting(option: str, text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals or not name.strip():
-        raise ValueError(f"--set {text}: pass NAME=VALUE, such as max_num_seqs=128")
+        raise ValueError(f"{option} {text}: pass NAME=VALUE, such as max_num_seqs=128")
     with contextlib.suppress(json.JSONDecodeError):
         value = json.loads(value.lower() if value in ("True", "False") else value)
     return name.strip().replace("-", "_"), value
 
 
 def _run_heat(
-    heat: Sequence[_Entrant], settings: dict[str, Any], jobs: dict[str, Job], rounds: int
+    heat: Sequence[_Entrant], settings: dict[bool, dict[str, Any]], jobs: dict[str, Job], rounds: int
 ) -> Iterator[tuple[_Entrant, str, float]]:
     """Of engines that are loaded at the same time. One works at a time, and all get the same requests."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
@@ -81,7 +86,7 @@ def _run_heat(
         for each in heat:
             process = running.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             running.callback(process.submit, engine.stop)
-            given = shapes.engine_arguments(each.model, Path(folder)) | settings
+            given = shapes.engine_arguments(each.model, Path(folder)) | settings[each.on_pagefold]
             processes[each], starts[each] = process, process.submit(engine.start, each.on_pagefold, given)
         longest = {each: start.result() for each, start in starts.items()}
         needed = max(job.length for job in jobs.values())

@@ -55,8 +55,9 @@ JOBS = {
 
 
 def job_named(name: str) -> Job:
-    if own := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)\+([1-9]\d*)", name):
-        return Job(int(own[1]), int(own[2]), int(own[3]))
+    if own := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)\+([1-9]\d*)(:cached)?", name):
+        return Job(int(own[1]), int(own[2]), int(own[3]), cached=bool(own[4]))
     if name not in JOBS:
-        raise ValueError(f"--jobs has {name!r}: pass {', '.join(JOBS)}, or REQUESTSxPROMPT+NEW, such as 16x2048+128")
+        form = "REQUESTSxPROMPT+NEW, such as 16x2048+128 or 32x16000+200:cached"
+        raise ValueError(f"--jobs has {name!r}: pass {', '.join(JOBS)}, or {form}")
     return JOBS[name]
