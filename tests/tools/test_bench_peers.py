@@ -8,7 +8,7 @@ import torch
 
 import pagefold as pf
 from pagefold._tools.bench import check, selection, workload_file
-from pagefold._tools.bench.peers import cudnn, flashmla, vllm_fa
+from pagefold._tools.bench.peers import cudnn, flashinfer, flashmla, vllm_fa, vllm_triton
 from pagefold._tools.bench.problem import Problem
 from pagefold._tools.bench.workload import Group, Heads, Workload
 
@@ -22,6 +22,13 @@ ROWS = [
     Workload("ragged", Heads(2, 2, 192, 128), STEP, None),
     Workload("latent", LATENT, STEP[2:], 64, latent=True),
     Workload("latent-fp8", LATENT, STEP[2:], 64, kv_dtype=FP8, latent=True),
+]
+WIDE = Heads(4, 2, 128, 128)
+SCALED_ROWS = [
+    Workload("int8", WIDE, STEP[:2], kv_dtype="int8_per_token"),
+    Workload("fp8", WIDE, STEP, window=20, kv_dtype="fp8_per_token", head_major=True, vllm_pages=True),
+    Workload("nvfp4", WIDE, STEP[:2], kv_dtype="nvfp4"),
+    Workload("nvfp4-mixed", WIDE, STEP, window=20, kv_dtype="nvfp4", head_major=True, vllm_pages=True),
 ]
 PEERS = [vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER, flashmla.PEER, flashmla.VLLM_PEER]
 
@@ -57,6 +64,34 @@ def flash_mla_with_kvcache(q, k, table, seq_lens, value_dim, schedule, splits, *
     return out.unflatten(0, q.shape[:2]), None
 
 
+def unified_attention(q, k, v, *, out, k_scale_cache, v_scale_cache, kv_quant_mode, window_size, **given):
+    assert given["causal"] and kv_quant_mode == k.dtype and v.data_ptr() - k.data_ptr() == k.shape[-1] + 4
+    assert given["softmax_segm_output"].shape == (*q.shape[:2], given["num_par_softmax_segments"], q.shape[2])
+    k, v = k.float() * k_scale_cache[..., None], v.float() * v_scale_cache[..., None]
+    batch = given["cu_seqlens_q"], given["seqused_k"], given["block_table"]
+    out.copy_(attend(q, k, v, *batch, window_size[0] + 1 or None, given["softmax_scale"]))
+
+
+class Nvfp4Wrapper:
+    """FlashInfer's for decode, whose plan lacks the first argument, or for prefill."""
+
+    def __init__(self, workspace, layout, **_):
+        self.axis = layout.index("N") + 1
+
+    def plan(self, *lists, page_size, window_left, sm_scale, kv_data_type, causal=False, **_):
+        *offsets, indptr, indices, last_page_lens = lists[:-3]
+        assert kv_data_type == torch.uint8 and causal == bool(offsets)
+        table = torch.nn.utils.rnn.pad_sequence(indices.split(indptr.diff().tolist()), batch_first=True)
+        offsets = offsets[0] if offsets else torch.arange(len(indptr), dtype=torch.int32)
+        self.batch = pf.Batch(offsets, (indptr.diff() - 1) * page_size + last_page_lens, table)
+        self.mask, self.scale = pf.Mask(window=window_left + 1 or None), sm_scale
+
+    def run(self, q, codes, *, kv_cache_sf, out):
+        assert all(part[0].is_contiguous() for part in (*codes, *kv_cache_sf))
+        cache = pf.Cache.nvfp4(*(part.transpose(1, self.axis) for part in (*codes, *kv_cache_sf)))
+        out.copy_(pf.reference.attention(q, cache, self.batch, self.mask, scale=self.scale))
+
+
 STAND_IN = SimpleNamespace(
     flash_attn_varlen_func=flash_attn_varlen_func,
     get_scheduler_metadata=lambda **_: None,
@@ -65,6 +100,10 @@ STAND_IN = SimpleNamespace(
     flash_mla_with_kvcache_fp8=flash_mla_with_kvcache,
     get_mla_metadata=lambda: (None, None),
     get_mla_metadata_dense_fp8=lambda *_: (None, None),
+    unified_attention=unified_attention,
+    KVQuantMode={"INT8_PER_TOKEN_HEAD": torch.int8, "FP8_PER_TOKEN_HEAD": FP8},
+    BatchDecodeWithPagedKVCacheWrapper=Nvfp4Wrapper,
+    BatchPrefillWithPagedKVCacheWrapper=Nvfp4Wrapper,
 )
 
 
@@ -84,11 +123,36 @@ def test_every_path_gives_the_answer_of_the_rows_that_it_takes(peer, device, mon
         assert error < (check.FP8_PEER_TOLERANCE if row.kv_dtype else check.TOLERANCE[BF16]), (row.name, path)
 
 
-@pytest.mark.parametrize("format", ["int8_per_token", "nvfp4", (FP8, torch.float8_e5m2)], ids=str)
-def test_every_peer_declines_a_format_that_is_more_than_a_dtype(format):
+@pytest.mark.parametrize("peer", [vllm_triton.PEER, flashinfer.PEER._replace(paths=("nvfp4",))], ids=lambda x: x.name)
+def test_a_path_for_scales_gives_the_answer_from_vllms_pages(peer, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setitem(sys.modules, peer.module, STAND_IN)
+        monkeypatch.setattr(flashinfer, "_WORKSPACE_BYTES", 1)
+    elif reason := selection.why_absent(peer):
+        pytest.skip(reason)
+    cases = [(row, path) for row in SCALED_ROWS for path in peer.paths if not peer.declines(path, row, BF16)]
+    assert len(cases) == 2 * len(peer.paths)
+    for row, path in cases:
+        problem = Problem(row, BF16, torch.device(device))
+        call = peer.prepare(path, problem)
+        assert check.Expected(problem).error(call.answer(call.run(0))) < check.TOLERANCE[BF16], (row.name, path)
+
+
+@pytest.mark.parametrize(
+    ("format", "served"),
+    [
+        ("int8_per_token", ["vllm-triton/auto", "vllm-triton/split"]),
+        ("nvfp4", ["flashinfer/nvfp4"]),
+        ("fp8_e5m2_per_token", []),
+        ((FP8, torch.float8_e5m2), []),
+    ],
+    ids=str,
+)
+def test_only_its_own_paths_take_a_format_that_is_more_than_a_dtype(format, served):
     row = Workload("", Heads(32, 8, 128, 128), STEP[:1], kv_dtype=format)
     peers = [peer for kind in ("cpu", "cuda") for peer in selection.choose_peers(torch.device(kind), ["*"])]
-    assert peers and all(peer.declines(path, row, BF16) for peer in peers for path in peer.paths)
+    paths = [f"{peer.name}/{path}" for peer in peers for path in peer.paths if not peer.declines(path, row, BF16)]
+    assert peers and paths == served
 
 
 def test_vllms_flash_attention_serves_every_dense_built_in_row_of_one_dtype_without_images_or_alibi():

@@ -1,9 +1,13 @@
 """Workload files, and the work that their rows are credited with."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from support.cases import decoded
 
 from pagefold._tools.bench import workload_file
+from pagefold._tools.bench.problem import Problem
 from pagefold._tools.bench.workload import Group, Heads, Workload
 
 TEXT = """# Größen
@@ -69,6 +73,7 @@ def test_a_name_is_read_from_utf_8_and_never_garbled(tmp_path, encoding, place):
         ("warm", '"yes"', "true or false"),
         ("kind", '"dense"', '"paged" or "ragged"'),
         ("layout", '"HND"', '"token-major" or "head-major"'),
+        ("layout", '"vllm"', "needs pages, and a kv_dtype of int8_per_token or fp8_per_token or nvfp4"),
         ("kv_dtype", '"int8"', '"fp8_e4m3" or "fp8_e5m2"'),
         ("kv_dtype", '"nvfp4/bf16"', 'or "nvfp4", or two of them as "K/V"'),
         ("heads", "[8, 2, 64]", "[query heads, KV heads, key width, value width]"),
@@ -147,6 +152,25 @@ def test_the_work_of_the_built_in_rows(name, megabytes, gigaflops):
     rows = {row.name: row for row in workload_file.load(workload_file.BUILT_IN)["gpu"]}
     work = rows[name].work(torch.bfloat16)
     assert (round(work.bytes / 1e6), round(work.flops / 1e9)) == (megabytes, gigaflops)
+
+
+@pytest.mark.parametrize(
+    ("layout", "format", "strides", "to_values"),
+    [
+        ("vllm", "int8_per_token", (16 * 2 * 264, 2 * 264, 264, 1), 132),
+        ("vllm-head-major", "nvfp4", (16 * 2 * 144, 64, 16 * 64, 1), 16 * 2 * 72),
+    ],
+)
+def test_a_row_may_lie_in_vllms_pages(tmp_path, layout, format, strides, to_values):
+    text = f'[cpu.a]\nheads = [2, 2, 128, 128]\nrequests = [[1, 1, 40]]\nkv_dtype = "{format}"\nlayout = "{layout}"'
+    (path := tmp_path / "rows.toml").write_text(text)
+    (row,) = workload_file.load(path)["cpu"]
+    cache, apart = (
+        Problem(each, torch.bfloat16, torch.device("cpu")).layers[0].cache
+        for each in (row, replace(row, vllm_pages=False))
+    )
+    assert (cache.k.stride(), cache.v.data_ptr() - cache.k.data_ptr()) == (strides, to_values)
+    assert all(map(torch.equal, decoded(cache), decoded(apart)))
 
 
 def test_a_shared_prefix_counts_once_and_only_where_the_window_reaches():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import pagefold as pf
 from pagefold._tools.bench.workload import Workload
+from pagefold.engines import _vllm_layouts
 
 _RANDOM_TOKENS = 2039  # a prime, so that neighbouring pages differ
 
@@ -43,7 +44,18 @@ def quantised(workload: Workload, generator: torch.Generator) -> pf.Cache:
         whole = repeated(stored, math.prod(outer)).unflatten(0, outer)
         return whole.transpose(axis - 1, axis).contiguous().transpose(axis - 1, axis) if workload.head_major else whole
 
-    return mapped(block, spread)
+    cache = mapped(block, spread)
+    return in_vllm_pages(workload, cache) if workload.vllm_pages else cache
+
+
+def in_vllm_pages(workload: Workload, cache: pf.Cache) -> pf.Cache:
+    """A copy, in the row's order of heads and tokens."""
+    format, dims = str(workload.kv_dtype), workload.heads[2:]
+    copy = _vllm_layouts.empty(format, cache.k.shape[:3], dims, cache.k.device, workload.head_major)
+    for name in ("k", "v", "k_scale", "v_scale", "k_block_scales", "v_block_scales"):
+        if (stored := getattr(cache, name)) is not None:
+            getattr(copy, name).copy_(stored)
+    return copy
 
 
 def repeated(block: Tensor, length: int) -> Tensor:

@@ -112,6 +112,13 @@ class Problem:
         places = (slots,) if size is None else (slots // size, slots % size)
         return layer.cache.k[places].contiguous(), layer.cache.v[places].contiguous()
 
+    def vllm_layers(self) -> list[Layer]:
+        """With codes and scales in vLLM's pages, which takes a copy unless the row has them there."""
+        if self.workload.vllm_pages:
+            return self.layers
+        machine.require_memory(sum(cache.nbytes for _, cache in self.layers), self.device)
+        return [Layer(q, caches.in_vllm_pages(self.workload, cache)) for q, cache in self.layers]
+
     def once(self, make: Callable[["Problem"], _Copy]) -> _Copy:
         """`make(self)`, kept so that the paths of a peer share one copy of the data."""
         if make not in self._copies:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefold._contract.formats import BY_DTYPE, BY_NAME, Coding
+from pagefold.engines import _vllm_layouts
 
 SideFormat = torch.dtype | str
 CacheFormat = SideFormat | tuple[SideFormat, SideFormat]  # as `Cache.zeros` takes it
@@ -61,6 +62,7 @@ class Workload:
     kv_dtype: CacheFormat | None = None  # None: that of q
     shared_prefix: int = 0  # leading keys, on whole pages, that all requests have in common
     head_major: bool = False  # memory runs [page, head, slot, dim] and not [page, slot, head, dim]
+    vllm_pages: bool = False  # codes and scales share their pages, as in vLLM
     latent: bool = False  # one KV head, whose value is the start of its key
     alibi: bool = False  # with slopes from 2 ** (-8 / heads) down to 2 ** -8
     fp8_arithmetic: bool = False
@@ -108,6 +110,12 @@ class Workload:
             if dim % (coding.scale_group or 1):
                 return f"{coding} needs a width that is a multiple of {coding.scale_group}, not {dim}: choose another"
         return None
+
+    def why_not_vllms(self) -> str | None:
+        """Why its cache cannot lie in vLLM's pages of codes and scales."""
+        if self.page_size is None or self.kv_dtype not in _vllm_layouts.FORMATS.values():
+            return f"needs pages, and a kv_dtype of {' or '.join(_vllm_layouts.FORMATS.values())}"
+        return _vllm_layouts.declines(str(self.kv_dtype), self.heads[2:])
 
     def bytes_per_key(self, dtype: torch.dtype) -> int:
         (k, v), heads = self.codings(dtype), self.heads

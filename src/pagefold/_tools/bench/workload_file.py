@@ -29,7 +29,7 @@ _COMMON_KEYS = ("kind", "heads", "requests", "page_size", "window", "kv_dtype")
 _KEYS = (*_COMMON_KEYS, "spans", "shared_prefix", "layout", "alibi", "fp8_arithmetic", "warm")
 _SPARSE_KEYS = (*_COMMON_KEYS, "top_k", "ratio")
 _KINDS = ("paged", "ragged", "latent", "sparse")
-_LAYOUTS = ("token-major", "head-major")
+_LAYOUTS = ("token-major", "head-major", "vllm", "vllm-head-major")
 
 Row = Workload | SparseWorkload
 
@@ -129,6 +129,7 @@ def _row(section: str, name: str, table: Any) -> Row:
         raise fields.error("warm", "a GPU's rows are timed from cold caches, so leave it out")
     page_size = fields.count("page_size") or PAGE_SIZE
     kv_dtype = fields.word("kv_dtype", CACHE_FORMATS, KV_DTYPE_CHOICES)
+    layout = fields.word("layout", _LAYOUTS) or ""
     row = Workload(
         name,
         _heads(fields, kind == "latent"),
@@ -138,7 +139,8 @@ def _row(section: str, name: str, table: Any) -> Row:
         spans=_spans(fields, groups),
         kv_dtype=None if kv_dtype is None else CACHE_FORMATS[kv_dtype],
         shared_prefix=_shared_prefix(fields, groups, page_size),
-        head_major=fields.word("layout", _LAYOUTS) == "head-major",
+        head_major=layout.endswith("head-major"),
+        vllm_pages=layout.startswith("vllm"),
         latent=kind == "latent",
         alibi=fields.flag("alibi"),
         fp8_arithmetic=fields.flag("fp8_arithmetic"),
@@ -146,6 +148,8 @@ def _row(section: str, name: str, table: Any) -> Row:
     )
     if remedy := row.why_no_cache():
         raise fields.error("kv_dtype", remedy)
+    if row.vllm_pages and (reason := row.why_not_vllms()):
+        raise fields.error("layout", f"it {reason}; change the row, or leave it out")
     return row
 
 

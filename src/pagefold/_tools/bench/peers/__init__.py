@@ -2,13 +2,25 @@
 
 import torch
 
-from pagefold._tools.bench.peers import cudnn, fa3, flashinfer, flashmla, flex, gather, sdpa, vllm, vllm_fa, vllm_mla
+from pagefold._tools.bench.peers import (
+    cudnn,
+    fa3,
+    flashinfer,
+    flashmla,
+    flex,
+    gather,
+    sdpa,
+    vllm,
+    vllm_fa,
+    vllm_mla,
+    vllm_triton,
+)
 from pagefold._tools.bench.peers.interface import Peer
 from pagefold._tools.bench.sparse import SparseWorkload
 from pagefold._tools.bench.workload import Workload
 
 
-def _dense(peer: Peer) -> Peer:
+def _dense(peer: Peer, *scaled_paths: str) -> Peer:
     def declines(path: str, row: Workload | SparseWorkload, dtype: torch.dtype) -> str | None:
         if isinstance(row, SparseWorkload):
             return "is not run on sparse rows"
@@ -16,12 +28,14 @@ def _dense(peer: Peer) -> Peer:
             return "is not run with ALiBi"
         return peer.declines(path, row, dtype)
 
-    return _uniform(peer._replace(declines=declines))
+    return _uniform(peer._replace(declines=declines), *scaled_paths)
 
 
-def _uniform(peer: Peer) -> Peer:
+def _uniform(peer: Peer, *scaled_paths: str) -> Peer:
+    """Those paths judge a row's format for themselves."""
+
     def declines(path: str, row: Workload | SparseWorkload, dtype: torch.dtype) -> str | None:
-        if isinstance(row, Workload) and not row.is_uniform:
+        if isinstance(row, Workload) and not row.is_uniform and path not in scaled_paths:
             return "is not run with scales for each token, NVFP4, or K and V in different formats"
         return peer.declines(path, row, dtype)
 
@@ -30,7 +44,9 @@ def _uniform(peer: Peer) -> Peer:
 
 PEERS = (
     *map(_dense, (vllm.PEER, vllm_mla.PEER, sdpa.CPU_PEER)),
-    *map(_dense, (vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER, flashinfer.PEER)),
+    *map(_dense, (vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER)),
+    _dense(vllm_triton.PEER, *vllm_triton.PEER.paths),
+    _dense(flashinfer.PEER, "nvfp4"),
     *map(_uniform, (flashmla.PEER, flashmla.VLLM_PEER)),
     *map(_dense, (fa3.PEER, sdpa.GPU_PEER, flex.PEER)),
     gather.CPU_PEER,

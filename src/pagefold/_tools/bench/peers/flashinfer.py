@@ -1,9 +1,10 @@
-"""FlashInfer, on the very cache and pages that pagefold reads. nvcc compiles each path and geometry on first use.
+"""FlashInfer, on the cache and pages that pagefold reads. nvcc compiles each path and geometry on first use.
 
 xqa      its decode kernel, which also takes draft tokens
 fa2      its prefill wrapper, whose FlashAttention 2 kernel is also its tensor-core decode
 fa3      that wrapper's Hopper kernel; decodes in the batch go to fa2 in a call of their own, as engines send them
 fp8      that wrapper's choice among its FP8 kernels, with q rounded to FP8 beforehand
+nvfp4    fa2 on NVFP4 in vLLM's pages, as vLLM calls it on Hopper: decodes go through the decode wrapper
 batch    `BatchAttention`, one persistent kernel for any mix
 cascade  `MultiLevelCascadeAttentionWrapper`: a shared prefix and the suffixes as two levels
 levels   the same two levels on fa2, which splits long keys. The wrapper takes fa3 for more than 64 queries
@@ -28,6 +29,7 @@ _MOST_DRAFT_TOKENS = 16  # for xqa, whose mask is made here as one word for each
 _XQA_PAGE_SIZES = (16, 32, 64, 128)
 _FA3_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))
 _BATCH_WIDEST = 256
+_NVFP4_WIDTHS = (128, 256, 512)  # those that vLLM gives it
 
 
 def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
@@ -43,6 +45,9 @@ def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
         return "takes no mask for image spans"
     if path not in ("fa2", "fa3") and (workload.page_size is None or heads.key_dim != heads.value_dim):
         return "needs pages, with keys and values of one width"
+    if path == "nvfp4":
+        served = workload.kv_dtype == "nvfp4" and heads.key_dim in _NVFP4_WIDTHS
+        return None if served else "is for an nvfp4 cache with heads of 128, 256 or 512"
     if workload.kv_dtype and path not in ("xqa", "fa2", "fp8"):
         return "is not its path for an FP8 cache"
     if path == "fp8" and not e4m3:
@@ -74,13 +79,14 @@ def _layout(problem: Problem) -> str:
     return "HND" if problem.workload.head_major else "NHD"
 
 
+def _ordered(problem: Problem, *sides: Any) -> tuple[Tensor, ...]:
+    """With their axes in the order of memory."""
+    return tuple(side.transpose(1, 2) if problem.workload.head_major else side for side in sides)
+
+
 def _inputs(problem: Problem) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
-    """Each layer's q, and its pages of K and V with their axes in the order of memory."""
-
-    def ordered(side: Tensor) -> Tensor:
-        return side.transpose(1, 2) if problem.workload.head_major else side
-
-    return [(q, (ordered(cache.k), ordered(cache.v))) for q, cache in problem.layers]
+    """Each layer's q, and its pages of K and V."""
+    return [(q, _ordered(problem, cache.k, cache.v)) for q, cache in problem.layers]
 
 
 def _window_left(workload: Workload) -> int:
@@ -179,6 +185,26 @@ def _prefill(problem: Problem, prefill_backend: str) -> Call:
     return Call(lambda layer: [call(layer) for call in calls], lambda _: out)
 
 
+def _nvfp4(problem: Problem) -> Call:
+    import flashinfer
+
+    workload, heads, out = problem.workload, problem.workload.heads, problem.new_out()
+    shared = *_page_list(problem, slice(None), problem.seq_lens), heads.query, heads.kv, heads.key_dim
+    options: dict[str, Any] = {"q_data_type": problem.dtype, "kv_data_type": torch.uint8, "o_data_type": problem.dtype}
+    options |= {"page_size": workload.page_size, "window_left": _window_left(workload), "sm_scale": heads.scale}
+    workspace, layout = _workspace(problem), _layout(problem)
+    if workload.max_query_len == 1:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, layout, use_tensor_cores=True, backend="fa2")
+        wrapper.plan(*shared, **options)
+    else:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, layout, backend="fa2")
+        wrapper.plan(problem.batch.query_offsets, *shared, causal=True, **options)
+    layers = problem.once(Problem.vllm_layers)
+    inputs = [(q, _ordered(problem, cache.k, cache.v)) for q, cache in layers]
+    scales = [_ordered(problem, cache.k_block_scales, cache.v_block_scales) for _, cache in layers]
+    return Call(lambda layer: wrapper.run(*inputs[layer], kv_cache_sf=scales[layer], out=out), lambda _: out)
+
+
 def _whole_batch(problem: Problem) -> tuple[Tensor, ...]:
     indptr, indices, _ = _page_list(problem, slice(None), problem.seq_lens)
     return problem.batch.query_offsets, indptr, indices, problem.batch.seq_lens
@@ -263,6 +289,7 @@ _PATHS: dict[str, Callable[[Problem], Call]] = {
     "fa2": lambda problem: _prefill(problem, "fa2"),
     "fa3": lambda problem: _prefill(problem, "fa3"),
     "fp8": lambda problem: _prefill(problem, "auto"),
+    "nvfp4": _nvfp4,
     "batch": _batch,
     "cascade": _cascade,
     "levels": _levels,
