@@ -266,7 +266,7 @@ class _Bound:
             -q_bytes < q.data_ptr() - begin < out_bytes
             or -k_bytes < pool.k.data_ptr() - begin < out_bytes
             or -v_bytes < pool.v.data_ptr() - begin < out_bytes
-            or (self._has_small_inputs and _meets_any(out, scoring[NUMBERS:] + pool[2:4] + pool[6:]))
+            or (self._has_small_inputs and _meets_small_inputs(out, scoring, pool))
             or (q_rope is not None and overlap(out, q_rope))
         ):
             _check_out(call)
@@ -300,8 +300,11 @@ class Repeat:
         return call.out if call.lse is None else (call.out, call.lse)
 
 
-def _meets_any(out: Tensor, others: tuple[Any, ...]) -> bool:
-    return any(each is not None and overlap(out, each) for each in others)
+def _meets_small_inputs(out: Tensor, scoring: Any, pool: Pool) -> bool:
+    for each in (*scoring[NUMBERS:], pool.k_scale, pool.v_scale, pool.k_token_scales, pool.v_token_scales):
+        if each is not None and overlap(out, each):
+            return True
+    return False
 
 
 def _run(call: AttentionCall, layouts: Hashable) -> None:
