@@ -21,6 +21,8 @@ from support.tiny_models import (
     transformers,
 )
 
+import pagefold as pf
+
 pytestmark = pytest.mark.usefixtures("transformers_inference")
 
 
@@ -89,6 +91,9 @@ def test_a_compiled_model_runs_around_its_attention(calls):
     model.compile(backend="eager")
     assert_same_generation(model, eager, left_padded([3, 33]), 4)
     assert calls["attend"] == 4 * LAYERS
+    for each in (model, eager):
+        pf.engines.transformers.enable(each, cache_format="nvfp4")
+    assert_same_generation(model, eager, left_padded([3, 33]), 4)
 
 
 def test_enable_changes_one_model_once_and_can_be_undone(calls):

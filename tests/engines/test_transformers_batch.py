@@ -100,6 +100,15 @@ def test_compiled_steps_are_refused():
         generate_batch(enable(tiny()), [[5]], default_compile_level=1)
 
 
+def test_a_manager_that_is_older_than_a_cache_format_refuses_it(monkeypatch):
+    model, manager = enable(tiny()), transformers.ContinuousBatchingManager
+    start = manager.start
+    monkeypatch.setattr(
+        manager, "start", lambda self: pf.engines.transformers.enable(model, cache_format="nvfp4") or start(self)
+    )
+    assert "cache_format='nvfp4'" in generate_batch(model, [[5]])[0].error
+
+
 @pytest.mark.gpu
 def test_captured_steps_are_refused():
     with pytest.raises(ValueError, match="use_cuda_graph"):

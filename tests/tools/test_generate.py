@@ -71,6 +71,17 @@ def test_the_text_is_the_models_own(run, tiny_model, device):
     assert run("a", "and more", *options).out == f"==> a <==\n{answer('a')}\n\n==> and more <==\n{answer('and more')}\n"
 
 
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("FP8_e4m3", "float8_e4m3fn"), ("bfloat16/nvfp4", "bfloat16/nvfp4"), ("nvfp4", "nvfp4"), (None, "float32")],
+)
+def test_the_cache_has_the_format_asked_for(run, tiny_model, on_call, name, format):
+    seen = set()
+    on_call(lambda call: hasattr(call, "pool") and seen.add(call.pool.format.name))
+    run("hi", "--model", tiny_model, "--max-new-tokens", "2", *(("--cache-format", name) if name else ()))
+    assert seen == {format}
+
+
 def test_a_character_is_streamed_once_it_is_whole(tiny_model, capsys):
     from transformers import AutoTokenizer
 
@@ -103,6 +114,9 @@ def test_the_context_bounds_prompt_and_answer(run, tiny_model):
         (["hi", "--temperature", "-1"], "--temperature -1"),
         (["hi", "--temperature", "nan"], "--temperature nan"),
         (["hi", "--seed", "-1"], "--seed -1"),
+        (["hi", "--cache-format", "int4"], "--cache-format int4: pass one of"),
+        (["hi", "--cache-format", "nvfp4/nvfp4/nvfp4"], "or two of them as K/V"),
+        (["hi", "--cache-format", "float16/bfloat16"], "--cache-format="),
         (["hi", "--device", "cuda:99"], "--device cuda:99"),
     ],
 )

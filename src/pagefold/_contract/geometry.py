@@ -47,6 +47,12 @@ class Pool(NamedTuple):
         _, k, v = self.format
         return (k.width(self.k), v.width(self.v)) if k.packing is None else (k.packing.key_dim, k.packing.value_dim)
 
+    def stored(self) -> dict[str, Tensor]:
+        """What `append` writes, by the names in messages: K, V unless latent, and then any token scales."""
+        if self.latent:
+            return {"cache.k": self.k}
+        return {"cache.k": self.k, "cache.v": self.v, **({} if self.format.is_uniform else self.token_scales())}
+
     def scales(self) -> dict[str, Tensor | None]:
         """Of both kinds, by their names in messages."""
         return {"cache.k_scale": self.k_scale, "cache.v_scale": self.v_scale, **self.token_scales()}

@@ -43,7 +43,7 @@ class Cache:
     _k_scale: Scale = field(init=False, default=None)
     _v_scale: Scale = field(init=False, default=None)
     _pool: Pool = field(init=False)
-    _placements: tuple[Placement, ...] = field(init=False)  # of `_stored`, as a compiled graph takes them
+    _placements: tuple[Placement, ...] = field(init=False)  # of `Pool.stored`, as a compiled graph takes them
     _placed: tuple[tuple[str, Tensor, Tensor, torch.dtype], ...] = field(init=False)  # for `require_placed`
     _given: dict[str, Tensor] = field(init=False)  # the tensors that the caller can reach, by name
     _watch: Watch | None = field(init=False, default=None)  # over those; None while they are a tracer's
@@ -85,7 +85,7 @@ class Cache:
         object.__setattr__(self, "_k", k)
         object.__setattr__(self, "_v", v)
         object.__setattr__(self, "_pool", pool)
-        stored = _stored(pool)
+        stored = pool.stored()
         placements = locate_all([*stored.values()])
         memories = zip(stored.items(), placements, strict=True)
         object.__setattr__(self, "_placements", placements)
@@ -273,13 +273,6 @@ class Cache:
         format = self._pool.format
         kind = f"dtype={format.dtype}" if format.is_uniform else f"format={format}"
         return f"Cache(k={list(self.k.shape)}, v={list(self.v.shape)}, {kind}, device={self.k.device})"
-
-
-def _stored(pool: Pool) -> dict[str, Tensor]:
-    """What `append` writes, by the names in messages: K, V unless latent, and then any token scales."""
-    if pool.latent:
-        return {"cache.k": pool.k}
-    return {"cache.k": pool.k, "cache.v": pool.v, **({} if pool.format.is_uniform else pool.token_scales())}
 
 
 def _codes(side: str) -> property:

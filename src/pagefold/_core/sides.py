@@ -98,17 +98,17 @@ def head_scale(name: str, scale: Scale, codes: Tensor, coding: Coding) -> Tensor
     return scale.expand(kv_heads)
 
 
-def codings_of(format: Any) -> list[Coding]:
+def codings_of(format: Any, name: str = "format") -> list[Coding]:
     """Of K and V, for the `format` of `Cache.zeros`."""
     codings = []
     for each in format if isinstance(format, (tuple, list)) and len(format) == 2 else (format, format):
         known: Any = BY_NAME if isinstance(each, str) else BY_DTYPE if isinstance(each, torch.dtype) else {}
         if not known or each not in known:
             choices = ", ".join([repr(choice) for choice in (*BY_DTYPE, *BY_NAME)])
-            raise ValueError(f"format={format!r}: pass one of {choices}, or a pair of them for K and V")
+            raise ValueError(f"{name}={format!r}: pass one of {choices}, or a pair of them for K and V")
         codings.append(known[each])
     if codings[0] != codings[1] and not codings[0].is_quantised and not codings[1].is_quantised:
-        raise ValueError(f"format={format!r}: q has the dtype of a side that is not quantised, so pass only one such")
+        raise ValueError(f"{name}={format!r}: q has the dtype of a side that is not quantised, so pass only one such")
     return codings
 
 

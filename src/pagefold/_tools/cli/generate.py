@@ -11,9 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagefold._contract.formats import BY_DTYPE
+from pagefold._core.sides import codings_of
 from pagefold._tools.bench import machine
+from pagefold._tools.bench.workload import KV_DTYPES
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FORMATS = {coding.name: dtype for dtype, coding in BY_DTYPE.items()} | KV_DTYPES  # torch's names, and `bench`'s
+_FORMAT_CHOICES = f"one of {', '.join(_FORMATS)}, or two of them as K/V"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,12 +28,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=int, default=128, metavar="N", help="for each prompt (default: %(default)s)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="auto is the model's own")
+    add("--cache-format", type=str.lower, metavar="FORMAT", help=f"{_FORMAT_CHOICES} (default: the model's dtype)")
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, takes the likeliest token")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check_options(arguments)
+    cache_format = None if arguments.cache_format is None else _cache_format(arguments.cache_format)
     device = machine.choose_device(arguments.device)
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("transformers is not installed: pip install 'pagefold[transformers]'")
@@ -44,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     prompts = [_encode(tokenizer, prompt) for prompt in arguments.prompts]
     new_tokens = _fit_context(config.get_text_config(), max(map(len, prompts)), arguments.max_new_tokens)
     model = _load(transformers.AutoModelForCausalLM, arguments.model, dtype=arguments.dtype, use_kernels=False)
-    enable(model.to(device))
+    enable(model.to(device), cache_format=cache_format)
 
     kernels: dict[str, None] = {}  # in order of first use
     watch_plans(model, lambda plan: kernels.setdefault(plan.explain().partition("\n")[0]))
@@ -92,6 +99,14 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--temperature {arguments.temperature}: pass 0, or a finite number from 1e-6 up")
     if arguments.seed is not None and not 0 <= arguments.seed < 2**64:
         raise ValueError(f"--seed {arguments.seed}: pass a number from 0 to 2**64 - 1")
+
+
+def _cache_format(name: str) -> Any:
+    sides = [_FORMATS.get(side) for side in name.split("/")]
+    if None in sides or len(sides) > 2:
+        raise ValueError(f"--cache-format {name}: pass {_FORMAT_CHOICES}")
+    codings_of(pair := (sides[0], sides[-1]), "--cache-format")  # before the model is loaded
+    return pair
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:

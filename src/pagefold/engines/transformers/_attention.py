@@ -70,6 +70,9 @@ def attend(
         q, k, v = (step.pack(states.transpose(1, 2)) for states in (query, key, value))
     if is_any_autocast_enabled():
         q, k, v = map(autocast, (q, k, v))
+    dtype = q.dtype
+    if step.format:
+        q, k, v = map(step.format.cast, (q, k, v))
     site, stored = label.site, (torch.cat([k, v], -1), k.shape[-1]) if latent else (k, v)
     cache = label.cache = label.cache or step.store(site, *stored)
     if latent:
@@ -79,6 +82,8 @@ def attend(
     else:
         plan = step.plan(site, attention_mask, q, cache)
         out = pf.attention(q, cache, plan, scale=scaling, softcap=softcap, sink_logits=s_aux)
+    if step.format:
+        out = out.to(dtype)
     return out.unsqueeze(1) if step.one_token_a_row else step.unpack(out), None
 
 

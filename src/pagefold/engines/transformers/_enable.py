@@ -2,33 +2,41 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
 from pagefold.engines.transformers._attention import attend, keep_latents
 from pagefold.engines.transformers._continuous import check_options
+from pagefold.engines.transformers._format import ATTRIBUTE, Format, refuse_batching
 from pagefold.engines.transformers._forward import CACHE_NAMES, begin_step, end_step, place_images
 from pagefold.engines.transformers._layers import adopt
 from pagefold.engines.transformers._masks import describe_mask
 from pagefold.engines.transformers._models import IMPLEMENTATION, check, decoder_of, forward_for, is_on
 
 
-def enable(model: PreTrainedModel) -> None:
+def enable(
+    model: PreTrainedModel, *, cache_format: torch.dtype | str | Sequence[torch.dtype | str] | None = None
+) -> None:
     """Puts this model's `generate`, `generate_batch` and forward calls on pagefold, over a paged cache. Inference only.
 
-    Other models are not affected, and a second call does nothing. `model.set_attn_implementation("sdpa")` undoes it.
+    Other models are not affected. `model.set_attn_implementation("sdpa")` undoes it.
     What pagefold cannot honour raises `ValueError`: here if it is a property of the model, else at the call.
 
     Args:
         model: A decoder-only model. Encoders of images or sound before it keep their own attention.
+        cache_format: A format of `Cache.zeros`, or None for the model's own dtype. A later call replaces it. Scales of
+            heads are 1, and a forward call whose keys or values would saturate raises. Not for latent models or
+            `generate_batch`.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}: pass a transformers PreTrainedModel")
     check(model)
+    format = None if cache_format is None else _checked_format(model, cache_format)
     if not is_on(model):  # the config names the attention, and models built from one config object share it
         copies: dict[int, Any] = {}
         copy.deepcopy(model.config, copies)
@@ -36,6 +44,20 @@ def enable(model: PreTrainedModel) -> None:
             if id(config := getattr(module, "config", None)) in copies:
                 module.config = copies[id(config)]
     _attach(model)
+    setattr(decoder_of(model), ATTRIBUTE, format)
+
+
+def _checked_format(model: Any, given: Any) -> Format:
+    format = Format.of(given)
+    for module in decoder_of(model).modules():
+        if forward_for(module) or _expands_latents(module):
+            raise ValueError(
+                f"cache_format={format!r}, but {type(model).__name__} caches latents, which stay in its own dtype: "
+                "leave cache_format out"
+            )
+        if hasattr(module, "layer_idx") and isinstance(dim := getattr(module, "head_dim", None), int):
+            format.check_widths(dim, getattr(module, "v_head_dim", dim))
+    return format
 
 
 def register() -> None:
@@ -83,8 +105,10 @@ def _prepare_cache(
     return result
 
 
-def _start_batching(original: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
-    original(manager, *args, **kwargs)
+def _start_batching(original: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    if is_on(model):
+        refuse_batching(decoder_of(model))
+    original(manager, model, *args, **kwargs)
     if is_on(manager.model):
         check_options(manager.continuous_batching_config)
 
@@ -115,8 +139,12 @@ def _attach(model: Any) -> None:
     for module in decoder.modules():
         if forward := forward_for(module):
             _override(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)  # accelerate
-        elif _is_same_code(getattr(type(module), "expand_kv", None), DeepseekV3Attention.expand_kv):
+        elif _expands_latents(module):
             _override(module, "expand_kv", keep_latents)
+
+
+def _expands_latents(module: Any) -> bool:
+    return _is_same_code(getattr(type(module), "expand_kv", None), DeepseekV3Attention.expand_kv)
 
 
 def _is_same_code(a: Any, b: Any) -> bool:

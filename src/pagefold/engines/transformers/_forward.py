@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 from pagefold.engines.transformers._continuous import ContinuousStep
+from pagefold.engines.transformers._format import Format, format_of, refuse_batching
 from pagefold.engines.transformers._layers import State, adopt
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._models import IMPLEMENTATION, check, decoder_of, is_on
@@ -47,13 +48,13 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         cache = DynamicCache(config=config)
     step: Step
     if isinstance(cache, PagedAttentionCache):
+        refuse_batching(decoder)  # its manager may be older than the format
         pages, cache = cache, DynamicCache()  # whose layers only label the keys
         step = ContinuousStep(tokens.shape[1], adopt(cache, config), pages, kwargs)
     else:
         measuring = type(cache).__name__ == "HookedDummyCache"  # generate_batch's, which notes shapes and holds nothing
-        step = _padded_step(
-            tokens, kwargs.get("attention_mask"), None if cache is None or measuring else adopt(cache, config)
-        )
+        state = None if cache is None or measuring else adopt(cache, config)
+        step = _padded_step(tokens, kwargs.get("attention_mask"), state, format_of(decoder))
         if config.model_type == "deepseek_v4" and kwargs.get("position_ids") is None:  # its entries skip padding
             kwargs["position_ids"] = torch.as_tensor(step.positions(), dtype=torch.long, device=tokens.device)
     if config.model_type.startswith("gemma") and "logits_to_keep" in names:
@@ -67,12 +68,13 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
 @torch.compiler.disable
 def end_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     """The decoder's forward hook. After an error there is no `output`, and the cache stays as it was."""
-    if (step := kwargs.get(_STEP_KEYWORD)) and step.state:
+    if step := kwargs.get(_STEP_KEYWORD):
         try:
             if output is not None:
                 step.commit()
         finally:
-            step.state.pending, step.state.updated = None, set()
+            if step.state:
+                step.state.pending, step.state.updated = None, set()
 
 
 @torch.compiler.disable
@@ -111,7 +113,7 @@ def _parameters(forward: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(forward).parameters)[1:]
 
 
-def _padded_step(tokens: Tensor, attention_mask: Any, state: State | None) -> PaddedStep:
+def _padded_step(tokens: Tensor, attention_mask: Any, state: State | None, format: Format | None) -> PaddedStep:
     masks = list(attention_mask.values()) if isinstance(attention_mask, dict) else [attention_mask]
     if masks and all(isinstance(mask, LayerMask) for mask in masks):  # a multimodal wrapper has described them
         attention_mask = masks[0].padding
@@ -120,6 +122,11 @@ def _padded_step(tokens: Tensor, attention_mask: Any, state: State | None) -> Pa
         raise ValueError("the cache is in use, or a call on it was interrupted: start a new cache")
     if state and cached and rows != len(state.real):
         raise ValueError(f"the batch has {rows} rows but the cache has {len(state.real)}: start a new cache")
+    if state and cached and format != state.format:
+        raise ValueError(
+            f"the cache was filled with cache_format={state.format!r} but the model has cache_format={format!r}: "
+            "start a new cache, or enable the model with the former"
+        )
     real = real_tokens(attention_mask, rows, cached + columns)
     if state and cached and not np.array_equal(real[:, :cached], state.real):
         raise ValueError(
@@ -130,4 +137,4 @@ def _padded_step(tokens: Tensor, attention_mask: Any, state: State | None) -> Pa
         first = np.arange(rows) // copies * copies
         if rows % copies or not (np.array_equal(real, real[first]) and torch.equal(tokens, tokens[first])):
             state.copies = 1
-    return PaddedStep(real, columns, state)
+    return PaddedStep(real, columns, state, format)

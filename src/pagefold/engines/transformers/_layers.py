@@ -10,6 +10,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
 import pagefold as pf
+from pagefold.engines.transformers._format import Format
 from pagefold.engines.transformers._pages import Pages, Site
 
 _LABEL = "_pagefold_label"
@@ -35,6 +36,7 @@ class State:
         self.real = np.zeros((0, 0), bool)  # [rows, columns], False for padding
         self.pages: dict[tuple[int | None, int], Pages] = {}  # by window and ratio
         self.layers: set[int | None] = set()  # that hold those columns
+        self.format: Format | None = None  # in which they do
         self.settled = 0  # the columns at the last crop
         self.copies = 1  # `generate` has repeated each row this often, and the copies have not parted yet
         self.pending: int | None = None  # the new columns, during a forward call
@@ -136,13 +138,14 @@ def adopt(cache: Any, config: Any) -> State:
         kind = "an offloaded cache" if type(cache) is DynamicCache else f"a {type(cache).__name__}"
         raise ValueError(
             f"past_key_values is {kind}, but pagefold keeps its own pages: "
-            "leave out past_key_values and cache_implementation, or pass an empty DynamicCache"
+            "leave out past_key_values and cache_implementation, or pass an empty DynamicCache. To quantise those "
+            "pages, give enable a cache_format"
         )
     if not (cache.layers and isinstance(cache.layers[0], PagedLayer)):
         if cache.get_seq_length():
             raise ValueError(
                 f"past_key_values holds {cache.get_seq_length()} tokens that another attention cached: "
-                "pass an empty DynamicCache, or one that a model on pagefold filled"
+                "pass an empty DynamicCache, or one that a model on pagefold filled in the same cache_format"
             )
         state, layers = State(), cache.layers or [None] * config.num_hidden_layers
         state.recording = any(getattr(layer, "record_past", False) for layer in layers)

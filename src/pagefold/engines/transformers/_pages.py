@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import pagefold as pf
+from pagefold.engines.transformers._format import Format
 
 PAGE_SIZE = 16
 
@@ -26,11 +27,11 @@ class Pages:
     transformers counts a row's columns, padding included. Lengths here count real tokens, which alone take slots.
     """
 
-    def __init__(self, rows: int, window: int | None, ratio: int) -> None:
+    def __init__(self, rows: int, window: int | None, ratio: int, format: Format | None) -> None:
         self.table = np.full((rows, 0), -1, np.int32)
         self.capacity = 0
         self.pools: dict[Site, pf.Cache] = {}
-        self._window, self._ratio = window, ratio
+        self._window, self._ratio, self._format = window, ratio, format
 
     def advance(self, settled: np.ndarray, held: np.ndarray, wanted: np.ndarray, copies: int) -> np.ndarray:
         """Gives each row pages of its own for the tokens from `held` to `wanted`, and returns the table.
@@ -65,13 +66,14 @@ class Pages:
         rows = np.flatnonzero(first < lengths // self._ratio)
         return bool((self.table[rows, first[rows] // PAGE_SIZE] >= 0).all())
 
-    def empty_pool(self, k: Tensor, v: Tensor | int) -> pf.Cache:
-        """For tokens like these. An int is the `v_dim` of a latent cache."""
-
-        def like(side: Tensor) -> Tensor:
-            return side.new_empty((self.capacity, PAGE_SIZE, *side.shape[-2:]))
-
-        return pf.Cache.latent(like(k).squeeze(2), v) if isinstance(v, int) else pf.Cache(like(k), like(v))
+    def empty_pool(self, like: Tensor, key_dim: int, value_dim: int, latent: bool) -> pf.Cache:
+        """With the KV heads and the device of `like`, and its dtype unless there is a format."""
+        places = self.capacity, PAGE_SIZE, like.shape[-2]
+        if self._format:
+            self._format.check_widths(key_dim, value_dim)  # `enable` knows only those that a layer declares
+            return pf.Cache.zeros((*places, key_dim), self._format.given, v_dim=value_dim, device=like.device)
+        k = like.new_empty((*places, key_dim))
+        return pf.Cache.latent(k.squeeze(2), value_dim) if latent else pf.Cache(k, like.new_empty((*places, value_dim)))
 
     def _first_seen(self, lengths: np.ndarray) -> np.ndarray:
         return np.maximum(lengths + 1 - self._window, 0) if self._window else np.zeros_like(lengths)
@@ -83,9 +85,8 @@ class Pages:
         earlier, self.pools = self.pools, {}  # if memory runs out midway, a pool is missing rather than stale
         while earlier:
             site, old = earlier.popitem()
-            latent = old._pool.latent
-            new = old if kept is None else self.empty_pool(old.k, old.v.shape[-1] if latent else old.v)
-            for before, after in [(old.k, new.k)] if latent else [(old.k, new.k), (old.v, new.v)]:
+            new = old if kept is None else self.empty_pool(old.k, *old._pool.widths(), old._pool.latent)
+            for before, after in zip(old._pool.stored().values(), new._pool.stored().values(), strict=True):
                 with torch.inference_mode():  # the pool may have been made in it
                     if kept is not None:
                         after[: len(kept)] = before[kept]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import pagefold as pf
+from pagefold.engines.transformers._format import Format
 from pagefold.engines.transformers._layers import State
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._pages import PAGE_SIZE, Pages, Site
@@ -43,8 +44,8 @@ class View(NamedTuple):
 class Step(abc.ABC):
     """`shape` is the model's `(rows, new columns)`. `state` is None in a call without a cache."""
 
-    def __init__(self, shape: tuple[int, int], state: State | None) -> None:
-        self.shape, self.state = shape, state
+    def __init__(self, shape: tuple[int, int], state: State | None, format: Format | None = None) -> None:
+        self.shape, self.state, self.format = shape, state, format
         self.one_token_a_row = False  # if so, packing only drops the axis of columns
         self.plans: dict[tuple[object, ...], Any] = {}
         self.answers: dict[tuple[object, ...], Any] = {}
@@ -91,8 +92,9 @@ class PaddedStep(Step):
     Of the copies that `generate` makes of a prompt, only the first is stored and attended to.
     """
 
-    def __init__(self, real: np.ndarray, columns: int, state: State | None) -> None:
-        super().__init__((len(real), columns), state)
+    def __init__(self, real: np.ndarray, columns: int, state: State | None, format: Format | None) -> None:
+        super().__init__((len(real), columns), state, format)
+        self._peaks: list[tuple[str, float, Tensor]] = []
         self._all_rows, self._cached = real, real.shape[1] - columns
         self._copies = state.copies if state else 1
         self._real = real[:: self._copies]
@@ -130,11 +132,13 @@ class PaddedStep(Step):
         if (pool := pages.pools.get(site)) is None:
             if self._cached:
                 raise ValueError(f"the cache lacks the earlier {site.name} of layer {site.layer}: start a new cache")
-            pool = pages.empty_pool(k, v)
+            pool = pages.empty_pool(k, k.shape[-1], v if isinstance(v, int) else v.shape[-1], isinstance(v, int))
             if self.state:
                 pages.pools[site] = pool
         slots = self._slots(site.window, k.device) if slots is None else slots
         pf.append(pool, k, None if isinstance(v, int) else v, slots)
+        if self.format and not isinstance(v, int):
+            self._peaks += self.format.peaks(k, v)
         self.stored.add(site.layer)
         return pool
 
@@ -146,10 +150,12 @@ class PaddedStep(Step):
 
     def commit(self) -> None:
         super().commit()
+        if self.format and self._peaks:
+            self.format.check_peaks(self._peaks)
         if self.state:
             if self._cached and self.stored != self.state.layers:
                 raise ValueError("the cache was filled by other layers than ran in this call: start a new cache")
-            self.state.real, self.state.layers = self._all_rows, self.stored
+            self.state.real, self.state.layers, self.state.format = self._all_rows, self.stored, self.format
 
     @once
     def _tokens(self, device: torch.device) -> Tensor | None:
@@ -161,7 +167,7 @@ class PaddedStep(Step):
     def _pages(self, window: int | None, ratio: int) -> tuple[Pages, np.ndarray]:
         state = self.state or State()
         if not self._cached or (window, ratio) not in state.pages:
-            state.pages[window, ratio] = Pages(self.shape[0], window, ratio)
+            state.pages[window, ratio] = Pages(self.shape[0], window, ratio, self.format)
         pages, settled = state.pages[window, ratio], self._before[:, state.settled] if state.recording else self._held
         return pages, pages.advance(settled, self._held, self._wanted, self._copies)
 
