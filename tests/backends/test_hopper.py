@@ -94,8 +94,10 @@ def assert_decode_comes_first(cubin, path):
     assert max(code.index("HMMA"), code.index("UTMALDG")) < code.index("HGMMA")
 
 
-def prefix_jobs(plan):
-    return plan._schedule.buffers[0][demands_of(plan._capacity)[0]].item()  # `Workspace::queues`
+def queued_jobs(plan, round):
+    """By `Workspace::queues`."""
+    place = 4 * ["prefix", "prefill", "widening"].index(round)
+    return plan._schedule.buffers[0][demands_of(plan._capacity)[0] + place].item()
 
 
 @needs_nvrtc
@@ -271,7 +273,7 @@ class TestOnHopper:
         table[31:50:2, : 2500 // size] = table[60, : 2500 // size]
         table[51, 1 : 4096 // size] = table[53, 1 : 4096 // size]  # the same but for the first page
         plan = hopper_plan(case)
-        assert prefix_jobs(plan) > 0 or (splits is None and model != "128")
+        assert queued_jobs(plan, "prefix") > 0 or (splits is None and model != "128")
         result = case.run(plan)
         case.check(result)
         for again in [case.run(plan) for _ in range(5)] + [case.run()]:
@@ -327,7 +329,7 @@ class TestOnHopper:
         table[:, :40] = table[0, :40].clone()
         plan, planned = hopper_plan(case), replace(case, batch=replace(case.batch, page_table=table.clone()))
         table[request_index] = table[request_index].flip(0)
-        assert prefix_jobs(plan) > 0
+        assert queued_jobs(plan, "prefix") > 0
         planned.check(case.run(plan))
 
     @pytest.mark.parametrize(("name", "value"), [("seq_lens", 10**6), ("first_key", -1)])
@@ -338,17 +340,17 @@ class TestOnHopper:
         table[:, :40] = table[1, :40].clone()
         expected = case.run(hopper_plan(case))[0]
         getattr(case.batch, name)[0] = value
-        assert prefix_jobs(case.plan(reuse=plan)) > 0 and pending_fault().startswith(f"{name}[0]")
+        assert queued_jobs(case.plan(reuse=plan), "prefix") > 0 and pending_fault().startswith(f"{name}[0]")
         out, _ = case.run(plan)
         assert pending_fault() and out[0].isnan().all()
         torch.testing.assert_close(out[1:], expected[1:], rtol=0, atol=4e-3)
 
     def test_more_sharing_than_there_is_room_for(self):
         case = make_case([(2, 600)] * 700, "cuda", heads=(32, 8))
-        assert prefix_jobs(hopper_plan(case)) == 0
+        assert queued_jobs(hopper_plan(case), "prefix") == 0
         case.batch.page_table[:, :33] = case.batch.page_table[:3, :33].repeat(234, 1)[:700]
         plan = hopper_plan(case)
-        assert prefix_jobs(plan) > 0
+        assert queued_jobs(plan, "prefix") > 0
         case.check(case.run(plan))
 
     @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
@@ -405,7 +407,7 @@ class TestOnHopper:
         case.batch.page_table[:, :shared] = case.batch.page_table[0, :shared].clone()
         plan = hopper_plan(case)
         case.check(case.run(plan))
-        assert prefix_jobs(plan) > 0 and plan.explain().startswith("hopper: ")
+        assert queued_jobs(plan, "prefix") > 0 and plan.explain().startswith("hopper: ")
 
     @pytest.mark.parametrize("processors", [16, 26])
     def test_a_slice_of_the_chip(self, processors, monkeypatch):

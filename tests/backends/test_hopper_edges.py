@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from backends.test_hopper import MODELS, hopper_plan, needs_hopper, prefix_jobs
+from backends.test_hopper import MODELS, hopper_plan, needs_hopper, queued_jobs
 from support.cases import Guarded, assert_same_bits, indices, make_case, pending_fault, random_tree
 
 import pagefold as pf
@@ -38,7 +38,7 @@ def test_shared_prefixes_under_each_rule(rule, force_splits):
     force_splits(3)
     case = sharing(DECODES, **RULES[rule])
     plan = hopper_plan(case)
-    assert prefix_jobs(plan) > 0
+    assert queued_jobs(plan, "prefix") > 0
     case.check(case.run(plan))
 
 
@@ -48,7 +48,7 @@ def test_shared_prefixes_in_a_shard(rank, force_splits):
     whole = sharing(DECODES)
     case = replace(whole, batch=replace(whole.batch, page_table=whole.batch.page_table[:, rank::2], shard=(rank, 2)))
     plan = hopper_plan(case)
-    assert prefix_jobs(plan) > 0
+    assert queued_jobs(plan, "prefix") > 0
     case.check(case.run(plan))
 
 
@@ -58,7 +58,7 @@ def test_fewer_rows_leave_the_counters_of_every_round_at_zero(model, force_split
     force_splits(40)
     case = sharing([*DECODES[:6], (70, 1600), (4, 9000), (40, 1500), *DECODES[6:]], **MODELS[model])
     plan = hopper_plan(case)
-    assert prefix_jobs(plan) > 0
+    assert queued_jobs(plan, "prefix") > 0
     whole = case.run(plan)
     case.check(whole)
     for rows in (1, 13, 83, 87, 127, 130):
@@ -86,7 +86,7 @@ def test_a_graph_follows_refills_that_add_and_remove_rounds(force_splits):
         offsets = indices([0, *itertools.accumulate(counts)], "cuda")
         case = replace(apart, batch=pf.Batch(offsets, apart.batch.seq_lens, table))
         case.plan(reuse=plan)
-        assert (prefix_jobs(plan) > 0) == (table is common and counts is not prefills)
+        assert (queued_jobs(plan, "prefix") > 0) == (table is common and counts is not prefills)
         for _ in range(3):
             result[0].fill_(math.nan)
             graph.replay()

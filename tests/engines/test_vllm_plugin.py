@@ -149,6 +149,21 @@ class TestInVllm:
         with pytest.raises(ValueError, match="VLLM_KV_CACHE_LAYOUT=LHBNC parts a page's heads"):
             platform.update_block_size_for_backend(config)
 
+    @pytest.mark.parametrize(
+        ("name", "connector", "first"),
+        [("int8_per_token_head", None, "LBHNC"), ("fp8_per_token_head", object(), "LBNHC"), ("fp8", None, "LBNHC")],
+    )
+    def test_rows_with_scales_lie_head_by_head_unless_a_connector_holds_them(self, platform, name, connector, first):
+        from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
+
+        from pagefold.engines.vllm._dense import PagefoldBackend
+
+        config = MagicMock(use_v2_model_runner=False, kv_transfer_config=connector, **{"model_config.is_hybrid": False})
+        config.compilation_config.static_forward_context = {"layer": SimpleNamespace(kv_cache_dtype=name)}
+        platform.update_block_size_for_backend(config)
+        layouts = get_supported_kv_cache_layouts([PagefoldBackend])
+        assert layouts[0].name == first and set(layouts) == set(type(layouts[0]))
+
     def test_a_sparse_model_gets_its_backend_or_is_refused(self, choose):
         layer = {"sparse_model": True, "use_mla": True, "head_size": 576, "use_sparse": True}
         assert choose(**layer, kv_cache_dtype="fp8_ds_mla") == "PAGEFOLD_SPARSE_MLA"

@@ -18,6 +18,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import pagefold as pf
 from _pagefold_vllm import releases
@@ -42,6 +43,13 @@ class Nvfp4Spec(AttentionSpec):
 class PagefoldBackend(PageSupport, AttentionBackend):
     supported_kv_cache_dtypes: ClassVar = [*PageSupport.supported_kv_cache_dtypes, *layouts.FORMATS]
     forward_includes_kv_cache_update = False
+    prefers_head_major = False  # the plugin says, since vLLM asks for layouts without its configuration
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:
+        """All. With None, in vLLM's order."""
+        first = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
+        return (*first, *(each for each in KVCacheLayout if each not in first)) if cls.prefers_head_major else None
 
     @staticmethod
     def get_name() -> str:

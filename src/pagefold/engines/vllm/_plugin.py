@@ -58,8 +58,7 @@ def install() -> None:
         layers = vllm_config.compilation_config.static_forward_context.values()
         _adjust_layers(vllm_config, layers)
         stock_after_loading(vllm_config)  # which settles the size of pages
-        if any(getattr(layer, "kv_cache_dtype", None) == "nvfp4" for layer in layers):
-            _review_nvfp4(vllm_config)
+        _review_pages(vllm_config, {getattr(layer, "kv_cache_dtype", "auto") for layer in layers})
         step_bytes = rehearse(vllm_config, [layer for layer in layers if hasattr(layer, "get_attn_backend")])
         if current_platform.is_cuda() and releases.has(releases.SIZES_AFTER_WARM_UP):
             _leave_room(step_bytes)
@@ -134,7 +133,15 @@ def _review_backends(backends: list[Any]) -> None:
         _logger.info_once("Using the %s attention backend.", backend.get_name())
 
 
-def _review_nvfp4(config: Any) -> None:
+def _review_pages(config: Any, dtypes: set[str]) -> None:
+    from pagefold.engines.vllm._dense import PagefoldBackend
+
+    # Side by side, two heads' rows with scales share lines of memory, which Hopper then reads twice. A connector may
+    # hold pages that stock wrote, so it keeps vLLM's order.
+    has_rows = any(dtype.endswith("per_token_head") for dtype in dtypes)
+    PagefoldBackend.prefers_head_major = has_rows and not config.kv_transfer_config
+    if "nvfp4" not in dtypes:
+        return
     if envs.VLLM_KV_CACHE_LAYOUT in ("LHBNC", "BHLNC"):
         raise ValueError(
             f"VLLM_KV_CACHE_LAYOUT={envs.VLLM_KV_CACHE_LAYOUT} parts a page's heads, "

@@ -355,8 +355,11 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
     float sums[kValueDim / 2];
     // A thread's second row is left out where no tile's row reaches it.
     const auto attend_block = [&]<int kRows>(int index) {
-      float scores[kScores] = {};
+      const Block block = blocks[index];
+      const int first = block.first + warp * kWarpKeys;
       keys.await();
+      if (__builtin_expect(kCoded && first >= block.hi, 0)) return keys.release(), values.await(), values.release();
+      float scores[kScores] = {};
       const u32 own_keys = buffers.keys.at(keys.stage()) + warp * kWarpBoxes * Keys::kBoxBytes;
       UNROLL for (int box = 0; box < kWarpBoxes; ++box)
         multiply_keys(query, own_keys + box * Keys::kBoxBytes,
@@ -371,8 +374,6 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
       float2 scales = own_scales;
       if constexpr (kHalved) exchange.add_mates(scores, scales, buffers.inboxes[warp]);
 
-      const Block block = blocks[index];
-      const int first = block.first + warp * kWarpKeys;
       const auto query_of = [&](int r) { return Query(layer, tile, stripe.head, lane_id() / 4 + 8 * r); };
       float2 rates;
       modify_scores(scores, rates, scales, layer, [&] { return first; }, query_of);
