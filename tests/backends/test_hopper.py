@@ -1,6 +1,7 @@
 """What is particular to the Hopper back end. Compiling needs NVRTC but no GPU."""
 
 import functools
+import math
 import random
 import re
 import subprocess
@@ -136,14 +137,14 @@ def test_further_variants_compile_cleanly_within_their_spills(geometry, options,
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("widths", [(384, 256), (384, 128), (256, 512), (512, 32), (192, 128), (208, 128), (16, 256)])
+@pytest.mark.parametrize("widths", [(384, 256), (384, 128), (256, 512), (512, 256), (192, 128), (208, 128), (16, 256)])
 def test_the_tightest_widths_fit_shared_memory(monkeypatch, widths):
     """The kernel's source up to that assertion."""
     ahead, assertion, _ = compiler._sources()["dense/attend.cu"].partition(b"sizeof(Shared) <= kSharedBytes);")
     sources = compiler._sources() | {"shared.cu": ahead + assertion}
     monkeypatch.setattr(compiler, "_sources", lambda: sources)
-    for dtype in (BF16, E4M3):
-        geometry = Geometry(8, 2, *widths, BF16, PLAIN[dtype], 16)
+    for format in ("bfloat16", "float8_e4m3fn", "int8_per_token" if math.gcd(*widths) % 128 else "nvfp4"):
+        geometry = Geometry(8, 2, *widths, BF16, FORMATS[format], 16)
         assert assertion and variant.declines(geometry) is None
         assert compiler.build("shared.cu", variant.Variant(geometry, 132).header())[0]
 

@@ -86,11 +86,11 @@ class TestWideningAhead:
             case.check(result)
 
     def test_a_request_past_a_ragged_cache_spoils_no_other(self):
-        case = make_case([(900, 900), (900, 900)], "cuda", **MODELS["208-48-e4m3-ragged"])
+        case = make_case([(1400, 1400), (1400, 1400)], "cuda", **MODELS["208-48-e4m3-ragged"])
         good, _ = case.run(widening_plan(case))
-        bad = replace(case, batch=replace(case.batch, seq_lens=indices([900, 5000], "cuda")))
+        bad = replace(case, batch=replace(case.batch, seq_lens=indices([1400, 5000], "cuda")))
         out = pf.attention(case.q, case.cache, widening_plan(bad))
-        assert out[900:].isnan().all() and torch.equal(out[:900], good[:900]) and pending_fault()
+        assert out[1400:].isnan().all() and torch.equal(out[:1400], good[:1400]) and pending_fault()
 
 
 def in_rows(case, format, head_major):

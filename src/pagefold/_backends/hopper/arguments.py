@@ -110,7 +110,7 @@ def pack_cache(
         aligned = math.gcd(address, page, slot, head) % 16 == math.gcd(*of_scales) % 4 == 0
         panel, tail, origin, rows = 128 // item, width % (128 // item), address, _BOX
         if chosen.skewed:
-            # A copy may pass a key's end by 16 bytes, so its scale must follow it.
+            # A copy may pass the codes by 16 bytes, so a token's scale must follow its last.
             aligned = coding.bits == 8 and of_scales == (side[0] + columns, page, slot, head)
             aligned &= math.gcd(page, 2 * slot, 4 * head, 4 * address) % 16 == (geometry.page_size or 1) % BOX_KEYS == 0
             by_rows = [width + 16, slots // 2, (heads * head + slot) // 16 + 1, 1, pages], [2 * slot, 16, 128, page]

@@ -163,7 +163,9 @@ class Sizes(NamedTuple):
         return self.workspace_bytes + WORKSPACE_BYTES_PER_TOKEN * tokens
 
     def scratch_for(self, tokens: int) -> int:
-        return self.scratch_bytes + self.slab_bytes * min(tokens // self.tokens_a_slab, self.slabs)
+        """Doubles, so that growing steps seldom outgrow the room that is kept."""
+        slabs = tokens // self.tokens_a_slab
+        return self.scratch_bytes + self.slab_bytes * min(slabs and 1 << (slabs - 1).bit_length(), self.slabs)
 
 
 def run_bytes(geometry: Geometry) -> int:

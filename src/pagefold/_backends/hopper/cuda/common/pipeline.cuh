@@ -4,12 +4,12 @@
 #include "common/records.cuh"
 
 // Of the dense kernel's shared memory, beside its buffers.
-constexpr int kControlBytes = (kHalved || kCoded ? 3 : 2) * 1024;
+constexpr int kControlBytes = (2 + kHalved + kCoded) * 1024;
 
 // K or V in shared memory: stages of swizzled panels of 8 keys by 128 bytes, in the order in which copies bring them.
 // That is [group of 8 keys][panel] for whole boxes, and else [panel][group]. With kWide, codes are widened in place.
 // A stage ends with its scales. Those of tokens, V's too, come with K. They are needed after its release, so a stage
-// has room for two laps of them. Skewed rows that are not widened keep their own.
+// has room for two laps of them.
 template <int kDim_, int kBoxes_, int kStages_, bool kValues = false, bool kWide = false, bool kTwoWarps = false>
 struct Stages {
   static constexpr int kDim = kDim_, kBoxes = kBoxes_, kStages = kStages_, kKeys = kBoxes * kBoxKeys;
@@ -22,7 +22,8 @@ struct Stages {
   static constexpr int kGroupBytes = 8 * kPitch * (kWhole ? kPanels : 1), kBoxBytes = 2 * kGroupBytes;
 
   static constexpr int kBlockScales = kCoding.block_scale_bytes(kDim);  // of a key
-  static constexpr int kTokenScales = kValues || kPitch > 128 ? 0 : kKeyCoding.per_token + kValueCoding.per_token;
+  static constexpr int kTokenScales =
+      kValues || (kScalesInRows && !kWide) ? 0 : kKeyCoding.per_token + kValueCoding.per_token;
   static constexpr int kBytes = ceil_div(kKeys * (kPitch * kPanels + kBlockScales + 8 * kTokenScales), 1024) * 1024;
 
   // The warps that load it. One keeps only about 6 KB of plain copies in flight.
@@ -47,7 +48,9 @@ struct Stages {
   DEVICE static constexpr int landing(int panel, int odd) {
     return panel * kGrowth * kPanelBytes + odd * (kWidens && copied_bytes(panel) > 128 ? kPanelBytes : kGroupBytes);
   }
-  DEVICE static constexpr int copied_bytes(int panel) { return clamped(kRowBytes - 128 * panel, 0, 128) + 16 * kSkewed; }
+  DEVICE static constexpr int copied_bytes(int panel) {  // of a key
+    return clamped(kRowBytes - 128 * panel, 0, 128) + 16 * kSkewed;
+  }
   // With kSkewed: where a key's panel begins within its box, but for its skew.
   DEVICE static u32 skewed_row(int panel, u32 key) { return landing(panel, key % 2) + key / 2 * copied_bytes(panel); }
 };

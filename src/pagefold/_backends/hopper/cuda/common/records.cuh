@@ -28,7 +28,8 @@ constexpr int kPrefillTokens = kPrefillRows / kGroup;
 constexpr int kWarpBoxes = kKeyBytes <= 128 && kValueBytes <= 128 && kValueDim <= 128 ? 2 : 1;
 constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kWarpBoxes * kBoxKeys;  // of a block
 // Fewer where registers or shared memory have no room.
-constexpr int kPrefillKeys = kValueDim > 128 || kKeyDim > (kHalved && kValueDim > 64 ? 128 : 192) ? 64 : 128;
+constexpr int kPrefillKeys =
+    kValueDim > 128 || kKeyDim > (kHalved && (kValueDim > 64 || kScaled) ? 128 : 192) ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
 constexpr bool kHasPrefill = !kLatent;
 // In an invariant plan, decode tiles are jobs for one warpgroup of the prefill code.
@@ -42,6 +43,7 @@ constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeToke
 // Otherwise a box would cross pages, and keys come one by one.
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;
 static_assert(!kSkewed || (kCopiesBoxes && kPageSize > 0 && kKeyCoding.per_token && kValueCoding.per_token));
+constexpr bool kScalesInRows = kSkewed && !kHalved;  // decode finds them after the codes that it has copied
 constexpr bool kWidensAhead = kCoded && kHasPrefill;  // see dense/widening.cuh
 
 // Whether one copy brings all panels of a box, as in variant.py. See `Side`.

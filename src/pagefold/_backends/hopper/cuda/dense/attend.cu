@@ -1,6 +1,6 @@
-// The attention kernel: one persistent CTA on each processor. After any shared prefixes it does its stripe of the
-// decode tiles, if it has one, and then takes prefill jobs. In a mixed batch, some processors thus read memory while
-// the others multiply.
+// The attention kernel: one persistent CTA on each processor. After any widening and shared prefixes it does its stripe
+// of the decode tiles, if it has one, and then takes prefill jobs. In a mixed batch, some processors thus read memory
+// while the others multiply.
 #include "common/audit.cuh"
 #include "dense/decode.cuh"
 #include "dense/warm_up.cuh"
@@ -25,7 +25,7 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 constexpr bool kByBoxes = prefill::Keys::kProducers == 1;
 constexpr int kProducerWarps = 4;
 constexpr int kProducerRegisters = kByBoxes ? 40 : 56, kConsumerRegisters = kByBoxes ? 232 : 224;
-// It schedules prefill jobs and copies decode queries. If keys come one by one, it also loads half of V.
+// It schedules prefill jobs and copies decode queries. Where two warps load V, it is the second.
 constexpr int kErrandWarp = 3;
 constexpr int kWarmUpWarp = 8;
 constexpr int kCtaThreads = 32 * (kProducerWarps + kWarps);

@@ -100,9 +100,11 @@ class Scheduler {
     const int processors = round_ == kDecodeRound ? queue_.first_free : kProcessors;
     const int dealt = min(queue_.jobs, round_ == kDecodeRound ? processors : kProcessors - queue_.first_free);
     if (dealt == queue_.jobs) return dealt;
-    return dealt + mailbox_.relay.ticket(claims_++, [&] {
+    const auto draw = [&] {
       return draw_ticket(&layer_.counters->queues[place_of(round_)].claimed, queue_.jobs - dealt + processors - 1);
-    });
+    };
+    // Halves widen their own columns, each at its own pace.
+    return dealt + (round_ == kWideningRound ? draw() : mailbox_.relay.ticket(claims_++, draw));
   }
 
   DEVICE bool post(int index) {

@@ -62,8 +62,9 @@ DEVICE int cut_slabs(const Step& step, const Tiles& tiles) {
 DEVICE bool queue_slabs(const Step& step, const Tiles& tiles) {
   if constexpr (!kWidensAhead) return false;
   i64 saving = 0;
-  for (int index = threadIdx.x; index < tiles.count; index += kPlanThreads) saving += Candidate(step, tiles, index).saving;
-  const bool pays = tiles.count > kBlockCost && (step.forced_splits || sum_of(saving) * kKvHeads > kRoundCost * kProcessors);
+  tiles.for_each([&](const Tile& tile) { saving += Candidate(step, tiles, &tile - tiles.first).saving; });
+  const int least = step.forced_splits ? 0 : kRoundCost * kProcessors;
+  const bool pays = tiles.count > kBlockCost && sum_of(saving) * kKvHeads > least;
   const int slabs = pays ? cut_slabs(step, tiles) : 0;
   if (threadIdx.x == 0) step.work->queues[kQueues - 1] = {slabs * kKvHeads, kKvHeads, kProcessors};
   return slabs;
