@@ -36,7 +36,9 @@ struct Stages {
   DEVICE u32 block_scales(int stage, int key) const {
     return at(stage) + kKeys * kPitch * kPanels + key * kBlockScales;
   }
-  DEVICE u32 token_scales(int stage, u32 lap, bool of_values, int key) const {
+  // Of each 16 keys, the four that are a consumer thread's columns lie together.
+  DEVICE u32 token_scales(int stage, u32 lap, bool of_values, u32 key) const {
+    key = key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
     return block_scales(stage, kKeys) + 4 * ((lap * kTokenScales + (of_values && kKeyCoding.per_token)) * kKeys + key);
   }
   // Of a 16-byte piece of a key, within a stage.

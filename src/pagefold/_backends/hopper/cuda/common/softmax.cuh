@@ -51,9 +51,12 @@ DEVICE void scale_columns(float (&values)[N], Pair pair) {
   }
 }
 
-// For floats that lie side by side in shared memory.
+// For `Stages::token_scales`.
 DEVICE auto pairs_at(u32 address) {
-  return [own = address + opaque_lane() % 4 * 8](int j) { return load_shared<float2>(own + 32 * j); };
+  return [own = address + opaque_lane() % 4 * 16](int j) {
+    const float4 quad = load_shared<float4>(own, j / 2 * 64);
+    return j % 2 ? float2{quad.z, quad.w} : float2{quad.x, quad.y};
+  };
 }
 
 struct Softmax {

@@ -12,7 +12,7 @@ constexpr float kMemoryBytesPerUs = kHalved ? 1.5e6f : 3.0e6f;  // bytes are cou
 // What one processor decodes when memory is not the limit. Widening bounds it beside codes, whatever their size.
 constexpr float kProcessorKeysPerUs = !kCoded ? 48e3f / (kKeyBytes + kValueBytes)
                                               : (kInvariant ? 20e3f : 36e3f) / (kKeyDim + kValueDim);
-constexpr float kDecodeTileUs = kCoded ? 1.0f : 0.0f;
+constexpr float kDecodeTileUs = kCoded ? 2.5f : 0.0f;  // over plain caches, it made small steps slower
 constexpr float kBlockProducts = 2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim);
 
 // Of a step.
