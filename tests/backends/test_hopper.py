@@ -56,6 +56,8 @@ MODELS = {
     "512-e4m3-softcap": {"heads": (8, 1), "dims": (512, 512), "dtype": BF16, "kv_dtype": E4M3, "softcap": 5.0},
     "more-heads-than-processors": {"heads": (150, 150), "dims": (16, 16)},
     "int8": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16, "kv_dtype": "int8_per_token"},
+    "int8-fp16": {"heads": (8, 2), "dims": (128, 128), "kv_dtype": "int8_per_token"},
+    "fp8-fp16-256": {"heads": (12, 1), "dims": (192, 256), "kv_dtype": "fp8_per_token", "page_size": 32},
     "nvfp4": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16, "kv_dtype": "nvfp4"},
     "nvfp4-256-pages-of-5": {"heads": (4, 1), "dims": (256, 256), "kv_dtype": "nvfp4", "page_size": 5},
     "512-fp8+nvfp4": {"dims": (512, 512), "dtype": BF16, "kv_dtype": ("fp8_per_token", "nvfp4")},
@@ -168,8 +170,7 @@ def test_the_records_fit_on_any_number_of_processors(monkeypatch, processors, in
         ({"q_dtype": torch.float32, "format": PLAIN[torch.float32]}, "float32"),
         ({"key_dim": 72, "value_dim": 72}, "72/72"),
         ({"key_dim": 272}, "272/128"),
-        ({"key_dim": 96, "format": FORMATS["nvfp4"]}, "in NVFP4"),
-        ({"q_dtype": FP16, "format": FORMATS["int8_per_token"]}, "range of bfloat16"),
+        ({"key_dim": 80, "format": FORMATS["nvfp4"]}, "in NVFP4"),
         ({"heads": 256, "kv_heads": 1}, "256 query heads"),
     ],
 )

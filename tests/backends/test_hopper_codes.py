@@ -1,4 +1,4 @@
-"""Hopper's two special ways to read codes: widened ahead of a long prefill, and in rows that are not aligned."""
+"""Hopper's special ways to read codes: widened ahead of a long prefill, and in rows that are not aligned."""
 
 import itertools
 from dataclasses import replace
@@ -93,13 +93,27 @@ class TestWideningAhead:
         assert out[1400:].isnan().all() and torch.equal(out[:1400], good[:1400]) and pending_fault()
 
 
-def in_rows(case, format, head_major):
-    pages, page_size, kv_heads, dim = case.cache.k.shape
-    pool = torch.empty((pages, page_size, kv_heads, 2 * dim + 8), dtype=torch.uint8, device="cuda").transpose(1, 2)
-    cache = vllm_rows(pool.contiguous() if head_major else pool, PER_TOKEN[format][0])
-    for target, source in zip(stored_in(cache), stored_in(case.cache), strict=True):
-        target.copy_(source)
-    return replace(case, cache=cache)
+def check_steps_in(allocate, force_splits, **model):
+    """Random steps and a long one, each copied to the cache that `allocate(pages, page_size, kv_heads)` gives."""
+    steps = [random_step(seed, longest=400) for seed in range(5)] + [{"requests": LONG}]
+    for step, splits in zip(steps, itertools.cycle([None, 2]), strict=False):
+        force_splits(splits)
+        case = make_case(device="cuda", **model, **step)
+        cache = allocate(*case.cache.k.shape[:3])
+        for target, source in zip(stored_in(cache), stored_in(case.cache), strict=True):
+            target.copy_(source)
+        case = replace(case, cache=cache)
+        plan = hopper_plan(case)
+        case.check(case.run(plan))
+        assert plan.explain().startswith("hopper: "), plan.explain()
+
+
+@pytest.mark.parametrize("dims", [(96, 96), (32, 224), (160, 32)])
+def test_nvfp4_heads_whose_scales_are_no_whole_words(dims, force_splits):
+    def allocate(*places):
+        return pf.Cache.zeros((*places, dims[0]), "nvfp4", v_dim=dims[1], device="cuda")
+
+    check_steps_in(allocate, force_splits, dims=dims, kv_dtype="nvfp4")
 
 
 @pytest.mark.parametrize("head_major", [False, True])
@@ -113,11 +127,9 @@ def in_rows(case, format, head_major):
     ],
 )
 def test_vllms_rows_match_the_reference(format, heads, dim, page_size, head_major, force_splits):
-    model = {"heads": heads, "dims": (dim, dim), "dtype": torch.bfloat16, "kv_dtype": format, "page_size": page_size}
-    steps = [random_step(seed, longest=400) for seed in range(5)] + [{"requests": LONG}]
-    for step, splits in zip(steps, itertools.cycle([None, 2]), strict=False):
-        force_splits(splits)
-        case = in_rows(make_case(device="cuda", **model, **step), format, head_major)
-        plan = hopper_plan(case)
-        case.check(case.run(plan))
-        assert plan.explain().startswith("hopper: "), plan.explain()
+    def allocate(*places):
+        pool = torch.empty((*places, 2 * dim + 8), dtype=torch.uint8, device="cuda").transpose(1, 2)
+        return vllm_rows(pool.contiguous() if head_major else pool, PER_TOKEN[format][0])
+
+    model = {"heads": heads, "dims": (dim, dim), "dtype": torch.float16 if dim == 64 else torch.bfloat16}
+    check_steps_in(allocate, force_splits, **model, kv_dtype=format, page_size=page_size)

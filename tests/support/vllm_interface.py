@@ -30,6 +30,7 @@ needs_interface = pytest.mark.skipif(not all(map(Path.exists, PATHS.values())), 
 def stand_ins():
     sources = "".join(path.read_text() for path in PATHS.values())
     mocks = {name: MagicMock() for name in re.findall(r"(?:from|import) (vllm[\w.]*)", sources)}
+    mocks["vllm.v1.kv_cache_layout"] = MagicMock()
 
     def define(module, **names):
         mocks[f"vllm.{module}"].configure_mock(**names)

@@ -117,9 +117,11 @@ def zeros(places: list[int], dim: int, coding: Coding, device: Any) -> tuple[Ten
     codes = torch.zeros((*places, dim * coding.bits // 8 // coding.dtype.itemsize), dtype=coding.dtype, device=device)
     if coding.token_scales is None:
         return codes, None, None
-    # A GPU's tile reads one head of many tokens, so there those scales lie together.
+    # A GPU's tile reads one head of many tokens, so there those scales lie together. Hopper copies them by words.
     by_head = codes.is_cuda and len(places) == 3
     outer = [places[0], places[2], places[1]] if by_head else places
-    scales = torch.zeros((*outer, coding.groups(dim)), dtype=coding.token_scales, device=device)
+    groups = coding.groups(dim)
+    padded = groups + -groups % 4 if codes.is_cuda and coding.scale_group else groups
+    scales = torch.zeros((*outer, padded), dtype=coding.token_scales, device=device)[..., :groups]
     scales = scales.transpose(1, 2) if by_head else scales
     return (codes, None, scales) if coding.scale_group else (codes, scales[..., 0], None)

@@ -59,11 +59,9 @@ def declines(geometry: Geometry) -> str | None:
             f"head sizes {geometry.key_dim}/{geometry.value_dim}: "
             f"it has multiples of 16 up to {_WIDEST}, and of 32 up to {2 * _WIDEST}"
         )
-    _, k, v = geometry.format
-    if any(side.bits == 4 and width % (64 * ctas) for side, width in ((k, geometry.key_dim), (v, geometry.value_dim))):
-        return f"head sizes {geometry.key_dim}/{geometry.value_dim}: in NVFP4 it has multiples of {64 * ctas}"
-    if v.token_scales == torch.float32 and geometry.q_dtype != torch.bfloat16:
-        return f"q is {geometry.q_dtype}: values of {v} need weights with the range of bfloat16"
+    (_, k, v), step = geometry.format, 32 if ctas == 1 else 128
+    if any(side.bits == 4 and width % step for side, width in ((k, geometry.key_dim), (v, geometry.value_dim))):
+        return f"head sizes {geometry.key_dim}/{geometry.value_dim}: in NVFP4 it has multiples of {step}"
     if group > _PREFILL_ROWS:
         return f"{group} query heads for each KV head: a tile has {_PREFILL_ROWS} rows"
     return None

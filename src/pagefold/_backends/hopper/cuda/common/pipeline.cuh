@@ -21,7 +21,7 @@ struct Stages {
   static constexpr int kPanelBytes = kWhole ? 1024 : kKeys * kPitch;  // these three are strides
   static constexpr int kGroupBytes = 8 * kPitch * (kWhole ? kPanels : 1), kBoxBytes = 2 * kGroupBytes;
 
-  static constexpr int kBlockScales = kCoding.block_scale_bytes(kDim);  // of a key
+  static constexpr int kBlockScales = ceil_div(kCoding.block_scale_bytes(kDim), 4) * 4;  // a key's room for them
   static constexpr int kTokenScales =
       kValues || (kScalesInRows && !kWide) ? 0 : kKeyCoding.per_token + kValueCoding.per_token;
   static constexpr int kBytes = ceil_div(kKeys * (kPitch * kPanels + kBlockScales + 8 * kTokenScales), 1024) * 1024;

@@ -258,7 +258,11 @@ DEVICE void copy_small_or_zero(u32 target, const void* source, bool real) {
       "l"(source), "r"(int{real}), "n"(kBytes)
       : "memory");
 }
-// The same, for what L2 need not keep.
+// Zeros follow the bytes that are read.
+DEVICE void copy_part_of_4(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+}
+// As `copy_small_or_zero`, for what L2 need not keep.
 template <int kBytes>
 DEVICE void stream_or_zero(u32 target, const void* source, bool real) {
 #define STREAM(level)                                                                                           \

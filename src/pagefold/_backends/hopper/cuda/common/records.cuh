@@ -12,10 +12,12 @@ constexpr int kGroup = ceil_div(kHeads, kKvHeads);  // with a latent cache, the 
 constexpr bool kCoded = kKeyCoding.is_coded() || kValueCoding.is_coded();
 constexpr bool kScaled = kKeyCoding.has_own_scales() || kValueCoding.has_own_scales();  // tokens or blocks
 constexpr int kKeyBytes = kKeyCoding.bytes(kKeyDim), kValueBytes = kValueCoding.bytes(kValueDim);
-// Of the dense kernel's two products. A weight times a token's scale needs the range of bfloat16.
+// Of the dense kernel's two products. A weight times a token's scale needs the range of bfloat16, so for the
+// precision of float16 it takes two terms.
 constexpr Format kKeyOperands = kKeyCoding.is_coded() ? Format::f16 : kFormat;
-constexpr Format kValueOperands = !kValueCoding.has_head_scale() ? kFormat : Format::f16;
-static_assert(!kValueCoding.per_token || kFormat == Format::bf16);
+constexpr Format kValueOperands =
+    kValueCoding.per_token ? Format::bf16 : kValueCoding.has_head_scale() ? Format::f16 : kFormat;
+constexpr int kWeightTerms = kValueCoding.per_token && kFormat == Format::f16 ? 2 : 1;
 
 constexpr int kBoxKeys = 16;                         // what one copy brings
 constexpr int kWarps = 8;                            // consumers
@@ -29,7 +31,7 @@ constexpr int kWarpBoxes = kKeyBytes <= 128 && kValueBytes <= 128 && kValueDim <
 constexpr int kDecodeKeys = kLatent ? 64 : kWarps * kWarpBoxes * kBoxKeys;  // of a block
 // Fewer where registers or shared memory have no room.
 constexpr int kPrefillKeys =
-    kValueDim > 128 || kKeyDim > (kHalved && (kValueDim > 64 || kScaled) ? 128 : 192) ? 64 : 128;
+    kValueDim > 128 || kWeightTerms > 1 || kKeyDim > (kHalved && (kValueDim > 64 || kScaled) ? 128 : 192) ? 64 : 128;
 constexpr bool kHasDecode = kDecodeTokens > 0;
 constexpr bool kHasPrefill = !kLatent;
 // In an invariant plan, decode tiles are jobs for one warpgroup of the prefill code.

@@ -30,10 +30,17 @@ DEVICE float finish_row(const Call& layer, const Place& query, float row_max, fl
   return row_sum == 0.0f ? 0.0f : __fdividef(1.0f, row_sum + sink);
 }
 
-// Weights as the left operand of a product, whose layout is the accumulator's in pairs.
-template <Format F, int N>
-DEVICE void pack_weights(const float (&weights)[N], u32 (&pairs)[N / 2]) {
-  UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pack<F>(weights[2 * i], weights[2 * i + 1]);
+// Weights as the left operand of a product, whose layout is the accumulator's in pairs. If there is room, a second
+// term of bfloat16 follows, with what rounding took from the first.
+template <Format F, int N, int kPairs>
+DEVICE void pack_weights(const float (&weights)[N], u32 (&pairs)[kPairs]) {
+  static_assert(kPairs == N / 2 || (kPairs == N && F == Format::bf16));
+  UNROLL for (int i = 0; i < N / 2; ++i) {
+    const u32 pair = pairs[i] = pack<F>(weights[2 * i], weights[2 * i + 1]);
+    if constexpr (kPairs == N)
+      pairs[N / 2 + i] = pack<F>(weights[2 * i] - __uint_as_float(pair << 16),
+                                 weights[2 * i + 1] - __uint_as_float(pair & 0xffff0000));
+  }
 }
 
 template <int kRows = 2, int N>
@@ -67,7 +74,7 @@ struct Softmax {
   template <int kRows, int N, class Rescale>
   DEVICE void update(float (&scores)[N], float2 rates, Rescale rescale) {
     // Beside codes, kWeightUnit lifts float16.
-    constexpr int kLift = kFormat == Format::bf16 || kValueCoding.has_head_scale() ? 0 : kHalfLift;
+    constexpr int kLift = kValueOperands == Format::bf16 || kValueCoding.has_head_scale() ? 0 : kHalfLift;
     float rate[2] = {rates.x, rates.y}, reference[2] = {row_max[0], row_max[1]}, decay[2];
     bool keeps = true;
     UNROLL for (int r = 0; r < kRows; ++r)
@@ -124,14 +131,14 @@ struct LazySoftmax : Softmax {
   u32 value_scales;  // where those of the block's tokens are, if V has such
 
   // Writes the weights as a product's left operand, calling `await_pairs()` first, after kEarly of the exponentials.
-  template <int kEarly, int N, class Await>
-  DEVICE bool try_weighing(const float (&scores)[N], float2 rates, u32 (&pairs)[N / 2], Await await_pairs) {
+  template <int kEarly, int N, int kPairs, class Await>
+  DEVICE bool try_weighing(const float (&scores)[N], float2 rates, u32 (&pairs)[kPairs], Await await_pairs) {
     return exponentiate<kEarly>(scores, {rates.x, rates.y}, {row_max[0], row_max[1]}, true, pairs, await_pairs);
   }
 
   // Moves row_max, at once unless it `tries`. Returns whether it did: earlier sums must then be multiplied by `decay`.
-  template <int N>
-  DEVICE bool weigh(float (&scores)[N], float2 rates, bool tries, u32 (&pairs)[N / 2], float (&decay)[2]) {
+  template <int N, int kPairs>
+  DEVICE bool weigh(float (&scores)[N], float2 rates, bool tries, u32 (&pairs)[kPairs], float (&decay)[2]) {
     for (float rate[2] = {rates.x, rates.y};; tries = false) {
       if (!tries) move_row_max<kLift, kSlack>(scores, rate, decay);
       if (exponentiate<0>(scores, rate, {reference_of(row_max[0]), reference_of(row_max[1])}, tries, pairs, [] {}))
@@ -148,9 +155,9 @@ struct LazySoftmax : Softmax {
   // Neither huge nor -inf: only such a row_max can be kept.
   DEVICE bool moderate() const { return fmaxf(fabsf(row_max[0]), fabsf(row_max[1])) <= kHuge; }
 
-  template <int kEarly, int N, class Await>
+  template <int kEarly, int N, int kPairs, class Await>
   DEVICE bool exponentiate(const float (&scores)[N], const float (&rate)[2], const float (&reference)[2],
-                           bool may_overflow, u32 (&pairs)[N / 2], Await await_pairs) {
+                           bool may_overflow, u32 (&pairs)[kPairs], Await await_pairs) {
     float weights[N], added[2] = {};
     UNROLL for (int i = 0; i < N; ++i) {
       if (i == kEarly) await_pairs();

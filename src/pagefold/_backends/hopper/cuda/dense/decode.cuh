@@ -91,7 +91,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
         clear_unneeded(own_values, first, block);
       if constexpr (kScalesInRows) scale_columns<kRows>(scores, pairs_in_rows<Values>(own_values, value_skews));
       else if constexpr (kValueCoding.per_token) scale_columns<kRows>(scores, token_scales(true));
-      u32 weights[kScores / 2];
+      u32 weights[kWeightTerms * kScores / 2];
       pack_weights<kValueOperands>(scores, weights);
       UNROLL for (int box = 0; box < kWarpBoxes; ++box)
         multiply_values(weights + 4 * box, own_values + box * Values::kBoxBytes,

@@ -102,6 +102,7 @@ DEVICE void multiply_keys(const QueryOperand& query, u32 keys, u32 scales, u32 s
     UNROLL for (int j = 0; j < 4 * kProducts; ++j) a[j] = query[4 * kProducts * i + j];
     if constexpr (kKeyCoding.is_nvfp4()) {
       UNROLL for (int j = 0; j < 4; ++j) {
+        if (32 * i + j % 2 * 16 >= kKeyBytes) continue;
         const u32 four = load_shared<u32>(scales, j / 2 * 8 * Keys::kBlockScales + 4 * i);
         const u32 own = widen<Format::e4m3>(__byte_perm(four, 0, 0x20 + lane_id() / 2 % 2 * 0x11)).x;
         const uint4 k = widen_nibbles((&m.x)[j], twice(own, j % 2));
@@ -128,12 +129,14 @@ struct Sums {
 
   // For accumulators `2 * pair` and the next, whose values are `a` and `b`.
   DEVICE void add(int pair, const u32* weights, uint2 a, uint2 b) const {
-    if constexpr (kRows == 1) {
-      const u32 values[4] = {a.x, b.x, a.y, b.y};
-      warp_mma<kValueOperands>(own + 8 * pair, values, weights[0], weights[2]);
-    } else {
-      warp_mma<kValueOperands>(own + 8 * pair, weights, a.x, a.y);
-      warp_mma<kValueOperands>(own + 8 * pair + 4, weights, b.x, b.y);
+    UNROLL for (int term = 0; term < kWeightTerms; ++term, weights += kScores / 2) {
+      if constexpr (kRows == 1) {
+        const u32 values[4] = {a.x, b.x, a.y, b.y};
+        warp_mma<kValueOperands>(own + 8 * pair, values, weights[0], weights[2]);
+      } else {
+        warp_mma<kValueOperands>(own + 8 * pair, weights, a.x, a.y);
+        warp_mma<kValueOperands>(own + 8 * pair + 4, weights, b.x, b.y);
+      }
     }
   }
 
@@ -176,7 +179,7 @@ DEVICE void multiply_values(const u32* weights, u32 values, u32 scales, uint2 sk
         return widen<Format::e4m3>(__byte_perm(four(first), four(first + 1), 0x6240 + lane / 16 * 0x1111));
       };
       const uint2 early = pairs_from(0), late = pairs_from(8);
-      UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL for (int half = 0; half < 2 && 32 * i + 16 * half < kValueBytes; ++half) {
         const uint4 a = widen_nibbles(half ? m.z : m.x, (&early.x)[half]);
         const uint4 b = widen_nibbles(half ? m.w : m.y, (&late.x)[half]);
         sums.add(4 * i + 2 * half, weights, {a.x, b.x}, {a.y, b.y});

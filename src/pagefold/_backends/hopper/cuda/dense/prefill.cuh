@@ -304,11 +304,12 @@ class Consumer {
     values_.await();
     if constexpr (kFences) fence_async_proxy();
     begin_products();
-    UNROLL for (int i = 0; i < kPrefillKeys / 16; ++i) {
-      group_mma<kValueOperands, kFirst>(sums_, weights_ + 4 * i, values.at(i * Values::kBoxBytes), i > 0 || adds_);
+    UNROLL for (int i = 0; i < kWeightTerms * Values::kBoxes; ++i) {
+      const int box = i % Values::kBoxes * Values::kBoxBytes;
+      group_mma<kValueOperands, kFirst>(sums_, weights_ + 4 * i, values.at(box), i > 0 || adds_);
       if constexpr (kRest > 0)
         group_mma<kValueOperands, kRest>(sums_ + kFirst / 2, weights_ + 4 * i,
-                                         values.at(i * Values::kBoxBytes + 2 * Values::kPanelBytes), i > 0 || adds_);
+                                         values.at(box + 2 * Values::kPanelBytes), i > 0 || adds_);
     }
     commit_products();
   }
@@ -378,7 +379,7 @@ class Consumer {
   bool adds_ = false;                          // the pending weights are not their job's first
   LazySoftmax<kValueOperands, kInvariant> softmax_;
   float scores_[kPrefillKeys / 2] = {};
-  u32 weights_[kPrefillKeys / 4] = {};
+  u32 weights_[kWeightTerms * kPrefillKeys / 4] = {};
   float sums_[kValueDim / 2] = {};
 };
 

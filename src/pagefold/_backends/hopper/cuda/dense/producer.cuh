@@ -172,14 +172,15 @@ class Producer {
       const int page =
           kCopiesBoxes ? __shfl_sync(kWholeWarp, pages[0], 2 * pass + lane / 16) : pages[pass % kPagesALane];
       const bool needed = page >= 0 && block.lo <= key && key < block.hi;
-      const auto copy = [&](u32 target, const Side& from, int offset) {
+      const auto copy = [&](u32 target, const Side& from, int offset, int bytes = 4) {
         const char* line = from.scales + head * from.scales_head_stride;
         line = add_product(line, slot_of(source, key), from.scales_slot_stride);
         if constexpr (kPageSize > 0) line = add_product(line, page, from.scales_page_stride);
-        copy_small_or_zero<4>(target + offset, line + offset, needed);
+        if (bytes >= 4) copy_small_or_zero<4>(target + offset, line + offset, needed);
+        else copy_part_of_4(target + offset, line + offset, needed ? bytes : 0);
       };
       UNROLL for (int offset = 0; offset < Buffer::kBlockScales; offset += 4)
-        copy(buffer_.block_scales(stage, row), side(), offset);
+        copy(buffer_.block_scales(stage, row), side(), offset, kCoding.block_scale_bytes(Buffer::kDim) - offset);
       if constexpr (!kValues && kKeyCoding.per_token)
         copy(buffer_.token_scales(stage, cursor_.lap(), false, row), layer_.keys, 0);
       if constexpr (!kValues && kValueCoding.per_token)
