@@ -23,7 +23,8 @@ DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
-DEVICE const char* opaque(const char* address) {
+template <class T>
+DEVICE T* opaque(T* address) {
   asm volatile("" : "+l"(address));
   return address;
 }

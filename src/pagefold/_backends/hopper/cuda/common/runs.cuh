@@ -47,6 +47,7 @@ DEVICE u32 run_flags(bool follows, bool precedes) { return follows * kFollowsRun
 DEVICE bool end_run(u32 flags, const Layer& layer, int warp, float (&row_max)[2], float (&row_sum)[2],
                     float (&sums)[kOwnSums]) {
   float4* place = &layer.scratch->runs[own_processor()].warps[warp][0][opaque_lane()];
+  if constexpr (kValueDim > 192 && !kCoded && !kLatent) place = opaque(place);  // or the compiler spills for it
   if (flags & kFollowsRun) combine_partial(place, row_max, row_sum, sums);
   if (flags & kPrecedesRun) store_partial(place, row_max, row_sum, sums);
   return !(flags & kPrecedesRun);
