@@ -4,7 +4,10 @@ from pagefold import compat, distributed, engines, indexer, indices, mla, refere
 from pagefold._core.append import append
 from pagefold._core.attention import attention
 from pagefold._core.batch import Batch
+from pagefold._core.bias import Bias
+from pagefold._core.blocks import Blocks
 from pagefold._core.cache import Cache
+from pagefold._core.key_mass import key_mass
 from pagefold._core.mask import Mask
 from pagefold._core.merge import merge
 from pagefold._core.plan import Plan, plan
@@ -18,6 +21,8 @@ from pagefold.indexer._compress import compress
 
 __all__ = [
     "Batch",
+    "Bias",
+    "Blocks",
     "Cache",
     "Mask",
     "Plan",
@@ -31,6 +36,7 @@ __all__ = [
     "engines",
     "indexer",
     "indices",
+    "key_mass",
     "merge",
     "mla",
     "plan",

@@ -20,6 +20,7 @@ from pagefold._contract.calls import (
     Compression,
     EntryScores,
     Launch,
+    MassCall,
     PlanCall,
     ReadCall,
     SparseCall,
@@ -38,8 +39,11 @@ on_handover: Callable[[Any, str], None] | None = None
 def bind(call: Call) -> Launch[Call]:
     """For calls of these layouts and numbers; without a plan, for as long as `choice.forced_choice` stays the same."""
     operation = MODULES[type(call)]
-    device = (call.slots if isinstance(call, (AppendCall, ReadCall)) else call.out).device
-    backend = call.schedule.backend if isinstance(call, AttentionCall) else general_backend(device)
+    if isinstance(call, MassCall):  # Triton reads the rows of Hopper's plans too
+        device, backend = call.mass.device, "cpu" if call.schedule.backend == "cpu" else "triton"
+    else:
+        device = (call.slots if isinstance(call, (AppendCall, ReadCall)) else call.out).device
+        backend = call.schedule.backend if isinstance(call, AttentionCall) else general_backend(device)
     if isinstance(call, SparseCall) and choice.prefers_hopper(device):
         backend = "hopper"
     launch = _launch_of(backend, operation, call)
@@ -67,16 +71,20 @@ def bind(call: Call) -> Launch[Call]:
             turns.handed_on = screened(call)
 
     def in_turns(call: Any) -> None:
-        plans = [(turns_of(each.keys), each.keys) for each in call.sources if isinstance(each.keys, Schedule)]
+        plans = [(turns_of(each), each) for each in _plans_of(call)]
         with contextlib.ExitStack() as held:
             for turns, schedule in sorted(plans, key=lambda plan: id(plan[0])):  # one order, so no deadlock
                 held.enter_context(turns.lock)
                 turns.before_reading(schedule)
             screened(call)
 
-    if isinstance(call, SparseCall) and any(isinstance(each.keys, Schedule) for each in call.sources):
-        return in_turns
-    return in_turn if isinstance(call, AttentionCall) else screened
+    return in_turn if isinstance(call, AttentionCall) else in_turns if _plans_of(call) else screened
+
+
+def _plans_of(call: Any) -> list[Schedule]:
+    if isinstance(call, SparseCall):
+        return [each.keys for each in call.sources if isinstance(each.keys, Schedule)]
+    return [call.schedule] if isinstance(call, MassCall) else []
 
 
 def _launch_of(backend: str, operation: str, like: Call) -> Launch[Any]:

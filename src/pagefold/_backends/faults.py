@@ -30,7 +30,7 @@ def _scale(name: str) -> int:
 
 
 class Fault(IntEnum):
-    """The codes that kernels are compiled with. The index is a request's, but for scales and slots."""
+    """The codes that kernels are compiled with. The index is a request's, but for scales, slots and blocks."""
 
     QUERY_OFFSETS = code_of("query_offsets is bad: start at 0, never fall, and end within the rows of q, or tokens")
     SEQ_LENS = code_of(
@@ -50,6 +50,7 @@ class Fault(IntEnum):
     K_SCALE, V_SCALE, KV_SCALE = _scale("k_scale"), _scale("v_scale"), _scale("kv_scale")
     SLOTS = code_of("slots[{index}] is outside the cache: name one of its slots, or pass -1 to write nothing")
     SINK_TOKENS = code_of("sink_tokens[{index}] is negative: pass at least 0, which keeps no key")
+    BLOCK_IDS = code_of("blocks.ids[{index}] holds an id below -1: name a block, or pass -1 to skip the column")
 
 
 def selection_codes(index: int, lenient: bool) -> tuple[int, int]:

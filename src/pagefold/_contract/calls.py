@@ -45,6 +45,29 @@ WEIGHTS = Scoring._fields[NUMBERS:]
 NO_ADDRESSES = (0,) * len(WEIGHTS)
 
 
+class KeyBlocks(NamedTuple):
+    """`pagefold.Blocks`, if it has ids. A key's position is as `Row.POSITION` says, and the plan holds no shard."""
+
+    ids: Tensor | None = None  # int32 or int64 [tokens, 1 or kv_heads, k], with any strides. Padding's hold anything
+    size: int = 1  # at most MAX_LENGTH
+    tail: bool = False
+
+
+class ScoreBias(NamedTuple):
+    """`pagefold.Bias`, if it has values. Positions are likewise."""
+
+    values: Tensor | None = None  # float32, float16 or bfloat16 [tokens or 1, heads or 1, n]
+    by_distance: bool = False
+
+
+NO_BLOCKS, NO_BIAS = KeyBlocks(), ScoreBias()
+
+
+def broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Of `ids` or of `values`: 0 along an axis of one element."""
+    return tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 class AttentionCall(NamedTuple):
     """`q` has from none to as many rows as `schedule.rows`."""
 
@@ -55,6 +78,21 @@ class AttentionCall(NamedTuple):
     out: Written[Tensor]
     lse: Written[Tensor | None]  # contiguous
     q_rope: Tensor | None  # the columns past a latent's values, if `q` lacks them. Only Hopper gets such a call
+    blocks: KeyBlocks = NO_BLOCKS
+    bias: ScoreBias = NO_BIAS
+
+
+class MassCall(NamedTuple):
+    """Sums `exp(score - logaddexp(lse, sink logit))` in a fixed order. A row whose `lse` is -inf adds nothing."""
+
+    schedule: Schedule  # of any back end, without a shard
+    q: Tensor
+    pool: Pool
+    scoring: Scoring
+    blocks: KeyBlocks
+    bias: ScoreBias
+    lse: Tensor  # contiguous
+    mass: Written[Tensor]  # float32 [requests, kv_heads, width], contiguous, by a key's index in its request
 
 
 class AppendCall(NamedTuple):
@@ -140,6 +178,7 @@ class Compression(NamedTuple):
 
 MODULES: dict[type, str] = {
     AttentionCall: "attention",
+    MassCall: "key_mass",
     AppendCall: "append",
     ReadCall: "read",
     MergeCall: "merge",
@@ -147,6 +186,6 @@ MODULES: dict[type, str] = {
     EntryScores: "scores",
     Compression: "compressor",
 }
-Call = TypeVar("Call", AttentionCall, AppendCall, ReadCall, MergeCall, SparseCall)
+Call = TypeVar("Call", AttentionCall, MassCall, AppendCall, ReadCall, MergeCall, SparseCall)
 # Writes every row of the results. A back end for hot shapes may instead return why it declines.
 Launch = Callable[[Call], str | None]

@@ -7,16 +7,28 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from pagefold._backends import dispatch
-from pagefold._contract.calls import NUMBERS, WEIGHTS, AttentionCall, Scoring, quick
+from pagefold._contract.calls import (
+    NO_BIAS,
+    NO_BLOCKS,
+    NUMBERS,
+    WEIGHTS,
+    AttentionCall,
+    KeyBlocks,
+    ScoreBias,
+    Scoring,
+    quick,
+)
 from pagefold._contract.geometry import Geometry, Pool
 from pagefold._contract.schedule import Schedule
 from pagefold._core import validate
+from pagefold._core.bias import Bias, checked_bias
+from pagefold._core.blocks import Blocks, checked_blocks
 from pagefold._core.cache import Cache
 from pagefold._core.memo import UNREADABLE, bound_once, checked_calls, layout_of
 from pagefold._core.plan import Plan, check_geometry, geometry_of
 from pagefold._torch import operator
 from pagefold._torch.allocate import allocator
-from pagefold._torch.gate import mark_written, readmitter
+from pagefold._torch.gate import admit, mark_written, readmitter
 from pagefold._torch.overlap import overlap, reach, require_separate
 from pagefold._torch.tracing import traced
 
@@ -33,6 +45,8 @@ def attention(
     sink_logits: Tensor | None = ...,
     softcap: float | None = ...,
     alibi_slopes: Tensor | None = ...,
+    blocks: Blocks | None = ...,
+    bias: Bias | None = ...,
     out: Tensor | None = ...,
     return_lse: Literal[False] = ...,
 ) -> Tensor: ...
@@ -48,6 +62,8 @@ def attention(
     sink_logits: Tensor | None = ...,
     softcap: float | None = ...,
     alibi_slopes: Tensor | None = ...,
+    blocks: Blocks | None = ...,
+    bias: Bias | None = ...,
     out: Tensor | None = ...,
     return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
@@ -62,12 +78,15 @@ def attention(
     sink_logits: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    blocks: Blocks | None = None,
+    bias: Bias | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attends from `q` to the keys that `plan` makes visible. A row that sees nothing gives 0, with an LSE of -inf.
 
-    A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then less `slope * |position - key|`.
+    A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then less `slope * |position - key|`, and
+    plus its bias.
 
     Args:
         q: `[tokens, heads, dim]`, with at most as many rows as were planned. Over a latent cache it may be a pair
@@ -78,6 +97,8 @@ def attention(
         sink_logits: `[heads]`, one more term in each softmax's denominator, neither scaled nor capped.
         softcap: Bounds the scores.
         alibi_slopes: `[heads]`.
+        blocks: Of the keys that the plan shows, the ones that each token sees.
+        bias: Terms for the scores.
         out: Where to write the result.
         return_lse: Return `(out, lse)`. The LSE is float32 `[tokens, heads]`, a natural log, without sink logits.
 
@@ -91,15 +112,19 @@ def attention(
     if type(q) is not Tensor and isinstance(q, tuple):  # the first is the quicker test
         q, q_rope = as_pair(q)
     if traced(q, cache._k, cache._v, q if out is None else out) or (q_rope is not None and traced(q_rope)):
-        call = _checked(q, q_rope, cache, plan, given, out, return_lse, is_traced=True)
+        call = _checked(q, q_rope, cache, plan, given, out, return_lse, blocks, bias, is_traced=True)
         _operator(call)
     else:
         signature = _signature(q_rope, cache, plan, given, out, return_lse)
+        if chooses := blocks is not None or bias is not None:
+            signature = _with_choices(signature, blocks, bias)
         bound = checked_calls.get(signature)
         if bound is None or not bound.takes(q, out, q_rope):
-            bound = _Bound(_checked(q, q_rope, cache, plan, given, out, return_lse, is_traced=False), out)
+            bound = _Bound(_checked(q, q_rope, cache, plan, given, out, return_lse, blocks, bias, is_traced=False), out)
             checked_calls.remember(signature, bound)
         call = bound.call_of(plan._schedule, q, q_rope, cache._pool, given, out)
+        if chooses:
+            call = _choosing(call, blocks, bias)
         bound.launch(call)
     return (call.out, call.lse) if return_lse else call.out  # type: ignore[return-value]
 
@@ -138,6 +163,23 @@ def _signature(
         return None
 
 
+def _with_choices(signature: Hashable, blocks: Blocks | None, bias: Bias | None) -> Hashable:
+    if type(blocks) not in (type(None), Blocks) or type(bias) not in (type(None), Bias):
+        return None
+    of_blocks = blocks and (layout_of(blocks.ids), blocks.size, blocks.tail)
+    return signature and (signature, of_blocks, bias and (layout_of(bias.values), bias.by))
+
+
+def _choosing(call: AttentionCall, blocks: Blocks | None, bias: Bias | None) -> AttentionCall:
+    """Adds those of a call whose layouts have passed the checks."""
+    listed, added = blocks._record() if blocks else NO_BLOCKS, bias._record() if bias else NO_BIAS
+    for name, tensor in (read := _choices_of(listed, added)).items():
+        if tensor is not None:
+            admit(name, tensor)
+    require_separate("out", call.out, read)
+    return quick(AttentionCall, (*call[:-2], listed, _with_unit_stride(added)))
+
+
 def _checked(
     q: Tensor,
     q_rope: Tensor | None,
@@ -146,8 +188,32 @@ def _checked(
     given: tuple[Any, ...],
     out: Tensor | None,
     return_lse: bool,
+    blocks: Blocks | None = None,
+    bias: Bias | None = None,
+    *,
     is_traced: bool,
 ) -> AttentionCall:
+    geometry, scoring, listed, added = checked_inputs(q, q_rope, cache, plan, given, blocks, bias)
+    validate.flag("return_lse", return_lse)
+    shape = q.shape[0], geometry.heads, geometry.value_dim
+    if out is not None:
+        validate.output(out, shape, q, "q")
+        validate.no_gradient(out=out)
+    lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
+    out = q.new_empty(shape) if out is None else out
+    return AttentionCall(plan._schedule, q, cache._pool_for(is_traced), scoring, out, lse, q_rope, listed, added)
+
+
+def checked_inputs(
+    q: Tensor,
+    q_rope: Tensor | None,
+    cache: Cache,
+    plan: Plan,
+    given: tuple[Any, ...],
+    blocks: Blocks | None,
+    bias: Bias | None,
+) -> tuple[Geometry, Scoring, KeyBlocks, ScoreBias]:
+    """All that the scores depend on."""
     geometry = geometry_of(q, cache) if q_rope is None else geometry_of_pair(q, q_rope, cache)
     validate.memory("q", q)
     check_geometry("plan", plan, geometry)
@@ -156,16 +222,16 @@ def _checked(
         raise ValueError(f"q has {tokens} rows but the plan was made for {plan._capacity.tokens}: plan with this q")
     validate.on_device("q", q, device, "the plan's batch")
     validate.on_device("cache", cache._k, device, "the plan's batch")
-    validate.flag("return_lse", return_lse)
-    scoring, shape = scoring_of(q, cache, *given), (tokens, geometry.heads, geometry.value_dim)
-    if scoring.alibi_slopes is not None and plan._sharded:
-        raise ValueError("alibi_slopes is given but the plan was made for a shard: ALiBi needs a Batch without one")
-    if out is not None:
-        validate.output(out, shape, q, "q")
-    validate.no_gradient(q=q, **_tensors_of(scoring), out=out, **cache._given)
-    lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
-    out = q.new_empty(shape) if out is None else out
-    return AttentionCall(plan._schedule, q, cache._pool_for(is_traced), scoring, out, lse, q_rope)
+    scoring = scoring_of(q, cache, *given)
+    for name, value in {"alibi_slopes": scoring.alibi_slopes, "blocks": blocks, "bias": bias}.items():
+        if value is not None and plan._sharded:
+            raise ValueError(
+                f"{name} is given but the plan was made for a shard, whose keys lack their positions: "
+                "pass a Batch without one"
+            )
+    validate.no_gradient(q=q, **_tensors_of(scoring), **cache._given)
+    listed = NO_BLOCKS if blocks is None else checked_blocks(blocks, q, geometry)
+    return geometry, scoring, listed, NO_BIAS if bias is None else checked_bias(bias, q)
 
 
 def geometry_of_pair(q: Tensor, q_rope: Tensor, cache: Cache) -> Geometry:
@@ -207,21 +273,36 @@ def _tensors_of(scoring: Any) -> dict[str, Tensor | None]:
     return dict(zip(WEIGHTS, scoring[NUMBERS:], strict=True))
 
 
-def _for_kernels(scoring: Scoring, given: tuple[Any, ...]) -> Scoring:
+def _choices_of(blocks: KeyBlocks, bias: ScoreBias) -> dict[str, Tensor | None]:
+    return {"blocks.ids": blocks.ids, "bias.values": bias.values}
+
+
+def _with_weights(scoring: Scoring, given: tuple[Any, ...]) -> Scoring:
     """The numbers of the first, and the tensors of the second."""
     return quick(Scoring, (*scoring[:NUMBERS], *map(validate.as_float32, WEIGHTS, given[NUMBERS:])))
 
 
+def _with_unit_stride(bias: ScoreBias) -> ScoreBias:
+    if bias.values is None or bias.values.stride(-1) == 1:
+        return bias
+    return bias._replace(values=bias.values.contiguous())
+
+
+def for_kernels(scoring: Scoring, bias: ScoreBias) -> tuple[Scoring, ScoreBias]:
+    """With the dtypes and the strides that back ends read."""
+    return _with_weights(scoring, scoring), _with_unit_stride(bias)
+
+
 def _check_out(call: AttentionCall) -> None:
-    _, q, pool, scoring, out, _, q_rope = call
+    _, q, pool, scoring, out, _, q_rope, blocks, bias = call
     read = {"q": q, "q[1]": q_rope, "cache.k": pool.k, "cache.v": pool.v, **pool.scales(), **_tensors_of(scoring)}
-    require_separate("out", out, read)
+    require_separate("out", out, read | _choices_of(blocks, bias))
 
 
 def _launchable(call: AttentionCall) -> AttentionCall:
-    schedule, q, pool, scoring, out, lse, q_rope = call
-    q, q_rope = with_unit_strides(q, q_rope)
-    call = quick(AttentionCall, (schedule, q, pool, _for_kernels(scoring, scoring), out, lse, q_rope))
+    schedule, q, pool, scoring, out, lse, q_rope, blocks, bias = call
+    (q, q_rope), (scoring, bias) = with_unit_strides(q, q_rope), for_kernels(scoring, bias)
+    call = quick(AttentionCall, (schedule, q, pool, scoring, out, lse, q_rope, blocks, bias))
     _check_out(call)
     return call
 
@@ -234,7 +315,7 @@ class _Bound:
     """For eager calls that differ from a checked one only in addresses and values. It keeps none of its tensors."""
 
     def __init__(self, call: AttentionCall, given_out: Tensor | None) -> None:
-        _, q, pool, scoring, out, lse, q_rope = call
+        _, q, pool, scoring, out, lse, q_rope, _, _ = call
         self.takes = readmitter(q, given_out, q_rope)  # whether a later call's have these layouts, and their memory
         self.launch = dispatch.bind(_launchable(call))
         self._new_out = allocator(tuple(out.shape), q.dtype, q.device)
@@ -254,13 +335,13 @@ class _Bound:
         given: tuple[Any, ...],
         out: Tensor | None,
     ) -> AttentionCall:
-        scoring = _for_kernels(self._scoring, given) if self._has_weights else self._scoring
+        scoring = _with_weights(self._scoring, given) if self._has_weights else self._scoring
         if self._copies_q:
             q, q_rope = with_unit_strides(q, q_rope)
         lse = self._new_lse and self._new_lse()
         if out is None:
-            return quick(AttentionCall, (schedule, q, pool, scoring, self._new_out(), lse, q_rope))
-        call = quick(AttentionCall, (schedule, q, pool, scoring, out, lse, q_rope))
+            return quick(AttentionCall, (schedule, q, pool, scoring, self._new_out(), lse, q_rope, NO_BLOCKS, NO_BIAS))
+        call = quick(AttentionCall, (schedule, q, pool, scoring, out, lse, q_rope, NO_BLOCKS, NO_BIAS))
         begin, (out_bytes, q_bytes, k_bytes, v_bytes) = out.data_ptr(), self._reaches
         if (  # the check can fail only where ranges of addresses meet
             -q_bytes < q.data_ptr() - begin < out_bytes

@@ -46,6 +46,7 @@ class Plan(Snapshot):
     _sharded: bool  # may hold a shard, whose keys the kernels know by their place in the table and not by position
     _fp8_arithmetic: bool
     _shard: tuple[int, int] = (0, 1)  # of the last fill
+    _requests: int = 0  # likewise
 
     @functools.cached_property
     def _signature(self) -> Hashable:
@@ -132,7 +133,7 @@ def plan(
         compiled_plan.fill(PlanCall(schedule, geometry, step_of(batch, mask, compiling=True)))
     else:
         dispatch.fill(quick(PlanCall, (schedule, geometry, step_of(batch, mask))))
-    result._schedule, result._shard = schedule, batch.shard or (0, 1)
+    result._schedule, result._shard, result._requests = schedule, batch.shard or (0, 1), needed.requests
     return result
 
 

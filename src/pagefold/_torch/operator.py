@@ -28,6 +28,8 @@ _USERS_NAMES = {
     "k_scales_memory": "the tensor of the scales of cache.k",
     "v_scales_memory": "the tensor of the scales of cache.v",
     "q_rope": "q[1]",
+    "ids": "blocks.ids",
+    "values": "bias.values",
     "tensors": "a selection's tensor",
 }
 

@@ -1,6 +1,7 @@
 """The specification: attention in float64, written from predicates. It shares no index arithmetic with the planner."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from pagefold._contract.calls import Scoring
 from pagefold._core import sparse, validate
 from pagefold._core.attention import scoring_of
 from pagefold._core.batch import Batch
+from pagefold._core.bias import Bias, checked_bias
+from pagefold._core.blocks import Blocks, checked_blocks
 from pagefold._core.cache import Cache
 from pagefold._core.mask import CAUSAL, Mask
 from pagefold._core.plan import check_batch, geometry_of
@@ -16,10 +19,21 @@ from pagefold._core.read import check_slots
 from pagefold._core.selection import Selection
 from pagefold.reference._formats import decode, decode_side
 
-__all__ = ["attention", "read", "sparse_attention"]
+__all__ = ["attention", "key_mass", "read", "sparse_attention"]
 
 _SCORES_AT_ONCE = 2**24
 _NEVER = 2**62  # a distance that no limit of a mask needs to pass
+
+
+class _Weighed(NamedTuple):
+    """Some new tokens of one request, and the keys that any of them sees."""
+
+    request: int
+    rows: slice
+    keys: Tensor
+    weights: Tensor  # [rows, kv_heads, group, keys]
+    v: Tensor
+    lse: Tensor
 
 
 def attention(
@@ -32,16 +46,54 @@ def attention(
     sink_logits: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    blocks: Blocks | None = None,
+    bias: Bias | None = None,
     return_lse: bool = False,
 ) -> Any:
     """What `pagefold.attention` approximates: `out`, or `(out, lse)`, in float64 on the device of `q`. Slow."""
+    parts = _weighed(q, cache, batch, mask, (scale, softcap, sink_logits, alibi_slopes), blocks, bias)
+    out = q.new_zeros((*q.shape[:2], cache._pool.widths()[1]), dtype=torch.float64)
+    lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float64)
+    for part in parts:
+        out[part.rows], lse[part.rows] = _weighted_sum(part.weights, part.v), part.lse
+    return (out, lse) if return_lse else out
+
+
+def key_mass(
+    q: Tensor,
+    cache: Cache,
+    batch: Batch,
+    mask: Mask = CAUSAL,
+    *,
+    width: int,
+    scale: float | None = None,
+    sink_logits: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    blocks: Blocks | None = None,
+    bias: Bias | None = None,
+) -> Tensor:
+    """What `pagefold.key_mass` approximates, likewise."""
+    parts = _weighed(q, cache, batch, mask, (scale, softcap, sink_logits, alibi_slopes), blocks, bias)
+    shape = len(batch.seq_lens), cache.k.shape[-2], validate.integer("width", width, 0)
+    mass = q.new_zeros(shape, dtype=torch.float64)
+    for part in parts:
+        reported = part.keys < width
+        mass[part.request][:, part.keys[reported]] += part.weights.sum((0, 2))[:, reported]
+    return mass
+
+
+def _weighed(
+    q: Tensor, cache: Cache, batch: Batch, mask: Mask, given: tuple[Any, ...], blocks: Blocks | None, bias: Bias | None
+) -> Iterator[_Weighed]:
+    """Checks the arguments at once."""
     geometry = geometry_of(q, cache)
     check_batch(batch, cache, mask)
     validate.memory("q", q)
     cache._signature()  # raises if its tensors were changed in place, or have lost their memory
     validate.on_device("cache", cache.k, q.device, "q")
     validate.on_device("batch", batch.seq_lens, q.device, "q")
-    scoring = scoring_of(q, cache, scale, softcap, sink_logits, alibi_slopes)
+    scoring = scoring_of(q, cache, *given)
     offsets, seq_lens = batch.query_offsets.tolist(), batch.seq_lens.tolist()
     if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > len(q):
         raise ValueError(f"query_offsets is {batch.query_offsets}: it must rise from 0 to at most q's {len(q)} rows")
@@ -49,24 +101,34 @@ def attention(
         raise ValueError(f"seq_lens is {batch.seq_lens}: pass no negative length")
     if batch.sink_tokens is not None and (batch.sink_tokens < 0).any():
         raise ValueError(f"sink_tokens is {batch.sink_tokens}: pass no negative count")
+    if blocks is not None and checked_blocks(blocks, q, geometry) and (blocks.ids[: offsets[-1]] < -1).any():
+        raise ValueError("blocks.ids holds an id below -1: name a block, or pass -1 to skip the column")
+    if bias is not None:
+        checked_bias(bias, q)
 
-    out = q.new_zeros((len(q), geometry.heads, geometry.value_dim), dtype=torch.float64)
-    lse = q.new_full((len(q), geometry.heads), -torch.inf, dtype=torch.float64)
-    for request, seq_len in enumerate(seq_lens):
-        tokens = range(offsets[request], offsets[request + 1])
-        if not seq_len:
-            continue
-        rows_at_once = max(1, _SCORES_AT_ONCE // (seq_len * geometry.heads))
-        for start in range(0, len(tokens), rows_at_once):
-            new = slice(start, start + rows_at_once)
-            seen, distance = _visibility(batch, mask, request, tokens, seq_len, new)
-            if batch.shard is not None:
-                seen &= torch.arange(seq_len, device=q.device) // cache.k.shape[1] % batch.shard[1] == batch.shard[0]
-            keys = seen.any(0).nonzero()[:, 0]  # the others may hold anything
-            k, v = _gather(cache, batch, request, keys)
-            rows = slice(tokens[new].start, tokens[new].stop)
-            out[rows], lse[rows] = _softmax(q[rows].double(), k, v, seen[:, keys], distance[:, keys], scoring)
-    return (out, lse) if return_lse else out
+    def part_of(request: int, tokens: range, new: slice) -> _Weighed:
+        seq_len, rows = seq_lens[request], slice(tokens[new].start, tokens[new].stop)
+        shown, distance = _visibility(batch, mask, request, tokens, seq_len, new)
+        if batch.shard is not None:
+            shown &= torch.arange(seq_len, device=q.device) // cache.k.shape[1] % batch.shard[1] == batch.shard[0]
+        position, key = _positions(batch, request, tokens, seq_len)
+        seen = shown[:, None].expand(-1, geometry.kv_heads, -1)
+        if blocks is not None:
+            seen = seen & _listed(blocks, rows, position[new], key)
+        keys = seen.any(1).any(0).nonzero()[:, 0]  # the others may hold anything
+        k, v = _gather(cache, batch, request, keys)
+        added = None if bias is None else _bias(bias, rows, key[keys], distance[:, keys])
+        weights, lse = _softmax(q[rows].double(), k, seen[..., keys], distance[:, keys], scoring, added)
+        return _Weighed(request, rows, keys, weights, v.masked_fill(~seen[..., keys].any(0).T[..., None], 0.0), lse)
+
+    def parts() -> Iterator[_Weighed]:
+        for request, seq_len in enumerate(seq_lens):
+            tokens = range(offsets[request], offsets[request + 1] if seq_len else 0)
+            rows_at_once = max(1, _SCORES_AT_ONCE // max(seq_len * geometry.heads, 1))
+            for start in range(0, len(tokens), rows_at_once):
+                yield part_of(request, tokens, slice(start, start + rows_at_once))
+
+    return parts()
 
 
 def sparse_attention(
@@ -81,8 +143,9 @@ def sparse_attention(
     lse = q.new_full(shape[:2], -torch.inf, dtype=torch.float64)
     for token in range(len(q)):
         k, v = (torch.cat(parts) for parts in zip(*(_selected(each, token) for each in selections), strict=True))
-        seen, row = q.new_ones((1, len(k)), dtype=torch.bool), slice(token, token + 1)
-        out[row], lse[row] = _softmax(q[row].double(), k, v, seen, seen, scoring)
+        seen, row = q.new_ones((1, k.shape[1], len(k)), dtype=torch.bool), slice(token, token + 1)
+        weights, lse[row] = _softmax(q[row].double(), k, seen, seen, scoring)
+        out[row] = _weighted_sum(weights, v)
     return (out, lse) if return_lse else out
 
 
@@ -112,19 +175,44 @@ def _read_slots(cache: Cache, slots: Tensor) -> tuple[Tensor, Tensor]:
     return _read(cache, (slots,) if cache.k.ndim == 3 else (slots // cache.k.shape[1], slots % cache.k.shape[1]))
 
 
+def _ancestors(tree: Tensor, tokens: range) -> Tensor:
+    return (tree[tokens.start : tokens.stop, None] >> torch.arange(len(tokens), device=tree.device) & 1).bool()
+
+
+def _positions(batch: Batch, request: int, tokens: range, seq_len: int) -> tuple[Tensor, Tensor]:
+    """Of a request's new `tokens`, and of its keys. A draft token stands at its depth."""
+    key, cached = torch.arange(seq_len, device=batch.seq_lens.device), seq_len - len(tokens)
+    if batch.tree is None:
+        return cached + torch.arange(len(tokens), device=key.device), key
+    if len(tokens) > min(64, seq_len) or len(batch.tree) < tokens.stop:
+        raise ValueError(f"tree does not fit request {request}: give a word to each of at most 64 new keys")
+    key[cached:] = position = cached + _ancestors(batch.tree, tokens).sum(1) - 1
+    return position, key
+
+
+def _listed(blocks: Blocks, rows: slice, position: Tensor, key: Tensor) -> Tensor:
+    """Which of the keys at positions `key` the tokens at `position` have chosen. `[tokens, 1 or kv_heads, keys]`."""
+    size, ids = min(blocks.size, _NEVER), blocks.ids[rows].long()
+    listed = torch.stack([torch.stack([torch.isin(key // size, own) for own in token]) for token in ids])
+    position = position[:, None, None]
+    return listed | (((position + 1) // size * size <= key) & (key <= position) & blocks.tail)
+
+
+def _bias(bias: Bias, rows: slice, key: Tensor, distance: Tensor) -> Tensor:
+    """`[tokens, heads or 1, keys]`."""
+    values = (bias.values if len(bias.values) == 1 else bias.values[rows]).double().expand(len(distance), -1, -1)
+    index, count = distance if bias.by == "distance" else key.expand_as(distance), values.shape[2]
+    index = torch.where((index >= 0) & (index < count), index, count)[:, None].expand(-1, values.shape[1], -1)
+    return torch.nn.functional.pad(values, (0, 1)).gather(2, index)
+
+
 def _visibility(
     batch: Batch, mask: Mask, request: int, tokens: range, seq_len: int, new: slice
 ) -> tuple[Tensor, Tensor]:
     """For the `new` ones of a request's `tokens`: which keys each sees, and how far back they lie. `[new, keys]`."""
     index = torch.arange(seq_len, device=batch.seq_lens.device)
     cached = seq_len - len(tokens)
-    key, position = index.clone(), cached + torch.arange(len(tokens), device=index.device)
-    if batch.tree is not None:
-        if len(tokens) > min(64, seq_len) or len(batch.tree) < tokens.stop:
-            raise ValueError(f"tree does not fit request {request}: give a word to each of at most 64 new keys")
-        bits = batch.tree[tokens.start : tokens.stop, None] >> torch.arange(len(tokens), device=index.device)
-        ancestors = (bits & 1).bool()
-        key[cached:] = position = cached + ancestors.sum(1) - 1
+    position, key = _positions(batch, request, tokens, seq_len)
     position = position[new, None]
     distance = position - key
 
@@ -147,7 +235,7 @@ def _visibility(
 
     seen = torch.where(distance >= 0, behind, ahead)
     if batch.tree is not None:
-        seen[:, cached:] = ancestors[new] & (behind | (distance < 0))[:, cached:]
+        seen[:, cached:] = _ancestors(batch.tree, tokens)[new] & (behind | (distance < 0))[:, cached:]
     if batch.first_key is not None:
         seen &= index >= batch.first_key[request]
     return seen, distance
@@ -183,17 +271,24 @@ def _read(cache: Cache, place: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
 
 
 def _softmax(
-    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, distance: Tensor, scoring: Scoring
+    q: Tensor, k: Tensor, seen: Tensor, distance: Tensor, scoring: Scoring, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    """The weights and the LSE. `seen` is `[tokens, kv_heads, keys]`."""
     grouped = (k.shape[1], q.shape[1] // k.shape[1])  # query heads as [kv_heads, group]
     scores = scoring.scale * torch.einsum("thgd,khd->thgk", q.unflatten(1, grouped), k).flatten(1, 2)
+    seen = seen.repeat_interleave(grouped[1], 1)
     if scoring.softcap is not None:
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
     if scoring.alibi_slopes is not None:
         scores = scores - scoring.alibi_slopes.double()[:, None] * distance.abs()[:, None]
-    scores = scores.masked_fill(~seen[:, None], -torch.inf)
+    if bias is not None:
+        scores, seen = scores + bias, seen & (bias != -torch.inf)
+    scores = scores.masked_fill(~seen, -torch.inf)
     sinks = scores.new_full(scores.shape[1:2], -torch.inf) if scoring.sink_logits is None else scoring.sink_logits
     sinks = sinks.double().clamp(max=torch.finfo(torch.float64).max)  # +inf takes all the weight
     terms = torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], -1)
-    weights = terms.softmax(-1)[..., :-1].masked_fill(~seen[:, None], 0.0)
-    return torch.einsum("thgk,khd->thgd", weights.unflatten(1, grouped), v).flatten(1, 2), scores.logsumexp(-1)
+    return terms.softmax(-1)[..., :-1].masked_fill(~seen, 0.0).unflatten(1, grouped), scores.logsumexp(-1)
+
+
+def _weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
+    return torch.einsum("thgk,khd->thgd", weights, v).flatten(1, 2)

@@ -9,7 +9,7 @@ from pagefold._contract.calls import NO_ADDRESSES, AttentionCall, Launch
 
 
 def bind(like: AttentionCall) -> Launch[AttentionCall]:
-    schedule, q, pool, scoring, out, _, _ = like
+    schedule, q, pool, scoring, out, *_ = like
     core, (isa, forced_splits), (tokens, heads, _) = library.load(), schedule.variant, q.shape
     first = arguments.pack(
         *(isa, *core.threads(), forced_splits, schedule.invariant),

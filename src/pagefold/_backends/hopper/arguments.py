@@ -128,7 +128,7 @@ def pack_cache(
 
 def pack_shared(call: AttentionCall) -> bytes:
     """The fields of `Layer` that follow the cache's, and that all calls of these layouts share."""
-    schedule, q, pool, scoring, out, _, q_rope = call
+    schedule, q, pool, scoring, out, _, q_rope, _, _ = call
     rope_strides = (q if q_rope is None else q_rope).stride()[:2]
     scale_strides = [0 if scales is None else scales.stride(0) for scales in (pool.k_scale, pool.v_scale)]
     return structs.SHARED.pack(

@@ -52,9 +52,11 @@ def _launchers(chosen: Variant, device: int, *layouts: Layout | None) -> Callabl
 
 
 def bind(like: AttentionCall) -> Launch[AttentionCall]:
-    schedule, q, pool, scoring, out, _, q_rope = like
+    schedule, q, pool, scoring, out, _, q_rope, blocks, bias = like
     if not q.shape[0]:
         return lambda *_: None
+    if blocks.ids is not None or bias.values is not None:
+        return lambda *_: "it has blocks or a bias"
     if not SMALLEST_RATE < scoring.scale < LARGEST_RATE:
         return lambda *_: f"its scale is not between {SMALLEST_RATE} and {LARGEST_RATE:.0e}"
     has_rope = q_rope is not None and q_rope.numel() > 0

@@ -12,7 +12,7 @@ from pagefold._contract.limits import LARGEST_RATE, SMALLEST_RATE
 
 
 def bind(like: AttentionCall) -> Launch[AttentionCall]:
-    schedule, q, _, scoring, _, _, _ = like
+    schedule, q, _, scoring, *_ = like
     if not q.shape[0]:
         return lambda _: None
     if schedule.backend != "triton":
@@ -41,7 +41,7 @@ def _attend_by_foreign_plan(call: AttentionCall) -> None:
 
 
 def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[AttentionCall]:
-    _, q, pool, scoring, out, _, _ = like
+    _, q, pool, scoring, out, *_ = like
     gpu, geometry, tokens = tuning.gpu_of(q.device), pool.geometry(q), q.shape[0]
     tile = tuning.tiling(gpu, geometry, launch.wide)
     k, v = packed.sides(pool)
@@ -65,7 +65,7 @@ def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[
     needs = 1 + seats * counts, seats * slots * tile.rows * (tuning.widths(geometry).value + 4)
 
     def run_pass(call: AttentionCall) -> None:
-        schedule, q, pool, scoring, out, lse, _ = call
+        schedule, q, pool, scoring, out, lse, *_ = call
         k, v, rows, table = as_bytes(pool.k), as_bytes(pool.v), schedule.rows, schedule.page_table
         tiles, cuts = schedule.buffers[work]
         counters, partials, _, _ = scratch.for_launch(device, scratch.current_stream(device), *needs)
