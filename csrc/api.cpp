@@ -89,6 +89,8 @@ PAGEFOLD_CALL(check_read_slots, Slots, check_read_slots(*call, *cache), const Ex
 PAGEFOLD_CALL(check_source, Selection, check_source(*call, sizes[0], sizes[1]), const int64_t* sizes)
 PAGEFOLD_CALL(fill, Planning, check_step(call->step); fill_rows(call->step, call->rows))
 PAGEFOLD_CALL(attend, RepeatedAttention, attend(call->call()))
+PAGEFOLD_CALL(check_blocks, Reads, check_blocks(*call, *blocks), const KeyBlocks* blocks)
+PAGEFOLD_PLAIN_CALL(key_mass, KeyMass)
 PAGEFOLD_CALL(attend_sparse, SparseAttention, attend_sparse(*call, sources), const Selection* sources)
 PAGEFOLD_CALL(append, RepeatedAppend, append(call->call()))
 PAGEFOLD_PLAIN_CALL(read, Read)

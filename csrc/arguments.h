@@ -167,6 +167,23 @@ struct Selection {
   int64_t lenient;  // 1 if a slot outside the cache is skipped, as -1 is, and not refused
 };
 
+// Each token's blocks of keys, or none.
+struct KeyBlocks {
+  View<3> ids;  // [token][KV head][column], with a stride of 0 if the KV heads share a list
+  int64_t lists, width, size, tail;
+
+  PAGEFOLD_INLINE explicit operator bool() const { return bool(ids); }
+};
+
+// Terms for the scores, or none.
+struct ScoreBias {
+  View<3> values;  // [token][head][index], with strides of 0 along what they share
+  Dtype dtype;
+  int64_t width, by_distance;
+
+  PAGEFOLD_INLINE explicit operator bool() const { return width != 0; }
+};
+
 // The caller's thread pool. `parallel_for` has the signature of `torch_parallel_for`, and may be null.
 struct Threads {
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*job)(int64_t, int64_t, void*), void*);
@@ -184,6 +201,8 @@ struct Attention {
   int64_t heads;
   View<3> q, out;
   float* lse;
+  KeyBlocks blocks;
+  ScoreBias bias;
   double scale, softcap;  // this line and the next are `Scoring` of calls.py, with 0 for None
   const float *sink_logits, *alibi_slopes;
   // Callers pass only the fields above. See sparse.h for the rest.
@@ -192,8 +211,15 @@ struct Attention {
   int64_t source_count;
   int64_t selects;  // 1 if keys come from the selections of `sources`, and not from `reads`
   int64_t staged;   // 1 if keys are decoded from `sources` into scratch memory, whose layout `pool` gives
+  View<3> mass;     // if there is one, `lse` is read, the keys' weights are added here, and `pool` has no values
 
   PAGEFOLD_INLINE int64_t group() const { return heads / pool.kv_heads; }
+};
+
+struct KeyMass {
+  std::byte attention[offsetof(Attention, max_logits)];  // the call whose weights are meant, without `out`
+  int64_t requests, width;
+  View<3> mass;  // [request][KV head][key], contiguous
 };
 
 struct SparseAttention {

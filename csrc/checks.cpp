@@ -143,6 +143,19 @@ void check_reads(const Reads& reads, Extent cache) {
   }
 }
 
+void check_blocks(const Reads& reads, const KeyBlocks& blocks) {
+  for (int64_t token = 0; token < reads.tokens && reads.rows[token].request >= 0; ++token) {
+    for (int64_t list = 0; list < blocks.lists; ++list) {
+      for (int64_t column = 0; column < blocks.width; ++column) {
+        if (const int64_t id = blocks.ids.integer(token, list, column); id < -1) {
+          refuse("blocks.ids[", token, ", ", list, ", ", column, "] is ", id,
+                 ": name a block, or pass -1 to skip the column");
+        }
+      }
+    }
+  }
+}
+
 // `skipping` says what a slot of -1 is for.
 static void check_slots(const Slots& slots, Extent cache, const char* skipping) {
   const int64_t capacity = cache.pages * cache.page_size;

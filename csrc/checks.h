@@ -7,6 +7,7 @@ namespace pagefold {
 
 void check_step(const Step& step);
 void check_reads(const Reads& reads, Extent cache);
+void check_blocks(const Reads& reads, const KeyBlocks& blocks);
 void check_slots(const Slots& slots, Extent cache);
 void check_read_slots(const Slots& slots, Extent cache);
 void check_source(const Selection& source, int64_t index, int64_t tokens);

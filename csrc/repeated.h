@@ -25,6 +25,7 @@ struct RepeatedAttention {
   PoolAddresses pool;
   std::byte *q, *out;
   float* lse;
+  std::byte *ids, *bias;
   std::byte weights[sizeof first - offsetof(Attention, sink_logits)];  // the tensors of `Scoring`
 
   Attention call() const {
@@ -34,6 +35,7 @@ struct RepeatedAttention {
     call.reads.rows = rows, call.reads.page_table.data = page_table;
     pool.move(call.pool);
     call.q.data = q, call.out.data = out, call.lse = lse;
+    call.blocks.ids.data = ids, call.bias.values.data = bias;
     std::memcpy(reinterpret_cast<std::byte*>(&call) + sizeof first - sizeof weights, weights, sizeof weights);
     return call;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <memory>
 #include <new>
 #include <utility>
@@ -10,8 +11,10 @@
 #include "cuts.h"
 #include "interrupts.h"
 #include "isa.h"
+#include "mass.h"
 #include "schedule.h"
 #include "scratch.h"
+#include "sharing.h"
 #include "sparse.h"
 #include "threads.h"
 
@@ -88,7 +91,7 @@ void attend_leaves(const Attention& call, const Kernels& kernels, const Task& ta
   const int64_t size = split_floats(call, task.tile);
   const auto attend = [&](const Tile& leaf) {
     interrupts.check();
-    kernels.attend(call, {leaf, stack, task.selected}, scratch);
+    kernels.attend(call, {leaf, stack, task.selected, task.chosen}, scratch);
     return std::exchange(stack, stack + size);
   };
   const auto combine = [&](float* earlier, float* later) {
@@ -120,10 +123,15 @@ void combine_splits(const Attention& call, const Kernels& kernels, const SplitTi
   kernels.write_partial(call, split_tile.tile, partials);
 }
 
+std::size_t list_bytes(const Schedule& schedule) {
+  return round_up(schedule.list_ranges * sizeof(Range), kScratchAlignment);
+}
+
 void run_tiles(const Attention& call) {
   const Kernels& kernels = kernels_of(call.isa);
   const Schedule schedule = make_schedule(call, kernels);
-  const std::size_t worker_bytes = schedule.scratch_bytes + schedule.stack_floats * sizeof(float);
+  const std::size_t lists_at = schedule.scratch_bytes + schedule.stack_floats * sizeof(float);
+  const std::size_t worker_bytes = lists_at + list_bytes(schedule);
   const std::size_t workers_bytes = schedule.workers * worker_bytes;
   const Scratch scratch(workers_bytes + schedule.partial_floats * sizeof(float));
   std::vector<std::atomic<int>> finished(schedule.split_tiles.size());
@@ -135,7 +143,12 @@ void run_tiles(const Attention& call) {
     const auto attend = [&](float* partial) {
       SelectedKeys selected = call.selects ? first_selected(call, job.tile, interrupts) : SelectedKeys{};
       float* const stack = reinterpret_cast<float*>(own + schedule.scratch_bytes);
-      attend_leaves(call, kernels, {job.tile, partial, &selected}, own, stack, interrupts);
+      if (!call.blocks) return attend_leaves(call, kernels, {job.tile, partial, &selected}, own, stack, interrupts);
+      const Sharing sharing(call, kernels, job.tile, {0, kMaxLength}, reinterpret_cast<Range*>(own + lists_at));
+      sharing.for_each_tile([&](const Tile& tile, ChosenKeys& chosen) {
+        interrupts.check();
+        attend_leaves(call, kernels, {tile, partial, nullptr, &chosen}, own, stack, interrupts);
+      });
     };
     if (job.split_tile < 0) return attend(nullptr);
 
@@ -148,17 +161,96 @@ void run_tiles(const Attention& call) {
   share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), run_job, schedule.long_jobs);
 }
 
-}  // namespace
+// A task's sums go on in `totals` after this many tiles, since a float loses a little with each term.
+constexpr int64_t kMassRunTiles = 256;
 
-void attend(const Attention& call) {
+// `totals` is [KV head][key] of the task, if its request has more jobs than a run.
+void add_masses(const Attention& call, const Kernels& kernels, const MassTask& task, std::byte* scratch, Range* lists,
+                double* totals, Interrupts& interrupts) {
+  const auto for_each_key = [&](const auto& visit) {
+    double* total = totals;
+    for (int64_t head = task.kv_heads.begin; head < task.kv_heads.end; ++head) {
+      float* const mass = reinterpret_cast<float*>(call.mass.address(task.request, head));
+      for (int32_t key = task.keys.begin; key < task.keys.end; ++key) visit(mass[key], *total++);
+    }
+  };
+  int64_t tiles = 0;
+  for (const Job& job : task.jobs) {
+    Tile tile = job.tile;
+    const Range heads = task.kv_heads.within({tile.first_kv_head, tile.first_kv_head + tile.kv_heads});
+    tile.first_kv_head = heads.begin, tile.kv_heads = heads.size();
+    for (Range& keys : tile.ranges) keys = call.blocks ? keys : keys.within(task.keys);
+    if (heads.empty() || !key_count(tile)) continue;
+    if (tiles && tiles % kMassRunTiles == 0) {
+      const bool is_first = tiles == kMassRunTiles;
+      for_each_key([&](float& mass, double& total) { total = std::exchange(mass, 0.f) + (is_first ? 0 : total); });
+    }
+    ++tiles;
+    interrupts.check();
+    if (call.blocks) {
+      Sharing(call, kernels, tile, task.keys, lists).for_each_tile([&](const Tile& own, ChosenKeys& chosen) {
+        if (key_count(own)) kernels.attend(call, {own, nullptr, nullptr, &chosen}, scratch);
+      });
+    } else {
+      kernels.attend(call, {tile, nullptr}, scratch);
+    }
+  }
+  if (tiles > kMassRunTiles) for_each_key([](float& mass, double total) { mass = float(total + mass); });
+}
+
+void run_masses(Attention call, const KeyMass& given) {
+  const Kernels& kernels = kernels_of(call.isa);
+  const Threads threads = call.threads;
+  call.threads.count = 1, call.forced_splits = call.invariant = 0, call.mass = given.mass;
+  call.pool.value_dim = 0, call.pool.v_dtype = Dtype::bf16, call.pool.v_token_scales = {};
+  const Schedule schedule = make_schedule(call, kernels);
+  const std::vector<MassTask> tasks = mass_tasks(call, schedule.jobs, given.requests, int32_t(given.width));
+  double cost = 0;
+  for (const Job& job : schedule.jobs) cost += job.cost;
+  std::size_t totals = 0;
+  for (const MassTask& task : tasks) {
+    const bool has_runs = std::ssize(task.jobs) > kMassRunTiles;
+    if (has_runs) totals = std::max(totals, std::size_t(task.kv_heads.size()) * task.keys.size());
+  }
+  const int64_t workers = std::min<int64_t>(workers_for(cost, threads), std::ssize(tasks));
+  const std::size_t totals_at = schedule.scratch_bytes + list_bytes(schedule);
+  const std::size_t worker_bytes = totals_at + round_up(totals * sizeof(double), kScratchAlignment);
+  const Scratch scratch(workers * worker_bytes);
+  Interrupts& interrupts = Interrupts::current();
+
+  float* const mass = reinterpret_cast<float*>(given.mass.data);
+  TokenRanges(threads, given.requests * call.pool.kv_heads * given.width, 1)
+      .for_each([&](int64_t first, int64_t end, int64_t) { std::fill(mass + first, mass + end, 0.f); });
+  const auto run_task = [&](int64_t index, int64_t worker) {
+    std::byte* const own = scratch.data() + worker * worker_bytes;
+    Range* const lists = reinterpret_cast<Range*>(own + schedule.scratch_bytes);
+    add_masses(call, kernels, tasks[index], own, lists, reinterpret_cast<double*>(own + totals_at), interrupts);
+  };
+  share_out(threads, workers, std::ssize(tasks), run_task, cost > kCostOfLongJob);
+}
+
+// Checks a call over a plan, and gives `run` the same with the pool that kernels are to read.
+template <class Run>
+void run_planned(const Attention& call, const Run& run) {
   check_reads(call.reads, call.pool.extent);
-  if (!is_packed(call.pool.k_dtype)) return run_tiles(call);
+  if (call.blocks) check_blocks(call.reads, call.blocks);
+  if (!is_packed(call.pool.k_dtype)) return run(call);
   Selection source{};
   source.pool = call.pool;
   Attention staged = call;
   staged.sources = &source, staged.source_count = 1;
   choose_pool(staged);
-  run_tiles(staged);
+  run(staged);
+}
+
+}  // namespace
+
+void attend(const Attention& call) { run_planned(call, run_tiles); }
+
+void key_mass(const KeyMass& given) {
+  Attention call{};
+  std::memcpy(&call, given.attention, sizeof given.attention);
+  run_planned(call, [&](const Attention& checked) { run_masses(checked, given); });
 }
 
 void attend_sparse(const SparseAttention& given, const Selection* sources) {

@@ -6,6 +6,7 @@
 namespace pagefold {
 
 void attend(const Attention& call);
+void key_mass(const KeyMass& call);
 void attend_sparse(const SparseAttention& call, const Selection* sources);
 void append(const Append& call);
 void read(const Read& call);

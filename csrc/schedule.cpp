@@ -6,14 +6,13 @@
 
 #include "cuts.h"
 #include "rows.h"
+#include "sharing.h"
 
 namespace pagefold {
 namespace {
 
-// Costs count multiply-adds of the wide kernel. This many take about 10 us, which repays waking a thread.
+// This cost takes about 10 us, which repays waking a thread.
 constexpr double kLeastCostPerWorker = 1.5e6;
-// And this many take 30 ms, or up to half a second with portable code or the narrowest heads.
-constexpr double kCostOfLongJob = 4e9;
 // With this many tasks for each worker, the last to finish keeps the others waiting little. Wide tasks get fewer,
 // since their partials are large.
 constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 8;
@@ -29,13 +28,6 @@ int blocks_in(Range keys, int block) { return keys.empty() ? 0 : ceil_div(keys.e
 
 int blocks_in(const Tile& tile, int block) {
   return blocks_in(tile.ranges[0], block) + blocks_in(tile.ranges[1], block);
-}
-
-double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
-  constexpr int kLoad = 8, kNarrowRow = 2, kQueryAndResult = 16;  // in rows, rows and keys of the wide kernel
-  const double rows = kLoad + (tile.wide ? round_up(tile.rows, kernels.lanes) : kNarrowRow * tile.rows);
-  const double keys = kQueryAndResult + key_count(tile);
-  return rows * keys * tile.kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
 }
 
 // As many rows as fit the cache, or fewer if threads would otherwise go without a tile.
@@ -54,20 +46,44 @@ int64_t narrow_tile_heads(const Pool& pool, int64_t rows) {
   return std::max<int64_t>(heads, 1);
 }
 
+bool is_wide(const Attention& call, const Kernels& kernels, int64_t rows) {
+  return rows > kernels.most_narrow_rows(call.pool.latent, call.dtype, call.pool.k_dtype, call.invariant);
+}
+
+// The tokens of a tile with blocks. Several are never split, so threads must have enough tiles without that. And they
+// number their keys together, which would tie a token's bits to its neighbours.
+int64_t most_choosers(const Attention& call, int64_t tile_rows) {
+  const int64_t fair = call.reads.tokens * call.pool.kv_heads / (call.threads.count * kWideTasksPerWorker);
+  const int64_t fitting = std::min<int64_t>(tile_rows / call.group(), kMaxChoosers);
+  return call.invariant ? 1 : std::max<int64_t>(call.threads.count > 1 ? std::min(fitting, fair) : fitting, 1);
+}
+
+// The cost of a job with blocks, should none of its tokens share a load.
+double cost_apart(const Attention& call, const Kernels& kernels, const Tile& tile) {
+  const Range keys{0, int32_t(std::min(key_count(tile), most_chosen_keys(call.blocks)))};
+  return double(tile.rows / call.group()) * cost_of(part_of(call, kernels, tile, {0, 1}, keys), call.pool, kernels);
+}
+
 std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
   const Pool& pool = call.pool;
-  const int64_t group = call.group(), tile_rows = wide_tile_rows(call, kernels);
+  const int64_t group = call.group(), fitting = wide_tile_rows(call, kernels);
+  const int64_t tile_rows = call.blocks ? most_choosers(call, fitting) * group : fitting;
   std::vector<Job> jobs;
   for (int64_t token = 0; token < call.reads.tokens; token += call.reads.rows[token].query_len) {
     const int64_t end_row = std::min(token + call.reads.rows[token].query_len, call.reads.tokens) * group;
     for (int64_t row = token * group; row < end_row; row += tile_rows) {
       const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
-      const auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
-      const bool wide = rows > kernels.most_narrow_rows(pool.latent, call.dtype, pool.k_dtype, call.invariant);
-      const int64_t heads = wide ? kernels.wide_limits(call, rows).most_heads : narrow_tile_heads(pool, rows);
+      auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
+      const bool wide = is_wide(call, kernels, rows);
+      int64_t heads = wide ? kernels.wide_limits(call, rows).most_heads : narrow_tile_heads(pool, rows);
+      if (call.blocks) {
+        const int64_t seen = sinks.size() + keys.size(), each = std::min(seen, most_chosen_keys(call.blocks));
+        sinks = {}, keys = {0, int32_t(std::min(seen, each * (last + 1 - first)))};
+        if (call.blocks.lists > 1 || last > first) heads = 1;
+      }
       for (int64_t head = 0; head < pool.kv_heads; head += heads) {
         const Tile tile{row, int(rows), int(head), int(std::min(heads, pool.kv_heads - head)), {sinks, keys}, wide};
-        jobs.push_back({tile, cost_of(tile, pool, kernels), -1, 0});
+        jobs.push_back({tile, call.blocks ? cost_apart(call, kernels, tile) : cost_of(tile, pool, kernels), -1, 0});
       }
     }
   }
@@ -87,6 +103,7 @@ Tile split_of(Tile tile, int block, int64_t first, int64_t end) {
 }
 
 int64_t wanted_splits(const Attention& call, const Job& job, double total_cost, int workers) {
+  if (call.blocks && job.tile.rows > call.group()) return 1;
   if (call.forced_splits) return call.forced_splits;
   if (workers == 1) return 1;
   const int tasks = workers * (job.tile.wide ? kWideTasksPerWorker : kNarrowTasksPerWorker);
@@ -117,18 +134,41 @@ std::vector<Tile> splits_of(const Attention& call, const Kernels& kernels, const
 
 }  // namespace
 
+double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
+  constexpr int kLoad = 8, kNarrowRow = 2, kQueryAndResult = 16;  // in rows, rows and keys of the wide kernel
+  const double rows = kLoad + (tile.wide ? round_up(tile.rows, kernels.lanes) : kNarrowRow * tile.rows);
+  const double keys = kQueryAndResult + key_count(tile);
+  return rows * keys * tile.kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
+}
+
+int workers_for(double cost, const Threads& threads) {
+  return int(std::clamp(cost / kLeastCostPerWorker, 1.0, double(threads.count)));
+}
+
+Tile part_of(const Attention& call, const Kernels& kernels, const Tile& whole, Range tokens, Range keys) {
+  const int64_t first_row = whole.first_row + tokens.begin * call.group(), rows = tokens.size() * call.group();
+  return {first_row, int(rows), whole.first_kv_head, whole.kv_heads, {{}, keys}, is_wide(call, kernels, rows)};
+}
+
 Schedule make_schedule(const Attention& call, const Kernels& kernels) {
-  Schedule schedule{1, whole_tiles(call, kernels), {}, 0, 0, 0, false};
+  Schedule schedule{1, whole_tiles(call, kernels), {}, 0, 0, 0, 0, false};
   std::vector<Job>& jobs = schedule.jobs;
   double total_cost = 0;
+  const auto make_room = [&](const Tile& tile) {
+    schedule.scratch_bytes = std::max(schedule.scratch_bytes, kernels.scratch_bytes(call, tile));
+    if (const int height = tree_of(call, tile).height(tile)) {
+      schedule.stack_floats = std::max(schedule.stack_floats, (height + 1) * split_floats(call, tile));
+    }
+  };
   for (const Job& job : jobs) {
     total_cost += job.cost;
-    schedule.scratch_bytes = std::max(schedule.scratch_bytes, kernels.scratch_bytes(call, job.tile));
-    if (const int height = tree_of(call, job.tile).height(job.tile)) {
-      schedule.stack_floats = std::max(schedule.stack_floats, (height + 1) * split_floats(call, job.tile));
-    }
+    make_room(job.tile);
+    if (!call.blocks) continue;
+    const int tokens = int(job.tile.rows / call.group());
+    schedule.list_ranges = std::max(schedule.list_ranges, list_room(call.blocks, tokens));
+    for (int some = 1; some < tokens; ++some) make_room(part_of(call, kernels, job.tile, {0, some}, job.tile.ranges[1]));
   }
-  const int workers = int(std::clamp(total_cost / kLeastCostPerWorker, 1.0, double(call.threads.count)));
+  const int workers = workers_for(total_cost, call.threads);
 
   for (std::size_t index = 0, tiles = jobs.size(); index < tiles; ++index) {
     const Tile tile = jobs[index].tile;

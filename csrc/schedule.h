@@ -15,6 +15,7 @@ struct SplitTile {
   int64_t first_float;
 };
 
+// With blocks, a worker cuts the tile further. See sharing.h.
 struct Job {
   Tile tile;
   double cost;
@@ -29,10 +30,23 @@ struct Schedule {
   int64_t partial_floats;     // of all splits; bounded by the workers and the geometry, whatever the lengths
   std::size_t scratch_bytes;  // for each worker's kernel
   int64_t stack_floats;       // for each worker's leaves that wait to be combined
+  int64_t list_ranges;        // for each worker's lists of chosen keys
   bool long_jobs;             // as `share_out` means it
 };
 
 Schedule make_schedule(const Attention& call, const Kernels& kernels);
+
+// Costs count multiply-adds of the wide kernel.
+double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels);
+
+// This many take 30 ms, or up to half a second with portable code or the narrowest heads.
+constexpr double kCostOfLongJob = 4e9;
+
+// How many threads that much work repays.
+int workers_for(double cost, const Threads& threads);
+
+// Some of the `tokens` of a tile that has whole ones, counted from its first, with these of their chosen `keys`.
+Tile part_of(const Attention& call, const Kernels& kernels, const Tile& whole, Range tokens, Range keys);
 
 inline int64_t split_floats(const Attention& call, const Tile& tile) {
   return partial_floats(call.pool) * tile.rows * tile.kv_heads;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arguments.h"
+#include "chosen.h"
 #include "selected.h"
 
 namespace pagefold {
@@ -31,6 +32,7 @@ struct Task {
   Tile tile;
   float* partial;  // [kv_heads * rows][partial_floats], or null to write the result
   SelectedKeys* selected = nullptr;  // in sparse attention, at the tile's first key. A kernel leaves it past the last
+  ChosenKeys* chosen = nullptr;      // likewise, in a call with blocks
   std::byte* staging = nullptr;      // two blocks of staged keys, in the worker's scratch memory
 };
 

@@ -61,7 +61,7 @@ class AmxFew : AmxFewScratch {
       const Range taken = groups_of(block.base, block.keys);
       lookahead_.clear();
       if (!call_.staged && !next.keys.empty()) want_keys(next);
-      for (int index = 0; index < panel_count && next.keys.empty() && !task_.partial; ++index) {
+      for (int index = 0; index < panel_count && next.keys.empty() && !task_.partial && !call_.mass; ++index) {
         panels_.want_rows(call_.out, pool.value_dim, panels[index], lookahead_);
       }
       const int rounds = key_squares * head_panels + value_squares + ceil_div(task_.tile.rows, kLanes) * 2;
@@ -71,12 +71,17 @@ class AmxFew : AmxFewScratch {
         with_side_format(pool.k_dtype, [&]<class Format>() {
           in_place ? multiply_in_place(own, block, taken) : multiply_copies<Format>(own, block, taken);
         });
+        for (int index = 0; index < head_panels; ++index) scale_products(own[index], index, block, taken);
+        if (call_.mass) {
+          add_masses(own, block, taken);
+          continue;
+        }
         const auto weigh = pool.values().has_float_scales() ? &AmxFew::weigh<true> : &AmxFew::weigh<false>;
         for (int index = 0; index < head_panels; ++index) (this->*weigh)(own[index], index, block, taken);
         with_side_format(pool.v_dtype, [&]<class Format>() { add_values<Format>(own, block, taken); });
       }
     });
-    for (Panel* panel = panels; panel < panels + panel_count; ++panel) close(*panel);
+    for (Panel* panel = panels; panel < panels + panel_count && !call_.mass; ++panel) close(*panel);
   }
 
  private:
@@ -186,21 +191,36 @@ class AmxFew : AmxFewScratch {
     lookahead_ = lookahead;
   }
 
+  void scale_products(const Panel& panel, int index, const KeyBlock& block, Range taken) const {
+    if (const TokenScales k_scales = block.k_scales(call_.pool, panel.kv_head)) {
+      const Range places{taken.begin * kSquare, taken.end * kSquare};
+      panels_.scale_products(panel, places, k_scales, scores_of(panel, index, taken.begin));
+    }
+  }
+
+  [[gnu::noinline]] void add_masses(const Panel* own, const KeyBlock& block, Range taken) {
+    const Range places{taken.begin * kSquare, taken.end * kSquare};
+    const Range keys{block.base + places.begin, block.base + places.end};
+    Floats sums[KeyBlock::kCapacity] = {};
+    for (int index = 0; index < head_panels; ++index) {
+      Floats* const products = scores_of(own[index], index, taken.begin);
+      for (int j = 0; j < own[index].vectors; ++j) panels_.make_scores(own[index], j, block, keys, products);
+      panels_.add_weights(own[index], places, products, sums);
+    }
+    add_mass(call_, task_.tile, own->kv_head, block, [&](int place) { return total(sums[place]); });
+  }
+
   // Turns a panel's products into weights, and lets the sums of earlier blocks decay. If `Scaled`, the weights take on
   // the token scales of V.
   template <bool Scaled>
   [[gnu::noinline]] void weigh(Panel& panel, int index, const KeyBlock& block, Range taken) {
     const TokenScales scales = block.v_scales(call_.pool, panel.kv_head);
-    if (const TokenScales k_scales = block.k_scales(call_.pool, panel.kv_head)) {
-      const Range places{taken.begin * kSquare, taken.end * kSquare};
-      panels_.scale_products(panel, places, k_scales, scores_of(panel, index, taken.begin));
-    }
     for (int j = 0, stride = panel.vectors; j < stride; ++j) {
       Floats row_max = panel.row_max[j], sum{};
       for (int group = taken.begin; group < taken.end; ++group) {
         const Range own{block.base + group * kSquare, block.base + (group + 1) * kSquare};
         lookahead_.advance();
-        row_max = max(panels_.make_scores(panel, j, own, block.keys, scores_of(panel, index, group)), row_max);
+        row_max = max(panels_.make_scores(panel, j, block, own, scores_of(panel, index, group)), row_max);
       }
       for (int group = taken.begin; group < taken.end; ++group) {
         const Floats* score = scores_of(panel, index, group) + j;

@@ -120,7 +120,7 @@ class AmxMany : AmxManyScratch {
   // Takes the groups from last to first, since scores tend to rise with the position, and with ALiBi surely do.
   template <int Vectors>
   [[gnu::noinline]] void add_block(Panel& panel, const KeyBlock& block, Range keys) {
-    const Range taken = groups_of(block.base, keys), plain = keys.within(panel.plain);
+    const Range taken = groups_of(block.base, keys), plain = keys.within(block.plain_among(panel.plain));
     Floats* const largest = largest_of(panel);
     int unadded_end = taken.end;  // of the groups whose weights wait for `add_values`
     const TokenScales k_scales = block.k_scales(call_.pool, 0);
@@ -132,7 +132,7 @@ class AmxMany : AmxManyScratch {
       const auto prepare = [&] {
         bool passes = false;
         for (int j = 0; j < Vectors; ++j) {
-          largest[j] = max(panels_.make_scores(panel, j, own, block.keys, scores_of(group)), largest[j]);
+          largest[j] = max(panels_.make_scores(panel, j, block, own, scores_of(group)), largest[j]);
           passes |= any_greater(largest[j] - panel.row_max[j], splat(kSlack));
         }
         if (!passes) return;

@@ -1,4 +1,4 @@
-// Brings a tile its blocks of keys: from a request's pages or a token's selections, and as they are or staged.
+// Brings a tile its blocks of keys: a request's, or those that its tokens chose or selected; as they are or staged.
 // A staged block is decoded into scratch memory, so that the kernels' loops need no version for each packed format.
 #pragma once
 
@@ -53,7 +53,8 @@ class Feed {
       find_selected(block, owners);
     } else {
       const Pool& pool = call_.staged ? call_.sources->pool : call_.pool;
-      block.find_pages(pool, call_.reads, task_.tile, token_);
+      block.chosen ? block.find_chosen(pool, call_.reads, task_.tile, token_, *task_.chosen)
+                   : block.find_pages(pool, call_.reads, task_.tile, token_);
       if (call_.staged) fill(owners, block.size, &pool);
     }
     if (call_.staged) stage_block(block, owners, buffer);
@@ -142,6 +143,7 @@ PAGEFOLD_INLINE void for_each_block(const Attention& call, const Task& task, Ord
   KeyBlock blocks[2];
   blocks[0].order = blocks[1].order = order;
   blocks[0].size = blocks[1].size = size;
+  blocks[0].chosen = blocks[1].chosen = task.chosen;
   feed.locate(blocks[0], 0, 0);
   for (int now = 0; !blocks[now].keys.empty(); now ^= 1) {
     feed.locate(blocks[now ^ 1], blocks[now].keys.end, now ^ 1);

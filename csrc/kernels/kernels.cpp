@@ -40,7 +40,7 @@ template <class Visit>
 void with_wide_kernel(const Attention& call, [[maybe_unused]] int64_t rows, Visit visit) {
   if (is_wide_in_pairs(call.dtype, call.pool.k_dtype, call.invariant)) {
 #if defined(PAGEFOLD_AMX)
-    if (2 * rows <= call.pool.value_dim) return visit.template operator()<AmxFew>();
+    if (2 * rows <= call.pool.value_dim || call.mass) return visit.template operator()<AmxFew>();
     return visit.template operator()<AmxMany>();
 #elif defined(PAGEFOLD_BF16_DOT)
     return visit.template operator()<Wide<Bf16Arithmetic>>();
@@ -84,7 +84,7 @@ std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
 void attend(const Attention& call, const Task& given, std::byte* scratch) {
   [[maybe_unused]] const FlushToZero flush;
   Arena arena(scratch);
-  const Task task{given.tile, given.partial, given.selected, take_staging(call, given.tile, arena)};
+  const Task task{given.tile, given.partial, given.selected, given.chosen, take_staging(call, given.tile, arena)};
   if (task.tile.wide) {
     return with_wide_kernel(call, task.tile.rows, [&]<class Kernel>() { Kernel(call, task, arena).run(); });
   }

@@ -2,9 +2,11 @@
 // K and V go from the cache straight into registers.
 #pragma once
 
+#include "bias.h"
 #include "feed.h"
 #include "head_products.h"
 #include "latent_products.h"
+#include "mass.h"
 #include "narrow_products.h"
 #include "results.h"
 
@@ -83,7 +85,7 @@ struct NarrowScratch {
   Bundles bundles;
   int bundle_rows, head_slots, slots;
   Floats* row_sums;  // [slot] running sums, whose lanes are added at the end
-  float* row_maxes;  // [slot] the largest score so far
+  float* row_maxes;  // [slot] the largest score so far, or in `key_mass` the whole score
   float* factors;    // [KV head] of products
   float *k_scales, *v_scales;  // [KV head][place] a block's float token scales
   std::byte* widened;          // [place][widened_bytes] for `HeadLoops`
@@ -113,6 +115,7 @@ class Narrow : NarrowScratch {
       const auto loops_of = [&](Dtype side) { return NarrowLoops::of<Arithmetic>(side, bundle_rows); };
       add_blocks(loops_of(pool.k_dtype), loops_of(pool.v_dtype));
     }
+    if (call_.mass) return;
     if (is_even_then_odd(kDepth, pool.v_dtype)) {
       for (Floats* band = values_of(0); band < values_of(slots); band += 2) from_even_then_odd(band[0], band[1]);
     }
@@ -141,6 +144,7 @@ class Narrow : NarrowScratch {
         const int in_bundle = slot % bundle_rows;
         Floats* const bundle = bundles.queries + (slot - in_bundle) * bundles.key_steps;
         load_query(call_.q.address(query.token, query.head), bundle + in_bundle);
+        if (call_.mass) row_maxes[slot] = whole_score(call_, query);
         ++slot;
       });
       const Factors own = scorer_.factors(tile_.first_kv_head + kv_head);
@@ -164,18 +168,19 @@ class Narrow : NarrowScratch {
   // With several bundles, adding to the sums must be rarer.
   int keys_per_pass() const {
     int keys = tile_.rows > kShortRows ? 8 : 4;
-    while (keys < 16 && 2 * keys * tile_.kv_heads * value_bytes() <= kPrefetchedBytes) keys *= 2;
+    while (keys < 16 && 2 * keys * tile_.kv_heads * streamed_bytes() <= kPrefetchedBytes) keys *= 2;
     return keys;
   }
 
   int value_bytes() const { return call_.pool.values().row_bytes(); }
+  int streamed_bytes() const { return call_.mass ? call_.pool.keys().row_bytes() : value_bytes(); }
 
   void add_blocks(NarrowLoops k_loops, NarrowLoops v_loops) {
     const Pool& pool = call_.pool;
     const int64_t k_head_bytes = pool.k.strides[2] * pool.k.item_size;
     const int64_t v_head_bytes = pool.v.strides[2] * pool.v.item_size;
     const int pass = keys_per_pass();
-    bundles.heads_ahead = min(ceil_div(kPrefetchedBytes, 4 * value_bytes()), tile_.kv_heads);
+    bundles.heads_ahead = min(ceil_div(kPrefetchedBytes, 4 * streamed_bytes()), tile_.kv_heads);
     const bool k_by_head = k_loops.by_head.widen, v_by_head = v_loops.by_head.widen;
     const int key_bytes = pool.keys().row_bytes();
     bool is_first = true;
@@ -192,14 +197,15 @@ class Narrow : NarrowScratch {
       is_first = false;
       if (k_by_head) {
         const Cursor scales{block.scales.k, pool.k_token_scales.step(2)};
-        const BlockSide side{bundles.key_dim, k, scales, v_by_head ? v : next_k, block.v};
+        const BlockSide side{bundles.key_dim, k, scales, v_by_head ? v : next_k, call_.mass ? wanted.k : block.v};
         k_loops.by_head.run(k_loops.by_head.score, bundles, side, room);
       } else {
         for (int place = 0; place < kNarrowBlock; place += 4) {
-          k_loops.score(bundles, place, k + place, later(k, v, place));
+          k_loops.score(bundles, place, k + place, later(k, call_.mass ? next_k : v, place));
         }
       }
       if (pool.has_token_scales()) take_scales(block);
+      if (call_.mass) return add_masses(block);
       weigh(block);
       if (v_by_head) {
         const Cursor scales{block.scales.v, pool.v_token_scales.step(2)};
@@ -233,6 +239,7 @@ class Narrow : NarrowScratch {
       }
       later.spread_over(Products::advances(bundles));
       Products::score(bundles, block.k, later);
+      if (call_.mass) return add_masses(block);
       weigh(block);
       Products::add_values(bundles, block.k, later);
     });
@@ -267,7 +274,7 @@ class Narrow : NarrowScratch {
   // Turns a block's products into weights.
   void weigh(const KeyBlock& block) {
     const bool scales_weights = call_.pool.values().has_float_scales();
-    const bool plain = block.keys.within(plain_).size() == kNarrowBlock;
+    const bool plain = block.plain_among(plain_).size() == kNarrowBlock;
     if (!plain) adjust(block);
     for (int kv_head = 0, slot = 0; kv_head < tile_.kv_heads; ++kv_head) {
       const Floats factor = splat(plain ? factors[kv_head] : 1.f);
@@ -285,6 +292,20 @@ class Narrow : NarrowScratch {
         }
         row_sums[slot] += block_sum;
       }
+    }
+  }
+
+  [[gnu::noinline]] void add_masses(const KeyBlock& block) {
+    const bool plain = block.plain_among(plain_).size() == kNarrowBlock;
+    if (!plain) adjust(block);
+    for (int kv_head = 0; kv_head < tile_.kv_heads; ++kv_head) {
+      const Floats factor = splat(plain ? factors[kv_head] : 1.f);
+      Floats sums[kScoreVectors] = {};
+      for (int slot = kv_head * head_slots, end = slot + tile_.rows; slot < end; ++slot) {
+        const Floats *const row = scores_of(slot), whole = splat(row_maxes[slot]);
+        PAGEFOLD_UNROLL for (int i = 0; i < kScoreVectors; ++i) sums[i] += weight_of(row[i] * factor, whole);
+      }
+      add_mass(call_, tile_, kv_head, block, [&](int place) { return reinterpret_cast<const float*>(sums)[place]; });
     }
   }
 
@@ -307,19 +328,39 @@ class Narrow : NarrowScratch {
   [[gnu::noinline]] void adjust(const KeyBlock& block) {
     const Scorer scorer = scorer_;
     const int64_t group = call_.group();
+    Ints keys[kScoreVectors];
+    for (int i = 0; i < kScoreVectors; ++i) keys[i] = block.keys_from(i * kLanes);
     int row = 0;
     for_each_query(call_, tile_, 0, head_slots, [&](Query query) {
       const Row& token = call_.reads.rows[query.token];
+      const bool biased = scorer.meets(scorer.biased_positions(token), block.loaded);
       RowLanes lanes = RowLanes::of([&](int) -> const Row& { return token; }, [](int) { return 0.f; });
       for (int kv_head = 0; kv_head < tile_.kv_heads; ++kv_head) {
         lanes.slope = splat(scorer.slope(query.head + kv_head * group));
         Floats* const products = scores_of(kv_head * head_slots + row);
         for (int i = 0; i < kScoreVectors; ++i) {
-          const Ints keys = Ints(block.key_at(Words(lane_numbers() + i * kLanes)));
-          products[i] = scorer.adjust(products[i] * factors[kv_head], lanes, keys, block.keys);
+          products[i] = scorer.adjust(products[i] * factors[kv_head], lanes, keys[i], block.loaded);
         }
+        if (block.chosen && !block.chosen_by_all) hide_unchosen(block, query.token, products);
+        if (biased) add_bias(keys, block.loaded, {query.token, query.head + kv_head * group}, products);
       }
       ++row;
+    });
+  }
+
+  void hide_unchosen(const KeyBlock& block, int64_t token, Floats* scores) const {
+    const int32_t bit = chooser_bit(call_, tile_, token);
+    for (int i = 0; i < kScoreVectors; ++i) {
+      scores[i] = (read<Ints>(block.choosers + i * kLanes) & bit) != 0 ? scores[i] : splat(-kInfinity);
+    }
+  }
+
+  [[gnu::noinline]] void add_bias(const Ints* keys, Range loaded, Query query, Floats* scores) const {
+    with_float_format(call_.bias.dtype, [&]<class Format>() {
+      for (int i = 0; i < kScoreVectors; ++i) {
+        const BiasTerms terms(call_, scorer_.positions(keys[i], loaded));
+        scores[i] = BiasTerms::add(scores[i], terms.of<Format>(query.token, query.head));
+      }
     });
   }
 

@@ -1,6 +1,8 @@
 // A tile's query rows in panels, with a row in each lane: loading their queries, and writing their results.
 #pragma once
 
+#include "bias.h"
+#include "mass.h"
 #include "results.h"
 #include "wide_products.h"
 
@@ -15,6 +17,7 @@ struct Panel {
   int vectors;
   Range keys, sinks;  // that some row sees
   Range plain;        // that are plain for every row
+  Range biased;       // positions, for some row
   enum { kWaiting, kOpen, kSumming, kClosed } state;  // `values` is first written in `kSumming`
   Floats* queries;  // [step along the key][vector] operands
   Floats* values;   // [column][vector] running sums
@@ -73,14 +76,16 @@ class Panels : PanelScratch {
       panel.state = Panel::kWaiting;
       panel.queries = queries + vector * query_steps;
       panel.values = values + vector * value_columns;
-      Range keys{}, sinks{}, plain{0, kMaxLength};
+      Range keys{}, sinks{}, plain{0, kMaxLength}, biased{};
       const Row* const last = &token_of(panel, panel.rows.end - 1);
       for (const Row* token = &token_of(panel, first_row); token <= last; ++token) {
         keys = keys.joined(token->keys);
         sinks = sinks.joined(token->sinks);
         plain = plain.within(scorer_.plain_keys(*token));
+        biased = biased.joined(scorer_.biased_positions(*token));
       }
-      panel.keys = keys, panel.sinks = sinks, panel.plain = plain;
+      if (task.chosen) keys = tile_.ranges[1], sinks = {};
+      panel.keys = keys, panel.sinks = sinks, panel.plain = plain, panel.biased = biased;
     }
   }
 
@@ -99,7 +104,7 @@ class Panels : PanelScratch {
 
       lookahead.clear();
       if (opens && index + 1 < panel_count) want_rows(call_.q, call_.pool.key_dim, panels[index + 1], lookahead);
-      if (closes && !task_.partial) want_rows(call_.out, call_.pool.value_dim, panel, lookahead);
+      if (closes && !task_.partial && !call_.mass) want_rows(call_.out, call_.pool.value_dim, panel, lookahead);
       const int32_t fetch_end = unfetched.begin + ceil_div(unfetched.size(), panel_count - index);
       want_keys(next, {unfetched.begin, fetch_end}, lookahead);
       unfetched.begin = fetch_end;
@@ -130,6 +135,10 @@ class Panels : PanelScratch {
     panel.state = Panel::kOpen;
     for (int vector = 0, row = panel.rows.begin; vector < panel.vectors; ++vector, row += kLanes) {
       panel.row_max[vector] = splat(kNoScore);
+      for (int lane = 0; call_.mass && lane < kLanes; ++lane) {
+        const bool is_copy = row + lane >= tile_.rows;
+        panel.row_max[vector][lane] = is_copy ? kInfinity : whole_score(call_, panel.row_queries[row + lane]);
+      }
       panel.row_sum[vector] = Floats{};
       panel.lanes[vector] = RowLanes::of([&](int lane) -> const Row& { return token_of(panel, row + lane); },
                                          [&](int lane) { return scorer_.slope(panel.row_queries[row + lane].head); });
@@ -140,8 +149,6 @@ class Panels : PanelScratch {
     scale_queries<Arithmetic>(panel.queries, panel.vectors * query_steps, panel.factors.query);
   }
 
-  const Scorer& scorer() const { return scorer_; }
-
   // Multiplies a panel's `products[place][vector]` by their keys' token scales.
   [[gnu::noinline]] static void scale_products(const Panel& panel, Range places, TokenScales scales, Floats* products) {
     for (int place = places.begin, vectors = panel.vectors; place < places.end; ++place) {
@@ -151,21 +158,53 @@ class Panels : PanelScratch {
   }
 
   // Turns one vector of a panel's `products[key][vector]` with `keys` into scores, and returns the largest.
-  [[gnu::noinline]] Floats make_scores(const Panel& panel, int vector, Range keys, Range loaded,
+  [[gnu::noinline]] Floats make_scores(const Panel& panel, int vector, const auto& block, Range keys,
                                        Floats* products) const {
     const Floats factor = splat(panel.factors.product);
+    if (keys.within(block.plain_among(panel.plain)).size() < keys.size()) {
+      return adjust(panel, vector, block, {keys.begin - block.base, keys.end - block.base}, factor, products);
+    }
     const int stride = panel.vectors;
     Floats most = splat(kNoScore), *score = products + vector;
-    if (keys.within(loaded).within(panel.plain).size() == keys.size()) {
-      for (int32_t key = keys.begin; key < keys.end; ++key, score += stride) most = max(*score *= factor, most);
-      return most;
-    }
+    for (int32_t key = keys.begin; key < keys.end; ++key, score += stride) most = max(*score *= factor, most);
+    return most;
+  }
+
+  // Likewise for `places` that are not all plain.
+  [[gnu::noinline]] Floats adjust(const Panel& panel, int vector, const auto& block, Range places, Floats factor,
+                                  Floats* products) const {
     const Scorer scorer = scorer_;
     const RowLanes rows = panel.lanes[vector];
-    for (int32_t key = keys.begin; key < keys.end; ++key, score += stride) {
-      most = max(*score = scorer.adjust(*score * factor, rows, splat(key), loaded), most);
+    const Range loaded = block.loaded;
+    const Query* const queries = panel.row_queries + panel.rows.begin + vector * kLanes;
+    const int stride = panel.vectors;
+    Floats most = splat(kNoScore), *score = products + vector;
+    if (block.chosen) {
+      const Ints bits = each_lane([&](int lane) { return chooser_bit(call_, tile_, queries[lane].token); });
+      for (int place = places.begin; place < places.end; ++place, score += stride) {
+        const Floats own = scorer.adjust(*score * factor, rows, splat(block.chosen_keys[place]), loaded);
+        most = max(*score = (bits & int32_t(block.choosers[place])) != 0 ? own : splat(-kInfinity), most);
+      }
+    } else {
+      for (int place = places.begin; place < places.end; ++place, score += stride) {
+        const Ints key = splat(int32_t(block.number_at(unsigned(place))));
+        most = max(*score = scorer.adjust(*score * factor, rows, key, loaded), most);
+      }
     }
-    return most;
+    if (!scorer.meets(panel.biased, loaded)) return most;
+    return with_float_format(call_.bias.dtype, [&]<class Format>() {
+      return add_bias<Format>(queries, block, places, products + vector, stride);
+    });
+  }
+
+  // Adds the weights of a panel's `scores[place][vector]` to `sums[place]`, for `key_mass`.
+  [[gnu::noinline]] static void add_weights(const Panel& panel, Range places, const Floats* scores, Floats* sums) {
+    for (int j = 0, stride = panel.vectors; j < stride; ++j) {
+      const Floats whole = panel.row_max[j], *score = scores + j;
+      for (int place = places.begin; place < places.end; ++place, score += stride) {
+        sums[place] += weight_of(*score, whole);
+      }
+    }
   }
 
   void clear_sums(Panel& panel) const {
@@ -213,6 +252,23 @@ class Panels : PanelScratch {
   static constexpr int kRows = Vectors * kLanes, kChunk = kLanes * Arithmetic::kDepth;
 
   const Row& token_of(const Panel& panel, int row) const { return call_.reads.rows[panel.row_queries[row].token]; }
+
+  // To the scores of a vector of rows, which lie `stride` apart. Returns the largest.
+  template <class Format>
+  [[gnu::noinline]] Floats add_bias(const Query* queries, const auto& block, Range places, Floats* score,
+                                    int stride) const {
+    Floats most = splat(kNoScore);
+    for (int place = places.begin, first = place & -kLanes; place < places.end; first += kLanes) {
+      const BiasTerms terms(call_, scorer_.positions(block.keys_from(first), block.loaded));
+      Floats square[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) square[lane] = terms.of<Format>(queries[lane].token, queries[lane].head);
+      transpose(square);
+      for (const int end = min(first + kLanes, places.end); place < end; ++place, score += stride) {
+        most = max(*score = BiasTerms::add(*score, square[place - first]), most);
+      }
+    }
+    return most;
+  }
 
   template <class Format>
   void load_queries(const Query* query, Floats* target, int stride) const {

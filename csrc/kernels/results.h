@@ -21,9 +21,9 @@ class Results {
   void write(Query query, RowSums sums) const {
     std::byte* const out = call_.out.address(query.token, query.head);
     const int columns = int(call_.pool.value_dim);
-    const double row_max = SoftCap::natural(sums.row_max, call_.softcap);
+    const double row_max = Knee::natural(sums.row_max, Knee::bound(call_));
     // If every score has overflowed to -inf, the row must not pass for an empty one.
-    if (sums.row_sum == 0 && sees_keys(call_.reads.rows[query.token])) sums.row_sum = __builtin_nanf("");
+    if (sums.row_sum == 0 && sees_keys(query)) sums.row_sum = __builtin_nanf("");
     if (call_.lse) call_.lse[query.token * call_.heads + query.head] = float(row_max + __builtin_logf(sums.row_sum));
     if (call_.max_logits) {
       call_.max_logits[query.token * call_.heads + query.head] = sums.row_sum == 0 ? -kInfinity : float(row_max);
@@ -43,7 +43,11 @@ class Results {
   }
 
  private:
-  static bool sees_keys(const Row& row) {
+  // False too where a bias may have hidden them all.
+  bool sees_keys(Query query) const {
+    if (call_.bias) return false;
+    if (call_.blocks) return sees_chosen_keys(call_, query.token, query.head / call_.group());
+    const Row& row = call_.reads.rows[query.token];
     return !row.sinks.empty() || !row.keys.within({0, row.tree_start}).empty() || row.tree_low || row.tree_high;
   }
 

@@ -33,6 +33,32 @@ PAGEFOLD_INLINE Floats rough_exp2(Floats x) {
 // Infinity too becomes the largest float, and NaN stays.
 PAGEFOLD_INLINE float saturated(double x) { return float(min<double>(__FLT_MAX__, max<double>(-__FLT_MAX__, x))); }
 
+// The largest caps and biases would overflow in units of log2. So in a call that has them, scores grow at half the rate
+// beyond twice `kHalf`. That keeps their order, and nothing else counts where neighbouring floats are so far apart.
+struct Knee {
+  static constexpr float kHalf = 0x1p125f;
+
+  // The largest size of a call's scores, as natural logs. They bend if it is above `kHalf`.
+  static double bound(const Attention& call) { return call.bias ? __FLT_MAX__ : call.softcap; }
+
+  static double natural(float score, double bound) {
+    const double size = __builtin_fabs(score);
+    if (bound <= kHalf || size <= 2 * kHalf) return score * kLn2;
+    return __builtin_copysign(min(bound, 2 * (size - kHalf) * kLn2), score);
+  }
+
+  // Its inverse.
+  static float score(double natural, double bound) {
+    const double half = natural * (kLog2E / 2);
+    return saturated(half + (bound <= kHalf ? half : min<double>(kHalf, max<double>(-kHalf, half))));
+  }
+
+  PAGEFOLD_INLINE static Floats score(Floats natural) {
+    const Floats half = natural * float(kLog2E / 2);
+    return half + min(splat(kHalf), max(splat(-kHalf), half));
+  }
+};
+
 // `cap * tanh(score / cap)`, for any cap that a float holds. Where the quotient is small this is the score times a
 // factor near 1, so the quotient may underflow.
 class SoftCap {
@@ -57,21 +83,10 @@ class SoftCap {
     const Floats far_numer = multiply_add(decay, splat(-half_cap_), splat(half_cap_)), far_denom = 1.f + decay;
     const Ints near = exponent > float(-2 * kLog2E * 0.75);
     const Floats half = (near ? near_numer : far_numer) / (near ? near_denom : far_denom);
-    return Floats(Words(half + min(splat(kKnee), half)) | (Words(score) & 0x80000000));
-  }
-
-  // A score, capped or not, as a natural log.
-  static double natural(float score, double cap) {
-    const double size = __builtin_fabs(score);
-    if (cap <= kKnee || size <= 2 * kKnee) return score * kLn2;
-    return __builtin_copysign(min(cap, 2 * (size - kKnee) * kLn2), score);
+    return Floats(Words(half + min(splat(Knee::kHalf), half)) | (Words(score) & 0x80000000));
   }
 
  private:
-  // The largest caps would overflow in units of log2. So beyond twice this, scores grow at half the rate. That keeps
-  // their order, and nothing else counts where neighbouring floats are so far apart.
-  static constexpr float kKnee = 0x1p125f;
-
   float rate_, half_cap_;
 };
 
@@ -128,16 +143,32 @@ class Scorer {
 
   // The keys whose score for this row is the product times its factor and no more. They skip `adjust`.
   Range plain_keys(const Row& row) const {
-    return softcap_ || call_.alibi_slopes ? Range{} : row.keys.within({0, tree_start_});
+    if (softcap_ || call_.alibi_slopes) return {};
+    const Range keys = row.keys.within({0, tree_start_}), biased = biased_positions(row);
+    return keys.within(call_.bias.by_distance ? Range{0, biased.begin} : Range{biased.end, kMaxLength});
   }
 
-  // Caps and biases scaled products, and gives -inf to keys that a row does not see or that lie outside `loaded`.
+  // Where the call's bias has terms for this row.
+  Range biased_positions(const Row& row) const {
+    const int32_t width = int32_t(call_.bias.width), end = call_.bias.by_distance ? row.position + 1 : width;
+    return {end - width, end};
+  }
+
+  // Whether some of the keys `loaded` may stand at such positions.
+  bool meets(Range biased, Range loaded) const {
+    return !biased.within({min(loaded.begin, tree_start_), loaded.end > tree_start_ ? kMaxLength : loaded.end}).empty();
+  }
+
+  PAGEFOLD_INLINE Ints positions(Ints key, Range loaded) const {
+    return loaded.end > tree_start_ ? tree_positions(key, loaded) : key;
+  }
+
+  // Caps scaled products, adds ALiBi, and gives -inf to keys that a row does not see or that lie outside `loaded`.
   PAGEFOLD_INLINE Floats adjust(Floats score, const RowLanes& rows, Ints key, Range loaded) const {
     const bool in_tree = loaded.end > tree_start_;
     if (softcap_) score = softcap_(score);
     if (call_.alibi_slopes) {
-      const Ints position = in_tree ? tree_positions(key, loaded) : key;
-      score = multiply_add(abs(to_floats(rows.position - position)), -rows.slope, score);
+      score = multiply_add(abs(to_floats(rows.position - positions(key, loaded))), -rows.slope, score);
     }
     // A key lies in a range if both differences are negative, so the sign bit of `seen` says whether it is seen.
     Ints seen = ((rows.keys_begin - 1 - key) & (key - rows.keys_end)) |

@@ -49,6 +49,7 @@ class Wide : WideScratch {
     const Order order = call_.invariant ? Order::streams : Order::keys;
     for_each_block<KeyBlock>(call_, task_, order, kWideBlock, [&](const KeyBlock& block, const KeyBlock& next) {
       with_side_format(call_.pool.k_dtype, [&]<class Format>() { unpack_keys<Format>(block); });
+      if (call_.mass) return add_masses(block, next);
       if (!shares_block) with_side_format(call_.pool.v_dtype, [&]<class Format>() { unpack_values<Format>(block); });
       panels_.share_block(block, next, lookahead_, [&](Panel& panel, Range keys, bool closes) {
         if (panel.state == Panel::kOpen) panels_.clear_sums(panel);
@@ -56,7 +57,7 @@ class Wide : WideScratch {
         if (closes) panels_.close(panel);
       });
     });
-    panels_.close_all();
+    if (!call_.mass) panels_.close_all();
   }
 
  private:
@@ -97,6 +98,13 @@ class Wide : WideScratch {
     }
   }
 
+  void add_masses(const KeyBlock& block, const KeyBlock& next) {
+    fill(weight_sums_, kWideBlock, Floats{});
+    const auto add = [&](Panel& panel, Range keys, bool) { add_block(panel, block, keys); };
+    panels_.share_block(block, next, lookahead_, add);
+    add_mass(call_, task_.tile, 0, block, [&](int place) { return total(weight_sums_[place]); });
+  }
+
   template <int Vectors = kPanelVectors>
   void add_block(Panel& panel, const KeyBlock& block, Range keys) {
     if constexpr (Vectors > 1) {
@@ -119,7 +127,13 @@ class Wide : WideScratch {
     const TokenScales k_scales = block.k_scales(call_.pool, 0), v_scales = block.v_scales(call_.pool, 0);
     score<Vectors, Invariant>(panel, places, k_scales ? kOne : panel.factors.product, maxes);
     if (k_scales) scale_scores(panel, places, k_scales, maxes);
-    if (keys.within(panel.plain).size() < places.size()) adjust(panel, block, places, maxes);
+    Floats* const own = scores + places.begin * Vectors;
+    if (keys.within(block.plain_among(panel.plain)).size() < places.size()) {
+      for (int j = 0; j < Vectors; ++j) {
+        maxes[j] = max(panels_.adjust(panel, j, block, places, splat(kOne), own), panel.row_max[j]);
+      }
+    }
+    if (call_.mass) return panels_.add_weights(panel, places, own, weight_sums_);
     v_scales ? weigh<Vectors, true>(panel, places, v_scales, maxes, decay)
              : weigh<Vectors, false>(panel, places, v_scales, maxes, decay);
     add_values<Vectors, Invariant>(panel, places, decay);
@@ -152,19 +166,6 @@ class Wide : WideScratch {
       Floats most = panel.row_max[j], *score = scores + places.begin * stride + j;
       for (int place = places.begin; place < places.end; ++place, score += stride) {
         most = max(*score = *score * scales[place] * factor, most);
-      }
-      maxes[j] = most;
-    }
-  }
-
-  [[gnu::noinline]] void adjust(const Panel& panel, const KeyBlock& block, Range places, Floats* maxes) {
-    const Scorer scorer = panels_.scorer();
-    const Range loaded = block.keys;
-    for (int j = 0, stride = panel.vectors; j < stride; ++j) {
-      const RowLanes rows = panel.lanes[j];
-      Floats most = panel.row_max[j], *score = scores + places.begin * stride + j;
-      for (int place = places.begin; place < places.end; ++place, score += stride) {
-        most = max(*score = scorer.adjust(*score, rows, splat(int32_t(block.key_at(unsigned(place)))), loaded), most);
       }
       maxes[j] = most;
     }
@@ -220,6 +221,7 @@ class Wide : WideScratch {
   Panels<Arithmetic, kPanelVectors> panels_;
   const LaneOrder lane_order_;
   Lookahead<2 * kWideBlock + 2 * kPanelRows> lookahead_;  // K, V, q and out
+  Floats weight_sums_[kWideBlock];                         // [place] in `key_mass`, whose lanes are added at the end
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

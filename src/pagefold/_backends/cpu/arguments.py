@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from pagefold._contract.calls import Source
+from pagefold._contract.calls import AttentionCall, KeyBlocks, MassCall, ScoreBias, Source, broadcast_strides
 from pagefold._contract.formats import BY_DTYPE, CODINGS, Packing
 from pagefold._contract.geometry import Pool
 from pagefold._contract.schedule import Step
@@ -20,6 +20,7 @@ DTYPES = {dtype: CODES[each.name] for dtype, each in BY_DTYPE.items()}
 
 _NO_SCALES = (0,) * 18  # two views of rank 1, and two of rank 4
 _NO_READS, _NO_SLOTS = (0,) * 7, (0,) * 9
+_NO_BLOCKS, _NO_BIAS = (0,) * 9, (0,) * 8
 _NO_VECTOR, _NO_TREE, _NO_TABLE, _NO_SPANS = ((0,) * fields for fields in (3, 4, 5, 6))
 
 
@@ -99,6 +100,33 @@ def value_offset(like: Pool) -> int:
 
 def reads(rows: Tensor, page_table: Tensor | None, tokens: int) -> Fields:
     return (rows.data_ptr(), rows.shape[0], tokens, *optional_view(page_table, 2))
+
+
+def key_blocks(blocks: KeyBlocks) -> Fields:
+    ids, size, tail = blocks
+    return _NO_BLOCKS if ids is None else (*_broadcast_view(ids), *ids.shape[1:], size, tail)
+
+
+def score_bias(bias: ScoreBias) -> Fields:
+    values, by_distance = bias
+    if values is None or not values.shape[2]:
+        return _NO_BIAS
+    return (*_broadcast_view(values), DTYPES[values.dtype], values.shape[2], by_distance)
+
+
+def _broadcast_view(tensor: Tensor) -> Fields:
+    return (tensor.data_ptr(), tensor.itemsize, *broadcast_strides(tensor))
+
+
+def attention(call: AttentionCall | MassCall, threads: Fields, out: Tensor | None) -> Fields:
+    """Those fields of `Attention` that callers pass."""
+    schedule, q, pool, scoring = call[:4]
+    (isa, forced_splits), (tokens, heads, _) = schedule.variant, q.shape
+    return (
+        *(isa, *threads, forced_splits, schedule.invariant, *reads(schedule.rows, schedule.page_table, tokens)),
+        *(*bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *optional_view(out, 3), address(call.lse)),
+        *(*key_blocks(call.blocks), *score_bias(call.bias), *map(real, scoring.numbers()), *scoring.addresses()),
+    )
 
 
 def slots(values: Tensor) -> Fields:

@@ -3,22 +3,23 @@
 from torch import get_num_threads
 
 from pagefold._backends.cpu import arguments, library
-from pagefold._backends.cpu.arguments import DTYPES, real, view
+from pagefold._backends.cpu.arguments import address
 from pagefold._backends.cpu.checks import check_scales
 from pagefold._contract.calls import NO_ADDRESSES, AttentionCall, Launch
 
+_NO_OPTIONS = (0, 0, *NO_ADDRESSES)
+
+
+def _options_of(call: AttentionCall) -> arguments.Fields:
+    """The addresses of the tensors that most calls lack."""
+    return address(call.blocks.ids), address(call.bias.values), *call.scoring.addresses()
+
 
 def bind(like: AttentionCall) -> Launch[AttentionCall]:
-    schedule, q, pool, scoring, out, *_ = like
-    core, (isa, forced_splits), (tokens, heads, _) = library.load(), schedule.variant, q.shape
-    first = arguments.pack(
-        *(isa, *core.threads(), forced_splits, schedule.invariant),
-        *arguments.reads(schedule.rows, schedule.page_table, tokens),
-        *(*arguments.bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *view(out), 0),
-        *(*map(real, scoring.numbers()), *NO_ADDRESSES),
-    )
-    repack, attend = arguments.repeating(first, 12 + len(NO_ADDRESSES)), core.attend
-    value_offset, has_weights = arguments.value_offset(pool), any(scoring.addresses())
+    core = library.load()
+    first = arguments.pack(*arguments.attention(like, core.threads(), like.out))
+    repack, attend = arguments.repeating(first, 12 + len(_NO_OPTIONS)), core.attend
+    value_offset, has_options = arguments.value_offset(like.pool), any(_options_of(like))
 
     # Spelt out, since each call of a helper would add a hundredth to a small step.
     def launch(call: AttentionCall) -> None:
@@ -39,7 +40,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
             call.q.data_ptr(),
             call.out.data_ptr(),
             0 if lse is None else lse.data_ptr(),
-            *(call.scoring.addresses() if has_weights else NO_ADDRESSES),
+            *(_options_of(call) if has_options else _NO_OPTIONS),
         )
         if status := attend(fields):
             core.raise_for(status)

@@ -10,7 +10,16 @@ from torch import Tensor
 from pagefold._backends.cpu import arguments, indices, library
 from pagefold._backends.cpu.arguments import bind_pool, pack
 from pagefold._contract import index_calls
-from pagefold._contract.calls import AppendCall, AttentionCall, PlanCall, ReadCall, SparseCall
+from pagefold._contract.calls import (
+    NO_BLOCKS,
+    AppendCall,
+    AttentionCall,
+    KeyBlocks,
+    MassCall,
+    PlanCall,
+    ReadCall,
+    SparseCall,
+)
 from pagefold._contract.geometry import Pool
 from pagefold._contract.schedule import Schedule, Step
 
@@ -21,8 +30,8 @@ def check(call: object) -> None:
     match call:
         case PlanCall(schedule, geometry, step):
             check_step(_on_host(step), len(schedule.rows), geometry.page_size)
-        case AttentionCall():
-            check_reads(call.schedule, len(call.q), call.pool)
+        case AttentionCall() | MassCall():
+            check_reads(call.schedule, len(call.q), call.pool, call.blocks)
         case AppendCall() | ReadCall():
             slots = call.slots.cpu()
             check_slots = core.check_slots if isinstance(call, AppendCall) else core.check_read_slots
@@ -45,10 +54,11 @@ def check_step(step: Step, tokens: int, page_size: int | None) -> None:
     core.raise_for(core.check_step(pack(*arguments.step(step, tokens, page_size))))
 
 
-def check_reads(schedule: Schedule, tokens: int, pool: Pool) -> None:
-    core, schedule = library.load(), _on_host(schedule)
+def check_reads(schedule: Schedule, tokens: int, pool: Pool, blocks: KeyBlocks = NO_BLOCKS) -> None:
+    core, schedule, blocks = library.load(), _on_host(schedule), _on_host(blocks)
     reads = pack(*arguments.reads(schedule.rows, schedule.page_table, tokens))
     core.raise_for(core.check_reads(reads, pack(*arguments.extent(pool.k.shape))))
+    core.raise_for(core.check_blocks(reads, pack(*arguments.key_blocks(blocks))))
     check_scales(pool)
 
 
