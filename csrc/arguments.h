@@ -257,6 +257,8 @@ struct Read {
   View<3> k, v;  // a latent cache has no v
 };
 
+enum class IndexScore : int64_t { relu, max, bounds };
+
 // `requests` and `counts` come from `count_seen_entries`, which has checked the table.
 struct EntryScores {
   int64_t isa;
@@ -268,7 +270,8 @@ struct EntryScores {
   View<2> weights, page_table, within, scores;
   const int32_t* requests;
   const int32_t* counts;
-  int64_t columns, block_size, unscored;
+  int64_t columns, block_size, unscored, groups;
+  IndexScore score;
 };
 
 // `requests` and `positions` come from `list_new_entries`, likewise.

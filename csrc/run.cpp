@@ -296,7 +296,8 @@ void merge(const Merge& call, const Part* parts) {
 }
 
 void score_entries(const EntryScores& call) {
-  constexpr int32_t kColumns = 16 * kScoreBlock;  // of a task: enough to repay laying out its queries
+  // Enough for a task to repay laying out its queries.
+  const int32_t task_columns = round_up(16 * kScoreBlock, call.score == IndexScore::max ? int32_t(call.block_size) : 1);
   const Kernels& kernels = kernels_of(call.isa);
   const auto columns_of = [&](int32_t token) {
     return call.counts[token] <= call.unscored ? 0 : call.within ? int32_t(call.columns) : call.counts[token];
@@ -308,8 +309,10 @@ void score_entries(const EntryScores& call) {
     for (end = first + 1; end < limit && call.requests[end] == call.requests[first]; ++end) {
       columns = std::max(columns, columns_of(end));
     }
-    for (int32_t column = 0; column < columns; column += kColumns) {
-      tasks.push_back({{first, end}, {column, std::min(column + kColumns, columns)}});
+    for (int32_t column = 0; column < columns; column += task_columns) {
+      for (int32_t kv_head = 0; kv_head < call.pool.kv_heads; ++kv_head) {
+        tasks.push_back({{first, end}, {column, std::min(column + task_columns, columns)}, kv_head});
+      }
     }
   }
   const int64_t workers = std::min<int64_t>(std::ssize(tasks), call.threads.count);

@@ -41,7 +41,8 @@ PAGEFOLD_INLINE int64_t partial_floats(const Pool& pool) { return round_up<int64
 
 // Columns of the indexer's scores, for tokens of one request that share their loads of keys.
 struct ScoreTask {
-  Range tokens, columns;
+  Range tokens, columns;  // under `IndexScore::max` the latter counts keys, and starts a block
+  int32_t kv_head;
 };
 
 constexpr int kScoreTokens = 8, kScoreBlock = 96;  // the most tokens of a task, and the keys that are decoded at once

@@ -20,11 +20,13 @@ Rank rank_of(float score) {
   return std::isnan(score) ? kNan : bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-// One token's candidates.
+// One row's candidates.
 class Candidates {
  public:
   Candidates(const BestEntries& call, int64_t row)
-      : call_(call), row_(row), token_(call.first_token + row), seen_(call.counts[token_]) {}
+      : call_(call), row_(row), token_(call.first_token + row / call.groups), seen_(call.counts[token_]) {
+    forced_from_ = size() - call.last;
+  }
 
   int64_t size() const {
     if (call_.within) return call_.within.columns() * call_.block_size;
@@ -42,9 +44,9 @@ class Candidates {
 
   Rank rank(int64_t column) const {
     const auto* scores = reinterpret_cast<const float*>(call_.scores.row(row_).data);
+    if (column < call_.first || column >= forced_from_) return kAlways;
     if (!call_.whole_blocks) return at(column) < 0 ? kHidden : rank_of(scores[column]);
-    const int64_t first = column * call_.block_size, end = first + call_.block_size;
-    if (end >= seen_) return kAlways;
+    const int64_t first = column * call_.block_size, end = std::min(first + call_.block_size, seen_);
     Rank best = kHidden;
     for (int64_t entry = first; entry < end; ++entry) best = std::max(best, rank_of(scores[entry]));
     return best;
@@ -52,13 +54,13 @@ class Candidates {
 
  private:
   const BestEntries& call_;
-  int64_t row_, token_, seen_;
+  int64_t row_, token_, seen_, forced_from_;
 };
 
 // `ranks` has room for a row of scores.
 void pick_row(const BestEntries& call, int64_t row, Rank* ranks) {
   const Candidates candidates(call, row);
-  const int64_t token = call.first_token + row, size = candidates.size(), k = call.out.columns();
+  const int64_t token = call.first_token + row / call.groups, size = candidates.size(), k = call.out.columns();
   const bool keeps_all = size <= k;
   Rank lowest = kHidden;  // that is kept
   int64_t ties = 0;       // how many of that rank are kept
@@ -69,7 +71,7 @@ void pick_row(const BestEntries& call, int64_t row, Rank* ranks) {
     ties = std::count(ranks, ranks + k, lowest);
   }
 
-  int32_t* const out = call.out.row(token).plain();
+  int32_t* const out = call.out.row(call.first_token * call.groups + row).plain();
   int64_t kept = 0;
   for (int64_t column = 0; column < size && kept < k; ++column) {
     if (!keeps_all) {

@@ -95,9 +95,9 @@ struct SeenEntries {
   Threads threads;
   Vector query_offsets, seq_lens;
   Matrix table;
-  Vector scale, out_requests, out_counts;
+  Vector scale, out_requests, out_counts, out_blocks;
   Matrix out_scores;
-  int64_t page_size, pages, ratio, most;
+  int64_t page_size, pages, ratio, most, block_size;
 };
 
 struct NewEntries {
@@ -114,7 +114,7 @@ struct BestEntries {
   Vector requests, counts;
   Matrix within, table, out, out_slots;
   Vector out_lens;
-  int64_t first_token, rows, page_size, block_size, whole_blocks;
+  int64_t first_token, rows, page_size, block_size, whole_blocks, groups, first, last;
 };
 
 void list_pages(const Pages& call);

@@ -14,17 +14,17 @@ int64_t last_page(int64_t page_size) { return std::min(kMaxIndex, (kMaxIndex + 1
 }  // namespace
 
 void count_seen_entries(const SeenEntries& call) {
-  if (call.scale) {
-    const auto scale = std::bit_cast<float>(static_cast<int32_t>(call.scale[0]));
+  for (int64_t head = 0; head < call.scale.size; ++head) {
+    const auto scale = std::bit_cast<float>(static_cast<int32_t>(call.scale[head]));
     if (!(scale > 0) || std::isinf(scale)) {
-      refuse(call.scale.name(), "[0] is ", scale, ": pass a finite, positive scale");
+      refuse(call.scale.name(), "[", head, "] is ", scale, ": pass a finite, positive scale");
     }
   }
   const Tokens tokens(call.query_offsets, call.seq_lens, {}, call.out_counts.size);
   int64_t request = 0, checked = 0;  // columns of that request's row
   for (int64_t index = 0; index < call.out_counts.size; ++index) {
     const auto token = tokens.locate(index, request);
-    const int64_t count = token ? std::max<int64_t>(token->position + 1, 0) / call.ratio : 0;
+    const int64_t seen = token ? std::max<int64_t>(token->position + 1, 0) : 0, count = seen / call.ratio;
     if (token && token->request != request) request = token->request, checked = 0;
     for (; checked * call.page_size < count; ++checked) {
       page_at(call.table, request, checked, call.pages - 1);
@@ -35,6 +35,7 @@ void count_seen_entries(const SeenEntries& call) {
     }
     call.out_requests.store(index, token ? request : 0);
     call.out_counts.store(index, count);
+    if (call.out_blocks) call.out_blocks.store(index, (seen + call.block_size - 1) / call.block_size);
   }
 }
 

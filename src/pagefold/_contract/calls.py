@@ -143,25 +143,32 @@ class SparseCall(NamedTuple):
     q_rope: Tensor | None = None  # as in an `AttentionCall`
 
 
+INDEX_SCORES = ("relu", "max", "bounds")  # as `indexer.top_blocks` defines them
+
+
 # The next two follow an index builder of the same public call, and their modules have `run(call)` in place of `bind`.
 class EntryScores(NamedTuple):
     """Writes the score of each entry that a token sees. Other columns of `scores` are left as they are.
 
     With `within`, column `j` stands for entry `j % block_size` of block `within[token, j // block_size]`, and the
-    columns that stand for no seen entry are unspecified.
+    columns that stand for no seen entry are unspecified. With "max", it stands for the seen entries of block `j`.
     """
 
-    q: Tensor
-    weights: Tensor
     pool: Pool
     page_table: Tensor
+    query_offsets: Tensor  # of the whole step. `SeenEntries` has checked them, but on a GPU they may hold anything
+    first_token: int  # of the step, which is token 0 of all that follows
+    scores: Tensor  # float32 [tokens * groups, columns], with a last stride of 1
+    fp8_arithmetic: bool  # permits FP8 tensor cores, whose sums are less exact
+    groups: int  # of consecutive heads, which score apart. Consecutive groups share a KV head
+    q: Tensor
+    weights: Tensor | None
     requests: Tensor  # these two are from `SeenEntries`
     counts: Tensor
-    scores: Tensor  # float32 [tokens, columns], with a last stride of 1
+    within: Tensor | None  # only with one group, and "relu"
     unscored: int = 0  # a token that sees at most this many entries may be skipped
-    within: Tensor | None = None
     block_size: int = 1
-    fp8_arithmetic: bool = False  # permits FP8 tensor cores, whose sums are less exact
+    score: str = "relu"
 
 
 class Compression(NamedTuple):

@@ -195,11 +195,13 @@ class SeenEntries(NamedTuple):
     scale: Vector  # float32, of an FP8 cache's keys. It is only checked
     out_requests: Vector
     out_counts: Vector
+    out_blocks: Vector  # how many blocks of `block_size` tokens it sees any token of
     out_scores: Matrix  # float32
     page_size: int
     pages: int  # of the cache, but no more than have slots that fit int32
     ratio: int
     most: int  # more seen entries are a bad value
+    block_size: int
 
 
 class NewEntries(NamedTuple):
@@ -229,7 +231,7 @@ class BestEntries(NamedTuple):
 
     Of equal scores the earlier wins, and NaN beats every number. A token with no more candidates than `out` has columns
     keeps all, and its scores are not read. `requests` and `counts` are from `SeenEntries`. A GPU reports a number
-    below -1 in `within`, which on the host is checked before.
+    below -1 in `within`, which on the host is checked before. `scores` and `out` have `groups` rows for each token.
     """
 
     scores: Matrix  # float32, a column for each candidate, contiguous and padded to 32s. Row 0 serves `first_token`
@@ -245,7 +247,10 @@ class BestEntries(NamedTuple):
     rows: int
     page_size: int
     block_size: int = 1
-    whole_blocks: bool = False  # the candidates are blocks, each as good as its best entry. The last one always wins
+    whole_blocks: bool = False  # the candidates are blocks, each as good as its best entry
+    groups: int = 1
+    first: int = 0  # so many of the first and last candidates win, whatever their scores hold
+    last: int = 0
 
 
 # What each back end calls the function that serves a call.

@@ -8,17 +8,15 @@ from torch import Tensor
 from pagefold._backends import dispatch
 from pagefold._contract.calls import Compression
 from pagefold._contract.geometry import Pool
-from pagefold._contract.index_calls import NewEntries
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.marks import Size, Written
 from pagefold._core import validate
 from pagefold._core.batch import Batch
 from pagefold._core.cache import Cache
-from pagefold._core.validate import FLOAT_DTYPES, INDEX_DTYPES
+from pagefold._core.validate import FLOAT_DTYPES
 from pagefold._torch import operator
 from pagefold._torch.tracing import traced
-from pagefold.indexer._entries import paged_table
-from pagefold.indices._arguments import Arguments
+from pagefold.indexer._entries import Listing, check_entry_table, list_new_entries, paged_table
 
 
 class Entries(NamedTuple):
@@ -60,9 +58,7 @@ def compress(
         raise ValueError(
             f"state is {state}: pass a Cache(values, gates) of two float tensors [pages, page_size, 1 or 2, dim]"
         )
-    validate.tensor("entry_table", entry_table, INDEX_DTYPES, ("requests", "width"))
-    validate.shape("entry_table", entry_table, (requests, entry_table.shape[1]), "one row for each entry of seq_lens")
-    validate.on_device("entry_table", entry_table, device, "the batch")
+    check_entry_table("entry_table", entry_table, table)
     page_size = validate.integer("entry_page_size", entry_page_size, 1, MAX_LENGTH)
     ratio = validate.integer("ratio", ratio, 1, MAX_LENGTH)
     tokens = validate.integer("tokens", tokens, 0, MAX_LENGTH)
@@ -103,24 +99,9 @@ def _run(call: _Call) -> None:
     state, query_offsets, seq_lens, first_key, table, entry_table, page_size, ratio, tokens, bias, result = call
     values, positions, slots = result
     (pages, state_page_size, heads, _), requests = state.k.shape, torch.empty_like(slots)
-    arguments, bias = Arguments("compress", "the batch", seq_lens), validate.as_float32("bias", bias)
-    listing = NewEntries(
-        arguments.vector("query_offsets", query_offsets),
-        arguments.vector("seq_lens", seq_lens),
-        arguments.optional("first_key", first_key),
-        arguments.matrix("page_table", table),
-        arguments.matrix("entry_table", entry_table),
-        arguments.vector("requests", requests),
-        arguments.vector("positions", positions),
-        arguments.vector("slots", slots),
-        tokens=tokens,
-        state_page_size=state_page_size,
-        state_pages=pages,
-        page_size=page_size,
-        ratio=ratio,
-        lead=(heads - 1) * ratio,
-    )
-    arguments.run(listing)
+    bias, step = validate.as_float32("bias", bias), (query_offsets, seq_lens, first_key, table, entry_table)
+    sizes = tokens, state_page_size, pages, page_size, ratio, (heads - 1) * ratio
+    list_new_entries(Listing("compress", "entry_table", *step, *sizes, requests, positions, slots))
     if values.shape[0]:
         dispatch.follow_up(Compression(state, table, requests, positions, ratio, bias, values), values.device)
 

@@ -1,10 +1,58 @@
-"""What the indexer and the compressor share: their checks of a batch."""
+"""What the indexer and the compressor share: their checks of a batch, and the list of entries that it completes."""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
+from pagefold._contract.index_calls import NewEntries
+from pagefold._contract.marks import Size, Written
 from pagefold._core import validate
 from pagefold._core.batch import Batch, review
 from pagefold._core.cache import Cache
+from pagefold.indices._arguments import Arguments
+
+
+class Listing(NamedTuple):
+    """The tensors and numbers of a `NewEntries`."""
+
+    call: str
+    entry_table_name: str
+    query_offsets: Tensor
+    seq_lens: Tensor
+    first_key: Tensor | None
+    table: Tensor
+    entry_table: Tensor
+    tokens: Size
+    state_page_size: Size
+    state_pages: Size
+    page_size: Size
+    ratio: Size
+    lead: Size
+    requests: Written[Tensor]
+    positions: Written[Tensor]
+    slots: Written[Tensor]
+
+
+def list_new_entries(call: Listing) -> None:
+    arguments = Arguments(call.call, "the batch", call.seq_lens)
+    listing = NewEntries(
+        arguments.vector("query_offsets", call.query_offsets),
+        arguments.vector("seq_lens", call.seq_lens),
+        arguments.optional("first_key", call.first_key),
+        arguments.matrix("page_table", call.table),
+        arguments.matrix(call.entry_table_name, call.entry_table),
+        arguments.vector("requests", call.requests),
+        arguments.vector("positions", call.positions),
+        arguments.vector("slots", call.slots),
+        *(call.tokens, call.state_page_size, call.state_pages, call.page_size, call.ratio, call.lead),
+    )
+    arguments.run(listing)
+
+
+def check_entry_table(name: str, entry_table: Tensor, table: Tensor) -> None:
+    validate.tensor(name, entry_table, validate.INDEX_DTYPES, ("requests", "width"))
+    validate.shape(name, entry_table, (table.shape[0], entry_table.shape[1]), "one row for each entry of seq_lens")
+    validate.on_device(name, entry_table, table.device, "the batch")
 
 
 def table_of(call: str, batch: Batch, honours: tuple[str, ...] = ()) -> Tensor:

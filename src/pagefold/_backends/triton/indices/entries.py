@@ -75,11 +75,13 @@ def _count_seen_entries(
     scale: tl.tuple,
     out_requests: tl.tuple,
     out_counts: tl.tuple,
+    out_blocks: tl.tuple,
     out_scores: tl.tuple,
     page_size: tl.tensor,
     pages: tl.tensor,
     ratio: tl.tensor,
     most: tl.tensor,
+    block_size: tl.tensor,
     word: tl.tensor,
     EARLY: tl.constexpr,
 ) -> None:
@@ -90,8 +92,10 @@ def _count_seen_entries(
     seq_len, fault = load_count(seq_lens, request, real, no_fault(request))
     fault = check_offsets(query_offsets, requests, request, 0, tokens, fault)
     if scale[1] != 0:
-        zero = request * 0
-        fault = blame(fault, scale, zero, is_bad_scale(load(scale, None, zero, 0, None).to(tl.float32, bitcast=True)))
+        for index in range(size_of(scale)):
+            head = request * 0 + index
+            bits = load(scale, None, head, 0, None)
+            fault = blame(fault, scale, head, is_bad_scale(bits.to(tl.float32, bitcast=True)))
     entries = tl.where(real & ~is_fault(fault), seq_len // ratio, 0)
     fault = blame(fault, out_counts, request, entries > most)
     fault = blame(fault, table, request, _lacks_page(table, request, request * 0, entries, page_size, pages))
@@ -100,9 +104,10 @@ def _count_seen_entries(
     low, high = tl.minimum(begin, end), tl.maximum(begin, end)
     for first in range(low, high, _ROWS_AT_ONCE):
         token = first + lane
-        count = tl.where(real & good, tl.maximum(seq_len - end + token + 1, 0) // ratio, 0)
+        seen = tl.where(real & good, tl.maximum(seq_len - end + token + 1, 0), 0)
         store(out_requests, None, token, lane * 0 + tl.where(real, request, 0), token < tl.where(good, high, 0))
-        store(out_counts, None, token, count, token < high)
+        store(out_counts, None, token, seen // ratio, token < high)
+        store(out_blocks, None, token, tl.cdiv(seen, block_size), token < high)
     if out_scores[1] != 0:
         for row in range(low, tl.where(good | (request == requests), low, high)):
             for column in range(0, size_of(out_scores), _ROWS_AT_ONCE):
