@@ -11,7 +11,7 @@ from torch import Tensor
 from pagefold._backends import faults
 from pagefold._backends.hopper import structs, variant
 from pagefold._backends.hopper.variant import BOX_KEYS
-from pagefold._contract.calls import AttentionCall
+from pagefold._contract.calls import AttentionCall, broadcast_strides
 from pagefold._contract.formats import Coding
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import MAX_LENGTH
@@ -136,3 +136,8 @@ def pack_shared(call: AttentionCall) -> bytes:
         *(q.shape[0], schedule.rows.shape[0], *scoring.numbers()),
         0 if schedule.page_table is None else schedule.page_table.shape[1],
     )
+
+
+def bias_layout(values: Tensor) -> tuple[int, int, int]:
+    token, head, _ = broadcast_strides(values)
+    return token * values.itemsize, head * values.itemsize, values.shape[2]

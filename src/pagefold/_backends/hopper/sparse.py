@@ -124,7 +124,7 @@ def decline(_: SparseCall) -> str:
     return "it has no kernel for these caches, strides or scale"
 
 
-def bind(like: SparseCall) -> Launch[SparseCall]:
+def bind(like: SparseCall, of_blocks: bool = False) -> Launch[SparseCall]:
     q, sources, scale, _, out, _, _, q_rope = like
     (tokens, heads, _), (key_dim, value_dim) = q.shape, sources[0].pool.widths()
     q_strides, out_strides = q.stride()[:2], out.stride()[:2]
@@ -134,7 +134,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     if not tokens or not len(sources) == len(bound) <= 2 or math.gcd(*q_strides, *rope_strides, *out_strides) % 8:
         return decline
     keys = sum(each.keys.shape[1] + _BLOCK_KEYS if isinstance(each.keys, Tensor) else MAX_LENGTH for each in sources)
-    storages = tuple(storage for storage, _ in bound)
+    storages = tuple(storage._replace(listing="blocks") if of_blocks else storage for storage, _ in bound)
     chosen = Variant(heads, key_dim, q.dtype, storages, like.max_logits is not None, keys > RUN_KEYS)
     geometry, device = chosen.geometry()._replace(value_dim=value_dim), q.get_device()
     groups, processors = variant.head_groups(geometry), hopper.processors(device)

@@ -29,6 +29,13 @@ _SHARED: Fields = {
 }
 _OWN: Fields = {
     f"table.entries rows demands work counters scratch q q_rope out lse {' '.join(WEIGHTS)} k_scales v_scales": "q",
+    "bias.values bias.token_stride bias.head_stride bias.count": "q",
+}
+_CHOICE: Fields = {
+    "ids token_stride head_stride column_stride id_bytes token_bytes table.width table.entries": "q",
+    "rows demands counter fault_word work lists": "q",
+    "tokens planned_tokens pages heads count size tail tile_tokens most_splits": "i",
+    "_": "4x",
 }
 _SOURCE: Fields = {
     "cache": "q",
@@ -71,8 +78,9 @@ def _assertions(name: str, fields: Fields) -> str:
 
 OWN_ADDRESSES = [name for name, _ in _flat(_OWN)]
 _OWN["end_"] = f"{-_packer(_CACHE | _SHARED | _OWN).size % 64}x"  # a tensor map aligns the struct
-STEP, SIDE, SHARED, SOURCE = map(_packer, (_STEP, _SIDE, _SHARED, _SOURCE))
+STEP, SIDE, SHARED, SOURCE, CHOICE = map(_packer, (_STEP, _SIDE, _SHARED, _SOURCE, _CHOICE))
 LAYER, CALL = _packer(_CACHE, _SHARED, _OWN), _packer(_SOURCES, _CALL)
-HEADER = "".join(map(_assertions, ("Step", "Layer", "Call"), (_STEP, _CACHE | _SHARED | _OWN, _SOURCES | _CALL)))
+_STRUCTS = {"Step": _STEP, "Layer": _CACHE | _SHARED | _OWN, "Call": _SOURCES | _CALL, "Choice": _CHOICE}
+HEADER = "".join(map(_assertions, _STRUCTS, _STRUCTS.values()))
 HEADER += f"#define SCORING_NUMBERS {', '.join(Scoring._fields[:NUMBERS])}\n"
 HEADER += f"#define SCORING_WEIGHTS *{', *'.join(WEIGHTS)}\n"

@@ -18,6 +18,8 @@ SHARED_BYTES = 227 * 1024
 WORKSPACE_BYTES_PER_TOKEN = 112
 SEGMENT_KEYS = 2048  # the fewest keys that an invariant plan sums by itself
 SLAB_KEYS = 512  # coded keys that one job widens ahead of prefill
+LIST_IDS, LIST_UNITS = 2**18 + 1024, 5376  # the most blocks of a request, and chosen units of a tile
+LISTER_BYTES = 104 * 1024
 
 _WIDENED_BYTES, _WIDENED_BYTES_PER_TOKEN, _MOST_SLABS = 256 << 20, 128 << 10, 512  # the room for those
 _WIDEST = 256  # of a key or a value in one CTA of the dense kernel
@@ -100,6 +102,13 @@ class Variant(NamedTuple):
     options: frozenset[str] = frozenset()  # of the scores
     fp8_scores: bool = False
     skewed: bool = False  # see `Side` of common/layer.cuh
+    bias: tuple[torch.dtype, bool] | None = None  # of its values, and whether it is by distance
+    list_unit: int = 0  # with chosen blocks: see common/lists.cuh
+
+    def list_tokens(self) -> int:
+        """The most that share a list. More would have too few of their blocks in common."""
+        heads, kv_heads = self.geometry[:2]
+        return 1 if self.geometry.latent else min(_PREFILL_ROWS // (heads // kv_heads), 16)
 
     def header(self) -> str:
         """`model.h`."""
@@ -125,7 +134,13 @@ class Variant(NamedTuple):
             "kRunKeys": RUN_KEYS,
             "kSummaryWords": SUMMARY_WORDS,
             "kMostScannedSpans": spans.MOST_SCANNED,
+            "kListUnit": self.list_unit or BOX_KEYS,
+            "kListTokens": self.list_tokens(),
+            "kListIds": LIST_IDS,
+            "kListUnits": LIST_UNITS,
+            "kListerBytes": LISTER_BYTES,
         }
+        bias_dtype, by_distance = self.bias or (torch.float32, False)
         faults = ", ".join(f"k{fault.name.title().replace('_', '')} = {fault.value}" for fault in Fault)
         options = ", ".join(f"{name} = {int(name in self.options)}" for name in _OPTIONS)
         return (
@@ -138,6 +153,9 @@ class Variant(NamedTuple):
             + f"constexpr bool kLatent = {str(geometry.latent).lower()};\n"
             + f"constexpr Format kFormat = Format::{_Q_FORMATS[geometry.q_dtype]};\n"
             + f"constexpr bool kSkewed = {str(self.skewed).lower()};\n"
+            + f"constexpr bool kLists = {int(self.list_unit > 0)}, kBiased = {int(self.bias is not None)};\n"
+            + f"constexpr bool kByDistance = {int(by_distance)};\n"
+            + f"constexpr Format kBiasFormat = Format::{_Q_FORMATS.get(bias_dtype, 'f32')};\n"
             + f"constexpr Coding kKeyCoding{_initializer(geometry.format.k)};\n"
             + f"constexpr Coding kValueCoding{_initializer(geometry.format.v)};\n"
         )

@@ -61,12 +61,21 @@ struct Layer {
   short* out;
   float* lse;
   const float SCORING_WEIGHTS, *k_scales, *v_scales;
+  struct {
+    const char* values;
+    i64 token_stride, head_stride, count;
+  } bias;
 
   // Of a tile's tokens, those that `q` has.
   DEVICE int live_tokens(const Tile& tile) const { return min(max(tokens - tile.token, 0), int{tile.count}); }
   // Whether a tile's keys pass the end of a ragged cache. Nothing bounds their number, and the audit will overwrite its
   // rows, so all who hold some of it skip them.
   DEVICE bool overruns(const Tile& tile) const { return !kPageSize && tile.hi > max(slots - tile.source, 0ll); }
+  // Outside [x, y) no key has a bias for a tile that starts at `position`. Drafts lie within 64 of their depth.
+  DEVICE int2 biased_keys(const Tile& tile, int position) const {
+    const int slack = tile.plain ? 0 : 64;
+    return kByDistance ? int2{position - slack + 1 - int(bias.count), kMaxLength} : int2{0, int(bias.count) + slack};
+  }
   // Of a joint tile. Past its tokens, the last.
   DEVICE const Member& member(const Tile& tile, int index) const {
     return work->members(planned_tokens)[tile.prefix + min(index, tile.count - 1)];

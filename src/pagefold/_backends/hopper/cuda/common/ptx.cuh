@@ -8,7 +8,7 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-enum class Format { f16, bf16, e4m3, e5m2, i8, e2m1 };
+enum class Format { f16, bf16, e4m3, e5m2, i8, e2m1, f32 };
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -70,6 +70,12 @@ DEVICE const char* add_product(const char* address, u32 count, u32 stride) {
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// Unlike `fmaxf`, it keeps a NaN.
+DEVICE float at_least(float value, float least) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+  return value;
 }
 
 template <Format F>
@@ -284,6 +290,16 @@ DEVICE u32 load_4_if(const void* source, bool wanted, u32 otherwise) {
                : "+r"(otherwise)
                : "l"(source), "r"(int{wanted}));
   return otherwise;
+}
+// Or 0.
+template <Format F>
+DEVICE float load_float_if(const void* source, bool wanted) {
+  if constexpr (F == Format::f32) return __uint_as_float(load_4_if(source, wanted, 0));
+  u32 bits = 0;
+  asm("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.nc.u16 %0, [%1];}"
+      : "+r"(bits)
+      : "l"(source), "r"(int{wanted}));
+  return F == Format::bf16 ? __uint_as_float(bits << 16) : floats_of(bits).x;
 }
 DEVICE void store_16_if(void* target, uint4 data, bool wanted) {
   asm volatile(

@@ -23,8 +23,8 @@ constexpr int kBoxKeys = 16;                         // what one copy brings
 constexpr int kWarps = 8;                            // consumers
 constexpr int kDecodeRows = kLatent ? 64 : 16;       // (token, head) pairs of a tile
 constexpr int kPrefillRows = 128;                    // each warp holds 16
-// 0 if a group does not fit, or a KV head would have no processor: then all tiles are prefill tiles.
-constexpr int kDecodeTokens = kKvHeads > kProcessors ? 0 : (kInvariant ? 64 : kDecodeRows) / kGroup;
+// 0 if a group does not fit, or a KV head would have no processor: then all tiles are prefill tiles, as lists are.
+constexpr int kDecodeTokens = kKvHeads > kProcessors || kLists ? 0 : (kInvariant ? 64 : kDecodeRows) / kGroup;
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
 // Of a decode block, for each warp. A box of few bytes comes sooner than a warp's chain of latencies ends.
 constexpr int kWarpBoxes = kKeyBytes <= 128 && kValueBytes <= 128 && kValueDim <= 128 ? 2 : 1;
@@ -42,11 +42,11 @@ constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0;
 // Over a latent cache, tiles that share a prefix join instead: see plan/joint_tiles.cuh. A lane stands for each token.
 constexpr bool kJoinsTiles = kLatent && !kInvariant && kPageSize > 0 && kDecodeTokens > 1;
 constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeTokens : 32;
-// Otherwise a box would cross pages, and keys come one by one.
-constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0;
+// Otherwise a box would cross pages or chosen blocks, and keys come one by one.
+constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0 && kListUnit == kBoxKeys;
 static_assert(!kSkewed || (kCopiesBoxes && kPageSize > 0 && kKeyCoding.per_token && kValueCoding.per_token));
 constexpr bool kScalesInRows = kSkewed && !kHalved;  // decode finds them after the codes that it has copied
-constexpr bool kWidensAhead = kCoded && kHasPrefill;  // see dense/widening.cuh
+constexpr bool kWidensAhead = kCoded && kHasPrefill && !kLists;  // see dense/widening.cuh
 
 // Whether one copy brings all panels of a box, as in variant.py. See `Side`.
 __device__ constexpr bool whole_boxes(Coding coding, int width) {
@@ -203,7 +203,10 @@ DEVICE constexpr int place_of(Round round) { return round == kDecodeRound ? kPre
 // interleaved: as many as give the shorter jobs time to even out the longest.
 struct alignas(16) Queue {
   int jobs;
-  int interleaved_heads;
+  union {
+    int interleaved_heads;
+    int splits;  // with kLists: of each tile
+  };
   int first_free;    // roles from here on have no decode stripe, and start on prefill job `role - first_free`
   bool short_tiles;  // none has rows for the second warpgroup, as in a step of drafts
 };

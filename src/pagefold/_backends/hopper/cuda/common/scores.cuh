@@ -12,19 +12,21 @@ DEVICE float capped(float product, float inner, float limit) {
   return square < 0.09f ? series : fmaf(-2.0f * limit, __fdividef(1.0f, fast_exp2(x * (2 * kLog2E)) + 1.0f), limit);
 }
 
-// Applies the soft cap and then ALiBi, if any, to the block of keys from `first_key()` on. `query_of(r)` is the
-// thread's row r. Sets `rates`, which make the two rows' scores base-2 logarithms. Scales are positive.
-template <int N, class FirstKey, class QueryOf>
-DEVICE void modify_scores(float (&scores)[N], float2& rates, float2 scale, const Layer& layer, FirstKey first_key,
-                          QueryOf query_of) {
-  if constexpr (Has::softcap) {
-    const float inner[2] = {fminf(scale.x / layer.softcap, 1e38f), fminf(scale.y / layer.softcap, 1e38f)};
-    const float limit[2] = {layer.softcap / scale.x, layer.softcap / scale.y};
-    UNROLL for (int i = 0; i < N; ++i) scores[i] = capped(scores[i], inner[i / 2 % 2], limit[i / 2 % 2]);
-  }
-  rates = {scale.x * kLog2E, scale.y * kLog2E};
-  if constexpr (!Has::alibi_slopes) return;
-  const int first = first_key(), own_first = own_first_key(first);
+// Calls `visit(position_of)`, which gives the position of the key in a thread's column: a draft token stands at its
+// depth.
+template <class Visit>
+DEVICE void with_draft_positions(const Layer& layer, const Row* row, int tree_start, int own_first, Visit visit) {
+  const int first_token = int(row - layer.rows) - row->index;
+  const u32 drafts = min(row->query_len, layer.planned_tokens - first_token);
+  visit([&](int column) {
+    const u32 key = own_first + column, draft = key - tree_start;
+    return int(load_4_if(&layer.rows[first_token + draft].position, draft < drafts, key));
+  });
+}
+
+template <int N, class QueryOf>
+DEVICE void add_alibi(float (&scores)[N], float2& rates, const Layer& layer, int first, QueryOf query_of) {
+  const int own_first = own_first_key(first);
   UNROLL for (int r = 0; r < 2; ++r) {
     const Query query = query_of(r);
     const Row* row = layer.rows + (query.live ? query.token : 0);
@@ -38,14 +40,67 @@ DEVICE void modify_scores(float (&scores)[N], float2& rates, float2 scale, const
     };
     if (!__any_sync(kWholeWarp, first + 2 * N > tree_start || position - first >= 1 << 23)) {
       add([distance = float(position - own_first)](int column) { return distance - column; });
-    } else {  // a draft token stands at its depth
-      const int first_token = int(row - layer.rows) - row->index;
-      const u32 drafts = min(row->query_len, layer.planned_tokens - first_token);
-      add([&](int column) {
-        const u32 key = own_first + column, draft = key - tree_start;
-        return float(position - int(load_4_if(&layer.rows[first_token + draft].position, draft < drafts, key)));
+    } else {
+      with_draft_positions(layer, row, tree_start, own_first, [&](auto position_of) {
+        add([&](int column) { return float(position - position_of(column)); });
       });
     }
   }
   rates = {1.0f, 1.0f};
+}
+
+// Applies the soft cap and then ALiBi, if any, to the block of keys from `first_key()` on. `query_of(r)` is the
+// thread's row r. Sets `rates`, which make the two rows' scores base-2 logarithms. Scales are positive.
+template <int N, class FirstKey, class QueryOf>
+DEVICE void modify_scores(float (&scores)[N], float2& rates, float2 scale, const Layer& layer, FirstKey first_key,
+                          QueryOf query_of) {
+  if constexpr (Has::softcap) {
+    const float inner[2] = {fminf(scale.x / layer.softcap, 1e38f), fminf(scale.y / layer.softcap, 1e38f)};
+    const float limit[2] = {layer.softcap / scale.x, layer.softcap / scale.y};
+    UNROLL for (int i = 0; i < N; ++i) scores[i] = capped(scores[i], inner[i / 2 % 2], limit[i / 2 % 2]);
+  }
+  rates = {scale.x * kLog2E, scale.y * kLog2E};
+  if constexpr (Has::alibi_slopes) add_alibi(scores, rates, layer, first_key(), query_of);
+  // A row must round alike whether or not others have a bias here, and a latent tile has one rate.
+  else if constexpr (kBiased && (kInvariant || kLatent)) scale_rows(scores, {rates.x, rates.y}), rates = {1.0f, 1.0f};
+}
+
+// Follows `modify_scores`. A block for which none of a warp's rows has a bias may do without.
+template <int N, class QueryOf>
+DEVICE void add_bias(float (&scores)[N], float2& rates, const Layer& layer, int first, QueryOf query_of) {
+  constexpr int kBytes = kBiasFormat == Format::f32 ? 4 : 2, kStep = kByDistance ? -1 : 1;
+  const int own_first = own_first_key(first);
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const Query query = query_of(r);
+    const bool live = query.live && query.token < layer.tokens;
+    const Row* row = layer.rows + (live ? query.token : 0);
+    const int origin = kByDistance ? row->position : 0, tree_start = row->tree_start;
+    const int count = live ? layer.bias.count : 0, index = origin + kStep * own_first;
+    const char* values =
+        layer.bias.values + query.token * layer.bias.token_stride + query.head * layer.bias.head_stride;
+    const u32 later = index + kStep * (2 * N + lane_id() % 4 * N / 2);
+    if (later < count) prefetch(values + u64{later} * kBytes);
+    float& rate = r ? rates.y : rates.x;
+    const auto add = [&](auto bias_of) {
+      UNROLL for (int j = 0; j < N / 2; ++j) {
+        float& score = scores[j / 2 * 4 + 2 * r + j % 2];
+        const float bias = bias_of(j / 2 * 8 + j % 2);  // the lowest finite one must stay finite
+        score = fmaf(score, rate, bias == minus_infinity() ? bias : at_least(bias * kLog2E, -0x1.fffffep127f));
+      }
+      rate = 1.0f;
+    };
+    const bool reaches = kByDistance ? index >= 0 && index - 2 * N < count : index < count;
+    if (__any_sync(kWholeWarp, live && first + 2 * N > tree_start)) {
+      with_draft_positions(layer, row, tree_start, own_first, [&](auto position_of) {
+        add([&](int column) {
+          const u32 own = origin + kStep * position_of(column);
+          return load_float_if<kBiasFormat>(values + u64{own} * kBytes, own < count);
+        });
+      });
+    } else if (__any_sync(kWholeWarp, reaches)) {
+      add([&, own = values + i64{index} * kBytes](int column) {
+        return load_float_if<kBiasFormat>(own + kStep * column * kBytes, u32(index + kStep * column) < count);
+      });
+    }
+  }
 }

@@ -43,6 +43,7 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
     const Tile& tile = given.tile;
     const Blocks blocks(tile, kDecodeKeys);
     const int inner_lo = tile.inner_lo, inner_hi = tile.inner_hi;
+    const int2 biased = layer.biased_keys(tile, given.rows[0].position);
     const QueryOperand query(given, warp);
     const float2 own_scales = {restored(scale, query.restore(0)), restored(scale, query.restore(1))};
     const int begin = uniform(begin_of(stripe, tile_index)), end = uniform(end_of(layer, stripe, tile_index, tile));
@@ -75,6 +76,8 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
       const auto query_of = [&](int r) { return Query(layer, tile, stripe.head, lane_id() / 4 + 8 * r); };
       float2 rates;
       modify_scores(scores, rates, scales, layer, [&] { return first; }, query_of);
+      if constexpr (kBiased)
+        if (first < biased.y && first + kWarpKeys > biased.x) add_bias(scores, rates, layer, first, query_of);
       if (__builtin_expect(first < inner_lo || first + kWarpKeys > min(inner_hi, block.hi), 0)) {
         const int key = own_first_key(first);
         const u32 needed = bits_within(block.lo, block.hi, key);

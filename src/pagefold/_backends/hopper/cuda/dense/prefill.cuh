@@ -59,7 +59,8 @@ struct Control {
 template <Round kRound, bool kValues, class Ask>
 DEVICE void produce(const Layer& layer, Buffers& buffers, Control& control, int warp, Ask ask) {
   constexpr bool kReadOnce = kRound == kDecodeRound || kRound == kWideningRound;
-  auto producer = producer_of<kValues, kReadOnce, kSkewed, kRound == kPrefillRound>(layer, buffers, control, warp);
+  constexpr bool kFindsWidened = kRound == kPrefillRound && !kLists;
+  auto producer = producer_of<kValues, kReadOnce, kSkewed, kFindsWidened>(layer, buffers, control, warp);
   control.mailbox.for_each_job([&](const Job& job) {
     if constexpr (kRound == kWideningRound && !(kValues ? Values::kWidens : Keys::kWidens)) return ask(job);
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
@@ -139,6 +140,7 @@ class Consumer {
 
  private:
   static constexpr bool kPlaysPingPong = kRound != kDecodeRound, kMasks = kRound != kPrefixRound;
+  static constexpr bool kHasEdges = kMasks || kBiased;
 
   DEVICE const Job& job() const { return mailbox_.jobs[jobs_.stage()]; }
 
@@ -164,7 +166,7 @@ class Consumer {
         copy_16_or_zero(target + panel * kQueryPanelBytes, source + 64 * panel,
                         live && (kKeyDim % 64 == 0 || 64 * panel + lane % 8 * 8 < kKeyDim));
     }
-    if (const u32 row = 16 * warp_ + lane % 16; kMasks)
+    if (const u32 row = 16 * warp_ + lane % 16; kMasks && !kLists)
       copy_small_or_zero<8>(shared_address(&rows_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
                             int(row) < rows);
   }
@@ -205,8 +207,8 @@ class Consumer {
   // issue a block's products from the same instructions.
   DEVICE bool multiply_inner_blocks() {
     constexpr int kEarly = kValueDim <= 128 ? 8 : 0;  // exponentials under the end of the values' product
-    if (kMasks && index_ < inner_begin_) return true;
-    for (const int end = kMasks ? min(end_ - 1, inner_end_) : end_ - 1; index_ < end; ++index_) {
+    if (kHasEdges && index_ < inner_begin_) return true;
+    for (const int end = kHasEdges ? min(end_ - 1, inner_end_) : end_ - 1; index_ < end; ++index_) {
       multiply<true>();
       adds_ = true;
       const bool weighed = softmax_.template try_weighing<kEarly>(scores_, rates_, weights_, [&] {
@@ -218,18 +220,25 @@ class Consumer {
     return true;
   }
 
-  // A job's first or last block, or one with a mask.
+  // A job's first or last block, or one with a mask or a bias.
   template <bool kPending>
   DEVICE void multiply_edge_block() {
+    u32 listed[2];
+    if constexpr (kLists) UNROLL for (int r = 0; r < 2; ++r) listed[r] = listed_columns(r);
     multiply<kPending>();
-    if (kMasks && (index_ < inner_begin_ || index_ >= inner_end_)) hide();
+    if constexpr (kPending && kBiased) await_values();  // which frees the weights' registers
+    if (kHasEdges && (index_ < inner_begin_ || index_ >= inner_end_)) {
+      if constexpr (kBiased) add_bias(scores_, rates_, layer_, first_key(), [&](int r) { return query_of(r); });
+      if constexpr (kLists) hide_columns(scores_, listed);
+      else if constexpr (kMasks) hide();
+    }
     if (index_ + 1 == end_ && ends_job()) {
       Cursor next = jobs_;
       next.advance();
       __syncwarp();
       fetch_queries(next);
     }
-    if constexpr (kPending) await_values();
+    if constexpr (kPending && !kBiased) await_values();
   }
 
   DEVICE void weigh(bool first_of_job, bool tries) {
@@ -260,9 +269,10 @@ class Consumer {
     keys_.release();
     if constexpr (kKeyCoding.per_token) scale_columns(scores_, pairs_at(key_scales));
     if constexpr (kHalved) exchange_.add_mates(scores_, scales, rows_.inboxes[warp_ % 4]);
-    const auto first_key = [&] { return Blocks(job().tile, kPrefillKeys)[index_].first; };
-    modify_scores(scores_, rates_, scales, layer_, first_key, [&](int r) { return query_of(r); });
+    modify_scores(scores_, rates_, scales, layer_, [&] { return first_key(); }, [&](int r) { return query_of(r); });
   }
+
+  DEVICE int first_key() const { return Blocks(job().tile, kPrefillKeys)[index_].first; }
 
   // The widest have no registers in which to keep what follows from it.
   DEVICE static int anew(int value) { return kValueDim > 192 ? opaque(value) : value; }
@@ -318,6 +328,12 @@ class Consumer {
     await_products<0>();
     pin(sums_), pin(weights_);
     values_.release();
+  }
+
+  // A row past the tile's takes the last token's: one that saw nothing would keep the warp from trying its row_max.
+  DEVICE u32 listed_columns(int r) const {
+    const int lane = opaque_lane(), token = min((16 * warp_ + lane / 4 + 8 * r) / kGroup, job().tile.count - 1);
+    return __ldcg(&list_of(job().tile)[index_].columns[max(token, 0)][lane % 4]);
   }
 
   DEVICE void hide() {

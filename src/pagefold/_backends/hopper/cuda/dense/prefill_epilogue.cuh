@@ -1,6 +1,7 @@
 // The epilogue of a prefill job: combining the splits of a tile, and writing the output.
 #pragma once
 
+#include "common/faults.cuh"
 #include "common/softmax.cuh"
 #include "dense/scheduler.cuh"
 
@@ -28,7 +29,7 @@ struct Epilogue {
   DEVICE bool combine(const Layer& layer, const Job& job, int warp) {
     constexpr int kState = kValueDim / 8;
     const int splits = uniform(job.splits);
-    const auto slot = [&](int split) { return (job.slot + split) * kKvHeads + job.head; };
+    const auto slot = [&](int split) { return kLists ? job.slot + split : (job.slot + split) * kKvHeads + job.head; };
     const auto partial = [&](int split) {
       return &layer.scratch->prefill_partials[slot(split)][warp][0][opaque_lane()];
     };
@@ -78,6 +79,9 @@ struct Epilogue {
 
   DEVICE void write(const Layer& layer, const Job& job, int warp, Staging& staging) {
     const int lane = opaque_lane(), rows = job.rows;
+    if constexpr (kLists)
+      UNROLL for (int r = 0; r < 2; ++r)
+        if (has_bad_id(job.tile, (16 * warp + lane / 4 + 8 * r) / kGroup)) row_sum[r] = not_a_number();
     float factor[2];
     if (layer.lse || layer.sink_logits) {
       UNROLL for (int r = 0; r < 2; ++r) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/layer.cuh"
+#include "common/lists.cuh"
 #include "common/pipeline.cuh"
 
 // With kWholeBoxes, values that are not needed come too, and whoever reads them first clears them.
@@ -18,13 +19,14 @@ class Producer {
     const Blocks blocks(tile, kKeys);
     const int source = tile.source;
     alone_ = tile.alone;
-    u32 entries[kPagesALane];
-    look_up(blocks[begin], source, true, entries);
+    Unit entries[kPagesALane];
+    look_up(blocks[begin], tile, source, true, entries);
     const auto start = [&](int index, bool is_widened = false) {
       before_block(index);
       int pages[kPagesALane];
       UNROLL for (int i = 0; i < kPagesALane; ++i) pages[i] = page_of(entries[i]);
-      look_up(blocks[index + 1], source, index + 1 < end, entries);
+      if constexpr (kLists) needed_ = entries[0].needed;
+      look_up(blocks[index + 1], tile, source, index + 1 < end, entries);
       Barrier& full = cursor_.acquire();
       Barrier& landed = Buffer::kWidens ? ring_.landed[cursor_.stage()] : full;
       if constexpr (Buffer::kBlockScales || Buffer::kTokenScales)
@@ -75,20 +77,38 @@ class Producer {
   DEVICE const Side& side() const { return kValues ? layer_.values : layer_.keys; }
   DEVICE bool reads_once() const { return kReadOnce || alone_; }
   DEVICE u64 policy() const { return reads_once() ? l2_policy<true>() : l2_policy<false>(); }
-  DEVICE int page_of(u32 entry) const {
-    return entry < u32(kPageSize || kCopiesBoxes ? layer_.pages : layer_.slots) ? int(entry) : -1;
+  // -1 where nothing is to be copied. With kLists, a "page" is the slot of a box or a key, counted through all pages.
+  DEVICE int page_of(Unit entry) const {
+    if constexpr (kLists) {
+      const int key = kCopiesBoxes ? 0 : own_key() % kListUnit;
+      return (kCopiesBoxes ? entry.needed : entry.needed >> key & 1) ? int(entry.slot) + key : -1;
+    }
+    return entry.slot < u32(kPageSize || kCopiesBoxes ? layer_.pages : layer_.slots) ? int(entry.slot) : -1;
   }
+  DEVICE static int page_in(int page) { return kLists ? u32(page) / max(kPageSize, 1) : page; }
+  DEVICE static int slot_in(int page, int source, int key) {
+    return kLists ? u32(page) % max(kPageSize, 1) + (kCopiesBoxes ? u32(key) % kBoxKeys : 0) : slot_of(source, key);
+  }
+  // For a whole warp: whether the tile needs `key`, of the warp's box `box`.
+  DEVICE bool needs(const Block& block, int box, int key) const {
+    if constexpr (kLists) return !kCopiesBoxes || __shfl_sync(kWholeWarp, needed_, box) >> u32(key) % kBoxKeys & 1;
+    return block.lo <= key && key < block.hi;
+  }
+  DEVICE static int own_key() { return lane_id() % 8 * 4 + lane_id() / 8; }  // of each 32, if keys come one by one
 
   // The page of the lane's box, or those of its keys; too large where no key is needed. A ragged cache is one page of
-  // boxes, or a page for each key.
-  DEVICE void look_up(const Block& block, int source, bool wanted, u32 (&entries)[kPagesALane]) const {
+  // boxes, or a page for each key. Without kLists, that is all of an entry.
+  DEVICE void look_up(const Block& block, const Tile& tile, int source, bool wanted,
+                      Unit (&entries)[kPagesALane]) const {
     UNROLL for (int i = 0; i < kPagesALane; ++i) {
-      const int offset = kCopiesBoxes ? lane_id() * kBoxKeys : 32 * i + lane_id() % 8 * 4 + lane_id() / 8;
+      const int offset = kCopiesBoxes ? lane_id() * kBoxKeys : 32 * i + own_key();
       const int key = block.first + first_ + offset;
       const bool early = kInvariant && key + kBoxKeys <= block.lo;
       const bool needed = wanted && key < block.hi && (kCopiesBoxes ? offset < kOwnKeys && !early : block.lo <= key);
-      if constexpr (kPageSize > 0) entries[i] = layer_.table.page(source, key, needed);
-      else entries[i] = !needed ? ~0u : kCopiesBoxes ? 0 : u32(source) + key;
+      const int unit = (first_ + offset) / kListUnit;
+      if constexpr (kLists) entries[i] = load_unit_if(list_of(tile)[u32(block.first) / kKeys].units + unit, needed);
+      else if constexpr (kPageSize > 0) entries[i].slot = layer_.table.page(source, key, needed);
+      else entries[i].slot = !needed ? ~0u : kCopiesBoxes ? 0 : u32(source) + key;
     }
   }
 
@@ -96,15 +116,15 @@ class Producer {
   // K the mask replaces their scores, but in V a weight of zero would not cancel them, so they become zeros. A tensor
   // map could bring those, and single rows, but takes microseconds over either.
   DEVICE void copy_boxes(const Block& block, int source, int head, int page, Barrier& landed) {
-    const int offset = first_ + lane_id() * kBoxKeys, key = block.first + offset, slot = slot_of(source, key);
+    const int offset = first_ + lane_id() * kBoxKeys, key = block.first + offset, slot = slot_in(page, source, key);
     const u32 target = buffer_.at(cursor_.stage()) + offset / kBoxKeys * Buffer::kBoxBytes;
-    const bool all_needed = block.lo <= key && key + kBoxKeys <= block.hi;
+    const bool all_needed = kLists ? needed_ == bits_below(kBoxKeys) : block.lo <= key && key + kBoxKeys <= block.hi;
     // A map of whole boxes cannot see the end of a ragged cache.
     const bool within = kPageSize || !Buffer::kWhole || slot + kBoxKeys <= layer_.slots;
     const bool whole = page >= 0 && (all_needed || kWholeBoxes) && within;
     if (whole)
       side().template for_each_copy<kCoding, Buffer::kDim>(
-          slot, head, page, [&](int panel, int odd, const TensorMap& map, Corner at) {
+          slot, head, page_in(page), [&](int panel, int odd, const TensorMap& map, Corner at) {
             copy_box(target + Buffer::landing(panel, odd), map, at, landed, policy());
           });
     const u32 wholes = __ballot_sync(kWholeWarp, whole);
@@ -145,12 +165,12 @@ class Producer {
   // One of the warp's boxes by plain copies, four keys a pass.
   DEVICE void copy_rows(const Block& block, int source, int head, int box, int page) const {
     const int lane = opaque_lane();
-    const char* origin = add_product(own_piece(head, lane), page, side().page_stride);
+    const char* origin = add_product(own_piece(head, lane), page_in(page), side().page_stride);
 #pragma unroll 1
     for (int pass = 0; pass < kBoxKeys / 4; ++pass) {
       const int row = box * kBoxKeys + 4 * pass + lane / 8, key = block.first + first_ + row;
       copy_key(own_keys(cursor_.stage()) + Buffer::offset(row, lane % 8),
-               add_product(origin, slot_of(source, key), side().slot_stride), lane, block.lo <= key && key < block.hi);
+               add_product(origin, slot_in(page, source, key), side().slot_stride), lane, needs(block, box, key));
     }
   }
 
@@ -171,11 +191,11 @@ class Producer {
       const int row = first_ + 32 * pass + (kCopiesBoxes ? lane : lane % 8 * 4 + lane / 8), key = block.first + row;
       const int page =
           kCopiesBoxes ? __shfl_sync(kWholeWarp, pages[0], 2 * pass + lane / 16) : pages[pass % kPagesALane];
-      const bool needed = page >= 0 && block.lo <= key && key < block.hi;
+      const bool is_needed = needs(block, 2 * pass + lane / 16, key), needed = page >= 0 && is_needed;
       const auto copy = [&](u32 target, const Side& from, int offset, int bytes = 4) {
         const char* line = from.scales + head * from.scales_head_stride;
-        line = add_product(line, slot_of(source, key), from.scales_slot_stride);
-        if constexpr (kPageSize > 0) line = add_product(line, page, from.scales_page_stride);
+        line = add_product(line, slot_in(page, source, key), from.scales_slot_stride);
+        if constexpr (kPageSize > 0) line = add_product(line, page_in(page), from.scales_page_stride);
         if (bytes >= 4) copy_small_or_zero<4>(target + offset, line + offset, needed);
         else copy_part_of_4(target + offset, line + offset, needed ? bytes : 0);
       };
@@ -191,10 +211,9 @@ class Producer {
 
   // A stage holds codes for only part of its time, which is too little to wait for memory.
   DEVICE void prefetch_boxes(const Block& block, int source, int head, int page) const {
-    const int slot = slot_of(source, block.first + first_ + lane_id() * kBoxKeys);
-    if (page >= 0)
-      side().template for_each_copy<kCoding, Buffer::kDim>(
-          slot, head, page, [&](int, int, const TensorMap& map, Corner at) { prefetch_box(map, at, policy()); });
+    const int slot = slot_in(page, source, block.first + first_ + lane_id() * kBoxKeys);
+    const auto bring = [&](int, int, const TensorMap& map, Corner at) { prefetch_box(map, at, policy()); };
+    if (page >= 0) side().template for_each_copy<kCoding, Buffer::kDim>(slot, head, page_in(page), bring);
     __syncwarp();
   }
 
@@ -206,8 +225,8 @@ class Producer {
     const u32 first_target = own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8);
     UNROLL for (int pass = 0; pass < 8 * kPagesALane; ++pass) {
       const int page = __shfl_sync(kWholeWarp, pages[pass / 8], pass % 8, 8);
-      const u32 slot = u32(block.first + first_ + 4 * pass + lane / 8) % max(kPageSize, 1);
-      const char* line = add_product(origin + u64{slot} * u32(side().slot_stride), page, page_stride);
+      const u32 slot = u32(kLists ? page : block.first + first_ + 4 * pass + lane / 8) % max(kPageSize, 1);
+      const char* line = add_product(origin + u64{slot} * u32(side().slot_stride), page_in(page), page_stride);
       const u32 target = (first_target ^ pass % 2 * swizzled(4, 0)) + pass / 2 * Buffer::kGroupBytes;
       copy_key(target, line, lane, page != -1);
       // Beside prefill's products, an unbroken burst of copies stalls the tensor cores.
@@ -284,6 +303,7 @@ class Producer {
   KeyRing<Buffer>& ring_;
   Cursor<Buffer::kStages> cursor_;
   const int first_;  // this warp's first key of a block
+  u32 needed_;       // with kLists, of the lane's box
   bool alone_;       // no other tile reads these keys
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/layer.cuh"
+#include "common/lists.cuh"
 #include "common/pipeline.cuh"
 #include "common/segments.cuh"
 #include "dense/halves.cuh"
@@ -9,7 +10,7 @@
 struct Job {
   Tile tile;
   int begin, end;              // blocks; none in the job that says to stop
-  int inner_begin, inner_end;  // blocks that need no mask
+  int inner_begin, inner_end;  // blocks that need no mask and no bias
   int head, split, splits, slot;
   u32 run;         // `RunFlags`: a long split is posted as several jobs in a row, unless kInvariant
   int origin;      // of the tile's `Blocks`
@@ -51,14 +52,31 @@ struct Mailbox {
   }
 };
 
-// `resumed` is the block at which the job before has left off, or 0.
-DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, int index, int resumed, Job& job) {
+// These two give job `index`, and its KV head.
+DEVICE Split listed_split(const Layer& layer, const Queue& queue, int index, int& head) {
+  Tile tile = layer.work->tiles()[index / queue.splits];
+  const int number = index % queue.splits, splits = min(queue.splits, Blocks(tile, kPrefillKeys).count());
+  head = tile.prefix;
+  if (number < splits) return {tile, number, splits, index - number};
+  tile.count = tile.hi = tile.inner_hi = 0;
+  return {.tile = tile, .splits = 1};
+}
+
+DEVICE Split planned_split(const Layer& layer, Round round, const Queue& queue, int index, int& head) {
   const int splits = queue.jobs / kKvHeads, single_heads = kKvHeads - queue.interleaved_heads;
   const int late = index - single_heads * splits;
-  const int head = late < 0 ? index / splits : single_heads + late % queue.interleaved_heads;
+  head = late < 0 ? index / splits : single_heads + late % queue.interleaved_heads;
   const Split* queued = layer.work->queued(round, layer.planned_tokens, splits);
   Split split = queued[late < 0 ? index % splits : late / queue.interleaved_heads];
   if (layer.overruns(split.tile)) split = {.tile = layer.work->empty_tile, .splits = 1, .slot = split.slot};
+  return split;
+}
+
+// `resumed` is the block at which the job before has left off, or 0.
+DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, int index, int resumed, Job& job) {
+  int head;
+  const Split split =
+      kLists ? listed_split(layer, queue, index, head) : planned_split(layer, round, queue, index, head);
   const Tile& tile = split.tile;
   job.tile = tile;
   job.head = head, job.split = split.number, job.splits = split.splits, job.slot = split.slot;
@@ -66,6 +84,12 @@ DEVICE void describe_job(const Layer& layer, Round round, const Queue& queue, in
   const int origin = job.origin = blocks.origin();
   job.inner_begin = ceil_div(tile.inner_lo - origin, kPrefillKeys);
   job.inner_end = (tile.inner_hi - origin) / kPrefillKeys;
+  if constexpr (kBiased) {  // a prefix ends by its requests' last keys
+    const int position = round == kPrefixRound ? tile.hi - kDecodeRows : layer.rows[tile.token].position;
+    const int2 keys = layer.biased_keys(tile, position);
+    if (kByDistance) job.inner_end = min(job.inner_end, max(keys.x - origin, 0) / kPrefillKeys);
+    else job.inner_begin = max(job.inner_begin, ceil_div(keys.y - origin, kPrefillKeys));
+  }
   job.rows = (round == kPrefixRound ? tile.count : layer.live_tokens(tile)) * kGroup;
   if constexpr (kCoded) job.score_scale = layer.score_scale(head), job.value_scale = layer.value_scale(head);
   const Query first_row(layer, tile, head, 0);

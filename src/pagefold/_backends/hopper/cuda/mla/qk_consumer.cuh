@@ -76,11 +76,12 @@ class QkConsumer : QkProduct<!kByBoxes || kFp8> {
       ragged = block.lo > block.first || block.hi < block.first + kKeys;
     });
     const bool spoilt = kJoinsTiles && edge && __any_sync(kWholeWarp, unshared) && spoil_scores();
-    const int row = Has::alibi_slopes ? 16 * warp_ + opaque(threadIdx.x) % 32u / 4 : 0;
+    const int row = Has::alibi_slopes || kBiased ? 16 * warp_ + opaque(threadIdx.x) % 32u / 4 : 0;
     const auto first_key = [&] { return block_of(layer_, tile(), index).first; };
     const auto query_of = [&](int r) { return Query(layer_, tile(), own_head(), row + 8 * r); };
     float2 rates;
     modify_scores(scores_, rates, {scale_, scale_}, layer_, first_key, query_of);
+    if constexpr (kBiased) add_bias(scores_, rates, layer_, first_key(), query_of);
     if (edge) hide(seen);
     pass_weights(rates.x, last, [&] {
       if (kByBoxes && edge && __any_sync(kWholeWarp, ragged)) clear_unneeded(block_of(layer_, tile(), index));

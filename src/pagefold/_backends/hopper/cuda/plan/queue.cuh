@@ -132,5 +132,5 @@ DEVICE Queue queue_tiles(const Step& step, Round round, const Tiles& tiles, cons
   const i64 interleaved_heads = ceil_div(i64{cutting.limit} * kProcessors * 5 / 4, load.total);
   bool tall = false;
   tiles.for_each([&](const Tile& tile) { tall |= tile.count * kGroup > kPrefillRows / 2; });
-  return {cutting.splits * kKvHeads, int(min(interleaved_heads, i64{kKvHeads})), first_free, !__syncthreads_or(tall)};
+  return {cutting.splits * kKvHeads, {int(min(interleaved_heads, i64{kKvHeads}))}, first_free, !__syncthreads_or(tall)};
 }

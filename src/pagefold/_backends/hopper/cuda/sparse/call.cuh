@@ -8,7 +8,8 @@ namespace sparse {
 
 using namespace latent;
 
-enum class Listing { slots32, slots64, table, ragged };  // the last two are plans
+// `blocks` are slots from plan/lists.cu, which has reported any fault. The last two are plans.
+enum class Listing { slots32, slots64, blocks, table, ragged };
 enum class Codes { none, e4m3, e2m1 };
 enum class Scales { none, float32, ue8m0, e4m3 };
 
@@ -132,7 +133,7 @@ struct Selection {
   DEVICE bool judge(const Call& call, u32 token) const {
     if constexpr (kPlanned) return demands(call).judge(token, kListing == Listing::table, call.fault_word);
     const bool bad = source.lens && given_length(token) > source.width;
-    if (bad) report(call.fault_word, source.lens_fault, token);
+    if (bad && kListing != Listing::blocks) report(call.fault_word, source.lens_fault, token);
     return bad;
   }
 
