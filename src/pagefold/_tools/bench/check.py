@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,18 +21,25 @@ _RUN = 4  # consecutive tokens of a sample, which share the cost of gathering th
 
 
 class Expected:
-    """The reference's answer for layer 0: for every token if `whole` or if that is quick, else for a sample."""
+    """The reference's answer for layer 0: for every token if `whole` or if that is quick, else for a sample.
 
-    def __init__(self, problem: Problem, *, whole: bool = False) -> None:
+    `options_of(tokens)` gives any further options of attention for those rows of q.
+    """
+
+    def __init__(
+        self, problem: Problem, *, whole: bool = False, options_of: Callable[[slice], dict[str, Any]] = lambda _: {}
+    ) -> None:
         q, cache = problem.layers[0]
         workload = problem.workload
         if whole or problem.work.flops <= _WHOLE_UP_TO_FLOPS[problem.device.type]:
             self.tokens = torch.arange(workload.tokens, device=problem.device)
-            self.out = pf.reference.attention(q, cache, problem.batch, problem.mask, **problem.scoring)
+            self.out = pf.reference.attention(
+                q, cache, problem.batch, problem.mask, **problem.scoring, **options_of(slice(None))
+            )
         else:
             runs = list(_sample(problem))
             self.tokens = problem.indices([token for _, tokens, _ in runs for token in tokens]).long()
-            self.out = torch.cat([_reference_of_run(problem, *run) for run in runs])
+            self.out = torch.cat([_reference_of_run(problem, *run, options_of) for run in runs])
         bounds = [(group, *workload.bounds(group)) for group in workload.groups]
         keys = torch.cat([(hi - lo).repeat(group.requests) for group, lo, hi in bounds]).to(problem.device)
         self._norms = norms(self.out, keys[self.tokens, None])
@@ -68,7 +76,9 @@ def _sample(problem: Problem) -> Iterator[tuple[int, range, int]]:
             yield requests.start + member, range(first, first + stop - start), stop
 
 
-def _reference_of_run(problem: Problem, request: int, tokens: range, seq_len: int) -> Tensor:
+def _reference_of_run(
+    problem: Problem, request: int, tokens: range, seq_len: int, options_of: Callable[[slice], dict[str, Any]]
+) -> Tensor:
     q, cache = problem.layers[0]
     table, spans = (
         None if rows is None else rows[request : request + 1]
@@ -78,4 +88,5 @@ def _reference_of_run(problem: Problem, request: int, tokens: range, seq_len: in
         start = sum(problem.seq_lens[:request])
         cache = caches.mapped(cache, lambda stored: stored[start:])
     batch = pf.Batch(problem.offsets([len(tokens)]), problem.indices([seq_len]), table, spans=spans)
-    return pf.reference.attention(q[tokens.start : tokens.stop], cache, batch, problem.mask, **problem.scoring)
+    rows = slice(tokens.start, tokens.stop)
+    return pf.reference.attention(q[rows], cache, batch, problem.mask, **problem.scoring, **options_of(rows))

@@ -74,10 +74,14 @@ class Problem:
             q, cache, self.batch, self.mask, **self._hints, fp8_arithmetic=self.workload.fp8_arithmetic, **options
         )
 
-    def attend(self, plan: pf.Plan) -> Callable[[int], Tensor]:
+    def attend(
+        self, plan: pf.Plan, blocks: pf.Blocks | None = None, bias: pf.Bias | None = None
+    ) -> Callable[[int], Tensor]:
         """pagefold's call for a layer."""
         out, scale, slopes = self.new_out(), self.scoring["scale"], self.scoring.get("alibi_slopes")
-        return lambda layer: pf.attention(*self.layers[layer], plan, scale=scale, alibi_slopes=slopes, out=out)
+        return lambda layer: pf.attention(
+            *self.layers[layer], plan, scale=scale, alibi_slopes=slopes, blocks=blocks, bias=bias, out=out
+        )
 
     def indices(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)

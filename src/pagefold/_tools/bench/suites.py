@@ -1,9 +1,10 @@
 """What `pagefold bench --suite` offers besides attention, whose rows come from a workload file."""
 
-from pagefold._tools.bench import indexer, indices, invariance, long_context
+from pagefold._tools.bench import choices, indexer, indices, invariance, long_context
 from pagefold._tools.bench.contest import Suite
 
 SUITES: dict[str, Suite] = {
+    "choices": choices.SUITE,
     "indexer": indexer.SUITE,
     "indices": indices.SUITE,
     "invariance": invariance.SUITE,
