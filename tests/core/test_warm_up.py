@@ -21,6 +21,16 @@ def test_it_leaves_the_cache_alone_and_reads_no_index(device, kind):
     assert case.batch.seq_lens.tolist() == [-7, -7]
 
 
+def test_blocks_and_a_bias_lend_only_their_layouts(on_call):
+    case, seen = make_case([(1, 5)]), []
+    blocks = pf.Blocks(torch.empty((0, 2, 3), dtype=torch.int64, device="meta"), 4, tail=True)
+    bias = pf.Bias(torch.empty((7, 1, 9), device="meta"), "distance")
+    on_call(lambda call: seen.append(call) if hasattr(call, "blocks") else None)
+    pf.warm_up(case.q, case.cache, case.batch, blocks=blocks, bias=bias)
+    layouts = [(c.blocks.ids.shape[1:], *c.blocks[1:], c.bias.values.shape[1:], c.bias.by_distance) for c in seen]
+    assert layouts == [((2, 3), 4, True, (1, 9), True)] * 2
+
+
 def test_it_refuses_what_serving_would():
     case = make_case([(1, 5)], latent=True)
     with pytest.raises(ValueError, match=r"^scale=None"):

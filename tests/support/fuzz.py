@@ -4,6 +4,7 @@ Every tensor that a call is given, or that it allocates, lies between guard byte
 """
 
 import contextlib
+import copy
 import math
 import random
 import re
@@ -13,7 +14,8 @@ from unittest import mock
 
 import torch
 from selections.test_compressor import Stream
-from support.cases import FP8, Guarded, assert_same_bits, pending_fault, random_step
+from support.cases import FP8, Guarded, assert_same_bits, make_case, pending_fault, random_step
+from support.choices import check_mass, with_bias, with_blocks
 from support.codings import NAMED, mapped, pair_of, quantised_cache, stored_in
 from support.entry_points import ENTRIES
 from support.fuzz_changes import change_between_calls
@@ -236,6 +238,41 @@ def attend(trial):
             check_alone(trial, case, (out, lse))
 
 
+def attend_to_choices(trial):
+    model, rng, spoils = trial.model, trial.rng, trial.will_spoil()
+    longest, dtype, dims = 20 if trial.small else rng.choice([40, 150, 400]), model.choice(FLOATS), trial.dims()
+    arguments = random_step(trial.seed, longest) | {"heads": trial.heads(), "dtype": dtype}
+    if trial.small:
+        arguments |= {"requests": [(min(new, 5), length) for new, length in arguments["requests"]], "tree": None}
+    format = model.choice([None, None, model.choice(FP8), trial.format(dtype)])
+    arguments |= {"kv_dtype": format, "dims": fitted(dims, [format]), "poison": 1.0 if spoils else math.nan}
+    arguments |= {"page_size": trial.page_size() if model.random() < 0.85 else None, "index_dtype": trial.index_dtype}
+    arguments |= {"latent": format in (None, *FP8) and dims[0] >= dims[1] and model.random() < 0.2}
+    size, by = model.choice(
+        [(1, None), (3, None), (4, None), (16, None), (128, None), (8, "distance"), (0, "position"), (0, "distance")]
+    )
+    trial.notes.append(f"blocks of {size}, bias by {by}, {arguments}")
+
+    case = whole = make_case(device=trial.device, **arguments)
+    if size:
+        whole = copy.deepcopy(case) if spoils else case  # a bad value may bring unlisted keys into view
+        shape = {"each_head": rng.random() < 0.7, "tail": rng.random() < 0.5, "dtype": trial.index_dtype}
+        case = with_blocks(case, size, rng.choice([1, 5, longest // size + 2]), seed=trial.seed, **shape)
+        case.options["blocks"] = replace(blocks := case.options["blocks"], ids=trial.place(blocks.ids))
+    if by:
+        shape = {"each_token": rng.random() < 0.7, "each_head": rng.random() < 0.7, "dtype": model.choice(FLOATS)}
+        case = with_bias(case, by, rng.choice([1, 20, 200]), seed=trial.seed, **shape)
+        values = case.options["bias"].values
+        case.options["bias"] = pf.Bias(trial.place(values.nan_to_num(neginf=-math.inf) if spoils else values), by)
+    q = trial.place(case.q.nan_to_num() if spoils else case.q)
+    case = replace(case, q=q, cache=trial.place_cache(whole.cache), batch=trial.place_batch(case.batch))
+    if spoils:
+        trial.spoil(ids=case.options["blocks"].ids if size else None, page_table=case.batch.page_table)
+    if result := trial.attempt(case.run):
+        case.check(result)
+        trial.attempt(lambda: check_mass(case, rng.randint(0, longest + 9)))
+
+
 def attend_to_selections(trial):
     model, rng = trial.model, trial.rng
     kinds = model.choice([[None, *FP8], [None, *LATENT_FORMATS[1:], FP8[0]], [None, "fp8_656"]])
@@ -359,8 +396,8 @@ def compress(trial):
 def run(seed, target, checked=True):
     """Without `checked`, each case has a changed index value."""
     trial = Trial(seed, target, checked)
-    kinds = [attend, attend_to_selections, append, pick_entries, compress, change_between_calls]
-    (kind,) = trial.model.choices(kinds, [70, 13, 9, 5, 3, 12 * checked])
+    kinds = [attend, attend_to_choices, attend_to_selections, append, pick_entries, compress, change_between_calls]
+    (kind,) = trial.model.choices(kinds, [58, 12, 13, 9, 5, 3, 12 * checked])
     try:
         kind(trial)
     except Exception as error:

@@ -44,7 +44,7 @@ def checked_bias(bias: Bias, q: Tensor) -> ScoreBias:
     validate.instance("bias", bias, Bias)
     values, (tokens, heads, _) = bias.values, q.shape
     validate.tensor("bias.values", values, FLOAT_DTYPES, _AXES)
-    if values.shape[0] not in (1, tokens) or values.shape[1] not in (1, heads):
+    if not (validate.broadcasts(values.shape[0], tokens) and validate.broadcasts(values.shape[1], heads)):
         raise ValueError(
             f"bias.values has shape {list(values.shape)}: pass [{tokens} or 1, {heads} or 1, n], "
             "which are the tokens and the heads of q"

@@ -44,7 +44,7 @@ def checked_blocks(blocks: Blocks, q: Tensor, geometry: Geometry) -> KeyBlocks:
     validate.instance("blocks", blocks, Blocks)
     ids = blocks.ids
     validate.tensor("blocks.ids", ids, INDEX_DTYPES, ("tokens", "1 or kv_heads", "k"))
-    if ids.shape[0] != q.shape[0] or ids.shape[1] not in (1, geometry.kv_heads):
+    if ids.shape[0] != q.shape[0] or not validate.broadcasts(ids.shape[1], geometry.kv_heads):
         raise ValueError(
             f"blocks.ids has shape {list(ids.shape)}: pass [{q.shape[0]}, 1 or {geometry.kv_heads}, k], "
             "a list for each row of q, and for all KV heads or each"

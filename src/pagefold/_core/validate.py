@@ -72,6 +72,10 @@ def dtype_remedy(name: str, given: torch.dtype, dtypes: tuple[torch.dtype, ...])
     return f"pass a tensor of {wanted}"
 
 
+def broadcasts(size: int, to: int) -> bool:
+    return size == 1 or size == to  # Dynamo finds no number `in` a tuple of symbolic sizes
+
+
 def shape(name: str, value: Tensor, expected: tuple[int, ...], meaning: str) -> None:
     if value.shape != expected:
         raise ValueError(f"{name} has shape {list(value.shape)}: pass {list(expected)}, {meaning}")

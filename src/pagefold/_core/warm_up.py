@@ -1,12 +1,17 @@
 """Compiling a layer's kernels before the first request."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from pagefold._contract.limits import MAX_LENGTH
+from pagefold._core import validate
 from pagefold._core.append import append
 from pagefold._core.attention import attention
 from pagefold._core.batch import Batch
+from pagefold._core.bias import Bias
+from pagefold._core.blocks import Blocks
 from pagefold._core.cache import Cache
 from pagefold._core.mask import CAUSAL
 from pagefold._core.plan import check_batch, geometry_of, plan
@@ -25,6 +30,8 @@ def warm_up(
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    blocks: Blocks | None = None,
+    bias: Bias | None = None,
 ) -> None:
     """Compiles and loads the kernels that `plan`, `append` and `attention` need for such a layer, at any lengths.
 
@@ -37,6 +44,8 @@ def warm_up(
         scale: As for `attention`.
         softcap: Likewise.
         alibi_slopes: Likewise.
+        blocks: Any like those of steps, for any number of tokens. Its ids are not read.
+        bias: Likewise.
     """
     geometry, device = geometry_of(q, cache), cache._k.device
     check_batch(batch, cache, CAUSAL)
@@ -46,9 +55,21 @@ def warm_up(
 
     tensors = {name: torch.zeros_like(value) for name, value in vars(batch).items() if isinstance(value, Tensor)}
     idle, queries = Batch(**tensors, shard=batch.shard), zeros(_TOKENS, *q.shape[1:])
+    if blocks is not None:
+        validate.instance("blocks", blocks, Blocks)
+        blocks = replace(blocks, ids=_for_tokens(blocks.ids, device))
+    if bias is not None:
+        validate.instance("bias", bias, Bias)
+        bias = replace(bias, values=_for_tokens(bias.values, device))
     for longest in (1, MAX_LENGTH):  # a hint of 1 gives the kernels of decode steps, and the other all the rest
         step = plan(queries, cache, idle, max_query_len=longest)
-        attention(queries, cache, step, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes)
+        attention(
+            queries, cache, step, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, blocks=blocks, bias=bias
+        )
     k, v = (zeros(2, geometry.kv_heads, width) for width in (geometry.key_dim, geometry.value_dim))
     for dtype in INDEX_DTYPES:
         append(cache, k, None if geometry.latent else v, torch.full((2,), -1, dtype=dtype, device=device))
+
+
+def _for_tokens(like: Tensor, device: torch.device) -> Tensor:
+    return like.new_zeros(like.shape[1:], device=device).expand(_TOKENS, -1, -1)
