@@ -38,7 +38,7 @@ test-install: $(VENV)/.built $(VENV)/.tools
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 FIND_TESTS = $(wildcard $(patsubst %,tests/*/test_%.py,$(1)))
 KERNEL_TESTS := $(call FIND_TESTS,cpu_kernels invariance random_batches shapes scoring latent \
-	memory_safety append codings quantised merge packed sparse indexer compressor)
+	memory_safety append codings quantised merge packed sparse indexer compressor blocks bias key_mass top_blocks)
 CORE_TESTS := $(KERNEL_TESTS) $(call FIND_TESTS,fuzz faults visibility shards plan \
 	bad_input sparse_bad_input page_list window_slots sglang deepseek deepseek_bad_input show) \
 	$(patsubst %,tests/backends/test_cpu_resources.py::test_%,any_count_of_threads_is_right_and_repeats_its_bits \

@@ -125,12 +125,12 @@ def test_the_invariant_variant_compiles_cleanly_without_spills(source):
     ("geometry", "options", "most"),
     [
         (HOT["128-fp8"], {"fp8_scores": True}, 0),
-        (LLAMA._replace(key_dim=192, value_dim=192), {"options": frozenset({"alibi_slopes"})}, 0),
+        (LLAMA._replace(key_dim=192, value_dim=192), {"options": frozenset({"alibi_slopes"}), "bias": (BF16, True)}, 0),
         (HOT["512"]._replace(format=PLAIN[E4M3]), {}, 48),  # outside its inner loops
         (LLAMA._replace(format=FORMATS["nvfp4"]), {}, 0),
         (LLAMA._replace(format=FORMATS["int8_per_token"]), {"skewed": True}, 64),
     ],
-    ids=["fp8-arithmetic", "192-alibi", "512-fp8", "nvfp4", "int8-rows"],
+    ids=["fp8-arithmetic", "192-alibi-and-bias", "512-fp8", "nvfp4", "int8-rows"],
 )
 def test_further_variants_compile_cleanly_within_their_spills(geometry, options, most):
     _, report = compiler.build("dense/attend.cu", variant.Variant(geometry, 132, **options).header())

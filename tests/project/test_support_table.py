@@ -124,6 +124,7 @@ OPTIONS = {
     "sink logits": {"options": {"sink_logits": torch.zeros(2)}},
     "soft cap": {"options": {"softcap": 30.0}},
     "ALiBi": {"options": {"alibi_slopes": torch.ones(2)}},
+    "bias": {"options": {"bias": pf.Bias(torch.ones(1, 1, 4), "distance")}},
     "LSE": {"options": {"return_lse": True}},
     "invariance": {"invariant": True},
 }
@@ -140,7 +141,7 @@ ROWS = {
     "Query heads for each KV head": cases(dense, "heads", HEADS),
     "Query heads over a latent": cases(dense, "heads", HEADS, latent=True, widths=(576, 512), tokens=1),
     "Masks, also by request, spans, trees and shards": {name: partial(dense, **each) for name, each in MASKS.items()},
-    "Sink logits, soft cap, ALiBi, LSE and invariance": {
+    "Sink logits, soft cap, ALiBi, bias, LSE and invariance": {
         name: partial(dense, **each) for name, each in OPTIONS.items()
     },
     "Sparse: dtypes of `q`": cases(sparse, "dtype", DTYPES),
