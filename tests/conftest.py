@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import importlib.util
 import os
 
@@ -36,6 +37,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the tests have imported, for most of a second
 
 
 @pytest.fixture(autouse=True)

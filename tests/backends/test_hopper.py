@@ -34,6 +34,7 @@ HOT = {
     "96-fp16": Geometry(32, 32, 96, 96, FP16, PLAIN[FP16], 16),
     "512": Geometry(32, 4, 512, 512, BF16, PLAIN[BF16], 16),
 }
+BETWEEN_OTHERS = {"128-fp8", "64", "192-ragged", "256"}  # whose widths and codings other tests compile
 MODELS = {
     "128": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16},
     "64": {},
@@ -104,7 +105,16 @@ def queued_jobs(plan, round):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("source", "name"), [("plan/plan.cu", "128"), *(("dense/attend.cu", name) for name in HOT)])
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("plan/plan.cu", "128"),
+        *(
+            pytest.param("dense/attend.cu", name, marks=[pytest.mark.variant] * (name in BETWEEN_OTHERS))
+            for name in HOT
+        ),
+    ],
+)
 def test_hot_variants_compile_cleanly_without_spills(source, name, tmp_path):
     cubin, report = compiler.build(source, variant.Variant(HOT[name], 132).header())
     assert not re.search("warning|Performance Loss", report), report
@@ -114,7 +124,7 @@ def test_hot_variants_compile_cleanly_without_spills(source, name, tmp_path):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("source", ["plan/plan.cu", "dense/attend.cu"])
+@pytest.mark.parametrize("source", [pytest.param("plan/plan.cu", marks=pytest.mark.variant), "dense/attend.cu"])
 def test_the_invariant_variant_compiles_cleanly_without_spills(source):
     _, report = compiler.build(source, variant.Variant(LLAMA, 132, invariant=True).header(), invariant=True)
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report

@@ -83,10 +83,13 @@ def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits
 @pytest.mark.parametrize(
     ("arch", "shared_kib", "models", "sparse"),
     [
-        (80, 163, ["llama", "fp8"], "sparse-v41"),
-        (86, 99, ["llama", "512-fp32"], "packed-fp8_656"),
-        (90, 227, ["llama", "extras"], "sparse-v4-16h"),
-        (100, 227, ["llama"], "sparse-v32"),
+        (80, 163, ["fp8"], "sparse-v41"),
+        (86, 99, ["llama"], "packed-fp8_656"),
+        (90, 227, ["llama"], "sparse-v4-16h"),
+        pytest.param(80, 163, ["llama"], "sparse-v41", marks=pytest.mark.variant),
+        pytest.param(86, 99, ["llama", "512-fp32"], "packed-fp8_656", marks=pytest.mark.variant),
+        pytest.param(90, 227, ["llama", "extras"], "sparse-v4-16h", marks=pytest.mark.variant),
+        pytest.param(100, 227, ["llama"], "sparse-v32", marks=pytest.mark.variant),
     ],
 )
 def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
@@ -103,7 +106,7 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
         assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[model]), report[model]
     assert any(kernel["name"] == "attend" and kernel["tensor_cores"] for kernel in report[sparse])
     assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[sparse]), report[sparse]
-    decode, prefill = (kernel for kernel in report["llama"] if kernel["name"] == "attend_dense")
+    decode, prefill = (kernel for kernel in report[models[0]] if kernel["name"] == "attend_dense")
     for kernel in (decode, prefill, *(report[name][-1] for name in invariant)):
         assert kernel["shared"] <= shared_kib * 1024
         assert kernel["tensor_cores"] and kernel["async_copies"], kernel
@@ -111,7 +114,11 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
 
 @pytest.mark.parametrize(
     ("arch", "shared_kib", "layout", "others"),
-    [(80, 163, "vllm-nvfp4", ["mixed"]), (90, 227, "vllm-int8_per_token", [])],
+    [
+        (80, 163, "vllm-nvfp4", []),
+        (90, 227, "vllm-int8_per_token", []),
+        pytest.param(80, 163, "vllm-nvfp4", ["mixed"], marks=pytest.mark.variant),
+    ],
 )
 def test_quantised_kernels_compile_and_fit(arch, shared_kib, layout, others):
     """Neither V at byte 132 of a row nor NVFP4's scales may make a decode load single bytes."""
