@@ -77,6 +77,6 @@ def test_an_indexer_that_sm_75_cannot_hold_is_refused(monkeypatch):
     monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
     monkeypatch.setattr(tuning, "gpu_of", lambda _: SM_75)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    with pytest.raises(ValueError, match="64 KiB of shared memory: pass at most 64 heads"):
+    with pytest.raises(ValueError, match="64 KiB of shared memory: pass fewer heads in a group"):
         make_index_case([(1, 20)], device, heads=65).check_scores()
     make_index_case([(1, 20)], device, heads=64).check_scores()

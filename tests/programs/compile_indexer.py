@@ -10,6 +10,7 @@ from support.cases import indices
 
 import pagefold as pf
 
+E4M3 = torch.float8_e4m3fn
 BATCH = pf.Batch(indices([0, 4]), indices([4096]), indices([[0] * 64]))
 
 
@@ -17,8 +18,14 @@ def top_k(cache, dtype=torch.bfloat16, heads=64, k=512, **options):
     pf.indexer.top_k(torch.zeros(4, heads, 128).to(dtype), torch.zeros(4, heads), cache, BATCH, k, **options)
 
 
-def plain(dtype):
-    return pf.Cache.latent(torch.zeros(2, 64, 128, dtype=dtype), 128)
+def top_blocks(cache, tokens, heads, dtype=torch.bfloat16, **options):
+    batch = pf.Batch(indices([0, tokens]), BATCH.seq_lens, BATCH.page_table)
+    q = torch.zeros(tokens, heads, cache.k.shape[3]).to(dtype)
+    pf.indexer.top_blocks(q, cache, batch, 16, last_blocks=1, **options)
+
+
+def plain(dtype, dim=128):
+    return pf.Cache.latent(torch.zeros(2, 64, dim, dtype=dtype), dim)
 
 
 def packed(format, width):
@@ -33,11 +40,15 @@ def compress(ratio, heads):
 CASES = {
     "bf16": lambda: top_k(plain(torch.bfloat16)),
     "fp32": lambda: top_k(plain(torch.float32), torch.float32, heads=128),
-    "fp8": lambda: top_k(packed("fp8_132", 132), torch.float8_e4m3fn, k=2048),
-    "fp8-products": lambda: top_k(packed("fp8_132", 132), torch.float8_e4m3fn, k=2048, fp8_arithmetic=True),
+    "fp8": lambda: top_k(packed("fp8_132", 132), E4M3, k=2048),
+    "fp8-products": lambda: top_k(packed("fp8_132", 132), E4M3, k=2048, fp8_arithmetic=True),
     "mxfp4": lambda: top_k(packed("mxfp4_68", 68), heads=32),
     "blocks": lambda: top_k(plain(torch.bfloat16), block_size=8, keep_blocks=64),
     "within": lambda: top_k(plain(torch.bfloat16), heads=32, block_size=8, within=indices([[0] * 128] * 4)),
+    "max-decode": lambda: top_blocks(plain(torch.bfloat16), 1, 4, score="max", block_size=128, groups=4),
+    "max-prefill": lambda: top_blocks(plain(torch.bfloat16), 99, 4, score="max", block_size=128, groups=4),
+    "relu-groups": lambda: top_blocks(plain(E4M3, 256), 99, 16, E4M3, score="relu", block_size=8, groups=4),
+    "bounds": lambda: top_blocks(pf.Cache.zeros((2, 64, 2, 128), torch.bfloat16), 99, 8, score="bounds", block_size=4),
     "all": lambda: pf.indexer.all_entries(BATCH, 2, ratio=128, tokens=4, width=128),
     "overlap": lambda: compress(4, 2),
     "heavy": lambda: compress(128, 1),

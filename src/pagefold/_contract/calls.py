@@ -157,6 +157,7 @@ class EntryScores(NamedTuple):
     pool: Pool
     page_table: Tensor
     query_offsets: Tensor  # of the whole step. `SeenEntries` has checked them, but on a GPU they may hold anything
+    step_tokens: int
     first_token: int  # of the step, which is token 0 of all that follows
     scores: Tensor  # float32 [tokens * groups, columns], with a last stride of 1
     fp8_arithmetic: bool  # permits FP8 tensor cores, whose sums are less exact

@@ -58,7 +58,8 @@ def update_bounds(
         keys = (positions[:, None] + torch.arange(block_size, device=table.device)) * finished
         places = table[requests[:, None] * finished, keys // page_size].long() * page_size + keys % page_size
         blocks = read(cache, places.where(finished, -1).flatten(), dtype=bounds._k.dtype)[0]
-        append(bounds, *blocks.unflatten(0, (rows, block_size)).aminmax(dim=1), slots)
+        lows, highs = blocks.unflatten(0, (rows, block_size)).aminmax(dim=1)
+        append(bounds, lows, highs, slots)
 
 
 def check_bounds(name: str, bounds: Cache) -> None:

@@ -179,7 +179,7 @@ def _scoring(queries: Queries, step: _Step, within: Tensor | None = None, groups
         own, count = by_token, out.shape[0] // groups
         if count < q.shape[0]:
             own = [None if each is None else each[first : first + count] for each in own]
-        return EntryScores(pool, table, query_offsets, first, out, fp8, groups, *own, **options)
+        return EntryScores(pool, table, query_offsets, q.shape[0], first, out, fp8, groups, *own, **options)
 
     return call
 

@@ -1,6 +1,7 @@
-"""The indexer's scores. A program takes a few tokens, and one split of the keys that they see.
+"""The indexer's scores. A program takes a few *lists* of one request and KV head, and one split of the keys they see.
 
-Keys are the rows of each product, so the sum over heads stays mostly within a thread.
+A list is a row of the scores: one group of one token's heads. Keys are the rows of each product, so the sum over heads
+stays mostly within a thread. For the maximum over keys they are its columns instead, if the queries fill enough rows.
 """
 
 from dataclasses import dataclass
@@ -9,109 +10,174 @@ import torch
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import formats, packed, tuning
+from pagefold._backends.triton import formats, launch, packed, tuning
+from pagefold._backends.triton.indices.views import clamp
 from pagefold._backends.triton.launch import as_bytes, kernel, on_device_of, outer_strides, padded
 from pagefold._contract.calls import EntryScores
 
 _WAVES = 2  # programs for each place on a processor, so that uneven requests even out
 _FEWEST_KEYS = 512  # of a split of the longest possible row, to repay loading the queries
+_DRAFT_TOKENS = 4  # requests with more than one new token count as having at least these, so that few tiles compile
+_QUERY_ROWS = tl.constexpr(64)  # the fewest rows of one of Hopper's products
+_MANY_LISTS = tl.constexpr(8)  # with these, lanes go head by head: a thread holds columns 8 apart, and so whole sums
+_INTERPRETED = tl.constexpr(launch.INTERPRETED)
 
 
 @dataclass(frozen=True, eq=False)
 class _Constants(packed.Storage):
-    heads: tl.constexpr
+    score: tl.constexpr
+    kv_heads: tl.constexpr
+    groups: tl.constexpr  # of a KV head
+    heads: tl.constexpr  # of a group
     dim: tl.constexpr
     head_lanes: tl.constexpr
     dim_lanes: tl.constexpr
     keys: tl.constexpr
     block_size: tl.constexpr
+    span: tl.constexpr  # the places that a block of "max" takes in the loop: a divisor or a multiple of `keys`. Else 1
     q_fp8: tl.constexpr
     key_fp8: tl.constexpr
     fp4: tl.constexpr
     fp8_products: tl.constexpr
     q_unit: tl.constexpr
     key_unit: tl.constexpr
-    slot_stride: tl.constexpr  # so that a thread's keys lie at constant offsets from one address
+    key_slot_stride: tl.constexpr  # so that a thread's keys lie at constant offsets from one address
+    high_slot_stride: tl.constexpr
 
 
-def _tiling(
-    gpu: tuning.Gpu, dtype: torch.dtype, head_lanes: int, sharing: bool, fp8: bool
-) -> tuple[tuning.Tiling, int]:
-    """The tile of one product, and how many products a block of keys enters. Measured on an H100.
+def _tiling(gpu: tuning.Gpu, call: EntryScores, lanes: int, sharing: bool, fp8: bool) -> tuple[tuning.Tiling, int]:
+    """The tile of one product, and how many products a block of keys enters. `lanes` would hold a request's queries.
 
-    While one program weighs its products, another's keep the tensor cores busy.
+    While one program weighs its products, another's keep the tensor cores busy. The tiles for "relu" over 32 or 64
+    heads of 128 are measured on an H100.
     """
-    if dtype == torch.float32 or gpu.before_ampere:
-        return tuning.Tiling(head_lanes, 16, 8, 2, 2), 1
-    if not sharing:
-        return tuning.Tiling(head_lanes, 64, 4, 3, 4 if head_lanes <= 64 and gpu.arch == 90 else 2), 1
-    if fp8:  # weighing now takes nearly as long as multiplying
-        return tuning.Tiling(128, 64, 4, 3, 3), 2
-    return tuning.Tiling(128, 64, 4, 3, 2), 2 if gpu.arch == 90 else 1
+    q, is_max, on_hopper = call.q, call.score == "max", gpu.arch == 90
+    fewest, width = padded(q.shape[1] // call.groups), padded(q.shape[2]) * (2 if call.score == "bounds" else 1)
+    query_bytes, key_bytes = width * (1 if fp8 else max(q.itemsize, 2)), width * call.pool.k.itemsize
+    if q.dtype == torch.float32 or gpu.before_ampere:
+        return _fitted(gpu, call, tuning.Tiling(fewest, 16, 8, 2, 2), 1, 4 * width, 4 * width)
+    if lanes <= 64 or not sharing:
+        resident = 4 if lanes <= 64 and lanes * width <= 64 * 128 and on_hopper else 2
+        tiling, products = tuning.Tiling(min(lanes, 128), 128 if is_max else 64, 4, 3, resident), 1
+    elif is_max:  # fewer rows would wait for L2
+        tiling, products = tuning.Tiling(128, 128, 8, 3, 1), 2 if on_hopper else 1
+    else:  # with `fp8`, weighing takes nearly as long as multiplying
+        stages = 2 if fewest == 16 and key_bytes >= 256 and on_hopper else 3  # room to transpose many lists' sums
+        tiling = tuning.Tiling(128, 64, 4, stages, 3 if fp8 and width <= 128 else 2)
+        has_registers = width <= 128 or (call.score == "relu" and key_bytes == query_bytes)  # widened keys take more
+        products = 2 if on_hopper and has_registers else 1
+    return _fitted(gpu, call, tiling, products, query_bytes, key_bytes)
+
+
+def _fitted(
+    gpu: tuning.Gpu, call: EntryScores, tiling: tuning.Tiling, products: int, query_bytes: int, key_bytes: int
+) -> tuple[tuning.Tiling, int]:
+    """Shrunk until shared memory holds the queries, the keys in flight, and a trip's results on their way out."""
+    rows, keys, head_lanes = tiling.rows, tiling.keys, triton.next_power_of_2(call.q.shape[1] // call.groups)
+    pooled = call.block_size if call.score == "max" else 1
+    asynchronous = 90 <= gpu.arch < 120 and call.q.dtype != torch.float32  # such a product holds its keys a trip longer
+    buffers = tiling.stages - (not asynchronous)
+    widened = query_bytes if key_bytes < query_bytes and (call.score == "max" or not asynchronous) else 0
+    while True:
+        results = max(4 * -(-keys // pooled) * rows * products // head_lanes, 2048) + 1024
+        if rows * products * query_bytes + keys * (buffers * key_bytes + widened) + results <= gpu.shared_bytes:
+            resident = min(tiling.resident, gpu.shared_bytes // (buffers * keys * key_bytes))
+            return tiling._replace(rows=rows, keys=keys, resident=resident), products
+        if keys > 64 or (keys > 16 and rows * products <= max(keys, padded(head_lanes))):
+            keys //= 2
+        elif products > 1:
+            products = 1
+        elif rows > padded(head_lanes):
+            rows //= 2
+        else:
+            raise ValueError(
+                f"q has shape {list(call.q.shape)}, which needs more than this GPU's {gpu.shared_bytes // 1024} KiB of "
+                "shared memory: pass fewer heads in a group, or narrower ones"
+            )
 
 
 def run(call: EntryScores) -> None:
     q, pool, table, within, scores = call.q, call.pool, call.page_table, call.within, call.scores
-    (tokens, heads, dim), gpu = q.shape, tuning.gpu_of(q.device)
-    keys, format = packed.sides(pool)[0], pool.format.packing
+    (tokens, heads, dim), gpu, requests = q.shape, tuning.gpu_of(q.device), table.shape[0]
+    sides, format = packed.sides(pool)[: 2 if call.score == "bounds" else 1], pool.format.packing
+    pages, page_size, kv_heads, _ = sides[0].shape
     q_fp8 = formats.mantissa_bits(q.dtype)
     key_fp8 = 3 if format and format.codes == "e4m3" else formats.mantissa_bits(pool.k.dtype)
     fp8_products = call.fp8_arithmetic and gpu.arch == 90 and q_fp8 == key_fp8 == 3 and padded(dim) >= 32
-    sharing = within is None and tokens >= 2 * table.shape[0]  # tokens share their keys only if they are of one request
-    tiling, products = _tiling(gpu, q.dtype, padded(heads), sharing, fp8_products)
-    if gpu.before_ampere and 4 * (tiling.rows + tiling.keys) * padded(dim) > gpu.shared_bytes:
-        raise ValueError(
-            f"q has shape {list(q.shape)}, which needs more than this GPU's {gpu.shared_bytes // 1024} KiB of shared "
-            "memory: pass at most 64 heads, or heads of at most 64 elements"
-        )
-    tile_tokens = tiling.rows // padded(heads)
-    tiles = -(-tokens // (tile_tokens * products))
-    splits = max(_WAVES * tiling.resident * gpu.processors // tiles, 1)
-    splits = min(splits, -(-scores.shape[1] // _FEWEST_KEYS))
+
+    heads, groups = heads // call.groups, call.groups // kv_heads
+    new = tokens // max(requests, 1) if within is None else 1  # only tokens of one request share their keys
+    head_lanes, lists = triton.next_power_of_2(heads), triton.next_power_of_2(groups)
+    if new < 2:
+        head_lanes = max(head_lanes, 16 // lists)
+    lanes = lists * head_lanes if new < 2 else max(max(new, _DRAFT_TOKENS) * lists * head_lanes, 64)
+    tiling, products = _tiling(gpu, call, lanes, new > 1, fp8_products)
+    tile_lists = tiling.rows // head_lanes * products
+    tiles = programs = -(-tokens * groups // tile_lists)
+    offsets = call.query_offsets if groups % tile_lists else None  # else no tile passes the end of its token
+    if offsets is not None:  # each request has a tile at least
+        tiles, programs = max(tiles, requests * tokens // call.step_tokens), tiles + requests
+    pooled = call.block_size if call.score == "max" else 1
+    splits = max(_WAVES * tiling.resident * gpu.processors // (tiles * kv_heads), 1)
+    splits = min(splits, -(-scores.shape[1] * pooled // _FEWEST_KEYS))
 
     q_unit, (q_strides,) = outer_strides(q)
-    key_unit, ((page_stride, slot_stride, _),) = outer_strides(keys)
+    key_unit, strides = outer_strides(*sides)
     fixed = packed.constants(
         _Constants,
         format,
-        page_size=keys.shape[1],
+        page_size=page_size,
         native_fp8=gpu.arch >= 89,
+        score=call.score,
+        kv_heads=kv_heads,
+        groups=groups,
         heads=heads,
         dim=dim,
-        head_lanes=padded(heads),
+        head_lanes=head_lanes,
         dim_lanes=padded(dim),
         keys=tiling.keys,
         block_size=call.block_size,
+        span=triton.next_power_of_2(pooled) if pooled < tiling.keys else -(-pooled // tiling.keys) * tiling.keys,
         q_fp8=q_fp8,
         key_fp8=key_fp8,
         fp4=format is not None and format.codes == "e2m1",
         fp8_products=fp8_products,
         q_unit=q_unit,
         key_unit=key_unit,
-        slot_stride=slot_stride * key_unit,
+        key_slot_stride=strides[0][1] * key_unit,
+        high_slot_stride=strides[-1][1] * key_unit,
     )
     with on_device_of(q):
         _score_entries.launch(
-            (tiles, splits),
+            (programs * kv_heads, splits),
             (as_bytes(q), *q_strides),
-            (call.weights, *call.weights.stride()),
-            (keys, page_stride, keys.shape[0]),
+            *((None, 0, 0) if call.weights is None else (call.weights, *call.weights.stride())),
+            (sides[0], *strides[0][::2], sides[-1], *strides[-1][::2], pages),
             (table, *table.stride()),
-            *(pool.k_scale, tokens, call.requests, call.counts, call.unscored),
+            *launch.with_stride(pool.k_scale),
+            *(*launch.with_stride(offsets), call.first_token, requests),
+            *(tokens, call.requests, call.counts, call.unscored),
             *((None, 0, 0) if within is None else (within, *within.stride())),
             *(scores, *scores.shape[1:], scores.stride(0)),
-            *(tile_tokens, products, tiling.stages, fixed),
+            *(tile_lists // products, products, tiling.stages, fixed),
             **tuning.threads(gpu, tiling.warps, tiling.resident),
         )
 
 
 @kernel("q", "keys")
 def _score_entries(
-    q: tl.tuple,  # in these a pointer is followed by its strides
-    weights: tl.tuple,
-    keys: tl.tuple,  # and this one by the number of pages
+    q: tl.tuple,  # in the tuples a pointer is followed by its strides
+    weights: tl.tensor,
+    weights_token_stride: tl.tensor,
+    weights_head_stride: tl.tensor,
+    keys: tl.tuple,  # keys or lows, then highs, each with the strides of a page and a head; then the number of pages
     table: tl.tuple,
     key_scale: tl.tensor,
+    key_scale_stride: tl.tensor,
+    offsets: tl.tensor,
+    offsets_stride: tl.tensor,
+    first_token: tl.tensor,
+    request_count: tl.tensor,
     tokens: tl.tensor,
     requests: tl.tensor,
     counts: tl.tensor,
@@ -122,23 +188,35 @@ def _score_entries(
     scores: tl.tensor,
     columns: tl.tensor,
     scores_stride: tl.tensor,
-    TOKENS: tl.constexpr,
+    LISTS: tl.constexpr,  # of a product
     PRODUCTS: tl.constexpr,
     STAGES: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    first_token = tl.program_id(0).to(tl.int64) * (PRODUCTS * TOKENS)
-    token = first_token + tl.arange(0, PRODUCTS * TOKENS)
-    owners, unserved = tl.load(requests + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
-    unserved = tl.where(unserved > unscored, unserved, 0)
+    TILE: tl.constexpr = PRODUCTS * LISTS
+    program, kv_head = (tl.program_id(0) // S.kv_heads).to(tl.int64), (tl.program_id(0) % S.kv_heads).to(tl.int64)
+    if offsets is None:
+        first, end = program * TILE, (program + 1) * TILE
+        request = tl.load(requests + first // S.groups).to(tl.int64)
+    else:
+        # Each request is cut into tiles from its own start. The first programs take the requests' first tiles. Each
+        # other one stands for a multiple of TILE, and takes the later tile of that list's request that starts next.
+        mark = (program - request_count) * TILE
+        request = tl.where(mark < 0, program, tl.load(requests + mark // S.groups, mark >= 0, 0))
+        own, exists = offsets + request * offsets_stride, (request >= 0) & (request < request_count)
+        begin = clamp(tl.load(own, exists, 0).to(tl.int64) - first_token, tokens) * S.groups
+        end = clamp(tl.load(own + offsets_stride, exists, 0).to(tl.int64) - first_token, tokens) * S.groups
+        first = begin + tl.cdiv(tl.maximum(mark - begin, 0), TILE) * TILE
+        end = tl.minimum(first + TILE, end)
+        if (first >= end) | ((mark >= 0) & (mark <= begin)):
+            return
+    step = (request, kv_head, end, requests, counts, unscored, scores, scores_stride)
 
-    inputs, cache = q + weights, keys + table
-    end = first_token + tl.max(tl.where(unserved > 0, tl.arange(1, PRODUCTS * TOKENS + 1), 0))
+    inputs = (kv_head, end, weights_token_stride, weights_head_stride) + q  # noqa: RUF005
     queries: tl.tuple = ()
-    unfit = tl.zeros([TOKENS * S.head_lanes], tl.int1)
+    unfit = tl.zeros([LISTS * S.head_lanes], tl.int1)
     for product in tl.static_range(PRODUCTS):
-        first = first_token + product * TOKENS
-        query, weight = _load_queries(inputs, first, end, TOKENS, S)
+        query, weight = _load_queries(inputs, weights, first + product * LISTS, LISTS, S)
         if S.fp8_products:
             query = query.to(tl.float8e4nv, bitcast=True)
         elif S.q_fp8:
@@ -147,104 +225,157 @@ def _score_entries(
         elif S.key_fp8 and query.dtype == tl.bfloat16:
             query, weight = _in_float16(query, weight)
             unfit |= weight != weight
-        queries += ((_as_operand(query, (S.fp4 or S.key_fp8) and not S.fp8_products), weight),)
+        queries += (_operands(query, weight, S),)
 
-    listed = None if within is None else within + first_token * within_row_stride
+    cache = (table[0] + request * table[1], table[2], columns, within_stride, kv_head) + keys  # noqa: RUF005
+    scale = None if key_scale is None else key_scale + kv_head * key_scale_stride
+    listed = None if within is None else within + first * within_row_stride
     if S.key_fp8 and q[0].dtype.element_ty == tl.bfloat16:  # noqa: SIM102 (this test is made when compiling)
-        if tl.max(unfit.to(tl.int32)) != 0:  # rare, so a token at a time in bfloat16, which takes few registers
-            for index in range(PRODUCTS * TOKENS):
-                own = first_token + index
-                heads, factors = _load_queries(inputs, own, end, 1, S)
-                alone = own + tl.arange(0, 1)
-                owner, count = tl.load(requests + alone, alone < end, 0), tl.load(counts + alone, alone < end, 0)
-                row = (owner, count, scores + alone * scores_stride, columns)
-                operands = ((_as_operand(heads, True), factors),)
-                _sweep(operands, row, cache, key_scale, listed, within_stride, 1, 1, S)
+        if tl.max(unfit.to(tl.int32)) != 0:  # rare, so a few lists at a time in bfloat16, which takes few registers
+            FEW: tl.constexpr = max(16 // S.head_lanes, 1)
+            for index in range(0, TILE, FEW):
+                heads, factors = _load_queries(inputs, weights, first + index, FEW, S)
+                few = _lists(step, first + index, FEW, S)
+                _sweep((_operands(heads, factors, S),), few, cache, scale, listed, 1, S)
             return
-    tile = (owners, unserved, scores + token * scores_stride, columns)
-    _sweep(queries, tile, cache, key_scale, listed, within_stride, TOKENS, STAGES, S)
+    _sweep(queries, _lists(step, first, TILE, S), cache, scale, listed, STAGES, S)
+
+
+@triton.jit
+def _lists(step: tl.tuple, first: tl.tensor, COUNT: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """How many entries each is to score, and its row of the scores. Only bad offsets put other requests in a tile."""
+    request, kv_head, end, requests, counts, unscored, scores, scores_stride = step
+    own = first + tl.arange(0, COUNT)
+    token = own // S.groups
+    owners, seen = tl.load(requests + token, own < end, 0), tl.load(counts + token, own < end, 0)
+    ends = tl.where((owners == request) & (seen > unscored), seen, 0)
+    return ends, scores + ((token * S.kv_heads + kv_head) * S.groups + own % S.groups) * scores_stride
 
 
 @triton.jit
 def _load_queries(
-    inputs: tl.tuple, first: tl.tensor, end: tl.tensor, TOKENS: tl.constexpr, S: tl.constexpr
+    inputs: tl.tuple, weights: tl.tensor, first: tl.tensor, LISTS: tl.constexpr, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A row and a weight for each head of `TOKENS` tokens. Those from `end` on are zeros."""
-    q, q_token_stride, q_head_stride, weights, weights_token_stride, weights_head_stride = inputs
-    lane, element = tl.arange(0, TOKENS * S.head_lanes), tl.arange(0, S.dim_lanes)
-    token, head = first + lane // S.head_lanes, (lane % S.head_lanes).to(tl.int64)
-    live = (token < end) & (head < S.heads)
-    weight = tl.load(weights + token * weights_token_stride + head * weights_head_stride, live, 0).to(tl.float32)
+    """A row and a weight for each head of `LISTS` lists. Spare lanes are zeros, or for a maximum repeat a head."""
+    kv_head, end, weights_token_stride, weights_head_stride, q, q_token_stride, q_head_stride = inputs
+    lane, element = tl.arange(0, LISTS * S.head_lanes), tl.arange(0, S.dim_lanes)
+    own, member = first + lane // S.head_lanes, lane % S.head_lanes
+    if S.score == "max":
+        member = tl.minimum(member, S.heads - 1)
+    elif LISTS >= _MANY_LISTS:
+        own, member = first + lane % LISTS, lane // LISTS
+    live = (own < end) & (member < S.heads)
+    token, head = own // S.groups, (kv_head * S.groups + own % S.groups) * S.heads + member
+    if weights is None:
+        weight = tl.full(lane.shape, 1, tl.float32)
+    else:
+        weight = tl.load(weights + token * weights_token_stride + head * weights_head_stride, live, 0).to(tl.float32)
     rows = q + (token * q_token_stride + head * q_head_stride) * S.q_unit
     return tl.load(rows[:, None] + element, live[:, None] & (element < S.dim), 0), weight
 
 
 @triton.jit
-def _as_operand(query: tl.tensor, DEALT: tl.constexpr) -> tl.tensor:
-    if DEALT:
-        query = _dealt(query)
-    return tl.trans(formats.to_operand(query, query.dtype))
+def _operands(query: tl.tensor, weight: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """The weights, and the queries as they meet the keys. Of bounds, those that meet the lows, and then the highs."""
+    query = formats.to_operand(_like_keys(query, weight.shape[0], S), query.dtype)
+    if S.score != "max" or weight.shape[0] < _QUERY_ROWS:  # here, or Triton 3.9 would keep them in registers
+        query = tl.trans(query)
+    if S.score == "bounds":  # NaN goes to both
+        zeros = tl.zeros_like(query)
+        operands: tl.tuple = (weight, tl.where(query > 0, zeros, query), tl.where(query < 0, zeros, query))
+    else:
+        operands = (weight, query)
+    return operands
+
+
+@triton.jit
+def _like_keys(x: tl.tensor, LANES: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Queries or FP8 codes, with their columns in the order in which they are multiplied."""
+    if S.fp4 or (S.key_fp8 and not S.fp8_products and (S.score != "max" or LANES < _QUERY_ROWS)):
+        x = _dealt(x)
+    return x
 
 
 @triton.jit
 def _sweep(
     queries: tl.tuple,
-    tile: tl.tuple,
+    lists: tl.tuple,
     cache: tl.tuple,
     key_scale: tl.tensor,
     listed: tl.tensor,
-    within_stride: tl.tensor,
-    TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """Scores the program's split of the keys. `queries` has the operand and the weights of each product."""
-    owners, unserved, scores, columns = tile
-    keys, page_stride, pages, table, table_row_stride, table_stride = cache
-    element = tl.arange(0, queries[0][0].shape[0])
-    while tl.max(unserved) > 0:  # once for each request in the tile
-        request = tl.min(tl.where(unserved > 0, owners, 2**31 - 1))
-        ends = tl.where(owners == request, unserved, 0)
-        unserved -= ends
-        seen = tl.max(ends)
-        if listed is not None:
-            ends = tl.zeros_like(ends) + columns
-        blocks = tl.cdiv(tl.max(ends), S.keys)
-        split_blocks = tl.cdiv(blocks, tl.num_programs(1))
-        first = tl.program_id(1) * split_blocks
-        source = (table + request.to(tl.int64) * table_row_stride, table_stride, seen, columns, within_stride)
-        page, offset = _locate(first, source, listed, S)
-        for block in tl.range(first, tl.minimum(first + split_blocks, blocks), num_stages=STAGES):
+    """Scores the program's split of the keys. `queries` has the `_operands` of each product."""
+    ends, scores = lists
+    table, table_stride, columns, within_stride = cache[:4]
+    TRIPS: tl.constexpr = max(S.span // S.keys, 1)  # of a round
+    COLUMNS: tl.constexpr = max(S.keys // S.span, 1)  # that a round fills
+    seen, filled = tl.max(ends), ends
+    if listed is not None:
+        filled = tl.where(ends > 0, columns, 0)
+    elif S.score == "max":
+        filled = tl.cdiv(ends, S.block_size)
+    rounds, seen_by_all = tl.cdiv(tl.max(filled), COLUMNS), tl.min(tl.where(ends > 0, ends, seen))
+    share = tl.cdiv(rounds, tl.num_programs(1))
+    begin, end = tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, rounds)
+    source = (table, table_stride, seen, columns, within_stride)
+    # This runs at most once. Without it, Hopper's matrix descriptors take the registers of every thread, which spill.
+    for first in range(begin, end, columns):
+        best = tl.full([COLUMNS, ends.shape[0]], float("-inf"), tl.float32)
+        page, offset = _locate(first * TRIPS, source, listed, S)
+        for trip in tl.range(first * TRIPS, end * TRIPS, num_stages=STAGES):
             if listed is not None:  # Triton 3.6 cannot make two dependent loads a trip early
-                page, offset = _locate(block, source, listed, S)
-            wide = page.to(tl.int64) + tl.zeros([S.keys], tl.int64)
-            exists = (wide >= 0) & (wide < pages)
-            slot = offset.to(tl.int64)
-            if len(offset.shape) == 0:
-                slot = tl.arange(0, S.keys).to(tl.int64) + (slot if S.page_size > S.keys else 0)
-            row = keys + wide * page_stride * S.key_unit + slot * S.slot_stride
-            if S.fp4:
-                key = _dealt(packed.load(row, slot, exists, 0, S.dim, queries[0][0].dtype, S))
-            elif S.fp8_products:  # loaded as bytes, keys would reach the tensor cores through registers
-                codes = row.to(tl.pointer_type(tl.float8e4nv))
-                key = tl.load(codes[:, None] + element, exists[:, None] & (element < S.dim), 0.0)
-            else:
-                key = tl.load(row[:, None] + element, exists[:, None] & (element < S.dim), 0)
-                if S.key_fp8:
-                    key = formats.decode_fp8(_dealt(key), S.key_fp8, S.native_fp8)
-            key = key.to(queries[0][0].dtype)
-            # A key's one scale is positive, so it can wait for the sums, and the products take the codes unrounded.
-            scale = 1.0
-            if key_scale is not None:
-                scale = tl.load(key_scale)
-            elif S.key_fp8:
-                scale = tl.load(packed.scales_of(row, slot, S), exists, 0)[:, None]
+                page, offset = _locate(trip, source, listed, S)
+            sides, scale = _load_keys(cache[4:], page, offset, key_scale, queries[0], S)
             if listed is None:  # a trip early, so that the compiler gives all its pipeline stages to the keys
-                page, offset = _locate(block + 1, source, listed, S)
+                page, offset = _locate(trip + 1, source, listed, S)
 
-            sums = _all_sums(key, queries, TOKENS)
-            column = block * S.keys + tl.arange(0, S.keys)[:, None]
-            tl.store(scores + column, sums * scale, column < ends)
+            column = trip // TRIPS * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+            if S.score == "max":
+                results = _all_results(sides, queries, (scale, trip, seen_by_all), ends, S)
+                part = tl.cast(trip, tl.int32) % TRIPS
+                if TRIPS > 1:
+                    results = tl.where(part == 0, results, _greater(best, results))
+                    best = results
+                tl.store(scores + column, results, column < tl.where(part == TRIPS - 1, filled, 0))
+            else:
+                tl.store(scores + column, _all_results(sides, queries, (), ends, S) * scale, column < filled)
+
+
+@triton.jit
+def _load_keys(
+    pool: tl.tuple, page: tl.tensor, offset: tl.tensor, key_scale: tl.tensor, operands: tl.tuple, S: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """A trip's keys, or its lows and highs, as they meet `operands`. And their scale."""
+    kv_head, keys, page_stride, head_stride, highs, high_page_stride, high_head_stride, pages = pool
+    DTYPE: tl.constexpr = operands[1].dtype
+    wide, element = page.to(tl.int64) + tl.zeros([S.keys], tl.int64), tl.arange(0, S.dim_lanes)
+    exists = (wide >= 0) & (wide < pages)
+    slot = offset.to(tl.int64)
+    if len(offset.shape) == 0:
+        slot = tl.arange(0, S.keys).to(tl.int64) + (slot if S.page_size > S.keys else 0)
+    row = keys + kv_head * head_stride * S.key_unit + wide * page_stride * S.key_unit + slot * S.key_slot_stride
+    readable = exists[:, None] & (element < S.dim)
+    if S.fp4:
+        key = _dealt(packed.load(row, slot, exists, 0, S.dim, DTYPE, S))
+    elif S.fp8_products:  # loaded as bytes, keys would reach the tensor cores through registers
+        key = tl.load(row.to(tl.pointer_type(tl.float8e4nv))[:, None] + element, readable, 0.0)
+    else:
+        key = tl.load(row[:, None] + element, readable, 0)
+        if S.key_fp8:
+            key = formats.decode_fp8(_like_keys(key, operands[0].shape[0], S), S.key_fp8, S.native_fp8)
+    sides: tl.tuple = (key.to(DTYPE),)
+    if S.score == "bounds":
+        place = (kv_head * high_head_stride + wide * high_page_stride) * S.key_unit + slot * S.high_slot_stride
+        sides += (tl.load((highs + place)[:, None] + element, readable, 0).to(DTYPE),)
+    # A key's one scale is positive, so it can wait for the sums, and the products take the codes unrounded.
+    scale = 1.0
+    if key_scale is not None:
+        scale = tl.load(key_scale)
+    elif S.key_fp8:
+        scale = tl.load(packed.scales_of(row, slot, S), exists, 0)[:, None]
+    return sides, scale
 
 
 @triton.jit
@@ -270,38 +401,94 @@ def _in_float16(query: tl.tensor, weight: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def _locate(block: tl.tensor, source: tl.tuple, listed: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each key's page, or -1, and its place there. If a block never leaves its page, only the first key's."""
+def _entries(trip: tl.tensor, place: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The entry at each place of a trip. A block that is shorter than its span repeats its last key."""
+    if S.score != "max" or S.span == S.block_size:
+        entry = trip * S.keys + place
+    else:
+        index = tl.cast(trip, tl.int64) * S.keys + place
+        entry = (index // S.span * S.block_size + tl.minimum(index % S.span, S.block_size - 1)).to(tl.int32)
+    return entry
+
+
+@triton.jit
+def _locate(trip: tl.tensor, source: tl.tuple, listed: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each key's page, or -1, and its place there. If a trip never leaves its page, only the first key's."""
     table, table_stride, seen, columns, listed_stride = source
-    entry = block * S.keys
+    entry = trip * S.keys
     if listed is not None:
         column = entry + tl.arange(0, S.keys)
         place = listed + (column // S.block_size).to(tl.int64) * listed_stride
         named = tl.load(place, column < columns, -1).to(tl.int64)
         entry = named * S.block_size + column % S.block_size
-        entry = tl.where((named >= 0) & (named < seen), tl.minimum(entry, seen), seen).to(tl.int32)
-    elif S.page_size % S.keys:
-        entry += tl.arange(0, S.keys)
+        entry = tl.where(formats.unsigned(named) < seen.to(tl.uint64), tl.minimum(entry, seen), seen).to(tl.int32)
+    elif S.page_size % S.keys or (S.score == "max" and S.span != S.block_size):
+        entry = _entries(trip, tl.arange(0, S.keys), S)
     unsigned = entry.to(tl.uint32)
     page = tl.load(table + (unsigned // S.page_size).to(tl.int64) * table_stride, entry < seen, -1)
     return page, (unsigned % S.page_size).to(tl.int32)
 
 
 @triton.jit
-def _all_sums(key: tl.tensor, queries: tl.tuple, TOKENS: tl.constexpr) -> tl.tensor:
-    """`[keys, products * TOKENS]`."""
-    if len(queries) == 1:
-        sums = _weighted_sums(key, queries[0], TOKENS)
+def _all_results(sides: tl.tuple, queries: tl.tuple, pooling: tl.tuple, ends: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """`[a trip's columns, lists]`, of one product or two."""
+    if len(queries) == 2:
+        first_ends, second_ends = tl.split(tl.trans(tl.reshape(ends, [2, ends.shape[0] // 2])))
+        first = _all_results(sides, queries[:1], pooling, first_ends, S)
+        both = tl.join(first, _all_results(sides, queries[1:], pooling, second_ends, S))
+        results = tl.reshape(tl.permute(both, 0, 2, 1), [first.shape[0], ends.shape[0]])
+    elif S.score == "max":
+        results = _block_maxima(sides[0], queries[0], pooling, ends, S)
     else:
-        HALF: tl.constexpr = len(queries) // 2
-        both = tl.join(_all_sums(key, queries[:HALF], TOKENS), _all_sums(key, queries[HALF:], TOKENS))
-        sums = tl.reshape(tl.permute(both, 0, 2, 1), [key.shape[0], len(queries) * TOKENS])
+        results = _weighted_sums(sides, queries[0], S)
+    return results
+
+
+@triton.jit
+def _weighted_sums(sides: tl.tuple, operands: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    weight, terms = operands[0], tl.dot(sides[0], operands[1], input_precision="ieee")
+    if S.score == "bounds":
+        terms = tl.dot(sides[1], operands[2], terms, input_precision="ieee")
+    else:
+        terms = _greater(terms, 0.0)
+    LISTS: tl.constexpr = weight.shape[0] // S.head_lanes
+    if LISTS >= _MANY_LISTS:
+        sums = tl.sum(tl.reshape(terms * weight, [S.keys, S.head_lanes, LISTS]), 1)
+    else:
+        sums = tl.sum(tl.reshape(terms * weight, [S.keys, LISTS, S.head_lanes]), 2)
     return sums
 
 
 @triton.jit
-def _weighted_sums(key: tl.tensor, queries: tl.tuple, TOKENS: tl.constexpr) -> tl.tensor:
-    """`[keys, TOKENS]`."""
-    query, weight = queries
-    terms = tl.maximum(tl.dot(key, query, input_precision="ieee"), 0.0, propagate_nan=tl.PropagateNan.ALL) * weight
-    return tl.sum(tl.reshape(terms, [key.shape[0], TOKENS, weight.shape[0] // TOKENS]), 2)
+def _block_maxima(key: tl.tensor, operands: tl.tuple, pooling: tl.tuple, ends: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The weights are positive: they only undo `_in_float16`."""
+    weight, query = operands
+    scale, trip, seen_by_all = pooling
+    LANES: tl.constexpr = weight.shape[0]
+    SPAN: tl.constexpr = min(S.span, S.keys)
+    if LANES >= _QUERY_ROWS:
+        products = tl.dot(query, tl.trans(key), input_precision="ieee")
+    else:
+        products = tl.trans(tl.dot(key, query, input_precision="ieee"))
+    if S.scales == "float32":  # a scale for all keys changes no pick
+        products *= tl.trans(scale)
+    if _entries(trip, S.keys - 1, S) >= seen_by_all:
+        lane_ends = tl.reshape(tl.broadcast_to(ends[:, None], [ends.shape[0], S.head_lanes]), [LANES, 1])
+        products = tl.where(_entries(trip, tl.arange(0, S.keys), S) < lane_ends, products, float("-inf"))
+    maxima = _greatest(tl.reshape(products, [LANES, S.keys // SPAN, SPAN]), 2) * weight[:, None]
+    return tl.trans(_greatest(tl.reshape(maxima, [ends.shape[0], S.head_lanes, S.keys // SPAN]), 1))
+
+
+@triton.jit
+def _greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _greatest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """NaN beats every number. The interpreter would call `_greater` for each element."""
+    if _INTERPRETED:
+        greatest = tl.where(tl.sum((x != x).to(tl.int32), AXIS) > 0, float("nan"), tl.max(x, AXIS))
+    else:
+        greatest = tl.reduce(x, AXIS, _greater)
+    return greatest

@@ -53,13 +53,13 @@ def pick_best_entries(call: BestEntries, site: Site) -> Launch:
     group, threads = call.block_size if call.whole_blocks else 0, min(32 * warps, lanes // 2)
     loaded = lanes if group or call.within[1] else max(shape.loaded * threads, lanes)
     constants = (call.page_size, call.block_size, group, lanes, loaded, threads, min(shape.placed * threads, lanes))
-    return _pick_best_entries.bind(call, site, (call.rows, 1), warps, *constants)
+    return _pick_best_entries.bind(call, site, (call.rows, 1), warps, *constants, call.groups, call.first, call.last)
 
 
 @triton.jit
 def _candidates(within: tl.tuple, place: tl.tuple, column: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     """The entry or block that each column stands for, or -1."""
-    _, token, seen, size = place
+    _, token, seen, size, _ = place
     found = tl.where(unsigned(column) < unsigned(size), column, -1)
     if within[1] != 0:
         block = load_index(within, token, found // BLOCK_SIZE, found >= 0)
@@ -86,14 +86,14 @@ def _scores(
     GROUP: tl.constexpr,
     IN_FOURS: tl.constexpr,
 ) -> tl.tensor:
-    """Each column's score: -inf if it is no candidate, and NaN for the newest block.
+    """Each column's score: -inf if it is no candidate, and NaN if it is forced.
 
     `IN_FOURS` lets four columns share a load. Then those that share one with the last may hold anything.
     """
-    row, _, seen, size = place
+    row, _, seen, size, _ = place
     if GROUP:
         exists = unsigned(column) < unsigned(size)
-        values = tl.where(exists & (column == size - 1), float("nan"), float("-inf"))
+        values = tl.full(column.shape, float("-inf"), tl.float32)
         for member in range(GROUP):
             bits = _load_before(scores, row, tl.where(exists, column * GROUP + member, -1), seen, _NO_SCORE)
             values = _better(values, bits.to(tl.float32, bitcast=True))
@@ -102,6 +102,16 @@ def _scores(
         values = bits.to(tl.float32, bitcast=True)
         if within[1] != 0:
             values = tl.where(_candidates(within, place, column, BLOCK_SIZE) >= 0, values, float("-inf"))
+    return _unless_forced(values, float("nan"), place, column)
+
+
+@triton.jit
+def _unless_forced(values: tl.tensor, best: tl.constexpr, place: tl.tuple, column: tl.tensor) -> tl.tensor:
+    """`best` in the row's forced columns, as far as they lie before the size in `place`."""
+    if len(place[4]) > 0:
+        first, last_begin = place[4]
+        forced = (unsigned(column) < unsigned(place[3])) & ((column < first) | (column >= last_begin))
+        values = tl.where(forced, best, values)
     return values
 
 
@@ -130,9 +140,7 @@ def _ranks(
     exists = unsigned(column) < unsigned(place[3])
     if within[1] != 0:
         exists = _candidates(within, place, column, BLOCK_SIZE) >= 0
-    if GROUP:
-        ranks = tl.where(column == place[3] - 1, _ALWAYS, ranks)
-    return tl.where(exists, ranks, _HIDDEN)
+    return tl.where(exists, _unless_forced(ranks, _ALWAYS, place, column), _HIDDEN)
 
 
 @triton.jit
@@ -164,14 +172,15 @@ def _best_of_parts(
     LANES: tl.constexpr,
     LOADED: tl.constexpr,
 ) -> tl.tensor:
-    row, token, seen, size = place
+    row, token, seen, size, forced = place
     if not GROUP:
         size = size // 4 * 4  # leaving scores out can only lower the floor
     best = tl.full([LANES], float("-inf"), tl.float32)
     for first in range(0, size, LOADED):
         for part in tl.static_range(0, LOADED, LANES):
             column = first + part + tl.arange(0, LANES)
-            best = _better(best, _scores(scores, within, (row, token, seen, size), column, BLOCK_SIZE, GROUP, True))
+            values = _scores(scores, within, (row, token, seen, size, forced), column, BLOCK_SIZE, GROUP, True)
+            best = _better(best, values)
     return best
 
 
@@ -216,7 +225,7 @@ def _list_finalists(
     They are first marked in words of 32 bits, since a running sum costs far more than a comparison. The words lie at
     the row's end, where the list reaches none that is still to be read.
     """
-    row, _, _, size = place
+    row, _, _, size, _ = place
     words, bit = tl.cdiv(size, 32), tl.arange(0, 32)
     marks = size_of(spare) - words
     for first in range(0, words, LOADED // 32):
@@ -245,7 +254,7 @@ def _list_finalists(
 @triton.jit
 def _finalist(spare: tl.tuple, place: tl.tuple, index: tl.tensor, finalists: tl.tensor) -> tl.tensor:
     """Its column, or -1. Where all columns are finalists, they need no list."""
-    row, _, _, size = place
+    row, _, _, size, _ = place
     listed = tl.where(finalists < size, finalists, 0)
     return _load_before(spare, row, index, listed, tl.where(finalists < size, -1, index))
 
@@ -304,9 +313,12 @@ def _pick_best_entries(
     LOADED: tl.constexpr,
     THREADS: tl.constexpr,
     PLACED: tl.constexpr,
+    ROWS: tl.constexpr,  # of a token
+    FIRST: tl.constexpr,
+    LAST: tl.constexpr,
 ) -> None:
     row, lane, k = tl.program_id(0), tl.arange(0, PLACED), size_of(out)
-    token = first_token + row
+    token, out_row = first_token + row // ROWS, first_token * ROWS + row
     await_inputs(EARLY)
     request, seen = load_index(requests, None, token, None), load_index(counts, None, token, None)
     if within[1] != 0:
@@ -315,7 +327,7 @@ def _pick_best_entries(
         size = tl.cdiv(seen, GROUP)
     else:
         size = seen
-    place = (row, token, seen, size)
+    place = (row, token, seen, size, (FIRST, size - LAST) if FIRST + LAST else ())
 
     # Finalists are kept if they pass the rank `lowest`, or are among the first `ties` to have it.
     finalists, lowest, ties = size, tl.full([], _HIDDEN, tl.int32), tl.zeros_like(k)
@@ -342,7 +354,7 @@ def _pick_best_entries(
             before, total = tl.cumsum(marks) - marks, tl.sum(marks)
             wins = (ranks > lowest) | ((ranks == lowest) & (before >> 16 < ties))
             target = written + (before & 0xFFFF) + tl.minimum(before >> 16, ties)
-            store(out, token, target, found, wins)
+            store(out, out_row, target, found, wins)
             store(out_slots, token, target, slot, wins)
             tied = tl.minimum(total >> 16, ties)
             written += (total & 0xFFFF) + tied
@@ -351,7 +363,7 @@ def _pick_best_entries(
     for first in range(written, k, PLACED):
         found = tl.where(first + lane < kept, first + lane, -1)
         slot = slots_of(table, request, found, PAGE_SIZE, PAGE_SIZE)
-        store(out, token, first + lane, found, None)
+        store(out, out_row, first + lane, found, None)
         store(out_slots, token, first + lane, slot, None)
     store(out_lens, None, token, kept, None)
     if within[1] != 0:
