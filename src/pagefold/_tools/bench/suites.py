@@ -1,6 +1,6 @@
 """What `pagefold bench --suite` offers besides attention, whose rows come from a workload file."""
 
-from pagefold._tools.bench import choices, indexer, indices, invariance, long_context
+from pagefold._tools.bench import choices, indexer, indices, invariance, long_context, top_blocks
 from pagefold._tools.bench.contest import Suite
 
 SUITES: dict[str, Suite] = {
@@ -9,4 +9,5 @@ SUITES: dict[str, Suite] = {
     "indices": indices.SUITE,
     "invariance": invariance.SUITE,
     "long-context": long_context.SUITE,
+    "top-blocks": top_blocks.SUITE,
 }
