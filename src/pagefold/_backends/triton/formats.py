@@ -126,6 +126,24 @@ def decode_fp4(pairs: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """
     word = pairs.to(tl.uint32) * 0x01001000
     word = word & 0x80008000 | word >> 6 & 0x01C001C0
+    return _scaled_fp4(word, scale)
+
+
+@triton.jit
+def decode_fp4_words(words: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`decode_fp4` in fewer instructions, of uint32 whose eight values come out in the order 0, 4, 1, 5, 2, 6, 3, 7.
+
+    Such a pair already lies in the halves of a word. One product copies it to the sign's and the magnitude's places.
+    """
+    later = words >> 8
+    even = tl.join((words & 0x000F000F) * 0x1040, (later & 0x000F000F) * 0x1040)
+    odd = tl.join((words & 0x00F000F0) * 0x0104, (later & 0x00F000F0) * 0x0104)
+    pairs = tl.reshape(tl.join(even, odd), [words.shape[0], words.shape[1], 4 * words.shape[2]])
+    return _scaled_fp4(pairs & 0x81C081C0, scale)
+
+
+@triton.jit
+def _scaled_fp4(word: tl.tensor, scale: tl.tensor) -> tl.tensor:
     codes = from_bfloat16_bits(tl.join(word.to(tl.uint16), (word >> 16).to(tl.uint16)))
     return codes * tl.full([], 2.0**126, codes.dtype) * scale.to(codes.dtype)[:, :, :, None]
 

@@ -98,10 +98,12 @@ def load(
     WIDTH: tl.constexpr,
     DTYPE: tl.constexpr,
     S: tl.constexpr,
+    BY_WORDS: tl.constexpr = False,
 ) -> tl.tensor:
     """The operand `[keys, WIDTH]`: all of each key's first 512 elements or fewer, or with `FIRST` all the others.
 
     `row` points to each key's data, and `offset` is its place in its page. A key that is not `readable` is 0.
+    `BY_WORDS` leaves e2m1 elements in the order of `decode_fp4_words`.
     """
     if FIRST:
         plain = _plain_of(row, S)[:, None] + tl.arange(0, WIDTH)[None, :]
@@ -111,7 +113,12 @@ def load(
         data, exists = row[:, None, None], readable[:, None, None]
         is_coded = group < S.coded // S.scale_group
         scale = _decode_scale(_load_scales(scales_of(row, offset, S)[:, None, None], group, exists, S), S)
-        if S.codes == "e2m1":
+        if S.codes == "e2m1" and BY_WORDS:
+            place = row.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, WIDTH // 8)
+            words = tl.load(place, mask=readable[:, None], other=0)
+            words = tl.reshape(words, [row.shape[0], WIDTH // S.scale_group, S.scale_group // 8])
+            groups = formats.decode_fp4_words(words, scale)
+        elif S.codes == "e2m1":
             pairs = tl.load(row[:, None] + tl.arange(0, WIDTH // 2), mask=readable[:, None], other=0)
             pairs = tl.reshape(pairs, [row.shape[0], WIDTH // S.scale_group, S.scale_group // 2])
             groups = formats.decode_fp4(pairs, scale)

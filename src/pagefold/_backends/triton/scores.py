@@ -45,6 +45,10 @@ class _Constants(packed.Storage):
     high_slot_stride: tl.constexpr
 
 
+def _is_fp4(call: EntryScores) -> bool:
+    return (format := call.pool.format.packing) is not None and format.codes == "e2m1"
+
+
 def _tiling(gpu: tuning.Gpu, call: EntryScores, lanes: int, sharing: bool, fp8: bool) -> tuple[tuning.Tiling, int]:
     """The tile of one product, and how many products a block of keys enters. `lanes` would hold a request's queries.
 
@@ -58,7 +62,9 @@ def _tiling(gpu: tuning.Gpu, call: EntryScores, lanes: int, sharing: bool, fp8: 
         return _fitted(gpu, call, tuning.Tiling(fewest, 16, 8, 2, 2), 1, 4 * width, 4 * width)
     if lanes <= 64 or not sharing:
         resident = 4 if lanes <= 64 and lanes * width <= 64 * 128 and on_hopper else 2
-        tiling, products = tuning.Tiling(min(lanes, 128), 128 if is_max else 64, 4, 3, resident), 1
+        # Five stages of FP4 keys have as many bytes in flight as three of FP8.
+        stages = 5 if on_hopper and _is_fp4(call) and call.within is None and not is_max else 3
+        tiling, products = tuning.Tiling(min(lanes, 128), 128 if is_max else 64, 4, stages, resident), 1
     elif is_max:  # fewer rows would wait for L2
         tiling, products = tuning.Tiling(128, 128, 8, 3, 1), 2 if on_hopper else 1
     else:  # with `fp8`, weighing takes nearly as long as multiplying
@@ -140,7 +146,7 @@ def run(call: EntryScores) -> None:
         span=triton.next_power_of_2(pooled) if pooled < tiling.keys else -(-pooled // tiling.keys) * tiling.keys,
         q_fp8=q_fp8,
         key_fp8=key_fp8,
-        fp4=format is not None and format.codes == "e2m1",
+        fp4=_is_fp4(call),
         fp8_products=fp8_products,
         q_unit=q_unit,
         key_unit=key_unit,
@@ -291,7 +297,9 @@ def _operands(query: tl.tensor, weight: tl.tensor, S: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _like_keys(x: tl.tensor, LANES: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Queries or FP8 codes, with their columns in the order in which they are multiplied."""
-    if S.fp4 or (S.key_fp8 and not S.fp8_products and (S.score != "max" or LANES < _QUERY_ROWS)):
+    if S.fp4:
+        x = _dealt(tl.reshape(tl.permute(tl.reshape(x, [x.shape[0], x.shape[1] // 8, 2, 4]), 0, 1, 3, 2), x.shape))
+    elif S.key_fp8 and not S.fp8_products and (S.score != "max" or LANES < _QUERY_ROWS):
         x = _dealt(x)
     return x
 
@@ -358,7 +366,7 @@ def _load_keys(
     row = keys + kv_head * head_stride * S.key_unit + wide * page_stride * S.key_unit + slot * S.key_slot_stride
     readable = exists[:, None] & (element < S.dim)
     if S.fp4:
-        key = _dealt(packed.load(row, slot, exists, 0, S.dim, DTYPE, S))
+        key = _dealt(packed.load(row, slot, exists, 0, S.dim, DTYPE, S, BY_WORDS=True))
     elif S.fp8_products:  # loaded as bytes, keys would reach the tensor cores through registers
         key = tl.load(row.to(tl.pointer_type(tl.float8e4nv))[:, None] + element, readable, 0.0)
     else:
