@@ -39,8 +39,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all that the tests have imported, for most of a second
+@pytest.fixture(autouse=True, scope="session")
+def collections_skip_the_imports():
+    """Walking all that the tests have imported takes most of a second."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
