@@ -106,7 +106,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
         (kernel, cache, second), demands, stream = launcher, schedule.buffers[0].data_ptr(), cuda_stream(device)
         scratch = for_launch(device, stream, words, floats)  # held until the launch is made
         counters, partials = scratch.addresses
-        lists, bias = lister and lister(call, stream, counters), call.bias.values
+        lists, bias = None if lister is None else lister(call, stream, counters), call.bias.values
         layer = pack(
             cache,
             shared,

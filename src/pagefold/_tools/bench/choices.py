@@ -137,8 +137,16 @@ def _rows(device: torch.device) -> list[Chosen | Biased | Mass]:
     }
     kinds = [("decode", "", 0.0), ("prefill", "", _SWAP_CHANCE), ("prefill", "-random", 1.0)]
     rows: list[Chosen | Biased | Mass] = [
-        Chosen(replace(workload, name=f"{model}-{step}{suffix}", groups=(steps[step],)), model, *blocks, chance)
-        for model, (workload, *blocks) in models.items()
+        Chosen(
+            replace(workload, name=f"{model}-{step}{suffix}", groups=(steps[step],)),
+            model,
+            size,
+            k,
+            each_head,
+            tail,
+            chance,
+        )
+        for model, (workload, size, k, each_head, tail) in models.items()
         for step, suffix, chance in kinds
     ]
     for step, group in steps.items():
