@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support.cases import assert_same_bits, make_case
+from support.choices import chosen
 
 import pagefold as pf
 from pagefold._backends.triton.constants import constants
@@ -23,7 +24,7 @@ MODELS = {
 def run_keys(unchecked, monkeypatch):
     if not unchecked.interpreted:
         return RUN_KEYS
-    for module in ("attention", "sparse"):  # whose cache holds the true length
+    for module in ("operands", "sparse"):  # whose cache holds the true length
         monkeypatch.setattr(f"pagefold._backends.triton.{module}.constants", constants.__wrapped__)
     monkeypatch.setattr("pagefold._backends.triton.tuning.RUN_KEYS", 128)
     monkeypatch.setattr("pagefold._backends.triton.tuning.SEGMENT_KEYS", 256)
@@ -45,6 +46,14 @@ def test_runs_of_whole_and_split_tiles(model, run_keys, force_splits):
         case.check()
     force_splits(1)
     case.check(pf.sparse_attention(case.q, (case.cache, case.plan()), return_lse=True, scale=scale_of(case)))
+
+
+def test_runs_of_chosen_blocks(model, run_keys, force_splits):
+    """Of a tile that tokens share, and of one token's."""
+    force_splits(1)
+    case = make_case([(16, run_keys + 90), (1, run_keys + 70)], **model)
+    ids = torch.arange(1, run_keys // 32 + 3, device=case.q.device).expand(17, 1, -1)
+    chosen(case, pf.Blocks(ids, 32)).check()
 
 
 def scale_of(case):

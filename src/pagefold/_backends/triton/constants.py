@@ -36,6 +36,9 @@ class Constants(packed.Storage):
     combine_splits: tl.constexpr
     run_keys: tl.constexpr  # see `runs`
     segment: tl.constexpr  # see `tuning.Pass`
+    transposed: tl.constexpr  # see `tuning.Tiling`
+    block_size: tl.constexpr  # of chosen blocks, or 0
+    tile_tokens: tl.constexpr  # the most of a tile, where no plan has made the tiles
 
 
 def is_compact(k: Tensor, *strides: tuple[int, ...]) -> bool:
@@ -55,8 +58,11 @@ def constants(
     segment: int = 0,
     k_layout: codings.Layout = codings.ANY_LAYOUT,
     v_layout: codings.Layout = codings.ANY_LAYOUT,
+    tile: tuning.Tiling | None = None,  # in place of the dense kernel's
+    tile_tokens: int = 1,
+    block_size: int = 0,
 ) -> Constants:
-    tile = tuning.tiling(gpu, geometry, wide)
+    tile = tile or tuning.tiling(gpu, geometry, wide)
     heads, (key_head, key_tail, width) = tuning.packing(tile, geometry).heads, tuning.widths(geometry)
     slab_rows = max(4096, tile.warps * 1024) // width
     combine_rows = min(slab_rows, tile.rows if wide else triton.next_power_of_2(heads))
@@ -89,4 +95,7 @@ def constants(
         combine_splits=min(slab_rows // combine_rows, 8),
         run_keys=tuning.run_keys(geometry),
         segment=segment,
+        transposed=tile.transposed,
+        block_size=block_size,
+        tile_tokens=tile_tokens,
     )

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import epilogue, prologue, ranges, runs, segments, softmax
+from pagefold._backends.triton import biases, epilogue, prologue, ranges, runs, segments, softmax
 from pagefold._backends.triton.faults import cut_request, judge
 from pagefold._backends.triton.launch import kernel
-from pagefold._backends.triton.records import CUT, TILE, field
+from pagefold._backends.triton.records import CUT, ROW, TILE, field
 
 _AUDITED = tl.constexpr(16)  # tokens at a time
 
@@ -32,6 +32,7 @@ def attend_dense(
     scales: tl.tuple,
     results: tl.tuple,  # `epilogue.Results`
     score_options: tl.tuple,  # `Scoring`, less the sink logits
+    bias: tl.tuple,  # `biases.Terms`, or None
     S: tl.constexpr,
 ) -> None:
     # Head groups vary fastest, so a page's heads are read together. Later tiles see more keys, so they start first.
@@ -59,9 +60,9 @@ def attend_dense(
         members = (first_token, token_count, first_head, head_count)
 
         tile_rows = prologue.rows_in(tl.arange(0, S.rows), members, S)
-        token, head, live = tile_rows
+        token, _, live = tile_rows
         queries = prologue.load_queries(q, tile_rows, S)
-        scoring = (score_options, scale, rate, head, live)
+        scoring = (score_options, scale, rate, tile_rows, bias)
         origin = tl.load(tile + TILE.SOURCE)
         source = origin if table is None else table + origin * table_width
         task = (tile, (queries, keys, values, scoring), (table, source, pages), rows, token, live, tokens)
@@ -80,7 +81,7 @@ def attend_dense(
             stop = tl.minimum(start + S.run_keys // S.keys, end)
             state = softmax.start(S.rows, S.value_width)
             if S.unmasked_inner:
-                inner_begin, inner_end = _inner_blocks(tile, start, stop)
+                inner_begin, inner_end = _inner_blocks(task, start, stop, S)
                 edges, inner = (start, inner_begin, inner_end, stop), (inner_begin, inner_end, inner_end, inner_end)
                 state = ranges.sweep(state, edges, task, S, True)
                 state = ranges.sweep(state, inner, task, S, False)
@@ -144,7 +145,14 @@ def _next_within(tiles: tl.tensor, number: tl.tensor, end: tl.tensor, slots: tl.
 
 
 @triton.jit
-def _inner_blocks(tile: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _inner_blocks(task: tl.tuple, begin: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of those from `begin` to `end`: the ones that need neither a mask nor a bias."""
+    tile, rows, bias = task[0], task[3], task[1][3][4]
+    if bias is not None:
+        lo, hi = biases.out_of_reach(bias, rows + tl.load(tile + TILE.TOKEN) * ROW.WIDTH)
+        origin = field(tile, TILE.SINK_BLOCKS) - field(tile, TILE.LO) // S.keys
+        begin = tl.minimum(tl.maximum(origin + tl.cdiv(lo, S.keys), begin), end)
+        end = tl.minimum(tl.maximum(origin + hi // S.keys, begin), end)
     inner_begin = tl.minimum(tl.maximum(field(tile, TILE.INNER_BEGIN), begin), end)
     return inner_begin, tl.minimum(tl.maximum(field(tile, TILE.INNER_END), inner_begin), end)
 
@@ -155,7 +163,7 @@ def _sweep_in_order(begin: tl.tensor, end: tl.tensor, task: tl.tuple, S: tl.cons
     row_max, _, weighted = softmax.start(S.rows, S.value_width)
     state = (row_max, tl.zeros([S.rows, S.sum_lanes], tl.float32), weighted)
     if S.unmasked_inner:
-        inner_begin, inner_end = _inner_blocks(task[0], begin, end)
+        inner_begin, inner_end = _inner_blocks(task, begin, end, S)
         edge, inner = (begin, inner_begin, inner_begin, inner_begin), (inner_begin, inner_end, inner_end, inner_end)
         if begin < inner_begin:  # even an empty sweep fills its pipeline
             state = ranges.sweep(state, edge, task, S, True)

@@ -26,6 +26,8 @@ _WIDEN_E4M3 = tl.constexpr(
     + _WIDEN_PAIR.format(selector=0x3424, result="$1")
     + "mov.b32 $0, first; }"
 )
+_LOAD = "{{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; mov.b{0} $0, 0; @wanted ld.global.nc.b{0} $0, [$1]; }}"
+_LOAD_16, _LOAD_32 = tl.constexpr(_LOAD.format(16)), tl.constexpr(_LOAD.format(32))
 
 
 def mantissa_bits(dtype: torch.dtype) -> int:
@@ -65,6 +67,24 @@ def load_byte(row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Out of its aligned word, since no narrower load is made ahead of its trip."""
     word = tl.load(row.to(tl.pointer_type(tl.uint32)) + column // 4, mask=mask, other=0)
     return (word >> column % 4 * 8).to(tl.uint8)
+
+
+@triton.jit
+def load_in_place(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Floats that no kernel is writing, as float32 or 0. Each thread loads those that it will use.
+
+    The compiler would load in a layout of its own, where a thread holds the addresses of 32 rows and spills.
+    """
+    if _HAS_PTX:
+        operands = [pointer.to(tl.int64), mask.to(tl.int32)]
+        if pointer.dtype.element_ty == tl.float32:
+            values = tl.inline_asm_elementwise(_LOAD_32, "=&r,l,r", operands, tl.float32, is_pure=True, pack=1)
+        else:
+            bits = tl.inline_asm_elementwise(_LOAD_16, "=&h,l,r", operands, tl.uint16, is_pure=True, pack=1)
+            values = bits.to(pointer.dtype.element_ty, bitcast=True)
+    else:
+        values = tl.load(pointer, mask=mask, other=0.0)
+    return values.to(tl.float32)
 
 
 @triton.jit

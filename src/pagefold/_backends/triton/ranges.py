@@ -1,9 +1,13 @@
-"""The dense kernel's iterator of key blocks: those that cover a tile's ranges, under its tokens' bounds."""
+"""The dense kernel's iterator of key blocks: those that cover a tile's ranges, under its tokens' bounds.
+
+A `walk` is a route, the paging, the rows' bounds, and what positions need. A route is two ranges of blocks, the tile's
+range of keys and that of its sinks, and how many blocks cover the latter.
+"""
 
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import formats, main_loop
+from pagefold._backends.triton import formats, main_loop, visibility
 from pagefold._backends.triton.records import ROW, TILE, field
 
 
@@ -20,14 +24,22 @@ def sweep(
     if S.shares_rows:
         mask = (field(tile, TILE.INNER_BEGIN), field(tile, TILE.INNER_END), row, live)
     elif MASKED:
-        mask = _load_bounds(row, live)
-    if not S.raw_scores:  # with raw scores there are no slopes
-        position = tl.load(row + ROW.POSITION, mask=live, other=0)
-        first_row = rows + tl.load(tile + TILE.TOKEN) * ROW.WIDTH
-        first_token = tl.load(tile + TILE.TOKEN) - tl.load(first_row + ROW.INDEX)
-        places = (position, rows, first_token, tl.load(first_row + ROW.TREE_START), tokens)
-    trips, walk = (0, blocks[1] - blocks[0] + blocks[3] - blocks[2], 1), (route, paging, mask, places)
-    return main_loop.sweep(state, operands, trips, walk, _pages, _place, _positions, _hide, S, MASKED)
+        mask = visibility.load_bounds(row, live)
+    if not S.raw_scores:  # with raw scores there are no slopes and no bias
+        places = visibility.places_of(rows, operands[3][3], tl.load(tile + TILE.TOKEN), tokens)
+    walk = (route, paging, mask, places)
+    return main_loop.sweep(state, operands, trips_of(blocks), walk, find, place, positions, hide, S, MASKED)
+
+
+@triton.jit
+def trips_of(blocks: tl.tuple) -> tl.tuple:
+    """Of two ranges of blocks, as the main loop takes them."""
+    return 0, blocks[1] - blocks[0] + blocks[3] - blocks[2], 1
+
+
+@triton.jit
+def blocks_in(lo: tl.tensor, hi: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    return tl.where(lo < hi, tl.cdiv(hi, KEYS) - lo // KEYS, 0)
 
 
 @triton.jit
@@ -52,16 +64,21 @@ def _needed(block: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _pages(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+def find(trip: tl.tensor, last: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
     """The page of each key of a block, or -1 for a key outside its range. Just one if a page holds whole blocks."""
     route, paging, _, _ = walk
-    table, source, _ = paging  # `source` is where the request's row of the table begins, or its ragged keys
     block = _block(trip, route, S, MASKED)
     first, _, hi, _ = block
     if S.page_size % S.keys:
         key, needed = first + tl.arange(0, S.keys), _needed(block, S, MASKED)
     else:
         key, needed = first, first < hi
+    return page_of(key, needed, paging, S)
+
+
+@triton.jit
+def page_of(key: tl.tensor, needed: tl.tensor, paging: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    table, source, _ = paging  # `source` is where the request's row of the table begins, or its ragged keys
     if table is None:
         page = tl.where(needed, source + key, -1)
     else:
@@ -71,51 +88,43 @@ def _pages(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexp
 
 
 @triton.jit
-def _place(trip: tl.tensor, page: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tuple:
+def place_of(key: tl.tensor, page: tl.tensor, paging: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    return page, key.to(tl.uint32) % S.page_size, formats.unsigned(page) < paging[2].to(tl.uint32)
+
+
+@triton.jit
+def place(trip: tl.tensor, page: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tuple:
     """Keys that are not needed, or whose page does not exist, are not read."""
     route, paging, _, _ = walk
-    block, pages = _block(trip, route, S, MASKED), paging[2]
+    block = _block(trip, route, S, MASKED)
     key = block[0] + tl.arange(0, S.keys)
     own_page = page if S.page_size % S.keys else tl.where(_needed(block, S, MASKED), page, -1)
-    return own_page, key.to(tl.uint32) % S.page_size, formats.unsigned(own_page) < pages.to(tl.uint32)
+    return place_of(key, own_page, paging, S)
 
 
 @triton.jit
-def _positions(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A key's position is its index, except that a draft token stands at its depth."""
-    route, _, _, places = walk
-    position, rows, first_token, tree_start, tokens = places
-    key = _block(trip, route, S, MASKED)[0] + tl.arange(0, S.keys)
-    if MASKED:
-        token = first_token + key - tree_start
-        is_draft = (key >= tree_start) & (token < tokens)
-        key = tl.where(is_draft, tl.load(rows + token * ROW.WIDTH + ROW.POSITION, mask=is_draft, other=0), key)
-    return position, key
+def keys_at(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    return _block(trip, walk[0], S, MASKED)[0] + tl.arange(0, S.keys)
 
 
 @triton.jit
-def _hide(scores: tl.tensor, trip: tl.tensor, readable: tl.tensor, walk: tl.tuple, S: tl.constexpr) -> tl.tensor:
+def positions(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    position, drafts = walk[3]
+    key = keys_at(trip, walk, S, MASKED)
+    return position, visibility.position_of(key, drafts) if MASKED else key
+
+
+@triton.jit
+def hide(scores: tl.tensor, trip: tl.tensor, readable: tl.tensor, walk: tl.tuple, S: tl.constexpr) -> tl.tensor:
     route, _, mask, _ = walk
     block = _block(trip, route, S, True)
     if S.shares_rows:
         inner_begin, inner_end, row, live = mask
         if (route[0][0] + trip < inner_begin) | (route[0][0] + trip >= inner_end):  # it sweeps only one range
-            scores = tl.where(_sees(block, _load_bounds(row, live), S), scores, float("-inf"))
+            scores = tl.where(_sees(block, visibility.load_bounds(row, live), S), scores, float("-inf"))
     else:
         scores = tl.where(_sees(block, mask, S), scores, float("-inf"))
     return scores
-
-
-@triton.jit
-def _load_bounds(row: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, ...]:
-    return (
-        tl.load(row + ROW.LO, mask=live, other=0),
-        tl.load(row + ROW.HI, mask=live, other=0),
-        tl.load(row + ROW.SINK_LO, mask=live, other=0),
-        tl.load(row + ROW.SINK_HI, mask=live, other=0),
-        tl.load(row + ROW.TREE_START, mask=live, other=0),
-        tl.load((row + ROW.TREE_LOW).to(tl.pointer_type(tl.int64)), mask=live, other=0),
-    )
 
 
 @triton.jit

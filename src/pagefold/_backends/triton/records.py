@@ -1,4 +1,4 @@
-"""The records that the planner's kernels write and the attention kernel reads."""
+"""The records that one kernel writes and the next reads."""
 
 from enum import IntEnum
 from types import SimpleNamespace
@@ -41,6 +41,20 @@ class Cut(IntEnum):
     DEMAND = 3  # the most of the plan's summary, here so that a program needs no other load
 
 
+class Choice(IntEnum):
+    """int64 columns, for each token and list of blocks. The last five are at a tile's first token; see `unions`."""
+
+    TOKENS = 0  # of the tile that begins with this token, or 0
+    BAD = 1  # 1 if the list holds a bad id, or the request is bad
+    TAIL = 2  # the position where the token's tail begins, or MAX_LENGTH
+    TREE = 3  # its tree word, less the drafts that it has not chosen
+    ENTRIES = 4  # of the tile's union
+    BEGIN = 5  # these four are ranks: no token sees a key outside [BEGIN, END)
+    INNER_BEGIN = 6  # within these two, a token sees all that it lists
+    INNER_END = 7
+    END = 8
+
+
 def _columns(record: type[IntEnum]) -> tl.constexpr:
     """A constant whose attributes kernels can read, and whose value enters the key of Triton's compile cache."""
     columns = {"WIDTH": len(record), **{column.name: column.value for column in record}}
@@ -49,7 +63,7 @@ def _columns(record: type[IntEnum]) -> tl.constexpr:
     return constant
 
 
-ROW, TILE, CUT = _columns(schedule.Row), _columns(Tile), _columns(Cut)
+ROW, TILE, CUT, CHOICE = _columns(schedule.Row), _columns(Tile), _columns(Cut), _columns(Choice)
 FAULT = _columns(faults.Fault)
 SUMMARY_WORDS = tl.constexpr(schedule.SUMMARY_WORDS)
 MAX_LENGTH = tl.constexpr(limits.MAX_LENGTH)

@@ -95,3 +95,20 @@ def add_partial(
         row = first + tl.arange(0, S.combine_rows)
         own, live = row_of(partials, slot, row, S), prologue.rows_in(row, members, S)[2]
         store(softmax.combine(load(own, live, S), take(row_of(partials, other, row, S), live, S), rate), own, live, S)
+
+
+@triton.jit
+def add_run(
+    state: tl.tuple,
+    run: tl.tensor,
+    waiting: tl.tensor,
+    seat: tl.tensor,
+    members: tl.tuple,
+    live: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The sum of a `run`'s state, whose rate is 1, and of the earlier ones, which wait in a seat's two slots."""
+    store(state, rows_of(waiting, 2 * seat + tl.minimum(run, 1), S), live, S)
+    if run > 0:
+        add_partial(waiting, 2 * seat, 2 * seat + 1, members, 1.0, S)
+    return load(rows_of(waiting, 2 * seat, S), live, S)

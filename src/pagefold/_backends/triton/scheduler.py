@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.triton import segments, tuning
+from pagefold._backends.triton import ranges, segments, tuning
 from pagefold._backends.triton.launch import Variants, kernel
 from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, SUMMARY_WORDS, TILE
 from pagefold._contract.geometry import Geometry
@@ -84,11 +84,6 @@ def _union(row: tl.tensor, member: tl.tensor, LO: tl.constexpr, HI: tl.constexpr
     return union_lo, union_hi, tl.max(lo, 1), tl.min(tl.where(member, hi, MAX_LENGTH), 1)
 
 
-@triton.jit
-def _blocks(lo: tl.tensor, hi: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    return tl.where(lo < hi, tl.cdiv(hi, KEYS) - lo // KEYS, 0)
-
-
 @kernel("tiles", "cuts", "rows")
 def _write_work(
     tiles: tl.tensor,
@@ -145,8 +140,8 @@ def _write_work(
         tree_start = tl.min(tl.load(row + ROW.TREE_START, mask=member, other=MAX_LENGTH), 1)
         if not SEGMENT:
             sink_hi = tl.minimum(sink_hi, lo)
-        sink_blocks = _blocks(sink_lo, sink_hi, KEYS)
-        blocks = sink_blocks + tl.maximum(_blocks(lo, hi, KEYS), 1 if SEGMENT else 0)
+        sink_blocks = ranges.blocks_in(sink_lo, sink_hi, KEYS)
+        blocks = sink_blocks + tl.maximum(ranges.blocks_in(lo, hi, KEYS), 1 if SEGMENT else 0)
         cost = tl.where(exists, _TILE_OVERHEAD + tl.maximum(blocks, 1), 0).to(tl.int64)
         source = tl.load(rows + first * ROW.WIDTH + source_column, mask=exists, other=0)
 

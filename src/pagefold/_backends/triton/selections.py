@@ -79,7 +79,7 @@ def _listed(selected: tl.tuple, token: tl.tensor, column: tl.tensor, end: tl.ten
 
 
 @triton.jit
-def _slots(first: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+def _slots(first: tl.tensor, last: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
     """Of the block of columns from `first` on. Unsigned, and at least the capacity where there is no key."""
     selected, token, _, end = walk
     column = first + tl.arange(0, S.keys)

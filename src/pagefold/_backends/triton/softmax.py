@@ -45,6 +45,23 @@ def key_weight(score: tl.tensor, row_max: tl.tensor, rate: tl.tensor, DTYPE: tl.
 
 
 @triton.jit
+def whole_score(lse: tl.tensor, sink_logit: tl.tensor) -> tl.tensor:
+    """The score, as a natural log, that has a weight of 1 in a finished row. None reaches that of an empty one."""
+    total = tl.maximum(lse, sink_logit) + tl.log(1.0 + tl.exp(-tl.abs(lse - sink_logit)))
+    return tl.where(lse == float("-inf"), float("inf"), total)
+
+
+@triton.jit
+def final_weight(score: tl.tensor, whole: tl.tensor, rate: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
+    """Given a `whole_score`. That was rounded, so a score may pass it."""
+    if RAW:
+        power = tl.fma(score, rate * _LOG2_E, tl.where(whole < -2e38, 3e38, whole * -_LOG2_E))
+    else:
+        power = (score - whole) * _LOG2_E
+    return tl.exp2(tl.minimum(power, 0.0, propagate_nan=tl.PropagateNan.ALL))
+
+
+@triton.jit
 def as_column(x: tl.tensor) -> tl.tensor:
     """A number for each row, to meet the rows' values. States that lie side by side have that last axis already."""
     return x[:, None] if len(x.shape) == 1 else x

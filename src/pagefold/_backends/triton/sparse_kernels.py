@@ -74,7 +74,7 @@ def attend(
         row_max, row_sum, weighted = softmax.start(A.rows, A.value_width)
         state = (row_max, row_sum + spoiler, weighted)
         walk = (a, token, begin * A.keys, tl.minimum(end * A.keys, a_count))
-        scoring = (score_options, score_options.scale * k_scale, 1.0, head, live)
+        scoring = (score_options, score_options.scale * k_scale, 1.0, (token, head, live), None)
         state = selections.sweep(state, (own, keys, values, scoring), walk, A)
 
         if B is not None:
@@ -83,16 +83,13 @@ def attend(
             if A.v.head_scale or B.v.head_scale:  # the sums change their unit
                 state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
             walk = (b, token, tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count))
-            scoring = (score_options, score_options.scale * k_scale, 1.0, head, live)
+            scoring = (score_options, score_options.scale * k_scale, 1.0, (token, head, live), None)
             state = selections.sweep(state, (own, keys, values, scoring), walk, B)
 
         state = (state[0], state[1], state[2] * v_scale)
         if waiting is not None and run_count > 1:
             seat = runs.take_seat(seat, taken, seats)
-            runs.store(state, runs.rows_of(waiting, 2 * seat + tl.minimum(run, 1), A), live, A)
-            if run > 0:
-                runs.add_partial(waiting, 2 * seat, 2 * seat + 1, (token, 1, 0, head_count), 1.0, A)
-            state = runs.load(runs.rows_of(waiting, 2 * seat, A), live, A)
+            state = runs.add_run(state, run, waiting, seat, (token, 1, 0, head_count), live, A)
         if run == run_count - 1:
             if partials is None:
                 epilogue.store(state, 1.0, 1.0, (token, head, live), results, A)

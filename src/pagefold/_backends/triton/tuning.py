@@ -32,6 +32,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that one processor runs at once
+    transposed: bool = False  # for `key_mass`: no values, and keys as a product's rows, so that one warp sums a key
 
 
 class Widths(NamedTuple):
@@ -94,7 +95,8 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
     estimate leaves out all changes of layout, which few kernels make: it then says how many programs share a processor.
     """
     (head, tail, value), item = widths(geometry), geometry.q_dtype.itemsize
-    sides = [(geometry.format.k, head + tail), *([] if geometry.latent else [(geometry.format.v, value)])]
+    has_values = not geometry.latent and not tiling.transposed
+    sides = [(geometry.format.k, head + tail), *([(geometry.format.v, value)] if has_values else [])]
     block = tiling.keys * sum(width for _, width in sides)
     if gpu.before_ampere:  # a 16-bit operand is widened just before its product, so one at a time is there
         held = block if item == 4 else tiling.keys * max(head, value)
@@ -103,14 +105,15 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
     # Each token scale takes a word, even if it is a byte, and one that serves a whole head takes four.
     words = sum(max(4, coding.groups(width)) for coding, width in sides if coding.token_scales)
     stored = tiling.keys * (sum(width * coding.bits // 8 for coding, width in sides) + 4 * words)
-    asynchronous = 90 <= gpu.arch < 120 and tiling.rows >= 64  # such a product holds its block during the next trip too
+    # Such a product holds its block during the next trip too.
+    asynchronous = 90 <= gpu.arch < 120 and (tiling.keys if tiling.transposed else tiling.rows) >= 64
     in_flight = stored * max(1, tiling.stages - (not asynchronous))
     if packing := geometry.format.packing:  # products that load operands into tensor cores get a decoded block each
         in_flight = tiling.keys * (packing.token_bytes + 64) * max(1, tiling.stages - 1)
         widened *= 1 if asynchronous or item == 4 else 2
     if widened and tiling.stages == 1:  # the bytes go straight to registers
         in_flight = tiling.keys * item * sum(width for coding, width in sides if not coding.is_quantised)
-    queries, weights = tiling.rows * (head + tail) * item, tiling.rows * tiling.keys * item
+    queries, weights = tiling.rows * (head + tail) * item, 0 if tiling.transposed else tiling.rows * tiling.keys * item
     if item == 2 and query_layouts and not asynchronous:
         queries *= query_layouts
         weights *= 2 if tiling.rows < value else 1  # warps then share out columns, and get the weights as float32
@@ -164,6 +167,11 @@ def fitted(gpu: Gpu, best: Tiling, geometry: Geometry, query_layouts: int = 1) -
     return best._replace(resident=min(best.resident, gpu.shared_bytes // shared_bytes(gpu, best, geometry, 0)))
 
 
+def beside_blocks(gpu: Gpu, size: int) -> Gpu:
+    """Less the shared memory through which a union's entries pass, where each key has its own: up to 9.5 KiB."""
+    return gpu if gpu.before_ampere or size % 64 == 0 else gpu._replace(shared_bytes=gpu.shared_bytes - 10 * 1024)
+
+
 def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     """Measured on an H100 at 576/512, where one program's blocks fill the shared memory."""
     most_rows = 64 if gpu.arch == 90 else 32  # only wgmma takes the queries from shared memory and sums in registers
@@ -173,6 +181,21 @@ def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
         # A warp takes 8 keys, so more warps would repeat the scores.
         return Tiling(rows, 32, 4, 2 if geometry.format.packing else 3, 2)
     return best
+
+
+@functools.cache
+def mass_tiling(gpu: Gpu, geometry: Geometry, wide: bool, positioned: bool) -> Tiling:
+    """Of `key_mass`. A thread holds numbers for a quarter of the rows, and more if the scores are `positioned`."""
+    if geometry.q_dtype == torch.float32 or gpu.before_ampere:
+        return tiling(gpu, geometry, int(wide))
+    width = sum(widths(geometry)[:2])
+    most = 128 if width <= 128 and not positioned and not geometry.format.k.scale_group else 64
+    if gpu.arch != 90:  # only wgmma takes the queries from shared memory
+        most //= 2
+    rows = most if wide else min(padded(geometry.heads // geometry.kv_heads), most)
+    # One program's exponentials and waits overlap with the products of the processor's others.
+    resident = 2 if width > 256 or (wide and (rows > 64 or positioned)) else 3 if wide else 4
+    return fitted(gpu, Tiling(rows, 64, 4, 2 if width > 192 else 3, resident, True), geometry)
 
 
 def packing(tile: Tiling, geometry: Geometry) -> Packing:
