@@ -93,8 +93,8 @@ def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits
     ],
 )
 def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
-    invariant = ["invariant-llama"] * (arch == 90)
-    report = json.loads(output_of("-m", "programs.compile_triton", arch, *models, sparse, *invariant))
+    variants = ["invariant-llama", "choices-llama"] * (arch == 90)
+    report = json.loads(output_of("-m", "programs.compile_triton", arch, *models, sparse, *variants))
     for model in models:
         assert {kernel["name"] for kernel in report[model]} == {
             "_write_rows",
@@ -107,7 +107,9 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
     assert any(kernel["name"] == "attend" and kernel["tensor_cores"] for kernel in report[sparse])
     assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[sparse]), report[sparse]
     decode, prefill = (kernel for kernel in report[models[0]] if kernel["name"] == "attend_dense")
-    for kernel in (decode, prefill, *(report[name][-1] for name in invariant)):
+    others = [kernel for name in variants for kernel in report[name] if kernel["name"].startswith(("attend", "weigh"))]
+    assert len(others) == 3 * (arch == 90)
+    for kernel in (decode, prefill, *others):
         assert kernel["shared"] <= shared_kib * 1024
         assert kernel["tensor_cores"] and kernel["async_copies"], kernel
 

@@ -18,6 +18,7 @@ os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # which would only take time
 import torch
 import triton
 from support.cases import make_case
+from support.choices import with_bias, with_blocks
 from support.codings import vllm_pool
 from support.sparse_cases import KEY_DIMS, make_sparse, packed_pages
 from triton.backends.compiler import GPUTarget
@@ -115,6 +116,13 @@ def launch_vllm(format):
     pf.read(case.cache, case.batch.seq_lens)
 
 
+def launch_choices(model):
+    """A decode with blocks and a bias, and its `key_mass`."""
+    case = with_bias(with_blocks(make_case([(1, 5)], **MODELS[model]), 64, 2), "distance", 3)
+    _, lse = case.run(plan := case.plan())
+    pf.key_mass(case.q, case.cache, plan, lse, width=5, **case.options)
+
+
 def launch_everything(model):
     extras = {"spans": [[(0, 0)]] * 2, "first_key": [0, 0], "tree": [1] * 41}
     extras |= {"causal": [True, False], "sink_tokens": [0, 1]}
@@ -133,6 +141,8 @@ if __name__ == "__main__":
         elif name.startswith("invariant-"):
             case = make_case([(1, 5)], **MODELS[name.removeprefix("invariant-")])
             case.run(case.plan(invariant=True))
+        elif name.startswith("choices-"):
+            launch_choices(name.removeprefix("choices-"))
         elif name in VLLM:
             launch_vllm(VLLM[name])
         elif name in PACKED:
