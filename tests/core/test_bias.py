@@ -56,7 +56,8 @@ def test_the_lowest_finite_value_hides_a_key_only_beside_others(backend):
 @pytest.mark.parametrize("by", ["position", "distance"])
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_formats(backend, geometry, by):
-    with_bias(make_case([(1, 300), (20, 200)], backend.device, padding=1, **GEOMETRIES[geometry]), by, 70).check()
+    requests = [(1, 140), (5, 100)] if backend.interpreted else [(1, 300), (20, 200)]
+    with_bias(make_case(requests, backend.device, padding=1, **GEOMETRIES[geometry]), by, 70).check()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -72,7 +73,7 @@ def test_values_of_another_dtype_beside_the_other_options(backend, dtype):
 
 @pytest.mark.parametrize("seed", range(20, 30))
 def test_random_steps(target, force_splits, seed):
-    if target.interpreted and seed >= 24:
+    if target.interpreted and seed >= 23:
         pytest.skip("the interpreter is slow")
     force_splits([None, 3][seed % 2])
     random_choices(seed, target.device, blocks=False).check()

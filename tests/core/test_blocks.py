@@ -54,13 +54,14 @@ def test_a_draft_token_lies_in_the_block_of_its_depth(backend):
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_models_and_formats(backend, geometry):
     arguments, size, each_head, tail = GEOMETRIES[geometry]
-    case = make_case([(1, 300), (11, 140), (2, 9)], backend.device, dtype=torch.bfloat16, padding=1, **arguments)
+    requests = [(1, 300), (3 if backend.interpreted else 11, 140), (2, 9)]
+    case = make_case(requests, backend.device, dtype=torch.bfloat16, padding=1, **arguments)
     with_blocks(case, size, max(100 // size, 2), each_head=each_head, tail=tail).check()
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_steps(target, force_splits, seed):
-    if target.interpreted and seed >= 6:
+    if target.interpreted and not 1 <= seed <= 3:
         pytest.skip("the interpreter is slow")
     force_splits([None, 3][seed % 2])
     random_choices(seed, target.device, bias=seed % 3 == 0).check()

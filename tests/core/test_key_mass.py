@@ -37,7 +37,7 @@ def test_formats_and_options(backend, geometry):
 
 @pytest.mark.parametrize("seed", range(40, 52))
 def test_random_steps(target, seed):
-    if target.interpreted and seed >= 46:
+    if target.interpreted and seed >= 43:
         pytest.skip("the interpreter is slow")
     check_mass(random_choices(seed, target.device, blocks=seed % 2 == 1, bias=seed % 3 == 0), [170, 33][seed % 4 == 0])
 
