@@ -1,5 +1,6 @@
 """Which releases of vLLM are served, and what differs between them."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -44,6 +45,16 @@ SINCE = {
     SLICES_PAGES: (0, 36),
 }
 
+# The plugin enters these files only for the models that choose or weigh their keys. Earlier releases differ in them
+# or lack them, so `SINCE` leaves them out. A change to them in a later release stops only those models.
+RECENT_MODELS_SINCE = (0, 36)
+RECENT_FILES = (
+    *(f"models/{name}/" for name in ("glm5next", "inkling", "minimax_m3", "qwen4_exp", "step5")),
+    "config/kernel.py",
+    "model_executor/warmup/kernel_warmup.py",
+    "v1/attention/backends/mla/indexer.py",
+)
+
 
 def has(change: str) -> bool:
     """Whether the installed vLLM does."""
@@ -54,17 +65,31 @@ def has(change: str) -> bool:
 
 def refuse_unserved(version: str, package: Path) -> None:
     """A release later than any known, be it a patch or a nightly build, is judged by its source in `package`."""
-    numbers, changes = _numbers(version), ""
-    if numbers > (*NEWEST, 0):
-        known = interface.recorded()
-        changes = "; ".join(interface.changes(known, interface.read(package, known)))
-    if numbers < OLDEST or changes:
+    changes = _changes(version, package, of_recent_models=False)
+    if _numbers(version) < OLDEST or changes:
         served = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
         raise RuntimeError(
             f"PAGEFOLD_VLLM is set but vLLM is {version}, and this pagefold serves {served}"
             f"{changes and f', since when its interface has changed ({changes})'}: "
             "install one of those, or unset the variable to run vLLM's own kernels"
         )
+
+
+@functools.cache
+def declines_recent_models(version: str, package: Path) -> str | None:
+    """Why not under that release."""
+    if _numbers(version) < RECENT_MODELS_SINCE:
+        return f"it needs {'.'.join(map(str, RECENT_MODELS_SINCE))} or later, and CUDA"
+    changes = _changes(version, package, of_recent_models=True)
+    return f"the code of such models has changed ({changes})" if changes else None
+
+
+def _changes(version: str, package: Path, of_recent_models: bool) -> str:
+    if _numbers(version) <= (*NEWEST, 0):
+        return ""
+    files = interface.recorded().items()
+    known = {file: names for file, names in files if file.startswith(RECENT_FILES) == of_recent_models}
+    return "; ".join(interface.changes(known, interface.read(package, known)))
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import TESTS, compressed_models, environment_with_tests
+from support import TESTS, choosing_models, compressed_models, environment_with_tests
 from support.vllm_engine import distance, logprobs_of, needs_vllm
 from support.vllm_models import (
     TINY,
@@ -46,6 +46,10 @@ class Case(NamedTuple):
     published: dict | None = None  # what vLLM reads in the configuration, and transformers does not write
     options: dict = {}  # noqa: RUF012
     invariant: bool = False
+
+
+def choosing(architecture, sizes, **options):
+    return Case(architecture, sizes | choosing_models.SETTINGS[architecture], options=options)
 
 
 # Heads are as wide as published ones, to get the same kernels. Scores are spread enough for every key to matter.
@@ -78,6 +82,7 @@ TWO_LEVELS = {"index_topk": 256, "candidate_topk_blocks": 64}
 UNWARMED = {"language_model_only": True, "kernel_config": {"enable_jit_warmup": False}}
 V4, V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
 WRITTEN_OUT = {V4: compressed_models.v4, V41: compressed_models.v41}  # their references, of our own checkpoints
+GDN = {"additional_config": {"gdn_prefill_backend": "triton"}}  # which needs no FlashInfer
 CASES = {
     "llama": LLAMA,
     "llama-fp8": LLAMA._replace(options=FP8),
@@ -101,12 +106,18 @@ CASES = {
     "qwen3.5": Case(
         "Qwen3_5ForCausalLM",
         SMALL | HYBRID | {"layer_types": ["linear_attention", "full_attention"]},
-        options={"additional_config": {"gdn_prefill_backend": "triton"}},  # which needs no FlashInfer
+        options=GDN,
     ),
     "mimo-v2": Case("MiMoV2FlashForCausalLM", *mimo_v2(WINDOW | {"head_dim": 192, "v_head_dim": 128})),
     # Every token takes both experts, since a choice that rounding flips would drown all else.
     "gpt-oss": Case("GptOssForCausalLM", WINDOW | {"head_dim": 64, "num_local_experts": 2, "num_experts_per_tok": 2}),
     "llama4": Case("Llama4ForCausalLM", SMALL | CHUNKS | {"head_dim": 128, "attention_chunk_size": 256}),
+    "inkling": choosing(choosing_models.INKLING, SMALL, tokenizer_mode="hf"),  # its own mode needs a tokenizer
+    "minimax-m3": choosing(choosing_models.M3, SMALL),
+    "qwen3.8": choosing(choosing_models.QWEN, SMALL | HYBRID, **GDN),
+    "step5": choosing(choosing_models.STEP5, WINDOW),
+    # It has no linear layer, without which vLLM caches no prefix of this architecture.
+    "glm5.3": choosing(choosing_models.GLM, SPARSE, enable_prefix_caching=False),
 }
 
 
@@ -119,6 +130,9 @@ def folder():
 
 def saved(case, folder):
     """With weights that bfloat16 holds exactly. Returns transformers' model in float32, if that made them."""
+    if case.architecture in choosing_models.FOLDERS:
+        pytest.importorskip(f"transformers.models.{choosing_models.FOLDERS[case.architecture]}")
+        return choosing_models.save_checkpoint(folder, case.architecture, copy.deepcopy(case.settings))
     if case.architecture != V41 and not hasattr(pytest.importorskip("transformers"), case.architecture):
         pytest.skip(f"this transformers has no {case.architecture}")
     if case.architecture in WRITTEN_OUT:
@@ -190,6 +204,8 @@ def reference(case, folder, model, dtype):
     device, is_sparse = "cuda" if torch.cuda.is_available() else "cpu", "index_topk" in case.settings
     if case.architecture in WRITTEN_OUT:
         written_out = WRITTEN_OUT[case.architecture](folder, dtype, device=device)
+    elif case.architecture in choosing_models.FOLDERS:
+        model, is_sparse = choosing_models.with_weights_in(copy.deepcopy(model), dtype).to(device), False
     elif dtype == torch.float32:
         model.to(device)
     else:
@@ -245,7 +261,9 @@ def rescored(scorer, answers):
 
 
 def stock_serves(case):
-    """Its indexer needs DeepGEMM, and its NVFP4 nvcc. Its V4 and V4.1 are not tried at these sizes."""
+    """Its indexer needs DeepGEMM, and its NVFP4 nvcc. V4, V4.1 and `choosing_models` are not tried on it."""
+    if case.architecture in choosing_models.FOLDERS:
+        return False
     if "index_topk" not in case.settings:
         return case.options is not NVFP4
     bundled = Path(importlib.util.find_spec("vllm").origin).with_name("third_party") / "deep_gemm"
@@ -262,7 +280,7 @@ def compare(case, folder, logs, **options):
     model, engines = saved(case, folder), ["pagefold", "stock"] if stock_serves(case) else ["pagefold"]
     results, failures = serve(engines, case, folder, ROUNDS, logs, **SHARED_CARD | LIMITED | options)
     answers = {name: result["rounds"][1]["answers"] for name, result in results.items()}
-    if ("index_topk" in case.settings or case.published is RSWA or case.options is NVFP4) and "pagefold" in answers:
+    if ("index_topk" in case.settings or case.published is RSWA or len(engines) == 1) and "pagefold" in answers:
         rounding = reference(case, folder, model, torch.bfloat16)
         answers["the reference in bfloat16"] = rescored(rounding, answers["pagefold"])
     exact = reference(case, folder, model, torch.float32)
@@ -280,7 +298,8 @@ def compare(case, folder, logs, **options):
     assert fault > 2 * LIMITS["new tokens"] * theirs["new tokens"], "this case would not notice a fault"
     for name, result in results.items():
         _, mixed, *_ = result["rounds"]
-        assert all(each["cached"] >= 256 for each in mixed["answers"][: len(SHARING)]), name
+        hits = all(each["cached"] >= 256 for each in mixed["answers"][: len(SHARING)])
+        assert hits == case.options.get("enable_prefix_caching", True), name
         assert bool({"attention", "sparse_attention"} & mixed["calls"].keys()) == (name == "pagefold")
     result = results["pagefold"]
     if case.invariant:

@@ -23,7 +23,9 @@ def test_the_makefile_takes_the_oldest_and_the_newest_release():
 def test_a_release_differs_from_the_record_as_the_table_says():
     release = runpy.run_path(SOURCE / "_version.py")["version_tuple"][:2]
     later = {change for change, since in releases.SINCE.items() if since > release}
-    assert set(interface.changes(interface.read(SOURCE, KNOWN), KNOWN)) == later
+    unserved = releases.RECENT_FILES if release < releases.RECENT_MODELS_SINCE else ()
+    known = {file: names for file, names in KNOWN.items() if not file.startswith(unserved)}
+    assert set(interface.changes(interface.read(SOURCE, known), known)) == later
 
 
 @pytest.mark.parametrize("version", ["0.32.0+cpu", "0.33.1", "0.35.0rc2", "0.36.0"])
@@ -31,6 +33,15 @@ def test_a_known_release_is_served_unread(tmp_path, version):
     releases.refuse_unserved(version, tmp_path)
     with pytest.raises(RuntimeError, match=f"{BACKEND} lost AttentionBackend;"):
         releases.refuse_unserved("0.36.1rc1.dev5", tmp_path)
+
+
+def test_a_change_to_the_recent_models_stops_only_them(tmp_path, monkeypatch):
+    file = "models/step5/nvidia/sparse_attention.py"
+    monkeypatch.setattr(interface, "recorded", lambda: {file: KNOWN[file]})
+    releases.refuse_unserved("0.37.0", tmp_path)
+    assert f"{file} lost Step5DSAAttentionBackend" in releases.declines_recent_models("0.37.0", tmp_path)
+    assert "needs 0.36" in releases.declines_recent_models("0.35.1", tmp_path)
+    assert releases.declines_recent_models("0.36.0", tmp_path) is None
 
 
 @needs_interface

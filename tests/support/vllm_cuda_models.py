@@ -109,13 +109,35 @@ class _Idle(Mock):
         super().__init__()
 
 
-def run_on_the_cpu(patch):
-    """Of vLLM's kernels, those that write V4.1's entries run in Triton's interpreter, and the others become torch's."""
-    from vllm import ModelRegistry
+def without_cuda(patch):
+    """What every CUDA model needs on the CPU."""
     from vllm.model_executor.layers import utils
     from vllm.model_executor.models import registry
 
     from pagefold.engines.vllm import _plugin
+
+    packed = utils.dispatch_cpu_unquantized_gemm
+
+    def plain_product(layer, *rest, **options):  # the CPU's own drops the matrix that the layer reads
+        if layer.weight.ndim == 2:
+            layer.cpu_linear = torch.nn.functional.linear
+        else:  # a convolution's kernel needs its weights packed
+            packed(layer, *rest, **options)
+
+    patch.setattr(utils, "dispatch_cpu_unquantized_gemm", plain_product)
+    patch.setattr(torch, "mm", lambda a, b, out_dtype=None: a.to(out_dtype or a.dtype) @ b.to(out_dtype or a.dtype))
+    for name in ("Event", "Stream"):
+        patch.setattr(torch.cuda, name, _Idle)
+    patch.setattr(torch.cuda, "stream", lambda _: torch.no_grad())
+    patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+    patch.setattr(registry, "_try_load_model_cls", lambda _, entry: entry.load_model_cls())  # past its cache
+    patch.setattr(_plugin, "_CUDA_MODELS", {})
+
+
+def run_on_the_cpu(patch):
+    """Of vLLM's kernels, those that write V4.1's entries run in Triton's interpreter, and the others become torch's."""
+    from vllm import ModelRegistry
 
     def norms(q, kv, *weights):
         return [
@@ -127,9 +149,6 @@ def run_on_the_cpu(patch):
 
     def plain(q, *arguments):
         q.copy_(_rotate_and_write(q, *arguments[:5], q.shape[1], *arguments[5:]))
-
-    def plain_product(layer, *_, **__):  # the CPU's own packs the weight, and drops the tensor that the layer reads
-        layer.cpu_linear = torch.nn.functional.linear
 
     def all_experts(hidden_states, logits, *_, **__):  # the CPU's router needs AMX
         shares = torch.nn.functional.normalize(torch.nn.functional.softplus(logits.float()).sqrt(), p=1)
@@ -149,15 +168,7 @@ def run_on_the_cpu(patch):
     operators = {"qnorm_rope_kv_rope_quant_insert": _rotate_and_write, "kv_rope_insert": _write_window}
     for name, function in (operators | {"qnorm_rope_kv_rope_full_cache_bf16_insert": plain}).items():
         patch.setattr(torch.ops._C, f"fused_deepseek_v4_{name}", function, raising=False)
-    patch.setattr(utils, "dispatch_cpu_unquantized_gemm", plain_product)
-    patch.setattr(torch, "mm", lambda a, b, out_dtype=None: a.to(out_dtype or a.dtype) @ b.to(out_dtype or a.dtype))
-    for name in ("Event", "Stream"):
-        patch.setattr(torch.cuda, name, _Idle)
-    patch.setattr(torch.cuda, "stream", lambda _: torch.no_grad())
-    patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
-    patch.setattr(registry, "_try_load_model_cls", lambda _, entry: entry.load_model_cls())  # past its cache
-    patch.setattr(_plugin, "_CUDA_MODELS", {})
+    without_cuda(patch)
     drafters = {"DeepSeekV4MTPModel": "mtp:DeepSeekV4MTP", "DSparkDraftModel": "dspark:DSparkDeepseekV4ForCausalLM"}
     for name, place in drafters.items():
         patch.setitem(ModelRegistry.models, name, None)

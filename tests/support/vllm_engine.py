@@ -37,17 +37,14 @@ def plugin_variable(value):
     from vllm.v1.attention.backends.mla.prefill import registry as prefill_registry
     from vllm.v1.attention.backends.mla.prefill import selector as prefill_selector
 
+    from pagefold.engines.vllm._plugin import _MODELS
+
     with mock.patch.dict(os.environ), pytest.MonkeyPatch.context() as patch:  # vLLM sets variables for some models
         patch.setenv("PAGEFOLD_VLLM", value)
         patch.setattr(plugins, "plugins_loaded", False)
         patch.setattr(registry, "_ATTN_OVERRIDES", {})
         patch.setattr(prefill_registry, "_MLA_PREFILL_OVERRIDES", {})
-        for name in (
-            "DeepseekV32ForCausalLM",
-            "GlmMoeDsaForCausalLM",
-            "DeepseekV4ForCausalLM",
-            "DeepseekV41ForCausalLM",
-        ):
+        for name in _MODELS.keys() & ModelRegistry.models.keys():
             patch.setitem(ModelRegistry.models, name, ModelRegistry.models[name])
         for hook in _HOOKS.split():
             patch.setattr(type(current_platform), hook, getattr(current_platform, hook))

@@ -27,8 +27,8 @@ PATHS = {module: SOURCE.parent / f"{module.replace('.', '/')}.py" for module in 
 needs_interface = pytest.mark.skipif(not all(map(Path.exists, PATHS.values())), reason="run `make vllm-interface`")
 
 
-def stand_ins():
-    sources = "".join(path.read_text() for path in PATHS.values())
+def stand_ins(ours=()):
+    sources = "".join(path.read_text() for path in (*PATHS.values(), *ours))
     mocks = {name: MagicMock() for name in re.findall(r"(?:from|import) (vllm[\w.]*)", sources)}
     mocks["vllm.v1.kv_cache_layout"] = MagicMock()
 
@@ -57,7 +57,7 @@ def alone(*ours):
     names = "_pages", "_planner", "_kinds", "_rehearsal", "_shards", *ours
     plugin = {f"{package.__name__}.{name}": Path(package.__file__).with_name(f"{name}.py") for name in names}
     with pytest.MonkeyPatch.context() as patch:
-        for name, mock in stand_ins().items():
+        for name, mock in stand_ins(plugin.values()).items():
             patch.setitem(sys.modules, name, mock)
         for name, path in (PATHS | plugin).items():
             spec = importlib.util.spec_from_file_location(name, path)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.platforms import current_platform
 
@@ -15,27 +14,21 @@ import pagefold as pf
 from pagefold.engines.vllm._compressed import HEAD, WindowBackend, cache_of, format_of
 from pagefold.engines.vllm._kinds import SparseKind
 from pagefold.engines.vllm._pages import CacheView, leading
-from pagefold.engines.vllm._refusals import REMEDY
+from pagefold.engines.vllm._refusals import refuse_settings
 from pagefold.engines.vllm._sparse import picking_bytes
 
 _QUERY_HEADS = 8, 16, 32, 64, 128  # those that vLLM's kernel for the queries' RoPE is built for
 
 
 def _refuse_settings(config: Any, page_unit: int) -> None:
-    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
-    ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    model, cache = config.model_config, config.cache_config
     is_odd_size = cache.user_specified_block_size and cache.block_size % page_unit
     present = {
         f"dtype={model.dtype}": model.dtype != torch.bfloat16,
         f"block_size={cache.block_size} (pass a multiple of {page_unit})": is_odd_size,
-        "context parallelism": ranks > 1,
-        "microbatches": parallel.use_ubatching,
-        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-        "images that are seen both ways (language_model_only=True leaves them out)": model.is_mm_prefix_lm,
         "a GPU before sm_90": current_platform.is_cuda() and not current_platform.has_device_capability(90),
     }
-    if causes := [cause for cause, there in present.items() if there]:
-        raise ValueError(f"pagefold cannot serve this model with {', '.join(causes)}: change that, or {REMEDY}")
+    refuse_settings(config, present)
 
 
 class CompressedLayer:

@@ -95,25 +95,6 @@ class PagefoldBackend(PageSupport, AttentionBackend):
     set_head_size_v = staticmethod(lambda _: None)
 
 
-def _kind_of(layer: Any) -> Kind:
-    format, dims = layer.impl.format, (layer.head_size, layer.head_size_v)
-    if isinstance(format, str):
-        own_writer = hasattr(layer, "sink_len") and "cannot hold the sink keys that this model writes itself"
-        if reason := own_writer or layouts.declines(format, dims):
-            raise ValueError(f"kv_cache_dtype={layer.impl.kv_cache_dtype} {reason}: choose another, such as fp8")
-    return Kind(
-        layer.num_heads,
-        layer.num_kv_heads,
-        dims,
-        layer.dtype,
-        format or layer.dtype,
-        paged=layer.impl.cached,
-        window=layer.impl.window,
-        sees_images=layer.use_mm_prefix,
-        window_limits_images=layer.mm_prefix_clamp_sliding_window,
-    )
-
-
 @dataclass
 class PagefoldMetadata:
     """All state is in fields, which are what vLLM's fast prefill copies."""
@@ -124,6 +105,9 @@ class PagefoldMetadata:
     plans: dict[Kind, Deferred[pf.Plan | ShardPlans]]
     builder: "PagefoldBuilder"
     step: CommonAttentionMetadata
+
+    def plan_of(self, layer: Any) -> pf.Plan | ShardPlans:
+        return self.plans[self.builder.kinds[layer.layer_name]]()
 
     @property
     def mm_prefix_range(self) -> dict[int, list[tuple[int, int]]] | None:
@@ -159,7 +143,7 @@ class PagefoldBuilder(AttentionMetadataBuilder):
     @functools.cached_property
     def kinds(self) -> dict[str, Kind]:
         """By layer name. Found at the first step, since vLLM's drafters add to `layer_names` after making a builder."""
-        return {name: _kind_of(self._layers[name]) for name in self.layer_names}
+        return {name: self._layers[name].impl.kind(self._layers[name]) for name in self.layer_names}
 
     @functools.cached_property
     def _planners(self) -> dict[Kind, Planner | ShardPlanner]:
@@ -280,8 +264,26 @@ class PagefoldImpl(AttentionImpl):
         self.slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
         self._view = CacheView()
 
+    def kind(self, layer: Any) -> Kind:
+        dims = layer.head_size, layer.head_size_v
+        if isinstance(self.format, str):
+            own_writer = hasattr(layer, "sink_len") and "cannot hold the sink keys that this model writes itself"
+            if reason := own_writer or layouts.declines(self.format, dims):
+                raise ValueError(f"kv_cache_dtype={self.kv_cache_dtype} {reason}: choose another, such as fp8")
+        return Kind(
+            layer.num_heads,
+            layer.num_kv_heads,
+            dims,
+            layer.dtype,
+            self.format or layer.dtype,
+            paged=self.cached,
+            window=self.window,
+            sees_images=layer.use_mm_prefix,
+            window_limits_images=layer.mm_prefix_clamp_sliding_window,
+        )
+
     def kinds(self, layer: Any) -> tuple[Kind, ...]:
-        kind = _kind_of(layer)
+        kind = self.kind(layer)
         return parts_of(kind, self.dcp_world_size) if self.cached and self.dcp_world_size > 1 else (kind,)
 
     def unprofiled_elements(self, config: Any) -> int:
@@ -320,7 +322,7 @@ class PagefoldImpl(AttentionImpl):
         tokens = attn_metadata.num_actual_tokens
         q, out = leading(query, tokens), leading(output, tokens)
         cache = self._cache(layer, kv_cache) if self.cached else pf.Cache(key, value)
-        plan = attn_metadata.plans[attn_metadata.builder.kinds[layer.layer_name]]()
+        plan = attn_metadata.plan_of(layer)
         if isinstance(plan, ShardPlans):
             plan.attend(q, cache, pf.Cache(key, value), self.sinks, out, scale=self.scale, softcap=self.softcap)
             return output
@@ -342,11 +344,11 @@ class PagefoldImpl(AttentionImpl):
             return cache
         scales = {}
         if self.format in (*FP8_BY_NAME.values(), "nvfp4"):
-            shared_with = layer.kv_sharing_target_layer_name
+            shared_with = getattr(layer, "kv_sharing_target_layer_name", None)
             writer = layer if shared_with is None else get_forward_context().no_compile_layers[shared_with]
             scales = {"k_scale": fp8_scale(writer._k_scale), "v_scale": fp8_scale(writer._v_scale)}
         if isinstance(self.format, str):
-            cache = layouts.cache_of(pages, self.format, self.num_kv_heads, _kind_of(layer).dims, **scales)
+            cache = layouts.cache_of(pages, self.format, self.num_kv_heads, self.kind(layer).dims, **scales)
         else:
             slots = pages.transpose(1, 2).view(self.format or pages.dtype)
             cache = pf.Cache(slots[..., : self.head_size], slots[..., self.head_size :], **scales)

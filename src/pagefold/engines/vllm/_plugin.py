@@ -5,10 +5,12 @@ reach and to check. The CPU platform ignores that choice and bends the configura
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
+import vllm
 from vllm import ModelRegistry, envs
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
@@ -29,10 +31,28 @@ _BACKENDS = {
     "PAGEFOLD_SPARSE_MLA": f"{__package__}._sparse.PagefoldSparseBackend",
     "PAGEFOLD_INDEXER": f"{__package__}._indexer.PagefoldIndexerBackend",
 }
-_KEPT_BACKEND = "CompressorBackend"  # of the ring in which V4.1 pairs tokens, where nothing attends
+# Of caches where nothing attends, and which vLLM's own kernels write.
+_KEPT_BACKENDS = (
+    "CompressorBackend",
+    "INKLING_SCONV_SWA",
+    "QWEN4_EXP_QSA_INDEXER",
+    "STEP5_CSA_SUMMARY",
+    "STEP5_CSA_TAIL_RING",
+)
 # vLLM imports such a module just before it builds the model. Other sparse models have indexers of their own.
-_CUDA_MODELS = {"DeepseekV4ForCausalLM": "_deepseek_v4", "DeepseekV41ForCausalLM": "_deepseek_v41"}
-_SPARSE_MODELS = {"DeepseekV32ForCausalLM": "_deepseek_v32", "GlmMoeDsaForCausalLM": "_deepseek_v32", **_CUDA_MODELS}
+_V32 = dict.fromkeys(["DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"], "_deepseek_v32")
+_V4 = {"DeepseekV4ForCausalLM": "_deepseek_v4", "DeepseekV41ForCausalLM": "_deepseek_v41"}
+_GLM5_NEXT = dict.fromkeys(["Glm5NextForCausalLM", "Glm5NextForConditionalGeneration"], "_glm5_next")
+_RECENT_MODELS = {  # see `releases.RECENT_FILES`
+    **dict.fromkeys(["InklingForCausalLM", "InklingForConditionalGeneration"], "_inkling"),
+    **dict.fromkeys(["MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration"], "_minimax_m3"),
+    **dict.fromkeys(["Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"], "_qwen4_exp"),
+    "Qwen4MoeForConditionalGeneration": "_qwen4_exp",
+    **dict.fromkeys(["Step5ForCausalLM", "Step5ForConditionalGeneration"], "_step5"),
+    **_GLM5_NEXT,
+}
+_MODELS, _CUDA_MODELS = _V32 | _V4 | _RECENT_MODELS, _V4 | _RECENT_MODELS
+_SPARSE_MLA = *_V32, *_V4, *_GLM5_NEXT, "DeepseekV32MTPModel", "Glm5NextMTPModel"
 
 _logger = init_logger("vllm.pagefold")  # only names under "vllm" reach its handlers
 
@@ -46,6 +66,7 @@ def install() -> None:
     stock_configure, stock_after_loading = platform.check_and_update_config, platform.update_block_size_for_backend
 
     def configure(vllm_config: Any) -> None:
+        _refuse_release(vllm_config.model_config)
         _select_backends(vllm_config.attention_config, _is_sparse(vllm_config.model_config))
         if current_platform.is_cpu() and vllm_config.model_config is not None:
             _configure_cpu(vllm_config, stock_configure)
@@ -76,8 +97,9 @@ def install() -> None:
         register_backend(member, _BACKENDS["PAGEFOLD"])  # models pick these by name, past the selector
     for member in MLAPrefillBackendEnum:  # whichever the platform prefers
         register_mla_prefill_backend(member, f"{__package__}.MLAPrefillBackend")
-    for name, module in _SPARSE_MODELS.items():
-        ModelRegistry.register_model(name, f"{__package__}.{module}:{name}")
+    for name, module in _MODELS.items():
+        if name not in _RECENT_MODELS or not _declines_recent_models():
+            ModelRegistry.register_model(name, f"{__package__}.{module}:{name}")
 
 
 def _registered(name: str) -> AttentionBackendEnum:
@@ -88,8 +110,35 @@ def _registered(name: str) -> AttentionBackendEnum:
     return member
 
 
+def _has_only_ordinary_layers(model: Any) -> bool:
+    """A model of an architecture that may have an indexer, and has none, needs only the ordinary backends."""
+    config = model.hf_text_config
+    lacks = {
+        "_glm5_next": lambda: getattr(config, "index_topk", None) is None,
+        "_qwen4_exp": lambda: getattr(config, "indexer_n_heads", None) is None,
+        "_minimax_m3": lambda: set(getattr(config, "layer_types", None) or ()) == {"full_attention"},
+    }
+    module = "_glm5_next" if model.architecture == "Glm5NextMTPModel" else _RECENT_MODELS.get(model.architecture)
+    return module in lacks and lacks[module]()
+
+
+def _is_among(model: Any, architectures: Container[str]) -> bool:
+    return model is not None and model.architecture in architectures and not _has_only_ordinary_layers(model)
+
+
+def _declines_recent_models() -> str | None:
+    return releases.declines_recent_models(vllm.__version__, Path(vllm.__file__).parent)
+
+
+def _refuse_release(model: Any) -> None:
+    if _is_among(model, _RECENT_MODELS) and (reason := _declines_recent_models()):
+        raise ValueError(
+            f"pagefold cannot serve {model.architecture} in vLLM {vllm.__version__}, as {reason}: {REMEDY}"
+        )
+
+
 def _is_sparse(model: Any) -> bool:
-    return model is not None and model.architecture in (*_SPARSE_MODELS, "DeepseekV32MTPModel")
+    return _is_among(model, _SPARSE_MLA)
 
 
 def _select_backends(attention: Any, sparse: bool) -> None:
@@ -127,7 +176,8 @@ def _refuse_early_config(selection: Any) -> None:
 
 
 def _review_backends(backends: list[Any]) -> None:
-    if others := [backend.__name__ for backend in backends if backend.get_name() not in (*_BACKENDS, _KEPT_BACKEND)]:
+    known = *_BACKENDS, *_KEPT_BACKENDS
+    if others := [backend.__name__ for backend in backends if backend.get_name() not in known]:
         raise ValueError(f"this model insists on {', '.join(others)}, which pagefold cannot replace: {REMEDY}")
     for backend in backends:
         _logger.info_once("Using the %s attention backend.", backend.get_name())
@@ -201,7 +251,7 @@ def _keep_long_images(keep: bool) -> None:
 
 def _configure_cpu(config: Any, stock_configure: Any) -> None:
     model, scheduler, cache = config.model_config, config.scheduler_config, config.cache_config
-    if model.architecture in _CUDA_MODELS:
+    if _is_among(model, _CUDA_MODELS):
         raise ValueError(f"pagefold serves {model.architecture} only on CUDA: {REMEDY}")
     chunking = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
     prefix_caching, block_size = cache.enable_prefix_caching, cache.block_size

@@ -14,6 +14,26 @@ def refuse_mixed_causality(step: Any) -> None:
         )
 
 
+def refuse_settings(config: Any, own: dict[str, object]) -> None:
+    """For a model whose layers are of its own class. `own` names more settings, each with whether it is made."""
+    from vllm import envs
+
+    model, parallel = config.model_config, config.parallel_config
+    present = own | {
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        "microbatches": parallel.use_ubatching,
+        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "images that are seen both ways (language_model_only=True leaves them out)": model.is_mm_prefix_lm,
+    }
+    if causes := [cause for cause, there in present.items() if there]:
+        raise ValueError(f"pagefold cannot serve this model with {', '.join(causes)}: change that, or {REMEDY}")
+
+
+def specialised_decode(config: Any) -> dict[str, object]:
+    """For `refuse_settings`. vLLM sets `monokernel` for either spelling, and those kernels attend past any backend."""
+    return {"monokernel or decode_backend=latency_specialized": config.kernel_config.monokernel}
+
+
 def refuse_sharding(present: dict[str, object]) -> None:
     if causes := [cause for cause, there in present.items() if there]:
         raise ValueError(

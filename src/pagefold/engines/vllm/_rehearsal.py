@@ -26,7 +26,7 @@ _held: list[object] = []
 def rehearse(config: Any, layers: Iterable[Any]) -> int:
     """`layers` are all that have a backend, recurrent ones too. Returns the bytes of the largest step's stand-in."""
     release()
-    served = defaultdict[tuple[Kind | SparseKind, float | None], list[Any]](list)  # by kind and soft cap
+    served = defaultdict[tuple[Kind | SparseKind, float | None, type], list[Any]](list)  # by kind, soft cap and class
     sorts, step_bytes = Counter[object](), 0
     for layer in layers:
         if layer.get_attn_backend().is_ssm():
@@ -36,11 +36,11 @@ def rehearse(config: Any, layers: Iterable[Any]) -> int:
             continue
         kinds = impl.kinds(layer)
         for kind in kinds:
-            served[kind, impl.softcap].append(impl)
+            served[kind, impl.softcap, type(impl)].append(impl)
         if isinstance(kinds[0], Kind):
             sorts[kinds[0].window, hasattr(layer, "attention_chunk_size")] += 1
         step_bytes = max(step_bytes, impl.unprofiled_elements(config) * kinds[0].dtype.itemsize)
-    for (kind, _), impls in served.items():
+    for (kind, *_), impls in served.items():
         if isinstance(kind, SparseKind):
             _attend_sparsely(config, kind, impls[-1].scale)
             continue
@@ -69,10 +69,11 @@ def _attend(config: Any, kind: Kind, impl: Any) -> Plan:
     q, cache = zeros(1, kind.heads, kind.dims[0]).to(kind.dtype), kind.cache(page_size, device)
     names = {"sink_logits": "sinks", "alibi_slopes": "slopes"}
     weights: Any = {ours: zeros(kind.heads).float() for ours in names if getattr(impl, names[ours], None) is not None}
+    choices = impl.blank_choices(q) if hasattr(impl, "blank_choices") else {}
     for tokens, longest in ((requests, 1), (most, most)):
         hints: Any = {"max_query_len": longest, "max_seq_len": length} | plan_options()
         step = plan(q.expand(tokens, -1, -1), cache, idle, **hints)
-        attention(q, cache, step, scale=impl.scale, softcap=impl.softcap, **weights)
+        attention(q, cache, step, scale=impl.scale, softcap=impl.softcap, **weights, **choices)
         kind.report(step, longest)  # only now does the plan know of a handover
     return step
 

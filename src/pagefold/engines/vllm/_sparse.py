@@ -92,9 +92,9 @@ class SparseStep:
         return picks.data_ptr(), self.num_actual_tokens, table.data_ptr(), cache.k.shape[1]
 
 
-def picking_bytes(config: Any, k: int, ratio: int = 1) -> int:
-    """Of the indexer's scores and picks in the largest step."""
-    tokens = config.scheduler_config.max_num_batched_tokens
+def picking_bytes(config: Any, k: int, ratio: int = 1, lists: int = 1) -> int:
+    """Of the indexer's scores and picks in the largest step, with that many `lists` for each token."""
+    tokens = config.scheduler_config.max_num_batched_tokens * lists
     scores = min(tokens * config.model_config.max_model_len // ratio, _SCORES_AT_ONCE["cuda"])
     return int(8 * (scores + tokens * k))  # a score has a spare, and a pick its slot
 
@@ -188,7 +188,8 @@ class PagefoldSparseImpl(PagefoldMLAImpl):
         # A layer without an indexer reuses an earlier one's picks. A drafter's indexer is handed the target's buffer.
         picks = self._picks if layer.indexer is None else layer.indexer.topk_indices_buffer
         cache = self._cache(layer.kv_cache, layer._k_scale)
-        if self._dense and (plan := attn_metadata.plan_if_all_picked(self._dense, cache, picks.shape[1])):
+        k = getattr(layer.indexer, "topk_tokens", picks.shape[1])  # GLM-5.3's buffer has spare columns
+        if self._dense and (plan := attn_metadata.plan_if_all_picked(self._dense, cache, k)):
             return pf.attention(q, cache, plan, scale=self.scale), None
         return pf.sparse_attention(q, attn_metadata.select(cache, picks), scale=self.scale), None
 
