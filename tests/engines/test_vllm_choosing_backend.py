@@ -33,7 +33,7 @@ def vllm():
 def config(vllm):
     config = Mock(
         attention_config=Mock(minimax_m3_indexer_cp=False, resolve_indexer_kv_dtype=lambda default: default),
-        kernel_config=Mock(monokernel=False, step5_attention_backend="native"),
+        kernel_config=Mock(step5_attention_backend="native"),
         model_config=Mock(dtype=torch.bfloat16, is_mm_prefix_lm=False),
         parallel_config=Mock(decode_context_parallel_size=1, prefill_context_parallel_size=1, use_ubatching=False),
         num_speculative_tokens=0,
@@ -184,7 +184,6 @@ def test_a_rehearsal_attends_with_blocks(vllm, device, monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "value", "said"),
     [
-        ("kernel_config.monokernel", True, "latency_specialized"),
         ("kernel_config.step5_attention_backend", "prims_ts", "step5_attention_backend=prims_ts"),
         ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
         ("parallel_config.use_ubatching", True, "microbatches"),

@@ -193,6 +193,13 @@ class TestInVllm:
         with pytest.raises(ValueError, match=f"{named} contradicts"):
             VllmConfig(attention_config=AttentionConfig(**settings))
 
+    def test_decode_kernels_that_pass_any_backend_are_refused(self, platform):
+        from vllm.config import VllmConfig
+
+        VllmConfig(additional_config={"decode_backend": "auto"})
+        with pytest.raises(ValueError, match=r"decode_backend=latency_specialized.*unset PAGEFOLD_VLLM"):
+            VllmConfig(additional_config={"decode_backend": "latency_specialized"})
+
     def test_a_configuration_that_came_before_the_plugin_is_refused(self, platform):
         with pytest.raises(ValueError, match="made before pagefold was loaded"):
             platform.get_attn_backend_cls(None, None)

@@ -20,7 +20,7 @@ import pagefold as pf
 from pagefold.engines.vllm._compressed import PairBuilder
 from pagefold.engines.vllm._indexer import PagefoldIndexerBackend, Picker
 from pagefold.engines.vllm._pages import CacheView
-from pagefold.engines.vllm._refusals import refuse_settings, specialised_decode
+from pagefold.engines.vllm._refusals import refuse_settings
 from pagefold.engines.vllm._ring import RingBuilder, gather_and_keep
 
 __all__ = ["Glm5NextForCausalLM", "Glm5NextForConditionalGeneration"]
@@ -61,7 +61,7 @@ class PagefoldPoolIndexer(SparseAttnIndexerKpool):
         config, self._pool = get_current_vllm_config(), k_cache._index_kpool
         is_packed = config.cache_config.cache_dtype == "fp8_ds_mla"
         refused = {"kv_cache_dtype=fp8_ds_mla (whose keys have a rotated part)": is_packed}
-        refuse_settings(config, refused | specialised_decode(config))
+        refuse_settings(config, refused)
         self._k, self._view = topk_tokens // self._pool, CacheView()
         self._picker = Picker(config, head_dim, self._k, self._pool)
         k_cache.get_attn_backend, tail_cache.get_attn_backend = lambda: PoolBackend, lambda: RingBackend

@@ -12,7 +12,7 @@ import pagefold as pf
 from pagefold.engines.vllm._dense import PagefoldImpl, PagefoldMetadata
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import leading
-from pagefold.engines.vllm._refusals import refuse_settings, specialised_decode
+from pagefold.engines.vllm._refusals import refuse_settings
 
 
 class ModelLayerImpl(PagefoldImpl):
@@ -36,9 +36,7 @@ class ModelLayerImpl(PagefoldImpl):
         self._dtype = config.model_config.dtype
         readable = "auto", str(self._dtype).removeprefix("torch."), *self.fp8_names
         cause = f"kv_cache_dtype={kv_cache_dtype} (pass one of {', '.join(readable)})"
-        refuse_settings(
-            config, {cause: kv_cache_dtype not in readable, **specialised_decode(config), **(refused or {})}
-        )
+        refuse_settings(config, {cause: kv_cache_dtype not in readable, **(refused or {})})
         super().__init__(num_heads, head_size, scale, num_kv_heads, None, window, kv_cache_dtype)
 
     def kind(self, layer: Any) -> Kind:

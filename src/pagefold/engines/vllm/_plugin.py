@@ -22,7 +22,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpecKind
 from _pagefold_vllm import releases
 from pagefold._backends import dispatch
 from pagefold.engines.vllm._kinds import report_handover
-from pagefold.engines.vllm._refusals import REMEDY
+from pagefold.engines.vllm._refusals import REMEDY, refuse_specialised_decode
 from pagefold.engines.vllm._rehearsal import rehearse
 
 _BACKENDS = {
@@ -67,6 +67,7 @@ def install() -> None:
 
     def configure(vllm_config: Any) -> None:
         _refuse_release(vllm_config.model_config)
+        refuse_specialised_decode(vllm_config)
         _select_backends(vllm_config.attention_config, _is_sparse(vllm_config.model_config))
         if current_platform.is_cpu() and vllm_config.model_config is not None:
             _configure_cpu(vllm_config, stock_configure)

@@ -29,9 +29,14 @@ def refuse_settings(config: Any, own: dict[str, object]) -> None:
         raise ValueError(f"pagefold cannot serve this model with {', '.join(causes)}: change that, or {REMEDY}")
 
 
-def specialised_decode(config: Any) -> dict[str, object]:
-    """For `refuse_settings`. vLLM sets `monokernel` for either spelling, and those kernels attend past any backend."""
-    return {"monokernel or decode_backend=latency_specialized": config.kernel_config.monokernel}
+def refuse_specialised_decode(config: Any) -> None:
+    """vLLM has by now turned `monokernel` into its other spelling."""
+    options = config.additional_config
+    if isinstance(options, dict) and options.get("decode_backend") == "latency_specialized":
+        raise ValueError(
+            "monokernel, or decode_backend=latency_specialized, attends by kernels of its own, past any backend: "
+            f"leave it out, or {REMEDY}"
+        )
 
 
 def refuse_sharding(present: dict[str, object]) -> None:
