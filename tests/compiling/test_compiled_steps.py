@@ -210,6 +210,7 @@ def test_every_operator_passes_opcheck(device, force_splits):
     case.cache = pf.Cache(*torch.stack([case.cache.k, case.cache.v], 1).unbind(1))
     index, state = make_index_case([(2, 30)], device), Stream(device, 20, 4, 2, 8).arguments([range(20), range(8)])
     expanded, slots = layer.plan(form="expanded"), indices([3], device)
+    bounds = pf.Cache.zeros((len(case.cache.k), 4, *case.cache.k.shape[2:]), case.q.dtype, device=device)
 
     def everything():
         pf.append(case.cache, case.q[:1, :2], case.q[:1, 2:4], slots)
@@ -217,6 +218,9 @@ def test_every_operator_passes_opcheck(device, force_splits):
         out, lse = case.run(plan := case.plan())
         pf.sparse_attention(case.q, (case.cache, plan), scale=0.1)
         pf.merge([out, out + 1], [lse, lse + 1])
+        pf.key_mass(case.q, case.cache, plan, lse, width=9)
+        pf.indexer.update_bounds(bounds, case.cache, case.batch, block_size=4, tokens=len(case.q))
+        pf.indexer.top_blocks(case.q, bounds, case.batch, 2, block_size=4, score="bounds")
         layer.run(layer.plan(form="absorbed")), layer.run(expanded)
         index.top_k(5), pf.indexer.scores(*index.arguments, width=31), pf.compress(**state)
 
