@@ -12,17 +12,17 @@ VLLM_TESTS ?= tests/engines/test_vllm*.py
 QUICKLY := --quiet --no-compile
 PRINT_SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 
-.PHONY: demo test test-variants fuzz memcheck test-install test-arm test-sanitizers test-imitated test-vllm \
+.PHONY: demo test test-slow fuzz memcheck test-install test-arm test-sanitizers test-imitated test-vllm \
 	test-vllm-newest vllm-interface lint
 
 demo: $(VENV)/.built
 	$(BIN)/pagefold demo
 
 test: $(VENV)/.built $(VENV)/.tools
-	$(BIN)/pytest --numprocesses auto --dist worksteal -m 'not variant'
+	$(BIN)/pytest --numprocesses auto --dist worksteal -m 'not slow'
 
-test-variants: $(VENV)/.built $(VENV)/.tools
-	$(BIN)/pytest --numprocesses auto -m variant tests/backends
+test-slow: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/pytest --numprocesses auto --dist worksteal -m slow
 
 # `make fuzz SEED=5000` goes on with other cases.
 fuzz: $(VENV)/.built $(VENV)/.tools

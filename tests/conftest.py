@@ -3,6 +3,7 @@ import functools
 import gc
 import importlib.util
 import os
+import random
 
 # Before torch loads. Where test processes share cores, threads that spin while idle slow small operators tenfold.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -31,7 +32,21 @@ def pytest_addoption(parser):
     parser.addoption("--fuzz-seed", type=int, default=0, help="added to each case's seed")
 
 
+def mark_slow_cases(items):
+    """Of each test's cases under Triton's interpreter or torch's compiler, all but a seeded third."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        interpreted = "interpreter" in item.name.partition("[")[2]
+        if (interpreted or item.path.parent.name == "compiling") and not item.get_closest_marker("gpu"):
+            cases[item.originalname, item.parent.name, interpreted].append(item)
+    for test, own in cases.items():
+        for item in random.Random(str(test)).sample(own, 2 * len(own) // 3):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)  # ahead of `-m`
 def pytest_collection_modifyitems(items):
+    mark_slow_cases(items)
     # The longest tests start early, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: "compile_and_fit" not in item.name)
     for item in items:

@@ -34,7 +34,7 @@ HOT = {
     "96-fp16": Geometry(32, 32, 96, 96, FP16, PLAIN[FP16], 16),
     "512": Geometry(32, 4, 512, 512, BF16, PLAIN[BF16], 16),
 }
-BETWEEN_OTHERS = {"128-fp8", "64", "192-ragged", "256"}  # whose widths and codings other tests compile
+SLOW = {"128-fp8", "128-pages-of-1", "64", "192-ragged", "256"}  # the others have their widths and codings
 MODELS = {
     "128": {"heads": (32, 8), "dims": (128, 128), "dtype": BF16},
     "64": {},
@@ -109,10 +109,7 @@ def queued_jobs(plan, round):
     ("source", "name"),
     [
         ("plan/plan.cu", "128"),
-        *(
-            pytest.param("dense/attend.cu", name, marks=[pytest.mark.variant] * (name in BETWEEN_OTHERS))
-            for name in HOT
-        ),
+        *(pytest.param("dense/attend.cu", name, marks=[pytest.mark.slow] * (name in SLOW)) for name in HOT),
     ],
 )
 def test_hot_variants_compile_cleanly_without_spills(source, name, tmp_path):
@@ -124,7 +121,7 @@ def test_hot_variants_compile_cleanly_without_spills(source, name, tmp_path):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("source", [pytest.param("plan/plan.cu", marks=pytest.mark.variant), "dense/attend.cu"])
+@pytest.mark.parametrize("source", [pytest.param("plan/plan.cu", marks=pytest.mark.slow), "dense/attend.cu"])
 def test_the_invariant_variant_compiles_cleanly_without_spills(source):
     _, report = compiler.build(source, variant.Variant(LLAMA, 132, invariant=True).header(), invariant=True)
     assert not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report
@@ -134,11 +131,11 @@ def test_the_invariant_variant_compiles_cleanly_without_spills(source):
 @pytest.mark.parametrize(
     ("geometry", "options", "most"),
     [
-        (HOT["128-fp8"], {"fp8_scores": True}, 0),
+        pytest.param(HOT["128-fp8"], {"fp8_scores": True}, 0, marks=pytest.mark.slow),
         (LLAMA._replace(key_dim=192, value_dim=192), {"options": frozenset({"alibi_slopes"}), "bias": (BF16, True)}, 0),
-        (HOT["512"]._replace(format=PLAIN[E4M3]), {}, 48),  # outside its inner loops
+        pytest.param(HOT["512"]._replace(format=PLAIN[E4M3]), {}, 48, marks=pytest.mark.slow),  # outside inner loops
         (LLAMA._replace(format=FORMATS["nvfp4"]), {}, 0),
-        (LLAMA._replace(format=FORMATS["int8_per_token"]), {"skewed": True}, 64),
+        pytest.param(LLAMA._replace(format=FORMATS["int8_per_token"]), {"skewed": True}, 64, marks=pytest.mark.slow),
     ],
     ids=["fp8-arithmetic", "192-alibi-and-bias", "512-fp8", "nvfp4", "int8-rows"],
 )

@@ -27,6 +27,7 @@ print(*(kernel.metadata.shared for kernel in kernels if "attend" in kernel.name)
 """
 
 
+@pytest.mark.slow
 def test_prefill_the_widest_packed_format_and_fp8_compile_and_fit_on_sm_75():
     needs = list(map(int, output_of("-c", COMPILE_FOR_SM_75).split()))
     assert len(needs) == 3 and max(needs) <= SM_75.shared_bytes

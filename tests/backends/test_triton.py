@@ -83,13 +83,12 @@ def test_the_latent_tile_of_sm_90_masks_just_its_edges(monkeypatch, force_splits
 @pytest.mark.parametrize(
     ("arch", "shared_kib", "models", "sparse"),
     [
-        (80, 163, ["fp8"], "sparse-v41"),
         (86, 99, ["llama"], "packed-fp8_656"),
         (90, 227, ["llama"], "sparse-v4-16h"),
-        pytest.param(80, 163, ["llama"], "sparse-v41", marks=pytest.mark.variant),
-        pytest.param(86, 99, ["llama", "512-fp32"], "packed-fp8_656", marks=pytest.mark.variant),
-        pytest.param(90, 227, ["llama", "extras"], "sparse-v4-16h", marks=pytest.mark.variant),
-        pytest.param(100, 227, ["llama"], "sparse-v32", marks=pytest.mark.variant),
+        pytest.param(80, 163, ["llama", "fp8"], "sparse-v41", marks=pytest.mark.slow),
+        pytest.param(86, 99, ["llama", "512-fp32"], "packed-fp8_656", marks=pytest.mark.slow),
+        pytest.param(90, 227, ["llama", "extras"], "sparse-v4-16h", marks=pytest.mark.slow),
+        pytest.param(100, 227, ["llama"], "sparse-v32", marks=pytest.mark.slow),
     ],
 )
 def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
@@ -106,7 +105,7 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
         assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[model]), report[model]
     assert any(kernel["name"] == "attend" and kernel["tensor_cores"] for kernel in report[sparse])
     assert all(kernel["shared"] <= shared_kib * 1024 for kernel in report[sparse]), report[sparse]
-    decode, prefill = (kernel for kernel in report[models[0]] if kernel["name"] == "attend_dense")
+    decode, prefill = (kernel for kernel in report["llama"] if kernel["name"] == "attend_dense")
     others = [kernel for name in variants for kernel in report[name] if kernel["name"].startswith(("attend", "weigh"))]
     assert len(others) == 3 * (arch == 90)
     for kernel in (decode, prefill, *others):
@@ -116,11 +115,7 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
 
 @pytest.mark.parametrize(
     ("arch", "shared_kib", "layout", "others"),
-    [
-        (80, 163, "vllm-nvfp4", []),
-        (90, 227, "vllm-int8_per_token", []),
-        pytest.param(80, 163, "vllm-nvfp4", ["mixed"], marks=pytest.mark.variant),
-    ],
+    [pytest.param(80, 163, "vllm-nvfp4", ["mixed"], marks=pytest.mark.slow), (90, 227, "vllm-int8_per_token", [])],
 )
 def test_quantised_kernels_compile_and_fit(arch, shared_kib, layout, others):
     """Neither V at byte 132 of a row nor NVFP4's scales may make a decode load single bytes."""
