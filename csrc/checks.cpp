@@ -68,6 +68,27 @@ void check_spans(const Step& step, int64_t request) {
   }
 }
 
+void check_pages(const Reads& reads, int64_t request, Range keys, Extent cache) {
+  const int64_t last = (keys.end - 1) / cache.page_size;
+  for (int64_t column = keys.begin / cache.page_size; column <= last; ++column) {
+    const int64_t page = reads.page_table.integer(request, column);
+    if (page < 0 || page >= cache.pages) {
+      refuse("page_table[", request, ", ", column, "] is ", page, " but the cache has ", cache.pages,
+             " pages: name one of them wherever a key is seen");
+    }
+  }
+}
+
+void check_ragged(const Row& row, Range keys, Extent cache) {
+  const int64_t end = int64_t{row.key_offset} + keys.end;
+  if (end > cache.page_size) {
+    refuse("seq_lens[", row.request, "] takes the keys up to row ", end, " but the ragged cache has ", cache.page_size,
+           " rows: correct the lengths, or pass the whole cache");
+  }
+}
+
+}  // namespace
+
 void check_tree(const Step& step, int64_t request) {
   const int64_t first = step.query_offsets.integer(request), end = step.query_offsets.integer(request + 1);
   const int64_t count = end - first, length = step.seq_lens.integer(request);
@@ -96,27 +117,6 @@ void check_tree(const Step& step, int64_t request) {
     }
   }
 }
-
-void check_pages(const Reads& reads, int64_t request, Range keys, Extent cache) {
-  const int64_t last = (keys.end - 1) / cache.page_size;
-  for (int64_t column = keys.begin / cache.page_size; column <= last; ++column) {
-    const int64_t page = reads.page_table.integer(request, column);
-    if (page < 0 || page >= cache.pages) {
-      refuse("page_table[", request, ", ", column, "] is ", page, " but the cache has ", cache.pages,
-             " pages: name one of them wherever a key is seen");
-    }
-  }
-}
-
-void check_ragged(const Row& row, Range keys, Extent cache) {
-  const int64_t end = int64_t{row.key_offset} + keys.end;
-  if (end > cache.page_size) {
-    refuse("seq_lens[", row.request, "] takes the keys up to row ", end, " but the ragged cache has ", cache.page_size,
-           " rows: correct the lengths, or pass the whole cache");
-  }
-}
-
-}  // namespace
 
 void check_step(const Step& step) {
   check_offsets(step);

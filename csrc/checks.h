@@ -5,6 +5,7 @@
 
 namespace pagefold {
 
+void check_tree(const Step& step, int64_t request);  // of a request whose offsets and length are good
 void check_step(const Step& step);
 void check_reads(const Reads& reads, Extent cache);
 void check_blocks(const Reads& reads, const KeyBlocks& blocks);

@@ -23,6 +23,24 @@ struct WindowSlots {
   Step step;
 };
 
+struct NewPositions {
+  Threads threads;
+  Vector query_offsets, seq_lens, tree, out;
+};
+
+struct NewSlots {
+  Threads threads;
+  Vector query_offsets, seq_lens;
+  Matrix table;
+  Vector out;
+  int64_t page_size, rank, world;
+};
+
+struct Ancestors {
+  Threads threads;
+  Vector query_offsets, parents, out;
+};
+
 struct Slices {
   Threads threads;
   Matrix table;
@@ -119,6 +137,9 @@ struct BestEntries {
 
 void list_pages(const Pages& call);
 void list_window_slots(const WindowSlots& call);
+void list_positions(const NewPositions& call);
+void list_slots(const NewSlots& call);
+void list_ancestors(const Ancestors& call);
 void copy_slices(const Slices& call);
 void describe_tokens(const TokenFacts& call);
 void list_slot_rows(const SlotRows& call);

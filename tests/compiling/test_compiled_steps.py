@@ -223,6 +223,8 @@ def test_every_operator_passes_opcheck(device, force_splits):
         pf.indexer.top_blocks(case.q, bounds, case.batch, 2, block_size=4, score="bounds")
         layer.run(layer.plan(form="absorbed")), layer.run(expanded)
         index.top_k(5), pf.indexer.scores(*index.arguments, width=31), pf.compress(**state)
+        pf.indices.positions(case.batch, tokens=len(case.q)), pf.indices.slots(case.batch, 16, tokens=len(case.q))
+        pf.indices.tree(slots - 4, indices([0, 1], device))
 
     calls = operator_calls(everything)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("pagefold::")}

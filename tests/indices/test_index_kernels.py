@@ -89,6 +89,9 @@ class Engine:
                 *decodes, offsets, seq_lens, owners, table, 4, None, 2, 4, 2, 4, True, valid
             ),
             deepseek_v4.get_compressed_slot_mapping(tokens, self.zeros, offsets, seq_lens, table, 2, 2),
+            pf.indices.slots(self.batch, 4, tokens=tokens),
+            words := pf.indices.tree(self.zeros - 1, offsets),
+            pf.indices.positions(pf.Batch(offsets, seq_lens, tree=words), tokens=tokens),
         ]
 
 

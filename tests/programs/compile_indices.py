@@ -27,6 +27,10 @@ def launch_everything(place):
     pf.indices.page_list(pf.Batch(offsets, seq_lens, table), 4)
     tree = torch.ones(4, dtype=torch.int64)
     pf.indices.window_slots(pf.Batch(offsets, seq_lens, table, tree=tree), pf.Mask(), 4, tokens=4, width=512)
+    if offsets.is_contiguous():  # once is all that CI has time for
+        pf.indices.positions(pf.Batch(offsets, seq_lens, tree=tree), tokens=4)
+        pf.indices.slots(pf.Batch(offsets, seq_lens, table), 4, tokens=4)
+        pf.indices.tree(owners, offsets)
     sglang.create_flashinfer_kv_indices_triton[(2,)](
         table, owners, seq_lens, offsets, None, place([0] * 16), table.stride(0), 4, token_mapping=owners
     )

@@ -42,6 +42,18 @@ def window_slots(tokens=5, width=3, **tensors):
     return pf.indices.window_slots(pf.Batch(**tensors), pf.Mask(window=2), 4, tokens=tokens, width=width)
 
 
+def positions(**tensors):
+    return (pf.indices.positions(pf.Batch(**tensors), tokens=5),)
+
+
+def slots(page_size=4, **tensors):
+    return (pf.indices.slots(pf.Batch(**tensors), page_size, tokens=5),)
+
+
+def tree(parents, query_offsets):
+    return (pf.indices.tree(parents, query_offsets),)
+
+
 def flashinfer(table, rows, lens, offsets, starts, out, size=1, mapping=None):
     kernel = sglang.create_flashinfer_kv_indices_triton[(len(rows),)]
     kernel(table, rows, lens, offsets, starts, out, table.stride(0), size, token_mapping=mapping)
@@ -137,6 +149,10 @@ def good_calls():
         "page_list": (page_list, batch(**lists, window=3, num_decodes=1)),
         "shared_prefix": (page_list, batch(**lists, shared_prefix=4)),
         "window_slots": (window_slots, batch(spans=indices([[[0, 0]], [[0, 0]], [[5, 7]]]), first_key=owners[:3])),
+        "positions": (positions, batch(tree=torch.tensor([1, 0b001, 0b011, 0b101]))),
+        "slots": (slots, batch()),
+        "ragged_slots": (slots, batch(page_size=None)),
+        "tree": (tree, {"parents": indices([-2, -1, 0, 0, STALE]), "query_offsets": indices([0, 1, 1, 4])}),
         "flashinfer": (flashinfer, flat),
         "unordered": (flashinfer, flat | {"offsets": indices([3, STALE, 0]), "size": 2}),
         "mapped": (flashinfer, flat | {"mapping": indices(range(8))}),
@@ -165,7 +181,7 @@ def good_calls():
         "all_entries": (all_entries, batch()),
         "compress": (compress, batch(entry_table=entry_table, first_key=indices([0, 0, 2]))),
     }  # fmt: skip
-    for name in ("image_kernel", "combine"):
+    for name in ("positions", "ragged_slots", "image_kernel", "combine"):
         del calls[name][1]["page_table"]
     return {
         name: Call(function, {key: value.clone() if torch.is_tensor(value) else value for key, value in given.items()})

@@ -11,6 +11,11 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+BAD_TREE = (
+    "tree is bad for request {index}: pass a word for each of at most 64 new tokens, which count in seq_lens, "
+    "with the token's own bit set and none past the request's last"
+)
+
 _messages = [""]
 _words: dict[str, Tensor] = {}  # by type of device: the interpreter's needs no CUDA
 _views: list[ctypes.c_int64] = []  # of the same
@@ -38,10 +43,7 @@ class Fault(IntEnum):
     )
     FIRST_KEY = code_of("first_key[{index}] is negative: pass at least 0, which hides no key")
     SPANS = code_of("spans[{index}] holds a bad span: pass 0 <= start <= end, or start == end for padding")
-    TREE = code_of(
-        "tree is bad for request {index}: pass a word for each of at most 64 new tokens, which count in seq_lens, "
-        "with the token's own bit set and none past the request's last"
-    )
+    TREE = code_of(BAD_TREE)
     PAGE_TABLE = code_of("page_table[{index}] names a page outside the cache: name one inside wherever a key is seen")
     RAGGED = code_of(
         "seq_lens[{index}] takes the keys past the ragged cache's end: correct the lengths, or pass the whole cache"

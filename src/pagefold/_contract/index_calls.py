@@ -55,6 +55,35 @@ class WindowSlots(NamedTuple):
     step: Step
 
 
+class NewPositions(NamedTuple):
+    """Writes all of `out`. A token without a key of its own, such as padding, gets 0."""
+
+    query_offsets: Vector
+    seq_lens: Vector
+    tree: Vector
+    out: Vector
+
+
+class NewSlots(NamedTuple):
+    """Writes all of `out`. A token without a key of its own in this shard gets -1, as on a GPU does a bad one."""
+
+    query_offsets: Vector
+    seq_lens: Vector
+    table: Matrix  # none if ragged
+    out: Vector
+    page_size: int  # 0 if ragged
+    rank: int
+    world: int
+
+
+class Ancestors(NamedTuple):
+    """Writes all of `out`: a tree word for each of `parents`."""
+
+    query_offsets: Vector
+    parents: Vector
+    out: Vector
+
+
 class Slices(NamedTuple):
     """Slice `b < batch` is `lens[b]` positions of `table[rows[b]]` from `starts[b]`; none if the length is below 1.
 
@@ -257,6 +286,9 @@ class BestEntries(NamedTuple):
 BUILDERS: dict[type, str] = {
     Pages: "list_pages",
     WindowSlots: "list_window_slots",
+    NewPositions: "list_positions",
+    NewSlots: "list_slots",
+    Ancestors: "list_ancestors",
     Slices: "copy_slices",
     TokenFacts: "describe_tokens",
     SlotRows: "list_slot_rows",
@@ -265,7 +297,20 @@ BUILDERS: dict[type, str] = {
     NewEntries: "list_new_entries",
     BestEntries: "pick_best_entries",
 }
-Call = Pages | WindowSlots | Slices | TokenFacts | SlotRows | WorkspaceRows | SeenEntries | NewEntries | BestEntries
+Call = (
+    Pages
+    | WindowSlots
+    | NewPositions
+    | NewSlots
+    | Ancestors
+    | Slices
+    | TokenFacts
+    | SlotRows
+    | WorkspaceRows
+    | SeenEntries
+    | NewEntries
+    | BestEntries
+)
 # What `bind(call, site)` of a back end's `indices` returns. It runs the call on whatever its addresses then hold, and
 # keeps no tensor but a `Step`'s. The CPU's raises ValueError for a bad value, and others report it as a fault.
 Launch = Callable[[], None]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pagefold._backends import dispatch
 from pagefold._contract.index_calls import NO_VECTOR, Call, Launch, Matrix, Operand, Vector, site_of
+from pagefold._contract.limits import MAX_LENGTH
 from pagefold._core import validate
 from pagefold._torch import tracing
 from pagefold._torch.allocate import empty
@@ -19,9 +20,19 @@ _View = TypeVar("_View", Vector, Matrix)
 
 INDICES: Dtypes = {torch.int32: 4, torch.int64: 8}
 INT32: Dtypes = {torch.int32: 4}
+INT64: Dtypes = {torch.int64: 8}
 BOOL: Dtypes = {torch.bool: 1}
 FLOAT32: Dtypes = {torch.float32: 4}
 FLAGS: Dtypes = {**BOOL, **INDICES}
+
+
+def checked_page_size(page_size: int | None, page_table: Tensor | None) -> int:
+    """0 for a ragged cache."""
+    if page_table is not None:
+        return validate.integer("page_size", page_size, 1, MAX_LENGTH)
+    if page_size is not None:
+        raise ValueError(f"page_size={page_size} but page_table is None: give the Batch a table, or pass None")
+    return 0
 
 
 class Ran(NamedTuple):
@@ -116,6 +127,12 @@ class Arguments:
         """An unwritten result, which `run` returns."""
         address, label = self._new(name, (size,), (1,), dtype)
         return address, dtype.itemsize, 1, size, label
+
+    def int64_result(self, name: str, size: int, given: Tensor | None) -> Vector:
+        """New, unless a compiled graph has `given` it."""
+        if given is None:
+            return self.new_vector(name, size, torch.int64)
+        return self.written(self.vector(name, given, size, INT64))
 
     def new_matrix(self, name: str, rows: int, columns: int) -> Matrix:
         address, label = self._new(name, (rows, columns), (columns, 1), torch.int32)

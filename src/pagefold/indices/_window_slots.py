@@ -9,7 +9,7 @@ from pagefold._core.batch import Batch, review
 from pagefold._core.mask import Mask
 from pagefold._core.plan import step_of
 from pagefold._torch import tracing
-from pagefold.indices._arguments import Arguments
+from pagefold.indices._arguments import Arguments, checked_page_size
 
 _PLAIN = {Tensor, type(None)}
 
@@ -29,10 +29,7 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
     """
     review(batch)
     validate.instance("mask", mask, Mask)
-    if batch.page_table is not None:
-        page_size = validate.integer("page_size", page_size, 1, MAX_LENGTH)
-    elif page_size is not None:
-        raise ValueError(f"page_size={page_size} but page_table is None: give the Batch a table, or pass None")
+    page_size = checked_page_size(page_size, batch.page_table)
     tokens = validate.integer("tokens", tokens, 0, MAX_LENGTH)
     width = validate.integer("width", width, 0, MAX_LENGTH)
     step = step_of(batch, mask)
@@ -42,5 +39,5 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
     arguments = Arguments("window_slots", "the batch", batch.seq_lens)
     table = NO_MATRIX if batch.page_table is None else arguments.matrix("page_table", batch.page_table)
     out = arguments.new_matrix("slots", tokens, width), arguments.new_vector("lens", tokens)
-    slots, lens = arguments.run(WindowSlots(table, *out, page_size or 0, step)).results.values()
+    slots, lens = arguments.run(WindowSlots(table, *out, page_size, step)).results.values()
     return slots, lens

@@ -1,5 +1,6 @@
 """The specification: attention in float64, written from predicates. It shares no index arithmetic with the planner."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,9 +18,11 @@ from pagefold._core.mask import CAUSAL, Mask
 from pagefold._core.plan import check_batch, geometry_of
 from pagefold._core.read import check_slots
 from pagefold._core.selection import Selection
+from pagefold.indices._arguments import checked_page_size
+from pagefold.indices._tree import check_parents
 from pagefold.reference._formats import decode, decode_side
 
-__all__ = ["attention", "key_mass", "read", "sparse_attention", "top_blocks"]
+__all__ = ["attention", "key_mass", "positions", "read", "slots", "sparse_attention", "top_blocks", "tree"]
 
 _SCORES_AT_ONCE = 2**24
 _NEVER = 2**62  # a distance that no limit of a mask needs to pass
@@ -94,11 +97,7 @@ def _weighed(
     validate.on_device("cache", cache.k, q.device, "q")
     validate.on_device("batch", batch.seq_lens, q.device, "q")
     scoring = scoring_of(q, cache, *given)
-    offsets, seq_lens = batch.query_offsets.tolist(), batch.seq_lens.tolist()
-    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > len(q):
-        raise ValueError(f"query_offsets is {batch.query_offsets}: it must rise from 0 to at most q's {len(q)} rows")
-    if min(seq_lens, default=0) < 0:
-        raise ValueError(f"seq_lens is {batch.seq_lens}: pass no negative length")
+    offsets, seq_lens = _offsets(batch.query_offsets, len(q)), _lengths(batch)
     if batch.sink_tokens is not None and (batch.sink_tokens < 0).any():
         raise ValueError(f"sink_tokens is {batch.sink_tokens}: pass no negative count")
     if blocks is not None and checked_blocks(blocks, q, geometry) and (blocks.ids[: offsets[-1]] < -1).any():
@@ -159,6 +158,64 @@ def read(cache: Cache, slots: Tensor) -> tuple[Tensor, Tensor | None]:
     found = _read_slots(cache, slots[live].long())
     k, v = (side.new_zeros((len(slots), *side.shape[1:])).index_put_((live,), side) for side in found)
     return k, None if cache._pool.latent else v
+
+
+def positions(batch: Batch, *, tokens: int) -> Tensor:
+    """What `indices.positions` gives."""
+    result = batch.seq_lens.new_zeros(tokens, dtype=torch.int64)
+    for request, rows, seq_len in _requests(batch, tokens):
+        result[rows.start : rows.stop] = _positions(batch, request, rows, seq_len)[0].clamp(min=0)
+    return result
+
+
+def slots(batch: Batch, page_size: int | None, *, tokens: int) -> Tensor:
+    """What `indices.slots` gives."""
+    result, (rank, world) = batch.seq_lens.new_full((tokens,), -1, dtype=torch.int64), batch.shard or (0, 1)
+    size = checked_page_size(page_size, batch.page_table)
+    for request, rows, seq_len in _requests(batch, tokens):
+        for row, key in zip(reversed(rows), reversed(range(seq_len)), strict=False):
+            if batch.page_table is None:
+                result[row] = batch.seq_lens[:request].sum() + key
+            elif key // size % world == rank:
+                result[row] = int(batch.page_table[request, key // size // world]) * size + key % size
+    return result
+
+
+def tree(parents: Tensor, query_offsets: Tensor) -> Tensor:
+    """What `indices.tree` gives."""
+    check_parents(parents, query_offsets)
+    result = torch.zeros_like(parents, dtype=torch.int64)
+    for start, end in itertools.pairwise(_offsets(query_offsets, len(parents))):
+        if (parents[start:end] == -2).all():
+            continue
+        own, nodes = parents[start:end], torch.arange(end - start, device=parents.device)
+        if len(own) > 64 or ((own < -1) | (own >= len(own))).any():
+            raise ValueError(f"parents[{start}:{end}] is {own}: name at most 64 tokens' parents among them, or -1")
+        is_parent = (own[:, None] == nodes).double()
+        if is_parent.matrix_power(len(own)).any():
+            raise ValueError(f"parents[{start}:{end}] is {own}, which has a cycle: let each path end at -1")
+        paths = torch.stack([is_parent.matrix_power(steps) for steps in range(len(own))]).sum(0)
+        result[start:end] = (paths.long() << nodes).sum(1)
+    return result
+
+
+def _offsets(query_offsets: Tensor, rows: int) -> list[int]:
+    offsets = query_offsets.tolist()
+    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > rows:
+        raise ValueError(f"query_offsets is {query_offsets}: it must rise from 0 to at most the call's {rows} rows")
+    return offsets
+
+
+def _lengths(batch: Batch) -> list[int]:
+    if (batch.seq_lens < 0).any():
+        raise ValueError(f"seq_lens is {batch.seq_lens}: pass no negative length")
+    return batch.seq_lens.tolist()
+
+
+def _requests(batch: Batch, tokens: int) -> Iterator[tuple[int, range, int]]:
+    """The number, the rows and the length of each that has new tokens and keys."""
+    rows = itertools.starmap(range, itertools.pairwise(_offsets(batch.query_offsets, tokens)))
+    return (each for each in zip(itertools.count(), rows, _lengths(batch)) if each[1] and each[2])
 
 
 def _selected(selection: Selection, token: int) -> tuple[Tensor, Tensor]:

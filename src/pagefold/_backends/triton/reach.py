@@ -36,6 +36,13 @@ def depth_of(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_bad_word(word: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Whether token `index` of a tree of `count`, at most 64, lacks its own bit or has one past the last."""
+    beyond = word.to(tl.uint64, bitcast=True) >> ((count - 1) & 63).to(tl.uint64) > 1
+    return (word >> (index & 63) & 1 == 0) | beyond
+
+
+@triton.jit
 def local_key(key: tl.tensor, shard: tl.tuple) -> tl.tensor:
     """How many of a request's keys below `key` lie in the shard, which is the number that the shard gives to `key`."""
     rank, world, page_size = shard

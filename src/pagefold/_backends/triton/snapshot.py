@@ -7,7 +7,16 @@ import triton
 import triton.language as tl
 
 from pagefold._backends.triton.faults import report
-from pagefold._backends.triton.reach import clamped, depth_of, load_given, load_index, local_key, reach_of, rule_of
+from pagefold._backends.triton.reach import (
+    clamped,
+    depth_of,
+    is_bad_word,
+    load_given,
+    load_index,
+    local_key,
+    reach_of,
+    rule_of,
+)
 from pagefold._backends.triton.records import FAULT, MAX_TREE_TOKENS, SUMMARY_WORDS
 
 _REQUESTS = tl.constexpr(16)  # that a program checks at once
@@ -87,8 +96,7 @@ def _check_tree(
     fits = (count <= tl.minimum(seq_len, MAX_TREE_TOKENS)) & (first_token + count <= tree_len)
     read = (has_tree & fits)[:, None] & (index < count[:, None])
     words = load_given(tree, first_token[:, None] + index, stride, read)
-    beyond = words.to(tl.uint64, bitcast=True) >> ((count[:, None] - 1) & 63).to(tl.uint64) > 1
-    bad = tl.max((read & ((words >> index & 1 == 0) | beyond)).to(tl.int32), 1) > 0
+    bad = tl.max((read & is_bad_word(words, index, count[:, None])).to(tl.int32), 1) > 0
     return has_tree & (bad | ~fits), tl.min(tl.where(read, depth_of(words), MAX_TREE_TOKENS), 1)
 
 

@@ -4,6 +4,7 @@ from pagefold._backends.triton.indices import (
     best_entries,
     entries,
     lists,
+    new_tokens,
     slices,
     token_facts,
     token_rows,
@@ -11,7 +12,7 @@ from pagefold._backends.triton.indices import (
 )
 from pagefold._contract.index_calls import BUILDERS, Call, Launch, Site
 
-_MODULES = best_entries, entries, lists, slices, token_facts, token_rows, window_slots
+_MODULES = best_entries, entries, lists, new_tokens, slices, token_facts, token_rows, window_slots
 _BINDERS = {kind: getattr(each, name) for kind, name in BUILDERS.items() for each in _MODULES if hasattr(each, name)}
 
 

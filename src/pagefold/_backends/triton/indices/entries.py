@@ -8,11 +8,10 @@ import triton.language as tl
 
 from pagefold._backends.triton.faults import is_bad_scale
 from pagefold._backends.triton.indices.launcher import launcher
-from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, check_offsets
+from pagefold._backends.triton.indices.tokens import BAD_BATCH, bad_pages, check_offsets, tokens_of
 from pagefold._backends.triton.indices.views import (
     await_inputs,
     blame,
-    clamp,
     is_fault,
     load,
     load_count,
@@ -39,15 +38,6 @@ def count_seen_entries(call: SeenEntries, site: Site) -> Launch:
 
 def list_new_entries(call: NewEntries, site: Site) -> Launch:
     return _list_new_entries.bind(call, site, (call.seq_lens[3] + 1, 1), _WARPS, call.page_size)
-
-
-@triton.jit
-def _tokens_of(
-    query_offsets: tl.tuple, requests: tl.tensor, request: tl.tensor, tokens: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where its tokens begin and end. Whatever the offsets are, every token lies between those of some program."""
-    begin = tl.where(request == 0, 0, clamp(load(query_offsets, None, request, 0, None), tokens))
-    return begin, tl.where(request == requests, tokens, clamp(load(query_offsets, None, request + 1, 0, None), tokens))
 
 
 @triton.jit
@@ -87,7 +77,7 @@ def _count_seen_entries(
 ) -> None:
     request, requests, tokens = tl.program_id(0), size_of(seq_lens), size_of(out_counts)
     await_inputs(EARLY)
-    begin, end = _tokens_of(query_offsets, requests, request, tokens)
+    begin, end = tokens_of(query_offsets, requests, request, tokens)
     real = (request < requests) & (begin < end)
     seq_len, fault = load_count(seq_lens, request, real, no_fault(request))
     fault = check_offsets(query_offsets, requests, request, 0, tokens, fault)
@@ -141,7 +131,7 @@ def _list_new_entries(
 ) -> None:
     request, requests = tl.program_id(0), size_of(seq_lens)
     await_inputs(EARLY)
-    begin, end = _tokens_of(query_offsets, requests, request, tokens)
+    begin, end = tokens_of(query_offsets, requests, request, tokens)
     replayed, fault = load_count(first_key, request, request < requests, no_fault(request))
     seq_len, fault = load_count(seq_lens, request, request < requests, fault)
     fault = check_offsets(query_offsets, requests, request, 0, tokens, fault)

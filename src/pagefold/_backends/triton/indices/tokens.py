@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton.indices.views import blame, load, load_count, no_fault, report, size_of, unsigned
+from pagefold._backends.triton.indices.views import blame, clamp, load, load_count, no_fault, report, size_of, unsigned
 from pagefold._backends.triton.records import MAX_LENGTH
 
 _PROBES = tl.constexpr(32)
@@ -22,6 +22,15 @@ def bad_pages(table: str) -> str:
         f"{{{table}}}[{{index}}] is too short for the request's length, or holds a page that is out of range: name a "
         "page of the cache wherever a key is seen"
     )
+
+
+@triton.jit
+def tokens_of(
+    query_offsets: tl.tuple, requests: tl.tensor, request: tl.tensor, tokens: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where its tokens begin and end. Whatever the offsets are, every token lies between those of some program."""
+    begin = tl.where(request == 0, 0, clamp(load(query_offsets, None, request, 0, None), tokens))
+    return begin, tl.where(request == requests, tokens, clamp(load(query_offsets, None, request + 1, 0, None), tokens))
 
 
 @triton.jit
