@@ -97,13 +97,22 @@ void check_tree(const Step& step, int64_t request) {
     refuse("tree has ", step.tree_tokens, " words but request ", request, " ends at token ", end,
            ": pass a word for every token");
   }
+  if (!step.tree.integer(first)) {
+    for (int64_t token = first; token < end; ++token) {
+      if (const int64_t word = step.tree.integer(token)) {
+        refuse("tree[", token, "] is ", word, " but request ", request,
+               " begins with 0: pass 0 throughout an ordinary request, or set each token's own bit");
+      }
+    }
+    return;
+  }
   if (count > kMaxTreeTokens) {
-    refuse("tree is given but request ", request, " has ", count, " new tokens: pass at most ", kMaxTreeTokens,
-           " in a batch with a tree");
+    refuse("tree gives request ", request, " a tree of ", count, " tokens: pass at most ", kMaxTreeTokens,
+           ", or 0 throughout an ordinary request");
   }
   if (count > length) {
-    refuse("tree is given but request ", request, " has ", count, " new tokens and seq_lens[", request, "] is ", length,
-           ": count the new tokens in seq_lens");
+    refuse("tree gives request ", request, " a tree of ", count, " tokens but seq_lens[", request, "] is ", length,
+           ": count them in seq_lens");
   }
   for (int64_t index = 0; index < count; ++index) {
     const int64_t word = step.tree.integer(first + index);

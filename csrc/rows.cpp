@@ -123,7 +123,7 @@ void fill_request(const Step& step, const Request& request, Row* rows) {
   for (int64_t index = 0; index < request.query_len; ++index) {
     Row& row = rows[request.first_token + index] = row_that_sees_nothing(request, index);
     if (!request.seq_len) continue;
-    step.tree ? see_ancestors(step, request, row) : see_neighbours(request, row);
+    step.tree && step.tree.integer(request.first_token) ? see_ancestors(step, request, row) : see_neighbours(request, row);
     row.sinks = range_or_empty(request.first_key, std::min<int64_t>(request.rule.sink_tokens, row.keys.begin));
     if (step.shard.world > 1) keep_shard(step, row);
   }

@@ -46,8 +46,8 @@ void list_positions(const NewPositions& call) {
     const int64_t first = call.query_offsets[request];
     if (call.tree) check_tree(step, request);
     for (int64_t index = std::max<int64_t>(count - length, 0); index < count; ++index) {
-      const int64_t depth = call.tree ? std::popcount(std::uint64_t(call.tree[first + index])) - 1 : index;
-      call.out.store(first + index, length - count + depth);
+      const std::uint64_t word = call.tree ? call.tree[first + index] : 0;
+      call.out.store(first + index, length - count + (word ? std::popcount(word) - 1 : index));
     }
   }
 }

@@ -301,6 +301,8 @@ def checked(backend, monkeypatch):
         ("spans", (1, 0, 0), 9),
         ("tree", 3, 0b01),
         ("tree", 3, 0b110),
+        ("tree", 2, 0),
+        ("tree", 3, 0),
     ],
 )
 def test_index_values(checked, name, index, value):

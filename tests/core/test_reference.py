@@ -55,7 +55,8 @@ def test_matches_the_rule_written_key_by_key(first_seed):
         for request, (new, length) in enumerate(step["requests"]):
             spans = step["spans"][request] if step["spans"] else []
             first_key = step["first_key"][request] if step["first_key"] else 0
-            words = step["tree"] and step["tree"][row : row + new]
+            words = (step["tree"] or [])[row : row + new]
+            words = words if any(words) else None
             mask = case.mask
             if step["causal"]:
                 causal, count = step["causal"][request], step["sink_tokens"][request]

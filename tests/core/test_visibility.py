@@ -97,6 +97,15 @@ def test_a_tree_of_64_uses_the_sign_bit(backend):
     assert_probe(result, [token / 2 for token in range(64)], [1, *[2] * 63])
 
 
+def test_a_request_whose_words_are_0_is_an_ordinary_one_of_any_length(backend):
+    requests, mask = [(70, 90), (4, 8), (3, 2)], Mask(False, 5, lookahead=1)
+    options = {"heads": (2, 1), "dims": (16, 16), "mask": mask, "probe": True}
+    case = make_case(requests, backend.device, tree=[0] * 70 + TREE["tree"] + [0] * 3, **options)
+    means = [*(position - 1.5 for position in range(20, 89)), 87, 2, 3, 3.2, 4.4, 0, 0.5, 0.5]
+    for result in (case.run(), case.exact()):
+        assert_probe(result, means, [6] * 69 + [5] * 5 + [1, 2, 2])
+
+
 @pytest.mark.parametrize("window", [None, 3, 9])
 def test_a_path_of_a_tree_equals_the_linear_sequence(backend, window):
     cached, path = 20, [0, 2, 3, 5]

@@ -13,8 +13,8 @@ import pagefold as pf
 from pagefold import reference
 from pagefold.indices import positions, slots, tree
 
-# A decode, an idle request, a tree of four, and a request of padding. Pages hold 4.
-OFFSETS, PARENTS = indices([0, 1, 1, 5, 6]), indices([-1, -1, 0, 0, 2, -1, 99])
+# An ordinary decode, an idle request, a tree of four, and a request of padding. Pages hold 4.
+OFFSETS, PARENTS = indices([0, 1, 1, 5, 6]), indices([-2, -1, 0, 0, 2, -1, 99])
 BATCH = pf.Batch(OFFSETS, indices([14, 3, 10, 0]), indices([[-7, -7, -7, 4], [-7] * 4, [-7, 2, 9, -7], [-7] * 4]))
 
 
@@ -29,7 +29,7 @@ def test_the_worked_example(backend):
     results = all_three(PARENTS.to(backend.device), batch_on(BATCH, backend.device), 7)
     assert all(result.dtype == torch.int64 for result in results)
     words, *places = (result.tolist() for result in results)
-    assert words == [1, 0b0001, 0b0011, 0b0101, 0b1101, 1, 0]
+    assert words == [0, 0b0001, 0b0011, 0b0101, 0b1101, 1, 0]
     assert places == [[13, 6, 7, 7, 8, 0, 0], [17, 10, 11, 36, 37, -1, -1]]
 
 
@@ -82,7 +82,7 @@ def test_a_bad_request_is_not_stored_and_a_plan_refuses_bad_parents(unchecked):
     assert slots(batch, 4, tokens=6).tolist() == [-1, 10, 11, -1, -1, -1] and pending_fault()
     assert slots(replace(batch, page_table=None), None, tokens=6).tolist() == [-1] * 6 and pending_fault()
     words = tree(parents, batch.query_offsets)
-    assert pending_fault() and words[0] == 1
+    assert pending_fault() and words[0] == 0
     case = make_case([(1, 14), (0, 3), (4, 10), (1, 0)], unchecked.device, heads=(1, 1), dims=(1, 1))
     replace(case, batch=replace(case.batch, tree=words)).plan()
     assert pending_fault().startswith("tree is bad for request 2")

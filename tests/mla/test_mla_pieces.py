@@ -72,6 +72,7 @@ GROWTH = {
         pf.Mask(window=32, span_reach=(30, 30)),
         images(n) | {"unread": True},
     ),
+    "beside-a-tree": lambda n: ([(2, 9), (n, n)], pf.Mask(window=32), {"tree": torch.tensor([1, 2] + [0] * n)}),
     "left-padding": lambda n: ([(n, n)], pf.Mask(), {"first_key": indices([n - 40])}),
     "shard": lambda n: ([(n, n)], pf.Mask(window=32), {"shard": (1, 2)}),
     "many-requests": lambda n: ([(n, n)] + [(30, 300), (1, 9)] * (n // 200), pf.Mask(window=32), {"form": None}),

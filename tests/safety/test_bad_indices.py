@@ -66,6 +66,7 @@ def assert_only_nan(result, request):
         ("spans", (1, 0, 0), 9),
         ("tree", 3, 0b01),
         ("tree", 2, 0b101),
+        ("tree", 2, 0),
     ],
 )
 def test_a_bad_value_is_named_and_spoils_its_request_alone(unchecked, force_splits, name, index, value):
@@ -214,3 +215,12 @@ def test_a_replayed_graph_is_loud(gpu_backend):
         tensor[0] = good
         graph.replay()
         case.check(result)
+
+
+def test_one_word_late_in_an_ordinary_request_is_bad(unchecked):
+    case = make_case([(1, 5), (140, 140)], unchecked.device, heads=(1, 1), dims=(16, 16), tree=[1] + [0] * 140)
+    case.batch.tree[139] = 1 << 10  # its own bit, if the count wrapped
+    case.plan()
+    assert pending_fault().startswith("tree is bad for request 1")
+    pf.indices.positions(case.batch, tokens=141)
+    assert pending_fault().startswith("tree is bad for request 1")

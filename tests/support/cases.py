@@ -218,12 +218,15 @@ def random_step(seed, longest=150):
         return rng.choice([rng.randint(1, longest), rng.choice([16, 32, 64, 128]) + rng.randint(-1, 1)])
 
     with_tree = rng.random() < 0.2
-    requests = []
+    requests, trees = [], []
     for _ in range(rng.randint(1, 4)):
         seq_len = length()
         query_len = rng.choice([1, 1, rng.randint(2, 5), seq_len, rng.randint(0, seq_len), seq_len + 3])
-        if with_tree:
+        if with_tree and rng.random() < 0.6:
             query_len = min(query_len, seq_len, 64)
+            trees.append(random_tree(rng, query_len))
+        else:
+            trees.append([0] * query_len)
         requests.append((query_len, 0 if rng.random() < 0.08 else seq_len))
     causal = rng.random() < 0.7
     mask = pf.Mask(
@@ -240,7 +243,7 @@ def random_step(seed, longest=150):
         "mask": mask,
         "spans": sometimes([[(start, start + rng.choice([0, 5, 40])) for start in row] for row in starts]),
         "first_key": sometimes([rng.randint(0, seq_len + 1) for _, seq_len in requests]),
-        "tree": [word for count, _ in requests for word in random_tree(rng, count)] if with_tree else None,
+        "tree": [*itertools.chain(*trees)] if with_tree else None,
         "padding": rng.choice([0, 0, 1, 7]),
         "seed": seed,
     }

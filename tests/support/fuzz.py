@@ -204,7 +204,8 @@ def attend(trial):
         arguments |= {"requests": [(min(new, 5), length) for new, length in arguments["requests"]], "tree": None}
     elif entry is INVARIANT and rng.random() < 0.5:  # past the fixed positions at which keys are cut
         more = (1600, 4500) if trial.device == "cuda" else (600, 1700)
-        arguments["requests"] = [(min(new, 64), length + rng.randint(*more)) for new, length in arguments["requests"]]
+        most = math.inf if arguments["tree"] else 64  # a tree has a word for each token
+        arguments["requests"] = [(min(new, most), length + rng.randint(*more)) for new, length in arguments["requests"]]
     arguments |= {"page_size": trial.page_size() if model.random() < 0.85 else None, "latent": model.random() < 0.15}
     arguments |= {"index_dtype": trial.index_dtype, "poison": 1.0 if spoils else rng.choice([math.nan, math.inf])}
     # The CPU flushes a weight below exp(-87) to zero, which shows where the nearer keys' values are all 0.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 BAD_TREE = (
     "tree is bad for request {index}: pass a word for each of at most 64 new tokens, which count in seq_lens, "
-    "with the token's own bit set and none past the request's last"
+    "with the token's own bit set and none past the request's last; or 0 for all tokens of an ordinary request"
 )
 
 _messages = [""]

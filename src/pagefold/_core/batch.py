@@ -38,6 +38,7 @@ class Batch:
         spans: `[requests, spans, 2]`, half-open position ranges seen both ways (images). `start == end` is padding.
         first_key: `[requests]`. No key below it is seen (left padding, bounded replay).
         tree: `[tokens]` int64. Bit `i` says that the token sees its request's `i`-th new token, of at most 64.
+            A request whose words are all 0 is an ordinary one, of any length.
         shard: `(rank, world)`. The table holds only pages `rank, rank + world, ...` of each request, and only their
             keys are seen. Lengths and positions still count all keys.
         causal: `[requests]`, which may be bool. Takes the place of `Mask.causal`. Where it is false or 0, a token sees

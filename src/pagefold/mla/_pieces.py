@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pagefold._contract.limits import MAX_LENGTH
+from pagefold._contract.limits import MAX_LENGTH, MAX_TREE_TOKENS
 from pagefold._contract.schedule import Step
 
 
@@ -66,7 +66,8 @@ class Cutter:
         spare = self.sinks + self._unit - 1  # the most keys that a piece holds besides
         # As many tokens as fill the workspace, but enough that neighbours share at most a third of their keys.
         overlap = spare + back + ahead
-        size = max(self._room - overlap, 2 * overlap, 1) if self._step.tree is None else queries
+        may_be_tree = self._step.tree is not None and queries <= MAX_TREE_TOKENS
+        size = queries if may_be_tree else max(self._room - overlap, 2 * overlap, 1)
         pieces: list[Piece] = []
         stop = 0
         while stop < queries:

@@ -232,18 +232,22 @@ def _read_slots(cache: Cache, slots: Tensor) -> tuple[Tensor, Tensor]:
     return _read(cache, (slots,) if cache.k.ndim == 3 else (slots // cache.k.shape[1], slots % cache.k.shape[1]))
 
 
-def _ancestors(tree: Tensor, tokens: range) -> Tensor:
-    return (tree[tokens.start : tokens.stop, None] >> torch.arange(len(tokens), device=tree.device) & 1).bool()
+def _ancestors(batch: Batch, request: int, tokens: range, seq_len: int) -> Tensor | None:
+    """Which drafts of a request each one sees. None if the request is no tree."""
+    if batch.tree is None:
+        return None
+    words = batch.tree[tokens.start : tokens.stop]
+    if len(words) < len(tokens) or (words.any() and len(words) > min(64, seq_len)):
+        raise ValueError(f"tree does not fit request {request}: give a word to each of at most 64 new keys, or zeros")
+    return (words[:, None] >> torch.arange(len(words), device=words.device) & 1).bool() if words.any() else None
 
 
 def _positions(batch: Batch, request: int, tokens: range, seq_len: int) -> tuple[Tensor, Tensor]:
     """Of a request's new `tokens`, and of its keys. A draft token stands at its depth."""
     key, cached = torch.arange(seq_len, device=batch.seq_lens.device), seq_len - len(tokens)
-    if batch.tree is None:
+    if (ancestors := _ancestors(batch, request, tokens, seq_len)) is None:
         return cached + torch.arange(len(tokens), device=key.device), key
-    if len(tokens) > min(64, seq_len) or len(batch.tree) < tokens.stop:
-        raise ValueError(f"tree does not fit request {request}: give a word to each of at most 64 new keys")
-    key[cached:] = position = cached + _ancestors(batch.tree, tokens).sum(1) - 1
+    key[cached:] = position = cached + ancestors.sum(1) - 1
     return position, key
 
 
@@ -291,8 +295,8 @@ def _visibility(
         ahead |= same_span & within(-distance, mask.span_reach[1])
 
     seen = torch.where(distance >= 0, behind, ahead)
-    if batch.tree is not None:
-        seen[:, cached:] = _ancestors(batch.tree, tokens)[new] & (behind | (distance < 0))[:, cached:]
+    if (ancestors := _ancestors(batch, request, tokens, seq_len)) is not None:
+        seen[:, cached:] = ancestors[new] & (behind | (distance < 0))[:, cached:]
     if batch.first_key is not None:
         seen &= index >= batch.first_key[request]
     return seen, distance

@@ -100,8 +100,8 @@ def _write_rows(
     position = cached + token - start
     word, tree_start = zero, zero + MAX_LENGTH
     if tree is not None:
-        in_tree = (seq_len > 0) & (token < tree_len)
-        word = tl.load(tree + token * tree_stride, mask=in_tree, other=0)
+        word = tl.load(tree + token * tree_stride, mask=(seq_len > 0) & (token < tree_len), other=0)
+        in_tree = word != 0
         position = tl.where(in_tree, cached + depth_of(word), position)
         tree_start = tl.where(in_tree, cached, tree_start)
 

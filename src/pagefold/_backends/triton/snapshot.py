@@ -90,14 +90,20 @@ def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step
 def _check_tree(
     drafts: tl.tuple, first_token: tl.tensor, count: tl.tensor, seq_len: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For each request: whether its words are bad, and the least depth among them."""
+    """For each request: whether its words are bad, and the least depth among them, which is 0 if it is no tree."""
     tree, stride, tree_len = drafts
-    has_tree, index = (count > 0) & (seq_len > 0), tl.arange(0, MAX_TREE_TOKENS).to(tl.int64)[None, :]
-    fits = (count <= tl.minimum(seq_len, MAX_TREE_TOKENS)) & (first_token + count <= tree_len)
-    read = (has_tree & fits)[:, None] & (index < count[:, None])
+    has_words, fits = (count > 0) & (seq_len > 0), first_token + count <= tree_len
+    size, index = tl.where(has_words & fits, count, 0), tl.arange(0, MAX_TREE_TOKENS).to(tl.int64)[None, :]
+    read = index < size[:, None]
     words = load_given(tree, first_token[:, None] + index, stride, read)
-    bad = tl.max((read & is_bad_word(words, index, count[:, None])).to(tl.int32), 1) > 0
-    return has_tree & (bad | ~fits), tl.min(tl.where(read, depth_of(words), MAX_TREE_TOKENS), 1)
+    union = words
+    for base in range(MAX_TREE_TOKENS, tl.max(size), MAX_TREE_TOKENS):
+        union |= load_given(tree, first_token[:, None] + base + index, stride, base + index < size[:, None])
+    is_tree = tl.max((union != 0).to(tl.int32), 1) > 0
+    bad = tl.max((read & is_bad_word(words, index, size[:, None])).to(tl.int32), 1) > 0
+    bad |= size > tl.minimum(seq_len, MAX_TREE_TOKENS)
+    depth = tl.min(tl.where(read, depth_of(words), MAX_TREE_TOKENS), 1)
+    return (has_words & ~fits) | (is_tree & bad), tl.where(is_tree, depth, 0)
 
 
 @triton.jit

@@ -77,8 +77,9 @@ def _list_positions(
             read = token < tl.where(seq_len > 0, end, 0)
             bits = load(tree, None, token, 0, read)
             wrong = is_bad_word(bits, depth, count) | (depth >= tl.minimum(seq_len, MAX_TREE_TOKENS))
+            wrong = tl.where(load(tree, None, begin, 0, None) != 0, wrong, bits != 0) | (token >= size_of(tree))
             report(word, blame(no_fault(request), tree, request, read & wrong))
-            depth = depth_of(bits).to(tl.int32)
+            depth = tl.where(bits != 0, depth_of(bits).to(tl.int32), depth)
         store(out, None, token, clamp(seq_len - count + depth, tl.maximum(seq_len - 1, 0)), token < end)
     report(word, fault)
 

@@ -122,8 +122,8 @@ DEVICE Row bounds_of(const Step& step, int token) {
 
   Row row{real ? request : -1, token - start, query_len, cached + token - start};
   row.tree_start = kMaxLength;
-  const bool in_tree = seq_len > 0 && token < step.tree_len;
   const auto word_of = [&](int draft) { return u64(step.tree.raw(draft * step.tree.stride)); };
+  const bool in_tree = seq_len > 0 && token < step.tree_len && word_of(token);
   if (in_tree) row.position = cached + __popcll(word_of(token)) - 1, row.tree_start = cached;
 
   const i64 position = row.position;

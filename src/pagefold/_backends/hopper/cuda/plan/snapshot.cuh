@@ -10,18 +10,20 @@ struct Team {
   int member, size;  // in threads
 };
 
-// For a whole warp. Also finds the least depth of the request's tokens.
+// For a whole warp. Of a request that is a tree, also finds its tokens' least depth.
 DEVICE bool has_bad_tree(const Step& step, int start, int count, int seq_len, int& depth) {
   if (!step.tree.address || count <= 0 || seq_len == 0) return false;
-  if (count > min(64, seq_len) || start + count > step.tree_len) return true;
-  bool bad = false;
-  depth = 64;
+  if (start + count > step.tree_len) return true;
+  bool is_tree = false, bad = count > min(64, seq_len);
+  int least = 64;
   for (int index = lane_id(); index < count; index += 32) {
     const u64 word = step.tree.raw((start + index) * step.tree.stride);
-    bad |= !(word >> index & 1) || word >> (count - 1) > 1;
-    depth = min(depth, __popcll(word) - 1);
+    is_tree |= word != 0;
+    bad |= !(word >> (index & 63) & 1) || word >> (count - 1 & 63) > 1;
+    least = min(least, __popcll(word) - 1);
   }
-  depth = __reduce_min_sync(kWholeWarp, depth);
+  if (!__any_sync(kWholeWarp, is_tree)) return false;
+  depth = __reduce_min_sync(kWholeWarp, least);
   return __any_sync(kWholeWarp, bad);
 }
 
