@@ -106,7 +106,7 @@ struct Step {
   View<1> first_key;
   View<1> causal, sink_tokens;  // each request's, in place of the rule's. `causal` may be bool
   int64_t tree_tokens;
-  View<1> tree;
+  View<1> tree, tree_offsets;
   Rule rule;
   Shard shard;
   int64_t* own_table;  // the plan's, which gets the seen entries; or null

@@ -90,21 +90,23 @@ void check_ragged(const Row& row, Range keys, Extent cache) {
 }  // namespace
 
 void check_tree(const Step& step, int64_t request) {
-  const int64_t first = step.query_offsets.integer(request), end = step.query_offsets.integer(request + 1);
-  const int64_t count = end - first, length = step.seq_lens.integer(request);
-  if (!length || !count) return;
+  const int64_t query_len = step.query_offsets.integer(request + 1) - step.query_offsets.integer(request);
+  const int64_t length = step.seq_lens.integer(request);
+  if (!length || !query_len) return;
+  const int64_t first = step.tree_offsets.integer(request), end = step.tree_offsets.integer(request + 1);
+  if (first < 0 || end < first || end > kMaxLength) {
+    refuse("tree_offsets[", request + 1, "] is ", end, ", after ", first, ": pass the running sum of the trees' sizes");
+  }
   if (end > step.tree_tokens) {
-    refuse("tree has ", step.tree_tokens, " words but request ", request, " ends at token ", end,
+    refuse("tree has ", step.tree_tokens, " words but those of request ", request, " end at ", end,
            ": pass a word for every token");
   }
-  if (!step.tree.integer(first)) {
-    for (int64_t token = first; token < end; ++token) {
-      if (const int64_t word = step.tree.integer(token)) {
-        refuse("tree[", token, "] is ", word, " but request ", request,
-               " begins with 0: pass 0 throughout an ordinary request, or set each token's own bit");
-      }
+  const int64_t count = tree_size(step, request);
+  for (int64_t token = first; token < end && !count; ++token) {
+    if (const int64_t word = step.tree.integer(token)) {
+      refuse("tree[", token, "] is ", word, " but request ", request,
+             " begins with 0: pass 0 throughout an ordinary request, or set each token's own bit");
     }
-    return;
   }
   if (count > kMaxTreeTokens) {
     refuse("tree gives request ", request, " a tree of ", count, " tokens: pass at most ", kMaxTreeTokens,
@@ -114,6 +116,10 @@ void check_tree(const Step& step, int64_t request) {
     refuse("tree gives request ", request, " a tree of ", count, " tokens but seq_lens[", request, "] is ", length,
            ": count them in seq_lens");
   }
+  if (count && count < query_len) {
+    refuse("tree_offsets gives request ", request, " a tree of ", count, " tokens but it has ", query_len,
+           " new ones: count the earlier levels and the new tokens");
+  }
   for (int64_t index = 0; index < count; ++index) {
     const int64_t word = step.tree.integer(first + index);
     const auto bits = static_cast<std::uint64_t>(word);
@@ -121,8 +127,8 @@ void check_tree(const Step& step, int64_t request) {
       refuse("tree[", first + index, "] is ", word, ": set bit ", index, ", since a token sees itself");
     }
     if (bits >> (count - 1) > 1) {
-      refuse("tree[", first + index, "] is ", word, " but request ", request, " has ", count,
-             " new tokens: clear the bits from ", count, " on");
+      refuse("tree[", first + index, "] is ", word, " but request ", request, " has a tree of ", count,
+             " tokens: clear the bits from ", count, " on");
     }
   }
 }

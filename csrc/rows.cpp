@@ -18,7 +18,8 @@ struct Span {
 struct Request {
   int64_t number, first_token, query_len, seq_len, first_key, key_offset;
   Rule rule;
-  std::vector<Span> spans;  // if the step has any: for each new position, the union of those that hold it
+  int64_t drafts = 0;         // see `tree_size`
+  std::vector<Span> spans{};  // if the step has any: for each of the last positions, the union of those that hold it
 };
 
 Range range_or_empty(int64_t begin, int64_t end) {
@@ -36,7 +37,7 @@ Rule rule_of(const Step& step, int64_t request) {
 
 // A position's greatest end is that of all spans that start by it, and its least start that of all that end after it.
 void join_spans(const Step& step, Request& request) {
-  const int64_t count = request.query_len, first = request.seq_len - count;
+  const int64_t count = std::max(request.query_len, request.drafts), first = request.seq_len - count;
   std::vector<Span>& joined = request.spans;
   joined.assign(count, {kMaxLength, first});
   for (int64_t span = 0; span < step.span_count && count; ++span) {
@@ -61,7 +62,7 @@ Reach reach_of(const Request& request, int64_t position) {
     reach = {std::min(reach.back, offset), std::min(reach.ahead, rule.chunk - 1 - offset)};
   }
   if (request.spans.empty()) return reach;
-  const auto [start, end] = request.spans[position - request.seq_len + request.query_len];
+  const auto [start, end] = request.spans[position - request.seq_len + std::ssize(request.spans)];
   if (position >= end) return reach;
   return {std::max(reach.back, std::min(position - start, rule.span_back)),
           std::max(reach.ahead, std::min(end - 1 - position, rule.span_ahead))};
@@ -85,13 +86,14 @@ void see_neighbours(const Request& request, Row& row) {
 }
 
 void see_ancestors(const Step& step, const Request& request, Row& row) {
-  const int64_t tree_start = request.seq_len - request.query_len;
-  const auto word_of = [&](int64_t index) { return std::uint64_t(step.tree.integer(request.first_token + index)); };
+  const int64_t tree_start = request.seq_len - request.drafts, first_word = step.tree_offsets.integer(request.number);
+  const auto word_of = [&](int64_t index) { return std::uint64_t(step.tree.integer(first_word + index)); };
   const auto position_of = [&](int64_t index) { return tree_start + std::popcount(word_of(index)) - 1; };
 
-  const int64_t position = position_of(row.index), floor = position - reach_of(request, position).back;
-  std::uint64_t word = word_of(row.index);
-  for (int64_t other = 0; other < request.query_len; ++other) {
+  const int64_t own = request.drafts - request.query_len + row.index;
+  const int64_t position = position_of(own), floor = position - reach_of(request, position).back;
+  std::uint64_t word = word_of(own);
+  for (int64_t other = 0; other < request.drafts; ++other) {
     const bool in_reach = position_of(other) >= floor || position_of(other) < request.rule.sink_tokens;
     if (!in_reach || tree_start + other < request.first_key) word &= ~(std::uint64_t{1} << other);
   }
@@ -123,7 +125,7 @@ void fill_request(const Step& step, const Request& request, Row* rows) {
   for (int64_t index = 0; index < request.query_len; ++index) {
     Row& row = rows[request.first_token + index] = row_that_sees_nothing(request, index);
     if (!request.seq_len) continue;
-    step.tree && step.tree.integer(request.first_token) ? see_ancestors(step, request, row) : see_neighbours(request, row);
+    request.drafts ? see_ancestors(step, request, row) : see_neighbours(request, row);
     row.sinks = range_or_empty(request.first_key, std::min<int64_t>(request.rule.sink_tokens, row.keys.begin));
     if (step.shard.world > 1) keep_shard(step, row);
   }
@@ -153,19 +155,26 @@ int64_t local_key(const Step& step, int64_t key) {
   return (page / world + (holder > rank)) * step.page_size + (holder == rank ? key % step.page_size : 0);
 }
 
+int64_t tree_size(const Step& step, int64_t request) {
+  if (!step.tree) return 0;
+  const int64_t first = step.tree_offsets.integer(request), end = step.tree_offsets.integer(request + 1);
+  return first < end && step.tree.integer(first) ? end - first : 0;
+}
+
 void fill_rows(const Step& step, Row* rows) {
   int64_t token = 0, key_offset = 0;
   for (int64_t number = 0; number < step.requests; ++number) {
     const int64_t end = step.query_offsets.integer(number + 1), seq_len = step.seq_lens.integer(number);
     const int64_t first_key = step.first_key ? step.first_key.integer(number) : 0;
-    Request request{number, token, end - token, seq_len, first_key, key_offset, rule_of(step, number), {}};
+    Request request{number, token, end - token, seq_len, first_key, key_offset, rule_of(step, number)};
+    if (seq_len && end > token) request.drafts = tree_size(step, number);
     if (step.span_count) join_spans(step, request);
     fill_request(step, request, rows);
     if (step.own_table) copy_seen_pages(step, request, rows);
     token = end;
     if (!step.page_size) key_offset += seq_len;
   }
-  fill_request(step, {-1, token, step.tokens - token, 0, 0, 0, {}, {}}, rows);
+  fill_request(step, {-1, token, step.tokens - token, 0, 0, 0, {}}, rows);
 }
 
 std::array<Range, 2> keys_seen(const Row* rows, int64_t count) {

@@ -25,7 +25,7 @@ struct WindowSlots {
 
 struct NewPositions {
   Threads threads;
-  Vector query_offsets, seq_lens, tree, out;
+  Vector query_offsets, seq_lens, tree, tree_offsets, out;
 };
 
 struct NewSlots {

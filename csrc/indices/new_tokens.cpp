@@ -4,6 +4,7 @@
 
 #include "builders.h"
 #include "checks.h"
+#include "rows.h"
 #include "tokens.h"
 
 namespace pagefold {
@@ -39,15 +40,16 @@ void list_positions(const NewPositions& call) {
   const Tokens tokens(call.query_offsets, call.seq_lens, {}, call.out.size);
   Step step{};
   step.query_offsets = call.query_offsets.view(), step.seq_lens = call.seq_lens.view();
-  step.tree = call.tree.view(), step.tree_tokens = call.tree.size;
+  step.tree = call.tree.view(), step.tree_offsets = call.tree_offsets.view(), step.tree_tokens = call.tree.size;
   fill(call.out, 0);
   for (int64_t request = 0; request < call.seq_lens.size; ++request) {
     const int64_t length = tokens.seq_len(request), count = tokens.query_len(request);
-    const int64_t first = call.query_offsets[request];
+    if (!length || !count) continue;
     if (call.tree) check_tree(step, request);
-    for (int64_t index = std::max<int64_t>(count - length, 0); index < count; ++index) {
-      const std::uint64_t word = call.tree ? call.tree[first + index] : 0;
-      call.out.store(first + index, length - count + (word ? std::popcount(word) - 1 : index));
+    const int64_t drafts = tree_size(step, request), end = call.query_offsets[request + 1];
+    for (int64_t back = std::min(count, length); back > 0; --back) {
+      const std::uint64_t word = drafts ? call.tree[call.tree_offsets[request + 1] - back] : 0;
+      call.out.store(end - back, drafts ? length - drafts + std::popcount(word) - 1 : length - back);
     }
   }
 }

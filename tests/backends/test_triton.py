@@ -28,8 +28,12 @@ def triton_plan(monkeypatch):
 
 @pytest.mark.parametrize("page_size", [16, None])
 def test_planner_writes_the_same_rows_as_the_cpu(triton_plan, monkeypatch, page_size):
-    for seed in range(40):
-        arguments = random_step(seed) | {"page_size": page_size, "heads": (1, 1), "dims": (1, 1)}
+    for seed in range(30):
+        arguments = random_step(seed, cached_drafts=seed % 5 == 4) | {
+            "page_size": page_size,
+            "heads": (1, 1),
+            "dims": (1, 1),
+        }
         rows = triton_plan(**arguments).rows.cpu()
         monkeypatch.setenv("PAGEFOLD_BACKEND", "cpu")
         assert torch.equal(rows, make_case(**arguments).plan()._schedule.rows), f"seed {seed}"

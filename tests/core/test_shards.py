@@ -24,7 +24,9 @@ def random_shard(seed):
 def test_a_shard_matches_the_reference(backend, model, force_splits):
     for seed in range(4 if backend.interpreted else 40):
         force_splits([None, None, 3][seed % 3])
-        arguments = MODELS[model] | random_step(seed, longest=80 if backend.interpreted else 300)
+        arguments = MODELS[model] | random_step(
+            seed, longest=80 if backend.interpreted else 300, cached_drafts=seed % 5 == 3
+        )
         try:
             shard_of(make_case(device=backend.device, **arguments), *random_shard(seed)).check()
         except AssertionError as error:
@@ -35,7 +37,7 @@ def test_a_shard_matches_the_reference(backend, model, force_splits):
 @pytest.mark.parametrize("model", MODELS)
 def test_planners_write_the_same_rows(unchecked, monkeypatch, model):
     for seed in range(15 if unchecked.interpreted else 60):
-        whole = MODELS[model] | random_step(seed)
+        whole = MODELS[model] | random_step(seed, cached_drafts=seed % 5 == 4)
         monkeypatch.setenv("PAGEFOLD_BACKEND", unchecked.backend)
         rows = shard_of(make_case(device=unchecked.device, **whole), *random_shard(seed)).plan()._schedule.rows
         monkeypatch.setenv("PAGEFOLD_BACKEND", "cpu")

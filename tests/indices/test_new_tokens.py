@@ -35,7 +35,8 @@ def test_the_worked_example(backend):
 
 @seeded(cpu=24, triton=2)
 def test_random_steps(backend, seed):
-    step, rng, page_size = random_step(seed), random.Random(seed), [3, None, 16, 1][seed % 4]
+    step = random_step(seed, cached_drafts=seed % 3 == 1)
+    rng, page_size = random.Random(seed), [3, None, 16, 1][seed % 4]
     batch = make_case(**step, heads=(1, 1), dims=(1, 1), page_size=None).batch
     tokens, place = int(batch.query_offsets[-1]) + step["padding"], placer("cpu", unusual=seed % 3 == 2)
     if page_size:

@@ -45,7 +45,8 @@ def test_sink_tokens_come_before_the_window_and_padding_after_it(backend):
 @seeded(cpu=150, triton=5)
 def test_random_batches_under_every_rule(backend, seed):
     page_size, dtype = [1, 3, 16, 64, None][seed % 5], [torch.int32, torch.int64][seed % 2]
-    case = make_case(**random_step(seed), heads=(1, 1), dims=(1, 1), page_size=page_size, index_dtype=dtype)
+    step = random_step(seed, cached_drafts=seed % 7 == 2)
+    case = make_case(**step, heads=(1, 1), dims=(1, 1), page_size=page_size, index_dtype=dtype)
     if page_size and seed % 3 == 0:
         case.batch = replace(case.batch, page_table=case.batch.page_table.T.contiguous().T)
     assert_lists_what_is_seen(case, page_size, backend.device, spare_columns=seed % 4)

@@ -95,7 +95,7 @@ def chunking(plan):
 def test_random_steps_in_any_form_and_workspace(model):
     for seed in range(40):
         rng = random.Random(seed)
-        layer = make_layer(**model | random_step(seed))
+        layer = make_layer(**model | random_step(seed, cached_drafts=seed % 5 == 4))
         if rng.random() < 0.3:
             layer.latents = shard_of(layer.latents, rng.randrange(2), rng.choice([2, 3]))
         options = {"form": rng.choice([None, None, "expanded"]), "workspace_bytes": rng.choice([16_000, 40_000, 2**30])}

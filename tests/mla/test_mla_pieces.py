@@ -111,7 +111,7 @@ def test_a_prefix_that_is_not_seen_costs_nothing(counted, mask, extras):
 @pytest.mark.parametrize("unread", [False, True])
 def test_random_requests_in_several_pieces(monkeypatch, unread):
     for seed in range(40):
-        rng, step = random.Random(seed), random_step(seed, longest=260)
+        rng, step = random.Random(seed), random_step(seed, longest=260, cached_drafts=seed % 5 == 4)
         near = {rng.choice(["window", "window", "chunk"]): rng.randint(1, 24), "sink_tokens": rng.choice([0, 0, 3, 20])}
         mask = replace(step["mask"], lookahead=None if step["mask"].causal else rng.randint(0, 9), **near)
         layer = make_layer(**step | {"mask": mask}, heads=1, page_size=rng.choice([1, 4, 16]))

@@ -114,6 +114,7 @@ def make_case(
     spans=None,
     first_key=None,
     tree=None,
+    tree_offsets=None,
     causal=None,
     sink_tokens=None,
     padding=0,
@@ -144,6 +145,7 @@ def make_case(
         "spans": index_tensor(spans),
         "first_key": index_tensor(first_key),
         "tree": index_tensor(tree, torch.int64),
+        "tree_offsets": index_tensor(tree_offsets),
         "causal": index_tensor(causal, torch.bool if causal and type(causal[0]) is bool else index_dtype),
         "sink_tokens": index_tensor(sink_tokens),
     }
@@ -159,7 +161,10 @@ def make_case(
         if not tokens or not seq_lens[request]:
             continue
         seen, _ = reference._visibility(batch, mask, request, tokens, seq_lens[request], slice(None))
-        keys = seen.any(0).nonzero()[:, 0]
+        seen = seen.any(0)
+        if tree_offsets and (drafts := reference._ancestors(batch, request, tokens, seq_lens[request])) is not None:
+            seen[max(len(seen) - len(drafts), first_key[request] if first_key else 0) :] = True  # they count as seen
+        keys = seen.nonzero()[:, 0]
         table[request, keys // size] = own[keys // size]
         slots = own[keys // size] * size + keys % size
         k[slots] = torch.randn((len(keys), kv_heads, dims[0]), generator=generator)
@@ -207,8 +212,11 @@ def random_tree(rng, count):
     return [word - 2**64 if word >= 2**63 else word for word in words]
 
 
-def random_step(seed, longest=150):
-    """Arguments of `make_case` that mix every kind of request under a random visibility rule."""
+def random_step(seed, longest=150, cached_drafts=False):
+    """Arguments of `make_case` that mix every kind of request under a random visibility rule.
+
+    With `cached_drafts` there are `tree_offsets`, which some options refuse.
+    """
     rng = random.Random(seed)
 
     def sometimes(value, chance=0.3):
@@ -217,16 +225,16 @@ def random_step(seed, longest=150):
     def length():
         return rng.choice([rng.randint(1, longest), rng.choice([16, 32, 64, 128]) + rng.randint(-1, 1)])
 
-    with_tree = rng.random() < 0.2
+    with_tree = rng.random() < 0.2 or cached_drafts
     requests, trees = [], []
     for _ in range(rng.randint(1, 4)):
         seq_len = length()
         query_len = rng.choice([1, 1, rng.randint(2, 5), seq_len, rng.randint(0, seq_len), seq_len + 3])
         if with_tree and rng.random() < 0.6:
             query_len = min(query_len, seq_len, 64)
-            trees.append(random_tree(rng, query_len))
+            trees.append(random_tree(rng, rng.randint(query_len, min(seq_len, 64)) if cached_drafts else query_len))
         else:
-            trees.append([0] * query_len)
+            trees.append([0] * (rng.choice([0, query_len]) if cached_drafts else query_len))
         requests.append((query_len, 0 if rng.random() < 0.08 else seq_len))
     causal = rng.random() < 0.7
     mask = pf.Mask(
@@ -247,6 +255,8 @@ def random_step(seed, longest=150):
         "padding": rng.choice([0, 0, 1, 7]),
         "seed": seed,
     }
+    if cached_drafts:
+        step["tree_offsets"] = [0, *itertools.accumulate(map(len, trees))]
     by_request = {  # both or neither, since Triton compiles a planner for each set of tensors
         "causal": [rng.random() < 0.5 for _ in requests],
         "sink_tokens": [rng.choice([0, 1, 4, length()]) for _ in requests],

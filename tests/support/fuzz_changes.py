@@ -16,7 +16,7 @@ class Program:
 
     def __init__(self, trial):
         self.rng, self.small = trial.rng, trial.small
-        arguments = random_step(trial.seed, 20 if trial.small else 300)
+        arguments = random_step(trial.seed, 20 if trial.small else 300, cached_drafts=trial.seed % 7 == 6)
         arguments |= {"index_dtype": trial.index_dtype, "page_size": trial.model.choice([None, 1, 16, 16])}
         trial.notes.append(str(arguments))
         case = make_case(device=trial.device, heads=(4, 2), poison=1.0, **arguments)

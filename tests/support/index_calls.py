@@ -150,6 +150,7 @@ def good_calls():
         "shared_prefix": (page_list, batch(**lists, shared_prefix=4)),
         "window_slots": (window_slots, batch(spans=indices([[[0, 0]], [[0, 0]], [[5, 7]]]), first_key=owners[:3])),
         "positions": (positions, batch(tree=torch.tensor([1, 0b001, 0b011, 0b101]))),
+        "later_level": (positions, batch(tree=torch.tensor([1, 3, 1, 3, 5, 13]), tree_offsets=indices([0, 2, 2, 6]))),
         "slots": (slots, batch()),
         "ragged_slots": (slots, batch(page_size=None)),
         "tree": (tree, {"parents": indices([-2, -1, 0, 0, STALE]), "query_offsets": indices([0, 1, 1, 4])}),
@@ -181,7 +182,7 @@ def good_calls():
         "all_entries": (all_entries, batch()),
         "compress": (compress, batch(entry_table=entry_table, first_key=indices([0, 0, 2]))),
     }  # fmt: skip
-    for name in ("positions", "ragged_slots", "image_kernel", "combine"):
+    for name in ("positions", "later_level", "ragged_slots", "image_kernel", "combine"):
         del calls[name][1]["page_table"]
     return {
         name: Call(function, {key: value.clone() if torch.is_tensor(value) else value for key, value in given.items()})

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 BAD_TREE = (
-    "tree is bad for request {index}: pass a word for each of at most 64 new tokens, which count in seq_lens, "
-    "with the token's own bit set and none past the request's last; or 0 for all tokens of an ordinary request"
+    "tree is bad for request {index}: pass a word for each of its at most 64 drafts, which count in seq_lens, with "
+    "the token's own bit set and none past the last; or 0 throughout an ordinary request. Any tree_offsets must rise "
+    "within tree, and cover a tree's new tokens"
 )
 
 _messages = [""]

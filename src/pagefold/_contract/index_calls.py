@@ -61,6 +61,7 @@ class NewPositions(NamedTuple):
     query_offsets: Vector
     seq_lens: Vector
     tree: Vector
+    tree_offsets: Vector  # as in `Step`
     out: Vector
 
 

@@ -24,6 +24,9 @@ class Row(IntEnum):
     without a gap, and some token of the request sees each key of that union; the same holds for their sink ranges.
     So a tile of tokens may load both unions whole, and nothing else.
 
+    With `Batch.tree_offsets` a tree may begin before the new tokens. Its earlier keys then count as seen, and no row
+    holds their `POSITION`, so the plan refuses whatever reads keys' positions.
+
     Tokens past `query_offsets[-1]` form a request -1 of their own, which has no keys.
     """
 
@@ -36,7 +39,7 @@ class Row(IntEnum):
     SINK_LO = 6
     SINK_HI = 7
     KEY_OFFSET = 8  # ragged caches: the row of the request's key 0. Else 0
-    TREE_START = 9  # the request's first new key; MAX_LENGTH without a tree
+    TREE_START = 9  # the first key of the request's tree; MAX_LENGTH without one
     TREE_LOW = 10  # the halves of the tree word, less the ancestors that the mask hides; 0 without a tree
     TREE_HIGH = 11
 
@@ -85,6 +88,7 @@ class Step(NamedTuple):
     spans: Tensor | None
     first_key: Tensor | None
     tree: Tensor | None
+    tree_offsets: Tensor | None  # given with `tree`: the batch's, or else its `query_offsets`
     causal: Tensor | None
     sink_tokens: Tensor | None
     rule: Rule

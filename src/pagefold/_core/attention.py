@@ -229,6 +229,11 @@ def checked_inputs(
                 f"{name} is given but the plan was made for a shard, whose keys lack their positions: "
                 "pass a Batch without one"
             )
+        if value is not None and plan._cached_drafts:
+            raise ValueError(
+                f"{name} is given but the plan was made with tree_offsets, whose earlier drafts lack their positions: "
+                "pass a Batch without, and feed each tree whole"
+            )
     validate.no_gradient(q=q, **_tensors_of(scoring), **cache._given)
     listed = NO_BLOCKS if blocks is None else checked_blocks(blocks, q, geometry)
     return geometry, scoring, listed, NO_BIAS if bias is None else checked_bias(bias, q)

@@ -39,6 +39,9 @@ class Batch:
         first_key: `[requests]`. No key below it is seen (left padding, bounded replay).
         tree: `[tokens]` int64. Bit `i` says that the token sees its request's `i`-th new token, of at most 64.
             A request whose words are all 0 is an ordinary one, of any length.
+        tree_offsets: `[requests + 1]`, for trees whose earlier levels are cached. Request `r` then has the words
+            `tree[tree_offsets[r]:tree_offsets[r + 1]]`, one for each of as many of its last keys, and bits count from
+            the first of those.
         shard: `(rank, world)`. The table holds only pages `rank, rank + world, ...` of each request, and only their
             keys are seen. Lengths and positions still count all keys.
         causal: `[requests]`, which may be bool. Takes the place of `Mask.causal`. Where it is false or 0, a token sees
@@ -53,6 +56,7 @@ class Batch:
     spans: Tensor | None = None
     first_key: Tensor | None = None
     tree: Tensor | None = None
+    tree_offsets: Tensor | None = None
     shard: tuple[int, int] | None = None
     causal: Tensor | None = None
     sink_tokens: Tensor | None = None
@@ -81,6 +85,12 @@ class Batch:
         if self.tree is not None:
             _check_tree(self.tree)
             validate.on_device("tree", self.tree, device, "seq_lens")
+        if self.tree_offsets is not None:
+            if self.tree is None:
+                raise ValueError("tree_offsets is given but tree is None: pass both, or neither")
+            validate.layout("tree_offsets", self.tree_offsets, INDEX_DTYPES, ("requests + 1",))
+            validate.shape("tree_offsets", self.tree_offsets, (requests + 1,), "one entry more than seq_lens")
+            validate.on_device("tree_offsets", self.tree_offsets, device, "seq_lens")
 
 
 def review(batch: Batch) -> None:
@@ -94,6 +104,13 @@ def review(batch: Batch) -> None:
                 validate.memory(name, value)
         if signature is not None:
             checked_calls.remember(signature, True)
+
+
+def word_offsets(batch: Batch) -> Tensor | None:
+    """Where each request's words begin in `tree`. None without one."""
+    if batch.tree is None:
+        return None
+    return batch.query_offsets if batch.tree_offsets is None else batch.tree_offsets
 
 
 def signature_of(batch: Batch) -> Hashable:

@@ -17,7 +17,7 @@ from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.schedule import Capacity, Hints, Rule, Schedule, Step
 from pagefold._core import compiled_plan, validate
-from pagefold._core.batch import Batch, review, signature_of
+from pagefold._core.batch import Batch, review, signature_of, word_offsets
 from pagefold._core.cache import Cache
 from pagefold._core.mask import CAUSAL, Mask
 from pagefold._core.memo import UNREADABLE, checked_calls, token
@@ -44,6 +44,7 @@ class Plan(Snapshot):
     _schedule: Schedule
     _declined: dict[str, str]
     _sharded: bool  # may hold a shard, whose keys the kernels know by their place in the table and not by position
+    _cached_drafts: bool  # may hold earlier levels of trees, whose keys have no rows to give their positions
     _fp8_arithmetic: bool
     _shard: tuple[int, int] = (0, 1)  # of the last fill
     _requests: int = 0  # likewise
@@ -52,7 +53,7 @@ class Plan(Snapshot):
     def _signature(self) -> Hashable:
         """Stands for all that an eager `attention` checks or binds, and no refill changes."""
         kernel = self._schedule.backend, self._schedule.variant, self._schedule.invariant
-        return token(self._geometry, self._capacity, self._device, self._sharded, *kernel)
+        return token(self._geometry, self._capacity, self._device, self._sharded, self._cached_drafts, *kernel)
 
     def explain(self) -> str:
         """Which kernel runs, on the first line, then why each other back end does not."""
@@ -111,17 +112,19 @@ def plan(
         validate.flag("fp8_arithmetic", fp8_arithmetic)
     hints = _hint("max_query_len", max_query_len), _hint("max_seq_len", max_seq_len), invariant, fp8_arithmetic
 
-    sharded = batch.shard is not None and batch.shard[1] > 1
+    sharded, cached_drafts = batch.shard is not None and batch.shard[1] > 1, batch.tree_offsets is not None
     if reuse is None:
         if compiling:
             schedule, declined = compiled_plan.prepare(geometry, needed, Hints(*hints), device)
         else:
             schedule, declined = dispatch.prepare(geometry, needed, quick(Hints, hints), device)
-        result = Plan(geometry, needed, device, schedule, declined, sharded, fp8_arithmetic)
+        result = Plan(geometry, needed, device, schedule, declined, sharded, cached_drafts, fp8_arithmetic)
     else:
         _check_reuse(reuse, geometry, needed, device)
         if sharded and not reuse._sharded:
             raise ValueError(f"shard={batch.shard} but reuse was made for whole requests: plan without reuse")
+        if cached_drafts and not reuse._cached_drafts:
+            raise ValueError("tree_offsets is given but reuse was made without: give the first plan's Batch one too")
         if invariant != reuse._schedule.invariant:
             raise ValueError(f"invariant={invariant} but reuse was made with {not invariant}: pass the same value")
         if reuse._fp8_arithmetic and not fp8_arithmetic:
@@ -176,6 +179,7 @@ def step_of(batch: Batch, mask: Mask, compiling: bool = False) -> Step:
         batch.spans,
         batch.first_key,
         batch.tree,
+        word_offsets(batch),
         causal,
         sink_tokens,
         (_rule if compiling else _known_rule)(mask, causal is not None, sink_tokens is not None),

@@ -9,7 +9,7 @@ from pagefold._contract.index_calls import NO_MATRIX, NewPositions, NewSlots, Ve
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.marks import Size, Written
 from pagefold._core import validate
-from pagefold._core.batch import Batch, review
+from pagefold._core.batch import Batch, review, word_offsets
 from pagefold._torch import operator
 from pagefold._torch.tracing import traced
 from pagefold.indices._arguments import INT64, Arguments, Ran, checked_page_size
@@ -24,10 +24,11 @@ def positions(batch: Batch, *, tokens: int) -> Tensor:
         tokens: At least `query_offsets[-1]`.
     """
     review(batch)
-    given = batch.query_offsets, batch.seq_lens, batch.tree, validate.integer("tokens", tokens, 0, MAX_LENGTH)
+    tokens = validate.integer("tokens", tokens, 0, MAX_LENGTH)
+    given = batch.query_offsets, batch.seq_lens, batch.tree, word_offsets(batch), tokens
     if not traced(*[each for each in given if isinstance(each, Tensor)]):
         return _list_positions(*given)[0]
-    result = batch.seq_lens.new_empty(given[-1], dtype=torch.int64)
+    result = batch.seq_lens.new_empty(tokens, dtype=torch.int64)
     _positions_operator(_PositionsCall(*given, result))
     return result
 
@@ -55,6 +56,7 @@ class _PositionsCall(NamedTuple):
     query_offsets: Tensor
     seq_lens: Tensor
     tree: Tensor | None
+    tree_offsets: Tensor | None
     tokens: Size
     result: Written[Tensor]
 
@@ -77,11 +79,16 @@ def _begin(call: str, query_offsets: Tensor, seq_lens: Tensor) -> tuple[Argument
 
 @remembered("positions")
 def _list_positions(
-    query_offsets: Tensor, seq_lens: Tensor, tree: Tensor | None, tokens: int, result: Tensor | None = None
+    query_offsets: Tensor,
+    seq_lens: Tensor,
+    tree: Tensor | None,
+    tree_offsets: Tensor | None,
+    tokens: int,
+    result: Tensor | None = None,
 ) -> Ran:
     arguments, offsets, lengths = _begin("positions", query_offsets, seq_lens)
-    words = arguments.optional("tree", tree, 0, INT64)
-    return arguments.run(NewPositions(offsets, lengths, words, arguments.int64_result("positions", tokens, result)))
+    words = arguments.optional("tree", tree, 0, INT64), arguments.optional("tree_offsets", tree_offsets)
+    return arguments.run(NewPositions(offsets, lengths, *words, arguments.int64_result("positions", tokens, result)))
 
 
 @remembered("slots")

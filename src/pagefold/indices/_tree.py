@@ -22,7 +22,7 @@ def tree(parents: Tensor, query_offsets: Tensor) -> Tensor:
     Args:
         parents: `[tokens]`. Each token's parent, counted from its request's first new token; -1 for a child of the
             cached keys; and -2 throughout a request that is no tree. A tree has at most 64 tokens, in any order.
-        query_offsets: The batch's.
+        query_offsets: The batch's. Or its `tree_offsets`, if `parents` also has the trees' earlier levels.
     """
     check_parents(parents, query_offsets)
     if not traced(parents, query_offsets):

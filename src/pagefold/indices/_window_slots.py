@@ -33,7 +33,7 @@ def window_slots(batch: Batch, mask: Mask, page_size: int | None, *, tokens: int
     tokens = validate.integer("tokens", tokens, 0, MAX_LENGTH)
     width = validate.integer("width", width, 0, MAX_LENGTH)
     step = step_of(batch, mask)
-    if not _PLAIN.issuperset(map(type, step[:8])):
+    if not _PLAIN.issuperset(map(type, step[:-2])):
         tracing.refuse_tracers("window_slots", vars(batch))
 
     arguments = Arguments("window_slots", "the batch", batch.seq_lens)

@@ -183,7 +183,8 @@ def _as_requests(batch: Batch, sound: Tensor | None, cutter: Cutter, pieces: lis
         first_key = first_key[request].clamp(min=0)
         first_key = (first_key - gaps).clamp(min=cutter.sinks).minimum(first_key)
     offsets = upload(torch.tensor([0, *(each.stop - first for each in pieces)], device="cpu"), device)
-    tree = None if batch.tree is None else batch.tree[first : pieces[-1].stop].clone()
+    # Beside `tree_offsets`, only requests that are too long for a tree are expanded.
+    tree = None if batch.tree is None or batch.tree_offsets is not None else batch.tree[first : pieces[-1].stop].clone()
     causal = None if batch.causal is None else batch.causal[request]
     sinks = None if batch.sink_tokens is None else batch.sink_tokens[request].clamp(min=0)
     lengths = lengths - gaps

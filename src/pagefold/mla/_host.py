@@ -25,7 +25,7 @@ def host_view(
     if (offsets is None) != (seq_lens is None):
         raise ValueError("only one of query_offsets_cpu and seq_lens_cpu is given: pass both, or neither")
     # Of the table, a check reads only the shape.
-    known = step._replace(spans=None, first_key=None, tree=None, causal=None, sink_tokens=None)
+    known = step._replace(spans=None, first_key=None, tree=None, tree_offsets=None, causal=None, sink_tokens=None)
     if offsets is not None and seq_lens is not None:
         _check_copies(step, offsets, seq_lens)
         known = known._replace(query_offsets=offsets, seq_lens=seq_lens)

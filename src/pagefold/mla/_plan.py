@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from pagefold._contract.limits import MAX_TREE_TOKENS
 from pagefold._core import validate
 from pagefold._core.batch import Batch
 from pagefold._core.cache import Cache
@@ -118,6 +119,8 @@ def _by_lengths(
         workspace = Workspace.within(workspace_bytes, layer, world)
         cutter = Cutter(step, requests, workspace.page_size, workspace.pages)
         pieces = [_pieces_of(layer, cutter, workspace.page_size, form, *each) for each in enumerate(requests)]
+        if batch.tree_offsets is not None:  # a piece would not keep a tree's earlier levels
+            pieces = [cut if each.queries > MAX_TREE_TOKENS else [] for each, cut in zip(requests, pieces, strict=True)]
     if not any(pieces):
         return _all_absorbed(layer, tokens, cache, batch, mask, requests, reuse)
 
@@ -155,8 +158,9 @@ def _without_other_tokens(batch: Batch, offsets: Tensor, query_lens: list[int]) 
     device, kept = batch.seq_lens.device, torch.tensor([0, *query_lens], device="cpu")
     is_kept = torch.repeat_interleave(kept[1:] > 0, offsets.diff())
     rows = upload(is_kept.nonzero()[:, 0], device)
-    # A tree may end before the tokens of requests without keys, which read no word.
-    tree = None if batch.tree is None else torch.cat([batch.tree, rows.new_zeros(len(is_kept))])[rows]
+    if (tree := batch.tree) is not None and batch.tree_offsets is None:
+        # It may end before the tokens of requests without keys, which read no word.
+        tree = torch.cat([tree, rows.new_zeros(len(is_kept))])[rows]
     return replace(batch, query_offsets=upload(kept.cumsum(0), device), tree=tree), rows
 
 

@@ -236,9 +236,11 @@ def _ancestors(batch: Batch, request: int, tokens: range, seq_len: int) -> Tenso
     """Which drafts of a request each one sees. None if the request is no tree."""
     if batch.tree is None:
         return None
-    words = batch.tree[tokens.start : tokens.stop]
-    if len(words) < len(tokens) or (words.any() and len(words) > min(64, seq_len)):
-        raise ValueError(f"tree does not fit request {request}: give a word to each of at most 64 new keys, or zeros")
+    offsets = batch.tree_offsets
+    start, end = (tokens.start, tokens.stop) if offsets is None else offsets[request : request + 2].tolist()
+    words = batch.tree[start:end]
+    if not 0 <= start <= end <= len(batch.tree) or (words.any() and not len(tokens) <= len(words) <= min(64, seq_len)):
+        raise ValueError(f"tree does not fit request {request}: give a word to each of at most 64 last keys, or zeros")
     return (words[:, None] >> torch.arange(len(words), device=words.device) & 1).bool() if words.any() else None
 
 
@@ -247,8 +249,8 @@ def _positions(batch: Batch, request: int, tokens: range, seq_len: int) -> tuple
     key, cached = torch.arange(seq_len, device=batch.seq_lens.device), seq_len - len(tokens)
     if (ancestors := _ancestors(batch, request, tokens, seq_len)) is None:
         return cached + torch.arange(len(tokens), device=key.device), key
-    key[cached:] = position = cached + ancestors.sum(1) - 1
-    return position, key
+    key[-len(ancestors) :] = seq_len - len(ancestors) + ancestors.sum(1) - 1
+    return key[cached:], key
 
 
 def _listed(blocks: Blocks, rows: slice, position: Tensor, key: Tensor) -> Tensor:
@@ -272,7 +274,6 @@ def _visibility(
 ) -> tuple[Tensor, Tensor]:
     """For the `new` ones of a request's `tokens`: which keys each sees, and how far back they lie. `[new, keys]`."""
     index = torch.arange(seq_len, device=batch.seq_lens.device)
-    cached = seq_len - len(tokens)
     position, key = _positions(batch, request, tokens, seq_len)
     position = position[new, None]
     distance = position - key
@@ -296,7 +297,8 @@ def _visibility(
 
     seen = torch.where(distance >= 0, behind, ahead)
     if (ancestors := _ancestors(batch, request, tokens, seq_len)) is not None:
-        seen[:, cached:] = ancestors[new] & (behind | (distance < 0))[:, cached:]
+        root = seq_len - len(ancestors)
+        seen[:, root:] = ancestors[-len(tokens) :][new] & (behind | (distance < 0))[:, root:]
     if batch.first_key is not None:
         seen &= index >= batch.first_key[request]
     return seen, distance

@@ -42,7 +42,7 @@ def pack_step(
     ordered_spans: Tensor | None,
     page_size: int | None,
 ) -> bytes:
-    offsets, seq_lens, table, spans, first_key, tree, causal, sink_tokens, rule, shard = step
+    offsets, seq_lens, table, spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = step
     (forced_splits, _), (buffer,), own_table = schedule.variant, schedule.buffers, schedule.page_table
     demands = buffer.data_ptr()
     return structs.STEP.pack(
@@ -50,6 +50,7 @@ def pack_step(
         *_indices(seq_lens),
         *(_NO_VECTOR if first_key is None else _indices(first_key)),
         *(_NO_VECTOR if tree is None else _indices(tree)),
+        *(_NO_VECTOR if tree_offsets is None else _indices(tree_offsets)),
         *(_NO_VECTOR if causal is None else _indices(causal)),
         *(_NO_VECTOR if sink_tokens is None else _indices(sink_tokens)),
         *(_NO_SPANS if spans is None or ordered_spans is None else _indices(spans) + _indices(ordered_spans)),

@@ -9,7 +9,7 @@ Fields = dict[str, "str | Fields"]  # names in order, and the code in `struct` o
 
 _INDICES: Fields = {"address entry_bytes stride": "q"}
 _STEP: Fields = {
-    "offsets seq_lens first_key tree causal own_sinks": _INDICES,
+    "offsets seq_lens first_key tree tree_offsets causal own_sinks": _INDICES,
     "given_spans spans": {"values": _INDICES, "span_stride end_stride": "q"},
     "table": {"values": _INDICES, "column_stride": "q"},
     "rows work demands own_table own_width fault_word code_bytes": "q",

@@ -44,7 +44,11 @@ def write_rows(
         (*strided(step.query_offsets, 1), *strided(step.seq_lens, 1), *strided(step.first_key, 1)),
         (*strided(step.spans, 3), span_count),
         (*strided(spans.searchable(step.spans), 3), span_count),
-        (*strided(step.tree, 1), 0 if step.tree is None else step.tree.shape[0]),
+        (
+            *strided(step.tree, 1),
+            0 if step.tree is None else min(step.tree.shape[0], MAX_LENGTH.value),
+            *strided(step.tree_offsets, 1),
+        ),
         key_ends,
         (*step.rule,),
         (*strided(step.causal, 1), *strided(step.sink_tokens, 1)),
@@ -77,7 +81,7 @@ def _write_rows(
         return
     tokens, requests, search_steps, key_limit = sizes
     offsets, offsets_stride, seq_lens, seq_lens_stride, first_key, first_key_stride = lengths
-    tree, tree_stride, tree_len = drafts
+    tree, tree_stride, tree_len, tree_offsets, tree_offsets_stride = drafts
     rank, world, page_size = shard
     token = (tl.program_id(0) - checkers).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     zero = tl.zeros([TOKENS], tl.int64)
@@ -100,10 +104,13 @@ def _write_rows(
     position = cached + token - start
     word, tree_start = zero, zero + MAX_LENGTH
     if tree is not None:
-        word = tl.load(tree + token * tree_stride, mask=(seq_len > 0) & (token < tree_len), other=0)
+        first_word = load_index(tree_offsets, request, tree_offsets_stride, real)
+        size = tl.minimum(load_index(tree_offsets, request + 1, tree_offsets_stride, real), tree_len) - first_word
+        draft, root = size - query_len + token - start, seq_len - size
+        word = tl.load(tree + (first_word + draft) * tree_stride, mask=(seq_len > 0) & (draft >= 0), other=0)
         in_tree = word != 0
-        position = tl.where(in_tree, cached + depth_of(word), position)
-        tree_start = tl.where(in_tree, cached, tree_start)
+        position = tl.where(in_tree, root + depth_of(word), position)
+        tree_start = tl.where(in_tree, root, tree_start)
 
     back, ahead = reach_of(position, request, real, own_rule, spans)
     floor = position - back
@@ -113,11 +120,11 @@ def _write_rows(
     if tree is not None:
         hi = tl.where(in_tree, seq_len, hi)
         kept, place = zero, zero  # a shard's word has bits for its own keys alone
-        for bit in range(tl.minimum(tl.max(tl.where(in_tree, query_len, 0)), MAX_TREE_TOKENS)):
-            other = start + bit
-            other_position = cached + depth_of(tl.load(tree + other * tree_stride, mask=other < tree_len, other=0))
-            visible = (cached + bit >= first) & ((other_position >= floor) | (other_position < sink_tokens))
-            held = (cached + bit).to(tl.int32) // page_size % world == rank
+        for bit in range(tl.minimum(tl.max(tl.where(in_tree, size, 0)), MAX_TREE_TOKENS)):
+            other = tl.load(tree + (first_word + bit) * tree_stride, mask=bit < size, other=0)
+            other_position = root + depth_of(other)
+            visible = (root + bit >= first) & ((other_position >= floor) | (other_position < sink_tokens))
+            held = (root + bit).to(tl.int32) // page_size % world == rank
             kept |= (word >> bit & (visible & held).to(tl.int64)) << place
             place += held.to(tl.int64)
         word = kept

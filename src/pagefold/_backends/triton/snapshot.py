@@ -52,10 +52,10 @@ def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step
         given_end = load_given(offsets, request + 1, offsets_stride, real)
         first_token, seq_len = load_index(offsets, request, offsets_stride, real), clamped(given_len)
         count, depth, first, fault = clamped(given_end) - first_token, member * 0, member * 0, member * 0
-        sink_tokens = rule_of(rule, own, request, real)[3]
+        cached, sink_tokens = seq_len - count, rule_of(rule, own, request, real)[3]
         fault = tl.where(sink_tokens < 0, FAULT.SINK_TOKENS, fault)
         if drafts[0] is not None:
-            bad, depth = _check_tree(drafts, first_token, count, seq_len)
+            bad, cached, depth = _check_tree(drafts, request, count, seq_len)
             fault = tl.where(bad, FAULT.TREE, fault)
         if given_spans[0] is not None:
             fault = tl.where(_has_bad_span(given_spans, request, real), FAULT.SPANS, fault)
@@ -71,7 +71,6 @@ def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step
         demand = tl.where(sees, seq_len, 0)
         if own_table is not None:
             # No token looks further back than the one at the least position, and the last key is seen.
-            cached = seq_len - count
             back, _ = reach_of(cached + depth, request, real, rule, spans)
             lo = tl.maximum(tl.minimum(cached + depth - back, cached), first)
             ranges = local_key(first, shard), local_key(tl.minimum(lo, sink_tokens), shard), local_key(lo, shard), hi
@@ -87,23 +86,27 @@ def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step
 
 
 @triton.jit
-def _check_tree(
-    drafts: tl.tuple, first_token: tl.tensor, count: tl.tensor, seq_len: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """For each request: whether its words are bad, and the least depth among them, which is 0 if it is no tree."""
-    tree, stride, tree_len = drafts
-    has_words, fits = (count > 0) & (seq_len > 0), first_token + count <= tree_len
-    size, index = tl.where(has_words & fits, count, 0), tl.arange(0, MAX_TREE_TOKENS).to(tl.int64)[None, :]
+def _check_tree(drafts: tl.tuple, request: tl.tensor, count: tl.tensor, seq_len: tl.tensor) -> tuple[tl.tensor, ...]:
+    """For each request: whether its words are bad, the keys before its tree, and its new tokens' least depth.
+
+    One that is no tree has its cached keys there, and a depth of 0.
+    """
+    tree, stride, tree_len, offsets, offsets_stride = drafts
+    has_words = (count > 0) & (seq_len > 0)
+    first_word = load_given(offsets, request, offsets_stride, has_words)
+    end_word = load_given(offsets, request + 1, offsets_stride, has_words)
+    fits = (first_word >= 0) & (first_word <= end_word) & (end_word <= tree_len)
+    size, index = tl.where(fits, end_word - first_word, 0), tl.arange(0, MAX_TREE_TOKENS).to(tl.int64)[None, :]
     read = index < size[:, None]
-    words = load_given(tree, first_token[:, None] + index, stride, read)
+    words = load_given(tree, first_word[:, None] + index, stride, read)
     union = words
     for base in range(MAX_TREE_TOKENS, tl.max(size), MAX_TREE_TOKENS):
-        union |= load_given(tree, first_token[:, None] + base + index, stride, base + index < size[:, None])
+        union |= load_given(tree, first_word[:, None] + base + index, stride, base + index < size[:, None])
     is_tree = tl.max((union != 0).to(tl.int32), 1) > 0
     bad = tl.max((read & is_bad_word(words, index, size[:, None])).to(tl.int32), 1) > 0
-    bad |= size > tl.minimum(seq_len, MAX_TREE_TOKENS)
-    depth = tl.min(tl.where(read, depth_of(words), MAX_TREE_TOKENS), 1)
-    return (has_words & ~fits) | (is_tree & bad), tl.where(is_tree, depth, 0)
+    bad |= (size < count) | (size > tl.minimum(seq_len, MAX_TREE_TOKENS))
+    depth = tl.min(tl.where(read & (index >= (size - count)[:, None]), depth_of(words), MAX_TREE_TOKENS), 1)
+    return ~fits | (is_tree & bad), seq_len - tl.where(is_tree, size, count), tl.where(is_tree, depth, 0)
 
 
 @triton.jit

@@ -64,23 +64,39 @@ def _open(
 
 @launcher(query_offsets=BAD_BATCH["query_offsets"], seq_lens=BAD_BATCH["seq_lens"], tree=BAD_TREE)
 def _list_positions(
-    query_offsets: tl.tuple, seq_lens: tl.tuple, tree: tl.tuple, out: tl.tuple, word: tl.tensor, EARLY: tl.constexpr
+    query_offsets: tl.tuple,
+    seq_lens: tl.tuple,
+    tree: tl.tuple,
+    tree_offsets: tl.tuple,
+    out: tl.tuple,
+    word: tl.tensor,
+    EARLY: tl.constexpr,
 ) -> None:
-    request = tl.program_id(0)
+    request, lane = tl.program_id(0), tl.arange(0, _BLOCK)
+    share, apart = tl.program_id(1) * _BLOCK, tl.num_programs(1) * _BLOCK
     await_inputs(EARLY)
     begin, end, seq_len, fault = _open(query_offsets, seq_lens, request, size_of(out))
-    count = end - begin
-    for first in range(begin + tl.program_id(1) * _BLOCK, end, tl.num_programs(1) * _BLOCK):
-        token = first + tl.arange(0, _BLOCK)
-        depth = token - begin
+    if tree[1] != 0:
+        first_word = load_index(tree_offsets, None, request, None)
+        end_word = load_index(tree_offsets, None, request + 1, None)
+        has_words = (begin < end) & (seq_len > 0)
+        fits = (first_word >= 0) & (first_word <= end_word) & (end_word <= tl.minimum(size_of(tree), MAX_LENGTH))
+        size = tl.where(has_words & fits, end_word - first_word, 0)
+        is_tree = load(tree, None, first_word, 0, size > 0) != 0
+        misfit = (size < end - begin) | (size > tl.minimum(seq_len, MAX_TREE_TOKENS))
+        fault = blame(fault, tree, request, (has_words & ~fits) | (is_tree & misfit))
+        for first in range(share, size, apart):
+            index = first + lane
+            bits = load(tree, None, first_word + index, 0, index < size)
+            wrong = tl.where(is_tree, is_bad_word(bits, index, size), bits != 0)
+            report(word, blame(no_fault(request), tree, request, (index < size) & wrong))
+    for first in range(begin + share, end, apart):
+        token = first + lane
+        position = seq_len - end + token
         if tree[1] != 0:
-            read = token < tl.where(seq_len > 0, end, 0)
-            bits = load(tree, None, token, 0, read)
-            wrong = is_bad_word(bits, depth, count) | (depth >= tl.minimum(seq_len, MAX_TREE_TOKENS))
-            wrong = tl.where(load(tree, None, begin, 0, None) != 0, wrong, bits != 0) | (token >= size_of(tree))
-            report(word, blame(no_fault(request), tree, request, read & wrong))
-            depth = tl.where(bits != 0, depth_of(bits).to(tl.int32), depth)
-        store(out, None, token, clamp(seq_len - count + depth, tl.maximum(seq_len - 1, 0)), token < end)
+            own = load(tree, None, end_word - end + token, 0, token < tl.where(is_tree, end, 0))
+            position = tl.where(is_tree, seq_len - size + depth_of(own).to(tl.int32), position)
+        store(out, None, token, clamp(position, tl.maximum(seq_len - 1, 0)), token < end)
     report(word, fault)
 
 

@@ -41,7 +41,7 @@ struct GivenTable {
 };
 
 struct Step {
-  Indices offsets, seq_lens, first_key, tree;
+  Indices offsets, seq_lens, first_key, tree, tree_offsets;
   Indices causal, own_sinks;  // each request's, in place of the rule's
   Spans given_spans, spans;  // the same, unless there are more than kMostScannedSpans: then as spans.py orders them
   GivenTable table;
@@ -122,9 +122,13 @@ DEVICE Row bounds_of(const Step& step, int token) {
 
   Row row{real ? request : -1, token - start, query_len, cached + token - start};
   row.tree_start = kMaxLength;
-  const auto word_of = [&](int draft) { return u64(step.tree.raw(draft * step.tree.stride)); };
-  const bool in_tree = seq_len > 0 && token < step.tree_len && word_of(token);
-  if (in_tree) row.position = cached + __popcll(word_of(token)) - 1, row.tree_start = cached;
+  const bool has_words = seq_len > 0 && step.tree_len;
+  const int first_word = has_words ? step.tree_offsets[request] : 0;
+  const int size = has_words ? min(step.tree_offsets[request + 1], step.tree_len) - first_word : 0;
+  const int own = size - query_len + row.index, root = seq_len - size;  // the token's draft, and the first draft's key
+  const auto word_of = [&](int draft) { return u64(step.tree.raw((first_word + draft) * step.tree.stride)); };
+  const bool in_tree = own >= 0 && word_of(own);
+  if (in_tree) row.position = root + __popcll(word_of(own)) - 1, row.tree_start = root;
 
   const i64 position = row.position;
   const auto [back, ahead] = real ? reach_of(step, request, row.position) : Reach{};
@@ -132,13 +136,13 @@ DEVICE Row bounds_of(const Step& step, int token) {
   const int lo = step.local_key(int(max(min(floor, i64{row.tree_start}), i64{first})));
   const int hi = min(step.local_key(in_tree ? seq_len : int(min(position + ahead + 1, i64{seq_len}))), step.key_limit);
 
-  if (in_tree) row.tree_start = step.local_key(cached);
-  for (int bit = 0; in_tree && bit < min(min(query_len, 64), step.tree_len - start); ++bit) {
-    const int other = cached + __popcll(word_of(start + bit)) - 1;
-    const int key = step.local_key(cached + bit);
-    const bool held = step.local_key(cached + bit + 1) > key;
-    if (held && cached + bit >= first && (other >= floor || other < sink_tokens))
-      row.tree |= (word_of(token) >> bit & 1) << (key - row.tree_start);
+  if (in_tree) row.tree_start = step.local_key(root);
+  for (int bit = 0; in_tree && bit < min(size, 64); ++bit) {
+    const int other = root + __popcll(word_of(bit)) - 1;
+    const int key = step.local_key(root + bit);
+    const bool held = step.local_key(root + bit + 1) > key;
+    if (held && root + bit >= first && (other >= floor || other < sink_tokens))
+      row.tree |= (word_of(own) >> bit & 1) << (key - row.tree_start);
   }
   const int sink_lo = step.local_key(first), sink_hi = min(lo, step.local_key(sink_tokens));
   const bool sees_sinks = sink_lo < sink_hi && lo <= hi;

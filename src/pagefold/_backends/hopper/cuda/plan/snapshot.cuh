@@ -10,20 +10,23 @@ struct Team {
   int member, size;  // in threads
 };
 
-// For a whole warp. Of a request that is a tree, also finds its tokens' least depth.
-DEVICE bool has_bad_tree(const Step& step, int start, int count, int seq_len, int& depth) {
-  if (!step.tree.address || count <= 0 || seq_len == 0) return false;
-  if (start + count > step.tree_len) return true;
-  bool is_tree = false, bad = count > min(64, seq_len);
+// For a whole warp. Of a request that is a tree, also finds the keys before that, and its new tokens' least depth.
+DEVICE bool has_bad_tree(const Step& step, int request, int count, int seq_len, int& cached, int& depth) {
+  if (!step.tree.entry_bytes || count <= 0 || seq_len == 0) return false;
+  const i64 start = step.tree_offsets.raw(request * step.tree_offsets.stride);
+  const i64 end = step.tree_offsets.raw((request + 1) * step.tree_offsets.stride);
+  if (start < 0 || end < start || end > step.tree_len) return true;
+  const int size = int(end - start);
+  bool is_tree = false, bad = size < count || size > min(64, seq_len);
   int least = 64;
-  for (int index = lane_id(); index < count; index += 32) {
+  for (int index = lane_id(); index < size; index += 32) {
     const u64 word = step.tree.raw((start + index) * step.tree.stride);
     is_tree |= word != 0;
-    bad |= !(word >> (index & 63) & 1) || word >> (count - 1 & 63) > 1;
-    least = min(least, __popcll(word) - 1);
+    bad |= !(word >> (index & 63) & 1) || word >> (size - 1 & 63) > 1;
+    if (index >= size - count) least = min(least, __popcll(word) - 1);
   }
   if (!__any_sync(kWholeWarp, is_tree)) return false;
-  depth = __reduce_min_sync(kWholeWarp, least);
+  cached = seq_len - size, depth = __reduce_min_sync(kWholeWarp, least);
   return __any_sync(kWholeWarp, bad);
 }
 
@@ -56,8 +59,8 @@ DEVICE int snapshot_request(const Step& step, int request, Team team) {
   const int start = step.offsets[request], count = int(min(max(given_end, 0ll), i64{kMaxLength})) - start;
   const int seq_len = int(min(max(given_len, 0ll), i64{kMaxLength}));
   const int first = int(min(max(given_first, 0ll), i64{kMaxLength}));
-  int depth = 0;
-  const bool bad_tree = has_bad_tree(step, start, count, seq_len, depth);
+  int cached = seq_len - count, depth = 0;
+  const bool bad_tree = has_bad_tree(step, request, count, seq_len, cached, depth);
   bool bad_spans = false;
   for (int span = team.member; span < step.span_count; span += team.size) {
     const i64 opens = step.given_spans.raw(request, span, 0), closes = step.given_spans.raw(request, span, 1);
@@ -80,7 +83,6 @@ DEVICE int snapshot_request(const Step& step, int request, Team team) {
   if constexpr (kPageSize == 0) return seq_len;
 
   // No token looks further back than the one at the least position, and the last key is seen.
-  const int cached = seq_len - count;
   const i64 floor = cached + depth - reach_of(step, request, cached + depth).back;
   const int lo = int(max(min(floor, i64{cached}), i64{first}));
   const int sinks_end = min(step.sinks_of(request), lo);
