@@ -72,17 +72,18 @@ def serve(model: Model, requests: list[Request], device: str) -> None:
 
         # Decodes go first, and prompts share what is left of the step's tokens.
         running.sort(key=lambda request: len(request.tokens) - request.cached)
-        offsets, new = [0], []  # (token, position, slot) of each new token
+        offsets, new = [0], []
         for request in running:
-            for position in range(request.cached, len(request.tokens))[: MAX_TOKENS - len(new)]:
-                page, offset = divmod(position, PAGE_SIZE)
-                new.append((request.tokens[position], position, request.pages[page] * PAGE_SIZE + offset))
-                request.cached += 1
+            chunk = request.tokens[request.cached :][: MAX_TOKENS - len(new)]
+            new += chunk
+            request.cached += len(chunk)
             offsets.append(len(new))
         table = [request.pages + [-1] * (TABLE_WIDTH - len(request.pages)) for request in running]
         batch = pf.Batch(indices(offsets), indices([request.cached for request in running]), indices(table))
         plan = pf.plan(largest_q, caches[0], batch, reuse=plan)
-        likeliest = model(*indices(new).T, caches, plan).argmax(-1).tolist()
+        positions = pf.indices.positions(batch, tokens=len(new))
+        slots = pf.indices.slots(batch, PAGE_SIZE, tokens=len(new))
+        likeliest = model(indices(new), positions, slots, caches, plan).argmax(-1).tolist()
         print(f"step {step:2}: {len(free):2} pages free, new tokens {[b - a for a, b in itertools.pairwise(offsets)]}")
 
         for request, end in zip(running, offsets[1:], strict=True):

@@ -24,11 +24,11 @@ class Step:
     def __init__(self, chunks: Sequence[range], table: Tensor, images: Tensor | None = None) -> None:
         offsets = table.new_tensor([0, *itertools.accumulate(map(len, chunks))])
         seq_lens = table.new_tensor([chunk.stop for chunk in chunks])
-        requests = table.new_tensor([request for request, chunk in enumerate(chunks) for _ in chunk])
-        self.positions = table.new_tensor([position for chunk in chunks for position in chunk])
-        self.slots = table[requests, self.positions // PAGE_SIZE] * PAGE_SIZE + self.positions % PAGE_SIZE
         self.batch = pf.Batch(offsets, seq_lens, table)  # entries are seen causally, even inside an image
         self.window_batch = pf.Batch(offsets, seq_lens, table, spans=images)
+        tokens = sum(map(len, chunks))
+        self.positions = pf.indices.positions(self.batch, tokens=tokens)
+        self.slots = pf.indices.slots(self.batch, PAGE_SIZE, tokens=tokens)
 
 
 def latent_cache(like: Tensor, page_size: int, dim: int, v_dim: int | None = None) -> pf.Cache:

@@ -35,10 +35,10 @@ class EvictingCache:
     def begin_step(self, tokens: int) -> None:
         if self.length + tokens > CAPACITY:
             self.evict()
-        self.slots = torch.arange(self.length, self.length + tokens, device=self.table.device)
         self.length += tokens
         self.scores *= DECAY**tokens
         batch = pf.Batch(self.table.new_tensor([0, tokens]), self.table.new_tensor([self.length]), self.table)
+        self.slots = pf.indices.slots(batch, PAGE_SIZE, tokens=tokens)
         self.plan = pf.plan(self.query.expand(tokens, -1, -1), self.caches[0], batch)
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> tuple:

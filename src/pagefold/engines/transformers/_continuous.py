@@ -86,9 +86,8 @@ class ContinuousStep(Step):
     @once
     def _new_keys(self, group: _Group) -> Tensor:
         """Where the new tokens stand among the keys of all requests."""
-        ends, tokens = self._query_offsets.long(), self.shape[1]
-        cached = (_of(self._key_offsets, group) - ends)[1:].repeat_interleave(ends.diff(), output_size=tokens)
-        return cached + torch.arange(tokens, device=ends.device)
+        batch = pf.Batch(self._query_offsets, _of(self._key_offsets, group).diff())
+        return pf.indices.slots(batch, None, tokens=self.shape[1])
 
     @once
     def _rows(self, group: _Group) -> Tensor:

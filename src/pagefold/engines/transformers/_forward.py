@@ -56,7 +56,7 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         state = None if cache is None or measuring else adopt(cache, config)
         step = _padded_step(tokens, kwargs.get("attention_mask"), state, format_of(decoder))
         if config.model_type == "deepseek_v4" and kwargs.get("position_ids") is None:  # its entries skip padding
-            kwargs["position_ids"] = torch.as_tensor(step.positions(), dtype=torch.long, device=tokens.device)
+            kwargs["position_ids"] = step.positions(tokens.device)
     if config.model_type.startswith("gemma") and "logits_to_keep" in names:
         # Given an int, its last layers cut queries out of a dense mask. Its head cuts the logits anyway.
         kwargs["logits_to_keep"] = torch.arange(tokens.shape[1], device=tokens.device)

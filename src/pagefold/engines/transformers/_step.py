@@ -106,9 +106,9 @@ class PaddedStep(Step):
         self._positions = self._before[self._rows, self._columns]
         self.one_token_a_row = columns == 1 and len(new) == len(real)
 
-    def positions(self) -> np.ndarray:
-        """`[rows, new columns]`, not counting padding."""
-        return self._before[:, self._cached : -1].repeat(self._copies, 0)
+    def positions(self, device: torch.device) -> Tensor:
+        """`[rows, new columns]`, not counting padding, which gets 0."""
+        return self.unpack(pf.indices.positions(self._requests(device), tokens=len(self._rows)))
 
     @once
     def causal_mask(self) -> LayerMask:
@@ -173,13 +173,18 @@ class PaddedStep(Step):
 
     @once
     def _slots(self, window: int | None, device: torch.device) -> Tensor:
-        columns, offsets = np.divmod(self._positions, PAGE_SIZE)
-        return _upload(self._pages(window, 1)[1][self._rows, columns] * PAGE_SIZE + offsets, device)
+        return pf.indices.slots(self._batch(window, 1, device), PAGE_SIZE, tokens=len(self._rows))
+
+    @once
+    def _requests(self, device: torch.device) -> pf.Batch:
+        """Without a table."""
+        offsets = np.append(0, (self._wanted - self._held).cumsum())
+        return pf.Batch(_upload(offsets, device), _upload(self._wanted, device))
 
     @once
     def _batch(self, window: int | None, ratio: int, device: torch.device) -> pf.Batch:
-        offsets = np.append(0, (self._wanted - self._held).cumsum())
-        return pf.Batch(*(_upload(index, device) for index in (offsets, self._wanted, self._pages(window, ratio)[1])))
+        requests = self._requests(device)
+        return pf.Batch(requests.query_offsets, requests.seq_lens, _upload(self._pages(window, ratio)[1], device))
 
     @once
     def _view(self, kept: int | None, mask: LayerMask, device: torch.device) -> View:
