@@ -248,6 +248,34 @@ struct Append {
   View<3> k, v;  // without v, only keys are written
 };
 
+// Of an append's keys, and of queries that have their dtype.
+struct Rotation {
+  int64_t max_position;
+  View<1> positions;
+  Dtype dtype;  // of `cos_sin`
+  int64_t dim, interleaved;
+  View<2> cos_sin;
+  int64_t q_heads;
+  View<3> q;
+};
+
+struct Pairs {
+  int64_t count, capacity;  // the latter in slots, of the smallest cache
+  View<1> source, target;
+};
+
+// An address, and then `SlotBytes` of `_contract/slot_bytes.py`.
+struct SlotBytes {
+  std::byte* data;
+  int64_t page_size, page_step, slot_step, heads, head_step, width;
+};
+
+struct Copy {
+  Threads threads;
+  Pairs pairs;
+  int64_t part_count;
+};
+
 struct Read {
   int64_t isa;
   Threads threads;

@@ -186,6 +186,29 @@ static void check_slots(const Slots& slots, Extent cache, const char* skipping) 
 void check_slots(const Slots& slots, Extent cache) { check_slots(slots, cache, "to write nothing"); }
 void check_read_slots(const Slots& slots, Extent cache) { check_slots(slots, cache, "for zeros"); }
 
+void check_positions(const Rotation& rotation, const Slots& slots) {
+  for (int64_t token = 0; token < slots.tokens; ++token) {
+    const int64_t position = rotation.positions.integer(token);
+    if ((position < 0 || position >= rotation.max_position) && (rotation.q || slots.values.integer(token) != -1)) {
+      refuse("rotary.positions[", token, "] is ", position, " but cos_sin has ", rotation.max_position,
+             " rows: name one of them, such as 0 for padding");
+    }
+  }
+}
+
+void check_pairs(const Pairs& pairs) {
+  for (int64_t index = 0; index < pairs.count; ++index) {
+    const int64_t source = pairs.source.integer(index), target = pairs.target.integer(index);
+    if (source == -1 || target == -1) continue;
+    const auto check = [&](const char* name, int64_t slot) {
+      if (slot >= 0 && slot < pairs.capacity) return;
+      refuse(name, "[", index, "] is ", slot, " but the smallest cache has ", pairs.capacity,
+             " slots: name one of them, or pass -1 to skip the pair");
+    };
+    check("source", source), check("target", target);
+  }
+}
+
 void check_source(const Selection& source, int64_t index, int64_t tokens) {
   const Extent cache = source.pool.extent;
   if (source.planned) return check_reads(source.reads, cache);

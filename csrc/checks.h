@@ -11,6 +11,8 @@ void check_reads(const Reads& reads, Extent cache);
 void check_blocks(const Reads& reads, const KeyBlocks& blocks);
 void check_slots(const Slots& slots, Extent cache);
 void check_read_slots(const Slots& slots, Extent cache);
+void check_positions(const Rotation& rotation, const Slots& slots);
+void check_pairs(const Pairs& pairs);
 void check_source(const Selection& source, int64_t index, int64_t tokens);
 
 }  // namespace pagefold

@@ -267,12 +267,14 @@ void attend_sparse(const SparseAttention& given, const Selection* sources) {
   run_tiles(call);
 }
 
-void append(const Append& call) {
+void append(const Append& call, const Rotation* rotation) {
   const Kernels& kernels = kernels_of(call.isa);
   const Pool& pool = call.pool;
   check_slots(call.slots, pool.extent);
-  const TokenRanges ranges(call.threads, call.slots.tokens, pool.kv_heads * (pool.key_dim + pool.value_dim));
-  ranges.for_each([&](int64_t first, int64_t end, int64_t) { kernels.append(call, first, end); });
+  if (rotation) check_positions(*rotation, call.slots);
+  const int64_t of_q = rotation ? rotation->q_heads * rotation->dim : 0;
+  const TokenRanges ranges(call.threads, call.slots.tokens, pool.kv_heads * (pool.key_dim + pool.value_dim) + of_q);
+  ranges.for_each([&](int64_t first, int64_t end, int64_t) { kernels.append(call, rotation, first, end); });
 }
 
 void read(const Read& call) {

@@ -8,7 +8,8 @@ namespace pagefold {
 void attend(const Attention& call);
 void key_mass(const KeyMass& call);
 void attend_sparse(const SparseAttention& call, const Selection* sources);
-void append(const Append& call);
+void append(const Append& call, const Rotation* rotation = nullptr);
+void copy_slots(const Copy& call, const SlotBytes* parts);
 void read(const Read& call);
 void merge(const Merge& call, const Part* parts);
 void score_entries(const EntryScores& call);

@@ -68,7 +68,7 @@ struct Kernels {
   void (*attend)(const Attention&, const Task&, std::byte* scratch);
   void (*combine)(const Attention&, const Tile&, float* partial, float* later);
   void (*write_partial)(const Attention&, const Tile&, float* partial);
-  void (*append)(const Append&, int64_t first_token, int64_t end_token);
+  void (*append)(const Append&, const Rotation*, int64_t first_token, int64_t end_token);
   void (*read)(const Read&, int64_t first_token, int64_t end_token);
   void (*merge)(const Merge&, const Part*, int64_t first_token, int64_t end_token, float* part_weights);
   std::size_t (*score_scratch_bytes)(const EntryScores&);

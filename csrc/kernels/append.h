@@ -3,6 +3,7 @@
 
 #include "nvfp4.h"
 #include "packed.h"
+#include "rotary.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
@@ -56,7 +57,7 @@ Encoder encoder_of(const Side& side) {
   return copy_head<From>;
 }
 
-inline void append(const Append& call, int64_t first_token, int64_t end_token) {
+inline void append(const Append& call, const Rotation* rotation, int64_t first_token, int64_t end_token) {
   const Pool& pool = call.pool;
   const Side keys = pool.keys(), values = pool.values();
   const Encoder encode_key = with_float_format(call.dtype, [&]<class From>() { return encoder_of<From>(keys); });
@@ -64,25 +65,39 @@ inline void append(const Append& call, int64_t first_token, int64_t end_token) {
   const auto pack = with_float_format(call.dtype, [&]<class From>() {
     return with_packed_format(pool.k_dtype, []<class Packed>() { return encode_token<Packed, From>; });
   });
+  const auto rotate = with_float_format(call.dtype, []<class Format>() { return rotate_head<Format>; });
+  Angles angles;
+  alignas(Floats) std::byte copy[kMaxKeyDim * sizeof(float)];
+  const auto rotated = [&](const std::byte* key) -> const std::byte* {
+    __builtin_memcpy(copy, key, pool.key_dim * call.k.item_size);
+    rotate(copy, angles);
+    return copy;
+  };
   for (int64_t token = first_token; token < end_token; ++token) {
     const int64_t slot = call.slots.values.integer(token);
+    if (rotation && (slot >= 0 || rotation->q)) {
+      load_angles(*rotation, token, angles);
+      for (int64_t head = 0; head < rotation->q_heads; ++head) rotate(rotation->q.address(token, head), angles);
+    }
     if (slot < 0) continue;
     const int64_t page = slot / pool.extent.page_size, offset = slot % pool.extent.page_size;
     if (is_packed(pool.k_dtype)) {
-      pack(call.k.address(token), pool.k.address(page, offset), pool.v.address(page, offset));
+      const std::byte* const key = call.k.address(token);
+      pack(rotation ? rotated(key) : key, pool.k.address(page, offset), pool.v.address(page, offset));
       continue;
     }
-    const auto write_side = [&](const View<3>& from, const Side& to, Encoder encode) {
+    const auto write_side = [&](const View<3>& from, const Side& to, Encoder encode, bool rotates) {
       const std::byte* const source = from.address(token);
       std::byte *const codes = to.codes.address(page, offset), *const scales = to.token_scales.address(page, offset);
       const int64_t source_step = from.step(1), code_step = to.codes.step(2), scale_step = to.token_scales.step(2);
       for (int head = 0; head < pool.kv_heads; ++head) {
         const float scale = scale_of(to.head_scale, head);
-        encode(source + head * source_step, codes + head * code_step, scales + head * scale_step, to.dim, scale);
+        const std::byte* const row = source + head * source_step;
+        encode(rotates ? rotated(row) : row, codes + head * code_step, scales + head * scale_step, to.dim, scale);
       }
     };
-    write_side(call.k, keys, encode_key);
-    if (call.v) write_side(call.v, values, encode_value);
+    write_side(call.k, keys, encode_key, rotation);
+    if (call.v) write_side(call.v, values, encode_value, false);
   }
 }
 

@@ -7,11 +7,13 @@ from pagefold._core.batch import Batch
 from pagefold._core.bias import Bias
 from pagefold._core.blocks import Blocks
 from pagefold._core.cache import Cache
+from pagefold._core.copy_slots import copy_slots
 from pagefold._core.key_mass import key_mass
 from pagefold._core.mask import Mask
 from pagefold._core.merge import merge
 from pagefold._core.plan import Plan, plan
 from pagefold._core.read import read
+from pagefold._core.rotary import Rotary
 from pagefold._core.selection import Selection
 from pagefold._core.sparse import sparse_attention
 from pagefold._core.warm_up import warm_up
@@ -26,12 +28,14 @@ __all__ = [
     "Cache",
     "Mask",
     "Plan",
+    "Rotary",
     "Selection",
     "Slicing",
     "append",
     "attention",
     "compat",
     "compress",
+    "copy_slots",
     "distributed",
     "engines",
     "indexer",

@@ -128,3 +128,10 @@ def test_quantised_kernels_compile_and_fit(arch, shared_kib, layout, others):
     kernels = {kernel["name"]: kernel for kernel in report[layout]}
     assert {"_append", "_read"} < set(kernels)
     assert kernels["attend_dense"]["tensor_cores"] and not kernels["attend_dense"]["byte_loads"], kernels
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("arch", [80, 90])
+def test_rotary_and_copies_compile_without_spilling(arch):
+    kernels = json.loads(output_of("-m", "programs.compile_triton", arch, "writes"))["writes"]
+    assert [(each["name"], each["stack"]) for each in kernels] == [("_append", 0), ("_append_packed", 0), ("_copy", 0)]

@@ -116,6 +116,19 @@ def launch_vllm(format):
     pf.read(case.cache, case.batch.seq_lens)
 
 
+def launch_writes():
+    """`append` with both kinds of rotary, and `copy_slots` over the same caches."""
+    dense, packed = (
+        pf.Cache.zeros((2, 16, 8, 128), torch.bfloat16),
+        pf.Cache.packed(packed_pages("fp8_132", 2, 16), "fp8_132"),
+    )
+    q, k, v = torch.zeros(2, 48, 128, dtype=torch.bfloat16).split([32, 8, 8], 1)
+    slots = torch.arange(2)
+    pf.append(dense, k, v, slots, rotary=pf.Rotary(torch.zeros(2, 128), slots), q=q)
+    pf.append(packed, k[:, :1], None, slots, rotary=pf.Rotary(torch.zeros(2, 64), slots, interleaved=True))
+    pf.copy_slots([dense, packed], slots, slots)
+
+
 def launch_choices(model):
     """A decode with blocks and a bias, and its `key_mass`."""
     case = with_bias(with_blocks(make_case([(1, 5)], **MODELS[model]), 64, 2), "distance", 3)
@@ -143,6 +156,8 @@ if __name__ == "__main__":
             case.run(case.plan(invariant=True))
         elif name.startswith("choices-"):
             launch_choices(name.removeprefix("choices-"))
+        elif name == "writes":
+            launch_writes()
         elif name in VLLM:
             launch_vllm(VLLM[name])
         elif name in PACKED:

@@ -17,10 +17,13 @@ def tensors_and_calls(device):
     t = {"q": case.q, "out": part.clone(), "part": part, "lse": lse, "sink_logits": lse[0].clone()}
     t |= {"k": part[:, :2].clone(), "v": part[:, 2:4].clone(), "cache.k": cache.k, "cache.v": cache.v}
     t |= {"slots": indices([1, -1, 5], device), "lens": indices([1, 2, 0], device)}
+    t |= {"cos_sin": part[0, :, :4].clone(), "positions": indices([0, 1, 2], device), "rotated": case.q.clone()}
+    t |= {"source": indices([1, 2], device), "target": indices([1, -1], device)}
     t |= {"chosen": indices([[1, 2]] * 3, device)}
     t |= {name: value for name, value in vars(batch).items() if value is not None}
     chosen, ends = pf.Selection(cache, t["chosen"], t["lens"]), {"out": t["out"], "sink_logits": t["sink_logits"]}
     attended, sides = "q cache.k cache.v sink_logits out", "cache.k cache.v"
+    new, rotary = (t["k"], t["v"], t["slots"]), pf.Rotary(t["cos_sin"], t["positions"])
     calls = {
         "plan": (lambda: pf.plan(t["q"], cache, batch), "query_offsets seq_lens page_table spans first_key", ""),
         "attention": (lambda: pf.attention(t["q"], cache, plan, **ends), attended, "out"),
@@ -28,12 +31,18 @@ def tensors_and_calls(device):
         "reference": (lambda: pf.reference.attention(t["q"], cache, batch), "q cache.k cache.v seq_lens", ""),
         "merge": (lambda: pf.merge([part, part], [lse, lse], **ends), "part lse sink_logits out", "out"),
         "append": (lambda: pf.append(cache, t["k"], t["v"], t["slots"]), "k v slots " + sides, sides),
+        "rotary": (
+            lambda: pf.append(cache, *new, rotary=rotary, q=t["rotated"]),
+            "k cos_sin positions rotated cache.k",
+            sides + " rotated",
+        ),
+        "copy": (lambda: pf.copy_slots([cache], t["source"], t["target"]), "source target " + sides, sides),
     }
     return t, calls
 
 
-CALLS = ["plan", "attention", "sparse", "merge", "append"]
-NAMES = {"chosen": "slots", "part": "outs", "lse": "lses"}
+CALLS = ["plan", "attention", "sparse", "merge", "append", "rotary", "copy"]
+NAMES = {"chosen": "slots", "part": "outs", "lse": "lses", "rotated": "q"}
 
 
 def prepared(device, name, compiled):

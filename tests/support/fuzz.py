@@ -21,6 +21,7 @@ from support.entry_points import ENTRIES
 from support.fuzz_changes import change_between_calls
 from support.indexer_cases import PACKED, make_index_case
 from support.sparse_cases import KEY_DIMS, LATENT_FORMATS, make_sparse, packed_pages, quantise
+from support.writes import rotated
 from torch.overrides import TorchFunctionMode
 
 import pagefold as pf
@@ -333,10 +334,20 @@ def append(trial):
         written = [trial.place(torch.ones(*places, heads, dim).to(kind or dtype).to(trial.device)) for dim in dims]
         cache = pf.Cache(*written, k_scale=scale, v_scale=scale)
     expected = [side.cpu().contiguous().clone() for side in written]
+    rotary = q = None
+    if dims[0] > 1 and model.random() < 0.4:
+        rotary, q = rotary_and_queries(trial, new[0])
     if trial.will_spoil():
-        trial.spoil(slots=slots)
-    if not trial.attempt(lambda: pf.append(cache, *[*new, None][:2], slots) is None, *written):
+        trial.spoil(slots=slots, positions=rotary and rotary.positions)
+    options, queries = {"rotary": rotary, "q": q}, [] if q is None else [q]
+    originals = [each.clone() for each in (new[0], *queries)]
+    if not trial.attempt(lambda: pf.append(cache, *[*new, None][:2], slots, **options) is None, *written, *queries):
         return
+    assert_same_bits(new[0], originals[0])
+    if rotary:
+        rotary = rotary if queries else replace(rotary, positions=rotary.positions * (slots != -1))
+        new[0], *expected_queries = (rotated(each, rotary) for each in originals)
+        assert_same_bits(queries, expected_queries)
     named = slots.cpu() != -1
     chosen = slots.cpu()[named].long()
     assert ((chosen >= 0) & (chosen < math.prod(places))).all()
@@ -357,6 +368,51 @@ def append(trial):
             codes = (values.float() / torch.tensor([scale or 1.0])).clamp(-largest, largest).to(side.dtype)
             side.flatten(0, 1).view(torch.uint8)[chosen] = codes.contiguous().view(torch.uint8)
     assert_same_bits(written, expected)
+
+
+def rotary_and_queries(trial, k):
+    model, (tokens, _, dim), rows = trial.model, k.shape, trial.rng.randint(1, 40)
+    angles = torch.rand(rows, model.choice([dim // 2, model.randint(1, dim // 2)]), generator=trial.generator) * 7
+    cos_sin = trial.place(torch.cat([angles.cos(), angles.sin()], 1).to(trial.device, model.choice(FLOATS)))
+    positions = torch.randint(rows, (tokens,), generator=trial.generator).to(trial.device, trial.index_dtype)
+    rotary = pf.Rotary(cos_sin, trial.place(positions), interleaved=model.random() < 0.5)
+    q = torch.randn((tokens, trial.heads()[0], dim), generator=trial.generator).to(k)
+    trial.notes.append(f"{rotary}, q of {list(q.shape)}")
+    return rotary, trial.place(q) if model.random() < 0.7 else None
+
+
+def copy_slots(trial):
+    model, rng, caches, written = trial.model, trial.rng, [], []
+    for _ in range(model.randint(1, 2 if trial.small else 4)):
+        dtype, places = model.choice(FLOATS), (rng.randint(1, 6), trial.page_size())
+        kind = model.choice([dtype, model.choice(FP8), trial.format(dtype), model.choice([*KEY_DIMS])])
+        if kind in KEY_DIMS:
+            raw = packed_pages(kind, *places, trial.device, gap=model.choice([4, 64]))
+            cache, stored = pf.Cache.packed(raw, kind), [raw._base]
+        else:
+            (key_dim, value_dim), places = fitted(trial.dims(), [kind]), places[model.random() < 0.2 :]
+            cache = pf.Cache.zeros((*places, trial.heads()[1], key_dim), kind, v_dim=value_dim, device=trial.device)
+            stored = stored_in(cache := trial.place_cache(cache))
+        for each in stored:
+            data = torch.randint(256, (*each.shape[:-1], each.shape[-1] * each.itemsize), generator=trial.generator)
+            each.copy_(data.byte().view(each.dtype))
+        caches, written = [*caches, cache], written + stored
+    trial.notes.append(str(caches))
+    slots = [*range(min(cache.k.shape[:-2].numel() for cache in caches)), -1]
+    target = rng.sample(slots, rng.randint(0, min(len(slots), 40 if trial.small else 200)))
+    pairs = torch.tensor([rng.choices(slots, k=len(target)), target], dtype=trial.index_dtype, device=trial.device)
+    source, target = map(trial.place, pairs)
+    if trial.will_spoil():
+        trial.spoil(source=source, target=target)
+    before = [each.clone() for each in written]
+    if not trial.attempt(lambda: pf.copy_slots(caches, source, target) is None, *written):
+        return
+    actual = [each.clone() for each in written]
+    for each, values in zip(written, before, strict=True):
+        each.copy_(values)
+    pf.reference.copy_slots(caches, source, target)
+    if len(target.unique()) == len(target):  # otherwise unspecified
+        assert_same_bits(actual, written)
 
 
 def pick_entries(trial):
@@ -397,8 +453,8 @@ def compress(trial):
 def run(seed, target, checked=True):
     """Without `checked`, each case has a changed index value."""
     trial = Trial(seed, target, checked)
-    kinds = [attend, attend_to_choices, attend_to_selections, append, pick_entries, compress, change_between_calls]
-    (kind,) = trial.model.choices(kinds, [58, 12, 13, 9, 5, 3, 12 * checked])
+    kinds = [attend, attend_to_choices, attend_to_selections, append, copy_slots, pick_entries, compress]
+    (kind,) = trial.model.choices([*kinds, change_between_calls], [55, 12, 13, 9, 3, 5, 3, 12 * checked])
     try:
         kind(trial)
     except Exception as error:

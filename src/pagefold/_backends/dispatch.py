@@ -18,11 +18,13 @@ from pagefold._contract.calls import (
     AttentionCall,
     Call,
     Compression,
+    CopyCall,
     EntryScores,
     Launch,
     MassCall,
     PlanCall,
     ReadCall,
+    RotaryCall,
     SparseCall,
 )
 from pagefold._contract.geometry import Geometry
@@ -42,7 +44,7 @@ def bind(call: Call) -> Launch[Call]:
     if isinstance(call, MassCall):  # Triton reads the rows of Hopper's plans too
         device, backend = call.mass.device, "cpu" if call.schedule.backend == "cpu" else "triton"
     else:
-        device = (call.slots if isinstance(call, (AppendCall, ReadCall)) else call.out).device
+        device = _device_of(call)
         backend = call.schedule.backend if isinstance(call, AttentionCall) else general_backend(device)
     if isinstance(call, SparseCall) and choice.prefers_hopper(device):
         backend = "hopper"
@@ -79,6 +81,14 @@ def bind(call: Call) -> Launch[Call]:
             screened(call)
 
     return in_turn if isinstance(call, AttentionCall) else in_turns if _plans_of(call) else screened
+
+
+def _device_of(call: Any) -> torch.device:
+    if isinstance(call, (AppendCall, ReadCall)):
+        return call.slots.device
+    if isinstance(call, RotaryCall):
+        return call.positions.device
+    return (call.source if isinstance(call, CopyCall) else call.out).device
 
 
 def _plans_of(call: Any) -> list[Schedule]:

@@ -35,8 +35,12 @@ def _scale(name: str) -> int:
     return code_of(f"{name}[{{index}}] is not finite and positive: pass such a scale")
 
 
+def _pair(name: str) -> int:
+    return code_of(f"{name}[{{index}}] is outside a cache: name a slot that all have, or pass -1 to skip the pair")
+
+
 class Fault(IntEnum):
-    """The codes that kernels are compiled with. The index is a request's, but for scales, slots and blocks."""
+    """The codes that kernels are compiled with. The index is a request's, but for scales, blocks and tokens."""
 
     QUERY_OFFSETS = code_of("query_offsets is bad: start at 0, never fall, and end within the rows of q, or tokens")
     SEQ_LENS = code_of(
@@ -54,6 +58,8 @@ class Fault(IntEnum):
     SLOTS = code_of("slots[{index}] is outside the cache: name one of its slots, or pass -1 to write nothing")
     SINK_TOKENS = code_of("sink_tokens[{index}] is negative: pass at least 0, which keeps no key")
     BLOCK_IDS = code_of("blocks.ids[{index}] holds an id below -1: name a block, or pass -1 to skip the column")
+    POSITIONS = code_of("rotary.positions[{index}] is outside cos_sin: name one of its rows, such as 0 for padding")
+    SOURCE, TARGET = _pair("source"), _pair("target")
 
 
 def selection_codes(index: int, lenient: bool) -> tuple[int, int]:

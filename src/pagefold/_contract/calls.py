@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from pagefold._contract.formats import Coding
 from pagefold._contract.geometry import Geometry, Pool
 from pagefold._contract.marks import Written
 from pagefold._contract.schedule import Schedule, Step
@@ -104,6 +105,25 @@ class AppendCall(NamedTuple):
     slots: Tensor
 
 
+class RotaryCall(NamedTuple):
+    """Rotates `q`, and appends the rotated `k`. Each product is rounded to float32, and their sum then to k's dtype."""
+
+    append: AppendCall
+    cos_sin: Tensor  # [max_position, rotary_dim], not empty
+    positions: Tensor  # unread for a slot of -1, unless there is a `q`
+    interleaved: bool
+    q: Written[Tensor | None]
+
+
+class CopyCall(NamedTuple):
+    """A launch serves any number of pairs, with any strides."""
+
+    stored: Written[Sequence[Tensor]]  # at least one, each as `Pool.stored` has it, and no two with a byte in common
+    codings: Sequence[Coding]  # for token scales, that of their dtype
+    source: Tensor
+    target: Tensor
+
+
 class ReadCall(NamedTuple):
     """The results are contiguous `[tokens, kv_heads, width]`, of one float dtype."""
 
@@ -188,12 +208,14 @@ MODULES: dict[type, str] = {
     AttentionCall: "attention",
     MassCall: "key_mass",
     AppendCall: "append",
+    RotaryCall: "append",
+    CopyCall: "copy_slots",
     ReadCall: "read",
     MergeCall: "merge",
     SparseCall: "sparse",
     EntryScores: "scores",
     Compression: "compressor",
 }
-Call = TypeVar("Call", AttentionCall, MassCall, AppendCall, ReadCall, MergeCall, SparseCall)
+Call = TypeVar("Call", AttentionCall, MassCall, AppendCall, RotaryCall, CopyCall, ReadCall, MergeCall, SparseCall)
 # Writes every row of the results. A back end for hot shapes may instead return why it declines.
 Launch = Callable[[Call], str | None]

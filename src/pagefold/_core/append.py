@@ -2,30 +2,37 @@
 
 import itertools
 from collections.abc import Hashable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, is_grad_enabled
 
 from pagefold._backends import dispatch
 from pagefold._backends.choice import forced_choice
-from pagefold._contract.calls import AppendCall, quick
+from pagefold._contract.calls import AppendCall, RotaryCall, quick
 from pagefold._contract.formats import FORMATS
 from pagefold._contract.geometry import Pool
+from pagefold._contract.marks import Written
 from pagefold._core import validate
 from pagefold._core.cache import Cache
-from pagefold._core.memo import UNREADABLE, bound_once, checked_calls
+from pagefold._core.memo import UNREADABLE, bound_once, checked_calls, layout_of
+from pagefold._core.rotary import Rotary, check_rotary
 from pagefold._core.validate import INDEX_DTYPES
 from pagefold._torch import operator
-from pagefold._torch.gate import mark_written, rows_guard_of
+from pagefold._torch.gate import admit, mark_written, rows_guard_of
 from pagefold._torch.overlap import overlap, reach, require_separate
 from pagefold._torch.placement import byte_range, moved_into
 from pagefold._torch.tracing import traced
 
 _TOKEN_SCALES = Pool._fields.index("k_token_scales"), Pool._fields.index("v_token_scales")
 _PARTS = ("k", "v", "k_scales", "v_scales")  # of a `PlacedPool`
+_GIVEN = ("k", "v", "slots", "rotary.cos_sin", "rotary.positions", "q")  # in a call with rotary
+_Q = _GIVEN.index("q")
+_WRITTEN = (_Q, *(len(_GIVEN) + place for place in (0, 1, 4, 5)))  # and the cache's codes and token scales
 
 
-def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+def append(
+    cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor, *, rotary: Rotary | None = None, q: Tensor | None = None
+) -> None:
     """Writes each token to its slot. Codes are rounded to nearest and saturated, and written with their scales.
 
     Args:
@@ -35,9 +42,15 @@ def append(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
             tokens within it.
         slots: `[tokens]`, each `page * page_size + offset` (the row, in a ragged cache). -1 writes nothing.
             Tokens may share a slot, as padding does in some engines: each code and scale then comes from one of them.
+        rotary: Rotates the keys as they are written, and leaves `k` as it is. It turns the first elements in any cache,
+            a latent one too.
+        q: `[tokens, heads, dim]` in the dtype of `k`, which `rotary` rotates in place, whatever a token's slot.
     """
     if type(cache) is not Cache:
         validate.instance("cache", cache, Cache)
+    if rotary is not None or q is not None:
+        _append_rotated(cache, k, v, slots, rotary, q)
+        return
     if traced(cache._k, cache._v, k, k if v is None else v, slots):
         _check(cache, k, v, slots)
         _operator(AppendCall(cache._pool_for(True), k, v, slots))
@@ -151,6 +164,127 @@ def _run(call: AppendCall, layouts: Hashable) -> None:
     bound_once(layouts, _Bound, call).run(call)
 
 
+def _append_rotated(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor, rotary: Any, q: Tensor | None) -> None:
+    if rotary is None:
+        raise ValueError("q is given without rotary, and would stay as it is: pass a pagefold.Rotary, or leave q out")
+    validate.instance("rotary", rotary, Rotary)
+    cos_sin, positions, interleaved = rotary.cos_sin, rotary.positions, rotary.interleaved
+    given = [each for each in (k, v, slots, cos_sin, positions, q) if each is not None]
+    if traced(cache._k, cache._v, *given):
+        _check_rotated(cache, k, v, slots, rotary, q)
+        _rotary_operator(_TracedRotary(cache._pool_for(True), k, v, slots, cos_sin, positions, interleaved, q))
+        return
+    options = interleaved, v is None, q is None, is_grad_enabled(), forced_choice()
+    try:
+        signature = "append with rotary", cache._signature(), *options, *map(layout_of, given)
+    except UNREADABLE:
+        signature = None
+    call = RotaryCall(AppendCall(cache._pool, k, v, slots), cos_sin, positions, interleaved, q)
+    if (bound := checked_calls.get(signature)) is None:
+        _check_rotated(cache, k, v, slots, rotary, q)
+        checked_calls.remember(signature, bound := _RotaryBound(call))
+    if not cache._known_writable:
+        _check_writable(cache._pool)
+        object.__setattr__(cache, "_known_writable", True)
+    bound.run(call)
+
+
+def _check_rotated(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor, rotary: Rotary, q: Tensor | None) -> None:
+    _check(cache, k, v, slots)
+    check_rotary(rotary, "k", k)
+    if q is not None:
+        validate.tensor("q", q, (k.dtype,), ("tokens", "heads", "dim"))
+        validate.shape("q", q, (k.shape[0], q.shape[1], k.shape[2]), "the tokens and the width of k")
+        validate.on_device("q", q, k.device, "the cache")
+        validate.unit_stride("q", q)
+        validate.no_gradient(q=q)
+
+
+class _RotaryBound:
+    """For calls that differ from a checked one only in addresses and values. It keeps no tensor."""
+
+    def __init__(self, call: RotaryCall) -> None:
+        (pool, k, v, _), tensors = call.append, self._tensors(call)
+        names = *_GIVEN, "cache.k", "cache.v", "cache.k_scale", "cache.v_scale", *_scale_names(pool)
+        present = [place for place, each in enumerate(tensors) if each is not None]
+        reaches = {place: reach(tensors[place]) for place in present}
+        self._given = [(names[place], place, reaches[place]) for place in present if place < len(_GIVEN)]
+        self._written = [place for place in present if place in _WRITTEN]
+        # Each written tensor, beside each other but for the cache's own: their places and their reaches.
+        self._pairs = [
+            (written, other, reaches[written], reaches[other])
+            for written in self._written
+            for other in present
+            if other != written and (written == _Q or other < _Q)
+        ]
+        self._names, self._apart = names, dict.fromkeys(self._pairs)  # the last distance at which two interleaved
+        if call.q is not None:
+            require_separate("q", call.q, {})
+        self._copies = k.stride(-1) != 1 or (v is not None and v.stride(-1) != 1)
+        self._launch = dispatch.bind(call._replace(append=_with_unit_strides(call.append)))
+
+    @staticmethod
+    def _tensors(call: RotaryCall) -> tuple[Any, ...]:
+        """`_GIVEN`, and then the cache's."""
+        (pool, k, v, slots), cos_sin, positions, _, q = call
+        return k, v, slots, cos_sin, positions, q, *pool[:4], *pool[6:]
+
+    def run(self, call: RotaryCall) -> None:
+        tensors, moves = self._tensors(call), False
+        for name, place, size in self._given:
+            admit(name, tensors[place], size)
+        addresses = [0 if each is None else each.data_ptr() for each in tensors]
+        for pair in self._pairs:
+            written, other, written_bytes, other_bytes = pair
+            distance = addresses[other] - addresses[written]
+            if -other_bytes < distance < written_bytes and distance != self._apart[pair]:
+                if written == _Q:
+                    require_separate("q", tensors[_Q], {self._names[other]: tensors[other]})
+                if overlap(tensors[written], tensors[other]):
+                    moves = True
+                else:
+                    self._apart[pair] = distance
+        mark_written([tensors[place] for place in self._written])
+        if moves:  # as in a plain call
+            k, v, slots, cos_sin, positions = (each if each is None else each.clone() for each in tensors[:_Q])
+            append = _with_unit_strides(AppendCall(call.append.pool, k, v, slots))
+            dispatch.run(call._replace(append=append, cos_sin=cos_sin, positions=positions))
+        else:
+            self._launch(call._replace(append=_with_unit_strides(call.append)) if self._copies else call)
+
+
+def _scale_names(pool: Pool) -> tuple[str, str]:
+    return f"cache.{pool.format.k.scales_name('k')}", f"cache.{pool.format.v.scales_name('v')}"
+
+
+class _TracedRotary(NamedTuple):
+    """A `RotaryCall` with the arguments' names of a plain one. Values that go apart have no table."""
+
+    pool: Written[Pool]
+    k: Tensor
+    v: Tensor | None
+    slots: Tensor
+    cos_sin: Tensor | None
+    positions: Tensor
+    interleaved: bool
+    rotated_q: Written[Tensor | None]
+
+
+def _run_rotary(traced_call: _TracedRotary, layouts: Hashable) -> None:
+    pool, k, v, slots, cos_sin, positions, interleaved, q = traced_call
+    if cos_sin is None:
+        _run(AppendCall(pool, k, v, slots), layouts)
+        return
+    _check_writable(pool)
+    call = RotaryCall(AppendCall(pool, k, v, slots), cos_sin, positions, interleaved, q)
+    bound_once(layouts, _RotaryBound, call).run(call)
+
+
+def _rotary_sides_apart(whole: operator.Arguments) -> list[operator.Arguments]:
+    keys, *values = _sides_apart(whole)
+    return [keys, *(each | {"cos_sin": None, "rotated_q": None, "rotated_q_view": ()} for each in values)]
+
+
 def _sides_apart(whole: operator.Arguments) -> list[operator.Arguments]:
     """An operator that wrote two inputs of one storage would get a copy of the second. Each then goes as a latent."""
     format = FORMATS[whole["pool_format"]]
@@ -197,3 +331,4 @@ def _require_apart(side: str, codes: Any, scales: Any) -> None:
 
 
 _operator = operator.define("append", _run, apart=_sides_apart)
+_rotary_operator = operator.define("append_rotated", _run_rotary, apart=_rotary_sides_apart)

@@ -20,8 +20,10 @@ def note_writes(schema: torch.FunctionSchema, arguments: Sequence[Any]) -> None:
     from pagefold._torch.input_review import Review
 
     for parameter, argument in zip(schema.arguments, arguments, strict=True):
-        if isinstance(argument, Tensor) and parameter.alias_info is not None and parameter.alias_info.is_write:
-            Review.of(tracer.output).add_write(schema.name, argument)
+        if argument is not None and parameter.alias_info is not None and parameter.alias_info.is_write:
+            for each in [argument] if isinstance(argument, Tensor) else argument:
+                if isinstance(each, Tensor):
+                    Review.of(tracer.output).add_write(schema.name, each)
 
 
 def note_read(tensor: Tensor) -> None:

@@ -1,6 +1,6 @@
 """A call's record as a torch operator, for calls that a compiler or a dispatch mode must see.
 
-The schema is the record's fields, with nested records laid out flat. A field named `out` may be a view, so a second
+The schema is the record's fields, with nested records laid out flat. A field of `_VIEWS` may be a view, so a second
 argument follows it, as one follows each memory of a cache: see `placement`.
 """
 
@@ -22,11 +22,14 @@ from pagefold._torch.placement import PlacedPool, cut, rebase
 
 _library = torch.library.Library("pagefold", "DEF")
 _TYPES = {Tensor: "Tensor", int: "int", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
+_VIEWS = ("out", "rotated_q")
 _USERS_NAMES = {
     "k_memory": "cache.k",
     "v_memory": "cache.v",
     "k_scales_memory": "the tensor of the scales of cache.k",
     "v_scales_memory": "the tensor of the scales of cache.v",
+    "memories": "a cache's tensor",
+    "rotated_q": "q",
     "q_rope": "q[1]",
     "ids": "blocks.ids",
     "values": "bias.values",
@@ -48,7 +51,7 @@ def define(
     run: Callable[..., Any],
     *tags: torch.Tag,
     stand_ins: Mapping[Any, type] | None = None,
-    apart: Callable[[Arguments], list[Arguments]] = lambda arguments: [arguments],
+    apart: Callable[[Arguments], list[Arguments]] | None = None,
     returns: str | None = None,
 ) -> Callable[[Any], Any]:
     """`run`, which takes one record, as a function that calls it through the operator `pagefold::name`.
@@ -81,9 +84,9 @@ def define(
     _library.impl(name, run_flat if returns else _behind_gate(run_flat, parameters), "CompositeExplicitAutograd")
     fake = run_flat if returns else lambda *fakes: note_writes(schema, fakes)
     torch.library.register_fake(schema.name, fake, lib=_library)
-    if any(each.written and each.field.endswith("_view") for each in parameters):
+    if apart or any(each.written and each.field.endswith("_view") for each in parameters):
         torch.library.register_torch_dispatch(
-            schema.name, FunctionalTensorMode, _rebaser(parameters, apart), lib=_library
+            schema.name, FunctionalTensorMode, _rebaser(parameters, apart or (lambda whole: [whole])), lib=_library
         )
     return lambda call: operator(*flatten(call))
 
@@ -97,7 +100,7 @@ def flatten(record: Any) -> list[Any]:
         elif isinstance(value, tuple) and hasattr(value, "_fields"):
             arguments += flatten(value)
         else:
-            arguments += (value, ()) if name == "out" else (value,)
+            arguments += (value, ()) if name in _VIEWS else (value,)
     return arguments
 
 
@@ -134,8 +137,8 @@ def _reader(record: Any, stand_ins: Mapping[Any, Any]) -> tuple[list[_Parameter]
             members = [expression(each, (*path, name), written) for name, each in fields]
             return f"quick({kind.__name__}, ({', '.join(members)},))"
         name = add(path[-1], _declared(kind))
-        if path[-1] == "out":
-            return f"cut({name}, {add('out_view', 'SymInt[]')})"
+        if path[-1] in _VIEWS:
+            return f"cut({name}, {add(path[-1] + '_view', 'SymInt[]')})"
         return f"tuple({name})" if typing.get_origin(kind) is tuple else name
 
     body = expression(record, (), False)

@@ -1,7 +1,7 @@
 """The specification: attention in float64, written from predicates. It shares no index arithmetic with the planner."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +14,28 @@ from pagefold._core.batch import Batch
 from pagefold._core.bias import Bias, checked_bias
 from pagefold._core.blocks import Blocks, checked_blocks
 from pagefold._core.cache import Cache
+from pagefold._core.copy_slots import check_copy
 from pagefold._core.mask import CAUSAL, Mask
 from pagefold._core.plan import check_batch, geometry_of
 from pagefold._core.read import check_slots
+from pagefold._core.rotary import Rotary, check_rotary
 from pagefold._core.selection import Selection
 from pagefold.indices._arguments import checked_page_size
 from pagefold.indices._tree import check_parents
-from pagefold.reference._formats import decode, decode_side
+from pagefold.reference._formats import decode, decode_side, token_bytes
 
-__all__ = ["attention", "key_mass", "positions", "read", "slots", "sparse_attention", "top_blocks", "tree"]
+__all__ = [
+    "attention",
+    "copy_slots",
+    "key_mass",
+    "positions",
+    "read",
+    "rotate",
+    "slots",
+    "sparse_attention",
+    "top_blocks",
+    "tree",
+]
 
 _SCORES_AT_ONCE = 2**24
 _NEVER = 2**62  # a distance that no limit of a mask needs to pass
@@ -216,6 +229,45 @@ def _requests(batch: Batch, tokens: int) -> Iterator[tuple[int, range, int]]:
     """The number, the rows and the length of each that has new tokens and keys."""
     rows = itertools.starmap(range, itertools.pairwise(_offsets(batch.query_offsets, tokens)))
     return (each for each in zip(itertools.count(), rows, _lengths(batch)) if each[1] and each[2])
+
+
+def rotate(x: Tensor, rotary: Rotary) -> Tensor:
+    """`x [tokens, heads, dim]` in float64, as `pagefold.append` rotates keys and queries before it rounds them."""
+    validate.tensor("x", x, validate.FLOAT_DTYPES, ("tokens", "heads", "dim"))
+    check_rotary(rotary, "x", x)
+    (rows, dim), positions = rotary.cos_sin.shape, rotary.positions.long()
+    if ((positions < 0) | (positions >= rows)).any():
+        raise ValueError(f"rotary.positions names a row outside the {rows} of cos_sin: name one inside")
+    turn = torch.complex(*rotary.cos_sin[positions, None].double().chunk(2, -1))
+    real, imaginary = (
+        (slice(0, dim, 2), slice(1, dim, 2)) if rotary.interleaved else (slice(dim // 2), slice(dim // 2, dim))
+    )
+    result = x.double()
+    turned = torch.complex(result[..., real], result[..., imaginary]) * turn
+    result[..., real], result[..., imaginary] = turned.real, turned.imag
+    return result
+
+
+def copy_slots(caches: Sequence[Cache], source: Tensor, target: Tensor) -> None:
+    """What `pagefold.copy_slots` writes."""
+    check_copy(caches, source, target)
+    named = (source != -1) & (target != -1)
+    pairs, writes = torch.stack([source[named].long(), target[named].long()]), []
+    for cache in caches:
+        cache._signature()
+        capacity, format = cache.k.shape[:-2].numel(), cache._pool.format
+        if ((pairs < 0) | (pairs >= capacity)).any():
+            raise ValueError(f"source or target names a slot outside a cache's {capacity}: name one inside, or pass -1")
+        for stored in cache._pool.stored().values():
+            if format.packing:
+                tensor = stored[:, :, 0]
+                old, new = (token_bytes(tensor, format.name, slots) for slots in pairs)
+            else:
+                tensor = stored.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[stored.itemsize])
+                old, new = (torch.unravel_index(slots, tensor.shape[:-2]) for slots in pairs)
+            writes.append((tensor, new, tensor[old]))
+    for tensor, place, values in writes:
+        tensor[place] = values
 
 
 def _selected(selection: Selection, token: int) -> tuple[Tensor, Tensor]:

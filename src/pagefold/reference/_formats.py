@@ -27,6 +27,15 @@ def decode_side(
     return values * (scale[place] if scale.ndim > 1 else scale).double()[..., None]
 
 
+def token_bytes(raw: Tensor, format: str, slots: Tensor) -> tuple[Tensor, ...]:
+    """An index of `raw` that gives `[slots, bytes]`: each token's data, and its scales."""
+    _, page_size, width = raw.shape
+    data = {"fp8_584": 576, "fp8_528": 512, "nvfp4_288": 256, "fp8_132": 128, "mxfp4_68": 64}.get(format, width)
+    byte, offset = torch.arange(width, device=raw.device), slots[:, None] % page_size
+    in_page = torch.where(byte < data, offset * data + byte, page_size * data + offset * (width - data) + byte - data)
+    return slots[:, None] // page_size, in_page // width, in_page % width
+
+
 def decode(raw: Tensor, format: str, page: Tensor, offset: Tensor) -> Tensor:
     """float64 `[tokens, dim]` of the tokens at these places of `raw`."""
     _, page_size, width = raw.shape

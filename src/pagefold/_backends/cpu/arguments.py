@@ -6,7 +6,15 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from pagefold._contract.calls import AttentionCall, KeyBlocks, MassCall, ScoreBias, Source, broadcast_strides
+from pagefold._contract.calls import (
+    AttentionCall,
+    KeyBlocks,
+    MassCall,
+    RotaryCall,
+    ScoreBias,
+    Source,
+    broadcast_strides,
+)
 from pagefold._contract.formats import BY_DTYPE, CODINGS, Packing
 from pagefold._contract.geometry import Pool
 from pagefold._contract.schedule import Step
@@ -131,6 +139,17 @@ def attention(call: AttentionCall | MassCall, threads: Fields, out: Tensor | Non
 
 def slots(values: Tensor) -> Fields:
     return (values.shape[0], *view(values))
+
+
+def rotation(call: RotaryCall) -> Fields:
+    _, cos_sin, positions, interleaved, q = call
+    (max_position, dim), heads = cos_sin.shape, 0 if q is None else q.shape[1]
+    table = DTYPES[cos_sin.dtype], dim, interleaved, *view(cos_sin)
+    return (max_position, *view(positions), *table, heads, *optional_view(q, 3))
+
+
+def pairs(source: Tensor, target: Tensor, capacity: int) -> Fields:
+    return (source.shape[0], capacity, *view(source), *view(target))
 
 
 def step(batch: Step, tokens: int, page_size: int | None, own_table: Tensor | None = None) -> Fields:

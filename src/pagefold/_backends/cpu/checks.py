@@ -14,14 +14,17 @@ from pagefold._contract.calls import (
     NO_BLOCKS,
     AppendCall,
     AttentionCall,
+    CopyCall,
     KeyBlocks,
     MassCall,
     PlanCall,
     ReadCall,
+    RotaryCall,
     SparseCall,
 )
 from pagefold._contract.geometry import Pool
 from pagefold._contract.schedule import Schedule, Step
+from pagefold._contract.slot_bytes import common_slots
 
 
 def check(call: object) -> None:
@@ -37,6 +40,13 @@ def check(call: object) -> None:
             check_slots = core.check_slots if isinstance(call, AppendCall) else core.check_read_slots
             core.raise_for(check_slots(pack(*arguments.slots(slots)), pack(*arguments.extent(call.pool.k.shape))))
             check_scales(call.pool)
+        case RotaryCall():
+            check(call.append)
+            slots, call = call.append.slots.cpu(), call._replace(positions=call.positions.cpu())
+            core.raise_for(core.check_positions(pack(*arguments.rotation(call)), pack(*arguments.slots(slots))))
+        case CopyCall():
+            sources, targets = call.source.cpu(), call.target.cpu()
+            core.raise_for(core.check_pairs(pack(*arguments.pairs(sources, targets, common_slots(call.stored)))))
         case SparseCall():
             for index, source in enumerate(call.sources):
                 if isinstance(source.keys, Schedule):

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.triton import formats, packed
+from pagefold._backends.triton import formats, packed, rotary
 from pagefold._backends.triton.launch import Fixed, as_pages
 from pagefold._contract.formats import LEAST_BLOCK_SCALE, LEAST_TOKEN_SCALE, Coding
 
@@ -166,14 +166,21 @@ def store(
     scales: tl.tensor,
     live: tl.tensor,
     head_scale: tl.tensor,
+    angles: tl.tuple,
     DIM: tl.constexpr,
     C: tl.constexpr,
+    R: tl.constexpr,
 ) -> None:
-    """Codes some heads of a token. The first three point to each one's elements, codes and token scales."""
+    """Codes some heads of a token. The first three point to each one's elements, codes and token scales.
+
+    `angles` and `R` are `rotary`'s, or None.
+    """
     WIDTH: tl.constexpr = triton.next_power_of_2(DIM)
     column = tl.arange(0, WIDTH)[None, :]
     mask = live[:, None] & (column < DIM)
     data = tl.load(source[:, None] + column, mask=mask)
+    if angles is not None:
+        data = rotary.rotated(data, source[:, None], column, mask, angles, R)
     if C.head_scale:
         data = tl.div_rn(data.to(tl.float32), tl.broadcast_to(head_scale[:, None], data.shape))
     if C.token_scale:

@@ -75,7 +75,7 @@ class Kernel:
         The `aligned` pointers come first. Every launch has the same dtypes, and FP8 is shown as bytes.
         """
         loaded: dict[Hashable, Any] = {}  # by which of those are aligned, or True if all are, as usual
-        count = len(self._aligned)
+        count = sum(name in self._aligned for name in self._names)  # and not the fields of tuples
 
         def launch(grid: tuple[int, int, int], *tensors: Any) -> Any:
             addresses = [0 if each is None else each.data_ptr() for each in tensors]  # None is a constant, never read

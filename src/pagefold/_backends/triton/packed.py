@@ -2,17 +2,18 @@
 
 import functools
 from dataclasses import dataclass, fields
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends import faults
-from pagefold._backends.triton import formats, tuning
+from pagefold._backends.triton import formats, rotary, tuning
 from pagefold._backends.triton.faults import report
 from pagefold._backends.triton.launch import Fixed, Variants, alignments, as_pages, kernel, on_device_of, outer_strides
 from pagefold._backends.triton.records import FAULT
-from pagefold._contract.calls import AppendCall, Launch
+from pagefold._contract.calls import AppendCall, Launch, RotaryCall
 from pagefold._contract.formats import Packing
 from pagefold._contract.geometry import Pool
 
@@ -135,8 +136,8 @@ def load(
     return block
 
 
-def bind_append(like: AppendCall, format: Packing) -> Launch[AppendCall]:
-    pool, k, _, slots = like
+def bind_append(like: AppendCall | RotaryCall, format: Packing) -> Launch[Any]:
+    pool, k, _, slots = like if isinstance(like, AppendCall) else like.append
     new_unit, ((token_stride, _),) = outer_strides(k)
     pool_unit, ((page_stride, slot_stride, _),) = outer_strides(sides(pool)[0])
     sizes = slots.stride(0), pool.k.shape[0], token_stride, page_stride, slot_stride
@@ -147,12 +148,22 @@ def bind_append(like: AppendCall, format: Packing) -> Launch[AppendCall]:
     def launch(call: AppendCall) -> None:
         pool, k, _, slots = call
         with on_device_of(k):
-            append.launch(alignments(k, pool.k), (len(k), 1, 1), k, pool.k, word, slots, *sizes, *fixed)
+            append.launch(alignments(k, pool.k), (len(k), 1, 1), k, pool.k, word, slots, *sizes, None, *fixed, None)
 
-    return launch
+    if isinstance(like, AppendCall):
+        return launch
+    strides, rotating = rotary.bind(like)
+
+    def launch_rotary(call: RotaryCall) -> None:
+        (pool, k, _, slots), rotation = call.append, strides.of(call)
+        key = alignments(k, pool.k), rotation.alignments()
+        with on_device_of(k):
+            append.launch(key, (len(k), 1, 1), k, pool.k, word, slots, *sizes, rotation, *fixed, rotating)
+
+    return launch_rotary
 
 
-@kernel("k", "raw")
+@kernel("k", "raw", "cos_sin", "q")
 def _append_packed(
     k: tl.tensor,
     raw: tl.tensor,
@@ -163,6 +174,7 @@ def _append_packed(
     token_stride: tl.tensor,
     page_stride: tl.tensor,
     slot_stride: tl.tensor,
+    rotation: tl.tuple,  # this and `R` are `rotary`'s, or None
     KEY_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     LEAST_AMAX: tl.constexpr,
@@ -170,17 +182,22 @@ def _append_packed(
     NEW_UNIT: tl.constexpr,
     POOL_UNIT: tl.constexpr,
     S: tl.constexpr,
+    R: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slots_stride).to(tl.int64)
     page, offset = slot // S.page_size, slot % S.page_size
     inside = (slot >= 0) & (page < pages)
     report(fault_word, FAULT.SLOTS, token, ~inside & (slot != -1))
+    angles = None
+    if rotation is not None:
+        angles = rotary.angles_of(rotation, token, slot, fault_word, R)
+        rotary.rotate_queries(rotation, token, angles, R)
     if inside:
         source, row = k + token * token_stride * NEW_UNIT, raw + (page * page_stride + offset * slot_stride) * POOL_UNIT
         group = tl.arange(0, WIDTH // S.scale_group)[:, None]
         column = group * S.scale_group + tl.arange(0, S.scale_group)[None, :]
-        x = tl.load(source + column).to(tl.float32)
+        x = _new_elements(source, column, angles, R)
         stored = _encode_scale(x, LEAST_AMAX, LEAST_SCALE, S)
         tl.store(scales_of(row, offset, S) + group, tl.where(group < S.coded // S.scale_group, stored, 0))
         x = tl.div_rn(x, tl.broadcast_to(_decode_scale(stored, S), x.shape))
@@ -190,8 +207,16 @@ def _append_packed(
         else:
             tl.store(row + column, formats.encode_fp8(x, 3), mask=column < S.coded)
         if S.coded < KEY_DIM:
-            plain = tl.load(source + S.coded + tl.arange(0, 64)).to(tl.float32)
+            plain = _new_elements(source, tl.arange(0, 64) + S.coded, angles, R)
             tl.store(_plain_of(row, S) + tl.arange(0, 64), formats.to_result(plain, tl.bfloat16))
+
+
+@triton.jit
+def _new_elements(source: tl.tensor, column: tl.tensor, angles: tl.tuple, R: tl.constexpr) -> tl.tensor:
+    data = tl.load(source + column)
+    if angles is not None:
+        data = rotary.rotated(data, source, column, column >= 0, angles, R)
+    return data.to(tl.float32)
 
 
 @triton.jit
