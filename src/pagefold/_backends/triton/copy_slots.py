@@ -22,7 +22,7 @@ from pagefold._contract.slot_bytes import SlotBytes, common_slots, parts_of
 from pagefold._torch.allocate import empty
 
 _COLUMN_BYTES = tl.constexpr(128)
-_PAIRS = tl.constexpr(32)  # at once. The first so many wait in registers, and the others in scratch memory
+_ACCESSES_AT_ONCE = tl.constexpr(512)  # of a program, each of up to 16 bytes
 _PROGRAMS = 4  # for each processor
 _MOST_PARTS, _MOST_LAYOUTS = 384, 8  # of a launch, whose arguments must fit 4 KiB
 
@@ -74,7 +74,7 @@ def _bind_launch(like: CopyCall, groups: list[_Group]) -> Launch[CopyCall]:
     def launch(call: CopyCall) -> None:
         stored, _, source, target = call
         count = source.shape[0]
-        scratch = empty((programs * max(count - _PAIRS.value, 0) * _COLUMN_BYTES.value // 4,), (1,), torch.int32, index)
+        scratch = empty((programs * count * _COLUMN_BYTES.value // 4,), (1,), torch.int32, index)
         addresses = tuple([stored[place].data_ptr() + offset for place, offset in parts])
         pairs = source, source.stride(0), target, target.stride(0), count, capacity
         copy((programs, 1, 1), (scratch, pairs, *fixed, addresses))
@@ -91,7 +91,7 @@ def _copy(
     layouts: tl.tuple,  # each one's first column, its first part, and then a `SlotBytes`
     addresses: tl.tuple,  # of the parts
 ) -> None:
-    own = scratch + tl.program_id(0).to(tl.int64) * tl.maximum(pairs[4] - _PAIRS, 0) * (_COLUMN_BYTES // 4)
+    own = scratch + tl.program_id(0).to(tl.int64) * pairs[4] * (_COLUMN_BYTES // 4)
     for column in range(tl.program_id(0), columns, tl.num_programs(0)):
         page_size, page_step = _field(layouts, column, 2), _field(layouts, column, 3)
         slot_step, heads = _field(layouts, column, 4), _field(layouts, column, 5)
@@ -124,27 +124,23 @@ def _field(layouts: tl.tuple, column: tl.tensor, FIELD: tl.constexpr) -> tl.tens
 def _copy_column(
     scratch: tl.tensor, pairs: tl.tuple, place: tl.tuple, fault_word: tl.tensor, WORD: tl.constexpr, WORDS: tl.constexpr
 ) -> None:
-    """In tiles `[pairs, accesses, WORDS]`."""
+    """Through scratch memory, in tiles `[pairs, accesses, WORDS]`."""
     address, page_size, page_step, slot_step, heads, head_step, width, first_byte = place
-    ACCESS: tl.constexpr = WORDS * WORD.primitive_bitwidth // 8
-    access, count = tl.arange(0, _COLUMN_BYTES // ACCESS)[None, :, None], pairs[4]
-    byte, pair = first_byte + access * ACCESS, tl.arange(0, _PAIRS).to(tl.int64)[:, None, None]
+    ACCESS: tl.constexpr = WORDS * WORD.primitive_bitwidth // 8  # in bytes
+    ACCESSES: tl.constexpr = _COLUMN_BYTES // ACCESS
+    PAIRS: tl.constexpr = _ACCESSES_AT_ONCE // ACCESSES
+    access, word = tl.arange(0, ACCESSES)[None, :, None], tl.arange(0, WORDS)[None, None, :]
+    byte, row = first_byte + access * ACCESS, tl.arange(0, PAIRS).to(tl.int64)[:, None, None]
     rows = address + byte // width * head_step + byte % width, page_size, page_step, slot_step
-    exists, word = byte < heads * width, tl.arange(0, WORDS)[None, None, :]
-    waiting = scratch.to(tl.pointer_type(WORD)) + (pair * (_COLUMN_BYTES // ACCESS) + access) * WORDS + word
-    WORDS_OF_PAIR: tl.constexpr = _COLUMN_BYTES // ACCESS * WORDS
-
-    held_source, held_target, held_live = _slots(pairs, pair, fault_word)
-    held = tl.load(_at(rows, held_source, WORD, ACCESS) + word, mask=held_live & exists)
-    for first in range(_PAIRS, count, _PAIRS):
-        source, _target, live = _slots(pairs, first + pair, fault_word)
+    exists, waiting = byte < heads * width, scratch.to(tl.pointer_type(WORD)) + access * WORDS + word
+    for first in range(0, pairs[4], PAIRS):
+        source, _target, live = _slots(pairs, first + row, fault_word)
         data = tl.load(_at(rows, source, WORD, ACCESS) + word, mask=live & exists)
-        tl.store(waiting + (first - _PAIRS) * WORDS_OF_PAIR, data, mask=live & exists)
+        tl.store(waiting + (first + row) * (ACCESSES * WORDS), data, mask=live & exists)
     tl.debug_barrier()
-    tl.store(_at(rows, held_target, WORD, ACCESS) + word, held, mask=held_live & exists)
-    for first in range(_PAIRS, count, _PAIRS):
-        _source, target, live = _slots(pairs, first + pair, fault_word)
-        data = tl.load(waiting + (first - _PAIRS) * WORDS_OF_PAIR, mask=live & exists)
+    for first in range(0, pairs[4], PAIRS):
+        _source, target, live = _slots(pairs, first + row, fault_word)
+        data = tl.load(waiting + (first + row) * (ACCESSES * WORDS), mask=live & exists)
         tl.store(_at(rows, target, WORD, ACCESS) + word, data, mask=live & exists)
 
 

@@ -82,9 +82,8 @@ def rotated(
         even, odd = tl.split(tl.reshape(own, [own.numel // 2, 2]))
         partner = tl.reshape(tl.join(odd, even), own.shape)
     else:
-        is_first = column < PAIRS
-        pair, partner_column = tl.where(is_first, column, column - PAIRS), column + tl.where(is_first, PAIRS, -PAIRS)
-        partner = tl.load(head + partner_column, mask=live & turns).to(tl.float32)
+        is_first, pair = column < PAIRS, column % PAIRS
+        partner = tl.load(head + (column + PAIRS) % R.dim, mask=live & turns).to(tl.float32)
     cos = tl.load(table + pair, mask=turns).to(tl.float32) * factor
     sin = tl.load(table + PAIRS + pair, mask=turns).to(tl.float32) * tl.where(is_first, -1.0, 1.0)
     return tl.where(turns, formats.to_result(own * cos + partner * sin, data.dtype), data)
