@@ -45,3 +45,23 @@ def test_a_step_writes_what_eager_code_does(layout, built):
 @pytest.mark.parametrize("layout", ["separate", "fused", "halves", "mixed", "int8_per_token", "nvfp4"])
 def test_every_layout_under_inductor(device, layout, built):
     check(layout, built, device, "inductor")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("built", ["outside", "inside"])
+def test_inductor_swaps_in_the_callers_memory_and_once(device, built, mode, on_call):
+    def caches_of(pool):
+        return [pf.Cache(*layer.unbind(1)) for _ in range(2) for layer in pool.unbind(1)]
+
+    def swap(given, slots):
+        pf.copy_slots(caches_of(given) if built == "inside" else given, slots, slots.flip(0))
+
+    with mode():
+        pool, copies = torch.randn(2, 3, 2, 1, 2, 16, device=device), []
+        expected, given = pool.flip(0), pool if built == "inside" else caches_of(pool)
+        on_call(copies.append)
+        torch.compile(swap, fullgraph=True)(given, indices([0, 1], device))
+    (call,) = copies
+    assert {each.untyped_storage().data_ptr() for each in call.stored} == {pool.data_ptr()}
+    assert_same_bits(pool, expected)

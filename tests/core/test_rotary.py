@@ -10,7 +10,7 @@ from support.cases import Guarded, assert_same_bits, indices
 from support.codings import E4M3, label
 from support.gpu import captured, no_synchronising
 from support.reported import unraised
-from support.writes import KINDS, make_cache, new_tokens, rotated, table
+from support.writes import KINDS, VLLM, make_cache, new_tokens, rotated, table
 
 import pagefold as pf
 
@@ -43,6 +43,8 @@ def test_every_dtype_and_part_of_a_head(target, interleaved):
 
 @pytest.mark.parametrize("kind", KINDS, ids=label)
 def test_every_format_and_layout(backend, kind):
+    if backend.interpreted and kind not in ("latent", *VLLM, "fp8_656", "fp8_584"):
+        pytest.skip("the interpreter is slow, and every coding gets its keys from one of the same two loads")
     width = make_cache(kind)[0]._pool.widths()[0]  # past a packed format's codes, and with more heads than fit at once
     check(kind, rotary_of(width - 6, backend.device, interleaved=KINDS.index(kind) % 2 == 1), heads=5)
 

@@ -97,7 +97,7 @@ def _plans_of(call: Any) -> list[Schedule]:
     return [call.schedule] if isinstance(call, MassCall) else []
 
 
-def _launch_of(backend: str, operation: str, like: Call) -> Launch[Any]:
+def _launch_of(backend: str, operation: str, like: object) -> Launch[Any]:
     """A `q` in two parts is joined, unless Hopper can read them where they lie."""
     module = module_of(backend, operation)
     if not isinstance(like, (AttentionCall, SparseCall)) or like.q_rope is None:

@@ -246,7 +246,8 @@ class _RotaryBound:
                     self._apart[pair] = distance
         mark_written([tensors[place] for place in self._written])
         if moves:  # as in a plain call
-            k, v, slots, cos_sin, positions = (each if each is None else each.clone() for each in tensors[:_Q])
+            copies: list[Any] = [each if each is None else each.clone() for each in tensors[:_Q]]
+            k, v, slots, cos_sin, positions = copies
             append = _with_unit_strides(AppendCall(call.append.pool, k, v, slots))
             dispatch.run(call._replace(append=append, cos_sin=cos_sin, positions=positions))
         else:

@@ -1,14 +1,13 @@
 """Copying tokens within caches."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from pagefold._backends import dispatch
 from pagefold._contract.calls import CopyCall
-from pagefold._contract.formats import BY_DTYPE, CODINGS, Coding
-from pagefold._contract.geometry import Pool
+from pagefold._contract.formats import BY_DTYPE, CODINGS
 from pagefold._contract.marks import Size, Written
 from pagefold._core import validate
 from pagefold._core.cache import Cache
@@ -17,8 +16,10 @@ from pagefold._core.validate import INDEX_DTYPES
 from pagefold._torch import operator
 from pagefold._torch.gate import mark_written
 from pagefold._torch.overlap import reach, require_separate
-from pagefold._torch.placement import cut, moved_into, rebase
+from pagefold._torch.placement import Placement, cut, moved_into, rebase
 from pagefold._torch.tracing import traced
+
+_Labels = list[tuple[str, str]]  # of each tensor of `Pool.stored`: its name in messages, and that of its coding
 
 
 def copy_slots(caches: Sequence[Cache], source: Tensor, target: Tensor) -> None:
@@ -35,11 +36,13 @@ def copy_slots(caches: Sequence[Cache], source: Tensor, target: Tensor) -> None:
     if not caches:
         return
     if traced(source, target, *[cache._k for cache in caches], *[cache._v for cache in caches]):
-        _operator(_placed(caches, source, target))
+        placements = [each for cache in caches for each in cache._traced_placements()]
+        parts = [_Part(each, *label) for each, label in zip(placements, _labels_of(caches), strict=True)]
+        _operator(_placed(parts, source, target))
         return
     layouts = "copy_slots", *[cache._signature() for cache in caches], source.dtype, target.dtype
     stored = [each for cache in caches for each in cache._pool.stored().values()]
-    _bound_for(layouts, stored, caches, source, target).run(stored, source, target)
+    _copy(layouts, stored, lambda: _labels_of(caches), source, target)
 
 
 def check_copy(caches: Sequence[Cache], source: Tensor, target: Tensor) -> None:
@@ -57,21 +60,29 @@ def check_copy(caches: Sequence[Cache], source: Tensor, target: Tensor) -> None:
                 validate.no_gradient(**{f"caches[{index}].{name}": tensor})
 
 
-def _parts_of(pools: Sequence[Pool]) -> tuple[list[str], list[Coding]]:
-    """The name of each tensor of `Pool.stored`, and its coding. That of token scales is their dtype's."""
-    names, codings = [], []
-    for index, pool in enumerate(pools):
+def _labels_of(caches: Sequence[Cache]) -> _Labels:
+    labels = []
+    for index, cache in enumerate(caches):
+        pool = cache._pool
         sides = [pool.format.k] if pool.latent else [pool.format.k, pool.format.v]
-        codings += sides + [BY_DTYPE[side.token_scales] for side in sides if side.token_scales is not None]
-        names += [f"caches[{index}]{name.removeprefix('cache')}" for name in pool.stored()]
-    return names, codings
+        codings = sides + [BY_DTYPE[side.token_scales] for side in sides if side.token_scales is not None]
+        for name, coding in zip(pool.stored(), codings, strict=True):
+            labels.append((f"caches[{index}]{name.removeprefix('cache')}", coding.name))
+    return labels
+
+
+def _copy(
+    layouts: Hashable, stored: list[Tensor], labels: Callable[[], _Labels], source: Tensor, target: Tensor
+) -> None:
+    signature = layouts, *map(Tensor.data_ptr, stored)
+    bound_once(signature, lambda _: _Bound(stored, labels(), source, target), None).run(stored, source, target)
 
 
 class _Bound:
     """For calls with these layouts and addresses of the caches, and any number of pairs. It keeps no tensor."""
 
-    def __init__(self, call: CopyCall, names: Sequence[str]) -> None:
-        stored, codings, source, target = call
+    def __init__(self, stored: Sequence[Tensor], labels: _Labels, source: Tensor, target: Tensor) -> None:
+        names, codings = [name for name, _ in labels], [CODINGS[coding] for _, coding in labels]
         distinct: dict[Hashable, int] = {}  # layers may share a cache, in which a second swap would undo the first
         for place, (each, coding) in enumerate(zip(stored, codings, strict=True)):
             distinct.setdefault((each.data_ptr(), each.shape, each.stride(), each.itemsize, coding.packing), place)
@@ -98,16 +109,16 @@ class _Bound:
         self._launch(self._call(stored, source, target))
 
 
-def _bound_for(layouts: Hashable, stored: list[Tensor], caches: Sequence[Cache], *slots: Tensor) -> _Bound:
-    def bind(_: None) -> _Bound:
-        names, codings = _parts_of([cache._pool for cache in caches])
-        return _Bound(CopyCall(stored, codings, *slots), names)
+class _Part(NamedTuple):
+    """A tensor of `Pool.stored`, in a trace."""
 
-    return bound_once((layouts, *map(Tensor.data_ptr, stored)), bind, None)
+    placement: Placement
+    name: str
+    coding: str
 
 
 class _PlacedCopy(NamedTuple):
-    """A `CopyCall` as an operator takes it: see `placement`."""
+    """Any number of parts, as an operator takes them."""
 
     memories: Written[Sequence[Tensor]]
     views: Sequence[Size]  # end to end
@@ -117,51 +128,48 @@ class _PlacedCopy(NamedTuple):
     source: Tensor
     target: Tensor
 
-
-def _placed(caches: Sequence[Cache], source: Tensor, target: Tensor) -> _PlacedCopy:
-    placements = [each for cache in caches for each in cache._traced_placements()]
-    names, codings = _parts_of([cache._pool for cache in caches])
-    return _joined([*zip(placements, names, [each.name for each in codings], strict=True)], source, target)
-
-
-def _joined(parts: Sequence[tuple[Any, str, str]], source: Tensor, target: Tensor) -> _PlacedCopy:
-    """Of each tensor's placement, name and coding."""
-    memories, views = [part[0][0] for part in parts], [part[0][1] for part in parts]
-    names, codings = " ".join([part[1] for part in parts]), " ".join([part[2] for part in parts])
-    flat = [number for view in views for number in view]
-    return _PlacedCopy(memories, flat, [len(view) for view in views], names, codings, source, target)
+    def parts(self) -> list[_Part]:
+        numbers = iter(self.views)
+        views = [tuple([next(numbers) for _ in range(length)]) for length in self.view_lengths]
+        return [*map(_Part, map(Placement, self.memories, views), self.names.split(), self.codings.split())]
 
 
-def _split(call: _PlacedCopy) -> list[tuple[Any, str, str]]:
-    """The inverse."""
-    numbers = iter(call.views)
-    views = [[next(numbers) for _ in range(length)] for length in call.view_lengths]
-    return [*zip(zip(call.memories, views, strict=True), call.names.split(), call.codings.split(), strict=True)]
+def _placed(parts: Sequence[_Part], source: Tensor, target: Tensor) -> _PlacedCopy:
+    memories, views = [part.placement.memory for part in parts], [part.placement.view for part in parts]
+    names, codings = " ".join([part.name for part in parts]), " ".join([part.coding for part in parts])
+    numbers = [number for view in views for number in view]
+    return _PlacedCopy(memories, numbers, [len(view) for view in views], names, codings, source, target)
 
 
-def _run(call: _PlacedCopy, layouts: Hashable) -> None:
-    placements, names, coding_names = zip(*_split(call), strict=True)
-    codings = [CODINGS[name] for name in coding_names]
-    stored = [cut(*placement, coding.dtype) for placement, coding in zip(placements, codings, strict=True)]
-    whole = CopyCall(stored, codings, call.source, call.target)
-    bound = bound_once((layouts, *map(Tensor.data_ptr, stored)), lambda like: _Bound(like, names), whole)
-    bound.run(stored, call.source, call.target)
+def _run(placed: _PlacedCopy, layouts: Hashable) -> None:
+    parts = placed.parts()
+    stored = [cut(*part.placement, CODINGS[part.coding].dtype) for part in parts]
+    _copy(layouts, stored, lambda: [(part.name, part.coding) for part in parts], placed.source, placed.target)
 
 
 def _aliases_apart(whole: operator.Arguments) -> list[operator.Arguments]:
     """An operator that wrote two inputs of one storage would get a copy of the second, so that goes to another call."""
-    given = _PlacedCopy(**whole)
-    parts = [(rebase(*placement), *labels) for placement, *labels in _split(given)]
-    calls: list[list[Any]] = []
-    for placement, *labels in sorted(parts, key=lambda part: part[0].memory.itemsize):
+    placed = _PlacedCopy(**whole)
+    parts = [part._replace(placement=rebase(*part.placement)) for part in placed.parts()]
+    calls: list[list[_Part]] = []
+    for part in sorted(parts, key=lambda part: part.placement.memory.itemsize):
         for call in calls:
-            host = next((each for (each, _), *_ in call if operator.are_distinct_aliases(each, placement.memory)), None)
-            if fitting := (placement if host is None else moved_into(host, *placement)):
-                call.append((fitting, *labels))
+            if placement := _beside(call, part.placement):
+                call.append(part._replace(placement=placement))
                 break
         else:
-            calls.append([(placement, *labels)])
-    return [_joined(call, given.source, given.target)._asdict() for call in calls]
+            calls.append([part])
+    return [_placed(call, placed.source, placed.target)._asdict() for call in calls]
+
+
+def _beside(parts: Sequence[_Part], placement: Placement) -> Placement | None:
+    """The same view, in a memory that can share a call with theirs."""
+    memory, view = placement
+    for (host, _), _, _ in parts:
+        if operator.are_distinct_aliases(host, memory):
+            host_layout, layout = ((x.storage_offset(), x.shape, x.stride(), x.dtype) for x in (host, memory))
+            return Placement(host, view) if host_layout == layout else moved_into(host, memory, view)
+    return placement
 
 
 _operator = operator.define("copy_slots", _run, apart=_aliases_apart)

@@ -128,7 +128,7 @@ def _append(
     page, offset = slot // page_size, slot % page_size
     report(fault_word, FAULT.SLOTS, token, (slot < -1) | ((slot >= 0) & (page >= pages)))
     angles = None
-    if rotation is not None:
+    if R is not None:
         angles = rotary.angles_of(rotation, token, slot, fault_word, R)
         rotary.rotate_queries(rotation, token, angles, R)
     if (slot >= 0) & (page < pages):

@@ -179,7 +179,7 @@ def store(
     column = tl.arange(0, WIDTH)[None, :]
     mask = live[:, None] & (column < DIM)
     data = tl.load(source[:, None] + column, mask=mask)
-    if angles is not None:
+    if R is not None:
         data = rotary.rotated(data, source[:, None], column, mask, angles, R)
     if C.head_scale:
         data = tl.div_rn(data.to(tl.float32), tl.broadcast_to(head_scale[:, None], data.shape))

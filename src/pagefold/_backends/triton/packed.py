@@ -190,7 +190,7 @@ def _append_packed(
     inside = (slot >= 0) & (page < pages)
     report(fault_word, FAULT.SLOTS, token, ~inside & (slot != -1))
     angles = None
-    if rotation is not None:
+    if R is not None:
         angles = rotary.angles_of(rotation, token, slot, fault_word, R)
         rotary.rotate_queries(rotation, token, angles, R)
     if inside:
@@ -214,7 +214,7 @@ def _append_packed(
 @triton.jit
 def _new_elements(source: tl.tensor, column: tl.tensor, angles: tl.tuple, R: tl.constexpr) -> tl.tensor:
     data = tl.load(source + column)
-    if angles is not None:
+    if R is not None:
         data = rotary.rotated(data, source, column, column >= 0, angles, R)
     return data.to(tl.float32)
 
