@@ -32,8 +32,8 @@ int64_t put_overwritten_first(std::vector<Pair>& pairs) {
   std::vector<int64_t> targets;
   for (const Pair& pair : pairs) targets.push_back(pair.target);
   std::sort(targets.begin(), targets.end());
-  const auto is_overwritten = [&](Pair pair) { return std::binary_search(targets.begin(), targets.end(), pair.source); };
-  return std::partition(pairs.begin(), pairs.end(), is_overwritten) - pairs.begin();
+  const auto is_target = [&](Pair pair) { return std::binary_search(targets.begin(), targets.end(), pair.source); };
+  return std::partition(pairs.begin(), pairs.end(), is_target) - pairs.begin();
 }
 
 }  // namespace

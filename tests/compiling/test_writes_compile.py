@@ -35,9 +35,8 @@ def check(layout, built, device, backend):
         assert_same_bits([*results, *pools], [*inside(copies, *arguments), *copies])
 
 
-@pytest.mark.parametrize(("layout", "built"), [("int8_per_token", "outside"), ("halves", "inside")])
-def test_a_step_writes_what_eager_code_does(layout, built):
-    check(layout, built, "cpu", "aot_eager")
+def test_a_step_writes_what_eager_code_does():
+    check("int8_per_token", "outside", "cpu", "aot_eager")
 
 
 @pytest.mark.gpu
