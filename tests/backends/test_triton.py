@@ -130,7 +130,7 @@ def test_quantised_kernels_compile_and_fit(arch, shared_kib, layout, others):
     assert kernels["attend_dense"]["tensor_cores"] and not kernels["attend_dense"]["byte_loads"], kernels
 
 
-@pytest.mark.variant
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 90])
 def test_rotary_and_copies_compile_without_spilling(arch):
     kernels = json.loads(output_of("-m", "programs.compile_triton", arch, "writes"))["writes"]
