@@ -11,9 +11,10 @@ from vllm.forward_context import get_forward_context
 from vllm.platforms import current_platform
 
 import pagefold as pf
+from pagefold.engines._tensors import leading
 from pagefold.engines.vllm._compressed import HEAD, WindowBackend, cache_of, format_of
 from pagefold.engines.vllm._kinds import SparseKind
-from pagefold.engines.vllm._pages import CacheView, leading
+from pagefold.engines.vllm._pages import CacheView
 from pagefold.engines.vllm._refusals import refuse_settings
 from pagefold.engines.vllm._sparse import picking_bytes
 

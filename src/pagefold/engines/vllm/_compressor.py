@@ -7,8 +7,9 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 import pagefold as pf
+from pagefold.engines._tensors import leading
 from pagefold.engines.vllm._compressed import StateBackend, cache_of
-from pagefold.engines.vllm._pages import CacheView, leading
+from pagefold.engines.vllm._pages import CacheView
 
 
 class Compressor:

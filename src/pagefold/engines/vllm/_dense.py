@@ -24,9 +24,11 @@ import pagefold as pf
 from _pagefold_vllm import releases
 from pagefold._contract.limits import MAX_LENGTH, MAX_VALUE_DIM
 from pagefold.engines import _vllm_layouts as layouts
+from pagefold.engines._deferred import Deferred
+from pagefold.engines._tensors import fp8_scale, leading
 from pagefold.engines.vllm._kinds import Kind
-from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport, fp8_scale, leading
-from pagefold.engines.vllm._planner import Deferred, Planner, graphs_have_spans
+from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport
+from pagefold.engines.vllm._planner import Planner, graphs_have_spans
 from pagefold.engines.vllm._refusals import REMEDY
 from pagefold.engines.vllm._rehearsal import release
 from pagefold.engines.vllm._shards import ShardPlanner, ShardPlans, parts_of

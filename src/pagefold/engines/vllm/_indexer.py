@@ -7,7 +7,8 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend
 
 import pagefold as pf
-from pagefold.engines.vllm._pages import CacheView, PageSupport, leading
+from pagefold.engines._tensors import leading
+from pagefold.engines.vllm._pages import CacheView, PageSupport
 from pagefold.engines.vllm._refusals import REMEDY
 from pagefold.engines.vllm._sparse import PagefoldSparseBuilder, SparseStep
 

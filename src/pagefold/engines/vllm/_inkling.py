@@ -10,9 +10,9 @@ from vllm.models.inkling.nvidia import attention, model
 from vllm.models.inkling.nvidia.model import InklingForCausalLM, InklingForConditionalGeneration
 
 import pagefold as pf
+from pagefold.engines._tensors import leading
 from pagefold.engines.vllm._dense import PagefoldBackend
 from pagefold.engines.vllm._model_layer import ModelLayerImpl
-from pagefold.engines.vllm._pages import leading
 
 __all__ = ["InklingForCausalLM", "InklingForConditionalGeneration"]
 

@@ -1,6 +1,5 @@
-"""What the layers that share a plan have in common, and the log of which kernel serves them."""
+"""The kinds of layer as vLLM plans them, and its log of which kernel serves each."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from vllm.logger import init_logger
 import pagefold as pf
 from pagefold._contract.calls import AttentionCall, SparseCall
 from pagefold._contract.formats import FORMATS
+from pagefold.engines import _kinds as kinds
 from pagefold.engines import _vllm_layouts as layouts
 from pagefold.engines.vllm._planner import Planner, graphs_have_spans
 
@@ -16,25 +16,8 @@ _logger = init_logger("vllm.pagefold")
 _reported: set[tuple[object, ...]] = set()
 
 
-class Kind(NamedTuple):
-    """How the layers of one of vLLM's groups may differ. Those of a kind share a plan."""
-
-    heads: int
-    kv_heads: int
-    dims: tuple[int, int]  # of keys and values
-    dtype: torch.dtype
-    cache_dtype: torch.dtype | str  # or the name of a format
-    paged: bool = True
-    latent: bool = False
-    window: int | None = None
-    sees_images: bool = False  # both ways, if a step brings spans
-    window_limits_images: bool = False
-
-    @functools.cache  # noqa: B019 (a model has few kinds)
-    def mask(self, causal: bool) -> pf.Mask:
-        lookahead = None if causal or self.window is None else self.window - 1
-        back = 0 if self.window_limits_images else None
-        return pf.Mask(causal, self.window, lookahead=lookahead, span_reach=(back, None))
+class Kind(kinds.Kind):
+    __slots__ = ()
 
     def cache(self, page_size: int, device: torch.device | str = "meta") -> pf.Cache:
         """Of one page, whose values are not set."""
@@ -50,17 +33,7 @@ class Kind(NamedTuple):
         return Planner(builder, self.heads, self.dtype, cache, has_spans)
 
     def report(self, plan: pf.Plan, max_query_len: int) -> pf.Plan:
-        """Logs each kernel once. Every step passes here, so one that a CUDA graph has fixed is logged too."""
-        if (news := (self, max_query_len <= 1, plan._schedule.backend)) not in _reported:
-            _reported.add(news)
-            work = "decode" if max_query_len <= 1 else "prefill"
-            _logger.info("pagefold runs %s of %s on %s", work, self, plan.explain().partition("\n")[0])
-        return plan
-
-    def __str__(self) -> str:
-        keys = "latent pages" if self.latent else "pages" if self.paged else "unpaged keys"
-        dtype, window = str(self.cache_dtype).removeprefix("torch."), f", window {self.window}" if self.window else ""
-        return f"{self.heads}/{self.kv_heads} heads of {self.dims[0]}/{self.dims[1]} ({dtype} {keys}{window})"
+        return kinds.report_plan(_logger, _reported, self, plan, max_query_len)
 
 
 class SparseKind(NamedTuple):
@@ -89,10 +62,4 @@ class SparseKind(NamedTuple):
 
 
 def report_handover(call: AttentionCall | SparseCall, reason: str) -> None:
-    """Hopper declines some calls only as it launches them: by their scale, strides or addresses, and sparse ones."""
-    tokens, heads, _ = call.q.shape
-    key_dim = (call if isinstance(call, AttentionCall) else call.sources[0]).pool.widths()[0]
-    work = "sparse attention" if isinstance(call, SparseCall) else "attention"
-    if tokens and (news := (work, heads, key_dim, call.out.shape[2], reason)) not in _reported:
-        _reported.add(news)
-        _logger.warning("pagefold runs %s of %d heads of %d/%d on triton, since hopper declined: %s", *news)
+    kinds.report_handover(_logger, _reported, call, reason)

@@ -9,9 +9,9 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 
 import pagefold as pf
+from pagefold.engines._tensors import leading
 from pagefold.engines.vllm._dense import PagefoldImpl, PagefoldMetadata
 from pagefold.engines.vllm._kinds import Kind
-from pagefold.engines.vllm._pages import leading
 from pagefold.engines.vllm._refusals import refuse_settings
 
 

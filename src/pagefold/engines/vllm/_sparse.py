@@ -12,10 +12,12 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 import pagefold as pf
 from pagefold._contract.formats import PLAIN
 from pagefold.compat.deepseek_v4 import compute_global_topk_indices_and_lens
+from pagefold.engines._deferred import Deferred
+from pagefold.engines._tensors import leading
 from pagefold.engines.vllm._kinds import Kind, SparseKind
 from pagefold.engines.vllm._mla import PagefoldMLAImpl
-from pagefold.engines.vllm._pages import PageSupport, leading
-from pagefold.engines.vllm._planner import Deferred, graph_tokens, within_table
+from pagefold.engines.vllm._pages import PageSupport
+from pagefold.engines.vllm._planner import graph_tokens, within_table
 from pagefold.engines.vllm._refusals import REMEDY
 from pagefold.engines.vllm._rehearsal import release
 from pagefold.indexer._run import _SCORES_AT_ONCE

@@ -15,10 +15,10 @@ from vllm.models.step5.nvidia import sparse_attention
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from pagefold.engines._deferred import Deferred
 from pagefold.engines.vllm._block_sparse import BlockPicker, BlockSparseImpl, PooledBackend, PooledBuilder, PooledStep
 from pagefold.engines.vllm._dense import PagefoldBackend, PagefoldImpl
 from pagefold.engines.vllm._model_layer import ModelLayerImpl
-from pagefold.engines.vllm._planner import Deferred
 
 __all__ = ["Step5ForCausalLM", "Step5ForConditionalGeneration"]
 
