@@ -1,5 +1,8 @@
 """An engine's tensors, as pagefold takes them."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 
@@ -11,3 +14,13 @@ def fp8_scale(scale: Tensor) -> Tensor:
 def leading(rows: Tensor, count: int) -> Tensor:
     """Less the rows that pad a step to the size of a CUDA graph. Most steps have none, and a view takes time."""
     return rows if rows.shape[0] == count else rows[:count]
+
+
+def spans_of(ranges: Sequence[Sequence[tuple[int, int]]], device: torch.device) -> Tensor | None:
+    """`Batch`'s spans, from each request's ranges, which include their ends."""
+    width = max(map(len, ranges), default=0)
+    if not width:
+        return None
+    padded = [[(first, last + 1) for first, last in row] + [(0, 0)] * (width - len(row)) for row in ranges]
+    spans = torch.tensor(padded, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return spans.to(device, non_blocking=True)

@@ -25,7 +25,7 @@ from _pagefold_vllm import releases
 from pagefold._contract.limits import MAX_LENGTH, MAX_VALUE_DIM
 from pagefold.engines import _vllm_layouts as layouts
 from pagefold.engines._deferred import Deferred
-from pagefold.engines._tensors import fp8_scale, leading
+from pagefold.engines._tensors import fp8_scale, leading, spans_of
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport
 from pagefold.engines.vllm._planner import Planner, graphs_have_spans
@@ -225,15 +225,8 @@ def _keep_prompt_lens(step: CommonAttentionMetadata, lasting: Tensor) -> None:
 
 
 def _image_spans(step: CommonAttentionMetadata) -> Tensor | None:
-    """vLLM's ranges include their ends."""
-    ranges = step.mm_req_doc_ranges or {}
-    width = max(map(len, ranges.values()), default=0)
-    if not width:
-        return None
-    rows = [[(first, last + 1) for first, last in ranges.get(request, ())] for request in range(step.num_reqs)]
-    padded = [row + [(0, 0)] * (width - len(row)) for row in rows]
-    spans = torch.tensor(padded, dtype=torch.int32, device="cpu", pin_memory=step.seq_lens.is_cuda)
-    return spans.to(step.seq_lens.device, non_blocking=True)
+    ranges = step.mm_req_doc_ranges
+    return spans_of([ranges.get(each, ()) for each in range(step.num_reqs)], step.seq_lens.device) if ranges else None
 
 
 class PagefoldImpl(AttentionImpl):

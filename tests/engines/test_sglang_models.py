@@ -1,0 +1,142 @@
+"""Models in SGLang's real engine, against transformers in float32. Each test starts an engine."""
+
+import pytest
+import torch
+from support.models import load_smollm2
+from support.servers import server
+from support.sglang_engine import NEW_TOKENS, OPTIONS, all_errors, environment, errors, needs_sglang, prompts, serve
+from support.tiny_models import LAYERS, tiny, transformers
+from support.vllm_media import random_images, save_gemma3_with_images
+from support.vllm_models import WINDOWED, random_model
+
+pytestmark = needs_sglang
+
+TOLERANCE = 1e-4
+CHUNKED = {"chunked_prefill_size": 32, "enable_mixed_chunk": True}
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return folder
+
+
+def assert_right(folder, model, rounds=None, tolerance=TOLERANCE, **options):
+    rounds = rounds or prompts()
+    served = serve(folder, saved(model, folder / "model"), rounds, **options)
+    found = all_errors(model, rounds, served)
+    print(f"largest error {found.max():.1e}, cached {served.cached()}, {dict(served.calls)}")
+    assert len(found) == sum(map(len, rounds)) * options.get("new_tokens", NEW_TOKENS) and found.max() <= tolerance
+    return served
+
+
+@pytest.mark.parametrize(("page_size", "cached"), [(None, [50, 33, 40]), (16, [48, 32, 32])])
+def test_llama_with_chunked_and_mixed_prefill_and_the_radix_cache(tmp_path, page_size, cached):
+    served = assert_right(tmp_path, tiny("llama"), page_size=page_size, **CHUNKED)
+    assert served.cached() == [[0, 0, 0], cached]
+    assert all(served.calls[mode] for mode in ("EXTEND", "MIXED", "DECODE"))
+    assert served.calls["attention"] == LAYERS * served.calls["plan"]
+
+
+def test_smollm2(tmp_path):
+    model, _ = load_smollm2()
+    assert all(assert_right(tmp_path, model, prompts(40000), 5e-4, **CHUNKED).cached()[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "features"),
+    [
+        ("gemma2", {}, "window window_pool softcap"),
+        ("gemma3_text", {"disable_hybrid_swa_memory": True}, "window"),
+        ("gpt_oss", {"page_size": 4}, "window window_pool sinks"),
+        ("deepseek_v3", {}, "paged ragged"),
+    ],
+)
+def test_other_families(tmp_path, family, options, features):
+    served = assert_right(tmp_path, tiny(family), **CHUNKED, **options)
+    assert all(served.calls[word] for word in features.split()) and any(served.cached()[1])
+    assert bool(served.calls["window_pool"]) == ("window_pool" in features)
+
+
+def test_deterministic_mode_keeps_the_radix_cache(tmp_path):
+    served = assert_right(tmp_path, tiny("llama"), enable_deterministic_inference=True)
+    assert served.calls["invariant"] == served.calls["plan"] and all(served.cached()[1])
+
+
+@pytest.mark.parametrize(("branches", "page_size"), [(1, 4), (3, 1)])
+def test_a_draft_model(tmp_path, branches, page_size):
+    """The drafter is the model itself, so its best path is always accepted, unless it attends wrongly."""
+    model, levels, new_tokens = tiny("llama"), 3, 13
+    drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tmp_path / "model")}
+    drafts |= {"speculative_num_steps": levels, "speculative_eagle_topk": branches}
+    drafts |= {"speculative_num_draft_tokens": 4 if branches == 1 else 12}
+    served = assert_right(tmp_path, model, new_tokens=new_tokens, page_size=page_size, **drafts)
+    assert all(served.calls[mode] for mode in ("DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2"))
+    assert bool(served.calls["tree"]) == (branches > 1)
+    print([answer["meta_info"]["spec_verify_ct"] for answers in served.answers for answer in answers])
+
+
+def test_ngram_trees(tmp_path):
+    model, _ = load_smollm2()
+    drafts = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6}
+    assert assert_right(tmp_path, model, prompts(40000), 5e-4, **drafts).calls["tree"]
+
+
+def test_gemma4_whose_last_layers_share_caches(tmp_path):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    inputs = {"vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 16, "initializer_range": 0.05}
+    model = random_model("Gemma4ForCausalLM", **WINDOWED | layers | inputs, global_head_dim=64, num_kv_shared_layers=2)
+    assert assert_right(tmp_path, model, **CHUNKED).calls["window_pool"]
+
+
+def test_an_fp8_cache(tmp_path):
+    """Against a transformers whose keys and values are rounded alike. A few still round the other way."""
+    model, rounds = tiny("llama"), prompts()
+    served = serve(tmp_path, saved(model, tmp_path / "model"), rounds, kv_cache_dtype="fp8_e4m3", **CHUNKED)
+    unrounded = all_errors(model, rounds, served).mean()
+
+    def rounding(tokens):
+        cache = transformers.DynamicCache(config=model.config)
+        cache.update = lambda k, v, *_, **__: tuple(each.to(torch.float8_e4m3fn).float() for each in (k, v))
+        return model(tokens, past_key_values=cache)
+
+    rounded = all_errors(rounding, rounds, served).mean()
+    print(f"mean error {rounded:.1e}, and {unrounded:.1e} without rounding")
+    assert served.calls["torch.float8_e4m3fn"] == served.calls["plan"] and rounded < unrounded / 100
+
+
+def test_gemma3_sees_each_image_both_ways(tmp_path):
+    """An image is twice the window. The second round finds the first image in the radix cache."""
+    text_config = WINDOWED | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+    model, processor = save_gemma3_with_images(tmp_path / "model", text_config)
+    images, files = random_images(2), [str(tmp_path / f"{number}.png") for number in range(2)]
+    for image, file in zip(images, files, strict=True):
+        image.save(file)
+    texts = [f"w20 <start_of_image> w21 {word} <start_of_image> w23" for word in ("w30", "w31")]
+    rounds = [{"prompt": [text], "image_data": [files]} for text in texts]
+    options = {"enable_multimodal": True, "skip_tokenizer_init": False, "mm_attention_backend": "sdpa"}
+    served = serve(tmp_path, tmp_path / "model", rounds, **options)
+    for text, (answer,) in zip(texts, served.answers, strict=True):
+        inputs = processor(text=text, images=images, return_tensors="pt")
+
+        def with_images(tokens, pixels=inputs["pixel_values"]):
+            return model(tokens, pixel_values=pixels, token_type_ids=(tokens == 5).long())
+
+        assert errors(with_images, inputs["input_ids"][0].tolist(), answer).max() <= TOLERANCE
+    assert served.calls["spans"] and served.cached()[1][0] > 16
+
+
+def test_a_chat_with_smollm2_through_the_server(tmp_path):
+    """With SGLang's overlap scheduler."""
+    model, tokenizer = load_smollm2()
+    tokenizer.save_pretrained(folder := saved(model, tmp_path / "model"))
+    ours = {name: value for name, value in OPTIONS.items() if name not in ("host", "disable_overlap_schedule")}
+    options = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in {**ours, "model_path": folder}.items())
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with server("sglang.launch_server", options, environment(tmp_path), log := tmp_path / "server.log") as post:
+        chat = post("/v1/chat/completions", model="default", messages=question, temperature=0, max_tokens=7)
+        sampling, prompt = {"temperature": 0, "max_new_tokens": NEW_TOKENS}, prompts(40000)[0][1]
+        answer = post("/generate", input_ids=prompt, sampling_params=sampling, return_logprob=True)
+    assert chat["choices"][0]["message"]["content"] == "The capital of France is Paris."
+    assert errors(model, prompt, answer).max() <= 5e-4
+    for work in ("prefill", "decode"):
+        assert f"pagefold runs {work} of 9/3 heads of 64/64 (float32 pages) on cpu" in log.read_text()
