@@ -7,7 +7,7 @@ from support.servers import server
 from support.sglang_engine import NEW_TOKENS, OPTIONS, all_errors, environment, errors, needs_sglang, prompts, serve
 from support.tiny_models import LAYERS, tiny, transformers
 from support.vllm_media import random_images, save_gemma3_with_images
-from support.vllm_models import WINDOWED, random_model
+from support.vllm_models import DEEPSEEK, WINDOWED, YARN, random_model
 
 pytestmark = needs_sglang
 
@@ -42,19 +42,29 @@ def test_smollm2(tmp_path):
     assert all(assert_right(tmp_path, model, prompts(40000), 5e-4, **CHUNKED).cached()[1])
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "features"),
-    [
-        ("gemma2", {}, "window window_pool softcap"),
-        ("gemma3_text", {"disable_hybrid_swa_memory": True}, "window"),
-        ("gpt_oss", {"page_size": 4}, "window window_pool sinks"),
-        ("deepseek_v3", {}, "paged ragged"),
-    ],
-)
-def test_other_families(tmp_path, family, options, features):
-    served = assert_right(tmp_path, tiny(family), **CHUNKED, **options)
-    assert all(served.calls[word] for word in features.split()) and any(served.cached()[1])
-    assert bool(served.calls["window_pool"]) == ("window_pool" in features)
+def test_gemma2s_soft_cap_and_windows_with_their_own_pool(tmp_path):
+    served = assert_right(tmp_path, tiny("gemma2", hidden_act="gelu_pytorch_tanh"), **CHUNKED)
+    assert all(served.calls[word] for word in ("window", "window_pool", "softcap", "MIXED")) and all(served.cached()[1])
+
+
+def test_gemma3s_windows_in_the_common_pool(tmp_path):
+    served = assert_right(tmp_path, tiny("gemma3_text"), disable_hybrid_swa_memory=True, **CHUNKED)
+    assert served.calls["window"] and not served.calls["window_pool"] and all(served.cached()[1])
+
+
+def test_gpt_osss_sinks_on_larger_pages(tmp_path):
+    model = tiny("gpt_oss")
+    for parameter in model.parameters():  # SGLang keeps the sinks in bfloat16
+        parameter.data = parameter.data.bfloat16().float()
+    served = assert_right(tmp_path, model, page_size=4, **CHUNKED)
+    assert all(served.calls[word] for word in ("window", "window_pool", "sinks", "MIXED")) and any(served.cached()[1])
+
+
+def test_deepseek_expands_new_prompts_and_absorbs_the_rest(tmp_path):
+    published = {"moe_layer_freq": 1, "rope_parameters": YARN | {"rope_theta": 10000.0}}
+    model = random_model("DeepseekV3ForCausalLM", **DEEPSEEK, **published)
+    served = assert_right(tmp_path, model, **CHUNKED)
+    assert all(served.calls[word] for word in ("ragged", "paged", "MIXED")) and all(served.cached()[1])
 
 
 def test_deterministic_mode_keeps_the_radix_cache(tmp_path):

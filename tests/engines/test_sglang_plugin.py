@@ -44,30 +44,31 @@ def test_a_local_build_of_the_release_is_served():
     assert plugin.refuse_unserved("1.0.1+cu130") is None
 
 
+@pytest.fixture(scope="module")
+def resolve(tmp_path_factory):
+    """From a transformers configuration and a command line to the settings, as SGLang has resolved them."""
+    with patch.dict(os.environ, environment(tmp_path_factory.mktemp("sglang"))):
+        from sglang.srt.arg_groups.model_override_base import resolved_view
+        from sglang.srt.plugins import load_plugins
+        from sglang.srt.server_args import ServerArgs
+
+        load_plugins()
+        ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+
+        def resolve(line="", config=None):
+            (config or tiny_config("llama", "LlamaForCausalLM")).save_pretrained(
+                folder := tmp_path_factory.mktemp("model")
+            )
+            line = f"--model-path {folder} --device cpu --dtype float32 --attention-backend pagefold {line}"
+            arguments = ServerArgs.from_cli_args(parser.parse_args(line.split()))
+            arguments.resolve_once()
+            return resolved_view(arguments)
+
+        yield resolve
+
+
 @needs_sglang
 class TestInSglang:
-    @pytest.fixture(scope="class")
-    def resolve(self, tmp_path_factory):
-        """From a transformers configuration and a command line to the settings, as SGLang has resolved them."""
-        with patch.dict(os.environ, environment(tmp_path_factory.mktemp("sglang"))):
-            from sglang.srt.arg_groups.model_override_base import resolved_view
-            from sglang.srt.plugins import load_plugins
-            from sglang.srt.server_args import ServerArgs
-
-            load_plugins()
-            ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
-
-            def resolve(line="", config=None):
-                (config or tiny_config("llama", "LlamaForCausalLM")).save_pretrained(
-                    folder := tmp_path_factory.mktemp("model")
-                )
-                line = f"--model-path {folder} --device cpu --dtype float32 --attention-backend pagefold {line}"
-                arguments = ServerArgs.from_cli_args(parser.parse_args(line.split()))
-                arguments.resolve_once()
-                return resolved_view(arguments)
-
-            yield resolve
-
     def test_installing_alone_changes_no_setting_and_imports_nothing(self, resolve, tmp_path):
         tiny_config("gpt_oss", "GptOssForCausalLM").save_pretrained(tmp_path)
         program = f"""if True:

@@ -3,18 +3,23 @@
 The scheduler, a process of its own, notes each attention layer's call and each of pagefold's in FOLDER/calls.
 """
 
+import itertools
 import json
+import multiprocessing
 import sys
 from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
+JOB = json.loads((FOLDER / "job.json").read_text())
+MIXES = JOB["options"].get("enable_mixed_chunk")  # which SGLang does only for requests that ask for no logprobs
 
 
 def watched_scheduler(*arguments, **keywords):
     from sglang.srt.layers.radix_attention import RadixAttention
-    from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 
     import pagefold as pf
+    from pagefold.engines.sglang import _tables
 
     log = (FOLDER / "calls").open("a", buffering=1)
 
@@ -28,7 +33,7 @@ def watched_scheduler(*arguments, **keywords):
         setattr(owner, name, watched)
 
     def of_layer(layer, q, k, v, forward_batch, *_, **__):
-        return "layer", forward_batch.forward_mode.name
+        return "layer", "MIXED" if forward_batch.eager_mixed_as_extend else forward_batch.forward_mode.name
 
     def of_plan(q, cache, batch, mask, invariant, **_):
         features = {"tree": batch.tree, "spans": batch.spans, "window": mask.window, "chunk": mask.chunk}
@@ -41,20 +46,45 @@ def watched_scheduler(*arguments, **keywords):
     watch(RadixAttention, "forward", of_layer)
     watch(pf, "plan", of_plan)
     watch(pf, "attention", of_attention)
-    from pagefold.engines.sglang import _tables
-
     watch(_tables, "window_table", lambda *_: ["window_pool"])
+    if MIXES:
+        note_logprobs(Scheduler)
     run_scheduler_process(*arguments, **keywords)
+
+
+def note_logprobs(scheduler):
+    """Each request's best, by its id and its length."""
+    run, log = scheduler.run_batch, (FOLDER / "logprobs").open("a", buffering=1)
+
+    def run_batch(self, batch, *arguments, **keywords):
+        result = run(self, batch, *arguments, **keywords)
+        best = result.logits_output.next_token_logits.log_softmax(1).amax(1)
+        for request, *numbers in zip(batch.reqs, batch.seq_lens.tolist(), best.tolist(), strict=True):
+            print(request.rid, *numbers, file=log)
+        return result
+
+    scheduler.run_batch = run_batch
+
+
+def add_logprobs(answer):
+    noted = {(rid, int(n)): float(best) for rid, n, best in map(str.split, (FOLDER / "logprobs").open())}
+    facts = answer["meta_info"]
+    tokens = enumerate(answer["output_ids"], facts["prompt_tokens"])
+    facts["output_token_logprobs"] = [(noted[facts["id"], length], token, None) for length, token in tokens]
 
 
 def main():
     from sglang.srt.entrypoints.engine import Engine
 
-    job = json.loads((FOLDER / "job.json").read_text())
     Engine.run_scheduler_process_func = staticmethod(watched_scheduler)
-    engine = Engine(**job["options"])
-    sampling = {"temperature": 0, "max_new_tokens": job["new_tokens"], "ignore_eos": True}
-    answers = [engine.generate(**each, sampling_params=sampling, return_logprob=True) for each in job["rounds"]]
+    # SGLang's processes then need not import it anew, which halves a start. The server's test lets it spawn them.
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *_, **__: None
+    engine = Engine(**JOB["options"])
+    sampling = {"temperature": 0, "max_new_tokens": JOB["new_tokens"], "ignore_eos": True}
+    answers = [engine.generate(**each, sampling_params=sampling, return_logprob=not MIXES) for each in JOB["rounds"]]
+    for answer in itertools.chain(*answers) if MIXES else ():
+        add_logprobs(answer)
     (FOLDER / "answers.json").write_text(json.dumps(answers, default=str))
     engine.shutdown()
 

@@ -61,7 +61,7 @@ def serve(folder, model, rounds, new_tokens=NEW_TOKENS, **options):
     command = [sys.executable, "-m", "programs.serve_sglang", str(folder)]
     # SGLang ends a failed start by signalling its parent process.
     ran = subprocess.run(command, env=environment(folder), capture_output=True, text=True, start_new_session=True)
-    assert (folder / "answers.json").exists(), ran.stdout + ran.stderr
+    assert (folder / "answers.json").exists(), (ran.stdout + ran.stderr)[-3000:]
     calls = collections.Counter((folder / "calls").read_text().split())
     assert calls["attention"] == calls["layer"] > 0
     return Served(json.loads((folder / "answers.json").read_text()), calls)

@@ -6,7 +6,8 @@ Any name can be imported from any module of this package. A call raises, unless 
 import importlib.machinery
 import sys
 
-from sgl_kernel import _drafts
+import torch
+from sgl_kernel import _drafts, _gemma4
 
 
 def __getattr__(name):
@@ -33,3 +34,4 @@ class _Submodules:
 
 
 sys.meta_path.append(_Submodules())
+vars(torch.ops.sgl_kernel).update(_gemma4.OPERATORS)

@@ -28,6 +28,12 @@ def assign_extend_cache_locs_cpu(rows, slots, starts, ends, out, _width):
     out[: len(taken)] = taken
 
 
+def assign_req_to_token_pool_cpu(rows, slots, starts, ends, given, _width):
+    counts = (ends - starts).tolist()
+    for row, start, own in zip(rows, starts, given[: sum(counts)].split(counts), strict=True):
+        slots[row, start : start + len(own)] = own
+
+
 def assign_draft_cache_locs_contiguous_cpu(rows, slots, lens, out, width, branches, levels):
     assign_extend_cache_locs_cpu(rows, slots, lens, lens + branches * levels, out, width)
 
