@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support.models import load_smollm2
 from support.servers import server
 from support.sglang_engine import NEW_TOKENS, OPTIONS, all_errors, environment, errors, needs_sglang, prompts, serve
@@ -20,12 +21,21 @@ def saved(model, folder):
     return folder
 
 
+def gemma(*arguments, **options):
+    """With small embeddings, or it would be sure of repeating its last token, whatever it attends to."""
+    model = tiny(*arguments, **options)
+    model.model.embed_tokens.weight.data /= 50
+    model.model.norm.weight.data += 49
+    return model
+
+
 def assert_right(folder, model, rounds=None, tolerance=TOLERANCE, **options):
     rounds = rounds or prompts()
     served = serve(folder, saved(model, folder / "model"), rounds, **options)
     found = all_errors(model, rounds, served)
     print(f"largest error {found.max():.1e}, cached {served.cached()}, {dict(served.calls)}")
     assert len(found) == sum(map(len, rounds)) * options.get("new_tokens", NEW_TOKENS) and found.max() <= tolerance
+    assert max(len(set(answer["output_ids"])) for answer in served.answers[0]) > 3, "the model only repeats itself"
     return served
 
 
@@ -43,12 +53,12 @@ def test_smollm2(tmp_path):
 
 
 def test_gemma2s_soft_cap_and_windows_with_their_own_pool(tmp_path):
-    served = assert_right(tmp_path, tiny("gemma2", hidden_act="gelu_pytorch_tanh"), **CHUNKED)
+    served = assert_right(tmp_path, gemma("gemma2", hidden_act="gelu_pytorch_tanh"), **CHUNKED)
     assert all(served.calls[word] for word in ("window", "window_pool", "softcap", "MIXED")) and all(served.cached()[1])
 
 
 def test_gemma3s_windows_in_the_common_pool(tmp_path):
-    served = assert_right(tmp_path, tiny("gemma3_text"), disable_hybrid_swa_memory=True, **CHUNKED)
+    served = assert_right(tmp_path, gemma("gemma3_text"), disable_hybrid_swa_memory=True, **CHUNKED)
     assert served.calls["window"] and not served.calls["window_pool"] and all(served.cached()[1])
 
 
@@ -58,6 +68,12 @@ def test_gpt_osss_sinks_on_larger_pages(tmp_path):
         parameter.data = parameter.data.bfloat16().float()
     served = assert_right(tmp_path, model, page_size=4, **CHUNKED)
     assert all(served.calls[word] for word in ("window", "window_pool", "sinks", "MIXED")) and any(served.cached()[1])
+
+
+def test_llama4s_chunks(tmp_path):
+    """Without experts, which SGLang cannot run on this CPU."""
+    served = assert_right(tmp_path, tiny("llama4_text", interleave_moe_layer_step=LAYERS + 1), **CHUNKED)
+    assert 0 < served.calls["chunk"] < served.calls["plan"]
 
 
 def test_deepseek_expands_new_prompts_and_absorbs_the_rest(tmp_path):
@@ -74,15 +90,20 @@ def test_deterministic_mode_keeps_the_radix_cache(tmp_path):
 
 @pytest.mark.parametrize(("branches", "page_size"), [(1, 4), (3, 1)])
 def test_a_draft_model(tmp_path, branches, page_size):
-    """The drafter is the model itself, so its best path is always accepted, unless it attends wrongly."""
-    model, levels, new_tokens = tiny("llama"), 3, 13
+    """The drafter is the model, less each prompt's first token, which its windows do not reach.
+
+    So if it attends rightly a whole chain is accepted, and at least the first level of a tree.
+    """
+    model = gemma("gemma3_text", num_hidden_layers=2, layer_types=["sliding_attention"] * 2)
     drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tmp_path / "model")}
-    drafts |= {"speculative_num_steps": levels, "speculative_eagle_topk": branches}
-    drafts |= {"speculative_num_draft_tokens": 4 if branches == 1 else 12}
-    served = assert_right(tmp_path, model, new_tokens=new_tokens, page_size=page_size, **drafts)
+    drafts |= {"speculative_num_steps": 3, "speculative_eagle_topk": branches}
+    drafts |= {"speculative_num_draft_tokens": 4 if branches == 1 else 12, "disable_hybrid_swa_memory": True}
+    rounds = [each[1:] for each in prompts()]
+    served = assert_right(tmp_path, model, rounds, new_tokens=13, page_size=page_size, **drafts)
     assert all(served.calls[mode] for mode in ("DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2"))
     assert bool(served.calls["tree"]) == (branches > 1)
-    print([answer["meta_info"]["spec_verify_ct"] for answers in served.answers for answer in answers])
+    steps = [answer["meta_info"]["spec_verify_ct"] for answers in served.answers for answer in answers]
+    assert max(steps) <= (3 if branches == 1 else 6), steps
 
 
 def test_ngram_trees(tmp_path):
@@ -99,39 +120,47 @@ def test_gemma4_whose_last_layers_share_caches(tmp_path):
 
 
 def test_an_fp8_cache(tmp_path):
-    """Against a transformers whose keys and values are rounded alike. A few still round the other way."""
+    """Against a transformers whose keys and values are rounded alike."""
     model, rounds = tiny("llama"), prompts()
-    served = serve(tmp_path, saved(model, tmp_path / "model"), rounds, kv_cache_dtype="fp8_e4m3", **CHUNKED)
+    served = serve(tmp_path, saved(model, tmp_path / "model"), rounds, kv_cache_dtype="fp8_e5m2", **CHUNKED)
     unrounded = all_errors(model, rounds, served).mean()
 
     def rounding(tokens):
         cache = transformers.DynamicCache(config=model.config)
-        cache.update = lambda k, v, *_, **__: tuple(each.to(torch.float8_e4m3fn).float() for each in (k, v))
+        cache.update = lambda k, v, *_, **__: tuple(each.to(torch.float8_e5m2).float() for each in (k, v))
         return model(tokens, past_key_values=cache)
 
     rounded = all_errors(rounding, rounds, served).mean()
     print(f"mean error {rounded:.1e}, and {unrounded:.1e} without rounding")
-    assert served.calls["torch.float8_e4m3fn"] == served.calls["plan"] and rounded < unrounded / 100
+    assert served.calls["torch.float8_e5m2"] == served.calls["plan"] and rounded < unrounded / 100
 
 
 def test_gemma3_sees_each_image_both_ways(tmp_path):
     """An image is twice the window. The second round finds the first image in the radix cache."""
     text_config = WINDOWED | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
     model, processor = save_gemma3_with_images(tmp_path / "model", text_config)
+    weights = load_file(checkpoint := tmp_path / "model/model.safetensors")
+    del weights["lm_head.weight"]
+    names = (name.removeprefix("model.").replace("language_model.", "language_model.model.") for name in weights)
+    save_file({name: each.clone() for name, each in zip(names, weights.values(), strict=True)}, checkpoint)
     images, files = random_images(2), [str(tmp_path / f"{number}.png") for number in range(2)]
     for image, file in zip(images, files, strict=True):
         image.save(file)
     texts = [f"w20 <start_of_image> w21 {word} <start_of_image> w23" for word in ("w30", "w31")]
     rounds = [{"prompt": [text], "image_data": [files]} for text in texts]
     options = {"enable_multimodal": True, "skip_tokenizer_init": False, "mm_attention_backend": "sdpa"}
-    served = serve(tmp_path, tmp_path / "model", rounds, **options)
+    served = serve(
+        tmp_path, tmp_path / "model", rounds, mem_fraction_static=0.5, disable_hybrid_swa_memory=True, **options
+    )
     for text, (answer,) in zip(texts, served.answers, strict=True):
         inputs = processor(text=text, images=images, return_tensors="pt")
 
-        def with_images(tokens, pixels=inputs["pixel_values"]):
-            return model(tokens, pixel_values=pixels, token_type_ids=(tokens == 5).long())
+        def seeing(both_ways, pixels=inputs["pixel_values"]):
+            return lambda tokens: model(tokens, pixel_values=pixels, token_type_ids=(tokens == 5).long() * both_ways)
 
-        assert errors(with_images, inputs["input_ids"][0].tolist(), answer).max() <= TOLERANCE
+        right, causal = (errors(seeing(ways), inputs["input_ids"][0].tolist(), answer).max() for ways in (1, 0))
+        print(f"largest error {right:.1e}, and {causal:.1e} from causal images")
+        assert right <= TOLERANCE and causal > 10 * TOLERANCE
     assert served.calls["spans"] and served.cached()[1][0] > 16
 
 

@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 FOLDER = Path(sys.argv[1])
 JOB = json.loads((FOLDER / "job.json").read_text())
@@ -17,6 +18,7 @@ MIXES = JOB["options"].get("enable_mixed_chunk")  # which SGLang does only for r
 def watched_scheduler(*arguments, **keywords):
     from sglang.srt.layers.radix_attention import RadixAttention
     from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+    from sglang.srt.model_executor.forward_context import get_attn_backend
 
     import pagefold as pf
     from pagefold.engines.sglang import _tables
@@ -33,6 +35,11 @@ def watched_scheduler(*arguments, **keywords):
         setattr(owner, name, watched)
 
     def of_layer(layer, q, k, v, forward_batch, *_, **__):
+        if forward_batch.forward_mode.is_decode():  # a row's last key is its own, in a drafter's branch too
+            backend = get_attn_backend()
+            step, size = backend.forward_metadata, backend.page_size
+            pages = step.table.gather(1, (step.lens[:, None] - 1) // size)[:, 0]
+            assert pages.tolist() == (forward_batch.out_cache_loc // size).tolist()
         return "layer", "MIXED" if forward_batch.eager_mixed_as_extend else forward_batch.forward_mode.name
 
     def of_plan(q, cache, batch, mask, invariant, **_):
@@ -47,9 +54,19 @@ def watched_scheduler(*arguments, **keywords):
     watch(pf, "plan", of_plan)
     watch(pf, "attention", of_attention)
     watch(_tables, "window_table", lambda *_: ["window_pool"])
+    pass_for_a_gpu()
     if MIXES:
         note_logprobs(Scheduler)
     run_scheduler_process(*arguments, **keywords)
+
+
+def pass_for_a_gpu():
+    """SGLang has neither e5m2 caches nor invariant matrix products on a CPU, for want of kernels of its own."""
+    from sglang.srt.mem_cache import kv_cache_dtype
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    kv_cache_dtype.current_platform = SimpleNamespace(is_cpu=lambda: False)
+    ModelRunner.maybe_enable_batch_invariant_mode = lambda _: None
 
 
 def note_logprobs(scheduler):

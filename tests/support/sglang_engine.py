@@ -27,7 +27,17 @@ OPTIONS = {
     "max_running_requests": 8,
     "host": "127.0.0.1",
 }
-_MODELS = ("llama", "gemma2", "gemma3_causal", "gemma3_mm", "gemma4_causal", "gemma4_mm", "gpt_oss", "deepseek_v2")
+_MODELS = (
+    "llama",
+    "llama4",
+    "gemma2",
+    "gemma3_causal",
+    "gemma3_mm",
+    "gemma4_causal",
+    "gemma4_mm",
+    "gpt_oss",
+    "deepseek_v2",
+)
 
 
 def environment(folder):
