@@ -130,7 +130,8 @@ class TestInSglang:
         ("family", "name", "message"),
         [
             ("deepseek_v32", "DeepseekV32ForCausalLM", "sparse attention"),
-            ("qwen3_next", "Qwen3NextForCausalLM", "linear or recurrent layers"),
+            ("deepseek_v4", "DeepseekV4ForCausalLM", "sparse attention"),
+            ("lfm2", "Lfm2ForCausalLM", "linear or recurrent layers"),
             ("whisper", "WhisperForConditionalGeneration", "cross attention"),
         ],
     )

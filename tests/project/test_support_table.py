@@ -228,3 +228,11 @@ def test_the_models_are_those_that_vllms_tests_run_or_refuse():
     # Sparse MLA, which vLLM announces to the plugin as `use_sparse`, is refused in all but the models above.
     assert not listed("vLLM", "refused")
     assert "'use_sparse': True}, 'sparse')" in ast.unparse(definition("engines/test_vllm_plugin.py", "TestInVllm"))
+
+
+def test_the_models_are_those_that_sglangs_tests_run_or_refuse():
+    models, plugin = ((TESTS / f"engines/test_sglang_{name}.py").read_text() for name in ("models", "plugin"))
+    tested = re.findall(r'(?:tiny|gemma|random_model)\("(\w+)"', models)
+    assert listed("SGLang", "tested") == set(map(family, tested))
+    refused = re.findall(r'\("\w+", "(\w+For\w+)", "', plugin)
+    assert listed("SGLang", "refused") == set(map(family, refused))

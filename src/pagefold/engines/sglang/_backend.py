@@ -97,7 +97,7 @@ class PagefoldBackend(AttentionBackend):
         if kind.paged:
             cache = self._cache(layer, kind)
             if save_kv_cache and k is not None:
-                slots = step.window_slots if site.in_window_pool else forward_batch.out_cache_loc
+                slots: Any = step.window_slots if site.in_window_pool else forward_batch.out_cache_loc
                 pf.append(cache, k, None if kind.latent else v, leading(slots, k.shape[0]))
         else:  # MLA's expanded keys. The model has stored their latents
             refuse({"MLA that expands a cached prefix": step.has_prefixes or save_kv_cache})
