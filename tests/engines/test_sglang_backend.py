@@ -21,6 +21,7 @@ pytestmark = needs_interface
 MIXED, DECODES = [(40, 300), (1, 77), (19, 19), (1, 1)], [(1, 33), (1, 290), (1, 2)]
 LAYERS = {
     "plain": {},
+    "bfloat16": {"dtype": torch.bfloat16},
     "window": {"mask": pf.Mask(window=20)},
     "chunks": {"mask": pf.Mask(chunk=32)},
     "sinks and soft cap": {"sink_logits": torch.linspace(-1, 2, 8), "softcap": 1.5},
@@ -58,8 +59,8 @@ def test_a_mixed_step_and_a_decode(sglang, device, layer, page_size):
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_windows_in_their_own_pool(sglang, device, page_size):
-    case = case_of(MIXED, device, mask=pf.Mask(window=20))
+def test_windows_in_their_own_pool(sglang, backend, page_size):
+    case = case_of(MIXED, backend.device, mask=pf.Mask(window=20))
     check(case, Runner(sglang, case, page_size, window_pool=True).run(case, "MIXED"))
 
 
@@ -104,7 +105,7 @@ def images(*ranges, is_image=True):
     ("where", "mask", "seen"),
     [
         (Images.EVERYWHERE, pf.Mask(), True),
-        (Images.EVERYWHERE, pf.Mask(window=8), True),
+        (Images.EVERYWHERE, pf.Mask(window=8, span_reach=(0, None)), True),
         (Images.IN_WINDOWS, pf.Mask(window=8, span_reach=(0, None)), True),
         (Images.IN_WINDOWS, pf.Mask(), False),
         (None, pf.Mask(), False),

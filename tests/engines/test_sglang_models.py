@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from support.models import load_smollm2
 from support.servers import server
 from support.sglang_engine import NEW_TOKENS, OPTIONS, all_errors, environment, errors, needs_sglang, prompts, serve
@@ -21,12 +21,12 @@ def saved(model, folder):
     return folder
 
 
-def gemma(*arguments, **options):
+def unsure(gemma):
     """With small embeddings, or it would be sure of repeating its last token, whatever it attends to."""
-    model = tiny(*arguments, **options)
-    model.model.embed_tokens.weight.data /= 50
-    model.model.norm.weight.data += 49
-    return model
+    text = getattr(gemma.model, "language_model", gemma.model)
+    text.embed_tokens.weight.data /= 50
+    text.norm.weight.data += 49
+    return gemma
 
 
 def assert_right(folder, model, rounds=None, tolerance=TOLERANCE, **options):
@@ -53,12 +53,12 @@ def test_smollm2(tmp_path):
 
 
 def test_gemma2s_soft_cap_and_windows_with_their_own_pool(tmp_path):
-    served = assert_right(tmp_path, gemma("gemma2", hidden_act="gelu_pytorch_tanh"), **CHUNKED)
+    served = assert_right(tmp_path, unsure(tiny("gemma2", hidden_act="gelu_pytorch_tanh")), **CHUNKED)
     assert all(served.calls[word] for word in ("window", "window_pool", "softcap", "MIXED")) and all(served.cached()[1])
 
 
 def test_gemma3s_windows_in_the_common_pool(tmp_path):
-    served = assert_right(tmp_path, gemma("gemma3_text"), disable_hybrid_swa_memory=True, **CHUNKED)
+    served = assert_right(tmp_path, unsure(tiny("gemma3_text")), disable_hybrid_swa_memory=True, **CHUNKED)
     assert served.calls["window"] and not served.calls["window_pool"] and all(served.cached()[1])
 
 
@@ -70,9 +70,11 @@ def test_gpt_osss_sinks_on_larger_pages(tmp_path):
     assert all(served.calls[word] for word in ("window", "window_pool", "sinks", "MIXED")) and any(served.cached()[1])
 
 
-def test_llama4s_chunks(tmp_path):
-    """Without experts, which SGLang cannot run on this CPU."""
-    served = assert_right(tmp_path, tiny("llama4_text", interleave_moe_layer_step=LAYERS + 1), **CHUNKED)
+def test_llama4s_chunks(tmp_path, monkeypatch):
+    """Without its compiled kernels SGLang's model has no experts, and drops the rotation. It norms q in bfloat16."""
+    monkeypatch.setattr("transformers.models.llama4.modeling_llama4.apply_rotary_emb", lambda q, k, _: (q, k))
+    model = tiny("llama4_text", interleave_moe_layer_step=LAYERS + 1, use_qk_norm=False)
+    served = assert_right(tmp_path, model, **CHUNKED)
     assert 0 < served.calls["chunk"] < served.calls["plan"]
 
 
@@ -94,7 +96,7 @@ def test_a_draft_model(tmp_path, branches, page_size):
 
     So if it attends rightly a whole chain is accepted, and at least the first level of a tree.
     """
-    model = gemma("gemma3_text", num_hidden_layers=2, layer_types=["sliding_attention"] * 2)
+    model = unsure(tiny("gemma3_text", num_hidden_layers=2, layer_types=["sliding_attention"] * 2))
     drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tmp_path / "model")}
     drafts |= {"speculative_num_steps": 3, "speculative_eagle_topk": branches}
     drafts |= {"speculative_num_draft_tokens": 4 if branches == 1 else 12, "disable_hybrid_swa_memory": True}
@@ -116,7 +118,7 @@ def test_gemma4_whose_last_layers_share_caches(tmp_path):
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     inputs = {"vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 16, "initializer_range": 0.05}
     model = random_model("Gemma4ForCausalLM", **WINDOWED | layers | inputs, global_head_dim=64, num_kv_shared_layers=2)
-    assert assert_right(tmp_path, model, **CHUNKED).calls["window_pool"]
+    assert assert_right(tmp_path, unsure(model), **CHUNKED).calls["window_pool"]
 
 
 def test_an_fp8_cache(tmp_path):
@@ -138,11 +140,14 @@ def test_an_fp8_cache(tmp_path):
 def test_gemma3_sees_each_image_both_ways(tmp_path):
     """An image is twice the window. The second round finds the first image in the radix cache."""
     text_config = WINDOWED | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
-    model, processor = save_gemma3_with_images(tmp_path / "model", text_config)
-    weights = load_file(checkpoint := tmp_path / "model/model.safetensors")
-    del weights["lm_head.weight"]
-    names = (name.removeprefix("model.").replace("language_model.", "language_model.model.") for name in weights)
-    save_file({name: each.clone() for name, each in zip(names, weights.values(), strict=True)}, checkpoint)
+    rounded, processor = save_gemma3_with_images(tmp_path / "model", text_config)  # its rotary frequencies too
+    rounded.config.vision_config.hidden_act = "quick_gelu"  # as SGLang's tower has, whatever this says
+    model = type(rounded)._from_config(rounded.config, attn_implementation="eager", dtype=torch.float32).eval()
+    model.load_state_dict(rounded.state_dict())
+    weights = unsure(model).model.state_dict()
+    tower = {name.replace("tower.", "tower.vision_model."): each for name, each in weights.items()}
+    published = {name.replace("language_model.", "language_model.model."): each.clone() for name, each in tower.items()}
+    save_file(published, tmp_path / "model/model.safetensors")
     images, files = random_images(2), [str(tmp_path / f"{number}.png") for number in range(2)]
     for image, file in zip(images, files, strict=True):
         image.save(file)

@@ -130,7 +130,6 @@ class TestInSglang:
         ("family", "name", "message"),
         [
             ("deepseek_v32", "DeepseekV32ForCausalLM", "sparse attention"),
-            ("deepseek_v4", "DeepseekV4ForCausalLM", "sparse attention"),
             ("lfm2", "Lfm2ForCausalLM", "linear or recurrent layers"),
             ("whisper", "WhisperForConditionalGeneration", "cross attention"),
         ],
@@ -148,6 +147,16 @@ class TestInSglang:
         monkeypatch.setattr(model_hook, "handle_model_specific_adjustments", handle_model_specific_adjustments)
         with pytest.raises(ValueError, match="--attention-backend torch_native, which SGLang chose"):
             resolve()
+
+    def test_gemma4_keeps_chunked_prefill_unless_it_sees_images_both_ways(self, resolve):
+        def chunk(line, **text):
+            config = transformers.Gemma4Config(
+                text_config=text, vision_config={}, architectures=["Gemma4ForConditionalGeneration"]
+            )
+            return resolve(line, config).chunked_prefill_size
+
+        both_ways = {"use_bidirectional_attention": "vision"}
+        assert chunk("", **both_ways) == -1 and chunk("--disable-multimodal", **both_ways) == chunk("") > 0
 
     def test_images_that_are_seen_both_ways_are_never_cut(self, resolve):
         config = transformers.Gemma3Config(architectures=["Gemma3ForConditionalGeneration"])

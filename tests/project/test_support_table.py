@@ -232,7 +232,7 @@ def test_the_models_are_those_that_vllms_tests_run_or_refuse():
 
 def test_the_models_are_those_that_sglangs_tests_run_or_refuse():
     models, plugin = ((TESTS / f"engines/test_sglang_{name}.py").read_text() for name in ("models", "plugin"))
-    tested = re.findall(r'(?:tiny|gemma|random_model)\("(\w+)"', models)
+    tested = re.findall(r'(?:tiny|random_model)\("(\w+)"', models)
     assert listed("SGLang", "tested") == set(map(family, tested))
     refused = re.findall(r'\("\w+", "(\w+For\w+)", "', plugin)
     assert listed("SGLang", "refused") == set(map(family, refused))

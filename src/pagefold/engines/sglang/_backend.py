@@ -181,7 +181,7 @@ class PagefoldBackend(AttentionBackend):
             latent=self._latent and paged,
             window=window,
             sees_images=self._images is Images.EVERYWHERE or (self._images is Images.IN_WINDOWS and window is not None),
-            window_limits_images=self._images is Images.IN_WINDOWS,
+            window_limits_images=True,
             chunk=self._chunk if layer.use_irope else None,
         )
         return _Site(kind, not stored.owner)

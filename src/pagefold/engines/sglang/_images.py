@@ -11,10 +11,10 @@ from pagefold.engines.sglang._refusals import refuse
 
 
 class Images(enum.Enum):
-    """Which layers see them so."""
+    """Which layers see them so. None sees further back than its window."""
 
-    EVERYWHERE = enum.auto()  # Gemma 3, past its window too
-    IN_WINDOWS = enum.auto()  # Gemma 4, back as far as its window
+    EVERYWHERE = enum.auto()  # Gemma 3
+    IN_WINDOWS = enum.auto()  # Gemma 4
 
 
 def images_of(model: Any) -> Images | None:
