@@ -108,6 +108,17 @@ def test_a_draft_model(tmp_path, branches, page_size):
     assert max(steps) <= (3 if branches == 1 else 6), steps
 
 
+def test_eagle_trees(tmp_path):
+    """The drafter's weights are random, so this shows only that it runs, and that the model's answers stay."""
+    config = tiny("llama", num_hidden_layers=1).config
+    config.architectures = ["LlamaForCausalLMEagle"]
+    config.save_pretrained(drafter := tmp_path / "drafter")
+    drafts = {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": str(drafter)}
+    drafts |= {"speculative_num_steps": 3, "speculative_eagle_topk": 2, "speculative_num_draft_tokens": 6}
+    served = assert_right(tmp_path, tiny("llama"), speculative_draft_load_format="dummy", **drafts)
+    assert all(served.calls[word] for word in ("DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2", "tree"))
+
+
 def test_ngram_trees(tmp_path):
     model, _ = load_smollm2()
     drafts = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6}

@@ -30,6 +30,7 @@ OPTIONS = {
 _MODELS = (
     "llama",
     "llama4",
+    "llama_eagle",
     "gemma2",
     "gemma3_causal",
     "gemma3_mm",
