@@ -214,6 +214,9 @@ def test_every_operator_passes_opcheck(device, force_splits):
 
     def everything():
         pf.append(case.cache, case.q[:1, :2], case.q[:1, 2:4], slots)
+        rotary = pf.Rotary(case.q.new_ones(4, 8), slots)
+        pf.append(case.cache, case.q[:1, :2], case.q[:1, 2:4], slots, rotary=rotary, q=case.q[:1].clone())
+        pf.copy_slots([case.cache], slots, slots + 1)
         pf.read(case.cache, slots)
         out, lse = case.run(plan := case.plan())
         pf.sparse_attention(case.q, (case.cache, plan), scale=0.1)
