@@ -258,13 +258,13 @@ def test_a_layer_compiles_as_one_graph(device):
 def test_kernels_compile_for_the_gpu_with_no_fp8_and_the_least_shared_memory():
     report = json.loads(output_of("-m", "programs.compile_indexer", 86, "fp8", "overlap", "all"))
     kernels = report["fp8"] | report["overlap"]
-    assert len(kernels) == 5 and kernels["_score_entries"]["tensor_cores"]
+    assert len(kernels) == 5 and kernels["score_entries"]["tensor_cores"]
     assert all(kernel["shared"] <= 99 * 1024 for kernel in kernels.values()), kernels
 
 
 def test_fp8_products_and_block_maxima_compile_for_hopper_with_few_spills():
     report = json.loads(output_of("-m", "programs.compile_indexer", 90, "fp8-products", "max-decode"))
-    for kernel in (report["fp8-products"]["_score_entries"], report["max-decode"]["_score_entries"]):
+    for kernel in (report["fp8-products"]["score_entries"], report["max-decode"]["score_entries"]):
         assert kernel["tensor_cores"] and kernel["async_copies"] and kernel["stack"] <= 64, kernel
 
 
