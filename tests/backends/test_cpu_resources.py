@@ -136,7 +136,9 @@ def test_threads_are_torchs_and_tiny_steps_wake_none():
 
 
 @linux_only
-def test_peak_memory_does_not_grow_with_length():
+def test_peak_memory_does_not_grow_with_length(monkeypatch):
+    # Left to move this threshold, glibc keeps freed blocks resident in about half of all processes.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
     (growth_kib,) = printed_by("""
         torch.set_num_threads(2)
         short, long = ([prepare(1, 32 * keys)[0], prepare(64, keys)[0]] for keys in (4096, 131072))
