@@ -72,12 +72,6 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
-// Unlike `fmaxf`, it keeps a NaN.
-DEVICE float at_least(float value, float least) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
-  return value;
-}
-
 template <Format F>
 DEVICE u32 pack(float low, float high) {
   u32 pair;
@@ -269,6 +263,9 @@ DEVICE void copy_small_or_zero(u32 target, const void* source, bool real) {
 DEVICE void copy_part_of_4(u32 target, const void* source, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
+DEVICE void copy_part_of_16(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+}
 // As `copy_small_or_zero`, for what L2 need not keep.
 template <int kBytes>
 DEVICE void stream_or_zero(u32 target, const void* source, bool real) {
@@ -291,6 +288,10 @@ DEVICE u32 load_4_if(const void* source, bool wanted, u32 otherwise) {
                : "l"(source), "r"(int{wanted}));
   return otherwise;
 }
+template <Format F>
+DEVICE float float_of(u32 bits) {
+  return F == Format::bf16 ? __uint_as_float(bits << 16) : floats_of(bits).x;
+}
 // Or 0.
 template <Format F>
 DEVICE float load_float_if(const void* source, bool wanted) {
@@ -299,7 +300,7 @@ DEVICE float load_float_if(const void* source, bool wanted) {
   asm("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.nc.u16 %0, [%1];}"
       : "+r"(bits)
       : "l"(source), "r"(int{wanted}));
-  return F == Format::bf16 ? __uint_as_float(bits << 16) : floats_of(bits).x;
+  return float_of<F>(bits);
 }
 DEVICE void store_16_if(void* target, uint4 data, bool wanted) {
   asm volatile(

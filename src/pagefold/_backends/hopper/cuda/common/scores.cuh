@@ -65,41 +65,49 @@ DEVICE void modify_scores(float (&scores)[N], float2& rates, float2 scale, const
   else if constexpr (kBiased && (kInvariant || kLatent)) scale_rows(scores, {rates.x, rates.y}), rates = {1.0f, 1.0f};
 }
 
+constexpr int kBiasBytes = kBiasFormat == Format::f32 ? 4 : 2;
+constexpr int kBiasStep = kByDistance ? -1 : 1;  // of the index, from one key to the next
+
+DEVICE const char* bias_row(const Layer& layer, const Query& query) {
+  return layer.bias.values + query.token * layer.bias.token_stride + query.head * layer.bias.head_stride;
+}
+
+// Adds `bias_of(column)` to row `r`, whose rate becomes 1. Rounded towards zero, the lowest finite bias stays finite.
+template <int N, class BiasOf>
+DEVICE void add_to_row(float (&scores)[N], int r, float2& rates, BiasOf bias_of) {
+  float& rate = r ? rates.y : rates.x;
+  UNROLL for (int j = 0; j < N / 2; ++j) {
+    float& score = scores[j / 2 * 4 + 2 * r + j % 2];
+    score = fmaf(score, rate, __fmul_rz(bias_of(j / 2 * 8 + j % 2), kLog2E));
+  }
+  rate = 1.0f;
+}
+
 // Follows `modify_scores`. A block for which none of a warp's rows has a bias may do without.
 template <int N, class QueryOf>
 DEVICE void add_bias(float (&scores)[N], float2& rates, const Layer& layer, int first, QueryOf query_of) {
-  constexpr int kBytes = kBiasFormat == Format::f32 ? 4 : 2, kStep = kByDistance ? -1 : 1;
   const int own_first = own_first_key(first);
   UNROLL for (int r = 0; r < 2; ++r) {
     const Query query = query_of(r);
     const bool live = query.live && query.token < layer.tokens;
     const Row* row = layer.rows + (live ? query.token : 0);
     const int origin = kByDistance ? row->position : 0, tree_start = row->tree_start;
-    const int count = live ? layer.bias.count : 0, index = origin + kStep * own_first;
-    const char* values =
-        layer.bias.values + query.token * layer.bias.token_stride + query.head * layer.bias.head_stride;
-    const u32 later = index + kStep * (2 * N + lane_id() % 4 * N / 2);
-    if (later < count) prefetch(values + u64{later} * kBytes);
-    float& rate = r ? rates.y : rates.x;
-    const auto add = [&](auto bias_of) {
-      UNROLL for (int j = 0; j < N / 2; ++j) {
-        float& score = scores[j / 2 * 4 + 2 * r + j % 2];
-        const float bias = bias_of(j / 2 * 8 + j % 2);  // the lowest finite one must stay finite
-        score = fmaf(score, rate, bias == minus_infinity() ? bias : at_least(bias * kLog2E, -0x1.fffffep127f));
-      }
-      rate = 1.0f;
-    };
+    const int count = live ? layer.bias.count : 0, index = origin + kBiasStep * own_first;
+    const char* values = bias_row(layer, query);
+    const u32 later = index + kBiasStep * (2 * N + lane_id() % 4 * N / 2);
+    if (later < count) prefetch(values + u64{later} * kBiasBytes);
     const bool reaches = kByDistance ? index >= 0 && index - 2 * N < count : index < count;
     if (__any_sync(kWholeWarp, live && first + 2 * N > tree_start)) {
       with_draft_positions(layer, row, tree_start, own_first, [&](auto position_of) {
-        add([&](int column) {
-          const u32 own = origin + kStep * position_of(column);
-          return load_float_if<kBiasFormat>(values + u64{own} * kBytes, own < count);
+        add_to_row(scores, r, rates, [&](int column) {
+          const u32 own = origin + kBiasStep * position_of(column);
+          return load_float_if<kBiasFormat>(values + u64{own} * kBiasBytes, own < count);
         });
       });
     } else if (__any_sync(kWholeWarp, reaches)) {
-      add([&, own = values + i64{index} * kBytes](int column) {
-        return load_float_if<kBiasFormat>(own + kStep * column * kBytes, u32(index + kStep * column) < count);
+      add_to_row(scores, r, rates, [&, own = values + i64{index} * kBiasBytes](int column) {
+        const int step = kBiasStep * column;
+        return load_float_if<kBiasFormat>(own + step * kBiasBytes, u32(index + step) < count);
       });
     }
   }

@@ -7,6 +7,7 @@
 #include "dense/prefill_epilogue.cuh"
 #include "dense/producer.cuh"
 #include "dense/shrink.cuh"
+#include "dense/staged_bias.cuh"
 
 namespace prefill {
 
@@ -19,13 +20,19 @@ constexpr int kQueryPanels = ceil_div(kKeyDim, 64), kQueryPanelBytes = kPrefillR
 constexpr int kPingPong = 2;  // named barriers, one for each warpgroup
 
 // What the consumers have to themselves.
-struct Rows {
+template <bool kWithBias>
+struct RowsOf {
   alignas(1024) char queries[kQueryPanels][kQueryPanelBytes];
   Staging staging[kWarps];
   Inbox<kPrefillKeys / 2> inboxes[kWarps / 2];
   float2 scales[kPrefillRows / 2];  // beside codes, of a thread's two rows
   int2 ranges[kPrefillRows];        // each row's [lo, hi)
+  StagedBias<kWithBias> biases[kWarps];
 };
+
+constexpr int kFewestStageBytes = 2 * (KeyStages<1>::kBytes + ValueStages<1>::kBytes);
+constexpr bool kStagesBias = kBiased && sizeof(RowsOf<true>) + kFewestStageBytes + kControlBytes <= kSharedBytes;
+using Rows = RowsOf<kStagesBias>;
 
 constexpr int kRoom = kSharedBytes - kControlBytes - sizeof(Rows);
 using Keys = KeyStages<clamped(kRoom / (KeyStages<1>::kBytes + ValueStages<1>::kBytes), 2, 4)>;
@@ -169,6 +176,9 @@ class Consumer {
     if (const u32 row = 16 * warp_ + lane % 16; kMasks && !kLists)
       copy_small_or_zero<8>(shared_address(&rows_.ranges[row]), &layer_.rows[job.tile.token + row / kGroup].lo,
                             int(row) < rows);
+    if (const u32 row = 16 * warp_ + lane % 16; kMasks && kStagesBias)
+      copy_small_or_zero<4>(shared_address(&bias().positions[lane % 16]),
+                            &layer_.rows[job.tile.token + row / kGroup].position, int(row) < rows);
   }
 
   // Its queries were fetched, so it has been posted.
@@ -209,7 +219,7 @@ class Consumer {
     constexpr int kEarly = kValueDim <= 128 ? 8 : 0;  // exponentials under the end of the values' product
     if (kHasEdges && index_ < inner_begin_) return true;
     for (const int end = kHasEdges ? min(end_ - 1, inner_end_) : end_ - 1; index_ < end; ++index_) {
-      multiply<true>();
+      multiply<true>([] {});
       adds_ = true;
       const bool weighed = softmax_.template try_weighing<kEarly>(scores_, rates_, weights_, [&] {
         if constexpr (kEarly) jobs_.await();  // never waits, but keeps the compiler from moving the next line up
@@ -225,10 +235,19 @@ class Consumer {
   DEVICE void multiply_edge_block() {
     u32 listed[2];
     if constexpr (kLists) UNROLL for (int r = 0; r < 2; ++r) listed[r] = listed_columns(r);
-    multiply<kPending>();
+    const auto queries = [&](int r) { return query_of(r); };
+    const bool staged = kMasks && bias().serves(layer_) && is_edge(index_) && uniform(job().tile.plain);
+    multiply<kPending>([&] {
+      if (staged && !bias_fetched_) bias().fetch(layer_, plain_first_key(index_), queries);
+    });
+    if (staged) {
+      bias().add(scores_, rates_, plain_first_key(index_));
+      bias_fetched_ = index_ + 1 < end_ && is_edge(index_ + 1);
+      if (bias_fetched_) bias().fetch(layer_, plain_first_key(index_ + 1), queries);
+    }
     if constexpr (kPending && kBiased) await_values();  // which frees the weights' registers
-    if (kHasEdges && (index_ < inner_begin_ || index_ >= inner_end_)) {
-      if constexpr (kBiased) add_bias(scores_, rates_, layer_, first_key(), [&](int r) { return query_of(r); });
+    if (kHasEdges && is_edge(index_)) {
+      if (kBiased && !staged) add_bias(scores_, rates_, layer_, first_key(), queries);
       if constexpr (kLists) hide_columns(scores_, listed);
       else if constexpr (kMasks) hide();
     }
@@ -248,8 +267,8 @@ class Consumer {
   }
 
   // Scores of block `index_`. If kPending, the previous block's weights also start to meet their values.
-  template <bool kPending>
-  DEVICE void multiply() {
+  template <bool kPending, class Meanwhile>
+  DEVICE void multiply(Meanwhile meanwhile) {
     const int group = warp_ / 4;
     const QueryOperand queries(in_own_cta(shared_address(rows_.queries)) + group * 64 * 128);
     const KeyOperand keys(in_own_cta(buffers_.keys.at(0)) + keys_.stage() * Keys::kBytes);
@@ -262,6 +281,7 @@ class Consumer {
     start_scores(queries, keys);
     if constexpr (kPending) start_values(values);
     if constexpr (kPlaysPingPong) named_arrive(kPingPong + 1 - anew(group), 256);
+    meanwhile();
     await_products<kPending>();
     pin(scores_);
     const u32 key_scales = buffers_.keys.token_scales(keys_.stage(), keys_.lap(), false, 0);
@@ -273,6 +293,9 @@ class Consumer {
   }
 
   DEVICE int first_key() const { return Blocks(job().tile, kPrefillKeys)[index_].first; }
+  DEVICE int plain_first_key(int index) const { return job().origin + index * kPrefillKeys; }
+  DEVICE bool is_edge(int index) const { return index < inner_begin_ || index >= inner_end_; }
+  DEVICE StagedBias<kStagesBias>& bias() const { return rows_.biases[warp_]; }
 
   // The widest have no registers in which to keep what follows from it.
   DEVICE static int anew(int value) { return kValueDim > 192 ? opaque(value) : value; }
@@ -340,7 +363,7 @@ class Consumer {
     const int lane = opaque_lane(), row = 16 * warp_ + lane / 4;
     u32 seen[2] = {};
     if (__builtin_expect(job().tile.plain, 1)) {
-      const int first = job().origin + index_ * kPrefillKeys + lane % 4 * 2;
+      const int first = plain_first_key(index_) + lane % 4 * 2;
       UNROLL for (int r = 0; r < 2; ++r) {
         const int2 range = rows_.ranges[row + 8 * r];
         seen[r] = columns_within(range.x - first, range.y - first);
@@ -393,6 +416,7 @@ class Consumer {
   int index_, end_, inner_begin_, inner_end_;  // blocks of the job or segment; the inner ones need no mask
   float2 rates_;                               // make the two rows' scores base-2 logarithms
   bool adds_ = false;                          // the pending weights are not their job's first
+  bool bias_fetched_ = false;                  // that of the next edge block
   LazySoftmax<kValueOperands, kInvariant> softmax_;
   float scores_[kPrefillKeys / 2] = {};
   u32 weights_[kWeightTerms * kPrefillKeys / 4] = {};
