@@ -8,6 +8,7 @@ from backends.test_hopper import BF16, E4M3, LLAMA, hopper_plan, needs_hopper, n
 from support.cases import assert_same_bits, make_case
 from support.choices import random_choices, with_bias, with_blocks
 
+import pagefold as pf
 from pagefold._backends.hopper import compiler, variant
 
 MODELS = {  # and the size of their blocks
@@ -58,7 +59,16 @@ class TestOnHopper:
     @pytest.mark.parametrize("model", ["minimax-m3", "glm-flash"])
     def test_a_bias_that_reaches_some_blocks_of_long_requests(self, model, by):
         case = make_case([(1, 9000), (300, 2500), (4, 2000)], "cuda", dtype=BF16, **MODELS[model][0])
-        check_on_hopper(with_bias(case, by, 1024))
+        for seed, count in enumerate([1024, 1024, 1021]):
+            check_on_hopper(with_bias(case, by, count, seed=seed))
+
+    def test_a_bias_over_all_of_a_window(self, force_splits):
+        case = make_case(
+            [(900, 2501), (70, 70)], "cuda", dtype=BF16, mask=pf.Mask(window=512), **MODELS["minimax-m3"][0]
+        )
+        for splits in (None, 3):
+            force_splits(splits)
+            check_on_hopper(with_bias(case, "distance", 515))
 
     def test_triton_takes_blocks_beside_a_bias(self):
         case = with_bias(with_blocks(make_case([(3, 70)], "cuda"), 4, 6), "distance", 20)

@@ -57,15 +57,16 @@ def chosen(case, blocks):
 
 
 def with_bias(case, by, count, *, each_token=True, each_head=True, dtype=None, hides=0.1, seed=0):
-    """A view with NaN around it, in which a share `hides` of the values is -inf."""
+    """A view with NaN around it, in which a share `hides` of the values is -inf. Even seeds align its rows."""
     generator, (tokens, heads, _) = torch.Generator().manual_seed(seed), case.q.shape
     shape = tokens if each_token else 1, heads if each_head else 1, count
     values = torch.randn(shape, generator=generator) * 2
     values.masked_fill_(torch.rand(shape, generator=generator) < hides, -math.inf)
     if each_token:
         values[case.batch.query_offsets[-1] :] = math.nan
-    padded = torch.nn.functional.pad(values, (3, 2), value=math.nan).to(case.q.device, dtype or case.q.dtype)
-    return replace(case, options=case.options | {"bias": pf.Bias(padded[..., 3 : 3 + count], by)})
+    before, after = (3, 2) if seed % 2 else (8, 8 - count % 8)
+    padded = torch.nn.functional.pad(values, (before, after), value=math.nan).to(case.q.device, dtype or case.q.dtype)
+    return replace(case, options=case.options | {"bias": pf.Bias(padded[..., before:-after], by)})
 
 
 def random_choices(seed, device, *, blocks=True, bias=True, sizes=(1, 3, 4, 16, 40, 128), longest=150, **geometry):

@@ -60,7 +60,7 @@ def key_mass(
     if is_traced:
         _operator(call)
     else:
-        dispatch.run(_launchable(call))
+        _run(call, ("eager key_mass", *operator.layouts_of(operator.flatten(call))))
     return mass
 
 

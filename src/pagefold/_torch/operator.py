@@ -56,7 +56,7 @@ def define(
 ) -> Callable[[Any], Any]:
     """`run`, which takes one record, as a function that calls it through the operator `pagefold::name`.
 
-    If `run` has a parameter `layouts`, it gets all that the arguments hold but their tensors' addresses and values.
+    If `run` has a parameter `layouts`, it gets the operator's name and the `layouts_of` its arguments.
 
     Args:
         stand_ins: By a field's type, the record that a traced call holds in its place, and whose `restored` gives the
@@ -79,7 +79,7 @@ def define(
 
     def run_flat(*arguments: Any) -> Any:
         call = read(*arguments)
-        return run(call, (name, *_layouts(arguments))) if takes_layouts else run(call)
+        return run(call, (name, *layouts_of(arguments))) if takes_layouts else run(call)
 
     _library.impl(name, run_flat if returns else _behind_gate(run_flat, parameters), "CompositeExplicitAutograd")
     fake = run_flat if returns else lambda *fakes: note_writes(schema, fakes)
@@ -104,13 +104,14 @@ def flatten(record: Any) -> list[Any]:
     return arguments
 
 
-def _layouts(arguments: Sequence[Any]) -> list[Any]:
+def layouts_of(arguments: Sequence[Any]) -> list[Any]:
+    """All that an operator's arguments hold but their tensors' addresses and values."""
     layouts = []
     for each in arguments:
         if isinstance(each, Tensor):
             each = each.shape, each.stride(), each.dtype, each.get_device()
-        elif type(each) is list:
-            each = tuple(_layouts(each) if each and type(each[0]) is not int else each)
+        elif type(each) in (list, tuple):
+            each = tuple(layouts_of(each) if each and type(each[0]) is not int else each)
         layouts.append(each)
     return layouts
 

@@ -66,7 +66,10 @@ class Chosen(NamedTuple):
         blocks = pf.Blocks(ids, self.size, tail=self.tail)
         expected = check.Expected(problem, options_of=lambda tokens: {"blocks": replace(blocks, ids=ids[tokens])})
         ours, given = Call(problem.attend(problem.plan(), blocks=blocks)), vllm_blocks.Given(problem, ids)
-        return Contest(self.work(ids, dtype), ours, expected.error, check.TOLERANCE[dtype], given, len(problem.layers))
+        contest = Contest(
+            self.work(ids, dtype), ours, expected.error, check.TOLERANCE[dtype], given, len(problem.layers)
+        )
+        return contest._replace(rounds_to_fp8=bool(self.workload.kv_dtype))
 
 
 class Biased(NamedTuple):
@@ -154,6 +157,7 @@ def _rows(device: torch.device) -> list[Chosen | Biased | Mass]:
         rows += [
             Biased(replace(dense, name=f"bias-{step}")),
             Biased(replace(dense, name=f"bias-window-{step}", groups=(group._replace(seq_len=8192),), window=512)),
+            Biased(replace(dense, name=f"bias-8k-{step}", groups=(group._replace(seq_len=8192),))),
             Mass(replace(dense, name=f"mass-{step}", groups=(group._replace(seq_len=group.seq_len // 4),))),
         ]
     return rows
@@ -174,7 +178,7 @@ SUITE = Suite(
             Peer("plain", kind, None, "pagefold", ("pagefold",), ("plain",), _declines_plain, _plain)
             for kind in ("cpu", "cuda")
         ),
-        vllm_blocks.PEER,
+        *vllm_blocks.PEERS,
     ],
     [torch.bfloat16],
 )

@@ -19,6 +19,7 @@ class Contest(NamedTuple):
     problem: Any  # what the peers' `prepare` is given
     layers: int = 1  # distinct sets of data, which one turn runs through
     times_host: bool = False  # for calls so short that on a GPU the host's share matters as much as the kernel
+    rounds_to_fp8: bool = False  # the peers do, and are held to a wider tolerance
 
 
 class Task(Protocol):

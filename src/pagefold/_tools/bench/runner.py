@@ -30,7 +30,7 @@ def run_row(
             problem = Problem(row, dtype, device)
             return measure(problem, check.Expected(problem), peers, progress)
         contest = sparse_contest(row, dtype, device) if isinstance(row, SparseWorkload) else row.contest(dtype, device)
-        return _hold(contest, row, dtype, device, peers, contest.tolerance, progress)
+        return _hold(contest, row, dtype, device, peers, progress)
     except (MemoryError, torch.OutOfMemoryError) as error:
         reason = f"too big for memory ({one_line(error)}): use fewer or shorter requests"
     except ValueError as error:  # such as a forced back end that does not serve the row
@@ -43,10 +43,10 @@ def measure(problem: Problem, expected: check.Expected, peers: Sequence[Peer], p
     workload, dtype, device = problem.workload, problem.dtype, problem.device
     plan = problem.plan()
     ours = Call(problem.attend(plan))
-    peer_tolerance = check.FP8_PEER_TOLERANCE if workload.kv_dtype else check.TOLERANCE[dtype]
-    tolerance = peer_tolerance if workload.fp8_arithmetic else check.TOLERANCE[dtype]
+    quantised = bool(workload.kv_dtype)
+    tolerance = check.FP8_PEER_TOLERANCE if quantised and workload.fp8_arithmetic else check.TOLERANCE[dtype]
     contest = Contest(problem.work, ours, expected.error, tolerance, problem, len(problem.layers))
-    result = _hold(contest, workload, dtype, device, peers, peer_tolerance, progress)
+    result = _hold(contest._replace(rounds_to_fp8=quantised), workload, dtype, device, peers, progress)
     result.kernel = plan.explain().partition("\n")[0]
     if result.ours.samples:
         result.plan_host_seconds = timing.host_time(lambda: problem.plan(reuse=plan), device)
@@ -72,10 +72,9 @@ def _hold(
     dtype: torch.dtype,
     device: torch.device,
     peers: Sequence[Peer],
-    peer_tolerance: float,
     progress: Progress,
 ) -> RowResult:
-    layers = contest.layers
+    layers, peer_tolerance = contest.layers, check.FP8_PEER_TOLERANCE if contest.rounds_to_fp8 else contest.tolerance
     # A graph holds no reference to the tensors that it reads, so each Call is kept until the timing is over.
     entrants: list[tuple[Outcome, timing.Action, Call]] = []
 

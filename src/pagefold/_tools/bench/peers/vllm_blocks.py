@@ -1,13 +1,17 @@
-"""vLLM's Triton kernels for the models that choose blocks, each on a cache in its own layout."""
+"""The kernels that vLLM runs on Hopper for the models that choose blocks, each on a cache in its own layout."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pagefold._tools.bench import machine
 from pagefold._tools.bench.peers.interface import Call, Peer
 from pagefold._tools.bench.problem import Problem
+
+_GLM_BLOCK = 4
 
 
 class Given(NamedTuple):
@@ -72,7 +76,36 @@ def _step5(problem: Problem, ids: Tensor) -> Call:
     return Call(lambda layer: sparse_decode_attention(*inputs[layer], *step, **options), lambda _: out)
 
 
-_KERNELS = {"minimax-m3": _minimax_m3, "qwen3.8-flash": _qwen_flash, "step5": _step5}
+def _glm_flash(problem: Problem, ids: Tensor) -> Call:
+    """FlashMLA's sparse kernel. vLLM has turned the blocks and the tail into slots before, which is not timed."""
+    from vllm.v1.attention.ops.flashmla import flash_mla_sparse_fwd
+
+    workload, positions, table = problem.workload, _positions(problem)[:, None], problem.batch.page_table
+    assert table is not None and workload.page_size
+    blocks = torch.cat([ids[:, 0], positions // _GLM_BLOCK], 1)
+    keys = (blocks[:, :, None] * _GLM_BLOCK + problem.indices(range(_GLM_BLOCK))).flatten(1)
+    pages = table.gather(1, keys.view(len(table), -1) // workload.page_size).view_as(keys)
+    slots = torch.where(keys <= positions, pages * workload.page_size + keys % workload.page_size, -1).int()
+    lengths, rows = (slots >= 0).sum(1).int(), pad(slots, (0, -slots.shape[1] % 128), value=-1)[:, None]
+    inputs = [(q, cache.k.flatten(0, 1), rows, workload.heads.scale) for q, cache in problem.layers]
+    return Call(lambda layer: flash_mla_sparse_fwd(*inputs[layer], topk_length=lengths)[0])
+
+
+def _flashinfer(path: str, given: Given) -> Call:
+    from flashinfer.msa_ops import msa_sparse_attention, msa_sparse_decode_attention
+
+    problem, ids = given.problem, given.ids.transpose(0, 1).contiguous()
+    batch, heads, out = problem.batch, problem.workload.heads, problem.new_out()
+    options = {"page_table": batch.page_table, "seqused_k": batch.seq_lens, "softmax_scale": heads.scale, "out": out}
+    if problem.workload.max_query_len == 1:
+        attend = functools.partial(msa_sparse_decode_attention, seqlen_q=1)
+    else:
+        attend = functools.partial(msa_sparse_attention, cu_seqlens_q=batch.query_offsets)
+    sides = [cache.split(heads.key_dim, 3) for cache in _joined(problem)]
+    return Call(lambda layer: attend(problem.layers[layer].q, *sides[layer], ids, causal=True, **options))
+
+
+_KERNELS = {"minimax-m3": _minimax_m3, "qwen3.8-flash": _qwen_flash, "step5": _step5, "glm-5.3-flash": _glm_flash}
 
 
 def _declines(path: str, row: Any, dtype: torch.dtype) -> str | None:
@@ -81,6 +114,22 @@ def _declines(path: str, row: Any, dtype: torch.dtype) -> str | None:
     return "is for decodes" if path == "step5" and row.workload.max_query_len > 1 else None
 
 
-PEER = Peer(
-    "vllm", "cuda", None, "vllm", ("vllm",), tuple(_KERNELS), _declines, lambda path, given: _KERNELS[path](*given)
-)
+def _flashinfer_declines(path: str, row: Any, dtype: torch.dtype) -> str | None:
+    return None if getattr(row, "model", "") == "minimax-m3-fp8" else "is only for MiniMax-M3 in FP8"
+
+
+PEERS = [
+    Peer(
+        "vllm", "cuda", None, "vllm", ("vllm",), tuple(_KERNELS), _declines, lambda path, given: _KERNELS[path](*given)
+    ),
+    Peer(
+        "flashinfer",
+        "cuda",
+        None,
+        "flashinfer.msa_ops",
+        ("flashinfer-python",),
+        ("msa",),
+        _flashinfer_declines,
+        _flashinfer,
+    ),
+]
