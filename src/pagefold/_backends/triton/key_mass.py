@@ -11,7 +11,7 @@ from pagefold._contract import settings
 from pagefold._contract.calls import Launch, MassCall
 
 _MOST_PERIODS, _MOST_FLOATS = 32, 2**24  # of the partial masses
-_LEAST_TRIPS, _NARROW_TRIPS, _WIDE_TRIPS = 2, 8, 16  # that a tile makes in a stretch
+_LEAST_TRIPS, _NARROW_TRIPS, _WIDE_TRIPS = 2, 8, 64  # that a tile makes in a stretch
 _MOST_WIDE_STRETCHES = 128  # each looks at all of its period's rows
 
 

@@ -65,9 +65,11 @@ def weigh(
     bias: tl.tuple,
     S: tl.constexpr,
 ) -> None:
-    # KV heads vary fastest, so a page's heads are read together. The later periods come first, and then the requests.
+    # KV heads vary fastest, so a page's heads are read together. Owners come next, the later periods and then the
+    # requests, so that a stretch's keys stay in L2 for all periods.
     kv_head, place = (tl.program_id(0) % shares.kv_heads).to(tl.int64), tl.program_id(0) // shares.kv_heads
-    owner, first_key = place // shares.stretches, place % shares.stretches * shares.stretch
+    owners = shares.periods - 1 + shares.requests
+    owner, first_key = place % owners, place // owners * shares.stretch
     stretch = (first_key, tl.minimum(first_key + shares.stretch, shares.width))
     request, is_later = owner - (shares.periods - 1), owner < shares.periods - 1
     if is_later:

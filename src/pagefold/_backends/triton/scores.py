@@ -29,8 +29,8 @@ def _tiling(gpu: tuning.Gpu, call: EntryScores, lanes: int, sharing: bool, fp8: 
         return _fitted(gpu, call, tuning.Tiling(fewest, 16, 8, 2, 2), 1, 4 * width, 4 * width)
     if lanes <= 64 or not sharing:
         resident = 4 if lanes <= 64 and lanes * width <= 64 * 128 and on_hopper else 2
-        # Five stages of FP4 keys have as many bytes in flight as three of FP8.
-        stages = 5 if on_hopper and _is_fp4(call) and call.within is None and not is_max else 3
+        # Five stages of short keys have enough bytes in flight, and leave no room for more than `resident` programs.
+        stages = 5 if on_hopper and key_bytes <= 128 and call.within is None and not is_max else 3
         tiling, products = tuning.Tiling(min(lanes, 128), 128 if is_max else 64, 4, stages, resident), 1
     elif is_max:  # fewer rows would wait for L2
         tiling, products = tuning.Tiling(128, 128, 8, 3, 1), 2 if on_hopper else 1

@@ -1,6 +1,6 @@
 """The top-k of each row of the indexer's scores, by one program a row that reads the row twice and sorts nothing.
 
-The first pass keeps the best score of each of `LANES >= 2k` interleaved parts. The k-th best of those is a floor that
+The first pass keeps the best score of each of `LANES >= 1.75k` interleaved parts. The k-th best of those is a floor that
 about 1.4k scores reach. The second pass lists these finalists, among which bisection finds the k-th best score.
 """
 
@@ -47,7 +47,7 @@ _ALONE, _SHARING = _Shape(4, 16, 32, 4), _Shape(16, 16, 16, 4)
 
 
 def pick_best_entries(call: BestEntries, site: Site) -> Launch:
-    lanes = min(max(2 * reach(call.out[3]), _FEWEST_LANES), _MOST_LANES) if call.scores[1] else 256
+    lanes = min(max(reach(call.out[3] * 7 // 4), _FEWEST_LANES), _MOST_LANES) if call.scores[1] else 256
     shape = _SHARING if call.rows > tuning.gpu_of(site[0]).processors else _ALONE
     warps = min(max(lanes // shape.lanes // 32, 4), shape.most_warps)
     group, threads = call.block_size if call.whole_blocks else 0, min(32 * warps, lanes // 2)

@@ -82,9 +82,9 @@ def _glm_flash(problem: Problem, ids: Tensor) -> Call:
 
     workload, positions, table = problem.workload, _positions(problem)[:, None], problem.batch.page_table
     assert table is not None and workload.page_size
-    blocks = torch.cat([ids[:, 0], positions // _GLM_BLOCK], 1)
+    blocks = torch.cat([ids[:, 0], (positions + 1) // _GLM_BLOCK], 1)
     keys = (blocks[:, :, None] * _GLM_BLOCK + problem.indices(range(_GLM_BLOCK))).flatten(1)
-    pages = table.gather(1, keys.view(len(table), -1) // workload.page_size).view_as(keys)
+    pages = table.gather(1, keys.minimum(positions).view(len(table), -1) // workload.page_size).view_as(keys)
     slots = torch.where(keys <= positions, pages * workload.page_size + keys % workload.page_size, -1).int()
     lengths, rows = (slots >= 0).sum(1).int(), pad(slots, (0, -slots.shape[1] % 128), value=-1)[:, None]
     inputs = [(q, cache.k.flatten(0, 1), rows, workload.heads.scale) for q, cache in problem.layers]

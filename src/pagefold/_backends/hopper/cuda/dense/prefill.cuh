@@ -212,14 +212,33 @@ class Consumer {
     else return shrink_rows<2 * kQueryPanels>([&](int i) -> uint4& { return piece(i / 2, lane % 4 * 2 + i % 2); });
   }
 
-  // Blocks that need no mask and keep their row_max, in straight code: jumps over the rest cost 300 cycles a block.
-  // Returns false at a block whose scores must move it. The warp comes back after it, so all four of a warpgroup
-  // issue a block's products from the same instructions.
+  // Runs of like blocks, before the job's last. Which code takes a block depends on its index alone.
   DEVICE bool multiply_inner_blocks() {
+    const auto biased = [&] {
+      multiply<true>([&] { fetch_first_bias(); });
+      add_staged_bias(), hide<true>();
+    };
+    if (!kByDistance && stages_bias() && !multiply_until(min(end_ - 1, inner_begin_), biased)) return false;
+    if (!kHasEdges || index_ >= inner_begin_)
+      if (!multiply_until(kHasEdges ? min(end_ - 1, inner_end_) : end_ - 1, [&] { multiply<true>([] {}); }))
+        return false;
+    if constexpr (kLists)
+      return multiply_until(end_ - 1, [&] {
+        const u32 listed[2] = {listed_columns(0), listed_columns(1)};
+        multiply<true>([] {});
+        hide_columns(scores_, listed);
+      });
+    return !(kByDistance && index_ >= inner_end_ && stages_bias()) || multiply_until(end_ - 1, biased);
+  }
+
+  // Blocks that keep their row_max, in straight code: jumps over the rest cost 300 cycles a block. Returns false at a
+  // block whose scores must move it. The warp comes back after it, so all four of a warpgroup issue a block's products
+  // from the same instructions.
+  template <class Score>
+  DEVICE bool multiply_until(int end, Score score) {
     constexpr int kEarly = kValueDim <= 128 ? 8 : 0;  // exponentials under the end of the values' product
-    if (kHasEdges && index_ < inner_begin_) return true;
-    for (const int end = kHasEdges ? min(end_ - 1, inner_end_) : end_ - 1; index_ < end; ++index_) {
-      multiply<true>([] {});
+    for (; index_ < end; ++index_) {
+      score();
       adds_ = true;
       const bool weighed = softmax_.template try_weighing<kEarly>(scores_, rates_, weights_, [&] {
         if constexpr (kEarly) jobs_.await();  // never waits, but keeps the compiler from moving the next line up
@@ -230,24 +249,32 @@ class Consumer {
     return true;
   }
 
+  DEVICE bool stages_bias() const { return kMasks && bias().serves(layer_) && uniform(job().tile.plain); }
+  DEVICE void fetch_bias(int index) {
+    bias().fetch(layer_, plain_first_key(index), [&](int r) { return query_of(r); });
+  }
+  DEVICE void fetch_first_bias() {
+    if (!bias_fetched_) fetch_bias(index_);
+  }
+  DEVICE void add_staged_bias() {
+    bias().add(scores_, rates_, plain_first_key(index_));
+    bias_fetched_ = index_ + 1 < end_ && is_edge(index_ + 1);
+    if (bias_fetched_) fetch_bias(index_ + 1);
+  }
+
   // A job's first or last block, or one with a mask or a bias.
   template <bool kPending>
   DEVICE void multiply_edge_block() {
     u32 listed[2];
     if constexpr (kLists) UNROLL for (int r = 0; r < 2; ++r) listed[r] = listed_columns(r);
-    const auto queries = [&](int r) { return query_of(r); };
-    const bool staged = kMasks && bias().serves(layer_) && is_edge(index_) && uniform(job().tile.plain);
+    const bool staged = stages_bias() && is_edge(index_);
     multiply<kPending>([&] {
-      if (staged && !bias_fetched_) bias().fetch(layer_, plain_first_key(index_), queries);
+      if (staged) fetch_first_bias();
     });
-    if (staged) {
-      bias().add(scores_, rates_, plain_first_key(index_));
-      bias_fetched_ = index_ + 1 < end_ && is_edge(index_ + 1);
-      if (bias_fetched_) bias().fetch(layer_, plain_first_key(index_ + 1), queries);
-    }
+    if (staged) add_staged_bias();
     if constexpr (kPending && kBiased) await_values();  // which frees the weights' registers
     if (kHasEdges && is_edge(index_)) {
-      if (kBiased && !staged) add_bias(scores_, rates_, layer_, first_key(), queries);
+      if (kBiased && !staged) add_bias(scores_, rates_, layer_, first_key(), [&](int r) { return query_of(r); });
       if constexpr (kLists) hide_columns(scores_, listed);
       else if constexpr (kMasks) hide();
     }
@@ -359,10 +386,11 @@ class Consumer {
     return __ldcg(&list_of(job().tile)[index_].columns[max(token, 0)][lane % 4]);
   }
 
+  template <bool kPlain = false>
   DEVICE void hide() {
     const int lane = opaque_lane(), row = 16 * warp_ + lane / 4;
     u32 seen[2] = {};
-    if (__builtin_expect(job().tile.plain, 1)) {
+    if (kPlain || __builtin_expect(job().tile.plain, 1)) {
       const int first = plain_first_key(index_) + lane % 4 * 2;
       UNROLL for (int r = 0; r < 2; ++r) {
         const int2 range = rows_.ranges[row + 8 * r];
