@@ -55,6 +55,16 @@ class TestOnHopper:
         case = make_case([(1, 3000), (700, 2500), (4, 2000)], "cuda", dtype=BF16, **geometry)
         check_on_hopper(with_blocks(case, size, 512 // size, tail=True))
 
+    @pytest.mark.parametrize("model", MODELS)
+    def test_decodes_in_stripes(self, model, force_splits):
+        """Lists are shorter than their room, or longer by a tail, and stripes hold many tiles or a part of one."""
+        geometry, size = MODELS[model]
+        for seed, (requests, splits) in enumerate([(1, None), (5, None), (150, None), (5, 3), (5, 1)]):
+            force_splits(splits)
+            lengths = random.Random(seed).choices([1, 130, 700, 1531, 2048], k=requests)
+            case = make_case([(1, length) for length in lengths], "cuda", dtype=BF16, padding=seed % 2, **geometry)
+            check_on_hopper(with_blocks(case, size, 768 // size, each_head=seed != 1, tail=seed < 3, seed=seed))
+
     @pytest.mark.parametrize("by", ["position", "distance"])
     @pytest.mark.parametrize("model", ["minimax-m3", "glm-flash"])
     def test_a_bias_that_reaches_some_blocks_of_long_requests(self, model, by):

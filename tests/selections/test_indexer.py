@@ -132,15 +132,19 @@ def test_of_equal_scores_the_earlier_entry_wins(backend, monkeypatch, length, k,
 @pytest.mark.parametrize("levels", [5, 10**6])
 def test_picks_of_more_rows_than_a_gpu_has_processors(backend, monkeypatch, levels):
     """Rows keep everything, or have fewer scores than Triton's kernel has lanes, or more."""
-    k, length = (5, 35) if backend.interpreted else (2048, 9001)
+    ks, length = ([5], 35) if backend.interpreted else ([2048, 146, 16] if backend.device == "cuda" else [2048], 9001)
     if backend.interpreted:
         monkeypatch.setattr("pagefold._backends.triton.indices.best_entries._MOST_LANES", 32)
     values = torch.randint(levels, (length,), generator=torch.Generator().manual_seed(0)) - levels // 2
-    entries = scored_as(values.tolist(), backend.device, tokens=length).top_k(k).entries.cpu()
-    order = values.argsort(descending=True, stable=True)
-    for token in range(0, length, 1 + length // 100):
-        expected = order[order <= token][:k].sort().values.tolist()
-        assert entries[token].tolist() == expected + [-1] * (k - len(expected))
+    case, order = (
+        scored_as(values.tolist(), backend.device, tokens=length),
+        values.argsort(descending=True, stable=True),
+    )
+    for k in ks:
+        entries = case.top_k(k).entries.cpu()
+        for token in range(0, length, 1 + length // 100):
+            expected = order[order <= token][:k].sort().values.tolist()
+            assert entries[token].tolist() == expected + [-1] * (k - len(expected))
 
 
 @on_builders("backend")

@@ -43,7 +43,7 @@ class Lister:
         room = -(-(min(keys, capacity + unit) + _DRAFT_KEYS) // 128) * 128  # a token's, in keys
         token_bytes = 4 * (1 + room) if geometry.latent else room // 8 * (64 // unit + sharers)
         workspace = variant.sizes(geometry, processors, False).workspace_bytes
-        self._lists_at = 0 if geometry.latent else workspace + _TILE_BYTES * tokens * geometry.kv_heads
+        self._lists_at = 0 if geometry.latent else workspace + 2 * _TILE_BYTES * tokens * geometry.kv_heads
         self._words = (self._lists_at + tokens * heads * token_bytes) // 4
         if scoring.alibi_slopes is not None or bias.values is not None:
             self.declined = "it has blocks beside ALiBi or a bias"
@@ -56,7 +56,10 @@ class Lister:
         # The last split to end reads them all, at about the cost of a block each.
         splits = 1 if schedule.invariant else settings.forced_splits or max(math.isqrt(keys // 100), 1)
         self._of_ids = *(stride * ids.itemsize for stride in broadcast_strides(ids)), ids.itemsize, token_bytes
-        self._counts = tokens, len(schedule.rows), pool.k.shape[0], heads, count, size, tail, tile_tokens, splits
+        stripes = processors // variant.halves(geometry) // geometry.kv_heads
+        stripes = 0 if schedule.invariant else min(stripes, settings.forced_splits or stripes)
+        sizes = tokens, len(schedule.rows), pool.k.shape[0], heads, count, size, tail
+        self._counts = *sizes, tile_tokens, splits, stripes
         spread = next(ctas for ctas in range(2 * processors, 0, -1) if math.gcd(ctas, tile_tokens or 1) == 1)
         self._grid, self._width = min(tokens * heads, spread), table.shape[1]
 

@@ -34,8 +34,7 @@ _OWN: Fields = {
 _CHOICE: Fields = {
     "ids token_stride head_stride column_stride id_bytes token_bytes table.width table.entries": "q",
     "rows demands counter fault_word work lists": "q",
-    "tokens planned_tokens pages heads count size tail tile_tokens most_splits": "i",
-    "_": "4x",
+    "tokens planned_tokens pages heads count size tail tile_tokens most_splits most_stripes": "i",
 }
 _SOURCE: Fields = {
     "cache": "q",

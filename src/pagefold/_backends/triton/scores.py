@@ -32,8 +32,8 @@ def _tiling(gpu: tuning.Gpu, call: EntryScores, lanes: int, sharing: bool, fp8: 
         # Five stages of short keys have enough bytes in flight, and leave no room for more than `resident` programs.
         stages = 5 if on_hopper and key_bytes <= 128 and call.within is None and not is_max else 3
         tiling, products = tuning.Tiling(min(lanes, 128), 128 if is_max else 64, 4, stages, resident), 1
-    elif is_max:  # fewer rows would wait for L2
-        tiling, products = tuning.Tiling(128, 128, 8, 3, 1), 2 if on_hopper else 1
+    elif is_max:  # fewer rows would wait for L2. With `fp8` there is room for two programs, whose work overlaps
+        tiling, products = tuning.Tiling(128, 128, 8, 3, 2 if fp8 else 1), 2 if on_hopper and not fp8 else 1
     else:  # with `fp8`, weighing takes nearly as long as multiplying
         stages = 2 if fewest == 16 and key_bytes >= 256 and on_hopper else 3  # room to transpose many lists' sums
         tiling = tuning.Tiling(128, 64, 4, stages, 3 if fp8 and width <= 128 else 2)

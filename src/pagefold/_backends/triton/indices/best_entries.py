@@ -1,7 +1,7 @@
 """The top-k of each row of the indexer's scores, by one program a row that reads the row twice and sorts nothing.
 
-The first pass keeps the best score of each of `LANES >= 1.75k` interleaved parts. The k-th best of those is a floor that
-about 1.4k scores reach. The second pass lists these finalists, among which bisection finds the k-th best score.
+The first pass keeps the best score of each of `LANES >= 1.75k` interleaved parts. The k-th best of those is a floor
+that about 1.4k scores reach. The second pass lists these finalists, among which bisection finds the k-th best score.
 """
 
 from typing import NamedTuple
@@ -29,27 +29,29 @@ from pagefold._contract.index_calls import BestEntries, Launch, Site
 _HIDDEN, _NAN, _ALWAYS = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 2), tl.constexpr(2**31 - 1)
 _INFINITY = tl.constexpr(0x7F800000)
 _NO_SCORE = tl.constexpr(-0x800000)  # the bits of -inf
-_FEWEST_LANES, _MOST_LANES = 1024, 8192
+_MOST_LANES, _MOST_WARPS = 8192, 16
 _STEPS_BY_VALUE = tl.constexpr(6)  # of a bisection. Most ranks lie near zero, but only halving them is sure to end soon
 
 
 class _Shape(NamedTuple):
     """A program's size, and what each of its threads takes."""
 
+    fewest_lanes: int
     lanes: int
-    most_warps: int
     loaded: int  # scores at a time
     placed: int  # finalists at a time
 
 
 # A program mostly waits. So with more rows than processors, it is small enough for several to share one.
-_ALONE, _SHARING = _Shape(4, 16, 32, 4), _Shape(16, 16, 16, 4)
+# With many more and a small k it is one warp, which needs no barriers.
+_ALONE, _SHARING, _CROWDED = _Shape(1024, 4, 32, 4), _Shape(1024, 16, 16, 4), _Shape(128, 16, 32, 2)
 
 
 def pick_best_entries(call: BestEntries, site: Site) -> Launch:
-    lanes = min(max(reach(call.out[3] * 7 // 4), _FEWEST_LANES), _MOST_LANES) if call.scores[1] else 256
-    shape = _SHARING if call.rows > tuning.gpu_of(site[0]).processors else _ALONE
-    warps = min(max(lanes // shape.lanes // 32, 4), shape.most_warps)
+    processors = tuning.gpu_of(site[0]).processors
+    shape = _ALONE if call.rows <= processors else _SHARING if call.rows < 16 * processors else _CROWDED
+    lanes = min(max(reach(call.out[3] * 7 // 4), shape.fewest_lanes), _MOST_LANES) if call.scores[1] else 256
+    warps = min(max(lanes // shape.lanes // 32, min(-(-lanes // 256), 4) if call.scores[1] else 4), _MOST_WARPS)
     group, threads = call.block_size if call.whole_blocks else 0, min(32 * warps, lanes // 2)
     loaded = lanes if group or call.within[1] else max(shape.loaded * threads, lanes)
     constants = (call.page_size, call.block_size, group, lanes, loaded, threads, min(shape.placed * threads, lanes))
@@ -163,6 +165,15 @@ def _between(low: tl.tensor, high: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _first_trial(ranks: tl.tensor, low: tl.tensor, high: tl.tensor, place: tl.tuple) -> tl.tensor:
+    """Forced columns rank above all numbers, so it first sets them apart, and the later steps can go by value."""
+    trial = _between(low, high, 0)
+    if len(place[4]) > 0:
+        trial = tl.minimum(tl.max(tl.where(ranks < _INFINITY, tl.maximum(ranks, low), low)), high - 1) + 1
+    return trial
+
+
+@triton.jit
 def _best_of_parts(
     scores: tl.tuple,
     within: tl.tuple,
@@ -185,16 +196,17 @@ def _best_of_parts(
 
 
 @triton.jit
-def _floor(best: tl.tensor, k: tl.tensor) -> tl.tensor:
+def _floor(best: tl.tensor, k: tl.tensor, place: tl.tuple) -> tl.tensor:
     """A score that at least `k` of `best` reach, and if it can be had, few more. -inf if there are not as many."""
     ranks = tl.minimum(_rank_of(best), _INFINITY)
     low, high, step = tl.where(k <= best.shape[0], tl.min(ranks), -_INFINITY), tl.max(ranks), 0
+    trial = _first_trial(ranks, low, high, place)
     while low < high:
-        trial = _between(low, high, step)
         reached = _count(ranks >= trial)
         low = tl.where(reached >= k, trial, low)
         high = tl.where(reached < k, trial - 1, tl.where(reached - k <= k // 16, trial, high))
         step += 1
+        trial = _between(low, high, step)
     return _score_of(low)
 
 
@@ -262,6 +274,7 @@ def _finalist(spare: tl.tuple, place: tl.tuple, index: tl.tensor, finalists: tl.
 @triton.jit
 def _bisect(
     finalists: tl.tensor,
+    floor: tl.tensor,
     k: tl.tensor,
     scores: tl.tuple,
     spare: tl.tuple,
@@ -274,13 +287,14 @@ def _bisect(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A rank that the best `k` reach, and how many of that very rank may be kept without passing `k`.
 
-    Registers hold the ranks of the first `LANES` finalists. Only many equal scores, or a very large k, make more.
+    Registers hold the ranks of the first `LANES` finalists. Only a very large k makes more, or many scores that equal
+    the floor, as a ReLU's zeros do. One trial settles the latter.
     """
     ranks = _ranks(scores, within, place, _finalist(spare, place, tl.arange(0, LANES), finalists), BLOCK_SIZE, GROUP)
-    low = tl.where(finalists > LANES, -_INFINITY, tl.min(tl.where(ranks == _HIDDEN, _ALWAYS, ranks)))
+    low = tl.where(finalists > LANES, _rank_of(floor), tl.min(tl.where(ranks == _HIDDEN, _ALWAYS, ranks)))
     high, ties, step = tl.where(finalists > LANES, _ALWAYS, tl.max(ranks)), k, 0
+    trial = tl.where(finalists > LANES, low + 1, _first_trial(ranks, low, high, place))
     while low < high:
-        trial = _between(low, high, step)
         reached = _count(ranks >= trial)
         for first in range(LANES, finalists, PLACED):
             column = _finalist(spare, place, first + tl.arange(0, PLACED), finalists)
@@ -289,6 +303,7 @@ def _bisect(
         high = tl.where(reached < k, trial - 1, tl.where(reached == k, trial, high))
         ties = tl.where(reached < k, k - reached, tl.where(reached == k, k, ties))  # the last to fail is `high + 1`
         step += 1
+        trial = _between(low, high, step)
     return low, ties
 
 
@@ -333,10 +348,11 @@ def _pick_best_entries(
     finalists, lowest, ties = size, tl.full([], _HIDDEN, tl.int32), tl.zeros_like(k)
     if scores[1] != 0:  # noqa: SIM102 (the first test is made when compiling)
         if size > k:
+            floor = tl.full([], float("-inf"), tl.float32)
             if size > LANES:
-                floor = _floor(_best_of_parts(scores, within, place, BLOCK_SIZE, GROUP, LANES, LOADED), k)
+                floor = _floor(_best_of_parts(scores, within, place, BLOCK_SIZE, GROUP, LANES, LOADED), k, place)
                 finalists = _list_finalists(floor, scores, spare, within, place, BLOCK_SIZE, GROUP, LOADED, THREADS)
-            lowest, ties = _bisect(finalists, k, scores, spare, within, place, BLOCK_SIZE, GROUP, LANES, PLACED)
+            lowest, ties = _bisect(finalists, floor, k, scores, spare, within, place, BLOCK_SIZE, GROUP, LANES, PLACED)
 
     kept, written = tl.minimum(size, k), 0
     if (size > k) | (within[1] != 0):  # else each column is kept in its own place

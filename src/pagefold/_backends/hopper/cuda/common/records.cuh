@@ -23,8 +23,8 @@ constexpr int kBoxKeys = 16;                         // what one copy brings
 constexpr int kWarps = 8;                            // consumers
 constexpr int kDecodeRows = kLatent ? 64 : 16;       // (token, head) pairs of a tile
 constexpr int kPrefillRows = 128;                    // each warp holds 16
-// 0 if a group does not fit, or a KV head would have no processor: then all tiles are prefill tiles, as lists are.
-constexpr int kDecodeTokens = kKvHeads > kProcessors || kLists ? 0 : (kInvariant ? 64 : kDecodeRows) / kGroup;
+// 0 if a group does not fit, or a KV head would have no processor: then all tiles are prefill tiles.
+constexpr int kDecodeTokens = kKvHeads > kProcessors ? 0 : (kInvariant ? 64 : kDecodeRows) / kGroup;
 constexpr int kPrefillTokens = kPrefillRows / kGroup;
 // Of a decode block, for each warp. A box of few bytes comes sooner than a warp's chain of latencies ends.
 constexpr int kWarpBoxes = kKeyBytes <= 128 && kValueBytes <= 128 && kValueDim <= 128 ? 2 : 1;
@@ -38,7 +38,7 @@ constexpr bool kHasPrefill = !kLatent;
 constexpr bool kHasStripes = kHasDecode && !kInvariant;
 // Whether prefill's second warpgroup may sit a step out. Halves' warpgroups share their inboxes, so both must play.
 constexpr bool kStandsBy = !kInvariant && !kHalved;
-constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0;
+constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0 && !kLists;
 // Over a latent cache, tiles that share a prefix join instead: see plan/joint_tiles.cuh. A lane stands for each token.
 constexpr bool kJoinsTiles = kLatent && !kInvariant && kPageSize > 0 && kDecodeTokens > 1;
 constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeTokens : 32;

@@ -191,15 +191,16 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(cons
   if (threadIdx.x == 128 && kCopiesBoxes && (kKeyBytes | kValueBytes) % 128)
     prefetch_map(layer.keys.tails), prefetch_map(layer.values.tails);
   if constexpr (kHalved) __syncwarp(), sync_pair();
-  if (kHasDecode && kCopiesBoxes && warp == kWarmUpWarp) warm_up(layer);
+  if (kHasDecode && kCopiesBoxes && !kLists && warp == kWarmUpWarp) warm_up(layer);
   if (warp == 9) prefetch_small_records(layer);
   fence_async_proxy();
   await_previous_kernel();
   admit_next_kernel();
   if (threadIdx.x == 160) shared.role = own_processor(), shared.stripe = layer.work->stripes[own_processor()];
+  if (kLists && kHasStripes && threadIdx.x == 160) decode::complete(shared.stripe, layer);
   if (const u32 queue = threadIdx.x - 192; queue < kQueues) shared.queues[queue] = layer.work->queues[queue];
   meet_at_start(warp);
-  if (const Queue& queue = shared.queues[kPrefillRound]; !kHalved && queue.jobs > 0 && queue.first_free > 0) {
+  if (const Queue& queue = shared.queues[kPrefillRound]; !kHalved && !kLists && queue.jobs > 0 && queue.first_free > 0) {
     if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.stripe = layer.work->stripes[shared.role];
     __syncthreads();
   }

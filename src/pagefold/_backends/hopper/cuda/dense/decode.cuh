@@ -8,11 +8,18 @@
 
 namespace decode {
 
+// A bit for each of a warp's keys in a list that the tile's token sees.
+DEVICE u32 listed_keys(const Tile& tile, const Block& block, int warp) {
+  const int offset = warp * kWarpKeys + lane_id() % kWarpKeys;
+  const Unit unit = load_unit_if(unit_of(tile, block.first, offset), block.first + offset < block.hi);
+  return __ballot_sync(kWholeWarp, unit.needed >> offset % kListUnit & 1);
+}
+
 // In a warp's boxes at `values`, whose first key is `first`. Nearly every request ends inside a box, and copying that
 // one row by row took 2 us longer.
-DEVICE void clear_unneeded(u32 values, int first, const Block& block) {
+DEVICE void clear_unneeded(u32 values, int first, const Block& block, u32 listed) {
   const int lane = opaque_lane(), key = first + lane % kWarpKeys;
-  if (key < block.lo || key >= block.hi) {
+  if (kLists ? !(listed >> lane & 1) : key < block.lo || key >= block.hi) {
     const u32 box = values + lane % kWarpKeys / kBoxKeys * Values::kBoxBytes;
     UNROLL for (int panel = 0; panel < Values::kPanels; ++panel) {
       const u32 own = lane % kBoxKeys, pieces = kSkewed ? Values::copied_bytes(panel) / 16 : 8;
@@ -56,6 +63,8 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
     const auto attend_block = [&]<int kRows>(int index) {
       const Block block = blocks[index];
       const int first = block.first + warp * kWarpKeys;
+      u32 listed = ~0u;
+      if (kLists && __builtin_expect(first + kWarpKeys > inner_hi, 0)) listed = listed_keys(tile, block, warp);
       keys.await();
       if (__builtin_expect(kCoded && first >= block.hi, 0)) return keys.release(), values.await(), values.release();
       float scores[kScores] = {};
@@ -78,7 +87,10 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
       modify_scores(scores, rates, scales, layer, [&] { return first; }, query_of);
       if constexpr (kBiased)
         if (first < biased.y && first + kWarpKeys > biased.x) add_bias(scores, rates, layer, first, query_of);
-      if (__builtin_expect(first < inner_lo || first + kWarpKeys > min(inner_hi, block.hi), 0)) {
+      if constexpr (kLists) {
+        const u32 seen[2][1] = {{listed >> own_first_key(0)}, {listed >> own_first_key(0)}};
+        if (__builtin_expect(~listed, 0)) hide_unseen(scores, seen);
+      } else if (__builtin_expect(first < inner_lo || first + kWarpKeys > min(inner_hi, block.hi), 0)) {
         const int key = own_first_key(first);
         const u32 needed = bits_within(block.lo, block.hi, key);
         const Row* rows = given.rows + lane_id() / 4;
@@ -90,8 +102,8 @@ DEVICE void consume(const Layer& layer, const Stripe& stripe, int warp, Buffers&
 
       values.await();
       const u32 own_values = buffers.values.at(values.stage()) + warp * kWarpBoxes * Values::kBoxBytes;
-      if (__builtin_expect(kCopiesBoxes && (first < block.lo || first + kWarpKeys > block.hi), 0))
-        clear_unneeded(own_values, first, block);
+      if (__builtin_expect(kCopiesBoxes && (kLists ? ~listed : first < block.lo || first + kWarpKeys > block.hi), 0))
+        clear_unneeded(own_values, first, block, listed);
       if constexpr (kScalesInRows) scale_columns<kRows>(scores, pairs_in_rows<Values>(own_values, value_skews));
       else if constexpr (kValueCoding.per_token) scale_columns<kRows>(scores, token_scales(true));
       u32 weights[kWeightTerms * kScores / 2];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/combine.cuh"
+#include "common/lists.cuh"
 
 namespace decode {
 
@@ -31,6 +32,7 @@ DEVICE void write_out(const Layer& layer, const Tile& tile, int head, int row, i
                       float value_scale) {
   const Query query(layer, tile, head, row);
   if (kFindsPrefixes && tile.prefix >= 0) slice.combine<1>(query.prefix_partial(layer, tile), 0, 1, column, kValueDim);
+  if (kLists && has_bad_id(tile, 0)) slice.row_sum = not_a_number();
   const float factor = finish_row(layer, query, slice.row_max, slice.row_sum, column == 0) * value_scale;
   const float4 s = slice.row_sum == 0.0f ? float4{} : slice.sums[0];
   *reinterpret_cast<uint2*>(query.out(layer) + column) = {pack<kFormat>(s.x * factor, s.y * factor),

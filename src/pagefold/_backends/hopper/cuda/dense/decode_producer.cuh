@@ -62,7 +62,19 @@ struct Control {
 DEVICE int begin_of(const Stripe& stripe, int index) { return index == stripe.first_tile ? stripe.first_block : 0; }
 DEVICE int end_of(const Layer& layer, const Stripe& stripe, int index, const Tile& tile) {
   if (layer.overruns(tile)) return begin_of(stripe, index);
-  return index + 1 == stripe.end_tile ? stripe.end_block : Blocks(tile, kDecodeKeys).count();
+  const int end = index + 1 == stripe.end_tile ? stripe.end_block : Blocks(tile, kDecodeKeys).count();
+  // Those stripes were cut before the lists' lengths were known.
+  return kLists ? max(min(end, Blocks(tile, kDecodeKeys).count()), begin_of(stripe, index)) : end;
+}
+
+DEVICE const Tile* tile_of(const Layer& layer, int index, int head) {
+  return kLists ? single_tile(*layer.work, layer.tokens, index, head) : layer.work->tiles() + index;
+}
+
+// With kLists, a stripe comes without its first tile, and even if the call runs as jobs.
+DEVICE void complete(Stripe& stripe, const Layer& layer) {
+  if (layer.work->queues[kPrefillRound].jobs) stripe.end_tile = stripe.first_tile;
+  if (stripe.first_tile < stripe.end_tile) stripe.tile = *tile_of(layer, stripe.first_tile, stripe.head);
 }
 
 // Calls `visit(index, tile)` for each tile of a stripe, reading one ahead.
@@ -71,7 +83,7 @@ DEVICE void for_each_tile(const Layer& layer, const Stripe& stripe, Visit visit)
   Tile next = stripe.tile;
   for (int index = stripe.first_tile; index < stripe.end_tile; ++index) {
     const Tile tile = next;
-    if (index + 1 < stripe.end_tile) next = layer.work->tiles()[index + 1];
+    if (index + 1 < stripe.end_tile) next = *tile_of(layer, index + 1, stripe.head);
     visit(index, tile);
   }
 }
@@ -91,7 +103,7 @@ DEVICE void copy_queries(const Layer& layer, int index, const Tile& tile, int he
   // Lanes repeat each other's copies of the small records, rather than branch.
   UNROLL for (int piece = 0; piece < sizeof(Row) / 16 - 1; ++piece)
     copy(queries.rows[lane / 2], layer.rows + query.token, piece + lane % 2, query.live);
-  copy(queries.tile, layer.work->tiles() + index, min(lane, int(sizeof(Tile)) / 16 - 1), true);
+  copy(queries.tile, tile_of(layer, index, head), min(lane, int(sizeof(Tile)) / 16 - 1), true);
   arrive_after_copies(full);
   cursor.advance();
 }
@@ -115,7 +127,7 @@ DEVICE void produce_queries(const Layer& layer, const Stripe& stripe, Buffers& b
   for_each_tile(layer, stripe, [&](int index, const Tile& tile) {
     const Block first = Blocks(tile, kDecodeKeys)[begin_of(stripe, index)];
     const int key = first.first + lane_id() * 2 * kDecodeKeys;
-    if (kPageSize && key < first.hi) prefetch(layer.table.entry(tile.source, key));
+    if (kPageSize && !kLists && key < first.hi) prefetch(layer.table.entry(tile.source, key));
     copy_queries(layer, index, tile, stripe.head, buffers, cursor);
   });
   await_copies();

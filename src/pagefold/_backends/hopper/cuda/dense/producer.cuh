@@ -105,8 +105,7 @@ class Producer {
       const int key = block.first + first_ + offset;
       const bool early = kInvariant && key + kBoxKeys <= block.lo;
       const bool needed = wanted && key < block.hi && (kCopiesBoxes ? offset < kOwnKeys && !early : block.lo <= key);
-      const int unit = (first_ + offset) / kListUnit;
-      if constexpr (kLists) entries[i] = load_unit_if(list_of(tile)[u32(block.first) / kKeys].units + unit, needed);
+      if constexpr (kLists) entries[i] = load_unit_if(unit_of(tile, block.first, u32(first_ + offset) % kKeys), needed);
       else if constexpr (kPageSize > 0) entries[i].slot = layer_.table.page(source, key, needed);
       else entries[i].slot = !needed ? ~0u : kCopiesBoxes ? 0 : u32(source) + key;
     }

@@ -2,6 +2,7 @@
 // time, and a bitmap of them gives their union, in order and without repeats.
 #include "common/faults.cuh"
 #include "common/lists.cuh"
+#include "common/mask.cuh"
 #include "plan/collective.cuh"
 
 struct Choice {
@@ -12,11 +13,11 @@ struct Choice {
   const Row* rows;
   const int* demands;
   u64 *counter, *fault_word;  // the first is 0 between calls
-  Workspace* work;            // the call's own, with room for a tile for each token and KV head
+  Workspace* work;            // the call's own, with room for two tiles for each token and KV head
   char* lists;
   int tokens, planned_tokens, pages;
   int heads, count, size, tail;  // of the ids
-  int tile_tokens, most_splits;
+  int tile_tokens, most_splits, most_stripes;  // the last of one KV head; 0 to run only jobs
 };
 ASSERT_PACKED_CHOICE;
 
@@ -48,7 +49,8 @@ struct Candidate {
 class Lister {
  public:
   DEVICE Lister(const Choice& call, Shared& shared, int token, int count, int head)
-      : call_(call), shared_(shared), token_(token), count_(count), head_(head) {}
+      : call_(call), shared_(shared), token_(token), count_(count), head_(head),
+        units_a_block_(call.size / kListUnit), inverse_((1u << 31) / units_a_block_ + 1) {}
 
   DEVICE void list() {
     read_rows();
@@ -116,7 +118,7 @@ class Lister {
       for (u32 left = shared_.bitmap[word]; left; left &= left - 1, ++rank)
         shared_.ids[rank] = 32 * word + __ffs(left) - 1, shared_.members[rank] = 0;
     }
-    block_units_ = int(scan.total) * (call_.size / kListUnit);
+    block_units_ = int(scan.total) * units_a_block_;
     __syncthreads();
     for_each_id([&](int t, int id) {
       if (const int rank = rank_of(id); rank >= 0) atomicOr(&shared_.members[rank], 1u << t);
@@ -132,14 +134,19 @@ class Lister {
 
   DEVICE Candidate candidate(int index) const {
     if (index >= block_units_) return {(tree_start_ / kListUnit + index - block_units_) * kListUnit, 0, true};
-    const u32 units = call_.size / kListUnit, rank = index / units;
-    return {shared_.ids[rank] * call_.size + int(index - rank * units) * kListUnit, shared_.members[rank], false};
+    const int rank = __umulhi(2 * index, inverse_), unit = index - rank * units_a_block_;
+    return {shared_.ids[rank] * call_.size + unit * kListUnit, shared_.members[rank], false};
+  }
+
+  // Whether a token sees all of it or none, as it lists the block or not.
+  DEVICE bool is_inner(const Candidate& unit) const {
+    return !unit.of_drafts && inner_lo_ <= unit.first && unit.first + kListUnit <= inner_hi_;
   }
 
   // A bit for each of a unit's keys that token `t` sees.
   DEVICE u32 seen(const Candidate& unit, int t) const {
     const u32 all = bits_below(kListUnit), listed = unit.members >> t & 1 ? all : 0;
-    if (!unit.of_drafts && inner_lo_ <= unit.first && unit.first + kListUnit <= inner_hi_) return listed;
+    if (is_inner(unit)) return listed;
     const Row& row = shared_.rows[t];
     u32 chosen = 0;
     if (unit.of_drafts) {
@@ -159,6 +166,8 @@ class Lister {
 
   // The keys that any token sees, and those that all do.
   DEVICE uint2 seen_by_any_and_all(const Candidate& unit) const {
+    const u32 all = bits_below(kListUnit);
+    if (is_inner(unit)) return {unit.members ? all : 0, unit.members == bits_below(count_) ? all : 0};
     uint2 keys = {0, ~0u};
     for (int t = 0; t < count_; ++t) {
       const u32 own = seen(unit, t);
@@ -207,21 +216,27 @@ class Lister {
   }
 
   DEVICE void write_blocks(ListedBlock* list) {
-    constexpr int kUnits = kPrefillKeys / kListUnit, kPairs = kPrefillKeys / 8;  // of a block, and of a `Columns`
+    constexpr int kUnits = kPrefillKeys / kListUnit;  // of a block
     const int blocks = max(ceil_div(units_, kUnits), 1), inner = whole_ / kUnits;
     if (threadIdx.x == kPlanThreads - 1) queue(list);
     for (int place = threadIdx.x; place < blocks * kUnits; place += kPlanThreads)
       list[place / kUnits].units[place % kUnits] = located(place);
-    // A thread for each pair of a word's columns. Warps are whole, since a token has four words.
-    for (int i = threadIdx.x; i < (blocks - inner) * count_ * 4 * kPairs; i += kPlanThreads) {
-      const int pair = i % kPairs, quarter = i / kPairs % 4, t = i / kPairs / 4 % count_;
-      const int block = inner + i / kPairs / 4 / count_, first = block * kPrefillKeys + 8 * pair + 2 * quarter;
-      const auto from = [&](int key) { return key / kListUnit < units_ ? seen(unit_at(key / kListUnit), t) : 0; };
-      const u32 two = kListUnit > 1 ? from(first) >> first % kListUnit & 3 : from(first) | from(first + 1) << 1;
-      u32 columns = two << 2 * pair;
-      UNROLL for (int apart = 1; apart < kPairs; apart *= 2) columns |= __shfl_xor_sync(kWholeWarp, columns, apart);
-      if (pair == 0) list[block].columns[t][quarter] = columns;
+    for (int i = threadIdx.x; i < (blocks - inner) * kListTokens; i += kPlanThreads)
+      if (const int t = i % kListTokens; t < count_) write_columns(list, inner + i / kListTokens, t);
+  }
+
+  // A warp's threads take the same few units, for different tokens.
+  DEVICE void write_columns(ListedBlock* list, int block, int t) const {
+    u32 columns[4] = {};
+#pragma unroll 1
+    for (int word = 0; word < kPrefillKeys / 32; ++word) {
+      const int first = (block * kPrefillKeys + 32 * word) / kListUnit;
+      u32 keys = 0;
+      for (int place = first; place < min(first + 32 / kListUnit, units_); ++place)
+        keys |= seen(unit_at(place), t) << (place - first) * kListUnit;
+      UNROLL for (int quarter = 0; quarter < 4; ++quarter) columns[quarter] |= columns_of(keys >> 2 * quarter, word);
     }
+    UNROLL for (int quarter = 0; quarter < 4; ++quarter) list[block].columns[t][quarter] = columns[quarter];
   }
 
   // Adds a tile for each KV head of the list. The counter holds the tokens done, the tiles, and the tall ones.
@@ -231,8 +246,8 @@ class Lister {
     const u64 own = count_ | u64(heads) << kBits | u64(count_ * kGroup > kPrefillRows / 2) << 2 * kBits;
     const u64 all = atomicAdd(call_.counter, own) + own;
     const int tiles = all >> kBits & kMask;
-    for (int head = 0; head < heads; ++head)
-      call_.work->tiles()[tiles - heads + head] = {
+    for (int head = 0; head < heads; ++head) {
+      const Tile tile = {
           .token = token_,
           .count = short(count_),
           .alone = shared_.rows[0].query_len == count_,
@@ -242,15 +257,20 @@ class Lister {
           .inner_hi = whole_ * kListUnit,
           .start = i64(list),
       };
+      call_.work->tiles()[tiles - heads + head] = *single_tile(*call_.work, call_.tokens, token_, head_ + head) = tile;
+    }
     if (int(all & kMask) < call_.tokens * call_.heads) return;
+    const bool decodes = kHasStripes && call_.most_stripes && tiles == call_.tokens * kKvHeads;
     const int splits = clamped(kProcessors / tiles, 1, call_.most_splits);
-    call_.work->queues[kPrefillRound] = {tiles * splits, {splits}, 0, all >> 2 * kBits == 0};
+    call_.work->queues[kPrefixRound] = {};
+    call_.work->queues[kPrefillRound] = {decodes ? 0 : tiles * splits, {splits}, 0, all >> 2 * kBits == 0};
     *call_.counter = 0;
   }
 
   const Choice& call_;
   Shared& shared_;
   const int token_, count_, head_;
+  const u32 units_a_block_, inverse_;  // the latter divides by the former, exactly below 2^31 / units_a_block_
   int hi_ = 0, inner_lo_ = 0, inner_hi_;  // between the last two, a token sees just the blocks that it lists
   int tree_start_, id_limit_;
   int block_units_, draft_units_;  // candidates
@@ -264,11 +284,35 @@ DEVICE bool starts_tile(const Choice& call, int token) {
   return (row.index % call.tile_tokens == 0) | (row.request != before.request) | (row.index != before.index + 1);
 }
 
+// Cuts the tokens into equal stripes before their lists are known, as if each had all the blocks that it may choose.
+DEVICE Stripe stripe_of(const Choice& call, int role) {
+  constexpr int kEpilogueBlocks = 2;  // worth waiting for, to split no tile
+  const int blocks = max(ceil_div(call.count * call.size, kDecodeKeys), 1), total = call.tokens * blocks;
+  const int number = role / kKvHeads, even = ceil_div(total, max(call.most_stripes, 1));
+  const int whole = ceil_div(even, blocks) * blocks, each = whole - even <= kEpilogueBlocks ? whole : even;
+  if (number >= ceil_div(total, each)) return {};
+  const int begin = number * each, end = min(begin + each, total), first = begin / blocks, last = (end - 1) / blocks;
+  const auto holders_of = [&](int token) {
+    const int earliest = token * blocks / each;
+    return Holders{earliest, (token * blocks + blocks - 1) / each - earliest + 1};
+  };
+  return {.first_tile = first,
+          .first_block = begin % blocks,
+          .end_tile = last + 1,
+          .end_block = end % blocks ? end % blocks : kMaxLength,
+          .head = role % kKvHeads,
+          .number = number,
+          .of_first = holders_of(first),
+          .of_last = holders_of(last)};
+}
+
 // The grid has no factor in common with a tile's tokens, so that tiles fall to all CTAs alike.
 extern "C" __global__ void __launch_bounds__(kPlanThreads, 2) list_blocks(const __grid_constant__ Choice call) {
   extern __shared__ __align__(16) char memory[];
   await_previous_kernel();
   admit_next_kernel();
+  if (kHasStripes && !kLatent && blockIdx.x == gridDim.x - 1 && threadIdx.x < kProcessors)
+    call.work->stripes[threadIdx.x] = stripe_of(call, threadIdx.x);
   const int items = call.tokens * call.heads;
   for (int first = blockIdx.x; first < items; first += 32 * gridDim.x) {
     const int own = first + lane_id() * gridDim.x;
