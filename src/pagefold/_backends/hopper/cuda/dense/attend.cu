@@ -200,7 +200,8 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(cons
   if (kLists && kHasStripes && threadIdx.x == 160) decode::complete(shared.stripe, layer);
   if (const u32 queue = threadIdx.x - 192; queue < kQueues) shared.queues[queue] = layer.work->queues[queue];
   meet_at_start(warp);
-  if (const Queue& queue = shared.queues[kPrefillRound]; !kHalved && !kLists && queue.jobs > 0 && queue.first_free > 0) {
+  const Queue& queue = shared.queues[kPrefillRound];
+  if (!kHalved && !kLists && queue.jobs > 0 && queue.first_free > 0) {
     if (threadIdx.x == 0) shared.role = claim_role(*layer.counters), shared.stripe = layer.work->stripes[shared.role];
     __syncthreads();
   }
