@@ -10,6 +10,7 @@ from support.sparse_cases import KEY_DIMS, packed_pages
 import pagefold as pf
 from pagefold import reference
 from pagefold.compat import flash_mla
+from pagefold.reference._caches import read_places
 
 pytestmark = pytest.mark.gpu
 
@@ -71,7 +72,7 @@ def test_sparse_decode_matches_upstream_on_pages_that_append_wrote(upstream, new
         pf.append(cache, new(len(everywhere), 1, dim), None, everywhere)
         lens = indices(lengths, "cuda") if is_v4 else None
         arguments |= zip(keywords, (raw[:, :, None], slots, lens), strict=True)
-        keys = reference._read(cache, (everywhere // PAGE_SIZE, everywhere % PAGE_SIZE))[0][:, 0]
+        keys = read_places(cache, (everywhere // PAGE_SIZE, everywhere % PAGE_SIZE))[0][:, 0]
         selections.append((keys, slots.flatten(0, 1), lens.repeat_interleave(2) if is_v4 else None))
     options = {"softmax_scale": SCALE, "is_fp8_kvcache": True, "attn_sink": sinks}
     ours, theirs = decode_both(upstream, q, arguments.pop("k_cache"), None, None, **arguments, **options)

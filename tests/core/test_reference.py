@@ -95,7 +95,7 @@ def test_huge_scores_still_give_a_mean():
 def test_working_in_blocks_changes_nothing(monkeypatch):
     case = make_case([(40, 50), (3, 9)], mask=pf.Mask(window=7), spans=[[(15, 30)], [(0, 0)]])
     whole = case.exact()
-    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 3 * 50 * 8)
+    monkeypatch.setattr("pagefold.reference._attention._SCORES_AT_ONCE", 3 * 50 * 8)
     torch.testing.assert_close(case.exact(), whole)
 
 

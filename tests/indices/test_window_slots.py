@@ -8,8 +8,8 @@ from support.cases import indices, make_case, random_step
 from support.index_tensors import batch_on, on_builders, seeded
 
 import pagefold as pf
-from pagefold import reference
 from pagefold.indices import window_slots
+from pagefold.reference._masks import visibility
 
 BATCH = pf.Batch(indices([0, 2, 3]), indices([14, 2]), indices([[7, -7, 9, 4], [3, -7, -7, -7]]))
 
@@ -21,7 +21,7 @@ def assert_lists_what_is_seen(case, page_size, device="cpu", spare_columns=0):
         tokens, keys = range(offsets[request], offsets[request + 1]), torch.arange(seq_len)
         if not tokens or not seq_len:
             continue
-        seen, _ = reference._visibility(batch, case.mask, request, tokens, seq_len, slice(None))
+        seen, _ = visibility(batch, case.mask, request, tokens, seq_len, slice(None))
         if page_size:
             own = batch.page_table[request, keys // page_size] * page_size + keys % page_size
         else:

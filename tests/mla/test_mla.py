@@ -11,8 +11,8 @@ from support.cases import Case, Guarded, assert_same_bits, indices, make_case, r
 from support.sharding import shard_of
 
 import pagefold as pf
-from pagefold import reference
 from pagefold._tools.bench.memory import extra_bytes
+from pagefold.reference._masks import visibility
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 DEEPSEEK = {"rank": 512, "rope": 64, "nope": 128, "v_dim": 128}
@@ -44,7 +44,7 @@ class Layer:
             rows = range(offsets[request], offsets[request + 1])
             if not rows or not length:
                 continue
-            seen, _ = reference._visibility(batch, self.latents.mask, request, rows, length, slice(None))
+            seen, _ = visibility(batch, self.latents.mask, request, rows, length, slice(None))
             keys = seen.any(0).nonzero()[:, 0]
             keys = keys[keys // page_size % world == rank]
             stored = cache.k.double()[batch.page_table[request, keys // page_size // world], keys % page_size, 0]

@@ -7,7 +7,7 @@ import torch
 from support import ROOT
 
 import pagefold as pf
-from pagefold import reference
+from pagefold.reference._masks import visibility
 
 pytest.importorskip("transformers.models.deepseek_v4")
 
@@ -29,9 +29,7 @@ def in_one_pass(layer, hidden, images):
     if images is not None:
         batch = pf.Batch(torch.tensor([0, LENGTH, 2 * LENGTH]), torch.tensor([LENGTH] * 2), spans=images)
         rows = [range(LENGTH), range(LENGTH, 2 * LENGTH)]
-        seen = torch.stack(
-            [reference._visibility(batch, layer.mask, r, rows[r], LENGTH, slice(None))[0] for r in (0, 1)]
-        )
+        seen = torch.stack([visibility(batch, layer.mask, r, rows[r], LENGTH, slice(None))[0] for r in (0, 1)])
     mask = torch.where(seen, 0.0, -torch.inf).expand(2, LENGTH, LENGTH)[:, None]
     return module(hidden, position_embeddings=rope, position_ids=positions.expand(2, -1), attention_mask=mask)[0]
 

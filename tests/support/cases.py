@@ -13,6 +13,8 @@ from support.codings import quantised_cache
 import pagefold as pf
 from pagefold import reference
 from pagefold._backends import cpu, faults
+from pagefold.reference._caches import read_slots
+from pagefold.reference._masks import drafts_seen, visibility
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -78,7 +80,7 @@ class Case:
 
 def decoded(cache):
     """K and V as float64 `[slots, kv_heads, dim]`."""
-    return reference._read_slots(cache, torch.arange(cache.k.shape[:-2].numel(), device=cache.k.device))
+    return read_slots(cache, torch.arange(cache.k.shape[:-2].numel(), device=cache.k.device))
 
 
 def assert_earned(out, lse, exact, exact_lse, magnitude, dtype, roundings=2):
@@ -160,9 +162,9 @@ def make_case(
         tokens = range(offsets[request], offsets[request + 1])
         if not tokens or not seq_lens[request]:
             continue
-        seen, _ = reference._visibility(batch, mask, request, tokens, seq_lens[request], slice(None))
+        seen, _ = visibility(batch, mask, request, tokens, seq_lens[request], slice(None))
         seen = seen.any(0)
-        if tree_offsets and (drafts := reference._ancestors(batch, request, tokens, seq_lens[request])) is not None:
+        if tree_offsets and (drafts := drafts_seen(batch, request, tokens, seq_lens[request])) is not None:
             seen[max(len(seen) - len(drafts), first_key[request] if first_key else 0) :] = True  # they count as seen
         keys = seen.nonzero()[:, 0]
         table[request, keys // size] = own[keys // size]

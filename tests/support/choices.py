@@ -10,6 +10,7 @@ from support.codings import stored_in
 
 import pagefold as pf
 from pagefold import reference
+from pagefold.reference._masks import listed, positions_in, visibility
 
 
 def requests_of(case):
@@ -40,9 +41,9 @@ def chosen(case, blocks):
     """Writes NaN over each head of a key that no token sees through its blocks."""
     batch, places = case.batch, case.cache.k.shape[:-2]
     for request, tokens, seq_len in requests_of(case):
-        shown, _ = reference._visibility(batch, case.mask, request, tokens, seq_len, slice(None))
-        positions = reference._positions(batch, request, tokens, seq_len)
-        seen = shown[:, None] & reference._listed(blocks, slice(tokens.start, tokens.stop), *positions)
+        shown, _ = visibility(batch, case.mask, request, tokens, seq_len, slice(None))
+        positions = positions_in(batch, request, tokens, seq_len)
+        seen = shown[:, None] & listed(blocks, slice(tokens.start, tokens.stop), *positions)
         head, key = (shown.any(0) & ~seen.any(0)).expand(case.cache.k.shape[-2], -1).nonzero().unbind(1)
         if batch.page_table is None:
             place = (batch.seq_lens[:request].sum() + key,)

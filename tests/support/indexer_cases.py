@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import pagefold as pf
-from pagefold import reference
+from pagefold.reference._caches import gather
 
 PACKED = {"fp8_132": 132, "mxfp4_68": 68}
 
@@ -59,7 +59,7 @@ class IndexCase:
         for request, length in enumerate(self.batch.seq_lens.tolist()):
             tokens = range(offsets[request], offsets[request + 1])
             entries = torch.arange(length // self.ratio if tokens else 0, device=self.q.device)
-            keys = reference._gather(self.cache, self.batch, request, entries)[0][:, 0].cpu()
+            keys = gather(self.cache, self.batch, request, entries)[0][:, 0].cpu()
             own = slice(tokens.start, tokens.stop)
             scores = (weights[own, None] @ (q[own] @ keys.T).relu_())[:, 0]
             allowed = 2**-20 * (weights[own, None].abs() @ q[own].abs())[:, 0] @ keys.abs().T

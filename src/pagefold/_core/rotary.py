@@ -1,6 +1,6 @@
 """Rotary position embedding, which `append` applies."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
@@ -18,19 +18,23 @@ class Rotary:
         cos_sin: `[max_position, rotary_dim]`: each pair's cosine, and then each pair's sine. Of any float dtype.
         positions: `[tokens]`: each token's row of `cos_sin`.
         interleaved: A pair is two neighbours, as in GPT-J. Otherwise they lie `rotary_dim / 2` apart, as in Llama.
+        last: A head's last `rotary_dim` elements turn instead, as in MLA.
     """
 
     cos_sin: Tensor
     positions: Tensor
-    interleaved: bool = field(default=False, kw_only=True)
+    _: KW_ONLY
+    interleaved: bool = False
+    last: bool = False
 
     def __post_init__(self) -> None:
         _check_own("", self)
         validate.flag("interleaved", self.interleaved)
+        validate.flag("last", self.last)
 
     def __repr__(self) -> str:
         shapes = f"cos_sin={list(self.cos_sin.shape)}, positions={list(self.positions.shape)}"
-        return f"Rotary({shapes}, interleaved={self.interleaved})"
+        return f"Rotary({shapes}, interleaved={self.interleaved}, last={self.last})"
 
 
 def _check_own(prefix: str, rotary: Rotary) -> None:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 import pagefold as pf
-from pagefold import reference
 from pagefold._contract.formats import PACKINGS
 from pagefold._tools.bench.contest import Contest, Suite
 from pagefold._tools.bench.peers.interface import Call, Peer
 from pagefold._tools.bench.workload import Work
+from pagefold.reference._caches import gather
 
 _HEADS, _DIM, _PAGE_SIZE = 64, 128, 64
 _PRODUCTS_AT_ONCE = {"cpu": 2**23, "cuda": 2**29}  # for plain torch
@@ -51,7 +51,7 @@ class Indexing(NamedTuple):
         offsets = torch.arange(self.requests + 1, device=device) * self.new
         batch = pf.Batch(offsets, torch.full_like(offsets[1:], self.entries), table)
         entries = torch.arange(self.entries, device=device)
-        keys = torch.stack([reference._gather(cache, batch, r, entries)[0][:, 0].to(dtype) for r in range(len(table))])
+        keys = torch.stack([gather(cache, batch, r, entries)[0][:, 0].to(dtype) for r in range(len(table))])
         q, weights = draw(self.requests * self.new, _HEADS, _DIM), draw(self.requests * self.new, _HEADS)
 
         def error(picks: Tensor) -> float:

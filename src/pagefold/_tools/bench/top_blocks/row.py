@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 import pagefold as pf
-from pagefold import reference
 from pagefold._contract.formats import PACKINGS
 from pagefold._tools.bench.contest import Contest
 from pagefold._tools.bench.peers.interface import Call
 from pagefold._tools.bench.workload import Work
+from pagefold.reference._caches import gather
+from pagefold.reference._top_blocks import block_scores
 
 _TOLERANCE = 0.1  # of the scores' deviation, which leaves room for products that are rounded to bf16
 _FP8 = torch.float8_e4m3fn
@@ -61,7 +62,7 @@ class Problem(NamedTuple):
     def entries(self, request: int) -> tuple[Tensor, Tensor]:
         """Its keys, or its lows and highs: float64 `[entries, kv_heads, dim]`."""
         entries = torch.arange(self.row.length // self.row.model.ratio, device=self.q.device)
-        return reference._gather(self.cache, self.batch, request, entries)
+        return gather(self.cache, self.batch, request, entries)
 
 
 class Row(NamedTuple):
@@ -127,9 +128,7 @@ def _exact_scores(problem: Problem, token: int) -> Tensor:
     model, position = problem.row.model, int(problem.positions[token])
     keys, highs = [side[: (position + 1) // model.ratio] for side in problem.entries(token // problem.row.new)]
     weights = None if problem.weights is None else problem.weights[token]
-    scores = reference._block_scores(
-        problem.q[token], weights, keys, highs, model.score, model.block_size, model.groups
-    )
+    scores = block_scores(problem.q[token], weights, keys, highs, model.score, model.block_size, model.groups)
     return scores[:, : position // model.block_size + 1 - model.last_blocks]
 
 
