@@ -45,8 +45,8 @@ test-install: $(VENV)/.built $(VENV)/.tools
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 FIND_TESTS = $(wildcard $(patsubst %,tests/*/test_%.py,$(1)))
 KERNEL_TESTS := $(call FIND_TESTS,cpu_kernels invariance random_batches shapes scoring latent \
-	memory_safety append codings quantised merge packed sparse indexer compressor blocks bias key_mass top_blocks)
-CORE_TESTS := $(KERNEL_TESTS) $(call FIND_TESTS,fuzz faults visibility shards plan \
+	memory_safety append codings quantised merge packed sparse indexer compressor blocks bias key_mass top_blocks rotary)
+CORE_TESTS := $(KERNEL_TESTS) $(call FIND_TESTS,fuzz faults visibility tree_levels shards plan copy_slots new_tokens \
 	bad_input sparse_bad_input page_list window_slots sglang deepseek deepseek_bad_input show) \
 	$(patsubst %,tests/backends/test_cpu_resources.py::test_%,any_count_of_threads_is_right_and_repeats_its_bits \
 	concurrent_callers_do_not_disturb_each_other concurrent_callers_get_their_own_errors)

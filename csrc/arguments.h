@@ -254,6 +254,7 @@ struct Rotation {
   View<1> positions;
   Dtype dtype;  // of `cos_sin`
   int64_t dim, interleaved;
+  int64_t k_first, q_first;  // of a head's elements that turn
   View<2> cos_sin;
   int64_t q_heads;
   View<3> q;

@@ -70,14 +70,16 @@ inline void append(const Append& call, const Rotation* rotation, int64_t first_t
   alignas(Floats) std::byte copy[kMaxKeyDim * sizeof(float)];
   const auto rotated = [&](const std::byte* key) -> const std::byte* {
     __builtin_memcpy(copy, key, pool.key_dim * call.k.item_size);
-    rotate(copy, angles);
+    rotate(copy + rotation->k_first * call.k.item_size, angles);
     return copy;
   };
   for (int64_t token = first_token; token < end_token; ++token) {
     const int64_t slot = call.slots.values.integer(token);
     if (rotation && (slot >= 0 || rotation->q)) {
       load_angles(*rotation, token, angles);
-      for (int64_t head = 0; head < rotation->q_heads; ++head) rotate(rotation->q.address(token, head), angles);
+      for (int64_t head = 0; head < rotation->q_heads; ++head) {
+        rotate(rotation->q.address(token, head, rotation->q_first), angles);
+      }
     }
     if (slot < 0) continue;
     const int64_t page = slot / pool.extent.page_size, offset = slot % pool.extent.page_size;

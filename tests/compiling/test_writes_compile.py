@@ -11,7 +11,7 @@ import pagefold as pf
 
 def step(caches, qkv, slots, cos_sin):
     q, k, v = (qkv * 2).split(KV_HEADS, 1)
-    pf.append(caches[0], k, v, slots, rotary=pf.Rotary(cos_sin, slots, interleaved=True), q=q)
+    pf.append(caches[0], k, v, slots, rotary=pf.Rotary(cos_sin, slots, interleaved=True, last=True), q=q)
     pf.copy_slots(caches, slots, slots.flip(0))
     return q + 1, k + 1, *pf.read(caches[0], slots)
 

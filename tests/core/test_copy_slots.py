@@ -5,7 +5,7 @@ import torch
 from core.test_bad_input import refused
 from support.cases import assert_same_bits, indices
 from support.codings import label
-from support.gpu import captured, no_synchronising
+from support.gpu import captured, launches, no_synchronising
 from support.reported import unraised
 from support.writes import KINDS, PAGE, make_cache
 
@@ -124,6 +124,7 @@ def test_a_graph_replays_with_new_pairs(pairs):
         graph, _ = captured(lambda: pf.copy_slots(caches, source, target))
         with no_synchronising():
             pf.copy_slots(caches, source, target)
+        assert launches(lambda: pf.copy_slots(caches[:3], source, target)) == 1
         source.copy_(real)
         graph.replay()
 

@@ -8,8 +8,9 @@ import torch
 from core.test_bad_input import refused
 from support.cases import Guarded, assert_same_bits, indices
 from support.codings import E4M3, label
-from support.gpu import captured, no_synchronising
+from support.gpu import captured, launches, no_synchronising
 from support.reported import unraised
+from support.sparse_cases import KEY_DIMS
 from support.writes import KINDS, VLLM, make_cache, new_tokens, rotated, table
 
 import pagefold as pf
@@ -47,6 +48,24 @@ def test_every_format_and_layout(backend, kind):
         pytest.skip("the interpreter is slow, and every coding gets its keys from one of the same two loads")
     width = make_cache(kind)[0]._pool.widths()[0]  # past a packed format's codes, and with more heads than fit at once
     check(kind, rotary_of(width - 6, backend.device, interleaved=KINDS.index(kind) % 2 == 1), heads=5)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("kind", ["paged", "latent", "fp8_656", "fp8_584", "nvfp4_288"])
+def test_the_last_elements(backend, kind, interleaved):
+    """The latent's begin at an odd one. Those of `fp8_656` lie apart from its codes."""
+    dim = 64 if kind in KEY_DIMS else 18
+    check(kind, rotary_of(dim, backend.device, interleaved=interleaved, last=True))
+
+
+@pytest.mark.parametrize("width", [8, 21, 64])
+def test_the_last_elements_of_queries_of_another_width(backend, width):
+    cache, rotary = make_cache("latent", backend.device)[0], rotary_of(8, backend.device, interleaved=True, last=True)
+    q = Guarded(torch.randn(3, 5, width).to(cache.k))
+    expected = rotated(q.view, rotary)
+    pf.append(cache, *new_tokens(cache, 3), indices(SLOTS, backend.device), rotary=rotary, q=q.view)
+    assert_same_bits(q.view, expected)
+    q.assert_intact()
 
 
 def test_without_q_the_position_of_padding_is_not_read(backend):
@@ -124,6 +143,8 @@ def test_bad_arguments_are_refused_by_name():
         ("q", {"q": k.float()}),
         ("q", {"q": k[:2].clone()}),
         ("q", {"q": k[..., :16].clone()}),
+        ("rotary.cos_sin", {"rotary": replace(rotary, last=True), "q": k[..., :6].clone()}),
+        ("q", {"rotary": replace(rotary, last=True), "q": k[:2].clone()}),
         ("q", {"q": k.mT.contiguous().mT}),
         ("q", {"q": k[:, :1].clone().expand(-1, 2, -1)}),
         ("q", {"q": k}),
@@ -140,6 +161,7 @@ def test_bad_arguments_are_refused_by_name():
         ("positions", torch.zeros(3)),
         ("positions", indices([[0] * 3] * 3)),
         ("interleaved", 1),
+        ("last", None),
     ):
         with refused(name):
             replace(rotary, **{name: bad})
@@ -154,6 +176,7 @@ def test_a_graph_replays_with_new_positions(kind):
         graph, _ = captured(lambda: pf.append(cache, k, v, slots, rotary=rotary, q=q))
         with no_synchronising():
             pf.append(cache, k, v, slots, rotary=rotary, q=q)
+        assert launches(lambda: pf.append(cache, k, v, slots, rotary=rotary, q=q)) == 1
         for tensor, values in zip((slots, rotary.positions, q), real, strict=True):
             tensor.copy_(values)
         graph.replay()
@@ -163,10 +186,11 @@ def test_a_graph_replays_with_new_positions(kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_a_long_prefill(interleaved):
+@pytest.mark.parametrize(("dim", "last"), [(128, False), (64, True)])
+def test_a_long_prefill(dim, last, interleaved):
     k, q = (torch.randn(4099, heads, 128, device="cuda").bfloat16() for heads in (24, 96))
     cache, slots = pf.Cache.zeros(k.shape, k.dtype, device="cuda"), torch.arange(len(k), device="cuda")
-    rotary = pf.Rotary(table(len(k), 128).cuda(), slots.flip(0), interleaved=interleaved)
+    rotary = pf.Rotary(table(len(k), dim).cuda(), slots.flip(0), interleaved=interleaved, last=last)
     expected = [rotated(each, rotary) for each in (k, q)]
     pf.append(cache, k, k, slots, rotary=rotary, q=q)
     assert_same_bits([cache.k, q], expected)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support.cases import assert_same_bits, indices, make_case, pending_fault, random_step
+from support.gpu import launches
 from support.index_tensors import batch_on, on_builders, placer, seeded
 
 import pagefold as pf
@@ -87,6 +88,13 @@ def test_a_bad_request_is_not_stored_and_a_plan_refuses_bad_parents(unchecked):
     case = make_case([(1, 14), (0, 3), (4, 10), (1, 0)], unchecked.device, heads=(1, 1), dims=(1, 1))
     replace(case, batch=replace(case.batch, tree=words)).plan()
     assert pending_fault().startswith("tree is bad for request 2")
+
+
+@pytest.mark.gpu
+def test_each_is_one_launch():
+    given = PARENTS.cuda(), batch_on(BATCH, "cuda"), 7
+    all_three(*given)
+    assert launches(lambda: all_three(*given)) == 3
 
 
 def test_they_stay_in_a_compiled_graph(device):

@@ -125,7 +125,7 @@ def launch_writes():
     q, k, v = torch.zeros(2, 48, 128, dtype=torch.bfloat16).split([32, 8, 8], 1)
     slots = torch.arange(2)
     pf.append(dense, k, v, slots, rotary=pf.Rotary(torch.zeros(2, 128), slots), q=q)
-    pf.append(packed, k[:, :1], None, slots, rotary=pf.Rotary(torch.zeros(2, 64), slots, interleaved=True))
+    pf.append(packed, k[:, :1], None, slots, rotary=pf.Rotary(torch.zeros(2, 64), slots, interleaved=True, last=True))
     pf.copy_slots([dense, packed], slots, slots)
 
 

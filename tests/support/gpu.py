@@ -31,3 +31,11 @@ def no_synchronising():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def launches(step):
+    """How many kernels, copies and fills `step` puts on the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        step()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in trace.events())

@@ -51,8 +51,9 @@ def rotated(x, rotary):
     cos, sin = rotary.cos_sin[rotary.positions.long(), None].float().chunk(2, 2)
     pairs, result = cos.shape[2], x.clone()
     axis, shape = (3, (pairs, 2)) if rotary.interleaved else (2, (2, pairs))
-    first, second = x[..., : 2 * pairs].float().unflatten(2, shape).unbind(axis)
-    result[..., : 2 * pairs] = torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(2)
+    part = result[..., -2 * pairs :] if rotary.last else result[..., : 2 * pairs]
+    first, second = part.float().unflatten(2, shape).unbind(axis)
+    part[:] = torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(2)
     exact, limits = pf.reference.rotate(x, rotary), torch.finfo(x.dtype)
     allowed = limits.eps * (exact.abs() + limits.tiny) + 2**-22 * x.abs().amax(2, keepdim=True).double()
     assert ((result - exact).abs() <= allowed).all()

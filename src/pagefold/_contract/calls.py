@@ -112,7 +112,15 @@ class RotaryCall(NamedTuple):
     cos_sin: Tensor  # [max_position, rotary_dim], not empty
     positions: Tensor  # unread for a slot of -1, unless there is a `q`
     interleaved: bool
+    last: bool
     q: Written[Tensor | None]
+
+    def first_turned(self) -> tuple[int, int]:
+        """The element of a key's head, and that of a query's, at which the rotated ones begin."""
+        if not self.last:
+            return 0, 0
+        dim = self.cos_sin.shape[1]
+        return self.append.k.shape[2] - dim, 0 if self.q is None else self.q.shape[2] - dim
 
 
 class CopyCall(NamedTuple):

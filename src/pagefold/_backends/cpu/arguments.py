@@ -142,9 +142,9 @@ def slots(values: Tensor) -> Fields:
 
 
 def rotation(call: RotaryCall) -> Fields:
-    _, cos_sin, positions, interleaved, q = call
+    _, cos_sin, positions, interleaved, _, q = call
     (max_position, dim), heads = cos_sin.shape, 0 if q is None else q.shape[1]
-    table = DTYPES[cos_sin.dtype], dim, interleaved, *view(cos_sin)
+    table = DTYPES[cos_sin.dtype], dim, interleaved, *call.first_turned(), *view(cos_sin)
     return (max_position, *view(positions), *table, heads, *optional_view(q, 3))
 
 

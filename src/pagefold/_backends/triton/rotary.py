@@ -20,6 +20,8 @@ _ELEMENTS = 2048  # of q, at once
 class Rotating(Fixed):
     dim: tl.constexpr
     interleaved: tl.constexpr
+    k_first: tl.constexpr  # of a head's elements that turn
+    q_first: tl.constexpr
     table_unit: tl.constexpr  # see `outer_strides`
     q_unit: tl.constexpr
     q_heads_at_once: tl.constexpr
@@ -56,7 +58,8 @@ def bind(like: RotaryCall) -> tuple[Rotation, Rotating]:
     heads = 1 if q is None else q.shape[1]
     at_once = min(triton.next_power_of_2(max(heads, 1)), _ELEMENTS // triton.next_power_of_2(dim))
     numbers = like.positions.stride(0), max_position, *table_strides, heads, *q_strides
-    return Rotation(None, None, None, *numbers), _rotating(dim, like.interleaved, table_unit, q_unit, at_once)
+    rotating = _rotating(dim, like.interleaved, *like.first_turned(), table_unit, q_unit, at_once)
+    return Rotation(None, None, None, *numbers), rotating
 
 
 @triton.jit
@@ -73,14 +76,30 @@ def angles_of(rotation: tl.tuple, token: tl.tensor, slot: tl.tensor, word: tl.te
 def rotated(
     data: tl.tensor, head: tl.tensor, column: tl.tensor, live: tl.tensor, angles: tl.tuple, R: tl.constexpr
 ) -> tl.tensor:
-    """`data`, which was loaded from `head + column` where `live`, in its own dtype."""
+    """Keys' `data`, which was loaded from `head + column` where `live`, in its own dtype."""
+    return _turned(data, head + R.k_first, column - R.k_first, live, angles, R.k_first % 2 == 0, R)
+
+
+@triton.jit
+def _turned(
+    data: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,  # 0 for the first element that turns
+    live: tl.tensor,
+    angles: tl.tuple,
+    STARTS_EVEN: tl.constexpr,  # the first column of `data` is even
+    R: tl.constexpr,
+) -> tl.tensor:
     PAIRS: tl.constexpr = R.dim // 2
     table, factor = angles
-    turns, own = column < R.dim, data.to(tl.float32)
+    turns, own = (column >= 0) & (column < R.dim), data.to(tl.float32)
     if R.interleaved:
         is_first, pair = column % 2 == 0, column // 2
-        even, odd = tl.split(tl.reshape(own, [own.numel // 2, 2]))
-        partner = tl.reshape(tl.join(odd, even), own.shape)
+        if STARTS_EVEN:
+            even, odd = tl.split(tl.reshape(own, [own.numel // 2, 2]))
+            partner = tl.reshape(tl.join(odd, even), own.shape)
+        else:
+            partner = tl.load(head + (column ^ 1), mask=live & turns).to(tl.float32)
     else:
         is_first, pair = column < PAIRS, column % PAIRS
         partner = tl.load(head + (column + PAIRS) % R.dim, mask=live & turns).to(tl.float32)
@@ -97,8 +116,8 @@ def rotate_queries(rotation: tl.tuple, token: tl.tensor, angles: tl.tuple, R: tl
         column = tl.arange(0, triton.next_power_of_2(R.dim))[None, :]
         for first in range(tl.program_id(1) * HEADS, rotation.q_heads, tl.num_programs(1) * HEADS):
             head = (first + tl.arange(0, HEADS)[:, None]).to(tl.int64)
-            row = rotation.q + (token * rotation.q_token_stride + head * rotation.q_head_stride) * R.q_unit
+            row = rotation.q + (token * rotation.q_token_stride + head * rotation.q_head_stride) * R.q_unit + R.q_first
             live = (head < rotation.q_heads) & (column < R.dim)
-            data = rotated(tl.load(row + column, mask=live), row, column, live, angles, R)
+            data = _turned(tl.load(row + column, mask=live), row, column, live, angles, True, R)
             tl.debug_barrier()  # another thread reads this element as its own one's partner
             tl.store(row + column, data, mask=live)
