@@ -1,6 +1,6 @@
 """The attention layers of DeepSeek-V4 and V3.2 on paged caches: append, compress, index, attend.
 
-Modules of transformers hold the weights, and do the projections, norms and RoPE. To keep this short, one page table
+Modules of transformers hold the weights, and do the projections and norms. To keep this short, one page table
 serves all of a layer's caches: a page holds `PAGE_SIZE` tokens, or the entries that stand for them.
 """
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DeepseekV4Config, DeepseekV32Config
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb as rotate
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as v32
 
 import pagefold as pf
@@ -36,9 +37,9 @@ def latent_cache(like: Tensor, page_size: int, dim: int, v_dim: int | None = Non
     return pf.Cache.latent(like.new_full((PAGES, page_size, dim), torch.nan), v_dim or dim)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """V4's RoPE, of `[tokens, heads, dim]`."""
-    return v4.apply_rotary_pos_emb(x, cos, sin)
+def angles(rope: nn.Module, like: Tensor, *layer_type: str) -> list[Tensor]:
+    """The cosines and the sines of every position."""
+    return [part[0] for part in rope(like, torch.arange(PAGES * PAGE_SIZE, device=like.device)[None], *layer_type)]
 
 
 class Compressor:
@@ -49,6 +50,7 @@ class Compressor:
         self.ratio, self.page_size = module.compress_rate, PAGE_SIZE // module.compress_rate
         self.state = pf.Cache(*bias.new_full((2, PAGES, PAGE_SIZE, bias.shape[1] // dim, dim), torch.nan))
         self.entries = latent_cache(bias, self.page_size, dim)
+        self.cos_sin = torch.cat(angles(module.rotary_emb, bias, "compress"), 1)
 
     def update(self, hidden: Tensor, step: Step) -> None:
         module, batch = self.module, step.batch
@@ -57,8 +59,8 @@ class Compressor:
         sizes = {"ratio": self.ratio, "tokens": len(hidden)}
         new = pf.compress(self.state, batch, batch.page_table, self.page_size, bias=module.position_bias, **sizes)
         entries = module.kv_norm(new.values.to(hidden.dtype))[:, None]
-        cos, sin = (part[0] for part in module.rotary_emb(hidden, new.positions[None], "compress"))
-        pf.append(self.entries, rotate(entries, cos, sin), None, new.slots)
+        rotary = pf.Rotary(self.cos_sin, new.positions, interleaved=True, last=True)
+        pf.append(self.entries, entries, None, new.slots, rotary=rotary)
 
 
 class V4Layer:
@@ -66,17 +68,18 @@ class V4Layer:
 
     def __init__(self, module: v4.DeepseekV4Attention) -> None:
         self.module, self.rope = module, v4.DeepseekV4RotaryEmbedding(module.config).to(module.sinks.device)
+        self.cos_sin = torch.cat(angles(self.rope, module.kv_proj.weight, module.rope_layer_type), 1)
         self.window = latent_cache(module.kv_proj.weight, PAGE_SIZE, module.head_dim)
         self.mask = pf.Mask(window=module.sliding_window, span_reach=(MAX_IMAGE_TOKENS - 1, MAX_IMAGE_TOKENS))
         self.compressor = module.compressor and Compressor(module.compressor)
         self.indexer = Compressor(module.compressor.indexer) if hasattr(module.compressor, "indexer") else None
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
-        module = self.module
-        cos, sin = (part[0] for part in self.rope(hidden, step.positions[None], module.rope_layer_type))
+        module, rotary = self.module, pf.Rotary(self.cos_sin, step.positions, interleaved=True, last=True)
+        cos, sin = self.cos_sin[step.positions].chunk(2, 1)  # for what no `append` rotates
         low_rank = module.q_a_norm(module.q_a_proj(hidden))
-        q = rotate(module.q_b_norm(module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1))), cos, sin)
-        pf.append(self.window, rotate(module.kv_norm(module.kv_proj(hidden))[:, None], cos, sin), None, step.slots)
+        q = module.q_b_norm(module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1)))
+        pf.append(self.window, module.kv_norm(module.kv_proj(hidden))[:, None], None, step.slots, rotary=rotary, q=q)
         plan = pf.plan(q, self.window, step.window_batch, self.mask)  # an engine would share it among layers
         selections = [(self.window, plan)]
 
@@ -104,6 +107,7 @@ class V32Layer:
     def __init__(self, module: v32.DeepseekV32Attention) -> None:
         weight, rank = module.kv_b_proj.weight, module.kv_lora_rank
         self.module, self.rope = module, v32.DeepseekV32RotaryEmbedding(module.config).to(weight.device)
+        self.cos_sin = torch.cat([part.chunk(2, 1)[0] for part in angles(self.rope, weight)], 1)  # each comes twice
         self.latents = latent_cache(weight, PAGE_SIZE, rank + module.qk_rope_head_dim, rank)
         self.index_keys = latent_cache(weight, PAGE_SIZE, module.indexer.head_dim)
         widths = [module.qk_nope_head_dim, module.v_head_dim]
@@ -111,21 +115,19 @@ class V32Layer:
 
     def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         module, indexer, rope_dim = self.module, self.module.indexer, self.module.qk_rope_head_dim
-        cos, sin = (part[0] for part in self.rope(hidden, step.positions[None]))
         low_rank = module.q_a_layernorm(module.q_a_proj(hidden))
         q = module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1))
         kv = module.kv_a_proj_with_mqa(hidden)[:, None]
-        q_rope, k_rope = v32.apply_rotary_pos_emb_interleave(q[..., -rope_dim:], kv[..., -rope_dim:], cos, sin)
-        pf.append(self.latents, torch.cat([module.kv_a_layernorm(kv[..., :-rope_dim]), k_rope], -1), None, step.slots)
+        kv[..., :-rope_dim] = module.kv_a_layernorm(kv[..., :-rope_dim])
+        rotary = pf.Rotary(self.cos_sin, step.positions, interleaved=True, last=True)
+        pf.append(self.latents, kv, None, step.slots, rotary=rotary, q=q)
 
         index_q = indexer.wq_b(low_rank).unflatten(1, (indexer.n_heads, -1))
         index_k = indexer.k_norm(indexer.wk(hidden))[:, None]
-        rotated = index_q[..., :rope_dim], index_k[..., :rope_dim]
-        index_q[..., :rope_dim], index_k[..., :rope_dim] = v32.apply_rotary_pos_emb(*rotated, cos, sin)
-        pf.append(self.index_keys, index_k, None, step.slots)
+        pf.append(self.index_keys, index_k, None, step.slots, rotary=pf.Rotary(self.cos_sin, step.positions), q=index_q)
         picks = pf.indexer.top_k(index_q, indexer.weights_proj(hidden), self.index_keys, step.batch, indexer.index_topk)
 
-        absorbed = torch.cat([torch.einsum("thd,hdr->thr", q[..., :-rope_dim], self.key_up), q_rope], -1)
+        absorbed = torch.cat([torch.einsum("thd,hdr->thr", q[..., :-rope_dim], self.key_up), q[..., -rope_dim:]], -1)
         out = pf.sparse_attention(absorbed, pf.Selection(self.latents, picks.slots, picks.lens), scale=module.scaling)
         return module.o_proj(torch.einsum("thr,hdr->thd", out, self.value_up).flatten(1))
 

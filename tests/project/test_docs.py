@@ -32,7 +32,7 @@ def pages_with(language):
 def engines_step():
     """What an engine would have at hand, for the one example that is a fragment."""
     cache, table = pf.Cache(*torch.randn(2, 2, 4, 2, 16)), torch.tensor([[1, 0]])
-    lengths = {"query_offsets": torch.tensor([0, 3]), "seq_lens": torch.tensor([6]), "slots": torch.tensor([7, 0, 1])}
+    lengths = {"query_offsets": torch.tensor([0, 3]), "seq_lens": torch.tensor([6]), "page_size": 4}
     tensors = {"q": torch.randn(3, 4, 16), "k": torch.randn(3, 2, 16), "v": torch.randn(3, 2, 16)}
     return {"cache": cache, "own_pages": table, **lengths, **tensors}
 

@@ -60,20 +60,19 @@ def run(arguments: argparse.Namespace) -> int:
 def _serve(problem: Problem) -> tuple[Tensor, pf.Plan]:
     """An engine's calls for one layer. The new tokens are first erased from the cache, so that `append` counts."""
     q, cache = problem.layers[0]
-    groups = problem.placed_groups()
-    slots = torch.cat([problem.slots(own, own.group.seq_len - own.group.query_len).flatten() for own in groups])
-    k, v = problem.gather(problem.layers[0], slots)
+    stored = pf.indices.slots(problem.batch, _STEP.page_size, tokens=_STEP.tokens)
+    k, v = pf.read(cache, stored, dtype=_DTYPE)
     for side in (cache.k, cache.v):
-        side.flatten(0, 1)[slots] = math.nan
+        side.flatten(0, 1)[stored] = math.nan
 
     def padded(rows: Tensor | None, value: float) -> Tensor:
         assert rows is not None
         return torch.cat([rows, rows.new_full((_PADDING, *rows.shape[1:]), value)])
 
-    q, k, v, slots = padded(q, math.nan), padded(k, math.nan), padded(v, math.nan), padded(slots, -1)
+    q, k, v = padded(q, math.nan), padded(k, math.nan), padded(v, math.nan)
     query_offsets = problem.offsets(problem.query_lens + [1] * _PADDING)
     batch = pf.Batch(query_offsets, padded(problem.batch.seq_lens, 0), padded(problem.batch.page_table, 0))
 
     plan = pf.plan(q, cache, batch, max_query_len=_STEP.max_query_len, max_seq_len=_STEP.max_seq_len)
-    pf.append(cache, k, v, slots)
+    pf.append(cache, k, v, pf.indices.slots(batch, _STEP.page_size, tokens=len(q)))
     return pf.attention(q, cache, plan), plan

@@ -36,5 +36,6 @@ class Compressor:
         sizes = {"ratio": module.compress_ratio, "tokens": step.num_actual_tokens}
         new = pf.compress(state, step.batch(), table, cache.k.shape[1], **sizes, bias=module.ape)
         normed = torch.nn.functional.rms_norm(new.values, (dim,), module.norm.weight, module.rms_norm_eps)
-        keys, _ = rotary(new.positions.long(), normed.unsqueeze(1))
-        pf.append(cache, keys.to(cache.k.dtype) if cache.k.is_floating_point() else keys, None, new.slots)
+        keys = (normed.to(cache.k.dtype) if cache.k.is_floating_point() else normed).unsqueeze(1)
+        rope = pf.Rotary(rotary.cos_sin_cache, new.positions, interleaved=True, last=True)
+        pf.append(cache, keys, None, new.slots, rotary=rope)

@@ -6,7 +6,6 @@ vLLM's kernels still pool each eight index keys into a summary.
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.models.step5 import Step5ForCausalLM, Step5ForConditionalGeneration
@@ -15,6 +14,7 @@ from vllm.models.step5.nvidia import sparse_attention
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+import pagefold as pf
 from pagefold.engines._deferred import Deferred
 from pagefold.engines.vllm._block_sparse import BlockPicker, BlockSparseImpl, PooledBackend, PooledBuilder, PooledStep
 from pagefold.engines.vllm._dense import PagefoldBackend, PagefoldImpl
@@ -125,9 +125,9 @@ class SummaryBuilder(PooledBuilder):
         picking, tokens = step.picking, step.num_actual_tokens
 
         def regions() -> tuple[Tensor, Tensor]:
-            offsets, lens = picking.batch().query_offsets, picking.batch().seq_lens
-            owners = picking.owners()[0].clamp(max=len(lens) - 1)  # padding has no slots, and joins no block
-            positions = (lens - offsets[1:])[owners] + torch.arange(tokens, device=self.device)
+            batch = picking.batch()
+            offsets, positions = batch.query_offsets, pf.indices.positions(batch, tokens=tokens)
+            owners = picking.owners()[0].clamp(max=len(batch.seq_lens) - 1)  # padding has no slots, and joins no block
             return build_prefill_groups(picking.slot_mapping[:tokens], positions, owners, offsets), positions
 
         return SummaryStep(**vars(step), regions=Deferred(regions, self.device))
