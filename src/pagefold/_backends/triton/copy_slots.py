@@ -91,6 +91,8 @@ def _copy(
     layouts: tl.tuple,  # each one's first column, its first part, and then a `SlotBytes`
     addresses: tl.tuple,  # of the parts
 ) -> None:
+    if tl.program_id(0) == 0:
+        _report_bad_pairs(pairs, fault_word)
     own = scratch + tl.program_id(0).to(tl.int64) * pairs[4] * (_COLUMN_BYTES // 4)
     for column in range(tl.program_id(0), columns, tl.num_programs(0)):
         page_size, page_step = _field(layouts, column, 2), _field(layouts, column, 3)
@@ -103,11 +105,11 @@ def _copy(
         place = address, page_size, page_step, slot_step, heads, head_step, width, number % of_part * _COLUMN_BYTES
         ends = address | page_step | slot_step | head_step | width
         if ends % 16 == 0:
-            _copy_column(own, pairs, place, fault_word, tl.int32, 4)
+            _copy_column(own, pairs, place, tl.int32, 4)
         elif ends % 4 == 0:
-            _copy_column(own, pairs, place, fault_word, tl.int32, 1)
+            _copy_column(own, pairs, place, tl.int32, 1)
         else:
-            _copy_column(own, pairs, place, fault_word, tl.int8, 1)
+            _copy_column(own, pairs, place, tl.int8, 1)
         tl.debug_barrier()  # the next column takes the same scratch memory
 
 
@@ -121,43 +123,51 @@ def _field(layouts: tl.tuple, column: tl.tensor, FIELD: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _copy_column(
-    scratch: tl.tensor, pairs: tl.tuple, place: tl.tuple, fault_word: tl.tensor, WORD: tl.constexpr, WORDS: tl.constexpr
-) -> None:
-    """Through scratch memory, in tiles `[pairs, accesses, WORDS]`."""
+def _copy_column(scratch: tl.tensor, pairs: tl.tuple, place: tl.tuple, WORD: tl.constexpr, WORDS: tl.constexpr) -> None:
+    """Through scratch memory, in tiles `[pairs * accesses, WORDS]`.
+
+    With an axis each, Triton 3.6 would deal a warp's threads to different pairs, and no access would coalesce.
+    """
     address, page_size, page_step, slot_step, heads, head_step, width, first_byte = place
     ACCESS: tl.constexpr = WORDS * WORD.primitive_bitwidth // 8  # in bytes
     ACCESSES: tl.constexpr = _COLUMN_BYTES // ACCESS
     PAIRS: tl.constexpr = _ACCESSES_AT_ONCE // ACCESSES
-    access, word = tl.arange(0, ACCESSES)[None, :, None], tl.arange(0, WORDS)[None, None, :]
-    byte, row = first_byte + access * ACCESS, tl.arange(0, PAIRS).to(tl.int64)[:, None, None]
+    access, word = tl.arange(0, _ACCESSES_AT_ONCE)[:, None], tl.arange(0, WORDS)[None, :]
+    access, row = access % ACCESSES, (access // ACCESSES).to(tl.int64)
+    byte = first_byte + access * ACCESS
     rows = address + byte // width * head_step + byte % width, page_size, page_step, slot_step
     exists, waiting = byte < heads * width, scratch.to(tl.pointer_type(WORD)) + access * WORDS + word
     for first in range(0, pairs[4], PAIRS):
-        source, _target, live = _slots(pairs, first + row, fault_word)
+        source, _target, live = _slots(pairs, first + row)
         data = tl.load(_at(rows, source, WORD, ACCESS) + word, mask=live & exists)
         tl.store(waiting + (first + row) * (ACCESSES * WORDS), data, mask=live & exists)
     tl.debug_barrier()
     for first in range(0, pairs[4], PAIRS):
-        _source, target, live = _slots(pairs, first + row, fault_word)
+        _source, target, live = _slots(pairs, first + row)
         data = tl.load(waiting + (first + row) * (ACCESSES * WORDS), mask=live & exists)
         tl.store(_at(rows, target, WORD, ACCESS) + word, data, mask=live & exists)
 
 
 @triton.jit
-def _slots(pairs: tl.tuple, pair: tl.tensor, fault_word: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each pair's source and target, and whether it is copied. This reports a bad one."""
+def _slots(pairs: tl.tuple, pair: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each pair's source and target, and whether it is copied."""
     sources, source_stride, targets, target_stride, count, capacity = pairs
     source = tl.load(sources + pair * source_stride, mask=pair < count, other=-1).to(tl.int64)
     target = tl.load(targets + pair * target_stride, mask=pair < count, other=-1).to(tl.int64)
-    named, bad_source = (source != -1) & (target != -1), (source < 0) | (source >= capacity)
-    bad = bad_source | (target < 0) | (target >= capacity)
-    report(fault_word, tl.where(bad_source, FAULT.SOURCE, FAULT.TARGET), pair, named & bad)
-    return source, target, ~bad
+    return source, target, (source >= 0) & (source < capacity) & (target >= 0) & (target < capacity)
+
+
+@triton.jit
+def _report_bad_pairs(pairs: tl.tuple, fault_word: tl.tensor) -> None:
+    for first in range(0, pairs[4], _ACCESSES_AT_ONCE):
+        pair = first + tl.arange(0, _ACCESSES_AT_ONCE).to(tl.int64)
+        source, target, live = _slots(pairs, pair)
+        fault = tl.where((source < 0) | (source >= pairs[5]), FAULT.SOURCE, FAULT.TARGET)
+        report(fault_word, fault, pair, (source != -1) & (target != -1) & ~live)
 
 
 @triton.jit
 def _at(rows: tl.tuple, slot: tl.tensor, WORD: tl.constexpr, ACCESS: tl.constexpr) -> tl.tensor:
     of_slot_0, page_size, page_step, slot_step = rows
     address = of_slot_0 + (slot // page_size * page_step + slot % page_size * slot_step)
-    return tl.multiple_of(address.to(tl.pointer_type(WORD)), [ACCESS, ACCESS, ACCESS])
+    return tl.multiple_of(address.to(tl.pointer_type(WORD)), [ACCESS, ACCESS])
