@@ -375,8 +375,9 @@ def rotary_and_queries(trial, k):
     angles = torch.rand(rows, model.choice([dim // 2, model.randint(1, dim // 2)]), generator=trial.generator) * 7
     cos_sin = trial.place(torch.cat([angles.cos(), angles.sin()], 1).to(trial.device, model.choice(FLOATS)))
     positions = torch.randint(rows, (tokens,), generator=trial.generator).to(trial.device, trial.index_dtype)
-    rotary = pf.Rotary(cos_sin, trial.place(positions), interleaved=model.random() < 0.5)
-    q = torch.randn((tokens, trial.heads()[0], dim), generator=trial.generator).to(k)
+    rotary = pf.Rotary(cos_sin, trial.place(positions), interleaved=model.random() < 0.5, last=model.random() < 0.5)
+    width = model.randint(cos_sin.shape[1], 576) if rotary.last else dim
+    q = torch.randn((tokens, trial.heads()[0], width), generator=trial.generator).to(k)
     trial.notes.append(f"{rotary}, q of {list(q.shape)}")
     return rotary, trial.place(q) if model.random() < 0.7 else None
 
