@@ -71,6 +71,19 @@ def test_values_of_another_dtype_beside_the_other_options(backend, dtype):
     case.check()
 
 
+@pytest.mark.parametrize("shape", [(1, 8), (5, 1)], ids=["tokens", "heads"])
+def test_expanded_values_are_copied_once(shape, monkeypatch):
+    """As a transposed table of relative biases is. A copy for each token would grow with the square of a prompt."""
+    sizes, contiguous = [], torch.Tensor.contiguous
+    values = torch.randn(50, *shape).permute(1, 2, 0)
+    case = make_case([(5, 90)], bias=pf.Bias(values.expand(5, 8, 50), "distance"))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "contiguous", lambda view: sizes.append(view.numel()) or contiguous(view))
+        result = case.run()
+    case.check(result)
+    assert max(sizes) == values.numel()
+
+
 @pytest.mark.parametrize("seed", range(20, 30))
 def test_random_steps(target, force_splits, seed):
     if target.interpreted and seed >= 23:

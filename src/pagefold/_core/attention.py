@@ -288,9 +288,11 @@ def _with_weights(scoring: Scoring, given: tuple[Any, ...]) -> Scoring:
 
 
 def _with_unit_stride(bias: ScoreBias) -> ScoreBias:
-    if bias.values is None or bias.values.stride(-1) == 1:
+    """Axes that were expanded are copied once."""
+    if (values := bias.values) is None or values.stride(-1) == 1:
         return bias
-    return bias._replace(values=bias.values.contiguous())
+    tokens, heads = (None if stride else 1 for stride in values.stride()[:2])
+    return bias._replace(values=values[:tokens, :heads].contiguous())
 
 
 def for_kernels(scoring: Scoring, bias: ScoreBias) -> tuple[Scoring, ScoreBias]:
