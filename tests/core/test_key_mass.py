@@ -48,11 +48,12 @@ def test_a_refilled_plan_reports_its_own_requests(backend):
     check_mass(small, 30, small.plan(reuse=large.plan()))
 
 
-def test_a_pair_of_queries_and_a_strided_lse_give_the_same_bits(backend):
+def test_a_pair_of_queries_a_strided_lse_and_autocast_give_the_same_bits(backend):
     case = make_case([(3, 50)], backend.device, **GEOMETRIES["latent"])
     plan = case.plan()
-    lse = case.run(plan)[1].T.contiguous().T
-    mass = pf.key_mass(parts_of(case.q, 512), case.cache, plan, lse, width=50, **case.options)
+    parts, lse = parts_of(case.q, 512), case.run(plan)[1].T.contiguous().T
+    with torch.autocast(backend.device, torch.float16):
+        mass = pf.key_mass(parts, case.cache, plan, lse, width=50, **case.options)
     assert_same_bits(mass, check_mass(case, 50, plan))
 
 

@@ -55,8 +55,10 @@ def key_mass(
     validate.on_device("lse", lse, q.device, "q")
     validate.no_gradient(lse=lse)
     mass = lse.new_empty((plan._requests, geometry.kv_heads, validate.integer("width", width, 0, MAX_LENGTH)))
-    is_traced, whole = traced(q, cache._k, cache._v, lse), q if q_rope is None else torch.cat((q, q_rope), 2)
-    call = MassCall(plan._schedule, whole, cache._pool_for(is_traced), scoring, listed, added, lse, mass)
+    if q_rope is not None:  # `out` keeps autocast away
+        q = torch.cat((q, q_rope), 2, out=q.new_empty((*q.shape[:2], geometry.key_dim)))
+    is_traced = traced(q, cache._k, cache._v, lse)
+    call = MassCall(plan._schedule, q, cache._pool_for(is_traced), scoring, listed, added, lse, mass)
     if is_traced:
         _operator(call)
     else:
