@@ -205,6 +205,23 @@ def test_bounds_follow_chunks_and_rejected_drafts(backend, format, block_size):
         assert torch.equal(side.flatten(0, 1)[written], expected) and (~side.isnan()).sum() == expected.numel()
 
 
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_bounds_may_lie_beside_their_cache_but_not_in_it(compiles):
+    pool, batch = torch.randn(2, 2, 10, 1, 16), batch_of([(8, 8)], indices([[1]]), "cpu")
+    cache, before = pf.Cache(*pool[:, :, :8]), pool.clone()
+
+    def update(bounds):
+        pf.indexer.update_bounds(bounds, cache, batch, block_size=4, tokens=8)
+
+    run = torch.compile(update, fullgraph=True, backend="aot_eager") if compiles else update
+    with pytest.raises(ValueError, match=r"^bounds\.k is written but shares memory with cache\.k"):
+        run(pf.Cache(*pool[:, :, 7:9]))
+    assert torch.equal(pool, before)
+    run(pf.Cache(*pool[:, :, 8:]))
+    before[:, 1, 8:] = torch.stack(cache.k[1].unflatten(0, (2, 4)).aminmax(dim=1))
+    assert torch.equal(pool, before)
+
+
 def quest_layer(device):
     """From `q` to the ids, with bounds that are made on the way."""
     call = make_call([(30, 30), (0, 9), (13, 13)], device, 3, score="max", block_size=4, heads=4, kv_heads=2, dim=16)
@@ -271,6 +288,7 @@ def test_bad_arguments():
         ({"q": q[..., :64]}, "q has head size 64"),
         ({"weights": good["weights"][:, :2]}, "weights has shape"),
         ({"k": 0}, "k=0"),
+        ({"fp8_arithmetic": "no"}, "fp8_arithmetic='no': pass True or False"),
         ({"block_size": 0}, "block_size=0"),
         ({"last_blocks": -1}, "last_blocks=-1"),
         ({"first_blocks": 2, "last_blocks": 3}, "k=4 counts first_blocks=2 and last_blocks=3"),
@@ -289,6 +307,8 @@ def test_bad_arguments():
         ({"block_size": 2}, "or pass a bounds_table"),
         ({"bounds_table": indices([[0], [1]])}, "bounds_table has shape"),
         ({"bounds_table": indices([[-1]])}, r"bounds_table\[0, 0\] is -1"),
+        ({"bounds": pf.Cache(*[good["bounds"].k] * 2)}, r"bounds\.v is written but shares memory with bounds\.k"),
+        ({"bounds": pf.Cache(*torch.zeros((2, 2, 8, 2, 16), requires_grad=True))}, "bounds has requires_grad"),
         ({"tokens": 1}, "query_offsets holds 2 tokens"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -1,8 +1,11 @@
 """Quest's bounds: the least and the greatest value of each channel over a block's keys."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from pagefold._contract.geometry import Pool
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._core import validate
 from pagefold._core.append import append
@@ -10,8 +13,17 @@ from pagefold._core.batch import Batch
 from pagefold._core.cache import Cache
 from pagefold._core.read import read
 from pagefold._torch import operator
+from pagefold._torch.overlap import require_all_separate
 from pagefold._torch.tracing import traced
 from pagefold.indexer._entries import Listing, check_entry_table, list_new_entries, paged_table
+
+
+class _Finished(NamedTuple):
+    """The blocks that a step finishes. Only an operator sees addresses in a graph, so it takes the caches too."""
+
+    listing: Listing
+    bounds: Pool
+    cache: Pool
 
 
 def update_bounds(
@@ -36,6 +48,7 @@ def update_bounds(
     validate.on_device("cache", cache._k, table.device, "the batch")
     if cache._k.ndim != 4 or (cache._k.shape[2], cache._pool.widths()[0]) != bounds._k.shape[2:]:
         raise ValueError(f"cache is {cache} but bounds is {bounds}: pass a paged cache, and bounds of its keys' shape")
+    validate.no_gradient(bounds=bounds._k if bounds._k.requires_grad else bounds._v)
     block_size = validate.integer("block_size", block_size, 1, MAX_LENGTH)
     tokens = validate.integer("tokens", tokens, 0, MAX_LENGTH)
     (pages, page_size), page_blocks = cache._k.shape[:2], bounds._k.shape[1]
@@ -52,7 +65,8 @@ def update_bounds(
     step = batch.query_offsets, batch.seq_lens, None, table, own_table
     sizes = tokens, page_size, pages, page_blocks, block_size, 0
     listing = Listing("update_bounds", name, *step, *sizes, requests, positions, slots)
-    (_operator if traced(batch.query_offsets, batch.seq_lens, table, own_table) else list_new_entries)(listing)
+    is_traced = traced(batch.query_offsets, batch.seq_lens, table, own_table, bounds._k, bounds._v, cache._k, cache._v)
+    (_operator if is_traced else _list)(_Finished(listing, bounds._pool_for(is_traced), cache._pool_for(is_traced)))
     if table.numel():
         finished = slots[:, None] >= 0
         keys = (positions[:, None] + torch.arange(block_size, device=table.device)) * finished
@@ -69,4 +83,11 @@ def check_bounds(name: str, bounds: Cache) -> None:
         )
 
 
-_operator = operator.define("list_new_entries", list_new_entries)
+def _list(call: _Finished) -> None:
+    listing, bounds, cache = call
+    kept = {"cache.k": cache.k, "cache.v": cache.v} | cache.token_scales()
+    require_all_separate({"bounds.k": bounds.k, "bounds.v": bounds.v}, kept)
+    list_new_entries(listing)
+
+
+_operator = operator.define("list_finished_blocks", _list)

@@ -55,7 +55,7 @@ def top_k(
         within: `[tokens, blocks]`, such as an earlier layer's `blocks`. Only their entries are scored and picked, in
             the order of the row. -1 is skipped, and a repeated block may be picked twice.
     """
-    table, ratio = _check_entries("top_k", q, weights, cache, batch, ratio)
+    table, ratio = _check_entries("top_k", q, weights, cache, batch, ratio, fp8_arithmetic)
     tokens, k = q.shape[0], validate.integer("k", k, 1, MAX_LENGTH)
     if keep_blocks is not None and within is not None:
         raise ValueError(f"keep_blocks={keep_blocks} with within: a layer picks blocks or uses them, so pass one")
@@ -74,7 +74,7 @@ def top_k(
     picks = Picks(_indices(table, tokens, k), _indices(table, tokens), _indices(table, tokens, k), blocks)
     step = (q, weights, batch.query_offsets, batch.seq_lens, table)
     is_traced = traced(cache._k, *step, q if within is None else within)
-    queries = _run.Queries(cache._pool_for(is_traced), *step, ratio, bool(fp8_arithmetic))
+    queries = _run.Queries(cache._pool_for(is_traced), *step, ratio, fp8_arithmetic)
     call = _run.TopKCall(queries, block_size, within, *picks)
     (_run.top_k_operator if is_traced else _run.top_k)(call)
     return picks
@@ -115,7 +115,7 @@ def top_blocks(
         last_blocks: The same for the token's own block and those before it.
         fp8_arithmetic: As for `scores`.
     """
-    table = _check("top_blocks", q, weights, cache, batch)
+    table = _check("top_blocks", q, weights, cache, batch, fp8_arithmetic)
     (tokens, heads, _), kv_heads = q.shape, cache._k.shape[2]
     if not isinstance(score, str) or score not in INDEX_SCORES:
         raise ValueError(f"score={score!r}: pass one of {', '.join(map(repr, INDEX_SCORES))}")
@@ -138,7 +138,7 @@ def top_blocks(
     step = (q, weights, batch.query_offsets, batch.seq_lens, table)
     is_traced = traced(cache._k, cache._v, *[each for each in step if each is not None])
     ratio = 1 if score == "max" else block_size
-    queries = _run.Queries(cache._pool_for(is_traced), *step, ratio, bool(fp8_arithmetic))
+    queries = _run.Queries(cache._pool_for(is_traced), *step, ratio, fp8_arithmetic)
     call = _run.TopBlocksCall(queries, score, block_size, *forced, ids)
     (_run.top_blocks_operator if is_traced else _run.top_blocks)(call)
     return ids
@@ -161,11 +161,11 @@ def scores(
         fp8_arithmetic: Lets Hopper multiply an e4m3 `q` and e4m3 keys on its FP8 tensor cores, which are faster but
             sum `q . key` with about 14 bits. Other devices and dtypes ignore it.
     """
-    table, ratio = _check_entries("scores", q, weights, cache, batch, ratio)
+    table, ratio = _check_entries("scores", q, weights, cache, batch, ratio, fp8_arithmetic)
     out = q.new_full((q.shape[0], validate.integer("width", width, 0, MAX_LENGTH)), -torch.inf, dtype=torch.float32)
     step = (q, weights, batch.query_offsets, batch.seq_lens, table)
     is_traced = traced(cache._k, *step)
-    call = _run.ScoresCall(_run.Queries(cache._pool_for(is_traced), *step, ratio, bool(fp8_arithmetic)), out)
+    call = _run.ScoresCall(_run.Queries(cache._pool_for(is_traced), *step, ratio, fp8_arithmetic), out)
     (_run.scores_operator if is_traced else _run.scores)(call)
     return out
 
@@ -192,8 +192,9 @@ def _indices(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.int32)
 
 
-def _check(call: str, q: Tensor, weights: Tensor | None, cache: Cache, batch: Batch) -> Tensor:
+def _check(call: str, q: Tensor, weights: Tensor | None, cache: Cache, batch: Batch, fp8_arithmetic: bool) -> Tensor:
     """Returns the table."""
+    validate.flag("fp8_arithmetic", fp8_arithmetic)
     table, pool = paged_table(call, "cache", cache, batch), cache._pool
     dtypes = (pool.k.dtype,) if pool.k.dtype in FLOAT_DTYPES else (*FLOAT_DTYPES, torch.float8_e4m3fn)
     validate.tensor("q", q, dtypes, ("tokens", "heads", "dim"))
@@ -211,10 +212,12 @@ def _check(call: str, q: Tensor, weights: Tensor | None, cache: Cache, batch: Ba
     return table
 
 
-def _check_entries(call: str, q: Tensor, weights: Tensor, cache: Cache, batch: Batch, ratio: int) -> tuple[Tensor, int]:
+def _check_entries(
+    call: str, q: Tensor, weights: Tensor, cache: Cache, batch: Batch, ratio: int, fp8_arithmetic: bool
+) -> tuple[Tensor, int]:
     """The table and the ratio."""
     validate.instance("weights", weights, Tensor)
-    table = _check(call, q, weights, cache, batch)
+    table = _check(call, q, weights, cache, batch, fp8_arithmetic)
     if cache._k.shape[2] != 1:
         raise ValueError(f"cache is {cache}: pass one with a single head, or call top_blocks")
     return table, validate.integer("ratio", ratio, 1, MAX_LENGTH)
