@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+import torch
 from backends.test_hopper import BF16, E4M3, LLAMA, hopper_plan, needs_hopper, needs_nvrtc
 from support.cases import assert_same_bits, make_case
 from support.choices import random_choices, with_bias, with_blocks
@@ -71,6 +72,16 @@ class TestOnHopper:
         case = make_case([(1, 9000), (300, 2500), (4, 2000)], "cuda", dtype=BF16, **MODELS[model][0])
         for seed, count in enumerate([1024, 1024, 1021]):
             check_on_hopper(with_bias(case, by, count, seed=seed))
+
+    @pytest.mark.parametrize("by", ["position", "distance"])
+    @pytest.mark.parametrize(
+        ("dim", "kv_dtype", "dtype"),
+        [(64, BF16, torch.float32), (192, BF16, BF16), (384, BF16, torch.float32), (128, E4M3, torch.float16)],
+        ids=["float32", "blocks of 64 keys", "halves", "fp8"],
+    )
+    def test_the_other_shapes_of_a_staged_bias(self, dim, kv_dtype, dtype, by):
+        case = make_case([(300, 1500), (40, 40)], "cuda", dtype=BF16, dims=(dim, dim), kv_dtype=kv_dtype, padding=3)
+        check_on_hopper(with_bias(case, by, 701, dtype=dtype))
 
     def test_a_bias_over_all_of_a_window(self, force_splits):
         case = make_case(

@@ -117,8 +117,9 @@ def test_an_id_below_minus_one_is_refused_before_anything_is_written(backend, mo
     assert not out.any()
 
 
-def test_a_kernel_reports_such_an_id_and_spoils_only_its_token(unchecked):
-    case = with_blocks(make_case([(3, 70), (1, 20)], unchecked.device), 4, 6)
+@pytest.mark.parametrize("requests", [[(3, 70), (1, 20)], [(1, 70), (1, 20)]], ids=["shared lists", "decodes"])
+def test_a_kernel_reports_such_an_id_and_spoils_only_its_token(unchecked, requests):
+    case = with_blocks(make_case(requests, unchecked.device), 4, 6)
     good = case.run()
     case.options["blocks"].ids[1, :, 4] = -2
     bad = case.run()
@@ -129,11 +130,12 @@ def test_a_kernel_reports_such_an_id_and_spoils_only_its_token(unchecked):
     torch.testing.assert_close(bad, good, atol=2e-3, rtol=2e-3)
 
 
-def test_a_bad_page_spoils_only_its_request(unchecked):
-    case = with_blocks(make_case([(3, 70), (1, 20)], unchecked.device), 16, 6)
+@pytest.mark.parametrize("new", [3, 1])
+def test_a_bad_page_spoils_only_its_request(unchecked, new):
+    case = with_blocks(make_case([(new, 70), (1, 20)], unchecked.device), 16, 6)
     good = case.run()
     case.batch.page_table[0, 1] = 10**6
     bad = case.run()
     assert pending_fault().startswith("page_table[0]")
-    assert all(part[:3].isnan().all() for part in bad)
-    assert_same_bits([part[3:] for part in bad], [part[3:] for part in good])
+    assert all(part[:new].isnan().all() for part in bad)
+    assert_same_bits([part[new:] for part in bad], [part[new:] for part in good])
