@@ -30,6 +30,14 @@ def test_weights_add_up_over_tokens_and_the_group(backend):
     torch.testing.assert_close(check_mass(case, 2).cpu(), torch.ones(1, 2, 2))
 
 
+@pytest.mark.parametrize("hidden", [torch.finfo(torch.float32).min, -1e9])
+def test_a_row_that_a_finite_bias_masks_wholly_adds_nothing(backend, hidden):
+    """Two tokens of left padding see only each other, and the third sees itself in each of a group's 4 heads."""
+    bias = pf.Bias(torch.tensor([[[hidden, hidden]]], device=backend.device), "position")
+    case, expected = make_case([(3, 3)], backend.device, probe=True, bias=bias), torch.tensor([[[0.0, 0, 4]] * 2])
+    torch.testing.assert_close(check_mass(case, 3).cpu(), expected)
+
+
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_formats_and_options(backend, geometry):
     check_mass(make_case([(1, 150), (20, 100)], backend.device, padding=2, **GEOMETRIES[geometry]), 160)

@@ -7,5 +7,6 @@ MAX_PAGES = 2**31 - 1  # or rows of a ragged cache: GPU kernels number them in i
 MAX_TREE_TOKENS = 64
 # GPU kernels sum at most this many keys in one accumulator: tensor cores drop what is below 2^-25 of a sum.
 RUN_KEYS = 2**14
+LEAST_BIASED_LSE = -(2.0**17)  # below it a bias has masked all of a row, whose weights a float32 LSE cannot give back
 SMALLEST_RATE = 1e-12  # a scale above this stays positive beside an FP8 scale, so the top product is the top score
 LARGEST_RATE = 2.0**96  # beyond it and its reciprocal, a product that counts may lie outside float32

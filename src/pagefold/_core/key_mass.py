@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pagefold._backends import dispatch
 from pagefold._contract.calls import MassCall
-from pagefold._contract.limits import MAX_LENGTH
+from pagefold._contract.limits import LEAST_BIASED_LSE, MAX_LENGTH
 from pagefold._core import validate
 from pagefold._core.attention import as_pair, checked_inputs, for_kernels
 from pagefold._core.bias import Bias
@@ -38,7 +38,7 @@ def key_mass(
     All arguments but `lse` and `width` are those of the `attention` call whose weights are meant.
 
     Args:
-        lse: That call's.
+        lse: That call's. A row in which `bias` has pushed it below -2^17 counts as masked, and adds nothing.
         width: How many of each request's first keys to report.
 
     Returns:
@@ -68,7 +68,8 @@ def key_mass(
 
 def _launchable(call: MassCall) -> MassCall:
     scoring, bias = for_kernels(call.scoring, call.bias)
-    return call._replace(q=validate.with_unit_stride(call.q), scoring=scoring, bias=bias, lse=call.lse.contiguous())
+    lse = call.lse if bias.values is None else call.lse.masked_fill(call.lse < LEAST_BIASED_LSE, -torch.inf)
+    return call._replace(q=validate.with_unit_stride(call.q), scoring=scoring, bias=bias, lse=lse.contiguous())
 
 
 def _run(call: MassCall, layouts: Hashable) -> None:

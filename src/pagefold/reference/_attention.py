@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefold._contract.calls import Scoring
+from pagefold._contract.limits import LEAST_BIASED_LSE
 from pagefold._core import sparse, validate
 from pagefold._core.attention import scoring_of
 from pagefold._core.batch import Batch
@@ -77,7 +78,8 @@ def key_mass(
     mass = q.new_zeros(shape, dtype=torch.float64)
     for part in parts:
         reported = part.keys < width
-        mass[part.request][:, part.keys[reported]] += part.weights.sum((0, 2))[:, reported]
+        masked = (part.lse < LEAST_BIASED_LSE).view(*part.weights.shape[:3], 1) & (bias is not None)
+        mass[part.request][:, part.keys[reported]] += part.weights.masked_fill(masked, 0.0).sum((0, 2))[:, reported]
     return mass
 
 
