@@ -53,7 +53,9 @@ class Lister {
         units_a_block_(call.size / kListUnit), inverse_((1u << 31) / units_a_block_ + 1) {}
 
   DEVICE void list() {
-    read_rows();
+    read_rows();  // as in dense/warm_up.cuh, the plan can be read while the kernel before ends
+    await_previous_kernel();
+    admit_next_kernel();
     unite();
     order();
     char* list = call_.lists + (i64{head_} * call_.tokens + token_) * call_.token_bytes;
@@ -309,10 +311,6 @@ DEVICE Stripe stripe_of(const Choice& call, int role) {
 // The grid has no factor in common with a tile's tokens, so that tiles fall to all CTAs alike.
 extern "C" __global__ void __launch_bounds__(kPlanThreads, 2) list_blocks(const __grid_constant__ Choice call) {
   extern __shared__ __align__(16) char memory[];
-  await_previous_kernel();
-  admit_next_kernel();
-  if (kHasStripes && !kLatent && blockIdx.x == gridDim.x - 1 && threadIdx.x < kProcessors)
-    call.work->stripes[threadIdx.x] = stripe_of(call, threadIdx.x);
   const int items = call.tokens * call.heads;
   for (int first = blockIdx.x; first < items; first += 32 * gridDim.x) {
     const int own = first + lane_id() * gridDim.x;
@@ -323,4 +321,7 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 2) list_blocks(const 
       left &= left - 1;
     }
   }
+  await_previous_kernel();
+  if (kHasStripes && !kLatent && blockIdx.x == gridDim.x - 1 && threadIdx.x < kProcessors)
+    call.work->stripes[threadIdx.x] = stripe_of(call, threadIdx.x);
 }
