@@ -21,6 +21,7 @@ constexpr int kMaxTreeTokens = 64;
 enum class Dtype : int64_t {
   fp32, fp16, bf16, e4m3, e5m2,
   fp8_656, fp8_584, fp8_528, nvfp4_288, fp8_132, mxfp4_68, fp8_528_interleaved, nvfp4_288_interleaved, fp8_528_group128,
+  nvfp4_352,
   int8, nvfp4  // with token scales, which FP8 may have too
 };
 
@@ -203,6 +204,7 @@ struct Attention {
   float* lse;
   KeyBlocks blocks;
   ScoreBias bias;
+  int64_t slope_step;  // from a token's slopes to the next's, which is 0 if all share them
   double scale, softcap;  // this line and the next are `Scoring` of calls.py, with 0 for None
   const float *sink_logits, *alibi_slopes;
   // Callers pass only the fields above. See sparse.h for the rest.

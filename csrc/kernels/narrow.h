@@ -336,7 +336,7 @@ class Narrow : NarrowScratch {
       const bool biased = scorer.meets(scorer.biased_positions(token), block.loaded);
       RowLanes lanes = RowLanes::of([&](int) -> const Row& { return token; }, [](int) { return 0.f; });
       for (int kv_head = 0; kv_head < tile_.kv_heads; ++kv_head) {
-        lanes.slope = splat(scorer.slope(query.head + kv_head * group));
+        lanes.slope = splat(scorer.slope(query.token, query.head + kv_head * group));
         Floats* const products = scores_of(kv_head * head_slots + row);
         for (int i = 0; i < kScoreVectors; ++i) {
           products[i] = scorer.adjust(products[i] * factors[kv_head], lanes, keys[i], block.loaded);

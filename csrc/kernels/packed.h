@@ -1,5 +1,5 @@
 // The packed latent formats. A token is `kCoded` codes, in groups of `kGroup` that share a scale, and then perhaps
-// elements in bf16. A format says where these are, and how a scale is chosen and stored.
+// elements without a scale. A format says where these are, and how a scale is chosen and stored.
 #pragma once
 
 #include "formats.h"
@@ -74,6 +74,8 @@ struct Fp8Scales {
 template <int Coded, int Group, int Plain = 0, int PlainAt = 0, int SpareScales = 0>
 struct Layout {
   static constexpr int kCoded = Coded, kGroup = Group, kPlain = Plain, kPlainAt = PlainAt, kSpareScales = SpareScales;
+  using Rest = Bf16;
+  static constexpr float kRestUnit = 1;  // see formats.h
 };
 
 template <int Plain>
@@ -87,6 +89,21 @@ struct Fp8_132 : Fp8Codes, FloatScales, Layout<128, 128> {};
 
 struct Nvfp4_288 : Fp4Codes, Fp8Scales, Layout<512, 16> {
   PAGEFOLD_INLINE static float least_scale(float amax) { return max(amax * (1.f / 6), 0x1p-9f); }
+};
+
+// Its scales are an 8 x 4 matrix, transposed.
+struct Nvfp4_352 : Nvfp4_288 {
+  static constexpr int kPlain = 64, kPlainAt = 256;
+  using Rest = E4m3;
+  static constexpr float kRestUnit = E4m3::kUnit;
+
+  PAGEFOLD_INLINE static float load_scale(const std::byte* scales, int group) {
+    return Fp8Scales::load_scale(scales, group % 4 * 8 + group / 4);
+  }
+
+  PAGEFOLD_INLINE static void store_scale(std::byte* scales, int group, float least) {
+    Fp8Scales::store_scale(scales, group % 4 * 8 + group / 4, least);
+  }
 };
 
 struct Mxfp4_68 : Fp4Codes, ExponentScales, Layout<128, 32> {
@@ -103,7 +120,8 @@ void decode_token(const std::byte* data, const std::byte* scales, std::byte* tar
     }
   }
   for (int column = 0; column < Packed::kPlain; column += kLanes) {
-    store<To>(target, Packed::kCoded + column, kLanes, load<Bf16>(data + Packed::kPlainAt, column, kLanes));
+    const Floats rest = load<typename Packed::Rest>(data + Packed::kPlainAt, column, kLanes);
+    store<To>(target, Packed::kCoded + column, kLanes, rest * Packed::kRestUnit);
   }
 }
 
@@ -130,7 +148,7 @@ void encode_token(const std::byte* source, std::byte* data, std::byte* scales) {
   for (int group = 0; group < kGroups; ++group) encode_group<Packed>(group, data, scales, at);
   for (int spare = 0; spare < Packed::kSpareScales; ++spare) scales[kGroups + spare] = std::byte{};
   for (int column = 0; column < Packed::kPlain; column += kLanes) {
-    store<Bf16>(data + Packed::kPlainAt, column, kLanes, load<From>(source, Packed::kCoded + column, kLanes));
+    store<typename Packed::Rest>(data + Packed::kPlainAt, column, kLanes, at(Packed::kCoded + column));
   }
 }
 
@@ -143,6 +161,7 @@ PAGEFOLD_INLINE auto with_packed_format(Dtype dtype, Visit visit) {
     case Dtype::fp8_584: return visit.template operator()<Fp8_584>();
     case Dtype::fp8_528: case Dtype::fp8_528_interleaved: return visit.template operator()<Fp8_528>();
     case Dtype::nvfp4_288: case Dtype::nvfp4_288_interleaved: return visit.template operator()<Nvfp4_288>();
+    case Dtype::nvfp4_352: return visit.template operator()<Nvfp4_352>();
     case Dtype::fp8_132: return visit.template operator()<Fp8_132>();
     case Dtype::mxfp4_68: return visit.template operator()<Mxfp4_68>();
     case Dtype::fp32: case Dtype::fp16: case Dtype::bf16: case Dtype::e4m3: case Dtype::e5m2:

@@ -140,8 +140,9 @@ class Panels : PanelScratch {
         panel.row_max[vector][lane] = is_copy ? kInfinity : whole_score(call_, panel.row_queries[row + lane]);
       }
       panel.row_sum[vector] = Floats{};
+      const Query* const own = panel.row_queries + row;
       panel.lanes[vector] = RowLanes::of([&](int lane) -> const Row& { return token_of(panel, row + lane); },
-                                         [&](int lane) { return scorer_.slope(panel.row_queries[row + lane].head); });
+                                         [&](int lane) { return scorer_.slope(own[lane].token, own[lane].head); });
       with_float_format(call_.dtype, [&]<class Format>() {
         load_queries<Format>(panel.row_queries + row, panel.queries + vector, panel.vectors);
       });

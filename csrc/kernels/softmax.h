@@ -139,7 +139,9 @@ class Scorer {
     return {float(power), saturated(factor / power)};
   }
 
-  float slope(int64_t head) const { return call_.alibi_slopes ? saturated(call_.alibi_slopes[head] * kLog2E) : 0; }
+  float slope(int64_t token, int64_t head) const {
+    return call_.alibi_slopes ? saturated(call_.alibi_slopes[token * call_.slope_step + head] * kLog2E) : 0;
+  }
 
   // The keys whose score for this row is the product times its factor and no more. They skip `adjust`.
   Range plain_keys(const Row& row) const {

@@ -1,20 +1,15 @@
 """`compat.flash_attn` against brute force."""
 
-import itertools
 import math
 import random
 
 import pytest
 import torch
 from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case, pending_fault
-from support.flash_attn_cases import angles, check, maker, rotated
+from support.flash_attn_cases import angles, check, cumulative, maker, rotated
 
 import pagefold as pf
 from pagefold.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-
-
-def cumulative(lengths, device="cpu", start=0):
-    return indices([*itertools.accumulate(lengths, initial=start)], device)
 
 
 def random_options(rng, device):
@@ -80,7 +75,7 @@ def test_a_cache_is_appended_to_and_read(device, seed):
     slots = (table[rows, :, None] * size + torch.arange(size)).flatten(1)
 
     cached, pads = [rng.choice([0, 15, 16, 39]) for _ in rows], [0, 0, 0]
-    if "attention_chunk" not in options and rng.random() < 0.4:
+    if not {"attention_chunk", "alibi_slopes"} <= set(options) and rng.random() < 0.4:
         pads = [rng.randint(0, length) for length in cached]
         arguments["cache_leftpad"] = indices(pads, device)
     pool = torch.full((240, 2, 2, 64), math.nan).to(new(0))
@@ -261,12 +256,6 @@ def test_no_requests(device):
     assert flash_attn_varlen_func(q[:, 0], k[:, 0], k[:, 0], *[indices([0], device)] * 2).shape == (0, 4, 64)
     caches, rotary = new(2, 1, 8, 2, 64), angles(8, 8, device)
     assert flash_attn_with_kvcache(q, *caches, k, k, *rotary, none).shape == q.shape
-
-
-def test_a_compiled_function_runs_the_call_between_its_graphs():
-    q, k, v = maker()(3, 2, 9, 4, 64)
-    compiled = torch.compile(lambda q: 2 * flash_attn_func(q + 1, k, v, causal=True), backend="aot_eager")
-    assert_same_bits(compiled(q), 2 * flash_attn_func(q + 1, k, v, causal=True))
 
 
 @pytest.mark.parametrize("paged", [False, True])

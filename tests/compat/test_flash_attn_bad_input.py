@@ -12,22 +12,26 @@ COS, SIN = angles(32, 8)
 TENSOR = torch.ones(2)
 
 COMMON = [
-    ({"num_splits": 4}, "num_splits=4: pass 0"),
-    ({"pack_gqa": False}, "pack_gqa=False"),
-    ({"sm_margin": 8}, "sm_margin=8"),
-    ({"scheduler_metadata": TENSOR}, "scheduler_metadata is a Tensor: pass None"),
-    ({"sinks": TENSOR}, ".*unexpected keyword argument 'sinks'"),
+    ({"num_splits": True}, "num_splits=True: pass an int"),
+    ({"sink": TENSOR}, ".*unexpected keyword argument 'sink'"),
+    ({"sinks": TENSOR}, "sinks has shape"),
+    ({"sinks": TENSOR, "learnable_sink": TENSOR}, "sinks and learnable_sink are both given"),
+    ({"score_mod": print}, "score_mod is a .*no CuTe callbacks"),
+    ({"sfq": TENSOR}, "sfq is a Tensor: pass None"),
+    ({"rel_bias_presheared": True}, "rel_bias_presheared=True: pass False"),
+    ({"rel_bias": new(4, 8)}, "rel_bias has shape"),
+    ({"dynamic_causal": indices([1])}, "dynamic_causal has shape"),
+    ({"output_scale": TENSOR}, "output_scale has shape"),
+    ({"output_scale": TENSOR[:1], "out": TENSOR}, "out has dtype"),
     ({"causal": 1}, "causal=1"),
     ({"window_size": 5}, "window_size=5"),
-    ({"window_size": (None, 0)}, "window_size=None"),
+    ({"window_size": (1.5, 0)}, "window_size holds 1.5"),
     ({"attention_chunk": -1}, "attention_chunk=-1"),
     ({"softcap": float("nan")}, "softcap=nan"),
     ({"softmax_scale": float("inf")}, "softmax_scale=inf"),
-    ({"alibi_slopes": torch.ones(2, 4)}, "alibi_slopes has a row of its own"),
+    ({"alibi_slopes": torch.ones(3, 4)}, r"alibi_slopes has shape \[3, 4\]: pass \[2, 4\]"),
     ({"alibi_slopes": torch.ones(3)}, "alibi_slopes has shape"),
     ({"alibi_slopes": torch.ones(4, requires_grad=True)}, "alibi_slopes has requires_grad"),
-    ({"k_descale": torch.ones(2, 2)}, "k_descale is given for a torch.float16"),
-    ({"q_descale": torch.ones(2, 2)}, "q_descale is given for a torch.float16"),
     ({"qv": TENSOR}, "qv has dtype"),
 ]
 
@@ -48,7 +52,12 @@ def refused(call, arguments, message):
         ({"q": new(1, 3, 4, 64)}, "k has shape"),
         ({"v": new(2, 4, 2, 64)}, "v has shape"),
         ({"k": new(2, 5, 2, 64).float()}, "k has dtype"),
-        ({"qv": new(2, 3, 4, 64)}, "qv is given, which needs a latent cache"),
+        ({"qv": new(2, 3, 4, 32)}, "qv has shape"),
+        ({"qv": new(2, 3, 4, 513), "v": new(2, 5, 2, 513)}, "v has head size 513"),
+        ({"cache_leftpad": indices([0, 0])}, ".*unexpected keyword argument 'cache_leftpad'"),
+        ({"gather_kv_indices": indices([[0]])}, "gather_kv_indices has shape"),
+        ({"gather_kv_indices": indices([[[0]] * 3] * 2), "softcap": 1.0}, "softcap is given with gather_kv_indices"),
+        ({"gather_kv_valid_length": indices([[1] * 3] * 2)}, "gather_kv_valid_length is given but"),
     ],
 )
 def test_equal_lengths(changes, message):
@@ -66,16 +75,14 @@ FP8 = {name: new(10, 2, 64).to(torch.float8_e4m3fn) for name in "kv"}
         *(
             ({name: TENSOR}, f"{name} is a Tensor: pass None")
             for name in (
-                "output_scale",
-                "cp_tot_seqused_k",
                 "block_sparse_tensors",
                 "aux_tensors",
                 "aux_tensor_leading_dims",
-                "dynamic_causal",
             )
         ),
         ({"mask_mod": print}, "mask_mod is a"),
-        ({"cp_world_size": 2}, "cp_world_size=2"),
+        ({"cp_world_size": 2}, "cp_world_size is given but cp_tot_seqused_k is None"),
+        ({"cp_world_size": 2, "cp_tot_seqused_k": indices([8, -1])}, r"cp_tot_seqused_k\[1\] is -1"),
         ({"cp_rank": 1}, "cp_rank=1"),
         ({"fa_version": 1}, "fa_version=1"),
         ({"max_seqlen_k": -1}, "max_seqlen_k=-1"),
@@ -92,9 +99,8 @@ FP8 = {name: new(10, 2, 64).to(torch.float8_e4m3fn) for name in "kv"}
         ({"s_aux": TENSOR}, "s_aux has shape"),
         ({"out": new(5, 4, 64)}, "out has shape"),
         ({"qv": TENSOR, "q_v": TENSOR}, "qv and q_v are both given"),
-        (FP8 | {"v_descale": torch.ones(2, 2)}, "v_descale has a row of its own"),
-        (PAGED | {"seqused_q": indices([1, 1])}, "seqused_q is given with block_table"),
-        (PAGED | {"seqused_k": indices([1, 1])}, "cu_seqlens_k and seqused_k are both given"),
+        (FP8 | {"v_descale": torch.ones(2)}, "v_descale has shape"),
+        (PAGED | {"seqused_q": indices([1, 1]), "block_table": indices([[0, 1], [2, 4]])}, "block_table names a page"),
         (PAGED | {"cu_seqlens_k": indices([0, 1, 10])}, r"cu_seqlens_k.diff\(\)\[1\] is 9"),
         (PAGED | {"cu_seqlens_k": None, "seqused_k": indices([9, 1])}, r"seqused_k\[0\] is 9"),
         (PAGED | {"block_table": indices([[0, 1]])}, "block_table has shape"),
@@ -113,7 +119,7 @@ def test_varlen(changes, message):
         *COMMON,
         ({"q": new(2, 3, 4, 64).requires_grad_()}, "q has requires_grad"),
         ({"q": new(2, 3, 3, 64)}, "q has 3 heads"),
-        ({"q": new(5, 3, 4, 64)}, "k_cache has 4 rows for 5 requests"),
+        ({"q": new(5, 3, 4, 64), "cache_seqlens": 0}, "k_cache has 4 rows for 5 requests"),
         ({"k_cache": new(4, 16, 2, 128)[..., ::2]}, "k_cache has strides"),
         ({"k": None}, "v is given but k is None"),
         ({"v": None}, "v is a NoneType"),
@@ -126,14 +132,17 @@ def test_varlen(changes, message):
         ({"cache_seqlens": indices([0])}, "cache_seqlens has shape"),
         ({"cache_batch_idx": indices([0, 4])}, r"cache_batch_idx\[1\] is 4"),
         ({"cache_leftpad": indices([0, 10])}, r"cache_leftpad\[1\] is 10"),
-        ({"cache_leftpad": indices([0, 1]), "attention_chunk": 4}, "attention_chunk=4 with cache_leftpad"),
+        (
+            {"cache_leftpad": indices([0, 1]), "attention_chunk": 4, "alibi_slopes": torch.ones(4)},
+            "alibi_slopes is given",
+        ),
+        ({"out": new(2, 3, 4, 32)}, "out has shape"),
         ({"block_table": indices([[0], [1]]), "page_table": indices([[0], [1]])}, "block_table and page_table"),
         ({"block_table": indices([[0], [-1]])}, r"page_table\[1, 0\] is -1"),
         ({"block_table": indices([[0, 1], [9, 2]]), "cache_seqlens": 20}, r"page_table\[1, 0\] is 9"),
         ({"cu_seqlens_k_new": indices([0, 3, 6])}, "k has shape"),
         ({"rotary_cos": COS}, "rotary_cos is given but rotary_sin is None"),
         ({"rotary_sin": SIN}, "rotary_sin is given but rotary_cos is None"),
-        ({"rotary_seqlens": indices([0, 0])}, "rotary_seqlens is given but rotary_cos is None"),
         ({"rotary_cos": COS, "rotary_sin": SIN, "k": None, "v": None}, "rotary_cos is given but k is None"),
         ({"rotary_cos": COS, "rotary_sin": SIN[:9]}, "rotary_sin has shape"),
         ({"rotary_cos": new(32, 33), "rotary_sin": new(32, 33)}, "rotary_cos has shape"),
@@ -152,9 +161,9 @@ def test_kvcache_is_left_as_it_was(changes, message):
 
 def test_the_other_versions_positional_orders_are_refused():
     q, k, offsets = new(1, 3, 4, 64), new(1, 3, 2, 64), indices([0, 3])
-    with pytest.raises(ValueError, match=r"^dropout_p=0.125.*by name"):
+    with pytest.raises(ValueError, match=r"^dropout_p=0.125.*flash_attn.v3"):
         flash_attn_func(q, k, k, 0.125, True)
-    with pytest.raises(ValueError, match=r"^dropout_p=None.*by name"):
+    with pytest.raises(ValueError, match=r"^dropout_p=None.*flash_attn.v3"):
         flash_attn_varlen_func(q[0], k[0], k[0], offsets, offsets, 3, 3, None, None)
     with pytest.raises(TypeError, match=r"^cu_seqlens_q is a int"):
         flash_attn_varlen_func(q[0], k[0], k[0], 3, offsets, 3, offsets)

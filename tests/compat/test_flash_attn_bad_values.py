@@ -9,6 +9,7 @@ from support.flash_attn_cases import angles, maker
 from support.gpu import captured
 from support.reported import assert_spoilt, unraised
 
+import pagefold as pf
 from pagefold._backends import faults
 from pagefold.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
@@ -54,6 +55,9 @@ BAD = [
     (PAGED | {"seqused_k": [3, 8, 5]}, "seqused_k", 1, 9, SECOND),
     (PAGED | {"seqused_k": [3, 8, 5]}, "block_table", (1, 1), 6, SECOND),
     (PAGED | {"cu_seqlens_k": [0, 3, 11, 16]}, "cu_seqlens_k", 3, 20, LAST),
+    (PAGED | {"seqused_k": [3, 8, 5], "seqused_q": [2, 1, 2]}, "seqused_k", 1, 9, SECOND),
+    (RAGGED | {"seqused_k": [3, 2, 1], "gather_kv_indices": [[0, 1]] * 6}, "seqused_k", 1, 9, SECOND),
+    (READING | {"page_table": TABLE}, "page_table", (1, 0), 6, SECOND),
     (READING, "cache_seqlens", 1, 5, SECOND),
     (READING | {"cache_leftpad": [1, 1, 0]}, "cache_leftpad", 1, 3, SECOND),
     (WRITING, "cache_seqlens", 1, 3, SECOND),
@@ -90,6 +94,18 @@ def test_a_call_that_meets_its_own_report_names_the_callers_argument(unchecked):
     with pytest.raises(ValueError, match=r"^seqused_k\[1\]"):
         attend(given)[0].cpu()
         faults.raise_pending()
+
+
+def test_the_core_keeps_its_own_names_after_a_call_that_lent_it_others(unchecked):
+    given = on(unchecked.device, PAGED | {"seqused_k": [3, 9, 5]})
+    with pytest.raises(ValueError, match=r"^seqused_k\[1\]"), unraised():
+        attend(given)
+    cache, batch = (
+        pf.Cache(given["k"], given["v"]),
+        pf.Batch(*map(given.get, ("cu_seqlens_q", "seqused_k", "block_table"))),
+    )
+    with pytest.raises(ValueError, match=r"^seq_lens\[1\]"), unraised():
+        pf.attention(given["q"], cache, pf.plan(given["q"], cache, batch))
 
 
 def test_a_request_that_outgrows_the_cache_costs_the_others_no_token(unchecked):

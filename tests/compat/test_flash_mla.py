@@ -8,6 +8,7 @@ import pytest
 import torch
 from indices.test_deepseek import EXAMPLE_B, PICKS_B, batch_of, build
 from support.cases import assert_probe, assert_same_bits, decoded, indices, make_case
+from support.flash_attn_cases import check, cumulative, maker, threads
 from support.gpu import captured
 from support.index_tensors import placer
 from support.sparse_cases import SparseCase, make_cache, make_sparse
@@ -34,6 +35,46 @@ def test_dense_calls_share_metadata_whatever_their_lengths(device, causal):
         out, lse = flash_mla_with_kvcache(q, case.cache.k, batch.page_table, batch.seq_lens, 512, meta, causal=causal)
         assert out.shape == (len(lengths), 2, 16, 512) and lse.shape == (len(lengths), 16, 2)
         case.check(as_ours(out, lse))
+
+
+def test_a_dense_cache_may_have_several_heads(device):
+    new, lengths = maker(device), [70, 9]
+    q, pool, table = new(2, 2, 6, 96), new(4, 64, 3, 96), indices([[2, 0], [1, -1]], device)
+    out, lse = flash_mla_with_kvcache(q, pool, table, indices(lengths, device), 64, get_mla_metadata()[0], causal=True)
+    keys = [pool[pages].flatten(0, 1)[:length] for pages, length in zip(table, lengths, strict=True)]
+    check(out, lse, [(rows, k, k[..., :64]) for rows, k in zip(q, keys, strict=True)], causal=True)
+
+
+def test_dense_prefill_in_its_three_forms(device):
+    qkv, offsets = maker(device)(12, 4, 192 + 192 + 128), cumulative([5, 7], device)
+    (q, k, v), lengths = qkv.split((192, 192, 128), 2), (offsets, offsets, 7, 7)
+    for out, lse in (
+        flash_mla.flash_attn_varlen_func(q, k, v, *lengths, 0.0, 0.1, True),
+        flash_mla.flash_attn_varlen_kvpacked_func(q, qkv[..., 192:], *lengths, 192, 0.0, 0.1, True),
+        flash_mla.flash_attn_varlen_qkvpacked_func(qkv, offsets, 7, 192, 0.0, 0.1, True, is_varlen=False),
+    ):
+        requests = zip(*(each.split((5, 7)) for each in (q, k, v)), strict=True)
+        check(out, lse.T.contiguous(), requests, softmax_scale=0.1, causal=True)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_an_invariant_call_has_the_same_bits_in_any_batch(device, is_sparse):
+    new, meta = maker(device, torch.float32 if device == "cpu" else torch.bfloat16), get_mla_metadata()[0]
+    q, pool, lengths = new(9, 1, 16, 576), new(47, 64, 1, 576), indices([3000] + [2500] * 8, device)
+    table = torch.arange(47, device=device).expand(9, -1)
+    slots = torch.arange(2048, device=device).expand(9, 1, -1) if is_sparse else None
+
+    def call(count, *more, **options):
+        rest = None, None, False, None, None if slots is None else slots[:count], *[None] * 5
+        return flash_mla_with_kvcache(
+            q[:count], pool, table[:count], lengths[:count], 512, meta, *rest, *more, **options
+        )
+
+    with threads(4):
+        alone, among = call(1, enable_batch_invariant=True), call(9, True)  # the second is DeepSeek's order
+        ordinary = call(1)[0], call(9)[0][:1]
+    assert_same_bits([each.flatten() for each in alone], [each[0].flatten() for each in among])
+    assert device != "cpu" or not torch.equal(*ordinary)
 
 
 def counting_call(meta, length, device):
@@ -105,6 +146,7 @@ def test_a_dense_call_may_have_no_tokens(device, requests, query_len):
     ("formats", "named"),
     [
         (["fp8_656"], None),
+        (["nvfp4_352"], None),
         (["fp8_584", "fp8_584"], None),
         (["fp8_528", "nvfp4_288"], ("fp8_528", "nvfp4_288")),
         (["fp8_528_interleaved", "nvfp4_288_interleaved"], ["fp8_528_interleaved", "nvfp4_288_interleaved"]),

@@ -18,6 +18,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pagefold as pf
+from pagefold.compat import flash_attn
 
 STEPS = [[(5, 40), (1, 17)], [(9, 70), (3, 3), (1, 20)], [(2, 9), (20, 100), (1, 0), (1, 35)], [(7, 50)] * 5]
 
@@ -228,6 +229,8 @@ def test_every_operator_passes_opcheck(device, force_splits):
         index.top_k(5), pf.indexer.scores(*index.arguments, width=31), pf.compress(**state)
         pf.indices.positions(case.batch, tokens=len(case.q)), pf.indices.slots(case.batch, 16, tokens=len(case.q))
         pf.indices.tree(slots - 4, indices([0, 1], device))
+        new = case.q[None, :1, :2]
+        flash_attn.flash_attn_with_kvcache(new, case.cache.k, case.cache.v, new, new, cache_seqlens=slots)
 
     calls = operator_calls(everything)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("pagefold::")}

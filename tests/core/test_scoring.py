@@ -45,6 +45,18 @@ def test_alibi_lowers_a_score_by_its_distance_either_way(backend):
     assert_probe(case.run(), [1 / 1.75, 1, 2.5 / 1.75], [1.75, 2, 1.75])
 
 
+@pytest.mark.parametrize("latent", [False, True])
+def test_each_token_may_have_slopes_of_its_own(backend, latent):
+    slopes = SLOPES * torch.linspace(0.1, 2, 22)[:, None]
+    layout = {"heads": (8, 1), "dims": (320, 256), "latent": True, "scale": 0.05} if latent else {}
+    case = make_case([(20, 40), (1, 30), (1, 9)], backend.device, alibi_slopes=slopes, **layout)
+    case.check()
+    last = replace(case, options=case.options | {"alibi_slopes": slopes[-1].to(backend.device)}).exact()[0]
+    assert torch.equal(case.exact()[0][-1], last[-1]) and not torch.equal(case.exact()[0][0], last[0])
+    with pytest.raises(ValueError, match=r"^alibi_slopes has shape \[3, 8\]: pass \[22, 8\]"):
+        replace(case, options=case.options | {"alibi_slopes": slopes[:3].to(backend.device)}).run()
+
+
 def test_the_cap_comes_after_the_scale_and_before_alibi(backend):
     case = make_case([(1, 2)], backend.device, probe=True, scale=0.25, softcap=2.0, alibi_slopes=torch.full((8,), 3.0))
     case.q[:] = 1

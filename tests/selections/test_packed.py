@@ -70,6 +70,15 @@ def test_formats_of_one_width_each_have_their_own_bytes(backend, format, data_at
     assert (decoded(pf.Cache.packed(raw, format))[0][1] == 3).all()
 
 
+def test_nvfp4_352_has_its_rest_in_fp8_and_then_its_scales_transposed(backend):
+    """The second group of 16 is all 3, the fifth all 6, and the rest all 2."""
+    values = torch.zeros(1, 576, device=backend.device)
+    values[0, 16:32], values[0, 64:80], values[0, 512:] = 3, 6, 2
+    raw = appended("nvfp4_352", values, [0], pages=1, page_size=1)
+    assert raw[0, 0, 256:].tolist() == [0x40] * 64 + [1, 0x38, *[1] * 6, 0x30, *[1] * 23]
+    assert torch.equal(pf.read(pf.Cache.packed(raw, "nvfp4_352"), indices([0], backend.device))[0][0], values)
+
+
 @pytest.mark.parametrize("format", ["fp8_528_interleaved", "fp8_528_group128", "nvfp4_288_interleaved"])
 def test_tokens_that_hold_their_own_scales_may_lie_apart(backend, format):
     case = make_sparse([(format, 20)], backend.device, tokens=2, heads=4)
@@ -113,7 +122,7 @@ def test_every_code_is_read(target, format):
     raw[0, 0, :256] = codes if format.startswith("nvfp4") else torch.where(codes % 128 == 127, 0, codes)
     if format == "fp8_528_group128":
         raw[0, 0, 512:].view(torch.float32).fill_(0.25)
-    cache, q = pf.Cache.packed(raw, format), torch.zeros(1, 1, 512, dtype=torch.bfloat16, device=target.device)
+    cache, q = pf.Cache.packed(raw, format), raw.new_zeros(1, 1, KEY_DIMS[format], dtype=torch.bfloat16)
     out = pf.sparse_attention(q, pf.Selection(cache, indices([[0]], target.device)), scale=1.0)
     assert torch.equal(out.double(), decoded(cache)[1])
 
@@ -135,6 +144,7 @@ def test_any_float32_scale_is_read(backend, format):
         ("fp8_528_interleaved", 4, torch.bfloat16),
         ("fp8_528_group128", 4, torch.float16),
         ("nvfp4_288_interleaved", 4, torch.bfloat16),
+        ("nvfp4_352", 4, torch.bfloat16),
     ],
 )
 def test_ordinary_attention_reads_a_packed_cache(backend, force_splits, format, heads, dtype):

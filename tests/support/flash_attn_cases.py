@@ -1,13 +1,22 @@
 """FlashAttention's documented meanings by brute force, a request at a time and with nothing of the core."""
 
+import contextlib
+import itertools
 import math
 
 import torch
-from support.cases import assert_earned
+from support.cases import assert_earned, indices
+
+
+def cumulative(lengths, device="cpu", start=0):
+    return indices([*itertools.accumulate(lengths, initial=start)], device)
 
 
 def brute_force(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, **more):
-    """`(out, lse, magnitude)` in float64, for `q [s_q, heads, dim]` and one request's keys and values."""
+    """`(out, lse, magnitude)` in float64, for `q [s_q, heads, dim]` and one request's keys and values.
+
+    `sees` and `terms` are functions of the queries' positions `[s_q, 1]` and the keys', which hide and add.
+    """
     q, k, v = (each.cpu().double() for each in (q, k, v))
     k, v = (side.repeat_interleave(q.shape[1] // k.shape[1], 1) for side in (k, v))
     i, j = torch.arange(len(q))[:, None] + len(k) - len(q), torch.arange(len(k))
@@ -16,8 +25,12 @@ def brute_force(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1),
         scores = softcap * torch.tanh(scores / softcap)
     if (slopes := more.pop("alibi_slopes", None)) is not None:
         scores -= slopes.cpu().double()[:, None, None] * (i - j).abs()
+    if (terms := more.pop("terms", None)) is not None:
+        scores += terms(i, j)
     left, right = window_size[0], 0 if causal else window_size[1]
     hidden = ((j < i - left) & (left >= 0)) | ((j > i + right) & (right >= 0))
+    if (sees := more.pop("sees", None)) is not None:
+        hidden = hidden | ~sees(i, j)
     if chunk := more.pop("attention_chunk", 0):
         hidden |= i // chunk != j // chunk
     scores = scores.masked_fill(hidden, -math.inf)
@@ -30,9 +43,13 @@ def brute_force(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1),
 
 
 def check(out, lse, requests, **options):
-    """Results in upstream's layouts against `requests`, each `(q, k, v)`, whose rows lie one after another."""
+    """Results in upstream's layouts against `requests`, whose rows lie one after another.
+
+    Each is `(q, k, v)`, and then perhaps options of its own.
+    """
     assert lse.is_contiguous() and lse.shape == (*out.shape[:-3], out.shape[-2], out.shape[-3])
-    expected = (torch.cat(parts) for parts in zip(*(brute_force(*each, **options) for each in requests), strict=True))
+    results = (brute_force(q, k, v, **options, **(own[0] if own else {})) for q, k, v, *own in requests)
+    expected = (torch.cat(parts) for parts in zip(*results, strict=True))
     assert_earned(out.flatten(0, -3).cpu(), lse.mT.flatten(0, -2).cpu(), *expected, out.dtype)
 
 
@@ -55,3 +72,14 @@ def angles(positions, pairs, device="cpu", dtype=torch.float16):
     """Cosines and sines in sixteenths, so that a float32 rotation of 16-bit values is all but exact."""
     angle = 3 * torch.randn(positions, pairs, generator=torch.Generator().manual_seed(1))
     return [((16 * each).round() / 16).to(device, dtype) for each in (angle.cos(), angle.sin())]
+
+
+@contextlib.contextmanager
+def threads(count):
+    """With one, the CPU has no reason to split keys."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

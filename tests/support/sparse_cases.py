@@ -18,6 +18,7 @@ KEY_DIMS = {
     "fp8_528_group128": 512,
     "nvfp4_288": 512,
     "nvfp4_288_interleaved": 512,
+    "nvfp4_352": 576,
     "fp8_132": 128,
     "mxfp4_68": 128,
 }
@@ -42,12 +43,13 @@ def quantise(raw, format, values, slots):
         "fp8_528": (512, 32),
         "fp8_528_group128": (512, 128),
         "nvfp4_288": (512, 16),
+        "nvfp4_352": (512, 16),
         "fp8_132": (128, 128),
         "mxfp4_68": (128, 32),
     }[format]
     groups, plain = x[:, :coded].unflatten(1, (-1, group)), x[:, coded:].bfloat16().contiguous().view(torch.uint8)
     top = groups.abs().amax(2)
-    if format == "nvfp4_288":
+    if format.startswith("nvfp4"):
         stored = (top * (1 / 6)).clamp(2**-9, 448).to(torch.float8_e4m3fn)
         scale = stored.float()
     else:
@@ -60,7 +62,10 @@ def quantise(raw, format, values, slots):
         codes = ratio.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     else:
         codes = e2m1_pairs(ratio)
-    if interleaved:
+    if format == "nvfp4_352":
+        rest = x[:, coded:].clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        data, scales = torch.cat([codes, rest, scales.view(-1, 8, 4).mT.flatten(1)], 1), scales[:, :0]
+    elif interleaved:
         data, scales = torch.cat([codes, scales, plain], 1), scales[:, :0]
     else:
         data, scales = torch.cat([codes, plain], 1), torch.nn.functional.pad(scales, (0, format == "fp8_584"))

@@ -6,6 +6,7 @@ that word first, and the first to find it set raises. The word's low half is the
 
 import ctypes
 import threading
+from contextvars import ContextVar
 from enum import IntEnum
 
 import torch
@@ -17,9 +18,12 @@ BAD_TREE = (
     "within tree, and cover a tree's new tokens"
 )
 
+Wording = tuple[tuple[int, int], ...]  # codes, and those whose messages are raised in their place
+
 _messages = [""]
-_words: dict[str, Tensor] = {}  # by type of device: the interpreter's needs no CUDA
-_views: list[ctypes.c_int64] = []  # of the same
+_words: dict[tuple[str, Wording], Tensor] = {}  # by type of device too: the interpreter's need no CUDA
+_views: list[tuple[ctypes.c_int64, Wording]] = []  # of the same
+_wording: ContextVar[Wording] = ContextVar("wording", default=())
 _lock = threading.Lock()
 
 
@@ -70,28 +74,50 @@ def selection_codes(index: int, lenient: bool) -> tuple[int, int]:
     return 0 if lenient else code_of(slots), code_of(lens)
 
 
+class worded:
+    """Kernels that are bound or launched within report to a word of their own, which has an adapter's messages.
+
+    Nothing that is bound within may be remembered for other callers.
+    """
+
+    def __init__(self, wording: Wording) -> None:
+        self._wording = wording
+
+    def __enter__(self) -> None:
+        self._outer = _wording.set(self._wording)
+
+    def __exit__(self, *_: object) -> None:
+        _wording.reset(self._outer)
+
+
 def word_for(device: torch.device) -> Tensor:
     """int64 `[1]`, on the host, at an address that stays and that kernels on `device` can write."""
+    return word_on(device.type)
+
+
+def word_on(device_type: str) -> Tensor:
+    if (word := _words.get(key := (device_type, _wording.get()))) is not None:
+        return word
     with _lock:
-        if device.type not in _words:
+        if key not in _words:
             with torch.inference_mode(False):
-                word = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-            _words[device.type] = word
-            _views.append(ctypes.c_int64.from_address(word.data_ptr()))
-        return _words[device.type]
+                word = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device_type == "cuda")
+            _views.append((ctypes.c_int64.from_address(word.data_ptr()), key[1]))
+            _words[key] = word
+        return _words[key]
 
 
 def raise_pending() -> None:
-    for view in _views:
+    for view, wording in _views:
         if view.value:
-            _raise(view)
+            _raise(view, wording)
 
 
-def _raise(view: ctypes.c_int64) -> None:
+def _raise(view: ctypes.c_int64, wording: Wording) -> None:
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         torch.cuda.current_stream().synchronize()  # or the step's other layers would report the same fault again
     index, code = divmod(view.value, 2**32)
-    view.value = 0
+    view.value, code = 0, dict(wording).get(code, code)
     if code:  # unless another thread has just raised it
         raise ValueError(
             f"{_messages[code].format(index=index)}. A kernel of an earlier call met this, and its results for that "

@@ -58,7 +58,7 @@ def for_launch(device: int, stream: int, words: int, floats: int) -> Scratch:
             if counters is not None and not capturing:
                 rooms = _arenas[device].kept
                 if stream in rooms or len(rooms) < _KEPT_ROOMS:
-                    rooms[stream] = _scratch(counters, _lasting(device, lambda: _room(device, floats)))
+                    rooms[stream] = _scratch(counters, lasting(device, lambda: _room(device, floats)))
                     return rooms[stream]
         if counters is not None:
             return _scratch(counters, _room(device, floats))
@@ -92,7 +92,7 @@ def _room(device: int, floats: int) -> Tensor:
     return empty((floats,), (1,), torch.float32, device)
 
 
-def _lasting(device: int, make: Callable[[], _Made]) -> _Made:
+def lasting(device: int, make: Callable[[], _Made]) -> _Made:
     """In a thread of its own: this one may be allocating from a pool that a graph owns, or that an engine frees."""
     stream, made = torch.cuda.current_stream(device), Future[_Made]()
 
@@ -123,7 +123,7 @@ def _set_of(device: int, user: tuple[int, ...]) -> Tensor | None:
     if capture == [0] or (capture and device not in _arenas):
         return None
     if device not in _arenas:
-        _arenas[device] = _lasting(device, lambda: _Arena(device))
+        _arenas[device] = lasting(device, lambda: _Arena(device))
     arena = _arenas[device]
     if user not in arena.sets and len(arena.sets) < _SETS:
         if not capture:

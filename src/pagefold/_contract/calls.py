@@ -32,7 +32,11 @@ class Scoring(NamedTuple):
     scale: float  # finite; may be 0 or negative
     softcap: float | None = None
     sink_logits: Tensor | None = None  # float32 [heads], contiguous
-    alibi_slopes: Tensor | None = None
+    alibi_slopes: Tensor | None = None  # likewise, or [tokens, heads]
+
+    def slope_step(self) -> int:
+        """From a token's slopes to the next's."""
+        return 0 if self.alibi_slopes is None or self.alibi_slopes.ndim == 1 else self.alibi_slopes.shape[1]
 
     def numbers(self) -> list[Any]:
         return [0.0 if each is None else each for each in self[:NUMBERS]]
@@ -169,6 +173,7 @@ class SparseCall(NamedTuple):
     lse: Written[Tensor | None]
     max_logits: Written[Tensor | None]  # like `lse`: each row's largest score
     q_rope: Tensor | None = None  # as in an `AttentionCall`
+    invariant: bool = False  # no token's keys are split, so its bits do not depend on the other tokens
 
 
 INDEX_SCORES = ("relu", "max", "bounds")  # as `indexer.top_blocks` defines them

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Packing(NamedTuple):
-    """A token of a packed latent cache: `coded` elements in groups that share a scale, then the rest in bfloat16."""
+    """A token of a packed latent cache: `coded` elements in groups that share a scale, then the rest, unscaled."""
 
     token_bytes: int
     key_dim: int
@@ -19,6 +19,8 @@ class Packing(NamedTuple):
     split: bool = True  # a page holds all its tokens' data and then all their scales, whatever the tensor's shape says
     least_amax: float = 0.0  # the writer's floors: of a group's largest magnitude, and of its scale before rounding
     least_scale: float = 0.0
+    fp8_rest: bool = False  # the rest is e4m3 and not bfloat16, and lies between the codes and the scales
+    scale_lanes: int = 1  # the groups' scales are dealt out in turn to this many runs, which lie one after another
 
     @property
     def value_dim(self) -> int:
@@ -26,8 +28,8 @@ class Packing(NamedTuple):
 
     @property
     def code_bytes(self) -> int:
-        """Of a token. Unless pages are `split`, its scales come next."""
-        return self.coded // 2 if self.codes == "e2m1" else self.coded
+        """Of a token, with any rest in FP8. Unless pages are `split`, its scales come next."""
+        return (self.coded // 2 if self.codes == "e2m1" else self.coded) + self.fp8_rest * (self.key_dim - self.coded)
 
     @property
     def data_bytes(self) -> int:
@@ -134,6 +136,10 @@ _TABLE = (  # in the order of `Dtype` in csrc/arguments.h
     _packed("fp8_528_interleaved", Packing(528, 512, 512, "e4m3", 32, "ue8m0", 16, split=False, least_amax=1e-4)),
     _packed("nvfp4_288_interleaved", Packing(288, 512, 512, "e2m1", 16, "e4m3", 32, split=False, least_scale=2**-9)),
     _packed("fp8_528_group128", Packing(528, 512, 512, "e4m3", 128, "float32", 16, split=False, least_scale=1e-4)),
+    _packed(
+        "nvfp4_352",
+        Packing(352, 576, 512, "e2m1", 16, "e4m3", 32, split=False, least_scale=2**-9, fp8_rest=True, scale_lanes=4),
+    ),
     _per_token("int8_per_token", torch.int8, 127.0),
     _per_token("fp8_per_token", torch.float8_e4m3fn, 448.0),
     _per_token("fp8_e5m2_per_token", torch.float8_e5m2, 57344.0),

@@ -96,7 +96,7 @@ def attention(
         scale: The default is `dim ** -0.5`. A latent cache has none, since its width is not that of the model's heads.
         sink_logits: `[heads]`, one more term in each softmax's denominator, neither scaled nor capped.
         softcap: Bounds the scores.
-        alibi_slopes: `[heads]`.
+        alibi_slopes: `[heads]`, or `[tokens, heads]`.
         blocks: Of the keys that the plan shows, the ones that each token sees.
         bias: Terms for the scores.
         out: Where to write the result.
@@ -270,7 +270,7 @@ def scoring_of(
         dim**-0.5 if scale is None else validate.real("scale", scale),
         None if softcap is None else validate.real("softcap", softcap, positive=True),
         validate.per_head("sink_logits", sink_logits, heads, q.device),
-        validate.per_head("alibi_slopes", alibi_slopes, heads, q.device),
+        validate.per_head("alibi_slopes", alibi_slopes, heads, q.device, ("row of q", q.shape[0])),
     )
 
 

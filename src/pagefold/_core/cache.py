@@ -245,10 +245,10 @@ class Cache:
 
         Args:
             raw: uint8 `[pages, page_size, bytes]`. Pages may lie any multiple of 4 bytes apart.
-            format: `"fp8_656"` has keys of 576, whose first 512 elements are the value. `"fp8_584"`, `"fp8_528"`,
-                `"fp8_528_interleaved"`, `"fp8_528_group128"`, `"nvfp4_288"` and `"nvfp4_288_interleaved"` have keys
-                of 512. `"fp8_132"` and `"mxfp4_68"` hold an indexer's keys of 128. The number after the kind of code
-                is `bytes`.
+            format: `"fp8_656"` and `"nvfp4_352"` have keys of 576, whose first 512 elements are the value. `"fp8_584"`,
+                `"fp8_528"`, `"fp8_528_interleaved"`, `"fp8_528_group128"`, `"nvfp4_288"` and `"nvfp4_288_interleaved"`
+                have keys of 512. `"fp8_132"` and `"mxfp4_68"` hold an indexer's keys of 128. The number after the kind
+                of code is `bytes`.
         """
         _check_packed(raw, format)
         k = raw.unsqueeze(-2)

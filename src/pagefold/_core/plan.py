@@ -9,7 +9,7 @@ from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from pagefold._backends import dispatch
 from pagefold._contract.calls import PlanCall, quick
@@ -98,7 +98,7 @@ def plan(
         reuse: A plan to refill in place and return. On a GPU it keeps its kernel, grid and addresses, so a captured
             graph stays valid. The first call fixed how many tokens, requests and table columns it holds.
     """
-    if compiling := is_dynamo_compiling():
+    if compiling := is_compiling():
         geometry, needed, device = _check(q, cache, batch, mask)
     else:
         signature = _signature(q, cache, batch, mask)
@@ -182,7 +182,7 @@ def step_of(batch: Batch, mask: Mask, compiling: bool = False) -> Step:
         word_offsets(batch),
         causal,
         sink_tokens,
-        (_rule if compiling else _known_rule)(mask, causal is not None, sink_tokens is not None),
+        (_rule if compiling else known_rule)(mask, causal is not None, sink_tokens is not None),
         batch.shard or (0, 1),
     )
     return Step(*fields) if compiling else quick(Step, fields)
@@ -253,4 +253,4 @@ def _rule(mask: Mask, causal_by_request: bool, sinks_by_request: bool) -> Rule:
     )
 
 
-_known_rule = functools.lru_cache(256)(_rule)
+known_rule = functools.lru_cache(256)(_rule)

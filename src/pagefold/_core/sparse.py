@@ -29,6 +29,7 @@ class Options(NamedTuple):
     return_lse: bool
     return_max_logits: bool = False  # each row's largest score
     lenient: bool = False  # see `Source`
+    invariant: bool = False  # see `SparseCall`
 
 
 @overload
@@ -181,6 +182,7 @@ def checked(
         q.new_empty(shape[:2], dtype=torch.float32) if options.return_lse else None,
         q.new_empty(shape[:2], dtype=torch.float32) if options.return_max_logits else None,
         q_rope,
+        options.invariant,
     )
 
 

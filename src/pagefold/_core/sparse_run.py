@@ -29,7 +29,7 @@ class Bound:
 
     def __init__(self, call: SparseCall) -> None:
         call, device = _launchable(call), call.q.device
-        self._launch, self._scale = dispatch.bind(call), call.scale
+        self._launch, self._scale, self._invariant = dispatch.bind(call), call.scale, call.invariant
         self._new_out = allocator(tuple(call.out.shape), call.out.dtype, device)
         self._new_rows = allocator(tuple(call.out.shape[:2]), torch.float32, device)
         self._extras, self._out_bytes = (call.lse is not None, call.max_logits is not None), reach(call.out)
@@ -45,9 +45,8 @@ class Bound:
     ) -> SparseCall:
         (q, q_rope), sink_logits = with_unit_strides(q, q_rope), validate.as_float32("sink_logits", sink_logits)
         lse, max_logits = [self._new_rows() if wanted else None for wanted in self._extras]
-        call = SparseCall(
-            q, sources, self._scale, sink_logits, self._new_out() if out is None else out, lse, max_logits, q_rope
-        )
+        result = self._new_out() if out is None else out
+        call = SparseCall(q, sources, self._scale, sink_logits, result, lse, max_logits, q_rope, self._invariant)
         if out is not None:
             begin, read = out.data_ptr(), _read(call)
             for place, size in self._reaches:

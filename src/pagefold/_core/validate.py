@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = tuple(dtype for dtype, coding in BY_DTYPE.items() if coding.is_quantised)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
+_INTEGERS = (numbers.Integral, torch.SymInt)  # torch.export hands over the second as it is
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
 
@@ -103,13 +104,14 @@ def flag(name: str, value: object) -> None:
 
 def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
     # A tensor is refused because reading it would synchronise with its device.
-    if type(value) is not int and (isinstance(value, (bool, Tensor)) or not isinstance(value, numbers.Integral)):
+    if type(value) is not int and (isinstance(value, (bool, Tensor)) or not isinstance(value, _INTEGERS)):
         raise TypeError(f"{name}={value!r}: pass an int")
     if value < minimum:
         raise ValueError(f"{name}={value}: pass at least {minimum}")
-    if maximum is not None and int(value) > maximum:
+    number = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    if maximum is not None and number > maximum:
         raise ValueError(f"{name}={value}: pass at most {maximum}")
-    return value if isinstance(value, int) else operator.index(value)
+    return cast(int, number)
 
 
 def limit(name: str, value: Any, minimum: int) -> int | None:
@@ -129,11 +131,16 @@ def real(name: str, value: Any, *, positive: bool = False) -> float:
     return float(value)
 
 
-def per_head(name: str, value: Tensor | None, heads: int, device: torch.device) -> Tensor | None:
-    """One number for each query head."""
+def per_head(
+    name: str, value: Tensor | None, heads: int, device: torch.device, rows: tuple[str, int] | None = None
+) -> Tensor | None:
+    """One number for each query head. With `rows`, which is what they stand for and how many, it may have such rows."""
     if value is not None:
         tensor(name, value, (*FLOAT_DTYPES, torch.float64))
-        shape(name, value, (heads,), "one value for each query head")
+        if rows is not None and value.ndim == 2:
+            shape(name, value, (rows[1], heads), f"one value for each {rows[0]} and query head, or just [{heads}]")
+        else:
+            shape(name, value, (heads,), "one value for each query head")
         on_device(name, value, device, "the input")
     return value
 

@@ -61,6 +61,8 @@ def warm_up(
     if bias is not None:
         validate.instance("bias", bias, Bias)
         bias = replace(bias, values=_for_tokens(bias.values, device))
+    if isinstance(alibi_slopes, Tensor) and alibi_slopes.ndim == 2:
+        alibi_slopes = alibi_slopes.new_zeros((_TOKENS, alibi_slopes.shape[1]))
     for longest in (1, MAX_LENGTH):  # a hint of 1 gives the kernels of decode steps, and the other all the rest
         step = plan(queries, cache, idle, max_query_len=longest)
         attention(

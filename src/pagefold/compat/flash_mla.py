@@ -1,6 +1,5 @@
-"""FlashMLA's three calls, on any device and for any number of heads, row width and page size."""
+"""FlashMLA's forward calls, on any device and for any number of heads, row width and page size."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +15,18 @@ from pagefold._core.mask import Mask
 from pagefold._core.plan import plan
 from pagefold._core.selection import Selection
 from pagefold._core.validate import FLOAT_DTYPES, INDEX_DTYPES
-from pagefold.compat.flash_attn._requests import even_offsets
+from pagefold.compat.flash_attn._kept import steps
+from pagefold.compat.flash_attn._keywords import Given, attend, empty_as_infinite, served_by
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
 
 _BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 _MASKS = {causal: Mask(causal) for causal in (False, True)}
@@ -54,7 +62,7 @@ def flash_mla_with_kvcache(
     num_splits: None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    is_fp8_kvcache: bool = False,
+    is_fp8_kvcache: bool | None = None,
     indices: Tensor | None = None,
     attn_sink: Tensor | None = None,
     extra_k_cache: Tensor | None = None,
@@ -62,20 +70,27 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
     out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
     *,
     cache_format: str | tuple[str | None, str | None] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`out [b, s_q, h, head_dim_v]` and `lse [b, h, s_q]`, which is +inf for a row without keys.
 
-    `q` is `[b, s_q, h, d]` and caches are `[pages, page_size, 1, d]`, or with `is_fp8_kvcache` packed. With
-    `indices [b, s_q, topk]` the call is sparse, and needs no table and no lengths. `topk_length` is `[b]`.
+    `q` is `[b, s_q, h, d]` and caches are `[pages, page_size, kv_heads, d]`, or with `is_fp8_kvcache` packed, as a
+    cache of bytes is by default. With `indices [b, s_q, topk]` the call is sparse, has one KV head, and needs no table
+    and no lengths. `topk_length` is `[b]`. `enable_batch_invariant` gives a token the same bits in any batch.
 
     `cache_format` is a format of `Cache.packed` for both caches, or a pair for `k_cache` and `extra_k_cache`. A width
     that several formats share, 528 or 288 bytes, is refused without it.
     """
     validate.tensor("q", q, FLOAT_DTYPES, ("b", "s_q", "h", "d"))
     validate.flag("causal", causal)
+    if is_fp8_kvcache is None:  # FlashMLA's releases differ in the default
+        is_fp8_kvcache = isinstance(k_cache, Tensor) and k_cache.dtype in _BYTE_DTYPES
     validate.flag("is_fp8_kvcache", is_fp8_kvcache)
+    if isinstance(out, bool):  # DeepSeek's build has the flag in the place of vLLM's `out`
+        out, enable_batch_invariant = None, out
+    validate.flag("enable_batch_invariant", enable_batch_invariant)
     if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
         kind = type(tile_scheduler_metadata).__name__
         raise TypeError(f"tile_scheduler_metadata is a {kind}: pass the first result of this module's get_mla_metadata")
@@ -90,13 +105,14 @@ def flash_mla_with_kvcache(
 
     requests, query_len, heads, dim = q.shape
     format, extra_format = _formats(cache_format, is_fp8_kvcache)
-    cache, rows = _cache("k_cache", k_cache, head_dim_v, is_fp8_kvcache, format), q.flatten(0, 1)
+    cache = _cache("k_cache", k_cache, head_dim_v, is_fp8_kvcache, format, many_heads=indices is None)
+    rows = q.flatten(0, 1)
     scale = dim**-0.5 if softmax_scale is None else validate.real("softmax_scale", softmax_scale)
     sinks = validate.per_head("attn_sink", attn_sink, heads, q.device)
     out_rows = None if out is None else _rows_of(out, (requests, query_len, heads, head_dim_v), q)
     if indices is None:
         batch = _batch(requests, query_len, block_table, cache_seqlens)
-        planned = plan(rows, cache, batch, _MASKS[causal], max_query_len=query_len)
+        planned = plan(rows, cache, batch, _MASKS[causal], max_query_len=query_len, invariant=enable_batch_invariant)
         result, lse = attention(rows, cache, planned, scale=scale, out=out_rows, return_lse=True)
     else:
         selections = [_selection(q, cache, ("indices", indices), ("topk_length", topk_length))]
@@ -104,10 +120,10 @@ def flash_mla_with_kvcache(
             extra = _cache("extra_k_cache", extra_k_cache, head_dim_v, is_fp8_kvcache, extra_format)
             named = ("extra_indices_in_kvcache", extra_indices_in_kvcache), ("extra_topk_length", extra_topk_length)
             selections.append(_selection(q, extra, *named))
-        result, lse = sparse.sparse_attention(
-            rows, *selections, scale=scale, sink_logits=sinks, out=out_rows, return_lse=True
-        )
-    lse = _empty_as_infinite(lse).view(requests, query_len, heads).mT.contiguous()
+        options = sparse.Options(scale, sinks, out_rows, True, invariant=enable_batch_invariant)
+        call: Any = sparse.attend(rows, selections, options)
+        result, lse = call.out, call.lse
+    lse = empty_as_infinite(lse).view(requests, query_len, heads).mT.contiguous()
     return result.view(requests, query_len, heads, head_dim_v) if out is None else out, lse
 
 
@@ -137,9 +153,76 @@ def flash_mla_sparse_fwd(
     options = sparse.Options(
         validate.real("sm_scale", sm_scale), sinks, out, True, return_max_logits=True, lenient=True
     )
-    *_, result, lse, max_logits, _ = sparse.attend(q, [Selection(cache, indices, topk_length)], options)
-    assert lse is not None and max_logits is not None
-    return result, max_logits, _empty_as_infinite(lse)
+    call: Any = sparse.attend(q, [Selection(cache, indices, topk_length)], options)
+    return call.out, call.max_logits, empty_as_infinite(call.lse)
+
+
+def _serve_dense(given: Given) -> Any:
+    validate.flag("is_varlen", given.pop("is_varlen"))  # a hint: the offsets say it all
+    for name in ("cu_seqlens", "max_seqlen"):
+        both = given.pop(name, None)
+        given[f"{name}_q"], given[f"{name}_k"] = given.pop(f"{name}_qo", both), given.pop(f"{name}_kv", both)
+    return attend(given, True, tokens_first=True)
+
+
+def _serve_packed(given: Given) -> Any:
+    name = "qkv" if "qkv" in given else "kv"
+    packed, keys = given.pop(name), len(name) - 1
+    validate.tensor(name, packed, FLOAT_DTYPES, ("tokens", "heads", "the parts' widths"))
+    width = validate.integer("head_dim_qk", given.pop("head_dim_qk"), 1, (packed.shape[2] - 1) // keys)
+    parts = packed.split((*[width] * keys, packed.shape[2] - keys * width), 2)
+    return _serve_dense(given | dict(zip(name, parts, strict=True)))
+
+
+@served_by(_serve_dense)
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_qo: Tensor,
+    cu_seqlens_kv: Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> Any:
+    """Dense prefill: `out [tokens, h, d_v]` and `lse [tokens, h]`, which is -inf for a row without keys."""
+
+
+@served_by(_serve_packed)
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> Any:
+    """`flash_attn_varlen_func`, where each head of `qkv` holds its query, its key and its value in turn."""
+
+
+@served_by(_serve_packed)
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_qo: Tensor,
+    cu_seqlens_kv: Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> Any:
+    """`flash_attn_varlen_func`, where each head of `kv` holds its key and then its value."""
 
 
 def _refuse(absent: str, **arguments: Tensor | None) -> None:
@@ -179,16 +262,20 @@ def _format(name: str, width: int, named: str | None) -> str:
     )
 
 
-def _cache(name: str, tensor: Tensor, value_dim: int, is_packed: bool, format: str | None) -> Cache:
-    validate.tensor(name, tensor, FLOAT_DTYPES + _BYTE_DTYPES, ("pages", "page_size", "1", "d or bytes"))
-    validate.shape(name, tensor, (*tensor.shape[:2], 1, tensor.shape[3]), "since a latent cache has one head")
+def _cache(
+    name: str, tensor: Tensor, value_dim: int, is_packed: bool, format: str | None, many_heads: bool = False
+) -> Cache:
+    validate.tensor(name, tensor, FLOAT_DTYPES + _BYTE_DTYPES, ("pages", "page_size", "kv_heads", "d or bytes"))
+    if is_packed or not many_heads:
+        validate.shape(name, tensor, (*tensor.shape[:2], 1, tensor.shape[3]), "since such a cache has one head")
     if is_packed != (tensor.itemsize == 1):
         raise ValueError(
             f"is_fp8_kvcache={is_packed} but {name} is {tensor.dtype}: pass True just for a packed cache, "
             "and give plain FP8 codes to Cache.latent and pagefold.attention"
         )
     if not is_packed:
-        return Cache.latent(tensor[:, :, 0], validate.integer("head_dim_v", value_dim, 1, min(tensor.shape[3], 512)))
+        width = validate.integer("head_dim_v", value_dim, 1, min(tensor.shape[3], 512))
+        return Cache.latent(tensor[:, :, 0], width) if tensor.shape[2] == 1 else Cache(tensor, tensor[..., :width])
     validate.integer("head_dim_v", value_dim, 512, 512)
     return Cache.packed(tensor[:, :, 0].view(torch.uint8), _format(name, tensor.shape[3], format))
 
@@ -221,8 +308,4 @@ def _batch(requests: int, query_len: int, table: Any, seq_lens: Any) -> Batch:
     validate.tensor("cache_seqlens", seq_lens, INDEX_DTYPES)
     validate.shape("cache_seqlens", seq_lens, (requests,), "to match the first axis of q")
     validate.shape("block_table", table, (requests, table.shape[1]), "one row for each request of q")
-    return Batch(even_offsets(requests, query_len, seq_lens.device), seq_lens, table)
-
-
-def _empty_as_infinite(lse: Tensor) -> Tensor:
-    return lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
+    return Batch(steps(requests + 1, query_len, seq_lens.device), seq_lens, table)

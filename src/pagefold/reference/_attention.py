@@ -114,7 +114,9 @@ def _weighed(
         keys = seen.any(1).any(0).nonzero()[:, 0]  # the others may hold anything
         k, v = gather(cache, batch, request, keys)
         added = None if bias is None else _bias(bias, rows, key[keys], distance[:, keys])
-        weights, lse = _softmax(q[rows].double(), k, seen[..., keys], distance[:, keys], scoring, added)
+        slopes = scoring.alibi_slopes
+        own = scoring if slopes is None or slopes.ndim == 1 else scoring._replace(alibi_slopes=slopes[rows])
+        weights, lse = _softmax(q[rows].double(), k, seen[..., keys], distance[:, keys], own, added)
         return _Weighed(request, rows, keys, weights, v.masked_fill(~seen[..., keys].any(0).T[..., None], 0.0), lse)
 
     def parts() -> Iterator[_Weighed]:
@@ -173,7 +175,7 @@ def _softmax(
     if scoring.softcap is not None:
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
     if scoring.alibi_slopes is not None:
-        scores = scores - scoring.alibi_slopes.double()[:, None] * distance.abs()[:, None]
+        scores = scores - scoring.alibi_slopes.double()[..., None] * distance.abs()[:, None]
     if bias is not None:
         scores, seen = scores + bias, seen & (bias != -torch.inf)
     scores = scores.masked_fill(~seen, -torch.inf)

@@ -72,6 +72,10 @@ def decode(raw: Tensor, format: str, page: Tensor, offset: Tensor) -> Tensor:
             return scaled(e2m1(offset * 256, 512), read(page_size * 256 + offset * 32, 32, e4m3))
         case "nvfp4_288_interleaved":
             return scaled(e2m1(offset * 288, 512), read(offset * 288 + 256, 32, e4m3))
+        case "nvfp4_352":
+            group = torch.arange(32, device=raw.device)
+            scales = read(offset * 352 + 320, 32, e4m3)[:, 8 * (group % 4) + group // 4]
+            return torch.cat([scaled(e2m1(offset * 352, 512), scales), read(offset * 352 + 256, 64, e4m3)], 1)
         case "fp8_132":
             return scaled(read(offset * 128, 128, e4m3), read(page_size * 128 + offset * 4, 1, torch.float32))
         case "mxfp4_68":

@@ -133,7 +133,8 @@ def attention(call: AttentionCall | MassCall, threads: Fields, out: Tensor | Non
     return (
         *(isa, *threads, forced_splits, schedule.invariant, *reads(schedule.rows, schedule.page_table, tokens)),
         *(*bind_pool(pool)(pool), DTYPES[q.dtype], heads, *view(q), *optional_view(out, 3), address(call.lse)),
-        *(*key_blocks(call.blocks), *score_bias(call.bias), *map(real, scoring.numbers()), *scoring.addresses()),
+        *(*key_blocks(call.blocks), *score_bias(call.bias), scoring.slope_step()),
+        *(*map(real, scoring.numbers()), *scoring.addresses()),
     )
 
 

@@ -9,7 +9,7 @@ from pagefold._contract.calls import Launch, SparseCall
 
 def bind(like: SparseCall) -> Launch[SparseCall]:
     core, pools = library.load(), [bind_pool(source.pool) for source in like.sources]
-    sizes = (settings.forced_splits or 0, DTYPES[like.q.dtype], *like.q.shape[:2], len(pools))
+    sizes = (1 if like.invariant else settings.forced_splits or 0, DTYPES[like.q.dtype], *like.q.shape[:2], len(pools))
     tokens, scale = len(like.q), real(like.scale)
 
     def launch(call: SparseCall) -> None:

@@ -5,7 +5,6 @@ import math
 import struct
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from pagefold._backends import faults
@@ -24,9 +23,8 @@ Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
 Side = tuple[int, tuple[int, ...], tuple[int, ...]]  # K, V or their scales: an address, shape and strides
 
 
-@functools.cache
 def fault_word() -> int:
-    return faults.word_for(torch.device("cuda")).data_ptr()
+    return faults.word_on("cuda").data_ptr()
 
 
 def _indices(values: Tensor) -> tuple[int, ...]:

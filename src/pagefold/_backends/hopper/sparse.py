@@ -96,6 +96,8 @@ def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable
     slot_stride = 0 if page_size == 1 else packing.places(k)[0] if packing else k.stride(1) * k.itemsize
     if not like.pool.latent or not (packing or k.dtype == q.dtype) or not 0 < pages * page_size <= MAX_PAGES:
         return None
+    if packing and packing.fp8_rest:
+        return None
     if (page_stride | slot_stride) % 16 or max(page_stride, slot_stride, page_size * k.shape[-1]) >= 2**32:
         return None
     cache = page_stride, slot_stride, pages
@@ -125,7 +127,7 @@ def decline(_: SparseCall) -> str:
 
 
 def bind(like: SparseCall, of_blocks: bool = False) -> Launch[SparseCall]:
-    q, sources, scale, _, out, _, _, q_rope = like
+    q, sources, scale, _, out, _, _, q_rope, invariant = like
     (tokens, heads, _), (key_dim, value_dim) = q.shape, sources[0].pool.widths()
     q_strides, out_strides = q.stride()[:2], out.stride()[:2]
     has_rope, rope_offset = q.shape[2] < key_dim, value_dim * q.itemsize  # apart from `q`, or else where in it
@@ -144,12 +146,13 @@ def bind(like: SparseCall, of_blocks: bool = False) -> Launch[SparseCall]:
 
     widths = [source.keys.shape[1] if isinstance(source.keys, Tensor) else _PLANNED_KEYS for source in sources]
     tiles, rows = tokens * groups, -(-heads // groups)
-    whole, splits = cut(tiles, sum(-(-width // _BLOCK_KEYS) for width in widths), rows, processors)
+    blocks = sum(-(-width // _BLOCK_KEYS) for width in widths)
+    whole, splits = (tiles, 1) if invariant else cut(tiles, blocks, rows, processors)
     partials, word = (tiles - whole) * splits, arguments.fault_word()
     floats = (partials * _PARTIAL_BYTES + chosen.runs * processors * variant.run_bytes(geometry)) // 4
 
     def launch(call: SparseCall) -> str | None:
-        q, sources, _, sink_logits, out, lse, max_logits, q_rope = call
+        q, sources, _, sink_logits, out, lse, max_logits, q_rope, _ = call
         q_address, out_address = q.data_ptr(), out.data_ptr()
         rope_address = q_rope.data_ptr() if q_rope is not None and has_rope else q_address + rope_offset
         if (q_address | rope_address | out_address | sources[0].pool.k.data_ptr() | sources[-1].pool.k.data_ptr()) % 16:

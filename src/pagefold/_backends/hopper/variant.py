@@ -27,6 +27,7 @@ _LATENT_WIDTHS = ((576, 512), (512, 512), (320, 256), (256, 256))
 _LATENT_HEADS = 256
 _DECODE_ROWS, _PREFILL_ROWS, _LATENT_ROWS = 16, 128, 64
 _OPTIONS = [name for name in Scoring._field_defaults if name != "sink_logits"]  # those cost only the epilogue a test
+_BY_TOKEN = "slopes_by_token"
 # `Format` of common/ptx.cuh, for queries and for the caches that the dense and latent kernels read.
 _Q_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _CODES = _Q_FORMATS | {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.int8: "i8", torch.uint8: "e2m1"}
@@ -90,7 +91,8 @@ def head_groups(geometry: Geometry) -> int:
 
 
 def options_of(scoring: Scoring) -> frozenset[str]:
-    return frozenset(name for name in _OPTIONS if getattr(scoring, name) is not None)
+    given = [name for name in _OPTIONS if getattr(scoring, name) is not None]
+    return frozenset([*given, _BY_TOKEN] if scoring.slope_step() else given)
 
 
 class Variant(NamedTuple):
@@ -142,7 +144,7 @@ class Variant(NamedTuple):
         }
         bias_dtype, by_distance = self.bias or (torch.float32, False)
         faults = ", ".join(f"k{fault.name.title().replace('_', '')} = {fault.value}" for fault in Fault)
-        options = ", ".join(f"{name} = {int(name in self.options)}" for name in _OPTIONS)
+        options = ", ".join(f"{name} = {int(name in self.options)}" for name in (*_OPTIONS, _BY_TOKEN))
         return (
             "".join(f"constexpr int {name} = {value};\n" for name, value in integers.items())
             + f"struct Has {{ static constexpr bool {options}; }};\n"

@@ -39,6 +39,7 @@ class Constants(packed.Storage):
     transposed: tl.constexpr  # see `tuning.Tiling`
     block_size: tl.constexpr  # of chosen blocks, or 0
     tile_tokens: tl.constexpr  # the most of a tile, where no plan has made the tiles
+    slope_step: tl.constexpr  # see `Scoring`
 
 
 def is_compact(k: Tensor, *strides: tuple[int, ...]) -> bool:
@@ -61,6 +62,7 @@ def constants(
     tile: tuning.Tiling | None = None,  # in place of the dense kernel's
     tile_tokens: int = 1,
     block_size: int = 0,
+    slope_step: int = 0,
 ) -> Constants:
     tile = tile or tuning.tiling(gpu, geometry, wide)
     heads, (key_head, key_tail, width) = tuning.packing(tile, geometry).heads, tuning.widths(geometry)
@@ -98,4 +100,5 @@ def constants(
         transposed=tile.transposed,
         block_size=block_size,
         tile_tokens=tile_tokens,
+        slope_step=slope_step,
     )

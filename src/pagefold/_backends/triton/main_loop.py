@@ -39,7 +39,7 @@ def sweep(
     row_max, row_sum, weighted = state
     queries, keys, values, scoring = operands
     options, _, rate, tile_rows, bias = scoring
-    slope = None if options.alibi_slopes is None else slopes_of(options, tile_rows)
+    slope = None if options.alibi_slopes is None else slopes_of(options, tile_rows, S)
     DTYPE: tl.constexpr = queries[2].dtype.element_ty
     begin, end, step = trips
     found = FIND(begin, None, walk, S, MASKED)
@@ -106,8 +106,11 @@ def scores_of(
 
 
 @triton.jit
-def slopes_of(options: tl.tuple, tile_rows: tl.tuple) -> tl.tensor:
-    return tl.load(options.alibi_slopes + tile_rows[1], mask=tile_rows[2], other=0.0)
+def slopes_of(options: tl.tuple, tile_rows: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    slopes = options.alibi_slopes + tile_rows[1]
+    if S.slope_step:
+        slopes += tile_rows[0].to(tl.int64) * S.slope_step
+    return tl.load(slopes, mask=tile_rows[2], other=0.0)
 
 
 @triton.jit

@@ -262,7 +262,7 @@ def _sweep(
     """As `main_loop.sweep` up to the scores. The additions are atomic only so that none waits for a load."""
     queries, keys, scoring, whole, sums, stretch = operands
     options, _, rate, tile_rows, bias = scoring
-    slope = None if options.alibi_slopes is None else main_loop.slopes_of(options, tile_rows)
+    slope = None if options.alibi_slopes is None else main_loop.slopes_of(options, tile_rows, S)
     found = FIND(0, None, walk, S, MASKED)
     for trip in range(trips):
         place = PLACE(trip, found, walk, S, MASKED)

@@ -53,7 +53,7 @@ class Operands:
         self._bias = terms is not None and (*broadcast_strides(terms)[:2], terms.shape[2], int(like.bias.by_distance))
         self._common, self._changes = (
             (self._gpu, geometry, wide, q_unit, kv_unit, compact, raw_scores, segment),
-            changes,
+            changes | {"slope_step": scoring.slope_step()},
         )
         self._known: dict[Hashable, Constants] = {}  # by the pointers' alignments
 

@@ -32,6 +32,8 @@ class Storage(Fixed):
     code_bytes: tl.constexpr
     data_bytes: tl.constexpr
     split: tl.constexpr
+    fp8_rest: tl.constexpr
+    scale_lanes: tl.constexpr
 
 
 def format_fields(format: Packing | None) -> dict[str, object]:
@@ -70,12 +72,20 @@ def _plain_of(row: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _place_of(group: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Among a token's scales."""
+    if S.scale_lanes > 1:
+        group = group % S.scale_lanes * (S.scale_bytes // S.scale_lanes) + group // S.scale_lanes
+    return group
+
+
+@triton.jit
 def _load_scales(scales: tl.tensor, group: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """As they are stored."""
     if S.scales == "float32":
         stored = tl.load(scales + group, mask=exists, other=0)
     else:
-        stored = formats.load_byte(scales, group, exists)
+        stored = formats.load_byte(scales, _place_of(group, S), exists)
     return stored
 
 
@@ -106,7 +116,10 @@ def load(
     `row` points to each key's data, and `offset` is its place in its page. A key that is not `readable` is 0.
     `BY_WORDS` leaves e2m1 elements in the order of `decode_fp4_words`.
     """
-    if FIRST:
+    if FIRST and S.fp8_rest:
+        rest = tl.load(row[:, None] + (S.code_bytes - 64) + tl.arange(0, WIDTH), mask=readable[:, None], other=0)
+        block = formats.to_operand(formats.decode_fp8(rest, 3, S.native_fp8).to(tl.float32), DTYPE)
+    elif FIRST:
         plain = _plain_of(row, S)[:, None] + tl.arange(0, WIDTH)[None, :]
         block = formats.to_operand(tl.load(plain, mask=readable[:, None], other=0.0), DTYPE)
     else:
@@ -199,7 +212,7 @@ def _append_packed(
         column = group * S.scale_group + tl.arange(0, S.scale_group)[None, :]
         x = _new_elements(source, column, angles, R)
         stored = _encode_scale(x, LEAST_AMAX, LEAST_SCALE, S)
-        tl.store(scales_of(row, offset, S) + group, tl.where(group < S.coded // S.scale_group, stored, 0))
+        tl.store(scales_of(row, offset, S) + _place_of(group, S), tl.where(group < S.coded // S.scale_group, stored, 0))
         x = tl.div_rn(x, tl.broadcast_to(_decode_scale(stored, S), x.shape))
         if S.codes == "e2m1":
             even, odd = tl.split(tl.reshape(formats.encode_fp4(x), [WIDTH // 2, 2]))
@@ -208,7 +221,10 @@ def _append_packed(
             tl.store(row + column, formats.encode_fp8(x, 3), mask=column < S.coded)
         if S.coded < KEY_DIM:
             plain = _new_elements(source, tl.arange(0, 64) + S.coded, angles, R)
-            tl.store(_plain_of(row, S) + tl.arange(0, 64), formats.to_result(plain, tl.bfloat16))
+            if S.fp8_rest:
+                tl.store(row + (S.code_bytes - 64) + tl.arange(0, 64), formats.encode_fp8(plain, 3))
+            else:
+                tl.store(_plain_of(row, S) + tl.arange(0, 64), formats.to_result(plain, tl.bfloat16))
 
 
 @triton.jit

@@ -5,7 +5,6 @@ With good values it reads a few words for each request. Only after a bad one is 
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -51,16 +50,22 @@ def refuse_limits(limits: Sequence[Limit], offsets: Tensor, out: Tensor, lse: Te
         )
 
 
-def new_slots(
-    limits: Sequence[Limit], offsets: Tensor, lengths: Tensor, table: Tensor, tokens: int, pages: int, page_size: int
-) -> tuple[Tensor, Tensor]:
-    """The slots of the tokens that end each request's `lengths` keys, and 1 for each request that loses any.
+def find_slots(
+    limits: Sequence[Limit],
+    offsets: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    pages: int,
+    page_size: int,
+    slots: Tensor,
+    lost: Tensor,
+) -> None:
+    """Writes the slots of the tokens that end each request's `lengths` keys, and 1 for each request that loses any.
 
     Padding and a bad page get -1. So does a request that breaks a limit, whose place in the contiguous `lengths` this
-    sets to 0. The limits keep the others inside `table`.
+    sets to 0. The limits keep the others inside `table`. `lost` has one word more.
     """
-    requests = lengths.shape[0]
-    slots, lost = offsets.new_empty(tokens, dtype=torch.int64), offsets.new_empty(requests + 1, dtype=torch.int32)
+    requests, tokens = lengths.shape[0], slots.shape[0]
     with on_device_of(slots):
         _judge.launch((1,), _encoded(limits), requests, lost, lengths, num_warps=8)
         _new_slots.launch(
@@ -68,7 +73,6 @@ def new_slots(
             *(offsets, offsets.stride(0), lengths, table, *table.stride(), pages, page_size),
             *(requests, requests.bit_length(), lost, slots, tokens),
         )
-    return slots, lost[:requests]
 
 
 def _wide(*numbers: int) -> tuple[int, ...]:

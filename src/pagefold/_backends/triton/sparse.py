@@ -63,7 +63,7 @@ def _constants(dense: Constants, tile: tuning.Tiling, heads: int) -> Constants:
 
 
 def bind(like: SparseCall) -> Launch[SparseCall]:
-    q, sources, scale, _, out, _, _, _ = like
+    q, sources, scale, _, out, _, _, _, invariant = like
     tokens, heads, _ = q.shape
     if not tokens:
         return lambda *_: None
@@ -82,7 +82,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
         layouts.append(layout)
         fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, compact, False), tile, tile_heads))
     keys = sum(source.keys.shape[1] if isinstance(source.keys, Tensor) else MAX_LENGTH for source in sources)
-    splits = splits_of(gpu, tile, tokens * head_groups, keys)
+    splits = 1 if invariant else splits_of(gpu, tile, tokens * head_groups, keys)
     pairs = triton.cdiv(len(sources), 2)
     all_splits, width = splits * pairs, tuning.widths(geometries[0]).value
     threads, word = tuning.threads(gpu, tile.warps, tile.resident), faults.word_for(q.device)
@@ -94,7 +94,7 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     scoring = Scoring(scale)
 
     def launch(call: SparseCall) -> None:
-        q, sources, _, sink_logits, out, lse, max_logits, _ = call
+        q, sources, _, sink_logits, out, lse, max_logits, _, _ = call
         partials = q.new_empty((tokens, heads, all_splits, width + 4), dtype=torch.float32) if all_splits > 1 else None
         taken, waiting = None, None
         if seats:

@@ -6,64 +6,63 @@ import torch
 from torch import Tensor
 
 from pagefold._backends import dispatch, faults
+from pagefold._backends.faults import Fault
 from pagefold._backends.scratch import is_capturing
 from pagefold._core.batch import Batch
-from pagefold._core.cache import Cache
 from pagefold._core.mask import Mask
-from pagefold._core.plan import Plan
+from pagefold.compat.flash_attn._call import Names
 from pagefold.indices import window_slots
 
 _OWN_KEY = Mask(window=1)
+_BAD_PAGE = "names a page outside the cache: name one inside wherever a key is seen or written"
 
 
 class Limits:
     """Of one call. Where the host checks values, a bad one raises at once. Elsewhere one kernel checks them all.
 
-    That kernel comes last, and so replaces any report that the core has made in its own names. Enter this around the
-    core's calls, of which a later one may already raise what the first has reported.
+    That kernel comes last, and so replaces any report that the core has made. With `by_core` the index tensors reach
+    the core as they are, and its checks make the kernel needless.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._on_host = device, dispatch.checks_values(device)
+    def __init__(self, device: torch.device, by_core: bool = False) -> None:
+        self._device, self.on_host = device, dispatch.checks_values(device)
+        self._idle = by_core and not self.on_host
         self._ranges: list[tuple[str, Tensor, int | Tensor, str]] = []
         self._deferred: list[tuple[Tensor, int | Tensor, int, bool]] = []  # see `refusals.Limit`
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is ValueError and not (self._device.type == "cuda" and is_capturing(self._device.index)):
-            for each in self._ranges:
-                _check_range(*each)
-
     def require(self, name: str, values: Tensor, limit: int | Tensor, meaning: str, cumulative: bool = False) -> None:
         """Each is from 0 to `limit`, which is one for all or one for each. `meaning` is one of a few fixed texts."""
-        if self._on_host:
+        if self.on_host:
             _check_range(name, values, limit, meaning)
-        else:
+        elif not self._idle:
             self._ranges.append((name, values, limit, meaning))
             self._deferred.append((values, limit, _range_code(name, meaning), cumulative))
 
-    def require_pages(self, name: str, planned: Plan, pages: int) -> None:
-        """Gives the table's name to what the core finds. This comes after the limits that keep lengths inside it."""
-        if not self._on_host and planned._capacity.tokens:
-            from pagefold._backends.triton import refusals
+    def require_offsets(self, name: str, values: Tensor, rows: int, *, from_zero: bool, rising: bool = True) -> None:
+        if self._idle:
+            return
+        self.require(name, values, rows, "the number of rows that there are", cumulative=True)
+        if rising:
+            self.require(name, values[:-1], values[1:], "the next offset", cumulative=True)
+        if from_zero:
+            self.require(name, values[:1], 0, "the row at which the first request begins, which is 0", cumulative=True)
 
-            demands = refusals.demands_in(planned._schedule, planned._capacity.requests)
-            self._deferred.append((demands[1:], pages, _page_code(name), False))
+    def find_slots(self, step: tuple[Tensor, Tensor, Tensor], cache: Tensor, slots: Tensor, lost: Tensor) -> None:
+        """For the new tokens of a `step`, which is a batch's three tensors.
 
-    def slots(self, name: str, written: Batch, tokens: int, cache: Cache) -> Tensor:
-        """Of the new tokens. On a GPU a bad request gets none, and a length of 0, so that the others are served."""
-        pages, page_size = cache.k.shape[:2]
-        if self._on_host:
-            return window_slots(written, _OWN_KEY, page_size, tokens=tokens, width=1)[0][:, 0]
-        from pagefold._backends.triton import refusals  # slow to import
+        On a GPU a bad request gets none, a length of 0 and a mark in `lost`, so that the others are served.
+        """
+        pages, page_size = cache.shape[:2]
+        if self.on_host:
+            slots.copy_(window_slots(Batch(*step), _OWN_KEY, page_size, tokens=len(slots), width=1)[0][:, 0])
+        else:
+            from pagefold._backends.triton import refusals  # slow to import
 
-        assert written.page_table is not None
-        step = written.query_offsets, written.seq_lens, written.page_table
-        slots, lost = refusals.new_slots(self._deferred, *step, tokens, pages, page_size)
-        self._deferred.append((lost, 0, _page_code(name), False))
-        return slots
+            refusals.find_slots(self._deferred, *step, pages, page_size, slots, lost)
+
+    def require_written(self, table_name: str, lost: Tensor) -> None:
+        if not self.on_host:
+            self._deferred.append((lost[:-1], 0, _page_code(f"{table_name}[{{index}}]"), False))
 
     def enforce(self, query_offsets: Tensor, out: Tensor, lse: Tensor | None) -> None:
         """For results in the core's layouts."""
@@ -71,6 +70,30 @@ class Limits:
             from pagefold._backends.triton import refusals
 
             refusals.refuse_limits(self._deferred, query_offsets, out, lse)
+
+    def explain(self, error: ValueError, table_name: str, renumbered: bool) -> None:
+        """Raises a better error, if there is one. The core may already raise what its planner has just reported."""
+        if not (self._device.type == "cuda" and is_capturing(self._device.index)):
+            for each in self._ranges:
+                _check_range(*each)
+        if renumbered and self.on_host and str(error).startswith("page_table["):
+            raise ValueError(f"{table_name} {_BAD_PAGE}") from None
+
+
+@functools.cache
+def wording(names: Names, renumbered: bool) -> faults.Wording:
+    """For the core's reports. If it has `renumbered` the requests, its index means nothing to the caller."""
+    index = "" if renumbered else "[{index}]"
+    offsets = "cu_seqlens_q is bad: start at 0, never fall, and end within the rows of q"
+    lengths = f"{names.lengths}{index} is negative or too large: pass 0 to as many keys as a request has room for"
+    scale = "holds a value that is not finite and positive: pass such a scale for KV head {index}"
+    return (
+        (Fault.QUERY_OFFSETS, faults.code_of(offsets)),
+        (Fault.SEQ_LENS, faults.code_of(lengths)),
+        (Fault.PAGE_TABLE, _page_code(names.table + index)),
+        (Fault.K_SCALE, faults.code_of(f"k_descale or q_descale {scale}")),
+        (Fault.V_SCALE, faults.code_of(f"v_descale {scale}")),
+    )
 
 
 def _check_range(name: str, values: Tensor, limit: int | Tensor, meaning: str) -> None:
@@ -86,8 +109,5 @@ def _range_code(name: str, meaning: str) -> int:
 
 
 @functools.cache
-def _page_code(name: str) -> int:
-    return faults.code_of(
-        f"{name}[{{index}}] names a page outside the cache: "
-        "a block_table or page_table must name one inside wherever a key is seen or written"
-    )
+def _page_code(subject: str) -> int:
+    return faults.code_of(f"{subject} {_BAD_PAGE}")

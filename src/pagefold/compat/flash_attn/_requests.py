@@ -1,155 +1,114 @@
-"""FlashAttention's ways of saying where requests lie, as a `Batch`. Nothing is read back unless values are checked."""
+"""FlashAttention's ways of saying where requests lie, as one. Nothing is read back unless values are checked."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pagefold._contract.limits import MAX_LENGTH
 from pagefold._core import validate
-from pagefold._core.batch import Batch
-from pagefold._core.validate import INDEX_DTYPES
+from pagefold.compat.flash_attn._call import Call, request_count
+from pagefold.compat.flash_attn._kept import full, steps
 from pagefold.compat.flash_attn._limits import Limits
 
 
-def either(**spellings: Tensor | None) -> tuple[str, Tensor | None]:
-    """The one of these that is given, and its name."""
-    given = [(name, value) for name, value in spellings.items() if value is not None]
-    if len(given) > 1:
-        raise ValueError(f"{' and '.join(spellings)} are both given, and say the same thing: pass only one")
-    return given[0] if given else (next(iter(spellings)), None)
+class Requests(NamedTuple):
+    offsets: Tensor  # of the rows of q
+    used: Tensor | None  # how many of its rows each has, if not all
+    lengths: Tensor | None  # how many keys, left padding included. None if ragged keys fill their places
+    table: Tensor | None
+    starts: Tensor | None  # without a table: the offsets of the keys' places
 
 
-def vector(name: str, value: Any, requests: int, device: torch.device) -> Tensor:
-    validate.tensor(name, value, INDEX_DTYPES)
-    validate.shape(name, value, (requests,), "one entry for each request")
-    validate.on_device(name, value, device, "q")
-    return value
+def keys_of(call: Call) -> tuple[Tensor, Tensor, int]:
+    """As the core takes them, and for keys that come as a batch, the rows from one request's first to the next's.
 
-
-def offsets(
-    limits: Limits, name: str, value: Any, rows: int, device: torch.device, requests: int | None = None
-) -> Tensor:
-    """Cumulative lengths that stay within `rows`."""
-    validate.tensor(name, value, INDEX_DTYPES, ("batch + 1",))
-    size = max(len(value), 1) if requests is None else requests + 1
-    validate.shape(name, value, (size,), "one entry more than there are requests")
-    validate.on_device(name, value, device, "q")
-    limits.require(name, value, rows, "the number of rows that there are", cumulative=True)
-    limits.require(name, value[:-1], value[1:], "the next offset", cumulative=True)
-    return value
-
-
-def offsets_from_zero(
-    limits: Limits, name: str, value: Any, rows: int, device: torch.device, requests: int | None = None
-) -> Tensor:
-    checked = offsets(limits, name, value, rows, device, requests)
-    limits.require(name, checked[:1], 0, "the row at which the first request begins, which is 0", cumulative=True)
-    return checked
-
-
-def even_offsets(requests: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(0, requests * length + 1, length, device=device) if length else even(requests + 1, 0, device)
-
-
-def even(requests: int, length: int, device: torch.device) -> Tensor:
-    return torch.full((requests,), length, device=device)
-
-
-def table(name: str, value: Any, requests: int | None, device: torch.device) -> Tensor:
-    validate.tensor(name, value, INDEX_DTYPES, ("batch", "pages of a request"))
-    if requests is not None:
-        validate.shape(name, value, (requests, value.shape[1]), "one row for each request")
-    validate.on_device(name, value, device, "q")
-    return value
-
-
-def of_tokens(limits: Limits, name: str, given: Tensor | None, tokens: Tensor, requests: int | None = None) -> Tensor:
-    """The offsets of `tokens`, which without given ones is `[batch, s, heads, dim]`."""
-    if given is None:
-        return even_offsets(len(tokens), tokens.shape[1], tokens.device)
-    return offsets_from_zero(limits, name, given, len(tokens), tokens.device, requests)
-
-
-def varlen(
-    limits: Limits,
-    query_offsets: Tensor,
-    cu_seqlens_k: Tensor | None,
-    seqused_q: Tensor | None,
-    seqused_k: Tensor | None,
-    block_table: Tensor | None,
-    k: Tensor,
-) -> Batch:
-    requests, device = len(query_offsets) - 1, k.device
-    if block_table is None:
-        key_offsets = offsets(limits, "cu_seqlens_k", cu_seqlens_k, len(k), device, requests)
-        return _ragged(limits, query_offsets, key_offsets, seqused_q, seqused_k)
-    if seqused_q is not None:
-        raise ValueError("seqused_q is given with block_table: leave the unused rows out of q and cu_seqlens_q")
-    capacity = table("block_table", block_table, requests, device).shape[1] * k.shape[1]
-    name, lengths = either(cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k)
-    if seqused_k is None:
-        name, lengths = f"{name}.diff()", offsets(limits, name, lengths, requests * capacity, device, requests).diff()
-    lengths = vector(name, lengths, requests, device)
-    limits.require(name, lengths, capacity, "as many keys as a row of block_table holds")
-    return Batch(query_offsets, lengths, block_table)
-
-
-def _ragged(
-    limits: Limits, query_offsets: Tensor, key_offsets: Tensor, seqused_q: Tensor | None, seqused_k: Tensor | None
-) -> Batch:
-    """The core's requests lie one after another, so rows that FlashAttention skips become requests of their own.
-
-    Those have either no queries or no keys. The first holds the keys before `key_offsets[0]`.
+    Those become ragged and not a page for each request, since a GPU compiles a kernel for each page size.
     """
-    if seqused_q is None and seqused_k is None:
-        return Batch(pad(query_offsets, (1, 0)), pad(key_offsets, (1, 0)).diff())
-    query_lens, key_lens = query_offsets.diff(), key_offsets.diff()
-    used_q, used_k = _used(limits, "seqused_q", seqused_q, query_lens), _used(limits, "seqused_k", seqused_k, key_lens)
-    nothing = torch.zeros_like(key_lens)
-    ends = torch.stack((query_offsets[:-1] + used_q, query_offsets[1:], query_offsets[1:]), 1)
-    lengths = torch.stack((used_k, nothing, key_lens - used_k), 1)
-    return Batch(pad(ends.flatten(), (2, 0)), torch.cat((key_offsets[:1], lengths.flatten())))
+    t = call.tensors
+    k, v = validate.with_unit_stride(t.k), validate.with_unit_stride(t.v)
+    if call.options.cached or t.table is not None or k.ndim == 3:
+        return k, v, 0
+    requests, length = k.shape[:2]
+    step = k.stride(0) // max(k.stride(1), 1)
+    rows = (requests - 1) * step + length
+    in_step = all(side.stride(0) == step * side.stride(1) for side in (k, v))
+    if not (in_step and requests > 1 and 1 < length < step and rows <= MAX_LENGTH):
+        return k.flatten(0, 1), v.flatten(0, 1), length
+    # Such as heads before tokens, or a slice of a longer cache. The rows between requests are never read.
+    k, v = (side.as_strided((rows, *side.shape[2:]), side.stride()[1:]) for side in (k, v))
+    return k, v, step
 
 
-def _used(limits: Limits, name: str, used: Tensor | None, lengths: Tensor) -> Tensor:
-    if used is None:
-        return lengths
-    limits.require(name, vector(name, used, len(lengths), lengths.device), lengths, "the rows that the request has")
-    return used.clamp(min=0).minimum(lengths)  # on a GPU, a bad one must not move the later requests
+def offsets_of(limits: Limits, name: str, given: Tensor | None, tokens: Tensor) -> Tensor:
+    """Without given ones, `tokens` is `[batch, s, heads, dim]`."""
+    if given is None:
+        return steps(tokens.shape[0] + 1, tokens.shape[1], tokens.device)
+    limits.require_offsets(name, given, tokens.shape[0], from_zero=True)
+    return given
 
 
-def cache_table(
-    limits: Limits, name: str, given: Tensor | None, rows: Tensor | None, requests: int, k_cache: Tensor
-) -> Tensor:
-    """The table of `flash_attn_with_kvcache`. Without a given one, each row of the cache is one long page."""
-    device = k_cache.device
-    if given is not None:
-        table(name, given, requests if rows is None else None, device)
-    held = len(k_cache if given is None else given)
+def owners(offsets: Tensor, rows: int) -> Tensor:
+    """The request of each row, of which there is at least one. Rows past the end count to the last."""
+    return torch.searchsorted(offsets[1:-1].long().contiguous(), steps(rows, 1, offsets.device), right=True)
+
+
+def requests_of(call: Call, limits: Limits, key_step: int) -> Requests:
+    """Before any new tokens. `key_step` is from `keys_of`."""
+    t = call.tensors
+    offsets, used = offsets_of(limits, "cu_seqlens_q", t.cu_seqlens_q, t.q), None
+    if t.seqused_q is not None:
+        used = _used(limits, "seqused_q", t.seqused_q, offsets.diff())
+    if t.cp_tot_seqused_k is not None and call.options.cp_world_size > 1:
+        limits.require("cp_tot_seqused_k", t.cp_tot_seqused_k, MAX_LENGTH, "the most keys of a request")
+    if call.options.cached or t.table is not None:
+        table = _table(call, limits)
+        return Requests(offsets, used, _paged_lengths(call, limits, table.shape[1] * t.k.shape[1]), table, None)
+    lengths, starts, count = t.lengths, t.cu_seqlens_k, request_count(t)
+    if starts is None:
+        length, device = t.k.shape[1], t.k.device
+        starts = steps(count + 1, key_step, device, max((count - 1) * key_step + length, 0))
+        if lengths is not None:
+            lengths = _used(limits, "seqused_k", lengths, length)
+        elif key_step != length:
+            lengths = steps(2, length, device)[1:].expand(count)
+        return Requests(offsets, used, lengths, None, starts)
+    # With lists of keys, vLLM starts every request at the cache's first row.
+    overlapping = t.gather_kv_indices is not None and lengths is not None
+    limits.require_offsets("cu_seqlens_k", starts, t.k.shape[0], from_zero=False, rising=not overlapping)
+    if lengths is not None:
+        lengths = _used(limits, "seqused_k", lengths, t.k.shape[0] - starts[:-1] if overlapping else starts.diff())
+    return Requests(offsets, used, lengths, None, starts)
+
+
+def _used(limits: Limits, name: str, used: Tensor, rows: Tensor | int) -> Tensor:
+    limits.require(name, used, rows, "the rows that the request has")
+    return used.clamp(min=0).clamp(max=rows)  # on a GPU, a bad one must not move the later requests
+
+
+def _table(call: Call, limits: Limits) -> Tensor:
+    """Without a given one, each row of the cache is one long page."""
+    t, names = call.tensors, call.options.names
+    given, rows = t.table, t.cache_batch_idx
     if rows is None:
-        if held < requests:
-            raise ValueError(f"k_cache has {held} rows for {requests} requests: pass a row for each, or a block_table")
-        return torch.arange(requests, device=device)[:, None] if given is None else given
-    vector("cache_batch_idx", rows, requests, device)
-    limits.require("cache_batch_idx", rows, held - 1, f"the last row of {'k_cache' if given is None else name}")
+        return steps(request_count(t), 1, t.k.device)[:, None] if given is None else given
+    held = len(t.k if given is None else given)
+    limits.require("cache_batch_idx", rows, held - 1, f"the last row of {names.k if given is None else names.table}")
     # On a GPU, a bad row meets one of the rows of -1 on either side.
     return rows[:, None] if given is None else pad(given, (0, 0, 1, 1), value=-1)[rows.clamp(-1, held) + 1]
 
 
-def cache_lengths(
-    limits: Limits, value: Tensor | int | None, requests: int, capacity: int, device: torch.device
-) -> Tensor:
-    if not isinstance(value, Tensor):
-        length = capacity if value is None else validate.integer("cache_seqlens", value, 0, capacity)
-        return even(requests, length, device)
-    vector("cache_seqlens", value, requests, device)
-    limits.require("cache_seqlens", value, capacity, "as many keys as the cache holds for a request")
-    return value
-
-
-def grown(limits: Limits, cached: Tensor, new_offsets: Tensor, capacity: int) -> Tensor:
-    """The lengths once the new tokens are in, as a new tensor."""
-    counts = new_offsets.diff().long()
-    limits.require("cache_seqlens", cached, capacity - counts, "the room that its new keys leave in the cache")
-    return cached + counts
+def _paged_lengths(call: Call, limits: Limits, capacity: int) -> Tensor:
+    t, name, count = call.tensors, call.options.names.lengths, request_count(call.tensors)
+    lengths, length = t.lengths, call.sizes.cache_seqlens
+    if lengths is None and t.cu_seqlens_k is not None:
+        limits.require_offsets("cu_seqlens_k", t.cu_seqlens_k, count * capacity, from_zero=False)
+        name, lengths = "cu_seqlens_k.diff()", t.cu_seqlens_k.diff()
+    if lengths is None:
+        lengths = full(count, capacity if length is None else validate.integer(name, length, 0, capacity), t.k.device)
+    else:
+        limits.require(name, lengths, capacity, "as many keys as a request has room for")
+    if t.cache_leftpad is not None:
+        limits.require("cache_leftpad", t.cache_leftpad, lengths, "its cache_seqlens, which counts the padding")
+    return lengths

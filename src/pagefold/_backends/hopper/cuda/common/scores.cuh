@@ -30,7 +30,8 @@ DEVICE void add_alibi(float (&scores)[N], float2& rates, const Layer& layer, int
   UNROLL for (int r = 0; r < 2; ++r) {
     const Query query = query_of(r);
     const Row* row = layer.rows + (query.live ? query.token : 0);
-    const float slope = query.live ? -kLog2E * layer.alibi_slopes[query.head] : 0.0f, rate = r ? rates.y : rates.x;
+    const float* slopes = layer.alibi_slopes + (Has::slopes_by_token ? i64{query.token} * kHeads : 0);
+    const float slope = query.live ? -kLog2E * slopes[query.head] : 0.0f, rate = r ? rates.y : rates.x;
     const int position = row->position, tree_start = row->tree_start;
     const auto add = [&](auto distance_of) {
       UNROLL for (int j = 0; j < N / 2; ++j) {

@@ -1,0 +1,109 @@
+"""A call's queries, keys, scales and options of the scores, as a back end takes them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagefold._contract.calls import NO_BIAS, ScoreBias, Scoring
+from pagefold._contract.formats import FORMATS, PER_TOKEN, PLAIN
+from pagefold._contract.geometry import Pool
+from pagefold._core.attention import for_kernels
+from pagefold._core.validate import FP8_DTYPES, with_unit_stride
+from pagefold.compat.flash_attn._call import Call, as_rows, token_count
+from pagefold.compat.flash_attn._kept import ones, steps
+from pagefold.compat.flash_attn._requests import Requests, owners
+
+
+class Operands(NamedTuple):
+    q: Tensor
+    q_rope: Tensor | None
+    pool: Pool
+    table: Tensor | None  # in place of the requests'
+    factors: Tensor | None = None  # [tokens, heads, 1], which the result, then float32, still lacks
+
+
+def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests) -> Operands:
+    """`k` and `v` are from `keys_of`. The requests' offsets and starts are read only for descales of their own."""
+    t, table, kv_heads = call.tensors, requests.table, k.shape[-2]
+    q, qv = with_unit_stride(as_rows(t.q)), None if t.qv is None else with_unit_stride(as_rows(t.qv))
+    if qv is not None:  # a score is `q.k + qv.v`, so the keys are the values and then `k`
+        k, table = _joined(k, v, table)
+        v = k[..., : v.shape[-1]]
+    latent = kv_heads == 1 and (qv is not None or call.options.shared)
+    pool, factors = Pool(k, v, None, None, PLAIN[k.dtype], latent), None
+    if k.dtype in FP8_DTYPES:
+        descales = [each for each in (t.q_descale, t.k_descale, t.v_descale) if each is not None]
+        one = ones(kv_heads, k.device)
+        pool = pool._replace(k_scale=one, v_scale=one)
+        if descales and qv is None and all(map(_has_one_row, descales)):
+            of_keys = _product(*(None if each is None else each[0] for each in (t.q_descale, t.k_descale)))
+            of_values = one if t.v_descale is None else t.v_descale[0]
+            pool = pool._replace(k_scale=one if of_keys is None else of_keys, v_scale=of_values, latent=False)
+        elif descales and qv is None and requests.starts is not None and t.gather_kv_indices is None:
+            pool = _with_token_scales(call, pool, requests.starts)
+        elif descales:
+            q, qv, factors = _descaled(call, q, qv, requests.offsets)
+    if qv is None:
+        return Operands(q, None, pool, table, factors)
+    return Operands(*((qv, q) if latent else (torch.cat((qv, q), 2), None)), pool, table, factors)
+
+
+def scoring_of(call: Call, key_dim: int, offsets: Tensor) -> tuple[Scoring, ScoreBias]:
+    t, options = call.tensors, call.options
+    slopes, scale = t.alibi_slopes, key_dim**-0.5 if options.softmax_scale is None else options.softmax_scale
+    if slopes is not None and slopes.ndim == 2:
+        slopes = slopes[0] if _has_one_row(slopes) else slopes[owners(offsets, token_count(t.q))]
+    scoring = Scoring(scale, options.softcap, t.sinks, slopes)
+    if t.sinks is None and slopes is None and t.rel_bias is None:
+        return scoring, NO_BIAS
+    return for_kernels(scoring, NO_BIAS if t.rel_bias is None else ScoreBias(t.rel_bias.flatten(0, -3), True))
+
+
+def _has_one_row(by_request: Tensor) -> bool:
+    """Only the strides can show without a sync that all rows are equal."""
+    return by_request.shape[0] == 1 or by_request.stride(0) == 0
+
+
+def _product(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a * b
+
+
+def _with_token_scales(call: Call, pool: Pool, starts: Tensor) -> Pool:
+    """Each ragged key has one request, and takes its descales. That of the queries multiplies the same scores."""
+    t, (keys, kv_heads, _) = call.tensors, pool.k.shape
+    owner = owners(starts, keys)
+    k_scales, v_scales = (
+        (ones(kv_heads, owner.device).expand(keys, -1) if each is None else each[owner])[..., None]
+        for each in (_product(t.q_descale, t.k_descale), t.v_descale)
+    )
+    return Pool(pool.k, pool.v, None, None, FORMATS[PER_TOKEN[pool.k.dtype].name], False, k_scales, v_scales)
+
+
+def _descaled(call: Call, q: Tensor, qv: Tensor | None, offsets: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Requests may share a page, so their descales go into the queries and the result, which float32 keeps exact."""
+    t, owner = call.tensors, owners(offsets, len(q))
+    group = q.shape[1] // t.k.shape[-2]
+
+    def by_row(descale: Tensor | None) -> Tensor:
+        if descale is None:
+            return ones(1, q.device).expand(*q.shape[:2], 1)
+        return descale[owner][:, :, None, None].expand(-1, -1, group, 1).flatten(1, 2)
+
+    of_qv = None if qv is None else qv * by_row(_product(t.q_descale, t.v_descale))
+    return q * by_row(_product(t.q_descale, t.k_descale)), of_qv, by_row(t.v_descale)
+
+
+def _joined(k: Tensor, v: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Each value and then its key: in place if they lie so. Else a copy, of the table's pages if those are fewer."""
+    width, same_storage = v.shape[-1], k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
+    axes = zip(k.shape[:-1], k.stride(), v.stride(), strict=False)
+    alike = all(size == 1 or of_k == of_v for size, of_k, of_v in axes)
+    if not k.shape[-1] or (same_storage and alike and k.storage_offset() == v.storage_offset() + width):
+        return v.as_strided((*v.shape[:-1], width + k.shape[-1]), (*v.stride()[:-1], 1)), table
+    sides = [side.view(torch.uint8) if side.dtype in FP8_DTYPES else side for side in (v, k)]
+    if table is not None and table.numel() < len(k):
+        pages = table.clamp(0, len(k) - 1)
+        sides = [side[pages.flatten()] for side in sides]
+        table = torch.where(pages == table, steps(table.numel(), 1, table.device).view(table.shape), -1)
+    return torch.cat(sides, -1).view(k.dtype), table
