@@ -67,6 +67,7 @@ def test_each_build_has_its_own_order_and_results():
     new, none = maker(), [None] * 3
     q, (k, v), sinks = new(1, 5, 4, 64), new(2, 1, 20, 2, 64), new(4)
     rows, cu_q, cu_k, window = (q[0], k[0], v[0]), cumulative([5]), cumulative([20]), (6, 0)
+    second = 0.0, 0.2, True, [6, 0], 3.0, None, False, True
     third = 0.2, True, None, *none, window, 0, 3.0, 3, False
     cached = q, k, v, *[None] * 5, 20, *[None] * 10, 0.2, True, window, 0, 3.0, True, None, 3, False
     fourth = 0.2, True, window, sinks, 3.0, 3, False, True
@@ -79,13 +80,13 @@ def test_each_build_has_its_own_order_and_results():
         (4, sglang.flash_attn_varlen_func(*rows, cu_q, cu_k, 5, 20, *none, *third, False, 8, True, sinks)),
         (2, cute.flash_attn_func(q, k, v, None, None, *fourth, *[None] * 7, True)),
         (2, cute.flash_attn_varlen_func(*rows, None, cu_q, cu_k, 5, 20, 20, *[None] * 4, *fourth, return_lse=True)),
-        (2, vllm.flash_attn_varlen_func(
-            *rows, 5, cu_q, 20, cu_k, None, None, 0.0, 0.2, True, [6, 0], 3.0, None, False, True, None, True, s_aux=sinks
-        )),
-    ):  # fmt: skip
+        (2, vllm.flash_attn_varlen_func(*rows, 5, cu_q, 20, cu_k, None, None, *second, None, True, s_aux=sinks)),
+    ):
         assert len(results) == count
         check(*results[:2], [rows], softmax_scale=0.2, causal=True, window_size=window, softcap=3.0, s_aux=sinks)
     assert cute.flash_attn_func(q, k, v)[1] is None and v3.flash_attn_func(q, k, v).shape == q.shape
+    with torch.no_grad():
+        assert cute.flash_attn_func(q.clone().requires_grad_(), k, v)[1].shape == (1, 4, 5)
     with pytest.raises(TypeError, match="missing 1 required positional argument: 'v'"):
         v3.flash_attn_func(q, k)
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 from support.cases import assert_same_bits, indices
 from support.flash_attn_cases import angles, maker
-from support.gpu import captured, no_synchronising
+from support.gpu import DELAY_CYCLES, captured, no_synchronising
 
+from pagefold._contract.calls import PlanCall
 from pagefold.compat import flash_attn
+from pagefold.compat.flash_attn import _kept, cute, v3, vllm
 
 pytestmark = pytest.mark.gpu
 
@@ -95,6 +97,8 @@ def test_nothing_synchronises(new):
             flash_attn.flash_attn_varlen_func(packed[0], *pool, offsets, seqused_k=lengths, block_table=table),
             flash_attn.flash_attn_with_kvcache(q, *pool, k, v, *rotary, lengths, rows, rows, table, causal=True),
             flash_attn.flash_attn_with_kvcache(q, *pool, cache_seqlens=2),
+            flash_attn.flash_attn_with_kvcache(q, *pool, cache_seqlens=lengths, cache_leftpad=rows, attention_chunk=2),
+            cute.flash_attn_varlen_func(q, *pool, page_table=table, window_size=(-1, 3), num_splits=0)[0],
         )
 
     calls()
@@ -114,3 +118,68 @@ def test_a_graph_of_a_decode_follows_new_lengths(new):
         expected = flash_attn.flash_attn_with_kvcache(q, *eager_pool, k, v, *rotary, lengths)
         graph.replay()
         assert_same_bits((out, pool), (expected, eager_pool))
+
+
+def kernels_of(call):
+    call(), call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def test_the_usual_calls_launch_only_the_cores_kernels(new):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    q, (k, v), pool = new(2, 1, 8, 64), new(2, 2, 2, 40, 64).transpose(2, 3), new(2, 6, 16, 2, 64)
+    offsets, lengths, table = (indices(values, "cuda") for values in ([0, 1, 2], [30, 2], [[0, 1, 2], [5, 4, 3]]))
+    assert kernels_of(lambda: flash_attn.flash_attn_func(q, k, v, causal=True)) == ["attend"]
+    for call in (
+        lambda: v3.flash_attn_with_kvcache(q, *pool, cache_seqlens=lengths, page_table=table),
+        lambda: vllm.flash_attn_varlen_func(q[:, 0], *pool, 1, offsets, 30, seqused_k=lengths, block_table=table),
+    ):
+        assert kernels_of(call) == ["plan", "attend"]
+
+
+def test_a_graph_keeps_the_plan_of_its_shapes_when_others_displace_it(new, on_call, monkeypatch):
+    q, (k, v), planned = new(2, 3, 8, 64), new(2, 2, 40, 2, 64), []
+    monkeypatch.setattr(_kept, "_MOST_VALUES", 8)
+    on_call(lambda call: isinstance(call, PlanCall) and planned.append(len(call.schedule.rows)))
+    graph, out = captured(lambda: flash_attn.flash_attn_func(q, k, v, causal=True))
+    assert planned == [6]
+    for length in range(1, 30):
+        flash_attn.flash_attn_func(q, k[:, :length], v[:, :length])
+    assert len(_kept._entries) == 8
+    q.neg_()
+    graph.replay()
+    assert_same_bits(out, flash_attn.flash_attn_func(q, k, v, causal=True))
+
+
+def test_shapes_that_are_first_met_in_a_capture_are_not_kept(new):
+    q, (k, v), graph = new(2, 3, 8, 64), new(2, 2, 40, 2, 64), torch.cuda.CUDAGraph()
+    flash_attn.flash_attn_func(q, k, v)
+    with torch.cuda.graph(graph):
+        out = flash_attn.flash_attn_func(q, k[:, :37], v[:, :37])
+    eager = flash_attn.flash_attn_func(q, k[:, :37], v[:, :37])
+    graph.replay()
+    assert_same_bits(out, eager)
+
+
+def test_a_stream_waits_for_the_plan_that_a_slower_one_is_making(new):
+    q, (k, v) = new(3, 5, 8, 64), new(2, 3, 41, 2, 64)
+    flash_attn.flash_attn_func(q[:2], k[:2], v[:2])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(DELAY_CYCLES)
+        slow = flash_attn.flash_attn_func(q, k, v)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        quick = flash_attn.flash_attn_func(q, k, v)
+    torch.cuda.synchronize()
+    assert_same_bits(quick, slow)
+
+
+def test_inductor_replays_the_call_in_graphs_of_its_own(new):
+    q, (k, v) = new(2, 7, 8, 64), new(2, 2, 43, 2, 64)
+    step = torch.compile(lambda q: flash_attn.flash_attn_func(q, k, v), fullgraph=True, mode="reduce-overhead")
+    for factor in range(4):
+        assert_same_bits(step(q * factor).clone(), flash_attn.flash_attn_func(q * factor, k, v))

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from compiling.test_compile import fresh_compiler  # noqa: F401
+from compiling.test_compiled_steps import one_trace_for_each_graph  # noqa: F401
 from support.cases import assert_same_bits, indices, make_case
 from support.flash_attn_cases import angles, cumulative, maker
 from torch._dynamo.testing import CompileCounterWithBackend

@@ -48,13 +48,12 @@ def served_by(serve: Callable[[Given], Any]) -> Callable[[_Function], _Function]
         names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
         defaults = {each.name: each.default for each in parameters if each.default not in (None, each.empty)}
 
-        @functools.wraps(declared)
         def call(*args: Any, **kwargs: Any) -> Any:
             declared(*args, **kwargs)  # for Python's own errors
             return serve({**defaults, **dict(zip(names, args, strict=False)), **kwargs})
 
         call.__code__ = call.__code__.replace(co_name=declared.__name__)  # torch.compile has a cache for each code
-        return cast(_Function, call)
+        return cast(_Function, functools.update_wrapper(call, declared))
 
     return decorate
 

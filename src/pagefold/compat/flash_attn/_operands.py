@@ -44,9 +44,9 @@ def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests) -> Operand
             pool = _with_token_scales(call, pool, requests.starts)
         elif descales:
             q, qv, factors = _descaled(call, q, qv, requests.offsets)
-    if qv is None:
-        return Operands(q, None, pool, table, factors)
-    return Operands(*((qv, q) if latent else (torch.cat((qv, q), 2), None)), pool, table, factors)
+    if qv is not None and latent:
+        return Operands(qv, q, pool, table, factors)
+    return Operands(q if qv is None else torch.cat((qv, q), 2), None, pool, table, factors)
 
 
 def scoring_of(call: Call, key_dim: int, offsets: Tensor) -> tuple[Scoring, ScoreBias]:

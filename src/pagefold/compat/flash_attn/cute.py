@@ -16,7 +16,9 @@ def _serve(given: Given) -> Any:
     v, qv = given["v"], given.get("qv")
     if given["k"] is v and isinstance(v, Tensor) and v.shape[-1:] == (512,):  # upstream's way to say MLA without RoPE
         given |= {"q": None, "qv": (qv := given["q"] if qv is None else qv)}
-    return attend(given, flag(given, "return_lse"), signed=True, tokens_first=qv is not None)
+    inputs = given["q"], given["k"], v, qv, given.get("learnable_sink")
+    with_lse = flag(given, "return_lse") or any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+    return attend(given, with_lse, signed=True, tokens_first=qv is not None)
 
 
 @served_by(_serve)
@@ -44,7 +46,10 @@ def flash_attn_func(
     return_lse: bool = False,
     **others: Any,
 ) -> Any:
-    """Returns `(out, lse)`. The LSE is None without `return_lse`, and with `qv` has its tokens before its heads."""
+    """Returns `(out, lse)`. With `qv` the LSE has its tokens before its heads.
+
+    It is None unless `return_lse` is set or, as upstream, an input has `requires_grad`.
+    """
 
 
 @served_by(_serve)

@@ -1,5 +1,7 @@
 """FlashAttention 3's forward pass as the `fa3-fwd` wheel builds it, on contiguous copies of the visible keys."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,7 @@ def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _copies(problem: Problem) -> tuple[list[int], list[tuple[Tensor, Tensor]]]:
+def visible_keys(problem: Problem) -> tuple[list[int], list[tuple[Tensor, Tensor]]]:
     """Each request's number of visible keys, and each layer's K and V as `[keys, kv_heads, dim]`."""
     slots = [problem.slots(placed, problem.workload.first_seen(placed.group)) for placed in problem.placed_groups()]
     packed = torch.cat([own.flatten() for own in slots])
@@ -37,14 +39,19 @@ def _copies(problem: Problem) -> tuple[list[int], list[tuple[Tensor, Tensor]]]:
 def _prepare(path: str, problem: Problem) -> Call:
     import fa3_fwd_interface
 
-    lengths, copies = problem.once(_copies)
+    return on_copies(fa3_fwd_interface, _PATHS[path], problem)
+
+
+def on_copies(library: Any, settings: dict[str, Any], problem: Problem) -> Call:
+    """By any `library` with FlashAttention 3's calls."""
+    lengths, copies = problem.once(visible_keys)
     inputs = [(layer.q, k, v) for layer, (k, v) in zip(problem.layers, copies, strict=True)]
-    options = _PATHS[path] | {"causal": True}
+    options = settings | {"causal": True}
     if len(problem.workload.groups) == 1:  # equal lengths have a faster entry point
         dense = [[tensor.unflatten(0, (len(lengths), -1)) for tensor in tensors] for tensors in inputs]
-        return Call(lambda layer: fa3_fwd_interface.flash_attn_func(*dense[layer], **options), _packed)
+        return Call(lambda layer: library.flash_attn_func(*dense[layer], **options), _packed)
     ragged = (problem.batch.query_offsets, problem.offsets(lengths), problem.workload.max_query_len, max(lengths))
-    return Call(lambda layer: fa3_fwd_interface.flash_attn_varlen_func(*inputs[layer], *ragged, **options))
+    return Call(lambda layer: library.flash_attn_varlen_func(*inputs[layer], *ragged, **options))
 
 
 def _packed(out: Tensor) -> Tensor:

@@ -65,8 +65,13 @@ def _inputs(problem: Problem) -> list[dict[str, Tensor]]:
 
 
 def _prepare(version: int, path: str, problem: Problem) -> Call:
-    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+    import vllm.vllm_flash_attn as library
 
+    return on_cache(library, version, _SPLITS[path], problem, plans_ahead=True)
+
+
+def on_cache(library: Any, version: int, splits: int, problem: Problem, *, plans_ahead: bool) -> Call:
+    """By any `library` with the calls of vLLM's build."""
     workload, heads, batch = problem.workload, problem.workload.heads, problem.batch
     inputs, out, requests = problem.once(_inputs), problem.new_out(), len(problem.seq_lens)
     step: dict[str, Any] = {
@@ -75,15 +80,15 @@ def _prepare(version: int, path: str, problem: Problem) -> Call:
         "max_seqlen_k": workload.max_seq_len,
         "causal": True,
         "window_size": (workload.window - 1, 0) if workload.window else (-1, -1),
-        "num_splits": _SPLITS[path],
+        "num_splits": splits,
     }
     options = step | {"softmax_scale": heads.scale, "fa_version": version, "out": out}
     if workload.page_size is None:
         options["cu_seqlens_k"] = problem.offsets(problem.seq_lens)
     else:
         options |= {"block_table": batch.page_table, "seqused_k": batch.seq_lens}
-    if version == 3 and workload.page_size:
-        options["scheduler_metadata"] = get_scheduler_metadata(
+    if plans_ahead and version == 3 and workload.page_size:
+        options["scheduler_metadata"] = library.get_scheduler_metadata(
             batch_size=requests,
             num_heads_q=heads.query,
             num_heads_kv=heads.kv,
@@ -98,7 +103,7 @@ def _prepare(version: int, path: str, problem: Problem) -> Call:
     if workload.kv_dtype and (version == 3 or heads.value_dim == _WIDE):
         ones = torch.ones((requests, heads.kv), device=problem.device)
         options |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), ones)
-    return Call(lambda layer: flash_attn_varlen_func(**inputs[layer], **options))
+    return Call(lambda layer: library.flash_attn_varlen_func(**inputs[layer], **options))
 
 
 def _peer(version: int, module: str) -> Peer:
