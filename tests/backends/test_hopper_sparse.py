@@ -28,6 +28,7 @@ MODELS = {
     "plain-then-packed": {"kinds": [(None, 100), ("fp8_584", 100)], "heads": 130},
     "v32": {"kinds": [(None, 330)], "page_size": None, "pages": 90, **V32},
     "v32-fp8": {"kinds": [("fp8_656", 330)], "lens": False, **V32},
+    "v32-fp4": {"kinds": [("nvfp4_352", 330)], **V32},
     "packed-then-plain": {"kinds": [("fp8_656", 65), (None, 1)], **V32, "heads": 71, "dtype": FP16},
 }
 

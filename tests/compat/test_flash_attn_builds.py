@@ -138,6 +138,12 @@ def test_a_negative_side_is_an_offset_in_version_4(device, form, window, causal,
     check(*result, requests_of(q, k, v), sees=lambda i, j: (i - left <= j) & (j <= i + right))
 
 
+def test_a_negative_side_does_not_move_the_chunks():
+    q, (k, v) = maker()(3, 8, 4, 64), maker(seed=1)(2, 3, 48, 2, 64)
+    result = attend("paged", q, k, v, window_size=(None, -2), attention_chunk=7)
+    check(*result, requests_of(q, k, v), attention_chunk=7, sees=lambda i, j: j <= i - 2)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_unused_rows_and_causality_by_request(device, form):
     q, (k, v) = maker(device)(3, 8, 4, 64), maker(device, seed=1)(2, 3, 48, 2, 64)

@@ -74,7 +74,7 @@ def written_tensors(device, seed=0):
     return *tokens, *angles(16, 8, device), indices([seed, 9], device)
 
 
-TRACERS = [compiled, exported, exported_strictly, pytest.param(inductor, marks=pytest.mark.slow)]
+TRACERS = [compiled, exported, *(pytest.param(each, marks=pytest.mark.slow) for each in (exported_strictly, inductor))]
 
 
 @pytest.mark.parametrize("trace", TRACERS)
@@ -98,6 +98,7 @@ def test_a_graph_appends_to_the_callers_pool(device, trace):
         assert_same_bits(given[1], before)
 
 
+@pytest.mark.slow
 def test_a_graph_rotates_uneven_queries_and_writes_out(device):
     def step(q, k_cache, v_cache, k, cos, sin, lengths, offsets, out):
         options = {"rotary_cos": cos, "rotary_sin": sin, "cache_seqlens": lengths, "cu_seqlens_q": offsets}
@@ -112,6 +113,7 @@ def test_a_graph_rotates_uneven_queries_and_writes_out(device):
     assert_same_bits((compiled(step, given)(*given), *given), (step(*eager), *eager))
 
 
+@pytest.mark.slow
 def test_shapes_and_lengths_change_without_a_new_graph():
     def step(q, kv, length):
         k, v = kv.unbind(2)
@@ -127,6 +129,7 @@ def test_shapes_and_lengths_change_without_a_new_graph():
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_an_exported_call_takes_any_shape_and_can_be_saved():
     def step(q, kv, offsets):
         rows = q.flatten(0, 1)

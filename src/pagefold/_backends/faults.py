@@ -23,6 +23,7 @@ Wording = tuple[tuple[int, int], ...]  # codes, and those whose messages are rai
 _messages = [""]
 _words: dict[tuple[str, Wording], Tensor] = {}  # by type of device too: the interpreter's need no CUDA
 _views: list[tuple[ctypes.c_int64, Wording]] = []  # of the same
+_spare: dict[str, list[Tensor]] = {}  # so that a capture, which cannot pin memory, may be the first of its wording
 _wording: ContextVar[Wording] = ContextVar("wording", default=())
 _lock = threading.Lock()
 
@@ -100,8 +101,11 @@ def word_on(device_type: str) -> Tensor:
         return word
     with _lock:
         if key not in _words:
-            with torch.inference_mode(False):
-                word = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device_type == "cuda")
+            if not _spare.get(device_type):
+                with torch.inference_mode(False):
+                    words = torch.zeros(32, dtype=torch.int64, device="cpu", pin_memory=device_type == "cuda")
+                    _spare[device_type] = list(words.split(1))
+            word = _spare[device_type].pop()
             _views.append((ctypes.c_int64.from_address(word.data_ptr()), key[1]))
             _words[key] = word
         return _words[key]

@@ -39,7 +39,8 @@ class Storage(NamedTuple):
         fields = [f"Listing::{self.listing}", self.page_size]
         if packing := self.packing:
             fields += [f"Codes::{packing.codes}", f"Scales::{packing.scales}", packing.coded, packing.scale_group]
-            fields += [packing.scale_bytes, packing.data_bytes, str(packing.split).lower()]
+            fields += [packing.scale_bytes, packing.data_bytes, int(packing.split), int(packing.fp8_rest)]
+            fields += [packing.scale_lanes]
         return f"{{{', '.join(map(str, fields))}}}"
 
 
@@ -95,8 +96,6 @@ def _bind_source(like: Source, index: int, q: Tensor) -> tuple[Storage, Callable
     page_stride = k.stride(0) * k.itemsize if pages > 1 else 0
     slot_stride = 0 if page_size == 1 else packing.places(k)[0] if packing else k.stride(1) * k.itemsize
     if not like.pool.latent or not (packing or k.dtype == q.dtype) or not 0 < pages * page_size <= MAX_PAGES:
-        return None
-    if packing and packing.fp8_rest:
         return None
     if (page_stride | slot_stride) % 16 or max(page_stride, slot_stride, page_size * k.shape[-1]) >= 2**32:
         return None

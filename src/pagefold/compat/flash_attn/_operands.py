@@ -46,7 +46,7 @@ def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests) -> Operand
             q, qv, factors = _descaled(call, q, qv, requests.offsets)
     if qv is not None and latent:
         return Operands(qv, q, pool, table, factors)
-    return Operands(q if qv is None else torch.cat((qv, q), 2), None, pool, table, factors)
+    return Operands(q if qv is None else _side_by_side(qv, q), None, pool, table, factors)
 
 
 def scoring_of(call: Call, key_dim: int, offsets: Tensor) -> tuple[Scoring, ScoreBias]:
@@ -106,4 +106,9 @@ def _joined(k: Tensor, v: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor 
         pages = table.clamp(0, len(k) - 1)
         sides = [side[pages.flatten()] for side in sides]
         table = torch.where(pages == table, steps(table.numel(), 1, table.device).view(table.shape), -1)
-    return torch.cat(sides, -1).view(k.dtype), table
+    return _side_by_side(*sides).view(k.dtype), table
+
+
+def _side_by_side(a: Tensor, b: Tensor) -> Tensor:
+    """`out` keeps autocast away."""
+    return torch.cat((a, b), -1, out=a.new_empty((*a.shape[:-1], a.shape[-1] + b.shape[-1])))

@@ -32,8 +32,9 @@ def route_of(call: Call) -> Route:
     t, options, window = call.tensors, call.options, window_of(call)
     masked = window.mask != _ALL_KEYS or t.dynamic_causal is not None
     by_token = (options.cp_world_size > 1 and masked) or (options.chunk > 0 and t.cache_leftpad is not None)
-    by_token |= t.dynamic_causal is not None and bool(window.rows_lost or window.keys_lost)
-    if (t.alibi_slopes is not None or t.rel_bias is not None) and (window.rows_lost or window.keys_lost):
+    shifted = window.rows_lost > 0 or window.keys_lost > 0
+    by_token |= shifted and (t.dynamic_causal is not None or options.chunk > 0)
+    if (t.alibi_slopes is not None or t.rel_bias is not None) and shifted:
         sides = options.left, options.right
         raise ValueError(f"window_size={sides} moves the positions of alibi_slopes and rel_bias: pass no negative side")
     renumbered = by_token or t.seqused_q is not None or window.rows_lost > 0

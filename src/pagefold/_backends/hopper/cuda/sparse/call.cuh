@@ -20,7 +20,8 @@ struct Storage {
   Codes codes;
   Scales scales;
   int coded, scale_group, scale_bytes, data_bytes;
-  bool split;
+  bool split, fp8_rest;
+  int scale_lanes;
 
   constexpr bool is_wide() const { return listing == Listing::slots64; }
 };

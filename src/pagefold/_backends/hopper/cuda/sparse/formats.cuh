@@ -83,11 +83,10 @@ class Packed {
     const u32 first = has_codes(lane) ? place_of_codes(to, lane) : to.last_panel() + lane % 4 * 16;
     UNROLL for (int row = 0; row < kWarpRows; ++row)
       stream_or_zero<kCodeBytes>(in_row(first, row), rows.address_of(row) + lane * kCodeBytes, rows.is_real(row));
-    if constexpr (kHasTail) copy_tails<kTailPieces, true>(to, rows, kStorage.data_bytes - 16 * kTailPieces);
+    if constexpr (kHasTail) copy_tails<kTailPieces, true>(to, rows, kTailEnd - 16 * kTailPieces);
 
     constexpr u32 kAllData = Keys::kPageSize * kStorage.data_bytes;
     constexpr u32 kCloser = kStorage.data_bytes - kStorage.scale_bytes;
-    constexpr u32 kOwnCodes = kStorage.coded / 16 * kCodeBytes;
     const u32 to_scales = kStorage.split ? kAllData - own_slot % Keys::kPageSize * kCloser : kOwnCodes;
     const u32 byte = lane / kWarpRows * 16;
     if (byte < kStorage.scale_bytes)
@@ -101,7 +100,10 @@ class Packed {
     // Odd panels begin with the second piece, so that eight lanes meet all banks.
     const bool swapped = lane / 4 % 2;
     const u32 own = at.panel(lane / 4) + lane % 4 * 32 + swapped * 16;
-    const u32 scales = place_of_scales(at, 16 * lane / kStorage.scale_group * kScaleBytes);
+    constexpr u32 kLanes = kStorage.scale_lanes;
+    const u32 group = 16 * lane / kStorage.scale_group;
+    const u32 run = group % kLanes * (kStorage.scale_bytes / kLanes);
+    const u32 scales = place_of_scales(at, run + group / kLanes * kScaleBytes);
     const auto stored_codes = [&](int row) {
       if constexpr (kCodeBytes == 16) return piece_at(in_row(landed, row));
       else return *static_cast<const uint2*>(__cvta_shared_to_generic(in_row(landed, row)));
@@ -122,7 +124,12 @@ class Packed {
         store_shared_16_if(in_row(own ^ 16 * other, row), values, has_codes(lane));
       }
     }
-    if constexpr (kHasTail && kFormat == Format::f16)
+    if constexpr (kStorage.fp8_rest) {
+      const uint4 codes = piece_at(at.last_panel() + swizzled(lane / 4, 4 + lane % 4));
+      __syncwarp();
+      UNROLL for (int i = 0; i < 2; ++i)
+        piece_at(at.last_panel() + swizzled(lane / 4, lane % 4 * 2 + i)) = scaled(eight_of(codes, i), 1.0f);
+    } else if constexpr (kHasTail && kFormat == Format::f16)
       UNROLL for (int i = 0; i < 2; ++i) {
         const auto convert = [](u32 pair) {
           return pack<kFormat>(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
@@ -135,9 +142,11 @@ class Packed {
  private:
   static constexpr Storage kStorage = Keys::kStorage;
   static constexpr int kCodeBytes = kStorage.codes == Codes::e2m1 ? 8 : 16;  // of 16 columns
-  // A key's last 64 columns may be bfloat16. Lanes without codes bring their first half along.
+  // A key's last 64 columns may be bfloat16, or e4m3. Lanes without codes bring their first half along.
   static constexpr bool kHasTail = kStorage.coded < kKeyDim;
-  static constexpr int kTailPieces = kStorage.coded < kValueDim ? 4 : 8;
+  static constexpr int kTailPieces = kStorage.coded < kValueDim || kStorage.fp8_rest ? 4 : 8;
+  static constexpr u32 kOwnCodes = kStorage.coded / 16 * kCodeBytes + 64 * kStorage.fp8_rest;
+  static constexpr int kTailEnd = kStorage.fp8_rest ? kOwnCodes : kStorage.data_bytes;
   static constexpr int kScaleBytes = kStorage.scales == Scales::float32 ? 4 : 1;
   static_assert(kStorage.coded == kKeyDim - 64 * kHasTail && kStorage.coded <= kValueDim);
   static_assert(kStorage.data_bytes % 16 == 0 && kStorage.scale_group % 16 == 0);
