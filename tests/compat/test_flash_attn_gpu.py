@@ -128,7 +128,7 @@ def kernels_of(call):
     return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
-def test_the_usual_calls_launch_only_the_cores_kernels(new):
+def test_the_usual_calls_take_few_launches(new):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     q, (k, v), pool = new(2, 1, 8, 64), new(2, 2, 2, 40, 64).transpose(2, 3), new(2, 6, 16, 2, 64)
@@ -139,6 +139,17 @@ def test_the_usual_calls_launch_only_the_cores_kernels(new):
         lambda: vllm.flash_attn_varlen_func(q[:, 0], *pool, 1, offsets, 30, seqused_k=lengths, block_table=table),
     ):
         assert kernels_of(call) == ["plan", "attend"]
+    new_k, rotary = new(2, 1, 2, 64), angles(48, 16, "cuda")
+    cached = {"k": new_k, "v": new_k, "cache_seqlens": lengths, "block_table": table}
+    for most, call in (
+        (6, lambda: flash_attn.flash_attn_varlen_func(q[:, 0], new_k[:, 0], new_k[:, 0], offsets, offsets)),
+        (7, lambda: flash_attn.flash_attn_with_kvcache(q, *pool, **cached)),
+        (
+            12,
+            lambda: flash_attn.flash_attn_with_kvcache(q, *pool, rotary_cos=rotary[0], rotary_sin=rotary[1], **cached),
+        ),
+    ):
+        assert len(kernels := kernels_of(call)) <= most, kernels
 
 
 def test_a_graph_keeps_the_plan_of_its_shapes_when_others_displace_it(new, on_call, monkeypatch):

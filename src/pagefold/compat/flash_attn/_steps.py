@@ -82,9 +82,9 @@ def _ragged(requests: Requests, starts: Tensor, mask: Mask, causal: Tensor | Non
     offsets, used, lengths, _, _ = requests
     if used is None and lengths is None and from_zero:
         return step_of(offsets, starts.diff(), None, mask, None, causal)
-    zero = steps(1, 1, starts.device)
     if used is None and lengths is None:
-        offsets, lengths = torch.cat((zero, offsets)), starts.diff(prepend=zero)
+        zero = steps(1, 1, starts.device).view(starts.dtype)[:1]  # with two dtypes, joining takes a launch for each
+        offsets, lengths = torch.cat((offsets[:1], offsets)), starts.diff(prepend=zero)
     else:
         lengths, ends = _lengths(requests), offsets[1:]
         offsets = pad(_in_turn(ends if used is None else offsets[:-1] + used, ends, ends), (2, 0))
