@@ -159,6 +159,13 @@ def test_kvcache_is_left_as_it_was(changes, message):
     assert_same_bits(pool, before)
 
 
+def test_a_length_past_the_table_is_also_the_error_that_upstream_raises():
+    with pytest.raises(RuntimeError, match=r"^cache_seqlens\[0\] is 17: .*block_table"):
+        flash_attn_with_kvcache(
+            new(1, 1, 2, 8), *new(2, 2, 16, 2, 8), cache_seqlens=indices([17]), block_table=indices([[0]])
+        )
+
+
 def test_the_other_versions_positional_orders_are_refused():
     q, k, offsets = new(1, 3, 4, 64), new(1, 3, 2, 64), indices([0, 3])
     with pytest.raises(ValueError, match=r"^dropout_p=0.125.*flash_attn.v3"):

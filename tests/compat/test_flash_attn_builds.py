@@ -293,6 +293,18 @@ def test_one_split_gives_the_same_bits_in_any_batch(device, way):
         assert device != "cpu" or not torch.equal(call(1, num_splits=0), call(9, num_splits=0))
 
 
+@pytest.mark.parametrize("form", ["batch", "cache"])
+def test_descales_do_not_make_one_split_depend_on_the_batch(device, form):
+    q, (k, v) = maker(device, E4M3)(3, 8, 4, 64), maker(device, E4M3, 1)(2, 3, 16, 2, 64)
+    descales = torch.linspace(0.3, 1.9, 6, device=device).view(3, 2)
+    call = v3.flash_attn_func if form == "batch" else v3.flash_attn_with_kvcache
+    alone, among = (
+        call(q[:n], k[:n], v[:n], k_descale=descales[:n], v_descale=descales[:n], num_splits=1, return_softmax_lse=True)
+        for n in (1, 3)
+    )
+    assert_same_bits([each[0] for each in alone[:2]], [each[0] for each in among[:2]])
+
+
 @pytest.mark.parametrize(("splits", "dtype"), [(1, None), (3, torch.float16), (40, torch.bfloat16)])
 def test_partials_combine(device, splits, dtype):
     new = maker(device, torch.float32)
@@ -308,15 +320,16 @@ def test_partials_combine(device, splits, dtype):
         v3.flash_attn_combine(parts, lses.mT)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_vertical_and_slash_lists(device, causal):
+@pytest.mark.parametrize(("causal", "sloped"), [(False, False), (True, False), (False, True), (True, True)])
+def test_vertical_and_slash_lists(device, causal, sloped):
     new, generator, shapes = maker(device), torch.Generator().manual_seed(0), [(70, 150), (100, 66), (3, 0)]
     q, (k, v) = new(173, 4, 64), new(2, 216, 2, 64)
     offsets, columns = (torch.randint(0, 160, (3, 4, 2, most), generator=generator) for most in (2, 9))
     counts = [torch.randint(0, most + 1, (3, 4, 2), generator=generator) for most in (2, 9)]
     lists = [each.int().to(device) for each in (counts[0], offsets, counts[1], columns)]
     ends = [cumulative(lengths, device) for lengths in zip(*shapes, strict=True)]
-    options = {"causal": causal, "return_softmax_lse": True}
+    scoring = {"causal": causal, "alibi_slopes": torch.linspace(0.01, 0.1, 4, device=device) if sloped else None}
+    options = scoring | {"return_softmax_lse": True}
     out, lse = vllm.sparse_attn_varlen_func(q, k, v, *lists, *ends, 100, 150, **options)
 
     for r, (rows, keys) in enumerate(shapes):
@@ -328,7 +341,7 @@ def test_vertical_and_slash_lists(device, causal):
                 times[head, block, column] += 1
         terms = times.repeat_interleave(64, 1)[:, :rows, :keys].log()
         own, seen = slice(*ends[0][r : r + 2].tolist()), slice(*ends[1][r : r + 2].tolist())
-        exact, exact_lse, _ = brute_force(q[own], k[seen], v[seen], causal=causal, terms=lambda *_, t=terms: t)
+        exact, exact_lse, _ = brute_force(q[own], k[seen], v[seen], **scoring, terms=lambda *_, t=terms: t)
         torch.testing.assert_close(out[own].cpu().double(), exact.nan_to_num(), rtol=2e-3, atol=2e-3)
         torch.testing.assert_close(lse[:, own].T.cpu(), exact_lse.float().nan_to_num(neginf=math.inf))
     alone = vllm.sparse_attn_func(q[None, :70], k[None, :150], v[None, :150], *(each[:1] for each in lists), **options)

@@ -231,6 +231,8 @@ def test_every_operator_passes_opcheck(device, force_splits):
         pf.indices.tree(slots - 4, indices([0, 1], device))
         new = case.q[None, :1, :2]
         flash_attn.flash_attn_with_kvcache(new, case.cache.k, case.cache.v, new, new, cache_seqlens=slots)
+        counts = torch.ones(1, 2, 1, dtype=torch.int32, device=device)
+        flash_attn.vllm.sparse_attn_func(new, new, new, *[counts, counts[..., None] - 1] * 2)
 
     calls = operator_calls(everything)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("pagefold::")}

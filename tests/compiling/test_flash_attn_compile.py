@@ -44,6 +44,7 @@ def readers(q, kv, offsets, lengths, table, slopes):
     """One call of each build, and of each way to the core."""
     k, v, rows = kv[:, :, 0], kv[:, :, 1], q.flatten(0, 1)
     parts = torch.stack((q, 2 * q)).float()
+    counts, meta = table.new_ones(len(q), 4, 1), flash_mla.get_mla_metadata()[0]
     return (
         flash_attn.flash_attn_kvpacked_func(q, kv, causal=True, alibi_slopes=slopes),
         *v3.flash_attn_with_kvcache(q, k, v, cache_seqlens=5, window_size=(3, 0), return_softmax_lse=True)[:2],
@@ -53,7 +54,12 @@ def readers(q, kv, offsets, lengths, table, slopes):
         ),
         sglang.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, page_table=table, sinks=slopes[0]),
         *flash_mla.flash_attn_varlen_func(rows, rows[:, :2], rows[:, 2:], offsets, offsets, 3, 3),
+        *flash_mla.flash_mla_with_kvcache(q, k, table, lengths, 64, meta),
+        *flash_mla.flash_mla_with_kvcache(
+            q, k[:, :, :1], None, None, 64, meta, indices=table[:, None].expand(-1, 3, 1)
+        ),
         *v3.flash_attn_combine(parts, parts[..., 0]),
+        vllm.sparse_attn_func(q, k, v, counts, counts[..., None], counts, counts[..., None] - 1),
     )
 
 

@@ -17,6 +17,10 @@ _OWN_KEY = Mask(window=1)
 _BAD_PAGE = "names a page outside the cache: name one inside wherever a key is seen or written"
 
 
+class RangeError(ValueError, RuntimeError):
+    """The second is what upstream raises, and so what its callers catch."""
+
+
 class Limits:
     """Of one call. Where the host checks values, a bad one raises at once. Elsewhere one kernel checks them all.
 
@@ -100,7 +104,7 @@ def _check_range(name: str, values: Tensor, limit: int | Tensor, meaning: str) -
     if (wrong := (values < 0) | (values.long() > limit)).any():
         index = int(wrong.nonzero()[0])
         most = limit if isinstance(limit, int) else int(limit[index])
-        raise ValueError(f"{name}[{index}] is {int(values[index])}: pass 0 to {most}, {meaning}")
+        raise RangeError(f"{name}[{index}] is {int(values[index])}: pass 0 to {most}, {meaning}")
 
 
 @functools.cache

@@ -36,7 +36,9 @@ def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests) -> Operand
         descales = [each for each in (t.q_descale, t.k_descale, t.v_descale) if each is not None]
         one = ones(kv_heads, k.device)
         pool = pool._replace(k_scale=one, v_scale=one)
-        if descales and qv is None and all(map(_has_one_row, descales)):
+        # The ways below round differently, so with invariance the size of the batch must not choose among them.
+        is_common = _is_one_number if call.options.invariant else _has_one_row
+        if descales and qv is None and all(map(is_common, descales)):
             of_keys = _product(*(None if each is None else each[0] for each in (t.q_descale, t.k_descale)))
             of_values = one if t.v_descale is None else t.v_descale[0]
             pool = pool._replace(k_scale=one if of_keys is None else of_keys, v_scale=of_values, latent=False)
@@ -63,6 +65,10 @@ def scoring_of(call: Call, key_dim: int, offsets: Tensor) -> tuple[Scoring, Scor
 def _has_one_row(by_request: Tensor) -> bool:
     """Only the strides can show without a sync that all rows are equal."""
     return by_request.shape[0] == 1 or by_request.stride(0) == 0
+
+
+def _is_one_number(by_request: Tensor) -> bool:
+    return by_request.stride() == (0, 0)
 
 
 def _product(a: Tensor | None, b: Tensor | None) -> Tensor | None:

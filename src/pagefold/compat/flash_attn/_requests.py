@@ -87,14 +87,19 @@ def _used(limits: Limits, name: str, used: Tensor, rows: Tensor | int) -> Tensor
     return used.clamp(min=0).clamp(max=rows)  # on a GPU, a bad one must not move the later requests
 
 
+def holder_of(call: Call) -> str:
+    """The name of what has a row for each paged request."""
+    return call.options.names.k if call.tensors.table is None else call.options.names.table
+
+
 def _table(call: Call, limits: Limits) -> Tensor:
     """Without a given one, each row of the cache is one long page."""
-    t, names = call.tensors, call.options.names
+    t = call.tensors
     given, rows = t.table, t.cache_batch_idx
     if rows is None:
         return steps(request_count(t), 1, t.k.device)[:, None] if given is None else given
     held = len(t.k if given is None else given)
-    limits.require("cache_batch_idx", rows, held - 1, f"the last row of {names.k if given is None else names.table}")
+    limits.require("cache_batch_idx", rows, held - 1, f"the last row of {holder_of(call)}")
     # On a GPU, a bad row meets one of the rows of -1 on either side.
     return rows[:, None] if given is None else pad(given, (0, 0, 1, 1), value=-1)[rows.clamp(-1, held) + 1]
 
@@ -108,7 +113,7 @@ def _paged_lengths(call: Call, limits: Limits, capacity: int) -> Tensor:
     if lengths is None:
         lengths = full(count, capacity if length is None else validate.integer(name, length, 0, capacity), t.k.device)
     else:
-        limits.require(name, lengths, capacity, "as many keys as a request has room for")
+        limits.require(name, lengths, capacity, f"as many keys as a row of {holder_of(call)} holds")
     if t.cache_leftpad is not None:
         limits.require("cache_leftpad", t.cache_leftpad, lengths, "its cache_seqlens, which counts the padding")
     return lengths

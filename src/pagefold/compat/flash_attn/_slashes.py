@@ -2,6 +2,7 @@
 
 Each such block is a request of one head, over pages of one key. Its table holds the listed keys that all its queries
 see. Under causality the keys at the queries' own positions follow, and a bias hides those that are not listed.
+ALiBi takes a bias for every pair of a query and a listed key.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pagefold._contract.marks import Written
 from pagefold._core import validate
 from pagefold._core.attention import attention
 from pagefold._core.batch import Batch
@@ -18,9 +20,10 @@ from pagefold._core.cache import Cache
 from pagefold._core.mask import Mask
 from pagefold._core.plan import plan
 from pagefold._core.validate import FLOAT_DTYPES, INDEX_DTYPES
-from pagefold._torch import tracing
+from pagefold._torch import operator
+from pagefold._torch.tracing import traced
 from pagefold.compat.flash_attn import _run
-from pagefold.compat.flash_attn._call import Call, request_count
+from pagefold.compat.flash_attn._call import Call, request_count, token_count
 from pagefold.compat.flash_attn._keywords import Given, call_of, empty_as_infinite, flag, served_by
 from pagefold.compat.flash_attn._limits import Limits
 from pagefold.compat.flash_attn._requests import keys_of, owners, requests_of
@@ -35,15 +38,23 @@ class _Lists(NamedTuple):
     column_index: Tensor
 
 
-@tracing.outside_graphs
+class _Listed(NamedTuple):
+    call: Call
+    lists: _Lists
+    out: Written[Tensor]  # these two in the core's layouts
+    lse: Written[Tensor]
+
+
 def _serve(given: Given) -> Any:
     lists = _Lists(*(given.pop(name) for name in _Lists._fields))
     with_lse, out = flag(given, "return_softmax_lse"), given.pop("out", None)
     flag(given, "return_attn_probs")  # which returns nothing in this build
     call = call_of(given, signed=False)
     _check(call, lists, out)
-    q = call.tensors.q
-    result, lse = _attend(call, lists)
+    q, k, v = call.tensors[:3]
+    rows = token_count(q), q.shape[-2]
+    result, lse = q.new_empty((*rows, v.shape[-1])), q.new_empty(rows, dtype=torch.float32)
+    (_operator if traced(q, k, v) else _attend)(_Listed(call, lists, result, lse))
     result = result.view(*q.shape[:-1], result.shape[-1])
     result = result if out is None else out.copy_(result)
     return (result, empty_as_infinite(lse).view(q.shape[:-1]).mT.contiguous()) if with_lse else result
@@ -53,8 +64,6 @@ def _check(call: Call, lists: _Lists, out: Tensor | None) -> None:
     t = call.tensors
     validate.tensor("q", t.q, FLOAT_DTYPES)
     _run.check(call, out)
-    if t.alibi_slopes is not None:
-        raise ValueError("alibi_slopes is given with lists of keys, which lose their positions here: pass None")
     validate.tensor("block_count", lists.block_count, INDEX_DTYPES, ("batch", "heads", "blocks of 64 queries"))
     blocks = -(-t.q.shape[1] // _BLOCK) if t.q.ndim == 4 else lists.block_count.shape[2]
     for name, value in zip(_Lists._fields, lists, strict=True):
@@ -77,18 +86,25 @@ def _listed_keys(lists: _Lists) -> Tensor:
     return torch.cat((in_blocks.flatten(3), columns), 3)
 
 
-def _attend(call: Call, lists: _Lists) -> tuple[Tensor, Tensor]:
-    """In the core's layouts."""
-    t, causal, device = call.tensors, call.options.causal, call.tensors.q.device
+def _alibi(slopes: Tensor, positions: Tensor, keys: Tensor, causal: bool) -> Bias:
+    """`positions` is `[batch, 1, blocks, 64]`, and `keys` is `[batch, heads, blocks, most]` in the table's order."""
+    distance = positions[..., None] - keys[:, :, :, None]
+    terms = -slopes.float()[..., None, None, None] * distance.abs()
+    return Bias((terms.masked_fill_(distance < 0, -torch.inf) if causal else terms).flatten(0, 3)[:, None], "position")
+
+
+def _attend(listed_call: _Listed) -> None:
+    call, lists, *results = listed_call
+    t, device = call.tensors, call.tensors.q.device
+    causal = call.options.causal and t.alibi_slopes is None  # whose bias then holds the mask too
     limits, (k, v, key_step), q = Limits(device), keys_of(call), t.q.flatten(0, -3)
     offsets, _, lengths, _, starts = requests_of(call, limits, key_step)
     assert starts is not None
     (requests, heads, blocks), kv_heads = lists.block_count.shape, k.shape[1]
     limits.require("cu_seqlens_q.diff()", offsets.diff(), blocks * _BLOCK, "the queries that block_count covers")
     if not (len(q) and len(k) and requests and blocks):
-        results = q.new_zeros(*q.shape[:2], v.shape[2]), q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
-        limits.enforce(offsets, *results)
-        return results
+        limits.enforce(offsets, results[0].zero_(), results[1].fill_(-torch.inf))
+        return
 
     # Every block has all 64 rows. Those past its request's end are dropped afterwards.
     rows, place = torch.arange(blocks * _BLOCK, device=device), torch.arange(_BLOCK, device=device)
@@ -96,8 +112,8 @@ def _attend(call: Call, lists: _Lists) -> tuple[Tensor, Tensor]:
     lengths = (starts.diff() if lengths is None else lengths).view(-1, 1, 1, 1)
     keys = _listed_keys(lists)
     listed, bias = (keys >= 0) & (keys < lengths), None
+    first = lengths - offsets.diff().view(-1, 1, 1, 1) + rows[::_BLOCK, None]  # each block's first position
     if causal:
-        first = lengths - offsets.diff().view(-1, 1, 1, 1) + rows[::_BLOCK, None]  # each block's first position
         near = listed & (keys >= first) & (keys < first + _BLOCK)
         times = keys.new_zeros(*keys.shape[:3], _BLOCK).scatter_add_(3, (keys - first) * near, near.to(keys.dtype))
         terms = times.float().log()[..., (place[:, None] - place) % _BLOCK]  # by query, and distance to the key
@@ -108,6 +124,8 @@ def _attend(call: Call, lists: _Lists) -> tuple[Tensor, Tensor]:
     if causal:
         table.scatter_(3, counts + place, (first + place).minimum(lengths - 1).expand(-1, heads, -1, -1))
         counts = counts + _BLOCK
+    if t.alibi_slopes is not None:
+        bias = _alibi(t.alibi_slopes, first + place, table, call.options.causal)
     kv_head = torch.arange(heads, device=device).view(-1, 1, 1) // (heads // kv_heads)
     table = (starts[:-1].view(-1, 1, 1, 1) + table.clamp(min=0)).clamp(0, len(k) - 1) * kv_heads + kv_head
 
@@ -119,10 +137,12 @@ def _attend(call: Call, lists: _Lists) -> tuple[Tensor, Tensor]:
 
     owner, token = owners(offsets, len(q)), torch.arange(len(q), device=device)
     row, is_padding = (token - offsets[owner]).clamp(0, len(rows) - 1), (token >= offsets[-1])[:, None]
-    out = out.view(requests, heads, len(rows), -1)[owner, :, row].masked_fill_(is_padding[..., None], 0).contiguous()
-    lse = lse.view(requests, heads, len(rows))[owner, :, row].masked_fill_(is_padding, -torch.inf).contiguous()
-    limits.enforce(offsets, out, lse)
-    return out, lse
+    out = results[0].copy_(out.view(requests, heads, len(rows), -1)[owner, :, row])
+    lse = results[1].copy_(lse.view(requests, heads, len(rows))[owner, :, row])
+    limits.enforce(offsets, out.masked_fill_(is_padding[..., None], 0), lse.masked_fill_(is_padding, -torch.inf))
+
+
+_operator = operator.define("flash_attn_slashes", _attend)
 
 
 @served_by(_serve)

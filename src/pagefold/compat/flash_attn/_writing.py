@@ -13,7 +13,7 @@ from pagefold._torch.overlap import require_separate
 from pagefold.compat.flash_attn._call import Call, as_rows, request_count, token_count
 from pagefold.compat.flash_attn._kept import steps
 from pagefold.compat.flash_attn._limits import Limits
-from pagefold.compat.flash_attn._requests import Requests, offsets_of, owners
+from pagefold.compat.flash_attn._requests import Requests, holder_of, offsets_of, owners
 from pagefold.compat.flash_attn._window import window_of
 
 
@@ -50,7 +50,7 @@ def require_room(call: Call, limits: Limits, requests: Requests) -> tuple[Tensor
     offsets = offsets_of(limits, "cu_seqlens_k_new", t.cu_seqlens_k_new, t.new_k)
     counts = _counts(t.new_k, offsets)
     capacity = table.shape[1] * t.k.shape[1]
-    limits.require("cache_seqlens", cached, capacity - counts, "the room that its new keys leave in the cache")
+    limits.require("cache_seqlens", cached, capacity - counts, f"the room that its new keys leave in {holder_of(call)}")
     if t.rotary_cos is not None:
         name, starts = ("cache_seqlens", cached) if t.rotary_seqlens is None else ("rotary_seqlens", t.rotary_seqlens)
         rows: Any = _counts(t.q, requests.offsets)
