@@ -29,6 +29,13 @@ def combine(parts: Tensor, lses: Tensor, out: Tensor | None, dtype: torch.dtype 
     validate.no_gradient(out_partial=parts, lse_partial=lses, out=out)
 
     dtype = dtype or parts.dtype
+    if parts.ndim == 5 and parts.stride(2) < parts.stride(3):  # upstream's layout: copy the result, and not each part
+        result, lse = (each.transpose(1, 2) for each in _merged(parts.transpose(2, 3), lses.mT, None, dtype))
+        return result.contiguous() if out is None else out.copy_(result), lse
+    return _merged(parts, lses, out, dtype)
+
+
+def _merged(parts: Tensor, lses: Tensor, out: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     direct = out is not None and out.is_contiguous()
     result = out if out is not None and direct else parts.new_empty(parts.shape[1:], dtype=dtype)
     lse = lses.new_empty(lses.shape[1:])
