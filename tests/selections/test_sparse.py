@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case, parts_of, random_step
-from support.sparse_cases import LATENT_FORMATS, SparseCase, make_sparse
+from support.sparse_cases import FORMATS_OF, SparseCase, make_sparse
 
 import pagefold as pf
 from pagefold._backends.triton import tuning
@@ -80,7 +80,7 @@ def test_split_rows_match_the_reference_and_repeat(backend, force_splits, model)
 def test_random_selections_on_the_cpu(force_splits, seed):
     rng = random.Random(seed)
     force_splits(rng.choice([None, 1, 2, 5]))
-    kinds = rng.choice([[None], [None, *LATENT_FORMATS[1:], torch.float8_e4m3fn], [None, "fp8_656"]])
+    kinds = rng.choice([[None], [None, *FORMATS_OF[512], torch.float8_e4m3fn], [None, *FORMATS_OF[576]]])
     make_sparse(
         [(rng.choice(kinds), rng.choice([0, 1, 31, 33, 96, 97, 250])) for _ in range(rng.randint(1, 3))],
         tokens=rng.randint(1, 4),

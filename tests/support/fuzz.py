@@ -20,7 +20,7 @@ from support.codings import NAMED, mapped, pair_of, quantised_cache, stored_in
 from support.entry_points import ENTRIES
 from support.fuzz_changes import change_between_calls
 from support.indexer_cases import PACKED, make_index_case
-from support.sparse_cases import KEY_DIMS, LATENT_FORMATS, make_sparse, packed_pages, quantise
+from support.sparse_cases import FORMATS_OF, KEY_DIMS, make_sparse, packed_pages, quantise
 from support.writes import rotated
 from torch.overrides import TorchFunctionMode
 
@@ -277,7 +277,7 @@ def attend_to_choices(trial):
 
 def attend_to_selections(trial):
     model, rng = trial.model, trial.rng
-    kinds = model.choice([[None, *FP8], [None, *LATENT_FORMATS[1:], FP8[0]], [None, "fp8_656"]])
+    kinds = model.choice([[None, *FP8], [None, *FORMATS_OF[512], FP8[0]], [None, *FORMATS_OF[576]]])
     kinds = model.choices(kinds, k=model.randint(1, 3))
     heads, kv_heads = trial.heads()
     layout = {"heads": heads, "dtype": model.choice(FLOATS), "page_size": trial.page_size(), "pages": rng.randint(2, 9)}

@@ -23,6 +23,7 @@ KEY_DIMS = {
     "mxfp4_68": 128,
 }
 LATENT_FORMATS = [format for format, dim in KEY_DIMS.items() if dim >= 512]
+FORMATS_OF = {width: [format for format in LATENT_FORMATS if KEY_DIMS[format] == width] for width in (512, 576)}
 
 
 def packed_pages(format, pages, page_size, device="cpu", gap=64):

@@ -1,6 +1,7 @@
 """vLLM's builds of FlashAttention 3 and 4, called as its backends call them, on the very cache that pagefold reads."""
 
 import functools
+import importlib
 from typing import Any
 
 import torch
@@ -65,8 +66,7 @@ def _inputs(problem: Problem) -> list[dict[str, Tensor]]:
 
 
 def _prepare(version: int, path: str, problem: Problem) -> Call:
-    import vllm.vllm_flash_attn as library
-
+    library = importlib.import_module("vllm.vllm_flash_attn")
     return on_cache(library, version, _SPLITS[path], problem, plans_ahead=True)
 
 
