@@ -174,6 +174,13 @@ def test_descales_for_each_request(device, form, absorbed):
     check(out, lse, requests_of(*((torch.cat((q, qv), 3), torch.cat((k, v), 3)) if absorbed else (q, k)), v))
 
 
+def test_a_lone_key_gives_its_descaled_value_rounded_once(device):
+    q, (k, v) = maker(device, E4M3)(3, 8, 4, 64), maker(device, E4M3, 1)(2, 3, 1, 2, 64)
+    descale = torch.linspace(0.1, 1.9, 6, device=device).view(3, 2)
+    out = v3.flash_attn_func(q, k, v, k_descale=descale, v_descale=descale, num_splits=0)
+    assert_same_bits(out[:, :1, ::2], (v.float() * descale[:, None, :, None]).bfloat16())
+
+
 def test_requests_that_share_a_page_keep_their_own_descales(device):
     q, (k, v) = maker(device)(2, 1, 4, 64), maker(device, E4M3)(2, 1, 16, 2, 64)
     descale, table = torch.tensor([[0.5, 0.7], [3.0, 0.2]], device=device), indices([[0], [0]], device)

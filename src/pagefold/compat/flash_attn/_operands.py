@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pagefold._contract.calls import NO_BIAS, ScoreBias, Scoring
-from pagefold._contract.formats import FORMATS, PER_TOKEN, PLAIN
+from pagefold._contract.formats import FORMATS, PER_TOKEN, PLAIN, name_of
 from pagefold._contract.geometry import Pool
 from pagefold._core.attention import for_kernels
 from pagefold._core.validate import FP8_DTYPES, with_unit_stride
@@ -20,7 +20,7 @@ class Operands(NamedTuple):
     q_rope: Tensor | None
     pool: Pool
     table: Tensor | None  # in place of the requests'
-    factors: Tensor | None = None  # [tokens, heads, 1], which the result, then float32, still lacks
+    factors: Tensor | None = None  # [tokens, heads, 1], which the result, in the dtype of this `q`, still lacks
 
 
 def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests) -> Operands:
@@ -42,10 +42,15 @@ def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests) -> Operand
             of_keys = _product(*(None if each is None else each[0] for each in (t.q_descale, t.k_descale)))
             of_values = one if t.v_descale is None else t.v_descale[0]
             pool = pool._replace(k_scale=one if of_keys is None else of_keys, v_scale=of_values, latent=False)
-        elif descales and qv is None and requests.starts is not None and t.gather_kv_indices is None:
-            pool = _with_token_scales(call, pool, requests.starts)
         elif descales:
-            q, qv, factors = _descaled(call, q, qv, requests.offsets)
+            owner, of_keys = owners(requests.offsets, len(q)), _product(t.q_descale, t.k_descale)
+            factors = _by_row(t.v_descale, q, owner)
+            if t.q.dtype in FP8_DTYPES and qv is None and requests.starts is not None and t.gather_kv_indices is None:
+                # float16 holds the queries' codes, and a mean of the values' to more bits than the result has.
+                q, pool = q.half(), _with_key_scales(pool, of_keys, requests.starts)
+            else:  # requests may share a key, so the descales go into the queries, which only float32 keeps exact
+                qv = None if qv is None else qv * _by_row(_product(t.q_descale, t.v_descale), q, owner)
+                q = q * _by_row(of_keys, q, owner)
     if qv is not None and latent:
         return Operands(qv, q, pool, table, factors)
     return Operands(q if qv is None else _side_by_side(qv, q), None, pool, table, factors)
@@ -75,29 +80,20 @@ def _product(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a * b
 
 
-def _with_token_scales(call: Call, pool: Pool, starts: Tensor) -> Pool:
-    """Each ragged key has one request, and takes its descales. That of the queries multiplies the same scores."""
-    t, (keys, kv_heads, _) = call.tensors, pool.k.shape
-    owner = owners(starts, keys)
-    k_scales, v_scales = (
-        (ones(kv_heads, owner.device).expand(keys, -1) if each is None else each[owner])[..., None]
-        for each in (_product(t.q_descale, t.k_descale), t.v_descale)
-    )
-    return Pool(pool.k, pool.v, None, None, FORMATS[PER_TOKEN[pool.k.dtype].name], False, k_scales, v_scales)
+def _with_key_scales(pool: Pool, descale: Tensor | None, starts: Tensor) -> Pool:
+    """Each ragged key has one request, and takes its descale."""
+    if descale is None:
+        return pool
+    format = FORMATS[name_of(PER_TOKEN[pool.k.dtype], pool.format.v)]
+    scales = descale[owners(starts, len(pool.k))][..., None]
+    return pool._replace(k_scale=None, k_token_scales=scales, format=format, latent=False)
 
 
-def _descaled(call: Call, q: Tensor, qv: Tensor | None, offsets: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Requests may share a page, so their descales go into the queries and the result, which float32 keeps exact."""
-    t, owner = call.tensors, owners(offsets, len(q))
-    group = q.shape[1] // t.k.shape[-2]
-
-    def by_row(descale: Tensor | None) -> Tensor:
-        if descale is None:
-            return ones(1, q.device).expand(*q.shape[:2], 1)
-        return descale[owner][:, :, None, None].expand(-1, -1, group, 1).flatten(1, 2)
-
-    of_qv = None if qv is None else qv * by_row(_product(t.q_descale, t.v_descale))
-    return q * by_row(_product(t.q_descale, t.k_descale)), of_qv, by_row(t.v_descale)
+def _by_row(descale: Tensor | None, q: Tensor, owner: Tensor) -> Tensor:
+    """`[tokens, heads, 1]`."""
+    if descale is None:
+        return ones(1, q.device).expand(*q.shape[:2], 1)
+    return descale[owner][:, :, None, None].expand(-1, -1, q.shape[1] // descale.shape[1], 1).flatten(1, 2)
 
 
 def _joined(k: Tensor, v: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor | None]:
