@@ -177,29 +177,14 @@ def test_a_cache_is_repeated_cropped_selected_and_reset():
     assert_close(model(tokens, past_key_values=cache).logits, eager(tokens).logits)
 
 
-def test_foreign_caches_are_refused():
-    model, eager = pair()
-    inputs = left_padded([6])
-    with pytest.raises(ValueError, match="StaticCache"):
-        model.generate(**inputs, max_new_tokens=2, past_key_values=transformers.StaticCache(model.config, 20))
-    with pytest.raises(ValueError, match="StaticCache"):
-        model.generate(**inputs, max_new_tokens=2, cache_implementation="static")
-    with pytest.raises(ValueError, match="another attention"):
-        model(inputs["input_ids"], past_key_values=cache_of(eager(**inputs)))
-    with pytest.raises(ValueError, match="does not run on pagefold"):
-        eager(inputs["input_ids"][:, :1], past_key_values=cache_of(model(**inputs)))
-
-
 def test_a_cache_outlives_calls_that_do_not_fit_it():
     model, eager = pair()
     tokens, mask = left_padded([4, 9]).values()
     cache = cache_of(model(tokens[:, :8], attention_mask=mask[:, :8]))
-    with pytest.raises(ValueError, match="other cached tokens as padding"):
+    with pytest.raises(ValueError, match="cached tokens that were left padding"):
         model(tokens[:, 8:], past_key_values=cache)
     with pytest.raises(ValueError, match="1 rows but the cache has 2"):
         model(tokens[:1, 8:], attention_mask=mask[:1], past_key_values=cache)
-    with pytest.raises(ValueError, match="bidirectional"):
-        model(tokens[:, 8:], attention_mask=mask, past_key_values=cache, is_causal=False)
     hook = model.model.layers[2].register_forward_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model(tokens[:, :3], attention_mask=torch.cat([mask[:, :8], mask[:, -3:]], 1), past_key_values=cache)

@@ -13,7 +13,7 @@ from support.tiny_models import (
     assert_same_generation,
     cache_of,
     left_padded,
-    pages_of,
+    pools_of,
     tiny,
     transformers,
 )
@@ -46,7 +46,7 @@ def pair(format, family="llama", device="cpu", **options):
 
 
 def pool_of(cache):
-    return next(iter(pages_of(cache)[None, 1].pools.values()))
+    return pools_of(cache)[0]
 
 
 @pytest.mark.parametrize("format", [E4M3, "fp8_per_token", PAIR, ("nvfp4", torch.float32)], ids=label)
@@ -73,7 +73,7 @@ def test_layers_share_quantised_keys():
     options = {"num_kv_shared_layers": 1, "vocab_size_per_layer_input": 97, "activation_sparsity_pattern": [0.0] * 2}
     options |= FAMILIES["gemma3_text"] | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
     result = assert_same_generation(*pair(PAIR, "gemma3n_text", **options), left_padded([3, 15]), 3)
-    assert len(pages_of(cache_of(result))[None, 1].pools) == 1
+    assert len(pools_of(cache_of(result))) == 1
 
 
 def test_a_copy_of_the_model_continues_a_copy_of_its_cache():
@@ -136,11 +136,21 @@ def test_a_width_that_no_layer_declares_is_refused_at_the_call(calls):
 def test_other_caches_are_refused():
     (model, rounded), tokens = pair("nvfp4"), left_padded([9])["input_ids"]
     cache = cache_of(model(tokens[:, :8]))
-    with pytest.raises(ValueError, match=r"StaticCache.*cache_format"):
+    with pytest.raises(ValueError, match=r"^cache_format.*StaticCache"):
         model(tokens, past_key_values=transformers.StaticCache(model.config, 20))
     with pytest.raises(ValueError, match=r"^cache_format='nvfp4', but generate_batch"):
         model.generate_batch([[5]], transformers.GenerationConfig(max_new_tokens=1))
-    with pytest.raises(ValueError, match="filled with cache_format='nvfp4' but the model has cache_format=None"):
-        enable(model, None)(tokens[:, 8:], past_key_values=cache)
+    with pytest.raises(ValueError, match=r"^cache_format='nvfp4' needs pages, but attention_mask"):
+        model(tokens[:, 8:], attention_mask=torch.zeros(1, 1, 1, 9), past_key_values=cache)
     logits = enable(model, ["nvfp4", "nvfp4"])(tokens[:, 8:], past_key_values=cache).logits
     assert_close(logits, rounded(tokens).logits[:, 8:])
+
+
+def test_a_cache_is_read_and_takes_the_models_format():
+    (model, rounded), tokens = pair("nvfp4"), left_padded([9])["input_ids"]
+    expected, plain = rounded(tokens).logits[:, 8:], cache_of(rounded(tokens[:, :8]))
+    cache = cache_of(model(tokens[:, :8]))
+    assert 0 < (cache.layers[0].keys - plain.layers[0].keys).norm() < 0.2 * plain.layers[0].keys.norm()
+    for each in cache, plain, cache_of(enable(copy.deepcopy(model), None)(tokens[:, :8])):
+        assert_close(model(tokens[:, 8:], past_key_values=each).logits, expected)
+        assert pool_of(each).k.dtype == torch.uint8

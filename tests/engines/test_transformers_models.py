@@ -2,7 +2,6 @@
 
 import copy
 import io
-import re
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from support.tiny_models import (
     left_padded,
     pages_of,
     pair,
+    pools_of,
     tiny,
     transformers,
 )
@@ -72,7 +72,7 @@ def test_latents_are_cached_and_never_expanded_in_decode(family):
     model, forms = enable(tiny(family, index_topk=50)), []
     pf.engines.transformers._forward.watch_plans(model, lambda plan: forms.append(plan.explain().partition(":")[0]))
     result = model.generate(**left_padded([40]), **GREEDY, max_new_tokens=3)
-    pools = [pool for site, pool in pages_of(cache_of(result))[None, 1].pools.items() if site.name == "keys"]
+    pools = pools_of(cache_of(result))
     assert [(pool.k.shape[2:], pool.v.data_ptr() == pool.k.data_ptr()) for pool in pools] == [((1, 32), True)] * LAYERS
     assert forms == ["expanded", "absorbed", "absorbed"]
 
@@ -86,9 +86,9 @@ def test_an_adapted_up_projection_is_honoured():
     for model in models:
         model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda _, __, out: out + out.flip(-1))
     assert_same_generation(*models, left_padded([3, 33]), 3)
-    models[0].model.layers[0].self_attn.kv_b_proj.bias = torch.nn.Parameter(torch.ones(4 * 28))
-    with pytest.raises(ValueError, match="kv_b_proj has a bias"):
-        models[0](**left_padded([3]))
+    for model in models:
+        model.model.layers[0].self_attn.kv_b_proj.bias = torch.nn.Parameter(torch.ones(4 * 28))
+    assert_same_generation(*models, left_padded([3, 33]), 3)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "deepseek_v4"])
@@ -128,8 +128,7 @@ def test_gemma3_is_built_by_name_and_its_vision_tower_keeps_its_attention(calls)
     assert_same_forward(model, eager, inputs)
     assert calls["attend"] == LAYERS
     inputs["attention_mask"][0, 22] = 0
-    with pytest.raises(ValueError, match=r"holes.*sliding_window=8.*images"):
-        model(**inputs)
+    assert_same_forward(model, eager, inputs)
 
 
 @pytest.mark.parametrize("earlier", [12, 30])
@@ -148,22 +147,20 @@ def test_a_later_turn_may_bring_an_image(earlier):
     assert_close(torch.stack(second.logits), torch.stack(eager.generate(**inputs, **GREEDY, max_new_tokens=3).logits))
 
 
-def test_an_image_split_between_calls_is_refused():
-    model, inputs = enable(gemma3()), with_images()
+def test_an_image_may_be_split_between_calls():
+    eager, inputs = gemma3(), with_images()
     tokens, types = inputs["input_ids"][:1].clamp(max=IMAGE - 1), inputs["token_type_ids"][:1]
-    cache = cache_of(model(tokens[:, :10], token_type_ids=types[:, :10], use_cache=True))
-    with pytest.raises(ValueError, match="split between calls"):
-        model(tokens[:, 10:], token_type_ids=types, past_key_values=cache)
+
+    def logits(model):
+        cache = cache_of(model(tokens[:, :10], token_type_ids=types[:, :10], use_cache=True))
+        return model(tokens[:, 10:], token_type_ids=types, past_key_values=cache).logits
+
+    assert_close(logits(enable(copy.deepcopy(eager))), logits(eager))
 
 
 def test_models_are_refused_by_name():
-    bart = transformers.BartConfig(vocab_size=97, d_model=32, encoder_layers=1, decoder_layers=1)
-    with pytest.raises(ValueError, match=r"BartModel.*encoder-decoder"):
-        enable(transformers.BartModel(bart))
-    with pytest.raises(ValueError, match="AttentionInterface"):
+    with pytest.raises(ValueError, match=r"BloomModel.*AttentionInterface"):
         enable(transformers.BloomModel(transformers.BloomConfig(vocab_size=97, n_layer=1)))
-    with pytest.raises(ValueError, match="more than keys and values"):
-        enable(tiny("lfm2", layer_types=["conv", "full_attention"] * 2))
     with pytest.raises(TypeError, match="PreTrainedModel"):
         enable(torch.nn.Linear(1, 1))
 
@@ -171,11 +168,3 @@ def test_models_are_refused_by_name():
 @pytest.mark.parametrize("name", ["gpt2", "gemma3n_text", "gemma4_text", "deepseek_v2", "minicpm3", "qwen2_vl"])
 def test_other_architectures_are_right(name):
     assert architectures.verdict(name) == "right"
-
-
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [("doge", "dense attention mask"), ("diffllama", "other keys or values"), ("glm_moe_dsa", "more than keys")],
-)
-def test_other_architectures_are_refused(name, reason):
-    assert re.match(f"refused: .*{reason}", architectures.verdict(name))

@@ -97,6 +97,12 @@ def left_padded(lengths, device="cpu"):
     return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.to(device)}
 
 
+def assert_same_use(models, use):
+    """`use` takes a model, and returns tensors."""
+    for ours, theirs in zip(*map(use, models), strict=True):
+        assert_close(ours, theirs)
+
+
 def assert_close(logits, expected):
     assert logits.shape == expected.shape and (logits - expected).abs().max() <= TOLERANCE
 
@@ -130,13 +136,20 @@ def stepwise_logits(model, inputs, prefill):
     return torch.cat(logits, 1)[mask.bool()].float()
 
 
+def paged_layers(cache):
+    return [layer for layer in getattr(cache, "self_attention_cache", cache).layers if "pools" in vars(layer)]
+
+
 def pages_of(cache):
-    """Its page tables and their pools, by `(window, ratio)`."""
-    return cache.layers[0].state.pages
+    """The real tokens' page tables, by `(window, ratio)`."""
+    tables = [pages for layer in paged_layers(cache) for pages in layer.layout.pages.values()]
+    return {pages.kind[:2]: pages for pages in tables if not pages.kind.padding}
+
+
+def pools_of(cache, name="keys"):
+    return [pool for layer in paged_layers(cache) for site, pool in layer.pools.items() if site.name == name]
 
 
 def bytes_of(cache):
-    pools = [pool for pages in pages_of(cache).values() for pool in pages.pools.values()]
-    return sum(
-        {side.data_ptr(): side.untyped_storage().nbytes() for pool in pools for side in (pool.k, pool.v)}.values()
-    )
+    sides = [side for pool in pools_of(cache) for side in (pool.k, pool.v)]
+    return sum({side.data_ptr(): side.untyped_storage().nbytes() for side in sides}.values())

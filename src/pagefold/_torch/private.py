@@ -18,6 +18,11 @@ cuda_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # of a device
 cuda_is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return tensor._version
+
+
 def graph_break(message: str) -> None:
     torch._dynamo.graph_break(msg=message)
 

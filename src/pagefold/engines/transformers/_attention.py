@@ -3,30 +3,41 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import pagefold as pf
 from pagefold._torch.private import is_any_autocast_enabled
-from pagefold.engines.transformers._layers import Label, label_of
+from pagefold.engines.transformers._dense import attend_in_place
+from pagefold.engines.transformers._latents import Latents, absorbed, latents_of, up_projections
+from pagefold.engines.transformers._layers import Side, Site
+from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
-from pagefold.engines.transformers._pages import Site
-from pagefold.engines.transformers._step import Step
+from pagefold.engines.transformers._step import PagedStep, Step
+from pagefold.engines.transformers._terms import Choice
 
-_UNEXPANDED = "_pagefold_unexpanded"
-
-# Keywords that reach a layer without changing what eager attention computes. The mask states the window and causality.
+# Keywords that reach a layer without changing what eager attention computes. The mask states the window, causality and
+# where packed sequences end.
 _INERT = frozenset(
     {
         "cache_position",
+        "cu_seq_lens_k",
+        "cu_seq_lens_q",
         "is_causal",
         "labels",
         "logits_to_keep",
+        "max_length_k",
+        "max_length_q",
+        "max_seqlen_k",
+        "max_seqlen_q",
         "num_items_in_batch",
         "output_attentions",  # refused at the start of the step if set
         "output_hidden_states",
         "output_router_logits",
         "position_ids",
         "return_dict",
+        "return_shared_kv_states",
+        "seq_idx",
+        "shift_labels",
         "sliding_window",
         "token_type_ids",
         "use_cache",
@@ -34,12 +45,11 @@ _INERT = frozenset(
 )
 
 
-@torch.compiler.disable  # it plans, and planning cannot be traced
 def attend(
     module: Any,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Any,
+    value: Any,
     attention_mask: Any,
     *,
     pagefold_step: Step | None = None,
@@ -47,67 +57,103 @@ def attend(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Any = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """From the new tokens' `[rows, heads, columns, dim]` to `[rows, columns, heads, v_dim]`, and no weights."""
-    latent = "expand_kv" in vars(module)
-    if latent:
-        others |= {"softcap": softcap, "s_aux": s_aux}
-    step = check_call(module, pagefold_step, attention_mask, dropout, others)
-    label = label_of(key, value) if step.state else Label(Site(), value)
-    (rows, columns), q_shape, k_shape, v_shape = step.shape, query.shape, key.shape, value.shape
-    fits = rows == q_shape[0] == k_shape[0] == v_shape[0] and columns == q_shape[2] == k_shape[2] == v_shape[2]
-    if label is None or not fits or (latent and getattr(key, _UNEXPANDED, None) is not value):
-        raise ValueError(
-            f"{type(module).__name__} attends to other keys or values than it caches for the input's tokens, which "
-            "pagefold cannot follow: keep the model's own attention"
-        )
+    check_call(module, dropout, others)
+    options = {
+        "scale": query.shape[3] ** -0.5 if scaling is None else scaling,
+        "softcap": softcap,
+        "sink_logits": s_aux,
+    }
+    choice = Choice.of(module, indices, block_indices)
+    if latents := latents_of(key, value):
+        key, value = latents.latents, latents.rotated
+    step = key.new.step if isinstance(key, Side) else pagefold_step or Step()  # some layers drop keyword arguments
+    if isinstance(step, PagedStep):
+        out = _attend_to_pages(step, module, query, key, value, latents, attention_mask, position_bias, choice, options)
+        if out is not None:
+            return out, None
+
+    q, key, value = autocast(query).transpose(1, 2), made(key), made(value)
+    causal = getattr(module, "is_causal", False) if others.get("is_causal") is None else others["is_causal"]
+    rest = attention_mask, causal, position_bias, choice, options
+    if latents and q.shape[1] == 1 and (weights := up_projections(module, q.dtype, q.device)):
+        rows = torch.cat([key, value], 3).to(q.dtype)
+        return absorbed(q, weights, lambda q: attend_in_place(step, q, rows, key.shape[3], *rest)), None
+    if latents:
+        key, value = latents.expand(key, value)
+    return attend_in_place(step, _last_stride_1(q), key.to(q.dtype), value.to(q.dtype), *rest), None
+
+
+@torch.compiler.disable  # it keeps its tables on the host
+def _attend_to_pages(
+    step: PagedStep,
+    module: Any,
+    query: Tensor,
+    key: Any,
+    value: Any,
+    latents: Latents | None,
+    mask: Any,
+    bias: Any,
+    choice: Choice | None,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """None if pages cannot serve the layer."""
+    new = key.new if isinstance(key, Side) else None
+    if new is None:  # without a cache, the keys get pages for this layer alone
+        layer, site, cache = None, Site(), None
+        fits = type(key) is type(value) is Tensor and (key.shape[0], key.shape[2]) == step.shape
+    else:
+        layer, site, cache = new.layer, new.site, new.cache
+        fits = new.dense is None and isinstance(value, Side) and value.new is new and key.number < value.number
+        key, value = new.k, new.v
+    fits = (
+        fits and (query.shape[0], query.shape[2]) == step.shape and isinstance(mask, LayerMask) and not mask.changed()
+    )
+    if not fits or (view := step.view(layer, site, mask, query.device)) is None:
+        if new is None and getattr(module, "is_causal", True) and getattr(mask, "causal", True):  # its own tokens'
+            step.leave(None, f"{type(module).__name__} has keys or a mask that pages cannot stand for")
+        return None
 
     # A decode step's weights push this code out of the CPU's caches, so each operator saved counts in every layer.
     if step.one_token_a_row:
         q, k, v = query.squeeze(2), key.squeeze(2), value.squeeze(2)
     else:
-        q, k, v = (step.pack(states.transpose(1, 2)) for states in (query, key, value))
+        q, k, v = (_last_stride_1(step.pack(states.transpose(1, 2))) for states in (query, key, value))
     if is_any_autocast_enabled():
         q, k, v = map(autocast, (q, k, v))
     dtype = q.dtype
     if step.format:
         q, k, v = map(step.format.cast, (q, k, v))
-    site, stored = label.site, (torch.cat([k, v], -1), k.shape[-1]) if latent else (k, v)
-    cache = label.cache = label.cache or step.store(site, *stored)
-    if latent:
-        weights = up_projections(module, k)
-        plan = step.plan(site, attention_mask, q, cache, weights)
-        out = pf.mla.attention(q, cache, weights, plan, scale=scaling or q.shape[-1] ** -0.5)
+    held = cache or (layer.pools.get(site) if layer else None)
+    if held and (held._pool.latent != bool(latents) or not (step.format or held._pool.k.dtype == dtype)):
+        return None
+    weights = up_projections(module, q.dtype, q.device) if latents else None
+    if (latents and not weights) or not q.dtype == k.dtype == v.dtype or (choice and k.shape[1] % choice.ids.shape[2]):
+        return None
+
+    cache = cache or step.store(layer, site, *((torch.cat([k, v], -1), k.shape[-1]) if latents else (k, v)))
+    if new and new.cache is None:
+        new.cache, new.pools = cache, new.layer.pools
+    if bias is not None or choice:
+        options = options | step.terms(new.first_column if new else 0, bias, choice and choice.for_heads(k.shape[1]))
+    if not weights:
+        out = pf.attention(q, cache, step.plan(view, q, cache), **options)
+    elif sum(option is not None for option in options.values()) == 1:
+        out = pf.mla.attention(q, cache, weights, step.plan(view, q, cache, weights), scale=options["scale"])
     else:
-        plan = step.plan(site, attention_mask, q, cache)
-        out = pf.attention(q, cache, plan, scale=scaling, softcap=softcap, sink_logits=s_aux)
+        out = absorbed(q, weights, lambda q: pf.attention(q, cache, step.plan(view, q, cache), **options))
     if step.format:
         out = out.to(dtype)
-    return out.unsqueeze(1) if step.one_token_a_row else step.unpack(out), None
+    return out.unsqueeze(1) if step.one_token_a_row else step.unpack(out)
 
 
-@torch.compiler.disable  # a graph would drop the label
-def keep_latents(module: Any, latents: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
-    """Stands for an MLA layer's `expand_kv`, so that `attend` gets these two as the keys and the values."""
-    setattr(latents, _UNEXPANDED, rotated)
-    return latents, rotated
-
-
-def up_projections(module: Any, latents: Tensor) -> tuple[Tensor, Tensor]:
-    """An MLA layer's, as `mla.attention` takes them."""
-    linear, rank = module.kv_b_proj, latents.shape[-1]
-    hooked = linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear)
-    if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter and linear.bias is None and not hooked:
-        weight = linear.weight
-    else:  # quantised, adapted or offloaded: its matrix is what it makes of the identity, less what it makes of zero
-        images = linear(torch.eye(rank + 1, rank, dtype=latents.dtype, device=latents.device))
-        if images[-1].any():
-            raise ValueError("kv_b_proj has a bias, which absorbed attention cannot add: keep the model's attention")
-        weight = images[:-1].T
-    widths = [module.qk_nope_head_dim, module.v_head_dim]
-    key_up, value_up = weight.to(latents.dtype).unflatten(0, (-1, sum(widths))).split(widths, 1)
-    return key_up, value_up
+def _last_stride_1(states: Tensor) -> Tensor:
+    return states if states.stride(-1) == 1 else states.contiguous()
 
 
 def autocast(states: Tensor) -> Tensor:
@@ -116,23 +162,11 @@ def autocast(states: Tensor) -> Tensor:
     return states.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else states
 
 
-def check_call(module: Any, step: Any, attention_mask: Any, dropout: float, others: dict[str, Any]) -> Any:
-    """Returns the step."""
-    name = type(module).__name__
-    if step is None:
-        raise ValueError(
-            f"{name} was not handed pagefold's step: call pagefold.engines.transformers.enable(model), then the "
-            "model itself. If its layers drop keyword arguments, keep the model's own attention"
-        )
-    if not isinstance(attention_mask, LayerMask):
-        raise ValueError(f"{name} uses a mask of its own making, or none: keep the model's own attention")
+def check_call(module: Any, dropout: float, others: dict[str, Any]) -> None:
     if dropout:
         raise ValueError(f"dropout={dropout}, but pagefold is for inference: call model.eval()")
-    if not _INERT.issuperset(others) and (
-        unknown := [keyword for keyword, value in others.items() if value is not None and keyword not in _INERT]
-    ):
+    if unknown := [keyword for keyword, value in others.items() if value is not None and keyword not in _INERT]:
         raise ValueError(
-            f"{name} passes {', '.join(unknown)} to its attention, which pagefold cannot honour: "
+            f"{type(module).__name__} passes {', '.join(unknown)} to its attention, which pagefold cannot honour: "
             "leave that out of the call, or keep the model's own attention"
         )
-    return step

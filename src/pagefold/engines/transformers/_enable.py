@@ -2,21 +2,35 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
-from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
-from pagefold.engines.transformers._attention import attend, keep_latents
+from pagefold.engines.transformers._attention import attend
 from pagefold.engines.transformers._continuous import check_options
 from pagefold.engines.transformers._format import ATTRIBUTE, Format, refuse_batching
 from pagefold.engines.transformers._forward import CACHE_NAMES, begin_step, end_step, place_images
-from pagefold.engines.transformers._layers import adopt
+from pagefold.engines.transformers._latents import keep_latents
 from pagefold.engines.transformers._masks import describe_mask
-from pagefold.engines.transformers._models import IMPLEMENTATION, check, decoder_of, forward_for, is_on
+from pagefold.engines.transformers._models import (
+    IMPLEMENTATION,
+    STACK,
+    Stack,
+    check,
+    check_batching,
+    decoder_of,
+    expands_latents,
+    forward_for,
+    is_on,
+    name_of,
+)
+from pagefold.engines.transformers._pages import PAGE_SIZE
+from pagefold.engines.transformers._paging import COPIES, own_keys
+from pagefold.engines.transformers._terms import relative_logits
 
 
 def enable(
@@ -28,7 +42,7 @@ def enable(
     What pagefold cannot honour raises `ValueError`: here if it is a property of the model, else at the call.
 
     Args:
-        model: A decoder-only model. Encoders of images or sound before it keep their own attention.
+        model: A decoder or an encoder-decoder. An encoder that has a config of its own keeps its attention.
         cache_format: A format of `Cache.zeros`, or None for the model's own dtype. A later call replaces it. Scales of
             heads are 1, and a forward call whose keys or values would saturate raises. Not for latent models or
             `generate_batch`.
@@ -50,7 +64,7 @@ def enable(
 def _checked_format(model: Any, given: Any) -> Format:
     format = Format.of(given)
     for module in decoder_of(model).modules():
-        if forward_for(module) or _expands_latents(module):
+        if forward_for(module) or expands_latents(module):
             raise ValueError(
                 f"cache_format={format!r}, but {type(model).__name__} caches latents, which stay in its own dtype: "
                 "leave cache_format out"
@@ -61,13 +75,14 @@ def _checked_format(model: Any, given: Any) -> Format:
 
 
 def register() -> None:
-    """transformers' registries take the two functions. It has none for the rest, so five of its methods are wrapped,
+    """transformers' registries take the two functions. It has none for the rest, so six of its methods are wrapped,
     each of which does for other models just what it did."""
     AttentionInterface.register(IMPLEMENTATION, attend)
     AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
     _wrap(PreTrainedModel, "post_init", _build)
     _wrap(PreTrainedModel, "set_attn_implementation", _switch)
     _wrap(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache)
+    _wrap(GenerationMixin, "_prepare_static_cache", _prepare_static_cache)
     _wrap(ContinuousBatchingManager, "__init__", _start_batching)
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_attention)
 
@@ -92,6 +107,8 @@ def _switch(original: Any, model: Any, attn_implementation: Any, *args: Any, **k
     original(model, attn_implementation, *args, **kwargs)
     if is_on(model):
         _attach(model)
+    elif (config := decoder_of(model).config)._attn_implementation == IMPLEMENTATION:  # a copy, as T5's is
+        config._attn_implementation_internal = model.config._attn_implementation
 
 
 def _prepare_cache(
@@ -100,14 +117,23 @@ def _prepare_cache(
     """`generate` is about to repeat each prompt for its beams or sequences."""
     result = original(model, generation_config, model_kwargs, *args, **kwargs)
     for cache in filter(lambda cache: cache is not None, map(model_kwargs.get, CACHE_NAMES)):
-        if is_on(model) and not (state := adopt(cache, decoder_of(model).config)).columns:
-            state.copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+        copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+        if is_on(model):
+            setattr(own_keys(cache), COPIES, copies)
     return result
+
+
+def _prepare_static_cache(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Kernels read whole pages faster."""
+    if is_on(model) and "max_cache_len" in kwargs:
+        kwargs["max_cache_len"] += -kwargs["max_cache_len"] % PAGE_SIZE
+    return original(model, *args, **kwargs)
 
 
 def _start_batching(original: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     if is_on(model):
         refuse_batching(decoder_of(model))
+        check_batching(model)
     original(manager, model, *args, **kwargs)
     if is_on(manager.model):
         check_options(manager.continuous_batching_config)
@@ -124,40 +150,42 @@ def _attach(model: Any) -> None:
     served = {id(getattr(part, "config", None)) for part in (*owners, *decoder.modules())}
     for part in owners:
         part.config._attn_implementation_internal = IMPLEMENTATION
-    for part in model.modules():  # the name reaches every config, but only the decoder is served
+    for part in model.modules():  # the name reaches every config, but an encoder with its own is not served
         config = getattr(part, "config", None)
         if id(config) not in served and getattr(config, "_attn_implementation", None) == IMPLEMENTATION:
             own = part.get_correct_attn_implementation(None) if isinstance(part, PreTrainedModel) else "eager"
             config._attn_implementation_internal = own  # type: ignore[union-attr]
-    if begin_step in decoder._forward_pre_hooks.values():
-        return
-    decoder.register_forward_pre_hook(begin_step, with_kwargs=True)
-    decoder.register_forward_hook(end_step, with_kwargs=True, always_call=True)
     for part in owners:
-        if part.config.model_type == "gemma3" and decoder in part.children():
+        placed = place_images in part._forward_pre_hooks.values()
+        if part.config.model_type == "gemma3" and decoder in part.children() and not placed:
             part.register_forward_pre_hook(place_images, with_kwargs=True)
-    for module in decoder.modules():
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.config is decoder.config and decoder_of(part) is part:
+            _hook(part)
+
+
+def _hook(stack: Any) -> None:
+    if STACK in vars(stack):
+        return
+    setattr(stack, STACK, Stack.of(stack))
+    if inspect.getfullargspec(inspect.unwrap(type(stack).forward)).varkw:  # or else it could not take a step
+        stack.register_forward_pre_hook(begin_step, with_kwargs=True)
+        stack.register_forward_hook(end_step, with_kwargs=True, always_call=True)
+    for module in stack.modules():
+        name = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # accelerate's
         if forward := forward_for(module):
-            _override(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)  # accelerate
-        elif _expands_latents(module):
-            _override(module, "expand_kv", keep_latents)
+            _override(module, name, forward, module)
+        if expands_latents(module):
+            _override(module, "expand_kv", keep_latents, module)
+        if name_of(getattr(module, "rel_logits_proj", None)) == "InklingRelativeLogits":
+            _override(module.rel_logits_proj, name, relative_logits, module)
 
 
-def _expands_latents(module: Any) -> bool:
-    return _is_same_code(getattr(type(module), "expand_kv", None), DeepseekV3Attention.expand_kv)
+def _override(module: Any, name: str, method: Any, configured: Any) -> None:
+    setattr(module, name, functools.partial(_while_on, method, getattr(module, name), module, configured))
 
 
-def _is_same_code(a: Any, b: Any) -> bool:
-    """Each of transformers' models has its own copy of what it takes from another."""
-    return hasattr(a, "__code__") and all(
-        getattr(a.__code__, n) == getattr(b.__code__, n) for n in ("co_code", "co_names")
-    )
-
-
-def _override(module: Any, name: str, method: Any) -> None:
-    setattr(module, name, functools.partial(_while_on, method, getattr(module, name), module))
-
-
-def _while_on(ours: Any, theirs: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    on = module.config._attn_implementation == IMPLEMENTATION
-    return ours(module, *args, **kwargs) if on else theirs(*args, **kwargs)
+def _while_on(ours: Any, theirs: Any, module: Any, configured: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Ours returns None for a call that it leaves to theirs."""
+    result = ours(module, *args, **kwargs) if configured.config._attn_implementation == IMPLEMENTATION else None
+    return theirs(*args, **kwargs) if result is None else result

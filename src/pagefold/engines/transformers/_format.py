@@ -1,6 +1,6 @@
 """`enable`'s `cache_format`: what it asks of a model, and of the keys and values that the model makes."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class Format(NamedTuple):
 
     def check_peaks(self, peaks: list[tuple[str, float, Tensor]]) -> None:
         """Once a step, since it waits for the device."""
-        sizes = torch.stack([size.to(peaks[0][2].device) for _, _, size in peaks]).tolist()
+        sizes = torch.stack([size.to(peaks[0][2].device) for _, _, size in peaks]).tolist() if peaks else []
         for (name, limit, _), size in zip(peaks, sizes, strict=True):
             if size > limit:
                 raise ValueError(
@@ -53,12 +53,15 @@ class Format(NamedTuple):
                     "pass 'int8_per_token' or 'fp8_per_token', whose scales follow each token"
                 )
 
+    def refuse(self, reason: str) -> NoReturn:
+        raise ValueError(f"cache_format={self!r} needs pages, but {reason}: call enable(model) without a cache_format")
+
     def __repr__(self) -> str:
         return repr(self.given)
 
 
 def format_of(decoder: Any) -> Format | None:
-    return vars(decoder).get(ATTRIBUTE)
+    return getattr(decoder, ATTRIBUTE, None)
 
 
 def refuse_batching(decoder: Any) -> None:

@@ -1,160 +1,267 @@
-"""A paged cache, as transformers sees it."""
+"""A paged layer of a cache, as transformers sees it."""
 
-from dataclasses import dataclass
-from typing import Any
+import abc
+import copy
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import pagefold as pf
-from pagefold.engines.transformers._format import Format
-from pagefold.engines.transformers._pages import Pages, Site
+from pagefold.engines.transformers._layout import Layout
+from pagefold.engines.transformers._lazy import Lazy, Watched
+from pagefold.engines.transformers._pages import Kind
 
-_LABEL = "_pagefold_label"
+if TYPE_CHECKING:
+    from pagefold.engines.transformers._step import PagedStep
 
-
-@dataclass
-class Label:
-    """On the keys that `update` returns."""
-
-    site: Site
-    values: Tensor
-    cache: pf.Cache | None = None  # once they are stored, for later layers that share them
+KEYS, TIED = "keys", "keys that are the values"
+STAYS_DENSE = "_pagefold_stays_dense"  # on a layer whose model needs its tensors, so that paging it would only copy
+_PLAIN = DynamicLayer, DynamicSlidingWindowLayer
+_STATE = "own_class", "index", "layout", "pools", "step", "new", "lent"
 
 
-class State:
-    """What the layers of a cache share. A forward call counts only once it has succeeded."""
+class Site(NamedTuple):
+    """Names a pool of a layer."""
 
-    def __init__(self) -> None:
-        self.recording = False  # if so, windows free only what lay behind them at the last crop
-        self.reset()
-
-    def reset(self) -> None:
-        self.real = np.zeros((0, 0), bool)  # [rows, columns], False for padding
-        self.pages: dict[tuple[int | None, int], Pages] = {}  # by window and ratio
-        self.layers: set[int | None] = set()  # that hold those columns
-        self.format: Format | None = None  # in which they do
-        self.settled = 0  # the columns at the last crop
-        self.copies = 1  # `generate` has repeated each row this often, and the copies have not parted yet
-        self.pending: int | None = None  # the new columns, during a forward call
-        self.updated: set[int] = set()  # the layers that have been given them
-
-    @property
-    def columns(self) -> int:
-        return self.real.shape[1]
-
-    def crop(self, columns: int) -> None:
-        lengths = self.real[:, :columns].sum(1)
-        if not all(pages.can_continue(lengths) for pages in self.pages.values()):
-            raise ValueError(
-                f"the cache cannot be cropped to {columns} tokens, since its sliding windows have freed those pages: "
-                "call activate_past_recording() on it before the tokens are added"
-            )
-        self.real, self.settled = self.real[:, :columns], columns
-
-    def select(self, rows: Any) -> None:
-        """Keeps the rows that `rows` indexes, in that order and as often as it names them."""
-        if self.columns:
-            rows = torch.as_tensor(rows).cpu().numpy()
-            self.real, self.copies = self.real[rows], 1
-            for pages in self.pages.values():
-                pages.table = pages.table[rows]
+    kind: Kind = Kind()
+    name: str = KEYS
 
 
-class PagedLayer(CacheLayerMixin):
-    """The attention function is not given the cache. So `update` only labels the new keys with their site, and the
-    attention function stores them. transformers tells every layer to crop or reorder, and the first does it for all.
+Pools = dict[Site, pf.Cache]
+
+
+class NewKeys:
+    """What `update` was given. The attention function is not given the cache, so this goes to it, and it stores."""
+
+    def __init__(self, layer: "Paged", k: Tensor, v: Tensor) -> None:
+        assert layer.step is not None
+        self.layer, self.step, self.site, self.k, self.v = layer, layer.step, layer.site, k, v
+        self.columns, self.first_column = layer.get_mask_sizes(k.shape[2])  # type: ignore[attr-defined]
+        self.cache: pf.Cache | None = None  # once they are stored, for later layers that share them
+        self.pools: Pools = {}  # likewise
+        self.dense: tuple[Tensor, Tensor] | None = None
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        """What transformers' own `update` returns."""
+        if self.dense is None and self.cache is None:
+            self.layer.unpage()
+        elif self.dense is None:
+            layout, dtypes = self.step.readable(), (self.k.dtype, self.v.dtype)
+            self.dense = _read(layout, self.pools, self.site, self.first_column, dtypes)
+        assert self.dense is not None
+        return self.dense
+
+
+class Side(Lazy):
+    """The keys or the values that `update` returns."""
+
+    def __init__(self, new: NewKeys, number: int) -> None:
+        self.new, self.number, like = new, number, new.v if number else new.k
+        rows, heads, _, dim = like.shape
+        self.shape, self.dtype, self.device = torch.Size([rows, heads, new.columns, dim]), like.dtype, like.device
+
+    def _make(self) -> Tensor:
+        return self.new.tensors()[self.number]
+
+    def tensor(self) -> Tensor:
+        return self._make()
+
+
+def _tensor(name: str) -> property:
+    def get(layer: "Paged") -> Any:
+        if layer.is_indexed():
+            return layer.lend()[name == "values"].tensor
+        return getattr(layer.unpage(), name)
+
+    return property(get, lambda layer, value: setattr(layer.unpage(), name, value))
+
+
+class Paged(abc.ABC):  # noqa: B024 (only with the base of a layer can it be swapped for one)
+    """Mixed into the class of a transformers layer, in place, for as long as pages hold its keys and values.
+
+    Whatever needs those as tensors turns it back into that class, so it can be used in every way that the class can.
+    The next call on pagefold pages it again. Other state, such as a recurrent one, stays with the class.
     """
 
-    is_sliding = False  # it would only shorten dense masks
-    is_croppable = True
-    supports_early_init = False
+    own_class: type
+    index: int
+    layout: Layout | None  # None only during its first call
+    pools: Pools
+    step: "PagedStep | None"  # during a call
+    new: NewKeys | None  # between `update` and the attention
+    lent: list[Watched]
 
-    def __init__(self, state: State, index: int, window: int | None) -> None:
-        super().__init__()
-        self.state, self.index, self.site = state, index, Site(index, window)
-
-    @torch.compiler.disable  # a graph would drop the label
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self.state.pending is None:
-            raise ValueError("the cache is paged, but this model does not run on pagefold: start a new cache")
-        if self.index in self.state.updated:
-            raise ValueError(f"layer {self.index} caches keys twice in one call: keep the model's own attention")
-        self.state.updated.add(self.index)
-        setattr(key_states, _LABEL, Label(self.site, value_states))
-        return key_states, value_states
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """Nothing to do: a step makes the pools."""
-
-    def get_seq_length(self) -> int:
-        return self.state.columns + (self.index in self.state.updated) * (self.state.pending or 0)
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
+    keys, values = _tensor("keys"), _tensor("values")
 
     @property
-    def record_past(self) -> bool:
-        """transformers stops recording by setting this."""
-        return self.state.recording
+    def site(self) -> Site:
+        return Site(Kind(getattr(self, "sliding_window", None)))
 
-    @record_past.setter
-    def record_past(self, recording: bool) -> None:
-        if recording != self.state.recording:
-            self.state.recording, self.state.settled = recording, self.state.columns
+    @torch.compiler.disable
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if self.step is not None:
+            if self.new is None and self.step.takes(self, key_states, value_states):
+                self.new = new = NewKeys(self, key_states, value_states)
+                sides = Side(new, 0), Side(new, 1)
+                self.step.lent.update(sides)
+                return sides
+            self.step.leave(self, f"layer {self.index} caches other keys than one for each of the input's tokens")
+        return self.unpage().update(key_states, value_states, *args, **kwargs)
 
-    def activate_past_recording(self, **_: Any) -> None:
-        self.record_past = True
-
-    def reset(self) -> None:
-        self.state.reset()
+    def get_seq_length(self) -> int:
+        return (self.layout.columns if self.layout else 0) + (self.new.k.shape[2] if self.new else 0)
 
     def crop(self, tokens_to_remove: int) -> None:
-        """As in transformers, a negative number of columns goes, and a positive number stays."""
-        if not self.index:
-            kept = int(tokens_to_remove if tokens_to_remove > 0 else self.state.columns + tokens_to_remove)
-            self.state.crop(max(0, min(kept, self.state.columns)))
-
-    def batch_select_indices(self, indices: Any) -> None:
-        if not self.index:
-            self.state.select(indices)
+        """A negative number of columns goes, and a positive number stays."""
+        assert self.layout is not None
+        kept = int(tokens_to_remove if tokens_to_remove > 0 else self.layout.columns + tokens_to_remove)
+        self._change("crop", tokens_to_remove, self.layout.cropped(max(0, min(kept, self.layout.columns))))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+        assert self.layout is not None
+        self._change("reorder_cache", beam_idx, self.layout.selected(beam_idx))
+
+    def batch_select_indices(self, indices: Any) -> None:
+        assert self.layout is not None
+        self._change("batch_select_indices", indices, self.layout.selected(indices))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(np.arange(len(self.state.real)).repeat(repeats))
+        assert self.layout is not None
+        self._change("batch_repeat_interleave", repeats, self.layout.repeated(repeats))
 
+    def reset(self) -> None:
+        self.layout, self.pools, self.new = None, {}, None
+        self.unpage().reset()
 
-def adopt(cache: Any, config: Any) -> State:
-    """Gives an empty cache paged layers in place, since its owner expects it to fill. Refuses a foreign one."""
-    if type(cache) is not DynamicCache or cache.offloading:
-        kind = "an offloaded cache" if type(cache) is DynamicCache else f"a {type(cache).__name__}"
-        raise ValueError(
-            f"past_key_values is {kind}, but pagefold keeps its own pages: "
-            "leave out past_key_values and cache_implementation, or pass an empty DynamicCache. To quantise those "
-            "pages, give enable a cache_format"
+    def is_indexed(self) -> bool:
+        """Whether pages also hold an indexer's or a compressor's state, which no tensor of its class could."""
+        return any(site.name != KEYS for site in self.pools)
+
+    def initialise(self, k: Tensor, v: Tensor) -> None:
+        """The class's own empty tensors stay behind the properties, and remember the dtypes."""
+        self._as_own_class("lazy_initialization", k, v)
+
+    def lend(self) -> list[Watched]:
+        """Copies of the keys and values, for a layer that cannot leave its pages."""
+        if not self.lent:
+            self.lent = [Watched(lambda side=side: side) for side in self._tensors()]  # type: ignore[misc]
+        return self.lent
+
+    def take_back(self) -> None:
+        if any(side.changed() for side in self.lent):
+            self._refuse_change()
+        self.lent = []
+
+    def unpage(self) -> Any:
+        """Returns the layer, which is of its own class again."""
+        if self.is_indexed():
+            self._refuse_change()
+        new, state = self.new, vars(self)
+        if new:
+            new.step.leave(self, f"layer {self.index} computes with its cached keys outside the attention function")
+        columns = self.layout.columns if self.layout else 0
+        state["keys"], state["values"] = self._tensors() if self.layout else (None, None)
+        state["is_initialized"] = self.layout is not None
+        if "cumulative_length" in state:
+            state["cumulative_length"] = columns
+        layer: Any = self
+        layer.__class__ = self.own_class
+        for name in _STATE:
+            del state[name]
+        if new:
+            new.dense = layer.update(new.k, new.v)
+        return layer
+
+    def _tensors(self) -> tuple[Tensor, Tensor]:
+        assert self.layout is not None
+        site, state = (
+            next(site for site in self.pools if site.name in (KEYS, TIED) and not site.kind.padding),
+            vars(self),
         )
-    if not (cache.layers and isinstance(cache.layers[0], PagedLayer)):
-        if cache.get_seq_length():
-            raise ValueError(
-                f"past_key_values holds {cache.get_seq_length()} tokens that another attention cached: "
-                "pass an empty DynamicCache, or one that a model on pagefold filled in the same cache_format"
-            )
-        state, layers = State(), cache.layers or [None] * config.num_hidden_layers
-        state.recording = any(getattr(layer, "record_past", False) for layer in layers)
-        cache.layers = [PagedLayer(state, i, getattr(layer, "sliding_window", None)) for i, layer in enumerate(layers)]
-        cache.layer_class_to_replicate = None
-    return cache.layers[0].state
+        first = self.layout.first_column(site.kind.window)
+        return _read(self.layout, self.pools, site, first, (state["keys"].dtype, state["values"].dtype))
+
+    def _refuse_change(self) -> None:
+        raise ValueError(
+            f"layer {self.index} of the cache has an indexer's or a compressor's state in its pages, so its keys can "
+            "only be read, and only a model on pagefold with a 2-D attention_mask can continue it: start a new cache"
+        )
+
+    def _change(self, method: str, argument: Any, layout: Layout) -> None:
+        assert self.layout is not None
+        self.take_back()
+        if self.own_class not in _PLAIN and not self.is_indexed():  # the class changes its other state
+            state = vars(self)
+            empty = state["keys"], state["values"]
+            shape = len(self.layout.real), 1, self.layout.columns, 1
+            state["keys"] = state["values"] = empty[0].new_empty((), dtype=torch.uint8).expand(shape)
+            try:
+                self._as_own_class(method, argument)
+            finally:
+                state["keys"], state["values"] = empty
+        self.layout = layout
+
+    def _as_own_class(self, method: str, *arguments: Any) -> None:
+        layer: Any = self
+        if "cumulative_length" in vars(self):
+            vars(self)["cumulative_length"] = self.get_seq_length()
+        paged, layer.__class__ = type(self), self.own_class
+        try:
+            getattr(layer, method)(*arguments)
+        finally:
+            layer.__class__ = paged
+
+    def __copy__(self) -> Any:
+        """Two layers over one pool would overwrite each other's tokens."""
+        return copy.deepcopy(self) if self.is_indexed() else copy.copy(self.unpage())
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        self.take_back()
+        return _blank, (self.own_class,), vars(self)
 
 
-def label_of(key: Tensor, value: Tensor) -> Label | None:
-    """None unless a layer's `update` returned exactly these."""
-    label = getattr(key, _LABEL, None)
-    return label if label and label.values is value else None
+def can_page(layer: Any, by_own_forward: bool) -> bool:
+    """A forward call of ours never calls `update`, so it serves a class that has its own."""
+    plain = getattr(type(layer), "update", None) in (Paged.update, *(each.update for each in _PLAIN))
+    return plain or (by_own_forward and isinstance(layer, DynamicLayer))
+
+
+def page(layer: Any, index: int) -> Paged:
+    """As an empty layer. Its tensors are dropped."""
+    state = vars(layer)
+    state.update(zip(_STATE, (type(layer), index, None, {}, None, None, []), strict=True))
+    if layer.is_initialized:
+        state["keys"], state["values"] = layer.keys.new_empty(0), layer.values.new_empty(0)
+    layer.__class__ = _paged_class(type(layer))
+    return layer
+
+
+@functools.cache
+def _paged_class(own: Any) -> type:
+    members: dict[str, Any] = {"_layer_type": None}  # with one, transformers would register the class
+    if issubclass(own, DynamicSlidingWindowLayer):
+        members["cumulative_length"] = _tensor("cumulative_length").getter(Paged.get_seq_length)
+    return type(f"Paged{own.__name__}", (Paged, own), members)
+
+
+def _blank(own: type) -> Any:
+    return object.__new__(_paged_class(own))
+
+
+def _read(
+    layout: Layout, pools: Pools, site: Site, first: int, dtypes: tuple[torch.dtype, torch.dtype]
+) -> tuple[Tensor, Tensor]:
+    """`[rows, kv_heads, columns, dim]` from column `first` on. Padding whose keys were not kept gets zeros."""
+    pool, dtype = pools[site], torch.promote_types(*dtypes)
+    k, v = pf.read(pool, layout.slots(site.kind, first, pool.k.device), dtype=dtype)
+    if padding := pools.get(Site(Kind(padding=True), site.name)):
+        more = pf.read(padding, layout.slots(Kind(padding=True), first, pool.k.device), dtype=dtype)
+        k, v = k + more[0], None if v is None else v + more[1]  # type: ignore[operator]
+    if v is None:  # transformers caches a latent as the key, and its rotated part as the value
+        k, v = (k, k) if site.name == TIED else k.tensor_split([pool.v.shape[-1]], -1)
+    shape = len(layout.real), layout.columns - first
+    keys, values = (side.unflatten(0, shape).transpose(1, 2).contiguous() for side in (k, v))
+    return keys.to(dtypes[0]), values.to(dtypes[1])

@@ -1,15 +1,42 @@
 """Which models can be served, and their parts."""
 
-from typing import Any
+import inspect
+import sys
+from typing import Any, NamedTuple
 
 import transformers
-from transformers import DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
-from pagefold.engines.transformers._deepseek import FORWARDS
+from pagefold.engines.transformers._sparse import FORWARDS
 
 IMPLEMENTATION = "pagefold"
+STACK = "_pagefold_stack"
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 _VERSIONS = range(17, 28)  # of transformers 5
+
+
+class Stack(NamedTuple):
+    """What each call needs to know of a stack of layers."""
+
+    parameters: tuple[str, ...]  # of its forward call
+    refusal: str | None
+    makes_plain_cache: bool  # if given none. Any other is paged at its second call
+    latents: frozenset[int]  # the layers that cache them
+    indexed: bool  # whether forward calls of ours keep an indexer's state in pages
+
+    @classmethod
+    def of(cls, stack: Any) -> "Stack":
+        config, parameters = stack.config, tuple(inspect.signature(type(stack).forward).parameters)[1:]
+        source = vars(sys.modules[type(stack).__module__]).values()
+        classes = [each for each in source if isinstance(each, type) and each.__module__ == type(stack).__module__]
+        other_cache = any(issubclass(each, Cache) for each in classes) or _has_cross_attention(config)
+        plain = not other_cache and not {"cache", "past_key_values"}.isdisjoint(parameters)
+        latents = frozenset(module.layer_idx for module in stack.modules() if expands_latents(module))
+        return cls(parameters, _refusal(stack), plain, latents, any(map(forward_for, stack.modules())))
+
+    def uses_cache(self, config: Any) -> bool:
+        return getattr(config, "use_cache", False) and getattr(config, "is_decoder", True)
 
 
 def is_on(model: Any) -> bool:
@@ -24,26 +51,47 @@ def decoder_of(model: Any) -> Any:
 
 
 def forward_for(module: Any) -> Any:
-    """What replaces this module's forward call, or None."""
-    return FORWARDS.get(f"{type(module).__module__}.{type(module).__name__}")
+    """What replaces this attention module's forward call, or None. Other versions may compute something else."""
+    major, minor = map(int, transformers.__version__.split(".")[:2])
+    return FORWARDS.get(name_of(module)) if major == 5 and minor in _VERSIONS else None
+
+
+def name_of(module: Any) -> str | None:
+    """That of its class, if transformers defines it."""
+    return type(module).__name__ if type(module).__module__.startswith("transformers.models.") else None
+
+
+def expands_latents(module: Any) -> bool:
+    """Each of transformers' models has its own copy of what it takes from another."""
+    own, known = getattr(getattr(type(module), "expand_kv", None), "__code__", None), DeepseekV3Attention.expand_kv
+    return own is not None and (own.co_code, own.co_names) == (known.__code__.co_code, known.__code__.co_names)
 
 
 def check(model: Any) -> None:
-    if reason := _unserved(model):
-        raise ValueError(f"pagefold cannot serve {type(model).__name__}, which {reason}: keep its own attention")
+    if refusal := _refusal(model):
+        raise ValueError(refusal)
 
 
-def _unserved(model: Any) -> str | None:
+def check_batching(model: Any) -> None:
     decoder = decoder_of(model)
-    if model.config.is_encoder_decoder or getattr(decoder.config, "add_cross_attention", False):
-        return "is an encoder-decoder or has cross-attention"
-    if not (decoder.is_backend_compatible() and decoder._can_set_attn_implementation()):
-        return "does not route its attention through transformers' AttentionInterface"
-    if any(map(forward_for, decoder.modules())):
-        major, minor = map(int, transformers.__version__.split(".")[:2])
-        known = major == 5 and minor in _VERSIONS
-        return None if known else f"may compute something else in transformers {major}.{minor} than in 5.17 to 5.27"
     kinds = {type(layer).__name__ for layer in DynamicCache(config=decoder.config).layers} - _PLAIN_LAYERS
-    if kinds or getattr(decoder, "_is_stateful", False):
-        return f"caches more than keys and values ({', '.join(sorted(kinds)) or 'a recurrent state'})"
-    return None
+    if kinds or decoder._is_stateful or _has_cross_attention(decoder.config):
+        raise ValueError(
+            f"{type(model).__name__} caches more than its tokens' keys and values, which alone pagefold reads from "
+            "generate_batch's pages: use generate"
+        )
+
+
+def _has_cross_attention(config: Any) -> bool:
+    return config.is_encoder_decoder or getattr(config, "add_cross_attention", False)
+
+
+def _refusal(model: Any) -> str | None:
+    decoder = decoder_of(model)
+    sources = (vars(sys.modules[name]) for name in {type(module).__module__ for module in decoder.modules()})
+    if decoder._can_set_attn_implementation() and any("ALL_ATTENTION_FUNCTIONS" in names for names in sources):
+        return None
+    return (
+        f"pagefold cannot serve {type(model).__name__}, which does not route its attention through transformers' "
+        "AttentionInterface: keep its own attention"
+    )

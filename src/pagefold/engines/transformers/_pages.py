@@ -12,34 +12,52 @@ from pagefold.engines.transformers._format import Format
 PAGE_SIZE = 16
 
 
-class Site(NamedTuple):
-    """Names a pool. Those with the same window and ratio share a page table."""
+class Kind(NamedTuple):
+    """Pools of one kind share a page table."""
 
-    layer: int | None = None  # None in a call without a cache, whose pools are not kept
     window: int | None = None  # tokens that lie further back are freed
     ratio: int = 1  # tokens to a slot
-    name: str = "keys"
+    padding: bool = False  # holds the padding's keys, which no token sees, and not the real tokens'
 
 
-class Pages:
+class Move(NamedTuple):
+    """What a pool undergoes from one table to the next."""
+
+    capacity: int
+    kept: np.ndarray | None  # the pages that a resized pool starts with
+    sources: np.ndarray  # then these are copied
+    targets: np.ndarray
+
+    def applied(self, old: pf.Cache, format: Format | None) -> pf.Cache:
+        if self.kept is None and not len(self.sources):
+            return old
+        pool = old._pool
+        new = old if self.kept is None else empty_pool(self.capacity, old.k, *pool.widths(), pool.latent, format)
+        for before, after in zip(pool.stored().values(), new._pool.stored().values(), strict=True):
+            with torch.inference_mode():  # the pool may have been made in it
+                if self.kept is not None:
+                    after[: len(self.kept)] = before[self.kept]
+                after[self.targets] = after[self.sources]
+        return new
+
+
+class Pages(NamedTuple):
     """A page is free if the table does not name it. Rows may share pages, which are copied before they are written.
 
-    transformers counts a row's columns, padding included. Lengths here count real tokens, which alone take slots.
+    transformers counts a row's columns, padding included. Lengths here count the tokens that the kind holds.
     """
 
-    def __init__(self, rows: int, window: int | None, ratio: int, format: Format | None) -> None:
-        self.table = np.full((rows, 0), -1, np.int32)
-        self.capacity = 0
-        self.pools: dict[Site, pf.Cache] = {}
-        self._window, self._ratio, self._format = window, ratio, format
+    kind: Kind
+    table: np.ndarray
+    capacity: int = 0
 
-    def advance(self, settled: np.ndarray, held: np.ndarray, wanted: np.ndarray, copies: int) -> np.ndarray:
-        """Gives each row pages of its own for the tokens from `held` to `wanted`, and returns the table.
+    def advanced(self, settled: np.ndarray, held: np.ndarray, wanted: np.ndarray, copies: int) -> tuple["Pages", Move]:
+        """Gives each row pages of its own for the tokens from `held` to `wanted`.
 
-        Pages past `held` are freed, and so are those that the window has left at `settled`. The arguments and the
-        result have one row for each `copies` equal rows of the table.
+        Pages past `held` are freed, and so are those that the window has left at `settled`. The arguments have one row
+        for each `copies` equal rows of the table.
         """
-        held, wanted = held[:, None] // self._ratio, wanted[:, None] // self._ratio
+        held, wanted = held[:, None] // self.kind.ratio, wanted[:, None] // self.kind.ratio
         starts = np.arange(0, max(wanted.max(), 1), PAGE_SIZE)
         ends, known = starts + PAGE_SIZE, self.table[::copies, : len(starts)]
         table = np.full((len(held), len(starts)), -1, np.int32)
@@ -48,47 +66,49 @@ class Pages:
         users = np.bincount(table[table >= 0], minlength=self.capacity + 1)  # the last is that of -1
         fresh = (wanted > held) & (ends > held) & (starts < wanted) & (users[table] != 1)
 
-        used, kept = np.flatnonzero(users), None
+        used, kept, capacity = np.flatnonzero(users), None, self.capacity
         needed = len(used) + int(fresh.sum())
         ample = needed + needed // 4 + len(table)  # resizing copies the pools, so it leaves room
-        if not max(needed, 1) <= self.capacity <= 2 * ample:
+        if not max(needed, 1) <= capacity <= 2 * ample:
             table[table >= 0] = np.searchsorted(used, table[table >= 0])
-            self.capacity, kept, used = ample, used, np.arange(len(used))
+            capacity, kept, used = ample, used, np.arange(len(used))
         shared = table[fresh]
-        table[fresh] = own = np.delete(np.arange(self.capacity), used)[: len(shared)]
-        self.table = table.repeat(copies, 0)
-        self._move(kept, shared[shared >= 0], own[shared >= 0])
-        return table
+        table[fresh] = own = np.delete(np.arange(capacity), used)[: len(shared)]
+        move = Move(capacity, kept, shared[shared >= 0], own[shared >= 0])
+        return Pages(self.kind, table.repeat(copies, 0), capacity), move
 
     def can_continue(self, lengths: np.ndarray) -> bool:
         """Whether rows that were cut to `lengths` have the pages that their next tokens see."""
         first = self._first_seen(lengths)
-        rows = np.flatnonzero(first < lengths // self._ratio)
+        rows = np.flatnonzero(first < lengths // self.kind.ratio)
         return bool((self.table[rows, first[rows] // PAGE_SIZE] >= 0).all())
 
-    def empty_pool(self, like: Tensor, key_dim: int, value_dim: int, latent: bool) -> pf.Cache:
-        """With the KV heads and the device of `like`, and its dtype unless there is a format."""
-        places = self.capacity, PAGE_SIZE, like.shape[-2]
-        if self._format:
-            self._format.check_widths(key_dim, value_dim)  # `enable` knows only those that a layer declares
-            return pf.Cache.zeros((*places, key_dim), self._format.given, v_dim=value_dim, device=like.device)
-        k = like.new_empty((*places, key_dim))
-        return pf.Cache.latent(k.squeeze(2), value_dim) if latent else pf.Cache(k, like.new_empty((*places, value_dim)))
-
     def _first_seen(self, lengths: np.ndarray) -> np.ndarray:
-        return np.maximum(lengths + 1 - self._window, 0) if self._window else np.zeros_like(lengths)
+        return np.maximum(lengths + 1 - self.kind.window, 0) if self.kind.window else np.zeros_like(lengths)
 
-    def _move(self, kept: np.ndarray | None, sources: np.ndarray, targets: np.ndarray) -> None:
-        """Starts resized pools with the pages `kept`, unless that is None, and then copies pages."""
-        if kept is None and not len(sources):
-            return
-        earlier, self.pools = self.pools, {}  # if memory runs out midway, a pool is missing rather than stale
-        while earlier:
-            site, old = earlier.popitem()
-            new = old if kept is None else self.empty_pool(old.k, *old._pool.widths(), old._pool.latent)
-            for before, after in zip(old._pool.stored().values(), new._pool.stored().values(), strict=True):
-                with torch.inference_mode():  # the pool may have been made in it
-                    if kept is not None:
-                        after[: len(kept)] = before[kept]
-                    after[targets] = after[sources]
-            self.pools[site] = new
+
+def empty_pool(pages: int, like: Tensor, key_dim: int, value_dim: int, latent: bool, format: Format | None) -> pf.Cache:
+    """With the KV heads and the device of `like`, and its dtype unless there is a format."""
+    places = pages, PAGE_SIZE, like.shape[-2]
+    if format:
+        format.check_widths(key_dim, value_dim)  # `enable` knows only those that a layer declares
+        return pf.Cache.zeros((*places, key_dim), format.given, v_dim=value_dim, device=like.device)
+    k = like.new_empty((*places, key_dim))
+    return pf.Cache.latent(k.squeeze(2), value_dim) if latent else pf.Cache(k, like.new_empty((*places, value_dim)))
+
+
+def slots_of(batch: pf.Batch, held: np.ndarray) -> Tensor:
+    """For each element of `held`: the slot of the batch's next new token where it is True, and else -1."""
+    slots = pf.indices.slots(batch, PAGE_SIZE, tokens=int(held.sum()))
+    if held.all():
+        return slots
+    return slots.new_full([held.size], -1).index_copy_(0, torch.as_tensor(np.flatnonzero(held)).to(slots), slots)
+
+
+def batch_of(new: np.ndarray, lengths: np.ndarray, table: np.ndarray, device: torch.device) -> pf.Batch:
+    """From each request's counts of new tokens and of keys."""
+    return pf.Batch(upload(np.append(0, new.cumsum()), device), upload(lengths, device), upload(table, device))
+
+
+def upload(index: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(index.astype(np.int32)).to(device)

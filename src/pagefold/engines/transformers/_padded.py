@@ -1,0 +1,240 @@
+"""A forward call on a rectangular batch, over pages of our own."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import pagefold as pf
+from pagefold.engines.transformers._layers import KEYS, TIED, Paged, Site
+from pagefold.engines.transformers._layout import Layout
+from pagefold.engines.transformers._lazy import made
+from pagefold.engines.transformers._masks import LayerMask
+from pagefold.engines.transformers._pages import Kind, Move, Pages, batch_of, empty_pool, slots_of, upload
+from pagefold.engines.transformers._requests import Requests, Tokens
+from pagefold.engines.transformers._step import PagedStep, View, once
+from pagefold.engines.transformers._terms import ByDistance, Choice
+
+_PADDING = Kind(padding=True)
+
+
+class PaddedStep(PagedStep):
+    """Takes layers from the layout `before` to `after`. `real` and `padding` are the new columns' part of a layout.
+
+    Padding after a row's first token attends, as in eager attention, and its keys lie apart from the real ones. Of the
+    copies that `generate` makes of a prompt, only the first is stored and attended to.
+    """
+
+    def __init__(self, before: Layout, real: np.ndarray, padding: np.ndarray, recording: bool = False) -> None:
+        super().__init__(real.shape, before.format)  # type: ignore[arg-type]
+        real, padding = np.hstack([before.real, real]), np.hstack([before.padding, padding])
+        settled = before.settled if recording else real.shape[1]
+        self.before, self.after = before, replace(before, real=real, padding=padding, pages={}, settled=settled)
+        self._peaks: list[tuple[str, float, Tensor]] = []
+        self._copies, self._cached, self._recording = before.copies, before.columns, recording
+        self._tokens = Tokens(real[:: self._copies], padding[:: self._copies], self._cached)
+        self._has_padding = not self._tokens.is_real.all()
+        self.one_token_a_row = self.shape[1] == 1 and len(self._tokens.rows) == len(real)
+
+    def positions(self, device: torch.device) -> Tensor:
+        """`[rows, new columns]`, not counting padding."""
+        return self.unpack(pf.indices.positions(self.queries(Kind(), device), tokens=len(self._tokens.rows)))
+
+    def pack(self, states: Tensor) -> Tensor:
+        packed, tokens = super().pack(states[:: self._copies]), self._present(states.device)
+        return packed if tokens is None else packed.index_select(0, tokens)
+
+    def unpack(self, out: Tensor) -> Tensor:
+        """Padding before a row's first token gets zeros."""
+        shape = self._tokens.present.shape
+        if (tokens := self._present(out.device)) is not None:
+            out = out.new_zeros((shape[0] * shape[1], *out.shape[1:])).index_copy_(0, tokens, out)
+        out = out.unflatten(0, shape)
+        return out if self._copies == 1 else out.repeat_interleave(self._copies, 0)
+
+    def awaits(self, layer: Paged) -> bool:
+        """Whether the layer holds the earlier columns, and no more."""
+        return layer.layout is self.before if self._cached else layer.layout is not self.after
+
+    def takes(self, layer: Paged, k: Tensor, v: Tensor) -> bool:
+        shaped = type(k) is type(v) is Tensor and k.ndim == 4 and k.shape[:3] == v.shape[:3]
+        return shaped and (k.shape[0], k.shape[2]) == self.shape and self.awaits(layer)
+
+    def store(
+        self, layer: Paged | None, site: Site, k: Tensor, v: Tensor | int, slots: Tensor | None = None
+    ) -> pf.Cache:
+        """Entries, which stand for several tokens, come with their `slots`."""
+        if layer is not None:
+            self._enter(layer, k, v)
+        if self.format and not isinstance(v, int):
+            self._peaks += self.format.peaks(k, v)
+        if self._has_padding and layer is not None and site.name in (KEYS, TIED):
+            self._append(layer, Site(_PADDING, site.name), k, v, None)
+        return self._append(layer, site, k, v, slots)
+
+    @once
+    def batch(self, kind: Kind, device: torch.device) -> pf.Batch:
+        """Of the tokens that the kind holds."""
+        counts = self._counts(kind)
+        return batch_of(counts[:, -1] - counts[:, self._cached], counts[:, -1], self._table(kind), device)
+
+    @once
+    def queries(self, kind: Kind, device: torch.device) -> pf.Batch:
+        """Of all packed tokens, as an indexer takes it: causal, with no first key."""
+        return self._batch_of(self._tokens.causal(), kind, device) if self._has_padding else self.batch(kind, device)
+
+    def view(self, layer: Paged | None, site: Site, mask: LayerMask, device: torch.device) -> View | None:
+        return self._view(site.kind, mask, device)
+
+    def terms(self, first_column: int, bias: Any, choice: Choice | None) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        shifted = first_column or not self.after.real.all()  # so keys are not numbered as their columns are
+        if isinstance(bias, ByDistance) and not bias.changed() and not self.after.padding.any():
+            options["bias"] = pf.Bias(self.pack(bias.terms.transpose(1, 2)), "distance")
+        elif bias is not None:
+            values = self.pack(made(bias).expand(self.shape[0], -1, self.shape[1], -1).transpose(1, 2))
+            if shifted:
+                values = values.gather(2, self._columns(first_column, values.device).expand(-1, values.shape[1], -1))
+            options["bias"] = pf.Bias(values, "position")
+        if choice:
+            ids, size = self.pack(choice.ids), choice.size
+            if shifted:
+                keys, rows = self._keys(first_column, ids.device)
+                columns = (ids[..., None] * size + torch.arange(size, device=ids.device)).flatten(2)
+                ids, size = keys[rows[:, None, None], columns.clamp(-1, keys.shape[1] - 1)], 1
+            options["blocks"] = pf.Blocks(ids, size)
+        return options
+
+    def readable(self) -> Layout:
+        return self.after
+
+    def end(self, succeeded: bool) -> None:
+        """A call counts only once it has succeeded."""
+        try:
+            if succeeded:
+                succeeded = False
+                self._finish()
+                succeeded = True
+        finally:
+            if not succeeded:
+                self._undo()
+            super().end(succeeded)
+
+    def _finish(self) -> None:
+        if self.format and self._peaks:
+            self.format.check_peaks(self._peaks)
+        for layer in self._layers():
+            if layer.new:  # it cached keys and did not attend
+                layer.unpage()
+        for side in list(self.lent):  # the model's output holds it, and the pages are about to change
+            side.tensor()
+
+    def _undo(self) -> None:
+        earlier = self.after.cut(self._cached, self.before.settled)
+        for layer in self._layers():
+            if not self._cached:
+                layer.layout, layer.pools = None, {}
+            elif layer.layout in (self.before, self.after):
+                self._move(layer)
+                layer.layout = earlier
+
+    def _enter(self, layer: Paged, k: Tensor, v: Tensor | int) -> None:
+        new, layer.new = layer.new, None
+        if layer.layout is None and not layer.is_initialized:  # type: ignore[attr-defined]
+            layer.initialise(*((new.k, new.v) if new else (k, k if isinstance(v, int) else v)))
+        self._move(layer)
+
+    def _move(self, layer: Paged) -> None:
+        if layer.layout is not self.after:
+            pools = layer.pools.items() if self._cached else ()
+            layer.pools = {site: self._advance(site.kind).applied(pool, self.format) for site, pool in pools}
+            layer.layout = self.after
+
+    def _append(self, layer: Paged | None, site: Site, k: Tensor, v: Tensor | int, slots: Tensor | None) -> pf.Cache:
+        pools, latent = {} if layer is None else layer.pools, isinstance(v, int)
+        if (pool := pools.get(site)) is None:
+            if self._counts(site.kind)[:, self._cached].any():
+                raise ValueError(f"the cache lacks a layer's earlier {site.name}: start a new cache")
+            v_dim = v if isinstance(v, int) else v.shape[-1]
+            capacity = self._advance(site.kind).capacity
+            pool = pools[site] = empty_pool(capacity, k, k.shape[-1], v_dim, latent, self.format)
+        slots = self._slots(site.kind, k.device) if slots is None else slots
+        pf.append(pool, k, None if isinstance(v, int) else v, slots)
+        return pool
+
+    @once
+    def _present(self, device: torch.device) -> Tensor | None:
+        """The packed ones among the new columns, or None if all are."""
+        present = self._tokens.present
+        return None if present.all() else torch.as_tensor(np.flatnonzero(present), device=device)
+
+    @once
+    def _counts(self, kind: Kind) -> np.ndarray:
+        """The tokens that the kind holds before each column."""
+        if not kind.padding:
+            return self._tokens.before
+        return np.pad(self.after.padding[:: self._copies].cumsum(1), ((0, 0), (1, 0)))
+
+    @once
+    def _advance(self, kind: Kind) -> Move:
+        pages = self.before.pages.get(kind) or Pages(kind, np.full((self.shape[0], 0), -1, np.int32))
+        counts, settled = self._counts(kind), self.before.settled if self._recording else self._cached
+        held = counts[:, self._cached]
+        self.after.pages[kind], move = pages.advanced(counts[:, settled], held, counts[:, -1], self._copies)
+        return move
+
+    def _table(self, kind: Kind) -> np.ndarray:
+        self._advance(kind)
+        return self.after.pages[kind].table[:: self._copies]
+
+    @once
+    def _slots(self, kind: Kind, device: torch.device) -> Tensor:
+        return slots_of(self.batch(kind, device), self._tokens.is_real != kind.padding)
+
+    @once
+    def _view(self, kind: Kind, mask: LayerMask, device: torch.device) -> View | None:
+        reach, real = mask.window or mask.chunk, self.after.real
+        if not mask.causal or (kind.window and self._cached >= kind.window and not (reach and reach <= kind.window)):
+            return None
+        sizes = mask.first_column + mask.lead, mask.shape[2], mask.first_column + mask.shape[3]
+        if sizes != (self._cached, self.shape[1], real.shape[1]):
+            return None
+        if not np.array_equal(real_tokens(mask.padding, *real.shape), real):
+            return None
+        if (requests := self._tokens.under(mask)) is None:
+            return None
+        rule = pf.Mask(window=mask.window, span_reach=(None if mask.blocks_pass_window else 0, None))
+        return View(self._batch_of(requests, kind, device), rule, int(requests.new.max()), int(requests.lengths.max()))
+
+    def _batch_of(self, requests: Requests, kind: Kind, device: torch.device) -> pf.Batch:
+        if requests.first_key is None and not self._has_padding:
+            batch = self.batch(kind, device)
+        else:
+            batch = batch_of(requests.new, requests.lengths, self._table(kind)[requests.rows], device)
+        given = {name: getattr(requests, name) for name in ("first_key", "causal", "spans")}
+        more: dict[str, Any] = {name: upload(index, device) for name, index in given.items() if index is not None}
+        return pf.Batch(batch.query_offsets, batch.seq_lens, batch.page_table, **more) if more else batch
+
+    @once
+    def _columns(self, first_column: int, device: torch.device) -> Tensor:
+        """`[tokens, 1, keys]`: the column of each key of a token's row, counted from `first_column`."""
+        columns = np.argsort(~self._tokens.real, 1, kind="stable")[:, : max(1, self._tokens.before[:, -1].max())]
+        return upload(np.maximum(columns - first_column, 0), device).long()[self._tokens.rows, None]
+
+    @once
+    def _keys(self, first_column: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The key in each column from `first_column` on, or -1, and then one more -1. And each token's row."""
+        keys = np.where(self._tokens.real, self._tokens.before[:, :-1], -1)[:, first_column:]
+        return upload(np.pad(keys, ((0, 0), (0, 1)), constant_values=-1), device), upload(self._tokens.rows, device)
+
+
+def real_tokens(attention_mask: Any, rows: int, columns: int) -> np.ndarray | None:
+    """A padding mask as bool `[rows, columns]` on the host. None if it is anything else."""
+    if attention_mask is None:
+        return np.ones((rows, columns), bool)
+    if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
+        return None
+    real = (attention_mask[:, :columns].cpu() != 0).numpy()  # eager attention ignores further columns too
+    return real if real.shape == (rows, columns) else None
