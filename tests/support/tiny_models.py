@@ -122,7 +122,7 @@ def assert_same_forward(model, eager, inputs, **options):
 
 
 def cache_of(output):
-    return next(value for value in output.values() if isinstance(value, transformers.Cache))
+    return next((value for value in output.values() if isinstance(value, transformers.Cache)), None)
 
 
 def stepwise_logits(model, inputs, prefill):

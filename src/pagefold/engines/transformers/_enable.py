@@ -63,12 +63,13 @@ def enable(
 
 def _checked_format(model: Any, given: Any) -> Format:
     format = Format.of(given)
+    stack = Stack.of(decoder_of(model))
+    if stack.latents or stack.indexed:
+        raise ValueError(
+            f"cache_format={format!r}, but {type(model).__name__} caches latents or an indexer's state, which stay "
+            "in its own dtype: leave cache_format out"
+        )
     for module in decoder_of(model).modules():
-        if forward_for(module) or expands_latents(module):
-            raise ValueError(
-                f"cache_format={format!r}, but {type(model).__name__} caches latents, which stay in its own dtype: "
-                "leave cache_format out"
-            )
         if hasattr(module, "layer_idx") and isinstance(dim := getattr(module, "head_dim", None), int):
             format.check_widths(dim, getattr(module, "v_head_dim", dim))
     return format

@@ -8,7 +8,7 @@ import transformers
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
-from pagefold.engines.transformers._sparse import FORWARDS
+from pagefold.engines.transformers._sparse import FORWARDS, INDEXED_FORWARDS
 
 IMPLEMENTATION = "pagefold"
 STACK = "_pagefold_stack"
@@ -33,7 +33,7 @@ class Stack(NamedTuple):
         other_cache = any(issubclass(each, Cache) for each in classes) or _has_cross_attention(config)
         plain = not other_cache and not {"cache", "past_key_values"}.isdisjoint(parameters)
         latents = frozenset(module.layer_idx for module in stack.modules() if expands_latents(module))
-        return cls(parameters, _refusal(stack), plain, latents, any(map(forward_for, stack.modules())))
+        return cls(parameters, _refusal(stack), plain, latents, is_indexed(stack))
 
     def uses_cache(self, config: Any) -> bool:
         return getattr(config, "use_cache", False) and getattr(config, "is_decoder", True)
@@ -51,9 +51,13 @@ def decoder_of(model: Any) -> Any:
 
 
 def forward_for(module: Any) -> Any:
-    """What replaces this attention module's forward call, or None. Other versions may compute something else."""
+    """What replaces this module's forward call, or None. Other versions may compute something else."""
     major, minor = map(int, transformers.__version__.split(".")[:2])
     return FORWARDS.get(name_of(module)) if major == 5 and minor in _VERSIONS else None
+
+
+def is_indexed(stack: Any) -> bool:
+    return any(name_of(module) in INDEXED_FORWARDS and forward_for(module) for module in stack.modules())
 
 
 def name_of(module: Any) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.masking_utils import causal_mask_function
 
 import pagefold as pf
 from pagefold.engines.transformers._layers import KEYS, TIED, Paged, Site
@@ -41,6 +42,12 @@ class PaddedStep(PagedStep):
     def positions(self, device: torch.device) -> Tensor:
         """`[rows, new columns]`, not counting padding."""
         return self.unpack(pf.indices.positions(self.queries(Kind(), device), tokens=len(self._tokens.rows)))
+
+    @once
+    def causal_mask(self) -> LayerMask:
+        rows, columns = self.after.real.shape
+        sizes = {"batch_size": rows, "q_length": self.shape[1], "kv_length": columns, "q_offset": self._cached}
+        return LayerMask(causal_mask_function, torch.from_numpy(self.after.real), sizes)
 
     def pack(self, states: Tensor) -> Tensor:
         packed, tokens = super().pack(states[:: self._copies]), self._present(states.device)
@@ -84,6 +91,10 @@ class PaddedStep(PagedStep):
     def queries(self, kind: Kind, device: torch.device) -> pf.Batch:
         """Of all packed tokens, as an indexer takes it: causal, with no first key."""
         return self._batch_of(self._tokens.causal(), kind, device) if self._has_padding else self.batch(kind, device)
+
+    @once
+    def causal_view(self, kind: Kind, device: torch.device) -> View:
+        return View(self.queries(kind, device), pf.Mask(), self.shape[1], int(self._tokens.before[:, -1].max()))
 
     def view(self, layer: Paged | None, site: Site, mask: LayerMask, device: torch.device) -> View | None:
         return self._view(site.kind, mask, device)

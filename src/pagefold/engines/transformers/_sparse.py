@@ -5,90 +5,19 @@ for a call that pages cannot serve. The module's own forward call then runs, and
 """
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function
+from transformers import DynamicCache
 
 import pagefold as pf
-from pagefold.engines.transformers._attention import autocast, check_call
+from pagefold.engines.transformers._attention import autocast
+from pagefold.engines.transformers._dense import as_pages, table_of
+from pagefold.engines.transformers._indexed import begin
 from pagefold.engines.transformers._latents import absorbed, up_projections
-from pagefold.engines.transformers._layers import TIED, Paged, Site
-from pagefold.engines.transformers._masks import LayerMask
-from pagefold.engines.transformers._padded import PaddedStep
-from pagefold.engines.transformers._pages import PAGE_SIZE, Kind
-from pagefold.engines.transformers._step import View
-
-
-class _Call(NamedTuple):
-    step: PaddedStep
-    layer: Paged | None
-    site: Site
-    view: View
-    hidden: Tensor  # packed
-
-    def store(self, site: Site, k: Tensor, v: Tensor | int, slots: Tensor | None = None) -> pf.Cache:
-        return self.step.store(self.layer, site, k, v, slots)
-
-    def angles(self, rope: tuple[Tensor, Tensor]) -> list[Tensor]:
-        """The new tokens' cosines and sines. Some models give the cached tokens' too."""
-        rows, columns = self.step.shape
-        return [self.step.pack(angle[:, -columns:].expand(rows, -1, -1)) for angle in rope]
-
-    def compress(self, name: str, values: Tensor, gates: Tensor, ratio: int, bias: Tensor | None) -> Any:
-        """The entries that the step completes, from each token's `[tokens, 1 or 2, dim]`."""
-        step, device = self.step, values.device
-        freed = self.site.kind.window  # or else a crop may go back to any token
-        kind = Kind(freed and max(freed, values.shape[1] * ratio))
-        state, table = self.store(Site(kind, f"{name} state"), values, gates), step.batch(Kind(None, ratio), device)
-        assert table.page_table is not None
-        tokens = step.batch(kind, device)
-        return pf.compress(state, tokens, table.page_table, PAGE_SIZE, ratio=ratio, tokens=len(values), bias=bias)
-
-    def store_entries(self, name: str, entries: Tensor, slots: Tensor, ratio: int) -> tuple[pf.Cache, pf.Batch]:
-        """`[entries, 1, dim]`. The batch is an indexer's."""
-        cache = self.store(Site(Kind(None, ratio), f"{name} entries"), entries, entries.shape[2], slots)
-        return cache, self.step.queries(Kind(None, ratio), entries.device)
-
-
-def _begin(module: Any, hidden: Tensor, mask: Any, kwargs: dict[str, Any]) -> _Call | None:
-    """Checks the call, and packs its tokens."""
-    cache, step = kwargs.pop("past_key_values", kwargs.pop("cache", None)), kwargs.pop("pagefold_step", None)
-    if not isinstance(step, PaddedStep) or hidden.shape[:2] != step.shape:
-        return None
-    layer = None if cache is None else _layer_of(cache, module.layer_idx)
-    if cache is not None and not (isinstance(layer, Paged) and layer.step is step and step.awaits(layer)):
-        return None
-    if layer is not None and layer.layout and layer.layout.columns and not layer.is_indexed():
-        return None
-    if isinstance(mask, Tensor) and mask.ndim == 2:  # some pass only the padding, or a running count of real tokens
-        rows, columns = step.after.real.shape
-        sizes = {"batch_size": rows, "q_length": step.shape[1], "kv_length": columns, "q_offset": step.before.columns}
-        key = causal_mask_function, "all"
-        if key not in step.answers:
-            step.answers[key] = LayerMask(causal_mask_function, torch.from_numpy(step.after.real), sizes)
-        mask = step.answers[key]
-    site = Site() if layer is None else layer.site
-    packed = kwargs.get("cu_seq_lens_q") is not None
-    if packed or not (
-        isinstance(mask, LayerMask) and mask.plain and (view := step.view(layer, site, mask, hidden.device))
-    ):
-        return None
-    held = next((pool for at, pool in layer.pools.items() if at.kind == site.kind), None) if layer else None
-    if held and held.k.dtype != autocast(hidden).dtype:
-        raise ValueError(
-            f"the cache holds {held.k.dtype} but this call computes in {autocast(hidden).dtype}, and an indexer's "
-            "pages cannot be converted: use one autocast setting throughout, or start a new cache"
-        )
-    check_call(module, module.attention_dropout if module.training else 0.0, kwargs)
-    return _Call(step, layer, site, view, step.pack(hidden))
-
-
-def _layer_of(cache: Any, index: int) -> Any:
-    while cache.layer_class_to_replicate and len(cache.layers) <= index:  # as its `update` does
-        cache.layers.append(cache.layer_class_to_replicate())
-    return cache.layers[index]
+from pagefold.engines.transformers._layers import TIED
+from pagefold.engines.transformers._pages import PAGE_SIZE
 
 
 @torch.compiler.disable
@@ -98,7 +27,7 @@ def v32_forward(
     """Absorbed MLA over the tokens that the indexer picks."""
     model, indexer, rope_dim = sys.modules[type(module).__module__], module.indexer, module.qk_rope_head_dim
     weights = up_projections(module, autocast(hidden_states).dtype, hidden_states.device)
-    if not weights or not (call := _begin(module, hidden_states, attention_mask, kwargs)):
+    if not weights or not (call := begin(module, hidden_states, attention_mask, kwargs)):
         return None
     step, hidden, (cos, sin) = call.step, call.hidden, call.angles(position_embeddings)
     low_rank = module.q_a_layernorm(module.q_a_proj(hidden))
@@ -130,7 +59,7 @@ def v4_forward(
     """One softmax over a window of tokens, and over compressed entries: the indexer's picks, all of them, or none."""
     rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb
     mask = attention_mask["sliding_attention"] if isinstance(attention_mask, dict) else attention_mask
-    if not (call := _begin(module, hidden_states, mask, kwargs)):
+    if not (call := begin(module, hidden_states, mask, kwargs)):
         return None
     step, hidden, (cos, sin) = call.step, call.hidden, call.angles(position_embeddings[module.rope_layer_type])
     low_rank = module.q_a_norm(module.q_a_proj(hidden))
@@ -165,4 +94,101 @@ def v4_forward(
     return module.o_b_proj(module.o_a_proj(step.unpack(groups)).flatten(2)), None
 
 
-FORWARDS: dict[str | None, Any] = {"DeepseekV32Attention": v32_forward, "DeepseekV4Attention": v4_forward}
+@torch.compiler.disable
+def qwen_forward(
+    module: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None] | None:
+    """Qwen3.8-Flash-Next. All heads see the blocks whose mean keys score best, and the unfinished one."""
+    if not (call := begin(module, hidden_states, attention_mask, kwargs)):
+        return None
+    rotate, indexer = sys.modules[type(module).__module__].apply_rotary_pos_emb, module.indexer
+    hidden, (cos, sin), ratio = call.hidden, call.angles(position_embeddings), indexer.compress_ratio
+    q, gate = module.q_proj(hidden).unflatten(1, (-1, 2 * module.head_dim)).chunk(2, 2)
+    k, v = (project(hidden).unflatten(1, (-1, module.head_dim)) for project in (module.k_proj, module.v_proj))
+    q, k = (rotate(states, cos=cos, sin=sin).to(v.dtype) for states in (module.q_norm(q), module.k_norm(k)))
+    cache = call.store(call.site, k, v)
+
+    # A block's key turns by the angles of its first token, so the gates give these only that token's weight.
+    index = indexer.index_qk_proj(hidden).unflatten(1, (-1, indexer.index_head_dim))
+    states, widths = torch.cat([index[:, -1], cos, sin], 1)[:, None], [index.shape[2], cos.shape[1], sin.shape[1]]
+    bias = states.new_zeros(ratio, sum(widths))
+    bias[1:, widths[0] :] = -torch.inf
+    new = call.compress("indexer", states, torch.zeros_like(states), ratio, bias)
+    means, *angles = new.values.split(widths, 1)
+    pooled = rotate(indexer.k_layernorm(means.to(index.dtype))[:, None], cos=angles[0], sin=angles[1]).to(v.dtype)
+    index_q = rotate(indexer.q_layernorm(index[:, :-1]), cos=cos, sin=sin).to(v.dtype)
+    keys = call.store_entries("indexer", pooled, new.slots, ratio)
+    ids = pf.indexer.top_blocks(index_q, *keys, indexer.block_topk, block_size=ratio, score="relu")
+    plan = call.plan_for_blocks(q, cache)
+    out = pf.attention(q, cache, plan, scale=module.scaling, blocks=pf.Blocks(ids, ratio, tail=True))
+    return module.o_proj(call.step.unpack((out * gate.sigmoid()).flatten(1))), None
+
+
+@torch.compiler.disable
+def glm_forward(
+    module: Any, hidden_states: Tensor, attention_mask: Any, prev_topk_indices: Any = None, **kwargs: Any
+) -> tuple[Tensor, None, pf.Blocks | None] | None:
+    """GLM-5.3-Flash. Absorbed MLA over the blocks whose pooled keys score best. Later layers may share the choice."""
+    weights, indexer = up_projections(module, autocast(hidden_states).dtype, hidden_states.device), module.indexer
+    if indexer is None and not isinstance(prev_topk_indices, pf.Blocks):
+        return None
+    if not weights or not (call := begin(module, hidden_states, attention_mask, kwargs)):
+        return None
+    hidden, blocks = call.hidden, prev_topk_indices
+    low_rank = module.q_a_layernorm(module.q_a_proj(hidden))
+    q, kv = module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1)), module.kv_a_proj_with_mqa(hidden)[:, None]
+    latents, rest = kv.tensor_split([module.kv_lora_rank], 2)
+    cache = call.store(call.site, torch.cat([module.kv_a_layernorm(latents), rest], 2).to(q.dtype), latents.shape[2])
+    if indexer is not None:
+        size, index_k = indexer.index_kpool, indexer.k_norm(indexer.wk(hidden))[:, None].to(q.dtype)
+        gates = torch.nn.functional.linear(hidden, indexer.index_kpool_compress_gate)[:, None]
+        new = call.compress("indexer", index_k, gates, size, indexer.index_kpool_compress_ape)
+        keys = call.store_entries("indexer", new.values[:, None].to(q.dtype), new.slots, size)
+        index_q = indexer.wq_b(low_rank).unflatten(1, (indexer.n_heads, -1))
+        importance = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
+        count = indexer.index_topk // size
+        ids = pf.indexer.top_blocks(index_q, *keys, count, block_size=size, score="relu", weights=importance)
+        blocks = pf.Blocks(ids, size, tail=indexer.index_kpool_always_select_tail)
+    options = {"scale": module.scaling, "blocks": blocks}
+    out = absorbed(q, weights, lambda q: pf.attention(q, cache, call.plan_for_blocks(q, cache), **options))
+    return module.o_proj(call.step.unpack(out.flatten(1))), None, blocks if module.next_skip_topk else None
+
+
+def m3_indexer(indexer: Any, hidden: Tensor, rope: Any, *rest: Any, **kwargs: Any) -> Any:
+    """MiniMax-M3's choice of blocks for rows without padding. Its own version keeps a score for each query and key,
+    which matters in a prompt. The index keys stay in transformers' cache."""
+    (rows, queries), counted = hidden.shape[:2], isinstance(rest[0], Tensor)  # later versions count the real tokens
+    cache, positions = (rest[1], rest[0][:, -queries:] - 1) if counted else rest
+    if queries == 1 or torch.compiler.is_compiling() or not (cache is None or isinstance(cache, DynamicCache)):
+        return None
+    keys = queries if cache is None else cache.get_seq_length(indexer.layer_idx)
+    if not (positions == torch.arange(keys - queries, keys, device=positions.device)).all():
+        return None
+    q, k = (
+        norm(project(hidden).unflatten(2, (-1, indexer.head_dim))).transpose(1, 2)
+        for norm, project in ((indexer.q_norm, indexer.q_proj), (indexer.k_norm, indexer.k_proj))
+    )
+    angles = (angle[..., : indexer.head_dim] for angle in rope)
+    q, k = sys.modules[type(indexer).__module__].apply_rotary_pos_emb(q, k, *angles)
+    if cache is not None and counted:
+        k = cache.update_compressed_states(k[:, 0], indexer.layer_idx, rest[0], queries)[:, None, :keys]
+    elif cache is not None:
+        k = cache.layers[indexer.layer_idx].update_index(k)
+    (pages, apart), numbers = as_pages(k.to(q.dtype), indexer.head_dim), torch.arange(rows + 1, device=q.device)
+    batch = pf.Batch(numbers * queries, numbers.new_full([rows], keys), table_of(pages, rows, keys, apart))
+    choice = {"block_size": indexer.block_size, "groups": indexer.num_heads, "last_blocks": indexer.local_blocks}
+    ids = pf.indexer.top_blocks(
+        q.transpose(1, 2).flatten(0, 1), pages, batch, indexer.topk_blocks, score="max", **choice
+    )
+    ids = ids.unflatten(0, (rows, queries)).transpose(1, 2)
+    return (ids, None) if counted else ids
+
+
+# By the name of the module's class. These keep their indexer's state in pages.
+INDEXED_FORWARDS: dict[str | None, Any] = {
+    "DeepseekV32Attention": v32_forward,
+    "DeepseekV4Attention": v4_forward,
+    "Glm5NextTextAttention": glm_forward,
+    "Qwen4ExpTextAttention": qwen_forward,
+}
+FORWARDS = INDEXED_FORWARDS | {"MiniMaxM3VLIndexer": m3_indexer}

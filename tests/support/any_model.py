@@ -1,0 +1,129 @@
+"""A tiny random model of any architecture that transformers has, with all its kinds of layer."""
+
+import copy
+import re
+import sys
+
+import torch
+from support.tiny_models import left_padded, transformers
+
+# Configs differ in what they call their sizes.
+_NAMES_BY_VALUE = {
+    0: "pad_token_id",
+    1: "bos_token_id decoder_start_token_id depth n_group topk_group n_groups num_expert_group indexer_kv_heads "
+    "attn_layer_offset",
+    2: "eos_token_id num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts "
+    "num_kv_shared_layers max_window_layers num_layers zero_expert_num encoder_layers decoder_layers "
+    "num_decoder_layers linear_num_key_heads swa_num_key_value_heads attn_layer_period hc_count hc_mult "
+    "hc_sinkhorn_iters index_topk_blocks",
+    4: "num_hidden_layers n_layer num_attention_heads n_head num_heads num_experts n_routed_experts num_local_experts "
+    "moe_num_experts laurel_rank encoder_attention_heads decoder_attention_heads linear_num_value_heads "
+    "linear_num_heads swa_num_attention_heads index_block_size index_kpool indexer_compress_ratio d_rel",
+    8: "sliding_window attention_chunk_size qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input "
+    "sliding_window_size attention_window_size mamba_n_heads mamba_num_heads mamba_d_state ssm_state_size "
+    "mamba_chunk_size chunk_size mamba_dt_rank hc_lowrank index_topk indexer_budget",
+    16: "head_dim v_head_dim q_lora_rank moe_intermediate_size shared_expert_intermediate_size d_kv swa_head_dim "
+    "shared_intermediate_size intermediate_size_mlp dense_intermediate_size expert_ffn_hidden_size mamba_d_head "
+    "moe_shared_expert_intermediate_size linear_key_head_dim linear_value_head_dim linear_head_dim mamba_head_dim "
+    "index_head_dim indexer_head_dim rel_extent",
+    32: "intermediate_size ffn_dim ffn_hidden_size global_head_dim kv_lora_rank d_ff encoder_ffn_dim decoder_ffn_dim "
+    "index_n_heads indexer_n_heads",  # with few heads, an indexer's scores would tie at 0
+    64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim out_hidden_size lru_width",
+    128: "vocab_size vocab_size_per_layer_input decoder_vocab_size mamba_d_ssm",
+}
+SIZES = {name: value for value, names in _NAMES_BY_VALUE.items() for name in names.split()}
+SIZES |= {"initializer_range": 0.2, "init_std": 0.2, "attn_logit_softcapping": 1.0}
+SIZES |= dict.fromkeys(["use_sliding_window", "is_decoder", "scale_attn_by_inverse_layer_idx"], True)
+_HYBRID = ["linear_attention", "full_attention"] * 2
+OWN = {  # where the defaults lack a kind of layer, or the sizes above do not suit
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "glm5_next_text": {"qk_rope_head_dim": 0},
+    "granitemoehybrid": {"layer_types": _HYBRID},
+    "inkling_text": {"log_scaling_n_floor": 6},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2, "index_n_heads": 2},
+    "whisper": {"max_source_positions": 10, "num_mel_bins": 8, "begin_suppress_tokens": []},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+}
+ATTEMPTS = [  # a config may take only some changes. None keeps the default
+    {},
+    {"layer_types": None, "sliding_window": None},
+    {"layer_types": None, "num_hidden_layers": None, "num_kv_shared_layers": None},
+    {"layer_types": None, "head_dim": None, "hidden_size": 512},
+]
+MOST_PARAMETERS = 60_000_000
+_MIXER = re.compile(
+    r"(Mamba\w*|DeltaNet|(Delta|Lightning|Linear)Attention|ShortConv\w*|RecurrentBlock|Indexer|Compressor)$"
+)
+_TASKS = "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"
+
+
+def classes():
+    """The name of each architecture's class. An encoder-decoder is built whole."""
+    auto = transformers.models.auto.modeling_auto
+    return {name: each for task in _TASKS for name, each in getattr(auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items()}
+
+
+def shrunk(config_class, attempt, changes):
+    default = config_class()
+    fields = vars(default) | {alias: vars(default).get(name) for alias, name in default.attribute_map.items()}
+    options = {name: size for name, size in SIZES.items() if name in fields and not isinstance(fields[name], list)}
+    for name in {"layer_types", "mlp_layer_types"} & vars(default).keys():
+        if fields[name]:
+            options[name] = (list(dict.fromkeys(fields[name])) * 4)[:4]
+    if "kv_lora_rank" in fields:
+        attempt = attempt | {"num_key_value_heads": 4, "head_dim": None}
+    if "layer_types" in attempt:
+        attempt = attempt | {"mlp_layer_types": None}
+    if default.is_encoder_decoder:
+        attempt = attempt | {"is_decoder": None, "num_hidden_layers": None if "encoder_layers" in fields else 2}
+    parts = [name for name in default.sub_configs if fields.get(name)]
+    options |= {name: shrunk(type(fields[name]), attempt, changes) for name in parts}
+    options = {name: attempt.get(name, value) for name, value in options.items()} | OWN.get(default.model_type, {})
+    options |= {name: value for name, value in changes.items() if name in fields or not default.sub_configs}
+    return config_class(**{name: value for name, value in options.items() if value is not None})
+
+
+def missing_layers(model):
+    """The kinds of layer that its default config names or its source defines, and that it lacks."""
+    config, default = (each.get_text_config(decoder=True) for each in (model.config, type(model.config)()))
+    named, built = (set(getattr(each, "layer_types", None) or ()) for each in (default, config))
+    classes = {type(module) for module in model.modules()}
+    source = sys.modules[type(model.get_decoder()).__module__]
+    defined = {name for name, each in vars(source).items() if getattr(each, "__module__", None) == source.__name__}
+    mixers = {name for name in defined if _MIXER.search(name) and issubclass(getattr(source, name), torch.nn.Module)}
+    unbuilt = {name for name in mixers if not any(issubclass(each, getattr(source, name)) for each in classes)}
+    return sorted((named - built) | unbuilt) if config.model_type == default.model_type else []
+
+
+def eager_model(model_type, attempt=None, **changes):
+    model_class = getattr(transformers, classes()[model_type])
+    config = shrunk(model_class.config_class, attempt or {}, changes)
+    config._attn_implementation = "eager"
+    with torch.device("meta"):
+        if model_class(copy.deepcopy(config)).num_parameters() > MOST_PARAMETERS:
+            raise MemoryError("it stays large")
+    torch.manual_seed(0)
+    model = model_class(config).eval()
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not parameter.any():  # such as sinks and biases
+            parameter.data.normal_(std=0.2)
+    if missing := missing_layers(model):
+        raise LookupError(f"it lacks {', '.join(missing)}")
+    return model
+
+
+def prompts_for(model, lengths, device="cpu"):
+    """Left-padded. An encoder-decoder gets them for its decoder, and a padded text or random states to attend to."""
+    inputs = left_padded(lengths, device)
+    if not model.config.is_encoder_decoder:
+        return inputs
+    source = {
+        name: value.flip(1) for name, value in left_padded([length // 2 + 3 for length in lengths], device).items()
+    }
+    if model.main_input_name != "input_ids":
+        states = torch.randn(len(lengths), 10, 64, generator=torch.Generator().manual_seed(2)).to(device)
+        source = {"encoder_outputs": transformers.modeling_outputs.BaseModelOutput(states)}
+    return source | {f"decoder_{name}": value for name, value in inputs.items()}
