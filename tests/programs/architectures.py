@@ -16,16 +16,19 @@ import torch
 from support.any_model import ATTEMPTS, classes, eager_model, prompts_for
 from support.tiny_models import GREEDY, cache_of, enable, paged_layers, transformers
 
-import pagefold as pf
+from pagefold._backends import dispatch
+from pagefold._contract.calls import AttentionCall, SparseCall
+from pagefold._core.memo import checked_calls
 
 LENGTHS = [3, 20]
 TOLERANCE = 2e-4
 
 
-def logits_of(model, lengths):
+def logits_of(model, lengths, pad_token=0):
     """Of real tokens: with a cache, without, and generated. And the cache that `generate` leaves."""
     inputs = prompts_for(model, lengths)
     real = inputs.get("decoder_attention_mask", inputs.get("attention_mask")).bool()
+    inputs["decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"][~real] = pad_token
     passes = [model(**inputs, use_cache=use_cache).logits[real] for use_cache in (True, False)]
     options = GREEDY | {"max_new_tokens": 6, "bos_token_id": 1}
     generated = transformers.GenerationMixin.generate(model, **copy.deepcopy(inputs), **options)
@@ -36,22 +39,14 @@ def distance(logits, expected):
     return (logits - expected).abs().max() / expected.abs().max()
 
 
-def reads_padding(model):
-    """Whether eager attention's real tokens depend on the padding's, or on what a token gets that sees nothing."""
-    inputs = prompts_for(model, LENGTHS)
-    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
-    padding = inputs[name] == 0
-    first, second = (model(**inputs | {name: inputs[name].masked_fill(padding, token)}).logits for token in (0, 5))
-    return distance(first[~padding], second[~padding]) > TOLERANCE
-
-
 @torch.no_grad()
 def verdict(model_type):
     for attempt in ATTEMPTS:
         try:
             model = eager_model(model_type, attempt)
-            lengths = LENGTHS[1:] * 2 if reads_padding(model) else LENGTHS
-            expected, _ = logits_of(model, lengths)
+            expected, _ = logits_of(model, lengths := LENGTHS)
+            if not distance(logits_of(model, lengths, pad_token=5)[0], expected) < TOLERANCE:  # its padding leaks
+                expected, _ = logits_of(model, lengths := LENGTHS[1:] * 2)
             if not expected.isfinite().all() or not expected.any():
                 raise ArithmeticError("its logits are not finite, or all 0")
             break
@@ -60,10 +55,8 @@ def verdict(model_type):
     else:
         return f"not built: {failure!r}"
     try:
-        with (
-            mock.patch.object(pf, "plan", wraps=pf.plan) as plan,
-            mock.patch.object(pf.mla, "plan", wraps=pf.mla.plan) as mla_plan,
-        ):
+        with mock.patch.object(dispatch, "bind", wraps=dispatch.bind) as bind:
+            checked_calls.clear()
             logits, cache = logits_of(enable(model), lengths)
     except ValueError as error:
         return f"refused: {error}"
@@ -71,7 +64,7 @@ def verdict(model_type):
         return f"WRONG: {error!r}"
     if not (error := (logits - expected).abs().max() / expected.abs().max()) < TOLERANCE:
         return f"WRONG: by {error:.1e}"
-    if not (plan.called or mla_plan.called):
+    if not any(isinstance(call.args[0], (AttentionCall, SparseCall)) for call in bind.call_args_list):
         return "WRONG: it never reached pagefold"
     return (
         "right" + " in place" * (cache is None or not paged_layers(cache)) + " without padding" * (lengths != LENGTHS)

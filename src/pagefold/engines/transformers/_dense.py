@@ -42,7 +42,7 @@ def attend_in_place(
     described = isinstance(mask, LayerMask) and mask.plain and not mask.changed() and mask.shape[2:] == (queries, keys)
     if choice and k.shape[1] % choice.ids.shape[2]:  # a KV head has one list
         k, v = (side.repeat_interleave(q.shape[2] // k.shape[1], 1) for side in (k, v))  # type: ignore[union-attr]
-    q, (cache, row_pages) = q.flatten(0, 1), as_pages(k, v)
+    q, (cache, row_pages) = q.flatten(0, 1), _as_pages(k, v)
     causal = mask.causal if described else mask is None and causal and queries > 1
     planned = _planned(step, mask if described else None, causal, q, cache, (rows, queries, keys, row_pages))
 
@@ -64,7 +64,7 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return mask if mask.dtype in (torch.float32, torch.float16, torch.bfloat16) else mask.float()
 
 
-def as_pages(k: Tensor, v: Tensor | int) -> tuple[pf.Cache, int]:
+def _as_pages(k: Tensor, v: Tensor | int) -> tuple[pf.Cache, int]:
     """Also how many pages apart rows begin. Kernels are compiled for a page size, so a row is not one page."""
     rows, heads, keys, _ = k.shape
     size, sides = 1 if keys % PAGE_SIZE else PAGE_SIZE, [k] if isinstance(v, int) else [k, v]
@@ -81,13 +81,6 @@ def as_pages(k: Tensor, v: Tensor | int) -> tuple[pf.Cache, int]:
     return pf.Cache.latent(sides[0].squeeze(2), v) if isinstance(v, int) else pf.Cache(*sides), apart
 
 
-def table_of(cache: pf.Cache, rows: int, keys: int, row_pages: int) -> Tensor:
-    firsts, pages = (
-        torch.arange(n, dtype=torch.int32, device=cache.k.device) for n in (rows, keys // cache.k.shape[1])
-    )
-    return firsts[:, None] * row_pages + pages
-
-
 def _planned(
     step: Step, mask: LayerMask | None, causal: bool, q: Tensor, cache: pf.Cache, sizes: tuple[int, int, int, int]
 ) -> _Planned:
@@ -96,9 +89,9 @@ def _planned(
     for each in step.dense_plans:
         if each.mask is mask and each.kind == kind:
             return each
-    rows, queries, keys, row_pages = sizes
+    (rows, queries, keys, row_pages), size = sizes, cache.k.shape[1]
     numbers = torch.arange(rows + 1, dtype=torch.int32, device=q.device)
-    table = table_of(cache, rows, keys, row_pages)
+    table = numbers[:-1, None] * row_pages + torch.arange(keys // size, dtype=torch.int32, device=q.device)
     length = keys if not causal else queries if mask is None else mask.lead + queries
     lengths, first_key, holes = torch.zeros_like(numbers[1:]) + _on(length, q.device), None, None
     if mask is not None and mask.seen is not None:

@@ -8,7 +8,7 @@ import transformers
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
-from pagefold.engines.transformers._sparse import FORWARDS, INDEXED_FORWARDS
+from pagefold.engines.transformers._sparse import FORWARDS
 
 IMPLEMENTATION = "pagefold"
 STACK = "_pagefold_stack"
@@ -27,13 +27,13 @@ class Stack(NamedTuple):
 
     @classmethod
     def of(cls, stack: Any) -> "Stack":
-        config, parameters = stack.config, tuple(inspect.signature(type(stack).forward).parameters)[1:]
+        parameters = tuple(inspect.signature(type(stack).forward).parameters)[1:]
         source = vars(sys.modules[type(stack).__module__]).values()
         classes = [each for each in source if isinstance(each, type) and each.__module__ == type(stack).__module__]
-        other_cache = any(issubclass(each, Cache) for each in classes) or _has_cross_attention(config)
+        other_cache = any(issubclass(each, Cache) for each in classes) or _has_cross_attention(stack)
         plain = not other_cache and not {"cache", "past_key_values"}.isdisjoint(parameters)
         latents = frozenset(module.layer_idx for module in stack.modules() if expands_latents(module))
-        return cls(parameters, _refusal(stack), plain, latents, is_indexed(stack))
+        return cls(parameters, _refusal(stack), plain, latents, any(map(forward_for, stack.modules())))
 
     def uses_cache(self, config: Any) -> bool:
         return getattr(config, "use_cache", False) and getattr(config, "is_decoder", True)
@@ -56,10 +56,6 @@ def forward_for(module: Any) -> Any:
     return FORWARDS.get(name_of(module)) if major == 5 and minor in _VERSIONS else None
 
 
-def is_indexed(stack: Any) -> bool:
-    return any(name_of(module) in INDEXED_FORWARDS and forward_for(module) for module in stack.modules())
-
-
 def name_of(module: Any) -> str | None:
     """That of its class, if transformers defines it."""
     return type(module).__name__ if type(module).__module__.startswith("transformers.models.") else None
@@ -79,21 +75,36 @@ def check(model: Any) -> None:
 def check_batching(model: Any) -> None:
     decoder = decoder_of(model)
     kinds = {type(layer).__name__ for layer in DynamicCache(config=decoder.config).layers} - _PLAIN_LAYERS
-    if kinds or decoder._is_stateful or _has_cross_attention(decoder.config):
+    if kinds or decoder._is_stateful or _has_cross_attention(decoder):
         raise ValueError(
             f"{type(model).__name__} caches more than its tokens' keys and values, which alone pagefold reads from "
             "generate_batch's pages: use generate"
         )
 
 
-def _has_cross_attention(config: Any) -> bool:
-    return config.is_encoder_decoder or getattr(config, "add_cross_attention", False)
+def _has_cross_attention(stack: Any) -> bool:
+    takes_states = "encoder_hidden_states" in inspect.signature(type(stack).forward).parameters
+    return stack.config.is_encoder_decoder or getattr(stack.config, "add_cross_attention", takes_states)
+
+
+def _uses_interface(module: Any, config: Any) -> bool:
+    """An encoder of images within the decoder does not count."""
+    if type(getattr(module, "config", None)) is not type(config) and not getattr(module, "is_causal", False):
+        return False
+    methods = (
+        inspect.unwrap(each)
+        for base in type(module).__mro__
+        for each in vars(base).values()
+        if inspect.isfunction(each)
+    )
+    return any("ALL_ATTENTION_FUNCTIONS" in each.__code__.co_names for each in methods)
 
 
 def _refusal(model: Any) -> str | None:
     decoder = decoder_of(model)
-    sources = (vars(sys.modules[name]) for name in {type(module).__module__ for module in decoder.modules()})
-    if decoder._can_set_attn_implementation() and any("ALL_ATTENTION_FUNCTIONS" in names for names in sources):
+    if decoder._can_set_attn_implementation() and any(
+        _uses_interface(module, decoder.config) for module in decoder.modules()
+    ):
         return None
     return (
         f"pagefold cannot serve {type(model).__name__}, which does not route its attention through transformers' "

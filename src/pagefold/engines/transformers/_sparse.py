@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 import pagefold as pf
 from pagefold.engines.transformers._attention import autocast
-from pagefold.engines.transformers._dense import as_pages, table_of
 from pagefold.engines.transformers._indexed import begin
 from pagefold.engines.transformers._latents import absorbed, up_projections
 from pagefold.engines.transformers._layers import TIED
@@ -154,41 +152,40 @@ def glm_forward(
     return module.o_proj(call.step.unpack(out.flatten(1))), None, blocks if module.next_skip_topk else None
 
 
-def m3_indexer(indexer: Any, hidden: Tensor, rope: Any, *rest: Any, **kwargs: Any) -> Any:
-    """MiniMax-M3's choice of blocks for rows without padding. Its own version keeps a score for each query and key,
-    which matters in a prompt. The index keys stay in transformers' cache."""
-    (rows, queries), counted = hidden.shape[:2], isinstance(rest[0], Tensor)  # later versions count the real tokens
-    cache, positions = (rest[1], rest[0][:, -queries:] - 1) if counted else rest
-    if queries == 1 or torch.compiler.is_compiling() or not (cache is None or isinstance(cache, DynamicCache)):
+@torch.compiler.disable
+def m3_forward(
+    module: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None] | None:
+    """MiniMax-M3. Each KV head sees the blocks that hold its best keys, counted from a row's first token."""
+    if (indexer := module.indexer) is None or module.config.num_key_value_heads % indexer.num_heads:
         return None
-    keys = queries if cache is None else cache.get_seq_length(indexer.layer_idx)
-    if not (positions == torch.arange(keys - queries, keys, device=positions.device)).all():
+    if not (call := begin(module, hidden_states, attention_mask, kwargs)):
         return None
-    q, k = (
-        norm(project(hidden).unflatten(2, (-1, indexer.head_dim))).transpose(1, 2)
-        for norm, project in ((indexer.q_norm, indexer.q_proj), (indexer.k_norm, indexer.k_proj))
-    )
-    angles = (angle[..., : indexer.head_dim] for angle in rope)
-    q, k = sys.modules[type(indexer).__module__].apply_rotary_pos_emb(q, k, *angles)
-    if cache is not None and counted:
-        k = cache.update_compressed_states(k[:, 0], indexer.layer_idx, rest[0], queries)[:, None, :keys]
-    elif cache is not None:
-        k = cache.layers[indexer.layer_idx].update_index(k)
-    (pages, apart), numbers = as_pages(k.to(q.dtype), indexer.head_dim), torch.arange(rows + 1, device=q.device)
-    batch = pf.Batch(numbers * queries, numbers.new_full([rows], keys), table_of(pages, rows, keys, apart))
+    if isinstance(attention_mask, Tensor) and not call.step.before.columns and not call.step.after.real.all():
+        return None  # later versions count a padded row's blocks from its first column. Earlier ones misplace them
+    rotate, angles = sys.modules[type(module).__module__].apply_rotary_pos_emb, call.angles(position_embeddings)
+    v = module.v_proj(call.hidden).unflatten(1, (-1, module.head_dim))
+
+    def queries_and_keys(of: Any) -> list[Tensor]:
+        pairs = (of.q_norm, of.q_proj), (of.k_norm, of.k_proj)
+        both = (norm(project(call.hidden).unflatten(1, (-1, of.head_dim))) for norm, project in pairs)
+        return [states.to(v.dtype) for states in rotate(*both, *(angle[:, : of.head_dim] for angle in angles))]
+
+    (q, k), (index_q, index_k) = queries_and_keys(module), queries_and_keys(indexer)
+    cache = call.store(call.site, k, v)
+    keys = call.store(call.site._replace(name="index keys"), index_k, indexer.head_dim)
+    batch = call.step.queries(call.site.kind, q.device)
     choice = {"block_size": indexer.block_size, "groups": indexer.num_heads, "last_blocks": indexer.local_blocks}
-    ids = pf.indexer.top_blocks(
-        q.transpose(1, 2).flatten(0, 1), pages, batch, indexer.topk_blocks, score="max", **choice
-    )
-    ids = ids.unflatten(0, (rows, queries)).transpose(1, 2)
-    return (ids, None) if counted else ids
+    ids = pf.indexer.top_blocks(index_q, keys, batch, indexer.topk_blocks, score="max", **choice)
+    blocks = pf.Blocks(ids.repeat_interleave(k.shape[1] // indexer.num_heads, 1), indexer.block_size)
+    out = pf.attention(q, cache, call.plan_for_blocks(q, cache), scale=module.scaling, blocks=blocks)
+    return module.o_proj(call.step.unpack(out.flatten(1))), None
 
 
-# By the name of the module's class. These keep their indexer's state in pages.
-INDEXED_FORWARDS: dict[str | None, Any] = {
+FORWARDS: dict[str | None, Any] = {  # by the name of the module's class
     "DeepseekV32Attention": v32_forward,
     "DeepseekV4Attention": v4_forward,
     "Glm5NextTextAttention": glm_forward,
+    "MiniMaxM3VLAttention": m3_forward,
     "Qwen4ExpTextAttention": qwen_forward,
 }
-FORWARDS = INDEXED_FORWARDS | {"MiniMaxM3VLIndexer": m3_indexer}

@@ -1,0 +1,209 @@
+"""Hybrid, sparse, biased, encoder-decoder and prefix models through `generate`, against their eager attention."""
+
+import copy
+
+import pytest
+import torch
+from support.any_model import eager_model, prompts_for
+from support.tiny_models import (
+    GREEDY,
+    assert_close,
+    assert_same_generation,
+    assert_same_use,
+    cache_of,
+    enable,
+    left_padded,
+    paged_layers,
+    transformers,
+)
+
+import pagefold as pf
+from pagefold._contract.calls import AttentionCall
+
+pytestmark = pytest.mark.usefixtures("transformers_inference")
+
+HYBRIDS = [
+    "qwen3_5_text",
+    "lfm2",
+    "falcon_h1",
+    "minimax",
+    "qwen3_next",
+    "kimi_linear",
+    "nemotron_h",
+    "granitemoehybrid",
+    "jamba",
+]
+CHOOSING = ["minimax_m3_vl_text", "qwen4_exp_text", "glm5_next", "inkling_text", "glm_moe_dsa"]
+ENCODER_DECODERS = ["t5", "whisper", "bart"]
+COUNTED = transformers is not None and hasattr(transformers.masking_utils, "create_compression_mask")  # as in 5.27
+
+
+def mostly_slow(names, quick=1):
+    return [*names[:quick], *(pytest.param(name, marks=pytest.mark.slow) for name in names[quick:])]
+
+
+def pair(name, device="cpu", **changes):
+    eager = eager_model(name, **changes).to(device)
+    return enable(copy.deepcopy(eager)), eager
+
+
+def unpadded_if_need_be(name, lengths):
+    """Before 5.27, eager attention misplaces MiniMax-M3's blocks in a padded row, and gives Qwen's NaN."""
+    return [max(lengths)] * len(lengths) if name in CHOOSING[:2] and not COUNTED else lengths
+
+
+@pytest.mark.parametrize("name", [*mostly_slow(HYBRIDS), *mostly_slow(CHOOSING, 0), *mostly_slow(ENCODER_DECODERS)])
+def test_beams(device, name):
+    model, eager = pair(name, device)
+    inputs = prompts_for(model, unpadded_if_need_be(name, [5, 18]), device)
+    options = GREEDY | {"num_beams": 3, "max_new_tokens": 5, "bos_token_id": 1}
+    ours, theirs = (
+        transformers.GenerationMixin.generate(each, **copy.deepcopy(inputs), **options) for each in (model, eager)
+    )
+    assert torch.equal(ours.sequences, theirs.sequences) and paged_layers(cache_of(ours))
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+@pytest.mark.parametrize("name", [*mostly_slow(HYBRIDS), *mostly_slow(CHOOSING, 0)])
+def test_a_conversation_continues_on_a_copy_of_its_cache(device, name):
+    inputs, reply = (left_padded(unpadded_if_need_be(name, lengths), device) for lengths in ([3, 17], [6, 6]))
+
+    def logits(model):
+        first = model.generate(**inputs, **GREEDY, max_new_tokens=2)
+        tokens = torch.cat([first.sequences, reply["input_ids"]], 1)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 8), value=1)
+        cache = copy.deepcopy(cache_of(first))
+        return model.generate(tokens, attention_mask=mask, **GREEDY, max_new_tokens=2, past_key_values=cache).logits
+
+    assert_same_use(pair(name, device), logits)
+
+
+@pytest.mark.parametrize(
+    "name", mostly_slow(["falcon_h1", "qwen3_5_text", "lfm2", "kimi_linear", "jamba", "inkling_text"])
+)
+def test_a_crop_reaches_both_kinds_of_state(name):
+    tokens = left_padded([24] * 2)["input_ids"]
+
+    def logits(model):
+        cache = transformers.DynamicCache(config=model.config)
+        model(tokens[:, :17], past_key_values=cache)
+        cache.activate_past_recording(**{"recurrent_states_to_keep": 4} if hasattr(cache, "get_conv_state") else {})
+        model(tokens[:, 17:21], past_key_values=cache)
+        cache.crop(-3)
+        assert cache.get_seq_length() == 18
+        return [model(tokens[:, 21:], past_key_values=cache).logits]
+
+    assert_same_use(pair(name), logits)
+
+
+def test_a_hybrid_layers_keys_are_assigned_beside_its_state():
+    tokens = left_padded([12])["input_ids"]
+
+    def logits(model):
+        cache = cache_of(model(tokens[:, :10]))
+        cache.layers[1].values = -cache.layers[1].values
+        return [model(tokens[:, at : at + 1], past_key_values=cache).logits for at in (10, 11)]
+
+    assert_same_use(pair("falcon_h1", num_hidden_layers=2), logits)
+
+
+@pytest.mark.parametrize("name", CHOOSING)
+def test_choices_and_biases_reach_the_kernels_as_such(device, name, on_call, monkeypatch):
+    """With no term for each query and key. Padded rows get what they get alone."""
+    seen, scans, top_blocks = set(), [], pf.indexer.top_blocks
+    on_call(
+        lambda call: (
+            isinstance(call, AttentionCall)
+            and seen.add((call.blocks.ids is None, call.bias.values is None or call.bias.by_distance))
+        )
+    )
+    monkeypatch.setattr(
+        pf.indexer, "top_blocks", lambda *args, **kwargs: scans.append(1) or top_blocks(*args, **kwargs)
+    )
+    model, eager = pair(name, device)
+    lengths = [21, 21 if COUNTED and name == "minimax_m3_vl_text" else 14]
+    inputs = left_padded(lengths, device)
+    ours = torch.stack(model.generate(**inputs, **GREEDY, max_new_tokens=4).logits)
+    if name != "inkling_text":  # whose scale counts the padding
+        inputs, ours = {"input_ids": inputs["input_ids"][1:, -lengths[1] :]}, ours[:, 1:]
+    assert_close(ours, torch.stack(eager.generate(**inputs, **GREEDY, max_new_tokens=4).logits))
+    assert all(light for _, light in seen) or (COUNTED and name == "glm_moe_dsa")
+    assert all(whole for whole, _ in seen) == (name == "inkling_text")
+    assert bool(scans) == (name in CHOOSING[:3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_text", "falcon_h1", "minimax_m3_vl_text", "qwen4_exp_text", "glm5_next", "glm_moe_dsa"]
+)
+def test_a_static_cache(device, name):
+    inputs = left_padded(unpadded_if_need_be(name, [21, 14]), device)
+    assert_same_generation(*pair(name, device), inputs, 3, cache_implementation="static", disable_compile=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen4_exp_text", "inkling_text", "glm_moe_dsa"])
+def test_right_padding(device, name):
+    inputs = left_padded([21, 21], device)
+    inputs["attention_mask"][1, -2:] = 0
+    assert_same_generation(*pair(name, device), inputs, 3)
+
+
+@pytest.mark.slow
+def test_glms_layers_share_a_choice(device):
+    kinds = {"layer_types": ["linear_attention", *["indexed_attention"] * 3]}
+    models = pair("glm5_next", device, indexer_types=["full", "full", "shared", "full"], **kinds)
+    assert_same_generation(*models, left_padded([21, 14], device), 3)
+
+
+def test_whisper_transcribes(device, calls):
+    features = torch.randn(2, 8, 20, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def logits(model):
+        output = model.generate(features, **GREEDY, max_new_tokens=3)
+        return torch.stack(output.logits), output.sequences
+
+    assert_same_use(pair("whisper", device), logits)
+    assert calls["attend"] >= 2 + 3 * 4 and calls["fill"] <= calls["attend"] // 2 + 3
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_t5_generates_and_switches_back(device, cache, calls):
+    model, eager = pair("t5", device)
+    inputs = {name: value.flip(1) for name, value in left_padded([5, 12], device).items()}
+    assert_same_generation(model, eager, inputs, 3, bos_token_id=1, cache_implementation=cache, disable_compile=True)
+    assert calls["attend"] == 3 * 4
+    model.set_attn_implementation("eager")
+    assert_same_generation(model, eager, inputs, 1, bos_token_id=1)
+    assert calls["attend"] == 3 * 4
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"cache_implementation": "static", "disable_compile": True}], ids=["paged", "static"]
+)
+def test_paligemma_sees_its_prefix_both_ways(device, options):
+    text = {"model_type": "gemma", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 98}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.2}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.PaliGemmaConfig(
+        text_config=text,
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        image_token_index=97,
+        projection_dim=32,
+        hidden_size=32,
+    )
+    torch.manual_seed(0)
+    eager = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").to(device).eval()
+    inputs, types = left_padded([14, 9], device), torch.zeros(2, 14, dtype=torch.long, device=device)
+    inputs["input_ids"][0, :4], inputs["input_ids"][1, 5:9], types[:, -2:] = 97, 97, 1
+    inputs |= {"pixel_values": torch.randn(2, 3, 8, 8, device=device), "token_type_ids": types}
+    assert (eager(**inputs).logits - eager(**inputs | {"token_type_ids": types * 0 + 1}).logits)[
+        0, -1
+    ].abs().max() > 0.02
+    result = assert_same_generation(enable(copy.deepcopy(eager)), eager, inputs, 3, **options)
+    assert len(paged_layers(cache_of(result))) == 2 * (not options)
+
+
+def test_generate_batch_refuses_other_state():
+    with pytest.raises(ValueError, match="caches more than its tokens' keys"):
+        enable(eager_model("lfm2")).generate_batch([[5]], transformers.GenerationConfig(max_new_tokens=1))
