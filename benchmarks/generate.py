@@ -31,11 +31,11 @@ class Clock:
         pass
 
 
-def measure(model: Any, prompts: torch.Tensor, new_tokens: int) -> tuple[float, float]:
+def measure(model: Any, prompts: torch.Tensor, new_tokens: int, **options: Any) -> tuple[float, float]:
     """Seconds to the first token, and tokens a second after it."""
     clock, greedy = Clock(), {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     model.generate(
-        prompts, attention_mask=torch.ones_like(prompts), **greedy, max_new_tokens=new_tokens, streamer=clock
+        prompts, attention_mask=torch.ones_like(prompts), **greedy, max_new_tokens=new_tokens, streamer=clock, **options
     )
     start, first, *later = clock.times
     return first - start, len(prompts) * len(later) / (later[-1] - first)

@@ -76,11 +76,12 @@ def test_a_call_may_hold_only_padding(family):
     assert_close(torch.stack(logits), torch.stack(expected))
 
 
+@pytest.mark.slow
 def test_a_compiled_model_runs_around_its_attention(calls):
-    model, eager = pair()
+    model, eager = pair("gemma2", num_hidden_layers=2)
     model.compile(backend="eager")
     assert_same_generation(model, eager, left_padded([3, 33]), 4)
-    assert calls["attend"] == 4 * LAYERS
+    assert calls["attend"] == calls["append"] == 4 * 2
     for each in (model, eager):
         pf.engines.transformers.enable(each, cache_format="nvfp4")
     assert_same_generation(model, eager, left_padded([3, 33]), 4)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.tiny_models import (
+    COUNTED,
     assert_close,
     assert_same_generation,
     assert_same_use,
@@ -18,10 +19,11 @@ from pagefold._contract.calls import AttentionCall
 pytestmark = pytest.mark.usefixtures("transformers_inference")
 
 slow = pytest.mark.slow
+INDEXED = [] if COUNTED else ["deepseek_v32"]
 KINDS = ["llama", "gpt_oss", "llama4_text", "deepseek_v3"]
 
 
-@pytest.mark.parametrize("family", [*KINDS, "deepseek_v32"])
+@pytest.mark.parametrize("family", [*KINDS, *INDEXED])
 def test_padding_after_a_token_attends_as_in_eager(device, family):
     """Eager attention gives a token that sees nothing the mean of all values, so those are left out."""
     inputs = left_padded([40] * 4, device)
@@ -87,7 +89,7 @@ def test_a_collators_keywords_are_taken():
 
 @pytest.mark.parametrize(
     "family",
-    ["llama", "gemma2", "deepseek_v3", *(pytest.param(each, marks=slow) for each in ("gpt_oss", "deepseek_v32"))],
+    ["llama", "gemma2", "deepseek_v3", *(pytest.param(each, marks=slow) for each in ("gpt_oss", *INDEXED))],
 )
 @pytest.mark.parametrize("shape", [(2, 1), (1, 4)], ids=["by row", "by head"])
 def test_a_4d_mask_between_plain_calls(device, family, shape):

@@ -5,12 +5,14 @@ import pickle
 
 import pytest
 import torch
+from support.any_model import eager_model
 from support.tiny_models import (
     GREEDY,
     assert_close,
     assert_same_generation,
     assert_same_use,
     cache_of,
+    enable,
     left_padded,
     paged_layers,
     pair,
@@ -169,7 +171,7 @@ def test_a_cache_with_an_update_of_its_own(calls):
 def test_a_static_cache_is_read_where_it_lies(device, family, length, calls):
     def logits(model):
         inputs, cache = left_padded([6, 20, 20], device), transformers.StaticCache(model.config, length)
-        inputs["attention_mask"][1, 17:] = 0
+        inputs["attention_mask"][1, 16 : 19 if family == "deepseek_v32" else 20] = 0
         return model.generate(**inputs, **GREEDY, max_new_tokens=3, past_key_values=cache, disable_compile=True).logits
 
     assert_same_use(pair(family, device, num_hidden_layers=2), logits)
@@ -206,3 +208,32 @@ def test_an_indexers_layers_are_read_but_not_changed():
     cache.layers[0].keys.zero_()
     with pytest.raises(ValueError, match="can only be read"):
         model(TOKENS[:, :1], past_key_values=cache)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "minimax_m3_vl_text",
+        *(pytest.param(each, marks=slow) for each in ("glm5_next", "qwen4_exp_text", "deepseek_v4")),
+    ],
+)
+def test_a_sparse_model_goes_on_after_its_keys_were_read(name):
+    def use(model):
+        cache = cache_of(model(TOKENS[:, :20], use_cache=True))
+        keys = [layer.keys for layer in cache.layers if getattr(layer, "keys", None) is not None]
+        return *keys, *(model(TOKENS[:, at : at + 2], past_key_values=cache).logits for at in (20, 22))
+
+    eager = eager_model(name)
+    assert_same_use((model := enable(copy.deepcopy(eager)), eager), use)
+    cache = cache_of(eager(TOKENS[:, :20], use_cache=True))  # and on a cache that eager attention filled
+    assert_close(model(TOKENS[:, 20:], past_key_values=cache).logits, eager(TOKENS).logits[:, 20:])
+
+
+def test_a_cache_that_was_cropped_to_nothing():
+    def use(model):
+        cache = cache_of(model(TOKENS[:, :3]))
+        cache.crop(-3)
+        assert cache.layers[0].keys.shape == (2, 2, 0, 32)
+        return [model(part, past_key_values=cache).logits for part in TOKENS.chunk(2, 1)]
+
+    assert_same_use(pair(num_hidden_layers=2), use)

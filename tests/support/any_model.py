@@ -37,15 +37,23 @@ SIZES |= dict.fromkeys(["use_sliding_window", "is_decoder", "scale_attn_by_inver
 _HYBRID = ["linear_attention", "full_attention"] * 2
 OWN = {  # where the defaults lack a kind of layer, or the sizes above do not suit
     "bamba": {"attn_layer_indices": [1, 3]},
+    "chameleon": {"vocabulary_map": {"<image>": 100}},
+    "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<image>": 100}},
+    "glm4v_text": {"hidden_size": 256},
+    "glm_ocr_text": {"hidden_size": 256},
     "glm5_next_text": {"qk_rope_head_dim": 0},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "inkling_text": {"log_scaling_n_floor": 6},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2, "index_n_heads": 2},
+    "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
     "whisper": {"max_source_positions": 10, "num_mel_bins": 8, "begin_suppress_tokens": []},
+    "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 ATTEMPTS = [  # a config may take only some changes. None keeps the default
     {},
@@ -78,7 +86,7 @@ def shrunk(config_class, attempt, changes):
     if "layer_types" in attempt:
         attempt = attempt | {"mlp_layer_types": None}
     if default.is_encoder_decoder:
-        attempt = attempt | {"is_decoder": None, "num_hidden_layers": None if "encoder_layers" in fields else 2}
+        attempt = attempt | {"is_decoder": None, "num_hidden_layers": None if "encoder_layers" in fields else 4}
     parts = [name for name in default.sub_configs if fields.get(name)]
     options |= {name: shrunk(type(fields[name]), attempt, changes) for name in parts}
     options = {name: attempt.get(name, value) for name, value in options.items()} | OWN.get(default.model_type, {})
@@ -115,6 +123,12 @@ def eager_model(model_type, attempt=None, **changes):
     return model
 
 
+def _encoded(states):
+    output = transformers.modeling_outputs.BaseModelOutput(states)
+    output.attention_mask = None  # which some speech models read
+    return output
+
+
 def prompts_for(model, lengths, device="cpu"):
     """Left-padded. An encoder-decoder gets them for its decoder, and a padded text or random states to attend to."""
     inputs = left_padded(lengths, device)
@@ -125,5 +139,5 @@ def prompts_for(model, lengths, device="cpu"):
     }
     if model.main_input_name != "input_ids":
         states = torch.randn(len(lengths), 10, 64, generator=torch.Generator().manual_seed(2)).to(device)
-        source = {"encoder_outputs": transformers.modeling_outputs.BaseModelOutput(states)}
+        source = {"encoder_outputs": _encoded(states)}
     return source | {f"decoder_{name}": value for name, value in inputs.items()}

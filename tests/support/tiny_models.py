@@ -9,6 +9,8 @@ import pagefold as pf
 
 transformers = importlib.import_module("transformers") if importlib.util.find_spec("transformers") else None
 
+# As in 5.27, whose indexers count real tokens. Their padding then sees nothing, and they take no 4-D mask.
+COUNTED = transformers is not None and hasattr(transformers.masking_utils, "create_compression_mask")
 TOLERANCE = 2e-3
 LAYERS = 4
 IMAGE = 96  # the token

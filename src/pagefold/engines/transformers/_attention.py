@@ -53,6 +53,7 @@ def attend(
     attention_mask: Any,
     *,
     pagefold_step: Step | None = None,
+    pagefold_mask: LayerMask | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -70,6 +71,8 @@ def attend(
         "sink_logits": s_aux,
     }
     choice = Choice.of(module, indices, block_indices)
+    if attention_mask is None and (attention_mask := pagefold_mask) is None and choice:
+        raise ValueError(f"{type(module).__name__} chooses keys but passes no mask: keep the model's own attention")
     if latents := latents_of(key, value):
         key, value = latents.latents, latents.rotated
     step = key.new.step if isinstance(key, Side) else pagefold_step or Step()  # some layers drop keyword arguments

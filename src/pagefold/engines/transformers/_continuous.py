@@ -113,6 +113,7 @@ class ContinuousStep(PagedStep):
 
     @once
     def _view(self, group: _Group, mask: LayerMask) -> View:
+        mask.describe()
         if not (mask.plain and mask.causal) or (group.ring and not (mask.window and mask.window <= group.ring)):
             raise ValueError("a layer sees keys that generate_batch does not keep for it: use generate")
         offsets, longest, table = _of(self._key_offsets, group), _of(self._max_seq_lens, group), None

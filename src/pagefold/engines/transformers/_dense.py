@@ -50,8 +50,8 @@ def attend_in_place(
     if isinstance(bias, ByDistance) and not bias.changed() and described and causal and hidden is None:
         options = options | {"bias": pf.Bias(bias.terms.transpose(1, 2).flatten(0, 1), "distance")}
     elif bias is not None or hidden is not None:
-        terms = hidden if bias is None else made(bias) if hidden is None else made(bias) + hidden
-        terms = terms.expand(rows, -1, queries, keys).transpose(1, 2).flatten(0, 1)  # type: ignore[union-attr]
+        terms: Any = hidden if bias is None else made(bias) if hidden is None else made(bias) + hidden
+        terms = terms[(None,) * (4 - terms.ndim)].expand(rows, -1, queries, keys).transpose(1, 2).flatten(0, 1)
         options = options | {"bias": pf.Bias(terms, "position")}
     if choice:
         options = options | {"blocks": pf.Blocks(choice.for_heads(k.shape[1]).ids.flatten(0, 1), choice.size)}

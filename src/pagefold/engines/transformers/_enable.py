@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,6 +63,8 @@ def enable(
 def _checked_format(model: Any, given: Any) -> Format:
     format = Format.of(given)
     stack = Stack.of(decoder_of(model))
+    if not stack.takes_step:
+        format.refuse(f"the forward call of {type(decoder_of(model)).__name__} takes no further keywords")
     if stack.latents or stack.indexed:
         raise ValueError(
             f"cache_format={format!r}, but {type(model).__name__} caches latents or an indexer's state, which stay "
@@ -169,7 +170,7 @@ def _hook(stack: Any) -> None:
     if STACK in vars(stack):
         return
     setattr(stack, STACK, Stack.of(stack))
-    if inspect.getfullargspec(inspect.unwrap(type(stack).forward)).varkw:  # or else it could not take a step
+    if getattr(stack, STACK).takes_step:
         stack.register_forward_pre_hook(begin_step, with_kwargs=True)
         stack.register_forward_hook(end_step, with_kwargs=True, always_call=True)
     for module in stack.modules():

@@ -26,6 +26,8 @@ class Call(NamedTuple):
                 f"the cache holds {held.k.dtype} but this call computes in {k.dtype}, and an indexer's pages cannot "
                 "be converted: use one autocast setting throughout, or start a new cache"
             )
+        if self.layer:
+            self.layer.indexed = True
         return self.step.store(self.layer, site, k, v, slots)
 
     def angles(self, rope: tuple[Tensor, Tensor]) -> list[Tensor]:
@@ -61,7 +63,7 @@ def begin(module: Any, hidden: Tensor, mask: Any, kwargs: dict[str, Any]) -> Cal
     layer = None if cache is None else _layer_of(cache, module.layer_idx)
     if cache is not None and not (isinstance(layer, Paged) and layer.step is step and step.awaits(layer)):
         return None
-    if layer is not None and step.before.columns and getattr(module, "indexer", True) and not layer.is_indexed():
+    if layer is not None and step.before.columns and not layer.indexed:
         return None  # its own forward call filled the cache
     if isinstance(mask, Tensor) and mask.ndim == 2:  # some pass only the padding, or a running count of real tokens
         mask = step.causal_mask()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 KEYS, TIED = "keys", "keys that are the values"
 STAYS_DENSE = "_pagefold_stays_dense"  # on a layer whose model needs its tensors, so that paging it would only copy
 _PLAIN = DynamicLayer, DynamicSlidingWindowLayer
-_STATE = "own_class", "index", "layout", "pools", "step", "new", "lent"
+_STATE = "own_class", "index", "layout", "pools", "step", "new", "lent", "indexed"
 
 
 class Site(NamedTuple):
@@ -72,7 +72,7 @@ class Side(Lazy):
 
 def _tensor(name: str) -> property:
     def get(layer: "Paged") -> Any:
-        if layer.is_indexed():
+        if layer.indexed:
             return layer.lend()[name == "values"].tensor
         return getattr(layer.unpage(), name)
 
@@ -93,6 +93,7 @@ class Paged(abc.ABC):  # noqa: B024 (only with the base of a layer can it be swa
     step: "PagedStep | None"  # during a call
     new: NewKeys | None  # between `update` and the attention
     lent: list[Watched]
+    indexed: bool  # whether it depends on an indexer's state in pages, which no tensor of its class could stand for
 
     keys, values = _tensor("keys"), _tensor("values")
 
@@ -133,12 +134,8 @@ class Paged(abc.ABC):  # noqa: B024 (only with the base of a layer can it be swa
         self._change("batch_repeat_interleave", repeats, self.layout.repeated(repeats))
 
     def reset(self) -> None:
-        self.layout, self.pools, self.new = None, {}, None
+        self.layout, self.pools, self.new, self.indexed = None, {}, None, False
         self.unpage().reset()
-
-    def is_indexed(self) -> bool:
-        """Whether pages also hold an indexer's or a compressor's state, which no tensor of its class could."""
-        return any(site.name != KEYS for site in self.pools)
 
     def initialise(self, k: Tensor, v: Tensor) -> None:
         """The class's own empty tensors stay behind the properties, and remember the dtypes."""
@@ -157,7 +154,7 @@ class Paged(abc.ABC):  # noqa: B024 (only with the base of a layer can it be swa
 
     def unpage(self) -> Any:
         """Returns the layer, which is of its own class again."""
-        if self.is_indexed():
+        if self.indexed:
             self._refuse_change()
         new, state = self.new, vars(self)
         if new:
@@ -187,13 +184,13 @@ class Paged(abc.ABC):  # noqa: B024 (only with the base of a layer can it be swa
     def _refuse_change(self) -> None:
         raise ValueError(
             f"layer {self.index} of the cache has an indexer's or a compressor's state in its pages, so its keys can "
-            "only be read, and only a model on pagefold with a 2-D attention_mask can continue it: start a new cache"
+            "only be read, and only pagefold can continue it, under the same 2-D attention_mask: start a new cache"
         )
 
     def _change(self, method: str, argument: Any, layout: Layout) -> None:
         assert self.layout is not None
         self.take_back()
-        if self.own_class not in _PLAIN and not self.is_indexed():  # the class changes its other state
+        if self.own_class not in _PLAIN and not self.indexed:  # the class changes its other state
             state = vars(self)
             empty = state["keys"], state["values"]
             shape = len(self.layout.real), 1, self.layout.columns, 1
@@ -216,7 +213,7 @@ class Paged(abc.ABC):  # noqa: B024 (only with the base of a layer can it be swa
 
     def __copy__(self) -> Any:
         """Two layers over one pool would overwrite each other's tokens."""
-        return copy.deepcopy(self) if self.is_indexed() else copy.copy(self.unpage())
+        return copy.deepcopy(self) if self.indexed else copy.copy(self.unpage())
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         self.take_back()
@@ -232,7 +229,7 @@ def can_page(layer: Any, by_own_forward: bool) -> bool:
 def page(layer: Any, index: int) -> Paged:
     """As an empty layer. Its tensors are dropped."""
     state = vars(layer)
-    state.update(zip(_STATE, (type(layer), index, None, {}, None, None, []), strict=True))
+    state.update(zip(_STATE, (type(layer), index, None, {}, None, None, [], False), strict=True))
     if layer.is_initialized:
         state["keys"], state["values"] = layer.keys.new_empty(0), layer.values.new_empty(0)
     layer.__class__ = _paged_class(type(layer))

@@ -33,16 +33,8 @@ class LayerMask(Lazy):
     """
 
     def __init__(self, function: Callable[..., Any], padding: Tensor | None, sizes: dict[str, Any]) -> None:
-        found: dict[str, Any] = {}
-        formula = _formula(function, found)
-        self.causal, self.plain = formula in _CAUSAL_FORMULAS, formula in _PLAIN
-        self.window: int | None = found.get("sliding_window")
-        self.chunk: int | None = found.get("chunk_size")
-        # [rows, columns]. Tokens of one block see each other, unless it is -1. Tokens see only those of their pack.
-        self.blocks: Tensor | None = found.get("block_sequence_ids")
-        self.packs: Tensor | None = found.get("packed_sequence_mask")
-        self.blocks_pass_window = formula == _BLOCKS_PASS_WINDOW
         self.padding, self._function, self._use_vmap = padding, function, sizes.get("use_vmap", False)
+        self.describe()
 
         self.first_column, keys = sizes.get("kv_offset", 0), sizes["kv_length"]  # that of the first key
         self.shape = torch.Size([sizes["batch_size"], 1, sizes["q_length"], keys])
@@ -52,10 +44,21 @@ class LayerMask(Lazy):
         # [rows, keys]. Unlike `padding`, it keeps its shape from step to step over a static cache.
         self.seen = None
         if padding is not None:
-            self.seen = torch.nn.functional.pad(
-                padding, (0, max(0, self.first_column + keys - padding.shape[1]))
-            ).narrow(1, self.first_column, keys)
-            self.seen = self.seen.clone(memory_format=torch.contiguous_format)
+            end = self.first_column + keys
+            seen = torch.nn.functional.pad(padding, (0, max(0, end - padding.shape[1])))[:, self.first_column : end]
+            self.seen = seen.clone(memory_format=torch.contiguous_format)
+
+    def describe(self) -> None:
+        """A compiler cannot look into closures, so a mask from a graph is described again outside it."""
+        found: dict[str, Any] = {}
+        formula = _formula(self._function, found)
+        self.causal, self.plain = formula in _CAUSAL_FORMULAS, formula in _PLAIN
+        self.window: int | None = found.get("sliding_window")
+        self.chunk: int | None = found.get("chunk_size")
+        # [rows, columns]. Tokens of one block see each other, unless it is -1. Tokens see only those of their pack.
+        self.blocks: Tensor | None = found.get("block_sequence_ids")
+        self.packs: Tensor | None = found.get("packed_sequence_mask")
+        self.blocks_pass_window = formula == _BLOCKS_PASS_WINDOW
 
     def _make(self) -> Tensor:
         rows, _, queries, keys = self.shape

@@ -20,6 +20,7 @@ class Stack(NamedTuple):
     """What each call needs to know of a stack of layers."""
 
     parameters: tuple[str, ...]  # of its forward call
+    takes_step: bool  # as a keyword. If not, its cache is never paged
     refusal: str | None
     makes_plain_cache: bool  # if given none. Any other is paged at its second call
     latents: frozenset[int]  # the layers that cache them
@@ -27,13 +28,14 @@ class Stack(NamedTuple):
 
     @classmethod
     def of(cls, stack: Any) -> "Stack":
-        parameters = tuple(inspect.signature(type(stack).forward).parameters)[1:]
+        signature = inspect.signature(type(stack).forward).parameters
+        parameters, takes_step = tuple(signature)[1:], any(each.kind is each.VAR_KEYWORD for each in signature.values())
         source = vars(sys.modules[type(stack).__module__]).values()
         classes = [each for each in source if isinstance(each, type) and each.__module__ == type(stack).__module__]
         other_cache = any(issubclass(each, Cache) for each in classes) or _has_cross_attention(stack)
         plain = not other_cache and not {"cache", "past_key_values"}.isdisjoint(parameters)
         latents = frozenset(module.layer_idx for module in stack.modules() if expands_latents(module))
-        return cls(parameters, _refusal(stack), plain, latents, any(map(forward_for, stack.modules())))
+        return cls(parameters, takes_step, _refusal(stack), plain, latents, any(map(forward_for, stack.modules())))
 
     def uses_cache(self, config: Any) -> bool:
         return getattr(config, "use_cache", False) and getattr(config, "is_decoder", True)
@@ -75,7 +77,7 @@ def check(model: Any) -> None:
 def check_batching(model: Any) -> None:
     decoder = decoder_of(model)
     kinds = {type(layer).__name__ for layer in DynamicCache(config=decoder.config).layers} - _PLAIN_LAYERS
-    if kinds or decoder._is_stateful or _has_cross_attention(decoder):
+    if kinds or getattr(decoder, "_is_stateful", False) or _has_cross_attention(decoder):
         raise ValueError(
             f"{type(model).__name__} caches more than its tokens' keys and values, which alone pagefold reads from "
             "generate_batch's pages: use generate"
@@ -89,7 +91,8 @@ def _has_cross_attention(stack: Any) -> bool:
 
 def _uses_interface(module: Any, config: Any) -> bool:
     """An encoder of images within the decoder does not count."""
-    if type(getattr(module, "config", None)) is not type(config) and not getattr(module, "is_causal", False):
+    own = type(getattr(module, "config", None)) is type(config) or getattr(module, "is_causal", False)
+    if not own or isinstance(module, PreTrainedModel):
         return False
     methods = (
         inspect.unwrap(each)

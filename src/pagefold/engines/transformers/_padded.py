@@ -146,7 +146,7 @@ class PaddedStep(PagedStep):
         earlier = self.after.cut(self._cached, self.before.settled)
         for layer in self._layers():
             if not self._cached:
-                layer.layout, layer.pools = None, {}
+                layer.layout, layer.pools, layer.indexed = None, {}, False
             elif layer.layout in (self.before, self.after):
                 self._move(layer)
                 layer.layout = earlier
@@ -206,6 +206,7 @@ class PaddedStep(PagedStep):
 
     @once
     def _view(self, kind: Kind, mask: LayerMask, device: torch.device) -> View | None:
+        mask.describe()
         reach, real = mask.window or mask.chunk, self.after.real
         if not mask.causal or (kind.window and self._cached >= kind.window and not (reach and reach <= kind.window)):
             return None

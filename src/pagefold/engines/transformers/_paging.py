@@ -42,11 +42,14 @@ def paged_step(
     layers = {
         i: each for i, each in found.items() if can_page(each, indexed) and (format or STAYS_DENSE not in vars(each))
     }
-    if len(layers) < len(found) and (format or not layers):
-        return "the cache has layers of its own making"
     if any(isinstance(layer, Paged) and layer.step is not None for layer in layers.values()):
         raise ValueError("the cache is in use, or a call on it was interrupted: start a new cache")
+    if indexed:  # where a filled layer that has left its pages stays so
+        layers = {index: each for index, each in layers.items() if isinstance(each, Paged) or not each.get_seq_length()}
     filled = {index: layer for index, layer in layers.items() if layer.get_seq_length()}
+    others = [layer for index, layer in found.items() if index not in layers]
+    if others and (format or not layers or (not filled and any(layer.get_seq_length() for layer in others))):
+        return "the cache has layers of its own making"
     if len(lengths := {layer.get_seq_length() for layer in filled.values()}) > 1:
         return "the cache's layers differ in length"
 

@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import causal_mask_function
 
 import pagefold as pf
 from pagefold.engines.transformers._attention import autocast
 from pagefold.engines.transformers._indexed import begin
 from pagefold.engines.transformers._latents import absorbed, up_projections
 from pagefold.engines.transformers._layers import TIED
+from pagefold.engines.transformers._lazy import made
+from pagefold.engines.transformers._masks import LayerMask
+from pagefold.engines.transformers._padded import PaddedStep
 from pagefold.engines.transformers._pages import PAGE_SIZE
 
 
@@ -57,8 +61,11 @@ def v4_forward(
     """One softmax over a window of tokens, and over compressed entries: the indexer's picks, all of them, or none."""
     rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb
     mask = attention_mask["sliding_attention"] if isinstance(attention_mask, dict) else attention_mask
-    if not (call := begin(module, hidden_states, mask, kwargs)):
-        return None
+    if not (
+        call := begin(module, hidden_states, mask, dict(kwargs))
+    ):  # its own extends the mask only if it is a tensor
+        given = {"position_embeddings": position_embeddings, "attention_mask": made(attention_mask)}
+        return type(module).forward(module, hidden_states, **given, **kwargs)
     step, hidden, (cos, sin) = call.step, call.hidden, call.angles(position_embeddings[module.rope_layer_type])
     low_rank = module.q_a_norm(module.q_a_proj(hidden))
     q = autocast(rotate(module.q_b_norm(module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1))), cos, sin))
@@ -116,7 +123,7 @@ def qwen_forward(
     pooled = rotate(indexer.k_layernorm(means.to(index.dtype))[:, None], cos=angles[0], sin=angles[1]).to(v.dtype)
     index_q = rotate(indexer.q_layernorm(index[:, :-1]), cos=cos, sin=sin).to(v.dtype)
     keys = call.store_entries("indexer", pooled, new.slots, ratio)
-    ids = pf.indexer.top_blocks(index_q, *keys, indexer.block_topk, block_size=ratio, score="relu")
+    ids = pf.indexer.top_blocks(index_q, *keys, indexer.token_budget // ratio, block_size=ratio, score="relu")
     plan = call.plan_for_blocks(q, cache)
     out = pf.attention(q, cache, plan, scale=module.scaling, blocks=pf.Blocks(ids, ratio, tail=True))
     return module.o_proj(call.step.unpack((out * gate.sigmoid()).flatten(1))), None
@@ -152,17 +159,39 @@ def glm_forward(
     return module.o_proj(call.step.unpack(out.flatten(1))), None, blocks if module.next_skip_topk else None
 
 
-@torch.compiler.disable
 def m3_forward(
     module: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None] | None:
-    """MiniMax-M3. Each KV head sees the blocks that hold its best keys, counted from a row's first token."""
-    if (indexer := module.indexer) is None or module.config.num_key_value_heads % indexer.num_heads:
+    """MiniMax-M3. Each KV head sees the blocks that hold its best keys."""
+    if module.indexer is None:
         return None
-    if not (call := begin(module, hidden_states, attention_mask, kwargs)):
+    arguments = module, hidden_states, position_embeddings, attention_mask
+    if isinstance(kwargs.get("pagefold_step"), PaddedStep) and (result := _m3_over_pages(*arguments, **kwargs)):
+        return result
+    if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
+        return None
+    # Later versions give the attention no mask. Theirs counts the real tokens before each column up to the last new
+    # one, and is negative before the first.
+    (rows, queries), keys, first = hidden_states.shape[:2], attention_mask.shape[1] - 1, attention_mask[0, 0]
+    real = attention_mask.diff().gather(
+        1, (torch.arange(keys, device=first.device) - first).clamp(max=keys - 1).expand(rows, -1)
+    )
+    sizes = {"batch_size": rows, "q_length": queries, "kv_length": keys, "q_offset": first + keys - queries}
+    mask = LayerMask(causal_mask_function, real > 0, sizes | {"dtype": hidden_states.dtype, "device": first.device})
+    return type(module).forward(*arguments, **kwargs, pagefold_mask=mask)
+
+
+@torch.compiler.disable
+def _m3_over_pages(
+    module: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None] | None:
+    """Blocks count from a row's first token. In a padded row, later versions count them from its first column, which
+    their own indexer follows, and earlier ones misplace them."""
+    indexer, call = module.indexer, begin(module, hidden_states, attention_mask, kwargs)
+    if not call or module.config.num_key_value_heads % indexer.num_heads:
         return None
     if isinstance(attention_mask, Tensor) and not call.step.before.columns and not call.step.after.real.all():
-        return None  # later versions count a padded row's blocks from its first column. Earlier ones misplace them
+        return None
     rotate, angles = sys.modules[type(module).__module__].apply_rotary_pos_emb, call.angles(position_embeddings)
     v = module.v_proj(call.hidden).unflatten(1, (-1, module.head_dim))
 
