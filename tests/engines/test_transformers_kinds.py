@@ -152,7 +152,8 @@ def test_right_padding(device, name):
 
 @pytest.mark.slow
 def test_glms_layers_share_a_choice(device):
-    kinds = {"layer_types": ["linear_attention", *["indexed_attention"] * 3]}
+    linear, indexed = dict.fromkeys(transformers.Glm5NextTextConfig().layer_types)
+    kinds = {"layer_types": [linear, *[indexed] * 3]}
     models = pair("glm5_next", device, indexer_types=["full", "full", "shared", "full"], **kinds)
     assert_same_generation(*models, left_padded([21, 14], device), 3)
 

@@ -165,6 +165,8 @@ def test_models_are_refused_by_name():
         enable(torch.nn.Linear(1, 1))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3n_text", "gemma4_text", "deepseek_v2", "minicpm3", "qwen2_vl"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "gemma3n_text", "gemma4_text", "deepseek_v2", "minicpm3", "qwen2_vl", "doge", "diffllama"]
+)
 def test_other_architectures_are_right(name):
-    assert architectures.verdict(name) == "right"
+    assert architectures.verdict(name) == ("right in place" if name in ("doge", "diffllama") else "right")

@@ -209,14 +209,23 @@ def parameters(file, test):
 
 
 def test_the_models_are_those_that_transformers_tests_run_or_refuse():
-    file = "engines/test_transformers_models.py"
+    file, kinds = "engines/test_transformers_models.py", "engines/test_transformers_kinds.py"
     families = [key.value for key in definition("support/tiny_models.py", "FAMILIES").value.keys]
     tested = {*families, *parameters(file, "test_other_architectures_are_right")}
-    assert listed("transformers", "tested") == set(map(family, tested))
+    for name in "HYBRIDS", "CHOOSING", "ENCODER_DECODERS":
+        tested.update(ast.literal_eval(definition(kinds, name).value))
+    tested.update(re.findall(r"config = transformers\.(\w+)Config", (TESTS / kinds).read_text()))
+    released_as = {
+        "glm5_next": "GLM-5.3-Flash",
+        "granitemoehybrid": "Granite 4",
+        "minimax_m3_vl_text": "MiniMax-M3",
+        "qwen4_exp_text": "Qwen3.8-Flash-Next",
+    }
+    assert listed("transformers", "tested") == {family(released_as.get(name, name)) for name in tested}
 
-    by_name = ast.unparse(definition(file, "test_models_are_refused_by_name"))
-    refused = [name for name, _ in parameters(file, "test_other_architectures_are_refused")]
-    refused += re.findall(r"enable\((?:transformers\.|tiny\(')(\w+)", by_name)
+    refused = re.findall(
+        r"enable\(transformers\.(\w+)", ast.unparse(definition(file, "test_models_are_refused_by_name"))
+    )
     assert listed("transformers", "refused") == set(map(family, refused))
 
 

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import pagefold as pf
 from pagefold.engines.transformers._layout import Layout
-from pagefold.engines.transformers._lazy import Lazy, Watched
+from pagefold.engines.transformers._lazy import Lazy, Watched, made
 from pagefold.engines.transformers._pages import Kind
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def _tensor(name: str) -> property:
     return property(get, lambda layer, value: setattr(layer.unpage(), name, value))
 
 
-class Paged(abc.ABC):  # noqa: B024 (only with the base of a layer can it be swapped for one)
+class Paged(abc.ABC):  # with any other base, Python would not swap a layer's class for it
     """Mixed into the class of a transformers layer, in place, for as long as pages hold its keys and values.
 
     Whatever needs those as tensors turns it back into that class, so it can be used in every way that the class can.
@@ -103,6 +103,8 @@ class Paged(abc.ABC):  # noqa: B024 (only with the base of a layer can it be swa
 
     @torch.compiler.disable
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if type(key_states) is not Tensor:  # as in 5.17, some layers cache what `expand_kv` returns
+            key_states, value_states = made(key_states), made(value_states)
         if self.step is not None:
             if self.new is None and self.step.takes(self, key_states, value_states):
                 self.new = new = NewKeys(self, key_states, value_states)
@@ -232,7 +234,7 @@ def page(layer: Any, index: int) -> Paged:
     state.update(zip(_STATE, (type(layer), index, None, {}, None, None, [], False), strict=True))
     if layer.is_initialized:
         state["keys"], state["values"] = layer.keys.new_empty(0), layer.values.new_empty(0)
-    layer.__class__ = _paged_class(type(layer))
+    layer.__class__ = _paged_class(layer.__class__)
     return layer
 
 

@@ -213,7 +213,7 @@ class PaddedStep(PagedStep):
         sizes = mask.first_column + mask.lead, mask.shape[2], mask.first_column + mask.shape[3]
         if sizes != (self._cached, self.shape[1], real.shape[1]):
             return None
-        if not np.array_equal(real_tokens(mask.padding, *real.shape), real):
+        if (given := real_tokens(mask.padding, *real.shape)) is None or not np.array_equal(given, real):
             return None
         if (requests := self._tokens.under(mask)) is None:
             return None

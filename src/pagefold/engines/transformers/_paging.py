@@ -56,11 +56,11 @@ def paged_step(
     (rows, columns), cached = tokens.shape[:2], max(lengths, default=0)
     if (real := real_tokens(_padding_in(attention_mask), rows, cached + columns)) is None:
         return f"attention_mask is no padding mask of shape {[rows, cached + columns]}"
-    if not filled:
-        before = Layout.empty(rows, format, copies)
-    elif (before := _shared_layout(filled, real[:, :cached], format)) is None:  # type: ignore[assignment]
-        if indexed or (before := _page_again(filled, real[:, :cached], format, latents)) is None:
-            return "the cache holds other tensors than a call on this batch leaves"
+    before = _shared_layout(filled, real[:, :cached], format) if filled else Layout.empty(rows, format, copies)
+    if before is None and not indexed:
+        before = _page_again(filled, real[:, :cached], format, latents)
+    if before is None:
+        return "the cache holds other tensors than a call on this batch leaves"
     if (copies := before.copies) > 1:
         first = np.arange(rows) // copies * copies
         if rows % copies or not (np.array_equal(real, real[first]) and torch.equal(tokens, tokens[first])):
@@ -102,7 +102,9 @@ def _shared_layout(layers: dict[int, Any], real: np.ndarray, format: Format | No
     return None
 
 
-def _page_again(layers: dict[int, Any], real: np.ndarray, format: Format | None, latents: frozenset[int]) -> Any:
+def _page_again(
+    layers: dict[int, Any], real: np.ndarray, format: Format | None, latents: frozenset[int]
+) -> Layout | None:
     """Moves the layers' tensors to pages, and returns their layout. None if they do not fit one."""
     (rows, columns), trimmed = real.shape, False
     for layer in layers.values():
@@ -122,6 +124,7 @@ def _page_again(layers: dict[int, Any], real: np.ndarray, format: Format | None,
         k, v = (step.pack(torch.nn.functional.pad(side.to(dtype), gone).transpose(1, 2)) for side in (k, v))
         if format:
             k, v = format.cast(k), format.cast(v)
-        stored = (torch.cat([k, v], -1), k.shape[-1]) if index in latents else (k.contiguous(), v.contiguous())
+        latent = index in latents and k.shape[1] == 1
+        stored = (torch.cat([k, v], -1), k.shape[-1]) if latent else (k.contiguous(), v.contiguous())
         step.store(paged := page(layer, index), paged.site, *stored)
     return step.after
