@@ -1,5 +1,8 @@
 """`generate` over a static cache, whose decode step transformers compiles."""
 
+import functools
+import itertools
+
 import pytest
 import torch
 from support.any_model import eager_model
@@ -80,31 +83,48 @@ def test_a_decode_step_reads_nothing_back():
         assert model(tokens[:, -1:], attention_mask=mask, past_key_values=cache).logits.shape == (3, 1, 97)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_gpu_replays_the_step_without_a_sync(dtype, calls):
-    model, exact = pair(device="cuda", num_hidden_layers=2, head_dim=64)
-    model.to(dtype)
-    inputs, options = prompts("cuda"), STATIC | {"max_new_tokens": 24}
-    ours = model.generate(**inputs, **options, compile_config=whole())
-    assert calls["attend"] <= 2 * 4  # the prompt, a warm-up and the capture. Python has no part in a replay
+def assert_as_close_as_eager(result, exact, inputs, dtype):
+    """`exact` is the eager model in float32. It reads the generated text in one pass."""
 
-    def in_one_pass(each):
-        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 23), value=1)
+    def logits(model):
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, len(result.logits) - 1), value=1)
         given = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1) * mask}
-        return each(ours.sequences[:, :-1], **given).logits[:, 19:].float()
+        return model(result.sequences[:, :-1], **given).logits[:, -len(result.logits) :].float()
 
-    expected = in_one_pass(exact)
-    rounding = (in_one_pass(exact.to(dtype)) - expected).norm()
-    assert (torch.stack(ours.logits, 1) - expected).norm() <= 1.5 * rounding + 1e-4 * expected.norm()
+    expected = logits(exact)
+    rounding = (logits(exact.to(dtype)) - expected).norm()
+    assert (torch.stack(result.logits, 1) - expected).norm() <= 1.5 * rounding + 1e-4 * expected.norm()
 
-    cache, step = transformers.StaticCache(model.config, 48), model.get_compiled_call(whole())
-    model(**inputs, past_key_values=cache)
-    mask, positions = (torch.ones(3, width, dtype=torch.long, device="cuda") for width in (21, 1))
-    try:
-        for mode in "default", "default", "default", "error":
-            torch.cuda.set_sync_debug_mode(mode)
-            given = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache, "use_cache": True}
-            step(**model.prepare_inputs_for_generation(positions, **given, logits_to_keep=1), return_dict=True)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+
+def test_bfloat16_in_rows_that_are_not_whole_pages(device):
+    (model, exact), inputs = pair(device=device, num_hidden_layers=2, head_dim=64), prompts(device)
+    options = {"past_key_values": transformers.StaticCache(model.config, 45), "disable_compile": True}
+    result = model.bfloat16().generate(**inputs, **GREEDY, max_new_tokens=12, **options)
+    assert_as_close_as_eager(result, exact, inputs, torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_gpu_replays_the_step_without_a_sync(dtype, calls):
+    (model, exact), inputs = pair(device="cuda", num_hidden_layers=2, head_dim=64), prompts("cuda")
+
+    def without_syncs(function):
+        """Once the step has been compiled and captured."""
+        count = itertools.count()
+
+        @functools.wraps(function)
+        def call(*args, **kwargs):
+            torch.cuda.set_sync_debug_mode("error" if next(count) > 3 else "default")
+            try:
+                return function(*args, **kwargs)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return call
+
+    step = without_syncs(model.to(dtype).get_compiled_call(whole()))
+    model.get_compiled_call = lambda _: step
+    model.prepare_inputs_for_generation = without_syncs(model.prepare_inputs_for_generation)
+    result = model.generate(**inputs, **STATIC | {"max_new_tokens": 24})
+    assert calls["attend"] == 2 * 3  # the prompt, a warm-up and the capture. Python has no part in a replay
+    assert_as_close_as_eager(result, exact, inputs, dtype)
