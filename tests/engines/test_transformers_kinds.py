@@ -1,6 +1,7 @@
 """Hybrid, sparse, biased, encoder-decoder and prefix models through `generate`, against their eager attention."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +10,14 @@ from support.tiny_models import (
     COUNTED,
     GREEDY,
     assert_close,
+    assert_same_forward,
     assert_same_generation,
     assert_same_use,
     cache_of,
     enable,
     left_padded,
     paged_layers,
+    tiny,
     transformers,
 )
 
@@ -209,3 +212,16 @@ def test_paligemma_sees_its_prefix_both_ways(device, options):
 def test_generate_batch_refuses_other_state():
     with pytest.raises(ValueError, match="caches more than its tokens' keys"):
         enable(eager_model("lfm2")).generate_batch([[5]], transformers.GenerationConfig(max_new_tokens=1))
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": False}], ids=["paged", "in place"])
+def test_a_layer_may_have_a_sink_for_each_token(device, options):
+    """As Inkling 2's. Here all tokens have gpt-oss's, which eager attention reads from the module."""
+    eager, inputs = tiny("gpt_oss", device, num_hidden_layers=2), left_padded([12, 7], device)
+    model, attend = enable(copy.deepcopy(eager)), transformers.AttentionInterface()["pagefold"]
+
+    def by_token(module, q, *args, s_aux, **kwargs):
+        return attend(module, q, *args, sinks=s_aux[:, None, None].expand(*q.shape[:3], 1), **kwargs)
+
+    with mock.patch.dict(transformers.AttentionInterface._global_mapping, pagefold=by_token):
+        assert_same_forward(model, eager, inputs, **options)

@@ -266,3 +266,14 @@ def test_random_use_beside_eager(family, seed):
                 cache.crop(-dropped)
             cache.batch_select_indices(torch.tensor(rows))
         mask = mask[rows, : mask.shape[1] - dropped]
+
+
+def test_a_layer_is_copied_during_a_call():
+    def logits(model):
+        cache, copies = transformers.DynamicCache(config=model.config), []
+        model.model.norm.register_forward_hook(lambda *_: copies.append(copy.deepcopy(cache.layers)))
+        model(TOKENS[:, :20], past_key_values=cache)
+        cache.layers = copies[0]
+        return [model(TOKENS[:, 20:], past_key_values=cache).logits]
+
+    assert_same_use(pair(num_hidden_layers=2), logits)

@@ -29,7 +29,7 @@ _NAMES_BY_VALUE = {
     32: "intermediate_size ffn_dim ffn_hidden_size global_head_dim kv_lora_rank d_ff encoder_ffn_dim decoder_ffn_dim "
     "index_n_heads indexer_n_heads",  # with few heads, an indexer's scores would tie at 0
     64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim out_hidden_size lru_width",
-    128: "vocab_size vocab_size_per_layer_input decoder_vocab_size mamba_d_ssm",
+    128: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size mamba_d_ssm",
 }
 SIZES = {name: value for value, names in _NAMES_BY_VALUE.items() for name in names.split()}
 SIZES |= {"initializer_range": 0.2, "init_std": 0.2, "attn_logit_softcapping": 1.0}
@@ -45,6 +45,7 @@ OWN = {  # where the defaults lack a kind of layer, or the sizes above do not su
     "glm5_next_text": {"qk_rope_head_dim": 0},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "inkling_text": {"log_scaling_n_floor": 6},
+    "kolibri1_1": {"index_num_heads": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2, "index_n_heads": 2},

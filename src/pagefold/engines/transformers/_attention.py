@@ -13,7 +13,7 @@ from pagefold.engines.transformers._layers import Side, Site
 from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._step import PagedStep, Step
-from pagefold.engines.transformers._terms import Choice
+from pagefold.engines.transformers._terms import Choice, attention
 
 # Keywords that reach a layer without changing what eager attention computes. The mask states the window, causality and
 # where packed sequences end.
@@ -58,6 +58,7 @@ def attend(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Any = None,
     indices: Tensor | None = None,
     block_indices: Tensor | None = None,
@@ -69,6 +70,7 @@ def attend(
         "scale": query.shape[3] ** -0.5 if scaling is None else scaling,
         "softcap": softcap,
         "sink_logits": s_aux,
+        "sinks": None if sinks is None else sinks[..., 0].transpose(1, 2),
     }
     choice = Choice.of(module, indices, block_indices)
     if attention_mask is None and (attention_mask := pagefold_mask) is None and choice:
@@ -144,12 +146,14 @@ def _attend_to_pages(
         new.cache, new.pools = cache, new.layer.pools
     if bias is not None or choice:
         options = options | step.terms(new.first_column if new else 0, bias, choice and choice.for_heads(k.shape[1]))
+    if options["sinks"] is not None:
+        options = options | {"sinks": step.pack(options["sinks"])}
     if not weights:
-        out = pf.attention(q, cache, step.plan(view, q, cache), **options)
+        out = attention(q, cache, step.plan(view, q, cache), **options)
     elif sum(option is not None for option in options.values()) == 1:
         out = pf.mla.attention(q, cache, weights, step.plan(view, q, cache, weights), scale=options["scale"])
     else:
-        out = absorbed(q, weights, lambda q: pf.attention(q, cache, step.plan(view, q, cache), **options))
+        out = absorbed(q, weights, lambda q: attention(q, cache, step.plan(view, q, cache), **options))
     if step.format:
         out = out.to(dtype)
     return out.unsqueeze(1) if step.one_token_a_row else step.unpack(out)

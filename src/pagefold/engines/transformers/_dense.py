@@ -13,7 +13,7 @@ from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._pages import PAGE_SIZE
 from pagefold.engines.transformers._step import Step
-from pagefold.engines.transformers._terms import ByDistance, Choice
+from pagefold.engines.transformers._terms import ByDistance, Choice, attention
 
 
 class _Planned(NamedTuple):
@@ -53,9 +53,11 @@ def attend_in_place(
         terms: Any = hidden if bias is None else made(bias) if hidden is None else made(bias) + hidden
         terms = terms[(None,) * (4 - terms.ndim)].expand(rows, -1, queries, keys).transpose(1, 2).flatten(0, 1)
         options = options | {"bias": pf.Bias(terms, "position")}
+    if options["sinks"] is not None:
+        options = options | {"sinks": options["sinks"].flatten(0, 1)}
     if choice:
         options = options | {"blocks": pf.Blocks(choice.for_heads(k.shape[1]).ids.flatten(0, 1), choice.size)}
-    return pf.attention(q, cache, planned.plan, **options).unflatten(0, (rows, queries))
+    return attention(q, cache, planned.plan, **options).unflatten(0, (rows, queries))
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

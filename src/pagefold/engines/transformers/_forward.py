@@ -29,7 +29,9 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     asked = kwargs.get("output_attentions")
     if config.output_attentions if asked is None else asked:
         raise ValueError('output_attentions=True, but pagefold forms no attention weights: use "eager" attention')
-    if unknown := [name for name in ("position_bias", "indices", "block_indices") if kwargs.get(name) is not None]:
+    if unknown := [
+        name for name in ("position_bias", "sinks", "indices", "block_indices") if kwargs.get(name) is not None
+    ]:
         raise ValueError(f"{unknown[0]} is for a layer to pass to its attention: put the terms in a 4-D attention_mask")
 
     cache, use_cache = _cache_in(kwargs), kwargs.get("use_cache")

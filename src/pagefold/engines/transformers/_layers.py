@@ -218,8 +218,10 @@ class Paged(abc.ABC):  # with any other base, Python would not swap a layer's cl
         return copy.deepcopy(self) if self.indexed else copy.copy(self.unpage())
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if self.step is not None and not self.indexed:  # a looped model copies layers during a call
+            return self.unpage().__reduce_ex__(protocol)
         self.take_back()
-        return _blank, (self.own_class,), vars(self)
+        return _blank, (self.own_class,), vars(self) | {"step": None}
 
 
 def can_page(layer: Any, by_own_forward: bool) -> bool:

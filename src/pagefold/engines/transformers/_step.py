@@ -65,6 +65,7 @@ class PagedStep(Step, abc.ABC):
         self.lent: weakref.WeakSet[Side] = weakref.WeakSet()
         self._plans: dict[tuple[object, ...], Any] = {}
         self._cache: Any = None
+        self._bound: list[Any] = []
 
     @abc.abstractmethod
     def takes(self, layer: Paged, k: Tensor, v: Tensor) -> bool:
@@ -138,8 +139,8 @@ class PagedStep(Step, abc.ABC):
     def _bind(self, layer: Any, index: int) -> Paged:
         paged = layer if isinstance(layer, Paged) else page(layer, index)
         paged.step, paged.index = self, index
+        self._bound.append(paged)
         return paged
 
     def _layers(self) -> list[Paged]:
-        layers = [] if self._cache is None else self._cache.layers
-        return [layer for layer in layers if isinstance(layer, Paged) and layer.step is self]
+        return [layer for layer in self._bound if isinstance(layer, Paged) and layer.step is self]

@@ -5,7 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import pagefold as pf
 from pagefold.engines.transformers._lazy import Lazy
+
+
+def attention(q: Tensor, cache: pf.Cache, plan: pf.Plan, *, sinks: Tensor | None, **options: Any) -> Tensor:
+    """With `sinks`, a sink logit for each `[token, head]`, as Inkling 2 has."""
+    if sinks is None:
+        return pf.attention(q, cache, plan, **options)
+    out, lse = pf.attention(q, cache, plan, **options, return_lse=True)
+    return (out * (lse - sinks).sigmoid()[..., None]).to(out.dtype)
 
 
 class ByDistance(Lazy):
