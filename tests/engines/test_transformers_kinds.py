@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from programs import architectures
 from support.any_model import eager_model, prompts_for
 from support.tiny_models import (
     COUNTED,
@@ -207,6 +208,11 @@ def test_paligemma_sees_its_prefix_both_ways(device, options):
     ].abs().max() > 0.02
     result = assert_same_generation(enable(copy.deepcopy(eager)), eager, inputs, 3, **options)
     assert len(paged_layers(cache_of(result))) == 2 * (not options)
+
+
+@pytest.mark.slow
+def test_an_encoder_that_shares_the_config_may_attend_by_itself():
+    assert architectures.verdict("pegasus_x") == "right"
 
 
 def test_generate_batch_refuses_other_state():

@@ -107,10 +107,13 @@ def _switch(original: Any, model: Any, attn_implementation: Any, *args: Any, **k
     if IMPLEMENTATION in names:
         check(model)
     original(model, attn_implementation, *args, **kwargs)
-    if is_on(model):
+    if isinstance(attn_implementation, str) and attn_implementation != IMPLEMENTATION:
+        # transformers misses a copied config, such as T5's decoder's, and those of models that it would not switch.
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel) and part.config._attn_implementation == IMPLEMENTATION:
+                part.config._attn_implementation_internal = part.get_correct_attn_implementation(attn_implementation)
+    elif is_on(model):
         _attach(model)
-    elif (config := decoder_of(model).config)._attn_implementation == IMPLEMENTATION:  # a copy, as T5's is
-        config._attn_implementation_internal = model.config._attn_implementation
 
 
 def _prepare_cache(
@@ -164,6 +167,8 @@ def _attach(model: Any) -> None:
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and part.config is decoder.config and decoder_of(part) is part:
             _hook(part)
+            if part is not decoder:  # an encoder may attend by itself
+                setattr(part, STACK, getattr(part, STACK)._replace(refusal=None))
 
 
 def _hook(stack: Any) -> None:

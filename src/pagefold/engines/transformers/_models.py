@@ -105,9 +105,7 @@ def _uses_interface(module: Any, config: Any) -> bool:
 
 def _refusal(model: Any) -> str | None:
     decoder = decoder_of(model)
-    if decoder._can_set_attn_implementation() and any(
-        _uses_interface(module, decoder.config) for module in decoder.modules()
-    ):
+    if any(_uses_interface(module, decoder.config) for module in decoder.modules()):
         return None
     return (
         f"pagefold cannot serve {type(model).__name__}, which does not route its attention through transformers' "
