@@ -231,3 +231,16 @@ def test_a_layer_may_have_a_sink_for_each_token(device, options):
 
     with mock.patch.dict(transformers.AttentionInterface._global_mapping, pagefold=by_token):
         assert_same_forward(model, eager, inputs, **options)
+
+
+def test_a_recurrent_state_is_not_continued_after_a_failed_call():
+    model, tokens = enable(eager_model("lfm2")), left_padded([6])["input_ids"]
+    cache = cache_of(model(tokens))
+    hook = model.model.layers[2].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(tokens, past_key_values=cache)
+    hook.remove()
+    with pytest.raises(ValueError, match="failed midway"):
+        model(tokens, past_key_values=cache)
+    cache.reset()
+    assert_close(model(tokens, past_key_values=cache).logits, model(tokens).logits)

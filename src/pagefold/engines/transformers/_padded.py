@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.masking_utils import causal_mask_function
 
 import pagefold as pf
@@ -122,16 +123,24 @@ class PaddedStep(PagedStep):
         return self.after
 
     def end(self, succeeded: bool) -> None:
-        """A call counts only once it has succeeded."""
+        """A call counts only once it has succeeded. A recurrent state cannot be set back, so its cache stays in use."""
         try:
             if succeeded:
                 succeeded = False
                 self._finish()
                 succeeded = True
         finally:
+            layers = self._layers()
             if not succeeded:
                 self._undo()
             super().end(succeeded)
+            if not succeeded and self._cached and self._has_recurrent_state():
+                for layer in (each for each in layers if isinstance(each, Paged)):
+                    layer.step = self
+
+    def _has_recurrent_state(self) -> bool:
+        linear = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self._cache.layers)
+        return linear or hasattr(self._cache, "linear_cache")  # MiniMax's
 
     def _finish(self) -> None:
         if self.format and self._peaks:

@@ -43,7 +43,7 @@ def paged_step(
         i: each for i, each in found.items() if can_page(each, indexed) and (format or STAYS_DENSE not in vars(each))
     }
     if any(isinstance(layer, Paged) and layer.step is not None for layer in layers.values()):
-        raise ValueError("the cache is in use, or a call on it was interrupted: start a new cache")
+        raise ValueError("the cache is in use, or a call on it failed midway: start a new cache")
     if indexed:  # where a filled layer that has left its pages stays so
         layers = {index: each for index, each in layers.items() if isinstance(each, Paged) or not each.get_seq_length()}
     filled = {index: layer for index, layer in layers.items() if layer.get_seq_length()}
