@@ -16,6 +16,8 @@ STATIC = GREEDY | {"cache_implementation": "static", "max_new_tokens": 6}
 
 @pytest.fixture(autouse=True)
 def a_fresh_compiler():
+    """After a model has broken its graph, the compiler skips the frames that all models share."""
+    torch.compiler.reset()
     yield
     torch.compiler.reset()
 
