@@ -5,8 +5,18 @@ import torch
 from safetensors.torch import save_file
 from support.models import load_smollm2
 from support.servers import server
-from support.sglang_engine import NEW_TOKENS, OPTIONS, all_errors, environment, errors, needs_sglang, prompts, serve
-from support.tiny_models import LAYERS, tiny, transformers
+from support.sglang_engine import (
+    NEW_TOKENS,
+    OPTIONS,
+    all_errors,
+    environment,
+    errors,
+    needs_sglang,
+    prompts,
+    rounding_its_cache,
+    serve,
+)
+from support.tiny_models import LAYERS, tiny
 from support.vllm_media import random_images, save_gemma3_with_images
 from support.vllm_models import DEEPSEEK, WINDOWED, YARN, random_model
 
@@ -137,13 +147,7 @@ def test_an_fp8_cache(tmp_path):
     model, rounds = tiny("llama"), prompts()
     served = serve(tmp_path, saved(model, tmp_path / "model"), rounds, kv_cache_dtype="fp8_e5m2", **CHUNKED)
     unrounded = all_errors(model, rounds, served).mean()
-
-    def rounding(tokens):
-        cache = transformers.DynamicCache(config=model.config)
-        cache.update = lambda k, v, *_, **__: tuple(each.to(torch.float8_e5m2).float() for each in (k, v))
-        return model(tokens, past_key_values=cache)
-
-    rounded = all_errors(rounding, rounds, served).mean()
+    rounded = all_errors(rounding_its_cache(model, torch.float8_e5m2), rounds, served).mean()
     print(f"mean error {rounded:.1e}, and {unrounded:.1e} without rounding")
     assert served.calls["torch.float8_e5m2"] == served.calls["plan"] and rounded < unrounded / 100
 

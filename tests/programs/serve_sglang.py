@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 FOLDER = Path(sys.argv[1])
 JOB = json.loads((FOLDER / "job.json").read_text())
+ON_A_CPU = JOB["options"]["device"] == "cpu"
 MIXES = JOB["options"].get("enable_mixed_chunk")  # which SGLang does only for requests that ask for no logprobs
 
 
@@ -21,7 +22,7 @@ def watched_scheduler(*arguments, **keywords):
     from sglang.srt.model_executor.forward_context import get_attn_backend
 
     import pagefold as pf
-    from pagefold.engines.sglang import _tables
+    from pagefold.engines.sglang import _backend, _step, _tables
 
     log = (FOLDER / "calls").open("a", buffering=1)
 
@@ -35,12 +36,18 @@ def watched_scheduler(*arguments, **keywords):
         setattr(owner, name, watched)
 
     def of_layer(layer, q, k, v, forward_batch, *_, **__):
-        if forward_batch.forward_mode.is_decode():  # a row's last key is its own, in a drafter's branch too
+        if ON_A_CPU and forward_batch.forward_mode.is_decode():  # a row's last key is its own, in a branch too
             backend = get_attn_backend()
             step, size = backend.forward_metadata, backend.page_size
             pages = step.table.gather(1, (step.lens[:, None] - 1) // size)[:, 0]
             assert pages.tolist() == (forward_batch.out_cache_loc // size).tolist()
-        return "layer", "MIXED" if forward_batch.eager_mixed_as_extend else forward_batch.forward_mode.name
+        return "layer", mode_of(forward_batch)
+
+    def mode_of(batch):
+        return "MIXED" if getattr(batch, "eager_mixed_as_extend", False) else batch.forward_mode.name
+
+    def of_replay(_, batch, in_capture=False):
+        return [] if in_capture else [f"replayed_{mode_of(batch)}"]
 
     def of_plan(q, cache, batch, mask, invariant, **_):
         features = {"tree": batch.tree, "spans": batch.spans, "window": mask.window, "chunk": mask.chunk}
@@ -54,7 +61,11 @@ def watched_scheduler(*arguments, **keywords):
     watch(pf, "plan", of_plan)
     watch(pf, "attention", of_attention)
     watch(_tables, "window_table", lambda *_: ["window_pool"])
-    pass_for_a_gpu()
+    watch(_step.kinds, "report_plan", lambda _, __, ___, plan, ____: [plan._schedule.backend])
+    watch(_backend.PagefoldBackend, "init_forward_metadata", lambda _, batch: [f"step_{mode_of(batch)}"])
+    watch(_backend.PagefoldBackend, "init_forward_metadata_out_graph", of_replay)
+    if ON_A_CPU:
+        pass_for_a_gpu()
     if MIXES:
         note_logprobs(Scheduler)
     run_scheduler_process(*arguments, **keywords)
@@ -95,8 +106,9 @@ def main():
 
     Engine.run_scheduler_process_func = staticmethod(watched_scheduler)
     # SGLang's processes then need not import it anew, which halves a start. The server's test lets it spawn them.
-    multiprocessing.set_start_method("fork")
-    multiprocessing.set_start_method = lambda *_, **__: None
+    if ON_A_CPU:
+        multiprocessing.set_start_method("fork")
+        multiprocessing.set_start_method = lambda *_, **__: None
     engine = Engine(**JOB["options"])
     sampling = {"temperature": 0, "max_new_tokens": JOB["new_tokens"], "ignore_eos": True}
     answers = [engine.generate(**each, sampling_params=sampling, return_logprob=not MIXES) for each in JOB["rounds"]]

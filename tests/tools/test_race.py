@@ -1,4 +1,4 @@
-"""`pagefold race`, as far as it needs no vLLM. tests/engines/test_vllm_race.py runs it."""
+"""`pagefold race`, as far as it needs no engine. tests/engines/test_*_race.py run it."""
 
 import json
 import random
@@ -10,7 +10,7 @@ import pytest
 
 from pagefold._tools.cli import race
 from pagefold._tools.cli.main import main
-from pagefold._tools.race import shapes
+from pagefold._tools.race import engine, shapes
 from pagefold._tools.race.jobs import JOBS, Job, job_named
 
 
@@ -22,6 +22,7 @@ from pagefold._tools.race.jobs import JOBS, Job, job_named
         (["--stock", "fp8"], "--stock fp8: pass NAME=VALUE"),
         (["--rounds", "0"], "--rounds 0: pass at least 1"),
         (["--together"], "--set kv_cache_memory_bytes=N"),
+        (["--together", "--engine", "sglang"], "--set max_total_tokens=N"),
     ],
 )
 def test_a_bad_option_is_refused_before_any_engine_starts(options, message, capsys):
@@ -39,12 +40,12 @@ def test_prompts_share_only_their_prefix():
 def test_stock_may_have_settings_of_its_own(monkeypatch):
     started = {}
 
-    def start(on_pagefold, arguments):
+    def start(_, on_pagefold, arguments):
         started[on_pagefold] = arguments
         return 0
 
     monkeypatch.setattr(race, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    monkeypatch.setattr(race, "engine", Mock(start=start))
+    monkeypatch.setattr(race, "engine", Mock(start=start, KINDS=engine.KINDS))
     monkeypatch.setattr(race, "importlib", Mock())  # finds vLLM
     main(["race", "mine", "--stock", "kv_cache_dtype=fp8", "--set", "kv_cache_dtype=nvfp4", "--set", "seed=1"])
     common = {"model": "mine", "seed": 1}
@@ -59,8 +60,8 @@ def test_a_stream_is_timed_from_each_arrival_and_a_batch_to_its_end():
 
 
 def test_a_drafting_shape_has_a_head_of_one_layer(tmp_path):
-    arguments = shapes.engine_arguments("llama-8b-eagle", tmp_path)
-    assert (
-        json.loads(Path(arguments["speculative_config"]["model"], "config.json").read_text())["num_hidden_layers"] == 1
-    )
-    assert shapes.engine_arguments("mine", tmp_path) == {"model": "mine"}
+    model, (vllm, sglang) = shapes.model_named("llama-8b-eagle", tmp_path), engine.KINDS.values()
+    head = vllm.arguments(model)["speculative_config"]["model"]
+    assert head == sglang.arguments(model)["speculative_draft_model_path"]
+    assert json.loads(Path(head, "config.json").read_text())["num_hidden_layers"] == 1
+    assert sglang.arguments(shapes.model_named("mine", tmp_path)) == {"model_path": "mine"}

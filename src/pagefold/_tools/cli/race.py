@@ -1,4 +1,4 @@
-"""Time whole jobs in your vLLM, with its own attention and with pagefold's."""
+"""Time whole jobs in your vLLM or SGLang, with its own attention and with pagefold's."""
 
 import argparse
 import contextlib
@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,12 +26,13 @@ class _Entrant(NamedTuple):
 
 def configure(parser: argparse.ArgumentParser) -> None:
     built_in = ", ".join(shapes.SHAPES)
-    parser.add_argument("models", nargs="+", metavar="MODEL", help=f"as for vLLM, or with random weights {built_in}")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=f"a path, or with random weights {built_in}")
+    parser.add_argument("--engine", choices=engine.KINDS, default="vllm", help="(default: %(default)s)")
     parser.add_argument(
         "--jobs", default=",".join(JOBS), help="names or REQUESTSxPROMPT+NEW[:cached] (default: %(default)s)"
     )
     parser.add_argument("--rounds", type=int, default=2, help="of which the best counts (default: %(default)s)")
-    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="an argument of vllm.LLM")
+    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="of vllm.LLM or sglang.Engine")
     parser.add_argument("--stock", action="append", default=[], metavar="NAME=VALUE", help="one for stock alone")
     parser.add_argument("--together", action="store_true", help="start all engines at once, and let them take turns")
 
@@ -41,22 +43,25 @@ def run(arguments: argparse.Namespace) -> int:
     of_stock = dict(_setting("--stock", each) for each in arguments.stock)
     if arguments.rounds < 1:
         raise ValueError(f"--rounds {arguments.rounds}: pass at least 1")
-    if arguments.together and "kv_cache_memory_bytes" not in settings:
-        raise ValueError("--together shares the device: give each engine its part, by --set kv_cache_memory_bytes=N")
-    if not importlib.util.find_spec("vllm"):
-        raise ValueError("vLLM is not installed: run this in its environment")
+    kind = engine.KINDS[arguments.engine]
+    if arguments.together and kind.CACHE_SIZE not in settings:
+        raise ValueError(f"--together shares the device: give each engine its part, by --set {kind.CACHE_SIZE}=N")
+    if not importlib.util.find_spec(arguments.engine):
+        raise ValueError(f"{kind.NAME} is not installed: run this in its environment, or pass another --engine")
     if arguments.together:
-        settings = {"gpu_memory_utilization": 0.01} | settings  # which vLLM then only compares with what is free
+        settings = kind.BESIDE_OTHERS | settings
 
     sides = {False: settings | of_stock, True: settings}
     entrants = [_Entrant(model, ours) for model in dict.fromkeys(arguments.models) for ours in (False, True)]
     best: dict[tuple[str, str], dict[bool, float]] = {}
     try:
         for heat in [entrants] if arguments.together else [[each] for each in entrants]:
-            for (model, ours), measure, value in _run_heat(heat, sides, jobs, arguments.rounds):
+            for (model, ours), measure, value in _run_heat(kind, heat, sides, jobs, arguments.rounds):
                 print(printable(f"{model}, {'pagefold' if ours else 'stock'}, {measure}: {value:.4g}"), file=sys.stderr)
                 both = best.setdefault((model, measure), {})
                 both[ours] = min(value, both.get(ours, value))
+    except BrokenProcessPool:  # as when SGLang's scheduler fails, which kills its parent
+        raise ValueError(f"a process of {kind.NAME} died: its log is above") from None
     finally:
         rows = [
             [*names, figure(both[False]), figure(both[True]), f"{both[False] / both[True]:.2f}x"]
@@ -77,17 +82,22 @@ def _setting(option: str, text: str) -> tuple[str, Any]:
     return name.strip().replace("-", "_"), value
 
 
+def _stop(process: ProcessPoolExecutor) -> None:
+    with contextlib.suppress(BrokenProcessPool):
+        process.submit(engine.stop)
+
+
 def _run_heat(
-    heat: Sequence[_Entrant], settings: dict[bool, dict[str, Any]], jobs: dict[str, Job], rounds: int
+    kind: engine.Kind, heat: Sequence[_Entrant], settings: dict[bool, dict[str, Any]], jobs: dict[str, Job], rounds: int
 ) -> Iterator[tuple[_Entrant, str, float]]:
     """Of engines that are loaded at the same time. One works at a time, and all get the same requests."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         processes, starts = {}, {}
         for each in heat:
             process = running.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            running.callback(process.submit, engine.stop)
-            given = shapes.engine_arguments(each.model, Path(folder)) | settings[each.on_pagefold]
-            processes[each], starts[each] = process, process.submit(engine.start, each.on_pagefold, given)
+            running.callback(_stop, process)
+            given = kind.arguments(shapes.model_named(each.model, Path(folder))) | settings[each.on_pagefold]
+            processes[each], starts[each] = process, process.submit(engine.start, kind, each.on_pagefold, given)
         longest = {each: start.result() for each, start in starts.items()}
         needed = max(job.length for job in jobs.values())
         for warming in [processes[each].submit(engine.warm_up, min(longest[each], needed)) for each in heat]:

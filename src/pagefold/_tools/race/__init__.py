@@ -1,1 +1,1 @@
-"""Stock vLLM against vLLM on pagefold, on whole jobs."""
+"""A serving engine with its own attention against the same on pagefold, on whole jobs."""

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _LLAMA = {
     "model_type": "llama",
@@ -39,13 +39,8 @@ _SPARSE = _MLA | {
     "index_n_heads": 64,
     "index_head_dim": 128,
 }
-# Drafts are accepted at a set rate, so that both engines do the same work.
-_EAGLE = {
-    "method": "eagle",
-    "num_speculative_tokens": 3,
-    "rejection_sample_method": "synthetic",
-    "synthetic_acceptance_length": 2.5,
-}
+LONGEST = 65536  # request
+DRAFTS, ACCEPTED = 3, 2.5  # tokens a step. The rate is set, so that both engines do the same work
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-8b": _LLAMA,
@@ -56,15 +51,19 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def engine_arguments(model: str, folder: Path) -> dict[str, Any]:
-    """For any model. A shape's configuration is written under `folder`."""
-    if model not in SHAPES:
-        return {"model": model}
-    arguments: dict[str, Any] = {"model": _written(folder / model, SHAPES[model]), "load_format": "dummy"}
-    if model.endswith("-eagle"):
-        head = _written(folder / f"{model}-head", SHAPES[model] | {"num_hidden_layers": 1})
-        arguments["speculative_config"] = _EAGLE | {"model": head}
-    return arguments | {"dtype": "bfloat16", "max_model_len": 65536, "skip_tokenizer_init": True}
+class Model(NamedTuple):
+    path: str
+    is_random: bool = False
+    drafter: str | None = None  # an EAGLE head
+
+
+def model_named(name: str, folder: Path) -> Model:
+    """A shape's configuration is written under `folder`."""
+    if name not in SHAPES:
+        return Model(name)
+    head = SHAPES[name] | {"num_hidden_layers": 1}
+    drafter = _written(folder / f"{name}-head", head) if name.endswith("-eagle") else None
+    return Model(_written(folder / name, SHAPES[name]), True, drafter)
 
 
 def _written(folder: Path, config: dict[str, Any]) -> str:
