@@ -32,6 +32,7 @@ def register() -> None:
         register_attention_backend(NAME)(lambda runner: _module("_plugin").create_backend(runner))
         choices.add_attention_backend_choices([NAME])
         choices.add_draft_attention_backend_choices([NAME])
+        choices.add_chunked_prefix_cache_attention_backend(NAME)
         choices.add_deterministic_attention_backend_choices([NAME])
         choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
 

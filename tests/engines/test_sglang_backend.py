@@ -14,7 +14,6 @@ from support.sglang_runner import Graph, Runner, alone, check, drafts_of, needs_
 import pagefold as pf
 from pagefold.engines.sglang import _step
 from pagefold.engines.sglang._images import Images
-from pagefold.engines.sglang._trees import tree_words
 
 pytestmark = needs_interface
 
@@ -85,16 +84,39 @@ def test_a_layer_that_shares_a_cache_has_its_writers_scales_and_plan(sglang, dev
     assert calls == {"fill": 1, "append": 1, "attend": 2}
 
 
-def test_mla_expands_only_prompts_without_a_prefix(sglang, device):
-    runner = Runner(sglang, latents := case_of([(20, 20), (7, 7)], device, **LAYERS["latent"]))
-    case = case_of([(20, 20), (7, 7)], device, heads=(8, 8), dims=(192, 128))
-    runner.layer, tokens = type(runner.layer)(case), (case.q, case.cache.k[:27], case.cache.v[:27])
-    runner.backend.init_forward_metadata(batch := runner.step(latents, "EXTEND")[0])
-    check(case, runner.attend(batch, tokens, save_kv_cache=False))
-    batch.extend_prefix_lens_cpu = [0, 3]
+@pytest.mark.parametrize("layer", ["latent", "latent e4m3"])
+def test_a_latent_and_its_query_come_in_two_parts(sglang, device, calls, layer):
+    runner = Runner(sglang, case := case_of(MIXED, device, **LAYERS[layer]))
+    batch, (_, k, v) = runner.step(case, "MIXED")
     runner.backend.init_forward_metadata(batch)
-    with pytest.raises(ValueError, match="MLA that expands a cached prefix"):
-        runner.attend(batch, tokens, save_kv_cache=False)
+    q = case.q[..., :512].transpose(0, 1).contiguous().transpose(0, 1)  # as a batched product leaves it
+    check(case, runner.attend(batch, (q, v, v), q_rope=case.q[..., 512:], k_rope=k[..., 512:]))
+    assert calls["append"] == 1
+
+
+def test_mla_expands_all_keys_at_once_or_the_cached_ones_in_chunks(sglang, device):
+    requests, chunk = [(20, 70), (7, 7), (3, 12)], 32
+    runner = Runner(sglang, latents := case_of(requests, device, **LAYERS["latent"]))
+    case = case_of(requests, device, heads=(8, 8), dims=(192, 128))
+    runner.layer, (batch, _) = type(runner.layer)(case), runner.step(latents, "EXTEND")
+    runner.backend.init_forward_metadata(batch)
+    keys = torch.arange(89, device=device).split([length for _, length in requests])
+
+    def attend(rows, **fields):
+        vars(batch).update(fields)
+        rows = torch.cat(rows)
+        return runner.attend(batch, (case.q, case.cache.k[rows], case.cache.v[rows]), save_kv_cache=False)
+
+    with pytest.raises(ValueError, match="MLA that expands only the new keys"):
+        attend(keys)
+    check(case, attend(keys, attn_attend_prefix_cache=False, mha_one_shot=True))
+    cached, new = zip(*(own.split([len(own) - n, n]) for own, (n, _) in zip(keys, requests, strict=True)), strict=True)
+    parts = [attend(new, mha_one_shot=None, mha_return_lse=True)]
+    chunks = [[own[start : start + chunk] for own in cached] for start in (0, chunk)]
+    batch.prefix_chunk_seq_lens = torch.tensor([[len(own) for own in each] for each in chunks], device=device)
+    parts += [attend(each, attn_attend_prefix_cache=True, prefix_chunk_idx=n) for n, each in enumerate(chunks)]
+    outs, lses = map(torch.stack, zip(*parts, strict=True))
+    check(case, (outs * lses.softmax(0)[..., None]).sum(0).to(case.q.dtype).flatten(1))
 
 
 def images(*ranges, is_image=True):
@@ -125,12 +147,15 @@ def test_an_image_that_the_step_cuts_is_refused(sglang):
         Runner(sglang, case, images=Images.EVERYWHERE).run(case, mm_inputs=[images((4, 10))])
 
 
-@pytest.mark.parametrize("has_cached_columns", [False, True])
 @pytest.mark.parametrize("drafts", [1, 7, 64])
-def test_both_layouts_of_a_trees_mask(device, drafts, has_cached_columns):
+def test_a_trees_mask_becomes_its_words_beside_padding(sglang, device, drafts):
     case = trees([30, 1, 9], drafts, device)
-    cached = torch.cat([case.batch.seq_lens - drafts, case.batch.seq_lens.new_ones(2)])
-    words = tree_words(tree_mask(case, has_cached_columns), cached, drafts, has_cached_columns)
+    cached, kept = (
+        torch.cat([case.batch.seq_lens - drafts, case.batch.seq_lens.new_ones(2)]),
+        Runner(sglang, case).trees,
+    )
+    kept.load(drafts_of(case), cached)
+    words = kept.words(torch.arange(6, device=device) * drafts)
     assert torch.equal(words[: 3 * drafts], case.batch.tree) and len(words) == 5 * drafts
 
 
@@ -167,20 +192,26 @@ def test_graphs_of_two_sizes_replay_with_other_trees(sglang, device):
         check(case, graph.replay())
 
 
-def test_a_tree_that_is_finished_after_the_step_was_prepared(sglang, device):
+def test_a_tree_that_eagle_writes_after_the_step_was_prepared(sglang, device):
     """As when SGLang prepares it on another stream, beside the drafter."""
-    early, case = trees([30, 9], 6, device), trees([30, 9], 6, device, seed=1)
-    runner, early = Runner(sglang, case), replace(case, batch=replace(case.batch, tree=early.batch.tree))
-    graph = Graph(runner, case, "TARGET_VERIFY", requests=2)
-    graph.load(early)
-    runner.backend.update_verify_buffers_to_fill_after_draft(drafts_of(case), 2)
-    check(case, graph.replay())
+    runner = Runner(sglang, case := trees([30, 9], 6, device))
+    graph, masks = Graph(runner, case, "TARGET_VERIFY", requests=2), runner.trees.masks.flatten()
+    graph.load(case)
+    masks[:72] = tree_mask(later := trees([30, 9], 6, device, seed=1), False)
+    check(replace(case, batch=replace(case.batch, tree=later.batch.tree)), graph.replay())
 
-    batch, tokens = runner.step(early, "TARGET_VERIFY")
+    batch, tokens = runner.step(case, "TARGET_VERIFY")
+    batch.spec_info.custom_mask = masks
     runner.backend.init_forward_metadata(batch)
-    batch.spec_info.custom_mask.copy_(drafts_of(case).custom_mask)
-    runner.backend.update_verify_buffers_to_fill_after_draft(batch.spec_info, None)
+    masks[:72] = tree_mask(case, False)
     check(case, runner.attend(batch, tokens))
+
+
+def test_a_graph_of_a_drafters_pass_over_accepted_tokens(sglang, device):
+    runner = Runner(sglang, first := case_of([(4, 9)], device))
+    graph = Graph(runner, first, "DRAFT_EXTEND_V2", requests=3)
+    graph.load(case := case_of([(4, 300), (4, 5)], device))
+    check(case, graph.replay())
 
 
 @pytest.mark.parametrize("begin", ["init_forward_metadata", "init_forward_metadata_in_graph"])

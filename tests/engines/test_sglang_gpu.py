@@ -31,10 +31,10 @@ def draw(count, seed):
     return random.Random(seed).choices(range(3, SMALL["vocab_size"]), k=count)
 
 
-# A prefix is cached. Requests then leave it at two depths, beside prompts of up to three chunks. One runs again alone.
+# A prefix is cached. Requests then leave it at two depths, beside prompts of up to four chunks. One runs again alone.
 PREFIX = draw(900, "prefix")
 SHARING = [PREFIX[: 600 if index % 3 else 900] + draw(5 + 15 * index, index) for index in range(9)]
-ROUNDS = [[PREFIX], [*SHARING, *(draw(length, length) for length in (2, 130, 1300))], [SHARING[4]]]
+ROUNDS = [[PREFIX], [*SHARING, *(draw(length, length) for length in (2, 130, 1900))], [SHARING[4]]]
 
 
 def saved(folder, architecture, settings):
@@ -83,9 +83,13 @@ def test_gemma2s_soft_cap_and_windows_with_their_own_pool(tmp_path):
     assert all(served.calls[word] for word in ("window", "window_pool", "softcap", "replayed_DECODE"))
 
 
-def test_deepseek(tmp_path):
-    served = assert_right(tmp_path, saved(tmp_path, "DeepseekV3ForCausalLM", SMALL | LATENT))
-    assert served.calls["replayed_DECODE"]
+def test_deepseek_absorbs_and_expands_cached_keys_at_once_and_in_chunks(tmp_path, monkeypatch):
+    """SGLang absorbs in a prefill's graph, and expands only long prefixes. So both limits are lowered."""
+    monkeypatch.setenv("SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD", "1")
+    monkeypatch.setenv("SGLANG_MAX_KV_CHUNK_CAPACITY", "1000")
+    model = saved(tmp_path, "DeepseekV3ForCausalLM", SMALL | LATENT)
+    served = assert_right(tmp_path, model, cuda_graph_max_bs_prefill=128)
+    assert all(served.calls[word] for word in ("replayed_DECODE", "at_once", "in_chunks"))
 
 
 def test_deterministic_mode_gives_a_request_the_same_bits_alone(tmp_path):
@@ -103,7 +107,7 @@ def test_eagle_trees(tmp_path):
     config.save_pretrained(drafter := tmp_path / "drafter")
     drafts = {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": str(drafter)}
     served = assert_right(tmp_path, model, speculative_draft_load_format="dummy", **drafts | TREES)
-    assert served.calls["tree"] and served.calls["replayed_TARGET_VERIFY"]
+    assert all(served.calls[word] for word in ("tree", "replayed_TARGET_VERIFY", "replayed_DRAFT_EXTEND_V2"))
 
 
 @pytest.mark.parametrize("branches", [1, 3])

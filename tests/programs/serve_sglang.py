@@ -61,6 +61,7 @@ def watched_scheduler(*arguments, **keywords):
     watch(pf, "plan", of_plan)
     watch(pf, "attention", of_attention)
     watch(_tables, "window_table", lambda *_: ["window_pool"])
+    watch(_backend, "_part", lambda batch: ["at_once" if batch.mha_one_shot else "in_chunks"])
     watch(_step.kinds, "report_plan", lambda _, __, ___, plan, ____: [plan._schedule.backend])
     watch(_backend.PagefoldBackend, "init_forward_metadata", lambda _, batch: [f"step_{mode_of(batch)}"])
     watch(_backend.PagefoldBackend, "init_forward_metadata_out_graph", of_replay)

@@ -18,6 +18,7 @@ from support import ROOT, gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pagefold as pf
+from pagefold.engines.sglang._trees import Trees
 
 BASE, MODES = "sglang.srt.layers.attention.base_attn_backend", "sglang.srt.model_executor.forward_mode"
 PATHS = {module: ROOT / f"build/{module.replace('.', '/')}.py" for module in (MODES, BASE)}
@@ -74,7 +75,8 @@ class Runner:
         self.token_to_kv_pool = SimpleNamespace(layer_router=router, full_to_swa_index_mapping=self.mapping)
         self.slots = torch.zeros(ROWS, POSITIONS, dtype=torch.int32, device=self.device)
         self.req_to_token_pool = SimpleNamespace(req_to_token=self.slots)
-        self.backend = sglang.PagefoldBackend(self, **options)
+        self.trees = Trees(ROWS, int(case.batch.query_offsets[1]), self.device) if case.batch.tree is not None else None
+        self.backend = sglang.PagefoldBackend(self, trees=self.trees, **options)
 
     def _shuffled_slots(self):
         """Whole pages, with page 0 first, since it is the padding's."""
@@ -108,6 +110,7 @@ class Runner:
             out_cache_loc=own[is_new],
             spec_info=drafts_of(case) if mode == "TARGET_VERIFY" else None,
             **dict.fromkeys(("bidir_blocks", "mha_return_lse", "mm_inputs", "_attn_output")),
+            **dict.fromkeys(("attn_attend_prefix_cache", "mha_one_shot")),
         )
         if mode not in ("DECODE", "TARGET_VERIFY"):
             batch.extend_seq_lens, batch.extend_seq_lens_cpu = new, new.tolist()
@@ -159,6 +162,7 @@ class Graph:
         batch.seq_lens = batch.seq_lens.new_full((requests,), backend.get_cuda_graph_seq_len_fill_value())
         batch.seq_lens_cpu, batch.req_pool_indices = batch.seq_lens.cpu().clone(), torch.zeros_like(batch.seq_lens)
         batch.out_cache_loc, self.batch = batch.seq_lens.new_zeros(rows), batch
+        batch.extend_seq_lens = torch.full_like(batch.seq_lens, rows // requests)
         if batch.spec_info and batch.spec_info.custom_mask is not None:
             batch.spec_info.custom_mask = torch.ones(rows * 65, dtype=torch.bool, device=runner.device)
         backend.init_forward_metadata_out_graph(batch, in_capture=True)

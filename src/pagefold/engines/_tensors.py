@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+import pagefold as pf
+
 
 def fp8_scale(scale: Tensor) -> Tensor:
     """A layer's scale as a `Cache` takes it: the same memory, unless a checkpoint gave it another dtype."""
@@ -14,6 +16,11 @@ def fp8_scale(scale: Tensor) -> Tensor:
 def leading(rows: Tensor, count: int) -> Tensor:
     """Less the rows that pad a step to the size of a CUDA graph. Most steps have none, and a view takes time."""
     return rows if rows.shape[0] == count else rows[:count]
+
+
+def parts_of(rows: Tensor, rank: int, scale: Tensor | float | None = None) -> pf.Cache:
+    """The latents as keys and the rotated parts as values, so that one `append` joins the two."""
+    return pf.Cache(rows[..., :rank], rows[..., rank:], k_scale=scale, v_scale=scale)
 
 
 def spans_of(ranges: Sequence[Sequence[tuple[int, int]]], device: torch.device) -> Tensor | None:

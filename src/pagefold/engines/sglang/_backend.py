@@ -1,9 +1,10 @@
 """SGLang's attention backend. The names of its methods and of their arguments are SGLang's.
 
 A CUDA graph holds the whole of a step: its tables, which read only the runner's lasting buffers, and its planner. Only
-a draft tree's mask lies elsewhere at each replay, so its words are copied to a buffer beforehand.
+the mask of `NGRAM`'s trees lies elsewhere at each replay, and is copied to a buffer beforehand.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,40 +14,42 @@ from torch import Tensor
 
 import pagefold as pf
 from pagefold._backends import faults
-from pagefold._contract.limits import MAX_TREE_TOKENS
-from pagefold.engines._deferred import Deferred
 from pagefold.engines._kinds import Kind
-from pagefold.engines._tensors import fp8_scale, leading
+from pagefold.engines._tensors import fp8_scale, leading, parts_of
 from pagefold.engines.sglang import _tables as tables
 from pagefold.engines.sglang._images import Images, image_spans
 from pagefold.engines.sglang._refusals import refuse, refuse_layer
-from pagefold.engines.sglang._step import Step
-from pagefold.engines.sglang._trees import tree_words
+from pagefold.engines.sglang._step import Part, Site, Step
+from pagefold.engines.sglang._trees import Trees
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 _PREFILLS = "EXTEND", "MIXED", "DRAFT_EXTEND_V2"
 _NARROWEST_TABLE = 256  # positions
 
 
-class _Site(NamedTuple):
-    kind: Kind
-    in_window_pool: bool
+class _Stored(NamedTuple):
+    memory: tuple[int, int]
+    cache: pf.Cache
+    parts: pf.Cache | None  # of a latent
 
 
 class PagefoldBackend(AttentionBackend):
     requires_eager_metadata = True  # SGLang must not capture `init_forward_metadata_out_graph`
+    needs_cpu_seq_lens = False  # or each step of drafts would wait for the last
+    verify_mask: Any = None
 
-    def __init__(self, runner: Any, invariant: bool = False, images: Images | None = None) -> None:
+    def __init__(
+        self, runner: Any, invariant: bool = False, images: Images | None = None, trees: Trees | None = None
+    ) -> None:
         super().__init__()
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
         self.runner_ids, self.page_size, self.invariant = runner.runner_ids, runner.page_size, invariant
         self.has_window_pool = any(not self.kv_layers.layer(each).owner for each in self.kv_layers.layer_ids())
         self.forward_metadata: Step | None = None
         self._latent, self._chunk, self._images = runner.use_mla_backend, runner.attention_chunk_size, images
-        self._sites: dict[Any, _Site] = {}  # by layer
-        self._caches: dict[int, tuple[tuple[int, int], pf.Cache]] = {}  # by layer id, each with its memory
-        self._graph_tree: Tensor | None = None
-        self._graph_cached: Tensor | None = None  # the lengths of the replay that the tree is for
+        self._sites: dict[Any, Site] = {}  # by layer
+        self._stored: dict[int, _Stored] = {}  # by layer id
+        self._trees = trees
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         """For a step outside a graph, and for a prefill's graph, which attends between its parts."""
@@ -57,18 +60,14 @@ class PagefoldBackend(AttentionBackend):
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         faults.raise_pending()  # a replayed step makes no other call that would
-        if forward_batch.forward_mode.is_target_verify():
-            self._graph_cached = forward_batch.seq_lens
-            self._fill_graph_tree(forward_batch.spec_info)
+        if forward_batch.forward_mode.is_target_verify() and (trees := self._trees_of(forward_batch)):
+            trees.load(forward_batch.spec_info, forward_batch.seq_lens)
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
-        if cuda_graph_bs is not None:
-            self._fill_graph_tree(spec_info)
+        """The first layer reads the trees, where EAGLE's worker has written them."""
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        if self._graph_tree is None:  # for all runners, since earlier graphs keep its address
-            slots = self.req_to_token_pool.req_to_token
-            self._graph_tree = slots.new_zeros(max(max_bs, len(slots)) * MAX_TREE_TOKENS, dtype=torch.int64)
+        """A graph needs no other buffers."""
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1  # padding reads and writes slot 0, which SGLang gives to no token
@@ -82,38 +81,46 @@ class PagefoldBackend(AttentionBackend):
         forward_batch: Any,
         save_kv_cache: bool = True,
         sinks: Tensor | None = None,
+        q_rope: Tensor | None = None,
+        k_rope: Tensor | None = None,
         **others: Any,
-    ) -> Tensor:
-        if others or forward_batch.mha_return_lse:
-            given = {name: value is not None and value is not False for name, value in others.items()}
-            given["mha_return_lse"] = forward_batch.mha_return_lse
-            refuse({f"a model that passes {name} to its attention": there for name, there in given.items()})
+    ) -> Tensor | tuple[Tensor, Tensor]:
         step = self.forward_metadata
         assert step is not None, "SGLang attends only after it has made a step's metadata"
         if (site := self._sites.get(layer)) is None:
             site = self._sites[layer] = self._site(layer, q.dtype)
-        kind, tokens = site.kind, q.shape[0]
-        q = q.reshape(tokens, kind.heads, kind.dims[0])
+        kind, tokens, part, wants_lse = site.kind, q.shape[0], None, bool(forward_batch.mha_return_lse)
+        if not kind.latent and (q_rope is not None or k_rope is not None):
+            others |= {"q_rope": q_rope, "k_rope": k_rope}
+        if others or (wants_lse and kind.paged):
+            given = {name: value is not None and value is not False for name, value in others.items()}
+            given["mha_return_lse"] = wants_lse and kind.paged
+            refuse({f"a model that passes {name} to its attention": there for name, there in given.items()})
         if kind.paged:
-            cache = self._cache(layer, kind)
+            _, cache, parts = self._stored_by(layer, kind)
             if save_kv_cache and k is not None:
                 slots: Any = step.window_slots if site.in_window_pool else forward_batch.out_cache_loc
-                pf.append(cache, k, None if kind.latent else v, leading(slots, k.shape[0]))
+                if parts and k_rope is not None:
+                    pf.append(parts, k, k_rope.view(len(k), 1, parts.v.shape[-1]), leading(slots, len(k)))
+                else:
+                    pf.append(cache, k, None if kind.latent else v, leading(slots, k.shape[0]))
         else:  # MLA's expanded keys. The model has stored their latents
-            refuse({"MLA that expands a cached prefix": step.has_prefixes or save_kv_cache})
+            refuse({"MLA that leaves its expanded keys to be cached": save_kv_cache})
             assert k is not None and v is not None
-            cache = pf.Cache(k, v)
+            cache, part = pf.Cache(k, v), _part(forward_batch) if step.has_prefixes else None
+        q = q.reshape(tokens, kind.heads, kind.dims[0 if q_rope is None else 1])
         out = forward_batch._attn_output  # a prefill's graph goes on from there
-        out = pf.attention(
-            q,
+        result: Any = pf.attention(
+            q if q_rope is None else (q, q_rope),
             cache,
-            step.plan(*site, q, cache),
+            step.plan(site, tokens, cache, part),
             scale=layer.scaling,
             sink_logits=sinks,
             softcap=layer.logit_cap or None,
             out=None if out is None else out.view(tokens, kind.heads, kind.dims[1]),
+            return_lse=wants_lse,
         )
-        return out.view(tokens, kind.heads * kind.dims[1])
+        return result if wants_lse else result.view(tokens, kind.heads * kind.dims[1])
 
     forward_decode = forward_extend
 
@@ -129,7 +136,8 @@ class PagefoldBackend(AttentionBackend):
         if mode == "IDLE":
             return None
         is_prefill, drafts = mode in _PREFILLS, batch.spec_info.draft_token_num if mode == "TARGET_VERIFY" else 0
-        if not ((is_prefill and not in_graph) or drafts or mode == "DECODE") or batch.bidir_blocks:
+        is_served = mode == "DECODE" or drafts or (is_prefill and (not in_graph or mode == "DRAFT_EXTEND_V2"))
+        if not is_served or batch.bidir_blocks:
             refuse({"bidir_prefix_len" if batch.bidir_blocks else f"{mode} steps{' in a graph' * in_graph}": True})
         if is_prefill:
             offsets = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0))
@@ -144,26 +152,26 @@ class PagefoldBackend(AttentionBackend):
             mapping = self.token_to_kv_pool.full_to_swa_index_mapping
             step.window_table, step.window_slots = tables.window_table(*source, mapping), mapping[batch.out_cache_loc]
         if drafts:
-            step.tree = self._tree(batch, in_graph)
+            step.tree = self._words(batch, offsets, in_graph)
         elif mode in ("EXTEND", "MIXED"):
             step.has_prefixes = any(batch.extend_prefix_lens_cpu)
             step.spans = image_spans(batch, lens.device) if self._images else None
         return step
 
-    def _tree(self, batch: Any, in_graph: bool) -> Callable[[], Tensor] | None:
-        drafts, cached, buffer = batch.spec_info, batch.seq_lens, self._graph_tree
-        if drafts.tree_topk == 1:  # a chain
+    def _trees_of(self, batch: Any) -> Trees | None:
+        if 1 in (batch.spec_info.tree_topk, batch.spec_info.draft_token_num):  # a chain
             return None
-        if in_graph and buffer is not None:
-            return lambda: buffer[: len(cached) * drafts.draft_token_num]
-        return Deferred(lambda: _words(drafts, cached), cached.device)
+        assert self._trees is not None and self._trees.masks.shape[1] == batch.spec_info.draft_token_num
+        return self._trees
 
-    def _fill_graph_tree(self, drafts: Any) -> None:
-        if drafts.tree_topk != 1 and self._graph_tree is not None and self._graph_cached is not None:
-            words = _words(drafts, self._graph_cached)
-            self._graph_tree[: len(words)] = words
+    def _words(self, batch: Any, offsets: Tensor, in_graph: bool) -> Callable[[], Tensor] | None:
+        if (trees := self._trees_of(batch)) is None:
+            return None
+        if not in_graph:
+            trees.load(batch.spec_info, batch.seq_lens)
+        return functools.cache(lambda: trees.words(offsets))
 
-    def _site(self, layer: Any, dtype: torch.dtype) -> _Site:
+    def _site(self, layer: Any, dtype: torch.dtype) -> Site:
         refuse_layer(layer)
         stored = self.kv_layers.layer(layer.layer_id)
         keys, dims = stored.key(), (layer.qk_head_dim, layer.v_head_dim)
@@ -184,29 +192,34 @@ class PagefoldBackend(AttentionBackend):
             window_limits_images=True,
             chunk=self._chunk if layer.use_irope else None,
         )
-        return _Site(kind, not stored.owner)
+        return Site(kind, not stored.owner)
 
-    def _cache(self, layer: Any, kind: Kind) -> pf.Cache:
+    def _stored_by(self, layer: Any, kind: Kind) -> _Stored:
         """Layers that share a cache have one id, and the first, whose scales it gets, is the one that writes."""
         stored = self.kv_layers.read(layer.layer_id)  # waits for a layer that is being loaded from the host
         keys = stored.key()
-        memory, known = (keys.data_ptr(), keys.shape[0]), self._caches.get(layer.layer_id)
-        if known and known[0] == memory:
-            return known[1]
+        memory, known = (keys.data_ptr(), keys.shape[0]), self._stored.get(layer.layer_id)
+        if known and known.memory == memory:
+            return known
 
         def pages(slots: Tensor) -> Tensor:
             return slots[: len(slots) - len(slots) % self.page_size].unflatten(0, (-1, self.page_size))
 
+        parts = None
         if kind.latent:  # without a scale, as the model stores the latents of the prompts that it expands
             cache = pf.Cache.latent(pages(keys)[:, :, 0], kind.dims[1])
+            parts = parts_of(pages(keys), kind.dims[1]) if kind.dims[0] > kind.dims[1] else None
         else:
             scales = {name: getattr(layer, name) for name in ("k_scale", "v_scale") if keys.dtype in FP8}
             scales = {name: fp8_scale(each) if isinstance(each, Tensor) else each for name, each in scales.items()}
             cache = pf.Cache(pages(keys), pages(stored.value()), **scales)
-        self._caches[layer.layer_id] = memory, cache
-        return cache
+        self._stored[layer.layer_id] = known = _Stored(memory, cache, parts)
+        return known
 
 
-def _words(drafts: Any, cached: Tensor) -> Tensor:
-    """On GPUs SGLang's masks cover the cached keys too."""
-    return tree_words(drafts.custom_mask, cached, drafts.draft_token_num, has_cached_columns=cached.is_cuda)
+def _part(batch: Any) -> Part | None:
+    """Which keys of a step with cached ones MLA has expanded, unless it is all."""
+    refuse({"MLA that expands only the new keys": batch.attn_attend_prefix_cache is None})
+    if batch.attn_attend_prefix_cache:
+        return Part(batch.prefix_chunk_idx, batch.prefix_chunk_seq_lens[batch.prefix_chunk_idx])
+    return None if batch.mha_one_shot else Part(None, batch.extend_seq_lens)

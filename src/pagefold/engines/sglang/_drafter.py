@@ -14,6 +14,8 @@ from pagefold.engines.sglang._step import Step
 class DrafterBackend:
     """Each branch is a request of its own, which shares its prefix with the others. The public names are SGLang's."""
 
+    needs_cpu_seq_lens = False
+
     def __init__(self, backends: list[PagefoldBackend], branches: int) -> None:
         refuse(
             {

@@ -7,7 +7,7 @@ import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_spec
 
 from _pagefold_sglang import NAME
 from pagefold._backends import dispatch
@@ -17,6 +17,9 @@ from pagefold.engines.sglang._images import images_of
 from pagefold.engines.sglang._refusals import refuse, refuse_layer
 from pagefold.engines.sglang._settings import refuse_model
 from pagefold.engines.sglang._step import report_handover
+from pagefold.engines.sglang._trees import Trees
+
+_GRAPH_PADDING = 64  # SGLang may round the requests of a graph up to a multiple of the ranks
 
 
 def create_backend(runner: Any) -> PagefoldBackend:
@@ -27,9 +30,21 @@ def create_backend(runner: Any) -> PagefoldBackend:
             refuse_layer(layer)
     if runner.is_draft_worker:
         _join_drafters_backends()
+    if runner.use_mla_backend:
+        from pagefold.engines.sglang import _latent
+
+        _latent.join(runner.model_config)
     dispatch.on_handover = report_handover
     invariant = get_exec().deterministic.enable_deterministic_inference
-    return PagefoldBackend(runner, invariant, images_of(runner.model_config))
+    drafts = None if runner.is_draft_worker else get_spec().speculative_num_draft_tokens
+    slots = runner.req_to_token_pool.req_to_token
+    trees = Trees(len(slots) + _GRAPH_PADDING, drafts, slots.device) if drafts else None
+    backend = PagefoldBackend(runner, invariant, images_of(runner.model_config), trees)
+    if trees:
+        from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
+
+        backend.verify_mask = VerifyMask(trees.masks.flatten(), TreeMaskMode.QLEN_ONLY, len(trees.masks))
+    return backend
 
 
 def _refuse_runner(runner: Any) -> None:
@@ -52,8 +67,11 @@ def _refuse_runner(runner: Any) -> None:
 @functools.cache
 def _join_drafters_backends() -> None:
     """SGLang looks them up in tables that it writes anew at each call."""
+    from sglang.srt.speculative import eagle_worker_v2
     from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
+    # That module has the name only in its list of the classes whose passes over accepted tokens get a CUDA graph.
+    eagle_worker_v2.TritonAttnBackend = eagle_worker_v2.TritonAttnBackend, PagefoldBackend
     look_up = DraftBackendFactory._create_backend
 
     def create(factory: Any, option: str, table: dict, error: str, stamps_children: bool = False) -> Any:

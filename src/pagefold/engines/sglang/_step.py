@@ -4,8 +4,9 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 import pagefold as pf
@@ -15,6 +16,20 @@ from pagefold.engines._kinds import Kind
 _logger = logging.getLogger(__name__)
 _reported: kinds.Reported = set()
 report_handover = functools.partial(kinds.report_handover, _logger, _reported)
+
+
+class Site(NamedTuple):
+    """What the layers that share a plan have in common."""
+
+    kind: Kind
+    in_window_pool: bool
+
+
+class Part(NamedTuple):
+    """Some of a step's keys, as MLA expands them: a chunk of the cached ones, or the new ones."""
+
+    chunk: int | None
+    lens: Tensor
 
 
 @dataclass
@@ -32,18 +47,21 @@ class Step:
     spans: Tensor | None = None
     tree: Callable[[], Tensor] | None = None  # the drafter may still be writing it
     has_prefixes: bool = True
-    _plans: dict[tuple[Kind, bool], pf.Plan] = field(default_factory=dict)
+    _plans: dict[tuple[Site, object], pf.Plan] = field(default_factory=dict)
 
-    def plan(self, kind: Kind, in_window_pool: bool, q: Tensor, cache: pf.Cache) -> pf.Plan:
-        if (plan := self._plans.get((kind, in_window_pool))) is None:
+    def plan(self, site: Site, tokens: int, cache: pf.Cache, part: Part | None = None) -> pf.Plan:
+        if (plan := self._plans.get(key := (site, part and part[:1]))) is None:
+            kind = site.kind
             batch = pf.Batch(
                 self.offsets,
-                self.lens,
-                None if not kind.paged else self.window_table if in_window_pool else self.table,
+                part.lens if part else self.lens,
+                None if not kind.paged else self.window_table if site.in_window_pool else self.table,
                 spans=self.spans if kind.sees_images else None,
                 tree=None if self.tree is None else self.tree(),
             )
+            q = torch.empty((tokens, kind.heads, kind.dims[0]), dtype=kind.dtype, device="meta")
+            mask = kind.mask(part is None or part.chunk is None)
             hints: Any = {"max_query_len": self.max_query_len, "max_seq_len": self.max_seq_len}
-            plan = pf.plan(q, cache, batch, kind.mask(True), invariant=self.invariant, **hints)
-            self._plans[kind, in_window_pool] = kinds.report_plan(_logger, _reported, kind, plan, self.max_query_len)
+            plan = pf.plan(q, cache, batch, mask, invariant=self.invariant, **hints)
+            self._plans[key] = kinds.report_plan(_logger, _reported, kind, plan, self.max_query_len)
         return plan

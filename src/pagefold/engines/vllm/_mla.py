@@ -19,7 +19,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadat
 
 import pagefold as pf
 from pagefold.engines._deferred import Deferred
-from pagefold.engines._tensors import fp8_scale, leading
+from pagefold.engines._tensors import fp8_scale, leading, parts_of
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport
 from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality, refuse_sharding
@@ -157,7 +157,7 @@ class PagefoldMLAImpl(MLACommonImpl):
         if not k_pe.shape[-1]:
             return pf.append(cache, latents, None, slots)
         parts = self._parts.of(kv_cache) or self._parts.keep(
-            kv_cache, _parts_of(cache.k, self.kv_lora_rank, cache.k_scale)
+            kv_cache, parts_of(cache.k, self.kv_lora_rank, cache.k_scale)
         )
         return pf.append(parts, latents, leading(k_pe, tokens), slots)
 
@@ -202,7 +202,7 @@ class PagefoldMLAImpl(MLACommonImpl):
         if not k_nope.is_cuda or k_nope.numel() < _LONG_JOIN:
             return torch.cat([k_nope, k_pe], 2)
         joined = k_nope.new_empty((tokens, heads, width + k_pe.shape[2]))
-        pf.append(_parts_of(joined, width), k_nope, k_pe, torch.arange(tokens, device=joined.device))
+        pf.append(parts_of(joined, width), k_nope, k_pe, torch.arange(tokens, device=joined.device))
         return joined
 
     def _cache(self, pages: Tensor, scale: Tensor) -> pf.Cache:
@@ -212,8 +212,3 @@ class PagefoldMLAImpl(MLACommonImpl):
         latents = pages.view(self.fp8_dtype or pages.dtype)  # never `pages` itself, which a Cache would keep alive
         kv_scale = fp8_scale(scale) if self.fp8_dtype else None
         return self._view.keep(pages, pf.Cache.latent(latents, self.kv_lora_rank, kv_scale=kv_scale))
-
-
-def _parts_of(rows: Tensor, rank: int, scale: Tensor | float | None = None) -> pf.Cache:
-    """The latents as keys and the rotated parts as values, so that one `append` joins the two."""
-    return pf.Cache(rows[..., :rank], rows[..., rank:], k_scale=scale, v_scale=scale)
