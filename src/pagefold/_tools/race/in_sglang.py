@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import tempfile
 import time
 from typing import Any, ClassVar
 
@@ -30,6 +31,8 @@ class Sglang:
     def __init__(self, on_pagefold: bool, arguments: dict[str, Any]) -> None:
         if arguments.get("load_format") == "dummy" and "speculative_algorithm" in arguments:
             os.environ.setdefault("SGLANG_SIMULATE_ACC_LEN", str(ACCEPTED))
+        self._folder = tempfile.TemporaryDirectory()  # where the ranks meet, or torch would listen on every interface
+        os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{self._folder.name}/store")
         from sglang import Engine
 
         self._engine = Engine(**arguments | ({"attention_backend": "pagefold"} if on_pagefold else {}))
@@ -59,3 +62,4 @@ class Sglang:
 
     def stop(self) -> None:
         self._engine.shutdown()
+        self._folder.cleanup()
