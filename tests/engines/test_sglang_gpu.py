@@ -8,7 +8,17 @@ import random
 
 import pytest
 import torch
-from support.sglang_engine import ON_A_GPU, all_errors, needs_sglang, rounding_its_cache, serve
+from support.sglang_engine import (
+    ON_A_GPU,
+    OPTIONS,
+    Served,
+    all_errors,
+    http_server,
+    needs_sglang,
+    rounding_its_cache,
+    serve,
+)
+from support.tiny_models import transformers
 from support.vllm_models import TINY, YARN, random_model
 
 pytestmark = [needs_sglang, pytest.mark.gpu]
@@ -46,13 +56,16 @@ def saved(folder, architecture, settings):
     return model
 
 
+def rounded(folder):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(folder / "model", dtype=torch.bfloat16, attn_implementation="eager")
+
+
 def assert_right(folder, model, wrap=lambda model: model, **options):
-    """Within `LIMIT`, which other keys in a tenth of the prefix would pass. Returns what was served."""
+    """Within `LIMIT`, which other keys in a tenth of the prefix would exceed. Returns what was served."""
     served = serve(folder, folder / "model", ROUNDS, NEW_TOKENS, **ON_A_GPU | options)
-    rounded = type(model).from_pretrained(folder / "model", dtype=torch.bfloat16, attn_implementation="eager")
-    found, allowed = (
-        all_errors(wrap(model), ROUNDS, each).mean() for each in (served, served.by(wrap(rounded), ROUNDS))
-    )
+    theirs = served.by(wrap(rounded(folder)), ROUNDS)
+    found, allowed = (all_errors(wrap(model), ROUNDS, each).mean() for each in (served, theirs))
     wrong = [[prompt[:100] + draw(90, "wrong") + prompt[190:] for prompt in SHARING]]
     fault = all_errors(wrap(model), wrong, served._replace(answers=[served.answers[1][: len(SHARING)]])).mean()
     print(f"mean error {found:.4f}, of transformers {allowed:.4f}, of a fault {fault:.4f}; {dict(served.calls)}")
@@ -119,3 +132,17 @@ def test_the_model_as_its_own_drafter(tmp_path, branches):
     steps = [answer["meta_info"]["spec_verify_ct"] for answer in served.answers[1][: len(SHARING)]]
     print(f"steps {steps}")
     assert served.calls["replayed_TARGET_VERIFY"] and sum(steps) <= len(steps) * NEW_TOKENS / 2
+
+
+def test_the_server(tmp_path):
+    model, prompt = saved(tmp_path, *LLAMA), SHARING[1]
+    given = OPTIONS | ON_A_GPU | {"model_path": tmp_path / "model", "skip_tokenizer_init": True}
+    sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+    with http_server(tmp_path, given) as post:
+        answer = post("/generate", input_ids=prompt, sampling_params=sampling, return_logprob=True)
+    served, log = Served([[answer]], None), (tmp_path / "server.log").read_text()
+    found, allowed = (
+        all_errors(model, [[prompt]], each) for each in (served, served.by(rounded(tmp_path), [[prompt]]))
+    )
+    assert found.mean() <= LIMIT * allowed.mean()
+    assert "pagefold runs decode of 16/8 heads of 128/128 (bfloat16 pages) on hopper" in log

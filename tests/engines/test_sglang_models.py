@@ -4,13 +4,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.models import load_smollm2
-from support.servers import server
 from support.sglang_engine import (
     NEW_TOKENS,
     OPTIONS,
     all_errors,
-    environment,
     errors,
+    http_server,
     needs_sglang,
     prompts,
     rounding_its_cache,
@@ -188,14 +187,15 @@ def test_a_chat_with_smollm2_through_the_server(tmp_path):
     """With SGLang's overlap scheduler."""
     model, tokenizer = load_smollm2()
     tokenizer.save_pretrained(folder := saved(model, tmp_path / "model"))
-    ours = {name: value for name, value in OPTIONS.items() if name not in ("host", "disable_overlap_schedule")}
-    options = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in {**ours, "model_path": folder}.items())
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    with server("sglang.launch_server", options, environment(tmp_path), log := tmp_path / "server.log") as post:
+    with http_server(tmp_path, OPTIONS | {"model_path": folder}) as post:
         chat = post("/v1/chat/completions", model="default", messages=question, temperature=0, max_tokens=7)
         sampling, prompt = {"temperature": 0, "max_new_tokens": NEW_TOKENS}, prompts(40000)[0][1]
         answer = post("/generate", input_ids=prompt, sampling_params=sampling, return_logprob=True)
     assert chat["choices"][0]["message"]["content"] == "The capital of France is Paris."
     assert errors(model, prompt, answer).max() <= 5e-4
     for work in ("prefill", "decode"):
-        assert f"pagefold runs {work} of 9/3 heads of 64/64 (float32 pages) on cpu" in log.read_text()
+        assert (
+            f"pagefold runs {work} of 9/3 heads of 64/64 (float32 pages) on cpu"
+            in (tmp_path / "server.log").read_text()
+        )

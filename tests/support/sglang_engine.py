@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from support import environment_with_tests
+from support.servers import server
 
 _SPEC = importlib.util.find_spec("sglang")
 needs_sglang = pytest.mark.skipif(_SPEC is None, reason="run `make test-sglang`")
@@ -92,6 +93,13 @@ def serve(folder, model, rounds, new_tokens=NEW_TOKENS, **options):
     # A prefill's graph attends without calling the layer.
     assert calls["attention"] and (calls["attention"] == calls["layer"] or options["device"] == "cuda")
     return Served(json.loads((folder / "answers.json").read_text()), calls)
+
+
+def http_server(folder, options):
+    """On loopback, with the overlap scheduler. It logs to `server.log`."""
+    ours = {name: value for name, value in options.items() if name not in ("host", "disable_overlap_schedule")}
+    words = (f"--{name.replace('_', '-')} {'' if value is True else value}" for name, value in ours.items())
+    return server("sglang.launch_server", " ".join(words), environment(folder, ours["device"]), folder / "server.log")
 
 
 def prompts(vocabulary=90):
