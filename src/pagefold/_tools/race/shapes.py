@@ -27,6 +27,7 @@ _MLA = {
     "intermediate_size": 8192,
     "num_hidden_layers": 27,
     "first_k_dense_replace": 27,
+    "moe_layer_freq": 1,
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
 }
