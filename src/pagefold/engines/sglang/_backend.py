@@ -89,7 +89,8 @@ class PagefoldBackend(AttentionBackend):
         assert step is not None, "SGLang attends only after it has made a step's metadata"
         if (site := self._sites.get(layer)) is None:
             site = self._sites[layer] = self._site(layer, q.dtype)
-        kind, tokens, part, wants_lse = site.kind, q.shape[0], None, bool(forward_batch.mha_return_lse)
+        kind, tokens, part = site.kind, q.shape[0], None
+        wants_lse: Any = bool(forward_batch.mha_return_lse)
         if not kind.latent and (q_rope is not None or k_rope is not None):
             others |= {"q_rope": q_rope, "k_rope": k_rope}
         if others or (wants_lse and kind.paged):
@@ -110,8 +111,9 @@ class PagefoldBackend(AttentionBackend):
             cache, part = pf.Cache(k, v), _part(forward_batch) if step.has_prefixes else None
         q = q.reshape(tokens, kind.heads, kind.dims[0 if q_rope is None else 1])
         out = forward_batch._attn_output  # a prefill's graph goes on from there
-        result: Any = pf.attention(
-            q if q_rope is None else (q, q_rope),
+        queries: Any = q if q_rope is None else (q, q_rope)
+        result = pf.attention(
+            queries,
             cache,
             step.plan(site, tokens, cache, part),
             scale=layer.scaling,
