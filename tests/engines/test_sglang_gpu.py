@@ -97,8 +97,7 @@ def test_gemma2s_soft_cap_and_windows_with_their_own_pool(tmp_path):
 
 
 def test_deepseek_absorbs_and_expands_cached_keys_at_once_and_in_chunks(tmp_path, monkeypatch):
-    """SGLang absorbs in a prefill's graph, and expands only long prefixes. So both limits are lowered."""
-    monkeypatch.setenv("SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD", "1")
+    """Only its long steps leave their graph, which absorbs."""
     monkeypatch.setenv("SGLANG_MAX_KV_CHUNK_CAPACITY", "1000")
     model = saved(tmp_path, "DeepseekV3ForCausalLM", SMALL | LATENT)
     served = assert_right(tmp_path, model, cuda_graph_max_bs_prefill=128)

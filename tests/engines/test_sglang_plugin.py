@@ -189,6 +189,42 @@ class TestInSglang:
         ):
             _refuse_runner(SimpleNamespace(**runner | change, token_to_kv_pool=pool))
 
+    @pytest.mark.parametrize(
+        ("requests", "change", "form", "keeps_graph"),
+        [
+            ([(500, 0)], {}, "MHA", True),
+            ([(8000, 0)], {}, "MHA", False),
+            ([(100, 16000)] * 80, {}, "MLA", True),
+            ([(4000, 50000), (1, 9000)], {}, "MHA_ONE_SHOT", False),
+            ([(4000, 200000)], {}, "MHA_CHUNKED_KV", False),
+            ([(4000, 50000)], {"is_cuda": False}, "MLA", True),
+            ([(4000, 50000)], {"disable_chunked_prefix_cache": True}, "MLA", True),
+            ([(4000, 50000)], {"enable_deterministic_inference": True}, "MLA", True),
+        ],
+    )
+    def test_mla_expands_where_that_pays(self, resolve, monkeypatch, requests, change, form, keeps_graph):
+        from sglang.srt.model_executor.forward_mode import ForwardMode
+
+        from pagefold.engines.sglang import _latent
+
+        usual = {"is_cuda": True, "disable_chunked_prefix_cache": False, "enable_deterministic_inference": False}
+        facts, (new, cached) = SimpleNamespace(**usual | change), zip(*requests, strict=True)
+        monkeypatch.setattr(_latent, "get_schedule", lambda: facts)
+        for module in (_latent, _latent.forms):
+            monkeypatch.setattr(module, "get_exec", lambda: SimpleNamespace(deterministic=facts))
+        batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, seq_lens=facts, get_max_chunk_capacity=lambda: 2**17)
+        batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu = new, cached
+        assert (_latent.form_of(None, batch).name, _latent.keeps_its_graph(16, batch)) == (form, keeps_graph)
+
+    def test_mla_passes_its_queries_in_parts_unless_it_scales_them(self, resolve, monkeypatch):
+        from pagefold.engines.sglang import _latent
+
+        monkeypatch.setattr(_latent, "TAKE_PARTS", ["fa3"])
+        monkeypatch.setattr(_latent, "_scaled_queries", False)
+        for scaling, names in ((None, ["fa3", "pagefold"]), ({"beta": 0.1}, ["fa3"]), (None, ["fa3"])):
+            _latent.join(SimpleNamespace(hf_text_config=SimpleNamespace(llama_4_scaling=scaling)))
+            assert names == _latent.TAKE_PARTS
+
 
 def tiny_config(family, name):
     config = tiny(family).config

@@ -37,6 +37,7 @@ class PagefoldBackend(AttentionBackend):
     requires_eager_metadata = True  # SGLang must not capture `init_forward_metadata_out_graph`
     needs_cpu_seq_lens = False  # or each step of drafts would wait for the last
     verify_mask: Any = None
+    can_run_prefill_cuda_graph: Callable[[Any], bool] | None = None
 
     def __init__(
         self, runner: Any, invariant: bool = False, images: Images | None = None, trees: Trees | None = None

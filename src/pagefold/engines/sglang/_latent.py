@@ -1,15 +1,17 @@
-"""Tells SGLang's MLA layers what the backend takes, and which of their two forms a step should use."""
+"""Tells SGLang's MLA layers what the backend takes, and whether a step should absorb its keys or expand them."""
 
 from typing import Any
 
 from sglang.srt.models.deepseek_common import attention_backend_handler as forms
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS as TAKE_PARTS
+from sglang.srt.runtime_context import get_exec, get_schedule
 
 from _pagefold_sglang import NAME
 
-# For each head, expanding a key takes 2 x 512 x 256 operations, and spares each query that sees it 2 x 768. The rest
-# is for the expanded keys' way through memory.
+# For each head, expanding a cached key takes 2 x 512 x 256 operations, and spares each query that sees it 2 x 768. The
+# rest is for the expanded keys' way through memory.
 _QUERIES_FOR_A_KEY = 256
+_WORTH_A_GRAPH = 2**25  # such savings, over all heads. They take Hopper about 0.1 ms
 _scaled_queries = False
 
 
@@ -18,13 +20,29 @@ def join(model: Any) -> None:
     global _scaled_queries
     _scaled_queries |= getattr(model.hf_text_config, "llama_4_scaling", None) is not None
     TAKE_PARTS[:] = [name for name in TAKE_PARTS if name != NAME] + [NAME] * (not _scaled_queries)
-    forms.AttentionBackendRegistry.register(NAME, _form)
+    forms.AttentionBackendRegistry.register(NAME, form_of)
 
 
-def _form(layer: Any, batch: Any) -> Any:
-    """Triton's rule expands no cached key. FlashAttention's expands long prefixes, by kernels that need a GPU."""
-    if batch.forward_mode.is_extend_without_speculative() and batch.seq_lens.is_cuda:
-        requests = zip(batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu, strict=True)
-        if sum((new - _QUERIES_FOR_A_KEY) * cached for new, cached in requests) > 0:
-            return forms.handle_attention_fa3(layer, batch)
-    return forms.handle_attention_triton(layer, batch)
+def keeps_its_graph(heads: int, batch: Any) -> bool:
+    """A prefill's graph always absorbs."""
+    return heads * _savings(batch) < _WORTH_A_GRAPH
+
+
+def form_of(layer: Any, batch: Any) -> Any:
+    """Triton's rule expands only steps that have no cached keys."""
+    if forms.is_in_breakable_cuda_graph() or _savings(batch) <= 0 or not any(batch.extend_prefix_lens_cpu):
+        return forms.handle_attention_triton(layer, batch)
+    fits = sum(batch.extend_prefix_lens_cpu) + sum(batch.extend_seq_lens_cpu) <= batch.get_max_chunk_capacity()
+    return forms.AttnForwardMethod.MHA_ONE_SHOT if fits else forms.AttnForwardMethod.MHA_CHUNKED_KV
+
+
+def _savings(batch: Any) -> int:
+    """The pairs of a query and a key that expanding makes cheaper, less its cost. 0 where SGLang must absorb."""
+    is_invariant = get_exec().deterministic.enable_deterministic_inference
+    if is_invariant or not batch.forward_mode.is_extend_without_speculative():
+        return 0
+    has_kernels = batch.seq_lens.is_cuda and not get_schedule().disable_chunked_prefix_cache
+    if not has_kernels and any(batch.extend_prefix_lens_cpu):
+        return 0
+    requests = zip(batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu, strict=True)
+    return sum(new * new // 2 + (new - _QUERIES_FOR_A_KEY) * cached for new, cached in requests)

@@ -25,15 +25,11 @@ _GRAPH_PADDING = 64  # SGLang may round the requests of a graph up to a multiple
 def create_backend(runner: Any) -> PagefoldBackend:
     refuse_model(runner.model_config)  # a draft model is new here
     _refuse_runner(runner)
-    for layer in runner.model.modules():
-        if isinstance(layer, RadixAttention):
-            refuse_layer(layer)
+    layers = [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
+    for layer in layers:
+        refuse_layer(layer)
     if runner.is_draft_worker:
         _join_drafters_backends()
-    if runner.use_mla_backend:
-        from pagefold.engines.sglang import _latent
-
-        _latent.join(runner.model_config)
     dispatch.on_handover = report_handover
     invariant = get_exec().deterministic.enable_deterministic_inference
     drafts = None if runner.is_draft_worker else get_spec().speculative_num_draft_tokens
@@ -44,6 +40,12 @@ def create_backend(runner: Any) -> PagefoldBackend:
         from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
 
         backend.verify_mask = VerifyMask(trees.masks.flatten(), TreeMaskMode.QLEN_ONLY, len(trees.masks))
+    if runner.use_mla_backend:
+        from pagefold.engines.sglang import _latent
+
+        _latent.join(runner.model_config)
+        heads = max((layer.tp_q_head_num for layer in layers), default=0)
+        backend.can_run_prefill_cuda_graph = functools.partial(_latent.keeps_its_graph, heads)
     return backend
 
 
