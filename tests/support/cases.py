@@ -111,6 +111,7 @@ def make_case(
     dtype=torch.float16,
     kv_dtype=None,
     page_size=16,
+    consecutive=None,
     latent=False,
     mask=None,
     spans=None,
@@ -130,6 +131,7 @@ def make_case(
 
     Slots that no token sees hold `poison`, table entries with no seen slot hold garbage, and `padding` rows of NaN
     follow q. With `probe`, q is zero and V at position j is j, so a result is the mean of the visible positions.
+    With `consecutive`, pages are shuffled in ranges of that many on average.
     A `latent` cache has one KV head whatever `heads` says, and the scale is that of a third of its width unless given.
     `kv_dtype` is any format of `Cache.zeros`. With a name or a pair, poison reaches the scales too.
     """
@@ -155,7 +157,7 @@ def make_case(
     size = page_size or 1
     counts = [-(-seq_len // size) for seq_len in seq_lens]
     pages = sum(counts) + 2
-    order = torch.randperm(pages, generator=generator) if page_size else torch.arange(pages)
+    order = shuffled(pages, consecutive, generator) if page_size else torch.arange(pages)
     table = torch.tensor([-7, 2**31 - 1]).repeat(len(requests), max(counts, default=0) // 2 + 1)
     k, v = (torch.full((pages * size, kv_heads, dim), poison) for dim in dims)
     for request, own in enumerate(order[: sum(counts)].split(counts) if requests else []):
@@ -196,6 +198,13 @@ def make_case(
         mask,
         {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()},
     )
+
+
+def shuffled(pages, consecutive, generator):
+    if consecutive is None:
+        return torch.randperm(pages, generator=generator)
+    ranges = (torch.rand(pages, generator=generator) * consecutive < 1).cumsum(0)
+    return torch.randperm(pages + 1, generator=generator)[ranges].argsort(stable=True)
 
 
 def varied_cache(k, v, format, generator, device, probe=False):

@@ -87,6 +87,11 @@ def test_a_name_is_read_from_utf_8_and_never_garbled(tmp_path, encoding, place):
         ("spans", "[2, 50, 300]", "ends at 450"),
         ("shared_prefix", "20", "a multiple of the page size, 16"),
         ("shared_prefix", "400", "within the 399 keys"),
+        ("nested_prefixes", "[1, 16]", "[[branches, keys], ...]"),
+        ("nested_prefixes", "[[2, 16]]", "at most 1"),
+        ("nested_prefixes", "[[1, 20]]", "a multiple of the page size, 16"),
+        ("nested_prefixes", "[[1, 208], [1, 192]]", "within the 399"),
+        ("consecutive_pages", "0", "a whole number from 1"),
     ],
 )
 def test_a_bad_value_is_named_with_its_row_and_remedy(tmp_path, key, value, remedy):
@@ -137,6 +142,7 @@ def test_a_bad_layout_is_explained(tmp_path, text, message):
         ("decode-nvfp4", 1209, 17),
         ("decode-speculative", 1078, 17),
         ("decode-shared-prefix", 135, 17),
+        ("decode-nested-prefixes", 690, 31),
         ("prefill-8k", 168, 550),
         ("prefill-ragged", 217, 130),
         ("prefill-cached-prefix", 138, 137),
@@ -171,6 +177,15 @@ def test_a_row_may_lie_in_vllms_pages(tmp_path, layout, format, strides, to_valu
     )
     assert (cache.k.stride(), cache.v.data_ptr() - cache.k.data_ptr()) == (strides, to_values)
     assert all(map(torch.equal, decoded(cache), decoded(apart)))
+
+
+def test_nested_prefixes_are_a_tree_of_consecutive_pages(tmp_path):
+    text = "[cpu.a]\nheads = [1, 1, 8, 8]\nrequests = [[8, 1, 20]]\npage_size = 1\nshared_prefix = 4\n"
+    (row,) = load(tmp_path, text + "nested_prefixes = [[2, 8], [4, 4]]\nconsecutive_pages = 4")["cpu"]
+    table = Problem(row, torch.bfloat16, torch.device("cpu")).batch.page_table
+    assert [len(column.unique()) for column in table.T] == [1] * 4 + [2] * 8 + [4] * 4 + [8] * 4
+    assert torch.equal(table[0, :16], table[4, :16]) and torch.equal(table[0, :12], table[2, :12])
+    assert table.unique().tolist() == list(range(row.pages)) and (table.view(-1, 4).diff() == 1).all()
 
 
 def test_a_shared_prefix_counts_once_and_only_where_the_window_reaches():

@@ -8,7 +8,7 @@ import torch
 from pagefold._backends import hopper, spans
 from pagefold._backends.hopper import arguments, compiler, variant
 from pagefold._backends.hopper.variant import Variant
-from pagefold._backends.scratch import current_stream
+from pagefold._backends.scratch import current_stream, for_launch
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
 from pagefold._contract.geometry import Geometry
@@ -55,8 +55,10 @@ def fill(call: PlanCall) -> None:
     device = schedule.rows.get_device()
     (write_rows, plan, sizes), stream = _planner(geometry, device, schedule.invariant), current_stream(device)
     ordered_spans = None if step.spans is None else spans.searchable(step.spans)
-    room = sizes.workspace_for(tokens)
-    packed = arguments.pack_step(schedule, tokens, room, plan.code_bytes, step, ordered_spans, geometry.page_size)
+    room, scratch = sizes.workspace_for(tokens), for_launch(device, stream, 1, 0)  # held until the launch is made
+    packed = arguments.pack_step(
+        schedule, tokens, room, scratch.addresses[0], plan.code_bytes, step, ordered_spans, geometry.page_size
+    )
     if tokens > plan.threads:
         write_rows.launch(-(-tokens // write_rows.threads), stream, packed)
     plan.launch(1 + (min(step.seq_lens.numel(), SUMMARY_WORDS) or 1), stream, packed)

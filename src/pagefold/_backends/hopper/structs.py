@@ -12,7 +12,7 @@ _STEP: Fields = {
     "offsets seq_lens first_key tree tree_offsets causal own_sinks": _INDICES,
     "given_spans spans": {"values": _INDICES, "span_stride end_stride": "q"},
     "table": {"values": _INDICES, "column_stride": "q"},
-    "rows work demands own_table own_width fault_word code_bytes": "q",
+    "rows work demands own_table own_width fault_word arrivals code_bytes": "q",
     "tokens requests span_count tree_len key_limit back ahead chunk sink_tokens span_back span_ahead": "i",
     "rank world forced_splits": "i",
 }

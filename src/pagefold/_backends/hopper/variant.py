@@ -18,6 +18,7 @@ SHARED_BYTES = 227 * 1024
 WORKSPACE_BYTES_PER_TOKEN = 112
 SEGMENT_KEYS = 2048  # the fewest keys that an invariant plan sums by itself
 SLAB_KEYS = 512  # coded keys that one job widens ahead of prefill
+SHARING_REQUESTS = 4096  # the first of a step, among which the planner looks for shared prefixes
 LIST_IDS, LIST_UNITS = 2**18 + 1024, 5376  # the most blocks of a request, and chosen units of a tile
 LISTER_BYTES = 104 * 1024
 
@@ -133,6 +134,7 @@ class Variant(NamedTuple):
             "kTokensASlab": room.tokens_a_slab,
             "kWorkspaceBytesPerToken": WORKSPACE_BYTES_PER_TOKEN,
             "kSegmentKeys": SEGMENT_KEYS,
+            "kSharingRequests": SHARING_REQUESTS,
             "kRunKeys": RUN_KEYS,
             "kSummaryWords": SUMMARY_WORDS,
             "kMostScannedSpans": spans.MOST_SCANNED,
@@ -206,11 +208,11 @@ def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     geometry, processors = geometry._replace(value_dim=geometry.value_dim // ctas), processors // ctas
     decode_slots = 1 if invariant else 2 * processors
     prefill_slots = 3 * processors if prefills or invariant else 1
-    prefix_tokens = max(processors * _PREFILL_ROWS // geometry.heads, 1) if prefills and not invariant else 1
-    rows = decode_slots * (_LATENT_ROWS if geometry.latent else _DECODE_ROWS) + prefix_tokens * geometry.heads
+    prefix_partials = max(2 * processors * _PREFILL_ROWS // geometry.heads, 1) if prefills and not invariant else 1
+    rows = decode_slots * (_LATENT_ROWS if geometry.latent else _DECODE_ROWS) + prefix_partials * geometry.heads
     partials, runs = (prefill_slots + 6 * processors, 1) if invariant else (prefill_slots, processors)
     scratch = rows * (geometry.value_dim + 4) * 4 + partials * _partial_bytes(geometry) + runs * run_bytes(geometry)
-    workspace = 256 + 96 * processors + 128 * prefix_tokens + 128 * prefill_slots + 64 * slabs
+    workspace = 256 + 96 * processors + 128 * (prefix_partials + prefill_slots) + 64 * slabs + 8 * SHARING_REQUESTS
     words = 11 + processors + 2 * decode_slots + 8 * prefill_slots
     return Sizes(
         workspace, scratch // 256 * 256 + 512, words, slab, slabs, slab * ctas // _WIDENED_BYTES_PER_TOKEN or 1

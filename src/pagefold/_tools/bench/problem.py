@@ -130,10 +130,17 @@ class Problem:
         return self._copies[make]
 
     def _page_table(self, page_size: int) -> Tensor:
-        order = torch.randperm(self.workload.pages, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+        pages, together = self.workload.pages, min(self.workload.consecutive_pages, self.workload.pages)
+        ranges = torch.randperm(-(-pages // together), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+        order = ranges[:, None] * together + torch.arange(together, dtype=torch.int32)
+        order = order[order < pages]
         table = torch.zeros((len(self.seq_lens), -(-self.workload.max_seq_len // page_size)), dtype=torch.int32)
-        used = shared = self.workload.shared_prefix // page_size
-        table[:, :shared] = order[:shared]
+        used = shared = 0
+        for branches, keys in self.workload.levels:
+            each = keys // page_size
+            level = order[used : used + branches * each].view(branches, each)
+            table[:, shared : shared + each] = level[torch.arange(len(table)) % branches]
+            used, shared = used + branches * each, shared + each
         for group, requests, _ in self.placed_groups():
             own = -(-group.seq_len // page_size) - shared
             table[requests, shared : shared + own] = order[used : used + group.requests * own].view(-1, own)

@@ -44,6 +44,13 @@ class Group(NamedTuple):
     seq_len: int
 
 
+class Level(NamedTuple):
+    """Of a tree of shared prefixes. Request `i` has the keys of branch `i % branches`."""
+
+    branches: int
+    keys: int  # of each, on whole pages
+
+
 class Work(NamedTuple):
     bytes: int  # each visible key and value once, with q and out
     flops: int  # the two products of each visible pair
@@ -61,6 +68,8 @@ class Workload:
     spans: tuple[tuple[int, int], ...] = ()  # half-open and apart, the same in every request
     kv_dtype: CacheFormat | None = None  # None: that of q
     shared_prefix: int = 0  # leading keys, on whole pages, that all requests have in common
+    nested_prefixes: tuple[Level, ...] = ()  # what follows it. A level's branches are a multiple of those before
+    consecutive_pages: int = 1  # pages are shuffled in ranges of so many
     head_major: bool = False  # memory runs [page, head, slot, dim] and not [page, slot, head, dim]
     vllm_pages: bool = False  # codes and scales share their pages, as in vLLM
     latent: bool = False  # one KV head, whose value is the start of its key
@@ -88,8 +97,17 @@ class Workload:
     def pages(self) -> int:
         """Of the cache. A ragged one counts as pages of one key."""
         size = self.page_size or 1
-        shared = self.shared_prefix // size
-        return shared + sum(group.requests * (-(-group.seq_len // size) - shared) for group in self.groups)
+        own = sum(group.requests * -((self.shared_keys - group.seq_len) // size) for group in self.groups)
+        return own + sum(level.branches * level.keys for level in self.levels) // size
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return Level(1, self.shared_prefix), *self.nested_prefixes
+
+    @property
+    def shared_keys(self) -> int:
+        """Of each request."""
+        return sum(level.keys for level in self.levels)
 
     @property
     def is_uniform(self) -> bool:
@@ -148,15 +166,19 @@ class Workload:
         return int(self.bounds(group)[0].min())
 
     def work(self, dtype: torch.dtype) -> Work:
-        pairs = own_keys = shared_keys = 0
+        pairs, keys, firsts = 0, 0, []
         for group in self.groups:
             lo, hi = self.bounds(group)
             first = int(lo.min())
             pairs += group.requests * int((hi - lo).sum())
-            own_keys += group.requests * (group.seq_len - max(first, self.shared_prefix))
-            shared_keys = max(shared_keys, self.shared_prefix - first)
+            keys += group.requests * (group.seq_len - max(first, self.shared_keys))
+            firsts += [first] * group.requests
+        end = 0
+        for branches, length in self.levels:
+            end += length
+            keys += sum(min(max(end - min(firsts[branch::branches]), 0), length) for branch in range(branches))
         return Work(
-            (own_keys + shared_keys) * self.bytes_per_key(dtype) + self.query_and_out_bytes(dtype),
+            keys * self.bytes_per_key(dtype) + self.query_and_out_bytes(dtype),
             2 * pairs * self.heads.query * (self.heads.key_dim + self.heads.value_dim),
         )
 

@@ -1,6 +1,7 @@
 """Reading a suite from TOML, which is UTF-8. Letter case, line endings and a byte-order mark make no difference."""
 
 import difflib
+import itertools
 import json
 import tomllib
 from collections.abc import Collection
@@ -19,6 +20,7 @@ from pagefold._tools.bench.workload import (
     PAGE_SIZE,
     Group,
     Heads,
+    Level,
     Workload,
 )
 
@@ -26,7 +28,8 @@ BUILT_IN = Path(__file__).with_name("suite.toml")
 
 _SECTIONS = ("cpu", "gpu")
 _COMMON_KEYS = ("kind", "heads", "requests", "page_size", "window", "kv_dtype")
-_KEYS = (*_COMMON_KEYS, "spans", "shared_prefix", "layout", "alibi", "fp8_arithmetic", "warm")
+_PAGE_KEYS = ("shared_prefix", "nested_prefixes", "consecutive_pages")
+_KEYS = (*_COMMON_KEYS, "spans", *_PAGE_KEYS, "layout", "alibi", "fp8_arithmetic", "warm")
 _SPARSE_KEYS = (*_COMMON_KEYS, "top_k", "ratio")
 _KINDS = ("paged", "ragged", "latent", "sparse")
 _LAYOUTS = ("token-major", "head-major", "vllm", "vllm-head-major")
@@ -122,7 +125,7 @@ def _row(section: str, name: str, table: Any) -> Row:
     _refuse_unknown_keys(fields, _KEYS)
     groups = _groups(fields)
     if kind == "ragged":
-        for key in ("page_size", "shared_prefix"):
+        for key in ("page_size", *_PAGE_KEYS):
             if key in fields.values:
                 raise fields.error(key, "a ragged cache has no pages, so leave it out")
     if section == "gpu" and fields.flag("warm"):
@@ -139,6 +142,8 @@ def _row(section: str, name: str, table: Any) -> Row:
         spans=_spans(fields, groups),
         kv_dtype=None if kv_dtype is None else CACHE_FORMATS[kv_dtype],
         shared_prefix=_shared_prefix(fields, groups, page_size),
+        nested_prefixes=_nested_prefixes(fields, groups, page_size),
+        consecutive_pages=fields.count("consecutive_pages") or 1,
         head_major=layout.endswith("head-major"),
         vllm_pages=layout.startswith("vllm"),
         latent=kind == "latent",
@@ -218,3 +223,18 @@ def _shared_prefix(fields: _Fields, groups: tuple[Group, ...], page_size: int) -
         )
         raise fields.error("shared_prefix", remedy)
     return shared
+
+
+def _nested_prefixes(fields: _Fields, groups: tuple[Group, ...], page_size: int) -> tuple[Level, ...]:
+    key, listed = "nested_prefixes", fields.values.get("nested_prefixes", [])
+    entries = listed if isinstance(listed, list) else [None]
+    levels = [Level(*fields.counts(key, entry, 2, "[[branches, keys], ...]")) for entry in entries]
+    requests, cached = sum(group.requests for group in groups), min(group.seq_len - group.query_len for group in groups)
+    for above, level in itertools.pairwise([Level(1, 0), *levels]):
+        if level.branches % above.branches or level.branches > requests:
+            raise fields.error(key, f"make each level's branches a multiple of those before, and at most {requests}")
+        if level.keys % page_size:
+            raise fields.error(key, f"make each level's keys a multiple of the page size, {page_size}")
+    if sum(level.keys for level in levels) + _shared_prefix(fields, groups, page_size) > cached:
+        raise fields.error(key, f"keep all shared keys within the {cached} that each request has cached")
+    return tuple(levels)

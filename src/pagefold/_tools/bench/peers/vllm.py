@@ -21,7 +21,7 @@ def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
         return f"has no kernel for heads of {heads.key_dim}/{heads.value_dim}"
     if workload.spans:
         return "has no image spans"
-    if workload.kv_dtype or workload.shared_prefix:
+    if workload.kv_dtype or workload.shared_keys:
         return "the benchmark does not convert FP8 or shared pages to its layout"
     return None
 

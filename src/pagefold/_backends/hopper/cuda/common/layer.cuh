@@ -76,6 +76,9 @@ struct Layer {
     const int slack = tile.plain ? 0 : 64;
     return kByDistance ? int2{position - slack + 1 - int(bias.count), kMaxLength} : int2{0, int(bias.count) + slack};
   }
+  DEVICE const PrefixToken& prefix_token(const Tile& tile, int index) const {
+    return work->prefix_tokens[tile.place() + index];
+  }
   // Of a joint tile. Past its tokens, the last.
   DEVICE const Member& member(const Tile& tile, int index) const {
     return work->members(planned_tokens)[tile.prefix + min(index, tile.count - 1)];
@@ -116,10 +119,6 @@ struct Query {
         head(kv_head * kGroup + row % kGroup),
         live(row / kGroup < tile.count && token < layer.tokens && (kHeads % kKvHeads == 0 || head < kHeads)) {}
 
-  // Where the partial over a shared prefix waits for the row's decode tile.
-  DEVICE float* prefix_partial(const Layer& layer, const Tile& tile) const {
-    return layer.scratch->prefix_partials[tile.prefix + token - tile.token][head];
-  }
   DEVICE const short* q(const Layer& layer) const {
     return layer.q + token * layer.q_token_stride + head * layer.q_head_stride;
   }

@@ -42,6 +42,7 @@ constexpr bool kFindsPrefixes = kHasStripes && kHasPrefill && kPageSize > 0 && !
 // Over a latent cache, tiles that share a prefix join instead: see plan/joint_tiles.cuh. A lane stands for each token.
 constexpr bool kJoinsTiles = kLatent && !kInvariant && kPageSize > 0 && kDecodeTokens > 1;
 constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeTokens : 32;
+constexpr bool kSharesKeys = kFindsPrefixes || kJoinsTiles;
 // Otherwise a box would cross pages or chosen blocks, and keys come one by one.
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0 && kListUnit == kBoxKeys;
 static_assert(!kSkewed || (kCopiesBoxes && kPageSize > 0 && kKeyCoding.per_token && kValueCoding.per_token));
@@ -99,17 +100,33 @@ struct alignas(16) Tile {
   short count;
   bool plain, alone;             // no sink tokens and no tree; no other tile of its request
   int source;                    // the request; in a ragged cache, the row of its key 0
-  int prefix;                    // the first token's place in `Workspace::prefix_*` or `members`; -1 if none
+  int prefix;                    // -1 if it shares no keys. Of a joint tile, its first place in `members`
   int lo, hi, sink_lo, sink_hi;  // the unions of the tokens' ranges; unless kInvariant, the sinks end by lo
   int inner_lo, inner_hi;        // keys that every token sees
   i64 start;                     // decode tiles: the blocks of all tiles before this one
 
+  // In a prefix tile, its first place in `prefix_tokens`, and the levels above it. In a decode tile, the first of its
+  // `prefix_partials`, and how many each token has.
+  DEVICE int place() const { return prefix % (1u << 20); }
+  DEVICE int levels() const { return prefix >> 20; }
+  DEVICE void set_sharing(int place, int levels) { prefix = place | levels << 20; }
   // An invariant plan shares no prefixes, and uses their field.
   DEVICE Splitting splitting() const { return __builtin_bit_cast(Splitting, prefix); }
   DEVICE void set_splitting(int span, int slot) { prefix = span | slot << 16; }
   // A prefill tile has no `start`.
   DEVICE Widened widened() const { return __builtin_bit_cast(Widened, start); }
   DEVICE void set_widened(Widened place) { start = __builtin_bit_cast(i64, place); }
+};
+
+// Of the earlier requests of its cohort, the one with which a request has most leading keys in common, and how many
+// blocks of them: see plan/branches.cuh.
+struct alignas(8) Branch {
+  int parent, blocks;
+};
+
+// A token of prefix tiles, and the first of its `prefix_partials`.
+struct PrefixToken {
+  int token, partial;
 };
 
 // A token of a joint tile.
@@ -191,7 +208,7 @@ constexpr int kDecodeSlots = kHasStripes ? 2 * kProcessors : 1;
 constexpr int kPrefillSlots = kHasPrefill || kInvariant ? 3 * kProcessors : 1;
 constexpr int kStack = kInvariant ? 6 : 0;                 // further slots of each processor; see segments.cuh
 constexpr int kOwnSums = kValueDim / (kLatent ? 4 : 2);  // of a consumer's thread
-constexpr int kPrefixTokens = kFindsPrefixes ? kProcessors * kPrefillRows / kHeads : 1;
+constexpr int kPrefixPartials = kFindsPrefixes ? 2 * kProcessors * kPrefillRows / kHeads : 1;
 
 // The kernel runs the queues of slabs to widen and of shared prefixes, the decode stripes, and the queue of prefill
 // tiles. An invariant plan has a queue of decode tiles instead of the middle two, in the place of the prefixes'.
@@ -236,7 +253,7 @@ struct Runs {
 struct Scratch {
   alignas(128) float decode_partials[kDecodeSlots][kDecodeRows][kPartialRow];
   WarpPartial prefill_partials[kPrefillSlots + kStack * kProcessors][kWarps];
-  float prefix_partials[kPrefixTokens][kHeads][kPartialRow];
+  float prefix_partials[kPrefixPartials][kHeads][kPartialRow];
   alignas(128) Runs runs[kInvariant ? 1 : kProcessors];
 };
 
@@ -246,10 +263,11 @@ struct Workspace {
   Queue queues[kQueues];
   Tile empty_tile;  // of no tokens, for one that `Layer::overruns`
   Stripe stripes[kProcessors];
-  Tile prefix_tiles[kPrefixTokens];
-  Split prefix_splits[kPrefixTokens + (kInvariant ? 0 : kPrefillSlots)];
-  int prefix_tokens[kPrefixTokens];
+  Tile prefix_tiles[kPrefixPartials];
+  Split prefix_splits[kPrefixPartials + (kInvariant ? 0 : kPrefillSlots)];
+  PrefixToken prefix_tokens[kPrefixPartials];
   Split slabs[kSlabs + 1];  // each is a tile of its own, and its number is the `slot`
+  Branch branches[kSharesKeys ? kSharingRequests : 1];
 
   DEVICE Tile* tiles() { return reinterpret_cast<Tile*>(this + 1); }
   // Over a latent cache, in the room of the splits, after a spare tile for each token.

@@ -31,7 +31,10 @@ DEVICE void store(float* row, int column, const RowState<>& slice, int state_at)
 DEVICE void write_out(const Layer& layer, const Tile& tile, int head, int row, int column, RowState<> slice,
                       float value_scale) {
   const Query query(layer, tile, head, row);
-  if (kFindsPrefixes && tile.prefix >= 0) slice.combine<1>(query.prefix_partial(layer, tile), 0, 1, column, kValueDim);
+  if (kFindsPrefixes && tile.prefix >= 0) {
+    const float* first = layer.scratch->prefix_partials[tile.place() + row / kGroup * tile.levels()][query.head];
+    slice.combine<3>(first, kHeads * kPartialRow, tile.levels(), column, kValueDim);
+  }
   if (kLists && has_bad_id(tile, 0)) slice.row_sum = not_a_number();
   const float factor = finish_row(layer, query, slice.row_max, slice.row_sum, column == 0) * value_scale;
   const float4 s = slice.row_sum == 0.0f ? float4{} : slice.sums[0];

@@ -164,7 +164,7 @@ class Consumer {
       u32 token = row / kGroup;  // after the tile's, which in a prefix tile is 0
       bool live = int(row) < rows;
       if constexpr (kRound == kPrefixRound) {
-        token = load_4_if(layer_.work->prefix_tokens + job.tile.prefix + token, live, 0);
+        token = load_4_if(&layer_.prefix_token(job.tile, token).token, live, 0);
         live &= token < layer_.tokens;
       }
       const short* source = first + token * layer_.q_token_stride + row % kGroup * layer_.q_head_stride;
@@ -336,7 +336,7 @@ class Consumer {
     Query query(layer_, job().tile, job().head, 16 * warp_ + opaque_lane() / 4 + 8 * r);
     if constexpr (kRound == kPrefixRound) {
       query.live = query.token < job().tile.count;
-      query.token = load_4_if(layer_.work->prefix_tokens + job().tile.prefix + query.token, query.live, 0);
+      query.token = load_4_if(&layer_.prefix_token(job().tile, query.token).token, query.live, 0);
     }
     return query;
   }

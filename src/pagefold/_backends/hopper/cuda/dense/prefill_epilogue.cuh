@@ -70,7 +70,9 @@ struct Epilogue {
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp + lane / 4 + 8 * r;
       if (row >= job.tile.count * kGroup) continue;
-      float2* target = reinterpret_cast<float2*>(Query(layer, job.tile, job.head, row).prefix_partial(layer, job.tile));
+      const int partial = __ldg(&layer.prefix_token(job.tile, row / kGroup).partial) + job.tile.levels();
+      const int head = job.head * kGroup + row % kGroup;
+      float2* target = reinterpret_cast<float2*>(layer.scratch->prefix_partials[partial][head]);
       UNROLL for (int j = 0; j < kValueDim / 8; ++j)
         target[4 * j + lane % 4] = {sums[4 * j + 2 * r] * kWeightUnit, sums[4 * j + 2 * r + 1] * kWeightUnit};
       if (lane % 4 == 0) target[kValueDim / 2] = {row_max[r], row_sum[r]};

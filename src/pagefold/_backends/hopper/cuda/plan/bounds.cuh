@@ -50,6 +50,7 @@ struct Step {
   int *demands, *own_table;
   i64 own_width;
   u64* fault_word;
+  u32* arrivals;  // a counter from scratch.py: see branches.cuh
   i64 code_bytes;
   int tokens, requests, span_count, tree_len, key_limit;
   int back, ahead, chunk, sink_tokens, span_back, span_ahead;  // `Rule` of schedule.py

@@ -1,4 +1,4 @@
-// Sums and maxima over the planner's one CTA. Every thread must call them.
+// Sums and maxima over a CTA of the planner. Every thread must call them.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -52,3 +52,4 @@ __device__ __noinline__ Tally tally(i64 value, int other) {
 
 DEVICE i64 sum_of(i64 value) { return tally(value, 0).sum; }
 DEVICE int max_of(int value) { return tally(0, value).most; }
+DEVICE int min_of(int value) { return -max_of(-value); }

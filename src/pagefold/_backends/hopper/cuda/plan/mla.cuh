@@ -98,9 +98,10 @@ DEVICE void deal_splits(const Step& step, const Tiles& tiles, i64 total, int str
 
 // Takes the quickest of three ways to cut.
 DEVICE void deal_stripes(const Step& step, const Tiles& listed) {
-  if (listed.count == 0) return;
   Load load(listed, kDecodeKeys);
   const Tiles tiles = join_tiles(step, listed, load);
+  if constexpr (kJoinsTiles) release_branches(step);
+  if (tiles.count == 0) return;
   const bool joined = tiles.count < listed.count;
   if (joined) load = {tiles, kDecodeKeys};
   const int tracks = sort_into_tracks(step, tiles);

@@ -1,36 +1,11 @@
 // The planner: rows of bounds, then tiles, then a queue of shared prefixes, equal stripes of the decode tiles, and a
-// queue of prefill jobs. That is one CTA's work. Beside it, others take a snapshot of the page table.
+// queue of prefill jobs. That is one CTA's work. Beside it, others compare the page table's rows and take its snapshot.
 #include "plan/mla.cuh"
 #include "plan/prefixes.cuh"
 #include "plan/queue.cuh"
 #include "plan/slabs.cuh"
 #include "plan/snapshot.cuh"
 #include "plan/stripes.cuh"
-
-// A cost model, in microseconds on an H100. It needs to be right only in its ratios.
-constexpr float kMemoryBytesPerUs = kHalved ? 1.5e6f : 3.0e6f;  // bytes are counted for one half
-// What one processor decodes when memory is not the limit. Widening bounds it beside codes, whatever their size.
-constexpr float kProcessorKeysPerUs = !kCoded ? 48e3f / (kKeyBytes + kValueBytes)
-                                              : (kInvariant ? 20e3f : 36e3f) / (kKeyDim + kValueDim);
-constexpr float kDecodeTileUs = kCoded ? 2.5f : 0.0f;  // over plain caches, it made small steps slower
-constexpr float kBlockProducts = 2.0f * kPrefillRows * kPrefillKeys * (kKeyDim + kValueDim);
-
-// Of a step.
-struct Costs {
-  float decode_keys;
-  int decode_tiles;
-  bool is_widened;
-
-  DEVICE float block_us() const { return kBlockProducts / (is_widened || (!kCoded && kCopiesBoxes) ? 4.9e6f : 3.8e6f); }
-  DEVICE float decode_us(int reading) const {
-    const float work = kKvHeads * (decode_keys / kProcessorKeysPerUs + decode_tiles * kDecodeTileUs);
-    return fmaxf(decode_keys * (kBytesAKey / kMemoryBytesPerUs), __fdividef(work, reading));
-  }
-  // The processors that decode then help with prefill.
-  DEVICE Crew prefill_crew(int reading) const {
-    return {kProcessors - reading, reading, reading ? decode_us(reading) / block_us() : 0.0f};
-  }
-};
 
 // How many processors start on decode, so that the step ends soonest.
 DEVICE int divide_processors(const Costs& costs, const Load& blocks, int prefill_tiles) {
@@ -70,6 +45,7 @@ DEVICE void schedule_rows(const Step& step) {
   if constexpr (kInvariant) return queue_both(step, decode, prefill);
   Load reads(decode, kDecodeKeys);
   const Tiles prefixes = take_prefixes(step, decode, reads);
+  if constexpr (kFindsPrefixes) release_branches(step);
   if (prefixes.count) reads = {decode, kDecodeKeys};
   const Queue prefix_queue =
       queue_tiles(step, kPrefixRound, prefixes, {prefixes, kPrefillKeys}, {kProcessors}, kProcessors);
@@ -92,7 +68,11 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) write_rows(const _
 extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) plan(const __grid_constant__ Step step) {
   PREFETCH_CODE(plan, step.code_bytes);
   await_previous_kernel();
-  if (blockIdx.x == 0) schedule_rows(step);
-  else take_snapshot(step, blockIdx.x - 1, gridDim.x - 1);
+  if (blockIdx.x == 0) {
+    schedule_rows(step);
+  } else {
+    if constexpr (kSharesKeys) write_branches(step, blockIdx.x - 1, gridDim.x - 1);
+    take_snapshot(step, blockIdx.x - 1, gridDim.x - 1);
+  }
   __threadfence();  // for `warm_up`, which reads before it waits
 }
