@@ -273,12 +273,14 @@ def test_the_compressor_completes_entries_across_steps(vllm, device, ratio, head
         vllm.compressor.Compressor(module),
         {"entries": Mock(kv_cache=entries)},
     )
+    turns = torch.tensor([1, 1j, -1, -1j])[torch.randint(4, (length, 32))]  # by quarters, which round nothing
+    rotary = Mock(cos_sin_cache=torch.cat([turns.real, turns.imag], 1).to(device))
 
     def step(first, last, has_slots=True):
         runner.schedule([(0, 0), (last - first, last), (0, 0)])
         runner.context.attn_metadata = {name: group.build(has_slots=has_slots) for name, group in groups.items()}
         projected = torch.nn.functional.pad(rows[first:last].flatten(1), (0, 0, 0, TOKENS - last + first)).to(device)
-        compressor(projected, None, lambda positions, keys: (keys + positions[:, None, None], None))  # stands for RoPE
+        compressor(projected, None, rotary)
 
     step(ratio - 2, ratio, has_slots=False)  # a dummy run
     assert entries.isnan().all()
@@ -291,7 +293,8 @@ def test_the_compressor_completes_entries_across_steps(vllm, device, ratio, head
         values = torch.cat([run[:, 0, head] for run, head in parts])
         gates = torch.cat([run[:, 1, head] + bias[:, head] for run, head in parts])
         expected = torch.nn.functional.rms_norm((gates.softmax(0) * values).sum(0), [512], weight.double(), 1e-6)
-        torch.testing.assert_close(entries[divmod(slot, entries.shape[1])].cpu(), (expected + entry * ratio).bfloat16())
+        torch.view_as_complex(expected[-64:].view(32, 2)).mul_(turns[entry * ratio])
+        torch.testing.assert_close(entries[divmod(slot, entries.shape[1])].cpu(), expected.bfloat16())
     assert entries.isfinite().all(2).sum() == len(runs)
 
 
