@@ -353,3 +353,20 @@ def test_vertical_and_slash_lists(device, causal, sloped):
         torch.testing.assert_close(lse[:, own].T.cpu(), exact_lse.float().nan_to_num(neginf=math.inf))
     alone = vllm.sparse_attn_func(q[None, :70], k[None, :150], v[None, :150], *(each[:1] for each in lists), **options)
     torch.testing.assert_close((alone[0][0], alone[1][0]), (out[:70], lse[:, :70]))
+
+
+@pytest.mark.parametrize("module", [flash_attn, v3, cute, vllm, sglang], ids=lambda module: module.__name__)
+def test_a_builds_keywords_keep_their_meanings_in_every_module(device, module):
+    (q, k, v, q_v), offsets = maker(device)(4, 9, 2, 64), cumulative([9], device)
+    lengths = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 9, "max_seqlen_k": 9}
+    asking = {v3: "return_attn_probs", cute: "return_lse"}.get(module, "return_softmax_lse")
+
+    def call(**options):
+        return module.flash_attn_varlen_func(q, k, v, **lengths, **{asking: True}, **options)
+
+    out, lse = call(ver=4, window_size=(3, -1), fa_version=2)[:2]
+    assert not out[0].any() and lse[:, 0].isposinf().all()  # the first token sees no key, and the second just one
+    torch.testing.assert_close(out[1], v[0])
+    assert_same_bits(call(q_v=q_v)[0], call(q_v=q_v, softmax_scale=64**-0.5)[0])
+    with pytest.raises(ValueError, match=r"^ver"):
+        call(ver=5)

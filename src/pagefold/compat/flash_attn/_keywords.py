@@ -34,7 +34,7 @@ _UNSERVED: dict[str, tuple[object, str]] = {
 # These tune upstream's kernels, or its gradients, and mean nothing for a result.
 _HINTS = frozenset(
     {"deterministic", "pack_gqa", "sm_margin", "scheduler_metadata", "disable_scheduler_metadata", "min_seqlen_k"}
-    | {"rel_bias_prep_cache", "ver", "fa_version"}
+    | {"rel_bias_prep_cache"}
 )
 _FIRSTS = [*map(Tensors._fields.index, ("cu_seqlens_q", "seqused_q", "cache_batch_idx")), None]
 _COMMON, _UNCACHED, _CACHED = (Tensors._fields[first:end] for first, end in itertools.pairwise(_FIRSTS))
@@ -75,8 +75,15 @@ def unpacked(given: Given, name: str, axes: tuple[str, ...]) -> Given:
 def attend(
     given: Given, with_lse: bool, *, signed: bool = False, tokens_first: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """`out`, and an LSE that counts the sink and has heads before tokens, unless `tokens_first`."""
+    """`out`, and an LSE that counts the sink and has heads before tokens, unless `tokens_first`.
+
+    vLLM's `fa_version` and `q_v`, and SGLang's `ver`, bring their meanings to every module.
+    """
     out, output_scale = given.pop("out", None), given.pop("output_scale", None)
+    version = validate.integer("fa_version", given.pop("fa_version", 3), 2, 4)
+    signed |= validate.integer("ver", given.pop("ver", 3), 3, 4) == 4
+    if given.get("q_v") is not None:
+        _scale_by_q_alone(given)
     call = call_of(given, signed)
     q, sinks = call.tensors.q, call.tensors.sinks
     if output_scale is None:
@@ -89,10 +96,11 @@ def attend(
     if lse is None:
         return out, None
     lse = (lse if sinks is None else torch.logaddexp(lse, sinks.float())).view(q.shape[:-1])
+    lse = empty_as_infinite(lse) if version == 2 else lse
     return out, lse if tokens_first else lse.mT.contiguous()
 
 
-def scale_by_q_alone(given: Given) -> None:
+def _scale_by_q_alone(given: Given) -> None:
     """vLLM's default, where version 3 counts the width of `qv` too."""
     if given.get("softmax_scale") is None and isinstance(q := given["q"], Tensor) and q.ndim and q.shape[-1]:
         given["softmax_scale"] = q.shape[-1] ** -0.5

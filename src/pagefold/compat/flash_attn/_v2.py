@@ -4,17 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pagefold._core import validate
-from pagefold.compat.flash_attn._keywords import (
-    Given,
-    WindowSize,
-    attend,
-    empty_as_infinite,
-    flag,
-    scale_by_q_alone,
-    served_by,
-    unpacked,
-)
+from pagefold.compat.flash_attn._keywords import Given, WindowSize, attend, flag, served_by, unpacked
 
 
 def _serve(given: Given) -> Any:
@@ -22,13 +12,9 @@ def _serve(given: Given) -> Any:
     if with_probabilities and with_lse:
         raise ValueError("return_attn_probs and return_softmax_lse are both True: pass one, as each returns the LSE")
     with_lse |= flag(given, "return_lse")
-    version = validate.integer("fa_version", given.get("fa_version", 3), 2, 4)
-    if given.get("q_v") is not None:
-        scale_by_q_alone(given)
     out, lse = attend(given, with_probabilities or with_lse)
     if lse is None:
         return out
-    lse = empty_as_infinite(lse) if version == 2 else lse
     return (out, lse, out.new_empty(0)) if with_probabilities else (out, lse)
 
 

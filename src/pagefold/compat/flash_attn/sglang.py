@@ -14,7 +14,7 @@ __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_m
 def _serve(given: Given) -> Any:
     fourth = validate.integer("ver", given["ver"], 3, 4) == 4
     tokens_first = fourth and given.get("qv") is not None
-    out, lse = attend(given, flag(given, "return_softmax_lse"), signed=fourth, tokens_first=tokens_first)
+    out, lse = attend(given, flag(given, "return_softmax_lse"), tokens_first=tokens_first)
     return out if lse is None else (out, lse) if fourth else with_no_partials(out, lse)
 
 

@@ -5,15 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from pagefold._core import validate
-from pagefold.compat.flash_attn._keywords import (
-    Given,
-    WindowSize,
-    attend,
-    empty_as_infinite,
-    flag,
-    scale_by_q_alone,
-    served_by,
-)
+from pagefold.compat.flash_attn._keywords import Given, WindowSize, attend, flag, served_by
 from pagefold.compat.flash_attn._slashes import sparse_attn_func, sparse_attn_varlen_func
 from pagefold.compat.flash_attn._v2 import flash_attn_with_kvcache
 from pagefold.compat.flash_attn.v3 import get_scheduler_metadata
@@ -31,12 +23,10 @@ __all__ = [
 
 
 def _serve(given: Given) -> Any:
-    version, absorbed = validate.integer("fa_version", given["fa_version"], 2, 4), given.get("q_v") is not None
+    tokens_first = validate.integer("fa_version", given["fa_version"], 2, 4) == 4 and given.get("q_v") is not None
     flag(given, "return_attn_probs")  # which returns nothing in this build
-    if absorbed:
-        scale_by_q_alone(given)
-    out, lse = attend(given, flag(given, "return_softmax_lse"), tokens_first=absorbed and version == 4)
-    return out if lse is None else (out, empty_as_infinite(lse) if version == 2 else lse)
+    out, lse = attend(given, flag(given, "return_softmax_lse"), tokens_first=tokens_first)
+    return out if lse is None else (out, lse)
 
 
 @served_by(_serve)
