@@ -10,6 +10,7 @@ from support.tiny_models import (
     LAYERS,
     assert_close,
     assert_same_generation,
+    assert_same_use,
     bytes_of,
     cache_of,
     enable,
@@ -71,6 +72,19 @@ def test_sampled_sequences_share_their_prompt(device, options):
     assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
     pages = pages_of(cache_of(ours))[None, 1]
     assert len(set(pages.table.flat) - {-1}) == 10 + 4 + 8 and pages.capacity < 4 * (11 + 5)
+
+
+@pytest.mark.parametrize("cause", ["hook", "dropout"])
+def test_sequences_that_noise_tells_apart_do_not_share_their_prompt(cause):
+    def logits(model):
+        if cause == "hook":
+            model.model.decoder.layers[0].fc2.register_forward_hook(lambda _, __, out: out + torch.randn_like(out))
+        model.train(cause == "dropout")
+        torch.manual_seed(0)
+        options = GREEDY | {"do_sample": True, "num_return_sequences": 2, "max_new_tokens": 1}
+        return model.generate(**left_padded([6]), **options).logits
+
+    assert_same_use(pair("opt", num_hidden_layers=2, dropout=0.2), logits)
 
 
 def test_equal_prompts_of_a_batch_stay_apart():

@@ -147,11 +147,26 @@ def test_a_static_cache(device, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5_text", "inkling_text", *["qwen4_exp_text", "glm_moe_dsa"] * (not COUNTED)])
-def test_right_padding(device, name):
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}], ids=["dynamic", "static"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "deepseek_v32", *CHOOSING])
+def test_right_padding(device, name, options):
+    if options and name == "inkling_text":
+        pytest.skip("its eager attention fails over a static cache")
     inputs = left_padded([21, 21], device)
     inputs["attention_mask"][1, -2:] = 0
-    assert_same_generation(*pair(name, device), inputs, 3)
+    assert_same_generation(*pair(name, device), inputs, 3, disable_compile=True, **options)
+
+
+def test_an_indexer_continues_from_padding_only_over_a_new_cache(device):
+    eager, inputs = tiny("deepseek_v4", device), left_padded([21, 21], device)
+    model = enable(copy.deepcopy(eager))
+    inputs["attention_mask"][1, -2:] = 0
+    assert_same_generation(model, eager, inputs, 2)
+    cache = cache_of(model(inputs["input_ids"][:, :9]))
+    for options in ({"past_key_values": cache}, {"use_cache": False}):
+        with pytest.raises(ValueError, match=r"^attention_mask ends in padding.*pad on the left"):
+            model.generate(**inputs, **GREEDY, max_new_tokens=1, **options)
+    assert cache.get_seq_length() == 9
 
 
 @pytest.mark.slow

@@ -25,13 +25,13 @@ KINDS = ["llama", "gpt_oss", "llama4_text", "deepseek_v3"]
 
 @pytest.mark.parametrize("family", [*KINDS, *INDEXED])
 def test_padding_after_a_token_attends_as_in_eager(device, family):
-    """Eager attention gives a token that sees nothing the mean of all values, so those are left out."""
+    """Left padding is left out, and so is what takes a mean over its values in a later call."""
     inputs = left_padded([40] * 4, device)
     tokens, mask = inputs.values()
     mask[0, 25:], mask[1, 5:22], mask[2, ::3], mask[3] = 0, 0, 0, 0
     seeing = mask.cumsum(1) > 0
-    if family in ("gpt_oss", "llama4_text"):
-        seeing[0, 32:], seeing[1, 8:22], seeing[2] = False, False, mask[2].bool()
+    if family == "llama4_text":
+        seeing[2] = mask[2].bool()
 
     def logits(model):
         cache, ends = transformers.DynamicCache(config=model.config), [20, 21, 22, 23, 30, 31, 40]
@@ -50,6 +50,19 @@ def test_generate_on_right_padding(device, options):
     tokens = torch.tensor([[5, 6, 7], [8, 9, 0]], device=device)
     inputs = {"input_ids": tokens, "attention_mask": (tokens > 0).long()}
     assert_same_generation(*pair(device=device, num_hidden_layers=2), inputs, 4, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 2}, {"use_cache": False}, {"cache_implementation": "static", "disable_compile": True}],
+    ids=["greedy", "beams", "no-cache", "static"],
+)
+@pytest.mark.parametrize("family", ["gemma3_text", pytest.param("gpt_oss", marks=slow)])
+def test_generate_from_padding_that_sees_no_key(device, family, options):
+    """It gets the mean of all values, the left padding's too, unless there is a sink."""
+    inputs = left_padded([21, 21, 18], device)
+    inputs["attention_mask"][1:, 11:] = 0
+    assert_same_generation(*pair(family, device), inputs, 2, **options)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

@@ -13,7 +13,7 @@ from pagefold.engines.transformers._layers import Side, Site
 from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._step import PagedStep, Step
-from pagefold.engines.transformers._terms import Choice, attention
+from pagefold.engines.transformers._terms import Choice, attention, has_sink, mean_where_blind
 
 # Keywords that reach a layer without changing what eager attention computes. The mask states the window, causality and
 # where packed sequences end.
@@ -108,7 +108,7 @@ def _attend_to_pages(
     options: dict[str, Any],
 ) -> Tensor | None:
     """None if pages cannot serve the layer."""
-    new = key.new if isinstance(key, Side) else None
+    new, given = key.new if isinstance(key, Side) else None, (key, value)
     if new is None:  # without a cache, the keys get pages for this layer alone
         layer, site, cache = None, Site(), None
         fits = type(key) is type(value) is Tensor and (key.shape[0], key.shape[2]) == step.shape
@@ -156,7 +156,13 @@ def _attend_to_pages(
         out = absorbed(q, weights, lambda q: attention(q, cache, step.plan(view, q, cache), **options))
     if step.format:
         out = out.to(dtype)
-    return out.unsqueeze(1) if step.one_token_a_row else step.unpack(out)
+    out = out.unsqueeze(1) if step.one_token_a_row else step.unpack(out)
+    if view.blind is None or has_sink(options):
+        return out
+    key, value = made(given) if new and new.columns > step.shape[1] else (key, value)
+    if latents:
+        value = latents.expand(key.mean(2, keepdim=True), value.mean(2, keepdim=True))[1]
+    return mean_where_blind(out, view.blind, value)
 
 
 def _last_stride_1(states: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._pages import PAGE_SIZE
 from pagefold.engines.transformers._step import Step
-from pagefold.engines.transformers._terms import ByDistance, Choice, attention
+from pagefold.engines.transformers._terms import ByDistance, Choice, attention, has_sink, mean_where_blind
 
 
 class _Planned(NamedTuple):
@@ -57,7 +57,12 @@ def attend_in_place(
         options = options | {"sinks": options["sinks"].flatten(0, 1)}
     if choice:
         options = options | {"blocks": pf.Blocks(choice.for_heads(k.shape[1]).ids.flatten(0, 1), choice.size)}
-    return attention(q, cache, planned.plan, **options).unflatten(0, (rows, queries))
+    padded = choice or (described and mask.seen is not None)
+    if queries == 1 or isinstance(v, int) or not padded or has_sink(options):  # a mean would read the values again
+        return attention(q, cache, planned.plan, **options).unflatten(0, (rows, queries))
+    results = attention(q, cache, planned.plan, **options, return_lse=True)
+    out, lse = (each.unflatten(0, (rows, queries)) for each in results)
+    return mean_where_blind(out, lse.isneginf(), v)
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 from pagefold.engines.transformers._attention import attend
 from pagefold.engines.transformers._continuous import check_options
 from pagefold.engines.transformers._format import ATTRIBUTE, Format, refuse_batching
-from pagefold.engines.transformers._forward import CACHE_NAMES, begin_step, end_step, place_images
+from pagefold.engines.transformers._forward import begin_generation, begin_step, end_step, ends_in_padding, place_images
 from pagefold.engines.transformers._latents import keep_latents
 from pagefold.engines.transformers._masks import describe_mask
 from pagefold.engines.transformers._models import (
@@ -28,7 +28,6 @@ from pagefold.engines.transformers._models import (
     name_of,
 )
 from pagefold.engines.transformers._pages import PAGE_SIZE
-from pagefold.engines.transformers._paging import COPIES, own_keys
 from pagefold.engines.transformers._terms import relative_logits
 
 
@@ -119,18 +118,16 @@ def _switch(original: Any, model: Any, attn_implementation: Any, *args: Any, **k
 def _prepare_cache(
     original: Any, model: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """`generate` is about to repeat each prompt for its beams or sequences."""
     result = original(model, generation_config, model_kwargs, *args, **kwargs)
-    for cache in filter(lambda cache: cache is not None, map(model_kwargs.get, CACHE_NAMES)):
+    if is_on(model):
         copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
-        if is_on(model):
-            setattr(own_keys(cache), COPIES, copies)
+        begin_generation(decoder_of(model), model_kwargs, copies)
     return result
 
 
 def _prepare_static_cache(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Kernels read whole pages faster."""
-    if is_on(model) and "max_cache_len" in kwargs:
+    """Kernels read whole pages faster. But padding that sees no key takes a mean over the empty places too."""
+    if is_on(model) and "max_cache_len" in kwargs and not ends_in_padding(kwargs.get("model_kwargs", {})):
         kwargs["max_cache_len"] += -kwargs["max_cache_len"] % PAGE_SIZE
     return original(model, *args, **kwargs)
 

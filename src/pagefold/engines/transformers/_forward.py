@@ -11,11 +11,38 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 from pagefold.engines.transformers._continuous import ContinuousStep
 from pagefold.engines.transformers._format import format_of, refuse_batching
 from pagefold.engines.transformers._models import IMPLEMENTATION, STACK, Stack, decoder_of, is_on
-from pagefold.engines.transformers._paging import may_page, own_keys, paged_step
+from pagefold.engines.transformers._paging import COPIES, IN_PLACE, may_page, own_keys, paged_step
 from pagefold.engines.transformers._step import PagedStep, Step
 
 CACHE_NAMES = ("cache", "past_key_values")  # later versions of transformers use the first, and take both
 STEP_KEYWORD = "pagefold_step"  # a decoder passes unknown keywords on to the attention function
+
+
+def begin_generation(decoder: Any, kwargs: dict[str, Any], copies: int) -> None:
+    """Leaves on the cache what only `generate` knows. It is about to repeat each prompt `copies` times."""
+    if (cache := own_keys(_cache_in(kwargs))) is not None:
+        setattr(cache, COPIES, copies if copies > 1 and _treats_rows_alike(decoder) else 1)
+    if STACK in vars(decoder) and getattr(decoder, STACK).indexed and ends_in_padding(kwargs):
+        # The next token follows from the padding's logits, and what padding sees is each indexer's own affair.
+        if cache is None or any(getattr(layer, "indexed", False) for layer in cache.layers):
+            raise ValueError(
+                "attention_mask ends in padding, which a model with an indexer can continue only over a new cache: "
+                'pad on the left, as with padding_side="left"'
+            )
+        setattr(cache, IN_PLACE, "the prompt ends in padding")
+
+
+def ends_in_padding(kwargs: dict[str, Any]) -> bool:
+    mask = kwargs.get("attention_mask")
+    return isinstance(mask, Tensor) and mask.ndim == 2 and not mask[:, -1:].all()
+
+
+def _treats_rows_alike(decoder: Any) -> bool:
+    """Dropout, or a hook that adds noise or steers, may make equal prompts differ."""
+    parts = list(decoder.modules())
+    hooks = (hook for part in parts for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values()))
+    known = all((getattr(hook, "__module__", None) or "").startswith(("pagefold.", "transformers.")) for hook in hooks)
+    return known and not any(part.training for part in parts)
 
 
 def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]] | None:

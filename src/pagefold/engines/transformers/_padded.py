@@ -227,7 +227,16 @@ class PaddedStep(PagedStep):
         if (requests := self._tokens.under(mask)) is None:
             return None
         rule = pf.Mask(window=mask.window, span_reach=(None if mask.blocks_pass_window else 0, None))
-        return View(self._batch_of(requests, kind, device), rule, int(requests.new.max()), int(requests.lengths.max()))
+        longest = int(requests.new.max()), int(requests.lengths.max())
+        return View(self._batch_of(requests, kind, device), rule, *longest, self._blind(requests, device))
+
+    def _blind(self, requests: Requests, device: torch.device) -> Tensor | None:
+        """`generate` continues from right padding, whose mean of all values takes in the left padding's."""
+        if not self._has_padding:
+            return None
+        blind = ~self._tokens.present
+        blind[self._tokens.present] = (requests.first_key >= requests.lengths).repeat(requests.new)
+        return torch.from_numpy(blind.repeat(self._copies, 0)[..., None]).to(device) if blind.any() else None
 
     def _batch_of(self, requests: Requests, kind: Kind, device: torch.device) -> pf.Batch:
         if requests.first_key is None and not self._has_padding:

@@ -14,6 +14,7 @@ from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._padded import PaddedStep, real_tokens
 
 COPIES = "_pagefold_copies"  # on an empty cache: `generate` is about to repeat each prompt this often
+IN_PLACE = "_pagefold_in_place"  # likewise: why its first call must not page it
 
 
 def own_keys(cache: Any) -> Any:
@@ -34,6 +35,8 @@ def paged_step(
     `latents` are the layers that cache latents. With `indexed`, forward calls of ours keep more than keys in pages.
     """
     copies = 1 if cache is None else vars(cache).pop(COPIES, 1)
+    if cache is not None and (reason := vars(cache).pop(IN_PLACE, None)):
+        return reason
     if not may_page(cache):
         return f"the cache is {'offloaded' if isinstance(cache, DynamicCache) else f'a {type(cache).__name__}'}"
     found = (

@@ -42,6 +42,7 @@ class View(NamedTuple):
     mask: pf.Mask
     max_query_len: int
     max_seq_len: int
+    blind: Tensor | None = None  # `[rows, new columns, 1]`: the padding that sees no key, if its result may matter
 
 
 class Step:

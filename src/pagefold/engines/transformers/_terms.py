@@ -9,12 +9,25 @@ import pagefold as pf
 from pagefold.engines.transformers._lazy import Lazy
 
 
-def attention(q: Tensor, cache: pf.Cache, plan: pf.Plan, *, sinks: Tensor | None, **options: Any) -> Tensor:
+def attention(q: Tensor, cache: pf.Cache, plan: pf.Plan, *, sinks: Tensor | None, **options: Any) -> Any:
     """With `sinks`, a sink logit for each `[token, head]`, as Inkling 2 has."""
     if sinks is None:
         return pf.attention(q, cache, plan, **options)
     out, lse = pf.attention(q, cache, plan, **options, return_lse=True)
     return (out * (lse - sinks).sigmoid()[..., None]).to(out.dtype)
+
+
+def has_sink(options: dict[str, Any]) -> bool:
+    return options["sinks"] is not None or options["sink_logits"] is not None
+
+
+def mean_where_blind(out: Tensor, blind: Tensor, values: Tensor) -> Tensor:
+    """Eager attention hides keys by a finite term, so without a sink a token that sees none weighs all alike.
+
+    `out` is `[rows, queries, heads, dim]`, `blind` is `[rows, queries, 1 or heads]`, and `values` are transformers'.
+    """
+    mean = values.mean(2).repeat_interleave(out.shape[2] // values.shape[1], 1)
+    return torch.where(blind[..., None], mean[:, None].to(out.dtype), out)
 
 
 class ByDistance(Lazy):
