@@ -188,6 +188,18 @@ def test_whisper_transcribes(device, calls):
     assert calls["attend"] >= 2 + 3 * 4 and calls["fill"] <= calls["attend"] // 2 + 3
 
 
+@pytest.mark.parametrize("name", mostly_slow(["t5", "bart"]))
+def test_a_stand_in_serves_for_the_encoders_states_once_their_keys_are_cached(device, name):
+    tokens = left_padded([9], device)["input_ids"]
+
+    def logits(model):
+        first = model(tokens, decoder_input_ids=tokens[:, :3], use_cache=True)
+        given = {"encoder_outputs": (first.encoder_last_hidden_state[:, :2],), "past_key_values": cache_of(first)}
+        return [model(decoder_input_ids=tokens[:, 3:5], **given).logits]
+
+    assert_same_use(pair(name, device), logits)
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_t5_generates_and_switches_back(device, cache, calls):
     model, eager = pair("t5", device)

@@ -39,6 +39,8 @@ def attend_in_place(
     `causal` counts only without a mask, as in SDPA.
     """
     (rows, queries), keys = q.shape[:2], k.shape[2]
+    if isinstance(mask, LayerMask) and mask.shape[3] != keys and mask.hides_nothing():
+        mask, causal = None, False  # as eager attention's is, so a step may pass a stand-in for the encoder's states
     described = isinstance(mask, LayerMask) and mask.plain and not mask.changed() and mask.shape[2:] == (queries, keys)
     if choice and k.shape[1] % choice.ids.shape[2]:  # a KV head has one list
         k, v = (side.repeat_interleave(q.shape[2] // k.shape[1], 1) for side in (k, v))  # type: ignore[union-attr]

@@ -60,6 +60,10 @@ class LayerMask(Lazy):
         self.packs: Tensor | None = found.get("packed_sequence_mask")
         self.blocks_pass_window = formula == _BLOCKS_PASS_WINDOW
 
+    def hides_nothing(self) -> bool:
+        """With padding, this waits for the device."""
+        return self.plain and not self.causal and not self.changed() and (self.seen is None or bool(self.seen.all()))
+
     def _make(self) -> Tensor:
         rows, _, queries, keys = self.shape
         sizes = {"batch_size": rows, "q_length": queries, "kv_length": keys, "kv_offset": self.first_column}
