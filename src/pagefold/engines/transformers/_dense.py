@@ -13,7 +13,7 @@ from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._pages import PAGE_SIZE
 from pagefold.engines.transformers._step import Step
-from pagefold.engines.transformers._terms import ByDistance, Choice, attention
+from pagefold.engines.transformers._terms import ByDistance, Choice, attention, has_sink, mean_where_blind
 
 
 class _Planned(NamedTuple):
@@ -39,6 +39,8 @@ def attend_in_place(
     `causal` counts only without a mask, as in SDPA.
     """
     (rows, queries), keys = q.shape[:2], k.shape[2]
+    if isinstance(mask, LayerMask) and mask.shape[3] != keys and mask.hides_nothing():
+        mask, causal = None, False  # as eager attention's is, so a step may pass a stand-in for the encoder's states
     described = isinstance(mask, LayerMask) and mask.plain and not mask.changed() and mask.shape[2:] == (queries, keys)
     if choice and k.shape[1] % choice.ids.shape[2]:  # a KV head has one list
         k, v = (side.repeat_interleave(q.shape[2] // k.shape[1], 1) for side in (k, v))  # type: ignore[union-attr]
@@ -57,7 +59,12 @@ def attend_in_place(
         options = options | {"sinks": options["sinks"].flatten(0, 1)}
     if choice:
         options = options | {"blocks": pf.Blocks(choice.for_heads(k.shape[1]).ids.flatten(0, 1), choice.size)}
-    return attention(q, cache, planned.plan, **options).unflatten(0, (rows, queries))
+    padded = choice or (described and mask.seen is not None)
+    if queries == 1 or isinstance(v, int) or not padded or has_sink(options):  # a mean would read the values again
+        return attention(q, cache, planned.plan, **options).unflatten(0, (rows, queries))
+    results = attention(q, cache, planned.plan, **options, return_lse=True)
+    out, lse = (each.unflatten(0, (rows, queries)) for each in results)
+    return mean_where_blind(out, lse.isneginf(), v)
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
