@@ -28,7 +28,7 @@ include_directories(csrc)
 
 add_library(pagefold_cpu MODULE
   csrc/api.cpp csrc/checks.cpp csrc/interrupts.cpp csrc/isa.cpp csrc/rows.cpp csrc/run.cpp csrc/schedule.cpp
-  csrc/copy_slots.cpp csrc/mass.cpp csrc/sharing.cpp csrc/sparse.cpp csrc/threads.cpp
+  csrc/copy_slots.cpp csrc/mass.cpp csrc/prefixes.cpp csrc/radix_tree.cpp csrc/sharing.cpp csrc/sparse.cpp csrc/threads.cpp
   csrc/indices/gather.cpp csrc/indices/page_list.cpp csrc/indices/slices.cpp csrc/indices/window_slots.cpp
   csrc/indices/token_facts.cpp csrc/indices/token_rows.cpp csrc/indices/entries.cpp csrc/indices/best_entries.cpp
   csrc/indices/new_tokens.cpp)

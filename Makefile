@@ -44,7 +44,7 @@ test-install: $(VENV)/.built $(VENV)/.tools
 # The next three build another core in build/<target>, with CMake, and run tests on it. See docs/internals/cpu.md.
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 FIND_TESTS = $(wildcard $(patsubst %,tests/*/test_%.py,$(1)))
-KERNEL_TESTS := $(call FIND_TESTS,cpu_kernels invariance random_batches shapes scoring latent \
+KERNEL_TESTS := $(call FIND_TESTS,cpu_kernels cpu_prefixes invariance random_batches shapes scoring latent \
 	memory_safety append codings quantised merge packed sparse indexer compressor blocks bias key_mass top_blocks rotary)
 CORE_TESTS := $(KERNEL_TESTS) $(call FIND_TESTS,fuzz faults visibility tree_levels shards plan copy_slots new_tokens \
 	bad_input sparse_bad_input page_list window_slots sglang deepseek deepseek_bad_input show) \

@@ -12,6 +12,7 @@
 #include "interrupts.h"
 #include "isa.h"
 #include "mass.h"
+#include "prefix_sums.h"
 #include "schedule.h"
 #include "scratch.h"
 #include "sharing.h"
@@ -103,6 +104,7 @@ void attend_leaves(const Attention& call, const Kernels& kernels, const Task& ta
   std::copy_n(partial, size, task.partial);
 }
 
+// Into the first.
 void combine_splits(const Attention& call, const Kernels& kernels, const SplitTile& split_tile, float* partials) {
   const int64_t size = split_floats(call, split_tile.tile);
   const auto combine = [&](float* earlier, float* later) {
@@ -120,45 +122,77 @@ void combine_splits(const Attention& call, const Kernels& kernels, const SplitTi
       }
     }
   }
-  kernels.write_partial(call, split_tile.tile, partials);
 }
 
 std::size_t list_bytes(const Schedule& schedule) {
   return round_up(schedule.list_ranges * sizeof(Range), kScratchAlignment);
 }
 
-void run_tiles(const Attention& call) {
-  const Kernels& kernels = kernels_of(call.isa);
-  const Schedule schedule = make_schedule(call, kernels);
-  const std::size_t lists_at = schedule.scratch_bytes + schedule.stack_floats * sizeof(float);
-  const std::size_t worker_bytes = lists_at + list_bytes(schedule);
-  const std::size_t workers_bytes = schedule.workers * worker_bytes;
-  const Scratch scratch(workers_bytes + schedule.partial_floats * sizeof(float));
+// A worker's scratch memory: its kernel's, its stack, its result, and its lists.
+std::size_t result_at(const Schedule& schedule) {
+  return schedule.scratch_bytes + schedule.stack_floats * sizeof(float);
+}
+
+std::size_t lists_at(const Schedule& schedule) { return result_at(schedule) + schedule.result_floats * sizeof(float); }
+std::size_t bytes_of_worker(const Schedule& schedule) { return lists_at(schedule) + list_bytes(schedule); }
+
+std::size_t bytes_of(const Schedule& schedule) {
+  return schedule.workers * bytes_of_worker(schedule) + schedule.partial_floats * sizeof(float);
+}
+
+void run_schedule(const Attention& call, const Kernels& kernels, const Schedule& schedule, const PrefixSums& sums,
+                  std::byte* scratch) {
+  const std::size_t worker_bytes = bytes_of_worker(schedule);
+  float* const all_partials = reinterpret_cast<float*>(scratch + schedule.workers * worker_bytes);
   std::vector<std::atomic<int>> finished(schedule.split_tiles.size());
   Interrupts& interrupts = Interrupts::current();
 
   const auto run_job = [&](int64_t index, int64_t worker) {
     const Job& job = schedule.jobs[index];
-    std::byte* const own = scratch.data() + worker * worker_bytes;
+    std::byte* const own = scratch + worker * worker_bytes;
     const auto attend = [&](float* partial) {
       SelectedKeys selected = call.selects ? first_selected(call, job.tile, interrupts) : SelectedKeys{};
       float* const stack = reinterpret_cast<float*>(own + schedule.scratch_bytes);
       if (!call.blocks) return attend_leaves(call, kernels, {job.tile, partial, &selected}, own, stack, interrupts);
-      const Sharing sharing(call, kernels, job.tile, {0, kMaxLength}, reinterpret_cast<Range*>(own + lists_at));
-      sharing.for_each_tile([&](const Tile& tile, ChosenKeys& chosen) {
+      Range* const lists = reinterpret_cast<Range*>(own + lists_at(schedule));
+      Sharing(call, kernels, job.tile, {0, kMaxLength}, lists).for_each_tile([&](const Tile& tile, ChosenKeys& chosen) {
         interrupts.check();
         attend_leaves(call, kernels, {tile, partial, nullptr, &chosen}, own, stack, interrupts);
       });
     };
-    if (job.split_tile < 0) return attend(nullptr);
+    if (job.split_tile < 0) {
+      if (!meets_prefixes(call, sums.prefixes, job.tile)) return attend(nullptr);
+      float* const result = reinterpret_cast<float*>(own + result_at(schedule));
+      attend(result);
+      return sums.finish(job.tile, result);
+    }
 
     const SplitTile& split_tile = schedule.split_tiles[job.split_tile];
-    float* const partials = reinterpret_cast<float*>(scratch.data() + workers_bytes) + split_tile.first_float;
+    float* const partials = all_partials + split_tile.first_float;
     attend(partials + job.split * split_floats(call, job.tile));
     // Whoever finishes last combines all splits in a fixed order, so timing never changes a bit.
-    if (++finished[job.split_tile] == split_tile.splits) combine_splits(call, kernels, split_tile, partials);
+    if (++finished[job.split_tile] < split_tile.splits) return;
+    combine_splits(call, kernels, split_tile, partials);
+    sums.finish(split_tile.tile, partials);
   };
   share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), run_job, schedule.long_jobs);
+}
+
+void run_tiles(const Attention& call) {
+  const Kernels& kernels = kernels_of(call.isa);
+  const Prefixes prefixes = find_prefixes(call, kernels);
+  const std::vector<Schedule> levels = level_schedules(call, kernels, prefixes);
+  const Schedule own = make_schedule(call, kernels, prefixes);
+  std::size_t bytes = bytes_of(own);
+  for (const Schedule& level : levels) bytes = std::max(bytes, bytes_of(level));
+  const std::size_t sums_bytes = PrefixSums::bytes(call, prefixes);
+  const Scratch scratch(sums_bytes + bytes);
+  const PrefixSums sums{call, kernels, prefixes, reinterpret_cast<float*>(scratch.data())};
+  for (const Schedule& level : levels) {
+    run_schedule(call, kernels, level, sums, scratch.data() + sums_bytes);
+    open_scratch(scratch.data() + sums_bytes, bytes, bytes);
+  }
+  run_schedule(call, kernels, own, sums, scratch.data() + sums_bytes);
 }
 
 // A task's sums go on in `totals` after this many tiles, since a float loses a little with each term.

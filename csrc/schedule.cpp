@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "cuts.h"
 #include "rows.h"
@@ -30,12 +31,12 @@ int blocks_in(const Tile& tile, int block) {
   return blocks_in(tile.ranges[0], block) + blocks_in(tile.ranges[1], block);
 }
 
-// As many rows as fit the cache, or fewer if threads would otherwise go without a tile.
-int64_t wide_tile_rows(const Attention& call, const Kernels& kernels) {
+// As many rows as fit the cache, or fewer if `threads` would otherwise go without a tile.
+int64_t wide_tile_rows(const Attention& call, const Kernels& kernels, int64_t threads) {
   const int64_t usual = std::min(kWideTileFloats / (call.pool.key_dim + call.pool.value_dim), kMostWideRows);
   const int64_t fitting = usual * kernels.wide_limits(call, kMostWideRows).size;
-  const int64_t fair_rows = call.reads.tokens * call.heads / (call.threads.count * kWideTasksPerWorker);
-  const int64_t panels = std::min(fitting, call.threads.count > 1 ? fair_rows : fitting) / kernels.panel_rows;
+  const int64_t fair_rows = call.reads.tokens * call.heads / (threads * kWideTasksPerWorker);
+  const int64_t panels = std::min(fitting, threads > 1 ? fair_rows : fitting) / kernels.panel_rows;
   return std::max<int64_t>(panels, 2) * kernels.panel_rows;
 }
 
@@ -64,9 +65,20 @@ double cost_apart(const Attention& call, const Kernels& kernels, const Tile& til
   return double(tile.rows / call.group()) * cost_of(part_of(call, kernels, tile, {0, 1}, keys), call.pool, kernels);
 }
 
-std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
+// Adds the jobs of `tile`'s rows and keys at all KV heads.
+void add_heads(const Attention& call, const Kernels& kernels, Tile tile, std::vector<Job>& jobs) {
   const Pool& pool = call.pool;
-  const int64_t group = call.group(), fitting = wide_tile_rows(call, kernels);
+  tile.wide = is_wide(call, kernels, tile.rows);
+  int64_t heads = tile.wide ? kernels.wide_limits(call, tile.rows).most_heads : narrow_tile_heads(pool, tile.rows);
+  if (call.blocks && (call.blocks.lists > 1 || tile.rows > call.group())) heads = 1;
+  for (int64_t head = 0; head < pool.kv_heads; head += heads) {
+    tile.first_kv_head = int(head), tile.kv_heads = int(std::min(heads, pool.kv_heads - head));
+    jobs.push_back({tile, call.blocks ? cost_apart(call, kernels, tile) : cost_of(tile, pool, kernels), -1, 0});
+  }
+}
+
+std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels, const Prefixes& prefixes) {
+  const int64_t group = call.group(), fitting = wide_tile_rows(call, kernels, call.threads.count);
   const int64_t tile_rows = call.blocks ? most_choosers(call, fitting) * group : fitting;
   std::vector<Job> jobs;
   for (int64_t token = 0; token < call.reads.tokens; token += call.reads.rows[token].query_len) {
@@ -74,17 +86,24 @@ std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels) {
     for (int64_t row = token * group; row < end_row; row += tile_rows) {
       const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
       auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
-      const bool wide = is_wide(call, kernels, rows);
-      int64_t heads = wide ? kernels.wide_limits(call, rows).most_heads : narrow_tile_heads(pool, rows);
+      keys.begin += prefixes.share_of(token).keys;
       if (call.blocks) {
         const int64_t seen = sinks.size() + keys.size(), each = std::min(seen, most_chosen_keys(call.blocks));
         sinks = {}, keys = {0, int32_t(std::min(seen, each * (last + 1 - first)))};
-        if (call.blocks.lists > 1 || last > first) heads = 1;
       }
-      for (int64_t head = 0; head < pool.kv_heads; head += heads) {
-        const Tile tile{row, int(rows), int(head), int(std::min(heads, pool.kv_heads - head)), {sinks, keys}, wide};
-        jobs.push_back({tile, call.blocks ? cost_apart(call, kernels, tile) : cost_of(tile, pool, kernels), -1, 0});
-      }
+      add_heads(call, kernels, {row, int(rows), 0, 0, {sinks, keys}, false}, jobs);
+    }
+  }
+  return jobs;
+}
+
+std::vector<Job> prefix_tiles(const Attention& call, const Kernels& kernels, const std::vector<Prefix>& level,
+                              const int32_t* tokens) {
+  const int64_t tile_rows = wide_tile_rows(call, kernels, call.threads.count);
+  std::vector<Job> jobs;
+  for (const auto [places, keys] : level) {
+    for (int64_t row = places.begin * call.group(), end = places.end * call.group(); row < end; row += tile_rows) {
+      add_heads(call, kernels, {row, int(std::min(tile_rows, end - row)), 0, 0, {{}, keys}, false, tokens}, jobs);
     }
   }
   return jobs;
@@ -132,26 +151,14 @@ std::vector<Tile> splits_of(const Attention& call, const Kernels& kernels, const
   return splits;
 }
 
-}  // namespace
-
-double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
-  constexpr int kLoad = 8, kNarrowRow = 2, kQueryAndResult = 16;  // in rows, rows and keys of the wide kernel
-  const double rows = kLoad + (tile.wide ? round_up(tile.rows, kernels.lanes) : kNarrowRow * tile.rows);
-  const double keys = kQueryAndResult + key_count(tile);
-  return rows * keys * tile.kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
+double key_cost(int64_t rows, bool wide, int64_t kv_heads, const Pool& pool, const Kernels& kernels) {
+  constexpr int kLoad = 8, kNarrowRow = 2;  // in rows of the wide kernel
+  const double cost = kLoad + (wide ? round_up<int64_t>(rows, kernels.lanes) : kNarrowRow * rows);
+  return cost * kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
 }
 
-int workers_for(double cost, const Threads& threads) {
-  return int(std::clamp(cost / kLeastCostPerWorker, 1.0, double(threads.count)));
-}
-
-Tile part_of(const Attention& call, const Kernels& kernels, const Tile& whole, Range tokens, Range keys) {
-  const int64_t first_row = whole.first_row + tokens.begin * call.group(), rows = tokens.size() * call.group();
-  return {first_row, int(rows), whole.first_kv_head, whole.kv_heads, {{}, keys}, is_wide(call, kernels, rows)};
-}
-
-Schedule make_schedule(const Attention& call, const Kernels& kernels) {
-  Schedule schedule{1, whole_tiles(call, kernels), {}, 0, 0, 0, 0, false};
+Schedule schedule_of(const Attention& call, const Kernels& kernels, const Prefixes& prefixes, std::vector<Job> whole) {
+  Schedule schedule{1, std::move(whole), {}, 0, 0, 0, 0, 0, false};
   std::vector<Job>& jobs = schedule.jobs;
   double total_cost = 0;
   const auto make_room = [&](const Tile& tile) {
@@ -163,6 +170,9 @@ Schedule make_schedule(const Attention& call, const Kernels& kernels) {
   for (const Job& job : jobs) {
     total_cost += job.cost;
     make_room(job.tile);
+    if (meets_prefixes(call, prefixes, job.tile)) {
+      schedule.result_floats = std::max(schedule.result_floats, split_floats(call, job.tile));
+    }
     if (!call.blocks) continue;
     const int tokens = int(job.tile.rows / call.group());
     schedule.list_ranges = std::max(schedule.list_ranges, list_room(call.blocks, tokens));
@@ -196,6 +206,43 @@ Schedule make_schedule(const Attention& call, const Kernels& kernels) {
     schedule.long_jobs = jobs.front().cost > kCostOfLongJob;
   }
   return schedule;
+}
+
+}  // namespace
+
+double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
+  constexpr int kQueryAndResult = 16;  // in keys
+  return double(kQueryAndResult + key_count(tile)) * key_cost(tile.rows, tile.wide, tile.kv_heads, pool, kernels);
+}
+
+double cost_of_key(const Attention& call, const Kernels& kernels, int64_t rows) {
+  const auto of_tile = [&](int64_t own) {
+    return own ? key_cost(own, is_wide(call, kernels, own), call.pool.kv_heads, call.pool, kernels) : 0;
+  };
+  const int64_t tile_rows = wide_tile_rows(call, kernels, 1);
+  return double(rows / tile_rows) * of_tile(tile_rows) + of_tile(rows % tile_rows);
+}
+
+int workers_for(double cost, const Threads& threads) {
+  return int(std::clamp(cost / kLeastCostPerWorker, 1.0, double(threads.count)));
+}
+
+Tile part_of(const Attention& call, const Kernels& kernels, const Tile& whole, Range tokens, Range keys) {
+  const int64_t first_row = whole.first_row + tokens.begin * call.group(), rows = tokens.size() * call.group();
+  return {first_row, int(rows), whole.first_kv_head, whole.kv_heads, {{}, keys}, is_wide(call, kernels, rows)};
+}
+
+Schedule make_schedule(const Attention& call, const Kernels& kernels, const Prefixes& prefixes) {
+  return schedule_of(call, kernels, prefixes, whole_tiles(call, kernels, prefixes));
+}
+
+std::vector<Schedule> level_schedules(const Attention& call, const Kernels& kernels, const Prefixes& prefixes) {
+  std::vector<Schedule> schedules;
+  for (const std::vector<Prefix>& level : prefixes.levels) {
+    const int32_t* const tokens = prefixes.tokens.data();
+    schedules.push_back(schedule_of(call, kernels, prefixes, prefix_tiles(call, kernels, level, tokens)));
+  }
+  return schedules;
 }
 
 }  // namespace pagefold

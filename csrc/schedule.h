@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "prefixes.h"
 #include "work.h"
 
 namespace pagefold {
@@ -31,13 +32,21 @@ struct Schedule {
   std::size_t scratch_bytes;  // for each worker's kernel
   int64_t stack_floats;       // for each worker's leaves that wait to be combined
   int64_t list_ranges;        // for each worker's lists of chosen keys
+  int64_t result_floats;      // for each worker's partial of a whole tile, where that meets those of prefixes
   bool long_jobs;             // as `share_out` means it
 };
 
-Schedule make_schedule(const Attention& call, const Kernels& kernels);
+// Of the requests' own tiles, without the keys that `prefixes` hold.
+Schedule make_schedule(const Attention& call, const Kernels& kernels, const Prefixes& prefixes = {});
+
+// Of each level of prefixes. They run in turn, before the requests' own tiles.
+std::vector<Schedule> level_schedules(const Attention& call, const Kernels& kernels, const Prefixes& prefixes);
 
 // Costs count multiply-adds of the wide kernel.
 double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels);
+
+// Of one key at all KV heads, for `rows` rows of each, in as few tiles as hold them.
+double cost_of_key(const Attention& call, const Kernels& kernels, int64_t rows);
 
 // This many take 30 ms, or up to half a second with portable code or the narrowest heads.
 constexpr double kCostOfLongJob = 4e9;

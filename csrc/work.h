@@ -15,15 +15,19 @@ PAGEFOLD_INLINE constexpr T ceil_div(T count, T step) { return (count + step - 1
 template <class T>
 PAGEFOLD_INLINE constexpr T round_up(T count, T step) { return ceil_div(count, step) * step; }
 
-// Query rows of one request that share their loads of K and V. For each KV head, row `r` of the batch is member
-// `r % group` of that head's group, at token `r / group`.
+// Query rows that share their loads of K and V: of one request, or of several under a prefix. For each KV head, row `r`
+// is member `r % group` of that head's group, at the token in place `r / group`.
 struct Tile {
   int64_t first_row;
   int rows;
   int first_kv_head, kv_heads;
   Range ranges[2];  // the keys to load, disjoint and ascending: sink tokens, then the rest
   bool wide;        // which kernel
+  // A prefix's tokens by place. Each sees all the tile's keys, and none of those is in a tree. Null for a request's.
+  const int32_t* tokens = nullptr;
 };
+
+PAGEFOLD_INLINE int64_t token_at(const Tile& tile, int64_t place) { return tile.tokens ? tile.tokens[place] : place; }
 
 PAGEFOLD_INLINE int64_t key_count(const Tile& tile) { return int64_t{tile.ranges[0].size()} + tile.ranges[1].size(); }
 

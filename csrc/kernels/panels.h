@@ -77,8 +77,10 @@ class Panels : PanelScratch {
       panel.queries = queries + vector * query_steps;
       panel.values = values + vector * value_columns;
       Range keys{}, sinks{}, plain{0, kMaxLength}, biased{};
-      const Row* const last = &token_of(panel, panel.rows.end - 1);
-      for (const Row* token = &token_of(panel, first_row); token <= last; ++token) {
+      const Row* token = nullptr;
+      for (int own = first_row; own < panel.rows.end; ++own) {
+        if (token == &token_of(panel, own)) continue;
+        token = &token_of(panel, own);
         keys = keys.joined(token->keys);
         sinks = sinks.joined(token->sinks);
         plain = plain.within(scorer_.plain_keys(*token));

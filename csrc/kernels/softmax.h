@@ -121,7 +121,7 @@ struct RowLanes {
   }
 };
 
-// The scoring options of a call, for the rows of one request.
+// The scoring options of a call, for the rows of one tile, of which `row` is the first.
 class Scorer {
  public:
   Scorer(const Attention& call, const Row* row)

@@ -14,15 +14,15 @@ struct Query {
 template <class Visit>
 PAGEFOLD_INLINE void for_each_query(const Attention& call, const Tile& tile, int kv_head, int count, Visit visit) {
   const int64_t group = call.group(), first_head = (tile.first_kv_head + kv_head) * group;
-  int64_t token = tile.first_row / group, member = tile.first_row % group;
+  int64_t place = tile.first_row / group, member = tile.first_row % group;
   for (int row = 0; row < count; ++row) {
-    visit(Query{token, first_head + member});
-    if (row + 1 < tile.rows && ++member == group) member = 0, ++token;
+    visit(Query{token_at(tile, place), first_head + member});
+    if (row + 1 < tile.rows && ++member == group) member = 0, ++place;
   }
 }
 
 PAGEFOLD_INLINE const Row* first_token_of(const Attention& call, const Tile& tile) {
-  return call.reads.rows + tile.first_row / call.group();
+  return call.reads.rows + token_at(tile, tile.first_row / call.group());
 }
 
 // A token's bit among the `choosers` of a tile's keys.

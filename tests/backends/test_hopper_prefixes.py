@@ -8,7 +8,7 @@ import torch
 from backends.test_hopper import BF16, MODELS, hopper_plan, needs_hopper
 from support.cases import assert_same_bits, pending_fault
 from support.gpu import captured, no_synchronising, replayed
-from support.radix import random_paths, shared_reads, tree_case
+from support.radix import common_keys, nodes_of, random_paths, shared_reads, tree_case
 
 import pagefold as pf
 from pagefold._backends import hopper
@@ -32,12 +32,6 @@ def in_any_order(paths):
     return random.Random(0).sample(paths, len(paths))
 
 
-def common_keys(case):
-    """`[requests, requests]`, for pages that exist."""
-    table, size = case.batch.page_table, case.cache.k.shape[1]
-    return torch.stack([((table == row) & (row >= 0)).int().cumprod(1).sum(1) * size for row in table]).cpu()
-
-
 @pytest.mark.parametrize("model", LAYERS)
 def test_random_trees(model, force_splits):
     for seed in range(8):
@@ -58,13 +52,7 @@ def test_random_trees(model, force_splits):
 def test_no_block_that_two_requests_share_is_read_twice(seed, force_splits):
     force_splits(1)
     case = tree_case(random_paths(seed, 10)[:32], "cuda", **LAYERS["pages-of-1"])
-    reads, common = found(case), common_keys(case).fill_diagonal_(0)
-    for request, row in enumerate(common.where(common >= 512, 0) // 128 * 128):
-        depths = sorted({0, *row.tolist()})
-        mates = [tuple(sorted([request, *(row >= depth).nonzero()[:, 0].tolist()])) for depth in depths[1:]]
-        assert [read for read in reads if request in read.requests] == list(
-            zip(depths, depths[1:], mates, strict=False)
-        )
+    assert found(case) == nodes_of(case)
 
 
 @pytest.mark.parametrize("model", ["64", "pages-of-1"])

@@ -1,5 +1,6 @@
-"""Batches whose page tables are radix trees, and what Hopper's planner makes of them."""
+"""Batches whose page tables are radix trees, and what planners make of them."""
 
+import itertools
 import random
 from typing import NamedTuple
 
@@ -35,6 +36,12 @@ def random_paths(seed, most=40):
     return rng.sample(paths[1:], len(paths) - 1)
 
 
+def common_keys(case):
+    """`[requests, requests]`, for pages that exist."""
+    table, size = case.batch.page_table, case.cache.k.shape[1]
+    return torch.stack([((table == row) & (row >= 0)).int().cumprod(1).sum(1) * size for row in table]).cpu()
+
+
 class Shared(NamedTuple):
     """Keys `[lo, hi)`, which one tile reads for these requests."""
 
@@ -43,8 +50,18 @@ class Shared(NamedTuple):
     requests: tuple[int, ...]
 
 
+def nodes_of(case):
+    """Sorted: what every planner is to find, where each request decodes one token and sees all its keys."""
+    lengths, nodes = case.batch.seq_lens.cpu(), set()
+    common = common_keys(case).minimum(lengths.minimum(lengths[:, None])).fill_diagonal_(0)
+    for request, row in enumerate(common.where(common >= 512, 0) // 128 * 128):
+        for lo, hi in itertools.pairwise(sorted({0, *row.tolist()})):
+            nodes.add(Shared(lo, hi, tuple(sorted([request, *(row >= hi).nonzero()[:, 0].tolist()]))))
+    return sorted(nodes)
+
+
 def shared_reads(plan, case, processors):
-    """Sorted. They are read from the `Workspace` of records.cuh, in words."""
+    """Hopper's, sorted. They are read from the `Workspace` of records.cuh, in words."""
     geometry, schedule = case.cache._pool.geometry(case.q), plan._schedule
     work, request_of = schedule.buffers[0][demands_of(plan._capacity)[0] :].cpu(), schedule.rows[:, 0].cpu()
     sizes = variant.sizes(geometry, processors, False)

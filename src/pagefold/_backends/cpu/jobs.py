@@ -1,21 +1,34 @@
 """The scheduler's tasks for a step, listed and not run."""
 
 import ctypes
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pagefold._backends.cpu import arguments, chosen_isa, library
+from pagefold._contract import settings
 from pagefold._contract.geometry import Pool
 
 
-def list_jobs(rows: Tensor, q: Tensor, pool: Pool, threads: int) -> tuple[list[tuple[int, int]], int]:
-    """Each task's first token and estimated cost, in the order in which threads take them; and how many threads do.
+class Job(NamedTuple):
+    first_token: int
+    cost: int  # estimated
+    rows: int  # over all its KV heads
+    first_key: int
+    end_key: int
 
-    Only the layouts of `q` and `pool` are read.
+
+def list_jobs(
+    rows: Tensor, q: Tensor, pool: Pool, threads: int, page_table: Tensor | None = None
+) -> tuple[list[Job], int]:
+    """The tasks, in the order in which threads take them; and how many threads do.
+
+    Only the layouts of `q` and `pool` are read. Without the plan's `page_table`, no prefix is shared.
     """
     core, workers = library.load(), ctypes.c_int64()
-    step = chosen_isa(core), threads, *arguments.reads(rows, None, len(q)), *arguments.bind_pool(pool)(pool)
+    reads, forced_splits = arguments.reads(rows, page_table, len(q)), settings.forced_splits or 0
+    step = chosen_isa(core), threads, forced_splits, *reads, *arguments.bind_pool(pool)(pool)
 
     def fill(jobs: Tensor) -> int:
         count = ctypes.c_int64()
@@ -23,6 +36,6 @@ def list_jobs(rows: Tensor, q: Tensor, pool: Pool, threads: int) -> tuple[list[t
         core.raise_for(core.list_jobs(arguments.pack(*step, arguments.DTYPES[q.dtype], q.shape[1], *results)))
         return count.value
 
-    jobs = torch.empty((fill(torch.empty(0)), 2), dtype=torch.int64, device="cpu")
+    jobs = torch.empty((fill(torch.empty(0)), len(Job._fields)), dtype=torch.int64, device="cpu")
     fill(jobs)
-    return [(token, cost) for token, cost in jobs.tolist()], workers.value
+    return [Job(*fields) for fields in jobs.tolist()], workers.value

@@ -43,7 +43,7 @@ class Chart(NamedTuple):
 def on_threads(step: Step, threads: int | None) -> tuple[list[Chart], str]:
     threads = threads or torch.get_num_threads()
     listed, workers = jobs.list_jobs(step.plan._schedule.rows.cpu(), step.q, step.cache._pool, threads)
-    work = _deal([[job] for job in listed], workers, threads, step.group_ends)
+    work = _deal([[(job.first_token, job.cost)] for job in listed], workers, threads, step.group_ends)
     source = (
         "Tasks and their estimated costs are the CPU scheduler's own. A thread takes the next task when it is free, "
         "which is drawn as if those costs were exact."
