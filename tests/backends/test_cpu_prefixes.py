@@ -9,6 +9,7 @@ import torch
 from support.cases import assert_same_bits, decoded, random_tree
 from support.choices import check_mass, with_bias
 from support.radix import nodes_of, random_paths, tree_case
+from support.sharding import shard_of
 from support.sparse_cases import packed_pages, quantise
 
 import pagefold as pf
@@ -115,6 +116,20 @@ def test_requests_may_have_no_keys_of_their_own(force_splits):
     case.batch.seq_lens.fill_(640)
     assert [job.rows for job in jobs_of(case) if job.first_key < job.end_key] == [12]
     case.check()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_shard_shares_its_own_pages(rank, force_splits):
+    force_splits(1)
+    case = shard_of(tree_case([(("prompt", 1280),)] * 3, "cpu", **SMALL), rank, 2)
+    assert prefixes(case) == {(0, 640): 3}
+    case.check()
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_prefix_and_own_keys_of_several_runs(splits, force_splits):
+    force_splits(splits)
+    tree_case([(("prompt", 13000),)] * 2, "cpu", own=13000, heads=(1, 1), dims=(8, 8)).check()
 
 
 def test_a_chain_deeper_than_the_levels(force_splits):
