@@ -12,9 +12,9 @@ namespace {
 constexpr int64_t kMostSharingRows = 64;
 // A token's partial takes them one after another, and loses a little with each.
 constexpr int kMostLevels = 64;
-// What a prefix costs besides its keys: as much as this many more, and the waking of threads.
+// What a prefix costs besides its keys: as much as this many more, and a round of the threads.
 constexpr int kPrefixCostInKeys = 64;
-constexpr double kLevelCost = 3e6;
+constexpr double kLevelCost = 1e7;
 
 // What prefixes take of the way from the root to a node.
 struct Path {

@@ -14,6 +14,8 @@ namespace {
 
 // This cost takes about 10 us, which repays waking a thread.
 constexpr double kLeastCostPerWorker = 1.5e6;
+// What loading a key costs, and a row of the narrow kernel, in rows of the wide one.
+constexpr double kLoad = 8, kNarrowRow = 2;
 // With this many tasks for each worker, the last to finish keeps the others waiting little. Wide tasks get fewer,
 // since their partials are large.
 constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 8;
@@ -151,12 +153,6 @@ std::vector<Tile> splits_of(const Attention& call, const Kernels& kernels, const
   return splits;
 }
 
-double key_cost(int64_t rows, bool wide, int64_t kv_heads, const Pool& pool, const Kernels& kernels) {
-  constexpr int kLoad = 8, kNarrowRow = 2;  // in rows of the wide kernel
-  const double cost = kLoad + (wide ? round_up<int64_t>(rows, kernels.lanes) : kNarrowRow * rows);
-  return cost * kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
-}
-
 Schedule schedule_of(const Attention& call, const Kernels& kernels, const Prefixes& prefixes, std::vector<Job> whole) {
   Schedule schedule{1, std::move(whole), {}, 0, 0, 0, 0, 0, false};
   std::vector<Job>& jobs = schedule.jobs;
@@ -211,16 +207,24 @@ Schedule schedule_of(const Attention& call, const Kernels& kernels, const Prefix
 }  // namespace
 
 double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
-  constexpr int kQueryAndResult = 16;  // in keys
-  return double(kQueryAndResult + key_count(tile)) * key_cost(tile.rows, tile.wide, tile.kv_heads, pool, kernels);
+  constexpr int kQueryAndResult = 16;  // in keys of the wide kernel
+  const double rows = kLoad + (tile.wide ? round_up(tile.rows, kernels.lanes) : kNarrowRow * tile.rows);
+  const double keys = kQueryAndResult + key_count(tile);
+  return rows * keys * tile.kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
 }
 
+// Unlike `cost_of`, this sets few rows in one kernel against few in the other. Measured on Zen 5: unpacking then tells,
+// and so does that a latent's loads hide behind its products.
 double cost_of_key(const Attention& call, const Kernels& kernels, int64_t rows) {
-  const auto of_tile = [&](int64_t own) {
-    return own ? key_cost(own, is_wide(call, kernels, own), call.pool.kv_heads, call.pool, kernels) : 0;
+  constexpr double kUnpacking = 24, kLatentRow = 1.5;
+  const auto of_tile = [&](int64_t own) -> double {
+    if (own == 0) return 0;
+    if (is_wide(call, kernels, own)) return kLoad + kUnpacking + round_up<int64_t>(own, kernels.lanes);
+    return call.pool.latent ? std::max(kLoad, kLatentRow * own) : kLoad + kNarrowRow * own;
   };
   const int64_t tile_rows = wide_tile_rows(call, kernels, 1);
-  return double(rows / tile_rows) * of_tile(tile_rows) + of_tile(rows % tile_rows);
+  const double cost = double(rows / tile_rows) * of_tile(tile_rows) + of_tile(rows % tile_rows);
+  return cost * call.pool.kv_heads * static_cast<double>(call.pool.key_dim + call.pool.value_dim);
 }
 
 int workers_for(double cost, const Threads& threads) {
