@@ -51,7 +51,8 @@ def pick_best_entries(call: BestEntries, site: Site) -> Launch:
     processors = tuning.gpu_of(site[0]).processors
     shape = _ALONE if call.rows <= processors else _SHARING if call.rows < 16 * processors else _CROWDED
     lanes = min(max(reach(call.out[3] * 7 // 4), shape.fewest_lanes), _MOST_LANES) if call.scores[1] else 256
-    warps = min(max(lanes // shape.lanes // 32, min(-(-lanes // 256), 4) if call.scores[1] else 4), _MOST_WARPS)
+    fewest_warps = min(triton.cdiv(lanes, 256), 4) if call.scores[1] else 4
+    warps = min(max(lanes // shape.lanes // 32, fewest_warps), _MOST_WARPS)
     group, threads = call.block_size if call.whole_blocks else 0, min(32 * warps, lanes // 2)
     loaded = lanes if group or call.within[1] else max(shape.loaded * threads, lanes)
     constants = (call.page_size, call.block_size, group, lanes, loaded, threads, min(shape.placed * threads, lanes))
