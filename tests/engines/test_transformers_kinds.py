@@ -271,3 +271,14 @@ def test_a_recurrent_state_is_not_continued_after_a_failed_call():
         model(tokens, past_key_values=cache)
     cache.reset()
     assert_close(model(tokens, past_key_values=cache).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("name", mostly_slow(CHOOSING[:3]))
+def test_packed_sequences_keep_the_models_own_choice_of_keys(name):
+    tokens, positions = left_padded([40], "cpu")["input_ids"], torch.cat([torch.arange(13), torch.arange(27)])[None]
+    models, options = pair(name), {"position_ids": positions, "use_cache": False}
+    if name == "minimax_m3_vl_text" and not COUNTED:  # its own indexer takes positions for columns
+        with pytest.raises(ValueError, match=r"^position_ids packs several sequences"):
+            models[0](tokens, **options)
+    else:
+        assert_same_use(models, lambda model: [model(tokens, **options).logits])

@@ -187,6 +187,11 @@ def _m3_over_pages(
 ) -> tuple[Tensor, None] | None:
     """Blocks count from a row's first token. In a padded row, later versions count them from its first column, which
     their own indexer follows, and earlier ones misplace them."""
+    if isinstance(attention_mask, LayerMask) and attention_mask.packs is not None and attention_mask.packs.any():
+        raise ValueError(
+            "position_ids packs several sequences in a row, where this transformers' MiniMax-M3 chooses blocks of the "
+            "first for all: pass a row for each, or use transformers 5.27"
+        )
     indexer, call = module.indexer, begin(module, hidden_states, attention_mask, kwargs)
     if not call or module.config.num_key_value_heads % indexer.num_heads:
         return None
