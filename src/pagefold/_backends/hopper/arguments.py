@@ -106,8 +106,9 @@ def pack_cache(
         (page, slot, head), width = _byte_strides(side, item), columns // variant.halves(geometry)
         address, panels = side[0] + half * width * item, width * item // 128
         whole, of_scales = variant.whole_boxes(geometry, coding, width), _scales_fields(coding, own_scales, half)
-        by_rows = [width, slots, heads, 1, pages], [slot, head, 128, page]
-        by_boxes = [128 // item, slots, (heads - 1) * head // 128 + panels, 2, pages], [slot, 128, 8 * slot, page]
+        keys, key = (BOX_KEYS, page) if geometry.page_size == 1 else (slots, slot)  # see `kFindsBoxes`
+        by_rows = [width, keys, heads, 1, pages], [key, head, 128, page]
+        by_boxes = [128 // item, keys, (heads - 1) * head // 128 + panels, 2, pages], [key, 128, 8 * key, page]
         aligned = math.gcd(address, page, slot, head) % 16 == math.gcd(*of_scales) % 4 == 0
         panel, tail, origin, rows = 128 // item, width % (128 // item), address, _BOX
         if chosen.skewed:

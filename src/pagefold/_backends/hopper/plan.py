@@ -41,7 +41,8 @@ def prepare(
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
     by_keys = geometry.latent if geometry.page_size is None else geometry.page_size % variant.BOX_KEYS
-    loading = "key by key" if by_keys else "by TMA"
+    by_keys_or_boxes = "by TMA where slots are consecutive, and else key by key"
+    loading = by_keys_or_boxes if geometry.page_size == 1 else "key by key" if by_keys else "by TMA"
     kind = "invariant" if schedule.invariant else "persistent"
     processors, rounding = hopper.processors(schedule.rows.get_device()), ", with q in FP8" * schedule.variant[1]
     return f"one {kind} kernel on {processors} processors, loading {loading}{rounding}"

@@ -17,7 +17,7 @@ BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
 WORKSPACE_BYTES_PER_TOKEN = 112
 SEGMENT_KEYS = 2048  # the fewest keys that an invariant plan sums by itself
-SLAB_KEYS = 512  # coded keys that one job widens ahead of prefill
+SLAB_KEYS = 512  # that one job widens, or gathers, ahead of prefill
 SHARING_REQUESTS = 4096  # the first of a step, among which the planner looks for shared prefixes
 LIST_IDS, LIST_UNITS = 2**18 + 1024, 5376  # the most blocks of a request, and chosen units of a tile
 LISTER_BYTES = 104 * 1024
@@ -202,7 +202,8 @@ def _partial_bytes(geometry: Geometry) -> int:
 def sizes(geometry: Geometry, processors: int, invariant: bool) -> Sizes:
     prefills, ctas = not geometry.latent, halves(geometry)
     sides = zip(geometry.format[1:], (geometry.key_dim, geometry.value_dim), strict=True)
-    panels = sum(-(-width // (64 * ctas)) for coding, width in sides if prefills and coding.is_quantised)
+    by_keys = (geometry.page_size or 0) % BOX_KEYS
+    panels = sum(-(-width // (64 * ctas)) for coding, width in sides if prefills and (coding.is_quantised or by_keys))
     slab = SLAB_KEYS * geometry.kv_heads * panels * 128
     slabs = min(_WIDENED_BYTES // (slab * ctas), _MOST_SLABS) if slab else 0
     geometry, processors = geometry._replace(value_dim=geometry.value_dim // ctas), processors // ctas

@@ -85,11 +85,11 @@ struct Layer {
   }
   // A box of widened keys, whose panels lie as they will in shared memory.
   DEVICE char* widened(int box, int kv_head, bool of_values) const {
-    constexpr int kPanelBytes = kBoxKeys * 128, kKeyPanels = kKeyCoding.is_coded() * ceil_div(kKeyDim, 64);
-    constexpr int kPanels = kKeyPanels + kValueCoding.is_coded() * ceil_div(kValueDim, 64);
-    static_assert(!kWidensAhead || kSlabKeys / kBoxKeys * kKvHeads * kPanels * kPanelBytes == kSlabBytes);
+    constexpr int kKeyPanels = goes_in_slabs(kKeyCoding) * ceil_div(kKeyDim, 64);
+    constexpr int kPanels = kKeyPanels + goes_in_slabs(kValueCoding) * ceil_div(kValueDim, 64);
+    static_assert(!kWidensAhead || kSlabKeys / kBoxKeys * kKvHeads * kPanels * kPartBytes == kSlabBytes);
     const u32 panel = (box * kKvHeads + kv_head) * kPanels + of_values * kKeyPanels;
-    return reinterpret_cast<char*>(scratch) + kScratchBytes + panel * kPanelBytes;
+    return reinterpret_cast<char*>(scratch) + kScratchBytes + panel * kPartBytes;
   }
   DEVICE float score_scale(int kv_head) const {
     return kKeyCoding.has_head_scale() ? scale * k_scales[kv_head * k_scales_stride] * kKeyCoding.unit() : scale;

@@ -4,7 +4,7 @@
 #include "common/records.cuh"
 
 // Of the dense kernel's shared memory, beside its buffers.
-constexpr int kControlBytes = (2 + kHalved + kCoded) * 1024;
+constexpr int kControlBytes = (2 + kHalved + (kCoded || kWidensAhead)) * 1024;
 
 // K or V in shared memory: stages of swizzled panels of 8 keys by 128 bytes, in the order in which copies bring them.
 // That is [group of 8 keys][panel] for whole boxes, and else [panel][group]. With kWide, codes are widened in place.
@@ -15,6 +15,7 @@ struct Stages {
   static constexpr int kDim = kDim_, kBoxes = kBoxes_, kStages = kStages_, kKeys = kBoxes * kBoxKeys;
   static constexpr Coding kCoding = kValues ? kValueCoding : kKeyCoding;
   static constexpr bool kOfValues = kValues, kWidens = kWide && kCoding.is_coded(), kWhole = whole_boxes(kCoding, kDim);
+  static constexpr bool kInSlabs = kWide && goes_in_slabs(kCoding);
   static constexpr int kRowBytes = kCoding.bytes(kDim), kPanels = ceil_div(kWide ? 2 * kDim : kRowBytes, 128);
   static constexpr int kGrowth = kWidens ? 16 / kCoding.bits() : 1;
   static constexpr int kPitch = kSkewed && !kWide ? 144 : 128;        // the room for a key's panel
@@ -28,7 +29,8 @@ struct Stages {
 
   // The warps that load it. One keeps only about 6 KB of plain copies in flight.
   static constexpr int kProducers = kCopiesBoxes && !kTwoWarps ? 1 : 2;
-  static constexpr int kCopiers = kCopiesBoxes ? kProducers : 32 * kProducers;  // that arrive for a block's copies
+  // Those that arrive for a block's copies: each warp, and where keys come one by one, each of its lanes too.
+  static constexpr int kCopiers = kProducers * (kCopiesBoxes ? 1 : 1 + 32);
 
   alignas(1024) char bytes[kStages * kBytes];
 
@@ -44,6 +46,11 @@ struct Stages {
   // Of a 16-byte piece of a key, within a stage.
   DEVICE static u32 offset(u32 key, u32 piece) {
     return key / 8 * kGroupBytes + piece / 8 * kPanelBytes + swizzled(key % 8, piece % 8);
+  }
+
+  // In a slab, a box is a part of kPartBytes for each panel. This is where one lies in a stage.
+  DEVICE static constexpr int part(int box, int panel) {
+    return panel * (kWhole ? kPartBytes : kPanelBytes) + box * kBoxBytes;
   }
 
   // Where a copy lands, within its box. A panel of codes takes the first of the panels that it becomes.

@@ -20,6 +20,7 @@ constexpr Format kValueOperands =
 constexpr int kWeightTerms = kValueCoding.per_token && kFormat == Format::f16 ? 2 : 1;
 
 constexpr int kBoxKeys = 16;                         // what one copy brings
+constexpr int kPartBytes = kBoxKeys * 128;           // of a box in a slab, for each panel
 constexpr int kWarps = 8;                            // consumers
 constexpr int kDecodeRows = kLatent ? 64 : 16;       // (token, head) pairs of a tile
 constexpr int kPrefillRows = 128;                    // each warp holds 16
@@ -45,9 +46,14 @@ constexpr int kJointTokens = !kJoinsTiles ? 1 : kDecodeTokens < 32 ? kDecodeToke
 constexpr bool kSharesKeys = kFindsPrefixes || kJoinsTiles;
 // Otherwise a box would cross pages or chosen blocks, and keys come one by one.
 constexpr bool kCopiesBoxes = kPageSize % kBoxKeys == 0 && kListUnit == kBoxKeys;
+// On pages of 1, 16 keys in consecutive slots are a box all the same. In the tensor maps a box begins at each page.
+constexpr bool kFindsBoxes = kPageSize == 1 && !kLists;
 static_assert(!kSkewed || (kCopiesBoxes && kPageSize > 0 && kKeyCoding.per_token && kValueCoding.per_token));
 constexpr bool kScalesInRows = kSkewed && !kHalved;  // decode finds them after the codes that it has copied
-constexpr bool kWidensAhead = kCoded && kHasPrefill && !kLists;  // see dense/widening.cuh
+
+// Whether a side is worth storing ahead of prefill, as its stages hold it: see dense/widening.cuh.
+__device__ constexpr bool goes_in_slabs(Coding coding) { return !kLists && (coding.is_coded() || !kCopiesBoxes); }
+constexpr bool kWidensAhead = kHasPrefill && (goes_in_slabs(kKeyCoding) || goes_in_slabs(kValueCoding));
 
 // Whether one copy brings all panels of a box, as in variant.py. See `Side`.
 __device__ constexpr bool whole_boxes(Coding coding, int width) {
@@ -62,7 +68,7 @@ constexpr bool kFp8 = kCoded;
 constexpr int kKvBytes = kKeyCoding.bytes(1);
 constexpr bool kByBoxes = kPageSize > 0 && kCopiesBoxes;
 // Two head groups over the same keys are a cluster, in which each CTA loads half of the boxes for both.
-constexpr bool kPaired = kByBoxes && kKvHeads % 2 == 0;
+constexpr bool kPaired = (kByBoxes || kFindsBoxes) && kKvHeads % 2 == 0;
 }  // namespace latent
 
 DEVICE u32 bits_below(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }

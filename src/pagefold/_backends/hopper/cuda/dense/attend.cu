@@ -23,6 +23,7 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 // Prefill's keys come by TMA and are not widened, which leaves the scheduler a warp of its own.
 constexpr bool kByBoxes = prefill::Keys::kProducers == 1;
+constexpr bool kUsesMaps = kCopiesBoxes || kFindsBoxes;
 constexpr int kProducerWarps = 4;
 constexpr int kProducerRegisters = kByBoxes ? 40 : 56, kConsumerRegisters = kByBoxes ? 232 : 224;
 // It schedules prefill jobs and copies decode queries. Where two warps load V, it is the second.
@@ -187,8 +188,8 @@ extern "C" __global__ void __launch_bounds__(kCtaThreads, 1) CLUSTER attend(cons
   if (threadIdx.x == 32) shared.prefill_controls[0].init(kInvariant ? 4 : kWarps);
   if (threadIdx.x == 64) shared.prefill_controls[1].init(kWarps);
   if (threadIdx.x == 224 && kWidensAhead) shared.prefill_controls[kQueues - 1].init(kWarps);
-  if (threadIdx.x == 96 && kCopiesBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);
-  if (threadIdx.x == 128 && kCopiesBoxes && (kKeyBytes | kValueBytes) % 128)
+  if (threadIdx.x == 96 && kUsesMaps) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);
+  if (threadIdx.x == 128 && kUsesMaps && (kKeyBytes | kValueBytes) % 128)
     prefetch_map(layer.keys.tails), prefetch_map(layer.values.tails);
   if constexpr (kHalved) __syncwarp(), sync_pair();
   if (kHasDecode && kCopiesBoxes && !kLists && warp == kWarmUpWarp) warm_up(layer);

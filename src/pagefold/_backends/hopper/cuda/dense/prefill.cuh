@@ -69,13 +69,14 @@ DEVICE void produce(const Layer& layer, Buffers& buffers, Control& control, int 
   constexpr bool kFindsWidened = kRound == kPrefillRound && !kLists;
   auto producer = producer_of<kValues, kReadOnce, kSkewed, kFindsWidened>(layer, buffers, control, warp);
   control.mailbox.for_each_job([&](const Job& job) {
-    if constexpr (kRound == kWideningRound && !(kValues ? Values::kWidens : Keys::kWidens)) return ask(job);
+    if constexpr (kRound == kWideningRound && !(kValues ? Values::kInSlabs : Keys::kInSlabs)) return ask(job);
     const int asks_at = max(job.begin, job.end - Mailbox::kLeadBlocks);
     producer.load(job.tile, job.begin, job.end, job.head, [&](int index) {
       if (index == asks_at) ask(job);
-      // Where keys come from memory, not L2, values far ahead would delay the keys that are due first.
+      // Where keys come from memory, not L2, values far ahead would delay the keys that are due first. On pages of 1
+      // that measured the other way.
       if (kValues && !kCoded && Values::kStages > Keys::kStages &&
-          (kRound == kDecodeRound || job.splits > 1 || job.tile.alone))
+          (kRound == kDecodeRound || (!kFindsBoxes && (job.splits > 1 || job.tile.alone))))
         producer.hold_back();
     });
   });

@@ -18,7 +18,7 @@ class Producer {
   DEVICE void load(const Tile& tile, int begin, int end, int head, Callback before_block) {
     const Blocks blocks(tile, kKeys);
     const int source = tile.source;
-    alone_ = tile.alone;
+    alone_ = kFindsBoxes ? uniform(tile.alone) : tile.alone;
     Unit entries[kPagesALane];
     look_up(blocks[begin], tile, source, true, entries);
     const auto start = [&](int index, bool is_widened = false) {
@@ -37,15 +37,16 @@ class Producer {
       else copy_keys(blocks[index], head, pages, landed);
       cursor_.advance();
     };
+    if constexpr (Buffer::kWidens || Buffer::kInSlabs || kFindsBoxes)
+      begin = uniform(begin), end = uniform(end), head = uniform(head);
+    if constexpr (kFindsWidened && Buffer::kInSlabs) {
+      const int widened_end = uniform(min(end, (tile.widened().end - blocks.origin()) / kKeys));
+      for (; begin < widened_end && tile.widened().end; ++begin) start(begin, true);
+    }
     if constexpr (!Buffer::kWidens) {
       for (int index = begin; index < end; ++index) start(index);
     } else {
       // If there is a stage for it, the next block is on its way while one is widened.
-      begin = uniform(begin), end = uniform(end), head = uniform(head);
-      if constexpr (kFindsWidened) {
-        const int widened_end = uniform(min(end, (tile.widened().end - blocks.origin()) / kKeys));
-        for (; begin < widened_end && tile.widened().end; ++begin) start(begin, true);
-      }
       for (int index = begin, widened = begin; widened < end;) {
         if (index == widened || (index < end && index == widened + 1 && cursor_.is_free())) {
           start(index++);
@@ -143,16 +144,17 @@ class Producer {
 
   // A lane for each panel of a box. Nothing has to land, but that barrier must keep up with the ring.
   DEVICE void copy_widened(int first_box, int head, Barrier& landed, Barrier& full) {
-    constexpr int kOwnBoxes = kOwnKeys / kBoxKeys;
+    constexpr int kOwnBoxes = kOwnKeys / kBoxKeys, kBytes = kOwnBoxes * Buffer::kPanels * kPartBytes;
     const int box = first_ / kBoxKeys + lane_id() % kOwnBoxes, panel = lane_id() / kOwnBoxes;
     if (panel < Buffer::kPanels)
-      copy_bulk<Buffer::kBoxBytes>(buffer_.at(cursor_.stage()) + panel * Buffer::kPanelBytes + box * Buffer::kBoxBytes,
-                                   layer_.widened(first_box + box, head, kValues) + panel * Buffer::kBoxBytes, full);
-    if constexpr (kCopiesBoxes) landed.arrive_as_warp();
-    else landed.arrive();
+      copy_bulk<kPartBytes>(buffer_.at(cursor_.stage()) + Buffer::part(box, panel),
+                            layer_.widened(first_box + box, head, kValues) + panel * kPartBytes, full);
+    if constexpr (!Buffer::kWidens) return __syncwarp(), arrive_for_keys(full, kBytes);
+    if constexpr (!kCopiesBoxes) __syncwarp(), landed.arrive();
+    landed.arrive_as_warp();
     if constexpr (!kCopiesBoxes && Buffer::kTokenScales) full.hold_for_copies();
     __syncwarp();
-    full.expect_as_warp(kOwnBoxes * Buffer::kPanels * Buffer::kBoxBytes);
+    full.expect_as_warp(kBytes);
   }
 
   DEVICE void clear_box(int box) const {
@@ -178,9 +180,12 @@ class Producer {
     return opaque(side().address + head * side().head_stride + lane % 8 * 16);
   }
   DEVICE static void copy_key(u32 target, const char* piece, int lane, bool real) {
-    UNROLL for (int at = 0; at < kRowBytes; at += 128)
-      copy_16_or_zero(target + at / 128 * kPanelBytes, piece + at,
-                      real && (kRowBytes % 128 == 0 || at + lane % 8 * 16 < kRowBytes));
+    UNROLL for (int at = 0; at < kRowBytes; at += 128) {
+      const bool wanted = real && (kRowBytes % 128 == 0 || at + lane % 8 * 16 < kRowBytes);
+      const u32 panel = target + at / 128 * kPanelBytes;
+      if constexpr (kReadOnce && !kCopiesBoxes) stream_or_zero<16>(panel, piece + at, wanted);
+      else copy_16_or_zero(panel, piece + at, wanted);
+    }
   }
 
   // A lane for each key. Those that are not needed get zeros.
@@ -216,22 +221,56 @@ class Producer {
     __syncwarp();
   }
 
+  // Copies those of the warp's boxes whose keys are all needed, and lie in consecutive slots. Returns a bit for each.
+  DEVICE u32 copy_found_boxes(int head, const int (&pages)[kPagesALane], Barrier& landed) const {
+    const int lane = opaque_lane(), first_lane = lane & 4;  // of a box, by `own_key`
+    u32 found = 0;
+    UNROLL for (int i = 0; i < kPagesALane; ++i) {
+      const u32 slot = __shfl_sync(kWholeWarp, pages[i], first_lane) + lane % 4 * 4 + lane / 8;
+      const u32 strays = __ballot_sync(kWholeWarp, pages[i] < 0 || pages[i] != slot);
+      found |= (!(strays & 0x0f0f0f0f) | !(strays & 0xf0f0f0f0) << 1) << 2 * i;
+    }
+    if (!found) return 0;
+    UNROLL for (int box = 0; box < 2 * kPagesALane; ++box) {
+      const int page = __shfl_sync(kWholeWarp, pages[box / 2], box % 2 * 4);
+      const u32 target = own_keys(cursor_.stage()) + box * Buffer::kBoxBytes;
+      if (found >> box & 1 && elected())
+        side().template for_each_copy<kCoding, Buffer::kDim>(
+            0, head, page, [&](int panel, int, const TensorMap& map, Corner at) {
+              copy_box(target + Buffer::landing(panel, 0), map, at, landed, policy());
+            });
+      __syncwarp();
+    }
+    return found;
+  }
+
   // By plain copies, four keys a pass. The eight lanes that copy a key also hold its page.
   DEVICE void copy_keys(const Block& block, int head, const int (&pages)[kPagesALane], Barrier& landed) {
+    const u32 found = kFindsBoxes ? copy_found_boxes(head, pages, landed) : 0;
+    const int found_bytes = __popc(found) * kBoxKeys * kRowBytes;
+    if (found == bits_below(2 * kPagesALane)) return arrive_for_keys(landed, found_bytes);
     const int lane = opaque_lane();
     const char* origin = own_piece(head, lane);
     const u32 page_stride = kPageSize ? side().page_stride : side().slot_stride;
     const u32 first_target = own_keys(cursor_.stage()) + Buffer::offset(lane / 8, lane % 8);
     UNROLL for (int pass = 0; pass < 8 * kPagesALane; ++pass) {
+      if (found >> pass / 4 & 1) continue;
       const int page = __shfl_sync(kWholeWarp, pages[pass / 8], pass % 8, 8);
       const u32 slot = u32(kLists ? page : block.first + first_ + 4 * pass + lane / 8) % max(kPageSize, 1);
       const char* line = add_product(origin + u64{slot} * u32(side().slot_stride), page_in(page), page_stride);
       const u32 target = (first_target ^ pass % 2 * swizzled(4, 0)) + pass / 2 * Buffer::kGroupBytes;
       copy_key(target, line, lane, page != -1);
-      // Beside prefill's products, an unbroken burst of copies stalls the tensor cores.
-      if constexpr (!kReadOnce && !Buffer::kWidens) pace_copies<7>();
+      // Beside prefill's products, an unbroken burst of copies stalls the tensor cores. Elsewhere pauses cost more.
+      if constexpr (kLists && !kReadOnce && !Buffer::kWidens) pace_copies<7>();
     }
-    arrive_after_copies(landed);
+    arrive_for_keys(landed, found_bytes);
+  }
+
+  // Where keys come one by one. The lanes' arrivals are asynchronous, and can overtake an earlier expectation of bytes.
+  // So that is an arrival of its own, without which the phase cannot end.
+  DEVICE static void arrive_for_keys(Barrier& done, int bytes_by_tma) {
+    done.expect_as_warp(bytes_by_tma);
+    arrive_after_copies(done);
   }
 
   DEVICE u32 own_keys(int stage) const { return buffer_.at(stage) + first_ / 8 * Buffer::kGroupBytes; }

@@ -1,5 +1,6 @@
 // The widening round. A long prefill reads each key in many tiles, and to widen it for each would take more of shared
 // memory's bandwidth than the products leave. So the producers widen it once, and the consumers store what they get.
+// Keys that come one by one are gathered likewise, even if there is nothing to widen.
 #pragma once
 
 #include "dense/prefill.cuh"
@@ -10,15 +11,16 @@ namespace prefill {
 template <class Buffer>
 DEVICE void store_block(const Layer& layer, const Buffer& buffer, Cursor<Buffer::kStages>& cursor, int box, int head,
                         int warp) {
-  if constexpr (Buffer::kWidens) {
-    constexpr int kOwnBytes = Buffer::kPanelBytes / kWarps;
+  if constexpr (Buffer::kInSlabs) {
+    constexpr int kOwnBytes = Buffer::kBoxes * kPartBytes / kWarps;
     const int own = warp * kOwnBytes + 16 * opaque_lane();
-    char* target = layer.widened(box + own / Buffer::kBoxBytes, head, Buffer::kOfValues) + own % Buffer::kBoxBytes;
+    char* target = layer.widened(box + own / kPartBytes, head, Buffer::kOfValues) + own % kPartBytes;
+    const int source = Buffer::kWhole ? Buffer::part(own / kPartBytes, 0) + own % kPartBytes : own;
     cursor.await();
     UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel)
       UNROLL for (int at = 0; at < kOwnBytes; at += 16 * 32)
-        __stcg(reinterpret_cast<uint4*>(target + panel * Buffer::kBoxBytes + at),
-               load_16(buffer.at(cursor.stage()) + panel * Buffer::kPanelBytes + own + at));
+        __stcg(reinterpret_cast<uint4*>(target + panel * kPartBytes + at),
+               load_16(buffer.at(cursor.stage()) + Buffer::part(0, panel) + source + at));
     cursor.release();
   }
 }

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) __cluster_dim
   const int warp = warp_id();
   PREFETCH_CODE(attend, layer.code_bytes);
   if (threadIdx.x == 0) shared.init();
-  if (threadIdx.x == 32 && kByBoxes) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);
+  if (threadIdx.x == 32 && (kByBoxes || kFindsBoxes)) prefetch_map(layer.keys.boxes), prefetch_map(layer.values.boxes);
   fence_async_proxy();
   if constexpr (kPaired) sync_pair();
   if (warp >= 4) warm_up(layer, warp - 4);

@@ -46,16 +46,19 @@ template <int kItem>
 DEVICE void copy_rows(const Landing<kItem>& to, const void* own, const void* own_rope, bool real, Barrier& done) {
   using Layout = Landing<kItem>::Layout;
   constexpr u32 kPieces = 8 * Layout::kPanels, kRopePieces = Landing<kItem>::kRopePieces;
+  // Of a row. Where keys come this way too, a lane takes a piece of every panel, and so needs fewer addresses.
+  constexpr u32 kLanes = kByBoxes ? kPieces : 8;
   const u32 lane = opaque(threadIdx.x) % 32u, reals = __ballot_sync(kWholeWarp, real);
-  const auto copy = [&](u32 target, const void* rows, u32 row, u32 offset) {
-    const u64 source = __shfl_sync(kWholeWarp, reinterpret_cast<u64>(rows), row);
-    copy_16_or_zero(target, reinterpret_cast<const char*>(source) + offset, reals >> row & 1);
+  const auto copy = [&](u32 target, const void* rows, u32 row, u32 offset, int panels = 1) {
+    const char* source = reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, reinterpret_cast<u64>(rows), row));
+    UNROLL for (int panel = 0; panel < panels; ++panel)
+      copy_16_or_zero(target + panel * Layout::kPanelBytes, source + offset + 128 * panel, reals >> row & 1);
   };
-  const u32 target = to.columns + Layout::offset(lane / kPieces, lane % kPieces);
-#pragma unroll 4
-  for (u32 first = 0; first < kBoxKeys; first += 32 / kPieces)
+  const u32 target = to.columns + Layout::offset(lane / kLanes, lane % kLanes);
+#pragma unroll(kByBoxes ? 4 : 2)
+  for (u32 first = 0; first < kBoxKeys; first += 32 / kLanes)
     copy((target ^ first % 8 * 16) + first % 8 * 128 + first / 8 * Layout::kGroupBytes, own,
-         first + lane / kPieces, 16 * (to.half * kPieces + lane % kPieces));
+         first + lane / kLanes, 16 * (to.half * kPieces + lane % kLanes), kPieces / kLanes);
   if (to.has_rope()) {
 #pragma unroll 2
     for (u32 first = 0; first < kBoxKeys; first += 32 / kRopePieces) {

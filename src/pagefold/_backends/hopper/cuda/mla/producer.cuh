@@ -74,12 +74,21 @@ class Producer {
     if (is_block) {
       const Landing<kKvBytes> to(shared_, place.stage, half_, warp_);
       const int page = next_page();
+      const bool goes_on = kFindsBoxes && block_ + 1 < whole_end_;
+      if constexpr (kFindsBoxes)
+        entry_ = load_4_if(layer_.table.entries + u32(origin_ + (block_ + 1) * kKeys + own_row()), goes_on, 0);
       if constexpr (kByBoxes)
         copy_boxes(layer_, to, uniform(page), uniform(slot_), warp_ % 2 == rank_in_pair(), policy_, landed);
+      else if (kFindsBoxes && __all_sync(kWholeWarp, (page >= 0) & (page - own_row() == uniform(page))))
+        copy_boxes(layer_, to, uniform(page), 0, warp_ % 2 == rank_in_pair(), policy_, landed);
       else copy_rows(to, address_of(page), address_of(page) + kValueDim * kKvBytes, page >= 0, landed);
-      if (++block_ < end_) look_up(StripeTile(layer_, tile_, at_start).tile);
-      else if (end_ < StripeTile(layer_, tile_, at_start).end()) block_ = kPause;
-      else block_ = kBorder, ++tile_;
+      if (++block_ < end_) {
+        if (!goes_on) look_up(StripeTile(layer_, tile_, at_start).tile);
+      } else if (end_ < StripeTile(layer_, tile_, at_start).end()) {
+        block_ = kPause;
+      } else {
+        block_ = kBorder, ++tile_;
+      }
     } else if (current == kPause) {
       block_ = end_, end_ = StripeTile(layer_, tile_).end_from(end_);
       look_up(StripeTile(layer_, tile_).tile);
@@ -115,6 +124,12 @@ class Producer {
     const bool needed = key < block.hi && (kByBoxes || block.lo <= key);
     slot_ = kPageSize > 0 ? slot_of(block.source, key) : min(u32(block.source) + key, u32(layer_.slots));
     entry_ = kPageSize > 0 ? layer_.table.page(block.source, key, needed) : needed && slot_ < layer_.slots ? 0 : -1;
+    if constexpr (kFindsBoxes) {
+      const int hi = kJoinsTiles && tile.prefix >= 0 && !is_unshared(tile, block_) ? tile.inner_hi : block.hi;
+      const u64 row = u64{u32(block.source)} * u32(layer_.table.width);
+      origin_ = uniform(u32(row) + key - block_ * kKeys);
+      whole_end_ = uniform((row + hi) >> 32 ? 0 : block_ + (hi - block.first) / kKeys);
+    }
   }
 
   DEVICE int next_page() const { return entry_ < layer_.pages ? int(entry_) : -1; }
@@ -130,6 +145,10 @@ class Producer {
   const int end_tile_;
   int tile_, block_ = kBorder, end_;  // what comes next: the border before this tile, or one of its blocks
   u32 entry_, slot_;
+  // Loads return in order, so on pages of 1 a look at the tile would wait for copies and entries. These spare it, while
+  // blocks go on in one row of the table.
+  u32 origin_;     // where among the table's entries the warp's keys of block 0 would be
+  int whole_end_;  // of the blocks that follow from it
   int previous_ = kBorder;
 };
 

@@ -12,16 +12,15 @@ constexpr float kBlockProducts = 2.0f * kPrefillRows * kPrefillKeys * (kKeyDim +
 // One key of one head, in a step in which all processors decode.
 constexpr float kMemoryKeyUs = kProcessors * (kKeyBytes + kValueBytes) / kMemoryBytesPerUs;
 constexpr float kDecodeKeyUs = kMemoryKeyUs > 1 / kProcessorKeysPerUs ? kMemoryKeyUs : 1 / kProcessorKeysPerUs;
+constexpr int kAll = 16;  // as a share
 
 // Of a step.
 struct Costs {
   float decode_keys;
   int decode_tiles;
-  bool is_widened;
+  int laborious = kCoded || !kCopiesBoxes ? kAll : 0;  // of prefill's keys, those that producers widen or gather
 
-  DEVICE constexpr float block_us() const {
-    return kBlockProducts / (is_widened || (!kCoded && kCopiesBoxes) ? 4.9e6f : 3.8e6f);
-  }
+  DEVICE constexpr float block_us() const { return kBlockProducts / (4.9e6f - 1.1e6f * laborious / kAll); }
   DEVICE float decode_us(int reading) const {
     const float work = kKvHeads * (decode_keys / kProcessorKeysPerUs + decode_tiles * kDecodeTileUs);
     return fmaxf(decode_keys * (kBytesAKey / kMemoryBytesPerUs), __fdividef(work, reading));
@@ -31,3 +30,13 @@ struct Costs {
     return {kProcessors - reading, reading, reading ? decode_us(reading) / block_us() : 0.0f};
   }
 };
+
+// `Costs::laborious`. On pages of 1, a sample of the tiles' boxes shows how many are scattered.
+DEVICE int laborious_share(const Step& step, const Tiles& tiles) {
+  if (!kFindsBoxes || kCoded || tiles.count == 0) return Costs{}.laborious;
+  const Tile& tile = tiles.first[i64{threadIdx.x} * tiles.count / kPlanThreads];
+  const int boxes = max(tile.hi - tile.lo, 0) / kBoxKeys;
+  const int key = tile.lo + kBoxKeys * __umulhi(threadIdx.x * 2654435761u, boxes);
+  const auto page = [&](int key) { return u32(step.table.page(tile.source, key)); };
+  return __syncthreads_count(boxes && page(key + kBoxKeys - 1) - page(key) != kBoxKeys - 1) * kAll / kPlanThreads;
+}

@@ -51,7 +51,8 @@ DEVICE void place_tracks_together(const Step& step, int stripes, int tracks, boo
 
 // A cost model. Its unit is the time in which one processor computes a block.
 struct Costs {
-  static constexpr float kUnitUs = 0.7f + ((kFp8 ? 1.5f : 0.65f) + (kByBoxes ? 0.0f : 0.6f)) * kValueDim / 512;
+  static constexpr float kCopiesUs = kByBoxes ? 0.0f : kFindsBoxes ? 0.1f : 0.6f;
+  static constexpr float kUnitUs = 0.7f + ((kFp8 ? 1.5f : 0.65f) + kCopiesUs) * kValueDim / 512;
   // In one unit, on an H200. Too high a rate costs a split's 1%, and too low a one leaves processors idle.
   static constexpr float kBlocksFromMemory = kUnitUs * 4.4e6f / (kDecodeKeys * kKeyDim * kKvBytes);
 

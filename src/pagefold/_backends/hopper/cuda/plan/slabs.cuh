@@ -1,19 +1,20 @@
-// Chooses the coded keys that are widened once, before prefill, and cuts them into slabs: see dense/widening.cuh.
+// Chooses the keys that are widened or gathered once, before prefill, and cuts them into slabs: see dense/widening.cuh.
 #pragma once
 
 #include "common/segments.cuh"
-#include "plan/tiles.cuh"
+#include "plan/costs.cuh"
 
 // To widen in place adds a quarter to a block's time with FP8 and a scale for each head, and over half with others.
+// To gather adds up to a quarter, and less in a short step.
 // In such additions, this is what widening a block ahead costs, and what the round costs each processor besides.
-constexpr int kBlockCost = kScaled ? 4 : 8, kRoundCost = kScaled ? 11 : 27;
+constexpr int kBlockCost = kScaled ? 4 : 8, kRoundCost = kScaled ? 11 : kCoded ? 27 : 100;
 
 // The keys from a request's first tile to its last, if tile `index` is the first, and what widening them would save.
 struct Candidate {
   int lo = 0, hi = 0;
   i64 saving = 0;
 
-  DEVICE Candidate(const Step& step, const Tiles& tiles, int index) {
+  DEVICE Candidate(const Step& step, const Tiles& tiles, int index, int laborious) {
     if (index >= tiles.count) return;
     const Tile& first = tiles.first[index];
     const Row& row = step.rows[first.token];
@@ -22,19 +23,20 @@ struct Candidate {
     const Tile& last = tiles.first[index + count - 1];
     if (!first.plain || !last.plain || first.lo >= min(first.hi, last.hi)) return;
     const auto blocks = [](const Tile& tile) { return i64{Blocks(tile, kPrefillKeys).count()}; };
-    const i64 gain = count * (blocks(first) + blocks(last)) / 2 - kBlockCost * blocks({.lo = first.lo, .hi = last.hi});
+    const i64 additions = count * (blocks(first) + blocks(last)) / 2 * laborious / kAll;
+    const i64 gain = additions - kBlockCost * blocks({.lo = first.lo, .hi = last.hi});
     if (gain > 0) lo = first.lo, hi = last.hi, saving = min(gain, i64{kMaxLength});
   }
 };
 
 // Tells the tiles where their widened keys are. Room goes to the first requests, and to a request's first keys.
 // Returns the number of slabs.
-DEVICE int cut_slabs(const Step& step, const Tiles& tiles) {
+DEVICE int cut_slabs(const Step& step, const Tiles& tiles, int laborious) {
   const int room = min(step.tokens / kTokensASlab, kSlabs);
   int taken = 0;
   for (int first = 0; first < tiles.count && taken < room; first += kPlanThreads) {
     const int index = first + threadIdx.x;
-    const Candidate keys(step, tiles, index);
+    const Candidate keys(step, tiles, index, laborious);
     const int origin = Blocks({.lo = keys.lo}, kPrefillKeys).origin(), wanted = ceil_div(keys.hi - origin, kSlabKeys);
     const Scan scan = running_sum(wanted);
     const int slab = int(min(taken + scan.before, i64{room})), count = min(wanted, room - slab);
@@ -58,14 +60,15 @@ DEVICE int cut_slabs(const Step& step, const Tiles& tiles) {
   return taken;
 }
 
-// Returns whether there are any.
-DEVICE bool queue_slabs(const Step& step, const Tiles& tiles) {
-  if constexpr (!kWidensAhead) return false;
+// Returns what is left of `Costs::laborious`.
+DEVICE int queue_slabs(const Step& step, const Tiles& tiles) {
+  const int laborious = laborious_share(step, tiles);
+  if constexpr (!kWidensAhead) return laborious;
   i64 saving = 0;
-  tiles.for_each([&](const Tile& tile) { saving += Candidate(step, tiles, &tile - tiles.first).saving; });
+  tiles.for_each([&](const Tile& tile) { saving += Candidate(step, tiles, &tile - tiles.first, laborious).saving; });
   const int least = step.forced_splits ? 0 : kRoundCost * kProcessors;
   const bool pays = tiles.count > kBlockCost && sum_of(saving) * kKvHeads > least;
-  const int slabs = pays ? cut_slabs(step, tiles) : 0;
+  const int slabs = pays ? cut_slabs(step, tiles, laborious) : 0;
   if (threadIdx.x == 0) step.work->queues[kQueues - 1] = {slabs * kKvHeads, kKvHeads, kProcessors};
-  return slabs;
+  return slabs ? 0 : laborious;
 }
