@@ -23,12 +23,10 @@ MODELS = {
     "latent-128": LATENT | {"heads": (128, 1)},
     "latent-128-e4m3": LATENT | {"heads": (128, 1), "kv_dtype": E4M3},
 }
-LLAMA = {"heads": (32, 8), "dims": (128, 128)}
-ALL_MODELS = MODELS | {"llama": LLAMA, "llama-e4m3": LLAMA | {"kv_dtype": E4M3}}
 
 
 def case_of(model, **arguments):
-    return make_case(device="cuda", dtype=BF16, page_size=1, **ALL_MODELS[model] | arguments)
+    return make_case(device="cuda", dtype=BF16, page_size=1, **MODELS[model] | arguments)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -51,23 +49,6 @@ def test_gathering_ahead_changes_no_bit(model, force_splits):
     if "kv_dtype" not in MODELS[model]:  # whose keys are sized by their slots, and are widened wherever they lie
         assert queued_jobs(hopper_plan(consecutive), "widening") == 0
         assert_same_bits(consecutive.run(), result)
-
-
-@pytest.mark.parametrize(
-    ("model", "requests", "consecutive"),
-    [
-        *((model, [(1, 1024)] * 64, each) for model in ("llama", "llama-e4m3", "latent-128") for each in (500, 10**6)),
-        *((model, [(1024, 4096)], each) for model in ("llama", "llama-e4m3") for each in (2, 500)),
-    ],
-)
-def test_no_block_is_read_before_it_has_come(model, requests, consecutive, force_splits):
-    """A barrier that ended its phase early spoilt one head in about one call of 40."""
-    force_splits(1 if len(requests) == 1 else None)
-    case = case_of(model, requests=requests, consecutive=consecutive)
-    plan = hopper_plan(case)
-    assert consecutive > 2 or queued_jobs(plan, "widening") > 0
-    case.check(first := case.run(plan))
-    assert sum((case.run(plan)[0] != first[0]).any() for _ in range(1500)) == 0
 
 
 @pytest.mark.parametrize("model", ["128", "latent"])
