@@ -38,6 +38,11 @@ def unsure(gemma):
     return gemma
 
 
+def deepseek(**settings):
+    published = {"moe_layer_freq": 1, "rope_parameters": YARN | {"rope_theta": 10000.0}}
+    return random_model("DeepseekV3ForCausalLM", **DEEPSEEK, **published, **settings)
+
+
 def assert_right(folder, model, rounds=None, tolerance=TOLERANCE, **options):
     rounds = rounds or prompts()
     served = serve(folder, saved(model, folder / "model"), rounds, **options)
@@ -88,10 +93,22 @@ def test_llama4s_chunks(tmp_path, monkeypatch):
 
 
 def test_deepseek_expands_new_prompts_and_absorbs_the_rest(tmp_path):
-    published = {"moe_layer_freq": 1, "rope_parameters": YARN | {"rope_theta": 10000.0}}
-    model = random_model("DeepseekV3ForCausalLM", **DEEPSEEK, **published)
-    served = assert_right(tmp_path, model, **CHUNKED)
+    served = assert_right(tmp_path, deepseek(), **CHUNKED)
     assert all(served.calls[word] for word in ("ragged", "paged", "MIXED")) and all(served.cached()[1])
+
+
+def test_mla_scales_its_queries_past_the_original_context(tmp_path):
+    """As Mistral Large 3 does. SGLang drops that factor where it expands, which is right only while it is 1."""
+    scaling = {"original_max_position_embeddings": 48, "beta": 0.5}
+    model = deepseek(llama_4_scaling=scaling)
+
+    def scaled(_, __, q):
+        return q * (1 + 0.5 * (torch.arange(q.shape[1]) // 48).log1p())[:, None]
+
+    for layer in model.model.layers:
+        layer.self_attn.q_b_proj.register_forward_hook(scaled)
+    (short, long, other), again = prompts()
+    assert assert_right(tmp_path, model, [[short, other], [long], again]).calls["ragged"] == 1
 
 
 def test_deterministic_mode_keeps_the_radix_cache(tmp_path):

@@ -1,6 +1,7 @@
 """The entry point, and the settings that the real SGLang resolves with it. No engine starts."""
 
 import argparse
+import math
 import os
 import sys
 import tomllib
@@ -138,6 +139,15 @@ class TestInSglang:
         with pytest.raises(ValueError, match=f"{message} of {name}"):
             resolve(config=transformers.AutoConfig.for_model(family, architectures=[name]))
 
+    def test_minicpms_sparse_layers_are_dense_only_on_request(self, resolve, monkeypatch):
+        from sglang.srt.configs.minicpm import MiniCPMHybridConfig
+
+        config = MiniCPMHybridConfig(architectures=["MiniCPMForCausalLM"], sparse_config={"topk": 64})
+        with pytest.raises(ValueError, match="sparse attention of MiniCPMForCausalLM"):
+            resolve(config=config)
+        monkeypatch.setenv("SGLANG_MINICPM_FORCE_DENSE", "1")
+        assert resolve(config=config).attention_backend == "pagefold"
+
     def test_a_backend_that_sglang_puts_in_its_place_is_refused(self, resolve, monkeypatch):
         from sglang.srt.arg_groups import model_hook, overrides
 
@@ -200,6 +210,10 @@ class TestInSglang:
             ([(4000, 50000)], {"is_cuda": False}, "MLA", True),
             ([(4000, 50000)], {"disable_chunked_prefix_cache": True}, "MLA", True),
             ([(4000, 50000)], {"enable_deterministic_inference": True}, "MLA", True),
+            ([(8192, 0)], {"unscaled": 8192}, "MHA", False),
+            ([(8193, 0)], {"unscaled": 8192}, "MLA", True),
+            ([(4000, 4000)], {"unscaled": 8192}, "MHA_ONE_SHOT", False),
+            ([(4000, 4000), (1, 8192)], {"unscaled": 8192}, "MLA", True),
         ],
     )
     def test_mla_expands_where_that_pays(self, resolve, monkeypatch, requests, change, form, keeps_graph):
@@ -210,8 +224,8 @@ class TestInSglang:
         usual = {"is_cuda": True, "disable_chunked_prefix_cache": False, "enable_deterministic_inference": False}
         facts, (new, cached) = SimpleNamespace(**usual | change), zip(*requests, strict=True)
         monkeypatch.setattr(_latent, "get_schedule", lambda: facts)
-        for module in (_latent, _latent.forms):
-            monkeypatch.setattr(module, "get_exec", lambda: SimpleNamespace(deterministic=facts))
+        monkeypatch.setattr(_latent, "get_exec", lambda: SimpleNamespace(deterministic=facts))
+        monkeypatch.setattr(_latent, "_unscaled_positions", change.get("unscaled", math.inf))
         batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, seq_lens=facts, get_max_chunk_capacity=lambda: 2**17)
         batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu = new, cached
         assert (_latent.form_of(None, batch).name, _latent.keeps_its_graph(16, batch)) == (form, keeps_graph)
@@ -220,8 +234,9 @@ class TestInSglang:
         from pagefold.engines.sglang import _latent
 
         monkeypatch.setattr(_latent, "TAKE_PARTS", ["fa3"])
-        monkeypatch.setattr(_latent, "_scaled_queries", False)
-        for scaling, names in ((None, ["fa3", "pagefold"]), ({"beta": 0.1}, ["fa3"]), (None, ["fa3"])):
+        monkeypatch.setattr(_latent, "_unscaled_positions", math.inf)
+        scaled = {"original_max_position_embeddings": 8192, "beta": 0.1}
+        for scaling, names in ((None, ["fa3", "pagefold"]), (scaled, ["fa3"]), (None, ["fa3"])):
             _latent.join(SimpleNamespace(hf_text_config=SimpleNamespace(llama_4_scaling=scaling)))
             assert names == _latent.TAKE_PARTS
 

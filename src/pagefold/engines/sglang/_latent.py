@@ -1,5 +1,7 @@
 """Tells SGLang's MLA layers what the backend takes, and whether a step should absorb its keys or expand them."""
 
+import math
+import operator
 from typing import Any
 
 from sglang.srt.models.deepseek_common import attention_backend_handler as forms
@@ -12,37 +14,44 @@ from _pagefold_sglang import NAME
 # rest is for the expanded keys' way through memory.
 _QUERIES_FOR_A_KEY = 256
 _WORTH_A_GRAPH = 2**25  # such savings, over all heads. They take Hopper about 0.1 ms
-_scaled_queries = False
+_unscaled_positions = math.inf  # past these, `llama_4_scaling` gives queries a factor other than 1
 
 
 def join(model: Any) -> None:
-    """`model` is a `ModelConfig`. SGLang applies `llama_4_scaling` only to queries whose two parts it has joined."""
-    global _scaled_queries
-    _scaled_queries |= getattr(model.hf_text_config, "llama_4_scaling", None) is not None
-    TAKE_PARTS[:] = [name for name in TAKE_PARTS if name != NAME] + [NAME] * (not _scaled_queries)
+    """`model` is a `ModelConfig`. SGLang applies `llama_4_scaling` only to absorbed queries whose parts it joins."""
+    global _unscaled_positions
+    if scaling := getattr(model.hf_text_config, "llama_4_scaling", None):
+        _unscaled_positions = min(_unscaled_positions, scaling["original_max_position_embeddings"])
+    TAKE_PARTS[:] = [name for name in TAKE_PARTS if name != NAME] + [NAME] * math.isinf(_unscaled_positions)
     forms.AttentionBackendRegistry.register(NAME, form_of)
 
 
 def keeps_its_graph(heads: int, batch: Any) -> bool:
     """A prefill's graph always absorbs."""
-    return heads * _savings(batch) < _WORTH_A_GRAPH
+    return not _may_expand(batch) or heads * _savings(batch) < _WORTH_A_GRAPH
 
 
 def form_of(layer: Any, batch: Any) -> Any:
-    """Triton's rule expands only steps that have no cached keys."""
-    if forms.is_in_breakable_cuda_graph() or _savings(batch) <= 0 or not any(batch.extend_prefix_lens_cpu):
-        return forms.handle_attention_triton(layer, batch)
+    if forms.is_in_breakable_cuda_graph() or not _may_expand(batch):
+        return forms._dispatch_mla_subtype(layer, batch)
+    if not any(batch.extend_prefix_lens_cpu):
+        return forms.AttnForwardMethod.MHA
+    if _savings(batch) <= 0:
+        return forms._dispatch_mla_subtype(layer, batch)
     fits = sum(batch.extend_prefix_lens_cpu) + sum(batch.extend_seq_lens_cpu) <= batch.get_max_chunk_capacity()
     return forms.AttnForwardMethod.MHA_ONE_SHOT if fits else forms.AttnForwardMethod.MHA_CHUNKED_KV
 
 
-def _savings(batch: Any) -> int:
-    """The pairs of a query and a key that expanding makes cheaper, less its cost. 0 where SGLang must absorb."""
+def _may_expand(batch: Any) -> bool:
     is_invariant = get_exec().deterministic.enable_deterministic_inference
     if is_invariant or not batch.forward_mode.is_extend_without_speculative():
-        return 0
+        return False
+    new, cached = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
     has_kernels = batch.seq_lens.is_cuda and not get_schedule().disable_chunked_prefix_cache
-    if not has_kernels and any(batch.extend_prefix_lens_cpu):
-        return 0
+    return (has_kernels or not any(cached)) and max(map(operator.add, new, cached)) <= _unscaled_positions
+
+
+def _savings(batch: Any) -> int:
+    """The pairs of a query and a key that expanding makes cheaper, less its cost."""
     requests = zip(batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu, strict=True)
     return sum(new * new // 2 + (new - _QUERIES_FOR_A_KEY) * cached for new, cached in requests)

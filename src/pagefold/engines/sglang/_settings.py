@@ -10,6 +10,7 @@ from sglang.srt.configs import model_config as models
 from sglang.srt.configs.dots3 import Dots3Config
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.step5 import Step5Config
+from sglang.srt.environ import envs
 
 from _pagefold_sglang import NAME, OPTIONS
 from pagefold._contract.limits import MAX_TREE_TOKENS
@@ -94,9 +95,12 @@ def refuse_model(model: Any) -> None:
     """`model` is a `ModelConfig`. SGLang would send all or some layers of most of these to other kernels."""
     config, name = model.hf_config, model.hf_config.architectures[0]
     is_sparse = models.is_deepseek_dsa(config) or models.is_deepseek_v4(config) or models.is_minimax_sparse(config)
+    is_sparse |= isinstance(model.hf_text_config, Dots3Config | Step5Config)
+    # Only a backend of MiniCPM's own knows that its layers are sparse.
+    is_sparse |= getattr(config, "has_minicpm_sparse_attention", False) and not envs.SGLANG_MINICPM_FORCE_DENSE.get()
     refuse(
         {
-            f"the sparse attention of {name}": is_sparse or isinstance(model.hf_text_config, Dots3Config | Step5Config),
+            f"the sparse attention of {name}": is_sparse,
             f"the linear or recurrent layers of {name}": mambaish_config(model) or model.attention_arch.name == "SSM",
             f"the cross attention of {name}": model.is_encoder_decoder,
         }
