@@ -115,6 +115,44 @@ def test_mla_expands_all_keys_at_once_or_the_cached_ones_in_chunks(sglang, devic
     chunks = [[own[start : start + chunk] for own in cached] for start in (0, chunk)]
     batch.prefix_chunk_seq_lens = torch.tensor([[len(own) for own in each] for each in chunks], device=device)
     parts += [attend(each, attn_attend_prefix_cache=True, prefix_chunk_idx=n) for n, each in enumerate(chunks)]
+    check_merged(case, parts)
+
+
+@pytest.mark.parametrize(
+    ("paths", "groups"),
+    [
+        (["abcdefg", "abcdexy", "abcde"], [(3, 5)]),
+        (["abc", "abc"], [(2, 3)]),
+        (["axy", "abcdef", "abcdef", "", "z", "abcd", "abcx"], [(1, 3), (2, 6), (1, 0), (1, 1), (2, 3)]),
+    ],
+)
+def test_mla_expands_a_shared_prefix_once(sglang, device, paths, groups):
+    """A letter is a cached key, which requests share if they have the same letters up to it."""
+    from pagefold.engines.sglang._shared_prefixes import find_groups, give_chunks
+
+    requests = [(new := 2 + index, len(path) + new) for index, path in enumerate(paths)]
+    runner = Runner(sglang, latents := case_of(requests, device, **LAYERS["latent"]))
+    case = case_of(requests, device, heads=(8, 8), dims=(192, 128))
+    runner.layer, (batch, _) = type(runner.layer)(case), runner.step(latents, "EXTEND")
+    runner.backend.init_forward_metadata(batch)
+    table, slots, new_rows, row = torch.zeros(len(paths), 7, dtype=torch.int32), {}, [], 0
+    for request, (path, (_, length)) in enumerate(zip(paths, requests, strict=True)):
+        for at in range(len(path)):
+            table[request, at] = slot = slots.setdefault(path[: at + 1], row + at)
+            case.cache.k[row + at], case.cache.v[row + at] = case.cache.k[slot], case.cache.v[slot]
+        new_rows, row = [*new_rows, *range(row + len(path), row + length)], row + length
+    found = find_groups(table := table.to(device), batch.extend_prefix_lens_cpu)
+    assert [(len(members), keys) for members, keys in found] == groups
+    give_chunks(batch, table, found)
+    parts, batch.mha_return_lse = [], True
+    for chunk, rows in enumerate([new_rows, *batch.prefix_chunk_kv_indices], -1):
+        batch.attn_attend_prefix_cache, batch.prefix_chunk_idx = chunk >= 0, chunk
+        parts.append(runner.attend(batch, (case.q, case.cache.k[rows], case.cache.v[rows]), save_kv_cache=False))
+    assert batch.num_prefix_chunks == len(parts) - 1
+    check_merged(case, parts)
+
+
+def check_merged(case, parts):
     outs, lses = map(torch.stack, zip(*parts, strict=True))
     check(case, (outs * lses.softmax(0)[..., None]).sum(0).to(case.q.dtype).flatten(1))
 

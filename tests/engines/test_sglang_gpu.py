@@ -96,12 +96,12 @@ def test_gemma2s_soft_cap_and_windows_with_their_own_pool(tmp_path):
     assert all(served.calls[word] for word in ("window", "window_pool", "softcap", "replayed_DECODE"))
 
 
-def test_deepseek_absorbs_and_expands_cached_keys_at_once_and_in_chunks(tmp_path, monkeypatch):
+def test_deepseek_absorbs_and_expands_cached_keys_at_once_in_chunks_and_in_groups(tmp_path, monkeypatch):
     """Only its long steps leave their graph, which absorbs."""
     monkeypatch.setenv("SGLANG_MAX_KV_CHUNK_CAPACITY", "1000")
     model = saved(tmp_path, "DeepseekV3ForCausalLM", SMALL | LATENT)
     served = assert_right(tmp_path, model, cuda_graph_max_bs_prefill=128)
-    assert all(served.calls[word] for word in ("replayed_DECODE", "at_once", "in_chunks"))
+    assert all(served.calls[word] for word in ("replayed_DECODE", "at_once", "in_chunks", "in_groups"))
 
 
 def test_deterministic_mode_gives_a_request_the_same_bits_alone(tmp_path):

@@ -205,6 +205,11 @@ class TestInSglang:
             ([(500, 0)], {}, "MHA", True),
             ([(8000, 0)], {}, "MHA", False),
             ([(100, 16000)] * 80, {}, "MLA", True),
+            ([(100, 16000)] * 80, {"shared": 1}, "MLA", True),
+            ([(100, 16000)] * 80, {"shared": 15900}, "MHA_CHUNKED_KV", False),
+            ([(1000, 16000)] * 8, {"shared": 16000}, "MHA_CHUNKED_KV", False),
+            ([(100, 140000)] * 8, {"shared": 140000}, "MLA", True),
+            ([(100, 500)] * 8, {"shared": 500}, "MLA", True),
             ([(4000, 50000), (1, 9000)], {}, "MHA_ONE_SHOT", False),
             ([(4000, 200000)], {}, "MHA_CHUNKED_KV", False),
             ([(4000, 50000)], {"is_cuda": False}, "MLA", True),
@@ -228,7 +233,11 @@ class TestInSglang:
         monkeypatch.setattr(_latent, "_unscaled_positions", change.get("unscaled", math.inf))
         batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, seq_lens=facts, get_max_chunk_capacity=lambda: 2**17)
         batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu = new, cached
-        assert (_latent.form_of(None, batch).name, _latent.keeps_its_graph(16, batch)) == (form, keeps_graph)
+        batch.req_pool_indices, slots = torch.arange(len(new)), torch.arange(len(new) * max(cached)).view(len(new), -1)
+        slots[1:, : change.get("shared", 0)] = slots[0, : change.get("shared", 0)]
+        monkeypatch.setattr(_latent, "get_req_to_token_pool", lambda: SimpleNamespace(req_to_token=slots))
+        assert _latent.keeps_its_graph(16, batch) == keeps_graph
+        assert [_latent.form_of(SimpleNamespace(num_local_heads=16), batch).name for _ in range(2)] == [form] * 2
 
     def test_mla_passes_its_queries_in_parts_unless_it_scales_them(self, resolve, monkeypatch):
         from pagefold.engines.sglang import _latent

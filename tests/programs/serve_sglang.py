@@ -67,9 +67,19 @@ def watched_scheduler(*arguments, **keywords):
     watch(_backend.PagefoldBackend, "init_forward_metadata_out_graph", of_replay)
     if ON_A_CPU:
         pass_for_a_gpu()
+    else:
+        share_short_prefixes(watch)
     if MIXES:
         note_logprobs(Scheduler)
     run_scheduler_process(*arguments, **keywords)
+
+
+def share_short_prefixes(watch):
+    """A tiny model's would not pay."""
+    from pagefold.engines.sglang import _latent
+
+    _latent._WORTH_A_WAIT, _latent._WORTH_A_GRAPH, _latent._QUERIES_FOR_A_KEY = 2**18, 2**18, 64
+    watch(_latent, "give_chunks", lambda *_: ["in_groups"])
 
 
 def pass_for_a_gpu():

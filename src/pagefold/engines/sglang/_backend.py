@@ -224,5 +224,7 @@ def _part(batch: Any) -> Part | None:
     """Which keys of a step with cached ones MLA has expanded, unless it is all."""
     refuse({"MLA that expands only the new keys": batch.attn_attend_prefix_cache is None})
     if batch.attn_attend_prefix_cache:
-        return Part(batch.prefix_chunk_idx, batch.prefix_chunk_seq_lens[batch.prefix_chunk_idx])
+        chunk = batch.prefix_chunk_idx
+        offsets = getattr(batch, "pagefold_group_offsets", None) if chunk == 0 else None
+        return Part(chunk, batch.prefix_chunk_seq_lens[chunk], offsets)
     return None if batch.mha_one_shot else Part(None, batch.extend_seq_lens)

@@ -30,6 +30,7 @@ class Part(NamedTuple):
 
     chunk: int | None
     lens: Tensor
+    offsets: Tensor | None = None  # of groups of requests that share these keys
 
 
 @dataclass
@@ -51,9 +52,9 @@ class Step:
 
     def plan(self, site: Site, tokens: int, cache: pf.Cache, part: Part | None = None) -> pf.Plan:
         if (plan := self._plans.get(key := (site, part and part[:1]))) is None:
-            kind = site.kind
+            kind, groups = site.kind, part.offsets if part else None
             batch = pf.Batch(
-                self.offsets,
+                self.offsets if groups is None else groups,
                 part.lens if part else self.lens,
                 None if not kind.paged else self.window_table if site.in_window_pool else self.table,
                 spans=self.spans if kind.sees_images else None,
@@ -61,7 +62,10 @@ class Step:
             )
             q = torch.empty((tokens, kind.heads, kind.dims[0]), dtype=kind.dtype, device="meta")
             mask = kind.mask(part is None or part.chunk is None)
-            hints: Any = {"max_query_len": self.max_query_len, "max_seq_len": self.max_seq_len}
+            hints: Any = {
+                "max_query_len": self.max_query_len if groups is None else tokens,
+                "max_seq_len": self.max_seq_len,
+            }
             plan = pf.plan(q, cache, batch, mask, invariant=self.invariant, **hints)
             self._plans[key] = kinds.report_plan(_logger, _reported, kind, plan, self.max_query_len)
         return plan
