@@ -33,6 +33,10 @@ class Kind(NamedTuple):
         back = 0 if self.window_limits_images else None
         return pf.Mask(causal, self.window, lookahead=lookahead, chunk=self.chunk, span_reach=(back, None))
 
+    def queries(self, tokens: int) -> torch.Tensor:
+        """As a plan needs them: without memory."""
+        return torch.empty((tokens, self.heads, self.dims[0]), dtype=self.dtype, device="meta")
+
     def __str__(self) -> str:
         keys = "latent pages" if self.latent else "pages" if self.paged else "unpaged keys"
         limits = "".join(f", {name} {size}" for name, size in (("window", self.window), ("chunk", self.chunk)) if size)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 import pagefold as pf
@@ -60,12 +59,11 @@ class Step:
                 spans=self.spans if kind.sees_images else None,
                 tree=None if self.tree is None else self.tree(),
             )
-            q = torch.empty((tokens, kind.heads, kind.dims[0]), dtype=kind.dtype, device="meta")
             mask = kind.mask(part is None or part.chunk is None)
             hints: Any = {
                 "max_query_len": self.max_query_len if groups is None else tokens,
                 "max_seq_len": self.max_seq_len,
             }
-            plan = pf.plan(q, cache, batch, mask, invariant=self.invariant, **hints)
+            plan = pf.plan(kind.queries(tokens), cache, batch, mask, invariant=self.invariant, **hints)
             self._plans[key] = kinds.report_plan(_logger, _reported, kind, plan, self.max_query_len)
         return plan

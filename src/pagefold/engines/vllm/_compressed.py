@@ -12,8 +12,8 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 import pagefold as pf
 from _pagefold_vllm import releases
 from pagefold.compat.deepseek_v4 import get_compressed_slot_mapping
-from pagefold.engines._deferred import Deferred
 from pagefold.engines.vllm import _indexer
+from pagefold.engines.vllm._deferred import Deferred
 from pagefold.engines.vllm._pages import CacheView
 from pagefold.engines.vllm._sparse import PagefoldSparseBuilder, SparseStep
 

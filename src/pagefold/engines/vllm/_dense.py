@@ -24,8 +24,8 @@ import pagefold as pf
 from _pagefold_vllm import releases
 from pagefold._contract.limits import MAX_LENGTH, MAX_VALUE_DIM
 from pagefold.engines import _vllm_layouts as layouts
-from pagefold.engines._deferred import Deferred
 from pagefold.engines._tensors import fp8_scale, leading, spans_of
+from pagefold.engines.vllm._deferred import Deferred
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport
 from pagefold.engines.vllm._planner import Planner, graphs_have_spans

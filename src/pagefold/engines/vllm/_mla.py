@@ -18,8 +18,8 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 import pagefold as pf
-from pagefold.engines._deferred import Deferred
 from pagefold.engines._tensors import fp8_scale, leading, parts_of
+from pagefold.engines.vllm._deferred import Deferred
 from pagefold.engines.vllm._kinds import Kind
 from pagefold.engines.vllm._pages import FP8_BY_NAME, CacheView, PageSupport
 from pagefold.engines.vllm._refusals import REMEDY, refuse_mixed_causality, refuse_sharding

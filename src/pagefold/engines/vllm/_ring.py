@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 import pagefold as pf
-from pagefold.engines._deferred import Deferred
+from pagefold.engines.vllm._deferred import Deferred
 from pagefold.engines.vllm._sparse import PagefoldSparseBuilder, SparseStep
 
 

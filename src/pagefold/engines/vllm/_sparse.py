@@ -12,8 +12,8 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 import pagefold as pf
 from pagefold._contract.formats import PLAIN
 from pagefold.compat.deepseek_v4 import compute_global_topk_indices_and_lens
-from pagefold.engines._deferred import Deferred
 from pagefold.engines._tensors import leading
+from pagefold.engines.vllm._deferred import Deferred
 from pagefold.engines.vllm._kinds import Kind, SparseKind
 from pagefold.engines.vllm._mla import PagefoldMLAImpl
 from pagefold.engines.vllm._pages import PageSupport
@@ -84,7 +84,7 @@ class SparseStep:
             return None
         _offered.clear()
         if kind not in self.plans:
-            q = torch.empty((self.num_actual_tokens, kind.heads, kind.dims[0]), dtype=kind.dtype, device="meta")
+            q = kind.queries(self.num_actual_tokens)
             made = pf.plan(q, cache, self.batch(), max_query_len=self.longest[0], max_seq_len=self.longest[1])
             self.plans[kind] = kind.report(made, self.longest[0])
         return self.plans[kind]

@@ -15,8 +15,8 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import pagefold as pf
-from pagefold.engines._deferred import Deferred
 from pagefold.engines.vllm._block_sparse import BlockPicker, BlockSparseImpl, PooledBackend, PooledBuilder, PooledStep
+from pagefold.engines.vllm._deferred import Deferred
 from pagefold.engines.vllm._dense import PagefoldBackend, PagefoldImpl
 from pagefold.engines.vllm._model_layer import ModelLayerImpl
 
