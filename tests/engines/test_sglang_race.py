@@ -37,4 +37,4 @@ def test_a_race_prints_a_row_for_each_job_that_fits(tmp_path):
 def test_a_setting_that_sglang_refuses_is_named(tmp_path):
     result = race(tmp_path, context_length=100000)
     assert result.returncode == 2 and not result.stdout
-    assert "stock did not start" in result.stderr and "context_length (100000)" in result.stderr
+    assert "pagefold did not start" in result.stderr and "context_length (100000)" in result.stderr

@@ -41,4 +41,4 @@ def test_a_race_prints_a_row_for_each_job_that_fits(tmp_path):
 def test_a_setting_that_vllm_refuses_is_named(tmp_path):
     result = race(tmp_path, "max_model_len=100000")
     assert result.returncode == 2 and not result.stdout and "Traceback" not in result.stderr
-    assert "stock did not start" in result.stderr and "max_model_len (100000)" in result.stderr
+    assert "pagefold did not start" in result.stderr and "max_model_len (100000)" in result.stderr

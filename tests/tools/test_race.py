@@ -52,6 +52,15 @@ def test_stock_may_have_settings_of_its_own(monkeypatch):
     assert started == {False: common | {"kv_cache_dtype": "fp8"}, True: common | {"kv_cache_dtype": "nvfp4"}}
 
 
+def test_what_pagefold_refuses_is_known_before_stock_runs(monkeypatch, capsys):
+    start = Mock(side_effect=ValueError("pagefold did not start"))
+    monkeypatch.setattr(race, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(race, "engine", Mock(start=start, KINDS=engine.KINDS))
+    monkeypatch.setattr(race, "importlib", Mock())
+    assert main(["race", "sparse-mla-1b", "--engine", "sglang"]) == 2 and "did not start" in capsys.readouterr().err
+    assert [call.args[1] for call in start.call_args_list] == [True]
+
+
 def test_a_stream_is_timed_from_each_arrival_and_a_batch_to_its_end():
     arrivals, outputs = [0.0, 1.0, 2.0], [[0.1, 0.2], [1.2, 1.5], [2.3, 2.8]]
     assert JOBS["chat"].figures(arrivals, outputs) == {"s": 2.8}

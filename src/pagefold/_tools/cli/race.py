@@ -52,7 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
         settings = kind.BESIDE_OTHERS | settings
 
     sides = {False: settings | of_stock, True: settings}
-    entrants = [_Entrant(model, ours) for model in dict.fromkeys(arguments.models) for ours in (False, True)]
+    # pagefold goes first, so that what it refuses costs no wait for stock.
+    entrants = [_Entrant(model, ours) for model in dict.fromkeys(arguments.models) for ours in (True, False)]
     best: dict[tuple[str, str], dict[bool, float]] = {}
     try:
         for heat in [entrants] if arguments.together else [[each] for each in entrants]:
