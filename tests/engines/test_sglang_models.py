@@ -53,7 +53,7 @@ def assert_right(folder, model, rounds=None, tolerance=TOLERANCE, **options):
     return served
 
 
-@pytest.mark.parametrize(("page_size", "cached"), [(None, [50, 33, 40]), (16, [48, 32, 32])])
+@pytest.mark.parametrize(("page_size", "cached"), [(None, [50, 33, 40]), (16, [48, 32, 32])], ids=["1", "16"])
 def test_llama_with_chunked_and_mixed_prefill_and_the_radix_cache(tmp_path, page_size, cached):
     served = assert_right(tmp_path, tiny("llama"), page_size=page_size, **CHUNKED)
     assert served.cached() == [[0, 0, 0], cached]
@@ -134,15 +134,34 @@ def test_a_draft_model(tmp_path, branches, page_size):
     assert max(steps) <= (3 if branches == 1 else 6), steps
 
 
-def test_eagle_trees(tmp_path):
+def assert_right_with_trees(folder, model, **drafts):
     """The drafter's weights are random, so this shows only that it runs, and that the model's answers stay."""
-    config = tiny("llama", num_hidden_layers=1).config
-    config.architectures = ["LlamaForCausalLMEagle"]
-    config.save_pretrained(drafter := tmp_path / "drafter")
-    drafts = {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": str(drafter)}
     drafts |= {"speculative_num_steps": 3, "speculative_eagle_topk": 2, "speculative_num_draft_tokens": 6}
-    served = assert_right(tmp_path, tiny("llama"), speculative_draft_load_format="dummy", **drafts)
+    served = assert_right(folder, model, speculative_draft_load_format="dummy", **drafts)
     assert all(served.calls[word] for word in ("DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2", "tree"))
+
+
+@pytest.mark.parametrize("algorithm", ["EAGLE", "EAGLE3"])
+def test_eagle_trees(tmp_path, algorithm):
+    config = tiny("llama", num_hidden_layers=1).config
+    config.architectures, config.draft_vocab_size = [f"LlamaForCausalLM{algorithm.title()}"], config.vocab_size
+    config.save_pretrained(drafter := tmp_path / "drafter")
+    drafts = {"speculative_algorithm": algorithm, "speculative_draft_model_path": str(drafter)}
+    assert_right_with_trees(tmp_path, tiny("llama", num_hidden_layers=8), **drafts)
+
+
+def test_deepseeks_own_drafter(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}
+    routing = {"topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    model = deepseek(num_nextn_predict_layers=1, **experts, **routing)
+    assert_right_with_trees(tmp_path, model, speculative_algorithm="NEXTN")
+
+
+def test_trees_over_windows_whose_slots_are_freed(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_SWA_EVICTION_INTERVAL", "2")
+    model, drafts = unsure(tiny("gemma3_text", vocab_size=12)), {"speculative_num_draft_tokens": 12}
+    served = assert_right(tmp_path, model, prompts(12), new_tokens=40, speculative_algorithm="NGRAM", **drafts)
+    assert served.calls["window_pool"] and served.calls["tree"]
 
 
 def test_ngram_trees(tmp_path):

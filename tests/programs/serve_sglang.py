@@ -84,11 +84,13 @@ def share_short_prefixes(watch):
 
 def pass_for_a_gpu():
     """SGLang has neither e5m2 caches nor invariant matrix products on a CPU, for want of kernels of its own."""
+    import torch
     from sglang.srt.mem_cache import kv_cache_dtype
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     kv_cache_dtype.current_platform = SimpleNamespace(is_cpu=lambda: False)
     ModelRunner.maybe_enable_batch_invariant_mode = lambda _: None
+    torch.cuda.synchronize = lambda *_: None  # DeepSeek's drafter calls it on any device
 
 
 def note_logprobs(scheduler):

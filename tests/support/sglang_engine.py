@@ -35,6 +35,7 @@ _MODELS = (
     "llama",
     "llama4",
     "llama_eagle",
+    "llama_eagle3",
     "gemma2",
     "gemma3_causal",
     "gemma3_mm",
@@ -42,6 +43,7 @@ _MODELS = (
     "gemma4_mm",
     "gpt_oss",
     "deepseek_v2",
+    "deepseek_nextn",
 )
 
 

@@ -15,7 +15,7 @@ class Rotary:
     The tensors are borrowed, and read at each call.
 
     Args:
-        cos_sin: `[max_position, rotary_dim]`: each pair's cosine, and then each pair's sine. Of any float dtype.
+        cos_sin: `[max_position, rotary_dim]`: each pair's cosine, and then each pair's sine, in 32 or 16 bits.
         positions: `[tokens]`: each token's row of `cos_sin`.
         interleaved: A pair is two neighbours, as in GPT-J. Otherwise they lie `rotary_dim / 2` apart, as in Llama.
         last: A head's last `rotary_dim` elements turn instead, as in MLA.
