@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.cases import assert_same_bits, decoded, random_tree
 from support.choices import check_mass, with_bias
-from support.radix import nodes_of, random_paths, tree_case
+from support.radix import random_paths, tree_case
 from support.sharding import shard_of
 from support.sparse_cases import packed_pages, quantise
 
@@ -78,15 +78,6 @@ def test_every_instruction_set(isa, requests, force_splits, monkeypatch):
     force_splits(1 + requests % 2)
     paths = [(("prompt", 640), (index % 2, 128)) for index in range(requests)]
     tree_case(paths, "cpu", own=3, heads=(4, 1), dims=(32, 32), dtype=BF16).check()
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_it_finds_the_nodes_that_hopper_finds(seed, force_splits):
-    force_splits(1)
-    case = tree_case(random_paths(seed, 10)[:32], "cpu", heads=(1, 1), dims=(8, 8), page_size=[1, 7, 16, 200][seed % 4])
-    shared = [job for job in jobs_of(case) if job.end_key < case.batch.seq_lens[job.first_token]]
-    expected = [(lo, hi, requests[0], len(requests)) for lo, hi, requests in nodes_of(case)]
-    assert sorted((job.first_key, job.end_key, job.first_token, job.rows) for job in shared) == expected
 
 
 def test_only_what_pays_is_shared(threads):

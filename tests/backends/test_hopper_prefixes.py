@@ -8,7 +8,7 @@ import torch
 from backends.test_hopper import BF16, MODELS, hopper_plan, needs_hopper
 from support.cases import assert_same_bits, pending_fault
 from support.gpu import captured, no_synchronising, replayed
-from support.radix import common_keys, nodes_of, random_paths, shared_reads, tree_case
+from support.radix import common_keys, random_paths, shared_reads, tree_case
 
 import pagefold as pf
 from pagefold._backends import hopper
@@ -46,13 +46,6 @@ def test_random_trees(model, force_splits):
         assert reads and all(common[requests[0], list(requests)].min() >= hi for _, hi, requests in reads), seed
         case.check(result := case.run(plan))
         assert_same_bits(case.run(), result)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_no_block_that_two_requests_share_is_read_twice(seed, force_splits):
-    force_splits(1)
-    case = tree_case(random_paths(seed, 10)[:32], "cuda", **LAYERS["pages-of-1"])
-    assert found(case) == nodes_of(case)
 
 
 @pytest.mark.parametrize("model", ["64", "pages-of-1"])

@@ -140,7 +140,7 @@ def test_requests_without_new_tokens_between_others(backend):
 
 
 def test_explain_names_the_kernel_and_why_the_others_declined(target):
-    chosen, *others = make_case(STEP, target.device).plan().explain().splitlines()
+    chosen, _, *others = make_case(STEP, target.device).plan().explain().splitlines()
     reasons = dict(line.split(" declined: ") for line in others)
     assert chosen.startswith(f"cpu: {target.isa}," if target.isa else f"{target.backend}: ")
     assert reasons.keys() == {"cpu", "hopper", "triton"} - {target.backend}

@@ -50,9 +50,10 @@ class Shared(NamedTuple):
     requests: tuple[int, ...]
 
 
-def nodes_of(case):
-    """Sorted: what every planner is to find, where each request decodes one token and sees all its keys."""
-    lengths, nodes = case.batch.seq_lens.cpu(), set()
+def nodes_of(case, most=1):
+    """Sorted: what every planner is to find under a causal mask, among requests of up to `most` new tokens."""
+    counts, ends, nodes = case.batch.query_offsets.diff().cpu(), case.batch.seq_lens.cpu(), set()
+    lengths = (ends - counts + 1).where((counts > 0) & (counts <= most) & (ends <= (case.mask.window or 2**30)), 0)
     common = common_keys(case).minimum(lengths.minimum(lengths[:, None])).fill_diagonal_(0)
     for request, row in enumerate(common.where(common >= 512, 0) // 128 * 128):
         for lo, hi in itertools.pairwise(sorted({0, *row.tolist()})):
@@ -81,4 +82,21 @@ def shared_reads(plan, case, processors):
         Shared(lo, hi, tuple(torch.unique(request_of[tokens[prefix % 2**20 :][: count % 2**16].long()]).tolist()))
         for count, prefix, lo, hi in found[:, [1, 3, 8, 9]].tolist()
         if prefix >= 0
+    )
+
+
+def triton_reads(plan):
+    """Sorted."""
+    from pagefold._backends.triton import plan as planner
+    from pagefold._backends.triton.records import Cut, Member, Tile
+
+    schedule = plan._schedule
+    if not schedule.buffers[2][Cut.PREFIX_STRIPES]:
+        return []
+    tiles, cuts, members = (each.cpu() for each in schedule.buffers[planner.PREFIXES][:3])
+    tiles, request_of = tiles.view(-1, len(Tile))[: cuts[Cut.TILE - len(Cut)]], schedule.rows[:, 0].cpu()
+    tokens = members[Member.TOKEN :: len(Member)]
+    return sorted(
+        Shared(lo, hi, tuple(torch.unique(request_of[tokens[first:][:count]]).tolist()))
+        for lo, hi, first, count in tiles[:, [Tile.LO, Tile.HI, Tile.MEMBER, Tile.COUNT]].tolist()
     )

@@ -106,6 +106,22 @@ def test_the_sms_get_every_block_once(device):
     assert "Triton planner" in picture.source and ("interpreted" in picture.source) == (device == "cpu")
 
 
+@pytest.mark.parametrize("planner", ["cpu", "triton"])
+def test_shared_pages_are_drawn_as_they_are_read(planner):
+    def picture(**fields):
+        device = torch.device("cuda" if planner == "triton" and torch.cuda.is_available() else "cpu")
+        return picture_of(Workload("w", HEADS, (Group(4, 1, 8256),), **fields), device, planner, 2)
+
+    apart, shared, windowed = picture(), picture(shared_prefix=8192), picture(shared_prefix=8192, window=8000)
+    share = shared.charts[0].work.sum() / apart.charts[0].work.sum()
+    if planner == "cpu":
+        assert share < 0.9 and f"together, which leaves {share:.0%} of the cost" in shared.source
+    else:
+        assert share == (8192 + 4 * 64) / (4 * 8256) and "together, in 97% of the decode blocks" in shared.source
+    assert "8,192 keys on shared pages" in shared.title
+    assert "shared pages for each request" in windowed.source and "hared" not in apart.source
+
+
 def test_a_png(tmp_path):
     image = pytest.importorskip("matplotlib.image")
     assert main(["show", "--device", "cpu", "--png", str(tmp_path / "step.PNG")]) == 0

@@ -183,11 +183,22 @@ def fill(call: PlanCall) -> None:
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> list[str]:
-    """A line for each back end that runs."""
-    lines = [f"{schedule.backend}: {module_of(schedule.backend, 'plan').describe(schedule, geometry)}"]
+    """A line for each back end that runs, and one on shared prefixes."""
+    planner = module_of(schedule.backend, "plan")
+    lines = [f"{schedule.backend}: {planner.describe(schedule, geometry)}"]
     if schedule.backend == "hopper" and (reason := turns_of(schedule).handed_on):
         lines.insert(0, f"triton: served the last layer, which hopper declined: {reason}")
-    return lines
+        sharing = "triton served the last layer from hopper's plan"
+    elif schedule.invariant or geometry.page_size is None:
+        sharing = "the plan is invariant" if schedule.invariant else "the cache is ragged"
+    else:
+        sharing = planner.sharing(schedule, geometry)
+    if isinstance(sharing, str):
+        return [*lines, f"shared prefixes: read for each request, since {sharing}"]
+    most, together = sharing
+    requests = f"requests of up to {most} new tokens" if most > 1 else "requests of one new token"
+    reads = f"once for each {together} tokens of" if together else "once for all"
+    return [*lines, f"shared prefixes: where it pays, read {reads} {requests}"]
 
 
 def copy_of(schedule: Schedule) -> Schedule:

@@ -65,6 +65,13 @@ class Hints(NamedTuple):
         return 1 if capacity.tokens <= capacity.requests else capacity.tokens
 
 
+class Sharing(NamedTuple):
+    """How a plan reads the prefixes that its requests share."""
+
+    request_tokens: int  # the most new tokens of a request that takes part
+    tile_tokens: int | None  # that one read serves, if there is a limit
+
+
 class Rule(NamedTuple):
     """A mask as distances in keys, each at most MAX_LENGTH, which stands for no limit.
 

@@ -56,7 +56,7 @@ class Plan(Snapshot):
         return token(self._geometry, self._capacity, self._device, self._sharded, self._cached_drafts, *kernel)
 
     def explain(self) -> str:
-        """Which kernel runs, on the first line, then why each other back end does not."""
+        """Which kernel runs, on the first line; how it reads shared prefixes; and why each other back end declined."""
         used = dispatch.describe(self._schedule, self._geometry)
         unused = [(name, reason) for name, reason in self._declined.items() if not used[0].startswith(name)]
         return "\n".join([*used, *(f"{name} declined: {reason}" for name, reason in unused)])

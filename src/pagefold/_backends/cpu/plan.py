@@ -7,7 +7,9 @@ from pagefold._backends.cpu.arguments import CODES, DTYPES
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
 from pagefold._contract.geometry import Geometry
-from pagefold._contract.schedule import Capacity, Hints, Schedule, Vectors
+from pagefold._contract.schedule import Capacity, Hints, Schedule, Sharing, Vectors
+
+_MOST_SHARING_ROWS = 64  # as in csrc/prefixes.cpp
 
 
 def prepare(
@@ -26,6 +28,10 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
     kernels = f"narrow kernel for query lengths up to {tokens}, wide kernel beyond" if tokens else "wide kernel"
     splits = f"KV splits forced to {forced_splits}" if forced_splits else "KV splits as the threads need them"
     return f"{core.isas[isa]}, {kernels}, {splits}" + (", at invariant positions" if invariant else "")
+
+
+def sharing(schedule: Schedule, geometry: Geometry) -> Sharing:
+    return Sharing(max(_MOST_SHARING_ROWS // (geometry.heads // geometry.kv_heads), 1), None)
 
 
 def fill(call: PlanCall) -> None:

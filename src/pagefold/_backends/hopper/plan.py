@@ -12,7 +12,7 @@ from pagefold._backends.scratch import current_stream, for_launch
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
 from pagefold._contract.geometry import Geometry
-from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints, Schedule, Vectors, demands_of
+from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints, Schedule, Sharing, Vectors, demands_of
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
@@ -46,6 +46,11 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
     kind = "invariant" if schedule.invariant else "persistent"
     processors, rounding = hopper.processors(schedule.rows.get_device()), ", with q in FP8" * schedule.variant[1]
     return f"one {kind} kernel on {processors} processors, loading {loading}{rounding}"
+
+
+def sharing(schedule: Schedule, geometry: Geometry) -> Sharing | str:
+    """Or why there is none."""
+    return variant.sharing(geometry, hopper.processors(schedule.rows.get_device()))
 
 
 def fill(call: PlanCall) -> None:

@@ -11,7 +11,7 @@ from pagefold._contract.calls import Scoring
 from pagefold._contract.formats import Coding
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import RUN_KEYS
-from pagefold._contract.schedule import SUMMARY_WORDS
+from pagefold._contract.schedule import SUMMARY_WORDS, Sharing
 
 BOX_KEYS = 16
 SHARED_BYTES = 227 * 1024
@@ -89,6 +89,19 @@ def declines_latent(geometry: Geometry, widths: tuple[tuple[int, int], ...] = _L
 def head_groups(geometry: Geometry) -> int:
     """Over a latent cache, each group of as many query heads as a tile has rows counts as a KV head."""
     return -(-geometry.heads // _LATENT_ROWS)
+
+
+def sharing(geometry: Geometry, processors: int) -> Sharing | str:
+    """Of an ordinary plan over pages, as in common/records.cuh and plan/branches.cuh. Or why there is none."""
+    group = geometry.heads // geometry.kv_heads
+    if geometry.latent:
+        joint = min(_LATENT_ROWS // group, 32)
+        return Sharing(joint // 2, joint) if joint > 1 else f"a tile has no room for two tokens of {group} heads"
+    if geometry.kv_heads > processors // halves(geometry):
+        return "there are more KV heads than processors"
+    if group > _DECODE_ROWS:
+        return f"a decode tile has no room for {group} heads"
+    return Sharing(_DECODE_ROWS // group, _PREFILL_ROWS // group)
 
 
 def options_of(scoring: Scoring) -> frozenset[str]:

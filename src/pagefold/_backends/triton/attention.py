@@ -1,10 +1,12 @@
 """Launches the attention kernel, once for each of a plan's passes."""
 
+from torch import Tensor
+
 from pagefold._backends import faults, scratch
-from pagefold._backends.triton import block_attention, flash, plan, segments, tuning
-from pagefold._backends.triton.launch import on_device_of, with_stride
+from pagefold._backends.triton import block_attention, flash, plan, prefix_tiles, prefixes, segments, tuning
+from pagefold._backends.triton.launch import Arguments, with_stride
 from pagefold._backends.triton.operands import Operands, with_usual_scale
-from pagefold._backends.triton.records import CUT
+from pagefold._backends.triton.records import Cut
 from pagefold._contract.calls import AttentionCall, Launch
 
 
@@ -24,38 +26,55 @@ def _attend_by_foreign_plan(call: AttentionCall) -> None:
 
 
 def _bind_passes(like: AttentionCall) -> Launch[AttentionCall]:
-    passes = [_bind_pass(each, work, like) for each, work in plan.passes_of(like.schedule)]
+    passes = [_bind_pass(each, like) for each in plan.passes_of(like.schedule, like.pool.geometry(like.q))]
 
     def launch(call: AttentionCall) -> None:
-        with on_device_of(call.q):
-            for run_pass in passes:
-                run_pass(call)
+        for run_pass in passes:
+            run_pass(call)
 
-    return launch
+    return launch if passes[1:] else passes[0]
 
 
-def _bind_pass(launch: tuning.Pass, work: slice, like: AttentionCall) -> Launch[AttentionCall]:
-    q, operands = like.q, Operands(like, like.out, launch.wide, launch.segment)
-    geometry, tokens, pages = like.pool.geometry(q), q.shape[0], operands.pages
-    tile = tuning.tiling(tuning.gpu_of(q.device), geometry, launch.wide)
-    head_groups, attend = tuning.packing(tile, geometry).head_groups, operands.variants(flash.attend_dense, tile)
+def _bind_pass(planned: plan.Planned, like: AttentionCall) -> Launch[AttentionCall]:
+    (launch, tile, work, prefix_tile), q, buffers = planned, like.q, like.schedule.buffers
+    operands, geometry = Operands(like, like.out, launch.wide, launch.segment), like.pool.geometry(q)
+    head_groups, row_floats = tuning.packing(tile, geometry).head_groups, tuning.widths(geometry).value + 4
     seats, word, device = (launch.stripes + 1) * head_groups, faults.word_for(q.device), q.get_device()
     counts, slots = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
-    needs = 1 + seats * counts, seats * slots * tile.rows * (tuning.widths(geometry).value + 4)
+    words, floats, sizes = 1 + seats * counts, seats * slots * tile.rows * row_floats, (q.shape[0], operands.pages)
+    shared, places, prefix_operands = slice(0), 0, None
+    if prefix_tile:
+        shared, prefix_operands = plan.PREFIX_TILES, Operands(like, like.out, 1, tile=prefix_tile)
+        tokens = tuning.packing(tile, geometry).tokens, tuning.packing(prefix_tile, geometry).tokens
+        places, others = prefixes.partials_of(like.schedule, prefixes.Prefixes(*buffers[plan.PREFIXES]), launch, tokens)
+        words += prefix_tiles.COUNTERS * head_groups
+        floats += (places + others) * geometry.heads * row_floats
+
+    def arguments_of(call: AttentionCall, counters: Tensor, partials: Tensor) -> Arguments:
+        _, _, _, rows, buffers, table = call.schedule
+        _, inputs, options = operands.of(call, call.out)
+        return (
+            *(*buffers[work], counters, partials, word),
+            *(rows, rows.shape[0], buffers[0], *with_stride(table), head_groups, seats, *sizes),
+            prefix_tile and (*buffers[shared], places),
+            *(*inputs, operands.results(call, partials), *options),
+            prefix_operands and prefix_operands.of(call, call.out)[2][-1],
+        )
+
+    grid = (buffers[work][1].numel() // len(Cut) - 1) * head_groups, 1, 1
+    attend = operands.variants(flash.attend_dense, tile).repeating(device, grid, arguments_of)
 
     def run_pass(call: AttentionCall) -> None:
-        _, _, _, rows, buffers, table = call.schedule
-        tiles, cuts = buffers[work]
-        counters, partials, _, _ = scratch.for_launch(device, scratch.current_stream(device), *needs)
-        kind, inputs, options = operands.of(call, call.out)
-        attend.launch(
-            kind,
-            ((cuts.numel() // CUT.WIDTH - 1) * head_groups, 1, 1),
-            *(tiles, cuts, counters, partials, word),
-            *(rows, rows.shape[0], buffers[0], *with_stride(table), head_groups, seats, tokens, pages),
-            *inputs,
-            operands.results(call, partials),
-            *options,
+        (_, _, _, rows, buffers, table), q, pool, scoring, out, lse, _, _, bias = call
+        k, v, k_scale, v_scale, _, _, k_token_scales, v_token_scales = pool
+        stream, sink_logits = scratch.current_stream(device), scoring.sink_logits
+        counters, partials, _, _ = scratch.for_launch(device, stream, words, floats)
+        tensors = (
+            *(*buffers[work], counters, partials, word, rows, buffers[0], table, *buffers[shared]),
+            *(q, k, v, k_scale, v_scale, k_token_scales, v_token_scales),
+            *(out, partials if lse is None else lse, partials if sink_logits is None else sink_logits),
+            *(scoring.alibi_slopes, bias.values),
         )
+        attend(stream, tensors, call, counters, partials)
 
     return run_pass

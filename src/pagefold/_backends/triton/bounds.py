@@ -3,59 +3,62 @@
 Index values are not trusted. Whatever they are, loads stay inside their tensors and ranges inside the page table.
 """
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends import faults, spans
 from pagefold._backends.triton import tuning
-from pagefold._backends.triton.launch import kernel, with_stride
+from pagefold._backends.triton.launch import Arguments, Variants, kernel
 from pagefold._backends.triton.reach import depth_of, load_index, local_key, reach_of, rule_of
-from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW, SUMMARY_WORDS
+from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW
 from pagefold._backends.triton.snapshot import take_snapshot
+from pagefold._contract import limits, schedule
 from pagefold._contract.schedule import Step
 
 _TOKENS = 128
+_NO_SPANS = None, 0, 0, 0, 0
 
 
 def write_rows(
     rows: Tensor, step: Step, page_size: int | None, demands: Tensor | None = None, own_table: Tensor | None = None
 ) -> None:
     """The same launch checks the step, and takes its snapshot if given a schedule's `demands` and `own_table`."""
-
-    def strided(value: Tensor | None, axes: int) -> tuple[Tensor | int | None, ...]:
-        return (None, *[0] * axes) if value is None else (value, *value.stride())
-
-    if step.page_table is not None and page_size is not None:
-        key_ends, key_limit = None, min(step.page_table.shape[1] * page_size, MAX_LENGTH.value)
+    offsets, seq_lens, table, given_spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = step
+    if table is not None and page_size is not None:
+        key_ends, key_limit = None, min(table.shape[1] * page_size, limits.MAX_LENGTH)
     else:
-        key_ends, key_limit = step.seq_lens.cumsum(0, dtype=torch.int64), MAX_LENGTH.value
-    tokens, requests, device = rows.shape[0], step.seq_lens.shape[0], rows.device
-    checkers = max(min(requests, tuning.gpu_of(device).processors // 2, SUMMARY_WORDS.value), 1)
-    span_count = 0 if step.spans is None else step.spans.shape[1]
-    _write_rows.launch(
-        (checkers + -(-tokens // _TOKENS),),
-        rows,
-        checkers,
-        faults.word_for(device),
-        demands,
-        (*with_stride(own_table), *strided(step.page_table, 2)),
+        key_ends, key_limit = seq_lens.cumsum(0, dtype=torch.int64), limits.MAX_LENGTH
+    tokens, requests, device = rows.shape[0], seq_lens.shape[0], rows.device
+    checkers = max(min(requests, tuning.gpu_of(device).processors // 2, schedule.SUMMARY_WORDS), 1)
+    kinds: list[Any] = [device, demands is None, key_ends is None]
+
+    def strided(value: Tensor | None, absent: Arguments = (None, 0)) -> Arguments:
+        if value is None:
+            kinds.append(None)
+            return absent
+        strides = value.stride()
+        kinds.append(value.dtype if max(strides) < 2**31 else (value.dtype, strides))
+        return value, *strides
+
+    both_spans: Arguments = _NO_SPANS, _NO_SPANS
+    if given_spans is not None:
+        both_spans = tuple([(*strided(each), each.shape[1]) for each in (given_spans, spans.searchable(given_spans))])
+    arguments = (
+        (*strided(own_table)[:2], *strided(table, (None, 0, 0))),
         (tokens, requests, requests.bit_length(), key_limit),
-        (*strided(step.query_offsets, 1), *strided(step.seq_lens, 1), *strided(step.first_key, 1)),
-        (*strided(step.spans, 3), span_count),
-        (*strided(spans.searchable(step.spans), 3), span_count),
-        (
-            *strided(step.tree, 1),
-            0 if step.tree is None else min(step.tree.shape[0], MAX_LENGTH.value),
-            *strided(step.tree_offsets, 1),
-        ),
+        (*strided(offsets), *strided(seq_lens), *strided(first_key)),
+        *both_spans,
+        (*strided(tree), 0 if tree is None else min(tree.shape[0], limits.MAX_LENGTH), *strided(tree_offsets)),
         key_ends,
-        (*step.rule,),
-        (*strided(step.causal, 1), *strided(step.sink_tokens, 1)),
-        (*step.shard, page_size or 1),
-        TOKENS=_TOKENS,
-        enable_fp_fusion=False,
+        (*rule,),
+        (*strided(causal), *strided(sink_tokens)),
+        (*shard, page_size or 1),
     )
+    kind, grid = (*kinds, rows.data_ptr() % 16), (checkers + -(-tokens // _TOKENS), 1, 1)
+    _row_writer.launch(kind, grid, rows, checkers, faults.word_for(device), demands, *arguments, _TOKENS)
 
 
 @kernel("rows")
@@ -155,3 +158,6 @@ def _write_rows(
     tl.store(row + ROW.TREE_START, tree_start, mask=planned)
     tl.store(row + ROW.TREE_LOW, word, mask=planned)
     tl.store(row + ROW.TREE_HIGH, word >> 32, mask=planned)
+
+
+_row_writer = Variants(_write_rows, enable_fp_fusion=False)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import biases, epilogue, prologue, ranges, runs, segments, softmax
+from pagefold._backends.triton import biases, epilogue, prefix_tiles, prologue, ranges, runs, segments, softmax
 from pagefold._backends.triton.faults import cut_request, judge
 from pagefold._backends.triton.launch import kernel
 from pagefold._backends.triton.records import CUT, ROW, TILE, field
@@ -27,6 +27,7 @@ def attend_dense(
     seats: tl.tensor,  # see `runs`
     tokens: tl.tensor,
     pages: tl.tensor,
+    prefixes: tl.tuple,  # see `prefix_tiles`; or None
     q: tl.tuple,  # these three as `prologue` takes them
     sides: tl.tuple,
     scales: tl.tuple,
@@ -34,6 +35,7 @@ def attend_dense(
     score_options: tl.tuple,  # `Scoring`, less the sink logits
     bias: tl.tuple,  # `biases.Terms`, or None
     S: tl.constexpr,
+    P: tl.constexpr,  # of prefix tiles
 ) -> None:
     # Head groups vary fastest, so a page's heads are read together. Later tiles see more keys, so they start first.
     head_group = tl.program_id(0) % head_groups
@@ -51,6 +53,11 @@ def attend_dense(
     arrivals, seat, number, resumed, end_tile = counts + 1, -1, first_tile, 0, last_tile + (last_block > 0)
     if table is None:
         number = _next_within(tiles, number, end_tile, pages)
+    if P is not None:
+        shared = prefix_tiles.of_program(prefixes, cut, arrivals, partials, seats, head_group, head_groups, S)
+        layer = (q, keys, values, score_options, scale, rate, bias)
+        prefix_tiles.attend(shared, layer, (table, table_width, pages), rows, tokens, P)
+    first_left, end_left = end_tile, 0  # the tiles that share a prefix, and that this program is to finish
     while number < end_tile:  # a trip for each tile, or unless S.segment for each of its runs
         tile = tiles + number.to(tl.int64) * TILE.WIDTH
         blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
@@ -88,10 +95,11 @@ def attend_dense(
             else:
                 state = ranges.sweep(state, (start, stop, stop, stop), task, S, True)
 
-            if stop - start == blocks:
+            place = -1 if P is None else field(tile, TILE.PLACE)
+            if (stop - start == blocks) & (place < 0):
                 epilogue.store(state, rate, v_scale, tile_rows, results, S)
             else:
-                # The runs of a split add up in its own partial, and those of a whole tile in a seat.
+                # The runs of a split add up in its own partial, and those of a whole tile in a seat, or in its place.
                 if stop - start < end - begin:
                     seat = runs.take_seat(seat, arrivals, seats)
                     tl.debug_barrier()  # it may just have been read
@@ -101,16 +109,21 @@ def attend_dense(
                 last_stripe = tl.where(is_split, (work + blocks - 1) // stripe_blocks, 0).to(tl.int32)
                 # A stripe's slot for a split tile: a tile's slots lie below those of any later tile.
                 slot = tl.where(is_split, 2 * seats + head_group, 2 * seat)
-                own = (first_stripe + tl.where(is_split, stripe, 0)) * head_groups + slot
-                runs.store(state, runs.rows_of(partials, tl.where(resumed > 0, 2 * seat + 1, own), S), live, S)
+                own = runs.slot_of(partials, (first_stripe + tl.where(is_split, stripe, 0)) * head_groups + slot, S)
+                if P is not None:
+                    own = tl.where(is_split | (place < 0), own, prefix_tiles.own_partial(shared, tile, S))
+                spare = runs.slot_of(partials, 2 * seat + 1, S)
+                runs.store(state, runs.row_in(tl.where(resumed > 0, spare, own), tl.arange(0, S.rows), S), live, S)
                 if resumed > 0:
-                    runs.add_partial(partials, own, 2 * seat + 1, members, rate, S)
+                    runs.add_partial(own, spare, members, rate, S)
                 combines = stop == end
                 if combines & is_split:  # published by the store's barrier and the atomic's release
                     arrived = arrivals + seats + first_stripe * head_groups + head_group
                     combines = tl.atomic_add(arrived, 1, sem="acq_rel") == last_stripe - first_stripe
                     tl.store(arrived, 0, mask=combines)
-                if combines:  # the last to arrive
+                if combines & (place >= 0):
+                    first_left, end_left = tl.minimum(first_left, number), number + 1
+                elif combines:  # the last to arrive
                     first_slot = 2 * first_stripe * head_groups + slot
                     splits = (partials, first_slot, head_groups * S.rows, last_stripe - first_stripe + 1)
                     _finish_split(splits, members, rate, v_scale, results, S)
@@ -119,6 +132,9 @@ def attend_dense(
         if table is None:
             number = _next_within(tiles, number, end_tile, pages)
     runs.leave_seat(arrivals, seat)
+    if P is not None:  # out here, this takes no registers from the main loop
+        left = (tiles, first_left, end_left, cut, runs.slot_of(partials, 2 * seats + head_group, S))
+        prefix_tiles.finish(shared, left, tokens, rate, v_scale, results, S, P)
 
     # Bad requests get NaN at no cost to good steps: the last program to end overwrites their rows.
     if audits:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import math
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _HERE = contextlib.nullcontext()
 
 Arguments = tuple[Any, ...]
 Variant = Callable[[tuple[int, ...], Arguments], None]  # launches on a grid of three axes
+Repeat = Callable[..., None]  # see `Variants.repeating`
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +65,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None], aligned: tuple[str, ...] = ()) -> None:
         self.jitted, self._aligned = triton.jit(function), aligned
         self._names = [name for name in inspect.signature(function).parameters if not name.isupper()]
-        self._variants: dict[Hashable, Variant] = {}
+        self._variants: dict[Hashable, tuple[Variant, Callable[..., None], Arguments]] = {}
 
     def launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         """On the current device. `options` are Triton's, and constants by name."""
@@ -95,12 +97,25 @@ class Kernel:
         """For the current device, and all arguments with the same samples."""
         if INTERPRETED:
             return functools.partial(self.interpret, **options)
+        return self._loaded(like, options)[0]
+
+    def repeater(self, like: Arguments, options: dict[str, Any]) -> Callable[[tuple[int, ...], int, list[int]], None]:
+        """`launch(grid, stream, addresses)`, which puts those in the places of the tensors of `like`, in order."""
+        _, run, head = self._loaded(like, options)
+        refill = _refilling((*head, *like))
+        return lambda grid, stream, addresses: run(*grid, stream, *refill(addresses))
+
+    def _loaded(self, like: Arguments, options: dict[str, Any]) -> tuple[Variant, Callable[..., None], Arguments]:
         device, samples = cuda_device(), self.samples(like)
         key = device, samples, *options.items()
         if key not in self._variants:
             (run, head), addresses = self.load(samples, options), _addressing(like[: len(self._names)])
             unread = (None,) * (len(self.jitted.params) - len(like))  # in the places of constants that came by name
-            self._variants[key] = lambda grid, given: run(*grid, cuda_stream(device), *head, *addresses(given), *unread)
+
+            def launch(grid: tuple[int, ...], given: Arguments) -> None:
+                run(*grid, cuda_stream(device), *head, *addresses(given), *unread)
+
+            self._variants[key] = launch, run, head
         return self._variants[key]
 
     def load(self, samples: Arguments, options: dict[str, Any]) -> tuple[Callable[..., None], Arguments]:
@@ -138,6 +153,41 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
     return functools.partial(Kernel, aligned=aligned)
 
 
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple):
+        return [each for member in value for each in _tensors_in(member)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _refilling(like: Arguments) -> Callable[[list[int]], Arguments]:
+    """From the addresses of its tensors. Each tuple that holds one is picked from a list, and then joins that list."""
+    kept: list[Any] = []
+    tuples: list[list[tuple[int, int]]] = []  # each member's part of the list, and its index there
+    addresses = itertools.count()
+
+    def place_of(value: Any) -> tuple[int, int]:
+        if isinstance(value, Tensor):
+            return 1, next(addresses)
+        if _has_tensor(value):
+            tuples.append([*map(place_of, value)])
+            return 2, len(tuples) - 1
+        kept.append(value)
+        return 0, len(kept) - 1
+
+    place_of(like)
+    starts = 0, len(kept), len(kept) + next(addresses)
+    places = [[starts[part] + index for part, index in members] for members in tuples]
+    picks = [operator.itemgetter(*own) if own[1:] else lambda values, at=own[0]: (values[at],) for own in places]
+
+    def refill(addresses: list[int]) -> Arguments:
+        values = kept + addresses
+        for pick in picks:
+            values.append(pick(values))
+        return values[-1]
+
+    return refill
+
+
 def _has_tensor(value: Any) -> bool:
     return any(map(_has_tensor, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
 
@@ -170,6 +220,30 @@ class Variants(dict[Hashable, Variant]):
         if (variant := self.get(key)) is None:
             variant = self[key] = self._kernel.variant(arguments, self._options)
         variant(grid, arguments)
+
+    def repeating(self, device: int, grid: tuple[int, int, int], arguments_of: Callable[..., Arguments]) -> Repeat:
+        """The quickest `launch(stream, tensors, *given)`, for calls whose arguments differ only in addresses.
+
+        `tensors` are those of `arguments_of(*given)`, in order, and any Nones. That runs once for each alignment.
+        """
+        known: dict[Hashable, Any] = {}
+
+        def launch(stream: int, tensors: tuple[Tensor | None, ...], *given: Any) -> None:
+            addresses = [each.data_ptr() for each in tensors if each is not None]
+            kind = math.gcd(16, *addresses) == 16 or tuple([each % 16 for each in addresses])
+            if (repeat := known.get(kind)) is None:
+                arguments = arguments_of(*given)
+                assert addresses == [each.data_ptr() for each in _tensors_in(arguments)]
+                if device < 0 or INTERPRETED:
+                    return self.launch(kind, grid, *arguments)
+                with torch.cuda.device(device):
+                    repeat = known[kind] = self._kernel.repeater(arguments, self._options)
+            if cuda_device() == device:
+                return repeat(grid, stream, addresses)
+            with torch.cuda.device(device):
+                return repeat(grid, stream, addresses)
+
+        return launch
 
 
 def alignments(*pointers: Tensor) -> tuple[int, ...]:

@@ -1,67 +1,122 @@
-"""The Triton planner: a kernel for the rows, and one for each pass's work."""
+"""The Triton planner: a kernel for the rows, one that finds shared prefixes, and one for each pass's work."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from pagefold._backends.triton import bounds, scheduler, tuning
+from pagefold._backends.triton import bounds, prefixes, scheduler, tuning
 from pagefold._backends.triton.launch import INTERPRETED, on_device_of
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import MAX_LENGTH
-from pagefold._contract.schedule import Capacity, Hints, Schedule, Vectors, demands_of
+from pagefold._contract.schedule import Capacity, Hints, Schedule, Sharing, Step, Vectors, demands_of
+
+# Among the buffers, if a pass has prefix tiles: its `Prefixes`, and those of them that attention reads.
+PREFIXES = slice(-len(prefixes.Prefixes._fields), None)
+PREFIX_TILES = slice(PREFIXES.start, -1)
+
+
+class Planned(NamedTuple):
+    launch: tuning.Pass
+    tile: tuning.Tiling
+    work: slice  # where its `Work` lies among the buffers
+    prefix_tile: tuning.Tiling | None
 
 
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], Vectors]:
-    """The variant is the passes' fields, and the buffers are the demands and then each pass's `Work`."""
-    gpu = tuning.gpu_of(device)
-    passes = tuning.passes(gpu, geometry, capacity, hints, settings.forced_splits)
-    works = [scheduler.vectors_of(each, tuning.tiling(gpu, geometry, each.wide), geometry, capacity) for each in passes]
-    return sum(passes, ()), (demands_of(capacity), *sum(works, ()))
+    return prepare_for(tuning.gpu_of(device), geometry, capacity, hints)
 
 
-def passes_of(schedule: Schedule) -> Iterator[tuple[tuning.Pass, slice]]:
-    """Each pass, and where its `Work` lies among the buffers."""
-    fields, buffers = len(tuning.Pass._fields), len(scheduler.Work._fields)
-    for index in range(len(schedule.variant) // fields):
-        launch = tuning.Pass(*schedule.variant[index * fields : (index + 1) * fields])
-        yield launch, slice(1 + index * buffers, 1 + (index + 1) * buffers)
+def prepare_for(
+    gpu: tuning.Gpu, geometry: Geometry, capacity: Capacity, hints: Hints
+) -> tuple[tuple[int, ...], Vectors]:
+    """The variant is the passes' fields. The buffers are the demands, each pass's `Work`, and any `Prefixes`."""
+    variant: tuple[int, ...] = sum(tuning.passes(gpu, geometry, capacity, hints, settings.forced_splits), ())
+    passes, vectors = planned_for(gpu, geometry, variant), [demands_of(capacity)]
+    for launch, tile, _, _ in passes:
+        vectors += scheduler.vectors_of(launch, tile, geometry, capacity)
+    launch, tile, _, prefix_tile = passes[0]
+    if prefix_tile:
+        vectors += prefixes.vectors_of(gpu, launch, tile, prefix_tile, geometry, capacity)
+    return variant, tuple(vectors)
+
+
+@functools.cache
+def planned_for(gpu: tuning.Gpu, geometry: Geometry, variant: tuple[int, ...]) -> tuple[Planned, ...]:
+    """Only decode tiles share prefixes, and their pass comes first."""
+    fields, buffers, passes = len(tuning.Pass._fields), len(scheduler.Work._fields), []
+    for index in range(len(variant) // fields):
+        launch = tuning.Pass(*variant[index * fields : (index + 1) * fields])
+        tile, work = tuning.tiling(gpu, geometry, launch.wide), slice(1 + index * buffers, 1 + (index + 1) * buffers)
+        shares = not (index or launch.wide or launch.segment) and geometry.page_size is not None
+        passes.append(Planned(launch, tile, work, prefixes.tiling(gpu, geometry, tile) if shares else None))
+    return tuple(passes)
+
+
+def passes_of(schedule: Schedule, geometry: Geometry) -> tuple[Planned, ...]:
+    return planned_for(tuning.gpu_of(schedule.rows.device), geometry, schedule.variant)
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
-    gpu, phrases = tuning.gpu_of(schedule.rows.device), []
-    for launch, _ in passes_of(schedule):
-        tile = tuning.tiling(gpu, geometry, launch.wide)
+    phrases = []
+    for launch, tile, _, _ in passes_of(schedule, geometry):
         scope = f" for query lengths to {launch.most}" if launch.most < MAX_LENGTH else ""
         kind = ("decode", "prefill", "invariant")[launch.wide]
         phrases.append(f"{kind} tiles of {tile.rows} rows x {tile.keys} keys in {launch.stripes} pieces{scope}")
     return ", then ".join(phrases) + (" (interpreted)" if INTERPRETED else "")
 
 
+def sharing(schedule: Schedule, geometry: Geometry) -> Sharing | str:
+    """Or why there is none."""
+    launch, tile, _, prefix_tile = passes_of(schedule, geometry)[0]
+    if prefix_tile:
+        return Sharing(tuning.packing(tile, geometry).tokens, tuning.packing(prefix_tile, geometry).tokens)
+    if launch.wide:
+        return "the plan has no decode tiles"
+    return f"a tile has no room for two tokens of {geometry.heads // geometry.kv_heads} heads"
+
+
 def fill(call: PlanCall) -> None:
-    schedule, geometry, step = call.schedule, call.geometry, call.step
-    if schedule.rows.shape[0]:
-        with on_device_of(schedule.rows):
-            bounds.write_rows(schedule.rows, step, geometry.page_size, schedule.buffers[0], schedule.page_table)
-            _write_work(schedule, geometry)
+    schedule, geometry, step = call
+    rows = schedule.rows
+    if rows.shape[0]:
+        with on_device_of(rows):
+            bounds.write_rows(rows, step, geometry.page_size, schedule.buffers[0], schedule.page_table)
+            work_writer(tuning.gpu_of(rows.device), geometry, schedule.variant, rows.get_device())(schedule, step)
 
 
-def _write_work(schedule: Schedule, geometry: Geometry) -> None:
-    gpu = tuning.gpu_of(schedule.rows.device)
-    for launch, own in passes_of(schedule):
-        tile, work = tuning.tiling(gpu, geometry, launch.wide), scheduler.Work(*schedule.buffers[own])
-        scheduler.write_work(work, schedule.rows, schedule.buffers[0], launch, tile, geometry)
+@functools.cache
+def work_writer(
+    gpu: tuning.Gpu, geometry: Geometry, variant: tuple[int, ...], device: int
+) -> Callable[[Schedule, Step | None], None]:
+    """For schedules that have their rows and their snapshot. Without the step, it finds no prefix."""
+    passes = planned_for(gpu, geometry, variant)
+    writers = [(scheduler.bind(launch, tile, geometry), work) for launch, tile, work, _ in passes]
+    launch, tile, _, prefix_tile = passes[0]
+    find = prefix_tile and prefixes.bind(gpu, launch, tile, prefix_tile, geometry, device)
+
+    def write(schedule: Schedule, step: Step | None) -> None:
+        rows, buffers = schedule.rows, schedule.buffers
+        shared = find(buffers[PREFIXES], schedule, step) if find and step else None
+        for write_work, work in writers:
+            write_work(buffers[work], rows, buffers[0], shared)
+            shared = None
+
+    return write
 
 
 def adopt(foreign: Schedule, geometry: Geometry) -> Schedule:
     """A schedule for one call, made on the device from the rows of another back end's."""
     rows, tokens, invariant = foreign.rows, foreign.rows.shape[0], foreign.invariant
-    variant, vectors = prepare(geometry, Capacity(tokens, tokens, 0), Hints(tokens, None, invariant), rows.device)
+    gpu = tuning.gpu_of(rows.device)
+    variant, vectors = prepare_for(gpu, geometry, Capacity(tokens, tokens, 0), Hints(tokens, None, invariant))
     works = [rows.new_empty(length, dtype=dtype) for length, dtype in vectors[1:]]
     schedule = Schedule("triton", variant, invariant, rows, (foreign.buffers[0], *works), foreign.page_table)
     with on_device_of(rows):
-        _write_work(schedule, geometry)
+        work_writer(gpu, geometry, variant, rows.get_device())(schedule, None)
     return schedule

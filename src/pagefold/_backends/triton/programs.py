@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pagefold._backends.triton import scheduler, tuning
+from pagefold._backends.triton import plan, tuning
 from pagefold._backends.triton.launch import on_device_of
 from pagefold._backends.triton.records import Cut, Tile
 from pagefold._contract.geometry import Geometry
-from pagefold._contract.schedule import Capacity, Hints, demands_of
+from pagefold._contract.schedule import Capacity, Hints, Schedule, Step
+
+Visits = list[tuple[int, float]]  # tiles' first tokens, and how many blocks of each
 
 
 class Programs(NamedTuple):
@@ -18,23 +20,34 @@ class Programs(NamedTuple):
 
     wide: bool
     tiling: tuning.Tiling
-    visits: list[list[tuple[int, int]]]  # for each program, in launch order: its tiles' first tokens, and its blocks
+    visits: list[Visits]  # for each program, in launch order
+    prefix_blocks: float  # those of them that are in prefix tiles
 
 
 def list_programs(
-    rows: Tensor, gpu: tuning.Gpu, geometry: Geometry, capacity: Capacity, hints: Hints
+    rows: Tensor, step: Step | None, gpu: tuning.Gpu, geometry: Geometry, capacity: Capacity, hints: Hints
 ) -> Iterator[Programs]:
-    for launch in tuning.passes(gpu, geometry, capacity, hints, None):
-        tiling = tuning.tiling(gpu, geometry, launch.wide)
-        vectors = (*scheduler.vectors_of(launch, tiling, geometry, capacity), demands_of(capacity))
-        *buffers, demands = (rows.new_zeros(length, dtype=dtype) for length, dtype in vectors)
-        work = scheduler.Work(*buffers)
-        with on_device_of(rows):
-            scheduler.write_work(work, rows, demands, launch, tiling, geometry)
-        tiles, cuts = work.tiles.view(-1, len(Tile)).tolist(), work.cuts.view(-1, len(Cut)).tolist()
-        stripes = [_visits(tiles, begin, end) for begin, end in itertools.pairwise(cuts)]
-        head_groups = tuning.packing(tiling, geometry).head_groups
-        yield Programs(bool(launch.wide), tiling, [each for each in stripes[::-1] if each for _ in range(head_groups)])
+    """From any back end's `rows`, of good requests. Without their `step`, no prefix is shared."""
+    variant, vectors = plan.prepare_for(gpu, geometry, capacity, hints)
+    buffers = tuple([rows.new_ones(length, dtype=dtype) for length, dtype in vectors])  # so the demands are good too
+    table = None if step is None or step.page_table is None else step.page_table.int().contiguous()
+    with on_device_of(rows):
+        write = plan.work_writer(gpu, geometry, variant, rows.get_device())
+        write(Schedule("triton", variant, False, rows, buffers, table), step)
+    for launch, tile, work, prefix_tile in plan.planned_for(gpu, geometry, variant):
+        stripes, shared = _stripes(*buffers[work], 1)[::-1], []
+        if prefix_tile and buffers[work][1][Cut.PREFIX_STRIPES]:
+            tiles, cuts, *_ = buffers[plan.PREFIXES]
+            shared = _stripes(tiles, cuts, prefix_tile.keys / tile.keys)
+        both = (first + own for first, own in itertools.zip_longest(shared, stripes, fillvalue=Visits()))
+        head_groups = tuning.packing(tile, geometry).head_groups
+        visits = [each for each in both if each for _ in range(head_groups)]
+        yield Programs(bool(launch.wide), tile, visits, head_groups * sum(n for each in shared for _, n in each))
+
+
+def _stripes(tiles: Tensor, cuts: Tensor, unit: float) -> list[Visits]:
+    listed, bounds = tiles.view(-1, len(Tile)).tolist(), itertools.pairwise(cuts.view(-1, len(Cut)).tolist())
+    return [[(token, blocks * unit) for token, blocks in _visits(listed, begin, end)] for begin, end in bounds]
 
 
 def _visits(tiles: list[list[int]], begin: list[int], end: list[int]) -> list[tuple[int, int]]:

@@ -30,6 +30,8 @@ class Tile(IntEnum):
     SOURCE = 11  # the request; in a ragged cache, the row of its key 0
     SPLIT_LEVEL = 12  # in an invariant plan: the level of the tile's splits; see `segments`
     SLOT = 13  # and the first of their slots
+    PLACE = 14  # if prefix tiles hold the keys before `LO`: its first token's among those that share. Else -1
+    MEMBER = 15  # a prefix tile's first. Its tokens are those of `COUNT` members, and `TOKEN` is only the first's
 
 
 class Cut(IntEnum):
@@ -39,6 +41,27 @@ class Cut(IntEnum):
     BLOCK = 1
     STRIPE_BLOCKS = 2  # the work of one stripe
     DEMAND = 3  # the most of the plan's summary, here so that a program needs no other load
+    PREFIX_STRIPES = 4  # how many the step has, likewise
+
+
+class Branch(IntEnum):
+    """int32 columns, for each request: where it leaves the earlier ones of its cohort. See `radix_order`."""
+
+    PARENT = 0  # the one with which it has most in common, or -1
+    BLOCKS = 1  # how much that is, in blocks of `PREFIX_BLOCK` keys
+    SHARED_KEYS = 2  # that prefix tiles take from it
+    PLACE = 3  # see `Tile`
+    VISITED = 4  # the request at this place of the radix order
+    COMMON = 5  # and the blocks that it has in common with the one before
+
+
+class Member(IntEnum):
+    """int64 columns: a token in a prefix tile."""
+
+    TOKEN = 0
+    FIRST_WORK = 1  # the work ahead of the tile's first block, and of its last: each stripe between leaves a partial
+    LAST_WORK = 2
+    NEXT = 3  # the token's member at the next level down, or -1
 
 
 class Choice(IntEnum):
@@ -64,9 +87,10 @@ def _columns(record: type[IntEnum]) -> tl.constexpr:
 
 
 ROW, TILE, CUT, CHOICE = _columns(schedule.Row), _columns(Tile), _columns(Cut), _columns(Choice)
-FAULT = _columns(faults.Fault)
+BRANCH, MEMBER, FAULT = _columns(Branch), _columns(Member), _columns(faults.Fault)
 SUMMARY_WORDS = tl.constexpr(schedule.SUMMARY_WORDS)
 MAX_LENGTH = tl.constexpr(limits.MAX_LENGTH)
+SHORTEST_PREFIX, PREFIX_BLOCK = tl.constexpr(512), tl.constexpr(128)  # in keys, for all three planners
 MAX_TREE_TOKENS = tl.constexpr(limits.MAX_TREE_TOKENS)
 
 

@@ -27,9 +27,19 @@ def leave_seat(taken: tl.tensor, seat: tl.tensor) -> None:
 
 
 @triton.jit
-def row_of(partials: tl.tensor, slot: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def slot_of(partials: tl.tensor, slot: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return row_in(partials, tl.cast(slot, tl.int64) * S.rows, S)
+
+
+@triton.jit
+def row_in(partial: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """A row is its weighted values, its `row_max` and its `row_sum`."""
-    return partials + (slot.to(tl.int64) * S.rows + row) * (S.value_width + 4)
+    return partial + row * (S.value_width + 4)
+
+
+@triton.jit
+def row_of(partials: tl.tensor, slot: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return row_in(partials, slot.to(tl.int64) * S.rows + row, S)
 
 
 @triton.jit
@@ -87,14 +97,12 @@ def combine_splits(
 
 
 @triton.jit
-def add_partial(
-    partials: tl.tensor, slot: tl.tensor, other: tl.tensor, members: tl.tuple, rate: tl.tensor, S: tl.constexpr
-) -> None:
-    """Adds the partial in slot `other` to that in `slot`, a few rows at a time, so as to spare registers."""
+def add_partial(partial: tl.tensor, other: tl.tensor, members: tl.tuple, rate: tl.tensor, S: tl.constexpr) -> None:
+    """Adds the `other` to the first, a few rows at a time, so as to spare registers."""
     for first in range(0, members[1] * S.tile_heads, S.combine_rows):
         row = first + tl.arange(0, S.combine_rows)
-        own, live = row_of(partials, slot, row, S), prologue.rows_in(row, members, S)[2]
-        store(softmax.combine(load(own, live, S), take(row_of(partials, other, row, S), live, S), rate), own, live, S)
+        own, live = row_in(partial, row, S), prologue.rows_in(row, members, S)[2]
+        store(softmax.combine(load(own, live, S), take(row_in(other, row, S), live, S), rate), own, live, S)
 
 
 @triton.jit
@@ -110,5 +118,5 @@ def add_run(
     """The sum of a `run`'s state, whose rate is 1, and of the earlier ones, which wait in a seat's two slots."""
     store(state, rows_of(waiting, 2 * seat + tl.minimum(run, 1), S), live, S)
     if run > 0:
-        add_partial(waiting, 2 * seat, 2 * seat + 1, members, 1.0, S)
+        add_partial(slot_of(waiting, 2 * seat, S), slot_of(waiting, 2 * seat + 1, S), members, 1.0, S)
     return load(rows_of(waiting, 2 * seat, S), live, S)

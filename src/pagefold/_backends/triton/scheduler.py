@@ -4,6 +4,7 @@ This is stream-K. A stripe shares at most its first and last tile with others. S
 scratch memory depends on the number of stripes alone. An invariant plan cuts only where `segments` allows.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,11 +14,11 @@ from torch import Tensor
 
 from pagefold._backends.triton import ranges, segments, tuning
 from pagefold._backends.triton.launch import Variants, kernel
-from pagefold._backends.triton.records import CUT, MAX_LENGTH, ROW, SUMMARY_WORDS, TILE
+from pagefold._backends.triton.records import BRANCH, CUT, MAX_LENGTH, ROW, SUMMARY_WORDS, TILE, Cut, Tile
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.schedule import Capacity, Row, Vectors
 
-_TILE_OVERHEAD = tl.constexpr(1)  # what starting and finishing a tile costs, in blocks
+TILE_OVERHEAD = tl.constexpr(1)  # what starting and finishing a tile costs, in blocks
 _AT_ONCE = 1024
 
 
@@ -42,37 +43,34 @@ def vectors_of(launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry, cap
     return (tiles * TILE.WIDTH, torch.int64), ((stripes + 1) * CUT.WIDTH, torch.int64)
 
 
-def write_work(
-    work: Work, rows: Tensor, demands: Tensor, launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry
-) -> None:
+def bind(launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry) -> Callable[..., None]:
+    """`write_work`, for one device."""
     packing = tuning.packing(tile, geometry)
-    token_slots = triton.next_power_of_2(packing.tokens)
     # Combining one row of a partial reads as many bytes as this fraction of a block.
-    _, k, v = geometry.format
-    block_bytes = tile.keys * (
-        k.head_bytes(geometry.key_dim) + (0 if geometry.latent else v.head_bytes(geometry.value_dim))
-    )
-    combine_cost = (
-        0.0 if launch.forced or launch.segment else packing.heads * 4 * tuning.widths(geometry).value / block_bytes
-    )
-    _work_writer.launch(
-        (rows.device, tile.keys, launch.segment, token_slots),
-        (1, 1, 1),
-        *work,
-        work.tiles.numel() // TILE.WIDTH,
-        work.cuts.numel() // CUT.WIDTH,
-        demands,
-        rows,
-        rows.shape[0],
+    row_cost = 4 * tuning.widths(geometry).value / (tile.keys * head_bytes(geometry))
+    numbers = (
         (Row.KEY_OFFSET if geometry.page_size is None else Row.REQUEST).value,
-        launch.fewest,
-        launch.most,
-        launch.stripes,
-        int(_may_keep_whole(launch)),
-        combine_cost,
+        *(launch.fewest, launch.most, launch.stripes, int(_may_keep_whole(launch))),
+        0.0 if launch.forced or launch.segment else packing.heads * row_cost,
         packing.tokens,
-        *(tile.keys, launch.segment, token_slots, _AT_ONCE),
+        *(tile.keys, launch.segment, triton.next_power_of_2(packing.tokens), _AT_ONCE),
     )
+    writer, tile_width, cut_width = Variants(_write_work, num_warps=8, enable_fp_fusion=False), len(Tile), len(Cut)
+
+    def write_work(work: Work, rows: Tensor, demands: Tensor, shared: tuple[Tensor, Tensor, int] | None) -> None:
+        """`shared` is what `prefixes` has found: its cuts, its branches, and how many those are."""
+        tiles, cuts = work
+        sizes = tiles.numel() // tile_width, cuts.numel() // cut_width
+        shared = shared or (cuts, demands, 0)  # which are not read, so that one kernel serves
+        writer.launch((), (1, 1, 1), tiles, cuts, *sizes, *shared, demands, rows, rows.shape[0], *numbers)
+
+    return write_work
+
+
+def head_bytes(geometry: Geometry) -> int:
+    """Of a key and its value."""
+    _, k, v = geometry.format
+    return k.head_bytes(geometry.key_dim) + (0 if geometry.latent else v.head_bytes(geometry.value_dim))
 
 
 @triton.jit
@@ -90,6 +88,9 @@ def _write_work(
     cuts: tl.tensor,
     tile_capacity: tl.tensor,
     cut_count: tl.tensor,
+    prefix_cuts: tl.tensor,
+    branches: tl.tensor,
+    branch_count: tl.tensor,
     demands: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
@@ -107,6 +108,7 @@ def _write_work(
 ) -> None:
     lane = tl.arange(0, AT_ONCE).to(tl.int64)
     demand = tl.max(tl.load(demands + tl.arange(0, SUMMARY_WORDS)).to(tl.int64) & 0xFFFFFFFF)
+    prefix_stripes = tl.load(prefix_cuts + CUT.PREFIX_STRIPES, mask=branch_count > 0, other=0)
 
     # List the tokens that begin a tile of this pass.
     tile_count = 0
@@ -133,6 +135,9 @@ def _write_work(
         request = tl.load(rows + first * ROW.WIDTH + ROW.REQUEST, mask=exists, other=0)
         row = rows + (first[:, None] + slot) * ROW.WIDTH
         member = exists[:, None] & (slot < tile_tokens) & (first[:, None] + slot < tokens)
+        has_branch = exists & (request >= 0) & (request < branch_count)
+        shared_keys = tl.load(branches + request * BRANCH.WIDTH + BRANCH.SHARED_KEYS, mask=has_branch, other=0)
+        sharer = tl.load(branches + request * BRANCH.WIDTH + BRANCH.PLACE, mask=has_branch, other=0)
         member &= tl.load(row + ROW.REQUEST, mask=member, other=0) == request[:, None]
         count = tl.sum(member.to(tl.int32), 1)
         lo, hi, inner_lo, inner_hi = _union(row, member, ROW.LO, ROW.HI)
@@ -140,9 +145,10 @@ def _write_work(
         tree_start = tl.min(tl.load(row + ROW.TREE_START, mask=member, other=MAX_LENGTH), 1)
         if not SEGMENT:
             sink_hi = tl.minimum(sink_hi, lo)
+        lo, inner_lo = tl.maximum(lo, shared_keys), tl.maximum(inner_lo, shared_keys)
         sink_blocks = ranges.blocks_in(sink_lo, sink_hi, KEYS)
         blocks = sink_blocks + tl.maximum(ranges.blocks_in(lo, hi, KEYS), 1 if SEGMENT else 0)
-        cost = tl.where(exists, _TILE_OVERHEAD + tl.maximum(blocks, 1), 0).to(tl.int64)
+        cost = tl.where(exists, TILE_OVERHEAD + tl.maximum(blocks, 1), 0).to(tl.int64)
         source = tl.load(rows + first * ROW.WIDTH + source_column, mask=exists, other=0)
 
         tl.store(tile + TILE.COUNT, count, mask=exists)
@@ -156,8 +162,9 @@ def _write_work(
         )
         tl.store(tile + TILE.SINK_BLOCKS, sink_blocks, mask=exists)
         tl.store(tile + TILE.BLOCKS, blocks, mask=exists)
-        tl.store(tile + TILE.START, total + tl.cumsum(cost, 0) - cost + _TILE_OVERHEAD, mask=exists)
+        tl.store(tile + TILE.START, total + tl.cumsum(cost, 0) - cost + TILE_OVERHEAD, mask=exists)
         tl.store(tile + TILE.SOURCE, source, mask=exists)
+        tl.store(tile + TILE.PLACE, tl.where(shared_keys > 0, sharer, -1), mask=exists)
         total += tl.sum(cost)
         longest = tl.maximum(longest, tl.max(blocks))
         heaviest_combine = tl.maximum(heaviest_combine, tl.max(blocks.to(tl.float32) * count * combine_cost))
@@ -175,7 +182,7 @@ def _write_work(
         stripe = base + lane
         number, block = tl.minimum(stripe, tile_count), tl.zeros([AT_ONCE], tl.int64)
         if not keep_whole:
-            number, block = _locate(tiles, tile_count, stripe * stripe_blocks)
+            number, block = locate(tiles, tile_count, stripe * stripe_blocks)
         if SEGMENT:
             number, block = segments.nearest_cut(tiles, tile_count, number, block, KEYS)
         cut, exists = cuts + stripe * CUT.WIDTH, stripe < cut_count
@@ -183,13 +190,11 @@ def _write_work(
         tl.store(cut + CUT.BLOCK, block, mask=exists)
         tl.store(cut + CUT.STRIPE_BLOCKS, stripe_blocks, mask=exists)
         tl.store(cut + CUT.DEMAND, demand, mask=exists)
-
-
-_work_writer = Variants(_write_work, num_warps=8, enable_fp_fusion=False)
+        tl.store(cut + CUT.PREFIX_STRIPES, prefix_stripes, mask=exists)
 
 
 @triton.jit
-def _locate(tiles: tl.tensor, tile_count: tl.tensor, work: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def locate(tiles: tl.tensor, tile_count: tl.tensor, work: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The first tile that is unfinished after `work`, and how many of its blocks are done."""
     finished = tl.zeros_like(work)
     jump = 1

@@ -82,7 +82,7 @@ def _step(workload: Workload, device: torch.device) -> work.Step:
     batch = pf.Batch(
         indices([0, *itertools.accumulate(each.query_len for each in requests)]),
         indices([each.seq_len for each in requests]),
-        None if size is None else indices(0).expand(len(requests), -(-workload.max_seq_len // size)),
+        None if size is None else _page_table(workload, len(requests), size, device),
         spans=indices(workload.spans).expand(len(requests), -1, -1) if workload.spans else None,
     )
     shape = (*caches.places(workload), heads.kv, heads.key_dim)
@@ -94,7 +94,15 @@ def _step(workload: Workload, device: torch.device) -> work.Step:
     q = torch.empty((workload.tokens, heads.query, heads.key_dim), dtype=torch.bfloat16, device="meta")
     plan = pf.plan(q, cache, batch, pf.Mask(window=workload.window))
     ends = [*itertools.accumulate(group.requests * group.query_len for group in workload.groups)]
-    return work.Step(q, cache, plan, workload.max_query_len, ends)
+    return work.Step(q, cache, batch, plan, workload.shared_keys > 0, workload.max_query_len, ends)
+
+
+def _page_table(workload: Workload, requests: int, page_size: int, device: torch.device) -> Tensor:
+    """Planners compare entries only within a column, so a page goes by the first request that has it."""
+    own = torch.arange(requests, dtype=torch.int32, device=device)[:, None]
+    rest = own.expand(-1, -((workload.shared_keys - workload.max_seq_len) // page_size))
+    shared = [(own % branches).expand(-1, keys // page_size) for branches, keys in workload.levels if keys]
+    return torch.cat([*shared, rest], 1) if shared else rest
 
 
 def _title(workload: Workload) -> str:
@@ -104,6 +112,8 @@ def _title(workload: Workload) -> str:
         f"pages of {workload.page_size}" if workload.page_size else "ragged",
         f"a window of {workload.window:,}" if workload.window else "causal",
     ]
+    if workload.shared_keys:
+        facts.append(f"{workload.shared_keys:,} keys on shared pages")
     if workload.spans:
         facts.append("an image" if len(workload.spans) == 1 else f"{len(workload.spans)} images")
     return f"{printable(workload.name)}: {', '.join(facts)}"

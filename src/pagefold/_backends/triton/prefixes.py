@@ -1,0 +1,284 @@
+"""The keys of a node of the radix tree move into prefix tiles, where one read serves many requests' tokens.
+
+Such a node is a *level* of its tokens. The tiles are laid end to end and cut into stripes, as `scheduler` does with the
+others, and `prefix_tiles` attends to them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagefold._backends import scratch
+from pagefold._backends.triton import radix_order, scheduler, tuning
+from pagefold._backends.triton.launch import Variants, kernel
+from pagefold._backends.triton.radix_order import COHORT, at, follow
+from pagefold._backends.triton.records import BRANCH, CUT, MEMBER, PREFIX_BLOCK, SHORTEST_PREFIX, TILE, Member
+from pagefold._backends.triton.scheduler import TILE_OVERHEAD
+from pagefold._contract.geometry import Geometry
+from pagefold._contract.schedule import Capacity, Schedule, Step, Vectors
+
+MOST_REQUESTS = 8 * COHORT.value
+_LEAST_SAVED_BYTES = 360_000  # for each processor: sharing costs about as long as reading these
+_MOST_MEAN_LEVELS = 16
+# In sixteenths of what a block costs a decode tile: that; a level, for each of its tiles; and for each of its tokens.
+_READ_COST, _LEVEL_COST, _PARTIAL_COST = tl.constexpr(16), tl.constexpr(48), tl.constexpr(8)
+
+
+class Prefixes(NamedTuple):
+    tiles: Tensor
+    cuts: Tensor
+    members: Tensor
+    first_members: Tensor  # of each token that shares: the one at its top level
+    branches: Tensor
+
+
+@functools.cache
+def tiling(gpu: tuning.Gpu, geometry: Geometry, own: tuning.Tiling) -> tuning.Tiling | None:
+    """Of prefix tiles, which run in the kernel of the decode tiles `own`. None if they would hold just one token."""
+    best, group = own, geometry.heads // geometry.kv_heads
+    if geometry.q_dtype.itemsize == 2 and not gpu.before_ampere:
+        head, tail, value = tuning.widths(geometry)
+        registers = min(256, 65536 // (own.resident * own.warps * 32))
+        if geometry.latent and value > 256:
+            best = own._replace(rows=max(own.rows, min(8 * own.warps, tuning.tiling(gpu, geometry, 1).rows)))
+        elif value // 2 + (head + tail) // 4 <= registers // 2:  # a warp's sums and queries, for 16 whole rows
+            best = own._replace(rows=max(own.rows, 16 * own.warps))
+    room = max(gpu.shared_bytes // own.resident, tuning.shared_bytes(gpu, own, geometry))
+    while tuning.shared_bytes(gpu, best, geometry) > room:
+        best = best._replace(keys=best.keys // 2) if best.keys > 32 else own
+    return best if best.rows >= 2 * group and own.rows >= group else None
+
+
+def vectors_of(
+    gpu: tuning.Gpu,
+    launch: tuning.Pass,
+    own: tuning.Tiling,
+    tile: tuning.Tiling,
+    geometry: Geometry,
+    capacity: Capacity,
+) -> Vectors:
+    """What `Prefixes` are to be. Each member needs a partial, so they number the tokens and a fixed amount more."""
+    requests = torch.sym_min(capacity.requests, MOST_REQUESTS)
+    tokens = torch.sym_min(capacity.tokens, requests * tuning.packing(own, geometry).tokens)
+    members = torch.sym_min(_MOST_MEAN_LEVELS * tokens, tokens + max(256 * gpu.processors // geometry.heads, 512))
+    return (
+        ((members // tuning.packing(tile, geometry).tokens + requests + 2) * TILE.WIDTH, torch.int64),
+        ((launch.stripes + 1) * CUT.WIDTH, torch.int64),
+        ((members + 1) * MEMBER.WIDTH, torch.int64),
+        (capacity.tokens + 2, torch.int32),
+        ((requests + 1) * BRANCH.WIDTH, torch.int32),
+    )
+
+
+def partials_of(
+    schedule: Schedule, prefixes: Prefixes, launch: tuning.Pass, tokens: tuple[int, int]
+) -> tuple[int, int]:
+    """The most that the own tiles and the prefix tiles leave, which hold so many `tokens`. Each has a token's heads."""
+    assert schedule.page_table is not None
+    places = min(len(schedule.rows), min(len(schedule.page_table), MOST_REQUESTS) * tokens[0])
+    return places, prefixes.members.numel() // len(Member) + launch.stripes * tokens[1]
+
+
+def least_saved_keys(gpu: tuning.Gpu, launch: tuning.Pass, geometry: Geometry) -> int:
+    """A cohort with fewer keys in common shares none."""
+    key_bytes = geometry.kv_heads * scheduler.head_bytes(geometry)
+    return max(SHORTEST_PREFIX.value, 0 if launch.forced else _LEAST_SAVED_BYTES * gpu.processors // key_bytes)
+
+
+def bind(
+    gpu: tuning.Gpu, launch: tuning.Pass, own: tuning.Tiling, tile: tuning.Tiling, geometry: Geometry, device: int
+) -> Callable[[tuple[Tensor, ...], Schedule, Step], tuple[Tensor, Tensor, int]]:
+    page_size, least_keys, member_width = geometry.page_size, least_saved_keys(gpu, launch, geometry), len(Member)
+    assert page_size is not None
+    tile_cost = _READ_COST.value * (3 + tile.rows // own.rows) // 4
+    numbers = (
+        *(page_size, tuning.packing(own, geometry).tokens, least_keys // PREFIX_BLOCK.value, launch.stripes),
+        *(tuning.packing(tile, geometry).tokens, PREFIX_BLOCK.value // tile.keys, tile_cost, launch.forced),
+    )
+    finder, shortest = Variants(_find_prefixes, num_warps=8, enable_fp_fusion=False), SHORTEST_PREFIX.value
+
+    def find(prefixes: tuple[Tensor, ...], schedule: Schedule, step: Step) -> tuple[Tensor, Tensor, int]:
+        """Returns what `scheduler` takes as `shared`."""
+        _, cuts, members, _, branches = prefixes
+        rows, table, offsets = schedule.rows, schedule.page_table, step.query_offsets
+        assert table is not None and step.page_table is not None
+        requests, columns = step.page_table.shape
+        stride, keys, requests = offsets.stride(0), columns * page_size, min(requests, MOST_REQUESTS)
+        if keys < shortest or (requests - 1) * keys < least_keys:
+            requests = 0
+        kind = offsets.dtype, stride < 2**31, table.shape[1] < 2**31
+        if requests or kind not in finder:  # an empty grid only loads the kernel, so that a warm-up does
+            arrivals = scratch.for_launch(device, scratch.current_stream(device), 1, 0).counters
+            given = rows, rows.shape[0], schedule.buffers[0], offsets, stride, table, table.shape[1]
+            room = members.numel() // member_width
+            finder.launch(kind, (requests, 1, 1), *prefixes, room, arrivals, *given, *numbers)
+        return cuts, branches, requests
+
+    return find
+
+
+@kernel()
+def _find_prefixes(
+    tiles: tl.tensor,
+    cuts: tl.tensor,
+    members: tl.tensor,
+    first_members: tl.tensor,
+    branches: tl.tensor,
+    room: tl.tensor,  # for members
+    arrivals: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    demands: tl.tensor,
+    offsets: tl.tensor,
+    offsets_stride: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    page_size: tl.tensor,
+    most_tokens: tl.tensor,  # of a request that shares
+    least_saved: tl.tensor,  # by a cohort, in `PREFIX_BLOCK`s
+    stripes: tl.tensor,
+    tile_tokens: tl.tensor,
+    trips: tl.tensor,  # a tile's blocks in a `PREFIX_BLOCK`
+    tile_cost: tl.tensor,  # of a `PREFIX_BLOCK`, beside `_READ_COST`
+    forced: tl.tensor,  # every node is a level, as far as there is room
+) -> None:
+    """A program finds one request's branch, and the last to end does all the rest."""
+    step, requests = (rows, tokens, demands, offsets, offsets_stride, most_tokens), tl.num_programs(0)
+    radix_order.write_branch(branches, tl.program_id(0), step, (table, table_width, page_size))
+    tl.debug_barrier()
+    if tl.atomic_add(arrivals, 1, sem="acq_rel") == requests - 1:
+        tl.store(arrivals, 0)
+        lane, costs = tl.arange(0, COHORT), (tile_tokens, trips, tile_cost, forced)
+        tile_count, member_count, placed, work = 0, 0, 0, tl.zeros([], tl.int64)
+        for first in range(0, requests, COHORT):
+            cohort, count = branches + first * BRANCH.WIDTH, tl.minimum(requests - first, COHORT)
+            own, real = cohort + lane * BRANCH.WIDTH, lane < count
+            blocks = tl.load(own + BRANCH.BLOCKS, mask=real, other=0, cache_modifier=".cg")
+            if tl.sum(blocks) >= least_saved:
+                parent = tl.load(own + BRANCH.PARENT, mask=real, other=-1, cache_modifier=".cg")
+                radix_order.write_order(cohort, parent, blocks, count)
+                request = first + tl.load(own + BRANCH.VISITED, mask=real, other=0)
+                common = tl.load(own + BRANCH.COMMON, mask=real, other=0)
+                token, token_count, _ = radix_order.sharers(request, real, step)
+                place = placed + _sum_before(token_count)
+                tl.store(branches + request * BRANCH.WIDTH + BRANCH.PLACE, place, mask=real)
+                placed += tl.sum(token_count)
+                share = (room - member_count).to(tl.int64) * count // (requests - first)
+                levels = _choose_levels(cohort, common, token_count, count, share, costs)
+                lists, made = (tiles, members, first_members, branches), (tile_count, member_count, work)
+                tile_count, member_count, work = _write_tiles(lists, made, (request, token, token_count), levels, costs)
+        stripe_blocks = tl.maximum(tl.cdiv(work, stripes), 1)
+        tl.store(cuts + CUT.PREFIX_STRIPES, tl.cdiv(work, stripe_blocks))
+        tl.debug_barrier()
+        for base in range(0, tl.where(work > 0, stripes + 1, 0), COHORT):
+            stripe = base + lane
+            number, block = scheduler.locate(tiles, tile_count, stripe * stripe_blocks)
+            cut, exists = cuts + stripe * CUT.WIDTH, stripe <= stripes
+            tl.store(cut + CUT.TILE, number, mask=exists)
+            tl.store(cut + CUT.BLOCK, block, mask=exists)
+            tl.store(cut + CUT.STRIPE_BLOCKS, stripe_blocks, mask=exists)
+
+
+@triton.jit
+def _choose_levels(
+    cohort: tl.tensor, common: tl.tensor, tokens: tl.tensor, count: tl.tensor, room: tl.tensor, costs: tl.tuple
+) -> tl.tuple:
+    """From the root down: a node that would not pay leaves its keys to those below it.
+
+    Where more than `room` members would be needed, the levels that save least for theirs go too. Lanes are places of the
+    radix order. A node goes by the first place at which its children part, and place 0 is the root.
+    """
+    tile_tokens, trips, tile_cost, forced = costs
+    lane, through = tl.arange(0, COHORT), tl.cumsum(tokens, 0)
+    before, after = radix_order.neighbours(cohort, common, count)
+    parts = common > 0
+    child_cost = _least_cost(lane, after, through, tokens, costs)
+    node, _ = follow(tl.where(parts & (at(common, before) == common), before, lane), lane, count)
+    goes_on = parts & (after < count) & (at(common, after) == common)
+    last, below = follow(tl.where(goes_on, after, lane), child_cost, count)
+    stands, node, begin, end = parts & (node == lane), tl.where(parts, node, 0), before, at(after, last)
+    below += at(child_cost, last) + _least_cost(begin, lane, through, tokens, costs)
+    parent, first_token = _node_above(begin, end, node, common, count), at(through - tokens, begin)
+    served = at(through, end - 1) - first_token
+    tiles = tl.cdiv(served, tile_tokens)
+    saving, overhead = (below - tiles * tile_cost) * trips, tiles * _LEVEL_COST + served * _PARTIAL_COST
+
+    level, price, needed = lane * 0, 0.0, room + 1  # the nearest at or above each node; of a member
+    while needed > room:
+        level = tl.where(stands, -1, 0)
+        while tl.min(level) < 0:
+            above = at(level, parent)
+            blocks = (common - at(common, above)).to(tl.float32)
+            pays = tl.where(forced != 0, blocks, blocks * saving - overhead) > price * served
+            level = tl.where((level < 0) & (above >= 0), tl.where(pays, lane, above), level)
+        price, needed = 2 * price + 1, tl.sum(tl.where(stands & (level == lane), served, 0)).to(tl.int64)
+    lowest = tl.where(lane < count, at(level, _node_above(lane, lane + 1, node, common, count)), 0)
+    served = tl.where(stands & (level == lane), served, 0)
+    return lowest, through - tokens, common, at(level, parent), served, first_token
+
+
+@triton.jit
+def _least_cost(begin: tl.tensor, end: tl.tensor, through: tl.tensor, tokens: tl.tensor, costs: tl.tuple) -> tl.tensor:
+    """Of a block that the requests at those places read, together or apart."""
+    served = at(through, end - 1) - at(through - tokens, begin)
+    return tl.minimum(tl.cdiv(served, costs[0]) * costs[2], (end - begin) * _READ_COST)
+
+
+@triton.jit
+def _node_above(begin: tl.tensor, end: tl.tensor, node: tl.tensor, common: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return at(node, tl.where((end < count) & (at(common, end) > at(common, begin)), end, begin))
+
+
+@triton.jit
+def _write_tiles(lists: tl.tuple, made: tl.tuple, requests: tl.tuple, levels: tl.tuple, costs: tl.tuple) -> tl.tuple:
+    """Each request climbs through its levels and adds its tokens. `made` is the tiles, members and work so far."""
+    tiles, members, first_members, branches = lists
+    request, first_token, tokens = requests
+    level, tokens_before, depths, levels_above, served, served_before = levels
+    tile_tokens, trips = costs[0], costs[1]
+    tile_counts, lows = tl.cdiv(served, tile_tokens), at(depths, levels_above)
+    works = tile_counts.to(tl.int64) * (TILE_OVERHEAD + (depths - lows) * trips)
+    tile_starts, work_starts = made[0] + _sum_before(tile_counts), made[2] + _sum_before(works)
+    member_starts, below = made[1] + _sum_before(served), level * 0 - 1
+    tl.store(branches + request * BRANCH.WIDTH + BRANCH.SHARED_KEYS, at(depths, level) * PREFIX_BLOCK, mask=level > 0)
+    while tl.max(level) > 0:
+        lo, hi, all_tokens = at(lows, level), at(depths, level), at(served, level)
+        first_place, blocks = tokens_before - at(served_before, level), (hi - lo) * trips
+        first_member = at(member_starts, level) + first_place
+        first_tile, first_work = at(tile_starts, level), at(work_starts, level)
+        for index in range(tl.max(tokens)):
+            exists, place, token = (level > 0) & (index < tokens), first_place + index, first_token + index
+            number, member = place // tile_tokens, members + (first_member + index) * MEMBER.WIDTH
+            start = first_work + number.to(tl.int64) * (TILE_OVERHEAD + blocks) + TILE_OVERHEAD
+            tl.store(member + MEMBER.TOKEN, token, mask=exists)
+            tl.store(member + MEMBER.FIRST_WORK, start, mask=exists)
+            tl.store(member + MEMBER.LAST_WORK, start + blocks - 1, mask=exists)
+            tl.store(member + MEMBER.NEXT, tl.where(below < 0, -1, below + index), mask=exists)
+            tl.store(first_members + token, first_member + index, mask=exists & (lo == 0))
+
+            tile, begins = tiles + (first_tile + number) * TILE.WIDTH, exists & (place % tile_tokens == 0)
+            tl.store(tile + TILE.TOKEN, token, mask=begins)
+            tl.store(tile + TILE.COUNT, tl.minimum(all_tokens - place, tile_tokens), mask=begins)
+            tl.store(tile + TILE.LO, lo * PREFIX_BLOCK, mask=begins)
+            tl.store(tile + TILE.HI, hi * PREFIX_BLOCK, mask=begins)
+            tl.store(tile + TILE.SINK_LO, 0, mask=begins)
+            tl.store(tile + TILE.SINK_HI, 0, mask=begins)
+            tl.store(tile + TILE.SINK_BLOCKS, 0, mask=begins)
+            tl.store(tile + TILE.BLOCKS, blocks, mask=begins)
+            tl.store(tile + TILE.INNER_BEGIN, 0, mask=begins)
+            tl.store(tile + TILE.INNER_END, blocks, mask=begins)
+            tl.store(tile + TILE.START, start, mask=begins)
+            tl.store(tile + TILE.SOURCE, request, mask=begins)
+            tl.store(tile + TILE.MEMBER, first_member + index, mask=begins)
+        level, below = tl.where(level > 0, at(levels_above, level), 0), first_member
+    return made[0] + tl.sum(tile_counts), made[1] + tl.sum(served), made[2] + tl.sum(works)
+
+
+@triton.jit
+def _sum_before(values: tl.tensor) -> tl.tensor:
+    return tl.cumsum(values, 0) - values
