@@ -222,7 +222,7 @@ def test_a_graph_plans_for_each_tree_anew(layer, force_splits):
 @pytest.mark.gpu
 @pytest.mark.parametrize("splits", [None, 700])
 def test_no_partial_is_read_before_it_has_come(splits, force_splits):
-    """Two streams compete, and with 700 splits most programs wait for a processor. Own keys are few, so they end early."""
+    """Two streams compete, and with 700 splits most programs wait for a processor. Own tiles end early."""
     force_splits(splits)
     case = tree_case([(("prompt", 4096), (index % 3, 2048)) for index in range(24)], "cuda", own=3, **LLAMA)
     plan, cases = case.plan(), [case, replace(case, q=-case.q)]

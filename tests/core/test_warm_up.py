@@ -42,7 +42,7 @@ def test_it_refuses_what_serving_would():
 def test_triton_needs_no_other_variant_afterwards():
     pytest.importorskip("triton")
     for model, (warm, later) in json.loads(output_of("-m", "programs.warm_triton")).items():
-        assert len({*warm}) == 4 and later == [], model
+        assert len({*warm}) == 4 + (model in ("llama", "extras")) and later == [], model
 
 
 @pytest.mark.gpu
@@ -57,7 +57,7 @@ def test_nothing_compiles_afterwards(gpu_backend, monkeypatch):
     pf.warm_up(case.q, case.cache, case.batch)
     assert compiled
     compiled.clear()
-    for requests in ([(1, 1)], [(1, 16)] * 3, [(1, 1000)] * 17, [(200, 300)], [(1, 90), (40, 40)]):
+    for requests in ([(1, 1)], [(1, 16)] * 3, [(1, 1000)] * 17, [(1, 50000)] * 3, [(200, 300)], [(1, 90), (40, 40)]):
         case = make_case(requests, "cuda", heads=heads)
         pf.append(case.cache, case.q[:1, :2], case.q[:1, :2], indices([-1], "cuda"))
         case.check()

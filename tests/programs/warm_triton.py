@@ -7,6 +7,7 @@ import json
 from dataclasses import replace
 
 from programs.compile_triton import MODELS, compile_instead_of_launching, make_case, pf, torch, triton
+from support.radix import with_room_to_share
 
 STEPS = [
     *([(1, seq_len)] * requests for requests in (1, 3, 16, 17) for seq_len in (1, 16, 100)),
@@ -31,6 +32,7 @@ def serve(model):
         case.run()
         case.options["sink_logits"] = torch.zeros(case.q.shape[1])
         case.run(replace(case, mask=pf.Mask(window=16)).plan(max_query_len=max(requests)[0]))
+    with_room_to_share(case_of([(1, 1)] * 3)).run()
     yield
 
 

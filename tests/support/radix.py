@@ -2,12 +2,14 @@
 
 import itertools
 import random
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from support.cases import make_case
 
 from pagefold._backends.hopper import variant
+from pagefold._contract.limits import SHARING_KEYS
 from pagefold._contract.schedule import demands_of
 
 
@@ -22,6 +24,14 @@ def tree_case(paths, device, counts=(1,), own=40, **arguments):
             table[request, :pages] = table[owners.setdefault(tuple(path[:depth]), request), :pages].clone()
     case.batch.page_table.copy_(table)
     return case
+
+
+def with_room_to_share(case):
+    """With so wide a table that Triton takes its kernels for shared prefixes."""
+    if (table := case.batch.page_table) is None:
+        return case
+    wide = torch.nn.functional.pad(table, (0, SHARING_KEYS // case.cache.k.shape[1] + 1))
+    return replace(case, batch=replace(case.batch, page_table=wide))
 
 
 def random_paths(seed, most=40):

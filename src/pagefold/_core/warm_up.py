@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pagefold._contract.limits import MAX_LENGTH
+from pagefold._contract.limits import MAX_LENGTH, SHARING_KEYS
 from pagefold._core import validate
 from pagefold._core.append import append
 from pagefold._core.attention import attention
@@ -53,8 +53,7 @@ def warm_up(
     def zeros(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=q.dtype, device=device)
 
-    tensors = {name: torch.zeros_like(value) for name, value in vars(batch).items() if isinstance(value, Tensor)}
-    idle, queries = Batch(**tensors, shard=batch.shard), zeros(_TOKENS, *q.shape[1:])
+    queries = zeros(_TOKENS, *q.shape[1:])
     if blocks is not None:
         validate.instance("blocks", blocks, Blocks)
         blocks = replace(blocks, ids=_for_tokens(blocks.ids, device))
@@ -63,14 +62,25 @@ def warm_up(
         bias = replace(bias, values=_for_tokens(bias.values, device))
     if isinstance(alibi_slopes, Tensor) and alibi_slopes.ndim == 2:
         alibi_slopes = alibi_slopes.new_zeros((_TOKENS, alibi_slopes.shape[1]))
-    for longest in (1, MAX_LENGTH):  # a hint of 1 gives the kernels of decode steps, and the other all the rest
-        step = plan(queries, cache, idle, max_query_len=longest)
+    # A hint of 1 gives the kernels of decode steps, and the other all the rest. Two requests might share a prefix.
+    for requests, longest in ((1, 1), (2, MAX_LENGTH)):
+        step = plan(queries, cache, _idle(batch, requests, geometry.page_size or 1), max_query_len=longest)
         attention(
             queries, cache, step, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, blocks=blocks, bias=bias
         )
     k, v = (zeros(2, geometry.kv_heads, width) for width in (geometry.key_dim, geometry.value_dim))
     for dtype in INDEX_DTYPES:
         append(cache, k, None if geometry.latent else v, torch.full((2,), -1, dtype=dtype, device=device))
+
+
+def _idle(like: Batch, requests: int, page_size: int) -> Batch:
+    def zeros(name: str, value: Tensor) -> Tensor:
+        if name == "page_table":
+            return value.new_zeros((requests, -(-SHARING_KEYS // page_size)))
+        return value.new_zeros((requests + name.endswith("offsets"), *value.shape[1:]))
+
+    tensors = {name: zeros(name, value) for name, value in vars(like).items() if isinstance(value, Tensor)}
+    return Batch(**tensors, shard=like.shard)
 
 
 def _for_tokens(like: Tensor, device: torch.device) -> Tensor:

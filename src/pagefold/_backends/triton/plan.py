@@ -59,7 +59,14 @@ def planned_for(gpu: tuning.Gpu, geometry: Geometry, variant: tuple[int, ...]) -
 
 
 def passes_of(schedule: Schedule, geometry: Geometry) -> tuple[Planned, ...]:
-    return planned_for(tuning.gpu_of(schedule.rows.device), geometry, schedule.variant)
+    """Without prefix tiles if the schedule can never have any, so that attention takes a lighter kernel."""
+    gpu, table = tuning.gpu_of(schedule.rows.device), schedule.page_table
+    first, *others = passes = planned_for(gpu, geometry, schedule.variant)
+    has_buffers = len(schedule.buffers) > passes[-1].work.stop
+    least_keys = prefixes.least_saved_keys(gpu, first.launch, geometry)
+    if has_buffers and table is not None and prefixes.may_share(table, geometry.page_size or 1, least_keys):
+        return passes
+    return first._replace(prefix_tile=None), *others
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
@@ -78,6 +85,8 @@ def sharing(schedule: Schedule, geometry: Geometry) -> Sharing | str:
         return Sharing(tuning.packing(tile, geometry).tokens, tuning.packing(prefix_tile, geometry).tokens)
     if launch.wide:
         return "the plan has no decode tiles"
+    if prefixes.tiling(tuning.gpu_of(schedule.rows.device), geometry, tile):
+        return "the page table is too small for sharing to pay"
     return f"a tile has no room for two tokens of {geometry.heads // geometry.kv_heads} heads"
 
 
@@ -111,11 +120,12 @@ def work_writer(
 
 
 def adopt(foreign: Schedule, geometry: Geometry) -> Schedule:
-    """A schedule for one call, made on the device from the rows of another back end's."""
+    """A schedule for one call, made on the device from the rows of another back end's. It shares no prefix."""
     rows, tokens, invariant = foreign.rows, foreign.rows.shape[0], foreign.invariant
     gpu = tuning.gpu_of(rows.device)
     variant, vectors = prepare_for(gpu, geometry, Capacity(tokens, tokens, 0), Hints(tokens, None, invariant))
-    works = [rows.new_empty(length, dtype=dtype) for length, dtype in vectors[1:]]
+    end = planned_for(gpu, geometry, variant)[-1].work.stop
+    works = [rows.new_empty(length, dtype=dtype) for length, dtype in vectors[1:end]]
     schedule = Schedule("triton", variant, invariant, rows, (foreign.buffers[0], *works), foreign.page_table)
     with on_device_of(rows):
         work_writer(gpu, geometry, variant, rows.get_device())(schedule, None)

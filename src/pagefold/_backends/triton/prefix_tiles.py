@@ -1,7 +1,7 @@
 """How the attention kernel reads shared prefixes, ahead of its own stripe. `P` is the `Constants` of their tiles.
 
 Each stripe leaves a partial for each member of its tiles, and whoever finishes a token's own tile adds those. It may
-have to wait for them. That is safe, since programs claim the stripes until none is left: it waits only for running ones.
+have to wait for them. Programs first claim stripes until none is left, so it waits only for ones that are running.
 """
 
 import triton

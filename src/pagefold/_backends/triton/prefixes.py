@@ -20,11 +20,12 @@ from pagefold._backends.triton.radix_order import COHORT, at, follow
 from pagefold._backends.triton.records import BRANCH, CUT, MEMBER, PREFIX_BLOCK, SHORTEST_PREFIX, TILE, Member
 from pagefold._backends.triton.scheduler import TILE_OVERHEAD
 from pagefold._contract.geometry import Geometry
+from pagefold._contract.limits import SHARING_KEYS
 from pagefold._contract.schedule import Capacity, Schedule, Step, Vectors
 
 MOST_REQUESTS = 8 * COHORT.value
 _LEAST_SAVED_BYTES = 360_000  # for each processor: sharing costs about as long as reading these
-_MOST_MEAN_LEVELS = 16
+_SHORTEST, _MOST_MEAN_LEVELS = SHORTEST_PREFIX.value, 16
 # In sixteenths of what a block costs a decode tile: that; a level, for each of its tiles; and for each of its tokens.
 _READ_COST, _LEVEL_COST, _PARTIAL_COST = tl.constexpr(16), tl.constexpr(48), tl.constexpr(8)
 
@@ -87,12 +88,19 @@ def partials_of(
 def least_saved_keys(gpu: tuning.Gpu, launch: tuning.Pass, geometry: Geometry) -> int:
     """A cohort with fewer keys in common shares none."""
     key_bytes = geometry.kv_heads * scheduler.head_bytes(geometry)
-    return max(SHORTEST_PREFIX.value, 0 if launch.forced else _LEAST_SAVED_BYTES * gpu.processors // key_bytes)
+    least = 0 if launch.forced else _LEAST_SAVED_BYTES * gpu.processors // key_bytes
+    return min(max(least, _SHORTEST), SHARING_KEYS)
+
+
+def may_share(table: Tensor, page_size: int, least_keys: int) -> bool:
+    """As far as its shape tells. A step or a plan that is too small needs no kernel that could."""
+    requests, columns = table.shape
+    return columns * page_size >= _SHORTEST and (requests - 1) * columns * page_size >= least_keys
 
 
 def bind(
     gpu: tuning.Gpu, launch: tuning.Pass, own: tuning.Tiling, tile: tuning.Tiling, geometry: Geometry, device: int
-) -> Callable[[tuple[Tensor, ...], Schedule, Step], tuple[Tensor, Tensor, int]]:
+) -> Callable[[tuple[Tensor, ...], Schedule, Step], tuple[Tensor, Tensor, int] | None]:
     page_size, least_keys, member_width = geometry.page_size, least_saved_keys(gpu, launch, geometry), len(Member)
     assert page_size is not None
     tile_cost = _READ_COST.value * (3 + tile.rows // own.rows) // 4
@@ -100,23 +108,22 @@ def bind(
         *(page_size, tuning.packing(own, geometry).tokens, least_keys // PREFIX_BLOCK.value, launch.stripes),
         *(tuning.packing(tile, geometry).tokens, PREFIX_BLOCK.value // tile.keys, tile_cost, launch.forced),
     )
-    finder, shortest = Variants(_find_prefixes, num_warps=8, enable_fp_fusion=False), SHORTEST_PREFIX.value
+    finder = Variants(_find_prefixes, num_warps=8, enable_fp_fusion=False)
 
-    def find(prefixes: tuple[Tensor, ...], schedule: Schedule, step: Step) -> tuple[Tensor, Tensor, int]:
+    def find(prefixes: tuple[Tensor, ...], schedule: Schedule, step: Step) -> tuple[Tensor, Tensor, int] | None:
         """Returns what `scheduler` takes as `shared`."""
-        _, cuts, members, _, branches = prefixes
         rows, table, offsets = schedule.rows, schedule.page_table, step.query_offsets
-        assert table is not None and step.page_table is not None
-        requests, columns = step.page_table.shape
-        stride, keys, requests = offsets.stride(0), columns * page_size, min(requests, MOST_REQUESTS)
-        if keys < shortest or (requests - 1) * keys < least_keys:
-            requests = 0
-        kind = offsets.dtype, stride < 2**31, table.shape[1] < 2**31
-        if requests or kind not in finder:  # an empty grid only loads the kernel, so that a warm-up does
-            arrivals = scratch.for_launch(device, scratch.current_stream(device), 1, 0).counters
-            given = rows, rows.shape[0], schedule.buffers[0], offsets, stride, table, table.shape[1]
-            room = members.numel() // member_width
-            finder.launch(kind, (requests, 1, 1), *prefixes, room, arrivals, *given, *numbers)
+        if table is None or step.page_table is None or not may_share(step.page_table, page_size, least_keys):
+            return None
+        _, cuts, members, _, branches = prefixes
+        requests, stride, width = min(step.seq_lens.shape[0], MOST_REQUESTS), offsets.stride(0), table.shape[1]
+        arrivals = scratch.for_launch(device, scratch.current_stream(device), 1, 0).counters
+        finder.launch(
+            (offsets.dtype, stride < 2**31, width < 2**31),
+            (requests, 1, 1),
+            *(*prefixes, members.numel() // member_width, arrivals),
+            *(rows, rows.shape[0], schedule.buffers[0], offsets, stride, table, width, *numbers),
+        )
         return cuts, branches, requests
 
     return find
@@ -190,8 +197,8 @@ def _choose_levels(
 ) -> tl.tuple:
     """From the root down: a node that would not pay leaves its keys to those below it.
 
-    Where more than `room` members would be needed, the levels that save least for theirs go too. Lanes are places of the
-    radix order. A node goes by the first place at which its children part, and place 0 is the root.
+    Where more than `room` members would be needed, the levels that save least for theirs go too. Lanes are places of
+    the radix order. A node goes by the first place at which its children part, and place 0 is the root.
     """
     tile_tokens, trips, tile_cost, forced = costs
     lane, through = tl.arange(0, COHORT), tl.cumsum(tokens, 0)
