@@ -1,5 +1,6 @@
 """What `launch.Kernel` shows Triton's compiler, and what it hands to a loaded kernel, which is a mock here."""
 
+import contextlib
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -64,6 +65,23 @@ def test_only_constants_types_and_named_alignments_compile_anew(mocked):
     kernel.launch((1,), x[1:], 1, Record(x, (x, 1)), 8)
     kernel.launch((1,), x, 1, Record(x[1:], (x, 1)), 8)
     assert len(compiled) == 8
+
+
+def test_a_repeated_launch_only_puts_in_addresses(mocked, monkeypatch):
+    kernel, compiled, launched = mocked
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    made, x = [], torch.zeros(16)
+
+    def arguments_of(wide, other):
+        made.append(wide)
+        return wide, 7, Record(other, ((wide,), None, (1, 2))), 8
+
+    launch_of = launch.Variants(kernel).repeating(0, (3, 2, 1), arguments_of)
+    for wide, other in ((x, x), (x[4:], x[8:]), (x[1:], x), (x[5:], x[4:])):
+        launch_of(HEAD[0], (wide, other, None, wide), wide, other)
+        record = other.data_ptr(), ((wide.data_ptr(),), None, (1, 2))
+        assert launched.pop() == (3, 2, 1, *HEAD, wide.data_ptr(), 7, record, 8)
+    assert len(made) == 2 and [wide.is_aligned for wide, *_ in compiled] == [True, False]
 
 
 def test_a_bound_kernel_is_loaded_once_for_each_alignment(mocked):

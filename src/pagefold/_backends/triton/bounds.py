@@ -45,7 +45,8 @@ def write_rows(
 
     both_spans: Arguments = _NO_SPANS, _NO_SPANS
     if given_spans is not None:
-        both_spans = tuple([(*strided(each), each.shape[1]) for each in (given_spans, spans.searchable(given_spans))])
+        count = given_spans.shape[1]
+        both_spans = (*strided(given_spans), count), (*strided(spans.searchable(given_spans)), count)
     arguments = (
         (*strided(own_table)[:2], *strided(table, (None, 0, 0))),
         (tokens, requests, requests.bit_length(), key_limit),

@@ -239,9 +239,11 @@ class Variants(dict[Hashable, Variant]):
                 with torch.cuda.device(device):
                     repeat = known[kind] = self._kernel.repeater(arguments, self._options)
             if cuda_device() == device:
-                return repeat(grid, stream, addresses)
-            with torch.cuda.device(device):
-                return repeat(grid, stream, addresses)
+                repeat(grid, stream, addresses)
+            else:
+                with torch.cuda.device(device):
+                    repeat(grid, stream, addresses)
+            return None
 
         return launch
 

@@ -35,8 +35,9 @@ def list_programs(
         write = plan.work_writer(gpu, geometry, variant, rows.get_device())
         write(Schedule("triton", variant, False, rows, buffers, table), step)
     for launch, tile, work, prefix_tile in plan.planned_for(gpu, geometry, variant):
-        stripes, shared = _stripes(*buffers[work], 1)[::-1], []
-        if prefix_tile and buffers[work][1][Cut.PREFIX_STRIPES]:
+        tiles, cuts = buffers[work]
+        stripes, shared = _stripes(tiles, cuts, 1)[::-1], []
+        if prefix_tile and cuts[Cut.PREFIX_STRIPES]:
             tiles, cuts, *_ = buffers[plan.PREFIXES]
             shared = _stripes(tiles, cuts, prefix_tile.keys / tile.keys)
         both = (first + own for first, own in itertools.zip_longest(shared, stripes, fillvalue=Visits()))
