@@ -133,7 +133,7 @@ def attend_dense(
             number = _next_within(tiles, number, end_tile, pages)
     runs.leave_seat(arrivals, seat)
     if P is not None:  # out here, this takes no registers from the main loop
-        left = (tiles, first_left, end_left, cut, runs.slot_of(partials, 2 * seats + head_group, S))
+        left = (tiles, first_left, end_left, runs.slot_of(partials, 2 * seats + head_group, S))
         prefix_tiles.finish(shared, left, tokens, rate, v_scale, results, S, P)
 
     # Bad requests get NaN at no cost to good steps: the last program to end overwrites their rows.

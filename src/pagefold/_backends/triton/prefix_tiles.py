@@ -14,6 +14,7 @@ COUNTERS = (
     3  # for each head group: of the stripes that are claimed and that are done, and of the programs that have left
 )
 _COUNTERS, _DONE, _LEFT = tl.constexpr(COUNTERS), tl.constexpr(1), tl.constexpr(2)
+_FEWEST_TO_TURN = tl.constexpr(16)  # blocks of a stripe: all of a shorter one's keys stay in L2
 
 
 @triton.jit
@@ -92,10 +93,9 @@ def _attend_split(
     table, table_width, pages = paging
     period = field(shared[0][1], CUT.STRIPE_BLOCKS)
     turn = begin + (period - (field(tile, TILE.LO) // P.keys + begin) % period) % period
-    turn = tl.where(turn < end, turn, begin)
+    turn = tl.where((turn < end) & (period >= _FEWEST_TO_TURN), turn, begin)
     start, done = turn, 0
     while done < end - begin:  # a trip for each run
-        stop = tl.minimum(start + P.run_keys // P.keys, tl.where(start < turn, turn, end))
         members = (tl.load(tile + TILE.MEMBER), field(tile, TILE.COUNT), shared[4] * P.group, P.group)
         member, head, live = prologue.rows_in(tl.arange(0, P.rows), members, P)
         token = tl.load(shared[0][2] + member * MEMBER.WIDTH + MEMBER.TOKEN, mask=live, other=0)
@@ -105,12 +105,15 @@ def _attend_split(
         source = table + tl.load(tile + TILE.SOURCE) * table_width
         task = (tile, operands, (table, source, pages), rows, token, live, tokens)
         state = softmax.start(P.rows, P.value_width)
-        state = ranges.sweep(state, (start, stop, stop, stop), task, P, P.shares_rows or bias is not None)
+        run_end, follows = tl.minimum(done + P.run_keys // P.keys, end - begin), done > 0
+        while done < run_end:
+            stop = tl.minimum(start + run_end - done, end)
+            state = ranges.sweep(state, (start, stop, stop, stop), task, P, P.shares_rows or bias is not None)
+            start, done = tl.where(stop == end, begin, stop), done + stop - start
         partial = _partial(shared, member, stripe, head, P)
-        if done > 0:
+        if follows:
             state = softmax.combine(state, runs.take(partial, live, P), rate)
         runs.store(state, partial, live, P)
-        start, done = tl.where(stop == end, begin, stop), done + stop - start
 
 
 @triton.jit
@@ -124,17 +127,17 @@ def finish(
     S: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    """Every program ends here. `left` is a range of the own tiles, a cut of theirs, and the first slot of splits."""
+    """Every program ends here. `left` is a range of the own tiles, and the first slot of splits."""
     _, stripes, counters, _, _, head_groups = shared
-    tiles, number, end, cut, slots = left
+    tiles, number, end, slots = left
     if stripes > 0:
         done = tl.where(number < end, 0, stripes)
         while done < stripes:
             done = tl.atomic_add(counters + _DONE, 0, sem="acquire")
         while number < end:
-            tile, stripe_blocks = tiles + number.to(tl.int64) * TILE.WIDTH, tl.load(cut + CUT.STRIPE_BLOCKS)
-            work, first_token = tl.load(tile + TILE.START), tl.load(tile + TILE.TOKEN)
-            first, count = _stripes_of(work, work + tl.maximum(field(tile, TILE.BLOCKS), 1) - 1, stripe_blocks)
+            tile = tiles + number.to(tl.int64) * TILE.WIDTH
+            first, count = tl.load(tile + TILE.FIRST_STRIPE), field(tile, TILE.STRIPES)
+            first_token = tl.load(tile + TILE.TOKEN)
             own = tl.where(count > 1, runs.slot_of(slots, 2 * first * head_groups, S), own_partial(shared, tile, S))
             token_count = tl.minimum(field(tile, TILE.COUNT), tokens - first_token.to(tl.int32))
             for index in range(tl.where(field(tile, TILE.PLACE) < 0, 0, token_count)):
@@ -145,13 +148,6 @@ def finish(
         tl.store(counters, 0, mask=is_last)
         tl.store(counters + _DONE, 0, mask=is_last)
         tl.store(counters + _LEFT, 0, mask=is_last)
-
-
-@triton.jit
-def _stripes_of(first_work: tl.tensor, last_work: tl.tensor, stripe_blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The first, and how many."""
-    first = first_work // stripe_blocks
-    return first, (last_work // stripe_blocks - first + 1).to(tl.int32)
 
 
 @triton.jit
@@ -167,7 +163,7 @@ def _finish_token(
 ) -> None:
     """From the splits of its own keys, and then those of each level, from the top down."""
     prefixes, _, _, _, head_group, head_groups = shared
-    _, cuts, members, first_members, _ = prefixes
+    _, _, members, first_members, _ = prefixes
     for ahead in range(0, S.group, S.combine_rows):
         row = ahead + tl.arange(0, S.combine_rows)
         state, live = softmax.start(S.combine_rows, S.value_width), row < S.group
@@ -175,12 +171,10 @@ def _finish_token(
         member = tl.load(first_members + token)
         while count > 0:
             record, exists = members + member * MEMBER.WIDTH, member >= 0
-            first_work = tl.load(record + MEMBER.FIRST_WORK, mask=exists, other=0)
-            last_work = tl.load(record + MEMBER.LAST_WORK, mask=exists, other=0)
+            first = tl.load(record + MEMBER.FIRST_STRIPE, mask=exists, other=0)
+            splits_below = tl.load(record + MEMBER.STRIPES, mask=exists, other=0).to(tl.int32)
             below = tl.load(record + MEMBER.NEXT, mask=exists, other=-1).to(tl.int32)
             level = runs.combine_splits(runs.row_in(partial, row, S), step, count, live, rate, S)
-            state = softmax.combine(state, level, rate)
-            first, count = _stripes_of(first_work, last_work, tl.load(cuts + CUT.STRIPE_BLOCKS))
-            partial = _partial(shared, member, first, head_group * S.group, P)
-            step, count, member = head_groups * (P.rows // P.group * P.group), tl.where(exists, count, 0), below
+            state, partial = softmax.combine(state, level, rate), _partial(shared, member, first, head_group * S.group, P)
+            step, count, member = head_groups * (P.rows // P.group * P.group), splits_below, below
         epilogue.store(state, rate, v_scale, (token + row * 0, head_group * S.group + row, live), results, S)

@@ -189,6 +189,12 @@ def _find_prefixes(
             tl.store(cut + CUT.TILE, number, mask=exists)
             tl.store(cut + CUT.BLOCK, block, mask=exists)
             tl.store(cut + CUT.STRIPE_BLOCKS, stripe_blocks, mask=exists)
+        for base in range(0, member_count, COHORT):
+            member, exists = members + (base + lane) * MEMBER.WIDTH, base + lane < member_count
+            tile = tiles + tl.load(member + MEMBER.TILE, mask=exists, other=0) * TILE.WIDTH
+            first_stripe, splits = scheduler.stripes_of(tile, exists, stripe_blocks)
+            tl.store(member + MEMBER.FIRST_STRIPE, first_stripe, mask=exists)
+            tl.store(member + MEMBER.STRIPES, splits, mask=exists)
 
 
 @triton.jit
@@ -263,8 +269,7 @@ def _write_tiles(lists: tl.tuple, made: tl.tuple, requests: tl.tuple, levels: tl
             number, member = place // tile_tokens, members + (first_member + index) * MEMBER.WIDTH
             start = first_work + number.to(tl.int64) * (TILE_OVERHEAD + blocks) + TILE_OVERHEAD
             tl.store(member + MEMBER.TOKEN, token, mask=exists)
-            tl.store(member + MEMBER.FIRST_WORK, start, mask=exists)
-            tl.store(member + MEMBER.LAST_WORK, start + blocks - 1, mask=exists)
+            tl.store(member + MEMBER.TILE, first_tile + number, mask=exists)
             tl.store(member + MEMBER.NEXT, tl.where(below < 0, -1, below + index), mask=exists)
             tl.store(first_members + token, first_member + index, mask=exists & (lo == 0))
 

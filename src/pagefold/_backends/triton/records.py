@@ -31,7 +31,9 @@ class Tile(IntEnum):
     SPLIT_LEVEL = 12  # in an invariant plan: the level of the tile's splits; see `segments`
     SLOT = 13  # and the first of their slots
     PLACE = 14  # if prefix tiles hold the keys before `LO`: its first token's among those that share. Else -1
-    MEMBER = 15  # a prefix tile's first. Its tokens are those of `COUNT` members, and `TOKEN` is only the first's
+    FIRST_STRIPE = 15  # and then the stripes that split it
+    STRIPES = 16
+    MEMBER = 17  # a prefix tile's first. Its tokens are those of `COUNT` members, and `TOKEN` is only the first's
 
 
 class Cut(IntEnum):
@@ -59,9 +61,10 @@ class Member(IntEnum):
     """int64 columns: a token in a prefix tile."""
 
     TOKEN = 0
-    FIRST_WORK = 1  # the work ahead of the tile's first block, and of its last: each stripe between leaves a partial
-    LAST_WORK = 2
+    FIRST_STRIPE = 1  # of those that split the tile, each of which leaves the member a partial
+    STRIPES = 2
     NEXT = 3  # the token's member at the next level down, or -1
+    TILE = 4
 
 
 class Choice(IntEnum):

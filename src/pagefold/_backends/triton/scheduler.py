@@ -178,6 +178,11 @@ def _write_work(
         keep_whole &= tokens > tile_count  # decodes have no keys in common
         stripe_blocks = tl.where(keep_whole, 8 * stripe_blocks, stripe_blocks)  # at which no tile is split
         segments.choose_splits(tiles, tile_count, stripe_blocks, stripes, KEYS, SEGMENT // KEYS, AT_ONCE)
+    for base in range(0, tl.where(prefix_stripes > 0, tile_count, 0), AT_ONCE):
+        tile, exists = tiles + (base + lane) * TILE.WIDTH, base + lane < tile_count
+        first_stripe, splits = stripes_of(tile, exists, stripe_blocks)
+        tl.store(tile + TILE.FIRST_STRIPE, first_stripe, mask=exists)
+        tl.store(tile + TILE.STRIPES, splits, mask=exists)
     for base in range(0, cut_count, AT_ONCE):
         stripe = base + lane
         number, block = tl.minimum(stripe, tile_count), tl.zeros([AT_ONCE], tl.int64)
@@ -208,3 +213,14 @@ def locate(tiles: tl.tensor, tile_count: tl.tensor, work: tl.tensor) -> tuple[tl
         jump //= 2
     start = tl.load(tiles + finished * TILE.WIDTH + TILE.START, mask=finished < tile_count, other=0)
     return finished, tl.where(finished < tile_count, tl.maximum(work - start, 0), 0)
+
+
+@triton.jit
+def stripes_of(tile: tl.tensor, exists: tl.tensor, stripe_blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first that has some of a tile, and how many do.
+
+    With more divisions of 64 bits in the attention kernel, ptxas would give up its uniform registers throughout.
+    """
+    work, blocks = tl.load(tile + TILE.START, mask=exists, other=0), tl.load(tile + TILE.BLOCKS, mask=exists, other=0)
+    first = work // stripe_blocks
+    return first, (work + tl.maximum(blocks, 1) - 1) // stripe_blocks - first + 1
