@@ -19,11 +19,11 @@ BF16 = torch.bfloat16
 TINY = {"heads": (2, 1), "dims": (16, 16)}
 LLAMA = {"heads": (32, 8), "dims": (128, 128), "dtype": BF16}
 LAYERS = {
-    "llama": LLAMA,
+    "128": LLAMA | {"heads": (8, 2)},
     "pages-of-1": {"heads": (8, 2), "dims": (64, 64), "page_size": 1},
     "fp8-pages-of-7": {"heads": (6, 2), "dims": (72, 40), "kv_dtype": torch.float8_e4m3fn, "page_size": 7},
     "int8-pages-of-256": {"heads": (16, 2), "dims": (128, 128), "kv_dtype": "int8_per_token", "page_size": 256},
-    "nvfp4": LLAMA | {"kv_dtype": "nvfp4"},
+    "nvfp4": {"heads": (4, 1), "dims": (128, 128), "dtype": BF16, "kv_dtype": "nvfp4"},
     "fp32": {"heads": (3, 3), "dims": (24, 8), "dtype": torch.float32},
     "256": {"heads": (4, 2), "dims": (256, 256), "dtype": BF16},
     "latent": {"heads": (16, 1), "dims": (576, 512), "dtype": BF16, "latent": True, "page_size": 64},
@@ -76,7 +76,7 @@ def test_each_token_keeps_its_scoring_and_its_tree(by, force_splits):
     rng, paths = random.Random(0), [(("prompt", 512), (index % 2, 128)) for index in range(4)]
     tree = [word for count in (3, 3, 3, 3) for word in random_tree(rng, count)]
     slopes = torch.rand((12, 3), generator=torch.Generator().manual_seed(0)).to(HERE) / 64
-    case = tree_case(paths, HERE, [3], own=3, heads=(3, 1), dims=(16, 16), tree=tree)
+    case = tree_case(paths, HERE, [3], own=3, heads=(3, 1), dims=(128, 128), tree=tree)
     options = {"alibi_slopes": slopes, "sink_logits": slopes[0] * 500, "softcap": 3.0}
     case = with_bias(replace(case, options=options), by, 600)
     plan = case.plan(max_query_len=3)
@@ -87,7 +87,7 @@ def test_each_token_keeps_its_scoring_and_its_tree(by, force_splits):
 def test_a_level_that_saves_nothing_is_left_to_the_next():
     """Each document fills a tile, so the prompt is read once for each in any case. A pair's one block is too little."""
     paths = [(("prompt", 1024), (index % 2, 2048), (index % 8, 128)) for index in range(16)]
-    case = tree_case(paths, HERE, **LLAMA if HERE == "cuda" else {"heads": (4, 1), "dims": (16, 16)})
+    case = tree_case(paths, HERE, **LLAMA if HERE == "cuda" else LLAMA | {"heads": (4, 1)})
     assert found(case) == [(0, 3072, tuple(range(first, 16, 2))) for first in (0, 1)]
 
 
@@ -187,7 +187,7 @@ def test_a_refill_forgets_the_last_tree(force_splits):
 @pytest.mark.gpu
 def test_levels_make_way_where_partials_have_no_room():
     paths = [(("prompt", 512), (index % 4, 256), (index % 50, 1024)) for index in range(700)]
-    case = tree_case(paths, "cuda", [2, 4], own=3, **LLAMA)
+    case = tree_case(paths, "cuda", [2, 4], own=3, **LLAMA | {"heads": (8, 2)})
     plan = case.plan(max_query_len=4)
     reads = triton_reads(plan)
     assert {request for read in reads for request in read.requests} == set(range(700))

@@ -97,14 +97,17 @@ def shared_reads(plan, case, processors):
 
 def triton_reads(plan):
     """Sorted."""
-    from pagefold._backends.triton import plan as planner
+    from pagefold._backends.triton import prefixes, tuning
+    from pagefold._backends.triton.plan import passes_of
     from pagefold._backends.triton.records import Cut, Member, Tile
 
-    schedule = plan._schedule
+    schedule, geometry = plan._schedule, plan._geometry
     if not schedule.buffers[2][Cut.PREFIX_STRIPES]:
         return []
-    tiles, cuts, members = (each.cpu() for each in schedule.buffers[planner.PREFIXES][:3])
-    tiles, request_of = tiles.view(-1, len(Tile))[: cuts[Cut.TILE - len(Cut)]], schedule.rows[:, 0].cpu()
+    gpu, lists, request_of = tuning.gpu_of(schedule.rows.device), schedule.buffers[-1].cpu(), schedule.rows[:, 0].cpu()
+    layout = prefixes.sizes_of(gpu, passes_of(schedule, geometry)[0], geometry, *plan._capacity[:2]).layout
+    count = lists[layout.branches - len(Cut) + Cut.TILE]  # by the last cut
+    tiles, members = lists[layout.tiles :].view(-1, len(Tile))[:count], lists[layout.members : layout.tiles]
     tokens = members[Member.TOKEN :: len(Member)]
     return sorted(
         Shared(lo, hi, tuple(torch.unique(request_of[tokens[first:][:count]]).tolist()))

@@ -7,6 +7,7 @@ from pagefold._backends.triton import block_attention, flash, plan, prefix_tiles
 from pagefold._backends.triton.launch import Arguments, with_stride
 from pagefold._backends.triton.operands import Operands, with_usual_scale
 from pagefold._backends.triton.records import Cut
+from pagefold._backends.triton.scheduler import Planned
 from pagefold._contract.calls import AttentionCall, Launch
 
 
@@ -35,20 +36,18 @@ def _bind_passes(like: AttentionCall) -> Launch[AttentionCall]:
     return launch if passes[1:] else passes[0]
 
 
-def _bind_pass(planned: plan.Planned, like: AttentionCall) -> Launch[AttentionCall]:
+def _bind_pass(planned: Planned, like: AttentionCall) -> Launch[AttentionCall]:
     (launch, tile, work, prefix_tile), q, buffers = planned, like.q, like.schedule.buffers
     operands, geometry = Operands(like, like.out, launch.wide, launch.segment), like.pool.geometry(q)
     head_groups, row_floats = tuning.packing(tile, geometry).head_groups, tuning.widths(geometry).value + 4
     seats, word, device = (launch.stripes + 1) * head_groups, faults.word_for(q.device), q.get_device()
     counts, slots = (1 + segments.SLOTS, segments.SLOTS + segments.STACK) if launch.segment else (2, 4)  # a seat's
     words, floats, sizes = 1 + seats * counts, seats * slots * tile.rows * row_floats, (q.shape[0], operands.pages)
-    shared, places, prefix_operands = slice(0), 0, None
-    if prefix_tile:
-        shared, prefix_operands = plan.PREFIX_TILES, Operands(like, like.out, 1, tile=prefix_tile)
-        tokens = tuning.packing(tile, geometry).tokens, tuning.packing(prefix_tile, geometry).tokens
-        places, others = prefixes.partials_of(like.schedule, prefixes.Prefixes(*buffers[plan.PREFIXES]), launch, tokens)
-        words += prefix_tiles.COUNTERS * head_groups
-        floats += (places + others) * geometry.heads * row_floats
+    if prefix_tile and (table := like.schedule.page_table) is not None:
+        prefix_operands = Operands(like, like.out, 1, tile=prefix_tile)
+        shared = prefixes.sizes_of(tuning.gpu_of(q.device), planned, geometry, len(like.schedule.rows), len(table))
+        partials = shared.places + shared.members + launch.stripes * tuning.packing(prefix_tile, geometry).tokens
+        words, floats = words + prefix_tiles.COUNTERS * head_groups, floats + partials * geometry.heads * row_floats
 
     def arguments_of(call: AttentionCall, counters: Tensor, partials: Tensor) -> Arguments:
         _, _, _, rows, buffers, table = call.schedule
@@ -56,9 +55,9 @@ def _bind_pass(planned: plan.Planned, like: AttentionCall) -> Launch[AttentionCa
         return (
             *(*buffers[work], counters, partials, word),
             *(rows, rows.shape[0], buffers[0], *with_stride(table), head_groups, seats, *sizes),
-            prefix_tile and (*buffers[shared], places),
+            prefix_tile and (buffers[-1], shared.layout, shared.places),
             *(*inputs, operands.results(call, partials), *options),
-            prefix_operands and prefix_operands.of(call, call.out)[2][-1],
+            prefix_tile and prefix_operands.of(call, call.out)[2][-1],
         )
 
     grid = (buffers[work][1].numel() // len(Cut) - 1) * head_groups, 1, 1
@@ -69,12 +68,13 @@ def _bind_pass(planned: plan.Planned, like: AttentionCall) -> Launch[AttentionCa
         k, v, k_scale, v_scale, _, _, k_token_scales, v_token_scales = pool
         stream, sink_logits = scratch.current_stream(device), scoring.sink_logits
         counters, partials, _, _ = scratch.for_launch(device, stream, words, floats)
+        tiles, cuts = buffers[work]
         tensors = (
-            *(*buffers[work], counters, partials, word, rows, buffers[0], table, *buffers[shared]),
-            *(q, k, v, k_scale, v_scale, k_token_scales, v_token_scales),
-            *(out, partials if lse is None else lse, partials if sink_logits is None else sink_logits),
-            *(scoring.alibi_slopes, bias.values),
-        )
+            tiles, cuts, counters, partials, word, rows, buffers[0], table, prefix_tile and buffers[-1],
+            q, k, v, k_scale, v_scale, k_token_scales, v_token_scales,
+            out, partials if lse is None else lse, partials if sink_logits is None else sink_logits,
+            scoring.alibi_slopes, bias.values,
+        )  # fmt: skip
         attend(stream, tensors, call, counters, partials)
 
     return run_pass

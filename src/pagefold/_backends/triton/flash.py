@@ -132,7 +132,7 @@ def attend_dense(
         if table is None:
             number = _next_within(tiles, number, end_tile, pages)
     runs.leave_seat(arrivals, seat)
-    if P is not None:  # out here, this takes no registers from the main loop
+    if P is not None:
         left = (tiles, first_left, end_left, runs.slot_of(partials, 2 * seats + head_group, S))
         prefix_tiles.finish(shared, left, tokens, rate, v_scale, results, S, P)
 

@@ -2,48 +2,50 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
 from pagefold._backends.triton import bounds, prefixes, scheduler, tuning
 from pagefold._backends.triton.launch import INTERPRETED, on_device_of
+from pagefold._backends.triton.scheduler import Planned
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._contract.schedule import Capacity, Hints, Schedule, Sharing, Step, Vectors, demands_of
 
-# Among the buffers, if a pass has prefix tiles: its `Prefixes`, and those of them that attention reads.
-PREFIXES = slice(-len(prefixes.Prefixes._fields), None)
-PREFIX_TILES = slice(PREFIXES.start, -1)
-
-
-class Planned(NamedTuple):
-    launch: tuning.Pass
-    tile: tuning.Tiling
-    work: slice  # where its `Work` lies among the buffers
-    prefix_tile: tuning.Tiling | None
-
 
 def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[tuple[int, ...], Vectors]:
-    return prepare_for(tuning.gpu_of(device), geometry, capacity, hints)
+    """The numbers of keys choose nothing, so later steps of as many tokens find their answer."""
+    (tokens, requests, _), longest = capacity, hints.max_query_len
+    is_plain = type(tokens) is type(requests) is int and (longest is None or type(longest) is int)  # else symbolic
+    choices = tuning.gpu_of(device), geometry, tokens, requests, longest, hints.invariant, settings.forced_splits
+    return (_known_layout if is_plain else lay_out)(*choices)
 
 
-def prepare_for(
-    gpu: tuning.Gpu, geometry: Geometry, capacity: Capacity, hints: Hints
+def lay_out(
+    gpu: tuning.Gpu,
+    geometry: Geometry,
+    tokens: int,
+    requests: int,
+    longest: int | None,
+    invariant: bool,
+    forced_stripes: int | None,
 ) -> tuple[tuple[int, ...], Vectors]:
-    """The variant is the passes' fields. The buffers are the demands, each pass's `Work`, and any `Prefixes`."""
-    variant: tuple[int, ...] = sum(tuning.passes(gpu, geometry, capacity, hints, settings.forced_splits), ())
+    """The variant is the passes' fields. The buffers are the demands, each pass's `Work`, and any for `prefixes`."""
+    capacity, hints = Capacity(tokens, requests, 0), Hints(longest, None, invariant)
+    variant: tuple[int, ...] = sum(tuning.passes(gpu, geometry, capacity, hints, forced_stripes), ())
     passes, vectors = planned_for(gpu, geometry, variant), [demands_of(capacity)]
     for launch, tile, _, _ in passes:
         vectors += scheduler.vectors_of(launch, tile, geometry, capacity)
-    launch, tile, _, prefix_tile = passes[0]
-    if prefix_tile:
-        vectors += prefixes.vectors_of(gpu, launch, tile, prefix_tile, geometry, capacity)
+    if passes[0].prefix_tile:
+        vectors.append((prefixes.sizes_of(gpu, passes[0], geometry, tokens, requests).words, torch.int64))
     return variant, tuple(vectors)
+
+
+_known_layout = functools.lru_cache(1024)(lay_out)
 
 
 @functools.cache
@@ -106,15 +108,14 @@ def work_writer(
     """For schedules that have their rows and their snapshot. Without the step, it finds no prefix."""
     passes = planned_for(gpu, geometry, variant)
     writers = [(scheduler.bind(launch, tile, geometry), work) for launch, tile, work, _ in passes]
-    launch, tile, _, prefix_tile = passes[0]
-    find = prefix_tile and prefixes.bind(gpu, launch, tile, prefix_tile, geometry, device)
+    find = passes[0].prefix_tile and prefixes.bind(gpu, passes[0], geometry, device)
 
     def write(schedule: Schedule, step: Step | None) -> None:
         rows, buffers = schedule.rows, schedule.buffers
-        shared = find(buffers[PREFIXES], schedule, step) if find and step else None
+        found = find(schedule, step) if find and step else None
         for write_work, work in writers:
-            write_work(buffers[work], rows, buffers[0], shared)
-            shared = None
+            write_work(buffers[work], rows, buffers[0], found)
+            found = None
 
     return write
 
@@ -123,7 +124,7 @@ def adopt(foreign: Schedule, geometry: Geometry) -> Schedule:
     """A schedule for one call, made on the device from the rows of another back end's. It shares no prefix."""
     rows, tokens, invariant = foreign.rows, foreign.rows.shape[0], foreign.invariant
     gpu = tuning.gpu_of(rows.device)
-    variant, vectors = prepare_for(gpu, geometry, Capacity(tokens, tokens, 0), Hints(tokens, None, invariant))
+    variant, vectors = _known_layout(gpu, geometry, tokens, tokens, tokens, invariant, settings.forced_splits)
     end = planned_for(gpu, geometry, variant)[-1].work.stop
     works = [rows.new_empty(length, dtype=dtype) for length, dtype in vectors[1:end]]
     schedule = Schedule("triton", variant, invariant, rows, (foreign.buffers[0], *works), foreign.page_table)

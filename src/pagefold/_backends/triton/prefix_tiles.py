@@ -2,6 +2,7 @@
 
 Each stripe leaves a partial for each member of its tiles, and whoever finishes a token's own tile adds those. It may
 have to wait for them. Programs first claim stripes until none is left, so it waits only for ones that are running.
+`attend` and `finish` are real calls. Inlined, they would take registers from the main loop of steps that share nothing.
 """
 
 import triton
@@ -30,11 +31,13 @@ def of_program(
 ) -> tl.tuple:
     """The others' `shared`. A head group is here all of a KV head's. Counters and partials follow those of the seats.
 
-    `prefixes` are the first four of `prefixes.Prefixes`, and the most tokens that share. Their own partials come first.
+    `prefixes` is the plan's buffer, its `Layout`, and the most tokens that share. Their own partials come first.
     """
+    cuts, layout, places = prefixes
+    lists = (cuts + layout.tiles, cuts, cuts + layout.members, cuts + layout.first_members, places)
     counters += 2 * seats + head_group * _COUNTERS
     partials = runs.slot_of(partials, 4 * seats, S)
-    return prefixes, field(cut, CUT.PREFIX_STRIPES), counters, partials, head_group, head_groups
+    return lists, field(cut, CUT.PREFIX_STRIPES), counters, partials, head_group, head_groups
 
 
 @triton.jit
@@ -52,7 +55,7 @@ def _partial(shared: tl.tuple, member: tl.tensor, stripe: tl.tensor, head: tl.te
     return runs.row_in(partials, index * head_groups * P.group + head, P)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def attend(
     shared: tl.tuple,
     layer: tl.tuple,
@@ -116,7 +119,7 @@ def _attend_split(
         runs.store(state, partial, live, P)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def finish(
     shared: tl.tuple,
     left: tl.tuple,
@@ -168,13 +171,16 @@ def _finish_token(
         row = ahead + tl.arange(0, S.combine_rows)
         state, live = softmax.start(S.combine_rows, S.value_width), row < S.group
         partial, step, count = splits
-        member = tl.load(first_members + token)
+        member = tl.load(first_members + token).to(tl.int32)
         while count > 0:
             record, exists = members + member * MEMBER.WIDTH, member >= 0
             first = tl.load(record + MEMBER.FIRST_STRIPE, mask=exists, other=0)
             splits_below = tl.load(record + MEMBER.STRIPES, mask=exists, other=0).to(tl.int32)
             below = tl.load(record + MEMBER.NEXT, mask=exists, other=-1).to(tl.int32)
             level = runs.combine_splits(runs.row_in(partial, row, S), step, count, live, rate, S)
-            state, partial = softmax.combine(state, level, rate), _partial(shared, member, first, head_group * S.group, P)
+            state, partial = (
+                softmax.combine(state, level, rate),
+                _partial(shared, member, first, head_group * S.group, P),
+            )
             step, count, member = head_groups * (P.rows // P.group * P.group), splits_below, below
         epilogue.store(state, rate, v_scale, (token + row * 0, head_group * S.group + row, live), results, S)

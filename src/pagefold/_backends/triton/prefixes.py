@@ -5,6 +5,7 @@ others, and `prefix_tiles` attends to them.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,72 +18,73 @@ from pagefold._backends import scratch
 from pagefold._backends.triton import radix_order, scheduler, tuning
 from pagefold._backends.triton.launch import Variants, kernel
 from pagefold._backends.triton.radix_order import COHORT, at, follow
-from pagefold._backends.triton.records import BRANCH, CUT, MEMBER, PREFIX_BLOCK, SHORTEST_PREFIX, TILE, Member
-from pagefold._backends.triton.scheduler import TILE_OVERHEAD
+from pagefold._backends.triton.records import (
+    BRANCH,
+    CUT,
+    MEMBER,
+    PREFIX_BLOCK,
+    SHORTEST_PREFIX,
+    TILE,
+    Branch,
+    Cut,
+    Member,
+    Tile,
+)
+from pagefold._backends.triton.scheduler import TILE_OVERHEAD, Found, Planned
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import SHARING_KEYS
-from pagefold._contract.schedule import Capacity, Schedule, Step, Vectors
+from pagefold._contract.schedule import Schedule, Step
 
 MOST_REQUESTS = 8 * COHORT.value
-_LEAST_SAVED_BYTES = 360_000  # for each processor: sharing costs about as long as reading these
+_LEAST_SAVED_BYTES = 1_250_000  # for each processor. Sharing costs 25 us on an H200, in which L2 delivers about these
 _SHORTEST, _MOST_MEAN_LEVELS = SHORTEST_PREFIX.value, 16
 # In sixteenths of what a block costs a decode tile: that; a level, for each of its tiles; and for each of its tokens.
 _READ_COST, _LEVEL_COST, _PARTIAL_COST = tl.constexpr(16), tl.constexpr(48), tl.constexpr(8)
 
 
-class Prefixes(NamedTuple):
-    tiles: Tensor
-    cuts: Tensor
-    members: Tensor
-    first_members: Tensor  # of each token that shares: the one at its top level
-    branches: Tensor
+class Layout(NamedTuple):
+    """Of a plan's int64 buffer, which begins with the cuts: where each other list does."""
+
+    branches: int
+    first_members: int  # for each token that shares: the one at its top level
+    members: int
+    tiles: int
+
+
+class Sizes(NamedTuple):
+    layout: Layout
+    words: int  # of the buffer
+    places: int  # the most tokens that share
+    members: int  # each needs a partial, so they are as many and a fixed number more
 
 
 @functools.cache
 def tiling(gpu: tuning.Gpu, geometry: Geometry, own: tuning.Tiling) -> tuning.Tiling | None:
     """Of prefix tiles, which run in the kernel of the decode tiles `own`. None if they would hold just one token."""
-    best, group = own, geometry.heads // geometry.kv_heads
+    rows, group = own.rows, geometry.heads // geometry.kv_heads
     if geometry.q_dtype.itemsize == 2 and not gpu.before_ampere:
-        head, tail, value = tuning.widths(geometry)
-        registers = min(256, 65536 // (own.resident * own.warps * 32))
-        if geometry.latent and value > 256:
-            best = own._replace(rows=max(own.rows, min(8 * own.warps, tuning.tiling(gpu, geometry, 1).rows)))
-        elif value // 2 + (head + tail) // 4 <= registers // 2:  # a warp's sums and queries, for 16 whole rows
-            best = own._replace(rows=max(own.rows, 16 * own.warps))
-    room = max(gpu.shared_bytes // own.resident, tuning.shared_bytes(gpu, own, geometry))
+        # Sums take a quarter of the registers, or half over a latent, whose queries stay in shared memory.
+        registers = min(65536 // own.resident, 256 * 32 * own.warps) // (2 if geometry.latent else 4)
+        most = 32 if geometry.latent or 90 <= gpu.arch < 120 else 64  # more rows would there need other instructions
+        while 2 * rows <= most and 2 * rows * max(tuning.widths(geometry)) <= registers:
+            rows *= 2
+    best, room = own._replace(rows=rows), max(gpu.shared_bytes // own.resident, tuning.shared_bytes(gpu, own, geometry))
     while tuning.shared_bytes(gpu, best, geometry) > room:
-        best = best._replace(keys=best.keys // 2) if best.keys > 32 else own
+        is_longer = best.keys > max(32, best.rows)
+        best = best._replace(keys=best.keys // 2) if is_longer else own._replace(rows=max(best.rows // 2, own.rows))
     return best if best.rows >= 2 * group and own.rows >= group else None
 
 
-def vectors_of(
-    gpu: tuning.Gpu,
-    launch: tuning.Pass,
-    own: tuning.Tiling,
-    tile: tuning.Tiling,
-    geometry: Geometry,
-    capacity: Capacity,
-) -> Vectors:
-    """What `Prefixes` are to be. Each member needs a partial, so they number the tokens and a fixed amount more."""
-    requests = torch.sym_min(capacity.requests, MOST_REQUESTS)
-    tokens = torch.sym_min(capacity.tokens, requests * tuning.packing(own, geometry).tokens)
-    members = torch.sym_min(_MOST_MEAN_LEVELS * tokens, tokens + max(256 * gpu.processors // geometry.heads, 512))
-    return (
-        ((members // tuning.packing(tile, geometry).tokens + requests + 2) * TILE.WIDTH, torch.int64),
-        ((launch.stripes + 1) * CUT.WIDTH, torch.int64),
-        ((members + 1) * MEMBER.WIDTH, torch.int64),
-        (capacity.tokens + 2, torch.int32),
-        ((requests + 1) * BRANCH.WIDTH, torch.int32),
-    )
-
-
-def partials_of(
-    schedule: Schedule, prefixes: Prefixes, launch: tuning.Pass, tokens: tuple[int, int]
-) -> tuple[int, int]:
-    """The most that the own tiles and the prefix tiles leave, which hold so many `tokens`. Each has a token's heads."""
-    assert schedule.page_table is not None
-    places = min(len(schedule.rows), min(len(schedule.page_table), MOST_REQUESTS) * tokens[0])
-    return places, prefixes.members.numel() // len(Member) + launch.stripes * tokens[1]
+def sizes_of(gpu: tuning.Gpu, planned: Planned, geometry: Geometry, tokens: int, requests: int) -> Sizes:
+    """For that capacity, which may be symbolic."""
+    assert planned.prefix_tile
+    requests = torch.sym_min(requests, MOST_REQUESTS)
+    places = torch.sym_min(tokens, requests * tuning.packing(planned.tile, geometry).tokens)
+    members = torch.sym_min(_MOST_MEAN_LEVELS * places, places + max(256 * gpu.processors // geometry.heads, 512))
+    tiles = members // tuning.packing(planned.prefix_tile, geometry).tokens + requests
+    lengths = (planned.launch.stripes + 1) * len(Cut), requests * -(-len(Branch) // 2), tokens, members * len(Member)
+    layout = Layout(*itertools.accumulate(lengths))
+    return Sizes(layout, layout.tiles + tiles * len(Tile), places, members)
 
 
 def least_saved_keys(gpu: tuning.Gpu, launch: tuning.Pass, geometry: Geometry) -> int:
@@ -99,43 +101,40 @@ def may_share(table: Tensor, page_size: int, least_keys: int) -> bool:
 
 
 def bind(
-    gpu: tuning.Gpu, launch: tuning.Pass, own: tuning.Tiling, tile: tuning.Tiling, geometry: Geometry, device: int
-) -> Callable[[tuple[Tensor, ...], Schedule, Step], tuple[Tensor, Tensor, int] | None]:
-    page_size, least_keys, member_width = geometry.page_size, least_saved_keys(gpu, launch, geometry), len(Member)
-    assert page_size is not None
-    tile_cost = _READ_COST.value * (3 + tile.rows // own.rows) // 4
+    gpu: tuning.Gpu, planned: Planned, geometry: Geometry, device: int
+) -> Callable[[Schedule, Step], Found | None]:
+    (launch, own, _, tile), page_size = planned, geometry.page_size
+    assert page_size and tile
+    least_keys, tile_cost = least_saved_keys(gpu, launch, geometry), _READ_COST.value * (3 + tile.rows // own.rows) // 4
     numbers = (
         *(page_size, tuning.packing(own, geometry).tokens, least_keys // PREFIX_BLOCK.value, launch.stripes),
         *(tuning.packing(tile, geometry).tokens, PREFIX_BLOCK.value // tile.keys, tile_cost, launch.forced),
     )
     finder = Variants(_find_prefixes, num_warps=8, enable_fp_fusion=False)
+    known_sizes = functools.lru_cache(1024)(functools.partial(sizes_of, gpu, planned, geometry))
 
-    def find(prefixes: tuple[Tensor, ...], schedule: Schedule, step: Step) -> tuple[Tensor, Tensor, int] | None:
-        """Returns what `scheduler` takes as `shared`."""
-        rows, table, offsets = schedule.rows, schedule.page_table, step.query_offsets
+    def find(schedule: Schedule, step: Step) -> Found | None:
+        _, _, _, rows, buffers, table = schedule
         if table is None or step.page_table is None or not may_share(step.page_table, page_size, least_keys):
             return None
-        _, cuts, members, _, branches = prefixes
-        requests, stride, width = min(step.seq_lens.shape[0], MOST_REQUESTS), offsets.stride(0), table.shape[1]
+        offsets, tokens, (most_requests, width) = step.query_offsets, rows.shape[0], table.shape
+        requests, stride = min(step.seq_lens.shape[0], MOST_REQUESTS), offsets.stride(0)
+        layout, _, _, room = known_sizes(tokens, most_requests)
         arrivals = scratch.for_launch(device, scratch.current_stream(device), 1, 0).counters
         finder.launch(
             (offsets.dtype, stride < 2**31, width < 2**31),
             (requests, 1, 1),
-            *(*prefixes, members.numel() // member_width, arrivals),
-            *(rows, rows.shape[0], schedule.buffers[0], offsets, stride, table, width, *numbers),
+            *(buffers[-1], layout, room, arrivals, rows, tokens, buffers[0], offsets, stride, table, width, *numbers),
         )
-        return cuts, branches, requests
+        return buffers[-1], layout.branches, requests
 
     return find
 
 
 @kernel()
 def _find_prefixes(
-    tiles: tl.tensor,
     cuts: tl.tensor,
-    members: tl.tensor,
-    first_members: tl.tensor,
-    branches: tl.tensor,
+    layout: tl.tuple,
     room: tl.tensor,  # for members
     arrivals: tl.tensor,
     rows: tl.tensor,
@@ -156,6 +155,8 @@ def _find_prefixes(
 ) -> None:
     """A program finds one request's branch, and the last to end does all the rest."""
     step, requests = (rows, tokens, demands, offsets, offsets_stride, most_tokens), tl.num_programs(0)
+    tiles, members, first_members = cuts + layout.tiles, cuts + layout.members, cuts + layout.first_members
+    branches = (cuts + layout.branches).to(tl.pointer_type(tl.int32))
     radix_order.write_branch(branches, tl.program_id(0), step, (table, table_width, page_size))
     tl.debug_barrier()
     if tl.atomic_add(arrivals, 1, sem="acq_rel") == requests - 1:

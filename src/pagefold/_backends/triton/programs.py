@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pagefold._backends.triton import plan, tuning
+from pagefold._backends.triton import plan, prefixes, tuning
 from pagefold._backends.triton.launch import on_device_of
 from pagefold._backends.triton.records import Cut, Tile
 from pagefold._contract.geometry import Geometry
@@ -28,18 +28,19 @@ def list_programs(
     rows: Tensor, step: Step | None, gpu: tuning.Gpu, geometry: Geometry, capacity: Capacity, hints: Hints
 ) -> Iterator[Programs]:
     """From any back end's `rows`, of good requests. Without their `step`, no prefix is shared."""
-    variant, vectors = plan.prepare_for(gpu, geometry, capacity, hints)
+    variant, vectors = plan.lay_out(gpu, geometry, capacity.tokens, capacity.requests, hints.max_query_len, False, None)
     buffers = tuple([rows.new_ones(length, dtype=dtype) for length, dtype in vectors])  # so the demands are good too
     table = None if step is None or step.page_table is None else step.page_table.int().contiguous()
     with on_device_of(rows):
         write = plan.work_writer(gpu, geometry, variant, rows.get_device())
         write(Schedule("triton", variant, False, rows, buffers, table), step)
-    for launch, tile, work, prefix_tile in plan.planned_for(gpu, geometry, variant):
+    for planned in plan.planned_for(gpu, geometry, variant):
+        launch, tile, work, prefix_tile = planned
         tiles, cuts = buffers[work]
         stripes, shared = _stripes(tiles, cuts, 1)[::-1], []
         if prefix_tile and cuts[Cut.PREFIX_STRIPES]:
-            tiles, cuts, *_ = buffers[plan.PREFIXES]
-            shared = _stripes(tiles, cuts, prefix_tile.keys / tile.keys)
+            layout = prefixes.sizes_of(gpu, planned, geometry, capacity.tokens, capacity.requests).layout
+            shared = _stripes(buffers[-1][layout.tiles :], buffers[-1][: layout.branches], prefix_tile.keys / tile.keys)
         both = (first + own for first, own in itertools.zip_longest(shared, stripes, fillvalue=Visits()))
         head_groups = tuning.packing(tile, geometry).head_groups
         visits = [each for each in both if each for _ in range(head_groups)]

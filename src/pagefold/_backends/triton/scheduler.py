@@ -21,12 +21,23 @@ from pagefold._contract.schedule import Capacity, Row, Vectors
 TILE_OVERHEAD = tl.constexpr(1)  # what starting and finishing a tile costs, in blocks
 _AT_ONCE = 1024
 
+Found = tuple[Tensor, int, int]  # by `prefixes`: its buffer, where the branches begin in that, and how many they are
+
 
 class Work(NamedTuple):
     """The buffers of one pass: int64 vectors."""
 
     tiles: Tensor  # a `Tile` for each of the most tiles
     cuts: Tensor  # a `Cut` for each of the most stripes, and one more
+
+
+class Planned(NamedTuple):
+    """A pass of a plan."""
+
+    launch: tuning.Pass
+    tile: tuning.Tiling
+    work: slice  # where its `Work` lies among the buffers
+    prefix_tile: tuning.Tiling | None
 
 
 def _may_keep_whole(launch: tuning.Pass) -> bool:
@@ -57,11 +68,10 @@ def bind(launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry) -> Callab
     )
     writer, tile_width, cut_width = Variants(_write_work, num_warps=8, enable_fp_fusion=False), len(Tile), len(Cut)
 
-    def write_work(work: Work, rows: Tensor, demands: Tensor, shared: tuple[Tensor, Tensor, int] | None) -> None:
-        """`shared` is what `prefixes` has found: its cuts, its branches, and how many those are."""
+    def write_work(work: Work, rows: Tensor, demands: Tensor, found: Found | None) -> None:
         tiles, cuts = work
         sizes = tiles.numel() // tile_width, cuts.numel() // cut_width
-        shared = shared or (cuts, demands, 0)  # which are not read, so that one kernel serves
+        shared = found or (cuts, 0, 0)  # which is not read, so that one kernel serves
         writer.launch((), (1, 1, 1), tiles, cuts, *sizes, *shared, demands, rows, rows.shape[0], *numbers)
 
     return write_work
@@ -89,7 +99,7 @@ def _write_work(
     tile_capacity: tl.tensor,
     cut_count: tl.tensor,
     prefix_cuts: tl.tensor,
-    branches: tl.tensor,
+    first_branch: tl.tensor,
     branch_count: tl.tensor,
     demands: tl.tensor,
     rows: tl.tensor,
@@ -109,6 +119,7 @@ def _write_work(
     lane = tl.arange(0, AT_ONCE).to(tl.int64)
     demand = tl.max(tl.load(demands + tl.arange(0, SUMMARY_WORDS)).to(tl.int64) & 0xFFFFFFFF)
     prefix_stripes = tl.load(prefix_cuts + CUT.PREFIX_STRIPES, mask=branch_count > 0, other=0)
+    branches = (prefix_cuts + first_branch).to(tl.pointer_type(tl.int32))
 
     # List the tokens that begin a tile of this pass.
     tile_count = 0
