@@ -185,9 +185,10 @@ def test_a_refill_forgets_the_last_tree(force_splits):
 
 
 @pytest.mark.gpu
-def test_levels_make_way_where_partials_have_no_room():
+def test_levels_make_way_where_partials_have_no_room(force_splits):
+    force_splits(60)
     paths = [(("prompt", 512), (index % 4, 256), (index % 50, 1024)) for index in range(700)]
-    case = tree_case(paths, "cuda", [2, 4], own=3, **LLAMA | {"heads": (8, 2)})
+    case = tree_case(paths, "cuda", [2, 4], own=3, heads=(32, 8), dims=(16, 16))
     plan = case.plan(max_query_len=4)
     reads = triton_reads(plan)
     assert {request for read in reads for request in read.requests} == set(range(700))

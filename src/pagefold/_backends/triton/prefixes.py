@@ -228,7 +228,7 @@ def _choose_levels(
         while tl.min(level) < 0:
             above = at(level, parent)
             blocks = (common - at(common, above)).to(tl.float32)
-            pays = tl.where(forced != 0, blocks, blocks * saving - overhead) > price * served
+            pays = tl.where(forced != 0, blocks * served, blocks * saving - overhead) > price * served
             level = tl.where((level < 0) & (above >= 0), tl.where(pays, lane, above), level)
         price, needed = 2 * price + 1, tl.sum(tl.where(stands & (level == lane), served, 0)).to(tl.int64)
     lowest = tl.where(lane < count, at(level, _node_above(lane, lane + 1, node, common, count)), 0)
