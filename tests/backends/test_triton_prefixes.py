@@ -13,6 +13,7 @@ from support.sharding import shard_of
 
 import pagefold as pf
 from pagefold._backends import dispatch
+from pagefold._backends.triton.records import Cut
 
 HERE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16 = torch.bfloat16
@@ -182,6 +183,24 @@ def test_a_refill_forgets_the_last_tree(force_splits):
     for later in (alone, windowed):
         assert triton_reads(case.plan(reuse=plan)) and not triton_reads(later.plan(reuse=plan))
         later.check(later.run(plan))
+
+
+@slow
+def test_one_compiled_step_shares_at_any_size(force_splits):
+    force_splits(2)
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True)
+    def step(q, cache, batch):
+        plan = pf.plan(q, cache, batch, max_query_len=1)
+        return plan._schedule.buffers[2], pf.attention(q, cache, plan, return_lse=True)
+
+    for requests in (5, 7):
+        case = tree_case(NESTED[:requests], HERE, **TINY)
+        cuts, result = step(case.q, case.cache, case.batch)
+        assert cuts[Cut.PREFIX_STRIPES] == 2
+        assert_same_bits(result, case.run())
+    assert len(graphs) == 1
 
 
 @pytest.mark.gpu
