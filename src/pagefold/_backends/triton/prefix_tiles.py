@@ -142,10 +142,11 @@ def finish(
             first, count = tl.load(tile + TILE.FIRST_STRIPE), field(tile, TILE.STRIPES)
             first_token = tl.load(tile + TILE.TOKEN)
             own = tl.where(count > 1, runs.slot_of(slots, 2 * first * head_groups, S), own_partial(shared, tile, S))
-            token_count = tl.minimum(field(tile, TILE.COUNT), tokens - first_token.to(tl.int32))
-            for index in range(tl.where(field(tile, TILE.PLACE) < 0, 0, token_count)):
-                splits = (runs.row_in(own, index * S.group, S), head_groups * S.rows, count)
-                _finish_token(shared, first_token + index, splits, rate, v_scale, results, S, P)
+            for index in range(tl.where(field(tile, TILE.PLACE) < 0, 0, field(tile, TILE.COUNT))):
+                # Not as the loop's bound: in `min(count, tokens - first_token)`, ptxas 12.8 for sm_90 drops the minus.
+                if first_token + index < tokens:
+                    splits = (runs.row_in(own, index * S.group, S), head_groups * S.rows, count)
+                    _finish_token(shared, first_token + index, splits, rate, v_scale, results, S, P)
             number += 1
         is_last = tl.atomic_add(counters + _LEFT, 1, sem="acq_rel") == tl.num_programs(0) // head_groups - 1
         tl.store(counters, 0, mask=is_last)

@@ -61,17 +61,20 @@ class Sizes(NamedTuple):
 @functools.cache
 def tiling(gpu: tuning.Gpu, geometry: Geometry, own: tuning.Tiling) -> tuning.Tiling | None:
     """Of prefix tiles, which run in the kernel of the decode tiles `own`. None if they would hold just one token."""
-    rows, group = own.rows, geometry.heads // geometry.kv_heads
+    rows, group = max(own.rows, 16), geometry.heads // geometry.kv_heads
     if geometry.q_dtype.itemsize == 2 and not gpu.before_ampere:
         # Sums take a quarter of the registers, or half over a latent, whose queries stay in shared memory.
         registers = min(65536 // own.resident, 256 * 32 * own.warps) // (2 if geometry.latent else 4)
         most = 32 if geometry.latent or 90 <= gpu.arch < 120 else 64  # more rows would there need other instructions
         while 2 * rows <= most and 2 * rows * max(tuning.widths(geometry)) <= registers:
             rows *= 2
-    best, room = own._replace(rows=rows), max(gpu.shared_bytes // own.resident, tuning.shared_bytes(gpu, own, geometry))
-    while tuning.shared_bytes(gpu, best, geometry) > room:
-        is_longer = best.keys > max(32, best.rows)
-        best = best._replace(keys=best.keys // 2) if is_longer else own._replace(rows=max(best.rows // 2, own.rows))
+
+    def fits(tile: tuning.Tiling) -> bool:
+        stays = own.resident * tuning.shared_bytes(gpu, tile, geometry, 0) <= gpu.shared_bytes
+        return stays and tuning.shared_bytes(gpu, tile, geometry) <= gpu.shared_bytes
+
+    shapes = (rows, own.keys), (rows, min(own.keys, 32)), (max(rows // 2, own.rows), own.keys)
+    best = next(filter(fits, (own._replace(rows=rows, keys=keys) for rows, keys in shapes if rows > own.rows)), own)
     return best if best.rows >= 2 * group and own.rows >= group else None
 
 

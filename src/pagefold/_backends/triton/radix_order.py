@@ -14,7 +14,7 @@ COHORT = tl.constexpr(512)
 _FEWEST_BLOCKS = tl.constexpr(SHORTEST_PREFIX.value // PREFIX_BLOCK.value)
 _MOST_BLOCKS = tl.constexpr(2**21)  # so that a count and a lane fit one word
 _NOBODY = tl.constexpr(2**31 - 1)
-_COMPARED, _MET = tl.constexpr(4096), tl.constexpr(8)  # at a time: entries of two rows, and requests that all meet
+_COMPARED, _MET = tl.constexpr(4096), tl.constexpr(32)  # at a time: entries of two rows, and requests that all meet
 
 
 @triton.jit
