@@ -20,6 +20,7 @@ from support.codings import NAMED, mapped, pair_of, quantised_cache, stored_in
 from support.entry_points import ENTRIES
 from support.fuzz_changes import change_between_calls
 from support.indexer_cases import PACKED, make_index_case
+from support.radix import random_paths, tree_case
 from support.sparse_cases import FORMATS_OF, KEY_DIMS, make_sparse, packed_pages, quantise
 from support.writes import rotated
 from torch.overrides import TorchFunctionMode
@@ -240,6 +241,28 @@ def attend(trial):
             check_alone(trial, case, (out, lse))
 
 
+def attend_to_prefixes(trial):
+    model, rng, spoils = trial.model, trial.rng, trial.will_spoil()
+    dtype, dims, (heads, kv_heads) = model.choice(FLOATS), trial.dims(), trial.heads()
+    format = model.choice([None, None, model.choice(FP8), trial.format(dtype)])
+    arguments = {"heads": (min(heads, 16 * kv_heads), kv_heads), "dims": fitted(dims, [format]), "dtype": dtype}
+    arguments |= {"kv_dtype": format, "page_size": trial.page_size(), "index_dtype": trial.index_dtype}
+    arguments |= {"latent": format in (None, *FP8) and dims[0] >= dims[1] and model.random() < 0.3}
+    arguments |= {"poison": 1.0 if spoils else math.nan, "padding": rng.randrange(2), "seed": trial.seed}
+    arguments |= {"softcap": 30.0} if model.random() < 0.2 else {}
+    paths = [(("pair", 600),)] * 2 + random_paths(trial.seed, 3)[: 2 if trial.small else 8]
+    counts, mask = rng.choices([1, 1, 1, 2, 3, 0, 20], k=5), pf.Mask(window=rng.choice([None, None, 900]))
+    trial.notes.append(f"{paths}, {counts}, {mask}, {arguments}")
+
+    case = tree_case(paths, trial.device, [1, 1, *counts], rng.randint(0, 100), **arguments)
+    q, batch = trial.place(case.q.nan_to_num() if spoils else case.q), trial.place_batch(case.batch)
+    case = replace(case, q=q, cache=trial.place_cache(case.cache), batch=batch, mask=mask)
+    if spoils:
+        trial.spoil(**tensors_of(batch))
+    if result := trial.attempt(lambda: case.run(case.plan(max_query_len=1))):
+        case.check(result)
+
+
 def attend_to_choices(trial):
     model, rng, spoils = trial.model, trial.rng, trial.will_spoil()
     longest, dtype, dims = 20 if trial.small else rng.choice([40, 150, 400]), model.choice(FLOATS), trial.dims()
@@ -451,11 +474,11 @@ def compress(trial):
         stream.check(trial.attempt(lambda: stream.run([ends, [length] * 2])))
 
 
-def run(seed, target, checked=True):
+def run(seed, target, checked=True, kind=None):
     """Without `checked`, each case has a changed index value."""
     trial = Trial(seed, target, checked)
     kinds = [attend, attend_to_choices, attend_to_selections, append, copy_slots, pick_entries, compress]
-    (kind,) = trial.model.choices([*kinds, change_between_calls], [55, 12, 13, 9, 3, 5, 3, 12 * checked])
+    kind = kind or trial.model.choices([*kinds, change_between_calls], [55, 12, 13, 9, 3, 5, 3, 12 * checked])[0]
     try:
         kind(trial)
     except Exception as error:
