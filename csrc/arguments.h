@@ -108,6 +108,8 @@ struct Step {
   View<1> causal, sink_tokens;  // each request's, in place of the rule's. `causal` may be bool
   int64_t tree_tokens;
   View<1> tree, tree_offsets;
+  View<1> key_offsets;  // these two are as in schedule.py
+  View<2> token_ranges;
   Rule rule;
   Shard shard;
   int64_t* own_table;  // the plan's, which gets the seen entries; or null

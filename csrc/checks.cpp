@@ -9,6 +9,8 @@
 namespace pagefold {
 namespace {
 
+constexpr int64_t kMaxRaggedKeys = std::numeric_limits<int32_t>::max();
+
 void check_offsets(const Step& step) {
   int64_t previous = step.query_offsets.integer(0);
   if (previous != 0) refuse("query_offsets[0] is ", previous, ": start the offsets at 0");
@@ -26,11 +28,20 @@ void check_offsets(const Step& step) {
   }
 }
 
+void check_key_offsets(const Step& step) {
+  for (int64_t index = 0, previous = 0; index <= step.requests; ++index) {
+    const int64_t offset = step.key_offsets.integer(index);
+    if (offset < previous || offset > kMaxRaggedKeys) {
+      refuse("key_offsets[", index, "] is ", offset, ": pass ", previous, " to ", kMaxRaggedKeys);
+    }
+    previous = offset;
+  }
+}
+
 void check_lengths(const Step& step) {
-  constexpr int64_t kMaxRaggedKeys = std::numeric_limits<int32_t>::max();
   int64_t total = 0;
   for (int64_t request = 0; request < step.requests; ++request) {
-    const int64_t length = step.seq_lens.integer(request);
+    const int64_t length = key_count(step, request);
     if (length < 0 || length > kMaxLength) {
       refuse("seq_lens[", request, "] is ", length, ": pass a length from 0 to ", kMaxLength);
     }
@@ -135,6 +146,7 @@ void check_tree(const Step& step, int64_t request) {
 
 void check_step(const Step& step) {
   check_offsets(step);
+  if (step.key_offsets) check_key_offsets(step);
   check_lengths(step);
   for (int64_t request = 0; request < step.requests; ++request) {
     if (step.first_key) check_first_key(step, request);

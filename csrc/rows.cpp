@@ -85,6 +85,11 @@ void see_neighbours(const Request& request, Row& row) {
                             std::min(row.position + ahead + 1, request.seq_len));
 }
 
+void keep_range(const Step& step, int64_t token, Row& row) {
+  row.keys = range_or_empty(std::max<int64_t>(row.keys.begin, step.token_ranges.integer(token, 0)),
+                            std::min<int64_t>(row.keys.end, step.token_ranges.integer(token, 1)));
+}
+
 void see_ancestors(const Step& step, const Request& request, Row& row) {
   const int64_t tree_start = request.seq_len - request.drafts, first_word = step.tree_offsets.integer(request.number);
   const auto word_of = [&](int64_t index) { return std::uint64_t(step.tree.integer(first_word + index)); };
@@ -126,6 +131,7 @@ void fill_request(const Step& step, const Request& request, Row* rows) {
     Row& row = rows[request.first_token + index] = row_that_sees_nothing(request, index);
     if (!request.seq_len) continue;
     request.drafts ? see_ancestors(step, request, row) : see_neighbours(request, row);
+    if (step.token_ranges) keep_range(step, request.first_token + index, row);
     row.sinks = range_or_empty(request.first_key, std::min<int64_t>(request.rule.sink_tokens, row.keys.begin));
     if (step.shard.world > 1) keep_shard(step, row);
   }
@@ -155,6 +161,12 @@ int64_t local_key(const Step& step, int64_t key) {
   return (page / world + (holder > rank)) * step.page_size + (holder == rank ? key % step.page_size : 0);
 }
 
+int64_t key_count(const Step& step, int64_t request) {
+  const int64_t length = step.seq_lens.integer(request);
+  if (!step.key_offsets) return length;
+  return std::min(length, step.key_offsets.integer(request + 1) - step.key_offsets.integer(request));
+}
+
 int64_t tree_size(const Step& step, int64_t request) {
   if (!step.tree) return 0;
   const int64_t first = step.tree_offsets.integer(request), end = step.tree_offsets.integer(request + 1);
@@ -164,7 +176,8 @@ int64_t tree_size(const Step& step, int64_t request) {
 void fill_rows(const Step& step, Row* rows) {
   int64_t token = 0, key_offset = 0;
   for (int64_t number = 0; number < step.requests; ++number) {
-    const int64_t end = step.query_offsets.integer(number + 1), seq_len = step.seq_lens.integer(number);
+    const int64_t end = step.query_offsets.integer(number + 1), seq_len = key_count(step, number);
+    if (step.key_offsets) key_offset = step.key_offsets.integer(number);
     const int64_t first_key = step.first_key ? step.first_key.integer(number) : 0;
     Request request{number, token, end - token, seq_len, first_key, key_offset, rule_of(step, number)};
     if (seq_len && end > token) request.drafts = tree_size(step, number);

@@ -10,6 +10,8 @@ namespace pagefold {
 // How many of a request's keys below `key` lie in the step's shard, which is the number that the shard gives to `key`.
 int64_t local_key(const Step& step, int64_t key);
 
+int64_t key_count(const Step& step, int64_t request);
+
 // How many of a request's last keys are a tree; 0 if it is an ordinary one. It has new tokens and keys.
 int64_t tree_size(const Step& step, int64_t request);
 

@@ -5,8 +5,9 @@ import random
 
 import pytest
 import torch
-from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case, pending_fault
+from support.cases import Guarded, assert_probe, assert_same_bits, indices, make_case
 from support.flash_attn_cases import angles, check, cumulative, maker, rotated
+from support.reported import unraised
 
 import pagefold as pf
 from pagefold.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
@@ -75,7 +76,7 @@ def test_a_cache_is_appended_to_and_read(device, seed):
     slots = (table[rows, :, None] * size + torch.arange(size)).flatten(1)
 
     cached, pads = [rng.choice([0, 15, 16, 39]) for _ in rows], [0, 0, 0]
-    if not {"attention_chunk", "alibi_slopes"} <= set(options) and rng.random() < 0.4:
+    if rng.random() < 0.4:
         pads = [rng.randint(0, length) for length in cached]
         arguments["cache_leftpad"] = indices(pads, device)
     pool = torch.full((240, 2, 2, 64), math.nan).to(new(0))
@@ -266,8 +267,8 @@ def test_unchecked_bad_values_write_no_other_slot(unchecked, paged):
     q, (k, v) = new(5, 2, 4, 64), new(2, 5, 2, 2, 64)
     lengths, rows = indices([3, 16, -9, 0, 0], device), indices([0, 1, 2, 4, -1], device)
     table = indices([[0], [1], [2], [3]], device) if paged else None
-    out = flash_attn_with_kvcache(q, *pool.view, k, v, *angles(16, 8, device), lengths, rows, None, table)
-    assert pending_fault().startswith("cache_batch_idx[3]")
+    with pytest.raises(ValueError, match=r"^cache_(batch_idx\[[34]|seqlens\[[12])\]"), unraised():
+        out = flash_attn_with_kvcache(q, *pool.view, k, v, *angles(16, 8, device), lengths, rows, None, table)
     before[:, 0, 3:5] = pool.view[:, 0, 3:5]
     assert_same_bits((pool.view, pool.view[1, 0, 3:5]), (before, v[0]))
     assert out[0].isfinite().all() and out[1:].isnan().all()

@@ -132,10 +132,6 @@ def test_varlen(changes, message):
         ({"cache_seqlens": indices([0])}, "cache_seqlens has shape"),
         ({"cache_batch_idx": indices([0, 4])}, r"cache_batch_idx\[1\] is 4"),
         ({"cache_leftpad": indices([0, 10])}, r"cache_leftpad\[1\] is 10"),
-        (
-            {"cache_leftpad": indices([0, 1]), "attention_chunk": 4, "alibi_slopes": torch.ones(4)},
-            "alibi_slopes is given",
-        ),
         ({"out": new(2, 3, 4, 32)}, "out has shape"),
         ({"block_table": indices([[0], [1]]), "page_table": indices([[0], [1]])}, "block_table and page_table"),
         ({"block_table": indices([[0], [-1]])}, r"page_table\[1, 0\] is -1"),

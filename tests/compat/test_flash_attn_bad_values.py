@@ -49,6 +49,7 @@ BAD = [
     (RAGGED, "cu_seqlens_q", 2, 1, ALL),
     (RAGGED, "cu_seqlens_q", 3, 7, LAST),
     (RAGGED, "cu_seqlens_k", 0, -1, ALL),
+    (RAGGED, "cu_seqlens_k", 1, 9, ALL),
     (RAGGED, "cu_seqlens_k", 3, 13, LAST),
     (RAGGED | {"seqused_k": [3, 2, 1]}, "seqused_k", 1, 5, SECOND),
     (RAGGED | {"seqused_q": [2, 1, 2]}, "seqused_q", 1, -1, SECOND),
@@ -77,7 +78,7 @@ def test_a_bad_value_spoils_its_request_alone(unchecked, monkeypatch, good, name
     expected, given[name][index] = on_the_cpu(right, monkeypatch), value
     with pytest.raises(ValueError, match=r"^\w+.*\[\d"):
         on_the_cpu(on("cpu", given), monkeypatch)
-    with pytest.raises(ValueError, match=rf"^{name}\b.*\[\d\]"), unraised():
+    with pytest.raises(ValueError, match=rf"^{name}\b(.*\[\d\]| is bad)"), unraised():
         result = attend(given)
     assert_spoilt(result, expected, rows)
     if "k_cache" in good and "k" in good:  # the bad request's page is as it was, and the others have their tokens
@@ -110,8 +111,8 @@ def test_the_core_keeps_its_own_names_after_a_call_that_lent_it_others(unchecked
 
 def test_a_request_that_outgrows_the_cache_costs_the_others_no_token(unchecked):
     given = on(unchecked.device, WRITING | {"cache_seqlens": [1, 3, 0]})
-    attend(given)
-    assert pending_fault().startswith("cache_seqlens[1] is negative or too large")
+    with pytest.raises(ValueError, match=r"^cache_seqlens\[1\] is negative or too large"), unraised():
+        attend(given)
     assert_same_bits((given["v_cache"][0, 1:3], given["v_cache"][2, :2]), WRITING["v"][::2].unbind())
 
 

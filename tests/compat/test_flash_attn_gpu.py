@@ -1,5 +1,7 @@
 """`compat.flash_attn` on a GPU: beside the real FlashAttention 3, without a sync, and in a graph."""
 
+import functools
+
 import pytest
 import torch
 from support.cases import assert_same_bits, indices
@@ -137,19 +139,14 @@ def test_the_usual_calls_take_few_launches(new):
     for call in (
         lambda: v3.flash_attn_with_kvcache(q, *pool, cache_seqlens=lengths, page_table=table),
         lambda: vllm.flash_attn_varlen_func(q[:, 0], *pool, 1, offsets, 30, seqused_k=lengths, block_table=table),
+        lambda: flash_attn.flash_attn_varlen_func(q[:, 0], k[:, 0], v[:, 0], offsets, offsets),
     ):
         assert kernels_of(call) == ["plan", "attend"]
     new_k, rotary = new(2, 1, 2, 64), angles(48, 16, "cuda")
     cached = {"k": new_k, "v": new_k, "cache_seqlens": lengths, "block_table": table}
-    for most, call in (
-        (6, lambda: flash_attn.flash_attn_varlen_func(q[:, 0], new_k[:, 0], new_k[:, 0], offsets, offsets)),
-        (7, lambda: flash_attn.flash_attn_with_kvcache(q, *pool, **cached)),
-        (
-            12,
-            lambda: flash_attn.flash_attn_with_kvcache(q, *pool, rotary_cos=rotary[0], rotary_sin=rotary[1], **cached),
-        ),
-    ):
-        assert len(kernels := kernels_of(call)) <= most, kernels
+    for options in (cached, cached | {"rotary_cos": rotary[0], "rotary_sin": rotary[1]}):
+        call = functools.partial(flash_attn.flash_attn_with_kvcache, q, *pool, **options)
+        assert kernels_of(call) == ["_append_even", "plan", "attend"]
 
 
 def test_a_graph_keeps_the_plan_of_its_shapes_when_others_displace_it(new, on_call, monkeypatch):

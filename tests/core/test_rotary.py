@@ -14,6 +14,9 @@ from support.sparse_cases import KEY_DIMS
 from support.writes import KINDS, VLLM, make_cache, new_tokens, rotated, table
 
 import pagefold as pf
+from pagefold._backends import dispatch
+from pagefold._contract.calls import RotaryCall
+from pagefold._core.memo import checked_calls
 
 SLOTS, POSITIONS = [7, -1, 2], [5, 3, 0]
 
@@ -75,6 +78,15 @@ def test_without_q_the_position_of_padding_is_not_read(backend):
     pf.append(cache, k.mT.contiguous().mT, v, slots, rotary=rotary_of(8, backend.device, [5, -(2**31), 0]))
     pf.append(cache, k[:0], v[:0], slots[:0], rotary=rotary_of(8, backend.device, []), q=k[:0].clone())
     assert_same_bits(pools, expected_pools)
+
+
+def test_any_number_of_tokens_is_bound_once(backend, monkeypatch):
+    bound, bind = [], dispatch.bind
+    checked_calls.clear()
+    monkeypatch.setattr(dispatch, "bind", lambda like: bound.append(type(like)) or bind(like))
+    for slots in ([7, 3], [1, 0, -1, 5], [2, 4, 6]):
+        check("paged", rotary_of(8, backend.device, [5, 0, 2, 1][: len(slots)]), slots=slots)
+    assert bound.count(RotaryCall) == 1
 
 
 def test_keys_that_move_within_the_cache_are_read_first(backend):

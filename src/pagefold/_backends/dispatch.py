@@ -26,6 +26,7 @@ from pagefold._contract.calls import (
     ReadCall,
     RotaryCall,
     SparseCall,
+    quick,
 )
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.schedule import Capacity, Hints, Row, Schedule
@@ -160,13 +161,20 @@ def prepare(
     geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
 ) -> tuple[Schedule, dict[str, str]]:
     """An unfilled schedule, and why the other back ends declined."""
-    name, variant, vectors, declined = choice.choose_kernels(geometry, capacity, hints, device)
+    kernels = choice.choose_kernels(geometry, capacity, hints, device)
+    return allocate(kernels, geometry, capacity, hints, device), kernels[3]
+
+
+def allocate(
+    kernels: choice.Choice, geometry: Geometry, capacity: Capacity, hints: Hints, device: torch.device
+) -> Schedule:
+    name, variant, vectors, _ = kernels
     (tokens, requests, width), index, table = capacity, -1 if device.index is None else device.index, None
     rows = empty((tokens, _ROW_COLUMNS), (_ROW_COLUMNS, 1), torch.int32, index)
     if geometry.page_size is not None:
         table = empty((requests, width), (width, 1), table_dtype(name), index)
     buffers = tuple([empty((length,), (1,), dtype, index) for length, dtype in vectors])
-    return Schedule(name, variant, hints.invariant, rows, buffers, table), declined
+    return quick(Schedule, (name, variant, hints.invariant, rows, buffers, table))
 
 
 def fill(call: PlanCall) -> None:

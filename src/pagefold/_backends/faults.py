@@ -65,6 +65,7 @@ class Fault(IntEnum):
     BLOCK_IDS = code_of("blocks.ids[{index}] holds an id below -1: name a block, or pass -1 to skip the column")
     POSITIONS = code_of("rotary.positions[{index}] is outside cos_sin: name one of its rows, such as 0 for padding")
     SOURCE, TARGET = _pair("source"), _pair("target")
+    KEY_OFFSETS = code_of("key_offsets is bad: start at 0 or later, and never fall")
 
 
 def selection_codes(index: int, lenient: bool) -> tuple[int, int]:

@@ -110,7 +110,10 @@ class AppendCall(NamedTuple):
 
 
 class RotaryCall(NamedTuple):
-    """Rotates `q`, and appends the rotated `k`. Each product is rounded to float32, and their sum then to k's dtype."""
+    """Rotates `q`, and appends the rotated `k`. Each product is rounded to float32, and their sum then to k's dtype.
+
+    As with an `AppendCall`, a launch that was bound for several tokens serves any positive number.
+    """
 
     append: AppendCall
     cos_sin: Tensor  # [max_position, rotary_dim], not empty

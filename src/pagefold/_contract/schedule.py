@@ -87,7 +87,7 @@ class Rule(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What a planner reads: the tensors of a `Batch`, and the mask."""
+    """What a planner reads: the tensors of a `Batch`, the mask, and what only `one_shot` gives."""
 
     query_offsets: Tensor
     seq_lens: Tensor
@@ -100,6 +100,10 @@ class Step(NamedTuple):
     sink_tokens: Tensor | None
     rule: Rule
     shard: tuple[Size, Size] = (0, 1)  # (rank, world): the table holds a request's pages rank, rank + world, ...
+    # [requests + 1], ragged: where each request's rows begin. It has them all, but no more than `seq_lens` says.
+    key_offsets: Tensor | None = None
+    # [tokens, 2]: a token sees only keys in this range. Those in the gaps between ranges are read, and must be finite.
+    token_ranges: Tensor | None = None
 
 
 class Schedule(NamedTuple):

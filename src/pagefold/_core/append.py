@@ -11,7 +11,7 @@ from pagefold._core import validate
 from pagefold._core.append_run import BoundAppend, BoundRotary, check_writable
 from pagefold._core.cache import Cache
 from pagefold._core.compiled_append import TracedRotary, append_operator, rotary_operator
-from pagefold._core.memo import UNREADABLE, checked_calls, layout_of
+from pagefold._core.memo import UNREADABLE, checked_calls
 from pagefold._core.rotary import Rotary, check_rotary
 from pagefold._core.validate import INDEX_DTYPES
 from pagefold._torch.tracing import traced
@@ -95,13 +95,10 @@ def _append_rotated(cache: Cache, k: Tensor, v: Tensor | None, slots: Tensor, ro
         _check_rotated(cache, k, v, slots, rotary, q)
         rotary_operator(TracedRotary(cache._pool_for(True), k, v, slots, cos_sin, positions, interleaved, last, q))
         return
-    options = interleaved, last, v is None, q is None, is_grad_enabled(), forced_choice()
-    try:
-        signature = "append with rotary", cache._signature(), *options, *map(layout_of, given)
-    except UNREADABLE:
-        signature = None
+    signature = _signature(cache, k, v)
+    signature = signature and (signature, interleaved, last, q is None, cos_sin.shape)
     call = RotaryCall(AppendCall(cache._pool, k, v, slots), cos_sin, positions, interleaved, last, q)
-    if (bound := checked_calls.get(signature)) is None:
+    if (bound := checked_calls.get(signature)) is None or not bound.takes((k, v, slots, cos_sin, positions, q)):
         _check_rotated(cache, k, v, slots, rotary, q)
         checked_calls.remember(signature, bound := BoundRotary(call))
     if not cache._known_writable:

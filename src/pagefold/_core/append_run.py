@@ -8,12 +8,13 @@ from pagefold._backends import dispatch
 from pagefold._contract.calls import AppendCall, RotaryCall
 from pagefold._contract.geometry import Pool
 from pagefold._core import validate
-from pagefold._torch.gate import admit, mark_written, rows_guard_of
-from pagefold._torch.overlap import overlap, reach, require_separate
+from pagefold._torch.gate import list_readmitter, mark_written, rows_guard_of
+from pagefold._torch.overlap import Neighbours, overlap, reach, reach_by_rows, require_separate
 
 _TOKEN_SCALES = Pool._fields.index("k_token_scales"), Pool._fields.index("v_token_scales")
 _GIVEN = ("k", "v", "slots", "rotary.cos_sin", "rotary.positions", "q")  # in a call with rotary
 _Q = _GIVEN.index("q")
+_BY_TOKEN = [place for place, name in enumerate(_GIVEN) if name != "rotary.cos_sin"]
 _WRITTEN = (_Q, *(len(_GIVEN) + place for place in (0, 1, 4, 5)))  # and the cache's codes and token scales
 
 
@@ -34,10 +35,7 @@ class BoundAppend:
         self._copies = k.stride(-1) != 1 or (v is not None and v.stride(-1) != 1)
         self._guard, self._reaches = rows_guard_of(*read), (reach(pool.k), reach(pool.v))
         self._scale_reaches = [(place, reach(pool[place])) for place in _TOKEN_SCALES if pool[place] is not None]
-        self._sizes = []  # each one's bytes for an element; and it reaches `base + tokens * step`
-        for each in read:
-            step = each.stride(0) * each.itemsize
-            self._sizes.append((each.itemsize, reach(each) - each.shape[0] * step, step))
+        self._sizes = [(each.itemsize, *reach_by_rows(each)) for each in read]
         self._launch = dispatch.bind(_with_unit_strides(call) if self._copies else call)
 
     def takes(self, k: Tensor, v: Tensor | None, slots: Tensor) -> bool:
@@ -79,25 +77,20 @@ def _with_unit_strides(call: AppendCall) -> AppendCall:
 
 
 class BoundRotary:
-    """For calls that differ from a checked one only in addresses and values. It keeps no tensor."""
+    """For calls that differ from a checked one only in addresses, values and token count. It keeps no tensor."""
 
     def __init__(self, call: RotaryCall) -> None:
         (pool, k, v, _), tensors = call.append, self._tensors(call)
-        names = *_GIVEN, "cache.k", "cache.v", "cache.k_scale", "cache.v_scale", *_scale_names(pool)
+        self._names = *_GIVEN, "cache.k", "cache.v", "cache.k_scale", "cache.v_scale", *_scale_names(pool)
         present = [place for place, each in enumerate(tensors) if each is not None]
-        reaches = {place: reach(tensors[place]) for place in present}
-        self._given = [(names[place], place, reaches[place]) for place in present if place < len(_GIVEN)]
         self._written = [place for place in present if place in _WRITTEN]
-        # Each written tensor, beside each other but for the cache's own: their places and their reaches.
-        self._pairs = [
-            (written, other, reaches[written], reaches[other])
-            for written in self._written
-            for other in present
-            if other != written and (written == _Q or other < _Q)
+        # Each written tensor, beside each other but for the cache's own.
+        pairs = [
+            (own, other) for own in self._written for other in present if other != own and (own == _Q or other < _Q)
         ]
-        self._names, self._apart = names, dict.fromkeys(self._pairs)  # the last distance at which two interleaved
-        if call.q is not None:
-            require_separate("q", call.q, {})
+        by_token = _BY_TOKEN if k.shape[0] > 1 else ()
+        self._neighbours = Neighbours(tensors, pairs, by_token)
+        self.takes = list_readmitter(tensors[: len(_GIVEN)], by_token)  # whether a later call's `_GIVEN` are alike
         self._copies = k.stride(-1) != 1 or (v is not None and v.stride(-1) != 1)
         self._launch = dispatch.bind(call._replace(append=_with_unit_strides(call.append)))
 
@@ -108,20 +101,10 @@ class BoundRotary:
         return k, v, slots, cos_sin, positions, q, *pool[:4], *pool[6:]
 
     def run(self, call: RotaryCall) -> None:
-        tensors, moves = self._tensors(call), False
-        for name, place, size in self._given:
-            admit(name, tensors[place], size)
-        addresses = [0 if each is None else each.data_ptr() for each in tensors]
-        for pair in self._pairs:
-            written, other, written_bytes, other_bytes = pair
-            distance = addresses[other] - addresses[written]
-            if -other_bytes < distance < written_bytes and distance != self._apart[pair]:
-                if written == _Q:
-                    require_separate("q", tensors[_Q], {self._names[other]: tensors[other]})
-                if overlap(tensors[written], tensors[other]):
-                    moves = True
-                else:
-                    self._apart[pair] = distance
+        tensors = self._tensors(call)
+        moves = self._neighbours.overlapping(tensors, tensors[0].shape[0])
+        if call.q is not None:
+            require_separate("q", call.q, {self._names[other]: tensors[other] for own, other in moves if own == _Q})
         mark_written([tensors[place] for place in self._written])
         if moves:  # as in a plain call
             copies: list[Any] = [each if each is None else each.clone() for each in tensors[:_Q]]

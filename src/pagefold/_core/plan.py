@@ -184,6 +184,8 @@ def step_of(batch: Batch, mask: Mask, compiling: bool = False) -> Step:
         sink_tokens,
         (_rule if compiling else known_rule)(mask, causal is not None, sink_tokens is not None),
         batch.shard or (0, 1),
+        None,
+        None,
     )
     return Step(*fields) if compiling else quick(Step, fields)
 

@@ -5,7 +5,7 @@ checks, because it has seen its layouts before, must still `admit` its tensors o
 shrinks without a trace in any layout.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_compiling
 
-from pagefold._torch.overlap import reach
+from pagefold._torch.overlap import reach, reach_by_rows
 
 # Takes a tuple of the caller's tensors that a kernel writes, so that autograd notices if it has saved one of them.
 # It comes before the kernel, which Ctrl-C may end midway.
@@ -77,5 +77,38 @@ def readmitter(*tensors: Tensor | None) -> Callable[..., bool]:
         except RuntimeError:  # a sparse tensor has no storage
             return False
         return guard(a, c) if b is None else guard(a, b, c)
+
+    return readmits
+
+
+def list_readmitter(tensors: Sequence[Tensor | None], by_rows: Container[int] = ()) -> Callable[[Sequence[Any]], bool]:
+    """`readmitter` for a list of any length, in which a tensor may repeat. Later lists have None in the same places.
+
+    The tensors at the places `by_rows` may have any positive number of rows, which is the same for all of them.
+    """
+    tests = [
+        (place, each.itemsize, *reach_by_rows(each, place in by_rows), place in by_rows)
+        for place, each in enumerate(tensors)
+        if each is not None
+    ]
+    guards = {place: (rows_guard_of if varies else guard_of)(tensors[place]) for place, *_, varies in tests}  # type: ignore[arg-type]
+
+    def readmits(given: Sequence[Any]) -> bool:
+        rows = 0
+        try:
+            for place, item, base, step, varies in tests:
+                each = given[place]
+                if varies and each.shape[0] != (rows := rows or each.shape[0]):
+                    return False
+                if (
+                    each.is_nested
+                    or each.untyped_storage().nbytes() < each.storage_offset() * item + base + rows * step
+                ):
+                    return False
+                if not guards[place](each):
+                    return False
+        except (AttributeError, RuntimeError, IndexError):  # no tensor, sparse, or without axes
+            return False
+        return True
 
     return readmits

@@ -5,7 +5,8 @@ Only addresses count, since two storages may wrap the same memory. What depends 
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -29,6 +30,12 @@ def reach(view: Tensor | None) -> int:
         return 0
     strides = view.stride()
     return (1 + sum(map(operator.mul, view.shape, strides)) - sum(strides)) * view.itemsize
+
+
+def reach_by_rows(view: Tensor, varies: bool = True) -> tuple[int, int]:
+    """`(base, step)`: with any positive number of rows, such a view reaches `base + rows * step`."""
+    step = view.stride(0) * view.itemsize if varies else 0
+    return reach(view) - (step and view.shape[0] * step), step
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
@@ -62,8 +69,36 @@ def _overlaps_itself(layout: _Layout) -> bool:
     return False
 
 
+def overlaps_itself(view: Tensor) -> bool:
+    return not view.is_contiguous() and _overlaps_itself(_layout(view))
+
+
+class Neighbours:
+    """The quickest `overlap` of some pairs of places, in lists of tensors with these layouts. It keeps no tensor."""
+
+    def __init__(self, like: Sequence[Any], pairs: Iterable[tuple[int, int]], by_rows: Container[int] = ()) -> None:
+        """The tensors at the places `by_rows` may have any number of rows."""
+        self._pairs = [
+            (a, b, *reach_by_rows(like[a], a in by_rows), *reach_by_rows(like[b], b in by_rows)) for a, b in pairs
+        ]
+        self._places = sorted({place for pair in self._pairs for place in pair[:2]})
+        self._interleaved: dict[tuple[int, int], tuple[int, int]] = {}  # the last distance and rows at which a pair did
+
+    def overlapping(self, tensors: Sequence[Any], rows: int = 0) -> list[tuple[int, int]]:
+        addresses, found = {place: tensors[place].data_ptr() for place in self._places}, []
+        for a, b, a_base, a_step, b_base, b_step in self._pairs:
+            distance = addresses[b] - addresses[a]
+            meet = -b_base - rows * b_step < distance < a_base + rows * a_step
+            if meet and self._interleaved.get((a, b)) != (distance, rows):
+                if overlap(tensors[a], tensors[b]):
+                    found.append((a, b))
+                else:
+                    self._interleaved[a, b] = distance, rows
+        return found
+
+
 def require_separate(name: str, written: Tensor, others: Mapping[str, Tensor | None]) -> None:
-    if not written.is_contiguous() and _overlaps_itself(_layout(written)):
+    if overlaps_itself(written):
         raise ValueError(f"{name} has strides {written.stride()}, so its elements share memory: do not expand it")
     for other_name, other in others.items():
         if other is not None and overlap(written, other):

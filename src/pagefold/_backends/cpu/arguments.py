@@ -154,7 +154,7 @@ def pairs(source: Tensor, target: Tensor, capacity: int) -> Fields:
 
 
 def step(batch: Step, tokens: int, page_size: int | None, own_table: Tensor | None = None) -> Fields:
-    offsets, seq_lens, table, spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = batch
+    offsets, seq_lens, table, spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = batch[:-2]
     return (
         tokens,
         page_size or 0,
@@ -168,6 +168,8 @@ def step(batch: Step, tokens: int, page_size: int | None, own_table: Tensor | No
         *(_NO_VECTOR if sink_tokens is None else view(sink_tokens)),
         *(_NO_TREE if tree is None else (tree.numel(), *view(tree))),
         *(_NO_VECTOR if tree_offsets is None else view(tree_offsets)),
+        *(_NO_VECTOR if batch.key_offsets is None else view(batch.key_offsets)),
+        *optional_view(batch.token_ranges, 2),
         *rule,
         *shard,
         *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.shape[1])),

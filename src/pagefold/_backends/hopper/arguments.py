@@ -41,7 +41,8 @@ def pack_step(
     ordered_spans: Tensor | None,
     page_size: int | None,
 ) -> bytes:
-    offsets, seq_lens, table, spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = step
+    offsets, seq_lens, table, spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = step[:-2]
+    key_offsets, token_ranges = step[-2:]
     (forced_splits, _), (buffer,), own_table = schedule.variant, schedule.buffers, schedule.page_table
     demands = buffer.data_ptr()
     return structs.STEP.pack(
@@ -52,8 +53,10 @@ def pack_step(
         *(_NO_VECTOR if tree_offsets is None else _indices(tree_offsets)),
         *(_NO_VECTOR if causal is None else _indices(causal)),
         *(_NO_VECTOR if sink_tokens is None else _indices(sink_tokens)),
+        *(_NO_VECTOR if key_offsets is None else _indices(key_offsets)),
         *(_NO_SPANS if spans is None or ordered_spans is None else _indices(spans) + _indices(ordered_spans)),
         *(_NO_TABLE if table is None else _indices(table)),
+        *(_NO_TABLE if token_ranges is None else _indices(token_ranges)),
         schedule.rows.data_ptr(),
         demands + buffer.nbytes - workspace_bytes,
         demands,

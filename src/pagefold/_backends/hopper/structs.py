@@ -9,9 +9,9 @@ Fields = dict[str, "str | Fields"]  # names in order, and the code in `struct` o
 
 _INDICES: Fields = {"address entry_bytes stride": "q"}
 _STEP: Fields = {
-    "offsets seq_lens first_key tree tree_offsets causal own_sinks": _INDICES,
+    "offsets seq_lens first_key tree tree_offsets causal own_sinks key_offsets": _INDICES,
     "given_spans spans": {"values": _INDICES, "span_stride end_stride": "q"},
-    "table": {"values": _INDICES, "column_stride": "q"},
+    "table token_ranges": {"values": _INDICES, "column_stride": "q"},
     "rows work demands own_table own_width fault_word arrivals code_bytes": "q",
     "tokens requests span_count tree_len key_limit back ahead chunk sink_tokens span_back span_ahead": "i",
     "rank world forced_splits": "i",

@@ -12,7 +12,16 @@ from torch import Tensor
 from pagefold._backends import faults, spans
 from pagefold._backends.triton import tuning
 from pagefold._backends.triton.launch import Arguments, Variants, kernel
-from pagefold._backends.triton.reach import depth_of, load_index, local_key, reach_of, rule_of
+from pagefold._backends.triton.reach import (
+    clamped,
+    depth_of,
+    given_length,
+    load_given,
+    load_index,
+    local_key,
+    reach_of,
+    rule_of,
+)
 from pagefold._backends.triton.records import MAX_LENGTH, MAX_TREE_TOKENS, ROW
 from pagefold._backends.triton.snapshot import take_snapshot
 from pagefold._contract import limits, schedule
@@ -26,11 +35,12 @@ def write_rows(
     rows: Tensor, step: Step, page_size: int | None, demands: Tensor | None = None, own_table: Tensor | None = None
 ) -> None:
     """The same launch checks the step, and takes its snapshot if given a schedule's `demands` and `own_table`."""
-    offsets, seq_lens, table, given_spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = step
+    offsets, seq_lens, table, given_spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = step[:-2]
     if table is not None and page_size is not None:
         key_ends, key_limit = None, min(table.shape[1] * page_size, limits.MAX_LENGTH)
     else:
-        key_ends, key_limit = seq_lens.cumsum(0, dtype=torch.int64), limits.MAX_LENGTH
+        key_ends = seq_lens.cumsum(0, dtype=torch.int64) if step.key_offsets is None else None
+        key_limit = limits.MAX_LENGTH
     tokens, requests, device = rows.shape[0], seq_lens.shape[0], rows.device
     checkers = max(min(requests, tuning.gpu_of(device).processors // 2, schedule.SUMMARY_WORDS), 1)
     kinds: list[Any] = [device, demands is None, key_ends is None]
@@ -50,10 +60,11 @@ def write_rows(
     arguments = (
         (*strided(own_table)[:2], *strided(table, (None, 0, 0))),
         (tokens, requests, requests.bit_length(), key_limit),
-        (*strided(offsets), *strided(seq_lens), *strided(first_key)),
+        (*strided(offsets), *strided(seq_lens), *strided(first_key), *strided(step.key_offsets)),
         *both_spans,
         (*strided(tree), 0 if tree is None else min(tree.shape[0], limits.MAX_LENGTH), *strided(tree_offsets)),
         key_ends,
+        strided(step.token_ranges, (None, 0, 0)),
         (*rule,),
         (*strided(causal), *strided(sink_tokens)),
         (*shard, page_size or 1),
@@ -75,6 +86,7 @@ def _write_rows(
     spans: tl.tuple,  # and the same made searchable
     drafts: tl.tuple,
     key_ends: tl.tensor,
+    ranges: tl.tuple,
     rule: tl.tuple,
     own: tl.tuple,  # see `rule_of`
     shard: tl.tuple,
@@ -84,7 +96,7 @@ def _write_rows(
         take_snapshot(checkers, fault_word, demands, (tables, sizes, lengths, given, spans, drafts, rule, own, shard))
         return
     tokens, requests, search_steps, key_limit = sizes
-    offsets, offsets_stride, seq_lens, seq_lens_stride, first_key, first_key_stride = lengths
+    offsets, offsets_stride, _seq_lens, _stride, first_key, first_key_stride, key_offsets, key_offsets_stride = lengths
     tree, tree_stride, tree_len, tree_offsets, tree_offsets_stride = drafts
     rank, world, page_size = shard
     token = (tl.program_id(0) - checkers).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
@@ -100,7 +112,7 @@ def _write_rows(
     real = request < requests
     end = tl.where(real, load_index(offsets, request + 1, offsets_stride, real), tokens)
     query_len = tl.maximum(end, token + 1) - start
-    seq_len = load_index(seq_lens, request, seq_lens_stride, real)
+    seq_len = clamped(given_length(lengths, request, real))
     first = zero if first_key is None else load_index(first_key, request, first_key_stride, real)
     own_rule = rule_of(rule, own, request, real)
     cached, sink_tokens = seq_len - query_len, own_rule[3]
@@ -139,12 +151,17 @@ def _write_rows(
         sink_lo, sink_hi = local_key(sink_lo, shard), local_key(sink_hi, shard)
         tree_start = tl.where(tree_start < MAX_LENGTH, local_key(tree_start, shard), tree_start)
     hi = tl.minimum(hi, key_limit)
+    if ranges[0] is not None:
+        lo = tl.maximum(lo, load_index(ranges[0], token, ranges[1], token < tokens))
+        hi = tl.minimum(hi, load_index(ranges[0] + ranges[2], token, ranges[1], token < tokens))
     sees_sinks = (sink_lo < sink_hi) & (lo <= hi)
     sees = (lo < hi) | sees_sinks
     key_offset = zero
     if key_ends is not None:
         key_offset = tl.load(key_ends + request - 1, mask=real & (request > 0), other=0)
-        key_offset = tl.minimum(tl.maximum(key_offset, 0), 2**31 - 1)
+    if key_offsets is not None:
+        key_offset = load_given(key_offsets, request, key_offsets_stride, real)
+    key_offset = tl.minimum(tl.maximum(key_offset, 0), 2**31 - 1)
 
     row, planned = rows + token * ROW.WIDTH, token < tokens
     tl.store(row + ROW.REQUEST, tl.where(real, request, -1), mask=planned)

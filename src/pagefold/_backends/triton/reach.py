@@ -25,6 +25,16 @@ def load_index(values: tl.tensor, index: tl.tensor, stride: tl.tensor, valid: tl
 
 
 @triton.jit
+def given_length(lengths: tl.tuple, request: tl.tensor, real: tl.tensor) -> tl.tensor:
+    seq_lens, stride, key_offsets, key_offsets_stride = lengths[2], lengths[3], lengths[6], lengths[7]
+    length = load_given(seq_lens, request, stride, real)
+    if key_offsets is not None:
+        end = load_given(key_offsets, request + 1, key_offsets_stride, real)
+        length = tl.minimum(length, end - load_given(key_offsets, request, key_offsets_stride, real))
+    return length
+
+
+@triton.jit
 def depth_of(word: tl.tensor) -> tl.tensor:
     """A token's ancestors: its word's set bits, less its own."""
     count = word - ((word >> 1) & 0x5555555555555555)

@@ -50,6 +50,11 @@ class Rotation(NamedTuple):
 _rotating = functools.cache(Rotating)
 
 
+def of_leading(dim: int, interleaved: bool) -> Rotating:
+    """For a kernel that calls only `rotated`, on a head's first `dim` elements."""
+    return _rotating(dim, interleaved, 0, 0, 1, 1, 1)
+
+
 def bind(like: RotaryCall) -> tuple[Rotation, Rotating]:
     """The first is without tensors."""
     (max_position, dim), q = like.cos_sin.shape, like.q
@@ -64,12 +69,12 @@ def bind(like: RotaryCall) -> tuple[Rotation, Rotating]:
 
 @triton.jit
 def angles_of(rotation: tl.tuple, token: tl.tensor, slot: tl.tensor, word: tl.tensor, R: tl.constexpr) -> tl.tuple:
-    """The token's row of the table, and a factor: 1, or NaN for a bad position, which this reports if it is used."""
+    """The token's cosines, its sines, and a factor: 1, or NaN for a bad position, which this reports if it is used."""
     position = tl.load(rotation.positions + token * rotation.positions_stride).to(tl.int64)
     bad = (position < 0) | (position >= rotation.max_position)
     report(word, FAULT.POSITIONS, token, bad & (slot != -1) if rotation.q is None else bad)
     row = rotation.cos_sin + tl.where(bad, 0, position) * rotation.table_stride * R.table_unit
-    return row, tl.where(bad, float("nan"), 1.0)
+    return row, row + R.dim // 2, tl.where(bad, float("nan"), 1.0)
 
 
 @triton.jit
@@ -91,7 +96,7 @@ def _turned(
     R: tl.constexpr,
 ) -> tl.tensor:
     PAIRS: tl.constexpr = R.dim // 2
-    table, factor = angles
+    cosines, sines, factor = angles
     turns, own = (column >= 0) & (column < R.dim), data.to(tl.float32)
     if R.interleaved:
         is_first, pair = column % 2 == 0, column // 2
@@ -103,8 +108,8 @@ def _turned(
     else:
         is_first, pair = column < PAIRS, column % PAIRS
         partner = tl.load(head + (column + PAIRS) % R.dim, mask=live & turns).to(tl.float32)
-    cos = tl.load(table + pair, mask=turns).to(tl.float32) * factor
-    sin = tl.load(table + PAIRS + pair, mask=turns).to(tl.float32) * tl.where(is_first, -1.0, 1.0)
+    cos = tl.load(cosines + pair, mask=turns).to(tl.float32) * factor
+    sin = tl.load(sines + pair, mask=turns).to(tl.float32) * tl.where(is_first, -1.0, 1.0)
     return tl.where(turns, formats.to_result(own * cos + partner * sin, data.dtype), data)
 
 

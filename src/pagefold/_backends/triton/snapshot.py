@@ -10,6 +10,7 @@ from pagefold._backends.triton.faults import report
 from pagefold._backends.triton.reach import (
     clamped,
     depth_of,
+    given_length,
     is_bad_word,
     load_given,
     load_index,
@@ -29,26 +30,37 @@ def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step
     tables, sizes, lengths, given_spans, spans, drafts, rule, own, shard = step
     own_table, _own_width, table, _row_stride, _stride = tables
     tokens, requests, _search_steps, key_limit = sizes
-    offsets, offsets_stride, seq_lens, seq_lens_stride, first_key, first_key_stride = lengths
+    offsets, offsets_stride, seq_lens, seq_lens_stride, first_key, first_key_stride, key_offsets, key_stride = lengths
     program = tl.program_id(0)
     lane, member = tl.arange(0, _AT_ONCE).to(tl.int64), tl.arange(0, _REQUESTS).to(tl.int64)
 
     # Offsets that fall leave no row's owner certain, so every program looks for them.
     falls, keys = tl.load(offsets) != 0, tl.zeros([], tl.int64)
+    keys_fall = keys < 0
+    if key_offsets is not None:
+        keys_fall, keys = (
+            tl.load(key_offsets) < 0,
+            tl.load(key_offsets + tl.cast(requests, tl.int64) * key_stride).to(tl.int64),
+        )
     for base in range(0, requests, _AT_ONCE):
         index = base + lane
         start = load_given(offsets, index, offsets_stride, index < requests)
         falls |= tl.max((load_given(offsets, index + 1, offsets_stride, index < requests) < start).to(tl.int32)) > 0
-        if table is None:
+        if key_offsets is not None:
+            row = load_given(key_offsets, index, key_stride, index < requests)
+            keys_fall |= (
+                tl.max((load_given(key_offsets, index + 1, key_stride, index < requests) < row).to(tl.int32)) > 0
+            )
+        elif table is None:
             keys += tl.sum(load_index(seq_lens, index, seq_lens_stride, index < requests))
-    everyones = tl.where(falls, FAULT.QUERY_OFFSETS, 0)
-    report(word, everyones, program, falls)
-    summary = tl.where(falls, 2**31, tl.minimum(keys, 2**31))
+    everyones = tl.where(falls, FAULT.QUERY_OFFSETS, tl.where(keys_fall, FAULT.KEY_OFFSETS, 0))
+    report(word, everyones, program, everyones > 0)
+    summary = tl.where(everyones > 0, 2**31, tl.minimum(keys, 2**31))
 
     for base in range(program, requests, programs * _REQUESTS):
         request = base + member * programs
         real = request < requests
-        given_len = load_given(seq_lens, request, seq_lens_stride, real)
+        given_len = given_length(lengths, request, real)
         given_end = load_given(offsets, request + 1, offsets_stride, real)
         first_token, seq_len = load_index(offsets, request, offsets_stride, real), clamped(given_len)
         count, depth, first, fault = clamped(given_end) - first_token, member * 0, member * 0, member * 0
@@ -64,7 +76,7 @@ def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step
             fault = tl.where(first < 0, FAULT.FIRST_KEY, fault)
         first, hi = clamped(first), local_key(seq_len, shard)
         fault = tl.where((given_len != seq_len) | (hi > key_limit), FAULT.SEQ_LENS, fault)
-        fault = tl.where(falls | (given_end > tokens), FAULT.QUERY_OFFSETS, fault)
+        fault = tl.where(everyones > 0, everyones, tl.where(given_end > tokens, FAULT.QUERY_OFFSETS, fault))
         report(word, fault, request, real & (fault > 0))
 
         sees = (count > 0) & (first < seq_len) & (fault == 0)

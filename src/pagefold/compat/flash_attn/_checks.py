@@ -137,8 +137,6 @@ def _check_combinations(call: Call) -> None:
         _require("cp_tot_seqused_k", t.cp_tot_seqused_k, cp_world_size=options.cp_world_size)
         others = {"k": t.new_k, "cache_leftpad": t.cache_leftpad, "gather_kv_indices": t.gather_kv_indices}
         _exclude(f"cp_world_size={options.cp_world_size}", **by_position, **others)
-    if t.cache_leftpad is not None and options.chunk:
-        _exclude("attention_chunk and cache_leftpad", **by_position)
     if t.gather_kv_indices is not None:
         _exclude("gather_kv_indices", **by_position, softcap=options.softcap, **{options.names.table: t.table})
 

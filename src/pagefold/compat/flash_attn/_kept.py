@@ -72,6 +72,11 @@ def steps(count: int, step: int, device: torch.device, most: int | None = None) 
     return kept((count, step, most), device, make).tensor
 
 
+def own_rows(count: int, device: torch.device) -> Tensor:
+    """A table that gives each request the page of its own number."""
+    return kept(("rows", count), device, lambda: _Constant(torch.arange(count, device=device)[:, None])).tensor
+
+
 def ones(count: int, device: torch.device) -> Tensor:
     return kept(count, device, lambda: _Constant(torch.ones(count, dtype=torch.float32, device=device))).tensor
 

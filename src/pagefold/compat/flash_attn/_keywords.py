@@ -6,12 +6,16 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from pagefold._contract.calls import quick
 from pagefold._core import validate
+from pagefold._core.memo import checked_calls
 from pagefold._core.validate import FP8_DTYPES
 from pagefold.compat.flash_attn import _run
 from pagefold.compat.flash_attn._call import Call, Names, Options, Sizes, Tensors
@@ -36,6 +40,8 @@ _HINTS = frozenset(
     {"deterministic", "pack_gqa", "sm_margin", "scheduler_metadata", "disable_scheduler_metadata", "min_seqlen_k"}
     | {"rel_bias_prep_cache"}
 )
+_PLAIN, _TENSOR_OR_NONE = (type(None), bool, int, float), (Tensor, type(None))
+_DESCALES = Tensors._fields.index("q_descale")
 _FIRSTS = [*map(Tensors._fields.index, ("cu_seqlens_q", "seqused_q", "cache_batch_idx")), None]
 _COMMON, _UNCACHED, _CACHED = (Tensors._fields[first:end] for first, end in itertools.pairwise(_FIRSTS))
 
@@ -125,9 +131,48 @@ def _refuse_unserved(name: str, value: object) -> None:
         raise ValueError(f"{shown}: pass {harmless}, since {reason}")
 
 
+class _Form(NamedTuple):
+    """Of the calls whose arguments have the same names and types. Its functions take their values, and then None."""
+
+    tensors: Callable[[Sequence[Any]], tuple[Any, ...]]
+    settings: Callable[[Sequence[Any]], tuple[Any, ...]]  # all that the options are made of
+
+
 def call_of(given: Given, signed: bool) -> Call:
+    _refuse_unserved("dropout_p", given.pop("dropout_p", 0))  # first, since it shows another version's order
+    length = None
+    if "k_cache" in given and not isinstance(given.get("cache_seqlens"), _TENSOR_OR_NONE):
+        length = validate.integer("cache_seqlens", given.pop("cache_seqlens"), 0)
+    sizes = _hint(given, "max_seqlen_q"), _hint(given, "max_seqlen_k"), length
+    given["window_size"] = _window(given.get("window_size"))
+    if is_compiling():
+        tensors, options = _parsed(given, signed)
+        return Call(_with_descales(tensors, options), options, Sizes(*sizes))
+    tensors, options = _recalled(given, signed)
+    return quick(Call, (_with_descales(tensors, options), options, quick(Sizes, sizes)))
+
+
+def _recalled(given: Given, signed: bool) -> tuple[Tensors, Options]:
+    """`_parsed`, which takes several times as long."""
+    names, values = (*given,), (*given.values(), None)
+    form = checked_calls.get(kinds := ("flash_attn's form", signed, names, *map(type, values)))
+    if form is not None and (options := checked_calls.get((form, form.settings(values)))) is not None:
+        return quick(Tensors, form.tensors(values)), options
+    tensors, options = _parsed(given, signed)
+    if options.shared:  # where a value, and not only names and types, says which tensor is which
+        return tensors, options
+    named = zip(options.names.of_all(), tensors, strict=True)
+    of_tensors = [-1 if each is None else names.index(name) for name, each in named]
+    others = [place for place, name in enumerate(names) if place not in of_tensors and name not in _HINTS]
+    if all(type(values[place]) in _PLAIN or names[place] == "window_size" for place in others):
+        if form is None:
+            checked_calls.remember(kinds, form := _Form(itemgetter(*of_tensors), itemgetter(*others)))
+        checked_calls.remember((form, form.settings(values)), options)
+    return tensors, options
+
+
+def _parsed(given: Given, signed: bool) -> tuple[Tensors, Options]:
     pop, cached = given.pop, "k_cache" in given
-    _refuse_unserved("dropout_p", pop("dropout_p", 0))  # first, since it shows another version's order
     k_name, v_name, lengths_name = ("k_cache", "v_cache", "cache_seqlens") if cached else ("k", "v", "seqused_k")
     q_name, q, k, v, lengths = "q", pop("q"), pop(k_name), pop(v_name), pop(lengths_name, None)
     qv_name, qv = _either(given, "qv", "q_v")
@@ -137,24 +182,25 @@ def call_of(given: Given, signed: bool) -> Call:
     if shared := flag(given, "only_qv") or (q is None and qv is not None):
         if new[1] is not None:
             raise ValueError("v is given with only_qv: write the new values with pagefold.append, and leave v out")
-        (q_name, q), (k_name, k), qv, given["k_descale"] = (qv_name, qv), (v_name, v), None, given.get("v_descale")
-    # As upstream, where engines pass the scales of every layer.
-    for name, owner in (("q_descale", q), ("k_descale", k), ("v_descale", v)):
-        if given.get(name) is not None and not (isinstance(owner, Tensor) and owner.dtype in FP8_DTYPES):
-            given[name] = None
-    length = None
-    if cached and lengths is not None and not isinstance(lengths, Tensor):
-        length, lengths = validate.integer(lengths_name, lengths, 0), None
+        (q_name, q), (k_name, k), qv = (qv_name, qv), (v_name, v), None
     own = [pop(name, None) for name in (_CACHED if cached else _UNCACHED)]
     rest = [*[None] * len(_UNCACHED), *own] if cached else [*own, *[None] * len(_CACHED)]
     tensors: Any = q, k, v, qv, lengths, table, sinks, *new, *[pop(name, None) for name in _COMMON], *rest
     names = Names(q_name, k_name, v_name, qv_name, lengths_name, table_name, sinks_name)
-    sizes = Sizes(_hint(given, "max_seqlen_q"), _hint(given, "max_seqlen_k"), length)
     options = _options_of(given, names, cached, shared, signed)
     for name, value in given.items():
         if name not in _HINTS:
             _refuse_unserved(name, value)
-    return Call(Tensors(*tensors), options, sizes)
+    return Tensors(*tensors), options
+
+
+def _with_descales(t: Tensors, options: Options) -> Tensors:
+    """Only those of FP8 tensors, as upstream, where engines pass the scales of every layer."""
+    if t.q_descale is None and t.k_descale is None and t.v_descale is None:
+        return t
+    owned = (t.q, t.q_descale), (t.k, t.v_descale if options.shared else t.k_descale), (t.v, t.v_descale)
+    kept = [descale if isinstance(owner, Tensor) and owner.dtype in FP8_DTYPES else None for owner, descale in owned]
+    return Tensors(*t[:_DESCALES], *kept, *t[_DESCALES + 3 :])
 
 
 def _options_of(given: Given, names: Names, cached: bool, shared: bool, signed: bool) -> Options:
@@ -163,7 +209,7 @@ def _options_of(given: Given, names: Names, cached: bool, shared: bool, signed: 
     capped = softcap is not None and validate.real("softcap", softcap) > 0
     splits = validate.integer("num_splits", pop("num_splits", 0), -1)
     world = validate.integer("cp_world_size", pop("cp_world_size", 1), 1)
-    left, right = _window(pop("window_size", None))
+    left, right = pop("window_size")
     return Options(
         names,
         cached,

@@ -10,11 +10,11 @@ from pagefold._backends.faults import Fault
 from pagefold._backends.scratch import is_capturing
 from pagefold._core.batch import Batch
 from pagefold._core.mask import Mask
-from pagefold.compat.flash_attn._call import Names
+from pagefold.compat.flash_attn._call import Call
 from pagefold.indices import window_slots
 
 _OWN_KEY = Mask(window=1)
-_BAD_PAGE = "names a page outside the cache: name one inside wherever a key is seen or written"
+_BAD_PAGE = "names a page or row outside the cache: name one inside wherever a key is seen or written"
 
 
 class RangeError(ValueError, RuntimeError):
@@ -24,13 +24,11 @@ class RangeError(ValueError, RuntimeError):
 class Limits:
     """Of one call. Where the host checks values, a bad one raises at once. Elsewhere one kernel checks them all.
 
-    That kernel comes last, and so replaces any report that the core has made. With `by_core` the index tensors reach
-    the core as they are, and its checks make the kernel needless.
+    That kernel comes last, and so replaces any report that the core has made.
     """
 
-    def __init__(self, device: torch.device, by_core: bool = False) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device, self.on_host = device, dispatch.checks_values(device)
-        self._idle = by_core and not self.on_host
         self._ranges: list[tuple[str, Tensor, int | Tensor, str]] = []
         self._deferred: list[tuple[Tensor, int | Tensor, int, bool]] = []  # see `refusals.Limit`
 
@@ -38,13 +36,11 @@ class Limits:
         """Each is from 0 to `limit`, which is one for all or one for each. `meaning` is one of a few fixed texts."""
         if self.on_host:
             _check_range(name, values, limit, meaning)
-        elif not self._idle:
+        else:
             self._ranges.append((name, values, limit, meaning))
             self._deferred.append((values, limit, _range_code(name, meaning), cumulative))
 
     def require_offsets(self, name: str, values: Tensor, rows: int, *, from_zero: bool, rising: bool = True) -> None:
-        if self._idle:
-            return
         self.require(name, values, rows, "the number of rows that there are", cumulative=True)
         if rising:
             self.require(name, values[:-1], values[1:], "the next offset", cumulative=True)
@@ -84,17 +80,30 @@ class Limits:
             raise ValueError(f"{table_name} {_BAD_PAGE}") from None
 
 
-@functools.cache
-def wording(names: Names, renumbered: bool) -> faults.Wording:
+def wording(call: Call, renumbered: bool) -> faults.Wording:
     """For the core's reports. If it has `renumbered` the requests, its index means nothing to the caller."""
+    t, names = call.tensors, call.options.names
+    by_rows = t.table is None and t.cache_batch_idx is not None
+    return _wording(names.lengths, "cache_batch_idx" if by_rows else names.table, t.new_k is not None, renumbered)
+
+
+@functools.cache
+def _wording(lengths_name: str, table_name: str, writes: bool, renumbered: bool) -> faults.Wording:
     index = "" if renumbered else "[{index}]"
     offsets = "cu_seqlens_q is bad: start at 0, never fall, and end within the rows of q"
-    lengths = f"{names.lengths}{index} is negative or too large: pass 0 to as many keys as a request has room for"
+    key_offsets = "cu_seqlens_k is bad: start at 0 or later, never fall, and end within the rows of k"
+    most = (
+        "the room that its new keys leave in the cache, and in any rotary_cos"
+        if writes
+        else "as many keys as a request has room for"
+    )
     scale = "holds a value that is not finite and positive: pass such a scale for KV head {index}"
     return (
         (Fault.QUERY_OFFSETS, faults.code_of(offsets)),
-        (Fault.SEQ_LENS, faults.code_of(lengths)),
-        (Fault.PAGE_TABLE, _page_code(names.table + index)),
+        (Fault.KEY_OFFSETS, faults.code_of(key_offsets)),
+        (Fault.RAGGED, faults.code_of(key_offsets)),
+        (Fault.SEQ_LENS, faults.code_of(f"{lengths_name}{index} is negative or too large: pass 0 to {most}")),
+        (Fault.PAGE_TABLE, _page_code(table_name + index)),
         (Fault.K_SCALE, faults.code_of(f"k_descale or q_descale {scale}")),
         (Fault.V_SCALE, faults.code_of(f"v_descale {scale}")),
     )

@@ -1,11 +1,11 @@
 """A call's queries, keys, scales and options of the scores, as a back end takes them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pagefold._contract.calls import NO_BIAS, ScoreBias, Scoring
+from pagefold._contract.calls import NO_BIAS, ScoreBias, Scoring, quick
 from pagefold._contract.formats import FORMATS, PER_TOKEN, PLAIN, name_of
 from pagefold._contract.geometry import Pool
 from pagefold._core.attention import for_kernels
@@ -23,9 +23,19 @@ class Operands(NamedTuple):
     factors: Tensor | None = None  # [tokens, heads, 1], which the result, in the dtype of this `q`, still lacks
 
 
-def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests) -> Operands:
+def is_plain(call: Call) -> bool:
+    """Whether `operands_of` can do without the requests."""
+    return call.tensors.qv is None and call.tensors.k.dtype not in FP8_DTYPES and not call.options.shared
+
+
+def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests | None) -> Operands:
     """`k` and `v` are from `keys_of`. The requests' offsets and starts are read only for descales of their own."""
-    t, table, kv_heads = call.tensors, requests.table, k.shape[-2]
+    t, table = call.tensors, None if requests is None else requests.table
+    if is_plain(call):
+        pool = quick(Pool, (k, v, None, None, PLAIN[k.dtype], False, None, None))
+        return quick(Operands, (with_unit_stride(as_rows(t.q)), None, pool, table, None))
+    assert requests is not None
+    kv_heads = k.shape[-2]
     q, qv = with_unit_stride(as_rows(t.q)), None if t.qv is None else with_unit_stride(as_rows(t.qv))
     if qv is not None:  # a score is `q.k + qv.v`, so the keys are the values and then `k`
         k, table = _joined(k, v, table)
@@ -56,12 +66,13 @@ def operands_of(call: Call, k: Tensor, v: Tensor, requests: Requests) -> Operand
     return Operands(q if qv is None else _side_by_side(qv, q), None, pool, table, factors)
 
 
-def scoring_of(call: Call, key_dim: int, offsets: Tensor) -> tuple[Scoring, ScoreBias]:
+def scoring_of(call: Call, key_dim: int, requests: Any) -> tuple[Scoring, ScoreBias]:
+    """The requests are read only for slopes of their own."""
     t, options = call.tensors, call.options
     slopes, scale = t.alibi_slopes, key_dim**-0.5 if options.softmax_scale is None else options.softmax_scale
     if slopes is not None and slopes.ndim == 2:
-        slopes = slopes[0] if _has_one_row(slopes) else slopes[owners(offsets, token_count(t.q))]
-    scoring = Scoring(scale, options.softcap, t.sinks, slopes)
+        slopes = slopes[0] if _has_one_row(slopes) else slopes[owners(requests.offsets, token_count(t.q))]
+    scoring = quick(Scoring, (scale, options.softcap, t.sinks, slopes))
     if t.sinks is None and slopes is None and t.rel_bias is None:
         return scoring, NO_BIAS
     return for_kernels(scoring, NO_BIAS if t.rel_bias is None else ScoreBias(t.rel_bias.flatten(0, -3), True))

@@ -1,20 +1,21 @@
 """The attention of a checked call, once any new tokens are in the cache."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pagefold._backends import dispatch, faults
 from pagefold._backends.cpu import checks
-from pagefold._contract.calls import NO_BLOCKS, AttentionCall, Launch, Scoring, Source, SparseCall
+from pagefold._contract.calls import NO_BLOCKS, AttentionCall, Launch, Scoring, Source, SparseCall, quick
 from pagefold._contract.schedule import Hints, Schedule
 from pagefold._core import one_shot
 from pagefold.compat.flash_attn._call import Call, request_count
 from pagefold.compat.flash_attn._kept import kept
 from pagefold.compat.flash_attn._limits import Limits, wording
-from pagefold.compat.flash_attn._operands import Operands, operands_of, scoring_of
-from pagefold.compat.flash_attn._requests import Requests
+from pagefold.compat.flash_attn._operands import Operands, is_plain, operands_of, scoring_of
+from pagefold.compat.flash_attn._requests import Requests, keys_of, plain_requests
 from pagefold.compat.flash_attn._steps import listed_slots, route_of, step_for
 
 
@@ -23,7 +24,9 @@ class Reader:
 
     def __init__(self, like: Call) -> None:
         self.route = route_of(like)
-        self._wording = wording(like.options.names, self.route.renumbered)
+        self.wording = wording(like, self.route.renumbered)
+        self.needs_requests = not (self.route.fixed and is_plain(like) and like.tensors.alibi_slopes is None)
+        self._planner: one_shot.Planner | None = None
         self._launches: dict[Hashable, Launch[AttentionCall]] = {}
         # Queries that come as e4m3 lose nothing if a kernel rounds them to that.
         self._fp8_arithmetic = like.tensors.q.dtype == torch.float8_e4m3fn and not like.options.invariant
@@ -38,10 +41,10 @@ class Reader:
         results: tuple[Tensor, Tensor | None] | None,
     ) -> None:
         """`results` are in the core's layouts. Without them, this only refuses the index values that it would."""
-        with faults.worded(self._wording):
+        with faults.worded(self.wording):
             try:
                 if call.tensors.q.shape[:-2].numel() and request_count(call.tensors):
-                    self._attend(call, keys, requests, results)
+                    self.attend(call, keys, requests, results)
                 elif results is not None:
                     _see_nothing(*results)
             except ValueError as error:
@@ -50,29 +53,32 @@ class Reader:
             if results is not None:
                 limits.enforce(requests.offsets, *results)
 
-    def _attend(
-        self, call: Call, keys: tuple[Tensor, Tensor], requests: Requests, results: tuple[Tensor, Tensor | None] | None
+    def attend(
+        self, call: Call, keys: tuple[Tensor, Tensor], requests: Any, results: tuple[Tensor, Tensor | None] | None
     ) -> None:
+        """Within `wording`, for a call with queries. Unless it `needs_requests`, those may be None."""
         operands = operands_of(call, *keys, requests)
         q, q_rope, pool, table, factors = operands
-        scoring, bias = scoring_of(call, pool.k.shape[-1], requests.offsets)
-        if table is not requests.table:
+        shape = pool.k.shape
+        scoring, bias = scoring_of(call, shape[-1], requests)
+        if table is not None and table is not requests.table:
             requests = requests._replace(table=table)
         out, lse = results or (q[:0], None)
         direct = out if factors is None else torch.empty(out.shape, dtype=q.dtype, device=q.device)
-        if not len(pool.k) and table is None:
+        if not shape[0] and table is None:
             _see_nothing(direct, lse)
         elif (listed := call.tensors.gather_kv_indices) is not None:
             slots = listed_slots(call, self.route.window, requests, listed)
             _attend_listed(operands, slots, scoring, direct, lse, call.options.invariant)
         else:
-            if self.route.by_token and table is None:
-                pool = one_shot.as_one_page(pool)
-            schedule = self._schedule(call, operands._replace(pool=pool) if self.route.by_token else operands, requests)
-            attention = AttentionCall(schedule, q, pool, scoring, direct, lse, q_rope, NO_BLOCKS, bias)
+            if self.route.fixed:
+                schedule = kept(self, q.device, lambda: self._plan(call, operands, requests))
+            else:
+                schedule = self._plan(call, operands, requests)
+            attention = quick(AttentionCall, (schedule, q, pool, scoring, direct, lse, q_rope, NO_BLOCKS, bias))
             if results is None:
                 return checks.check(attention)
-            kind = schedule.backend, schedule.variant, pool.k.shape, pool.k.stride()
+            kind = schedule.variant, shape, pool.k.stride()  # the last two change where `qv` has the keys copied
             if (launch := self._launches.get(kind)) is None:
                 launch = self._launches[kind] = dispatch.bind(attention)
             launch(attention)
@@ -80,16 +86,15 @@ class Reader:
             torch.mul(direct, factors, out=out)
         return None
 
-    def _schedule(self, call: Call, operands: Operands, requests: Requests) -> Schedule:
-        q, route, (longest_q, longest_k, _) = call.tensors.q, self.route, call.sizes
-        longest_q = 1 if route.by_token else q.shape[1] if q.ndim == 4 else longest_q
-        longest_k = call.tensors.k.shape[1] if route.fixed else longest_k
-        hints = Hints(longest_q, longest_k, call.options.invariant, self._fp8_arithmetic and operands.factors is None)
-
-        def plan() -> Schedule:
-            return one_shot.schedule_of(operands.q, operands.pool, step_for(call, route, requests), hints)
-
-        return kept(self, q.device, plan) if route.fixed else plan()
+    def _plan(self, call: Call, operands: Operands, requests: Requests | None) -> Schedule:
+        q, (longest_q, longest_k, _) = call.tensors.q, call.sizes
+        longest_q = q.shape[1] if q.ndim == 4 else longest_q
+        longest_k = call.tensors.k.shape[1] if self.route.fixed else longest_k
+        hints = longest_q, longest_k, call.options.invariant, self._fp8_arithmetic and operands.factors is None
+        step = step_for(call, self.route, requests or plain_requests(call, keys_of(call)[2]))
+        if self._planner is None:
+            self._planner = one_shot.Planner(operands.q, operands.pool, step)
+        return self._planner(step, quick(Hints, hints))
 
 
 def _see_nothing(out: Tensor, lse: Tensor | None) -> None:

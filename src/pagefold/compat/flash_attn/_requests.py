@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pagefold._contract.calls import quick
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._core import validate
 from pagefold.compat.flash_attn._call import Call, request_count
-from pagefold.compat.flash_attn._kept import full, steps
+from pagefold.compat.flash_attn._kept import full, own_rows, steps
 from pagefold.compat.flash_attn._limits import Limits
 
 
@@ -65,14 +66,10 @@ def requests_of(call: Call, limits: Limits, key_step: int) -> Requests:
     if call.options.cached or t.table is not None:
         table = _table(call, limits)
         return Requests(offsets, used, _paged_lengths(call, limits, table.shape[1] * t.k.shape[1]), table, None)
-    lengths, starts, count = t.lengths, t.cu_seqlens_k, request_count(t)
+    lengths, starts = t.lengths, t.cu_seqlens_k
     if starts is None:
-        length, device = t.k.shape[1], t.k.device
-        starts = steps(count + 1, key_step, device, max((count - 1) * key_step + length, 0))
-        if lengths is not None:
-            lengths = _used(limits, "seqused_k", lengths, length)
-        elif key_step != length:
-            lengths = steps(2, length, device)[1:].expand(count)
+        whole, starts = _batch_of_keys(call, key_step)
+        lengths = whole if lengths is None else _used(limits, "seqused_k", lengths, t.k.shape[1])
         return Requests(offsets, used, lengths, None, starts)
     # With lists of keys, vLLM starts every request at the cache's first row.
     overlapping = t.gather_kv_indices is not None and lengths is not None
@@ -80,6 +77,34 @@ def requests_of(call: Call, limits: Limits, key_step: int) -> Requests:
     if lengths is not None:
         lengths = _used(limits, "seqused_k", lengths, t.k.shape[0] - starts[:-1] if overlapping else starts.diff())
     return Requests(offsets, used, lengths, None, starts)
+
+
+def plain_requests(call: Call, key_step: int) -> Requests:
+    """`requests_of` for a call that leaves its checks to the core."""
+    t = call.tensors
+    q, offsets, lengths, table, starts = t.q, t.cu_seqlens_q, t.lengths, t.table, t.cu_seqlens_k
+    if offsets is None:
+        offsets = steps(q.shape[0] + 1, q.shape[1], q.device)
+    if table is None and call.options.cached:
+        table = own_rows(request_count(t), q.device) if t.cache_batch_idx is None else t.cache_batch_idx.unsqueeze(1)
+    if table is None and starts is None:
+        lengths, starts = _batch_of_keys(call, key_step)
+    elif table is not None and lengths is None:
+        lengths = _common_length(call, table.shape[1] * t.k.shape[1])
+    return quick(Requests, (offsets, None, lengths, table, starts))
+
+
+def _batch_of_keys(call: Call, key_step: int) -> tuple[Tensor | None, Tensor]:
+    """The lengths, unless they fill their places, and the starts."""
+    (count, length, _, _), device = call.tensors.k.shape, call.tensors.k.device
+    starts = steps(count + 1, key_step, device, max((count - 1) * key_step + length, 0))
+    return None if key_step == length else steps(2, length, device)[1:].expand(count), starts
+
+
+def _common_length(call: Call, capacity: int) -> Tensor:
+    given, name = call.sizes.cache_seqlens, call.options.names.lengths
+    length = capacity if given is None else validate.integer(name, given, 0, capacity)
+    return full(request_count(call.tensors), length, call.tensors.k.device)
 
 
 def _used(limits: Limits, name: str, used: Tensor, rows: Tensor | int) -> Tensor:
@@ -97,7 +122,7 @@ def _table(call: Call, limits: Limits) -> Tensor:
     t = call.tensors
     given, rows = t.table, t.cache_batch_idx
     if rows is None:
-        return steps(request_count(t), 1, t.k.device)[:, None] if given is None else given
+        return own_rows(request_count(t), t.k.device) if given is None else given
     held = len(t.k if given is None else given)
     limits.require("cache_batch_idx", rows, held - 1, f"the last row of {holder_of(call)}")
     # On a GPU, a bad row meets one of the rows of -1 on either side.
@@ -106,12 +131,12 @@ def _table(call: Call, limits: Limits) -> Tensor:
 
 def _paged_lengths(call: Call, limits: Limits, capacity: int) -> Tensor:
     t, name, count = call.tensors, call.options.names.lengths, request_count(call.tensors)
-    lengths, length = t.lengths, call.sizes.cache_seqlens
+    lengths = t.lengths
     if lengths is None and t.cu_seqlens_k is not None:
         limits.require_offsets("cu_seqlens_k", t.cu_seqlens_k, count * capacity, from_zero=False)
         name, lengths = "cu_seqlens_k.diff()", t.cu_seqlens_k.diff()
     if lengths is None:
-        lengths = full(count, capacity if length is None else validate.integer(name, length, 0, capacity), t.k.device)
+        lengths = _common_length(call, capacity)
     else:
         limits.require(name, lengths, capacity, f"as many keys as a row of {holder_of(call)} holds")
     if t.cache_leftpad is not None:

@@ -54,7 +54,7 @@ def require_room(call: Call, limits: Limits, requests: Requests) -> tuple[Tensor
     if t.rotary_cos is not None:
         name, starts = ("cache_seqlens", cached) if t.rotary_seqlens is None else ("rotary_seqlens", t.rotary_seqlens)
         rows: Any = _counts(t.q, requests.offsets)
-        if not _queries_advance(call):
+        if not queries_advance(call):
             rows = min(rows, 1) if isinstance(rows, int) else rows.clamp(max=1)
         for each in (counts, rows):
             limits.require(name, starts, len(t.rotary_cos) - each, "the room that its tokens leave in rotary_cos")
@@ -65,7 +65,7 @@ def _counts(tokens: Tensor, offsets: Tensor) -> Tensor | int:
     return tokens.shape[1] if tokens.ndim == 4 else offsets.diff().long()
 
 
-def _queries_advance(call: Call) -> bool:
+def queries_advance(call: Call) -> bool:
     """Otherwise all of a request's queries stand at its start."""
     window = window_of(call)
     return window.left is not None or window.right is not None or call.options.chunk > 0
@@ -84,7 +84,7 @@ def locate(call: Call, limits: Limits, requests: Requests, places: Any) -> None:
     starts = cached if t.rotary_seqlens is None else t.rotary_seqlens
     for angles, tokens, own, advancing in (
         (places.k_angles, t.new_k, offsets, True),
-        (places.q_angles, t.q, requests.offsets, _queries_advance(call)),
+        (places.q_angles, t.q, requests.offsets, queries_advance(call)),
     ):
         if angles is not None and len(angles) and len(starts):
             # The clamp is for padding rows, and for requests that a GPU has yet to refuse.

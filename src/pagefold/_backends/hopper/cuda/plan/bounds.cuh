@@ -4,6 +4,8 @@
 
 #include "common/records.cuh"
 
+DEVICE int as_length(i64 value) { return int(min(max(value, 0ll), i64{kMaxLength})); }
+
 // An int32 or int64 tensor; absent if `address` is null.
 struct Indices {
   const char* address;
@@ -13,7 +15,7 @@ struct Indices {
     if (entry_bytes == 8) return reinterpret_cast<const i64*>(address)[offset];
     return reinterpret_cast<const int*>(address)[offset];
   }
-  DEVICE int length(i64 offset) const { return int(min(max(raw(offset), 0ll), i64{kMaxLength})); }
+  DEVICE int length(i64 offset) const { return as_length(raw(offset)); }
   DEVICE int operator[](int index) const { return length(index * stride); }
   // These entries may be bool too.
   DEVICE bool flag(int index) const { return entry_bytes == 1 ? address[index * stride] : raw(index * stride); }
@@ -29,7 +31,7 @@ struct Spans {
   }
 };
 
-// The caller's page table.
+// The caller's page table, or another matrix of indices.
 struct GivenTable {
   Indices values;
   i64 column_stride;
@@ -43,8 +45,9 @@ struct GivenTable {
 struct Step {
   Indices offsets, seq_lens, first_key, tree, tree_offsets;
   Indices causal, own_sinks;  // each request's, in place of the rule's
+  Indices key_offsets;
   Spans given_spans, spans;  // the same, unless there are more than kMostScannedSpans: then as spans.py orders them
-  GivenTable table;
+  GivenTable table, token_ranges;
   Row* rows;
   Workspace* work;
   int *demands, *own_table;
@@ -57,6 +60,11 @@ struct Step {
   int rank, world;                                             // the table holds pages rank, rank + world, ...
   int forced_splits;
 
+  DEVICE i64 key_offset(int request) const { return key_offsets.raw(request * key_offsets.stride); }
+  DEVICE i64 given_len(int request) const {
+    const i64 length = seq_lens.raw(request * seq_lens.stride);
+    return kPageSize || !key_offsets.address ? length : min(length, key_offset(request + 1) - key_offset(request));
+  }
   DEVICE int ahead_of(int request) const { return causal.address && causal.flag(request) ? 0 : ahead; }
   DEVICE int sinks_of(int request) const { return own_sinks.address ? own_sinks[request] : sink_tokens; }
 
@@ -117,7 +125,7 @@ DEVICE Row bounds_of(const Step& step, int token) {
   const bool real = request < step.requests;
   const int start = min(step.offsets[request], token);
   const int query_len = max(real ? step.offsets[request + 1] : step.tokens, token + 1) - start;
-  const int seq_len = real ? step.seq_lens[request] : 0, cached = seq_len - query_len;
+  const int seq_len = real ? as_length(step.given_len(request)) : 0, cached = seq_len - query_len;
   const int first = real && step.first_key.address ? step.first_key[request] : 0;
   const int sink_tokens = real ? step.sinks_of(request) : 0;
 
@@ -134,8 +142,10 @@ DEVICE Row bounds_of(const Step& step, int token) {
   const i64 position = row.position;
   const auto [back, ahead] = real ? reach_of(step, request, row.position) : Reach{};
   const i64 floor = position - back;
-  const int lo = step.local_key(int(max(min(floor, i64{row.tree_start}), i64{first})));
-  const int hi = min(step.local_key(in_tree ? seq_len : int(min(position + ahead + 1, i64{seq_len}))), step.key_limit);
+  int lo = step.local_key(int(max(min(floor, i64{row.tree_start}), i64{first})));
+  int hi = min(step.local_key(in_tree ? seq_len : int(min(position + ahead + 1, i64{seq_len}))), step.key_limit);
+  if (const GivenTable& ranges = step.token_ranges; ranges.values.address)
+    lo = max(lo, as_length(ranges.entry(token, 0))), hi = min(hi, as_length(ranges.entry(token, 1)));
 
   if (in_tree) row.tree_start = step.local_key(root);
   for (int bit = 0; in_tree && bit < min(size, 64); ++bit) {

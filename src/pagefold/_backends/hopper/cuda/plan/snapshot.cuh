@@ -53,12 +53,11 @@ DEVICE u32 copy_pages(const Step& step, int request, int lo, int hi, Team team) 
 
 // A request's demand, as the member sees it. As unsigned numbers, faults outrank counts, and earlier faults later ones.
 DEVICE int snapshot_request(const Step& step, int request, Team team) {
-  const i64 given_len = step.seq_lens.raw(request * step.seq_lens.stride);
+  const i64 given_len = step.given_len(request);
   const i64 given_first = step.first_key.address ? step.first_key.raw(request * step.first_key.stride) : 0;
   const i64 given_end = step.offsets.raw((request + 1) * step.offsets.stride);
-  const int start = step.offsets[request], count = int(min(max(given_end, 0ll), i64{kMaxLength})) - start;
-  const int seq_len = int(min(max(given_len, 0ll), i64{kMaxLength}));
-  const int first = int(min(max(given_first, 0ll), i64{kMaxLength}));
+  const int start = step.offsets[request], count = as_length(given_end) - start;
+  const int seq_len = as_length(given_len), first = as_length(given_first);
   int cached = seq_len - count, depth = 0;
   const bool bad_tree = has_bad_tree(step, request, count, seq_len, cached, depth);
   bool bad_spans = false;
@@ -99,24 +98,28 @@ DEVICE void take_snapshot(const Step& step, int cta, int ctas) {
   const Team team{int(threadIdx.x % (32 * team_warps)), 32 * team_warps};
 
   // Offsets that fall leave no row's owner certain, so every CTA looks for them.
-  bool falls = step.offsets.raw(0) != 0;
+  const bool placed = kPageSize == 0 && step.key_offsets.address;
+  bool falls = step.offsets.raw(0) != 0, keys_fall = placed && step.key_offset(0) < 0;
   i64 keys = 0;
   for (int request = threadIdx.x; request < step.requests; request += kPlanThreads) {
     falls |= step.offsets.raw((request + 1) * step.offsets.stride) < step.offsets.raw(request * step.offsets.stride);
-    if constexpr (kPageSize == 0) keys += step.seq_lens[request];
+    if (placed) keys_fall |= step.key_offset(request + 1) < step.key_offset(request);
+    else if (kPageSize == 0) keys += step.seq_lens[request];
   }
-  if constexpr (kPageSize == 0) keys = sum_of(keys);
+  if constexpr (kPageSize == 0) keys = placed ? step.key_offset(step.requests) : sum_of(keys);
   if (threadIdx.x < kPlanWarps) demands[threadIdx.x] = 0;
-  const u32 everyones = __syncthreads_or(falls) ? u32(-Fault::kQueryOffsets) : 0;
+  const u32 everyones = __syncthreads_or(falls)                 ? u32(-Fault::kQueryOffsets)
+                        : placed && __syncthreads_or(keys_fall) ? u32(-Fault::kKeyOffsets)
+                                                                : 0;
   if (threadIdx.x == 0) summary = max(everyones, u32(min(keys, 1ll << 31)));
   if (threadIdx.x == 0 && cta == 0) step.demands[kSummaryWords] = everyones;
-  if (threadIdx.x == 0 && cta == 0 && everyones) report(step.fault_word, Fault::kQueryOffsets, 0);
+  if (threadIdx.x == 0 && cta == 0 && everyones) report(step.fault_word, -everyones, 0);
 
   for (int first = cta * teams; first < step.requests; first += ctas * teams) {
     const int request = first + own_team;
     const bool real = request < step.requests;
     const u32 own = __reduce_max_sync(kWholeWarp, real ? u32(snapshot_request(step, request, team)) : 0);
-    if (lane_id() == 0) atomicMax(&demands[own_team], max(own, everyones));
+    if (lane_id() == 0) atomicMax(&demands[own_team], everyones ? everyones : own);
     __syncthreads();
     if (team.member == 0 && real) {
       const int demand = step.demands[kSummaryWords + 1 + request] = atomicExch(&demands[own_team], 0);

@@ -51,8 +51,9 @@ DEVICE Tile describe_tile(const Step& step, int token, const Row& first, const E
   return tile;
 }
 
-// In a ragged cache, the keys of all requests before this thread's.
+// In a ragged cache, the rows before this thread's request.
 DEVICE int keys_before(const Step& step, int request) {
+  if (step.key_offsets.address) return request < 0 ? 0 : int(min(max(step.key_offset(request), 0ll), 0x7fffffffll));
   __shared__ i64 before[kPlanThreads];
   i64 earlier = 0, own = 0;
   for (int first = 0, last = max_of(request); first <= last; first += kPlanThreads) {
