@@ -200,7 +200,7 @@ def _with_descales(t: Tensors, options: Options) -> Tensors:
         return t
     owned = (t.q, t.q_descale), (t.k, t.v_descale if options.shared else t.k_descale), (t.v, t.v_descale)
     kept = [descale if isinstance(owner, Tensor) and owner.dtype in FP8_DTYPES else None for owner, descale in owned]
-    return Tensors(*t[:_DESCALES], *kept, *t[_DESCALES + 3 :])
+    return Tensors._make((*t[:_DESCALES], *kept, *t[_DESCALES + 3 :]))
 
 
 def _options_of(given: Given, names: Names, cached: bool, shared: bool, signed: bool) -> Options:
