@@ -29,7 +29,7 @@ from pagefold._contract.calls import (
     quick,
 )
 from pagefold._contract.geometry import Geometry
-from pagefold._contract.schedule import Capacity, Hints, Row, Schedule
+from pagefold._contract.schedule import Capacity, Hints, Row, Schedule, Step
 from pagefold._torch.allocate import empty
 
 _CPU = torch.device("cpu")
@@ -175,6 +175,13 @@ def allocate(
         table = empty((requests, width), (width, 1), table_dtype(name), index)
     buffers = tuple([empty((length,), (1,), dtype, index) for length, dtype in vectors])
     return quick(Schedule, (name, variant, hints.invariant, rows, buffers, table))
+
+
+def refills_for(like: Schedule, geometry: Geometry, step: Step) -> Any:
+    """Hopper's `Refills`, if they serve such steps, and else None."""
+    if like.backend != "hopper" or not (refills := module_of("hopper", "refills")).serves(step):
+        return None
+    return refills.Refills(like, geometry, step)
 
 
 def fill(call: PlanCall) -> None:

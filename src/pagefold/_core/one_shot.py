@@ -1,5 +1,6 @@
 """`plan` without its checks or its values, for an adapter that has made the checks itself and plans at every call."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -39,19 +40,31 @@ def step_of(
 
 
 class Planner:
-    """For a `q` and a pool of these layouts, and steps of this one's sizes. It keeps no tensor."""
+    """For a `q` and a pool of these layouts, and steps of this one's layouts and rule. It keeps no tensor."""
 
     def __init__(self, q: Tensor, pool: Pool, step: Step) -> None:
         width = 0 if step.page_table is None else step.page_table.shape[1]
         self._work = pool.geometry(q), Capacity(q.shape[0], step.seq_lens.shape[0], width)
         self._device = q.device
         self._chosen: tuple[Hints | None, Any] = None, None  # the last hints, and their kernels
+        self._refills: Any = None
+        self._asked = False  # for those
 
-    def __call__(self, step: Step, hints: Hints) -> Schedule:
-        (geometry, capacity), (known, kernels) = self._work, self._chosen
-        if hints != known:
-            kernels = choice.choose_kernels(geometry, capacity, hints, self._device)
-            self._chosen = hints, kernels
-        schedule = dispatch.allocate(kernels, geometry, capacity, hints, self._device)
-        dispatch.fill(quick(PlanCall, (schedule, geometry, step)))
+    def plan(self, step: Step, hints: Hints) -> Schedule:
+        schedule = self._allocate(hints)
+        dispatch.fill(quick(PlanCall, (schedule, self._work[0], step)))
         return schedule
+
+    def lend(self, step: Step, hints: Hints, read: Callable[[Schedule], object]) -> None:
+        """Quicker than `plan`, for a schedule that is read at once and on this stream. Only the lengths' hints vary."""
+        if not self._asked:
+            self._refills, self._asked = dispatch.refills_for(self._allocate(hints), self._work[0], step), True
+        if self._refills is None or dispatch.checks_values(self._device) or not self._refills(step, read):
+            read(self.plan(step, hints))
+
+    def _allocate(self, hints: Hints) -> Schedule:
+        known, kernels = self._chosen
+        if hints != known:
+            kernels = choice.choose_kernels(*self._work, hints, self._device)
+            self._chosen = hints, kernels
+        return dispatch.allocate(kernels, *self._work, hints, self._device)

@@ -31,21 +31,21 @@ def _indices(values: Tensor) -> tuple[int, ...]:
     return values.data_ptr(), values.itemsize, *values.stride()
 
 
-def pack_step(
+def step_fields(
     schedule: Schedule,
     tokens: int,
     workspace_bytes: int,
-    arrivals: int,
     code_bytes: int,
     step: Step,
     ordered_spans: Tensor | None,
     page_size: int | None,
-) -> bytes:
+) -> list[int]:
+    """Those of `structs.STEP`, with 0 for the arrivals and the notes."""
     offsets, seq_lens, table, spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = step[:-2]
     key_offsets, token_ranges = step[-2:]
     (forced_splits, _), (buffer,), own_table = schedule.variant, schedule.buffers, schedule.page_table
     demands = buffer.data_ptr()
-    return structs.STEP.pack(
+    return [
         *_indices(offsets),
         *_indices(seq_lens),
         *(_NO_VECTOR if first_key is None else _indices(first_key)),
@@ -62,7 +62,7 @@ def pack_step(
         demands,
         *((0, 0) if own_table is None else (own_table.data_ptr(), own_table.shape[1])),
         fault_word(),
-        arrivals,
+        *(0, 0, 0),
         code_bytes,
         tokens,
         seq_lens.numel(),
@@ -72,7 +72,7 @@ def pack_step(
         *rule,
         *shard,
         forced_splits,
-    )
+    ]
 
 
 def _latent_sides(geometry: Geometry, k: Side) -> tuple[Side, Side]:

@@ -1,21 +1,25 @@
 """Launches the planner."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from pagefold._backends import hopper, spans
-from pagefold._backends.hopper import arguments, compiler, variant
+from pagefold._backends.hopper import arguments, compiler, structs, variant
 from pagefold._backends.hopper.variant import Variant
 from pagefold._backends.scratch import current_stream, for_launch
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
 from pagefold._contract.geometry import Geometry
-from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints, Schedule, Sharing, Vectors, demands_of
+from pagefold._contract.schedule import SUMMARY_WORDS, Capacity, Hints, Schedule, Sharing, Step, Vectors, demands_of
 
 if TYPE_CHECKING:
     from pagefold._backends.hopper.driver import Kernel
+
+_ARRIVALS = structs.STEP_FIELDS.index("arrivals")
 
 
 @functools.cache
@@ -53,18 +57,29 @@ def sharing(schedule: Schedule, geometry: Geometry) -> Sharing | str:
     return variant.sharing(geometry, hopper.processors(schedule.rows.get_device()))
 
 
+def bind(
+    schedule: Schedule, geometry: Geometry, step: Step, ordered_spans: Tensor | None
+) -> tuple[list[int], Callable[[int, bytes], None]]:
+    """The planner's argument, and what launches it on a stream. The schedule has tokens."""
+    tokens, ctas = schedule.rows.shape[0], 1 + (min(step.seq_lens.numel(), SUMMARY_WORDS) or 1)
+    write_rows, plan, sizes = _planner(geometry, schedule.rows.get_device(), schedule.invariant)
+    room = sizes.workspace_for(tokens)
+
+    def launch(stream: int, packed: bytes) -> None:
+        if tokens > plan.threads:
+            write_rows.launch(-(-tokens // write_rows.threads), stream, packed)
+        plan.launch(ctas, stream, packed)
+
+    fields = arguments.step_fields(schedule, tokens, room, plan.code_bytes, step, ordered_spans, geometry.page_size)
+    return fields, launch
+
+
 def fill(call: PlanCall) -> None:
-    schedule, geometry, step = call.schedule, call.geometry, call.step
-    tokens = schedule.rows.shape[0]
-    if not tokens:
+    schedule, geometry, step = call
+    if not schedule.rows.shape[0]:
         return
-    device = schedule.rows.get_device()
-    (write_rows, plan, sizes), stream = _planner(geometry, device, schedule.invariant), current_stream(device)
     ordered_spans = None if step.spans is None else spans.searchable(step.spans)
-    room, scratch = sizes.workspace_for(tokens), for_launch(device, stream, 1, 0)  # held until the launch is made
-    packed = arguments.pack_step(
-        schedule, tokens, room, scratch.addresses[0], plan.code_bytes, step, ordered_spans, geometry.page_size
-    )
-    if tokens > plan.threads:
-        write_rows.launch(-(-tokens // write_rows.threads), stream, packed)
-    plan.launch(1 + (min(step.seq_lens.numel(), SUMMARY_WORDS) or 1), stream, packed)
+    (fields, launch), device = bind(schedule, geometry, step, ordered_spans), schedule.rows.get_device()
+    scratch = for_launch(device, stream := current_stream(device), 1, 0)  # held until the launch is made
+    fields[_ARRIVALS] = scratch.addresses[0]
+    launch(stream, structs.STEP.pack(*fields))

@@ -12,7 +12,7 @@ _STEP: Fields = {
     "offsets seq_lens first_key tree tree_offsets causal own_sinks key_offsets": _INDICES,
     "given_spans spans": {"values": _INDICES, "span_stride end_stride": "q"},
     "table token_ranges": {"values": _INDICES, "column_stride": "q"},
-    "rows work demands own_table own_width fault_word arrivals code_bytes": "q",
+    "rows work demands own_table own_width fault_word arrivals last_note note code_bytes": "q",
     "tokens requests span_count tree_len key_limit back ahead chunk sink_tokens span_back span_ahead": "i",
     "rank world forced_splits": "i",
 }
@@ -75,7 +75,7 @@ def _assertions(name: str, fields: Fields) -> str:
     return f'{macro}static_assert(sizeof({name}) == {offset}, "the size of {name} differs from structs.py")\n'
 
 
-OWN_ADDRESSES = [name for name, _ in _flat(_OWN)]
+OWN_ADDRESSES, STEP_FIELDS = ([name for name, _ in _flat(fields)] for fields in (_OWN, _STEP))
 _OWN["end_"] = f"{-_packer(_CACHE | _SHARED | _OWN).size % 64}x"  # a tensor map aligns the struct
 STEP, SIDE, SHARED, SOURCE, CHOICE = map(_packer, (_STEP, _SIDE, _SHARED, _SOURCE, _CHOICE))
 LAYER, CALL = _packer(_CACHE, _SHARED, _OWN), _packer(_SOURCES, _CALL)

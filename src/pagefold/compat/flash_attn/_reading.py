@@ -26,7 +26,7 @@ class Reader:
         self.route = route_of(like)
         self.wording = wording(like, self.route.renumbered)
         self.needs_requests = not (self.route.fixed and is_plain(like) and like.tensors.alibi_slopes is None)
-        self._planner: one_shot.Planner | None = None
+        self._planners: dict[Hashable, one_shot.Planner] = {}
         self._launches: dict[Hashable, Launch[AttentionCall]] = {}
         # Queries that come as e4m3 lose nothing if a kernel rounds them to that.
         self._fp8_arithmetic = like.tensors.q.dtype == torch.float8_e4m3fn and not like.options.invariant
@@ -71,30 +71,36 @@ class Reader:
             slots = listed_slots(call, self.route.window, requests, listed)
             _attend_listed(operands, slots, scoring, direct, lse, call.options.invariant)
         else:
-            if self.route.fixed:
-                schedule = kept(self, q.device, lambda: self._plan(call, operands, requests))
-            else:
-                schedule = self._plan(call, operands, requests)
-            attention = quick(AttentionCall, (schedule, q, pool, scoring, direct, lse, q_rope, NO_BLOCKS, bias))
-            if results is None:
-                return checks.check(attention)
-            kind = schedule.variant, shape, pool.k.stride()  # the last two change where `qv` has the keys copied
-            if (launch := self._launches.get(kind)) is None:
-                launch = self._launches[kind] = dispatch.bind(attention)
-            launch(attention)
-        if factors is not None:
-            torch.mul(direct, factors, out=out)
-        return None
 
-    def _plan(self, call: Call, operands: Operands, requests: Requests | None) -> Schedule:
+            def read(schedule: Schedule) -> None:
+                attention = quick(AttentionCall, (schedule, q, pool, scoring, direct, lse, q_rope, NO_BLOCKS, bias))
+                if results is None:
+                    return checks.check(attention)
+                kind = schedule.variant, shape, pool.k.stride()  # the last two change where `qv` has the keys copied
+                if (launch := self._launches.get(kind)) is None:
+                    launch = self._launches[kind] = dispatch.bind(attention)
+                launch(attention)
+                return None
+
+            if self.route.fixed:
+                read(kept(self, q.device, lambda: self._plan(call, operands, requests)))
+            else:
+                self._plan(call, operands, requests, read)
+        if factors is not None and results is not None:
+            torch.mul(direct, factors, out=out)
+
+    def _plan(self, call: Call, operands: Operands, requests: Requests | None, read: Any = None) -> Any:
+        """Returns the schedule, or lends it to `read`."""
         q, (longest_q, longest_k, _) = call.tensors.q, call.sizes
         longest_q = q.shape[1] if q.ndim == 4 else longest_q
         longest_k = call.tensors.k.shape[1] if self.route.fixed else longest_k
-        hints = longest_q, longest_k, call.options.invariant, self._fp8_arithmetic and operands.factors is None
+        fp8_arithmetic = self._fp8_arithmetic and operands.factors is None
+        hints = quick(Hints, (longest_q, longest_k, call.options.invariant, fp8_arithmetic))
         step = step_for(call, self.route, requests or plain_requests(call, keys_of(call)[2]))
-        if self._planner is None:
-            self._planner = one_shot.Planner(operands.q, operands.pool, step)
-        return self._planner(step, quick(Hints, hints))
+        kind = step.seq_lens.dtype, step.page_table is not None and (step.page_table.dtype, step.page_table.stride())
+        if (planner := self._planners.get(kind)) is None:
+            planner = self._planners[kind] = one_shot.Planner(operands.q, operands.pool, step)
+        return planner.plan(step, hints) if read is None else planner.lend(step, hints, read)
 
 
 def _see_nothing(out: Tensor, lse: Tensor | None) -> None:

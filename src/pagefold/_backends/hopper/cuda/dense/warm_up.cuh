@@ -1,5 +1,5 @@
 // Brings a processor's first decode keys into L2 while the kernel before this one ends. That is a hint, so it does not
-// matter what that kernel still writes. The plan can be read: a planner admits no kernel until it is done.
+// matter what that kernel still writes. The plan can be read: a planner admits no kernel while it may change it.
 #pragma once
 
 #include "common/layer.cuh"

@@ -54,6 +54,8 @@ struct Step {
   i64 own_width;
   u64* fault_word;
   u32* arrivals;  // a counter from scratch.py: see branches.cuh
+  const i64* last_note;  // either may be null: see notes.cuh
+  i64* note;
   i64 code_bytes;
   int tokens, requests, span_count, tree_len, key_limit;
   int back, ahead, chunk, sink_tokens, span_back, span_ahead;  // `Rule` of schedule.py

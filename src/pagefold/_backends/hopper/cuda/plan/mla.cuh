@@ -97,12 +97,12 @@ DEVICE void deal_splits(const Step& step, const Tiles& tiles, i64 total, int str
   });
 }
 
-// Takes the quickest of three ways to cut.
-DEVICE void deal_stripes(const Step& step, const Tiles& listed) {
+// Takes the quickest of three ways to cut. Returns whether any tiles have joined.
+DEVICE bool deal_stripes(const Step& step, const Tiles& listed) {
   Load load(listed, kDecodeKeys);
   const Tiles tiles = join_tiles(step, listed, load);
   if constexpr (kJoinsTiles) release_branches(step);
-  if (tiles.count == 0) return;
+  if (tiles.count == 0) return false;
   const bool joined = tiles.count < listed.count;
   if (joined) load = {tiles, kDecodeKeys};
   const int tracks = sort_into_tracks(step, tiles);
@@ -114,7 +114,7 @@ DEVICE void deal_stripes(const Step& step, const Tiles& listed) {
   const int most = step.forced_splits ? min(step.forced_splits, kMostStripes) : kMostStripes / tracks * tracks;
   const int stripes = int(min(total, i64{most}));
   if constexpr (kInvariant)
-    return deal_splits(step, tiles, total, stripes, costs.tile), place_tracks_together(step, stripes, tracks);
+    return deal_splits(step, tiles, total, stripes, costs.tile), place_tracks_together(step, stripes, tracks), false;
   const float distinct = float(load.total) / tracks, mean = fmaxf(float(total) / stripes, costs.least_blocks);
 
   const float equal_time = Costs::duration(mean + costs.tile, mean, distinct) + costs.split + costs.combine;
@@ -144,6 +144,7 @@ DEVICE void deal_stripes(const Step& step, const Tiles& listed) {
     });
   }
   place_tracks_together(step, used, tracks, joined);
+  return joined;
 }
 
 }  // namespace latent

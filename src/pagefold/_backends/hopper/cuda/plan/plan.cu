@@ -1,6 +1,7 @@
 // The planner: rows of bounds, then tiles, then a queue of shared prefixes, equal stripes of the decode tiles, and a
 // queue of prefill jobs. That is one CTA's work. Beside it, others compare the page table's rows and take its snapshot.
 #include "plan/mla.cuh"
+#include "plan/notes.cuh"
 #include "plan/prefixes.cuh"
 #include "plan/queue.cuh"
 #include "plan/slabs.cuh"
@@ -34,7 +35,8 @@ DEVICE void queue_both(const Step& step, const Tiles& decode, const Tiles& prefi
   if (threadIdx.x == 0) step.work->queues[kPrefillRound] = first, step.work->queues[place_of(kDecodeRound)] = second;
 }
 
-DEVICE void schedule_rows(const Step& step) {
+// Returns whether requests share keys, which ties the plan to its page table.
+DEVICE bool schedule_rows(const Step& step) {
   Workspace& work = *step.work;
   if (const int role = threadIdx.x; role < kProcessors) work.stripes[role] = {};
   if (kPageSize == 0 && threadIdx.x == 0) work.empty_tile = {.prefix = SegmentTree::kWhole};
@@ -42,7 +44,7 @@ DEVICE void schedule_rows(const Step& step) {
   Tiles decode, prefill;
   list_tiles(step, decode, prefill);
   if constexpr (kLatent) return latent::deal_stripes(step, decode);
-  if constexpr (kInvariant) return queue_both(step, decode, prefill);
+  if constexpr (kInvariant) return queue_both(step, decode, prefill), false;
   Load reads(decode, kDecodeKeys);
   const Tiles prefixes = take_prefixes(step, decode, reads);
   if constexpr (kFindsPrefixes) release_branches(step);
@@ -57,21 +59,26 @@ DEVICE void schedule_rows(const Step& step) {
   const Crew crew = costs.prefill_crew(reading);
   const Queue prefill_queue = queue_tiles(step, kPrefillRound, prefill, blocks, crew, reading);
   if (threadIdx.x == 0) work.queues[kPrefixRound] = prefix_queue, work.queues[kPrefillRound] = prefill_queue;
+  return prefixes.count > 0;
 }
 
 // A step of few tokens is one launch of `plan`. For more, `write_rows` runs first, on many processors.
 extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) write_rows(const __grid_constant__ Step step) {
   await_previous_kernel();
-  stage_chunk(step, blockIdx.x * kPlanThreads);
+  admit_next_kernel();
+  if (!repeats_last_step(step, false)) stage_chunk(step, blockIdx.x * kPlanThreads);
 }
 
 extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) plan(const __grid_constant__ Step step) {
   PREFETCH_CODE(plan, step.code_bytes);
   await_previous_kernel();
+  const bool repeats = repeats_last_step(step, blockIdx.x == 0);
+  if (repeats) admit_next_kernel();
   if (blockIdx.x == 0) {
-    schedule_rows(step);
+    const bool shares = !repeats && schedule_rows(step);
+    if (step.note && threadIdx.x == 0) step.note[0] = !shares;
   } else {
-    if constexpr (kSharesKeys) write_branches(step, blockIdx.x - 1, gridDim.x - 1);
+    if (kSharesKeys && !repeats) write_branches(step, blockIdx.x - 1, gridDim.x - 1);
     take_snapshot(step, blockIdx.x - 1, gridDim.x - 1);
   }
   __threadfence();  // for `warm_up`, which reads before it waits
