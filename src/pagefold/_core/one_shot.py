@@ -42,28 +42,31 @@ def step_of(
 class Planner:
     """For a `q` and a pool of these layouts, and steps of this one's layouts and rule. It keeps no tensor."""
 
-    def __init__(self, q: Tensor, pool: Pool, step: Step) -> None:
+    def __init__(self, q: Tensor, pool: Pool, step: Step, invariant: bool, fp8_arithmetic: bool) -> None:
         width = 0 if step.page_table is None else step.page_table.shape[1]
         self._work = pool.geometry(q), Capacity(q.shape[0], step.seq_lens.shape[0], width)
-        self._device = q.device
+        self._device, self._permissions = q.device, (invariant, fp8_arithmetic)
         self._chosen: tuple[Hints | None, Any] = None, None  # the last hints, and their kernels
         self._refills: Any = None
         self._asked = False  # for those
 
-    def plan(self, step: Step, hints: Hints) -> Schedule:
-        schedule = self._allocate(hints)
+    def plan(self, step: Step, max_query_len: int | None, max_seq_len: int | None) -> Schedule:
+        schedule = self._allocate(max_query_len, max_seq_len)
         dispatch.fill(quick(PlanCall, (schedule, self._work[0], step)))
         return schedule
 
-    def lend(self, step: Step, hints: Hints, read: Callable[[Schedule], object]) -> None:
-        """Quicker than `plan`, for a schedule that is read at once and on this stream. Only the lengths' hints vary."""
+    def lend(
+        self, step: Step, max_query_len: int | None, max_seq_len: int | None, read: Callable[[Schedule], object]
+    ) -> None:
+        """Quicker than `plan`, for a schedule that is read at once and on this stream."""
         if not self._asked:
-            self._refills, self._asked = dispatch.refills_for(self._allocate(hints), self._work[0], step), True
-        if self._refills is None or dispatch.checks_values(self._device) or not self._refills(step, read):
-            read(self.plan(step, hints))
+            like = self._allocate(max_query_len, max_seq_len)
+            self._refills, self._asked = dispatch.refills_for(like, self._work[0], step), True
+        if self._refills is None or dispatch.checks_values(self._device) or not self._refills.lend(step, read):
+            read(self.plan(step, max_query_len, max_seq_len))
 
-    def _allocate(self, hints: Hints) -> Schedule:
-        known, kernels = self._chosen
+    def _allocate(self, *longest: int | None) -> Schedule:
+        hints, (known, kernels) = quick(Hints, (*longest, *self._permissions)), self._chosen
         if hints != known:
             kernels = choice.choose_kernels(*self._work, hints, self._device)
             self._chosen = hints, kernels

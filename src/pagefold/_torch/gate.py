@@ -86,29 +86,32 @@ def list_readmitter(tensors: Sequence[Tensor | None], by_rows: Container[int] = 
 
     The tensors at the places `by_rows` may have any positive number of rows, which is the same for all of them.
     """
+    present = [(place, each) for place, each in enumerate(tensors) if each is not None]
     tests = [
-        (place, each.itemsize, *reach_by_rows(each, place in by_rows), place in by_rows)
-        for place, each in enumerate(tensors)
-        if each is not None
+        (
+            place,
+            each.itemsize,
+            *reach_by_rows(each, place in by_rows),
+            (rows_guard_of if place in by_rows else guard_of)(each),
+        )
+        for place, each in present
     ]
-    guards = {place: (rows_guard_of if varies else guard_of)(tensors[place]) for place, *_, varies in tests}  # type: ignore[arg-type]
+    varying = [place for place, _ in present if place in by_rows]
 
     def readmits(given: Sequence[Any]) -> bool:
-        rows = 0
         try:
-            for place, item, base, step, varies in tests:
+            rows = given[varying[0]].shape[0] if varying else 0
+            for place, item, base, step, guard in tests:
                 each = given[place]
-                if varies and each.shape[0] != (rows := rows or each.shape[0]):
-                    return False
                 if (
                     each.is_nested
                     or each.untyped_storage().nbytes() < each.storage_offset() * item + base + rows * step
                 ):
                     return False
-                if not guards[place](each):
+                if not guard(each):
                     return False
+            return not varying or all([given[place].shape[0] == rows for place in varying])  # noqa: C419 (quicker)
         except (AttributeError, RuntimeError, IndexError):  # no tensor, sparse, or without axes
             return False
-        return True
 
     return readmits

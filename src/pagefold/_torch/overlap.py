@@ -78,22 +78,23 @@ class Neighbours:
 
     def __init__(self, like: Sequence[Any], pairs: Iterable[tuple[int, int]], by_rows: Container[int] = ()) -> None:
         """The tensors at the places `by_rows` may have any number of rows."""
-        self._pairs = [
-            (a, b, *reach_by_rows(like[a], a in by_rows), *reach_by_rows(like[b], b in by_rows)) for a, b in pairs
-        ]
-        self._places = sorted({place for pair in self._pairs for place in pair[:2]})
+        others: dict[int, list[tuple[int, int, int]]] = {}
+        for first, second in pairs:
+            others.setdefault(first, []).append((second, *reach_by_rows(like[second], second in by_rows)))
+        self._firsts = [(place, *reach_by_rows(like[place], place in by_rows), own) for place, own in others.items()]
         self._interleaved: dict[tuple[int, int], tuple[int, int]] = {}  # the last distance and rows at which a pair did
 
     def overlapping(self, tensors: Sequence[Any], rows: int = 0) -> list[tuple[int, int]]:
-        addresses, found = {place: tensors[place].data_ptr() for place in self._places}, []
-        for a, b, a_base, a_step, b_base, b_step in self._pairs:
-            distance = addresses[b] - addresses[a]
-            meet = -b_base - rows * b_step < distance < a_base + rows * a_step
-            if meet and self._interleaved.get((a, b)) != (distance, rows):
-                if overlap(tensors[a], tensors[b]):
-                    found.append((a, b))
-                else:
-                    self._interleaved[a, b] = distance, rows
+        found = []
+        for first, first_base, first_step, others in self._firsts:
+            begin, size = tensors[first].data_ptr(), first_base + rows * first_step
+            for second, base, step in others:
+                distance = tensors[second].data_ptr() - begin
+                if -base - rows * step < distance < size and self._interleaved.get((first, second)) != (distance, rows):
+                    if overlap(tensors[first], tensors[second]):
+                        found.append((first, second))
+                    else:
+                        self._interleaved[first, second] = distance, rows
         return found
 
 

@@ -106,7 +106,7 @@ class Refills:
         self._sizes = [-(-math.prod(shape) // _LINE_WORDS) * _LINE_WORDS for shape in self._shapes]
         self._places: dict[Hashable, _Place] = {}  # by stream, and any capture
 
-    def __call__(self, step: Step, read: Callable[[Schedule], object]) -> bool:
+    def lend(self, step: Step, read: Callable[[Schedule], object]) -> bool:
         """Fills a plan, and has it `read` on the current stream. False, and does neither, if there is no room."""
         device = self._device
         stream = cuda_stream(device)

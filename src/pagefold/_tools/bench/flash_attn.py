@@ -2,6 +2,8 @@
 
 A built-in row of attention has up to three forms: vLLM's call on its cache, version 3's on contiguous copies, and for
 decodes of one length the call that appends. The peer "one-split" is our own call with `num_splits=1`.
+
+A timed step has at least `_LAYERS` calls. As in a model, the first of ours meets new lengths and plans in full.
 """
 
 import importlib
@@ -17,6 +19,7 @@ from pagefold._tools.bench.problem import Problem
 from pagefold._tools.bench.workload import Workload
 
 _SPLITS = {"auto": 0, "unsplit": 1}
+_LAYERS = 16
 
 
 class Form(NamedTuple):
@@ -32,10 +35,15 @@ class Form(NamedTuple):
         error, tolerance = check.Expected(problem).error, check.TOLERANCE[dtype]
         if self.workload.kv_dtype:  # this call has its queries in FP8 too
             tolerance = check.FP8_PEER_TOLERANCE
-        ours = _ours(0, (self, problem))
-        return Contest(problem.work, ours, error, tolerance, (self, problem), len(problem.layers), times_host=True)
+        ours, held = _ours(0, (self, problem)), len(problem.layers)
+        layers = -(-_LAYERS // held) * held if device.type == "cuda" else held
+        return Contest(problem.work, ours, error, tolerance, (self, problem), layers, times_host=True)
 
     def call(self, library: Any, splits: int, problem: Problem) -> Call:
+        call, held = self._call(library, splits, problem), len(problem.layers)
+        return call._replace(run=lambda layer: call.run(layer % held))
+
+    def _call(self, library: Any, splits: int, problem: Problem) -> Call:
         if self.kind == "paged":
             return vllm_fa.on_cache(library, 3, splits, problem, plans_ahead=False)
         if self.kind == "contiguous":

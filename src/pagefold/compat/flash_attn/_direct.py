@@ -58,6 +58,7 @@ class Direct:
         self._neighbours = Neighbours(tensors, pairs) if pairs else None
         self._new_lengths = allocator((request_count(t),), torch.int32, t.q.device)
         self._new_q = None if t.rotary_cos is None else allocator(tuple(t.q.shape), t.q.dtype, t.q.device)
+        self._takes_keys = all(own is given for own, given in zip(keys_of(like), (t.k, t.v), strict=False))
         self._append: Callable[[Any], None] | None = None
 
     def serves(self, call: Call, out: Tensor | None) -> bool:
@@ -67,7 +68,8 @@ class Direct:
         return self._neighbours is None or not self._neighbours.overlapping((*call.tensors, out))
 
     def run(self, call: Call, out: Tensor, lse: Tensor | None) -> None:
-        reader, (k, v, key_step) = self._reader, keys_of(call)
+        reader, t = self._reader, call.tensors
+        k, v, key_step = (t.k, t.v, 0) if self._takes_keys else keys_of(call)
         requests = plain_requests(call, key_step) if reader.needs_requests else None
         with faults.worded(reader.wording):
             if self._writes:

@@ -65,8 +65,13 @@ def served_by(serve: Callable[[Given], Any]) -> Callable[[_Function], _Function]
 
 
 def flag(given: Given, name: str) -> bool:
-    validate.flag(name, value := given.pop(name, False))
+    if type(value := given.pop(name, False)) is not bool:
+        validate.flag(name, value)
     return value
+
+
+def version_of(name: str, value: Any, oldest: int = 2) -> int:
+    return value if type(value) is int and oldest <= value <= 4 else validate.integer(name, value, oldest, 4)
 
 
 def unpacked(given: Given, name: str, axes: tuple[str, ...]) -> Given:
@@ -86,8 +91,9 @@ def attend(
     vLLM's `fa_version` and `q_v`, and SGLang's `ver`, bring their meanings to every module.
     """
     out, output_scale = given.pop("out", None), given.pop("output_scale", None)
-    version = validate.integer("fa_version", given.pop("fa_version", 3), 2, 4)
-    signed |= validate.integer("ver", given.pop("ver", 3), 3, 4) == 4
+    version = version_of("fa_version", given.pop("fa_version", 3))
+    if "ver" in given:
+        signed |= version_of("ver", given.pop("ver"), 3) == 4
     if given.get("q_v") is not None:
         _scale_by_q_alone(given)
     call = call_of(given, signed)
@@ -139,7 +145,8 @@ class _Form(NamedTuple):
 
 
 def call_of(given: Given, signed: bool) -> Call:
-    _refuse_unserved("dropout_p", given.pop("dropout_p", 0))  # first, since it shows another version's order
+    if type(dropout := given.pop("dropout_p", 0.0)) is not float or dropout:
+        _refuse_unserved("dropout_p", dropout)  # first, since it shows another version's order
     length = None
     if "k_cache" in given and not isinstance(given.get("cache_seqlens"), _TENSOR_OR_NONE):
         length = validate.integer("cache_seqlens", given.pop("cache_seqlens"), 0)
@@ -242,13 +249,17 @@ def _either(given: Given, *spellings: str) -> tuple[str, Any]:
 def _hint(given: Given, name: str) -> int | None:
     """Upstream also takes a tensor, and synchronises to read it. The core can do without."""
     value = given.pop(name, None)
-    return None if value is None or isinstance(value, Tensor) else validate.integer(name, value, 0)
+    if value is None or (type(value) is int and value >= 0):
+        return value
+    return None if isinstance(value, Tensor) else validate.integer(name, value, 0)
 
 
 def _window(window: Any) -> tuple[int | None, int | None]:
     """A tensor is read, as upstream reads it. Nothing here may compare a side, which a trace may not know."""
     if window is None:
         return None, None
+    if type(window) in (tuple, list) and len(window) == 2 and type(window[0]) is type(window[1]) is int:
+        return window[0], window[1]
     sides = window.tolist() if isinstance(window, Tensor) else window
     if not isinstance(sides, (tuple, list)) or len(sides) != 2:
         raise TypeError(f"window_size={window!r}: pass a pair (left, right)")

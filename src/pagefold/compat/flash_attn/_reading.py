@@ -9,7 +9,7 @@ from torch import Tensor
 from pagefold._backends import dispatch, faults
 from pagefold._backends.cpu import checks
 from pagefold._contract.calls import NO_BLOCKS, AttentionCall, Launch, Scoring, Source, SparseCall, quick
-from pagefold._contract.schedule import Hints, Schedule
+from pagefold._contract.schedule import Schedule, Step
 from pagefold._core import one_shot
 from pagefold.compat.flash_attn._call import Call, request_count
 from pagefold.compat.flash_attn._kept import kept
@@ -26,11 +26,14 @@ class Reader:
         self.route = route_of(like)
         self.wording = wording(like, self.route.renumbered)
         self.needs_requests = not (self.route.fixed and is_plain(like) and like.tensors.alibi_slopes is None)
+        t, self._invariant = like.tensors, like.options.invariant
+        self._longest_q = t.q.shape[1] if t.q.ndim == 4 else None
+        only_numbers = t.sinks is None and t.alibi_slopes is None and t.rel_bias is None and t.qv is None
+        self._scoring = scoring_of(like, t.k.shape[-1], None) if only_numbers else None
         self._planners: dict[Hashable, one_shot.Planner] = {}
         self._launches: dict[Hashable, Launch[AttentionCall]] = {}
         # Queries that come as e4m3 lose nothing if a kernel rounds them to that.
-        self._fp8_arithmetic = like.tensors.q.dtype == torch.float8_e4m3fn and not like.options.invariant
-        self._fp8_arithmetic &= like.tensors.rotary_cos is None
+        self._fp8_arithmetic = t.q.dtype == torch.float8_e4m3fn and not self._invariant and t.rotary_cos is None
 
     def read(
         self,
@@ -59,48 +62,44 @@ class Reader:
         """Within `wording`, for a call with queries. Unless it `needs_requests`, those may be None."""
         operands = operands_of(call, *keys, requests)
         q, q_rope, pool, table, factors = operands
-        shape = pool.k.shape
-        scoring, bias = scoring_of(call, shape[-1], requests)
-        if table is not None and table is not requests.table:
-            requests = requests._replace(table=table)
+        scoring, bias = self._scoring or scoring_of(call, pool.k.shape[-1], requests)
         out, lse = results or (q[:0], None)
         direct = out if factors is None else torch.empty(out.shape, dtype=q.dtype, device=q.device)
-        if not shape[0] and table is None:
+        kind = None
+        if call.tensors.qv is not None:  # whether its keys are copied depends on addresses
+            kind, requests = (pool.k.shape, pool.k.stride(), table is requests.table), requests._replace(table=table)
+
+        def read(schedule: Schedule) -> None:
+            attention = quick(AttentionCall, (schedule, q, pool, scoring, direct, lse, q_rope, NO_BLOCKS, bias))
+            if results is None:
+                checks.check(attention)
+            elif (launch := self._launches.get((kind, schedule.variant))) is None:
+                self._launches.setdefault((kind, schedule.variant), dispatch.bind(attention))(attention)
+            else:
+                launch(attention)
+
+        if table is None and not pool.k.shape[0]:
             _see_nothing(direct, lse)
         elif (listed := call.tensors.gather_kv_indices) is not None:
             slots = listed_slots(call, self.route.window, requests, listed)
             _attend_listed(operands, slots, scoring, direct, lse, call.options.invariant)
+        elif self.route.fixed:
+            read(kept(self, q.device, lambda: self._plan_of_shapes(call, operands, requests)))
         else:
-
-            def read(schedule: Schedule) -> None:
-                attention = quick(AttentionCall, (schedule, q, pool, scoring, direct, lse, q_rope, NO_BLOCKS, bias))
-                if results is None:
-                    return checks.check(attention)
-                kind = schedule.variant, shape, pool.k.stride()  # the last two change where `qv` has the keys copied
-                if (launch := self._launches.get(kind)) is None:
-                    launch = self._launches[kind] = dispatch.bind(attention)
-                launch(attention)
-                return None
-
-            if self.route.fixed:
-                read(kept(self, q.device, lambda: self._plan(call, operands, requests)))
-            else:
-                self._plan(call, operands, requests, read)
+            step = step_for(call, self.route, requests)
+            if (planner := self._planners.get(own := (kind, step.seq_lens.dtype))) is None:
+                planner = self._planners[own] = self._planner_for(operands, step)
+            planner.lend(step, self._longest_q or call.sizes.max_seqlen_q, call.sizes.max_seqlen_k, read)
         if factors is not None and results is not None:
             torch.mul(direct, factors, out=out)
 
-    def _plan(self, call: Call, operands: Operands, requests: Requests | None, read: Any = None) -> Any:
-        """Returns the schedule, or lends it to `read`."""
-        q, (longest_q, longest_k, _) = call.tensors.q, call.sizes
-        longest_q = q.shape[1] if q.ndim == 4 else longest_q
-        longest_k = call.tensors.k.shape[1] if self.route.fixed else longest_k
-        fp8_arithmetic = self._fp8_arithmetic and operands.factors is None
-        hints = quick(Hints, (longest_q, longest_k, call.options.invariant, fp8_arithmetic))
+    def _plan_of_shapes(self, call: Call, operands: Operands, requests: Requests | None) -> Schedule:
         step = step_for(call, self.route, requests or plain_requests(call, keys_of(call)[2]))
-        kind = step.seq_lens.dtype, step.page_table is not None and (step.page_table.dtype, step.page_table.stride())
-        if (planner := self._planners.get(kind)) is None:
-            planner = self._planners[kind] = one_shot.Planner(operands.q, operands.pool, step)
-        return planner.plan(step, hints) if read is None else planner.lend(step, hints, read)
+        return self._planner_for(operands, step).plan(step, self._longest_q, call.tensors.k.shape[1])
+
+    def _planner_for(self, operands: Operands, step: Step) -> one_shot.Planner:
+        fp8_arithmetic = self._fp8_arithmetic and operands.factors is None
+        return one_shot.Planner(operands.q, operands.pool, step, self._invariant, fp8_arithmetic)
 
 
 def _see_nothing(out: Tensor, lse: Tensor | None) -> None:

@@ -4,15 +4,22 @@ from typing import Any
 
 from torch import Tensor
 
-from pagefold._core import validate
-from pagefold.compat.flash_attn._keywords import Given, WindowSize, attend, flag, served_by, with_no_partials
+from pagefold.compat.flash_attn._keywords import (
+    Given,
+    WindowSize,
+    attend,
+    flag,
+    served_by,
+    version_of,
+    with_no_partials,
+)
 from pagefold.compat.flash_attn.v3 import get_scheduler_metadata
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata"]
 
 
 def _serve(given: Given) -> Any:
-    fourth = validate.integer("ver", given["ver"], 3, 4) == 4
+    fourth = version_of("ver", given["ver"], 3) == 4
     tokens_first = fourth and given.get("qv") is not None
     out, lse = attend(given, flag(given, "return_softmax_lse"), tokens_first=tokens_first)
     return out if lse is None else (out, lse) if fourth else with_no_partials(out, lse)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from pagefold._core import validate
-from pagefold.compat.flash_attn._keywords import Given, WindowSize, attend, flag, served_by
+from pagefold.compat.flash_attn._keywords import Given, WindowSize, attend, flag, served_by, version_of
 from pagefold.compat.flash_attn._slashes import sparse_attn_func, sparse_attn_varlen_func
 from pagefold.compat.flash_attn._v2 import flash_attn_with_kvcache
 from pagefold.compat.flash_attn.v3 import get_scheduler_metadata
@@ -23,7 +23,7 @@ __all__ = [
 
 
 def _serve(given: Given) -> Any:
-    tokens_first = validate.integer("fa_version", given["fa_version"], 2, 4) == 4 and given.get("q_v") is not None
+    tokens_first = given.get("q_v") is not None and version_of("fa_version", given["fa_version"]) == 4
     flag(given, "return_attn_probs")  # which returns nothing in this build
     out, lse = attend(given, flag(given, "return_softmax_lse"), tokens_first=tokens_first)
     return out if lse is None else (out, lse)
