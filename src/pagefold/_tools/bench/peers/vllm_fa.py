@@ -101,7 +101,7 @@ def on_cache(library: Any, version: int, splits: int, problem: Problem, *, plans
         )
     # vLLM gives FA4 no scales of 1, but its kernel for wide heads would then make them in every call.
     if workload.kv_dtype and (version == 3 or heads.value_dim == _WIDE):
-        ones = torch.ones((requests, heads.kv), device=problem.device)
+        ones = torch.ones((), device=problem.device).expand(requests, heads.kv)
         options |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), ones)
     return Call(lambda layer: library.flash_attn_varlen_func(**inputs[layer], **options))
 
