@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from support.cases import assert_same_bits, indices
-from support.flash_attn_cases import angles, maker
+from support.flash_attn_cases import angles, cumulative, maker
 from support.gpu import DELAY_CYCLES, captured, no_synchronising
 
 from pagefold._contract.calls import PlanCall
@@ -120,6 +120,25 @@ def test_a_graph_of_a_decode_follows_new_lengths(new):
         expected = flash_attn.flash_attn_with_kvcache(q, *eager_pool, k, v, *rotary, lengths)
         graph.replay()
         assert_same_bits((out, pool), (expected, eager_pool))
+
+
+def test_one_split_of_long_ragged_keys_has_the_same_bits_in_any_step(new):
+    """They pass several of the long segments, which a lone token splits and a prefill does not."""
+    q, (k, v) = new(1500, 32, 128), new(2, 70_000, 8, 128)
+
+    def attend(rows, query_lens, key_lens, **options):
+        offsets = cumulative(query_lens, "cuda"), cumulative(key_lens, "cuda")
+        return v3.flash_attn_varlen_func(
+            rows, k, v, *offsets, None, None, causal=True, return_attn_probs=True, **options
+        )
+
+    out, lse = attend(q, [1400, 100], [49_200, 20_000])
+    for first, end in ((1399, 1400), (1351, 1353), (1000, 1360)):
+        own, own_lse = attend(q[first:end], [end - first], [47_800 + end])
+        assert_same_bits((own, own_lse), (out[first:end], lse[:, first:end].contiguous()))
+    split = attend(q, [1400, 100], [49_200, 20_000], num_splits=0)
+    v.abs_()
+    assert_agree((out, lse), split, attend(q, [1400, 100], [49_200, 20_000], num_splits=0)[0])
 
 
 def kernels_of(call):

@@ -57,6 +57,7 @@ class Hints(NamedTuple):
     max_seq_len: Size | None
     invariant: bool = False
     fp8_arithmetic: bool = False  # a back end may ignore it
+    long_segments: bool = False  # likewise. With `invariant`: other bits, for quicker prefills and slower lone decodes
 
     def likely_query_len(self, capacity: Capacity) -> int:
         """The hint, or a guess at the longest query: with no more tokens than requests, a step decodes."""

@@ -42,10 +42,11 @@ def step_of(
 class Planner:
     """For a `q` and a pool of these layouts, and steps of this one's layouts and rule. It keeps no tensor."""
 
-    def __init__(self, q: Tensor, pool: Pool, step: Step, invariant: bool, fp8_arithmetic: bool) -> None:
+    def __init__(self, q: Tensor, pool: Pool, step: Step, hints: Hints) -> None:
+        """Each step has bounds of its own, in place of the first two `hints`."""
         width = 0 if step.page_table is None else step.page_table.shape[1]
         self._work = pool.geometry(q), Capacity(q.shape[0], step.seq_lens.shape[0], width)
-        self._device, self._permissions = q.device, (invariant, fp8_arithmetic)
+        self._device, self._options = q.device, hints[2:]
         self._chosen: tuple[Hints | None, Any] = None, None  # the last hints, and their kernels
         self._refills: Any = None
         self._asked = False  # for those
@@ -66,7 +67,7 @@ class Planner:
             read(self.plan(step, max_query_len, max_seq_len))
 
     def _allocate(self, *longest: int | None) -> Schedule:
-        hints, (known, kernels) = quick(Hints, (*longest, *self._permissions)), self._chosen
+        hints, (known, kernels) = quick(Hints, (*longest, *self._options)), self._chosen
         if hints != known:
             kernels = choice.choose_kernels(*self._work, hints, self._device)
             self._chosen = hints, kernels

@@ -117,7 +117,7 @@ def plan(
         if compiling:
             schedule, declined = compiled_plan.prepare(geometry, needed, Hints(*hints), device)
         else:
-            schedule, declined = dispatch.prepare(geometry, needed, quick(Hints, hints), device)
+            schedule, declined = dispatch.prepare(geometry, needed, quick(Hints, (*hints, False)), device)
         result = Plan(geometry, needed, device, schedule, declined, sharded, cached_drafts, fp8_arithmetic)
     else:
         _check_reuse(reuse, geometry, needed, device)

@@ -43,7 +43,7 @@ def step_fields(
     """Those of `structs.STEP`, with 0 for the arrivals and the notes."""
     offsets, seq_lens, table, spans, first_key, tree, tree_offsets, causal, sink_tokens, rule, shard = step[:-2]
     key_offsets, token_ranges = step[-2:]
-    (forced_splits, _), (buffer,), own_table = schedule.variant, schedule.buffers, schedule.page_table
+    forced_splits, (buffer,), own_table = schedule.variant[0], schedule.buffers, schedule.page_table
     demands = buffer.data_ptr()
     return [
         *_indices(offsets),

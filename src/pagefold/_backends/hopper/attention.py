@@ -74,6 +74,7 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     chosen = (lister.variant if lister else Variant(geometry, ctas, invariant))._replace(
         options=variant.options_of(scoring),
         fp8_scores=bool(schedule.variant[1]),
+        long_segments=invariant and bool(schedule.variant[2]),
         bias=None if bias.values is None else (bias.values.dtype, bias.by_distance),
     )
     stored = pool.k, pool.v, pool.k_token_scales, pool.v_token_scales

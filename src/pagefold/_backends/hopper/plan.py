@@ -23,11 +23,14 @@ _ARRIVALS = structs.STEP_FIELDS.index("arrivals")
 
 
 @functools.cache
-def _planner(geometry: Geometry, device: int, invariant: bool) -> tuple["Kernel", "Kernel", variant.Sizes]:
+def _planner(
+    geometry: Geometry, device: int, invariant: bool, long_segments: int
+) -> tuple["Kernel", "Kernel", variant.Sizes]:
     from pagefold._backends.hopper.driver import Kernel
 
     processors = hopper.processors(device)
-    cubin = compiler.cubin_of("plan/plan.cu", Variant(geometry, processors, invariant=invariant).header(), invariant)
+    header = Variant(geometry, processors, invariant, long_segments=bool(long_segments)).header()
+    cubin = compiler.cubin_of("plan/plan.cu", header, invariant)
     sizes = variant.sizes(geometry, processors, invariant)
     return Kernel(cubin, "write_rows", device), Kernel(cubin, "plan", device), sizes
 
@@ -40,7 +43,8 @@ def prepare(
     sizes = variant.sizes(geometry, hopper.processors(device.index), hints.invariant)
     words += sizes.workspace_for(capacity.tokens) // 4
     fp8_scores = hints.fp8_arithmetic and variant.has_fp8_scores(geometry)
-    return (settings.forced_splits or 0, int(fp8_scores)), ((words, dtype),)
+    long_segments = hints.long_segments and hints.invariant and not geometry.latent
+    return (settings.forced_splits or 0, int(fp8_scores), int(long_segments)), ((words, dtype),)
 
 
 def describe(schedule: Schedule, geometry: Geometry) -> str:
@@ -62,7 +66,7 @@ def bind(
 ) -> tuple[list[int], Callable[[int, bytes], None]]:
     """The planner's argument, and what launches it on a stream. The schedule has tokens."""
     tokens, ctas = schedule.rows.shape[0], 1 + (min(step.seq_lens.numel(), SUMMARY_WORDS) or 1)
-    write_rows, plan, sizes = _planner(geometry, schedule.rows.get_device(), schedule.invariant)
+    write_rows, plan, sizes = _planner(geometry, schedule.rows.get_device(), schedule.invariant, schedule.variant[2])
     room = sizes.workspace_for(tokens)
 
     def launch(stream: int, packed: bytes) -> None:

@@ -120,6 +120,7 @@ class Variant(NamedTuple):
     skewed: bool = False  # see `Side` of common/layer.cuh
     bias: tuple[torch.dtype, bool] | None = None  # of its values, and whether it is by distance
     list_unit: int = 0  # with chosen blocks: see common/lists.cuh
+    long_segments: bool = False  # of an invariant plan: each is a whole run
 
     def list_tokens(self) -> int:
         """The most that share a list. More would have too few of their blocks in common."""
@@ -146,7 +147,7 @@ class Variant(NamedTuple):
             "kSlabs": room.slabs,
             "kTokensASlab": room.tokens_a_slab,
             "kWorkspaceBytesPerToken": WORKSPACE_BYTES_PER_TOKEN,
-            "kSegmentKeys": SEGMENT_KEYS,
+            "kSegmentKeys": RUN_KEYS if self.long_segments else SEGMENT_KEYS,
             "kSharingRequests": SHARING_REQUESTS,
             "kRunKeys": RUN_KEYS,
             "kSummaryWords": SUMMARY_WORDS,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pagefold._backends import scratch
 from pagefold._backends.turns import Memory, Turns
+from pagefold._torch.private import cuda_stream
 from pagefold._torch.tracing import traced
 
 _MOST_VALUES, _MOST_BYTES = 256, 64 << 20
@@ -38,14 +39,15 @@ def kept(key: Hashable, device: torch.device, make: Callable[[], _Value]) -> _Va
     """What `make` gave for this key and device, ready for the current stream. It must never be written."""
     if device.type != "cuda" or traced():
         return make()
-    capturing = scratch.is_capturing(device.index)
-    if (entry := _entries.get((key, device))) is None:
+    index = device.index
+    capturing = cuda_stream(index) and scratch.is_capturing(index)  # the default stream never is
+    if (entry := _entries.get((key, index))) is None:
         if capturing:  # its tensors would hold nothing until a replay
             return make()
-        value = scratch.lasting(device.index, make)
+        value = scratch.lasting(index, make)
         entry = _Entry(value, Turns(device), sum(each.nbytes for each in value.tensors()))
         entry.turns.before_filling(value)
-        _remember((key, device), entry)
+        _remember((key, index), entry)
     elif capturing:
         _captured[id(entry)] = entry
     with entry.turns.lock:
@@ -72,9 +74,22 @@ def steps(count: int, step: int, device: torch.device, most: int | None = None) 
     return kept((count, step, most), device, make).tensor
 
 
-def own_rows(count: int, device: torch.device) -> Tensor:
-    """A table that gives each request the page of its own number."""
-    return kept(("rows", count), device, lambda: _Constant(torch.arange(count, device=device)[:, None])).tensor
+class Even(NamedTuple):
+    """Of requests with as many tokens each."""
+
+    offsets: Tensor
+    table: Tensor  # gives each the page of its own number
+
+    def tensors(self) -> Sequence[Tensor]:
+        return self
+
+
+def even(requests: int, tokens: int, device: torch.device) -> Even:
+    def make() -> Even:
+        numbers = torch.arange(requests + 1, device=device)
+        return Even(numbers * tokens, numbers[:-1, None])
+
+    return kept((requests, tokens), device, make)
 
 
 def ones(count: int, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from pagefold._backends import dispatch, faults
 from pagefold._backends.cpu import checks
 from pagefold._contract.calls import NO_BLOCKS, AttentionCall, Launch, Scoring, Source, SparseCall, quick
-from pagefold._contract.schedule import Schedule, Step
+from pagefold._contract.schedule import Hints, Schedule, Step
 from pagefold._core import one_shot
 from pagefold.compat.flash_attn._call import Call, request_count
 from pagefold.compat.flash_attn._kept import kept
@@ -99,7 +99,9 @@ class Reader:
 
     def _planner_for(self, operands: Operands, step: Step) -> one_shot.Planner:
         fp8_arithmetic = self._fp8_arithmetic and operands.factors is None
-        return one_shot.Planner(operands.q, operands.pool, step, self._invariant, fp8_arithmetic)
+        # Keys outside a cache are mostly a prefill's, and some builds make those invariant unless told otherwise.
+        hints = Hints(None, None, self._invariant, fp8_arithmetic, long_segments=step.page_table is None)
+        return one_shot.Planner(operands.q, operands.pool, step, hints)
 
 
 def _see_nothing(out: Tensor, lse: Tensor | None) -> None:

@@ -10,7 +10,7 @@ from pagefold._contract.calls import quick
 from pagefold._contract.limits import MAX_LENGTH
 from pagefold._core import validate
 from pagefold.compat.flash_attn._call import Call, request_count
-from pagefold.compat.flash_attn._kept import full, own_rows, steps
+from pagefold.compat.flash_attn._kept import even, full, steps
 from pagefold.compat.flash_attn._limits import Limits
 
 
@@ -83,10 +83,13 @@ def plain_requests(call: Call, key_step: int) -> Requests:
     """`requests_of` for a call that leaves its checks to the core."""
     t = call.tensors
     q, offsets, lengths, table, starts = t.q, t.cu_seqlens_q, t.lengths, t.table, t.cu_seqlens_k
+    if table is None and t.cache_batch_idx is not None:
+        table = t.cache_batch_idx.unsqueeze(1)
     if offsets is None:
-        offsets = steps(q.shape[0] + 1, q.shape[1], q.device)
-    if table is None and call.options.cached:
-        table = own_rows(request_count(t), q.device) if t.cache_batch_idx is None else t.cache_batch_idx.unsqueeze(1)
+        offsets, own_rows = even(q.shape[0], q.shape[1], q.device)
+        table = own_rows if table is None and call.options.cached else table
+    elif table is None and call.options.cached:
+        table = even(request_count(t), 1, q.device).table
     if table is None and starts is None:
         lengths, starts = _batch_of_keys(call, key_step)
     elif table is not None and lengths is None:
@@ -122,7 +125,7 @@ def _table(call: Call, limits: Limits) -> Tensor:
     t = call.tensors
     given, rows = t.table, t.cache_batch_idx
     if rows is None:
-        return own_rows(request_count(t), t.k.device) if given is None else given
+        return even(request_count(t), 1, t.k.device).table if given is None else given
     held = len(t.k if given is None else given)
     limits.require("cache_batch_idx", rows, held - 1, f"the last row of {holder_of(call)}")
     # On a GPU, a bad row meets one of the rows of -1 on either side.
