@@ -87,6 +87,15 @@ def test_the_offsets_of_ragged_keys_count():
         assert_same_bits(out, expected)
 
 
+@pytest.mark.parametrize(("starts", "good"), [([-1, 9, 20], 0), ([0, 30, 20], 0), ([0, 9, 41], 2), ([0, 9, 2**40], 2)])
+def test_bad_offsets_of_ragged_keys_are_refused_each_time(starts, good):
+    q, (k, v) = maker("cuda", torch.bfloat16)(6, 8, 64), maker("cuda", torch.bfloat16, 1)(2, 40, 2, 64)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"^cu_seqlens_k is bad"), unraised():
+            out = flash_attn_varlen_func(q, k, v, cumulative([2, 4], "cuda"), torch.tensor(starts, device="cuda"))
+        assert out[:good].isfinite().all() and out[good:].isnan().all()
+
+
 def test_equal_lengths_are_not_planned_again():
     layer = Layer([1, 1, 5, 1], seed=1)
     layer.attend()
