@@ -1,7 +1,7 @@
 """Plans for an adapter that must plan at each call, although a model's layers have the same lengths.
 
 Such a plan stays in memory between calls, with a note of its step. Where the next step has the same lengths, the
-planner finds that out on the device, and only takes the snapshot again: see cuda/plan/notes.cuh.
+planner finds that out on the device, and at most takes the snapshot again: see cuda/plan/notes.cuh.
 
 A stream has a few places for such plans, which it hands round. A capture gets places of its own, since graphs replay on
 any stream, and its first call always plans. None lies in a pool that a graph owns, whose owner may count its tensors.
@@ -25,10 +25,9 @@ from pagefold._torch.private import cuda_stream
 _PLACES = 4  # of a stream: a model has few kinds of layer
 _MOST_PLAN_WORDS, _RESERVE_WORDS, _MOST_WORDS = 2 << 20, 4 << 20, 64 << 20  # the last of a device, in all
 _LINE_WORDS = 64
-_FIELDS = "offsets.address seq_lens.address key_offsets.address table.values.address arrivals last_note note"
-_OFFSETS, _SEQ_LENS, _KEY_OFFSETS, _TABLE, _ARRIVALS, _LAST_NOTE, _NOTE = map(
-    structs.STEP_FIELDS.index, _FIELDS.split()
-)
+_INPUTS = "offsets", "seq_lens", "key_offsets", "table.values"
+_OFFSETS, _SEQ_LENS, _KEY_OFFSETS, _TABLE = (structs.STEP_FIELDS.index(f"{name}.address") for name in _INPUTS)
+_ARRIVALS, _LAST_NOTE, _NOTE = map(structs.STEP_FIELDS.index, ("arrivals", "last_note", "note"))
 
 
 class _Place:
@@ -100,9 +99,8 @@ class Refills:
 
     def __init__(self, like: Schedule, geometry: Geometry, step: Step) -> None:
         self._geometry, self._device, self._kernel = geometry, like.rows.get_device(), like[:3]
-        self._shapes = [each.shape for each in like.tensors()] + [
-            (2, 2 * (4 + 3 * len(step.seq_lens)))
-        ]  # and two notes
+        note_words = 2 * (1 + 3 * len(step.query_offsets))
+        self._shapes = [*(each.shape for each in like.tensors()), (2, note_words)]
         self._sizes = [-(-math.prod(shape) // _LINE_WORDS) * _LINE_WORDS for shape in self._shapes]
         self._places: dict[Hashable, _Place] = {}  # by stream, and any capture
 

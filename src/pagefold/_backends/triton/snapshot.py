@@ -38,19 +38,16 @@ def take_snapshot(programs: tl.tensor, word: tl.tensor, demands: tl.tensor, step
     falls, keys = tl.load(offsets) != 0, tl.zeros([], tl.int64)
     keys_fall = keys < 0
     if key_offsets is not None:
-        keys_fall, keys = (
-            tl.load(key_offsets) < 0,
-            tl.load(key_offsets + tl.cast(requests, tl.int64) * key_stride).to(tl.int64),
-        )
+        keys_fall = tl.load(key_offsets) < 0
+        keys = tl.load(key_offsets + tl.cast(requests, tl.int64) * key_stride).to(tl.int64)
     for base in range(0, requests, _AT_ONCE):
         index = base + lane
         start = load_given(offsets, index, offsets_stride, index < requests)
         falls |= tl.max((load_given(offsets, index + 1, offsets_stride, index < requests) < start).to(tl.int32)) > 0
         if key_offsets is not None:
             row = load_given(key_offsets, index, key_stride, index < requests)
-            keys_fall |= (
-                tl.max((load_given(key_offsets, index + 1, key_stride, index < requests) < row).to(tl.int32)) > 0
-            )
+            next_row = load_given(key_offsets, index + 1, key_stride, index < requests)
+            keys_fall |= tl.max((next_row < row).to(tl.int32)) > 0
         elif table is None:
             keys += tl.sum(load_index(seq_lens, index, seq_lens_stride, index < requests))
     everyones = tl.where(falls, FAULT.QUERY_OFFSETS, tl.where(keys_fall, FAULT.KEY_OFFSETS, 0))
