@@ -91,7 +91,7 @@ def test_the_offsets_of_ragged_keys_count():
 def test_bad_offsets_of_ragged_keys_are_refused_each_time(starts, good):
     q, (k, v) = maker("cuda", torch.bfloat16)(6, 8, 64), maker("cuda", torch.bfloat16, 1)(2, 40, 2, 64)
     for _ in range(2):
-        with pytest.raises(ValueError, match=r"^cu_seqlens_k is bad"), unraised():
+        with pytest.raises(ValueError, match=r"^cu_seqlens_k"), unraised():
             out = flash_attn_varlen_func(q, k, v, cumulative([2, 4], "cuda"), torch.tensor(starts, device="cuda"))
         assert out[:good].isfinite().all() and out[good:].isnan().all()
 

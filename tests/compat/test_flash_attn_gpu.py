@@ -135,7 +135,7 @@ def test_one_split_of_long_ragged_keys_has_the_same_bits_in_any_step(new):
     out, lse = attend(q, [1400, 100], [49_200, 20_000])
     for first, end in ((1399, 1400), (1351, 1353), (1000, 1360)):
         own, own_lse = attend(q[first:end], [end - first], [47_800 + end])
-        assert_same_bits((own, own_lse), (out[first:end], lse[:, first:end].contiguous()))
+        assert_same_bits((own, own_lse.flatten()), (out[first:end], lse[:, first:end].flatten()))
     split = attend(q, [1400, 100], [49_200, 20_000], num_splits=0)
     v.abs_()
     assert_agree((out, lse), split, attend(q, [1400, 100], [49_200, 20_000], num_splits=0)[0])

@@ -84,7 +84,8 @@ def wording(call: Call, renumbered: bool) -> faults.Wording:
     """For the core's reports. If it has `renumbered` the requests, its index means nothing to the caller."""
     t, names = call.tensors, call.options.names
     by_rows = t.table is None and t.cache_batch_idx is not None
-    return _wording(names.lengths, "cache_batch_idx" if by_rows else names.table, t.new_k is not None, renumbered)
+    lengths = "cu_seqlens_k" if t.lengths is None and t.cu_seqlens_k is not None else names.lengths
+    return _wording(lengths, "cache_batch_idx" if by_rows else names.table, t.new_k is not None, renumbered)
 
 
 @functools.cache
