@@ -42,39 +42,54 @@ class Layer:
     def move_pages(self):
         self.table.copy_(indices([[self.rng.randrange(PAGES) for _ in range(WIDTH)] for _ in self.query_lens]))
 
-    def attend(self):
+    def attend(self, **options):
         q, k, qv = (
             (self.q[..., 512:], self.cache.k[..., 512:], self.q[..., :512])
             if self.latent
             else (self.q, self.cache.k, None)
         )
-        paging = {"seqused_k": self.lengths, "block_table": self.table}
+        paging = {"seqused_k": self.lengths, "block_table": self.table} | options
         return flash_attn_varlen_func(q, k, self.cache.v, self.offsets, softmax_scale=0.1, causal=True, qv=qv, **paging)
 
-    def expected(self):
-        plan = pf.plan(self.q, self.cache, pf.Batch(self.offsets, self.lengths, self.table))
+    def expected(self, **mask):
+        plan = pf.plan(self.q, self.cache, pf.Batch(self.offsets, self.lengths, self.table), pf.Mask(**mask))
         return pf.attention(self.q, self.cache, plan, scale=0.1)
 
     def change(self):
-        """Nothing, the pages, one length, or which requests the tokens have."""
-        kind = self.rng.randrange(5)
+        """Nothing, all pages, one length, which requests the tokens have, or a request's first or last page."""
+        kind = self.rng.randrange(6)
         if kind == 0:
             self.move_pages()
         elif kind == 1:
             self.lengths[self.rng.choice([0, -1])] = self.rng.randrange(16 * WIDTH)
         elif kind == 2:
             self.offsets.copy_(cumulative(self.rng.sample(self.query_lens, len(self.query_lens))))
+        elif kind == 3:
+            request = self.rng.randrange(len(self.query_lens))
+            last = max(int(self.lengths[request]) - 1, 0) // self.page_size
+            self.table[request, self.rng.choice([0, last])] = self.rng.randrange(PAGES)
 
 
 @pytest.mark.parametrize("latent", [False, True])
 @pytest.mark.parametrize("query_lens", [[1, 2, 1], [300, 1, 290, 40], [1] * 600 + [2]], ids=["decode", "long", "many"])
 def test_each_change_counts(query_lens, latent):
     layer, results = Layer(query_lens, latent), []
-    for _ in range(40):
+    for _ in range(100):
         results += [(layer.attend(), layer.attend(), layer.expected())]
         layer.change()
     for first, second, expected in results:
         assert_same_bits((first, second), (expected, expected))
+
+
+@pytest.mark.parametrize(
+    ("options", "mask"), [({"window_size": (99, 0)}, {"window": 100}), ({"attention_chunk": 96}, {"chunk": 96})]
+)
+def test_each_page_counts_that_a_mask_shows(options, mask):
+    layer = Layer([1, 40])
+    for column in range(34, 45):
+        layer.attend(**options)
+        layer.table[1, column] = (layer.table[1, column] + 1) % PAGES
+        assert_same_bits(layer.attend(**options), layer.expected(**mask))
 
 
 def test_the_offsets_of_ragged_keys_count():

@@ -1,7 +1,7 @@
 """Plans for an adapter that must plan at each call, although a model's layers have the same lengths.
 
 Such a plan stays in memory between calls, with a note of its step. Where the next step has the same lengths, the
-planner finds that out on the device, and at most takes the snapshot again: see cuda/plan/notes.cuh.
+planner finds that out on the device, and takes the snapshot again only of pages that differ: see cuda/plan/notes.cuh.
 
 A stream has a few places for such plans, which it hands round. A capture gets places of its own, since graphs replay on
 any stream, and its first call always plans. None lies in a pool that a graph owns, whose owner may count its tensors.
@@ -91,7 +91,7 @@ _lock = threading.Lock()
 def serves(step: Step) -> bool:
     """Whether a note holds all that a plan of it depends on."""
     others = step.spans, step.first_key, step.tree, step.causal, step.sink_tokens, step.token_ranges
-    return all(each is None for each in others)
+    return all(each is None for each in others) and not step.rule.sink_tokens and step.shard == (0, 1)
 
 
 class Refills:

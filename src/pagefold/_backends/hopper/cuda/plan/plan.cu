@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 1) plan(const __grid_
   if (blockIdx.x == 0) {
     const bool shares = !repeats && schedule_rows(step);
     if (step.note && threadIdx.x == 0) step.note[0] = !shares;
-  } else if (kPageSize > 0 || !repeats) {  // without pages, the demands stay the same too
+  } else if (!repeats || !has_same_pages(step, blockIdx.x - 1, gridDim.x - 1)) {
     if (kSharesKeys && !repeats) write_branches(step, blockIdx.x - 1, gridDim.x - 1);
     take_snapshot(step, blockIdx.x - 1, gridDim.x - 1);
   }

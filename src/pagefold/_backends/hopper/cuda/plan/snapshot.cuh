@@ -8,6 +8,13 @@
 
 struct Team {
   int member, size;  // in threads
+  int own, count;    // among the CTA's teams
+
+  // One of `ctas` CTAs takes `count` consecutive requests at a time.
+  DEVICE Team(const Step& step, int ctas) {
+    const int warps = 1 << (31 - __clz(min(max(ctas * kPlanWarps / max(step.requests, 1), 1), kPlanWarps)));
+    size = 32 * warps, member = threadIdx.x % size, own = threadIdx.x / size, count = kPlanWarps / warps;
+  }
 };
 
 // For a whole warp. Of a request that is a tree, also finds the keys before that, and its new tokens' least depth.
@@ -93,9 +100,8 @@ DEVICE int snapshot_request(const Step& step, int request, Team team) {
 // For CTA `cta` of `ctas`, which are at most kSummaryWords.
 DEVICE void take_snapshot(const Step& step, int cta, int ctas) {
   __shared__ u32 demands[kPlanWarps], summary;
-  const int team_warps = 1 << (31 - __clz(min(max(ctas * kPlanWarps / max(step.requests, 1), 1), kPlanWarps)));
-  const int teams = kPlanWarps / team_warps, own_team = threadIdx.x / (32 * team_warps);
-  const Team team{int(threadIdx.x % (32 * team_warps)), 32 * team_warps};
+  const Team team(step, ctas);
+  const int teams = team.count, own_team = team.own;
 
   // Offsets that fall leave no row's owner certain, so every CTA looks for them.
   const bool placed = kPageSize == 0 && step.key_offsets.address;
