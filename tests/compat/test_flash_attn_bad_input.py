@@ -104,7 +104,7 @@ FP8 = {name: new(10, 2, 64).to(torch.float8_e4m3fn) for name in "kv"}
         (PAGED | {"cu_seqlens_k": indices([0, 1, 10])}, r"cu_seqlens_k.diff\(\)\[1\] is 9"),
         (PAGED | {"cu_seqlens_k": None, "seqused_k": indices([9, 1])}, r"seqused_k\[0\] is 9"),
         (PAGED | {"block_table": indices([[0, 1]])}, "block_table has shape"),
-        (PAGED | {"block_table": indices([[0, 1], [2, 4]])}, r"page_table\[1, 1\] is 4"),
+        (PAGED | {"block_table": indices([[0, 1], [2, 4]])}, r"block_table\[1, 1\] is 4"),
     ],
 )
 def test_varlen(changes, message):
@@ -135,7 +135,7 @@ def test_varlen(changes, message):
         ({"out": new(2, 3, 4, 32)}, "out has shape"),
         ({"block_table": indices([[0], [1]]), "page_table": indices([[0], [1]])}, "block_table and page_table"),
         ({"block_table": indices([[0], [-1]])}, r"page_table\[1, 0\] is -1"),
-        ({"block_table": indices([[0, 1], [9, 2]]), "cache_seqlens": 20}, r"page_table\[1, 0\] is 9"),
+        ({"block_table": indices([[0, 1], [9, 2]]), "cache_seqlens": 20}, r"block_table\[1, 0\] is 9"),
         ({"cu_seqlens_k_new": indices([0, 3, 6])}, "k has shape"),
         ({"rotary_cos": COS}, "rotary_cos is given but rotary_sin is None"),
         ({"rotary_sin": SIN}, "rotary_sin is given but rotary_cos is None"),

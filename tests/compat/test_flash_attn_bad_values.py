@@ -76,7 +76,7 @@ BAD = [
 def test_a_bad_value_spoils_its_request_alone(unchecked, monkeypatch, good, name, index, value, rows):
     right, given = on("cpu", good), on(unchecked.device, good)
     expected, given[name][index] = on_the_cpu(right, monkeypatch), value
-    with pytest.raises(ValueError, match=r"^\w+.*\[\d"):
+    with pytest.raises(ValueError, match=rf"^{name}\b.*\[\d"):
         on_the_cpu(on("cpu", given), monkeypatch)
     with pytest.raises(ValueError, match=rf"^{name}\b(.*\[\d\]| is bad)"), unraised():
         result = attend(given)

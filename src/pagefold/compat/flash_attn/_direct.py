@@ -76,9 +76,10 @@ class Direct:
                 call, requests = self._write(call, requests)
             try:
                 reader.attend(call, (k, v), requests, (out, lse))
-            except ValueError:
+            except ValueError as error:
                 if (limits := Limits(self._device)).on_host:  # raises the same under the caller's names
                     requests_of(call, limits, key_step)
+                    limits.explain(error, call.options.names.table, False)
                 raise
 
     def _write(self, call: Call, requests: Any) -> tuple[Call, Requests]:

@@ -76,8 +76,9 @@ class Limits:
         if not (self._device.type == "cuda" and is_capturing(self._device.index)):
             for each in self._ranges:
                 _check_range(*each)
-        if renumbered and self.on_host and str(error).startswith("page_table["):
-            raise ValueError(f"{table_name} {_BAD_PAGE}") from None
+        if self.on_host and (message := str(error)).startswith("page_table["):
+            rest = f" {_BAD_PAGE}" if renumbered else message.removeprefix("page_table")
+            raise ValueError(table_name + rest) from None
 
 
 def wording(call: Call, renumbered: bool) -> faults.Wording:
