@@ -134,7 +134,7 @@ def test_varlen(changes, message):
         ({"cache_leftpad": indices([0, 10])}, r"cache_leftpad\[1\] is 10"),
         ({"out": new(2, 3, 4, 32)}, "out has shape"),
         ({"block_table": indices([[0], [1]]), "page_table": indices([[0], [1]])}, "block_table and page_table"),
-        ({"block_table": indices([[0], [-1]])}, r"page_table\[1, 0\] is -1"),
+        ({"block_table": indices([[0], [-1]])}, r"block_table\[1, 0\] is -1"),
         ({"block_table": indices([[0, 1], [9, 2]]), "cache_seqlens": 20}, r"block_table\[1, 0\] is 9"),
         ({"cu_seqlens_k_new": indices([0, 3, 6])}, "k has shape"),
         ({"rotary_cos": COS}, "rotary_cos is given but rotary_sin is None"),

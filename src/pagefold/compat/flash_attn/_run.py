@@ -94,7 +94,12 @@ class _Stages:
 
     def locate(self, call: Call, places: Places) -> None:
         t = call.tensors
-        _writing.locate(call, self.limits, self.requests, places)
+        try:
+            _writing.locate(call, self.limits, self.requests, places)
+        except ValueError as error:
+            if self.limits.on_host:
+                self.limits.explain(error, call.options.names.table, False)
+            raise
         if self.limits.on_host and any(each is not None for each in (t.table, t.q_descale, t.k_descale, t.v_descale)):
             self._reader.read(call, self.limits, self._keys, self.requests._replace(lengths=places.lengths), None)
 
