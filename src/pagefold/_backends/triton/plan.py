@@ -84,7 +84,7 @@ def sharing(schedule: Schedule, geometry: Geometry) -> Sharing | str:
     """Or why there is none."""
     launch, tile, _, prefix_tile = passes_of(schedule, geometry)[0]
     if prefix_tile:
-        return Sharing(tuning.packing(tile, geometry).tokens, tuning.packing(prefix_tile, geometry).tokens)
+        return Sharing(prefixes.most_tokens(tile, geometry), tuning.packing(prefix_tile, geometry).tokens)
     if launch.wide:
         return "the plan has no decode tiles"
     if prefixes.tiling(tuning.gpu_of(schedule.rows.device), geometry, tile):

@@ -78,11 +78,16 @@ def tiling(gpu: tuning.Gpu, geometry: Geometry, own: tuning.Tiling) -> tuning.Ti
     return best if best.rows >= 2 * group and own.rows >= group else None
 
 
+def most_tokens(own: tuning.Tiling, geometry: Geometry) -> int:
+    """Of a request that shares. Scratch memory has room for so many of each."""
+    return min(tuning.packing(own, geometry).tokens, 4)
+
+
 def sizes_of(gpu: tuning.Gpu, planned: Planned, geometry: Geometry, tokens: int, requests: int) -> Sizes:
     """For that capacity, which may be symbolic."""
     assert planned.prefix_tile
     requests = torch.sym_min(requests, MOST_REQUESTS)
-    places = torch.sym_min(tokens, requests * tuning.packing(planned.tile, geometry).tokens)
+    places = torch.sym_min(tokens, requests * most_tokens(planned.tile, geometry))
     members = torch.sym_min(_MOST_MEAN_LEVELS * places, places + max(256 * gpu.processors // geometry.heads, 512))
     tiles = members // tuning.packing(planned.prefix_tile, geometry).tokens + requests
     lengths = (planned.launch.stripes + 1) * len(Cut), requests * -(-len(Branch) // 2), tokens, members * len(Member)
@@ -110,7 +115,7 @@ def bind(
     assert page_size and tile
     least_keys, tile_cost = least_saved_keys(gpu, launch, geometry), _READ_COST.value * (3 + tile.rows // own.rows) // 4
     numbers = (
-        *(page_size, tuning.packing(own, geometry).tokens, least_keys // PREFIX_BLOCK.value, launch.stripes),
+        *(page_size, most_tokens(own, geometry), least_keys // PREFIX_BLOCK.value, launch.stripes),
         *(tuning.packing(tile, geometry).tokens, PREFIX_BLOCK.value // tile.keys, tile_cost, launch.forced),
     )
     finder = Variants(_find_prefixes, num_warps=8, enable_fp_fusion=False)
