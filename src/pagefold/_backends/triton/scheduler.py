@@ -1,7 +1,7 @@
 """The planner's last kernel: tokens form tiles, and the tiles' blocks, laid end to end, are cut into equal stripes.
 
 This is stream-K. A stripe shares at most its first and last tile with others. So it leaves at most two partials, and
-scratch memory depends on the number of stripes alone. An invariant plan cuts only where `segments` allows.
+their memory depends on the number of stripes alone. An invariant plan cuts only where `segments` allows.
 """
 
 from collections.abc import Callable
