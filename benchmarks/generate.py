@@ -34,9 +34,8 @@ class Clock:
 def measure(model: Any, prompts: torch.Tensor, new_tokens: int, **options: Any) -> tuple[float, float]:
     """Seconds to the first token, and tokens a second after it."""
     clock, greedy = Clock(), {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    model.generate(
-        prompts, attention_mask=torch.ones_like(prompts), **greedy, max_new_tokens=new_tokens, streamer=clock, **options
-    )
+    options.setdefault("attention_mask", torch.ones_like(prompts))
+    model.generate(prompts, **greedy, max_new_tokens=new_tokens, streamer=clock, **options)
     start, first, *later = clock.times
     return first - start, len(prompts) * len(later) / (later[-1] - first)
 
