@@ -1,5 +1,7 @@
 """Padding, packed sequences and masks of any shape, against eager attention."""
 
+import copy
+
 import pytest
 import torch
 from support.tiny_models import (
@@ -8,9 +10,11 @@ from support.tiny_models import (
     assert_same_generation,
     assert_same_use,
     cache_of,
+    enable,
     left_padded,
     paged_layers,
     pair,
+    tiny,
     transformers,
 )
 
@@ -45,6 +49,23 @@ def test_padding_after_a_token_attends_as_in_eager(device, family):
     assert_same_use(pair(family, device, num_hidden_layers=2), logits)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "llama4_text", *(pytest.param(each, marks=slow) for each in KINDS[:2])])
+def test_a_padded_prompt_over_a_static_cache_has_no_term_for_each_query_and_key(device, family, on_call):
+    sizes = []
+    on_call(lambda call: isinstance(call, AttentionCall) and sizes.append(call.bias.values))
+    tokens, mask = left_padded([170, 170, 170, 151, 170], device).values()
+    mask[0, 60:], mask[1, 5:22], mask[2, ::3], mask[1, 88:99], mask[4] = 0, 0, 0, 0, 0
+
+    def logits(model):
+        cache, ends = transformers.StaticCache(model.config, 176), [4, 95, 165, 170]
+        for start, end in zip([0, *ends], ends, strict=False):
+            yield model(tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache).logits
+
+    models = pair(family, device, num_hidden_layers=2)
+    assert_same_use(models, lambda model: list(logits(model)))
+    assert max(each.untyped_storage().nbytes() for each in sizes if each is not None) <= 5 * 5 * 176 * 4
+
+
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=["greedy", "beams", "no-cache"])
 def test_generate_on_right_padding(device, options):
     tokens = torch.tensor([[5, 6, 7], [8, 9, 0]], device=device)
@@ -63,6 +84,15 @@ def test_generate_from_padding_that_sees_no_key(device, family, options):
     inputs = left_padded([21, 21, 18], device)
     inputs["attention_mask"][1:, 11:] = 0
     assert_same_generation(*pair(family, device), inputs, 2, **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", pytest.param("deepseek_v3", marks=slow)])
+def test_the_loss_of_a_left_padded_batch_is_sdpas(family):
+    """The last padding predicts a row's first token. In eager attention it has then seen the whole row."""
+    inputs, sdpa = left_padded([20, 7]), tiny(family, attention="sdpa", num_hidden_layers=2)
+    labels = inputs["input_ids"].where(inputs["attention_mask"].bool(), -100)
+    models = enable(copy.deepcopy(sdpa)), sdpa
+    assert_same_use(models, lambda model: model(**inputs, labels=labels)[:2])
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

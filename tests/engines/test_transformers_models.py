@@ -26,6 +26,7 @@ from support.tiny_models import (
 )
 
 import pagefold as pf
+from pagefold._contract.calls import AttentionCall
 
 pytestmark = pytest.mark.usefixtures("transformers_inference")
 
@@ -121,6 +122,14 @@ def test_gemma3_sees_images_both_ways(device, options):
         assert (causal - eager(**inputs).logits)[0, -1].abs().max() > 0.1
     assert_same_forward(model, eager, inputs)
     assert_same_generation(model, eager, inputs, 10, **options)
+
+
+def test_images_over_a_static_cache_are_spans(device, on_call):
+    biases, eager = [], gemma3(device)
+    on_call(lambda call: isinstance(call, AttentionCall) and biases.append(call.bias.values))
+    options = {"cache_implementation": "static", "disable_compile": True}
+    assert_same_generation(enable(copy.deepcopy(eager)), eager, with_images(device), 2, **options)
+    assert biases[:LAYERS] == [None] * LAYERS
 
 
 def test_gemma3_is_built_by_name_and_its_vision_tower_keeps_its_attention(calls):

@@ -5,6 +5,7 @@ This serves every cache and mask that pages do not. A compiler can trace it, and
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ import pagefold as pf
 from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._pages import PAGE_SIZE
+from pagefold.engines.transformers._requests import by_column
 from pagefold.engines.transformers._step import Step
 from pagefold.engines.transformers._terms import ByDistance, Choice, attention, has_sink, mean_where_blind
 
@@ -19,8 +21,9 @@ from pagefold.engines.transformers._terms import ByDistance, Choice, attention, 
 class _Planned(NamedTuple):
     mask: LayerMask | None
     kind: tuple[Any, ...]
-    plan: pf.Plan
-    holes: Tensor | None  # additive `[rows, 1, 1, keys]`, for padding that the plan does not hide
+    plans: list[pf.Plan]  # one for all rows, or one for each
+    holes: Tensor | None  # additive `[rows, 1, 1, keys]`, for padding that the plans do not hide
+    padded: bool
 
 
 def attend_in_place(
@@ -41,30 +44,42 @@ def attend_in_place(
     (rows, queries), keys = q.shape[:2], k.shape[2]
     if isinstance(mask, LayerMask) and mask.shape[3] != keys and mask.hides_nothing():
         mask, causal = None, False  # as eager attention's is, so a step may pass a stand-in for the encoder's states
-    described = isinstance(mask, LayerMask) and mask.plain and not mask.changed() and mask.shape[2:] == (queries, keys)
     if choice and k.shape[1] % choice.ids.shape[2]:  # a KV head has one list
         k, v = (side.repeat_interleave(q.shape[2] // k.shape[1], 1) for side in (k, v))  # type: ignore[union-attr]
     q, (cache, row_pages) = q.flatten(0, 1), _as_pages(k, v)
-    causal = mask.causal if described else mask is None and causal and queries > 1
-    planned = _planned(step, mask if described else None, causal, q, cache, (rows, queries, keys, row_pages))
+    planned, sizes = None, (rows, queries, keys, row_pages)
+    if isinstance(mask, LayerMask) and not mask.changed() and mask.shape[2:] == (queries, keys):
+        planned = _planned(step, mask, mask.causal, q, cache, sizes)
+    planned = planned or _planned(step, None, mask is None and causal and queries > 1, q, cache, sizes)
+    assert planned is not None
 
-    hidden = planned.holes if described or mask is None else _additive(made(mask)[..., :keys], q.dtype)
-    if isinstance(bias, ByDistance) and not bias.changed() and described and causal and hidden is None:
-        options = options | {"bias": pf.Bias(bias.terms.transpose(1, 2).flatten(0, 1), "distance")}
+    hidden = planned.holes if planned.mask is mask else _additive(made(mask)[..., :keys], q.dtype)
+    terms: Any = None
+    is_causal = hidden is None and mask is not None and mask.causal
+    if by_distance := is_causal and isinstance(bias, ByDistance) and not bias.changed():
+        terms = bias.terms
     elif bias is not None or hidden is not None:
-        terms: Any = hidden if bias is None else made(bias) if hidden is None else made(bias) + hidden
-        terms = terms[(None,) * (4 - terms.ndim)].expand(rows, -1, queries, keys).transpose(1, 2).flatten(0, 1)
-        options = options | {"bias": pf.Bias(terms, "position")}
-    if options["sinks"] is not None:
-        options = options | {"sinks": options["sinks"].flatten(0, 1)}
-    if choice:
-        options = options | {"blocks": pf.Blocks(choice.for_heads(k.shape[1]).ids.flatten(0, 1), choice.size)}
-    padded = choice or (described and mask.seen is not None)
-    if queries == 1 or isinstance(v, int) or not padded or has_sink(options):  # a mean would read the values again
-        return attention(q, cache, planned.plan, **options).unflatten(0, (rows, queries))
-    results = attention(q, cache, planned.plan, **options, return_lse=True)
-    out, lse = (each.unflatten(0, (rows, queries)) for each in results)
-    return mean_where_blind(out, lse.isneginf(), v)
+        terms = hidden if bias is None else made(bias) if hidden is None else made(bias) + hidden
+        terms = terms[(None,) * (4 - terms.ndim)].expand(rows, -1, queries, keys)
+    blind = queries > 1 and (choice is not None or planned.padded)  # in decode, a mean would read the values again
+    blind = blind and not isinstance(v, int) and not has_sink(options)
+
+    def attended(plan: pf.Plan, new: Tensor, part: slice) -> Tensor:
+        own = dict(options)
+        if terms is not None:
+            own["bias"] = pf.Bias(terms[part].transpose(1, 2).flatten(0, 1), "distance" if by_distance else "position")
+        if options["sinks"] is not None:
+            own["sinks"] = options["sinks"][part].flatten(0, 1)
+        if choice:
+            own["blocks"] = pf.Blocks(choice.for_heads(k.shape[1]).ids[part].flatten(0, 1), choice.size)
+        if not blind:
+            return attention(new, cache, plan, **own).unflatten(0, (-1, queries))
+        out, lse = (each.unflatten(0, (-1, queries)) for each in attention(new, cache, plan, **own, return_lse=True))
+        return mean_where_blind(out, lse.isneginf(), v[part])  # type: ignore[index]
+
+    if len(planned.plans) == 1:
+        return attended(planned.plans[0], q, slice(None))
+    return torch.cat([attended(planned.plans[row], new, slice(row, row + 1)) for row, new in enumerate(q.chunk(rows))])
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -92,15 +107,18 @@ def _as_pages(k: Tensor, v: Tensor | int) -> tuple[pf.Cache, int]:
 
 def _planned(
     step: Step, mask: LayerMask | None, causal: bool, q: Tensor, cache: pf.Cache, sizes: tuple[int, int, int, int]
-) -> _Planned:
-    """Once a step for each kind of layer. It searches a list, since a compiler would fix the sizes that it hashed."""
+) -> _Planned | None:
+    """Once a step for each kind of layer. None if only a term for each query and key can stand for the mask."""
     kind = (causal, q.dtype, q.device, *sizes, *q.shape[1:], *cache.v.shape[2:])
-    for each in step.dense_plans:
+    for each in step.dense_plans:  # a list, since a compiler would fix the sizes that it hashed
         if each.mask is mask and each.kind == kind:
             return each
     (rows, queries, keys, row_pages), size = sizes, cache.k.shape[1]
+    may_sync = queries > 1 and not torch.compiler.is_compiling()  # it pays only where the terms would be many
+    plain = mask is None or mask.plain
+    if not plain and not (causal and may_sync):
+        return None
     numbers = torch.arange(rows + 1, dtype=torch.int32, device=q.device)
-    table = numbers[:-1, None] * row_pages + torch.arange(keys // size, dtype=torch.int32, device=q.device)
     length = keys if not causal else queries if mask is None else mask.lead + queries
     lengths, first_key, holes = torch.zeros_like(numbers[1:]) + _on(length, q.device), None, None
     if mask is not None and mask.seen is not None:
@@ -110,13 +128,25 @@ def _planned(
         if not causal:
             lengths = (columns + 1).where(seen, 0).amax(1)
         shown = seen | (columns < first_key[:, None]) | (columns >= lengths[:, None])
-        # Asking waits for the device, which pays only where the terms would be many.
-        if queries == 1 or torch.compiler.is_compiling() or not shown.all():
+        if not may_sync or not shown.all():
             holes = _additive(shown, q.dtype)[:, None, None]
-    rule = pf.Mask(causal, None if mask is None else mask.window)
-    batch = pf.Batch(numbers * queries, lengths, table, first_key=first_key)
-    planned = _Planned(mask, kind, pf.plan(q, cache, batch, rule, max_query_len=queries, max_seq_len=keys), holes)
-    step.dense_plans.append(planned)
+    padded = holes is not None or (first_key is not None and bool(first_key.any()))
+
+    # One row's tokens share its holes. Several rows' need a copy each, which must not outgrow a layer's keys.
+    by_row = may_sync and causal and holes is not None and queries > cache.k.shape[2] * cache.k.shape[3]
+    if mask is not None and (by_row or not plain):
+        if (requests := by_column(mask)) is None:
+            return None
+        pages = np.arange(rows)[:, None] * row_pages + np.arange(requests.lengths.max() // size + 1)[: keys // size]
+        batches = [
+            part.batch(pages, q.device) for part in (map(requests.of_row, range(rows)) if by_row else [requests])
+        ]
+    else:
+        table = numbers[:-1, None] * row_pages + torch.arange(keys // size, dtype=torch.int32, device=q.device)
+        batches = [pf.Batch(numbers * queries, lengths, table, first_key=first_key)]
+    rule, like = pf.Mask(causal) if mask is None else mask.rule(), q[:queries] if by_row else q
+    plans = [pf.plan(like, cache, batch, rule, max_query_len=queries, max_seq_len=keys) for batch in batches]
+    step.dense_plans.append(planned := _Planned(mask, kind, plans, holes, padded))
     return planned
 
 

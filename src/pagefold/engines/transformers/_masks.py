@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+import pagefold as pf
 from pagefold.engines.transformers._lazy import Lazy
 
 _JOINS = {"and_masks": " & ", "or_masks": " | "}
@@ -59,6 +60,9 @@ class LayerMask(Lazy):
         self.blocks: Tensor | None = found.get("block_sequence_ids")
         self.packs: Tensor | None = found.get("packed_sequence_mask")
         self.blocks_pass_window = formula == _BLOCKS_PASS_WINDOW
+
+    def rule(self) -> pf.Mask:
+        return pf.Mask(self.causal, self.window, span_reach=(None if self.blocks_pass_window else 0, None))
 
     def hides_nothing(self) -> bool:
         """With padding, this waits for the device."""

@@ -15,7 +15,7 @@ from pagefold.engines.transformers._layout import Layout
 from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
 from pagefold.engines.transformers._pages import Kind, Move, Pages, batch_of, empty_pool, slots_of, upload
-from pagefold.engines.transformers._requests import Requests, Tokens
+from pagefold.engines.transformers._requests import Requests, Tokens, real_tokens
 from pagefold.engines.transformers._step import PagedStep, View, once
 from pagefold.engines.transformers._terms import ByDistance, Choice
 
@@ -226,9 +226,8 @@ class PaddedStep(PagedStep):
             return None
         if (requests := self._tokens.under(mask)) is None:
             return None
-        rule = pf.Mask(window=mask.window, span_reach=(None if mask.blocks_pass_window else 0, None))
         longest = int(requests.new.max()), int(requests.lengths.max())
-        return View(self._batch_of(requests, kind, device), rule, *longest, self._blind(requests, device))
+        return View(self._batch_of(requests, kind, device), mask.rule(), *longest, self._blind(requests, device))
 
     def _blind(self, requests: Requests, device: torch.device) -> Tensor | None:
         """`generate` continues from right padding, whose mean of all values takes in the left padding's."""
@@ -239,13 +238,9 @@ class PaddedStep(PagedStep):
         return torch.from_numpy(blind.repeat(self._copies, 0)[..., None]).to(device) if blind.any() else None
 
     def _batch_of(self, requests: Requests, kind: Kind, device: torch.device) -> pf.Batch:
-        if requests.first_key is None and not self._has_padding:
-            batch = self.batch(kind, device)
-        else:
-            batch = batch_of(requests.new, requests.lengths, self._table(kind)[requests.rows], device)
-        given = {name: getattr(requests, name) for name in ("first_key", "causal", "spans")}
-        more: dict[str, Any] = {name: upload(index, device) for name, index in given.items() if index is not None}
-        return pf.Batch(batch.query_offsets, batch.seq_lens, batch.page_table, **more) if more else batch
+        if requests.first_key is None and requests.spans is None and not self._has_padding:
+            return self.batch(kind, device)
+        return requests.batch(self._table(kind), device)
 
     @once
     def _columns(self, first_column: int, device: torch.device) -> Tensor:
@@ -258,13 +253,3 @@ class PaddedStep(PagedStep):
         """The key in each column from `first_column` on, or -1, and then one more -1. And each token's row."""
         keys = np.where(self._tokens.real, self._tokens.before[:, :-1], -1)[:, first_column:]
         return upload(np.pad(keys, ((0, 0), (0, 1)), constant_values=-1), device), upload(self._tokens.rows, device)
-
-
-def real_tokens(attention_mask: Any, rows: int, columns: int) -> np.ndarray | None:
-    """A padding mask as bool `[rows, columns]` on the host. None if it is anything else."""
-    if attention_mask is None:
-        return np.ones((rows, columns), bool)
-    if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
-        return None
-    real = (attention_mask[:, :columns].cpu() != 0).numpy()  # eager attention ignores further columns too
-    return real if real.shape == (rows, columns) else None

@@ -1,6 +1,6 @@
 """A page table on the host, and the pools that it describes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -105,9 +105,9 @@ def slots_of(batch: pf.Batch, held: np.ndarray) -> Tensor:
     return slots.new_full([held.size], -1).index_copy_(0, torch.as_tensor(np.flatnonzero(held)).to(slots), slots)
 
 
-def batch_of(new: np.ndarray, lengths: np.ndarray, table: np.ndarray, device: torch.device) -> pf.Batch:
+def batch_of(new: np.ndarray, lengths: np.ndarray, table: np.ndarray, device: torch.device, **more: Any) -> pf.Batch:
     """From each request's counts of new tokens and of keys."""
-    return pf.Batch(upload(np.append(0, new.cumsum()), device), upload(lengths, device), upload(table, device))
+    return pf.Batch(*(upload(index, device) for index in (np.append(0, new.cumsum()), lengths, table)), **more)
 
 
 def upload(index: np.ndarray, device: torch.device) -> Tensor:

@@ -11,7 +11,8 @@ from pagefold.engines.transformers._format import Format
 from pagefold.engines.transformers._layers import STAYS_DENSE, Paged, can_page, page
 from pagefold.engines.transformers._layout import Layout
 from pagefold.engines.transformers._masks import LayerMask
-from pagefold.engines.transformers._padded import PaddedStep, real_tokens
+from pagefold.engines.transformers._padded import PaddedStep
+from pagefold.engines.transformers._requests import real_tokens
 
 COPIES = "_pagefold_copies"  # on an empty cache: `generate` is about to repeat each prompt this often
 IN_PLACE = "_pagefold_in_place"  # likewise: why its first call must not page it

@@ -1,10 +1,14 @@
 """From a rectangular batch and its mask to requests over the real tokens' keys, on the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+import pagefold as pf
 from pagefold.engines.transformers._masks import LayerMask
+from pagefold.engines.transformers._pages import batch_of, upload
 
 
 class Requests(NamedTuple):
@@ -17,12 +21,23 @@ class Requests(NamedTuple):
     causal: np.ndarray | None = None
     spans: np.ndarray | None = None
 
+    def of_row(self, row: int) -> "Requests":
+        own = slice(*np.searchsorted(self.rows, [row, row + 1]))
+        return Requests._make(None if each is None else each[own] for each in self)  # type: ignore[index]
+
+    def batch(self, table: np.ndarray, device: torch.device) -> pf.Batch:
+        """`table` has the rows' pages."""
+        given = {name: getattr(self, name) for name in ("first_key", "causal", "spans")}
+        more = {name: upload(index, device) for name, index in given.items() if index is not None}
+        return batch_of(self.new, self.lengths, table[self.rows], device, **more)
+
 
 class Tokens:
     """The new columns that take part in attention, row by row: those that `real` or `padding` marks."""
 
-    def __init__(self, real: np.ndarray, padding: np.ndarray, cached: int) -> None:
-        self.real, self.cached = real, cached
+    def __init__(self, real: np.ndarray, padding: np.ndarray, cached: int, starts: np.ndarray | None = None) -> None:
+        """Chunks count from each row's column in `starts`, by default that of its first real token."""
+        self.real, self.cached, self._starts = real, cached, starts
         self.before = np.zeros((len(real), real.shape[1] + 1), np.int32)  # real tokens before each column
         real.cumsum(1, out=self.before[:, 1:])
         self.present = real[:, cached:] | padding[:, cached:]
@@ -69,7 +84,8 @@ class Tokens:
         if mask.window:
             column, ruled = np.maximum(self.columns + 1 - mask.window, 0), np.maximum(self._ends - mask.window, 0)
         if mask.chunk:
-            column = self.columns - (self.columns - self.real.argmax(1)[self.rows]) % mask.chunk
+            starts = self.real.argmax(1) if self._starts is None else self._starts
+            column = np.maximum(self.columns - (self.columns - starts[self.rows]) % mask.chunk, 0)
         if mask.packs is not None:
             begins = np.diff(mask.packs.cpu().numpy(), prepend=-1) != 0
             pack = np.maximum.accumulate(begins * np.arange(begins.shape[1]), 1)
@@ -98,3 +114,28 @@ class Tokens:
             found.append([(own[0], own[-1] + 1) for own in members])
         most = max(map(len, found))
         return np.array([row + [(0, 0)] * (most - len(row)) for row in found])
+
+
+def by_column(mask: LayerMask) -> Requests | None:
+    """Over transformers' own keys, among which the padding lies. They hide only that before the first real key."""
+    cached = int(mask.first_column + mask.lead)
+    if (real := real_tokens(mask.padding, mask.shape[0], cached + mask.shape[2])) is None:
+        return None
+    if (requests := Tokens(np.ones_like(real), ~real, cached, real.argmax(1)).under(mask)) is None:
+        return None
+    first_real = mask.first_column + (~np.logical_or.accumulate(real[:, mask.first_column :], 1)).sum(1)
+    first_key = np.maximum(first_real[requests.rows], 0 if requests.first_key is None else requests.first_key)
+    keys = {"lengths": requests.lengths, "first_key": first_key, "spans": requests.spans}
+    return requests._replace(
+        **{name: np.maximum(columns - mask.first_column, 0) for name, columns in keys.items() if columns is not None}
+    )
+
+
+def real_tokens(attention_mask: Any, rows: int, columns: int) -> np.ndarray | None:
+    """A padding mask as bool `[rows, columns]` on the host. None if it is anything else."""
+    if attention_mask is None:
+        return np.ones((rows, columns), bool)
+    if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
+        return None
+    real = (attention_mask[:, :columns].cpu() != 0).numpy()  # eager attention ignores further columns too
+    return real if real.shape == (rows, columns) else None

@@ -52,7 +52,7 @@ class Step:
         self.dense_plans: list[Any] = []
 
     def plans(self) -> list[Any]:
-        return [each.plan for each in self.dense_plans]
+        return [plan for each in self.dense_plans for plan in each.plans]
 
 
 class PagedStep(Step, abc.ABC):
