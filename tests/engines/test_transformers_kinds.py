@@ -282,3 +282,9 @@ def test_packed_sequences_keep_the_models_own_choice_of_keys(name):
             models[0](tokens, **options)
     else:
         assert_same_use(models, lambda model: [model(tokens, **options).logits])
+
+
+@pytest.mark.parametrize("name", mostly_slow(["musicgen", "blt", "blip-2", "idefics", "dia"]))
+def test_models_that_take_or_make_more_than_text(name):
+    """MusicGen's decoder makes its own cache for cross-attention, and each of BLT's stacks has a config of its own."""
+    assert architectures.verdict(name).startswith("right")

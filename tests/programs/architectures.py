@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from support.any_model import ATTEMPTS, classes, eager_model, prompts_for
+from support.media_inputs import media_inputs
 from support.tiny_models import GREEDY, cache_of, enable, paged_layers, transformers
 
 from pagefold._backends import dispatch
@@ -24,15 +25,35 @@ LENGTHS = [3, 20]
 TOLERANCE = 2e-4
 
 
+def own_logits(model, inputs):
+    """The last column's in each forward call of the model's own `generate`, and the last cache."""
+    found, head = [], getattr(model, "lm_head", None)  # some call `forward` itself, which runs no hook
+
+    def note(part, _, output):
+        if (logits := output if part is head else getattr(output, "logits", None)) is not None:
+            found.append((logits[:, -1].clone(), None if part is head else cache_of(output)))
+
+    torch.manual_seed(0)
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        model.generate(**inputs, max_new_tokens=6)
+    return torch.cat([logits for logits, _ in found]), found[-1][1]
+
+
 def logits_of(model, lengths, pad_token=0):
     """Of real tokens: with a cache, without, and generated. And the cache that `generate` leaves."""
+    if inputs := media_inputs(model, lengths, pad_token):
+        return own_logits(model, inputs)
     inputs = prompts_for(model, lengths)
     real = inputs.get("decoder_attention_mask", inputs.get("attention_mask")).bool()
     inputs["decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"][~real] = pad_token
-    passes = [model(**inputs, use_cache=use_cache).logits[real] for use_cache in (True, False)]
+    passes = [model(**inputs, use_cache=use_cache).logits for use_cache in (True, False)]
+    if model.config._attn_implementation == "pagefold" and not all(
+        each.isfinite().all() for each in passes
+    ):  # a masked mean would be NaN
+        raise ArithmeticError("its logits are not all finite")
     options = GREEDY | {"max_new_tokens": 6, "bos_token_id": 1}
     generated = transformers.GenerationMixin.generate(model, **copy.deepcopy(inputs), **options)
-    return torch.cat([*passes, *generated.logits]), cache_of(generated)
+    return torch.cat([*(each[real] for each in passes), *generated.logits]), cache_of(generated)
 
 
 def distance(logits, expected):

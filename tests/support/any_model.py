@@ -35,21 +35,93 @@ SIZES = {name: value for value, names in _NAMES_BY_VALUE.items() for name in nam
 SIZES |= {"initializer_range": 0.2, "init_std": 0.2, "attn_logit_softcapping": 1.0}
 SIZES |= dict.fromkeys(["use_sliding_window", "is_decoder", "scale_attn_by_inverse_layer_idx"], True)
 _HYBRID = ["linear_attention", "full_attention"] * 2
+_DENSE_THEN_SPARSE = ["dense", "sparse"] * 2
+_THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+_IMAGE = {"image_size": 8, "patch_size": 4}
+_QUERIES = {"num_query_tokens": 1, "image_token_index": 100}
+_CODEC = {"num_filters": 2, "depths": [1] * 7}
 OWN = {  # where the defaults lack a kind of layer, or the sizes above do not suit
+    "apertus1p5": {"image_token_offset": 100, "audio_token_offset": 116},
+    "apertus1p5_vision_tokenizer": {"codebook_size": 16, "base_channels": 32, "num_res_blocks": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "blip-2": _QUERIES,
+    "blip_2_vision_model": _IMAGE,
+    "blip_text_model": {"encoder_hidden_size": 64},
+    "blip_vision_model": _IMAGE,
+    "blt": {"encoder_hash_byte_group_vocab": 16, "num_hidden_layers": 4},
+    "blt_local_decoder": {"hidden_size_global": 64},
+    "blt_local_encoder": {"hidden_size_global": 64},
     "chameleon": {"vocabulary_map": {"<image>": 100}},
+    "cohere_asr_v2_alignment_head": {"word_timestamp_layer": 1, "word_boundary_layer": 2},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES}},
+    "dbrx": {
+        "n_heads": 4,
+        "n_layers": 4,
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4},
+    },
+    "deepseek_ocr2_text": {"mlp_layer_types": _DENSE_THEN_SPARSE},
+    "dia": {"delay_pattern": [0, 1]},
+    "dia_decoder": {"cross_hidden_size": 64, "num_channels": 2},
+    "diffusion_gemma": {"canvas_length": 4},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64},
+    "dots3_note_text": {
+        **{f"swa_{name}": 16 for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")},
+        **{"swa_head_dim": 24, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2},
+        "shared_experts_intermediate_size": 16,
+    },
+    "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64},
     "emu3": {"vocabulary_map": {"<image>": 100}},
+    "emu3_vqgan": {"codebook_size": 16, "base_channels": 32, "num_res_blocks": 1},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [16, 16], "rope_parameters": _THREE_AXES},
+    "florence_vision": {"embed_dim": [32] * 4, "num_heads": [4] * 4, "num_groups": [4] * 4, "projection_dim": 64},
+    "fun_asr_nano": {"adaptor_config": {"hidden_size": 64, "intermediate_size": 16}},
     "glm4v_text": {"hidden_size": 256},
-    "glm_ocr_text": {"hidden_size": 256},
     "glm5_next_text": {"qk_rope_head_dim": 0},
+    "glm_ocr_text": {"hidden_size": 256},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/1"},
     "granitemoehybrid": {"layer_types": _HYBRID},
+    "hunyuan_vl_text": {"rope_parameters": _THREE_AXES},
+    "hy_v4_vl_text": {"rope_parameters": _THREE_AXES | {"mrope_section": [2, 1, 1]}},
+    "idefics_vision": _IMAGE,
+    "inkling2_vision": {"text_hidden_size": 64, "projection_hidden_dim": 64},
     "inkling_text": {"log_scaling_n_floor": 6},
+    "instructblip": _QUERIES,
+    "instructblip_vision_model": _IMAGE,
+    "instructblipvideo": {"num_query_tokens": 1, "video_token_index": 100},
+    "instructblipvideo_vision_model": _IMAGE,
+    "janus_vqgan": {"base_channels": 32, "num_res_blocks": 1, "projection_dim": 64, "image_token_embed_dim": 64},
     "kolibri1_1": {"index_num_heads": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
+    "kosmos-2": {"latent_query_num": 1},
+    "kosmos_2_text_model": {"layers": 2, "attention_heads": 4},
+    "kosmos_2_vision_model": _IMAGE,
+    "kyutai_speech_to_text": {"audio_pad_token_id": 0, "num_codebooks": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 8},
+    "mimi": {"upsample_groups": 64, "num_quantizers": 2, "num_filters": 4},
     "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2, "index_n_heads": 2},
+    "moonshine_streaming": {"num_key_value_heads": 4},
+    "muse_spark_audio": {"hidden_sizes": [16] * 4},
+    "muse_spark_text": {"moe_hidden_size": 64},
+    "musicgen_decoder": {"pad_token_id": 128, "bos_token_id": 128, "is_decoder": None},
+    "musicgen_melody_decoder": {"pad_token_id": 128, "bos_token_id": 128, "is_decoder": None},
+    "nemotron3_5_transcribe_word_timestamp": {"blank_token_id": 1},
+    "nemotron3_diarization": {"head_config": {"audio_hidden_size": 64}},
+    "qwen2_5_omni_text": {"hidden_size": 512},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 100},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 100},
+    "radio": {"video_temporal_patch_size": 2},
+    "reformer": {"axial_pos_embds_dim": [32, 32]},
     "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    "udop": _IMAGE | {"decoder_start_token_id": 1},
+    "unlimited_ocr_text": {"num_key_value_heads": 4},
+    "vibevoice_acoustic_tokenizer": _CODEC,
+    "vibevoice_acoustic_tokenizer_encoder": _CODEC,
+    "wavtokenizer_encoder": {"codebook_dim": 64, "codebook_size": 12},
     "whisper": {"max_source_positions": 10, "num_mel_bins": 8, "begin_suppress_tokens": []},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
@@ -72,7 +144,10 @@ _TASKS = "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_
 def classes():
     """The name of each architecture's class. An encoder-decoder is built whole."""
     auto = transformers.models.auto.modeling_auto
-    return {name: each for task in _TASKS for name, each in getattr(auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items()}
+    named = {name: each for task in _TASKS for name, each in getattr(auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items()}
+    return named | {
+        name: auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES[name] for name in ("musicgen", "musicgen_melody")
+    }
 
 
 def shrunk(config_class, attempt, changes):

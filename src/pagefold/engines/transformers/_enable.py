@@ -150,7 +150,8 @@ def _attach(model: Any) -> None:
     decoder = decoder_of(model)
     owners = [part for part in model.modules() if isinstance(part, PreTrainedModel) and decoder in part.modules()]
     served = {id(getattr(part, "config", None)) for part in (*owners, *decoder.modules())}
-    for part in owners:
+    causal = [part for part in decoder.modules() if getattr(part, "is_causal", False) and hasattr(part, "config")]
+    for part in (*owners, *causal):  # BLT's stacks have configs of their own
         part.config._attn_implementation_internal = IMPLEMENTATION
     for part in model.modules():  # the name reaches every config, but an encoder with its own is not served
         config = getattr(part, "config", None)

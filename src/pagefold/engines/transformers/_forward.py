@@ -62,7 +62,8 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         raise ValueError(f"{unknown[0]} is for a layer to pass to its attention: put the terms in a 4-D attention_mask")
 
     cache, use_cache = _cache_in(kwargs), kwargs.get("use_cache")
-    if cache is None and stack.makes_plain_cache and (stack.uses_cache(config) if use_cache is None else use_cache):
+    plain = stack.makes_plain_cache and kwargs.get("encoder_hidden_states") is None  # MusicGen's config does not tell
+    if cache is None and plain and (stack.uses_cache(config) if use_cache is None else use_cache):
         cache = DynamicCache(config=config)
     # A compiler can trace a call only if it needs no pages.
     traced = torch.compiler.is_compiling() and not isinstance(cache, PagedAttentionCache) and not format_of(decoder)
