@@ -284,7 +284,18 @@ def test_packed_sequences_keep_the_models_own_choice_of_keys(name):
         assert_same_use(models, lambda model: [model(tokens, **options).logits])
 
 
-@pytest.mark.parametrize("name", mostly_slow(["musicgen", "blt", "blip-2", "idefics", "dia"]))
-def test_models_that_take_or_make_more_than_text(name):
-    """MusicGen's decoder makes its own cache for cross-attention, and each of BLT's stacks has a config of its own."""
+@pytest.mark.parametrize("name", mostly_slow(["blt", "blip-2", "idefics", "dia"]))
+def test_models_of_several_stacks(name):
     assert architectures.verdict(name).startswith("right")
+
+
+def test_a_decoder_that_is_given_an_encoders_states_makes_its_own_cache():
+    sizes = {"hidden_size": 32, "ffn_dim": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_codebooks": 1}
+    config = transformers.MusicgenDecoderConfig(**sizes, initializer_factor=0.2, attn_implementation="eager")
+    eager, tokens, states = transformers.MusicgenForCausalLM(config).eval(), torch.tensor([[5]]), torch.randn(1, 3, 32)
+
+    def logits(model):
+        first = model(tokens, encoder_hidden_states=states, use_cache=True)
+        return first.logits, model(tokens + 1, encoder_hidden_states=states, past_key_values=cache_of(first)).logits
+
+    assert_same_use((enable(copy.deepcopy(eager)), eager), logits)

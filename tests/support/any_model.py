@@ -68,7 +68,9 @@ OWN = {  # where the defaults lack a kind of layer, or the sizes above do not su
     "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64},
     "dots3_note_text": {
         **{f"swa_{name}": 16 for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")},
-        **{"swa_head_dim": 24, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2},
+        "swa_head_dim": 24,
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 2,
         "shared_experts_intermediate_size": 16,
     },
     "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64},
