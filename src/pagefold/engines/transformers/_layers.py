@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 KEYS, TIED = "keys", "keys that are the values"
 STAYS_DENSE = "_pagefold_stays_dense"  # on a layer whose model needs its tensors, so that paging it would only copy
 _PLAIN = DynamicLayer, DynamicSlidingWindowLayer
-_STATE = "own_class", "index", "layout", "pools", "step", "new", "lent", "indexed"
+_STATE = "own_class", "index", "site", "layout", "pools", "step", "new", "lent", "indexed"
 
 
 class Site(NamedTuple):
@@ -59,9 +60,14 @@ class Side(Lazy):
     """The keys or the values that `update` returns."""
 
     def __init__(self, new: NewKeys, number: int) -> None:
-        self.new, self.number, like = new, number, new.v if number else new.k
-        rows, heads, _, dim = like.shape
-        self.shape, self.dtype, self.device = torch.Size([rows, heads, new.columns, dim]), like.dtype, like.device
+        self.new, self.number, self._like = new, number, new.v if number else new.k
+
+    dtype, device = property(lambda side: side._like.dtype), property(lambda side: side._like.device)  # type: ignore[assignment]
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        rows, heads, _, dim = self._like.shape
+        return torch.Size([rows, heads, self.new.columns, dim])
 
     def _make(self) -> Tensor:
         return self.new.tensors()[self.number]
@@ -88,6 +94,7 @@ class Paged(abc.ABC):  # with any other base, Python would not swap a layer's cl
 
     own_class: type
     index: int
+    site: Site
     layout: Layout | None  # None only during its first call
     pools: Pools
     step: "PagedStep | None"  # during a call
@@ -97,10 +104,6 @@ class Paged(abc.ABC):  # with any other base, Python would not swap a layer's cl
 
     keys, values = _tensor("keys"), _tensor("values")
 
-    @property
-    def site(self) -> Site:
-        return Site(Kind(getattr(self, "sliding_window", None)))
-
     @torch.compiler.disable
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if type(key_states) is not Tensor:  # as in 5.17, some layers cache what `expand_kv` returns
@@ -108,9 +111,9 @@ class Paged(abc.ABC):  # with any other base, Python would not swap a layer's cl
         if self.step is not None:
             if self.new is None and self.step.takes(self, key_states, value_states):
                 self.new = new = NewKeys(self, key_states, value_states)
-                sides = Side(new, 0), Side(new, 1)
-                self.step.lent.update(sides)
-                return sides
+                keys, values = Side(new, 0), Side(new, 1)
+                self.step.lent += weakref.ref(keys), weakref.ref(values)
+                return keys, values
             self.step.leave(self, f"layer {self.index} caches other keys than one for each of the input's tokens")
         return self.unpage().update(key_states, value_states, *args, **kwargs)
 
@@ -232,8 +235,8 @@ def can_page(layer: Any, by_own_forward: bool) -> bool:
 
 def page(layer: Any, index: int) -> Paged:
     """As an empty layer. Its tensors are dropped."""
-    state = vars(layer)
-    state.update(zip(_STATE, (type(layer), index, None, {}, None, None, [], False), strict=True))
+    state, site = vars(layer), Site(Kind(getattr(layer, "sliding_window", None)))
+    state.update(zip(_STATE, (type(layer), index, site, None, {}, None, None, [], False), strict=True))
     if layer.is_initialized:
         state["keys"], state["values"] = layer.keys.new_empty(0), layer.values.new_empty(0)
     layer.__class__ = _paged_class(layer.__class__)

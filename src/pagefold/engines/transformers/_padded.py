@@ -148,8 +148,9 @@ class PaddedStep(PagedStep):
         for layer in self._layers():
             if layer.new:  # it cached keys and did not attend
                 layer.unpage()
-        for side in list(self.lent):  # the model's output holds it, and the pages are about to change
-            side.tensor()
+        for lent in self.lent:
+            if (side := lent()) is not None:  # the model's output holds it, and the pages are about to change
+                side.tensor()
 
     def _undo(self) -> None:
         earlier = self.after.cut(self._cached, self.before.settled)
@@ -168,9 +169,15 @@ class PaddedStep(PagedStep):
 
     def _move(self, layer: Paged) -> None:
         if layer.layout is not self.after:
-            pools = layer.pools.items() if self._cached else ()
-            layer.pools = {site: self._advance(site.kind).applied(pool, self.format) for site, pool in pools}
+            if not self._cached or self._moves_pools():
+                pools = layer.pools.items() if self._cached else ()
+                layer.pools = {site: self._advance(site.kind).applied(pool, self.format) for site, pool in pools}
             layer.layout = self.after
+
+    @once
+    def _moves_pools(self) -> bool:
+        moves = [self._advance(kind) for kind in self.before.pages]
+        return any(move.kept is not None or len(move.sources) for move in moves)
 
     def _append(self, layer: Paged | None, site: Site, k: Tensor, v: Tensor | int, slots: Tensor | None) -> pf.Cache:
         pools, latent = {} if layer is None else layer.pools, isinstance(v, int)

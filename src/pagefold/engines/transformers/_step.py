@@ -25,12 +25,11 @@ def once(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def remembering(step: "PagedStep", *arguments: Any) -> Any:
-        key = method, *(id(each) if type(each) is LayerMask else each for each in arguments)
         try:
-            return step.answers[key][0]
+            return step.answers[method, arguments]  # a mask's hash is that of its identity
         except KeyError:
             pass
-        return step.answers.setdefault(key, (method(step, *arguments), arguments))[0]  # which keep their ids
+        return step.answers.setdefault((method, arguments), method(step, *arguments))
 
     return remembering  # type: ignore[return-value]
 
@@ -63,7 +62,7 @@ class PagedStep(Step, abc.ABC):
         self.shape, self.format = shape, format
         self.one_token_a_row = False  # if so, packing only drops the axis of columns
         self.answers: dict[tuple[object, ...], Any] = {}
-        self.lent: weakref.WeakSet[Side] = weakref.WeakSet()
+        self.lent: list[weakref.ref[Side]] = []
         self._plans: dict[tuple[object, ...], Any] = {}
         self._cache: Any = None
         self._bound: list[Any] = []
