@@ -103,6 +103,17 @@ def test_bfloat16_in_rows_that_are_not_whole_pages(device):
 
 
 @pytest.mark.gpu
+def test_a_gpu_captures_the_steps_of_a_windowed_model():
+    """transformers counts a window in an int, so each length gets a graph of its own, with any attention."""
+    options = {"device": "cuda", "num_hidden_layers": 1, "head_dim": 64, "sliding_window": 16}
+    (model, exact), inputs = pair("mistral", **options), prompts("cuda")
+    model.bfloat16()
+    for _ in range(3):  # a warm-up, the captures, and their replays
+        result = model.generate(**inputs, **STATIC, compile_config=whole())
+    assert_as_close_as_eager(result, exact, inputs, torch.bfloat16)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_gpu_replays_the_step_without_a_sync(dtype, calls):
     (model, exact), inputs = pair(device="cuda", num_hidden_layers=2, head_dim=64), prompts("cuda")
