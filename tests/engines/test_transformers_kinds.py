@@ -289,6 +289,15 @@ def test_models_of_several_stacks(name):
     assert architectures.verdict(name).startswith("right")
 
 
+def test_encoders_within_the_decoder_keep_their_attention():
+    """Phi-4's say that they are causal, which they are not."""
+    eager = eager_model("phi4_multimodal")
+    named = type(eager)._from_config(copy.deepcopy(eager.config), attn_implementation="pagefold")
+    for config in named.config, enable(eager).config:
+        names = [each._attn_implementation for each in (config, config.vision_config, config.audio_config)]
+        assert [name == "pagefold" for name in names] == [True, False, False]
+
+
 def test_a_decoder_that_is_given_an_encoders_states_makes_its_own_cache():
     sizes = {"hidden_size": 32, "ffn_dim": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_codebooks": 1}
     config = transformers.MusicgenDecoderConfig(**sizes, initializer_factor=0.2, attn_implementation="eager")

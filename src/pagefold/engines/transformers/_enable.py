@@ -24,6 +24,7 @@ from pagefold.engines.transformers._models import (
     decoder_of,
     expands_latents,
     forward_for,
+    inner_models,
     is_on,
     name_of,
 )
@@ -149,9 +150,10 @@ def _keep_attention(original: Any, manager: Any, model: Any, *args: Any, **kwarg
 def _attach(model: Any) -> None:
     decoder = decoder_of(model)
     owners = [part for part in model.modules() if isinstance(part, PreTrainedModel) and decoder in part.modules()]
+    stacks, encoders = inner_models(decoder)
     served = {id(getattr(part, "config", None)) for part in (*owners, *decoder.modules())}
-    causal = [part for part in decoder.modules() if getattr(part, "is_causal", False) and hasattr(part, "config")]
-    for part in (*owners, *causal):  # BLT's stacks have configs of their own
+    served -= {id(part.config) for part in encoders}
+    for part in (*owners, *stacks):
         part.config._attn_implementation_internal = IMPLEMENTATION
     for part in model.modules():  # the name reaches every config, but an encoder with its own is not served
         config = getattr(part, "config", None)

@@ -52,6 +52,15 @@ def decoder_of(model: Any) -> Any:
     return stacks[-1] if stacks else model
 
 
+def inner_models(decoder: Any) -> tuple[list[Any], list[Any]]:
+    """Of those with another kind of config: the stacks that do all of its attention, as in BLT, and the encoders."""
+    inner = [part for part in decoder.modules() if isinstance(part, PreTrainedModel)]
+    inner = [part for part in inner if type(part.config) is not type(decoder.config)]
+    theirs = {module for part in inner for module in part.modules()}
+    attends = any(_uses_interface(module, decoder.config) for module in decoder.modules() if module not in theirs)
+    return ([], inner) if attends else (inner, [])
+
+
 def forward_for(module: Any) -> Any:
     """What replaces this module's forward call, or None. Other versions may compute something else."""
     major, minor = map(int, transformers.__version__.split(".")[:2])
