@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from support.tiny_models import (
     transformers,
 )
 
+import pagefold as pf
 from pagefold._contract.calls import AttentionCall
 
 pytestmark = pytest.mark.usefixtures("transformers_inference")
@@ -45,6 +47,17 @@ def test_windows_keep_memory_flat(family):
         sizes.append(bytes_of(cache))
     page = 2 * 16 * 2 * 32 * 4
     assert after_prompt >= 2 * 19 * page and max(sizes) <= 8 * page and len(set(sizes[20:])) == 1
+
+
+def test_later_layers_repeat_the_first_of_their_kind_unless_they_differ(device):
+    models = pair("gemma2", device, num_hidden_layers=8)
+    for model in models:
+        model.model.layers[2].self_attn.scaling *= 2
+        project = model.model.layers[5].self_attn.v_proj
+        project.register_forward_hook(lambda _, __, out: out.repeat_interleave(2, -1)[..., ::2])
+    with mock.patch.object(pf, "append", wraps=pf.append) as append:
+        assert_same_generation(*models, left_padded([3, 9], device), 3)
+    assert append.call_count == 8 + 2 * 4  # the prompt's, and then those of two kinds and two odd layers
 
 
 def test_v4_keeps_only_its_entries():

@@ -36,7 +36,8 @@ class BoundAppend:
         self._guard, self._reaches = rows_guard_of(*read), (reach(pool.k), reach(pool.v))
         self._scale_reaches = [(place, reach(pool[place])) for place in _TOKEN_SCALES if pool[place] is not None]
         self._sizes = [(each.itemsize, *reach_by_rows(each)) for each in read]
-        self._launch = dispatch.bind(_with_unit_strides(call) if self._copies else call)
+        launch = dispatch.bind(_with_unit_strides(call) if self._copies else call)
+        self.launch = (lambda call: launch(_with_unit_strides(call))) if self._copies else launch
 
     def takes(self, k: Tensor, v: Tensor | None, slots: Tensor) -> bool:
         """Whether they have these layouts, for as many tokens each, and would be admitted."""
@@ -68,7 +69,7 @@ class BoundAppend:
         if moves:  # tokens that move within the cache are copied first, or one could be overwritten before it is read
             dispatch.run(_with_unit_strides(AppendCall(pool, k.clone(), v if v is None else v.clone(), slots.clone())))
         else:
-            self._launch(_with_unit_strides(call) if self._copies else call)
+            self.launch(call)
 
 
 def _with_unit_strides(call: AppendCall) -> AppendCall:

@@ -12,6 +12,7 @@ from pagefold.engines.transformers._latents import Latents, absorbed, latents_of
 from pagefold.engines.transformers._layers import Side, Site
 from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
+from pagefold.engines.transformers._padded import PaddedStep
 from pagefold.engines.transformers._step import PagedStep, Step
 from pagefold.engines.transformers._terms import Choice, attention, has_sink, mean_where_blind
 
@@ -119,12 +120,17 @@ def _attend_to_pages(
     fits = (
         fits and (query.shape[0], query.shape[2]) == step.shape and isinstance(mask, LayerMask) and not mask.changed()
     )
+    kind = None  # of a layer in a usual decode step, where the host's time is all that counts
+    plain = cache is None and bias is None and not (latents or choice or has_sink(options))
+    if fits and plain and new and type(step) is PaddedStep and step.repeats:
+        kind = site, mask, options["scale"], options["softcap"]
+        if (out := step.repeat(kind, new, query)) is not None:
+            return out
     if not fits or (view := step.view(layer, site, mask, query.device)) is None:
         if new is None and getattr(module, "is_causal", True) and getattr(mask, "causal", True):  # its own tokens'
             step.leave(None, f"{type(module).__name__} has keys or a mask that pages cannot stand for")
         return None
 
-    # A decode step's weights push this code out of the CPU's caches, so each operator saved counts in every layer.
     if step.one_token_a_row:
         q, k, v = query.squeeze(2), key.squeeze(2), value.squeeze(2)
     else:
@@ -149,7 +155,9 @@ def _attend_to_pages(
     if options["sinks"] is not None:
         options = options | {"sinks": step.pack(options["sinks"])}
     if not weights:
-        out = attention(q, cache, step.plan(view, q, cache), **options)
+        out = attention(q, cache, plan := step.plan(view, q, cache), **options)
+        if kind:
+            step.remember(kind, q, k, v, cache, plan)  # type: ignore[attr-defined]
     elif sum(option is not None for option in options.values()) == 1:
         out = pf.mla.attention(q, cache, weights, step.plan(view, q, cache, weights), scale=options["scale"])
     else:

@@ -10,7 +10,8 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.masking_utils import causal_mask_function
 
 import pagefold as pf
-from pagefold.engines.transformers._layers import KEYS, TIED, Paged, Site
+from pagefold._core.next_layers import NextLayers
+from pagefold.engines.transformers._layers import KEYS, TIED, NewKeys, Paged, Site
 from pagefold.engines.transformers._layout import Layout
 from pagefold.engines.transformers._lazy import made
 from pagefold.engines.transformers._masks import LayerMask
@@ -19,6 +20,7 @@ from pagefold.engines.transformers._requests import Requests, Tokens, real_token
 from pagefold.engines.transformers._step import PagedStep, View, once
 from pagefold.engines.transformers._terms import ByDistance, Choice
 
+LayerKind = tuple[Site, LayerMask, float, float | None]  # with the scale and the soft cap
 _PADDING = Kind(padding=True)
 
 
@@ -39,6 +41,8 @@ class PaddedStep(PagedStep):
         self._tokens = Tokens(real[:: self._copies], padding[:: self._copies], self._cached)
         self._has_padding = not self._tokens.is_real.all()
         self.one_token_a_row = self.shape[1] == 1 and len(self._tokens.rows) == len(real)
+        self.repeats = self.one_token_a_row and self._cached > 0 and not (self._has_padding or self.format)
+        self._next_layers: dict[LayerKind, NextLayers] = {}
 
     def positions(self, device: torch.device) -> Tensor:
         """`[rows, new columns]`, not counting padding."""
@@ -81,6 +85,21 @@ class PaddedStep(PagedStep):
         if self._has_padding and layer is not None and site.name in (KEYS, TIED):
             self._append(layer, Site(_PADDING, site.name), k, v, None)
         return self._append(layer, site, k, v, slots)
+
+    def remember(self, kind: LayerKind, q: Tensor, k: Tensor, v: Tensor, cache: pf.Cache, plan: pf.Plan) -> None:
+        """The first layer of its kind has stored and attended so."""
+        if kind not in self._next_layers:
+            self._next_layers[kind] = NextLayers(q, k, v, cache, self._slots(kind[0].kind, k.device), plan, kind[2:])
+
+    def repeat(self, kind: LayerKind, new: NewKeys, query: Tensor) -> Tensor | None:
+        """Stores and attends as that layer did. None if there was none, or this one differs from it."""
+        layer, next_layers = new.layer, self._next_layers.get(kind)
+        if next_layers is None or self._moves_pools() or (cache := layer.pools.get(new.site)) is None:
+            return None
+        if (out := next_layers(query.squeeze(2), new.k.squeeze(2), new.v.squeeze(2), cache)) is None:
+            return None
+        layer.new, layer.layout, new.cache, new.pools = None, self.after, cache, layer.pools
+        return out.unsqueeze(1)
 
     @once
     def batch(self, kind: Kind, device: torch.device) -> pf.Batch:
@@ -176,8 +195,7 @@ class PaddedStep(PagedStep):
 
     @once
     def _moves_pools(self) -> bool:
-        moves = [self._advance(kind) for kind in self.before.pages]
-        return any(move.kept is not None or len(move.sources) for move in moves)
+        return any(self._advance(kind).is_needed for kind in self.before.pages)
 
     def _append(self, layer: Paged | None, site: Site, k: Tensor, v: Tensor | int, slots: Tensor | None) -> pf.Cache:
         pools, latent = {} if layer is None else layer.pools, isinstance(v, int)

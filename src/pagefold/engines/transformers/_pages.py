@@ -20,24 +20,29 @@ class Kind(NamedTuple):
     padding: bool = False  # holds the padding's keys, which no token sees, and not the real tokens'
 
 
-class Move(NamedTuple):
+class Move:
     """What a pool undergoes from one table to the next."""
 
-    capacity: int
-    kept: np.ndarray | None  # the pages that a resized pool starts with
-    sources: np.ndarray  # then these are copied
-    targets: np.ndarray
+    def __init__(self, capacity: int, kept: np.ndarray | None, sources: np.ndarray, targets: np.ndarray) -> None:
+        """A resized pool starts with the pages `kept`. Then `sources` are copied to `targets`."""
+        self.capacity, self.is_needed, self._kept = capacity, kept is not None or len(sources) > 0, kept
+        self._copied = np.stack([sources, targets])
+        self._uploaded: dict[torch.device, tuple[Any, ...]] = {}  # once for all layers
 
     def applied(self, old: pf.Cache, format: Format | None) -> pf.Cache:
-        if self.kept is None and not len(self.sources):
+        if not self.is_needed:
             return old
-        pool = old._pool
-        new = old if self.kept is None else empty_pool(self.capacity, old.k, *pool.widths(), pool.latent, format)
-        for before, after in zip(pool.stored().values(), new._pool.stored().values(), strict=True):
-            with torch.inference_mode():  # the pool may have been made in it
-                if self.kept is not None:
-                    after[: len(self.kept)] = before[self.kept]
-                after[self.targets] = after[self.sources]
+        pool, device = old._pool, old.k.device
+        if device not in self._uploaded:
+            slots = (self._copied[..., None] * PAGE_SIZE + np.arange(PAGE_SIZE)).reshape(2, -1)
+            self._uploaded[device] = self._kept is None or upload(self._kept, device), *upload(slots, device)
+        new, (kept, sources, targets) = old, self._uploaded[device]
+        if self._kept is not None:
+            new = empty_pool(self.capacity, old.k, *pool.widths(), pool.latent, format)
+            for before, after in zip(pool.stored().values(), new._pool.stored().values(), strict=True):
+                after[: len(kept)] = before[kept]
+        if len(sources):
+            pf.copy_slots([new], sources, targets)
         return new
 
 
@@ -107,7 +112,9 @@ def slots_of(batch: pf.Batch, held: np.ndarray) -> Tensor:
 
 def batch_of(new: np.ndarray, lengths: np.ndarray, table: np.ndarray, device: torch.device, **more: Any) -> pf.Batch:
     """From each request's counts of new tokens and of keys."""
-    return pf.Batch(*(upload(index, device) for index in (np.append(0, new.cumsum()), lengths, table)), **more)
+    joined = upload(np.concatenate([table.ravel(), [0], new.cumsum(), lengths], dtype=np.int32), device)  # one wait
+    pages, offsets, seq_lens = joined.split_with_sizes([table.size, len(new) + 1, len(new)])
+    return pf.Batch(offsets, seq_lens, pages.view(table.shape), **more)
 
 
 def upload(index: np.ndarray, device: torch.device) -> Tensor:
