@@ -80,6 +80,8 @@ class Tokens:
 
         A window counts columns in transformers and keys in pagefold, and padding between tokens makes them differ.
         """
+        if not (mask.window or mask.chunk) and mask.packs is None and self.is_real.all():
+            return None
         column, ruled = np.zeros_like(self.columns), 0
         if mask.window:
             column, ruled = np.maximum(self.columns + 1 - mask.window, 0), np.maximum(self._ends - mask.window, 0)
@@ -137,5 +139,5 @@ def real_tokens(attention_mask: Any, rows: int, columns: int) -> np.ndarray | No
         return np.ones((rows, columns), bool)
     if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
         return None
-    real = (attention_mask[:, :columns].cpu() != 0).numpy()  # eager attention ignores further columns too
+    real = attention_mask[:, :columns].bool().cpu().numpy()  # eager attention ignores further columns too
     return real if real.shape == (rows, columns) else None
