@@ -219,6 +219,7 @@ def test_the_models_are_those_that_transformers_tests_run_or_refuse():
         "glm5_next": "GLM-5.3-Flash",
         "granitemoehybrid": "Granite 4",
         "minimax_m3_vl_text": "MiniMax-M3",
+        "MusicgenDecoder": "MusicGen",
         "qwen4_exp_text": "Qwen3.8-Flash-Next",
     }
     assert listed("transformers", "tested") == {family(released_as.get(name, name)) for name in tested}
