@@ -8,7 +8,7 @@ import torch
 
 import pagefold as pf
 from pagefold._tools.bench import check, selection, workload_file
-from pagefold._tools.bench.peers import cudnn, flashinfer, flashmla, vllm_fa, vllm_triton
+from pagefold._tools.bench.peers import flashinfer, vllm_triton
 from pagefold._tools.bench.problem import Problem
 from pagefold._tools.bench.workload import Group, Heads, Workload
 
@@ -20,6 +20,8 @@ ROWS = [
     Workload("fp8", HEADS, STEP, kv_dtype=FP8),
     Workload("fp8-512", Heads(8, 1, 512, 512), STEP, 64, kv_dtype=FP8),
     Workload("ragged", Heads(2, 2, 192, 128), STEP, None),
+    Workload("alibi", HEADS, STEP, alibi=True),
+    Workload("images", HEADS, (Group(1, 70, 70),), window=20, spans=((5, 15), (30, 42))),
     Workload("latent", LATENT, STEP[2:], 64, latent=True),
     Workload("latent-fp8", LATENT, STEP[2:], 64, kv_dtype=FP8, latent=True),
 ]
@@ -30,13 +32,14 @@ SCALED_ROWS = [
     Workload("nvfp4", WIDE, STEP[:2], kv_dtype="nvfp4"),
     Workload("nvfp4-mixed", WIDE, STEP, window=20, kv_dtype="nvfp4", head_major=True, vllm_pages=True),
 ]
-PEERS = [vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER, flashmla.PEER, flashmla.VLLM_PEER]
+NAMES = ["vllm-fa2", "vllm-fa3", "vllm-fa4", "vllm-triton", "cudnn", "flashmla", "vllm-flashmla"]
+PEERS = selection.choose_peers(torch.device("cuda"), NAMES)
 
 
-def attend(q, k, v, offsets, seq_lens, table, window, scale):
+def attend(q, k, v, offsets, seq_lens, table, window, scale, slopes=None, spans=None):
     q, k, v = (tensor.float() for tensor in (q, k, v))
-    batch, mask = pf.Batch(offsets, seq_lens, table), pf.Mask(window=window)
-    return pf.reference.attention(q, pf.Cache(k, v), batch, mask, scale=scale)
+    batch, mask = pf.Batch(offsets, seq_lens, table, spans=spans), pf.Mask(window=window)
+    return pf.reference.attention(q, pf.Cache(k, v), batch, mask, scale=scale, alibi_slopes=slopes)
 
 
 def flash_attn_varlen_func(q, k, v, *, q_v=None, cu_seqlens_k=None, seqused_k=None, block_table=None, **given):
@@ -44,7 +47,9 @@ def flash_attn_varlen_func(q, k, v, *, q_v=None, cu_seqlens_k=None, seqused_k=No
     if q_v is not None:
         q, k = torch.cat([q, q_v], -1), torch.cat([k, v], -1)
     seq_lens, (left, _) = cu_seqlens_k.diff() if seqused_k is None else seqused_k, given["window_size"]
-    return attend(q, k, v, given["cu_seqlens_q"], seq_lens, block_table, left + 1 or None, given["softmax_scale"])
+    assert given["fa_version"] > 2 or (k.shape == v.shape and given["num_splits"] <= 1)
+    scoring = given["softmax_scale"], given.get("alibi_slopes")
+    return attend(q, k, v, given["cu_seqlens_q"], seq_lens, block_table, left + 1 or None, *scoring)
 
 
 def sdpa_torch(q, k, v, *, seq_len_kv, block_table, window_left, scale, cu_seqlens_q=None, **given):
@@ -64,12 +69,20 @@ def flash_mla_with_kvcache(q, k, table, seq_lens, value_dim, schedule, splits, *
     return out.unflatten(0, q.shape[:2]), None
 
 
-def unified_attention(q, k, v, *, out, k_scale_cache, v_scale_cache, kv_quant_mode, window_size, **given):
-    assert given["causal"] and kv_quant_mode == k.dtype and v.data_ptr() - k.data_ptr() == k.shape[-1] + 4
+def unified_attention(q, k, v, *, out, kv_quant_mode, window_size, mm_prefix_range=None, **given):
+    assert given["causal"] and kv_quant_mode == k.dtype
     assert given["softmax_segm_output"].shape == (*q.shape[:2], given["num_par_softmax_segments"], q.shape[2])
-    k, v = k.float() * k_scale_cache[..., None], v.float() * v_scale_cache[..., None]
+    if "k_scale_cache" in given:
+        assert v.data_ptr() - k.data_ptr() == k.shape[-1] + 4
+        k, v = k.float() * given["k_scale_cache"][..., None], v.float() * given["v_scale_cache"][..., None]
     batch = given["cu_seqlens_q"], given["seqused_k"], given["block_table"]
-    out.copy_(attend(q, k, v, *batch, window_size[0] + 1 or None, given["softmax_scale"]))
+    spans = None if mm_prefix_range is None else mm_prefix_range + torch.tensor([0, 1], dtype=torch.int32)
+    out.copy_(attend(q, k, v, *batch, window_size[0] + 1 or None, given["softmax_scale"], given["alibi_slopes"], spans))
+
+
+def decode_attention_fwd(q, k, v, out, lse, table, seq_lens, partials, splits, scale, page_size, *, is_mla, **_):
+    assert is_mla and page_size == k.shape[1] and partials.shape == (*lse.shape, splits, v.shape[-1] + 1)
+    out.copy_(attend(q, k, v, torch.arange(len(q) + 1), seq_lens, table, None, scale))
 
 
 class Nvfp4Wrapper:
@@ -101,7 +114,8 @@ STAND_IN = SimpleNamespace(
     get_mla_metadata=lambda: (None, None),
     get_mla_metadata_dense_fp8=lambda *_: (None, None),
     unified_attention=unified_attention,
-    KVQuantMode={"INT8_PER_TOKEN_HEAD": torch.int8, "FP8_PER_TOKEN_HEAD": FP8},
+    decode_attention_fwd=decode_attention_fwd,
+    KVQuantMode={"NONE": BF16, "FP8_PER_TENSOR": FP8, "INT8_PER_TOKEN_HEAD": torch.int8, "FP8_PER_TOKEN_HEAD": FP8},
     BatchDecodeWithPagedKVCacheWrapper=Nvfp4Wrapper,
     BatchPrefillWithPagedKVCacheWrapper=Nvfp4Wrapper,
 )
@@ -110,7 +124,10 @@ STAND_IN = SimpleNamespace(
 @pytest.mark.parametrize("peer", PEERS, ids=lambda peer: peer.name)
 def test_every_path_gives_the_answer_of_the_rows_that_it_takes(peer, device, monkeypatch):
     if device == "cpu":
-        for module in ("vllm.vllm_flash_attn", "vllm.v1.attention.ops.flashmla", "flash_mla", "cudnn"):
+        ops = (
+            f"vllm.v1.attention.ops.{x}" for x in ("flashmla", "triton_unified_attention", "triton_decode_attention")
+        )
+        for module in ("vllm.vllm_flash_attn", *ops, "flash_mla", "cudnn"):
             monkeypatch.setitem(sys.modules, module, STAND_IN)
     elif reason := selection.why_absent(peer):
         pytest.skip(reason)
@@ -123,7 +140,11 @@ def test_every_path_gives_the_answer_of_the_rows_that_it_takes(peer, device, mon
         assert error < (check.FP8_PEER_TOLERANCE if row.kv_dtype else check.TOLERANCE[BF16]), (row.name, path)
 
 
-@pytest.mark.parametrize("peer", [vllm_triton.PEER, flashinfer.PEER._replace(paths=("nvfp4",))], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "peer",
+    [vllm_triton.PEER._replace(paths=("auto", "split")), flashinfer.PEER._replace(paths=("nvfp4",))],
+    ids=lambda peer: peer.name,
+)
 def test_a_path_for_scales_gives_the_answer_from_vllms_pages(peer, device, monkeypatch):
     if device == "cpu":
         monkeypatch.setitem(sys.modules, peer.module, STAND_IN)
@@ -155,9 +176,9 @@ def test_only_its_own_paths_take_a_format_that_is_more_than_a_dtype(format, serv
     assert peers and paths == served
 
 
-def test_vllms_flash_attention_serves_every_dense_built_in_row_of_one_dtype_without_images_or_alibi():
+def test_vllms_flash_attention_serves_every_dense_built_in_row_of_one_dtype_without_images():
     rows = [row for row in workload_file.load(workload_file.BUILT_IN)["gpu"] if isinstance(row, Workload)]
     rows = [row for row in rows if row.is_uniform]
     peers = selection.choose_peers(torch.device("cuda"), ["vllm-fa?"])
     unserved = [row.name for row in rows if all(peer.declines("auto", row, BF16) for peer in peers)]
-    assert unserved == ["decode-alibi", "prefill-images", "prefill-alibi"]
+    assert unserved == ["prefill-images"]

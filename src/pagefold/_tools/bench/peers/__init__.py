@@ -24,7 +24,7 @@ def _dense(peer: Peer, *scaled_paths: str) -> Peer:
     def declines(path: str, row: Workload | SparseWorkload, dtype: torch.dtype) -> str | None:
         if isinstance(row, SparseWorkload):
             return "is not run on sparse rows"
-        if row.alibi and (peer.name, path) != ("flashinfer", "fa2"):
+        if row.alibi and peer.name not in ("vllm-fa2", "vllm-triton") and (peer.name, path) != ("flashinfer", "fa2"):
             return "is not run with ALiBi"
         return peer.declines(path, row, dtype)
 
@@ -44,7 +44,7 @@ def _uniform(peer: Peer, *scaled_paths: str) -> Peer:
 
 PEERS = (
     *map(_dense, (vllm.PEER, vllm_mla.PEER, sdpa.CPU_PEER)),
-    *map(_dense, (vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER)),
+    *map(_dense, (vllm_fa.FA2_PEER, vllm_fa.FA3_PEER, vllm_fa.FA4_PEER, cudnn.PEER)),
     _dense(vllm_triton.PEER, *vllm_triton.PEER.paths),
     _dense(flashinfer.PEER, "nvfp4"),
     *map(_uniform, (flashmla.PEER, flashmla.VLLM_PEER)),

@@ -1,7 +1,10 @@
-"""vLLM's builds of FlashAttention 3 and 4, called as its backends call them, on the very cache that pagefold reads."""
+"""vLLM's builds of FlashAttention 2, 3 and 4, called as its backends call them, on the cache that pagefold reads."""
 
+import copy
+import dataclasses
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,11 +28,20 @@ def _declines(version: int, path: str, workload: Workload, dtype: torch.dtype) -
         return "is not run with image spans"
     if workload.kv_dtype and (workload.kv_dtype, dtype) != (torch.float8_e4m3fn, torch.bfloat16):
         return "is run on FP8 only with fp8_e4m3 and bf16"
-    if reason := _unfit_for_fa3(workload) if version == 3 else _unfit_for_fa4(workload):
+    if reason := {2: _unfit_for_fa2, 3: _unfit_for_fa3, 4: _unfit_for_fa4}[version](workload):
         return reason
     if path == "split32" and workload.tokens > _MOST_GRAPH_TOKENS:
         return f"is for steps of up to {_MOST_GRAPH_TOKENS} tokens"
     return None
+
+
+def _unfit_for_fa2(workload: Workload) -> str | None:
+    key, value = workload.heads[2:]
+    if workload.latent or workload.kv_dtype:
+        return "has no latent or FP8 cache"
+    if (workload.page_size or 16) % 16:
+        return "needs pages of a multiple of 16"
+    return None if value <= key <= 256 and (key == value or not workload.page_size) else "needs heads of up to 256"
 
 
 def _unfit_for_fa3(workload: Workload) -> str | None:
@@ -67,13 +79,27 @@ def _inputs(problem: Problem) -> list[dict[str, Tensor]]:
 
 def _prepare(version: int, path: str, problem: Problem) -> Call:
     library = importlib.import_module("vllm.vllm_flash_attn")
+    if version == 2 and problem.workload.heads.value_dim < problem.workload.heads.key_dim:
+        return _on_padded_values(library, _SPLITS[path], problem)
     return on_cache(library, version, _SPLITS[path], problem, plans_ahead=True)
 
 
-def on_cache(library: Any, version: int, splits: int, problem: Problem, *, plans_ahead: bool) -> Call:
+def _on_padded_values(library: Any, splits: int, problem: Problem) -> Call:
+    """As vLLM runs MLA's prefill on FlashAttention 2, which has one width. The padding is not timed."""
+    heads, padded = problem.workload.heads, copy.copy(problem)
+    padded.workload = dataclasses.replace(problem.workload, heads=heads._replace(value_dim=heads.key_dim))
+    more = (0, heads.key_dim - heads.value_dim)
+    inputs = [each | {"v": torch.nn.functional.pad(each["v"], more)} for each in problem.once(_inputs)]
+    call = on_cache(library, 2, splits, padded, plans_ahead=False, inputs=inputs)
+    return Call(call.run, lambda out: out[..., : heads.value_dim])
+
+
+def on_cache(
+    library: Any, version: int, splits: int, problem: Problem, *, plans_ahead: bool, inputs: Sequence[Any] = ()
+) -> Call:
     """By any `library` with the calls of vLLM's build."""
     workload, heads, batch = problem.workload, problem.workload.heads, problem.batch
-    inputs, out, requests = problem.once(_inputs), problem.new_out(), len(problem.seq_lens)
+    inputs, out, requests = inputs or problem.once(_inputs), problem.new_out(), len(problem.seq_lens)
     step: dict[str, Any] = {
         "cu_seqlens_q": batch.query_offsets,
         "max_seqlen_q": workload.max_query_len,
@@ -83,6 +109,8 @@ def on_cache(library: Any, version: int, splits: int, problem: Problem, *, plans
         "num_splits": splits,
     }
     options = step | {"softmax_scale": heads.scale, "fa_version": version, "out": out}
+    if workload.alibi:
+        options["alibi_slopes"] = problem.scoring["alibi_slopes"]
     if workload.page_size is None:
         options["cu_seqlens_k"] = problem.offsets(problem.seq_lens)
     else:
@@ -108,8 +136,10 @@ def on_cache(library: Any, version: int, splits: int, problem: Problem, *, plans
 
 def _peer(version: int, module: str) -> Peer:
     declines, prepare = functools.partial(_declines, version), functools.partial(_prepare, version)
-    return Peer(f"vllm-fa{version}", "cuda", True, module, ("vllm",), tuple(_SPLITS), declines, prepare)
+    paths = ("auto", "unsplit") if version == 2 else tuple(_SPLITS)  # vLLM's wrapper refuses to split it further
+    return Peer(f"vllm-fa{version}", "cuda", True, module, ("vllm",), paths, declines, prepare)
 
 
+FA2_PEER = _peer(2, "vllm.vllm_flash_attn._vllm_fa2_C")
 FA3_PEER = _peer(3, "vllm.vllm_flash_attn")
 FA4_PEER = _peer(4, "vllm.vllm_flash_attn.cute.interface")
