@@ -1,4 +1,4 @@
-"""Triton's kernels as they are chosen for sm_75, sm_80 and sm_86, on the GPU that is there.
+"""Triton's kernels as they are chosen and compiled for sm_75, sm_80 and sm_86, on the GPU that is there.
 
 Those get other tiles, and widen FP8 by hand, in PTX that the interpreter does not run.
 """
@@ -15,15 +15,16 @@ from pagefold._backends.triton import tuning
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=[(75, 64), (80, 163), (86, 99)], ids=["sm_75", "sm_80", "sm_86"])
+@pytest.fixture(params=[75, 80, 86], ids="sm_{}".format)
 def page_size(request, monkeypatch):
     """One that no other test has, since a call's layout is bound to its kernels once."""
-    (arch, shared_kib), present = request.param, tuning.gpu_of(torch.device("cuda", torch.cuda.current_device()))
-    if present.shared_bytes < shared_kib * 1024:
-        pytest.skip(f"this GPU has less shared memory than sm_{arch}")
+    try:
+        older = tuning.imitation(tuning.gpu_of(torch.device("cuda", torch.cuda.current_device())), request.param)
+    except ValueError as error:
+        pytest.skip(str(error))
     monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
-    monkeypatch.setattr(tuning, "gpu_of", lambda _: tuning.Gpu(arch, present.processors, shared_kib * 1024))
-    return arch + 1
+    monkeypatch.setattr(tuning, "gpu_of", lambda _: older)
+    return request.param + 1
 
 
 def test_every_fp8_code_is_widened_in_every_byte_of_a_word(page_size):

@@ -18,7 +18,6 @@ SM_75, SM_86, SM_120 = (tuning.Gpu(arch, 2, kib * 1024) for arch, kib in ((75, 6
 COMPILE_FOR_SM_75 = """
 from programs import compile_triton as harness
 
-harness.SHARED_BYTES[75] = 64 * 1024
 kernels = harness.compile_instead_of_launching(75)
 harness.make_case([(40, 40)], heads=(4, 1), dims=(128, 128)).run()
 harness.make_sparse([("fp8_656", 64)], tokens=1, page_size=64).run()
@@ -46,7 +45,7 @@ def test_only_the_widest_float32_heads_on_sm_75_are_refused_and_16_bits_mend_tha
 
 @pytest.mark.parametrize(
     ("dims", "latent", "tile", "compiled"),
-    [((144, 256), False, (128, 32, 8, 3, 1), 104448), ((272, 256), True, (128, 32, 8, 2, 1), 103424)],
+    [((144, 256), False, (128, 32, 8, 3, 1), 131072), ((272, 256), True, (128, 32, 8, 2, 1), 131072)],
 )
 def test_the_estimate_covers_what_triton_took_for_wide_values(dims, latent, tile, compiled):
     geometry = Geometry(4, 1, *dims, torch.bfloat16, PLAIN[torch.bfloat16], 16, latent)

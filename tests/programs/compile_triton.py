@@ -4,12 +4,14 @@ A process of its own, since the other tests define the kernels for the interpret
 """
 
 import dataclasses
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 os.environ.pop("TRITON_INTERPRET", None)
@@ -28,7 +30,7 @@ from pagefold._backends import choice, dispatch
 from pagefold._backends.triton import launch, tuning
 from pagefold._backends.triton.launch import Kernel
 
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99, "gfx942": 64}
 EXTRAS = {"softcap": 30.0, "alibi_slopes": torch.ones(8), "index_dtype": torch.int64}
 MODELS = {
     "llama": {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16},
@@ -61,40 +63,80 @@ VLLM = {f"vllm-{format}": format for format in ("int8_per_token", "fp8_per_token
 PACKED = {f"packed-{format}": format for format in KEY_DIMS}
 
 
-def compile_instead_of_launching(arch):
-    """Makes the back end plan for `arch`. Returns the list to which each launch adds its compiled kernel."""
+def compile_instead_of_launching(arch, prefix=""):
+    """Makes the back end plan for `arch`. Returns the list to which each launch adds its compiled kernel.
+
+    Kernels whose names lack the `prefix` are left out.
+    """
+    is_amd = isinstance(arch, str)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+            get_current_target=lambda: GPUTarget("hip", arch, 64) if is_amd else GPUTarget("cuda", arch, 32),
         )
     )
-    tuning.gpu_of = lambda device: tuning.Gpu(arch, 100, SHARED_BYTES[arch])
+    tuning.gpu_of = lambda device: tuning.Gpu(0 if is_amd else arch, 100, SHARED_KIB[arch] * 1024)
     choice._choose = lambda *_: ("triton", {})
     dispatch.checks_values = lambda *_: False
     compiled, launch.cuda_device = [], lambda: 0  # which no tensor here is on
-    Kernel.load = lambda self, samples, options: compiled.append(self.jitted.warmup(*samples, grid=(1,), **options))
+
+    def load(self, samples, options):
+        if self.jitted.__name__.startswith(prefix):
+            compiled.append(self.jitted.warmup(*samples, grid=(1,), **options))
+
+    Kernel.load = load
     Kernel.variant = lambda self, _, options: lambda grid, arguments: self.load(self.samples(arguments), options)
     return compiled
 
 
-def resources(kernel):
+def main_loop(lines, jump, product, fewest):
+    """The last loop that has `fewest` products and holds no other such. Lines are `(label, instruction)`."""
+    places = {label: place for place, (label, _) in enumerate(lines)}
+    jumps = [(places[found[1]], place) for place, (_, text) in enumerate(lines) if (found := re.search(jump, text))]
+    done = [0, *itertools.accumulate(bool(re.search(product, text)) for _, text in lines)]
+    loops = [(first, last) for first, last in jumps if done[last] - done[first] >= fewest]
+    inner = [loop for loop in loops if not any(loop[0] <= other[0] and other[1] < loop[1] for other in loops)]
+    return [text for _, text in lines[slice(*inner[-1])]] if inner else []
+
+
+def amd_resources(kernel):
+    code = kernel.asm["amdgcn"]
+    loop = main_loop(re.findall(r"^(\.LBB\w+)?(.*)", code, re.MULTILINE), r"s_c?branch\w* (\.LBB\w+)", "v_mfma", 4)
+    return {
+        "stack": int(re.search(r"\.private_segment_fixed_size: (\d+)", code)[1]),
+        "tensor_cores": "v_mfma" in code,
+        "loop": len(loop),
+        "loop_spills": sum("scratch_" in line for line in loop),
+    }
+
+
+def nvidia_resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+        tool = Path(triton.knobs.nvidia.cuobjdump.path)
+        command = [tool, "-res-usage", *["-sass"] * kernel.name.startswith("attend"), cubin.name]
+        dump = subprocess.run(command, capture_output=True, text=True, check=True, env={"PATH": tool.parent}).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump).groups()
+    has_mma = "mma" in kernel.asm["ptx"]
+    lines = re.findall(r"/\*0*([0-9a-f]+)\*/ +(.*);", dump)
+    loop = main_loop(lines, r"BRA.* 0x([0-9a-f]+)", *((r"MMA\b", 4) if has_mma else ("FFMA", 256)))
     return {
-        "name": kernel.name,
         "registers": int(registers),
         "stack": int(stack),
-        "shared": kernel.metadata.shared,
-        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "tensor_cores": has_mma,
         "byte_loads": bool(re.search(r"ld\.global\S*\.[bus]8\s", kernel.asm["ptx"])),
         "async_copies": bool(re.search(r"cp\.async\.cg", kernel.asm["ptx"])),
+        "loop": len(loop),
+        "loop_spills": sum(bool(re.search(r"\b(LDL|STL)\b", line)) for line in loop),
     }
+
+
+def resources(kernel):
+    """`loop` counts the main loop's instructions, and `loop_spills` those of them that move spilled registers."""
+    own = amd_resources(kernel) if "amdgcn" in kernel.asm else nvidia_resources(kernel)
+    return {"name": kernel.name, "shared": kernel.metadata.shared} | own
 
 
 def launch_packed(format):

@@ -1,4 +1,4 @@
-"""Environment variables, read at each use, and the hook by which tests steer KV splitting."""
+"""Environment variables, read at each use, and the hooks by which tests and the benchmark steer kernels."""
 
 import ctypes
 import difflib
@@ -8,6 +8,9 @@ import warnings
 
 # For tests, read when planning: 1 splits no keys, and n cuts them into about n pieces however few they are.
 forced_splits: int | None = None
+# For the benchmark, read before a GPU's first Triton kernel: attention is tiled and compiled as for this older GPU.
+imitated_arch: int | None = None
+IMITABLE = {75: 64, 80: 163, 86: 99, 89: 99}  # and the KiB of shared memory that a program has there
 
 VARIABLES = (
     "PAGEFOLD_BACKEND",

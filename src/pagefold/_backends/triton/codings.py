@@ -16,7 +16,7 @@ from pagefold._contract.formats import LEAST_BLOCK_SCALE, LEAST_TOKEN_SCALE, Cod
 
 _LEAST_TOKEN_SCALE, _LEAST_BLOCK_SCALE = tl.constexpr(LEAST_TOKEN_SCALE), tl.constexpr(LEAST_BLOCK_SCALE)
 
-Layout = tuple[int, bool]  # the last two fields of a `Side`
+Layout = tuple[int, bool]  # a `Side`'s `alignment` and `scales_in_words`
 ANY_LAYOUT: Layout = (0, False)
 
 
@@ -34,20 +34,25 @@ class Side(Fixed):
     # whether it is a multiple of 16: V in rows of 264 bytes would come byte by byte.
     alignment: tl.constexpr
     scales_in_words: tl.constexpr  # each head's block scales are whole, aligned words
+    planes: tl.constexpr  # in which the main loop takes a block; see `planes`
 
 
 @functools.cache
-def side(coding: Coding, layout: Layout = ANY_LAYOUT) -> Side:
+def side(coding: Coding, layout: Layout = ANY_LAYOUT, in_planes: bool = False) -> Side:
     kind = formats.mantissa_bits(coding.dtype), coding.dtype == torch.int8
     scales = coding.has_head_scale, coding.token_scales == torch.float32, coding.scale_group
-    return Side(*kind, *scales, coding.largest, *layout)
+    alignment, scales_in_words = layout
+    in_planes = in_planes and alignment >= 4 and (scales_in_words or not coding.scale_group)
+    return Side(*kind, *scales, coding.largest, *layout, 16 // coding.bits if in_planes else 1)
 
 
 def layout_of(codes: Tensor, token_scales: Tensor | None) -> Layout:
-    """It depends on the two addresses modulo 16. Sides without token scales go by their pointers alone."""
-    if token_scales is None:
+    """It depends on the two addresses modulo 16. Sides that are not quantised go by their pointers alone."""
+    if codes.itemsize > 1:
         return ANY_LAYOUT
-    in_words = token_scales.itemsize == 1 and math.gcd(4, token_scales.shape[-1], *_starts(token_scales)) == 4
+    in_words = False
+    if token_scales is not None and token_scales.itemsize == 1:
+        in_words = math.gcd(4, token_scales.shape[-1], *_starts(token_scales)) == 4
     return math.gcd(16, *_starts(codes)), in_words
 
 
@@ -82,22 +87,25 @@ def head_of(codes: tl.tuple, token_scales: tl.tuple, kv_head: tl.tensor, UNIT: t
 
 
 @triton.jit
-def _scales_at(head: tl.tuple, place: tl.tuple) -> tl.tensor:
+def scales_at(head: tl.tuple, place: tl.tuple) -> tl.tensor:
     scales, page_stride, slot_stride = head[3]
     return scales + (place[0].to(tl.int64) * page_stride + place[1].to(tl.int64) * slot_stride)
 
 
 @triton.jit
-def load_token_scales(head: tl.tuple, place: tl.tuple) -> tl.tensor:
+def load_token_scales(head: tl.tuple, place: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
     """`[keys]`, and 0 where a key is not readable.
 
     The compiler repeats a load of fewer elements than threads in the scores' layout, where each thread finds the
-    addresses of 16 keys and spills. Hence the idle columns.
+    addresses of 16 keys and spills. Hence idle `COLUMNS`.
     """
-    column = tl.arange(0, 4)[None, :]
-    return tl.sum(
-        tl.load(_scales_at(head, place)[:, None] + column, mask=place[2][:, None] & (column == 0), other=0.0), 1
-    )
+    if COLUMNS == 1:
+        scales = tl.load(scales_at(head, place), mask=place[2], other=0.0)
+    else:
+        column = tl.arange(0, COLUMNS)[None, :]
+        mask = place[2][:, None] & (column == 0)
+        scales = tl.sum(tl.load(scales_at(head, place)[:, None] + column, mask=mask, other=0.0), 1)
+    return scales
 
 
 @triton.jit
@@ -116,36 +124,51 @@ def load(
     What is left is exact in 16 bits, unless packed. `place` is each key's `(page, slot, readable)`. Keys that are not
     readable load as zeros: their memory may hold NaN. `S` also has `kv_unit` and `compact`: see `constants`.
     """
-    data, page_stride, slot_stride = head[0], head[1], head[2]
-    page, slot, readable = place
-    OFFSET: tl.constexpr = tl.uint32 if S.compact else tl.int64
-    offset = page.to(OFFSET) * page_stride.to(OFFSET) + slot.to(OFFSET) * slot_stride.to(OFFSET)
-    row = data + offset.to(tl.int64) * S.kv_unit
-    if C.alignment:
-        row = tl.multiple_of(row, C.alignment)
+    row, readable = rows_at(head, place, C, S), place[2]
     if S.coded:
-        block = packed.load(row, slot, readable, FIRST, WIDTH, DTYPE, S)
+        block = packed.load(row, place[1], readable, FIRST, WIDTH, DTYPE, S)
         if not FIRST:
             block = formats.settled(block)
     elif C.block:
-        GROUPS: tl.constexpr = WIDTH // C.block
-        scales, group = _scales_at(head, place)[:, None, None], FIRST // C.block + tl.arange(0, GROUPS)[None, :, None]
-        exists = readable[:, None, None] & (group < DIM // C.block)
-        if C.scales_in_words:
-            stored = formats.load_byte(scales, group, exists)
-        else:
-            stored = tl.load(scales + group, mask=exists, other=0)
-        scale = formats.decode_fp8(stored, 3, S.native_fp8).to(tl.float32)
+        scale = formats.decode_fp8(_load_block_scales(head, place, FIRST, WIDTH, DIM, C), 3, S.native_fp8)
         pairs = _load_columns(row, readable, FIRST // 2, WIDTH // 2, DIM // 2)
-        groups = formats.decode_fp4(tl.reshape(pairs, [row.shape[0], GROUPS, C.block // 2]), scale)
+        pairs = tl.reshape(pairs, [row.shape[0], WIDTH // C.block, C.block // 2])
+        groups = formats.decode_fp4(pairs, scale.to(tl.float32))
         block = formats.settled(formats.to_operand(tl.reshape(groups, [row.shape[0], WIDTH]), DTYPE))
+    elif C.fp8 or C.int8:
+        block = formats.decode_bytes(_load_columns(row, readable, FIRST, WIDTH, DIM), C.fp8, DTYPE, S.native_fp8)
+        if S.settles:
+            block = formats.settled(block)
     else:
         block = _load_columns(row, readable, FIRST, WIDTH, DIM)
-    if C.fp8:
-        block = formats.decode_fp8(block, C.fp8, S.native_fp8)
-    elif C.int8:
-        block = formats.decode_int8(block, DTYPE)
     return formats.to_operand(block, DTYPE)
+
+
+@triton.jit
+def rows_at(head: tl.tuple, place: tl.tuple, C: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Where each key's codes begin."""
+    data, page_stride, slot_stride = head[0], head[1], head[2]
+    OFFSET: tl.constexpr = tl.uint32 if S.compact else tl.int64
+    offset = place[0].to(OFFSET) * page_stride.to(OFFSET) + place[1].to(OFFSET) * slot_stride.to(OFFSET)
+    row = data + offset.to(tl.int64) * S.kv_unit
+    if C.alignment:
+        row = tl.multiple_of(row, C.alignment)
+    return row
+
+
+@triton.jit
+def _load_block_scales(
+    head: tl.tuple, place: tl.tuple, FIRST: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """Their bytes, `[keys, WIDTH / C.block, 1]`."""
+    scales = scales_at(head, place)[:, None, None]
+    group = FIRST // C.block + tl.arange(0, WIDTH // C.block)[None, :, None]
+    exists = place[2][:, None, None] & (group < DIM // C.block)
+    if C.scales_in_words:
+        stored = formats.load_byte(scales, group, exists)
+    else:
+        stored = tl.load(scales + group, mask=exists, other=0)
+    return stored
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.triton import codings, packed, tuning
+from pagefold._backends.triton import codings, footprint, packed, tuning
 from pagefold._contract.geometry import Geometry
 
 
@@ -18,7 +18,7 @@ class Constants(packed.Storage):
     group: tl.constexpr  # query heads of a KV head
     tile_heads: tl.constexpr  # those of them that share a tile
     key_dim: tl.constexpr
-    key_head: tl.constexpr  # see `tuning.Widths`
+    key_head: tl.constexpr  # see `footprint.Widths`
     key_tail: tl.constexpr
     value_dim: tl.constexpr
     value_width: tl.constexpr
@@ -29,14 +29,21 @@ class Constants(packed.Storage):
     kv_unit: tl.constexpr
     compact: tl.constexpr  # offsets into the cache fit 32 bits of `kv_unit` (64 GiB): a tenth less time in prefill
     raw_scores: tl.constexpr  # products serve as scores, and the softmax's rate carries the scale
-    unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, which pays where arithmetic is the limit
-    shares_rows: tl.constexpr  # two groups of warps share 64 rows, each with half of a block's keys; see `main_loop`
+    unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, with fewer instructions
+    piece: tl.constexpr  # these four as `products` uses them
+    turned: tl.constexpr
+    unchained: tl.constexpr
+    shares_rows: tl.constexpr  # two warpgroups share 64 rows, each with half of a block's keys
+    settles: tl.constexpr  # a block of bytes is decoded once for all warps, and passes through shared memory again
+    scale_columns: tl.constexpr  # see `codings.load_token_scales`
     sum_lanes: tl.constexpr  # a row's weights are summed in this many columns, so that threads need not meet
     combine_rows: tl.constexpr  # partials are combined in slabs of [combine_splits, combine_rows, value_width]
     combine_splits: tl.constexpr
+    pair_rows: tl.constexpr  # rows of a slab where there are just two splits
+    team: tl.constexpr  # of many splits, so many neighbours are combined first, side by side. 0 for none
     run_keys: tl.constexpr  # see `runs`
     segment: tl.constexpr  # see `tuning.Pass`
-    transposed: tl.constexpr  # see `tuning.Tiling`
+    transposed: tl.constexpr  # see `footprint.Tiling`
     block_size: tl.constexpr  # of chosen blocks, or 0
     tile_tokens: tl.constexpr  # the most of a tile, where no plan has made the tiles
     slope_step: tl.constexpr  # see `Scoring`
@@ -64,12 +71,20 @@ def constants(
     block_size: int = 0,
     slope_step: int = 0,
 ) -> Constants:
+    if geometry.format.packing:  # whose tensor's strides are not those of its tokens' data
+        k_layout = v_layout = codings.ANY_LAYOUT
     tile = tile or tuning.tiling(gpu, geometry, wide)
     heads, (key_head, key_tail, width) = tuning.packing(tile, geometry).heads, tuning.widths(geometry)
-    slab_rows = max(4096, tile.warps * 1024) // width
+    slab_rows = max(1, 1024 * tile.warps // width)
     combine_rows = min(slab_rows, tile.rows if wide else triton.next_power_of_2(heads))
-    shares_rows = tile.rows == 64 and tile.warps == 8 and geometry.latent
-    multiplies = tile.rows >= 64 if segment else bool(wide)
+    k_planes, v_planes = footprint.in_planes(gpu, tile, geometry)
+    k, v = codings.side(geometry.format.k, k_layout, k_planes), codings.side(geometry.format.v, v_layout, v_planes)
+    by_warps = footprint.multiplies_by_warps(gpu, tile, geometry)
+    shares_rows = tile.rows == 64 and tile.warps == 8 and geometry.latent and not by_warps
+    whole_rows = footprint.gives_warps_whole_rows(gpu, tile, geometry)
+    unchained = by_warps and not whole_rows and (tile.rows > 16 or geometry.latent)
+    keeps_rows = whole_rows or tile.warps == 1 or (tile.rows >= 64 and not by_warps)  # within a warp
+    multiplies = tile.rows >= 64 if segment else bool(wide) or (by_warps and not block_size)
     return Constants(
         rows=tile.rows,
         keys=tile.keys,
@@ -82,8 +97,8 @@ def constants(
         value_width=width,
         latent=geometry.latent,
         page_size=geometry.page_size or 1,
-        k=codings.side(geometry.format.k, k_layout),
-        v=codings.side(geometry.format.v, v_layout),
+        k=k,
+        v=v,
         native_fp8=gpu.arch >= 89,
         **packed.format_fields(geometry.format.packing),
         q_unit=q_unit,
@@ -91,8 +106,15 @@ def constants(
         compact=compact,
         raw_scores=raw_scores,
         unmasked_inner=multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows,
+        piece=footprint.piece(gpu, tile, geometry),
+        turned=tile.rows == 8 and min(k.planes.value, v.planes.value) > 1,
+        unchained=unchained,
         shares_rows=shares_rows,
-        sum_lanes=1 if shares_rows else 8 if tile.rows >= 64 else tile.keys,
+        settles=by_warps,
+        scale_columns=footprint.scale_columns(tile),
+        sum_lanes=1 if shares_rows else 8 if keeps_rows else tile.keys,
+        team=0 if wide or width > 256 else 8,  # beside wider sums, it makes the main loop spill
+        pair_rows=0 if wide else min(slab_rows, tile.rows),
         combine_rows=combine_rows,
         combine_splits=min(slab_rows // combine_rows, 8),
         run_keys=tuning.run_keys(geometry),

@@ -63,7 +63,7 @@ def attend_dense(
         blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
         begin = tl.where(number == first_tile, first_block, 0)
         end = tl.where(number == last_tile, last_block, blocks)
-        token_count = tl.minimum(field(tile, TILE.COUNT), tokens - first_token.to(tl.int32))
+        token_count = tl.minimum(tl.load(tile + TILE.COUNT), tokens - first_token).to(tl.int32)  # see `prefix_tiles`
         members = (first_token, token_count, first_head, head_count)
 
         tile_rows = prologue.rows_in(tl.arange(0, S.rows), members, S)
@@ -90,8 +90,11 @@ def attend_dense(
             if S.unmasked_inner:
                 inner_begin, inner_end = _inner_blocks(task, start, stop, S)
                 edges, inner = (start, inner_begin, inner_end, stop), (inner_begin, inner_end, inner_end, inner_end)
-                state = ranges.sweep(state, edges, task, S, True)
-                state = ranges.sweep(state, inner, task, S, False)
+                # Even an empty sweep fills its pipeline, but a branch costs large tiles more, in registers.
+                if S.rows >= 64 or inner_end - inner_begin < stop - start:
+                    state = ranges.sweep(state, edges, task, S, True)
+                if S.rows >= 64 or inner_begin < inner_end:
+                    state = ranges.sweep(state, inner, task, S, False)
             else:
                 state = ranges.sweep(state, (start, stop, stop, stop), task, S, True)
 
@@ -116,17 +119,23 @@ def attend_dense(
                 runs.store(state, runs.row_in(tl.where(resumed > 0, spare, own), tl.arange(0, S.rows), S), live, S)
                 if resumed > 0:
                     runs.add_partial(own, spare, members, rate, S)
-                combines = stop == end
-                if combines & is_split:  # published by the store's barrier and the atomic's release
-                    arrived = arrivals + seats + first_stripe * head_groups + head_group
-                    combines = tl.atomic_add(arrived, 1, sem="acq_rel") == last_stripe - first_stripe
-                    tl.store(arrived, 0, mask=combines)
+                combines, count, step = stop == end, last_stripe - first_stripe + 1, head_groups * S.rows
+                arrived = arrivals + seats + first_stripe * head_groups + head_group
+                first = runs.slot_of(partials, 2 * first_stripe * head_groups + slot, S)
+                if S.team and combines & (count > 2 * S.team) & (place < 0):
+                    # Neighbours first. No split tile begins in the inner stripes, so their counters are free.
+                    team = (stripe - first_stripe) // S.team
+                    size = tl.minimum(count - team * S.team, S.team)
+                    combines = runs.arrives_last(arrived + (1 + team) * head_groups, size)
+                    if combines:
+                        runs.add_splits(runs.row_in(first, team * S.team * step, S), step, size, members, rate, S)
+                    count, step = tl.cdiv(count, S.team), step * S.team
+                if combines & is_split:
+                    combines = runs.arrives_last(arrived, count)
                 if combines & (place >= 0):
                     first_left, end_left = tl.minimum(first_left, number), number + 1
-                elif combines:  # the last to arrive
-                    first_slot = 2 * first_stripe * head_groups + slot
-                    splits = (partials, first_slot, head_groups * S.rows, last_stripe - first_stripe + 1)
-                    _finish_split(splits, members, rate, v_scale, results, S)
+                elif combines:
+                    _finish_split((first, step, count), members, rate, v_scale, results, S)
             resumed = tl.where(stop < end, stop, 0)
         number += tl.where(resumed == 0, 1, 0)
         if table is None:
@@ -196,10 +205,28 @@ def _sweep_in_order(begin: tl.tensor, end: tl.tensor, task: tl.tuple, S: tl.cons
 def _finish_split(
     splits: tl.tuple, members: tl.tuple, rate: tl.tensor, v_scale: tl.tensor, results: tl.tuple, S: tl.constexpr
 ) -> None:
+    """Most tiles have two splits, whose rows need not wait for one another."""
+    if S.pair_rows > S.combine_rows and splits[2] <= 2:
+        _finish_rows(splits, members, rate, v_scale, results, 1, S.pair_rows, S)
+    else:
+        _finish_rows(splits, members, rate, v_scale, results, S.combine_splits, S.combine_rows, S)
+
+
+@triton.jit
+def _finish_rows(
+    splits: tl.tuple,
+    members: tl.tuple,
+    rate: tl.tensor,
+    v_scale: tl.tensor,
+    results: tl.tuple,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
     """A few rows at a time, so as to spare registers."""
-    partials, first_slot, step, count = splits
-    for first_row in range(0, members[1] * S.tile_heads, S.combine_rows):
-        tile_row = first_row + tl.arange(0, S.combine_rows)
+    first, step, count = splits
+    for first_row in range(0, members[1] * S.tile_heads, ROWS):
+        tile_row = first_row + tl.arange(0, ROWS)
         tile_rows = prologue.rows_in(tile_row, members, S)
-        state = runs.combine_splits(runs.row_of(partials, first_slot, tile_row, S), step, count, tile_rows[2], rate, S)
+        state = runs.combine_splits(runs.row_in(first, tile_row, S), step, count, tile_rows[2], rate, SPLITS, S)
         epilogue.store(state, rate, v_scale, tile_rows, results, S)

@@ -5,27 +5,12 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from pagefold._backends.triton import launch
+from pagefold._backends.triton import launch, widening
 
 _INTERPRETED = tl.constexpr(launch.INTERPRETED)
 _HAS_PTX = tl.constexpr(not launch.INTERPRETED and torch.version.hip is None)
 
-# The last branch of `decode_fp8` for four codes, two to a word. The compiler would take them one by one, and spill.
-_WIDEN_PAIR = """
-    prmt.b32 codes, $2, 0, {selector};
-    shr.b32 bits, codes, 1;
-    and.b32 bits, bits, 0x3F803F80;
-    add.u32 carry, bits, 0x00800080;
-    lop3.b32 bits, bits, carry, 0x40004000, 0xF8;
-    lop3.b32 bits, bits, codes, 0x80008000, 0xF8;
-    mul.rn.f16x2 {result}, bits, rebias;
-"""
-_WIDEN_E4M3 = tl.constexpr(
-    "{ .reg .b32 codes, bits, carry, rebias, first; mov.b32 rebias, 0x5C005C00;"
-    + _WIDEN_PAIR.format(selector=0x1404, result="first")
-    + _WIDEN_PAIR.format(selector=0x3424, result="$1")
-    + "mov.b32 $0, first; }"
-)
+FP4_UNIT = tl.constexpr(2.0**8)  # planes of e2m1 are so many times too small, which saves them a multiplication
 _LOAD = "{{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; mov.b{0} $0, 0; @wanted ld.global.nc.b{0} $0, [$1]; }}"
 _LOAD_16, _LOAD_32 = tl.constexpr(_LOAD.format(16)), tl.constexpr(_LOAD.format(32))
 
@@ -60,6 +45,12 @@ def settled(x: tl.tensor) -> tl.tensor:
     if _HAS_PTX and x.dtype.primitive_bitwidth == 16:
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
     return x
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """float32 as it is, through an operation that the compiler cannot remove until it has chosen the layouts."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=True, pack=1) if _HAS_PTX else x
 
 
 @triton.jit
@@ -116,11 +107,66 @@ def decode_fp8(codes: tl.tensor, MANTISSA: tl.constexpr, NATIVE: tl.constexpr) -
     elif NATIVE:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     elif _HAS_PTX and codes.numel >= 4:
-        values = tl.inline_asm_elementwise(_WIDEN_E4M3, "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4)
+        values = _four_bytes(codes, 3, tl.float16)
     else:
         bits = codes.to(tl.uint16)
         magnitude = tl.where((bits & 0x7F) == 0x7F, 0x7E00, (bits & 0x7F) << 7).to(tl.uint16)  # 0x7F is NaN
         values = ((bits & 0x80) << 8 | magnitude).to(tl.float16, bitcast=True) * 256.0  # exponent bias 7, not 15
+    return values
+
+
+@triton.jit
+def _four_bytes(codes: tl.tensor, MANTISSA: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    PTX: tl.constexpr = widening.four_bytes(MANTISSA, DTYPE)
+    return tl.inline_asm_elementwise(PTX, "=r,=r,r", [codes], DTYPE.value, is_pure=True, pack=4)
+
+
+@triton.jit
+def decode_bytes(codes: tl.tensor, MANTISSA: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """FP8, or int8 if `MANTISSA` is 0, to an operand."""
+    if _HAS_PTX and MANTISSA != 2 and tl.bfloat16 == DTYPE and cuda_capability_geq(8) and codes.numel >= 4:
+        values = _four_bytes(codes, MANTISSA, DTYPE)
+    elif MANTISSA:
+        values = decode_fp8(codes, MANTISSA, NATIVE)
+    else:  # beside the exponent of 1024, a byte is a float16 with no conversion
+        values = (codes.to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
+    return to_operand(values, DTYPE)
+
+
+@triton.jit
+def byte_plane(
+    halves: tl.tensor, PLANE: tl.constexpr, MANTISSA: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr
+) -> tl.tensor:
+    """`decode_bytes` of the low or the high bytes of uint16; see `planes`."""
+    if _HAS_PTX and MANTISSA != 2:
+        PTX: tl.constexpr = widening.byte_plane(PLANE, MANTISSA, DTYPE, NATIVE)
+        values = tl.inline_asm_elementwise(PTX, "=r,r", [halves], DTYPE.value, is_pure=True, pack=2)
+    else:
+        values = decode_bytes((halves >> 8 * PLANE).to(tl.uint8), MANTISSA, DTYPE, NATIVE)
+    return values
+
+
+@triton.jit
+def fp4_factors(words: tl.tensor, byte: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """What `fp4_plane` takes, from that e4m3 `byte` of each word."""
+    if _HAS_PTX:
+        PTX: tl.constexpr = widening.fp4_factors(DTYPE)
+        factors = tl.inline_asm_elementwise(PTX, "=r,r,r,r", [words, byte], DTYPE.value, is_pure=True, pack=2)
+    else:
+        factors = decode_bytes((words >> 8 * byte).to(tl.uint8), 3, DTYPE, NATIVE)
+    return factors
+
+
+@triton.jit
+def fp4_plane(halves: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """One of the four e2m1 codes of each uint16, times its scale, in `FP4_UNIT`; see `planes`."""
+    if _HAS_PTX:
+        PTX: tl.constexpr = widening.fp4_plane(PLANE, DTYPE)
+        values = tl.inline_asm_elementwise(PTX, "=r,r,r", [halves, factors], DTYPE.value, is_pure=True, pack=2)
+    else:
+        code = halves >> 4 * PLANE
+        small = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True)
+        values = to_operand(small.to(tl.float32) * (2.0**14 / FP4_UNIT) * factors.to(tl.float32), DTYPE)
     return values
 
 
@@ -183,16 +229,6 @@ def encode_block_scale(x: tl.tensor, LEAST_AMAX: tl.constexpr, LEAST_SCALE: tl.c
     amax = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_AMAX)
     stored = encode_fp8(tl.maximum(amax * (1 / 6), LEAST_SCALE), 3)
     return tl.where(tl.max((x != x).to(tl.int32), 1, keep_dims=True) > 0, 0x7F, stored).to(tl.uint8)
-
-
-@triton.jit
-def decode_int8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Bytes to what `to_operand` takes. Beside the exponent of 1024, a byte is a float16 with no conversion."""
-    if _HAS_PTX and tl.bfloat16 == DTYPE and cuda_capability_geq(8):  # Triton has such a trick of its own for this
-        values = codes.to(tl.int8, bitcast=True)
-    else:
-        values = (codes.to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
-    return values
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from pagefold._backends.triton import (
     codings,
     formats,
     main_loop,
+    products,
     prologue,
     ranges,
     softmax,
@@ -266,8 +267,8 @@ def _sweep(
     found = FIND(0, None, walk, S, MASKED)
     for trip in range(trips):
         place = PLACE(trip, found, walk, S, MASKED)
-        key_block = main_loop.load_keys(keys, place, queries[2].dtype.element_ty, S)
-        key_scales = codings.load_token_scales(keys, place) if S.k.token_scale else None
+        key_block = products.load_keys(keys, place, queries[2].dtype.element_ty, S)
+        key_scales = codings.load_token_scales(keys, place, S.scale_columns) if S.k.token_scale else None
         found = FIND(trip + 1, found, walk, S, MASKED)
 
         scores = main_loop.scores_of(queries, key_block, key_scales, scoring, S)

@@ -139,12 +139,14 @@ def load(
         else:
             coded = exists & is_coded if S.coded < WIDTH else exists
             codes = tl.load(data + group * S.scale_group + tl.arange(0, S.scale_group), mask=coded, other=0)
-            groups = formats.decode_fp8(codes, 3, S.native_fp8).to(tl.float32)
+            if S.scales == "ue8m0" and tl.bfloat16 == DTYPE:  # which holds any such scale
+                groups = formats.decode_bytes(codes, 3, DTYPE, S.native_fp8)
+            else:
+                groups = formats.decode_fp8(codes, 3, S.native_fp8).to(tl.float32)
+            groups *= scale.to(groups.dtype)
             if S.coded < WIDTH:  # the plain elements take the place of the last group
                 plain = tl.load(_plain_of(data, S) + tl.arange(0, S.scale_group), mask=exists, other=0.0)
-                groups = tl.where(is_coded, groups * scale, plain.to(tl.float32))
-            else:
-                groups *= scale
+                groups = tl.where(is_coded, groups, plain.to(groups.dtype))
         block = formats.to_operand(tl.reshape(groups, [row.shape[0], WIDTH]), DTYPE)
     return block
 

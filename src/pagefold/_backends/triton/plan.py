@@ -75,7 +75,7 @@ def describe(schedule: Schedule, geometry: Geometry) -> str:
     phrases = []
     for launch, tile, _, _ in passes_of(schedule, geometry):
         scope = f" for query lengths to {launch.most}" if launch.most < MAX_LENGTH else ""
-        kind = ("decode", "prefill", "invariant")[launch.wide]
+        kind = ("decode", "prefill", "invariant" if launch.segment else "draft")[launch.wide]
         phrases.append(f"{kind} tiles of {tile.rows} rows x {tile.keys} keys in {launch.stripes} pieces{scope}")
     return ", then ".join(phrases) + (" (interpreted)" if INTERPRETED else "")
 

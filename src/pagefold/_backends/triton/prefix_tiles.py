@@ -178,7 +178,7 @@ def _finish_token(
             first = tl.load(record + MEMBER.FIRST_STRIPE, mask=exists, other=0)
             splits_below = tl.load(record + MEMBER.STRIPES, mask=exists, other=0).to(tl.int32)
             below = tl.load(record + MEMBER.NEXT, mask=exists, other=-1).to(tl.int32)
-            level = runs.combine_splits(runs.row_in(partial, row, S), step, count, live, rate, S)
+            level = runs.combine_splits(runs.row_in(partial, row, S), step, count, live, rate, S.combine_splits, S)
             state, partial = (
                 softmax.combine(state, level, rate),
                 _partial(shared, member, first, head_group * S.group, P),

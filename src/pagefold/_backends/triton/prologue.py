@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import codings, formats
+from pagefold._backends.triton import codings, formats, planes
 from pagefold._backends.triton.faults import checked_scales
 from pagefold._backends.triton.launch import with_stride
 from pagefold._contract.geometry import Pool
@@ -31,12 +31,16 @@ def rows_in(tile_row: tl.tensor, members: tl.tuple, S: tl.constexpr) -> tuple[tl
 
 @triton.jit
 def load_queries(q: tl.tuple, tile_rows: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Their head and tail (see `tuning.Widths`), and a pointer that gives their dtype."""
+    """The parts (see `products`) of their head and of their tail, and a pointer that gives their dtype."""
     data, token_stride, head_stride = q
     token, head, live = tile_rows
     q_rows = data + (token * token_stride + head.to(tl.int64) * head_stride) * S.q_unit
-    query = _load_query(q_rows, live, 0, S.key_head, S)
-    return query, _load_query(q_rows, live, S.key_head, S.key_tail, S) if S.key_tail else query, data
+    PIECE: tl.constexpr = S.piece if S.latent else S.key_head
+    parts: tl.tuple = ()
+    for first in tl.static_range(0, S.key_head, PIECE):
+        parts += planes.split(_load_query(q_rows, live, first, PIECE, S), S.k.planes)
+    tail = planes.split(_load_query(q_rows, live, S.key_head, S.key_tail, S), S.k.planes) if S.key_tail else parts
+    return parts, tail, data
 
 
 @triton.jit

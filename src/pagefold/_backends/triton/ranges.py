@@ -128,9 +128,11 @@ def hide(scores: tl.tensor, trip: tl.tensor, readable: tl.tensor, walk: tl.tuple
 
 
 @triton.jit
-def _bits_below(count: tl.tensor) -> tl.tensor:
-    """A word whose lowest `count` bits are set, for any `count`."""
-    return tl.where(count < 64, (1 << (tl.maximum(count, 0) % 64).to(tl.int64)) - 1, -1)
+def _bits_between(lo: tl.tensor, hi: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+    """A word in which those bits are set, for any bounds."""
+    BITS: tl.constexpr = WORD.primitive_bitwidth
+    below_lo = tl.where(lo < BITS, (1 << (tl.maximum(lo, 0) % BITS).to(WORD)) - 1, -1)
+    return tl.where(hi < BITS, (1 << (tl.maximum(hi, 0) % BITS).to(WORD)) - 1, -1) & ~below_lo
 
 
 @triton.jit
@@ -141,12 +143,14 @@ def _sees(block: tl.tuple, bounds: tl.tuple, S: tl.constexpr) -> tl.tensor:
     lo, hi, sink_lo, sink_hi, tree_start, tree = bounds
     if S.segment:  # one token's sinks may lie in another's main range, and must not be summed with those blocks
         hi, sink_hi = tl.where(sinks, 0, hi), tl.where(sinks, sink_hi, 0)
+    WORD: tl.constexpr = tl.int64 if S.keys > 32 else tl.int32
     ahead = tree_start - first
     shift = tl.minimum(tl.abs(ahead), 63).to(tl.int64)
-    word = tl.where(ahead < 0, tree >> shift, tree << shift | _bits_below(ahead))
-    word &= _bits_below(hi - first) & ~_bits_below(lo - first)
-    word |= _bits_below(sink_hi - first) & ~_bits_below(sink_lo - first)
-    word &= _bits_below(block_hi - first) & ~_bits_below(block_lo - first)
-    column = tl.arange(0, S.keys)[None, :]
-    half = tl.where(column < 32, word.to(tl.int32)[:, None], (word >> 32).to(tl.int32)[:, None])
-    return (half >> (column % 32)) & 1 != 0
+    word = tl.where(ahead < 0, tree >> shift, ~(~tree << shift) | tl.where(ahead < 64, 0, -1)).to(WORD)
+    word &= _bits_between(lo - first, hi - first, WORD)
+    word |= _bits_between(sink_lo - first, sink_hi - first, WORD)
+    word &= _bits_between(block_lo - first, block_hi - first, WORD)
+    column, half = tl.arange(0, S.keys)[None, :], word.to(tl.int32)[:, None]
+    if S.keys > 32:
+        half = tl.where(column < 32, half, (word >> 32).to(tl.int32)[:, None])
+    return half & 1 << column % 32 != 0

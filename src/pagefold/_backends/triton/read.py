@@ -28,6 +28,7 @@ class _Constants(packed.Storage):
     v: tl.constexpr
     kv_unit: tl.constexpr
     compact: tl.constexpr = False
+    settles: tl.constexpr = False
 
 
 def bind(like: ReadCall) -> Launch[ReadCall]:
@@ -109,7 +110,7 @@ def _decode(
     row, live, bad = rows
     values = codings.load(head, place, FIRST, WIDTH, DIM, tl.float32, C, S)
     if C.token_scale:
-        values *= codings.load_token_scales(head, place)[:, None]
+        values *= codings.load_token_scales(head, place, 1)[:, None]
     if C.head_scale:
         values *= head_scale
     values = formats.to_result(tl.where(bad[:, None], float("nan"), values), out.dtype.element_ty)

@@ -38,13 +38,8 @@ def row_in(partial: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_of(partials: tl.tensor, slot: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return row_in(partials, slot.to(tl.int64) * S.rows + row, S)
-
-
-@triton.jit
 def rows_of(partials: tl.tensor, slot: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return row_of(partials, slot, tl.arange(0, S.rows), S)
+    return row_in(slot_of(partials, slot, S), tl.arange(0, S.rows), S)
 
 
 @triton.jit
@@ -75,18 +70,24 @@ def take(partial: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def combine_splits(
-    first: tl.tensor, step: tl.tensor, count: tl.tensor, live: tl.tensor, rate: tl.tensor, S: tl.constexpr
+    first: tl.tensor,
+    step: tl.tensor,
+    count: tl.tensor,
+    live: tl.tensor,
+    rate: tl.tensor,
+    SPLITS: tl.constexpr,
+    S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Of `count` partials, `step` rows apart from the rows at `first`. In their order, so results repeat bit for bit.
 
-    `S.combine_splits` states run side by side and meet at the end, so threads exchange nothing inside the loop.
+    `SPLITS` states run side by side and meet at the end, so threads exchange nothing inside the loop.
     """
-    split, live = tl.arange(0, S.combine_splits)[:, None, None], live[None, :, None]
+    split, live = tl.arange(0, SPLITS)[:, None, None], live[None, :, None]
     partial, stride = first[None, :, None], tl.cast(step, tl.int64) * (S.value_width + 4)
     states = load(partial + split * stride, (split < count) & live, S)
-    split += S.combine_splits
+    split += SPLITS
     other = load(partial + split * stride, (split < count) & live, S)
-    for done in range(S.combine_splits, count, S.combine_splits):
+    for done in range(SPLITS, count, SPLITS):
         states = softmax.combine(states, other, rate)
         # A trip early: to spare registers, the compiler would otherwise make each load wait for the last.
         other = load(partial + (done + split) * stride, (done + split < count) & live, S)
@@ -94,6 +95,27 @@ def combine_splits(
     row_max = tl.max(maxes, 0)
     weights = softmax.weight(maxes, row_max[None, :, :], rate)
     return tl.max(row_max, 1), tl.sum(tl.sum(sums * weights, 0), 1), tl.sum(values * weights, 0)
+
+
+@triton.jit
+def arrives_last(arrived: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Of `count` programs, whose partials their store's barrier and this release publish. It resets the counter."""
+    is_last = tl.atomic_add(arrived, 1, sem="acq_rel") == count - 1
+    tl.store(arrived, 0, mask=is_last)
+    return is_last
+
+
+@triton.jit
+def add_splits(
+    first: tl.tensor, step: tl.tensor, count: tl.tensor, members: tl.tuple, rate: tl.tensor, S: tl.constexpr
+) -> None:
+    """Adds to the `first` of `count` partials the others, which lie `step` rows apart."""
+    for ahead in range(0, members[1] * S.tile_heads, S.combine_rows):
+        row = ahead + tl.arange(0, S.combine_rows)
+        own, live = row_in(first, row, S), prologue.rows_in(row, members, S)[2]
+        state = combine_splits(own, step, count, live, rate, S.combine_splits, S)
+        tl.debug_barrier()
+        store(state, own, live, S)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from pagefold._backends import faults, scratch
-from pagefold._backends.triton import packed, prologue, sparse_kernels, tuning
+from pagefold._backends.triton import footprint, packed, prologue, sparse_kernels, tuning
 from pagefold._backends.triton.constants import Constants, constants, is_compact
 from pagefold._backends.triton.epilogue import Results
 from pagefold._backends.triton.launch import Variants, alignments, as_bytes, on_device_of, outer_strides, with_stride
@@ -42,6 +42,8 @@ def _tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling:
     times with 16 rows, and by 1.15 with 32.
     """
     dense = tuning.tiling(gpu, geometry, 0)
+    if dense.warps == 1:  # a tile for planes, which this kernel does not make
+        return tuning.fitted(gpu, tuning.Tiling(16, dense.keys, 2, 3, 4), geometry)
     if dense.rows > 32 or not geometry.latent or geometry.value_dim <= 256 or geometry.format.dtype.itemsize != 2:
         return dense
     small = tuning.Tiling(dense.rows, 32, 4, 2, 64 // dense.rows)
@@ -56,10 +58,9 @@ def splits_of(gpu: tuning.Gpu, tile: tuning.Tiling, tiles: int, keys: int) -> in
 
 
 @functools.cache
-def _constants(dense: Constants, tile: tuning.Tiling, heads: int) -> Constants:
-    shares_rows = tile.rows == 64 and tile.warps == 8
-    sums = {"sum_lanes": 1 if tile.rows >= 64 else tile.keys, "combine_splits": 4}
-    return dataclasses.replace(dense, rows=tile.rows, keys=tile.keys, tile_heads=heads, shares_rows=shares_rows, **sums)
+def _constants(dense: Constants, piece: int) -> Constants:
+    sum_lanes = 1 if dense.rows.value >= 64 and not dense.unchained.value else dense.keys
+    return dataclasses.replace(dense, piece=piece, sum_lanes=sum_lanes, combine_splits=4)
 
 
 def bind(like: SparseCall) -> Launch[SparseCall]:
@@ -73,14 +74,15 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     gpu, latent = tuning.gpu_of(q.device), all(source.pool.latent for source in sources)
     geometries = [source.pool.geometry(q)._replace(latent=latent) for source in sources]
     tile = tiling(gpu, geometries)
-    _, tile_heads, head_groups = tuning.packing(tile, geometries[0])
+    head_groups = tuning.packing(tile, geometries[0]).head_groups
     q_unit, (q_strides, out_strides) = outer_strides(q, out)
 
+    piece = max(footprint.piece(gpu, tile, each) for each in geometries)  # the queries are loaded once for all
     layouts, fixed = [], []
     for index, (source, geometry) in enumerate(zip(sources, geometries, strict=True)):
         kv_unit, compact, layout = _bind_source(source, index)
         layouts.append(layout)
-        fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, compact, False), tile, tile_heads))
+        fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, compact, False, tile=tile), piece))
     keys = sum(source.keys.shape[1] if isinstance(source.keys, Tensor) else MAX_LENGTH for source in sources)
     splits = 1 if invariant else splits_of(gpu, tile, tokens * head_groups, keys)
     pairs = triton.cdiv(len(sources), 2)

@@ -105,5 +105,5 @@ def combine(results: tl.tuple, partials: tl.tensor, heads: tl.tensor, all_splits
     """A program combines the partials of one head of one token."""
     row = tl.program_id(0).to(tl.int64) + tl.zeros([1], tl.int64)
     first, live = partials + row * all_splits * (S.value_width + 4), row >= 0
-    state = runs.combine_splits(first, 1, all_splits, live, 1.0, S)
+    state = runs.combine_splits(first, 1, all_splits, live, 1.0, S.combine_splits, S)
     epilogue.store(state, 1.0, 1.0, (row // heads, row % heads, live), results, S)

@@ -1,0 +1,121 @@
+"""Products in parts, as sm_80 has them: planes of quantised blocks, and pieces of wide ones. See `products.py`."""
+
+import pytest
+import torch
+from support.cases import FP8, decoded, indices, make_case
+
+import pagefold as pf
+from pagefold._backends.triton import constants, tuning
+from pagefold._backends.triton.records import Cut
+from pagefold._core.memo import checked_calls
+
+HERE = "cuda" if torch.cuda.is_available() else "cpu"
+BF16, FP16 = torch.bfloat16, torch.float16
+STEP = [(1, 200), (2, 5), (1, 1)]
+
+
+def wider(*values):
+    """Too slow for CI's interpreter."""
+    return pytest.param(*values, marks=pytest.mark.gpu if HERE == "cuda" else pytest.mark.slow)
+
+
+@pytest.fixture(params=[80, pytest.param(89, marks=pytest.mark.gpu)], ids="sm_{}".format)
+def compiled_for(request, monkeypatch):
+    """The constants of each kernel that is bound. sm_89 has an instruction for FP8, and less shared memory."""
+    try:
+        older = tuning.imitation(tuning.gpu_of(torch.zeros(1, device=HERE).device), request.param)
+    except ValueError as error:
+        pytest.skip(str(error))
+    monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
+    monkeypatch.setattr(tuning, "gpu_of", lambda _: older)
+    made, make = [], constants.constants
+    monkeypatch.setattr(
+        "pagefold._backends.triton.operands.constants", lambda *a, **k: made.append(make(*a, **k)) or made[-1]
+    )
+    checked_calls.clear()
+    yield made
+    checked_calls.clear()
+
+
+def planes_of(fixed):
+    """Only the interpreter leaves a side unwrapped."""
+    return tuple(getattr(side, "value", side).planes for side in (fixed.k, fixed.v))
+
+
+def cache_of_every_code(format, keys):
+    """A page for each key, whose K is 0. In 256 keys, every byte meets every place of a word, and every block scale."""
+    cache = pf.Cache.zeros((keys, 16, 1, 128), format, device=HERE)
+    key = torch.arange(keys)[:, None] * 113 % 256
+    if format == "nvfp4":
+        nibbles = (key + torch.arange(128) + torch.arange(128) // 16) % 16
+        cache.v[:, 0, 0] = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+        cache.v_block_scales.view(torch.uint8)[:, 0, 0] = (key + torch.arange(8) * 37 + 127) % 256
+    else:
+        cache.v.view(torch.uint8)[:, 0, 0] = (key + torch.arange(128) * 3 + 127) % 256
+    if format == "int8_per_token":
+        cache.v_scale.fill_(1)
+    return cache
+
+
+@pytest.mark.parametrize("dtype", [BF16, wider(FP16)], ids=str)
+@pytest.mark.parametrize("format", [FP8[0], wider(FP8[1]), "int8_per_token", "nvfp4"], ids=str)
+def test_planes_hold_every_code_exactly(compiled_for, format, dtype):
+    keys = 256 if HERE == "cuda" else 2
+    cache, q = cache_of_every_code(format, keys), torch.zeros(keys, 4, 128, dtype=dtype, device=HERE)
+    batch = pf.Batch(indices(range(keys + 1), HERE), indices([1] * keys, HERE), indices(range(keys), HERE)[:, None])
+    out = pf.attention(q, cache, pf.plan(q, cache, batch))
+    assert planes_of(compiled_for[0])[1] == (4 if format == "nvfp4" else 2)
+    exact = decoded(cache)[1][::16].expand_as(out)
+    torch.testing.assert_close(out.double(), exact.to(out.device), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "heads", "dims", "dtype", "planes"),
+    [
+        ("nvfp4", (4, 1), (192, 128), BF16, (4, 4)),
+        wider("nvfp4", (8, 2), (128, 128), FP16, (4, 4)),
+        wider("nvfp4", (12, 1), (256, 256), BF16, (4, 4)),
+        wider("nvfp4", (4, 1), (80, 80), BF16, (1, 1)),
+        (("int8_per_token", FP16), (3, 1), (96, 72), FP16, (2, 1)),
+        wider(("fp8_per_token", "nvfp4"), (8, 1), (64, 64), BF16, (2, 4)),
+        wider(FP8[0], (8, 2), (128, 100), BF16, (2, 2)),
+        wider(FP8[0], (8, 2), (66, 66), BF16, (1, 1)),
+    ],
+    ids=str,
+)
+def test_planes_meet_their_own_columns(compiled_for, force_splits, format, heads, dims, dtype, planes):
+    force_splits(2)
+    case = make_case(STEP, HERE, heads=heads, dims=dims, dtype=dtype, kv_dtype=format, mask=pf.Mask(window=150))
+    case.check(case.run(case.plan(max_query_len=1)))
+    assert planes_of(compiled_for[0]) == planes
+
+
+@pytest.mark.parametrize(
+    ("model", "new", "piece"),
+    [
+        ({"dims": (96, 96)}, 40, 32),
+        ({"dims": (576, 512), "latent": True, "heads": (16, 1)}, 1, 256),
+        wider({"dims": (128, 128)}, 8, 64),
+        wider({"dims": (192, 192)}, 40, 64),
+        wider({"dims": (72, 40), "kv_dtype": FP8[0]}, 40, 64),
+        wider({"dims": (160, 160), "kv_dtype": "nvfp4"}, 40, 32),
+        wider({"dims": (200, 192), "latent": True}, 40, None),
+        wider({"dims": (576, 512), "latent": True, "heads": (128, 1)}, 2, 256),
+    ],
+    ids=str,
+)
+def test_pieces_meet_their_own_columns(compiled_for, force_splits, model, new, piece):
+    force_splits(2)
+    case = make_case([(new, 200)], HERE, **{"heads": (4, 1), "dtype": BF16} | model)
+    case.check()
+    assert compiled_for[0].piece == piece or (piece is None and compiled_for[0].piece.value < 256)
+
+
+@pytest.mark.parametrize(("new", "splits"), [(1, 17), (4, 2), wider(4, 24), wider(2, 70)])
+def test_splits_combine_in_pairs_and_in_teams(compiled_for, force_splits, new, splits):
+    """Each stripe has two blocks. With 17 splits, the last team has one member."""
+    force_splits(splits + 1)
+    case = make_case([(new, 64 * (2 * splits - 1)), (1, 7)], HERE, heads=(4, 1), dims=(128, 128))
+    case.check(case.run(plan := case.plan(max_query_len=new)))
+    cuts = plan._schedule.buffers[2].view(-1, len(Cut))
+    assert (cuts[:, Cut.TILE] == 0).sum() == splits and compiled_for[0].team == 8
