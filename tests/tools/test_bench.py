@@ -373,6 +373,8 @@ def test_an_interrupted_run_keeps_its_finished_rows(bench, monkeypatch):
         (["--chart", "no/such/folder.svg"], "cannot be written"),
         (["--chart", "both.svg", "--json", "both.svg"], "names the file of --json"),
         (["--load", "earlier.json"], "rows.toml has no effect with --load"),
+        (["--card"], "--card is for a GPU"),
+        (["--as", "sm_80"], "--as sm_80 is for a GPU"),
         (["--suite", "doubling"], "leave out --suite doubling"),
     ],
 )

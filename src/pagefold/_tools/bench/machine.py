@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from pagefold._contract import settings
+
 
 def choose_device(name: str | None) -> torch.device:
     """`cpu`, `cuda` or `cuda:N`, and by default the best of them. A GPU becomes the current one."""
@@ -25,17 +27,32 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
-    return {
+    found = {
         "device": str(device),
-        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "gpu": None,
         "cpu": _system_value("/proc/cpuinfo", "model name") or platform.processor() or platform.machine(),
         "threads": torch.get_num_threads(),
+    }
+    return found | _gpu(device) if device.type == "cuda" else found
+
+
+def _gpu(device: torch.device) -> dict[str, Any]:
+    """With what Triton's tiles are chosen from."""
+    gpu = torch.cuda.get_device_properties(device)
+    return {
+        "gpu": gpu.name,
+        "arch": gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}",
+        "processors": gpu.multi_processor_count,
+        "shared_bytes": getattr(gpu, "shared_memory_per_block_optin", None),  # which AMD's lack
+        "memory_bytes": gpu.total_memory,
+        "as": settings.imitated_arch and f"sm_{settings.imitated_arch}",
     }
 
 
 def hardware_name(found: dict[str, Any]) -> str:
     """Of what `hardware` gave."""
-    return found["gpu"] or f"{found['cpu']}, {found['threads']} threads"
+    name = found["gpu"] or f"{found['cpu']}, {found['threads']} threads"
+    return f"{name}, as a proxy for {found['as']}" if found.get("as") else name
 
 
 def free_bytes(device: torch.device) -> int:

@@ -155,6 +155,7 @@ class _Field:
 def _read_run(document: _Field) -> Run:
     machine, ceilings = document["hardware"], document["ceilings"]
     hardware: dict[str, Any] = {"device": machine["device"].text(), "gpu": machine["gpu"].optional(_Field.text)}
+    hardware["as"] = machine["as"].optional(_Field.text)
     if not hardware["gpu"]:
         hardware |= {"cpu": machine["cpu"].text(), "threads": machine["threads"].count()}
     rates = {

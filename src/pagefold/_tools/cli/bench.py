@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from pagefold._tools.bench import (
+    card,
     ceilings,
     chart,
     machine,
@@ -29,13 +30,16 @@ from pagefold._tools.bench.workload import CACHE_FORMATS, DTYPES, KV_DTYPE_CHOIC
 
 _ATTENTION = "attention"
 _DEFAULT_DTYPES = {"cpu": [torch.bfloat16, torch.float32], "cuda": [torch.bfloat16]}
-_OPTIONS_OF_A_RUN = ("suite", "file", "model", "tp", "kv_dtype", "device", "dtype", "peers", "json")
+_OPTIONS_OF_A_RUN = ("card", "suite", "file", "model", "tp", "kv_dtype", "device", "as", "dtype", "peers", "json")
 
 _Case = tuple[workload_file.Row | Task, torch.dtype]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help="names or globs, such as 'decode-*' (default: all)")
+    parser.add_argument(
+        "--card", action="store_const", const=True, help="check and time this GPU, and write a file that you can send"
+    )
     parser.add_argument("--suite", type=str.lower, choices=[_ATTENTION, *SUITES], help=f"default: {_ATTENTION}")
     parser.add_argument("--file", type=Path, help="a TOML file of your own rows of attention")
     parser.add_argument(
@@ -46,6 +50,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--kv-dtype", type=str.lower, help=f"of the model's cache: {KV_DTYPE_CHOICES} (default: --dtype)"
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    parser.add_argument(
+        "--as", type=str.lower, choices=card.OLDER_GPUS, help="run the Triton kernels that this older GPU would get"
+    )
     parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help="default: bf16, and on the CPU also fp32")
     parser.add_argument("--peers", help="names or globs with commas between, or none (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
@@ -59,6 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         _show(_earlier_run(arguments), arguments.chart)
         return 0
     device = machine.choose_device(arguments.device)
+    _prepare_gpu(arguments, device)
     cases, known_peers = _cases(arguments, device)
     patterns = ["*"] if arguments.peers is None else [pattern.strip() for pattern in arguments.peers.split(",")]
     wanted = selection.choose_peers(device, patterns, known_peers)
@@ -79,8 +87,28 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         if results.rows:
             _show(results, arguments.chart)
+            if arguments.card:
+                _say(f"The results are in {arguments.json}: send that file to pagefold's maintainers.")
     statuses = {row.ours.status for row in results.rows}
     return 1 if statuses & {"wrong", "failed"} else 2 if "declined" in statuses else 0
+
+
+def _prepare_gpu(arguments: argparse.Namespace, device: torch.device) -> None:
+    """Carries out `--as`, and fills in the defaults of `--card`."""
+    for option in ("card", "as"):
+        if getattr(arguments, option) and device.type != "cuda":
+            raise ValueError(f"{_given(arguments, option)} is for a GPU, and this run is on the CPU: leave it out")
+    if arguments.card:
+        for option in ("suite", "file", "model"):
+            if getattr(arguments, option) is not None:
+                raise ValueError(f"--card has rows of its own: leave out {_given(arguments, option)}")
+        arguments.rows = arguments.rows or card.ROWS
+        arguments.dtype = arguments.dtype or dtype_name(card.dtype_for(device))
+        arguments.peers = ",".join(card.PEERS) if arguments.peers is None else arguments.peers
+        arguments.json = arguments.json or card.result_path(machine.hardware(device)["gpu"])
+        _check_destinations(arguments)
+    if older := getattr(arguments, "as"):
+        card.imitate(older, device)
 
 
 def _say(text: str, end: str = "\n") -> None:
@@ -95,10 +123,9 @@ def _show(results: Run, chart_path: Path | None) -> None:
 
 def _earlier_run(arguments: argparse.Namespace) -> Run:
     for option in _OPTIONS_OF_A_RUN:
-        if (value := getattr(arguments, option)) is not None:
-            raise ValueError(
-                f"{_flag(option)} {value} has no effect with --load, which runs nothing: leave one of them out"
-            )
+        if getattr(arguments, option) is not None:
+            given = _given(arguments, option)
+            raise ValueError(f"{given} has no effect with --load, which runs nothing: leave one of them out")
     results = record.load(arguments.load)
     results.rows = selection.choose_rows(results.rows, arguments.rows)
     return results
@@ -114,8 +141,8 @@ def _cases(arguments: argparse.Namespace, device: torch.device) -> tuple[list[_C
     rows: Sequence[workload_file.Row | Task]
     dtypes: Sequence[torch.dtype]
     for option in ("tp", "kv_dtype") if arguments.model is None else ():
-        if (value := getattr(arguments, option)) is not None:
-            raise ValueError(f"{_flag(option)} {value} describes a model: add --model, or leave it out")
+        if getattr(arguments, option) is not None:
+            raise ValueError(f"{_given(arguments, option)} describes a model: add --model, or leave it out")
     if arguments.model is not None:
         suite, rows, dtypes = None, _model_rows(arguments, device), [torch.bfloat16]
     elif suite := SUITES.get(arguments.suite):
@@ -131,8 +158,10 @@ def _cases(arguments: argparse.Namespace, device: torch.device) -> tuple[list[_C
     return [(row, dtype) for dtype in asked or dtypes for row in chosen], suite.peers if suite else PEERS
 
 
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
+def _given(arguments: argparse.Namespace, option: str) -> str:
+    """As it stands on the command line."""
+    flag, value = "--" + option.replace("_", "-"), getattr(arguments, option)
+    return flag if value is True else f"{flag} {value}"
 
 
 def _model_rows(arguments: argparse.Namespace, device: torch.device) -> list[workload_file.Row]:
