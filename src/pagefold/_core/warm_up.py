@@ -19,6 +19,7 @@ from pagefold._core.validate import INDEX_DTYPES
 from pagefold._torch import tracing
 
 _TOKENS = 256  # more than a decode tile holds
+_DRAFT_ROWS = 32  # of tokens by a group's heads: more than a decode tile has, and no more than one for drafts
 
 
 @tracing.outside_graphs
@@ -62,8 +63,9 @@ def warm_up(
         bias = replace(bias, values=_for_tokens(bias.values, device))
     if isinstance(alibi_slopes, Tensor) and alibi_slopes.ndim == 2:
         alibi_slopes = alibi_slopes.new_zeros((_TOKENS, alibi_slopes.shape[1]))
-    # A hint of 1 gives the kernels of decode steps, and the other all the rest. Two requests might share a prefix.
-    for requests, longest in ((1, 1), (2, MAX_LENGTH)):
+    # The hints give the kernels of decode steps, those of drafts, and all the rest. Two requests might share a prefix.
+    drafts = max(2, _DRAFT_ROWS * geometry.kv_heads // geometry.heads)
+    for requests, longest in ((1, 1), (1, drafts), (2, MAX_LENGTH)):
         step = plan(queries, cache, _idle(batch, requests, geometry.page_size or 1), max_query_len=longest)
         attention(
             queries, cache, step, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, blocks=blocks, bias=bias

@@ -191,7 +191,7 @@ def passes(gpu: Gpu, geometry: Geometry, capacity: Capacity, hints: Hints, force
     fits_narrow = packing(narrow, geometry).tokens
     longest = hints.likely_query_len(capacity)
     long, middle = 1, tiling(gpu, geometry, EITHER)
-    if not hints.invariant and narrow.rows < middle.rows and longest <= packing(middle, geometry).tokens:
+    if not hints.invariant and narrow.rows < middle.rows < wide.rows and longest <= packing(middle, geometry).tokens:
         long = EITHER  # drafts
     if (hints.invariant and not _round_alike(gpu, narrow, wide)) or longest <= fits_narrow or wide.rows <= narrow.rows:
         ranges = [(short, 1, MAX_LENGTH)]
