@@ -80,8 +80,15 @@ void check_spans(const Step& step, int64_t request) {
 }
 
 void check_pages(const Reads& reads, int64_t request, Range keys, Extent cache) {
-  const int64_t last = (keys.end - 1) / cache.page_size;
-  for (int64_t column = keys.begin / cache.page_size; column <= last; ++column) {
+  const int64_t first = keys.begin / cache.page_size, last = (keys.end - 1) / cache.page_size;
+  // Other threads wait for this check, which is long with pages of 1. So a plan's own table is tried in vectors first.
+  if (reads.page_table.item_size == 8 && reads.page_table.strides[1] == 1) {
+    const auto* const pages = reinterpret_cast<const std::uint64_t*>(reads.page_table.address(request));
+    std::uint64_t signs = 0;
+    for (int64_t column = first; column <= last; ++column) signs |= pages[column] | (cache.pages - 1 - pages[column]);
+    if (signs >> 63 == 0) return;
+  }
+  for (int64_t column = first; column <= last; ++column) {
     const int64_t page = reads.page_table.integer(request, column);
     if (page < 0 || page >= cache.pages) {
       refuse("page_table[", request, ", ", column, "] is ", page, " but the cache has ", cache.pages,

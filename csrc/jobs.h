@@ -26,20 +26,15 @@ inline void list_jobs(const JobList& list) {
   call.reads = list.reads, call.pool = list.pool, call.dtype = list.dtype, call.heads = list.heads;
   const Kernels& kernels = kernels_of(call.isa);
   const Prefixes prefixes = find_prefixes(call, kernels);
-  std::vector<Schedule> schedules = level_schedules(call, kernels, prefixes);
-  schedules.push_back(make_schedule(call, kernels, prefixes));
-  *list.count = *list.workers = 0;
-  for (const Schedule& schedule : schedules) {
-    *list.workers = std::max<int64_t>(*list.workers, schedule.workers);
-    for (const Job& job : schedule.jobs) {
-      const int64_t index = (*list.count)++;
-      if (index >= list.capacity) continue;
-      const Tile& tile = job.tile;
-      const Range keys = tile.ranges[0].joined(tile.ranges[1]);
-      const int64_t token = token_at(tile, tile.first_row / call.group()), rows = int64_t{tile.rows} * tile.kv_heads;
-      const int64_t fields[] = {token, std::llround(job.cost), rows, keys.begin, keys.end};
-      std::ranges::copy(fields, list.jobs[index]);
-    }
+  const Schedule schedule = make_schedule(call, kernels, prefixes);
+  *list.count = std::ssize(schedule.jobs), *list.workers = schedule.workers;
+  for (int64_t index = 0; index < std::min(*list.count, list.capacity); ++index) {
+    const Job& job = schedule.jobs[index];
+    const Tile& tile = job.tile;
+    const Range keys = tile.ranges[0].joined(tile.ranges[1]);
+    const int64_t token = token_at(tile, tile.first_row / call.group()), rows = int64_t{tile.rows} * tile.kv_heads;
+    const int64_t fields[] = {token, std::llround(job.cost), rows, keys.begin, keys.end};
+    std::ranges::copy(fields, list.jobs[index]);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <compare>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -26,6 +27,10 @@ class Columns {
   std::strong_ordering compare(const Request& a, const Request& b) const {
     const auto stop = [&](const Request& request) { return request.reach < end_key_ ? request.row : -1; };
     if (stop(a) >= 0 || stop(b) >= 0) return stop(a) <=> stop(b);
+    if (table_.strides[1] == 1) {  // any order serves to bring equals together
+      const std::size_t bytes = (last_ + 1 - first_) * table_.item_size;
+      return std::memcmp(table_.address(a.row, first_), table_.address(b.row, first_), bytes) <=> 0;
+    }
     for (int64_t column = first_; column <= last_; ++column) {
       if (const auto order = table_.integer(a.row, column) <=> table_.integer(b.row, column); order != 0) return order;
     }

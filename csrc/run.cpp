@@ -104,24 +104,22 @@ void attend_leaves(const Attention& call, const Kernels& kernels, const Task& ta
   std::copy_n(partial, size, task.partial);
 }
 
-// Into the first.
-void combine_splits(const Attention& call, const Kernels& kernels, const SplitTile& split_tile, float* partials) {
-  const int64_t size = split_floats(call, split_tile.tile);
-  const auto combine = [&](float* earlier, float* later) {
-    kernels.combine(call, split_tile.tile, earlier, later);
-    return earlier;
-  };
-  if (call.invariant) {
-    int64_t split = 0;
-    const auto next_partial = [&](const Tile&) { return partials + split++ * size; };
-    KeyTree{split_tile.split_keys}.combine_leaves(split_tile.tile, next_partial, combine);
-  } else {
-    for (int64_t distance = 1; distance < split_tile.splits; distance *= 2) {
-      for (int64_t split = 0; split + distance < split_tile.splits; split += 2 * distance) {
-        combine(partials + split * size, partials + (split + distance) * size);
-      }
-    }
+// Climbs the tree from a finished split. Whoever comes second to a node combines its two sides, into the first partial
+// of the earlier, so timing never changes a bit. True at the root.
+//
+// `waiting` is by seam, as `heights` is: 0, or 1 more than the far end of the side that came first.
+bool combine_splits(const Attention& call, const Kernels& kernels, const Job& job, float* partials, const int* heights,
+                    std::atomic<int>* waiting) {
+  const int64_t size = split_floats(call, job.tile);
+  for (Range own{job.split, job.split + 1}; heights[own.begin] != heights[own.end];) {
+    const bool is_earlier = heights[own.end] < heights[own.begin];
+    const int seam = is_earlier ? own.end : own.begin;
+    const int far_end = waiting[seam].exchange(1 + (is_earlier ? own.begin : own.end)) - 1;
+    if (far_end < 0) return false;
+    (is_earlier ? own.end : own.begin) = far_end;
+    kernels.combine(call, job.tile, partials + own.begin * size, partials + seam * size);
   }
+  return true;
 }
 
 std::size_t list_bytes(const Schedule& schedule) {
@@ -144,11 +142,10 @@ void run_schedule(const Attention& call, const Kernels& kernels, const Schedule&
                   std::byte* scratch) {
   const std::size_t worker_bytes = bytes_of_worker(schedule);
   float* const all_partials = reinterpret_cast<float*>(scratch + schedule.workers * worker_bytes);
-  std::vector<std::atomic<int>> finished(schedule.split_tiles.size());
+  std::vector<std::atomic<int>> waiting(schedule.seams.size());
   Interrupts& interrupts = Interrupts::current();
 
-  const auto run_job = [&](int64_t index, int64_t worker) {
-    const Job& job = schedule.jobs[index];
+  const auto run_job = [&](const Job& job, int64_t worker) {
     std::byte* const own = scratch + worker * worker_bytes;
     const auto attend = [&](float* partial) {
       SelectedKeys selected = call.selects ? first_selected(call, job.tile, interrupts) : SelectedKeys{};
@@ -170,29 +167,29 @@ void run_schedule(const Attention& call, const Kernels& kernels, const Schedule&
     const SplitTile& split_tile = schedule.split_tiles[job.split_tile];
     float* const partials = all_partials + split_tile.first_float;
     attend(partials + job.split * split_floats(call, job.tile));
-    // Whoever finishes last combines all splits in a fixed order, so timing never changes a bit.
-    if (++finished[job.split_tile] < split_tile.splits) return;
-    combine_splits(call, kernels, split_tile, partials);
-    sums.finish(split_tile.tile, partials);
+    const int64_t seam = split_tile.first_seam;
+    if (combine_splits(call, kernels, job, partials, &schedule.seams[seam], &waiting[seam])) {
+      sums.finish(split_tile.tile, partials);
+    }
   };
-  share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), run_job, schedule.long_jobs);
+  // One round of the threads for all stages: each round waits for every thread, which on busy cores takes milliseconds.
+  Progress progress;
+  const auto run_in_turn = [&](int64_t index, int64_t worker) {
+    progress.wait_for(schedule.jobs[index].after, interrupts);
+    run_job(schedule.jobs[index], worker);
+    if (index < schedule.jobs.back().after) progress.advance();
+  };
+  share_out(call.threads, schedule.workers, std::ssize(schedule.jobs), run_in_turn, schedule.long_jobs);
 }
 
 void run_tiles(const Attention& call) {
   const Kernels& kernels = kernels_of(call.isa);
   const Prefixes prefixes = find_prefixes(call, kernels);
-  const std::vector<Schedule> levels = level_schedules(call, kernels, prefixes);
-  const Schedule own = make_schedule(call, kernels, prefixes);
-  std::size_t bytes = bytes_of(own);
-  for (const Schedule& level : levels) bytes = std::max(bytes, bytes_of(level));
+  const Schedule schedule = make_schedule(call, kernels, prefixes);
   const std::size_t sums_bytes = PrefixSums::bytes(call, prefixes);
-  const Scratch scratch(sums_bytes + bytes);
+  const Scratch scratch(sums_bytes + bytes_of(schedule));
   const PrefixSums sums{call, kernels, prefixes, reinterpret_cast<float*>(scratch.data())};
-  for (const Schedule& level : levels) {
-    run_schedule(call, kernels, level, sums, scratch.data() + sums_bytes);
-    open_scratch(scratch.data() + sums_bytes, bytes, bytes);
-  }
-  run_schedule(call, kernels, own, sums, scratch.data() + sums_bytes);
+  run_schedule(call, kernels, schedule, sums, scratch.data() + sums_bytes);
 }
 
 // A task's sums go on in `totals` after this many tiles, since a float loses a little with each term.

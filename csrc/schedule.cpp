@@ -1,6 +1,7 @@
 #include "schedule.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <utility>
@@ -16,9 +17,14 @@ namespace {
 constexpr double kLeastCostPerWorker = 1.5e6;
 // What loading a key costs, and a row of the narrow kernel, in rows of the wide one.
 constexpr double kLoad = 8, kNarrowRow = 2;
-// With this many tasks for each worker, the last to finish keeps the others waiting little. Wide tasks get fewer,
-// since their partials are large.
+// The last tasks are so short that each worker would have this many, and so they keep the others waiting little. Wide
+// ones are longer, since their partials are large.
 constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 8;
+// Earlier tasks are longer, but short enough for a thread that takes this many times as long as the others.
+constexpr double kSlowestWorker = 2;
+// A wide split pays for each key to unpack it, and for each row to combine its partial. Measured with AMX: the sum is
+// least with about this many keys for each row, or a few times as many.
+constexpr double kKeysPerSplitRow = 4;
 // A wide tile's queries and running results stay in L2. More rows would spread the cost of packing K and V further.
 constexpr int64_t kWideTileFloats = 128 * 1024, kMostWideRows = 512;
 // Likewise for a narrow tile, over all of its KV heads, and L1.
@@ -33,11 +39,14 @@ int blocks_in(const Tile& tile, int block) {
   return blocks_in(tile.ranges[0], block) + blocks_in(tile.ranges[1], block);
 }
 
-// As many rows as fit the cache, or fewer if `threads` would otherwise go without a tile.
-int64_t wide_tile_rows(const Attention& call, const Kernels& kernels, int64_t threads) {
+// As many rows as fit the cache, or fewer if `threads` would otherwise go without a task. Splits make several tasks of
+// a tile if all its rows see many `keys`.
+int64_t wide_tile_rows(const Attention& call, const Kernels& kernels, int64_t threads, int64_t keys = 0) {
   const int64_t usual = std::min(kWideTileFloats / (call.pool.key_dim + call.pool.value_dim), kMostWideRows);
   const int64_t fitting = usual * kernels.wide_limits(call, kMostWideRows).size;
-  const int64_t fair_rows = call.reads.tokens * call.heads / (threads * kWideTasksPerWorker);
+  const int64_t unsplit_rows = call.reads.tokens * call.heads / (threads * kWideTasksPerWorker);
+  const auto split_rows = std::uint64_t(std::sqrt(double(unsplit_rows) * double(keys) / kKeysPerSplitRow));
+  const int64_t fair_rows = std::max<int64_t>(unsplit_rows, std::bit_floor(split_rows));
   const int64_t panels = std::min(fitting, threads > 1 ? fair_rows : fitting) / kernels.panel_rows;
   return std::max<int64_t>(panels, 2) * kernels.panel_rows;
 }
@@ -80,11 +89,13 @@ void add_heads(const Attention& call, const Kernels& kernels, Tile tile, std::ve
 }
 
 std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels, const Prefixes& prefixes) {
-  const int64_t group = call.group(), fitting = wide_tile_rows(call, kernels, call.threads.count);
-  const int64_t tile_rows = call.blocks ? most_choosers(call, fitting) * group : fitting;
+  const int64_t group = call.group();
   std::vector<Job> jobs;
   for (int64_t token = 0; token < call.reads.tokens; token += call.reads.rows[token].query_len) {
     const int64_t end_row = std::min(token + call.reads.rows[token].query_len, call.reads.tokens) * group;
+    const int64_t common = call.blocks ? 0 : call.reads.rows[token].keys.size() - prefixes.share_of(token).keys;
+    const int64_t fitting = wide_tile_rows(call, kernels, call.threads.count, common);
+    const int64_t tile_rows = call.blocks ? most_choosers(call, fitting) * group : fitting;
     for (int64_t row = token * group; row < end_row; row += tile_rows) {
       const int64_t rows = std::min(tile_rows, end_row - row), first = row / group, last = (row + rows - 1) / group;
       auto [sinks, keys] = keys_seen(call.reads.rows + first, last + 1 - first);
@@ -101,9 +112,9 @@ std::vector<Job> whole_tiles(const Attention& call, const Kernels& kernels, cons
 
 std::vector<Job> prefix_tiles(const Attention& call, const Kernels& kernels, const std::vector<Prefix>& level,
                               const int32_t* tokens) {
-  const int64_t tile_rows = wide_tile_rows(call, kernels, call.threads.count);
   std::vector<Job> jobs;
   for (const auto [places, keys] : level) {
+    const int64_t tile_rows = wide_tile_rows(call, kernels, call.threads.count, keys.size());
     for (int64_t row = places.begin * call.group(), end = places.end * call.group(); row < end; row += tile_rows) {
       add_heads(call, kernels, {row, int(std::min(tile_rows, end - row)), 0, 0, {{}, keys}, false, tokens}, jobs);
     }
@@ -123,12 +134,23 @@ Tile split_of(Tile tile, int block, int64_t first, int64_t end) {
   return tile;
 }
 
-int64_t wanted_splits(const Attention& call, const Job& job, double total_cost, int workers) {
+// How long a tile's splits should be. They get shorter as the work runs out.
+struct Pace {
+  double left;  // the cost of the stage from this tile on
+  double total;
+  int workers;
+
+  double next_cost(const Tile& tile) const {
+    if (workers == 1) return total;
+    const int tasks = workers * (tile.wide ? kWideTasksPerWorker : kNarrowTasksPerWorker);
+    return std::max({left / (kSlowestWorker * workers), total / tasks, kLeastCostPerWorker});
+  }
+};
+
+// How many, if they were all as long as the first.
+int64_t wanted_splits(const Attention& call, const Job& job, const Pace& pace) {
   if (call.blocks && job.tile.rows > call.group()) return 1;
-  if (call.forced_splits) return call.forced_splits;
-  if (workers == 1) return 1;
-  const int tasks = workers * (job.tile.wide ? kWideTasksPerWorker : kNarrowTasksPerWorker);
-  return std::llround(job.cost / std::max(total_cost / tasks, kLeastCostPerWorker));
+  return call.forced_splits ? call.forced_splits : std::llround(job.cost / pace.next_cost(job.tile));
 }
 
 // The longest `split_keys` that cuts the tile of an invariant plan into about `splits` or more.
@@ -138,7 +160,8 @@ int64_t split_keys_for(const Tile& tile, int64_t splits) {
   return split_keys;
 }
 
-std::vector<Tile> splits_of(const Attention& call, const Kernels& kernels, const Tile& tile, int64_t wanted) {
+std::vector<Tile> splits_of(const Attention& call, const Kernels& kernels, const Job& job, Pace pace, int64_t wanted) {
+  const Tile& tile = job.tile;
   std::vector<Tile> splits;
   if (call.invariant) {
     const auto keep = [&](const Tile& split) { return splits.push_back(split), 0; };
@@ -146,41 +169,71 @@ std::vector<Tile> splits_of(const Attention& call, const Kernels& kernels, const
     return splits;
   }
   const int block = tile.wide ? kernels.wide_limits(call, tile.rows).block : kernels.narrow_block;
-  const int64_t blocks = blocks_in(tile, block), count = std::min(wanted, blocks);
-  for (int64_t split = 0; split < count; ++split) {
-    splits.push_back(split_of(tile, block, blocks * split / count, blocks * (split + 1) / count));
+  const int64_t blocks = blocks_in(tile, block);
+  for (int64_t first = 0; first < blocks;) {
+    const int64_t own = std::max<int64_t>((blocks - first) / wanted, 1);
+    splits.push_back(split_of(tile, block, first, first + own));
+    first += own;
+    pace.left -= job.cost * double(own) / double(blocks);
+    const double rest = job.cost * double(blocks - first) / double(blocks);
+    wanted = call.forced_splits ? wanted - 1 : std::max<int64_t>(std::llround(rest / pace.next_cost(tile)), 1);
   }
   return splits;
 }
 
-Schedule schedule_of(const Attention& call, const Kernels& kernels, const Prefixes& prefixes, std::vector<Job> whole) {
-  Schedule schedule{1, std::move(whole), {}, 0, 0, 0, 0, 0, false};
-  std::vector<Job>& jobs = schedule.jobs;
-  double total_cost = 0;
-  const auto make_room = [&](const Tile& tile) {
+// In an invariant plan, a split's place in the tree follows from its keys.
+void add_seams(const Attention& call, const std::vector<Tile>& splits, int64_t split_keys, std::vector<int>& seams) {
+  const auto leaf = [&](std::size_t split) -> std::uint64_t {
+    return call.invariant ? splits[split].ranges[0].joined(splits[split].ranges[1]).begin / split_keys : split;
+  };
+  seams.push_back(Schedule::kEdge);
+  for (std::size_t split = 1; split < splits.size(); ++split) {
+    seams.push_back(int(std::bit_width(leaf(split - 1) ^ leaf(split))));
+  }
+  seams.push_back(Schedule::kEdge);
+}
+
+// Of each worker's scratch memory.
+void make_room(const Attention& call, const Kernels& kernels, const Prefixes& prefixes, const Tile& whole,
+               Schedule& schedule) {
+  const auto hold = [&](const Tile& tile) {
     schedule.scratch_bytes = std::max(schedule.scratch_bytes, kernels.scratch_bytes(call, tile));
     if (const int height = tree_of(call, tile).height(tile)) {
       schedule.stack_floats = std::max(schedule.stack_floats, (height + 1) * split_floats(call, tile));
     }
   };
+  hold(whole);
+  if (meets_prefixes(call, prefixes, whole)) {
+    schedule.result_floats = std::max(schedule.result_floats, split_floats(call, whole));
+  }
+  if (!call.blocks) return;
+  const int tokens = int(whole.rows / call.group());
+  schedule.list_ranges = std::max(schedule.list_ranges, list_room(call.blocks, tokens));
+  for (int some = 1; some < tokens; ++some) hold(part_of(call, kernels, whole, {0, some}, whole.ranges[1]));
+}
+
+// `jobs` are of whole tiles.
+void add_stage(const Attention& call, const Kernels& kernels, const Prefixes& prefixes, std::vector<Job> jobs,
+               Schedule& schedule) {
+  double total_cost = 0;
   for (const Job& job : jobs) {
     total_cost += job.cost;
-    make_room(job.tile);
-    if (meets_prefixes(call, prefixes, job.tile)) {
-      schedule.result_floats = std::max(schedule.result_floats, split_floats(call, job.tile));
-    }
-    if (!call.blocks) continue;
-    const int tokens = int(job.tile.rows / call.group());
-    schedule.list_ranges = std::max(schedule.list_ranges, list_room(call.blocks, tokens));
-    for (int some = 1; some < tokens; ++some) make_room(part_of(call, kernels, job.tile, {0, some}, job.tile.ranges[1]));
+    make_room(call, kernels, prefixes, job.tile, schedule);
   }
   const int workers = workers_for(total_cost, call.threads);
+  const auto put_longest_first = [&] {
+    if (workers > 1) std::ranges::stable_sort(jobs, std::greater{}, &Job::cost);
+  };
 
+  put_longest_first();
+  int64_t partial_floats = 0;
+  double left = total_cost;
   for (std::size_t index = 0, tiles = jobs.size(); index < tiles; ++index) {
     const Tile tile = jobs[index].tile;
-    const int64_t wanted = wanted_splits(call, jobs[index], total_cost, workers);
+    const Pace pace{std::exchange(left, left - jobs[index].cost), total_cost, workers};
+    const int64_t wanted = wanted_splits(call, jobs[index], pace);
     if (wanted < 2) continue;
-    const std::vector<Tile> cut = splits_of(call, kernels, tile, wanted);
+    const std::vector<Tile> cut = splits_of(call, kernels, jobs[index], pace, wanted);
     const int splits = int(cut.size());
     if (splits < 2) continue;
     for (int split = 0; split < splits; ++split) {
@@ -192,16 +245,17 @@ Schedule schedule_of(const Attention& call, const Kernels& kernels, const Prefix
         jobs.push_back(job);
       }
     }
-    schedule.split_tiles.push_back({tile, splits, split_keys_for(tile, wanted), schedule.partial_floats});
-    schedule.partial_floats += splits * split_floats(call, tile);
+    schedule.split_tiles.push_back({tile, partial_floats, std::ssize(schedule.seams)});
+    add_seams(call, cut, split_keys_for(tile, wanted), schedule.seams);
+    partial_floats += splits * split_floats(call, tile);
   }
+  if (partial_floats) put_longest_first();
 
-  schedule.workers = int(std::min<std::size_t>(workers, jobs.size()));
-  if (schedule.workers > 1) {
-    std::ranges::stable_sort(jobs, std::greater{}, &Job::cost);
-    schedule.long_jobs = jobs.front().cost > kCostOfLongJob;
-  }
-  return schedule;
+  schedule.partial_floats = std::max(schedule.partial_floats, partial_floats);
+  schedule.workers = std::max(schedule.workers, int(std::min<std::size_t>(workers, jobs.size())));
+  for (Job& job : jobs) job.after = std::ssize(schedule.jobs), schedule.long_jobs |= job.cost > kCostOfLongJob;
+  if (schedule.jobs.empty()) return jobs.swap(schedule.jobs);
+  schedule.jobs.insert(schedule.jobs.end(), jobs.begin(), jobs.end());
 }
 
 }  // namespace
@@ -237,16 +291,12 @@ Tile part_of(const Attention& call, const Kernels& kernels, const Tile& whole, R
 }
 
 Schedule make_schedule(const Attention& call, const Kernels& kernels, const Prefixes& prefixes) {
-  return schedule_of(call, kernels, prefixes, whole_tiles(call, kernels, prefixes));
-}
-
-std::vector<Schedule> level_schedules(const Attention& call, const Kernels& kernels, const Prefixes& prefixes) {
-  std::vector<Schedule> schedules;
+  Schedule schedule{};
   for (const std::vector<Prefix>& level : prefixes.levels) {
-    const int32_t* const tokens = prefixes.tokens.data();
-    schedules.push_back(schedule_of(call, kernels, prefixes, prefix_tiles(call, kernels, level, tokens)));
+    add_stage(call, kernels, prefixes, prefix_tiles(call, kernels, level, prefixes.tokens.data()), schedule);
   }
-  return schedules;
+  add_stage(call, kernels, prefixes, whole_tiles(call, kernels, prefixes), schedule);
+  return schedule;
 }
 
 }  // namespace pagefold

@@ -11,9 +11,8 @@ namespace pagefold {
 // A tile whose keys are shared among several tasks. Their partials lie one after another.
 struct SplitTile {
   Tile tile;
-  int splits;
-  int64_t split_keys;  // in an invariant plan, splits lie between two multiples of this
   int64_t first_float;
+  int64_t first_seam;  // in `Schedule::seams`
 };
 
 // With blocks, a worker cuts the tile further. See sharing.h.
@@ -22,13 +21,19 @@ struct Job {
   double cost;
   int split_tile;  // an index into `Schedule::split_tiles`, or -1 if the tile is whole
   int split;
+  int64_t after = 0;  // it waits for this many jobs, which are those of earlier stages
 };
 
+// A stage is a level of prefixes, or the requests' own tiles, which come last.
 struct Schedule {
   int workers;
-  std::vector<Job> jobs;  // the longest first
+  std::vector<Job> jobs;  // by stage, and then the longest first
   std::vector<SplitTile> split_tiles;
-  int64_t partial_floats;     // of all splits; bounded by the workers and the geometry, whatever the lengths
+  // A tile's splits are the leaves of a binary tree. Before each, and after the last, lies a seam: the height of the
+  // node that joins its two sides, or `kEdge`.
+  static constexpr int kEdge = 64;
+  std::vector<int> seams;
+  int64_t partial_floats;     // of a stage's splits; bounded by the workers and the geometry, whatever the lengths
   std::size_t scratch_bytes;  // for each worker's kernel
   int64_t stack_floats;       // for each worker's leaves that wait to be combined
   int64_t list_ranges;        // for each worker's lists of chosen keys
@@ -36,11 +41,7 @@ struct Schedule {
   bool long_jobs;             // as `share_out` means it
 };
 
-// Of the requests' own tiles, without the keys that `prefixes` hold.
 Schedule make_schedule(const Attention& call, const Kernels& kernels, const Prefixes& prefixes = {});
-
-// Of each level of prefixes. They run in turn, before the requests' own tiles.
-std::vector<Schedule> level_schedules(const Attention& call, const Kernels& kernels, const Prefixes& prefixes);
 
 // Costs count multiply-adds of the wide kernel.
 double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels);

@@ -159,4 +159,14 @@ void share_out(const Threads& threads, int64_t workers, int64_t items, bool long
   drain(0);  // all of a small step, or whatever a pool that failed has left
 }
 
+void Progress::wait_for(int64_t items, Interrupts& interrupts) const {
+  using namespace std::chrono_literals;
+  const auto has_come = [&] { return finished_.load(std::memory_order_acquire) >= items; };
+  if (has_come()) return;
+  // A long wait may be for a thread that needs this core.
+  for (const auto end_of_spinning = std::chrono::steady_clock::now() + 300us; !has_come(); interrupts.check()) {
+    if (std::chrono::steady_clock::now() > end_of_spinning) std::this_thread::sleep_for(10us);
+  }
+}
+
 }  // namespace pagefold

@@ -1,9 +1,13 @@
 // Work on borrowed threads.
 #pragma once
 
+#include <atomic>
+
 #include "arguments.h"
 
 namespace pagefold {
+
+class Interrupts;
 
 using ParallelJob = void (*)(int64_t begin, int64_t end, void* context);
 
@@ -30,5 +34,17 @@ void share_out(const Threads& threads, int64_t workers, int64_t items, const Wor
   if (workers > 1 || items > 1) return share_out(threads, workers, items, long_items, call, &work);
   if (items) work(0, 0);
 }
+
+// Counts finished items of a `share_out`. Since they start in order, an item may wait for earlier ones.
+class Progress {
+ public:
+  void advance() { finished_.fetch_add(1, std::memory_order_release); }
+
+  // Throws `Interrupted`, after which they may never finish.
+  void wait_for(int64_t items, Interrupts& interrupts) const;
+
+ private:
+  std::atomic<int64_t> finished_{0};
+};
 
 }  // namespace pagefold

@@ -1,11 +1,13 @@
 """Prefixes that the CPU reads once for all their requests, at any depth of a radix tree."""
 
+import ctypes
 import random
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
+from backends.test_cpu_resources import POOL
 from support.cases import assert_same_bits, decoded, random_tree
 from support.choices import check_mass, with_bias
 from support.radix import random_paths, tree_case
@@ -13,7 +15,7 @@ from support.sharding import shard_of
 from support.sparse_cases import packed_pages, quantise
 
 import pagefold as pf
-from pagefold._backends.cpu import supported_isas
+from pagefold._backends.cpu import library, supported_isas
 from pagefold._backends.cpu.jobs import list_jobs
 
 BF16 = torch.bfloat16
@@ -90,6 +92,26 @@ def test_only_what_pays_is_shared(threads):
         case.check(result := case.run())
         assert_same_bits(case.run(), result)
     assert not prefixes(tree_case(paths[:2], "cpu", **SMALL))
+
+
+def test_all_levels_take_one_round_of_the_threads(force_splits, threads, monkeypatch):
+    """A round waits for every thread, even one that has no core."""
+    rounds = []
+
+    @POOL
+    def pool(begin, end, grain, job, context):
+        rounds.append(end)
+        job(end - 1, end, context)
+        return 0
+
+    force_splits(3)
+    threads(3)
+    case = tree_case(NESTED, "cpu", heads=(16, 2), dims=(64, 64))
+    expected = case.run()
+    monkeypatch.setattr(library.load(), "parallel_for", ctypes.cast(pool, ctypes.c_void_p).value)
+    force_splits(3)  # binds calls anew
+    assert_same_bits(case.run(), expected)
+    assert rounds == [3]
 
 
 def test_a_table_that_is_no_tree_shares_up_to_its_first_difference(force_splits):

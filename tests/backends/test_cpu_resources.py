@@ -1,5 +1,6 @@
 """How the CPU back end uses threads and memory."""
 
+import ctypes
 import subprocess
 import sys
 import textwrap
@@ -7,11 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.cases import make_case
+from support.cases import indices, make_case
 
 import pagefold as pf
+from pagefold._backends.cpu.jobs import list_jobs
 
 MIXED = [(1, 6000), (200, 900), (1, 3), (3, 1500), (0, 9)]
+
+# The type of `torch_parallel_for`: its arguments are begin, end, grain, job and context.
+JOB = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+POOL = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, JOB, ctypes.c_void_p)
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -54,6 +60,19 @@ def test_any_count_of_threads_is_right_and_repeats_its_bits(requests, threads, s
     set_threads(1)
     case.check(runs[0])
     assert all(torch.equal(out, runs[0][0]) and torch.equal(lse, runs[0][1]) for out, lse in runs)
+
+
+def test_a_prefill_is_split_only_where_threads_would_wait():
+    def jobs(tokens, keys):
+        q, page = torch.empty(tokens, 32, 8), torch.empty(1, keys, 8, 8)
+        cache = pf.Cache(page, page)
+        plan = pf.plan(q, cache, pf.Batch(indices([0, tokens]), indices([keys]), indices([[0]])))
+        return list_jobs(plan._schedule.rows, q, cache._pool, 16)[0]
+
+    assert {job.first_key for job in jobs(2048, 2048)} == {0}
+    after_cached_keys = jobs(256, 8192)
+    assert len(after_cached_keys) >= 32
+    assert min(job.rows for job in after_cached_keys) >= 256
 
 
 def test_append_and_merge_give_the_same_bits_on_any_count_of_threads(set_threads):

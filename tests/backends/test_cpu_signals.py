@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from backends.test_cpu_resources import set_threads  # noqa: F401
+from backends.test_cpu_resources import POOL, set_threads  # noqa: F401
 from support.cases import assert_same_bits, indices, make_case
 
 import pagefold as pf
@@ -61,6 +61,14 @@ def attention(tokens, keys, heads=8, padding=0, **options):
     return lambda: pf.attention(q, cache, plan, out=out), out
 
 
+def shared_prefix():
+    """The requests' own tiles wait for it."""
+    page, q = torch.ones(1, PAGE_SIZE, 1, 64), torch.ones(2, 8, 64)
+    cache, out = pf.Cache(page, page), torch.full_like(q, math.nan)
+    plan = pf.plan(q, cache, pf.Batch(indices([0, 1, 2]), indices([2**26] * 2), TABLE.expand(2, -1)))
+    return lambda: pf.attention(q, cache, plan, out=out), out
+
+
 def sparse_attention():
     q, cache = torch.ones(1, 64, 512), pf.Cache.latent(torch.ones(1, 1, 512), 512)
     return lambda: pf.sparse_attention(q, pf.Selection(cache, indices([[0]]).expand(1, 2**23)), scale=1.0), None
@@ -89,6 +97,7 @@ LONG_CALLS = {
     "many tasks": lambda: attention(10_000, 20_000, heads=16),
     "one long task": lambda: attention(8, 2**26),
     "invariant": lambda: attention(8, 2**26, invariant=True),
+    "shared prefix": shared_prefix,
     "sparse": sparse_attention,
     "sparse count": sparse_attention_that_counts_its_keys,
     "indexer": indexer_scores,
@@ -158,9 +167,7 @@ def test_a_handler_that_returns_changes_nothing_and_may_make_calls():
 
 
 def test_handlers_run_while_the_caller_waits_for_another_thread(monkeypatch, force_splits):
-    job_type = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-
-    @ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, job_type, ctypes.c_void_p)
+    @POOL
     def late_pool(begin, end, grain, job, context):
         """The other thread starts first, and leaves the caller only the padding."""
         other = threading.Thread(target=job, args=(1, 2, context))
@@ -174,6 +181,23 @@ def test_handlers_run_while_the_caller_waits_for_another_thread(monkeypatch, for
     monkeypatch.setattr(library.load(), "parallel_for", ctypes.cast(late_pool, ctypes.c_void_p).value)
     out, _ = finish_beside(lambda: None, tokens=2, padding=1)
     assert not out.isnan().any()
+
+
+@pytest.mark.parametrize("caller_waits", [False, True])
+def test_ctrl_c_ends_the_wait_for_a_prefix(caller_waits, monkeypatch, force_splits):
+    @POOL
+    def late_pool(begin, end, grain, job, context):
+        """The thread that starts first takes the whole prefix."""
+        other = threading.Timer(0 if caller_waits else 0.03, job, (1, 2, context))
+        other.start()
+        other.join(0.03 * caller_waits)
+        job(0, 1, context)
+        other.join()
+        return 0
+
+    force_splits(1)
+    monkeypatch.setattr(library.load(), "parallel_for", ctypes.cast(late_pool, ctypes.c_void_p).value)
+    assert_interrupted(*shared_prefix())
 
 
 def test_another_threads_calls_go_on():
