@@ -26,17 +26,23 @@ class Trickle {
     end_ = end;
   }
 
-  void spread_over(int calls) { per_call_ = ceil_div(int(end_ - first_), max(calls, 1)); }
+  // Evenly, since memory would stand idle once they ran out.
+  void spread_over(int calls) {
+    per_call_ = ceil_div<std::ptrdiff_t>((end_ - first_) << kFractionBits, max(calls, 1));
+    due_ = 0;
+  }
 
   PAGEFOLD_INLINE void advance() {
-    for (const auto* const end = next_ + min(per_call_, end_ - next_); next_ < end; ++next_) {
+    due_ += per_call_;
+    for (const auto* const end = first_ + min(due_ >> kFractionBits, end_ - first_); next_ < end; ++next_) {
       prefetch<kIntoL2>(*next_, kFetch);
     }
   }
 
  private:
+  static constexpr int kFractionBits = 16;
   const std::byte **first_, **next_, **end_;
-  std::ptrdiff_t per_call_ = 0;
+  std::ptrdiff_t per_call_ = 0, due_ = 0;  // fetches, with a fraction
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

@@ -157,19 +157,25 @@ class NarrowProducts {
                                           Columns v, Columns later) {
     const std::byte* const* const end = v.rows + count;
     do {
-      Floats operands[Vectors];
-      PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += 2) {
-        Cache::load_across(v.rows, v.offset + j / 2 * kBandBytes, left, operands + j);
+      // Each stream has instructions of its own. One that hops between them looks like a long stride to the hardware,
+      // which then fetches other pages. Measured on Zen 5: that halves this loop's speed in fp32.
+      PAGEFOLD_UNROLL for (int stream = 0; stream < 4; stream += kDepth) {
+        Floats operands[Vectors];
+        PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += 2) {
+          Cache::load_across(v.rows, v.offset + j / 2 * kBandBytes, left, operands + j);
+        }
+        PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) {
+          prefetch_lines<Vectors / 2 * kBandBytes>(*later.rows++ + later.offset);
+        }
+        PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
+          const Floats weight = splat(weights[i * kNarrowBlock]);
+          PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) {
+            sums[i][j] = Arithmetic::dot(sums[i][j], weight, operands[j]);
+          }
+        }
+        ++weights;
+        v.rows += kDepth;
       }
-      PAGEFOLD_UNROLL for (int j = 0; j < kDepth; ++j) {
-        prefetch_lines<Vectors / 2 * kBandBytes>(*later.rows++ + later.offset);
-      }
-      PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
-        const Floats weight = splat(weights[i * kNarrowBlock]);
-        PAGEFOLD_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Arithmetic::dot(sums[i][j], weight, operands[j]);
-      }
-      ++weights;
-      v.rows += kDepth;
     } while (v.rows != end);
   }
 };
