@@ -2,8 +2,8 @@
 
 decode       its kernel for a latent cache
 prefill      `CPUSDPAMLAPrefillBackend`
-amx-decode   the two kernels of `AMX_MLA`, which it takes where there is AMX. They also run without. That back end
-amx-prefill  prefills over latents, but its kernel takes ragged rows too, in a third of the arithmetic
+amx-decode   that of `AMX_MLA`, the back end that it takes where there is AMX
+amx-prefill  likewise. vLLM gives it latents, but it takes ragged rows too
 """
 
 from types import SimpleNamespace
@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from pagefold._backends.cpu import supported_isas
 from pagefold._tools.bench import machine
 from pagefold._tools.bench.peers.interface import Call, Peer
 from pagefold._tools.bench.problem import Layer, Problem
@@ -33,6 +34,8 @@ def _declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
 
 
 def _amx_declines(path: str, workload: Workload, dtype: torch.dtype) -> str | None:
+    if "amx" not in supported_isas():
+        return "is for CPUs with AMX"
     if dtype != torch.bfloat16 or workload.window or workload.spans or workload.kv_dtype:
         return "is for bf16, with no window, image spans or FP8"
     if workload.heads.key_dim % 32 or workload.heads.value_dim % 32:
