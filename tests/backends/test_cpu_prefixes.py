@@ -73,6 +73,25 @@ def test_random_trees(layer, seed, force_splits, threads):
     assert_same_bits(case.run(), result)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(30))
+def test_steps_that_are_large_enough_to_share_unforced(seed, threads):
+    """Tiles of many rows, which end inside tokens, on many threads."""
+    rng = random.Random(seed)
+    group, kv_heads, dim = rng.choice([1, 3, 4, 7, 16, 40]), rng.choice([1, 2, 3]), rng.choice([64, 80, 128])
+    layer = {"heads": (group * kv_heads, kv_heads), "dims": (dim, dim), "latent": kv_heads == 1 and seed % 2 == 0}
+    layer |= {"dtype": rng.choice([BF16, BF16, torch.float32]), "page_size": rng.choice([1, 16, 48])}
+    paths = [(("prompt", rng.randint(512, 1500)),)] * 48
+    paths += [(*paths[0], *path) if rng.random() < 0.5 else path for path in random_paths(seed, 8)]
+    counts = rng.choices([1, 1, 1, 2, 5, 0, 20], k=6)
+    case = tree_case(rng.sample(paths, len(paths)), "cpu", [1, *counts], rng.randint(1, 300), seed=seed, **layer)
+    threads(rng.choice([2, 5, 16]))
+    result = case.run()
+    assert_same_bits(case.run(), result)
+    threads(1)
+    case.check(result)
+
+
 @pytest.mark.parametrize("requests", [2, 9, 41])
 @pytest.mark.parametrize("isa", supported_isas())
 def test_every_instruction_set(isa, requests, force_splits, monkeypatch):
