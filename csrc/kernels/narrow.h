@@ -23,25 +23,34 @@ struct NarrowLoops {
   HeadLoops by_head;  // in place of those two
 
   template <class Arithmetic>
-  static NarrowLoops of(Dtype side, int rows) {
-    return with_band_format(side, [=]<class Format>() {
-      if constexpr (Arithmetic::kDepth == 1 || kMakesPairs<Format>) return of<Arithmetic, Format, kTallRows>(rows);
+  static NarrowLoops of(const Side& side, int rows) {
+    const bool apart = side.codes.step(1) > 512;
+    return with_band_format(side.dtype, [=]<class Format>() {
+      if constexpr (Arithmetic::kDepth == 1 || kMakesPairs<Format>) {
+        return of<Arithmetic, Format, kTallRows>(rows, apart);
+      }
       return NarrowLoops{};
     });
   }
 
  private:
   template <class Arithmetic, class Format, int Rows>
-  static NarrowLoops of(int rows) {
+  static NarrowLoops of(int rows, bool apart) {
     if constexpr (Rows > 1) {
-      if (rows < Rows) return of<Arithmetic, Format, Rows - (Rows > kShortRows ? 2 : 1)>(rows);
+      if (rows < Rows) return of<Arithmetic, Format, Rows - (Rows > kShortRows ? 2 : 1)>(rows, apart);
     }
     // Measured on Zen 3: a single row does not repay the trip of FP8 through L1.
     if constexpr (kGoesByHead<Format> && (Rows > 1 || !kIsFp8<Format>)) {
       return {nullptr, nullptr, HeadLoops::of<Format, Rows>()};
     } else {
       using Products = NarrowProducts<Arithmetic, Format, Rows>;
-      return {Products::score, Products::add_values, {}};
+      // A load that takes the four streams in turn looks like a stride to the hardware. If they lie far `apart`, it
+      // then fetches other pages. Measured on Zen 5: that halves this loop's speed in fp32. Pairs and 8-bit codes keep
+      // theirs.
+      if constexpr (Arithmetic::kDepth == 1 && kItemSize<Format> > 1) {
+        if (apart) return {Products::score, Products::template add_values<4>, {}};
+      }
+      return {Products::score, Products::template add_values<Arithmetic::kDepth>, {}};
     }
   }
 };
@@ -112,8 +121,8 @@ class Narrow : NarrowScratch {
         if constexpr (kDepth == 1 || kMakesPairs<Format>) add_latents<Format>();
       });
     } else {
-      const auto loops_of = [&](Dtype side) { return NarrowLoops::of<Arithmetic>(side, bundle_rows); };
-      add_blocks(loops_of(pool.k_dtype), loops_of(pool.v_dtype));
+      const auto loops_of = [&](const Side& side) { return NarrowLoops::of<Arithmetic>(side, bundle_rows); };
+      add_blocks(loops_of(pool.keys()), loops_of(pool.values()));
     }
     if (call_.mass) return;
     if (is_even_then_odd(kDepth, pool.v_dtype)) {

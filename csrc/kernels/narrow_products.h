@@ -114,6 +114,8 @@ class NarrowProducts {
   }
 
   // Adds the weighted values of `places`, which start at `v`, to every row's sums. Prefetches as many at `later`.
+  // So many `Streams` have instructions of their own.
+  template <int Streams>
   static void add_values(const Bundles& shared, Range places, Cursor v, Cursor later) {
     const Bundles bundles = shared;  // a copy, which stores cannot change
     const float* weights = bundles.scores + places.begin / kDepth;
@@ -125,8 +127,8 @@ class NarrowProducts {
           const int64_t offset = column * kItemSize<Format>;
           Floats sums[Rows][Vectors];
           bundles.begin_sums(sums, running + column / kLanes);
-          sum_columns(sums, weights, places.size(), left, {v.rows, kv_head * v.head_bytes + offset},
-                      {ahead.rows, ahead.offset + offset});
+          sum_columns<Streams>(sums, weights, places.size(), left, {v.rows, kv_head * v.head_bytes + offset},
+                               {ahead.rows, ahead.offset + offset});
           bundles.end_sums(sums, running + column / kLanes);
         };
         int64_t column = 0;
@@ -152,14 +154,12 @@ class NarrowProducts {
     PAGEFOLD_UNROLL for (int line = 0; line < Bytes; line += kCacheLine) prefetch<kIntoL1>(row + line);
   }
 
-  template <int Vectors>
+  template <int Streams, int Vectors>
   PAGEFOLD_INLINE static void sum_columns(Floats (&sums)[Rows][Vectors], const float* weights, int count, int left,
                                           Columns v, Columns later) {
     const std::byte* const* const end = v.rows + count;
     do {
-      // Each stream has instructions of its own. One that hops between them looks like a long stride to the hardware,
-      // which then fetches other pages. Measured on Zen 5: that halves this loop's speed in fp32.
-      PAGEFOLD_UNROLL for (int stream = 0; stream < 4; stream += kDepth) {
+      PAGEFOLD_UNROLL for (int stream = 0; stream < Streams; stream += kDepth) {
         Floats operands[Vectors];
         PAGEFOLD_UNROLL for (int j = 0; j < Vectors; j += 2) {
           Cache::load_across(v.rows, v.offset + j / 2 * kBandBytes, left, operands + j);
