@@ -19,7 +19,7 @@ constexpr double kLeastCostPerWorker = 1.5e6;
 constexpr double kLoad = 8, kNarrowRow = 2;
 // The last tasks are so short that each worker would have this many, and so they keep the others waiting little. Wide
 // ones are longer, since their partials are large.
-constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 8;
+constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 16;
 // Earlier tasks are longer, but short enough for a thread that takes this many times as long as the others.
 constexpr double kSlowestWorker = 2;
 // A wide split pays for each key to unpack it, and for each row to combine its partial. Measured with AMX: the sum is
