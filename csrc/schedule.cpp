@@ -62,6 +62,10 @@ bool is_wide(const Attention& call, const Kernels& kernels, int64_t rows) {
   return rows > kernels.most_narrow_rows(call.pool.latent, call.dtype, call.pool.k_dtype, call.invariant);
 }
 
+double cost_of_wide_rows(const Attention& call, const Kernels& kernels, int64_t rows, double extra_rows = 0) {
+  return (extra_rows + double(round_up<int64_t>(rows, kernels.lanes))) / kernels.wide_limits(call, rows).speedup;
+}
+
 // The tokens of a tile with blocks. Several are never split, so threads must have enough tiles without that. And they
 // number their keys together, which would tie a token's bits to its neighbours.
 int64_t most_choosers(const Attention& call, int64_t tile_rows) {
@@ -73,7 +77,7 @@ int64_t most_choosers(const Attention& call, int64_t tile_rows) {
 // The cost of a job with blocks, should none of its tokens share a load.
 double cost_apart(const Attention& call, const Kernels& kernels, const Tile& tile) {
   const Range keys{0, int32_t(std::min(key_count(tile), most_chosen_keys(call.blocks)))};
-  return double(tile.rows / call.group()) * cost_of(part_of(call, kernels, tile, {0, 1}, keys), call.pool, kernels);
+  return double(tile.rows / call.group()) * cost_of(call, kernels, part_of(call, kernels, tile, {0, 1}, keys));
 }
 
 // Adds the jobs of `tile`'s rows and keys at all KV heads.
@@ -84,7 +88,7 @@ void add_heads(const Attention& call, const Kernels& kernels, Tile tile, std::ve
   if (call.blocks && (call.blocks.lists > 1 || tile.rows > call.group())) heads = 1;
   for (int64_t head = 0; head < pool.kv_heads; head += heads) {
     tile.first_kv_head = int(head), tile.kv_heads = int(std::min(heads, pool.kv_heads - head));
-    jobs.push_back({tile, call.blocks ? cost_apart(call, kernels, tile) : cost_of(tile, pool, kernels), -1, 0});
+    jobs.push_back({tile, call.blocks ? cost_apart(call, kernels, tile) : cost_of(call, kernels, tile), -1, 0});
   }
 }
 
@@ -238,7 +242,7 @@ void add_stage(const Attention& call, const Kernels& kernels, const Prefixes& pr
     if (splits < 2) continue;
     for (int split = 0; split < splits; ++split) {
       const Tile& own = cut[split];
-      const Job job{own, cost_of(own, call.pool, kernels), int(schedule.split_tiles.size()), split};
+      const Job job{own, cost_of(call, kernels, own), int(schedule.split_tiles.size()), split};
       if (split == 0) {
         jobs[index] = job;
       } else {
@@ -260,11 +264,11 @@ void add_stage(const Attention& call, const Kernels& kernels, const Prefixes& pr
 
 }  // namespace
 
-double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels) {
+double cost_of(const Attention& call, const Kernels& kernels, const Tile& tile) {
   constexpr int kQueryAndResult = 16;  // in keys of the wide kernel
-  const double rows = kLoad + (tile.wide ? round_up(tile.rows, kernels.lanes) : kNarrowRow * tile.rows);
+  const double rows = kLoad + (tile.wide ? cost_of_wide_rows(call, kernels, tile.rows) : kNarrowRow * tile.rows);
   const double keys = kQueryAndResult + key_count(tile);
-  return rows * keys * tile.kv_heads * static_cast<double>(pool.key_dim + pool.value_dim);
+  return rows * keys * tile.kv_heads * static_cast<double>(call.pool.key_dim + call.pool.value_dim);
 }
 
 // Unlike `cost_of`, this sets few rows in one kernel against few in the other. Measured on Zen 5: unpacking then tells,
@@ -273,7 +277,7 @@ double cost_of_key(const Attention& call, const Kernels& kernels, int64_t rows) 
   constexpr double kUnpacking = 24, kLatentRow = 1.5;
   const auto of_tile = [&](int64_t own) -> double {
     if (own == 0) return 0;
-    if (is_wide(call, kernels, own)) return kLoad + kUnpacking + round_up<int64_t>(own, kernels.lanes);
+    if (is_wide(call, kernels, own)) return kLoad + cost_of_wide_rows(call, kernels, own, kUnpacking);
     return call.pool.latent ? std::max(kLoad, kLatentRow * own) : kLoad + kNarrowRow * own;
   };
   const int64_t tile_rows = wide_tile_rows(call, kernels, 1);

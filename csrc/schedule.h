@@ -43,8 +43,8 @@ struct Schedule {
 
 Schedule make_schedule(const Attention& call, const Kernels& kernels, const Prefixes& prefixes = {});
 
-// Costs count multiply-adds of the wide kernel.
-double cost_of(const Tile& tile, const Pool& pool, const Kernels& kernels);
+// Costs count multiply-adds of the wide kernel, in vectors.
+double cost_of(const Attention& call, const Kernels& kernels, const Tile& tile);
 
 // Of one key at all KV heads, for `rows` rows of each, in as few tiles as hold them.
 double cost_of_key(const Attention& call, const Kernels& kernels, int64_t rows);

@@ -84,8 +84,8 @@ double Sharing::share(Range tokens) {
   const int32_t middle = (tokens.begin + tokens.end) / 2;
   const double apart = tokens.size() == 1 ? std::numeric_limits<double>::infinity()
                                           : share({tokens.begin, middle}) + share({middle, tokens.end});
-  const double fixed = cost_of(tile_of(tokens, {}), call_.pool, kernels_);
-  const double per_key = cost_of(tile_of(tokens, {0, 1}), call_.pool, kernels_) - fixed;
+  const double fixed = cost_of(call_, kernels_, tile_of(tokens, {}));
+  const double per_key = cost_of(call_, kernels_, tile_of(tokens, {0, 1})) - fixed;
   ChosenKeys walk = walk_of(tokens);
   for (int32_t keys = 0; fixed + keys * per_key < apart;) {
     const int32_t more = walk.take(kMaxLength).keys.size();

@@ -55,9 +55,10 @@ constexpr std::size_t kScratchAlignment = 64;
 
 // What suits a wide kernel.
 struct WideLimits {
-  int block;       // keys are taken in blocks that start at multiples of this
-  int size;        // of a tile, in units of the usual
-  int most_heads;  // KV heads of a tile
+  int block;        // keys are taken in blocks that start at multiples of this
+  int size;         // of a tile, in units of the usual
+  int most_heads;   // KV heads of a tile
+  int speedup = 1;  // over products in vectors
 };
 
 struct Kernels {

@@ -48,7 +48,7 @@ class AmxFew : AmxFewScratch {
   // Heads that are neighbours in memory share a tile, with smaller blocks.
   static WideLimits limits(const Pool& pool) {
     const int heads = pool.kv_heads == 1 || pool.k.strides[2] > pool.k.strides[1] || pool.has_nvfp4() ? 1 : 8;
-    return {KeyBlock::kCapacity / (heads > 1 ? 2 : 1), 1, heads};
+    return {KeyBlock::kCapacity / (heads > 1 ? 2 : 1), 1, heads, kAmxSpeedup};
   }
   static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) {
     AmxFewScratch(pool, tile, limits(pool).block, arena);

@@ -46,7 +46,7 @@ class AmxMany : AmxManyScratch {
         panels_(call, task, *this),
         lookahead_(fetches) {}
 
-  static WideLimits limits(const Pool&) { return {KeyBlock::kCapacity, 2, 1}; }
+  static WideLimits limits(const Pool&) { return {KeyBlock::kCapacity, 2, 1, kAmxSpeedup}; }
   static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) {
     AmxManyScratch(pool, tile, limits(pool).block, arena);
   }
