@@ -23,8 +23,9 @@ constexpr int kWideTasksPerWorker = 4, kNarrowTasksPerWorker = 16;
 // Earlier tasks are longer, but short enough for a thread that takes this many times as long as the others.
 constexpr double kSlowestWorker = 2;
 // A wide split pays for each key to unpack it, and for each row to combine its partial. Measured with AMX: the sum is
-// least with about this many keys for each row, or a few times as many.
-constexpr double kKeysPerSplitRow = 4;
+// least with about this many keys for each row, or a few times as many. Keys count only up to a limit, so that
+// scratch memory does not go on growing with them.
+constexpr int64_t kKeysPerSplitRow = 4, kMostCountedKeys = 2048;
 // A wide tile's queries and running results stay in L2. More rows would spread the cost of packing K and V further.
 constexpr int64_t kWideTileFloats = 128 * 1024, kMostWideRows = 512;
 // Likewise for a narrow tile, over all of its KV heads, and L1.
@@ -45,7 +46,7 @@ int64_t wide_tile_rows(const Attention& call, const Kernels& kernels, int64_t th
   const int64_t usual = std::min(kWideTileFloats / (call.pool.key_dim + call.pool.value_dim), kMostWideRows);
   const int64_t fitting = usual * kernels.wide_limits(call, kMostWideRows).size;
   const int64_t unsplit_rows = call.reads.tokens * call.heads / (threads * kWideTasksPerWorker);
-  const auto split_rows = std::uint64_t(std::sqrt(double(unsplit_rows) * double(keys) / kKeysPerSplitRow));
+  const auto split_rows = std::uint64_t(std::sqrt(unsplit_rows * std::min(keys, kMostCountedKeys) / kKeysPerSplitRow));
   const int64_t fair_rows = std::max<int64_t>(unsplit_rows, std::bit_floor(split_rows));
   const int64_t panels = std::min(fitting, threads > 1 ? fair_rows : fitting) / kernels.panel_rows;
   return std::max<int64_t>(panels, 2) * kernels.panel_rows;
