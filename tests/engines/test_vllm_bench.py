@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from backends.test_cpu_resources import set_threads  # noqa: F401
 from support.vllm_engine import needs_vllm
 
 from pagefold._backends.cpu import supported_isas
-from pagefold._tools.bench import check
+from pagefold._tools.bench import check, memory
 from pagefold._tools.bench.peers import vllm, vllm_mla
 from pagefold._tools.bench.problem import Problem
 from pagefold._tools.bench.workload import Group, Heads, Workload
@@ -30,3 +31,12 @@ def test_a_path_gives_the_answer_of_the_rows_that_it_takes(peer, path, monkeypat
         problem = Problem(row, BF16, torch.device("cpu"))
         call = peer.prepare(path, problem)
         assert check.Expected(problem).error(call.answer(call.run(0))) < check.TOLERANCE[BF16], row.name
+
+
+@needs_vllm
+def test_its_memory_is_measured_on_as_many_threads_as_it_planned_for(set_threads):  # noqa: F811
+    set_threads(torch.get_num_threads() + 1)
+    problem = Problem(ROWS[-1], BF16, torch.device("cpu"))
+    call = vllm.PEER.prepare("page32", problem)
+    call.run(0)
+    assert (memory.extra_bytes(lambda: call.run(0), problem.device) or 0) < 2**26

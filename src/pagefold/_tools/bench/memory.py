@@ -32,7 +32,8 @@ def extra_bytes(call: Action, device: torch.device) -> int | None:
     _reset_resident_peak()
     passing = _peak_rise(call, _resident, functools.partial(machine.process_bytes, "VmHWM"))
     # A library may keep its scratch with the calling thread, as pagefold does, so a new thread has to allocate it.
-    with ThreadPoolExecutor(1) as thread:
+    # That thread would start with OpenMP's own count, which vLLM refuses unless it has planned for it.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)) as thread:
         return passing + thread.submit(_kept, call).result()
 
 
