@@ -11,7 +11,7 @@ namespace pagefold::PAGEFOLD_ISA {
 
 constexpr int kAmxVectors = 2;  // of a panel
 
-constexpr int kAmxSpeedup = 5;  // measured on Emerald Rapids, with the softmax
+constexpr int kAmxSpeedup = 5;  // over products in vectors, as measured with the softmax
 
 // Keys come in groups of this many. A product has as many items, and each of its rounds sums over as many numbers.
 constexpr int kSquare = 32;
