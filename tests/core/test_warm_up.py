@@ -28,7 +28,7 @@ def test_blocks_and_a_bias_lend_only_their_layouts(on_call):
     on_call(lambda call: seen.append(call) if hasattr(call, "blocks") else None)
     pf.warm_up(case.q, case.cache, case.batch, blocks=blocks, bias=bias)
     layouts = [(c.blocks.ids.shape[1:], *c.blocks[1:], c.bias.values.shape[1:], c.bias.by_distance) for c in seen]
-    assert layouts == [((2, 3), 4, True, (1, 9), True)] * 2
+    assert layouts == [((2, 3), 4, True, (1, 9), True)] * 3
 
 
 def test_it_refuses_what_serving_would():
