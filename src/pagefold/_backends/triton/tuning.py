@@ -20,9 +20,7 @@ SEGMENT_KEYS = 2048  # the fewest keys that an invariant plan sums by itself
 class Pass(NamedTuple):
     """One launch of the attention kernel, for the requests whose new tokens number `fewest` to `most`."""
 
-    wide: (
-        int  # 0: a tile for decoding, bound by memory. 1: one for prefill, bound by arithmetic. Or EITHER, between them
-    )
+    wide: int  # 0: a decode's tile, bound by memory. 1: a prefill's, bound by arithmetic. Or EITHER, between them
     fewest: int
     most: int
     stripes: int  # equal ranges of the work, each taken by one program for each head group
