@@ -101,7 +101,7 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
     for model in models:
         assert {kernel["name"] for kernel in report[model]} == {
             "_write_rows",
-            "_write_work",
+            "write_work",
             "attend_dense",
             "_merge",
             "_append",

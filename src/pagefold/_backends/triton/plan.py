@@ -1,4 +1,4 @@
-"""The Triton planner: a kernel for the rows, one that finds shared prefixes, and one for each pass's work."""
+"""The Triton planner: a kernel for the rows, and one for each pass's work. The first of those finds shared prefixes."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from pagefold._backends.triton import bounds, prefixes, scheduler, tuning
-from pagefold._backends.triton.launch import INTERPRETED, on_device_of
+from pagefold._backends.triton.launch import INTERPRETED, Variants, on_device_of
 from pagefold._backends.triton.scheduler import Planned
 from pagefold._contract import settings
 from pagefold._contract.calls import PlanCall
@@ -107,15 +107,18 @@ def work_writer(
 ) -> Callable[[Schedule, Step | None], None]:
     """For schedules that have their rows and their snapshot. Without the step, it finds no prefix."""
     passes = planned_for(gpu, geometry, variant)
-    writers = [(scheduler.bind(launch, tile, geometry), work) for launch, tile, work, _ in passes]
-    find = passes[0].prefix_tile and prefixes.bind(gpu, passes[0], geometry, device)
+    writer = Variants(scheduler.work_kernel, num_warps=8, enable_fp_fusion=False)
+    bound = [
+        (work, scheduler.bind(launch, tile, geometry), shares and prefixes.bind(gpu, passes[0], geometry, device))
+        for launch, tile, work, shares in passes
+    ]
 
     def write(schedule: Schedule, step: Step | None) -> None:
         rows, buffers = schedule.rows, schedule.buffers
-        found = find(schedule, step) if find and step else None
-        for write_work, work in writers:
-            write_work(buffers[work], rows, buffers[0], found)
-            found = None
+        for work, arguments_of, find in bound:
+            arguments = arguments_of(buffers[work], rows, buffers[0])
+            if not (find and step and find(schedule, step, arguments)):
+                writer.launch(work.start, (1, 1, 1), None, *arguments)
 
     return write
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pagefold._backends import scratch
 from pagefold._backends.triton import radix_order, scheduler, tuning
-from pagefold._backends.triton.launch import Variants, kernel
+from pagefold._backends.triton.launch import Arguments, Variants, kernel
 from pagefold._backends.triton.radix_order import COHORT, at, follow
 from pagefold._backends.triton.records import (
     BRANCH,
@@ -30,7 +30,7 @@ from pagefold._backends.triton.records import (
     Member,
     Tile,
 )
-from pagefold._backends.triton.scheduler import TILE_OVERHEAD, Found, Planned
+from pagefold._backends.triton.scheduler import TILE_OVERHEAD, Planned
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.limits import SHARING_KEYS
 from pagefold._contract.schedule import Schedule, Step
@@ -110,7 +110,8 @@ def may_share(table: Tensor, page_size: int, least_keys: int) -> bool:
 
 def bind(
     gpu: tuning.Gpu, planned: Planned, geometry: Geometry, device: int
-) -> Callable[[Schedule, Step], Found | None]:
+) -> Callable[[Schedule, Step, Arguments], bool]:
+    """`find` also runs `scheduler.write_work` on those arguments. It returns False at once if nothing can be shared."""
     (launch, own, _, tile), page_size = planned, geometry.page_size
     assert page_size and tile
     least_keys, tile_cost = least_saved_keys(gpu, launch, geometry), _READ_COST.value * (3 + tile.rows // own.rows) // 4
@@ -121,48 +122,49 @@ def bind(
     finder = Variants(_find_prefixes, num_warps=8, enable_fp_fusion=False)
     known_sizes = functools.lru_cache(1024)(functools.partial(sizes_of, gpu, planned, geometry))
 
-    def find(schedule: Schedule, step: Step) -> Found | None:
+    def find(schedule: Schedule, step: Step, work: Arguments) -> bool:
         _, _, _, rows, buffers, table = schedule
         if table is None or step.page_table is None or not may_share(step.page_table, page_size, least_keys):
-            return None
-        offsets, tokens, (most_requests, width) = step.query_offsets, rows.shape[0], table.shape
+            return False
+        offsets, (most_requests, width) = step.query_offsets, table.shape
         requests, stride = min(step.seq_lens.shape[0], MOST_REQUESTS), offsets.stride(0)
-        layout, _, _, room = known_sizes(tokens, most_requests)
+        layout, _, _, room = known_sizes(rows.shape[0], most_requests)
         arrivals = scratch.for_launch(device, scratch.current_stream(device), 1, 0).counters
-        finder.launch(
-            (offsets.dtype, stride < 2**31, width < 2**31),
-            (requests, 1, 1),
-            *(buffers[-1], layout, room, arrivals, rows, tokens, buffers[0], offsets, stride, table, width, *numbers),
-        )
-        return buffers[-1], layout.branches, requests
+        own = buffers[-1], layout, room, arrivals, offsets, stride, table, width, numbers
+        finder.launch((offsets.dtype, stride < 2**31, width < 2**31), (requests, 1, 1), *own, *work)
+        return True
 
     return find
 
 
-@kernel()
+@kernel("own_tiles", "own_cuts", "rows")
 def _find_prefixes(
     cuts: tl.tensor,
     layout: tl.tuple,
     room: tl.tensor,  # for members
     arrivals: tl.tensor,
-    rows: tl.tensor,
-    tokens: tl.tensor,
-    demands: tl.tensor,
     offsets: tl.tensor,
     offsets_stride: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    page_size: tl.tensor,
-    most_tokens: tl.tensor,  # of a request that shares
-    least_saved: tl.tensor,  # by a cohort, in `PREFIX_BLOCK`s
-    stripes: tl.tensor,
-    tile_tokens: tl.tensor,
-    trips: tl.tensor,  # a tile's blocks in a `PREFIX_BLOCK`
-    tile_cost: tl.tensor,  # of a `PREFIX_BLOCK`, beside `_READ_COST`
-    forced: tl.tensor,  # every node is a level, as far as there is room
+    numbers: tl.tuple,
+    own_tiles: tl.tensor,  # from here on as `scheduler.write_work` takes them
+    own_cuts: tl.tensor,
+    rows: tl.tensor,
+    demands: tl.tensor,
+    sizes: tl.tuple,
+    rules: tl.tuple,
+    KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    TOKEN_SLOTS: tl.constexpr,
 ) -> None:
-    """A program finds one request's branch, and the last to end does all the rest."""
-    step, requests = (rows, tokens, demands, offsets, offsets_stride, most_tokens), tl.num_programs(0)
+    """A program finds one request's branch, and the last to end does all the rest.
+
+    Requests of up to `most_tokens` share, if their cohort saves `least_saved` `PREFIX_BLOCK`s. Such a block takes a
+    tile `trips`, at a `tile_cost` beside `_READ_COST`. If `forced`, every node is a level, as far as there is room.
+    """
+    page_size, most_tokens, least_saved, stripes, tile_tokens, trips, tile_cost, forced = numbers
+    step, requests = (rows, sizes[0], demands, offsets, offsets_stride, most_tokens), tl.num_programs(0)
     tiles, members, first_members = cuts + layout.tiles, cuts + layout.members, cuts + layout.first_members
     branches = (cuts + layout.branches).to(tl.pointer_type(tl.int32))
     radix_order.write_branch(branches, tl.program_id(0), step, (table, table_width, page_size))
@@ -189,7 +191,6 @@ def _find_prefixes(
                 lists, made = (tiles, members, first_members, branches), (tile_count, member_count, work)
                 tile_count, member_count, work = _write_tiles(lists, made, (request, token, token_count), levels, costs)
         stripe_blocks = tl.maximum(tl.cdiv(work, stripes), 1)
-        tl.store(cuts + CUT.PREFIX_STRIPES, tl.cdiv(work, stripe_blocks))
         tl.debug_barrier()
         for base in range(0, tl.where(work > 0, stripes + 1, 0), COHORT):
             stripe = base + lane
@@ -204,6 +205,8 @@ def _find_prefixes(
             first_stripe, splits = scheduler.stripes_of(tile, exists, stripe_blocks)
             tl.store(member + MEMBER.FIRST_STRIPE, first_stripe, mask=exists)
             tl.store(member + MEMBER.STRIPES, splits, mask=exists)
+        found = (tl.cdiv(work, stripe_blocks), branches, requests)
+        scheduler.write_work(found, own_tiles, own_cuts, rows, demands, sizes, rules, KEYS, SEGMENT, TOKEN_SLOTS)
 
 
 @triton.jit

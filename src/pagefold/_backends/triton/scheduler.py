@@ -1,4 +1,4 @@
-"""The planner's last kernel: tokens form tiles, and the tiles' blocks, laid end to end, are cut into equal stripes.
+"""The planner's last stage: tokens form tiles, and the tiles' blocks, laid end to end, are cut into equal stripes.
 
 This is stream-K. A stripe shares at most its first and last tile with others. So it leaves at most two partials, and
 their memory depends on the number of stripes alone. An invariant plan cuts only where `segments` allows.
@@ -13,15 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from pagefold._backends.triton import ranges, segments, tuning
-from pagefold._backends.triton.launch import Variants, kernel
+from pagefold._backends.triton.launch import Arguments, kernel
 from pagefold._backends.triton.records import BRANCH, CUT, MAX_LENGTH, ROW, SUMMARY_WORDS, TILE, Cut, Tile
 from pagefold._contract.geometry import Geometry
 from pagefold._contract.schedule import Capacity, Row, Vectors
 
 TILE_OVERHEAD = tl.constexpr(1)  # what starting and finishing a tile costs, in blocks
-_AT_ONCE = 1024
-
-Found = tuple[Tensor, int, int]  # by `prefixes`: its buffer, where the branches begin in that, and how many they are
+_AT_ONCE = tl.constexpr(1024)
 
 
 class Work(NamedTuple):
@@ -54,27 +52,26 @@ def vectors_of(launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry, cap
     return (tiles * TILE.WIDTH, torch.int64), ((stripes + 1) * CUT.WIDTH, torch.int64)
 
 
-def bind(launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry) -> Callable[..., None]:
-    """`write_work`, for one device."""
+def bind(launch: tuning.Pass, tile: tuning.Tiling, geometry: Geometry) -> Callable[..., Arguments]:
+    """Makes the arguments of `write_work`, but its first."""
     packing = tuning.packing(tile, geometry)
     # Combining one row of a partial reads as many bytes as this fraction of a block.
     row_cost = 4 * tuning.widths(geometry).value / (tile.keys * head_bytes(geometry))
-    numbers = (
+    rules = (
         (Row.KEY_OFFSET if geometry.page_size is None else Row.REQUEST).value,
         *(launch.fewest, launch.most, launch.stripes, int(_may_keep_whole(launch))),
         0.0 if launch.forced or launch.segment else packing.heads * row_cost,
         packing.tokens,
-        *(tile.keys, launch.segment, triton.next_power_of_2(packing.tokens), _AT_ONCE),
     )
-    writer, tile_width, cut_width = Variants(_write_work, num_warps=8, enable_fp_fusion=False), len(Tile), len(Cut)
+    fixed = rules, tile.keys, launch.segment, triton.next_power_of_2(packing.tokens)
+    tile_width, cut_width = len(Tile), len(Cut)
 
-    def write_work(work: Work, rows: Tensor, demands: Tensor, found: Found | None) -> None:
+    def arguments(work: Work, rows: Tensor, demands: Tensor) -> Arguments:
         tiles, cuts = work
-        sizes = tiles.numel() // tile_width, cuts.numel() // cut_width
-        shared = found or (cuts, 0, 0)  # which is not read, so that one kernel serves
-        writer.launch((), (1, 1, 1), tiles, cuts, *sizes, *shared, demands, rows, rows.shape[0], *numbers)
+        sizes = rows.shape[0], tiles.numel() // tile_width, cuts.numel() // cut_width
+        return tiles, cuts, rows, demands, sizes, *fixed
 
-    return write_work
+    return arguments
 
 
 def head_bytes(geometry: Geometry) -> int:
@@ -92,38 +89,29 @@ def _union(row: tl.tensor, member: tl.tensor, LO: tl.constexpr, HI: tl.constexpr
     return union_lo, union_hi, tl.max(lo, 1), tl.min(tl.where(member, hi, MAX_LENGTH), 1)
 
 
-@kernel("tiles", "cuts", "rows")
-def _write_work(
+@triton.jit
+def write_work(
+    found: tl.tuple,  # by `prefixes`: the number of its stripes, its branches and their number; or None
     tiles: tl.tensor,
     cuts: tl.tensor,
-    tile_capacity: tl.tensor,
-    cut_count: tl.tensor,
-    prefix_cuts: tl.tensor,
-    first_branch: tl.tensor,
-    branch_count: tl.tensor,
-    demands: tl.tensor,
     rows: tl.tensor,
-    tokens: tl.tensor,
-    source_column: tl.tensor,
-    fewest: tl.tensor,
-    most: tl.tensor,
-    stripes: tl.tensor,
-    may_keep_whole: tl.tensor,
-    combine_cost: tl.tensor,
-    tile_tokens: tl.tensor,
+    demands: tl.tensor,
+    sizes: tl.tuple,
+    rules: tl.tuple,
     KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
     TOKEN_SLOTS: tl.constexpr,
-    AT_ONCE: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, AT_ONCE).to(tl.int64)
+    """One program's job: `work_kernel`'s, or that of the last to end in the kernel of `prefixes`."""
+    tokens, tile_capacity, cut_count = sizes
+    source_column, fewest, most, stripes, may_keep_whole, combine_cost, tile_tokens = rules
+    lane = tl.arange(0, _AT_ONCE).to(tl.int64)
     demand = tl.max(tl.load(demands + tl.arange(0, SUMMARY_WORDS)).to(tl.int64) & 0xFFFFFFFF)
-    prefix_stripes = tl.load(prefix_cuts + CUT.PREFIX_STRIPES, mask=branch_count > 0, other=0)
-    branches = (prefix_cuts + first_branch).to(tl.pointer_type(tl.int32))
+    prefix_stripes = 0 if found is None else found[0]
 
     # List the tokens that begin a tile of this pass.
     tile_count = 0
-    for base in range(0, tokens, AT_ONCE):
+    for base in range(0, tokens, _AT_ONCE):
         token = base + lane
         index = tl.load(rows + token * ROW.WIDTH + ROW.INDEX, mask=token < tokens, other=0)
         query_len = tl.load(rows + token * ROW.WIDTH + ROW.QUERY_LEN, mask=token < tokens, other=0)
@@ -135,7 +123,7 @@ def _write_work(
     tl.debug_barrier()
 
     # Describe each tile, and lay their blocks end to end.
-    TILES: tl.constexpr = AT_ONCE // TOKEN_SLOTS
+    TILES: tl.constexpr = _AT_ONCE // TOKEN_SLOTS
     slot = tl.arange(0, TOKEN_SLOTS)[None, :]
     total = tl.zeros([], tl.int64)
     longest, heaviest_combine = 0, 0.0
@@ -146,9 +134,11 @@ def _write_work(
         request = tl.load(rows + first * ROW.WIDTH + ROW.REQUEST, mask=exists, other=0)
         row = rows + (first[:, None] + slot) * ROW.WIDTH
         member = exists[:, None] & (slot < tile_tokens) & (first[:, None] + slot < tokens)
-        has_branch = exists & (request >= 0) & (request < branch_count)
-        shared_keys = tl.load(branches + request * BRANCH.WIDTH + BRANCH.SHARED_KEYS, mask=has_branch, other=0)
-        sharer = tl.load(branches + request * BRANCH.WIDTH + BRANCH.PLACE, mask=has_branch, other=0)
+        shared_keys, sharer = 0, -1
+        if found is not None:
+            branch, has_branch = found[1] + request * BRANCH.WIDTH, exists & (request >= 0) & (request < found[2])
+            shared_keys = tl.load(branch + BRANCH.SHARED_KEYS, mask=has_branch, other=0, cache_modifier=".cg")
+            sharer = tl.load(branch + BRANCH.PLACE, mask=has_branch, other=0, cache_modifier=".cg")
         member &= tl.load(row + ROW.REQUEST, mask=member, other=0) == request[:, None]
         count = tl.sum(member.to(tl.int32), 1)
         lo, hi, inner_lo, inner_hi = _union(row, member, ROW.LO, ROW.HI)
@@ -188,15 +178,16 @@ def _write_work(
     if SEGMENT:
         keep_whole &= tokens > tile_count  # decodes have no keys in common
         stripe_blocks = tl.where(keep_whole, 8 * stripe_blocks, stripe_blocks)  # at which no tile is split
-        segments.choose_splits(tiles, tile_count, stripe_blocks, stripes, KEYS, SEGMENT // KEYS, AT_ONCE)
-    for base in range(0, tl.where(prefix_stripes > 0, tile_count, 0), AT_ONCE):
-        tile, exists = tiles + (base + lane) * TILE.WIDTH, base + lane < tile_count
-        first_stripe, splits = stripes_of(tile, exists, stripe_blocks)
-        tl.store(tile + TILE.FIRST_STRIPE, first_stripe, mask=exists)
-        tl.store(tile + TILE.STRIPES, splits, mask=exists)
-    for base in range(0, cut_count, AT_ONCE):
+        segments.choose_splits(tiles, tile_count, stripe_blocks, stripes, KEYS, SEGMENT // KEYS, _AT_ONCE)
+    if prefix_stripes > 0:
+        for base in range(0, tile_count, _AT_ONCE):
+            tile, exists = tiles + (base + lane) * TILE.WIDTH, base + lane < tile_count
+            first_stripe, splits = stripes_of(tile, exists, stripe_blocks)
+            tl.store(tile + TILE.FIRST_STRIPE, first_stripe, mask=exists)
+            tl.store(tile + TILE.STRIPES, splits, mask=exists)
+    for base in range(0, cut_count, _AT_ONCE):
         stripe = base + lane
-        number, block = tl.minimum(stripe, tile_count), tl.zeros([AT_ONCE], tl.int64)
+        number, block = tl.minimum(stripe, tile_count), tl.zeros([_AT_ONCE], tl.int64)
         if not keep_whole:
             number, block = locate(tiles, tile_count, stripe * stripe_blocks)
         if SEGMENT:
@@ -207,6 +198,9 @@ def _write_work(
         tl.store(cut + CUT.STRIPE_BLOCKS, stripe_blocks, mask=exists)
         tl.store(cut + CUT.DEMAND, demand, mask=exists)
         tl.store(cut + CUT.PREFIX_STRIPES, prefix_stripes, mask=exists)
+
+
+work_kernel = kernel("tiles", "cuts", "rows")(write_work.fn)
 
 
 @triton.jit
