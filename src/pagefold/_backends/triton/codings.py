@@ -35,6 +35,7 @@ class Side(Fixed):
     alignment: tl.constexpr
     scales_in_words: tl.constexpr  # each head's block scales are whole, aligned words
     planes: tl.constexpr  # in which the main loop takes a block; see `planes`
+    unit: tl.constexpr  # those are so many times too small, which saves them an instruction
 
 
 @functools.cache
@@ -43,7 +44,10 @@ def side(coding: Coding, layout: Layout = ANY_LAYOUT, in_planes: bool = False) -
     scales = coding.has_head_scale, coding.token_scales == torch.float32, coding.scale_group
     alignment, scales_in_words = layout
     in_planes = in_planes and alignment >= 4 and (scales_in_words or not coding.scale_group)
-    return Side(*kind, *scales, coding.largest, *layout, 16 // coding.bits if in_planes else 1)
+    if not in_planes:
+        return Side(*kind, *scales, coding.largest, *layout, 1, 1)
+    unit = formats.FP4_UNIT if coding.scale_group else formats.INT8_UNIT if coding.dtype == torch.int8 else 1
+    return Side(*kind, *scales, coding.largest, *layout, 16 // coding.bits, unit)
 
 
 def layout_of(codes: Tensor, token_scales: Tensor | None) -> Layout:

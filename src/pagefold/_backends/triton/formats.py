@@ -10,7 +10,7 @@ from pagefold._backends.triton import launch, widening
 _INTERPRETED = tl.constexpr(launch.INTERPRETED)
 _HAS_PTX = tl.constexpr(not launch.INTERPRETED and torch.version.hip is None)
 
-FP4_UNIT = tl.constexpr(2.0**8)  # planes of e2m1 are so many times too small, which saves them a multiplication
+FP4_UNIT, INT8_UNIT = tl.constexpr(2.0**8), tl.constexpr(2.0**6)  # see `codings.Side.unit`
 _LOAD = "{{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; mov.b{0} $0, 0; @wanted ld.global.nc.b{0} $0, [$1]; }}"
 _LOAD_16, _LOAD_32 = tl.constexpr(_LOAD.format(16)), tl.constexpr(_LOAD.format(32))
 
@@ -137,12 +137,14 @@ def decode_bytes(codes: tl.tensor, MANTISSA: tl.constexpr, DTYPE: tl.constexpr, 
 def byte_plane(
     halves: tl.tensor, PLANE: tl.constexpr, MANTISSA: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr
 ) -> tl.tensor:
-    """`decode_bytes` of the low or the high bytes of uint16; see `planes`."""
+    """`decode_bytes` of the low or the high bytes of uint16, int8 in `INT8_UNIT`; see `planes`."""
     if _HAS_PTX and MANTISSA != 2:
         PTX: tl.constexpr = widening.byte_plane(PLANE, MANTISSA, DTYPE, NATIVE)
         values = tl.inline_asm_elementwise(PTX, "=r,r", [halves], DTYPE.value, is_pure=True, pack=2)
     else:
         values = decode_bytes((halves >> 8 * PLANE).to(tl.uint8), MANTISSA, DTYPE, NATIVE)
+        if not MANTISSA:
+            values = to_operand(values / INT8_UNIT, DTYPE)
     return values
 
 

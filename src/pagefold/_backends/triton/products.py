@@ -13,8 +13,8 @@ from pagefold._backends.triton import codings, formats, planes
 
 @triton.jit
 def sums_in_parts(weighted: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    if S.v.planes == 4:
-        weighted *= 1 / formats.FP4_UNIT
+    if S.v.unit != 1:
+        weighted *= 1 / S.v.unit
     parts = planes.split(weighted, S.v.planes) if S.v.planes > 1 else _in_pieces(weighted, S.piece)
     return _turn(parts) if S.turned else parts
 
@@ -24,7 +24,7 @@ def whole_sums(parts: tl.tuple, S: tl.constexpr) -> tl.tensor:
     if S.turned:
         parts = _turn(parts)
     weighted = planes.joined(parts) if S.v.planes > 1 else _from_pieces(parts)
-    return weighted * formats.FP4_UNIT if S.v.planes == 4 else weighted
+    return weighted * S.v.unit if S.v.unit != 1 else weighted
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def of_keys(queries: tl.tuple, key_block: tl.tuple, S: tl.constexpr) -> tl.tenso
                 products = _dot(query, tl.trans(key), products)
     if S.turned or S.transposed or S.unchained:
         products = tl.trans(products)
-    return products * formats.FP4_UNIT if S.k.planes == 4 else products
+    return products * S.k.unit if S.k.unit != 1 else products
 
 
 @triton.jit

@@ -51,12 +51,21 @@ def _int8(dtype: tl.dtype) -> str:
 
 
 @triton.constexpr_function
+def _small_int8(dtype: tl.dtype) -> str:
+    """`_int8` over `formats.INT8_UNIT`. That is one instruction less: as bfloat16, a byte alone counts 2^-133."""
+    bits, factor, bias = (0x80, 0x7F00, 0xC000) if dtype == tl.bfloat16 else (0x6480, 0x2400, 0xCC80)
+    return f"""
+        lop3.b32 x, x, {_twice(0xFF)}, {_twice(bits)}, 0x6A; mov.b32 a, {_twice(factor)};
+        mov.b32 b, {_twice(bias)}; fma.rn.{"bf16" if dtype == tl.bfloat16 else "f16"}x2 x, x, a, b;"""
+
+
+@triton.constexpr_function
 def byte_plane(plane: int, mantissa: int, dtype: tl.dtype, native: bool) -> str:
     """`$0` from the low or the high bytes of the halves of `$1`, which are e4m3 or, with a `mantissa` of 0, int8."""
     if mantissa and native and dtype == tl.float16:
         return _block(f"prmt.b32 x, $1, 0, {0x20 + 0x11 * plane}; cvt.u16.u32 half, x; cvt.rn.f16x2.e4m3x2 $0, half;")
     start = f"prmt.b32 x, $1, 0, {0xA280 + 0x1111 * plane};" if mantissa or plane else "mov.b32 x, $1;"
-    return _block(f"{start} {_e4m3(dtype) if mantissa else _int8(dtype)} mov.b32 $0, x;")
+    return _block(f"{start} {_e4m3(dtype) if mantissa else _small_int8(dtype)} mov.b32 $0, x;")
 
 
 @triton.constexpr_function
