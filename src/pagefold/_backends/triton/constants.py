@@ -1,6 +1,7 @@
 """What an attention kernel is compiled for. No length is among it, so serving compiles nothing."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import triton
@@ -23,6 +24,7 @@ class Constants(packed.Storage):
     value_dim: tl.constexpr
     value_width: tl.constexpr
     latent: tl.constexpr  # the key's first `key_head` columns are the value
+    page_runs: tl.constexpr  # a block is so many equal runs of keys, each within a page. 0 if they are many
     k: tl.constexpr  # a `codings.Side`
     v: tl.constexpr
     q_unit: tl.constexpr  # see `launch.outer_strides`
@@ -85,6 +87,7 @@ def constants(
     unchained = by_warps and not whole_rows and (tile.rows > 16 or geometry.latent)
     keeps_rows = whole_rows or tile.warps == 1 or (tile.rows >= 64 and not by_warps)  # within a warp
     multiplies = tile.rows >= 64 if segment else bool(wide) or (by_warps and not block_size)
+    page_runs = tile.keys // math.gcd(tile.keys, geometry.page_size or 1)
     return Constants(
         rows=tile.rows,
         keys=tile.keys,
@@ -97,6 +100,7 @@ def constants(
         value_width=width,
         latent=geometry.latent,
         page_size=geometry.page_size or 1,
+        page_runs=page_runs if page_runs <= 4 else 0,
         k=k,
         v=v,
         native_fp8=gpu.arch >= 89,

@@ -65,15 +65,20 @@ def _needed(block: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def find(trip: tl.tensor, last: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
-    """The page of each key of a block, or -1 for a key outside its range. Just one if a page holds whole blocks."""
+    """The page of each key of a block, or -1 for a key outside its range. Or that of each of the `S.page_runs`.
+
+    Every thread loads those, whereas the keys' own pages pass through shared memory to each layout that needs them.
+    """
     route, paging, _, _ = walk
     block = _block(trip, route, S, MASKED)
     first, _, hi, _ = block
-    if S.page_size % S.keys:
-        key, needed = first + tl.arange(0, S.keys), _needed(block, S, MASKED)
+    if S.page_runs:
+        pages = ()
+        for ahead in tl.static_range(0, S.keys, S.keys // S.page_runs):
+            pages += (page_of(first + ahead, first + ahead < hi if MASKED else hi > 0, paging, S),)
     else:
-        key, needed = first, first < hi
-    return page_of(key, needed, paging, S)
+        pages = page_of(first + tl.arange(0, S.keys), _needed(block, S, MASKED), paging, S)
+    return pages
 
 
 @triton.jit
@@ -93,13 +98,24 @@ def place_of(key: tl.tensor, page: tl.tensor, paging: tl.tuple, S: tl.constexpr)
 
 
 @triton.jit
-def place(trip: tl.tensor, page: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tuple:
+def place(trip: tl.tensor, pages: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tuple:
     """Keys that are not needed, or whose page does not exist, are not read."""
     route, paging, _, _ = walk
     block = _block(trip, route, S, MASKED)
-    key = block[0] + tl.arange(0, S.keys)
-    own_page = page if S.page_size % S.keys else tl.where(_needed(block, S, MASKED), page, -1)
-    return place_of(key, own_page, paging, S)
+    ahead = tl.arange(0, S.keys)
+    if S.page_runs:
+        RUN: tl.constexpr = S.keys // S.page_runs
+        page, first = tl.broadcast_to(pages[0], [S.keys]), tl.broadcast_to(block[0], [S.keys])
+        for run in tl.static_range(1, S.page_runs):
+            later = ahead >= run * RUN
+            page, first = tl.where(later, pages[run], page), tl.where(later, block[0] + run * RUN, first)
+        page, slot, readable = place_of(first, page, paging, S)
+        slot += (ahead % RUN).to(tl.uint32)
+        if MASKED:
+            readable &= _needed(block, S, MASKED)
+    else:
+        page, slot, readable = place_of(block[0] + ahead, pages, paging, S)
+    return page, slot, readable
 
 
 @triton.jit
