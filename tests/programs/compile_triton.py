@@ -83,7 +83,7 @@ def compile_instead_of_launching(arch, prefix=""):
 
     def load(self, samples, options):
         if self.jitted.__name__.startswith(prefix):
-            compiled.append(self.jitted.warmup(*samples, grid=(1,), **options))
+            compiled.append(self.compile(samples, options))
 
     Kernel.load = load
     Kernel.variant = lambda self, _, options: lambda grid, arguments: self.load(self.samples(arguments), options)

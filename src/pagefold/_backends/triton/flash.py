@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import biases, epilogue, prefix_tiles, prologue, ranges, runs, segments, softmax
+from pagefold._backends.triton import biases, epilogue, lines, prefix_tiles, prologue, ranges, runs, segments, softmax
 from pagefold._backends.triton.faults import cut_request, judge
 from pagefold._backends.triton.launch import kernel
 from pagefold._backends.triton.records import CUT, ROW, TILE, field
@@ -37,6 +37,7 @@ def attend_dense(
     S: tl.constexpr,
     P: tl.constexpr,  # of prefix tiles
 ) -> None:
+    lines.fetch_whole()
     # Head groups vary fastest, so a page's heads are read together. Later tiles see more keys, so they start first.
     head_group = tl.program_id(0) % head_groups
     stripe = (tl.num_programs(0) - 1 - tl.program_id(0)) // head_groups
@@ -58,7 +59,8 @@ def attend_dense(
         layer = (q, keys, values, score_options, scale, rate, bias)
         prefix_tiles.attend(shared, layer, (table, table_width, pages), rows, tokens, P)
     first_left, end_left = end_tile, 0  # the tiles that share a prefix, and that this program is to finish
-    while number < end_tile:  # a trip for each tile, or unless S.segment for each of its runs
+    # A trip for each tile, or unless S.segment for each of its runs. What is hoisted out of it spills in the main loop.
+    while tl.condition(number < end_tile, disable_licm=True):
         tile = tiles + number.to(tl.int64) * TILE.WIDTH
         blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
         begin = tl.where(number == first_tile, first_block, 0)

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagefold._backends.triton import interpreter
+from pagefold._backends.triton import interpreter, lines
 from pagefold._torch.private import cuda_device, cuda_stream
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -121,9 +121,13 @@ class Kernel:
     def load(self, samples: Arguments, options: dict[str, Any]) -> tuple[Callable[..., None], Arguments]:
         """`run` and `head`, for the current device. `run(*grid, stream, *head, *arguments)` inspects no address."""
         with _LOADING:
-            compiled = self.jitted.warmup(*samples, grid=(1,), **options)
+            compiled = self.compile(samples, options)
             # Asking for `run` loads the kernel, and so comes before `function`.
             return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
+
+    def compile(self, samples: Arguments, options: dict[str, Any]) -> Any:
+        with _LOADING, lines.hinting():
+            return self.jitted.warmup(*samples, grid=(1,), **options)
 
     def interpret(self, grid: tuple[int, ...], arguments: Arguments, **options: Any) -> None:
         with _LOADING:  # the interpreter has one grid for all threads
