@@ -115,6 +115,7 @@ def test_kernels_compile_and_fit(arch, shared_kib, models, sparse):
     for kernel in (decode, prefill, *others):
         assert kernel["shared"] <= shared_kib * 1024
         assert kernel["tensor_cores"] and kernel["async_copies"], kernel
+        assert kernel["whole_lines"] == (kernel["name"] == "attend_dense"), kernel
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
 """Products in parts, as sm_80 has them: planes of quantised blocks, and pieces of wide ones. See `products.py`."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import triton.backends
 from support.cases import FP8, decoded, indices, make_case
+from support.codings import PER_TOKEN, stored_in, vllm_rows
 
 import pagefold as pf
-from pagefold._backends.triton import constants, tuning
+from pagefold._backends.triton import constants, lines, tuning
 from pagefold._backends.triton.records import Cut
 from pagefold._core.memo import checked_calls
 
@@ -88,6 +92,41 @@ def test_planes_meet_their_own_columns(compiled_for, force_splits, format, heads
     case = make_case(STEP, HERE, heads=heads, dims=dims, dtype=dtype, kv_dtype=format, mask=pf.Mask(window=150))
     case.check(case.run(case.plan(max_query_len=1)))
     assert planes_of(compiled_for[0]) == planes
+
+
+@pytest.mark.parametrize(
+    ("format", "dim", "page_size", "head_major", "page_runs"),
+    [
+        ("int8_per_token", 128, 8, False, 4),
+        ("fp8_per_token", 64, 48, True, 4),
+        wider("fp8_per_token", 128, 16, False, 2),
+        wider("int8_per_token", 96, 64, True, 1),
+        wider("int8_per_token", 128, 12, True, 0),
+    ],
+)
+def test_planes_of_vllms_rows_come_from_their_own_pages(compiled_for, format, dim, page_size, head_major, page_runs):
+    """The window and the sinks end inside a run of keys, and all that lies between them is poisoned."""
+    model = {"heads": (4, 2), "dims": (dim, dim), "dtype": BF16, "kv_dtype": format, "page_size": page_size}
+    case = make_case(STEP, HERE, **model, mask=pf.Mask(window=150, sink_tokens=3))
+    pool = torch.empty((*case.cache.k.shape[:3], 2 * dim + 8), dtype=torch.uint8, device=HERE).transpose(1, 2)
+    cache = vllm_rows(pool.contiguous() if head_major else pool, PER_TOKEN[format][0])
+    for target, source in zip(stored_in(cache), stored_in(case.cache), strict=True):
+        target.copy_(source)
+    case = replace(case, cache=cache)
+    case.check(case.run(case.plan(max_query_len=1)))
+    assert planes_of(compiled_for[0]) == (2, 2) and compiled_for[0].page_runs == page_runs
+
+
+def test_only_marked_kernels_fetch_whole_lines(monkeypatch):
+    """Other threads may compile meanwhile, and Triton is left as it was, even by a failure."""
+    copies = "cp.async.cg.shared.global [ a ], [ b ], 0x10; cp.async.ca.shared.global [ a ], [ b ], 0x4;"
+    backend = triton.backends.backends["nvidia"].compiler
+    monkeypatch.setattr(backend, "make_ptx", own := lambda _, source: source)
+    with pytest.raises(KeyboardInterrupt), lines.hinting():
+        assert backend.make_ptx(None, copies) == copies
+        assert backend.make_ptx(None, lines._MARK + copies).count("global.L2::128B [") == 2
+        raise KeyboardInterrupt
+    assert backend.make_ptx is own
 
 
 @pytest.mark.parametrize(

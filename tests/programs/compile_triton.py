@@ -128,6 +128,7 @@ def nvidia_resources(kernel):
         "tensor_cores": has_mma,
         "byte_loads": bool(re.search(r"ld\.global\S*\.[bus]8\s", kernel.asm["ptx"])),
         "async_copies": bool(re.search(r"cp\.async\.cg", kernel.asm["ptx"])),
+        "whole_lines": ".L2::128B" in kernel.asm["ptx"],
         "loop": len(loop),
         "loop_spills": sum(bool(re.search(r"\b(LDL|STL)\b", line)) for line in loop),
     }
