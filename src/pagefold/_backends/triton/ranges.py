@@ -73,7 +73,7 @@ def find(trip: tl.tensor, last: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASK
     block = _block(trip, route, S, MASKED)
     first, _, hi, _ = block
     if S.page_runs:
-        pages = ()
+        pages: tl.tuple = ()
         for ahead in tl.static_range(0, S.keys, S.keys // S.page_runs):
             pages += (page_of(first + ahead, first + ahead < hi if MASKED else hi > 0, paging, S),)
     else:
