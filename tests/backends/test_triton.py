@@ -57,6 +57,14 @@ def test_uneven_requests_are_cut_into_equal_pieces(triton_plan, force_splits):
     assert done.diff().max() <= sum(blocks) / 7 + 2
 
 
+@pytest.mark.parametrize(("requests", "splits"), [(32, False), (31, False), (20, True)])
+def test_tiles_that_are_about_a_stripe_stay_whole(triton_plan, monkeypatch, requests, splits):
+    monkeypatch.setattr(tuning, "gpu_of", lambda device, real=tuning.gpu_of: real(device)._replace(processors=8))
+    _, _, cuts, *_ = triton_plan([(1, 2048)] * requests, heads=(1, 1), dims=(1, 1)).buffers
+    cuts = cuts.view(-1, len(Cut))
+    assert len(cuts) == 33 and cuts[-1, Cut.TILE] == requests and cuts[:, Cut.BLOCK].any() == splits
+
+
 def test_the_list_of_work_is_as_long_for_any_lengths(triton_plan):
     small, large = (triton_plan([(1, length)] * 9, dims=(1, 1)).buffers for length in (1, 3000))
     assert [buffer.shape for buffer in small] == [buffer.shape for buffer in large]

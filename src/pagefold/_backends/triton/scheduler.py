@@ -175,6 +175,9 @@ def write_work(
     stripe_blocks = tl.maximum(tl.cdiv(total, stripes), tl.sqrt(heaviest_combine).to(tl.int64) + 1)
     # Many short tiles balance well enough whole, and then neighbours read the same keys at the same time, from L2.
     keep_whole = (may_keep_whole != 0) & (2 * longest <= stripe_blocks)
+    # Nor does a split repay its partials if the longest tile is about a stripe. Forced and invariant ones have no cost.
+    fits_a_stripe = (tile_count <= stripes) & (longest <= stripe_blocks + stripe_blocks // 16)
+    keep_whole |= fits_a_stripe & (combine_cost > 0) & (prefix_stripes == 0)
     if SEGMENT:
         keep_whole &= tokens > tile_count  # decodes have no keys in common
         stripe_blocks = tl.where(keep_whole, 8 * stripe_blocks, stripe_blocks)  # at which no tile is split
