@@ -61,7 +61,8 @@ def _bind_pass(planned: Planned, like: AttentionCall) -> Launch[AttentionCall]:
         )
 
     grid = (buffers[work][1].numel() // len(Cut) - 1) * head_groups, 1, 1
-    attend = operands.variants(flash.attend_dense, tile).repeating(device, grid, arguments_of)
+    options = tuning.sparing_registers(tuning.gpu_of(q.device))
+    attend = operands.variants(flash.attend_dense, tile, **options).repeating(device, grid, arguments_of)
 
     def run_pass(call: AttentionCall) -> None:
         (_, _, _, rows, buffers, table), q, pool, scoring, out, lse, _, _, bias = call

@@ -135,10 +135,10 @@ def place(trip: tl.tensor, found: tl.tuple, walk: tl.tuple, S: tl.constexpr, MAS
 
 
 @triton.jit
-def positions(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def positions(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, ...]:
     position, drafts = walk[3]
     key = keys_at(trip, walk, S, MASKED)
-    return position, key if walk[2][1] is None else visibility.position_of(key, drafts)
+    return position, key if walk[2][1] is None else visibility.position_of(key, drafts), None
 
 
 @triton.jit

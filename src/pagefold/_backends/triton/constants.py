@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -32,6 +33,10 @@ class Constants(packed.Storage):
     compact: tl.constexpr  # offsets into the cache fit 32 bits of `kv_unit` (64 GiB): a tenth less time in prefill
     raw_scores: tl.constexpr  # products serve as scores, and the softmax's rate carries the scale
     unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, with fewer instructions
+    keeps_max: tl.constexpr  # in which the dense kernel takes `softmax.kept_weight`s
+    skips_empty: tl.constexpr  # sweeps, which fill their pipeline too. The branch costs warpgroups more, in registers
+    whole_rows: tl.constexpr  # see `footprint.gives_warps_whole_rows`. Their sums leave few registers
+    movable_pages: tl.constexpr  # see `ranges.page_of`
     piece: tl.constexpr  # these four as `products` uses them
     turned: tl.constexpr
     unchained: tl.constexpr
@@ -88,6 +93,9 @@ def constants(
     keeps_rows = whole_rows or tile.warps == 1 or (tile.rows >= 64 and not by_warps)  # within a warp
     multiplies = tile.rows >= 64 if segment else bool(wide) or (by_warps and not block_size)
     page_runs = tile.keys // math.gcd(tile.keys, geometry.page_size or 1)
+    unmasked_inner = multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows
+    has_range = geometry.q_dtype == torch.bfloat16  # for weights above 1
+    keeps_max = unmasked_inner and has_range and bool(wide) and not segment and (by_warps or gpu.arch == 90)
     return Constants(
         rows=tile.rows,
         keys=tile.keys,
@@ -109,7 +117,11 @@ def constants(
         kv_unit=kv_unit,
         compact=compact,
         raw_scores=raw_scores,
-        unmasked_inner=multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows,
+        unmasked_inner=unmasked_inner,
+        keeps_max=keeps_max,
+        skips_empty=by_warps or tile.rows < 64,
+        whole_rows=whole_rows,
+        movable_pages=whole_rows or keeps_max,
         piece=footprint.piece(gpu, tile, geometry),
         turned=tile.rows == 8 and min(k.planes.value, v.planes.value) > 1,
         unchained=unchained,

@@ -59,6 +59,7 @@ def attend_dense(
         layer = (q, keys, values, score_options, scale, rate, bias)
         prefix_tiles.attend(shared, layer, (table, table_width, pages), rows, tokens, P)
     first_left, end_left = end_tile, 0  # the tiles that share a prefix, and that this program is to finish
+    repeats = tl.zeros([], tl.int1)  # the last trip; see `_sweep_run`
     # A trip for each tile, or unless S.segment for each of its runs. What is hoisted out of it spills in the main loop.
     while tl.condition(number < end_tile, disable_licm=True):
         tile = tiles + number.to(tl.int64) * TILE.WIDTH
@@ -68,7 +69,7 @@ def attend_dense(
         token_count = tl.minimum(tl.load(tile + TILE.COUNT), tokens - first_token).to(tl.int32)  # see `prefix_tiles`
         members = (first_token, token_count, first_head, head_count)
 
-        tile_rows = prologue.rows_in(tl.arange(0, S.rows), members, S)
+        tile_rows = prologue.rows_in(_all_rows(number, S), members, S)
         token, _, live = tile_rows
         queries = prologue.load_queries(q, tile_rows, S)
         scoring = (score_options, scale, rate, tile_rows, bias)
@@ -88,20 +89,13 @@ def attend_dense(
         else:
             start = tl.maximum(begin, resumed)
             stop = tl.minimum(start + S.run_keys // S.keys, end)
-            state = softmax.start(S.rows, S.value_width)
-            if S.unmasked_inner:
-                inner_begin, inner_end = _inner_blocks(task, start, stop, S)
-                edges, inner = (start, inner_begin, inner_end, stop), (inner_begin, inner_end, inner_end, inner_end)
-                # Even an empty sweep fills its pipeline, but a branch costs large tiles more, in registers.
-                if S.rows >= 64 or inner_end - inner_begin < stop - start:
-                    state = ranges.sweep(state, edges, task, S, True)
-                if S.rows >= 64 or inner_begin < inner_end:
-                    state = ranges.sweep(state, inner, task, S, False)
-            else:
-                state = ranges.sweep(state, (start, stop, stop, stop), task, S, True)
+            state, repeats = _sweep_run(start, stop, task, members, repeats, S)
 
             place = -1 if P is None else field(tile, TILE.PLACE)
-            if (stop - start == blocks) & (place < 0):
+            tile_rows = prologue.rows_in(_all_rows(stop, S), members, S)
+            if repeats:
+                stop = resumed
+            elif (stop - start == blocks) & (place < 0):
                 epilogue.store(state, rate, v_scale, tile_rows, results, S)
             else:
                 # The runs of a split add up in its own partial, and those of a whole tile in a seat, or in its place.
@@ -118,7 +112,8 @@ def attend_dense(
                 if P is not None:
                     own = tl.where(is_split | (place < 0), own, prefix_tiles.own_partial(shared, tile, S))
                 spare = runs.slot_of(partials, 2 * seat + 1, S)
-                runs.store(state, runs.row_in(tl.where(resumed > 0, spare, own), tl.arange(0, S.rows), S), live, S)
+                partial = runs.row_in(tl.where(resumed > 0, spare, own), _all_rows(stop, S), S)
+                runs.store(state, partial, tile_rows[2], S)
                 if resumed > 0:
                     runs.add_partial(own, spare, members, rate, S)
                 combines, count, step = stop == end, last_stripe - first_stripe + 1, head_groups * S.rows
@@ -139,7 +134,7 @@ def attend_dense(
                 elif combines:
                     _finish_split((first, step, count), members, rate, v_scale, results, S)
             resumed = tl.where(stop < end, stop, 0)
-        number += tl.where(resumed == 0, 1, 0)
+        number += tl.where((resumed == 0) & ~repeats, 1, 0)
         if table is None:
             number = _next_within(tiles, number, end_tile, pages)
     runs.leave_seat(arrivals, seat)
@@ -158,6 +153,15 @@ def attend_dense(
                 bad = judge(fault_word, demands, rows, judged, lacking, pages, table is not None)
                 if tl.max(bad.to(tl.int32)) > 0:
                     epilogue.store_nan(judged, bad, head_groups // tl.cdiv(S.group, S.tile_heads) * S.group, results, S)
+
+
+@triton.jit
+def _all_rows(count: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """As if they depended on a `count`, which is never negative.
+
+    The compiler would work out all their addresses ahead of the main loop, and spill them.
+    """
+    return (count >> 31 & S.rows if S.whole_rows else 0) + tl.arange(0, S.rows)
 
 
 @triton.jit
@@ -182,6 +186,48 @@ def _inner_blocks(task: tl.tuple, begin: tl.tensor, end: tl.tensor, S: tl.conste
         end = tl.minimum(tl.maximum(origin + hi // S.keys, begin), end)
     inner_begin = tl.minimum(tl.maximum(field(tile, TILE.INNER_BEGIN), begin), end)
     return inner_begin, tl.minimum(tl.maximum(field(tile, TILE.INNER_END), inner_begin), end)
+
+
+@triton.jit
+def _less_the_likely_peak(
+    task: tl.tuple, begin: tl.tensor, end: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The inner blocks that may keep the others' maximum. Every row sees one that is left out, and so has a maximum.
+
+    That is the first, where models park their attention. With ALiBi it is the last, and all from the tile's own on.
+    """
+    tile, rows, options = task[0], task[3], task[1][3][0]
+    if options.alibi_slopes is None:
+        begin = tl.minimum(begin + 1, end)
+    else:
+        position = tl.load(rows + tl.load(tile + TILE.TOKEN) * ROW.WIDTH + ROW.POSITION)
+        own = field(tile, TILE.SINK_BLOCKS) - field(tile, TILE.LO) // S.keys + position // S.keys
+        end = tl.maximum(tl.minimum(end - 1, own), begin)
+    return begin, end
+
+
+@triton.jit
+def _sweep_run(
+    begin: tl.tensor, end: tl.tensor, task: tl.tuple, members: tl.tuple, is_repeat: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The state of a run, and whether it is of no use. A repeat then takes all its blocks in the masked loop."""
+    state, is_spoilt = softmax.start(S.rows, S.value_width), tl.zeros([], tl.int1)
+    if S.unmasked_inner:
+        inner_begin, inner_end = _inner_blocks(task, begin, end, S)
+        if S.keeps_max:
+            inner_begin, inner_end = _less_the_likely_peak(task, inner_begin, inner_end, S)
+            inner_end = tl.where(is_repeat, inner_begin, inner_end)
+        edges, inner = (begin, inner_begin, inner_end, end), (inner_begin, inner_end, inner_end, inner_end)
+        if S.keeps_max or not S.skips_empty or inner_end - inner_begin < end - begin:
+            state = ranges.sweep(state, edges, task, S, True)
+        if not S.skips_empty or inner_begin < inner_end:
+            state = ranges.sweep(state, inner, task, S, False, S.keeps_max)
+            if S.keeps_max:
+                live, rate = prologue.rows_in(_all_rows(inner_end, S), members, S)[2], task[1][3][2]
+                is_spoilt = (inner_begin < inner_end) & ~softmax.is_sound(state, live, rate, S.raw_scores)
+    else:
+        state = ranges.sweep(state, (begin, end, end, end), task, S, True)
+    return state, is_spoilt
 
 
 @triton.jit

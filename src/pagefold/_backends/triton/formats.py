@@ -11,8 +11,9 @@ _INTERPRETED = tl.constexpr(launch.INTERPRETED)
 _HAS_PTX = tl.constexpr(not launch.INTERPRETED and torch.version.hip is None)
 
 FP4_UNIT, INT8_UNIT = tl.constexpr(2.0**8), tl.constexpr(2.0**6)  # see `codings.Side.unit`
-_LOAD = "{{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; mov.b{0} $0, 0; @wanted ld.global.nc.b{0} $0, [$1]; }}"
-_LOAD_16, _LOAD_32 = tl.constexpr(_LOAD.format(16)), tl.constexpr(_LOAD.format(32))
+_LOAD = "{{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; mov.b{0} $0, {1}; @wanted ld.global.nc.b{0} $0, [$1]; }}"
+_LOAD_16, _LOAD_32 = tl.constexpr(_LOAD.format(16, 0)), tl.constexpr(_LOAD.format(32, 0))
+_LOAD_INDEX = tl.constexpr(_LOAD.format(32, "$3"))
 
 
 def mantissa_bits(dtype: torch.dtype) -> int:
@@ -49,7 +50,7 @@ def settled(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def opaque(x: tl.tensor) -> tl.tensor:
-    """float32 as it is, through an operation that the compiler cannot remove until it has chosen the layouts."""
+    """32 bits as they are, through an operation that the compiler cannot remove until it has chosen the layouts."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=True, pack=1) if _HAS_PTX else x
 
 
@@ -76,6 +77,18 @@ def load_in_place(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
     else:
         values = tl.load(pointer, mask=mask, other=0.0)
     return values.to(tl.float32)
+
+
+@triton.jit
+def load_index(pointer: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """int32, as `load_in_place` has floats. It joins no pipeline, and the assembler may move it across barriers."""
+    if _HAS_PTX:
+        tl.static_assert(pointer.dtype.element_ty == tl.int32)
+        operands = [pointer.to(tl.int64), mask.to(tl.int32), other]
+        values = tl.inline_asm_elementwise(_LOAD_INDEX, "=&r,l,r,r", operands, tl.int32, is_pure=True, pack=1)
+    else:
+        values = tl.load(pointer, mask=mask, other=other)
+    return values
 
 
 @triton.jit

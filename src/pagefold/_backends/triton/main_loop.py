@@ -5,7 +5,7 @@ An iterator, such as those of `ranges`, `selections` and `blocks`, is a tuple `w
     FIND(trip, last, walk, S, MASKED)      loads where a block lies, and nothing past the last trip. `last` is what it
                                            found for the trip before, or None
     PLACE(trip, found, walk, S, MASKED)    turns that into each key's `(page, slot, readable)`
-    POSITIONS(trip, walk, S, MASKED)       gives the rows' and the keys' positions, if the scores depend on them
+    POSITIONS(trip, walk, S, MASKED)       gives the rows' and the keys' positions, and one near those keys or None
     HIDE(scores, trip, readable, walk, S)  sets the scores of unseen keys to -inf, in a `MASKED` loop
 """
 
@@ -27,10 +27,12 @@ def sweep(
     HIDE: tl.constexpr,
     S: tl.constexpr,
     MASKED: tl.constexpr,
+    KEEPS_MAX: tl.constexpr = False,
 ) -> tuple[tl.tensor, ...]:
     """Adds a block to a softmax `state` for each `trip` of `range(*trips)`.
 
     Only a `MASKED` loop adds the bias, so other blocks must lie out of its reach.
+    With `KEEPS_MAX` the state's `row_max` stays, and the caller must ask `softmax.is_sound`.
     In an invariant plan the state's `row_sum` stays in its `S.sum_lanes` columns.
     Masking is a property of the loop, since a branch inside it makes the compiler repeat the softmax in three layouts.
     But with `S.shares_rows`, `HIDE` must branch; see `products.of_keys`.
@@ -48,7 +50,8 @@ def sweep(
     for trip in range(begin, end, step):
         place = PLACE(trip, found, walk, S, MASKED)
         key_block = products.load_keys(keys, place, DTYPE, S)
-        value_block = key_block[0] if S.latent else products.load_values(values, place, DTYPE, S)
+        if not S.whole_rows:
+            value_block = key_block[0] if S.latent else products.load_values(values, place, DTYPE, S)
         key_scales = codings.load_token_scales(keys, place, S.scale_columns) if S.k.token_scale else None
         if S.v.token_scale:
             value_scales = codings.load_token_scales(values, place, S.scale_columns)
@@ -61,13 +64,19 @@ def sweep(
         if MASKED:
             scores = HIDE(scores, trip, place[2], walk, S)
 
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights = softmax.key_weight(scores, new_max[:, None], rate, DTYPE)
-        decay = softmax.weight(row_max, new_max, rate)
+        if KEEPS_MAX:
+            weights = softmax.kept_weight(scores, row_max[:, None], rate, S.raw_scores)
+            decay = tl.full([S.rows], 1.0, tl.float32)
+        else:
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights = softmax.key_weight(scores, new_max[:, None], rate, DTYPE)
+            row_max, decay = new_max, softmax.weight(row_max, new_max, rate)
         sums = tl.sum(tl.reshape(weights, [S.rows, S.keys // S.sum_lanes, S.sum_lanes]), 1)
-        row_max, row_sums = new_max, row_sums * decay[:, None] + sums
+        row_sums = row_sums * decay[:, None] + sums
         if S.v.token_scale:
             weights *= value_scales[None, :]
+        if S.whole_rows:  # earlier, the block would wait in registers at the barriers of the mask
+            value_block = key_block[0] if S.latent else products.load_values(values, place, DTYPE, S)
         weighted = products.add_values(weighted, decay, weights, value_block, S)
     return row_max, row_sums if S.segment else tl.sum(row_sums, 1), products.whole_sums(weighted, S)
 
@@ -102,7 +111,10 @@ def positioned(
 ) -> tl.tensor:
     """With the terms that depend on the rows' and the keys' `positions`."""
     if slope is not None:
-        scores -= slope[:, None] * tl.abs(positions[0][:, None] - positions[1][None, :]).to(tl.float32)
+        row, key, origin = positions[0][:, None], positions[1][None, :], positions[2]
+        if origin is not None:  # so each row and each key becomes a float, and not each pair
+            row, key = (row - origin).to(tl.float32), (key - origin).to(tl.float32)
+        scores = tl.fma(-slope[:, None], tl.abs((row - key).to(tl.float32)), scores)
     if BIASED and scoring[4] is not None:
         scores = biases.add(scores, scoring[4], scoring[3], positions)
     return scores

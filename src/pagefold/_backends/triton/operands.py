@@ -44,8 +44,10 @@ class Operands:
         self._gpu, geometry, (k, v) = tuning.gpu_of(q.device), pool.geometry(q), packed.sides(pool)
         self.pages, self._heads = pages_of(pool), geometry.heads
         q_unit, (self._q_strides, self._out_strides) = outer_strides(q, out)
-        kv_unit, (self._k_strides, self._v_strides) = outer_strides(k, v)
-        compact = is_compact(k, self._k_strides, self._v_strides)
+        kv_unit, (self._k_strides, v_strides) = outer_strides(k, v)
+        compact = is_compact(k, self._k_strides, v_strides)
+        shares_offsets = wide and self._k_strides[:2] == v_strides[:2]  # see `prologue.cache_of`
+        self._v_strides = (None, None, v_strides[2]) if shares_offsets else v_strides
         raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None and terms is None
         # Fusing the scale, or a key's own, into `score - row_max` would leave the rounding error of a huge maximum in
         # the exponent. Nor may an invariant kernel round one sum in two ways.
@@ -57,9 +59,9 @@ class Operands:
         )
         self._known: dict[Hashable, Constants] = {}  # by the pointers' alignments
 
-    def variants(self, kernel: Kernel, tile: tuning.Tiling) -> Variants:
+    def variants(self, kernel: Kernel, tile: tuning.Tiling, **options: Any) -> Variants:
         threads = tuning.threads(self._gpu, tile.warps, tile.resident)
-        return Variants(kernel, num_stages=tile.stages, enable_fp_fusion=self._fuses, **threads)
+        return Variants(kernel, num_stages=tile.stages, enable_fp_fusion=self._fuses, **threads, **options)
 
     def of(self, call: Any, out: Tensor) -> tuple[Hashable, Arguments, Arguments]:
         """A key for `variants`; a kernel's `q`, `sides` and `scales`; and its `score_options`, `bias` and `S`."""

@@ -64,6 +64,8 @@ def cache_of(
 ) -> tuple[tl.tensor, ...]:
     """A KV head's keys and values, as `codings.load` takes them, and then the head's two scales."""
     k, k_page_stride, k_slot_stride, k_head_stride, v, v_page_stride, v_slot_stride, v_head_stride = sides
+    if v_page_stride is None:  # the same as K's, so that their offsets are worked out once
+        v_page_stride, v_slot_stride = k_page_stride, k_slot_stride
     keys = codings.head_of((k, k_page_stride, k_slot_stride, k_head_stride), scales[4], kv_head, S.kv_unit)
     values = codings.head_of((v, v_page_stride, v_slot_stride, v_head_stride), scales[5], kv_head, S.kv_unit)
     k_scale, v_scale = 1.0, 1.0

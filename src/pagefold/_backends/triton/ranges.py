@@ -13,7 +13,12 @@ from pagefold._backends.triton.records import ROW, TILE, field
 
 @triton.jit
 def sweep(
-    state: tl.tuple, blocks: tl.tuple, task: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr
+    state: tl.tuple,
+    blocks: tl.tuple,
+    task: tl.tuple,
+    S: tl.constexpr,
+    MASKED: tl.constexpr,
+    KEEPS_MAX: tl.constexpr = False,
 ) -> tuple[tl.tensor, ...]:
     """Adds two ranges of a tile's blocks, `blocks[0:2]` and `blocks[2:4]`, to a softmax `state`."""
     tile, operands, paging, rows, token, live, tokens = task
@@ -28,7 +33,7 @@ def sweep(
     if not S.raw_scores:  # with raw scores there are no slopes and no bias
         places = visibility.places_of(rows, operands[3][3], tl.load(tile + TILE.TOKEN), tokens)
     walk = (route, paging, mask, places)
-    return main_loop.sweep(state, operands, trips_of(blocks), walk, find, place, positions, hide, S, MASKED)
+    return main_loop.sweep(state, operands, trips_of(blocks), walk, find, place, positions, hide, S, MASKED, KEEPS_MAX)
 
 
 @triton.jit
@@ -75,20 +80,24 @@ def find(trip: tl.tensor, last: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASK
     if S.page_runs:
         pages: tl.tuple = ()
         for ahead in tl.static_range(0, S.keys, S.keys // S.page_runs):
-            pages += (page_of(first + ahead, first + ahead < hi if MASKED else hi > 0, paging, S),)
+            needed = first + ahead < hi if MASKED else hi > 0
+            pages += (page_of(first + ahead, needed, paging, S, S.movable_pages),)
     else:
-        pages = page_of(first + tl.arange(0, S.keys), _needed(block, S, MASKED), paging, S)
+        pages = page_of(first + tl.arange(0, S.keys), _needed(block, S, MASKED), paging, S, S.movable_pages)
     return pages
 
 
 @triton.jit
-def page_of(key: tl.tensor, needed: tl.tensor, paging: tl.tuple, S: tl.constexpr) -> tl.tensor:
+def page_of(
+    key: tl.tensor, needed: tl.tensor, paging: tl.tuple, S: tl.constexpr, MOVABLE: tl.constexpr = False
+) -> tl.tensor:
     table, source, _ = paging  # `source` is where the request's row of the table begins, or its ragged keys
     if table is None:
         page = tl.where(needed, source + key, -1)
     else:
-        column = key.to(tl.uint32) // S.page_size  # unsigned division needs no correction for the sign
-        page = tl.load(source + column.to(tl.int64), mask=needed, other=-1)
+        entry = source + (key.to(tl.uint32) // S.page_size).to(tl.int64)  # unsigned needs no correction for the sign
+        # A plain load follows the trip's last barrier. To start it sooner, ptxas holds all of V in registers.
+        page = formats.load_index(entry, needed, -1) if MOVABLE else tl.load(entry, mask=needed, other=-1)
     return page
 
 
@@ -124,10 +133,10 @@ def keys_at(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constex
 
 
 @triton.jit
-def positions(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def positions(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, ...]:
     position, drafts = walk[3]
     key = keys_at(trip, walk, S, MASKED)
-    return position, visibility.position_of(key, drafts) if MASKED else key
+    return position, visibility.position_of(key, drafts) if MASKED else key, _block(trip, walk[0], S, MASKED)[0]
 
 
 @triton.jit
@@ -169,4 +178,5 @@ def _sees(block: tl.tuple, bounds: tl.tuple, S: tl.constexpr) -> tl.tensor:
     column, half = tl.arange(0, S.keys)[None, :], word.to(tl.int32)[:, None]
     if S.keys > 32:
         half = tl.where(column < 32, half, (word >> 32).to(tl.int32)[:, None])
-    return half & 1 << column % 32 != 0
+    # In a product's layout, bits 1 and 2 of a column are its thread's: one shift leaves each score a constant to test.
+    return formats.opaque(half >> (column & 6)) & 1 << (column & 25) != 0

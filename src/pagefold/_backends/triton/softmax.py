@@ -15,6 +15,8 @@ from pagefold._contract.limits import LARGEST_RATE
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LIFT, _LIFTED_UNIT = tl.constexpr(14.0), tl.constexpr(2.0**14)
+_LARGEST_KEPT = tl.constexpr(2.0**11)  # scaling it first moves a weight by up to 2^-13
+_LARGEST_SUM = tl.constexpr(2.0**80)  # should its factor underflow in `combine`, it is under 2^-46 of the other state
 
 
 def query_factor(scale: float, dtype: torch.dtype) -> float:
@@ -42,6 +44,27 @@ def key_weight(score: tl.tensor, row_max: tl.tensor, rate: tl.tensor, DTYPE: tl.
     else:
         lifted = weight(score, row_max, rate)
     return lifted
+
+
+@triton.jit
+def kept_weight(score: tl.tensor, row_max: tl.tensor, rate: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
+    """`weight`, for a score that may pass `row_max`. Only `is_sound` says whether such weights were of any use.
+
+    bfloat16 rounds a weight of 2^40 as finely as one of 1. So a row can keep the maximum of some blocks, and the others
+    need neither their own nor a rescaling of the sums, which are a third of a trip's instructions.
+    """
+    unit = rate * _LOG2_E
+    return tl.exp2(tl.fma(score, unit, row_max * -unit) if RAW else (score - row_max) * unit)
+
+
+@triton.jit
+def is_sound(state: tl.tuple, live: tl.tensor, rate: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
+    """Of a state with `kept_weight`s: no sum is near overflow or NaN, and no maximum was too large to scale first."""
+    row_max, row_sum, weighted = state
+    is_small = row_sum + tl.sum(tl.abs(weighted), 1) < _LARGEST_SUM
+    if RAW:
+        is_small &= tl.abs(row_max * rate) < _LARGEST_KEPT
+    return tl.max((live & ~is_small).to(tl.int32)) == 0
 
 
 @triton.jit

@@ -65,6 +65,12 @@ def threads(gpu: Gpu, warps: int, resident: int) -> dict[str, int | str]:
     return {"num_warps": warps} | limit | ({"arch": f"sm{gpu.arch}"} if gpu.imitated else {})
 
 
+def sparing_registers(gpu: Gpu) -> dict[str, str]:
+    """Triton's options for a kernel that has none to spare. By default ptxas hoists more than they hold, and spills."""
+    own = triton.knobs.nvidia.ptxas_options
+    return {"ptx_options": "--register-usage-level=2" + (f" {own}" if own else "")} if gpu.arch >= 80 else {}
+
+
 @functools.cache
 def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     """The fastest shape on a Hopper card, with that GPU's instructions, shrunk until shared memory holds it."""

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from pagefold._backends.triton import formats
 from pagefold._backends.triton.records import MAX_LENGTH, ROW
 
 
@@ -60,7 +61,7 @@ def position_of(key: tl.tensor, drafts: tl.tuple) -> tl.tensor:
     rows, first_token, tree_start, tokens = drafts
     token = first_token + key - tree_start
     is_draft = (key >= tree_start) & (token < tokens)
-    return tl.where(is_draft, tl.load(rows + token * ROW.WIDTH + ROW.POSITION, mask=is_draft, other=0), key)
+    return formats.load_index(rows + token * ROW.WIDTH + ROW.POSITION, is_draft, key)
 
 
 @triton.jit
