@@ -37,6 +37,7 @@ class Constants(packed.Storage):
     skips_empty: tl.constexpr  # sweeps, which fill their pipeline too. The branch costs warpgroups more, in registers
     whole_rows: tl.constexpr  # see `footprint.gives_warps_whole_rows`. Their sums leave few registers
     movable_pages: tl.constexpr  # see `ranges.page_of`
+    shares_offsets: tl.constexpr  # K and V, if their strides allow; see `prologue.cache_of`
     piece: tl.constexpr  # these four as `products` uses them
     turned: tl.constexpr
     unchained: tl.constexpr
@@ -122,6 +123,7 @@ def constants(
         skips_empty=by_warps or tile.rows < 64,
         whole_rows=whole_rows,
         movable_pages=whole_rows or keeps_max,
+        shares_offsets=whole_rows or keeps_max,  # on sm_90 that costs the loop which rescales a tenth
         piece=footprint.piece(gpu, tile, geometry),
         turned=tile.rows == 8 and min(k.planes.value, v.planes.value) > 1,
         unchained=unchained,

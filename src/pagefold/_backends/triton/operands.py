@@ -44,10 +44,8 @@ class Operands:
         self._gpu, geometry, (k, v) = tuning.gpu_of(q.device), pool.geometry(q), packed.sides(pool)
         self.pages, self._heads = pages_of(pool), geometry.heads
         q_unit, (self._q_strides, self._out_strides) = outer_strides(q, out)
-        kv_unit, (self._k_strides, v_strides) = outer_strides(k, v)
-        compact = is_compact(k, self._k_strides, v_strides)
-        shares_offsets = wide and self._k_strides[:2] == v_strides[:2]  # see `prologue.cache_of`
-        self._v_strides = (None, None, v_strides[2]) if shares_offsets else v_strides
+        kv_unit, (self._k_strides, self._v_strides) = outer_strides(k, v)
+        compact = is_compact(k, self._k_strides, self._v_strides)
         raw_scores = SMALLEST_RATE < scoring.scale < LARGEST_RATE and scoring.alibi_slopes is None and terms is None
         # Fusing the scale, or a key's own, into `score - row_max` would leave the rounding error of a huge maximum in
         # the exponent. Nor may an invariant kernel round one sum in two ways.
@@ -72,9 +70,11 @@ class Operands:
             layouts = codings.layout_of(k, k_scales), codings.layout_of(v, v_scales)
             fixed = self._known[kind] = constants(*self._common, *layouts, **self._changes)
         options = scoring if scoring.sink_logits is None else scoring._replace(sink_logits=None)
+        is_shared = fixed.shares_offsets and self._k_strides[:2] == self._v_strides[:2]
+        v_strides = (None, None, self._v_strides[2]) if is_shared else self._v_strides
         return (
             kind,
-            ((q, *self._q_strides), (k, *self._k_strides, v, *self._v_strides), prologue.scales_of(pool)),
+            ((q, *self._q_strides), (k, *self._k_strides, v, *v_strides), prologue.scales_of(pool)),
             (options, Terms(call.bias.values, *self._bias) if self._bias else None, fixed),
         )
 

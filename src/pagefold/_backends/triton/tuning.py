@@ -65,10 +65,15 @@ def threads(gpu: Gpu, warps: int, resident: int) -> dict[str, int | str]:
     return {"num_warps": warps} | limit | ({"arch": f"sm{gpu.arch}"} if gpu.imitated else {})
 
 
-def sparing_registers(gpu: Gpu) -> dict[str, str]:
-    """Triton's options for a kernel that has none to spare. By default ptxas hoists more than they hold, and spills."""
-    own = triton.knobs.nvidia.ptxas_options
-    return {"ptx_options": "--register-usage-level=2" + (f" {own}" if own else "")} if gpu.arch >= 80 else {}
+def sparing_registers(gpu: Gpu, geometry: Geometry) -> dict[str, str]:
+    """Triton's options for the dense kernel, in which ptxas would hoist more than the registers hold, and spill.
+
+    Some latent and quantised caches lose a tenth by them.
+    """
+    _, k, v = geometry.format
+    if not gpu.has_warp_products or geometry.latent or k.is_quantised or v.is_quantised:
+        return {}
+    return {"ptx_options": f"--register-usage-level=2 {triton.knobs.nvidia.ptxas_options or ''}".strip()}
 
 
 @functools.cache
