@@ -89,7 +89,9 @@ def attend_dense(
         else:
             start = tl.maximum(begin, resumed)
             stop = tl.minimum(start + S.run_keys // S.keys, end)
-            state, repeats = _sweep_run(start, stop, task, members, repeats, S)
+            state, is_spoilt = _sweep_run(start, stop, task, members, repeats, S)
+            if S.keeps_max:  # a loop that carries a needless variable is rebuilt, and loses `disable_licm`
+                repeats = is_spoilt
 
             place = -1 if P is None else field(tile, TILE.PLACE)
             tile_rows = prologue.rows_in(_all_rows(stop, S), members, S)
@@ -129,7 +131,7 @@ def attend_dense(
                     count, step = tl.cdiv(count, S.team), step * S.team
                 if combines & is_split:
                     combines = runs.arrives_last(arrived, count)
-                if combines & (place >= 0):
+                if P is not None and combines & (place >= 0):
                     first_left, end_left = tl.minimum(first_left, number), number + 1
                 elif combines:
                     _finish_split((first, step, count), members, rate, v_scale, results, S)
