@@ -1,5 +1,7 @@
 """Inner blocks that keep the maximum of a row's other blocks, and the second sweep where that overflows."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support.cases import make_case
@@ -81,6 +83,14 @@ def test_a_peak_among_the_inner_keys(repeats, force_splits, peak, overflows, spl
     with_peak(**peak).check()
     if splits == 1:  # else the peak may begin a split
         repeats(overflows)
+
+
+def test_a_peak_times_a_huge_scale_of_values(repeats, force_splits):
+    force_splits(1)
+    case = with_peak(48)
+    k, v = (side.to(torch.float8_e4m3fn) for side in (case.cache.k, case.cache.v))
+    replace(case, cache=pf.Cache(k, v, k_scale=1.0, v_scale=1e20)).check()
+    repeats(True)
 
 
 @pytest.mark.parametrize("splits", [1, wider(3)])

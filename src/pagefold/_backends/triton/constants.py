@@ -35,7 +35,8 @@ class Constants(packed.Storage):
     unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, with fewer instructions
     keeps_max: tl.constexpr  # in which the dense kernel takes `softmax.kept_weight`s
     skips_empty: tl.constexpr  # sweeps, which fill their pipeline too. The branch costs warpgroups more, in registers
-    whole_rows: tl.constexpr  # see `footprint.gives_warps_whole_rows`. Their sums leave few registers
+    hoists: tl.constexpr  # the compiler may move work out of the loop over tiles. These tiles spill less for it
+    spares_registers: tl.constexpr  # where warps have whole rows, whose sums leave few. Codes are better widened early
     movable_pages: tl.constexpr  # see `ranges.page_of`
     shares_offsets: tl.constexpr  # K and V, if their strides allow; see `prologue.cache_of`
     piece: tl.constexpr  # these four as `products` uses them
@@ -95,6 +96,7 @@ def constants(
     multiplies = tile.rows >= 64 if segment else bool(wide) or (by_warps and not block_size)
     page_runs = tile.keys // math.gcd(tile.keys, geometry.page_size or 1)
     unmasked_inner = multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows
+    is_plain = not (geometry.format.k.is_quantised or geometry.format.v.is_quantised)
     has_range = geometry.q_dtype == torch.bfloat16  # for weights above 1
     keeps_max = unmasked_inner and has_range and bool(wide) and not segment and (by_warps or gpu.arch == 90)
     return Constants(
@@ -121,8 +123,9 @@ def constants(
         unmasked_inner=unmasked_inner,
         keeps_max=keeps_max,
         skips_empty=by_warps or tile.rows < 64,
-        whole_rows=whole_rows,
-        movable_pages=whole_rows or keeps_max,
+        hoists=not segment and (wide == 1 and width > 128 and not geometry.latent if by_warps else not keeps_max),
+        spares_registers=whole_rows and is_plain,
+        movable_pages=(whole_rows or keeps_max) and is_plain,
         shares_offsets=whole_rows or keeps_max,  # on sm_90 that costs the loop which rescales a tenth
         piece=footprint.piece(gpu, tile, geometry),
         turned=tile.rows == 8 and min(k.planes.value, v.planes.value) > 1,

@@ -61,7 +61,7 @@ def attend_dense(
     first_left, end_left = end_tile, 0  # the tiles that share a prefix, and that this program is to finish
     repeats = tl.zeros([], tl.int1)  # the last trip; see `_sweep_run`
     # A trip for each tile, or unless S.segment for each of its runs. What is hoisted out of it spills in the main loop.
-    while tl.condition(number < end_tile, disable_licm=True):
+    while tl.condition(number < end_tile, disable_licm=P is not None or not S.hoists):
         tile = tiles + number.to(tl.int64) * TILE.WIDTH
         blocks, first_token = field(tile, TILE.BLOCKS), tl.load(tile + TILE.TOKEN)
         begin = tl.where(number == first_tile, first_block, 0)
@@ -89,7 +89,7 @@ def attend_dense(
         else:
             start = tl.maximum(begin, resumed)
             stop = tl.minimum(start + S.run_keys // S.keys, end)
-            state, is_spoilt = _sweep_run(start, stop, task, members, repeats, S)
+            state, is_spoilt = _sweep_run(start, stop, task, members, v_scale, repeats, S)
             if S.keeps_max:  # a loop that carries a needless variable is rebuilt, and loses `disable_licm`
                 repeats = is_spoilt
 
@@ -163,7 +163,7 @@ def _all_rows(count: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
     The compiler would work out all their addresses ahead of the main loop, and spill them.
     """
-    return (count >> 31 & S.rows if S.whole_rows else 0) + tl.arange(0, S.rows)
+    return (count >> 31 & S.rows if S.spares_registers else 0) + tl.arange(0, S.rows)
 
 
 @triton.jit
@@ -210,7 +210,13 @@ def _less_the_likely_peak(
 
 @triton.jit
 def _sweep_run(
-    begin: tl.tensor, end: tl.tensor, task: tl.tuple, members: tl.tuple, is_repeat: tl.tensor, S: tl.constexpr
+    begin: tl.tensor,
+    end: tl.tensor,
+    task: tl.tuple,
+    members: tl.tuple,
+    v_scale: tl.tensor,
+    is_repeat: tl.tensor,
+    S: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
     """The state of a run, and whether it is of no use. A repeat then takes all its blocks in the masked loop."""
     state, is_spoilt = softmax.start(S.rows, S.value_width), tl.zeros([], tl.int1)
@@ -226,7 +232,7 @@ def _sweep_run(
             state = ranges.sweep(state, inner, task, S, False, S.keeps_max)
             if S.keeps_max:
                 live, rate = prologue.rows_in(_all_rows(inner_end, S), members, S)[2], task[1][3][2]
-                is_spoilt = (inner_begin < inner_end) & ~softmax.is_sound(state, live, rate, S.raw_scores)
+                is_spoilt = (inner_begin < inner_end) & ~softmax.is_sound(state, live, rate, v_scale, S.raw_scores)
     else:
         state = ranges.sweep(state, (begin, end, end, end), task, S, True)
     return state, is_spoilt

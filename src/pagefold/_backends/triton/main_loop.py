@@ -50,7 +50,7 @@ def sweep(
     for trip in range(begin, end, step):
         place = PLACE(trip, found, walk, S, MASKED)
         key_block = products.load_keys(keys, place, DTYPE, S)
-        if not S.whole_rows:
+        if not S.spares_registers:
             value_block = key_block[0] if S.latent else products.load_values(values, place, DTYPE, S)
         key_scales = codings.load_token_scales(keys, place, S.scale_columns) if S.k.token_scale else None
         if S.v.token_scale:
@@ -75,7 +75,7 @@ def sweep(
         row_sums = row_sums * decay[:, None] + sums
         if S.v.token_scale:
             weights *= value_scales[None, :]
-        if S.whole_rows:  # earlier, the block would wait in registers at the barriers of the mask
+        if S.spares_registers:  # earlier, the block would wait in registers at the barriers of the mask
             value_block = key_block[0] if S.latent else products.load_values(values, place, DTYPE, S)
         weighted = products.add_values(weighted, decay, weights, value_block, S)
     return row_max, row_sums if S.segment else tl.sum(row_sums, 1), products.whole_sums(weighted, S)

@@ -58,10 +58,10 @@ def kept_weight(score: tl.tensor, row_max: tl.tensor, rate: tl.tensor, RAW: tl.c
 
 
 @triton.jit
-def is_sound(state: tl.tuple, live: tl.tensor, rate: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
+def is_sound(state: tl.tuple, live: tl.tensor, rate: tl.tensor, v_scale: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
     """Of a state with `kept_weight`s: no sum is near overflow or NaN, and no maximum was too large to scale first."""
     row_max, row_sum, weighted = state
-    is_small = row_sum + tl.sum(tl.abs(weighted), 1) < _LARGEST_SUM
+    is_small = row_sum + tl.sum(tl.abs(weighted), 1) * tl.maximum(v_scale, 1.0) < _LARGEST_SUM
     if RAW:
         is_small &= tl.abs(row_max * rate) < _LARGEST_KEPT
     return tl.max((live & ~is_small).to(tl.int32)) == 0
