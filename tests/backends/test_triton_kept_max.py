@@ -85,6 +85,7 @@ def test_a_peak_among_the_inner_keys(repeats, force_splits, peak, overflows, spl
         repeats(overflows)
 
 
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
 def test_a_peak_times_a_huge_scale_of_values(repeats, force_splits):
     force_splits(1)
     case = with_peak(48)

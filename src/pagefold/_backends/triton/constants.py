@@ -97,6 +97,7 @@ def constants(
     page_runs = tile.keys // math.gcd(tile.keys, geometry.page_size or 1)
     unmasked_inner = multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows
     is_plain = not (geometry.format.k.is_quantised or geometry.format.v.is_quantised)
+    is_broad_prefill = wide == 1 and width > 128 and is_plain and not geometry.latent
     has_range = geometry.q_dtype == torch.bfloat16  # for weights above 1
     keeps_max = unmasked_inner and has_range and bool(wide) and not segment and (by_warps or gpu.arch == 90)
     return Constants(
@@ -123,7 +124,7 @@ def constants(
         unmasked_inner=unmasked_inner,
         keeps_max=keeps_max,
         skips_empty=by_warps or tile.rows < 64,
-        hoists=not segment and (wide == 1 and width > 128 and not geometry.latent if by_warps else not keeps_max),
+        hoists=not segment and (is_broad_prefill if by_warps else not keeps_max),
         spares_registers=whole_rows and is_plain,
         movable_pages=(whole_rows or keeps_max) and is_plain,
         shares_offsets=whole_rows or keeps_max,  # on sm_90 that costs the loop which rescales a tenth
