@@ -124,8 +124,9 @@ def _decode_tiling(gpu: Gpu, geometry: Geometry, width: int) -> Tiling:
     turned = Tiling(8, keys, 1, 2, 8)
     if bits == 4 and group <= 8 and width <= 256 and all(in_planes(gpu, turned, geometry)):
         return turned  # instructions bound it
-    lone = Tiling(16, 64 if width <= 64 else 32, 1, 2, 8)  # a warp that has whole rows waits for no other
-    if bits == 8 and rows == 16 and width <= 128 and all(in_planes(gpu, lone, geometry)):
+    # A warp that waits for no other, where the softmax or narrow copies would hold up two. It has twice the splits.
+    lone, is_busy = Tiling(16, 64 if width <= 64 else 32, 1, 2, 8), width <= 64 or k.token_scales or v.token_scales
+    if is_busy and bits == 8 and rows == 16 and width <= 128 and all(in_planes(gpu, lone, geometry)):
         return lone
     return usual
 
