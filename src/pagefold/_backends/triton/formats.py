@@ -162,13 +162,23 @@ def byte_plane(
 
 
 @triton.jit
-def fp4_factors(words: tl.tensor, byte: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """What `fp4_plane` takes, from that e4m3 `byte` of each word."""
-    if _HAS_PTX:
-        PTX: tl.constexpr = widening.fp4_factors(DTYPE)
-        factors = tl.inline_asm_elementwise(PTX, "=r,r,r,r", [words, byte], DTYPE.value, is_pure=True, pack=2)
+def fp4_factors(
+    words: tl.tensor, high: tl.tensor, low: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr, PAIRED: tl.constexpr
+) -> tl.tensor:
+    """What `fp4_plane` takes, from the e4m3 byte `2 * high + low` of each word.
+
+    `PAIRED` decodes the bytes of both `high` at once, which is less work where a thread takes both, as it does of K.
+    """
+    if not _HAS_PTX:
+        factors = decode_bytes((words >> 16 * high + 8 * low).to(tl.uint8), 3, DTYPE, NATIVE)
+    elif PAIRED:
+        PAIR: tl.constexpr = widening.fp4_factor_pair(DTYPE)
+        PICK: tl.constexpr = widening.halves()
+        pairs = tl.inline_asm_elementwise(PAIR, "=r,r,r", [words, low.to(tl.uint32)], tl.uint32, is_pure=True, pack=1)
+        factors = tl.inline_asm_elementwise(PICK, "=r,r,r,r", [pairs, high], DTYPE.value, is_pure=True, pack=2)
     else:
-        factors = decode_bytes((words >> 8 * byte).to(tl.uint8), 3, DTYPE, NATIVE)
+        PTX: tl.constexpr = widening.fp4_factors(DTYPE)
+        factors = tl.inline_asm_elementwise(PTX, "=r,r,r,r", [words, 2 * high + low], DTYPE.value, is_pure=True, pack=2)
     return factors
 
 

@@ -49,6 +49,7 @@ def load(
     C: tl.constexpr,
     S: tl.constexpr,
     KEYS_LAST: tl.constexpr,
+    IS_KEY: tl.constexpr,
 ) -> tl.tuple:
     """What `codings.load` gives, as its planes: each `[keys, WIDTH / planes]`, or the transpose of that.
 
@@ -64,7 +65,8 @@ def load(
         readable = readable & (column < DIM // C.planes)
     halves = tl.load(row + column, mask=readable, other=0)
     if C.block:
-        factors = _factors(head, place, FIRST, WIDTH, DIM, DTYPE, C, S, KEYS_LAST)
+        words, high, low = _scales(head, place, FIRST, WIDTH, DIM, S, KEYS_LAST)
+        factors = formats.fp4_factors(words, high, low, DTYPE, S.native_fp8, IS_KEY)
     parts: tl.tuple = ()
     for plane in tl.static_range(C.planes):
         if C.block:
@@ -75,30 +77,30 @@ def load(
 
 
 @triton.jit
-def _factors(
+def _scales(
     head: tl.tuple,
     place: tl.tuple,
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
-    DTYPE: tl.constexpr,
-    C: tl.constexpr,
     S: tl.constexpr,
     KEYS_LAST: tl.constexpr,
-) -> tl.tensor:
-    """Of each half of e2m1 codes. A word holds the scales of sixteen halves; loads of bytes would change the layout."""
+) -> tuple[tl.tensor, ...]:
+    """For each half of e2m1 codes: the word that holds its scale, and the two bits of that byte's number.
+
+    A word serves sixteen halves. Loads of bytes would change the layout.
+    """
     row = codings.scales_at(head, place).to(tl.pointer_type(tl.uint32))
-    word, readable = tl.arange(FIRST // 64, (FIRST + WIDTH) // 64), place[2]
-    WORDS: tl.constexpr = WIDTH // 64
+    word, readable, bit = tl.arange(FIRST // 64, (FIRST + WIDTH) // 64), place[2], head[4]
     if KEYS_LAST:
         words = tl.load(row[None, :] + word[:, None], mask=readable[None, :] & (word[:, None] < DIM // 64), other=0)
-        words = _spread(words[:, None, None, :], [WORDS, 4, 4, S.keys], [WIDTH // 4, S.keys])
-        byte = _spread(head[4][None, :, None, None], [WORDS, 4, 4, S.keys], [WIDTH // 4, S.keys])
+        words, high, low = words[:, None, None, None], bit[None, :, None, None, None], bit[None, None, :, None, None]
     else:
         words = tl.load(row[:, None] + word[None, :], mask=readable[:, None] & (word[None, :] < DIM // 64), other=0)
-        words = _spread(words[:, :, None, None], [S.keys, WORDS, 4, 4], [S.keys, WIDTH // 4])
-        byte = _spread(head[4][None, None, :, None], [S.keys, WORDS, 4, 4], [S.keys, WIDTH // 4])
-    return formats.fp4_factors(words, byte, DTYPE, S.native_fp8)
+        words, high, low = words[:, :, None, None, None], bit[None, None, :, None, None], bit[None, None, None, :, None]
+    AXES: tl.constexpr = [WIDTH // 64, 2, 2, 4, S.keys] if KEYS_LAST else [S.keys, WIDTH // 64, 2, 2, 4]
+    SHAPE: tl.constexpr = [WIDTH // 4, S.keys] if KEYS_LAST else [S.keys, WIDTH // 4]
+    return _spread(words, AXES, SHAPE), _spread(high, AXES, SHAPE), _spread(low, AXES, SHAPE)
 
 
 @triton.jit
@@ -108,11 +110,11 @@ def _spread(x: tl.tensor, AXES: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def prepared(head: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """For e2m1, with the numbers of a word's bytes. They come from a load that reads nothing: grids have one axis.
+    """For e2m1, with the numbers 0 and 1. They come from a load that reads nothing: grids have one axis.
 
     The compiler decodes a block in its product's layout only if all that goes into it is loaded or constant.
     """
     if C.planes == 4:
-        byte = tl.arange(0, 4).to(tl.uint16)
-        head += (tl.load(head[0].to(tl.pointer_type(tl.uint16)) + byte, mask=byte < tl.program_id(2), other=byte),)
+        bit = tl.arange(0, 2).to(tl.uint16)
+        head += (tl.load(head[0].to(tl.pointer_type(tl.uint16)) + bit, mask=bit < tl.program_id(2), other=bit),)
     return head

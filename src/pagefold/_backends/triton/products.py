@@ -32,9 +32,9 @@ def load_keys(keys: tl.tuple, place: tl.tuple, DTYPE: tl.constexpr, S: tl.conste
     """The parts of their head and of their tail; see `footprint.Widths`."""
     tail: tl.tuple = ()
     if S.k.planes > 1:
-        head = planes.load(keys, place, 0, S.key_head, S.key_dim, DTYPE, S.k, S, not S.turned)
+        head = planes.load(keys, place, 0, S.key_head, S.key_dim, DTYPE, S.k, S, not S.turned, True)
         if S.key_tail:
-            tail = planes.load(keys, place, S.key_head, S.key_tail, S.key_dim, DTYPE, S.k, S, not S.turned)
+            tail = planes.load(keys, place, S.key_head, S.key_tail, S.key_dim, DTYPE, S.k, S, not S.turned, True)
     else:
         head = _load_pieces(keys, place, S.key_head, S.piece if S.latent else S.key_head, S.key_dim, DTYPE, S.k, S)
         if S.key_tail:
@@ -45,7 +45,7 @@ def load_keys(keys: tl.tuple, place: tl.tuple, DTYPE: tl.constexpr, S: tl.conste
 @triton.jit
 def load_values(values: tl.tuple, place: tl.tuple, DTYPE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     if S.v.planes > 1:
-        parts = planes.load(values, place, 0, S.value_width, S.value_dim, DTYPE, S.v, S, S.turned)
+        parts = planes.load(values, place, 0, S.value_width, S.value_dim, DTYPE, S.v, S, S.turned, False)
     else:
         parts = _load_pieces(values, place, S.value_width, S.piece, S.value_dim, DTYPE, S.v, S)
     return parts

@@ -78,14 +78,31 @@ def four_bytes(mantissa: int, dtype: tl.dtype) -> str:
 
 
 @triton.constexpr_function
-def fp4_factors(dtype: tl.dtype) -> str:
-    """`$0` from the e4m3 bytes of `$1` and `$2` that the halves of `$3` number, times 2^118 or 2^6.
+def _factors(dtype: tl.dtype) -> str:
+    """`$0` as `_e4m3` times 2^118 or 2^6.
 
     That is as much of e2m1's difference in bias as the largest scale has room for; see `formats.FP4_UNIT`.
     """
-    return _block(f"""
-        prmt.b32 a, $3, 0, 0x4420; mad.lo.u32 a, a, 0x11, 0xC480; prmt.b32 x, $1, $2, a; {_e4m3(dtype)}
-        mov.b32 b, {_twice(0x7A80 if dtype == tl.bfloat16 else 0x5400)}; {_times("$0", "b", dtype)}""")
+    factor = _twice(0x7A80 if dtype == tl.bfloat16 else 0x5400)
+    return f"{_e4m3(dtype)} mov.b32 b, {factor}; {_times('$0', 'b', dtype)}"
+
+
+@triton.constexpr_function
+def fp4_factors(dtype: tl.dtype) -> str:
+    """`$0` from the e4m3 bytes of `$1` and `$2` that the halves of `$3` number."""
+    return _block(f"prmt.b32 a, $3, 0, 0x4420; mad.lo.u32 a, a, 0x11, 0xC480; prmt.b32 x, $1, $2, a; {_factors(dtype)}")
+
+
+@triton.constexpr_function
+def fp4_factor_pair(dtype: tl.dtype) -> str:
+    """`$0` from the e4m3 bytes `$2` and `$2 + 2` of `$1`."""
+    return _block(f"mad.lo.u32 a, $2, 0x1111, 0xA280; prmt.b32 x, $1, 0, a; {_factors(dtype)}")
+
+
+@triton.constexpr_function
+def halves() -> str:
+    """`$0` from the halves of `$1` and `$2` that the halves of `$3` number."""
+    return _block("prmt.b32 a, $3, 0, 0x4420; mad.lo.u32 a, a, 0x22, 0x5410; prmt.b32 $0, $1, $2, a;")
 
 
 @triton.constexpr_function
