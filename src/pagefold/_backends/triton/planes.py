@@ -63,10 +63,10 @@ def load(
         row, readable, column = row[:, None], readable[:, None], column[None, :]
     if FIRST + WIDTH > DIM:
         readable = readable & (column < DIM // C.planes)
-    halves = tl.load(row + column, mask=readable, other=0)
-    if C.block:
+    if C.block:  # first, since ptxas may put off a trip's last copy if its address is costly
         words, high, low = _scales(head, place, FIRST, WIDTH, DIM, S, KEYS_LAST)
         factors = formats.fp4_factors(words, high, low, DTYPE, S.native_fp8, IS_KEY)
+    halves = tl.load(row + column, mask=readable, other=0)
     parts: tl.tuple = ()
     for plane in tl.static_range(C.planes):
         if C.block:
