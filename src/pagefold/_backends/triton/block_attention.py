@@ -35,7 +35,8 @@ def bind(like: AttentionCall) -> Launch[AttentionCall]:
     assert ids is not None
     gpu = tuning.beside_blocks(tuning.gpu_of(q.device), size)
     geometry, (tokens, heads, _) = like.pool.geometry(q), q.shape
-    narrow, wide, tile_tokens, splits = tuning.tiling(gpu, geometry, 0), tuning.tiling(gpu, geometry, 1), 1, 1
+    narrow, wide = tuning.tiling(gpu, geometry, 0, chosen=True), tuning.tiling(gpu, geometry, 1)
+    tile_tokens = splits = 1
     if not like.schedule.invariant:
         tile_tokens = min(tuning.packing(wide, geometry).tokens, unions.MOST_TOKENS.value)
         tiles = tokens * tuning.packing(narrow, geometry).head_groups

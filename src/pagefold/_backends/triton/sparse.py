@@ -41,7 +41,7 @@ def _tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling:
     A token has few blocks, so small programs that hide one another's waits beat one deep pipeline: on an H100 by 1.46
     times with 16 rows, and by 1.15 with 32.
     """
-    dense = tuning.tiling(gpu, geometry, 0)
+    dense = tuning.tiling(gpu, geometry, 0, chosen=True)
     if dense.warps == 1:  # a tile for planes, which this kernel does not make
         return tuning.fitted(gpu, tuning.Tiling(16, dense.keys, 2, 3, 4), geometry)
     if dense.rows > 32 or not geometry.latent or geometry.value_dim <= 256 or geometry.format.dtype.itemsize != 2:

@@ -77,8 +77,11 @@ def sparing_registers(gpu: Gpu, geometry: Geometry) -> dict[str, str]:
 
 
 @functools.cache
-def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
-    """The fastest shape on a Hopper card, with that GPU's instructions, shrunk until shared memory holds it."""
+def tiling(gpu: Gpu, geometry: Geometry, wide: int, chosen: bool = False) -> Tiling:
+    """The fastest shape on a Hopper card, with that GPU's instructions, shrunk until shared memory holds it.
+
+    Kernels of `chosen` blocks or slots have few splits, and so fewer programs than the dense one.
+    """
     key_head, key_tail, value_width = widths(geometry)
     width = max(value_width, key_head + key_tail)
     if geometry.q_dtype == torch.float32 or gpu.before_ampere:  # a product is unrolled into scalar multiply-adds
@@ -91,7 +94,7 @@ def tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     elif wide:
         best = _prefill_tiling(gpu, geometry, width)
     else:
-        best = _decode_tiling(gpu, geometry, width)
+        best = _decode_tiling(gpu, geometry, width, chosen)
     return fitted(gpu, best, geometry)
 
 
@@ -115,7 +118,7 @@ def _prefill_tiling(gpu: Gpu, geometry: Geometry, width: int) -> Tiling:
     return _first_that_stays(gpu, geometry, Tiling(128, 32, 4, 4, 2), Tiling(128, 32, 4, 3, 2), usual)
 
 
-def _decode_tiling(gpu: Gpu, geometry: Geometry, width: int) -> Tiling:
+def _decode_tiling(gpu: Gpu, geometry: Geometry, width: int, chosen: bool) -> Tiling:
     group, (_, k, v) = geometry.heads // geometry.kv_heads, geometry.format
     rows, keys = min(padded(group), 64, 8192 // widths(geometry).value), 64 if width <= 128 else 32
     warps, bits = 2 if rows == 16 and width <= 256 else 4, max(k.bits, v.bits)
@@ -126,7 +129,7 @@ def _decode_tiling(gpu: Gpu, geometry: Geometry, width: int) -> Tiling:
         return turned  # instructions bound it
     # A warp that waits for no other, where the softmax or narrow copies would hold up two. It has twice the splits.
     lone, is_busy = Tiling(16, 64 if width <= 64 else 32, 1, 2, 8), width <= 64 or k.token_scales or v.token_scales
-    if is_busy and bits == 8 and rows == 16 and width <= 128 and all(in_planes(gpu, lone, geometry)):
+    if is_busy and not chosen and bits == 8 and rows == 16 and width <= 128 and all(in_planes(gpu, lone, geometry)):
         return lone
     return usual
 
