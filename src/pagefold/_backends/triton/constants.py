@@ -43,6 +43,9 @@ class Constants(packed.Storage):
     turned: tl.constexpr
     unchained: tl.constexpr
     shares_rows: tl.constexpr  # two warpgroups share 64 rows, each with half of a block's keys
+    slices: tl.constexpr  # see `footprint.slices`
+    slices_values: tl.constexpr  # a decoded block then passes through shared memory once, for both products
+    parks: tl.constexpr  # see `footprint.Tiling`
     settles: tl.constexpr  # a block of bytes is decoded once for all warps, and passes through shared memory again
     scale_columns: tl.constexpr  # see `codings.load_token_scales`
     sum_lanes: tl.constexpr  # a row's weights are summed in this many columns, so that threads need not meet
@@ -91,15 +94,18 @@ def constants(
     by_warps = footprint.multiplies_by_warps(gpu, tile, geometry)
     shares_rows = tile.rows == 64 and tile.warps == 8 and geometry.latent and not by_warps
     whole_rows = footprint.gives_warps_whole_rows(gpu, tile, geometry)
+    slices = footprint.slices(gpu, tile, geometry)
+    fills_slices = slices > 1 and tile.rows == 8 * tile.warps  # with as many rows as they can take
     unchained = by_warps and not whole_rows and (tile.rows > 16 or geometry.latent)
-    keeps_rows = whole_rows or tile.warps == 1 or (tile.rows >= 64 and not by_warps)  # within a warp
+    keeps_rows = whole_rows or fills_slices or tile.warps == 1 or (tile.rows >= 64 and not by_warps)  # within a warp
     multiplies = tile.rows >= 64 if segment else bool(wide) or (by_warps and not block_size)
     page_runs = tile.keys // math.gcd(tile.keys, geometry.page_size or 1)
     unmasked_inner = multiplies and geometry.q_dtype.itemsize == 2 and not shares_rows
     is_plain = not (geometry.format.k.is_quantised or geometry.format.v.is_quantised)
     is_broad_prefill = wide == 1 and width > 128 and is_plain and not geometry.latent
     has_range = geometry.q_dtype == torch.bfloat16  # for weights above 1
-    keeps_max = unmasked_inner and has_range and bool(wide) and not segment and (by_warps or gpu.arch == 90)
+    is_busy = bool(wide) or fills_slices
+    keeps_max = unmasked_inner and has_range and is_busy and not segment and (by_warps or gpu.arch == 90)
     return Constants(
         rows=tile.rows,
         keys=tile.keys,
@@ -132,6 +138,9 @@ def constants(
         turned=tile.rows == 8 and min(k.planes.value, v.planes.value) > 1,
         unchained=unchained,
         shares_rows=shares_rows,
+        slices=slices,
+        slices_values=slices > 1 and geometry.format.k.is_quantised,
+        parks=tile.parks,
         settles=by_warps,
         scale_columns=footprint.scale_columns(tile),
         sum_lanes=1 if shares_rows else 8 if keeps_rows else tile.keys,

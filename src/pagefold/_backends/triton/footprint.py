@@ -36,6 +36,7 @@ class Tiling(NamedTuple):
     stages: int
     resident: int  # programs that one processor runs at once
     transposed: bool = False  # for `key_mass`: no values, and keys as a product's rows, so that one warp sums a key
+    parks: bool = False  # with `slices`: the queries stay in shared memory, and not in registers
 
 
 class Widths(NamedTuple):
@@ -78,6 +79,15 @@ def in_planes(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> tuple[bool, ...]:
     return tuple(suits and side.is_quantised and width * side.bits >= 256 and not dim % 4 for side, width, dim in sides)
 
 
+def slices(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> int:
+    """How many warps share out a key's columns for the scores, or 1: if a latent's queries then fit their registers."""
+    (head, tail, value), (rows, keys, warps) = widths(geometry), tiling[:3]
+    is_wide = geometry.latent and value >= 256 and not tail % (16 * warps)
+    divides = warps <= 4 and 16 <= rows <= 8 * warps and rows * keys >= 128 * warps  # see `slices.total`
+    fits = rows * (head + tail) <= 80 * 64 * warps  # 80 registers of each thread
+    return warps if is_wide and divides and fits and multiplies_by_warps(gpu, tiling, geometry) else 1
+
+
 def piece(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> int:
     """The columns of the value that one product takes.
 
@@ -87,6 +97,8 @@ def piece(gpu: Gpu, tiling: Tiling, geometry: Geometry) -> int:
     value = widths(geometry).value
     if not multiplies_by_warps(gpu, tiling, geometry) or geometry.format.packing:
         return value
+    if slices(gpu, tiling, geometry) > 1 and tiling.rows == 8 * tiling.warps and not geometry.format.k.is_quantised:
+        return 64  # a thread then loads for few keys, whose addresses take few registers
     if not gives_warps_whole_rows(gpu, tiling, geometry):
         return min(value, 256) if geometry.latent else value
     sizes = [size for size in (32, 64, 128) if size <= min(tiling.rows, value)]
@@ -132,6 +144,10 @@ def shared_bytes(gpu: Gpu, tiling: Tiling, geometry: Geometry, query_layouts: in
         weights *= 2 if tiling.rows < value else 1  # warps then share out columns, and get the weights as float32
     if gives_warps_whole_rows(gpu, tiling, geometry):
         weights = 0
+    if (count := slices(gpu, tiling, geometry)) > 1:  # the weights take the place of the products
+        queries, weights = tiling.rows * (head + tail) * item * tiling.parks, 512 * tiling.warps * count
+        if not query_layouts:  # exact, but for the 1 KiB that each program after the first takes from the processor
+            return queries + weights + in_flight + widened + 512
     # After the loop, sums in pieces may change their layout all at once.
     sums = 4 * tiling.rows * value if piece(gpu, tiling, geometry) < value else 0
     return max(queries + weights + in_flight + widened, sums) + (2048 if query_layouts else 1536)

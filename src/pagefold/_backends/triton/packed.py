@@ -84,6 +84,10 @@ def _load_scales(scales: tl.tensor, group: tl.tensor, exists: tl.tensor, S: tl.c
     """As they are stored."""
     if S.scales == "float32":
         stored = tl.load(scales + group, mask=exists, other=0)
+    elif group.numel == 8 and S.scale_lanes == 1:  # a word for each group would take four times the shared memory
+        words = scales.to(tl.pointer_type(tl.uint32))
+        word = tl.where(group < 4, tl.load(words, mask=exists, other=0), tl.load(words + 1, mask=exists, other=0))
+        stored = (word >> group % 4 * 8).to(tl.uint8)
     else:
         stored = formats.load_byte(scales, _place_of(group, S), exists)
     return stored

@@ -74,7 +74,8 @@ def tiling(gpu: tuning.Gpu, geometry: Geometry, own: tuning.Tiling) -> tuning.Ti
         return stays and tuning.shared_bytes(gpu, tile, geometry) <= gpu.shared_bytes
 
     shapes = (rows, own.keys), (rows, min(own.keys, 32)), (max(rows // 2, own.rows), own.keys)
-    best = next(filter(fits, (own._replace(rows=rows, keys=keys) for rows, keys in shapes if rows > own.rows)), own)
+    tiles = (own._replace(rows=rows, keys=keys) for rows, keys in shapes if rows > own.rows)
+    best = next(filter(fits, (tuning.with_parking(gpu, tile, geometry) for tile in tiles)), own)
     return best if best.rows >= 2 * group and own.rows >= group else None
 
 

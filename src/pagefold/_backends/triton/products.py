@@ -2,20 +2,24 @@
 
 Keys, values, queries and sums are tuples of *parts*, each with a product of its own. Parts are `planes`, or *pieces* of
 `S.piece` neighbouring columns. Often there is just one. With `S.turned` the products and the sums are transposed, since
-tensor cores take 16 rows at a time but 8 columns.
+tensor cores take 16 rows at a time but 8 columns. With `S.slices`, warps share out each piece's columns.
 """
 
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import codings, formats, planes
+from pagefold._backends.triton import codings, formats, planes, slices
 
 
 @triton.jit
 def sums_in_parts(weighted: tl.tensor, S: tl.constexpr) -> tl.tuple:
     if S.v.unit != 1:
         weighted *= 1 / S.v.unit
-    parts = planes.split(weighted, S.v.planes) if S.v.planes > 1 else _in_pieces(weighted, S.piece)
+    parts = planes.split(weighted, S.v.planes) if S.v.planes > 1 else in_pieces(weighted, S.piece)
+    if S.slices_values:
+        pieces, parts = parts, ()
+        for piece in tl.static_range(len(pieces)):
+            parts += (slices.of_columns(pieces[piece], S),)
     return _turn(parts) if S.turned else parts
 
 
@@ -23,6 +27,10 @@ def sums_in_parts(weighted: tl.tensor, S: tl.constexpr) -> tl.tuple:
 def whole_sums(parts: tl.tuple, S: tl.constexpr) -> tl.tensor:
     if S.turned:
         parts = _turn(parts)
+    if S.slices_values:
+        sliced, parts = parts, ()
+        for piece in tl.static_range(len(sliced)):
+            parts += (slices.joined(sliced[piece]),)
     weighted = planes.joined(parts) if S.v.planes > 1 else _from_pieces(parts)
     return weighted * S.v.unit if S.v.unit != 1 else weighted
 
@@ -63,7 +71,9 @@ def of_keys(queries: tl.tuple, key_block: tl.tuple, S: tl.constexpr) -> tl.tenso
     for end in tl.static_range(2):
         for part in tl.static_range(len(key_block[end])):
             query, key = queries[end][part], key_block[end][part]
-            if S.turned or S.transposed:
+            if S.slices > 1:
+                products = _dot(slices.of_columns(key, S), tl.permute(query, 0, 2, 1), products)
+            elif S.turned or S.transposed:
                 products = _dot(key, tl.trans(query), products)
             elif S.k.planes > 1:
                 products = _dot(query, key, products)
@@ -74,7 +84,9 @@ def of_keys(queries: tl.tuple, key_block: tl.tuple, S: tl.constexpr) -> tl.tenso
                 products = tl.fma(_dot(query, tl.trans(key), None), 1.0, products)
             else:
                 products = _dot(query, tl.trans(key), products)
-    if S.turned or S.transposed or S.unchained:
+    if S.slices > 1:
+        products = slices.total(products, S)
+    elif S.turned or S.transposed or S.unchained:
         products = tl.trans(products)
     return products * S.k.unit if S.k.unit != 1 else products
 
@@ -92,12 +104,16 @@ def add_values(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, values: tl.
         unit = tl.maximum(tl.max(tl.abs(weights), 1), 2.0**-100) * 2.0**-15
         weights *= (1.0 / unit)[:, None]
     weights = weights.to(values[0].dtype)
+    if S.slices_values:
+        weights = tl.broadcast_to(weights[None, :, :], [S.slices, S.rows, S.keys])
     added: tl.tuple = ()
     for part in tl.static_range(len(sums)):
         total = sums[part]
         if part < len(values):  # the others are padding
             total *= tl.expand_dims(decay, COLUMNS)
             left, right = (values[part], tl.trans(weights)) if S.turned else (weights, values[part])
+            if S.slices_values:
+                right = slices.of_columns(right, S)
             if LIFTS:
                 total += _dot(left, right, None) * tl.expand_dims(unit, COLUMNS)
             else:
@@ -130,12 +146,16 @@ def _load_pieces(
 
 
 @triton.jit
-def _in_pieces(x: tl.tensor, PIECE: tl.constexpr) -> tl.tuple:
-    if x.shape[1] <= PIECE:
+def in_pieces(x: tl.tensor, PIECE: tl.constexpr) -> tl.tuple:
+    """Along the last of two or three axes."""
+    if x.shape[len(x.shape) - 1] <= PIECE:
         pieces: tl.tuple = (x,)
     else:
-        left, right = tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), 0, 2, 1))
-        pieces = _in_pieces(left, PIECE) + _in_pieces(right, PIECE)
+        if len(x.shape) == 2:
+            left, right = tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), 0, 2, 1))
+        else:
+            left, right = tl.split(tl.permute(tl.reshape(x, [x.shape[0], x.shape[1], 2, x.shape[2] // 2]), 0, 1, 3, 2))
+        pieces = in_pieces(left, PIECE) + in_pieces(right, PIECE)
     return pieces
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from pagefold._backends.triton import codings, formats, planes
+from pagefold._backends.triton import codings, formats, planes, products, slices
 from pagefold._backends.triton.faults import checked_scales
 from pagefold._backends.triton.launch import with_stride
 from pagefold._contract.geometry import Pool
@@ -37,10 +37,19 @@ def load_queries(q: tl.tuple, tile_rows: tl.tuple, S: tl.constexpr) -> tuple[tl.
     q_rows = data + (token * token_stride + head.to(tl.int64) * head_stride) * S.q_unit
     PIECE: tl.constexpr = S.piece if S.latent else S.key_head
     parts: tl.tuple = ()
-    for first in tl.static_range(0, S.key_head, PIECE):
-        parts += planes.split(_load_query(q_rows, live, first, PIECE, S), S.k.planes)
-    tail = planes.split(_load_query(q_rows, live, S.key_head, S.key_tail, S), S.k.planes) if S.key_tail else parts
+    if S.slices > 1 and not S.parks:  # in one load, since each change of layout waits for its own
+        sliced = slices.of_queries(_load_query(q_rows, live, 0, S.key_head, S), PIECE, S)
+        parts = products.in_pieces(sliced, PIECE // S.slices)
+    else:
+        for first in tl.static_range(0, S.key_head, PIECE):
+            parts += _parts_of(_load_query(q_rows, live, first, PIECE, S), S)
+    tail = _parts_of(_load_query(q_rows, live, S.key_head, S.key_tail, S), S) if S.key_tail else parts
     return parts, tail, data
+
+
+@triton.jit
+def _parts_of(query: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    return (slices.of_queries(query, query.shape[1], S),) if S.slices > 1 else planes.split(query, S.k.planes)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from pagefold._backends.triton.footprint import Gpu, Tiling, in_planes, shared_bytes, widths
+from pagefold._backends.triton.footprint import Gpu, Tiling, in_planes, shared_bytes, slices, widths
 from pagefold._backends.triton.launch import padded
 from pagefold._contract import settings
 from pagefold._contract.geometry import Geometry
@@ -152,6 +152,12 @@ def fitted(gpu: Gpu, best: Tiling, geometry: Geometry, query_layouts: int = 1) -
     return best._replace(resident=min(best.resident, gpu.shared_bytes // shared_bytes(gpu, best, geometry, 0)))
 
 
+def with_parking(gpu: Gpu, tile: Tiling, geometry: Geometry) -> Tiling:
+    """Spares registers where a warp's slices of 32 queries and of their sums would all but fill them."""
+    is_full = tile.rows == 32 and widths(geometry).value == 512 and not geometry.format.k.is_quantised
+    return tile._replace(parks=True) if is_full and slices(gpu, tile, geometry) > 1 else tile
+
+
 def beside_blocks(gpu: Gpu, size: int) -> Gpu:
     """Less the shared memory through which a union's entries pass, where each key has its own: up to 9.5 KiB."""
     return gpu if gpu.before_ampere or size % 64 == 0 else gpu._replace(shared_bytes=gpu.shared_bytes - 10 * 1024)
@@ -160,6 +166,10 @@ def beside_blocks(gpu: Gpu, size: int) -> Gpu:
 def _latent_tiling(gpu: Gpu, geometry: Geometry, wide: int) -> Tiling:
     """Measured at 576/512, where one program's blocks fill the shared memory."""
     is_quantised, rows = geometry.format.dtype.itemsize == 1, 64 if wide else min(padded(geometry.heads), 64)
+    deep, shallow = (Tiling(min(rows, 32), 32, 4, stages, 2) for stages in (3, 2))
+    if (gpu.has_warp_products or (rows == 16 and is_quantised)) and slices(gpu, deep, geometry) > 1:
+        alone = [Tiling(16, 32, 4, 4, 1)] if rows == 16 and not is_quantised else []  # which leaves half as many splits
+        return _first_that_stays(gpu, geometry, *alone, deep, shallow)
     if rows == 16 and is_quantised:  # a warp takes 8 keys, so more warps would repeat the scores
         return Tiling(16, 32, 4, 2 if geometry.format.packing else 3, 2)
     if gpu.has_warp_products:
