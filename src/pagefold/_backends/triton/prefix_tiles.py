@@ -67,11 +67,11 @@ def attend(
     prefixes, stripes, counters, _, _, _ = shared
     if stripes > 0:
         stripe = tl.atomic_add(counters, 1, sem="relaxed")
-        while stripe < stripes:
+        while tl.condition(stripe < stripes, disable_licm=True):
             cut = prefixes[1] + stripe * CUT.WIDTH
             number, begin = field(cut, CUT.TILE), field(cut, CUT.BLOCK)
             last_tile, last_block = field(cut + CUT.WIDTH, CUT.TILE), field(cut + CUT.WIDTH, CUT.BLOCK)
-            while number < last_tile + (last_block > 0):
+            while tl.condition(number < last_tile + (last_block > 0), disable_licm=True):
                 tile = prefixes[0] + number * TILE.WIDTH
                 end = tl.where(number == last_tile, last_block, field(tile, TILE.BLOCKS))
                 _attend_split(shared, (tile, stripe, begin, end), layer, paging, rows, tokens, P)
@@ -98,7 +98,7 @@ def _attend_split(
     turn = begin + (period - (field(tile, TILE.LO) // P.keys + begin) % period) % period
     turn = tl.where((turn < end) & (period >= _FEWEST_TO_TURN), turn, begin)
     start, done = turn, 0
-    while done < end - begin:  # a trip for each run
+    while tl.condition(done < end - begin, disable_licm=True):  # a trip for each run
         members = (tl.load(tile + TILE.MEMBER), field(tile, TILE.COUNT), shared[4] * P.group, P.group)
         member, head, live = prologue.rows_in(tl.arange(0, P.rows), members, P)
         token = tl.load(shared[0][2] + member * MEMBER.WIDTH + MEMBER.TOKEN, mask=live, other=0)
@@ -114,9 +114,7 @@ def _attend_split(
             state = ranges.sweep(state, (start, stop, stop, stop), task, P, P.shares_rows or bias is not None)
             start, done = tl.where(stop == end, begin, stop), done + stop - start
         partial = _partial(shared, member, stripe, head, P)
-        if follows:
-            state = softmax.combine(state, runs.take(partial, live, P), rate)
-        runs.store(state, partial, live, P)
+        runs.add_state(state, partial, live, follows, rate, P)
 
 
 @triton.jit(noinline=True)
