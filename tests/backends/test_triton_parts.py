@@ -7,6 +7,7 @@ import torch
 import triton.backends
 from support.cases import FP8, decoded, indices, make_case
 from support.codings import PER_TOKEN, stored_in, vllm_rows
+from support.sparse_cases import make_sparse
 
 import pagefold as pf
 from pagefold._backends.triton import constants, lines, tuning
@@ -33,9 +34,10 @@ def compiled_for(request, monkeypatch):
     monkeypatch.setenv("PAGEFOLD_BACKEND", "triton")
     monkeypatch.setattr(tuning, "gpu_of", lambda _: older)
     made, make = [], constants.constants
-    monkeypatch.setattr(
-        "pagefold._backends.triton.operands.constants", lambda *a, **k: made.append(make(*a, **k)) or made[-1]
-    )
+    for user in ("operands", "sparse"):
+        monkeypatch.setattr(
+            f"pagefold._backends.triton.{user}.constants", lambda *a, **k: made.append(make(*a, **k)) or made[-1]
+        )
     checked_calls.clear()
     yield made
     checked_calls.clear()
@@ -139,7 +141,7 @@ def test_only_marked_kernels_fetch_whole_lines(monkeypatch):
         wider({"dims": (72, 40), "kv_dtype": FP8[0]}, 40, 64),
         wider({"dims": (160, 160), "kv_dtype": "nvfp4"}, 40, 32),
         wider({"dims": (200, 192), "latent": True}, 40, None),
-        wider({"dims": (576, 512), "latent": True, "heads": (128, 1)}, 2, 256),
+        wider({"dims": (576, 512), "latent": True, "heads": (128, 1)}, 2, 64),
     ],
     ids=str,
 )
@@ -158,3 +160,40 @@ def test_splits_combine_in_pairs_and_in_teams(compiled_for, force_splits, new, s
     case.check(case.run(plan := case.plan(max_query_len=new)))
     cuts = plan._schedule.buffers[2].view(-1, len(Cut))
     assert (cuts[:, Cut.TILE] == 0).sum() == splits and compiled_for[0].team == 8
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"dims": (320, 256), "heads": (19, 1)},
+        wider({"dims": (576, 512), "heads": (40, 1), "dtype": FP16}),
+        wider({"dims": (576, 512), "heads": (16, 1), "kv_dtype": FP8[0]}),
+        wider({"dims": (576, 512), "heads": (32, 1), "kv_dtype": FP8[0]}),
+        wider({"dims": (300, 264), "heads": (5, 1), "page_size": 7}),
+    ],
+    ids=str,
+)
+def test_slices_of_a_latent_add_up(compiled_for, model):
+    make_case([(1, 100), (1, 3)], HERE, **{"latent": True, "dtype": BF16} | model).check()
+    assert compiled_for[0].slices == 4
+
+
+@pytest.mark.parametrize(
+    ("kinds", "heads", "dims"),
+    [
+        ([None], 20, (576, 512)),
+        wider([None, None], 64, (512, 512)),
+        wider([None, None], 9, (576, 512)),
+        wider(["fp8_584", None], 32, (512, 512)),
+        wider(["fp8_656", "nvfp4_352"], 20, (576, 512)),
+    ],
+    ids=str,
+)
+def test_a_selection_s_kept_maximum_survives_holes_and_later_peaks(compiled_for, force_splits, kinds, heads, dims):
+    """The first token's first block is empty. The second token's scores differ by more than any weight can hold."""
+    force_splits(1)
+    case = make_sparse([(kind, 70) for kind in kinds], HERE, tokens=2, heads=heads, dims=dims, lens=False)
+    case.selections[0].slots[0, :32] = -1
+    case.q[1] *= 256
+    case.check()
+    assert compiled_for[0].slices.value > 1 and (compiled_for[0].keeps_max.value or heads <= 16)

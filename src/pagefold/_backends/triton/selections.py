@@ -10,7 +10,7 @@ from pagefold._backends.triton import formats, main_loop
 from pagefold._backends.triton.faults import cut_request, judge, report
 from pagefold._backends.triton.records import ROW
 
-CHECKED = tl.constexpr(2048)  # slots at a time
+CHECKED = tl.constexpr(512)  # slots at a time
 
 
 class Selected(NamedTuple):
@@ -66,10 +66,24 @@ def outside(selected: tl.tuple, token: tl.tensor, first: tl.tensor, end: tl.tens
 
 
 @triton.jit
-def sweep(state: tl.tuple, operands: tl.tuple, walk: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Adds to a softmax `state` a `walk`: a selection, a token, and the range of its columns."""
+def sweep(
+    state: tl.tuple, operands: tl.tuple, walk: tl.tuple, is_repeat: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Adds to a softmax `state` a `walk`: a selection, a token, and the range of its columns.
+
+    Once every row has a maximum it is kept, unless `is_repeat`, and the caller must ask `softmax.is_sound`. With None
+    for that, no maximum is kept.
+    """
     _, _, begin, end = walk
-    return main_loop.sweep(state, operands, (begin, end, S.keys), walk, _slots, _place, None, _hide, S, True)
+    if is_repeat is None:
+        state = main_loop.sweep(state, operands, (begin, end, S.keys), walk, _slots, _place, None, _hide, S, True)
+    else:
+        while tl.condition((begin < end) & (is_repeat | (tl.min(state[0]) == float("-inf"))), disable_licm=True):
+            trips = (begin, tl.where(is_repeat, end, begin + S.keys), S.keys)
+            state, begin = main_loop.sweep(state, operands, trips, walk, _slots, _place, None, _hide, S, True), trips[1]
+        trips = (begin, end, S.keys)
+        state = main_loop.sweep(state, operands, trips, walk, _slots, _place, None, _hide, S, True, True)
+    return state
 
 
 @triton.jit
@@ -81,8 +95,12 @@ def _listed(selected: tl.tuple, token: tl.tensor, column: tl.tensor, end: tl.ten
 @triton.jit
 def _slots(first: tl.tensor, last: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
     """Of the block of columns from `first` on. Unsigned, and at least the capacity where there is no key."""
+    return _slots_at(first + tl.arange(0, S.keys), walk, S)
+
+
+@triton.jit
+def _slots_at(column: tl.tensor, walk: tl.tuple, S: tl.constexpr) -> tl.tensor:
     selected, token, _, end = walk
-    column = first + tl.arange(0, S.keys)
     if selected.rows is None:
         slot = _listed(selected, token, column, end)
     else:
@@ -113,6 +131,10 @@ def _place(first: tl.tensor, slot: tl.tensor, walk: tl.tuple, S: tl.constexpr, M
 
 @triton.jit
 def _hide(scores: tl.tensor, first: tl.tensor, readable: tl.tensor, walk: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    if S.slices > 1 and S.rows == 32 and S.keys == 32:  # as one word: each thread's own slots would spill
+        key = tl.arange(0, S.keys)
+        slot = _slots_at(first + key, walk, S)
+        readable = tl.sum((slot < walk[0].capacity.to(slot.dtype)).to(tl.int32) << key) & 1 << key != 0
     if not S.shares_rows or walk[0].capacity >= 0:  # always, but the main loop asks for a branch there
         scores = tl.where(readable[None, :], scores, float("-inf"))
     return scores

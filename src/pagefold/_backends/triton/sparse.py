@@ -26,6 +26,9 @@ _LEAST_KEYS = 64  # of a split: with fewer, its partial is more to move than its
 
 def tiling(gpu: tuning.Gpu, geometries: Sequence[Geometry]) -> tuning.Tiling:
     """A tile is heads of one token, as in decoding. It is the largest that suits every cache."""
+    sliced, *others = (_sliced_tiling(gpu, geometry) for geometry in geometries)
+    if sliced and all(others):
+        return sliced
     tiles = [_tiling(gpu, geometry) for geometry in geometries]
     smallest = tuning.Tiling(*map(min, zip(*tiles, strict=True)))
     tile = smallest._replace(warps=min(tiles).warps)
@@ -35,8 +38,19 @@ def tiling(gpu: tuning.Gpu, geometries: Sequence[Geometry]) -> tuning.Tiling:
     return tile
 
 
+def _sliced_tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling | None:
+    """For up to 32 rows on wide latents of 16 bits, if it suits them: see `slices`. The slots need registers too."""
+    rows = tuning.tiling(gpu, geometry, 0, chosen=True).rows
+    if rows > 32 or geometry.value_dim <= 256 or geometry.format.dtype.itemsize != 2:
+        return None
+    tile = tuning.Tiling(16, 16, 2, 3, 4) if rows <= 16 else tuning.Tiling(32, 32, 4, 2, 2)
+    tile = tuning.with_parking(gpu, tile, geometry)
+    stays = tile.resident * tuning.shared_bytes(gpu, tile, geometry, 0) <= gpu.shared_bytes
+    return tile if stays and footprint.slices(gpu, tile, geometry) > 1 else None
+
+
 def _tiling(gpu: tuning.Gpu, geometry: Geometry) -> tuning.Tiling:
-    """The dense kernel's, but for up to 32 rows on wide latents of 16 bits.
+    """The dense kernel's, but for up to 32 rows on wide latents of 16 bits that have no `_sliced_tiling`.
 
     A token has few blocks, so small programs that hide one another's waits beat one deep pipeline: on an H100 by 1.46
     times with 16 rows, and by 1.15 with 32.
@@ -58,9 +72,12 @@ def splits_of(gpu: tuning.Gpu, tile: tuning.Tiling, tiles: int, keys: int) -> in
 
 
 @functools.cache
-def _constants(dense: Constants, piece: int) -> Constants:
+def _constants(dense: Constants, piece: int, invariant: bool) -> Constants:
     sum_lanes = 1 if dense.rows.value >= 64 and not dense.unchained.value else dense.keys
-    return dataclasses.replace(dense, piece=piece, sum_lanes=sum_lanes, combine_splits=4)
+    if dense.slices.value > 1:
+        sum_lanes = dense.sum_lanes
+    keeps_max = dense.keeps_max.value and not invariant
+    return dataclasses.replace(dense, piece=piece, sum_lanes=sum_lanes, keeps_max=keeps_max, combine_splits=4)
 
 
 def bind(like: SparseCall) -> Launch[SparseCall]:
@@ -82,7 +99,8 @@ def bind(like: SparseCall) -> Launch[SparseCall]:
     for index, (source, geometry) in enumerate(zip(sources, geometries, strict=True)):
         kv_unit, compact, layout = _bind_source(source, index)
         layouts.append(layout)
-        fixed.append(_constants(constants(gpu, geometry, 0, q_unit, kv_unit, compact, False, tile=tile), piece))
+        dense = constants(gpu, geometry, 0, q_unit, kv_unit, compact, False, tile=tile)
+        fixed.append(_constants(dense, piece, invariant))
     keys = sum(source.keys.shape[1] if isinstance(source.keys, Tensor) else MAX_LENGTH for source in sources)
     splits = 1 if invariant else splits_of(gpu, tile, tokens * head_groups, keys)
     pairs = triton.cdiv(len(sources), 2)

@@ -4,6 +4,7 @@ The keys of two selections, `a` and `b`, are cut into blocks and laid end to end
 `constants.Constants`, which agree in the tile and the widths.
 """
 
+import triton
 import triton.language as tl
 
 from pagefold._backends.triton import epilogue, prologue, runs, selections, softmax
@@ -38,7 +39,6 @@ def attend(
     kv_head, ahead, head_count = prologue.heads_of(head_group, A)
     member = ahead + tl.arange(0, A.rows)
     head, live = kv_head * A.group + member, member < A.group
-    queries = prologue.load_queries(q, (token, head, live), A) if waiting is None else None
 
     a_count, bad = selections.count(a, token, tokens, fault_word, A)
     a_blocks = tl.cdiv(a_count, A.keys)
@@ -55,6 +55,8 @@ def attend(
         b_first = tl.maximum(first_block - a_blocks, 0) * A.keys
         b_end = tl.minimum((last_block - a_blocks) * A.keys, b_count)
         outside = tl.maximum(outside, selections.outside(b, token, b_first, b_end))
+    # Here, so that they and the slots are on their way together.
+    queries = prologue.load_queries(q, (token, head, live), A) if waiting is None else None
     for done in range(selections.CHECKED, (last_block - first_block) * A.keys, selections.CHECKED):
         outside = tl.maximum(outside, selections.outside(a, token, a_first + done, a_end))
         if B is not None:
@@ -70,23 +72,18 @@ def attend(
         own = queries if waiting is None else prologue.load_queries(q, (token, head, live), A)
         begin = first_block + run * RUN
         end = last_block if waiting is None else tl.minimum(begin + RUN, last_block)
-        keys, values, k_scale, v_scale = prologue.cache_of(a.sides, a.scales, kv_head, fault_word, A)
-        row_max, row_sum, weighted = softmax.start(A.rows, A.value_width)
-        state = (row_max, row_sum + spoiler, weighted)
-        walk = (a, token, begin * A.keys, tl.minimum(end * A.keys, a_count))
-        scoring = (score_options, score_options.scale * k_scale, 1.0, (token, head, live), None)
-        state = selections.sweep(state, (own, keys, values, scoring), walk, A)
-
+        task = (own, (token, head, live), kv_head, score_options, fault_word, spoiler)
+        a_walk, b_walk = (a, token, begin * A.keys, tl.minimum(end * A.keys, a_count)), None
         if B is not None:
-            a_v_scale = v_scale
-            keys, values, k_scale, v_scale = prologue.cache_of(b.sides, b.scales, kv_head, fault_word, B)
-            if A.v.head_scale or B.v.head_scale:  # the sums change their unit
-                state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
-            walk = (b, token, tl.maximum(begin - a_blocks, 0) * A.keys, tl.minimum((end - a_blocks) * A.keys, b_count))
-            scoring = (score_options, score_options.scale * k_scale, 1.0, (token, head, live), None)
-            state = selections.sweep(state, (own, keys, values, scoring), walk, B)
-
-        state = (state[0], state[1], state[2] * v_scale)
+            b_begin = tl.maximum(begin - a_blocks, 0) * A.keys
+            b_walk = (b, token, b_begin, tl.minimum((end - a_blocks) * A.keys, b_count))
+        if A.keeps_max and results.max_logits is None:
+            state, attempt = softmax.start(A.rows, A.value_width), 0
+            while tl.condition(attempt < 2, disable_licm=True):
+                state = _sweep_both(task, a_walk, b_walk, attempt > 0, A, B)
+                attempt += tl.where(softmax.is_sound(state, live, 1.0, False), 2, 1)
+        else:
+            state = _sweep_both(task, a_walk, b_walk, None, A, B)
         if waiting is not None and run_count > 1:
             seat = runs.take_seat(seat, taken, seats)
             state = runs.add_run(state, run, waiting, seat, (token, 1, 0, head_count), live, A)
@@ -98,6 +95,26 @@ def attend(
                 runs.store(state, partial, live, A)
     if waiting is not None:
         runs.leave_seat(taken, seat)
+
+
+@triton.jit
+def _sweep_both(
+    task: tl.tuple, a_walk: tl.tuple, b_walk: tl.tuple, is_repeat: tl.tensor, A: tl.constexpr, B: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The state of a run; see `selections.sweep`."""
+    queries, tile_rows, kv_head, options, fault_word, spoiler = task
+    keys, values, k_scale, v_scale = prologue.cache_of(a_walk[0].sides, a_walk[0].scales, kv_head, fault_word, A)
+    row_max, row_sum, weighted = softmax.start(A.rows, A.value_width)
+    operands = (queries, keys, values, (options, options.scale * k_scale, 1.0, tile_rows, None))
+    state = selections.sweep((row_max, row_sum + spoiler, weighted), operands, a_walk, is_repeat, A)
+    if B is not None:
+        a_v_scale = v_scale
+        keys, values, k_scale, v_scale = prologue.cache_of(b_walk[0].sides, b_walk[0].scales, kv_head, fault_word, B)
+        if A.v.head_scale or B.v.head_scale:  # the sums change their unit
+            state = (state[0], state[1], state[2] * (a_v_scale / v_scale))
+        operands = (queries, keys, values, (options, options.scale * k_scale, 1.0, tile_rows, None))
+        state = selections.sweep(state, operands, b_walk, is_repeat, B)
+    return state[0], state[1], state[2] * v_scale
 
 
 @kernel("out", "partials")
