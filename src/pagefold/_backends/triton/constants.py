@@ -35,7 +35,7 @@ class Constants(packed.Storage):
     unmasked_inner: tl.constexpr  # inner blocks get a loop of their own, with fewer instructions
     keeps_max: tl.constexpr  # in which the dense kernel takes `softmax.kept_weight`s
     skips_empty: tl.constexpr  # sweeps, which fill their pipeline too. The branch costs warpgroups more, in registers
-    hoists: tl.constexpr  # the compiler may move work out of the loop over tiles. These tiles spill less for it
+    hoists: tl.constexpr  # work may move out of the loop over tiles: set for those that were timed quicker so
     spares_registers: tl.constexpr  # where warps have whole rows, whose sums leave few. Codes are better widened early
     movable_pages: tl.constexpr  # see `ranges.page_of`
     shares_offsets: tl.constexpr  # K and V, if their strides allow; see `prologue.cache_of`

@@ -178,8 +178,7 @@ def _sees(block: tl.tuple, bounds: tl.tuple, S: tl.constexpr) -> tl.tensor:
     column, half = tl.arange(0, S.keys)[None, :], word.to(tl.int32)[:, None]
     if S.keys > 32:
         half = tl.where(column < 32, half, (word >> 32).to(tl.int32)[:, None])
-    if (
-        S.spares_registers
-    ):  # bits 1 and 2 of a column are its thread's, so one shift leaves each score a constant to test
+    if S.spares_registers:
+        # Bits 1 and 2 of a column are its thread's, so one shift leaves each score a constant to test.
         half, column = formats.opaque(half >> (column & 6)), column & ~6
     return half & 1 << column % 32 != 0
