@@ -81,7 +81,7 @@ def attend(
             state, attempt = softmax.start(A.rows, A.value_width), 0
             while tl.condition(attempt < 2, disable_licm=True):
                 state = _sweep_both(task, a_walk, b_walk, attempt > 0, A, B)
-                attempt += tl.where(softmax.is_sound(state, live, 1.0, False), 2, 1)
+                attempt += tl.where(softmax.is_sound(state, live, 1.0, 1.0, False), 2, 1)
         else:
             state = _sweep_both(task, a_walk, b_walk, None, A, B)
         if waiting is not None and run_count > 1:
