@@ -108,13 +108,13 @@ def _attend_split(
         source = table + tl.load(tile + TILE.SOURCE) * table_width
         task = (tile, operands, (table, source, pages), rows, token, live, tokens)
         state = softmax.start(P.rows, P.value_width)
-        run_end, follows = tl.minimum(done + P.run_keys // P.keys, end - begin), done > 0
+        run_end, earlier = tl.minimum(done + P.run_keys // P.keys, end - begin), done
         while done < run_end:
             stop = tl.minimum(start + run_end - done, end)
             state = ranges.sweep(state, (start, stop, stop, stop), task, P, P.shares_rows or bias is not None)
             start, done = tl.where(stop == end, begin, stop), done + stop - start
         partial = _partial(shared, member, stripe, head, P)
-        runs.add_state(state, partial, live, follows, rate, P)
+        runs.add_state(state, partial, live, earlier, rate, P)
 
 
 @triton.jit(noinline=True)

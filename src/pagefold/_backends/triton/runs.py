@@ -70,20 +70,21 @@ def take(partial: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def add_state(
-    state: tl.tuple, partial: tl.tensor, live: tl.tensor, follows: tl.tensor, rate: tl.tensor, S: tl.constexpr
+    state: tl.tuple, partial: tl.tensor, live: tl.tensor, earlier: tl.tensor, rate: tl.tensor, S: tl.constexpr
 ) -> None:
-    """`store`, or if it `follows` another state there, of their sum. A few columns at a time.
+    """`store`, or if the partial has `earlier` blocks, of the sum of both. A few columns at a time.
 
     If ptxas lacks registers anywhere in a kernel, it stops loading operands ahead in all its loops.
     """
     COLUMNS: tl.constexpr = min(S.value_width, 64)
-    row_max, row_sum, _ = take(partial, live & follows, S)
+    follows = live & (tl.full(live.shape, earlier, tl.int32) > 0)  # the interpreter cannot widen a scalar comparison
+    row_max, row_sum, _ = take(partial, follows, S)
     new_max = tl.maximum(state[0], row_max)
     own, others = softmax.weight(state[0], new_max, rate), softmax.weight(row_max, new_max, rate)
     pieces = products.in_pieces(state[2], COLUMNS)
     for piece in tl.static_range(len(pieces)):
         place = partial[:, None] + piece * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        waiting = tl.load(place, mask=live[:, None] & follows, other=0.0, cache_modifier=".cg")
+        waiting = tl.load(place, mask=follows[:, None], other=0.0, cache_modifier=".cg")
         tl.store(place, pieces[piece] * own[:, None] + waiting * others[:, None], mask=live[:, None])
     tl.store(partial + S.value_width, new_max, mask=live)
     tl.store(partial + S.value_width + 1, state[1] * own + row_sum * others, mask=live)
