@@ -6,7 +6,7 @@
 namespace pagefold::PAGEFOLD_ISA {
 
 // Up to `Capacity` rows that will soon be needed, fetched a few at a time. They lie too far apart for the hardware to
-// foresee them.
+// foresee them. They will not last in L1, but measured on Zen 5, rows prefetched only into L2 were still slow to load.
 template <int Capacity>
 class Lookahead {
  public:
@@ -16,7 +16,7 @@ class Lookahead {
 
   PAGEFOLD_INLINE void advance() {
     for (const int end = min(next_ + rows_per_call_, count_); next_ < end; ++next_) {
-      prefetch<kIntoL2>(rows_[next_].data, rows_[next_].bytes);
+      prefetch<kIntoL1>(rows_[next_].data, rows_[next_].bytes);
     }
   }
 
