@@ -22,12 +22,13 @@ struct NarrowLoops {
   void (*add_values)(const Bundles&, Range places, Cursor v, Cursor later);
   HeadLoops by_head;  // in place of those two
 
+  // `add_values` will get `pass` places at a time.
   template <class Arithmetic>
-  static NarrowLoops of(const Side& side, int rows) {
+  static NarrowLoops of(const Side& side, int rows, int pass) {
     const bool apart = side.codes.step(1) > 512;
     return with_band_format(side.dtype, [=]<class Format>() {
       if constexpr (Arithmetic::kDepth == 1 || kMakesPairs<Format>) {
-        return of<Arithmetic, Format, kTallRows>(rows, apart);
+        return of<Arithmetic, Format, kTallRows>(rows, apart, pass);
       }
       return NarrowLoops{};
     });
@@ -35,9 +36,9 @@ struct NarrowLoops {
 
  private:
   template <class Arithmetic, class Format, int Rows>
-  static NarrowLoops of(int rows, bool apart) {
+  static NarrowLoops of(int rows, bool apart, int pass) {
     if constexpr (Rows > 1) {
-      if (rows < Rows) return of<Arithmetic, Format, Rows - (Rows > kShortRows ? 2 : 1)>(rows, apart);
+      if (rows < Rows) return of<Arithmetic, Format, Rows - (Rows > kShortRows ? 2 : 1)>(rows, apart, pass);
     }
     // Measured on Zen 3: a single row does not repay the trip of FP8 through L1.
     if constexpr (kGoesByHead<Format> && (Rows > 1 || !kIsFp8<Format>)) {
@@ -48,6 +49,9 @@ struct NarrowLoops {
       // then fetches other pages. Measured on Zen 5: that halves this loop's speed in fp32. Pairs and 8-bit codes keep
       // theirs.
       if constexpr (Arithmetic::kDepth == 1 && kItemSize<Format> > 1) {
+        if constexpr (kLanes == 16 && Rows <= kShortRows) {  // with AVX2 it is slower
+          if (pass == 4) return {Products::score, Products::add_four_values, {}};
+        }
         if (apart) return {Products::score, Products::template add_values<4>, {}};
       }
       return {Products::score, Products::template add_values<Arithmetic::kDepth>, {}};
@@ -121,7 +125,8 @@ class Narrow : NarrowScratch {
         if constexpr (kDepth == 1 || kMakesPairs<Format>) add_latents<Format>();
       });
     } else {
-      const auto loops_of = [&](const Side& side) { return NarrowLoops::of<Arithmetic>(side, bundle_rows); };
+      const int pass = keys_per_pass();
+      const auto loops_of = [&](const Side& side) { return NarrowLoops::of<Arithmetic>(side, bundle_rows, pass); };
       add_blocks(loops_of(pool.keys()), loops_of(pool.values()));
     }
     if (call_.mass) return;
@@ -137,7 +142,7 @@ class Narrow : NarrowScratch {
  private:
   using KeyBlock = Block<kNarrowBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kScoreVectors = kNarrowBlock / kLanes;
-  static constexpr int kPrefetchedBytes = 8192;  // measured on Zen 5: less leaves memory idle, and more crowds L1
+  static constexpr int kPrefetchedBytes = 6144;  // measured on Zen 5: less leaves memory idle, and more crowds L1
 
   Floats* scores_of(int slot) const { return reinterpret_cast<Floats*>(bundles.scores) + slot * kScoreVectors; }
   Floats* values_of(int slot) const { return bundles.values + slot * bundles.value_stride; }
@@ -176,8 +181,9 @@ class Narrow : NarrowScratch {
   // How many keys' values are taken through all heads at a time, which is also the most that prefetches run ahead.
   // With several bundles, adding to the sums must be rarer.
   int keys_per_pass() const {
+    constexpr int kPassBytes = 8192;
     int keys = tile_.rows > kShortRows ? 8 : 4;
-    while (keys < 16 && 2 * keys * tile_.kv_heads * streamed_bytes() <= kPrefetchedBytes) keys *= 2;
+    while (keys < 16 && 2 * keys * tile_.kv_heads * streamed_bytes() <= kPassBytes) keys *= 2;
     return keys;
   }
 

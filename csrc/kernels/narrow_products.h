@@ -84,15 +84,13 @@ class NarrowProducts {
   PAGEFOLD_INLINE static void score_keys(const Floats* query, const std::byte* const* keys,
                                          const std::byte* const* wanted, int64_t key_dim, float* target) {
     Floats sums[Rows * kWidth / 4][4] = {};  // [row][key] in fours
-    for_each_chunk<kBand>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+    for_each_chunk<kStep>(key_dim, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
       const int64_t offset = column * kItemSize<Format>;
-      if (kBandBytes >= kCacheLine || offset % kCacheLine == 0) {
-        PAGEFOLD_UNROLL for (int j = 0; j < kWidth; ++j) prefetch_lines<kBandBytes>(wanted[j] + offset);
-      }
       PAGEFOLD_UNROLL for (int pair = 0; pair < kWidth; pair += 2) {
+        PAGEFOLD_UNROLL for (int j = 0; j < 2; ++j) prefetch_step(wanted[pair + j], offset);
         Floats operands[2 * Cache::kOperands];
-        Cache::load_along(keys + pair, offset, left, operands);
-        PAGEFOLD_UNROLL for (int step = 0; step < Cache::kOperands; ++step) {
+        Cache::load_along(keys + pair, offset, min(left, kStep), operands);
+        PAGEFOLD_UNROLL for (int step = 0; step < kStepOperands; ++step) {
           PAGEFOLD_UNROLL for (int i = 0; i < Rows; ++i) {
             const Floats row = in_register(query[step * Rows + i]);
             PAGEFOLD_UNROLL for (int j = 0, index = i * kWidth + pair; j < 2; ++j, ++index) {
@@ -102,7 +100,7 @@ class NarrowProducts {
           }
         }
       }
-      query += Cache::kOperands * Rows;
+      query += kStepOperands * Rows;
     });
     PAGEFOLD_UNROLL for (const auto& four : sums) {
       float totals[4];
@@ -144,10 +142,47 @@ class NarrowProducts {
     }
   }
 
+  // Likewise for four places and a short bundle in floats, whose weights and addresses then stay in registers.
+  static void add_four_values(const Bundles& shared, Range places, Cursor v, Cursor later) {
+    const Bundles bundles = shared;
+    const float* scores = bundles.scores + places.begin;
+    Floats* running = bundles.values;
+    for (int kv_head = 0; kv_head < bundles.kv_heads; ++kv_head) {
+      const Columns ahead = bundles.ahead(kv_head, v, later);
+      const std::byte *values[4], *wanted[4];
+      PAGEFOLD_UNROLL for (int j = 0; j < 4; ++j) {
+        values[j] = v.rows[j] + kv_head * v.head_bytes;
+        wanted[j] = ahead.rows[j] + ahead.offset;
+      }
+      Floats weights[Rows][4];
+      for_each_sum(weights, [&](Floats& weight, int i, int j) { weight = splat(scores[i * kNarrowBlock + j]); });
+      for_each_chunk<kStep>(int64_t{bundles.value_dim}, [&](int64_t column, int left) PAGEFOLD_INLINE_LAMBDA {
+        const int64_t offset = column * kItemSize<Format>;
+        Floats sums[Rows][kStepOperands], *const own = running + std::uint64_t(column) / kLanes;
+        bundles.begin_sums(sums, own);
+        PAGEFOLD_UNROLL for (int j = 0; j < 4; ++j) {
+          prefetch_step(wanted[j], offset);
+          Floats operands[2];
+          Cache::load_across(values + j, offset, min(left, kStep), operands);
+          for_each_sum(sums, [&](Floats& sum, int i, int m) { sum = multiply_add(weights[i][j], operands[m], sum); });
+        }
+        bundles.end_sums(sums, own);
+      });
+      scores += Rows * kNarrowBlock;
+      running += Rows * bundles.value_stride;
+    }
+  }
+
  private:
   using Cache = Band<Arithmetic, Format>;
   static constexpr int kDepth = Arithmetic::kDepth, kBandBytes = kBand * kItemSize<Format>;
   static constexpr int kWidth = Rows > kShortRows ? 2 : 4;
+  // The columns that a loop takes from a stream before it turns to the next: a band, but no more than a cache line.
+  static constexpr int kStep = kBandBytes > kCacheLine ? kLanes : kBand, kStepOperands = kStep / kLanes / kDepth;
+
+  PAGEFOLD_INLINE static void prefetch_step(const std::byte* row, int64_t offset) {
+    if (kBandBytes >= kCacheLine || offset % kCacheLine == 0) prefetch<kIntoL1>(row + offset);
+  }
 
   template <int Bytes>
   PAGEFOLD_INLINE static void prefetch_lines(const std::byte* row) {
