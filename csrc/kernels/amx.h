@@ -5,7 +5,7 @@
 // stay in `c`.
 #pragma once
 
-#include "arithmetic.h"
+#include "band.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
@@ -29,22 +29,30 @@ PAGEFOLD_INLINE Range groups_of(int32_t base, Range keys) {
 // The `a` of scores: `kSquare` columns of a group's keys, which have `left` more.
 template <class Format>
 PAGEFOLD_INLINE void copy_keys(const std::byte* const* rows, int64_t offset, int column, int left, Square& target) {
-  PAGEFOLD_UNROLL for (int key = 0; key < kSquare; ++key) {
-    target.operands[key] = Bf16Arithmetic::load_along<Format>(rows[key] + offset, column, left);
+  offset += column * kItemSize<Format>;
+  PAGEFOLD_UNROLL for (int key = 0; key < kSquare; key += 2) {
+    Band<Bf16Arithmetic, Format>::load_along(rows + key, offset, left, target.operands + key);
   }
 }
+
+PAGEFOLD_INLINE constexpr int zipped_column(int vector, int lane) { return lane / 4 * 8 + vector * 4 + lane % 4; }
 
 // Pairs up `kSquare` columns of two rows. That is cheapest within each quarter of a vector, so see `zipped_column`.
 template <class Format>
 PAGEFOLD_INLINE void zip_values(const std::byte* const* rows, int64_t offset, int column, int left, Floats& first,
                                 Floats& second) {
-  const auto even = __m512i(in_register(Bf16Arithmetic::load_along<Format>(rows[0] + offset, column, left)));
-  const auto odd = __m512i(in_register(Bf16Arithmetic::load_along<Format>(rows[1] + offset, column, left)));
-  first = Floats(_mm512_unpacklo_epi16(even, odd));
-  second = Floats(_mm512_unpackhi_epi16(even, odd));
+  if constexpr (kIsFp8<Format>) {
+    constexpr auto code_of = [](int vector, int i) { return zipped_column(vector, i / 2) + i % 2 * kSquare; };
+    Floats both[2];
+    look_up_fp8<Format, code_of>(rows, offset + column, left, both);
+    first = both[0], second = both[1];
+  } else {
+    const auto even = __m512i(in_register(Bf16Arithmetic::load_along<Format>(rows[0] + offset, column, left)));
+    const auto odd = __m512i(in_register(Bf16Arithmetic::load_along<Format>(rows[1] + offset, column, left)));
+    first = Floats(_mm512_unpacklo_epi16(even, odd));
+    second = Floats(_mm512_unpackhi_epi16(even, odd));
+  }
 }
-
-PAGEFOLD_INLINE constexpr int zipped_column(int vector, int lane) { return lane / 4 * 8 + vector * 4 + lane % 4; }
 
 // As `to_zipped_bf16` in half the time, but ties round up, and a NaN may be lost: the sum of the weights keeps it.
 PAGEFOLD_INLINE Floats zip_weights(Floats even, Floats odd) {
@@ -68,6 +76,9 @@ class TileRegisters {
   static constexpr Shapes kShapes{1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 };
 
+// GCC does not know that tile loads and stores touch memory.
+PAGEFOLD_INLINE void tile_fence() { asm volatile("" ::: "memory"); }
+
 // The operand that is read once, and should not displace the other from L1.
 enum class Streamed { neither, a, b };
 
@@ -90,7 +101,7 @@ class TileSums {
   }
 
   PAGEFOLD_INLINE static void load(const Floats* c) {
-    fence();
+    tile_fence();
     _tile_loadd(0, c, kBytes);
     if (kRight) _tile_loadd(1, c + 1, kBytes);
     if (kLower) _tile_loadd(2, c + kHalf, kBytes);
@@ -98,12 +109,12 @@ class TileSums {
   }
 
   PAGEFOLD_INLINE static void store(Floats* c) {
-    fence();
+    tile_fence();
     _tile_stored(0, c, kBytes);
     if (kRight) _tile_stored(1, c + 1, kBytes);
     if (kLower) _tile_stored(2, c + kHalf, kBytes);
     if (kLower && kRight) _tile_stored(3, c + kHalf + 1, kBytes);
-    fence();
+    tile_fence();
   }
 
   // Adds a round. Calls `meanwhile()` four times, for vector work to run beside the products.
@@ -120,7 +131,7 @@ class TileSums {
   } else {                                            \
     _tile_loadd(tile, source, bytes);                 \
   }
-    fence();
+    tile_fence();
     PAGEFOLD_LOAD_TILE(4, a, a.upper, a.stride)
     PAGEFOLD_LOAD_TILE(6, b, b, kBytes)
     _tile_dpbf16ps(0, 4, 6);
@@ -137,16 +148,13 @@ class TileSums {
     meanwhile();
     if (kLower && kRight) _tile_dpbf16ps(3, 5, 7);
     meanwhile();
-    fence();
+    tile_fence();
 #undef PAGEFOLD_LOAD_TILE
   }
 
  private:
   static constexpr bool kLower = Halves == 2, kRight = Vectors == 2;
   static constexpr long kBytes = Vectors * sizeof(Floats), kHalf = kLanes * Vectors;
-
-  // GCC does not know that tile loads and stores touch memory.
-  PAGEFOLD_INLINE static void fence() { asm volatile("" ::: "memory"); }
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

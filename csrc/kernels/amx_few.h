@@ -3,14 +3,14 @@
 // column in each lane. K and V pass through small rings, where a square is refilled right after its last product.
 #pragma once
 
-#include "amx.h"
-#include "amx_lookahead.h"
+#include "amx_values.h"
 #include "feed.h"
 #include "panels.h"
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// A panel's `values` are [value_squares][row][vector], with the columns in the order of `zip_values`.
+// A panel's `values` are [value_squares][row][vector], with the columns in the order of `zip_values`, or as
+// `UnzippedValues` has them.
 struct AmxFewScratch : PanelScratch {
   AmxFewScratch(const Pool& pool, const Tile& tile, int block_keys, Arena& arena)
       : PanelScratch(pool, tile, Bf16Arithmetic::kDepth, kAmxVectors, kSquare, arena) {
@@ -20,7 +20,7 @@ struct AmxFewScratch : PanelScratch {
     ring_squares = head_panels > 1 ? key_squares : min(key_squares, 4);
 
     ring_k = arena.take<Square>(ring_squares);
-    ring_v = arena.take<Square>(groups);
+    ring_v = arena.take<Square>(max(groups, UnzippedValues::kSpareSquares));
     scores = arena.take<Square>(head_panels * groups * kAmxVectors);
     weights = arena.take<Square>(head_panels * groups);
     const int key_fetches = Trickle::fetches_in(pool.key_dim, 2) + Trickle::fetches_in(pool.value_dim, 2);
@@ -39,19 +39,22 @@ struct AmxFewScratch : PanelScratch {
 class AmxFew : AmxFewScratch {
  public:
   AmxFew(const Attention& call, const Task& task, Arena arena)
-      : AmxFewScratch(call.pool, task.tile, limits(call.pool).block, arena),
+      : AmxFewScratch(call.pool, task.tile, limits(call, task.tile.rows).block, arena),
         call_(call),
         task_(task),
         panels_(call, task, *this),
-        lookahead_(fetches) {}
+        lookahead_(fetches),
+        unzipped_(UnzippedValues::suit(call, task.tile.rows)) {}
 
   // Heads that are neighbours in memory share a tile, with smaller blocks.
-  static WideLimits limits(const Pool& pool) {
+  static WideLimits limits(const Attention& call, int64_t rows) {
+    const Pool& pool = call.pool;
     const int heads = pool.kv_heads == 1 || pool.k.strides[2] > pool.k.strides[1] || pool.has_nvfp4() ? 1 : 8;
-    return {KeyBlock::kCapacity / (heads > 1 ? 2 : 1), 1, heads, kAmxSpeedup};
+    const int smaller = UnzippedValues::suit(call, rows) ? kSquare : 2 * kSquare;
+    return {heads > 1 ? smaller : KeyBlock::kCapacity, 1, heads, kAmxSpeedup};
   }
-  static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) {
-    AmxFewScratch(pool, tile, limits(pool).block, arena);
+  static void take_scratch(const Attention& call, const Tile& tile, Arena& arena) {
+    AmxFewScratch(call.pool, tile, limits(call, tile.rows).block, arena);
   }
 
   void run() {
@@ -67,6 +70,7 @@ class AmxFew : AmxFewScratch {
       const int rounds = key_squares * head_panels + value_squares + ceil_div(task_.tile.rows, kLanes) * 2;
       lookahead_.spread_over(task_.tile.kv_heads * taken.size() * rounds * 2);
       const bool in_place = is_in_place(block, taken);
+      Square* const spare = unzipped_ && !are_evenly_spaced(block.v, taken) ? ring_v : nullptr;
       for (Panel* own = panels; own < panels + panel_count; own += head_panels) {
         with_side_format(pool.k_dtype, [&]<class Format>() {
           in_place ? multiply_in_place(own, block, taken) : multiply_copies<Format>(own, block, taken);
@@ -78,7 +82,14 @@ class AmxFew : AmxFewScratch {
         }
         const auto weigh = pool.values().has_float_scales() ? &AmxFew::weigh<true> : &AmxFew::weigh<false>;
         for (int index = 0; index < head_panels; ++index) (this->*weigh)(own[index], index, block, taken);
-        with_side_format(pool.v_dtype, [&]<class Format>() { add_values<Format>(own, block, taken); });
+        if (unzipped_) {
+          const UnzippedValues values{block.v, own->kv_head * head_bytes(pool.v), spare};
+          Square* const sums = reinterpret_cast<Square*>(own->values);
+          values.add_to(sums, value_squares, own->state == Panel::kSumming, weights, taken, lookahead_);
+        } else {
+          with_side_format(pool.v_dtype, [&]<class Format>() { add_values<Format>(own, block, taken); });
+        }
+        for (int index = 0; index < head_panels; ++index) own[index].state = Panel::kSumming;
       }
     });
     for (Panel* panel = panels; panel < panels + panel_count && !call_.mass; ++panel) close(*panel);
@@ -106,16 +117,10 @@ class AmxFew : AmxFewScratch {
     }
   }
 
-  // Whether tiles can load the keys from where they are: bf16, in whole squares, and evenly spaced in each half group.
+  // Whether tiles can load the keys from where they are.
   bool is_in_place(const KeyBlock& block, Range taken) const {
     const bool is_bf16 = with_side_format(call_.pool.k_dtype, []<class Format>() { return __is_same(Format, Bf16); });
-    if (!is_bf16 || call_.pool.key_dim % kSquare) return false;
-    const auto address = [&](int place) { return reinterpret_cast<std::uintptr_t>(block.k[place]); };
-    const int first = taken.begin * kSquare;
-    for (int place = first; place < taken.end * kSquare; ++place) {
-      if (place % kLanes && address(place) - address(place - 1) != address(first + 1) - address(first)) return false;
-    }
-    return true;
+    return is_bf16 && call_.pool.key_dim % kSquare == 0 && are_evenly_spaced(block.k, taken);
   }
 
   Floats* scores_of(const Panel& panel, int index, int group) const {
@@ -224,6 +229,10 @@ class AmxFew : AmxFewScratch {
       }
       for (int group = taken.begin; group < taken.end; ++group) {
         const Floats* score = scores_of(panel, index, group) + j;
+        if (unzipped_) {
+          sum += UnzippedValues::weigh(score, row_max, weights[group], lookahead_);
+          continue;
+        }
         Floats square[kLanes];
         lookahead_.advance();
         PAGEFOLD_UNROLL for (int pair = 0; pair < kLanes; ++pair, score += 2 * stride) {
@@ -242,7 +251,7 @@ class AmxFew : AmxFewScratch {
       panel.row_max[j] = row_max;
       panel.row_sum[j] = panel.row_sum[j] * decay + sum;
       if (panel.state != Panel::kSumming || !any_greater(splat(1.f), decay)) continue;
-      for (int lane = 0; lane < kLanes; ++lane) {
+      for (int lane = 0; lane < min(kLanes, panel.rows.size()); ++lane) {
         for (int square = 0; square < value_squares && decay[lane] < 1; ++square) {
           Floats* const sums = sums_of(panel, square, j * kLanes + lane);
           sums[0] *= decay[lane], sums[1] *= decay[lane];
@@ -282,7 +291,6 @@ class AmxFew : AmxFewScratch {
         panel.vectors == 2 ? add.template operator()<2>() : add.template operator()<1>();
       }
     }
-    for (int index = 0; index < head_panels; ++index) own[index].state = Panel::kSumming;
     lookahead_ = lookahead;
   }
 
@@ -296,8 +304,12 @@ class AmxFew : AmxFewScratch {
     for (int own = 0, row = panel.rows.begin; row < panel.rows.end; ++own, ++row) {
       for (int square = 0; square < value_squares; ++square) {
         const Floats* const sums = sums_of(panel, square, own);
-        transposed[2 * square] = shuffle<place_of_column>(sums[0], sums[1]);
-        transposed[2 * square + 1] = shuffle<place_of_later_column>(sums[0], sums[1]);
+        Floats &first = transposed[2 * square], &second = transposed[2 * square + 1];
+        if (unzipped_) {
+          from_even_then_odd(first = sums[0], second = sums[1]);
+        } else {
+          first = shuffle<place_of_column>(sums[0], sums[1]), second = shuffle<place_of_later_column>(sums[0], sums[1]);
+        }
       }
       panels_.finish(panel, results, row, transposed);
     }
@@ -308,6 +320,7 @@ class AmxFew : AmxFewScratch {
   const Task& task_;
   Panels<Bf16Arithmetic, kAmxVectors> panels_;
   Trickle lookahead_;
+  const bool unzipped_;
 };
 
 }  // namespace pagefold::PAGEFOLD_ISA

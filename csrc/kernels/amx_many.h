@@ -40,15 +40,15 @@ struct AmxManyScratch : PanelScratch {
 class AmxMany : AmxManyScratch {
  public:
   AmxMany(const Attention& call, const Task& task, Arena arena)
-      : AmxManyScratch(call.pool, task.tile, limits(call.pool).block, arena),
+      : AmxManyScratch(call.pool, task.tile, KeyBlock::kCapacity, arena),
         call_(call),
         task_(task),
         panels_(call, task, *this),
         lookahead_(fetches) {}
 
-  static WideLimits limits(const Pool&) { return {KeyBlock::kCapacity, 2, 1, kAmxSpeedup}; }
-  static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) {
-    AmxManyScratch(pool, tile, limits(pool).block, arena);
+  static WideLimits limits(const Attention&, int64_t) { return {KeyBlock::kCapacity, 2, 1, kAmxSpeedup}; }
+  static void take_scratch(const Attention& call, const Tile& tile, Arena& arena) {
+    AmxManyScratch(call.pool, tile, KeyBlock::kCapacity, arena);
   }
 
   void run() {

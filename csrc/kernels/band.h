@@ -46,7 +46,7 @@ struct Band {
   // For each of two rows, `kOperands` operands for sums along it.
   PAGEFOLD_INLINE static void load_along(const std::byte* const* rows, int64_t offset, int left, Floats* operands) {
     if constexpr (kLooksUp) {
-      look_up_fp8<Format, false>(codes(rows[0] + offset, left), codes(rows[1] + offset, left), operands);
+      look_up_fp8<Format, in_order>(rows, offset, left, operands);
     } else {
       PAGEFOLD_UNROLL for (int j = 0; j < 2; ++j) load_row(rows[j] + offset, left, operands + j * kOperands);
     }
@@ -55,7 +55,7 @@ struct Band {
   // Two operands for sums across `kDepth` rows.
   PAGEFOLD_INLINE static void load_across(const std::byte* const* rows, int64_t offset, int left, Floats* operands) {
     if constexpr (kLooksUp) {
-      look_up_fp8<Format, true>(codes(rows[0] + offset, left), codes(rows[1] + offset, left), operands);
+      look_up_fp8<Format, zipped>(rows, offset, left, operands);
     } else if constexpr (kDepth == 2) {
       Arithmetic::template load_across<Format>(rows, offset, 0, left, operands);
     } else {
@@ -66,7 +66,8 @@ struct Band {
  private:
   static constexpr bool kLooksUp = kDepth == 2 && kIsFp8<Format>;
 
-  PAGEFOLD_INLINE static TwiceBytes codes(const std::byte* row, int left) { return read<TwiceBytes>(row, left); }
+  static constexpr int in_order(int operand, int i) { return operand * kBand + i; }
+  static constexpr int zipped(int operand, int i) { return operand * kLanes + i / 2 + i % 2 * kBand; }
 
   PAGEFOLD_INLINE static void load_row(const std::byte* row, int left, Floats* operands) {
     if constexpr (kDepth == 2) {

@@ -6,9 +6,10 @@
 
 namespace pagefold::PAGEFOLD_ISA {
 
-// Two operands from the codes of two rows: one for each row or, if `Zipped`, with a code of each in every lane.
-template <class Format, bool Zipped>
-void look_up_fp8(TwiceBytes first, TwiceBytes second, Floats* operands);
+// Two operands from up to 32 codes of each of two rows. Number `i` of an operand is code `code_of(operand, i)`, counted
+// through both rows.
+template <class Format, auto code_of>
+void look_up_fp8(const std::byte* const* rows, int64_t offset, int left, Floats* operands);
 
 #ifndef __AVX512VBMI__
 constexpr bool kLooksUpFp8 = false;
@@ -40,19 +41,17 @@ template <class Format, int Byte>
 constexpr ByteTable kBf16Bytes([](int code) { return bf16_of<Format>(code) >> 8 * Byte; });
 
 // Where the operands' bytes are, among 64 low ones and then 64 high ones.
-template <bool Zipped>
-constexpr ByteTable kBytePlaces([](int byte) {
-  const int number = byte / 2;
-  return (Zipped ? number / 2 + number % 2 * 32 : number) + byte % 2 * 64;
-});
+template <auto code_of>
+constexpr ByteTable kBytePlaces([](int byte) { return code_of(byte / 64, byte % 64 / 2) + byte % 2 * 64; });
 
-template <class Format, bool Zipped>
-PAGEFOLD_INLINE void look_up_fp8(TwiceBytes first, TwiceBytes second, Floats* operands) {
-  const __m512i codes = _mm512_inserti64x4(_mm512_castsi256_si512(__m256i(first)), __m256i(second), 1);
+template <class Format, auto code_of>
+PAGEFOLD_INLINE void look_up_fp8(const std::byte* const* rows, int64_t offset, int left, Floats* operands) {
+  const auto row = [&](int i) PAGEFOLD_INLINE_LAMBDA { return __m256i(read<TwiceBytes>(rows[i] + offset, left)); };
+  const __m512i codes = _mm512_inserti64x4(_mm512_castsi256_si512(row(0)), row(1), 1);
   const __m512i low = kBf16Bytes<Format, 0>.at(codes);  // a lookup ignores the sign
   const __m512i high = kBf16Bytes<Format, 1>.at(codes) | (codes & _mm512_set1_epi8(-0x80));
   PAGEFOLD_UNROLL for (int i = 0; i < 2; ++i) {
-    operands[i] = Floats(_mm512_permutex2var_epi8(low, kBytePlaces<Zipped>.half(i), high));
+    operands[i] = Floats(_mm512_permutex2var_epi8(low, kBytePlaces<code_of>.half(i), high));
   }
 }
 #endif

@@ -51,7 +51,7 @@ void with_wide_kernel(const Attention& call, [[maybe_unused]] int64_t rows, Visi
 
 WideLimits wide_limits(const Attention& call, int64_t rows) {
   WideLimits limits{};
-  with_wide_kernel(call, rows, [&]<class Kernel>() { limits = Kernel::limits(call.pool); });
+  with_wide_kernel(call, rows, [&]<class Kernel>() { limits = Kernel::limits(call, rows); });
   return limits;
 }
 
@@ -74,7 +74,7 @@ std::size_t scratch_bytes(const Attention& call, const Tile& tile) {
   Arena arena(nullptr);
   take_staging(call, tile, arena);
   if (tile.wide) {
-    with_wide_kernel(call, tile.rows, [&]<class Kernel>() { Kernel::take_scratch(call.pool, tile, arena); });
+    with_wide_kernel(call, tile.rows, [&]<class Kernel>() { Kernel::take_scratch(call, tile, arena); });
   } else {
     NarrowScratch(call.pool, tile, 1, arena);  // deeper operands take less
   }

@@ -42,8 +42,10 @@ class Wide : WideScratch {
         panels_(call, task, *this),
         lane_order_(call.invariant ? key_steps : 0, is_even_then_odd(kDepth, call.pool.k_dtype)) {}
 
-  static WideLimits limits(const Pool&) { return {kWideBlock, 1, 1}; }
-  static void take_scratch(const Pool& pool, const Tile& tile, Arena& arena) { WideScratch(pool, tile, kDepth, arena); }
+  static WideLimits limits(const Attention&, int64_t) { return {kWideBlock, 1, 1}; }
+  static void take_scratch(const Attention& call, const Tile& tile, Arena& arena) {
+    WideScratch(call.pool, tile, kDepth, arena);
+  }
 
   void run() {
     const Order order = call_.invariant ? Order::streams : Order::keys;

@@ -75,7 +75,16 @@ def test_drafts_over_many_kv_heads(options, splits, force_splits):
     make_case(requests, heads=(22, 11), dims=(160, 72), dtype=torch.bfloat16, **options).check()
 
 
-@pytest.mark.parametrize("tokens", [20, 70])
+@pytest.mark.parametrize(("value_dim", "page_size"), [(32, 16), (96, None), (128, 24), (224, 32)])
+def test_values_of_up_to_eight_rows(value_dim, page_size, force_splits):
+    """With AMX they are multiplied where they lie, some squares at a time, or copied if they are not evenly spaced."""
+    force_splits(2)
+    requests = [(5, 290), (6, 64), (7, 17), (8, 150), (9, 70)]
+    shape = {"heads": (3, 3), "dims": (40, value_dim), "dtype": torch.bfloat16, "page_size": page_size}
+    make_case(requests, mask=pf.Mask(window=130, sink_tokens=3), **shape).check()
+
+
+@pytest.mark.parametrize("tokens", [7, 20, 70])
 @pytest.mark.parametrize(
     "shift",
     [lambda key: key / 8, lambda key: -key / 8, lambda key: 3.0 * (key % 97 == 5), lambda key: 200.0 * (key == 300)],
