@@ -142,7 +142,7 @@ class Narrow : NarrowScratch {
  private:
   using KeyBlock = Block<kNarrowBlock>;
   static constexpr int kDepth = Arithmetic::kDepth, kScoreVectors = kNarrowBlock / kLanes;
-  static constexpr int kPrefetchedBytes = 6144;  // measured on Zen 5: less leaves memory idle, and more crowds L1
+  static constexpr int kPrefetchedBytes = 8192;  // measured on Zen 5: less leaves memory idle, and more crowds L1
 
   Floats* scores_of(int slot) const { return reinterpret_cast<Floats*>(bundles.scores) + slot * kScoreVectors; }
   Floats* values_of(int slot) const { return bundles.values + slot * bundles.value_stride; }
@@ -181,9 +181,8 @@ class Narrow : NarrowScratch {
   // How many keys' values are taken through all heads at a time, which is also the most that prefetches run ahead.
   // With several bundles, adding to the sums must be rarer.
   int keys_per_pass() const {
-    constexpr int kPassBytes = 8192;
     int keys = tile_.rows > kShortRows ? 8 : 4;
-    while (keys < 16 && 2 * keys * tile_.kv_heads * streamed_bytes() <= kPassBytes) keys *= 2;
+    while (keys < 16 && 2 * keys * tile_.kv_heads * streamed_bytes() <= kPrefetchedBytes) keys *= 2;
     return keys;
   }
 
