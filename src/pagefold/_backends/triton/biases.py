@@ -23,7 +23,7 @@ class Terms(NamedTuple):
 @triton.jit
 def add(scores: tl.tensor, bias: tl.tuple, tile_rows: tl.tuple, positions: tl.tuple) -> tl.tensor:
     token, head, live = tile_rows
-    position, key_position, _ = positions
+    position, key_position = positions[0], positions[1]
     row = bias.terms + (token * bias.token_stride + head.to(tl.int64) * bias.head_stride)
     index = (position * bias.by_distance)[:, None] + (key_position * (1 - 2 * bias.by_distance))[None, :]
     exists = formats.unsigned(index) < formats.unsigned(tl.where(live, bias.width, 0))[:, None]

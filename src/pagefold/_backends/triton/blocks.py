@@ -138,7 +138,7 @@ def place(trip: tl.tensor, found: tl.tuple, walk: tl.tuple, S: tl.constexpr, MAS
 def positions(trip: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tuple[tl.tensor, ...]:
     position, drafts = walk[3]
     key = keys_at(trip, walk, S, MASKED)
-    return position, key if walk[2][1] is None else visibility.position_of(key, drafts), None
+    return position, key if walk[2][1] is None else visibility.position_of(key, drafts)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ An iterator, such as those of `ranges`, `selections` and `blocks`, is a tuple `w
     FIND(trip, last, walk, S, MASKED)      loads where a block lies, and nothing past the last trip. `last` is what it
                                            found for the trip before, or None
     PLACE(trip, found, walk, S, MASKED)    turns that into each key's `(page, slot, readable)`
-    POSITIONS(trip, walk, S, MASKED)       gives the rows' and the keys' positions, and one near those keys or None
+    POSITIONS(trip, walk, S, MASKED)       gives the rows' and the keys' positions, and perhaps one near those keys
     HIDE(scores, trip, readable, walk, S)  sets the scores of unseen keys to -inf, in a `MASKED` loop
 """
 
@@ -111,9 +111,9 @@ def positioned(
 ) -> tl.tensor:
     """With the terms that depend on the rows' and the keys' `positions`."""
     if slope is not None:
-        row, key, origin = positions[0][:, None], positions[1][None, :], positions[2]
-        if origin is not None:  # so each row and each key becomes a float, and not each pair
-            row, key = (row - origin).to(tl.float32), (key - origin).to(tl.float32)
+        row, key = positions[0][:, None], positions[1][None, :]
+        if len(positions) > 2:  # so each row and each key becomes a float, and not each pair
+            row, key = (row - positions[2]).to(tl.float32), (key - positions[2]).to(tl.float32)
         scores = tl.fma(-slope[:, None], tl.abs((row - key).to(tl.float32)), scores)
     if BIASED and scoring[4] is not None:
         scores = biases.add(scores, scoring[4], scoring[3], positions)

@@ -95,7 +95,8 @@ def _listed(selected: tl.tuple, token: tl.tensor, column: tl.tensor, end: tl.ten
 @triton.jit
 def _slots(first: tl.tensor, last: tl.tensor, walk: tl.tuple, S: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
     """Of the block of columns from `first` on. Unsigned, and at least the capacity where there is no key."""
-    return _slots_at(first + tl.arange(0, S.keys), walk, S)
+    column = first + tl.arange(0, S.keys)  # in the interpreter, only an assignment makes this a tensor
+    return _slots_at(column, walk, S)
 
 
 @triton.jit
