@@ -30,12 +30,14 @@ def _times(result: str, factor: str, dtype: tl.dtype) -> str:
 def _e4m3(dtype: tl.dtype) -> str:
     """Of bytes whose signs fill their halves. In the float's places, a code is too small by 2^120 or 2^8.
 
-    A comparison with the code of NaN gives 0 or a half of ones, which is NaN as the addend.
+    A comparison with the code of NaN gives 0 or a half of ones, which is NaN as the addend. Negating that keeps
+    the sign of a zero, which only `read` shows. It is free in float16, by way of which that decodes.
     """
     shift, name, factor = (4, "bf16x2", 0x7B80) if dtype == tl.bfloat16 else (7, "f16x2", 0x5C00)
+    negate = "" if dtype == tl.bfloat16 else "neg.f16x2 a, a;"
     return f"""
         mul.lo.u32 x, x, {1 << shift}; and.b32 x, x, {_twice(0x8000 | 0x7F << shift)};
-        abs.f16x2 a, x; mov.b32 b, {_twice(0x7F << shift)}; set.eq.u32.f16x2 a, a, b;
+        abs.f16x2 a, x; mov.b32 b, {_twice(0x7F << shift)}; set.eq.u32.f16x2 a, a, b; {negate}
         mov.b32 b, {_twice(factor)}; fma.rn.{name} x, x, b, a;"""
 
 
