@@ -61,7 +61,7 @@ def _bind_pass(planned: Planned, like: AttentionCall) -> Launch[AttentionCall]:
         )
 
     grid = (buffers[work][1].numel() // len(Cut) - 1) * head_groups, 1, 1
-    options = tuning.sparing_registers(tuning.gpu_of(q.device), geometry)
+    options = tuning.sparing_registers(tuning.gpu_of(q.device), tile, geometry)
     attend = operands.variants(flash.attend_dense, tile, **options).repeating(device, grid, arguments_of)
 
     def run_pass(call: AttentionCall) -> None:

@@ -65,13 +65,14 @@ def threads(gpu: Gpu, warps: int, resident: int) -> dict[str, int | str]:
     return {"num_warps": warps} | limit | ({"arch": f"sm{gpu.arch}"} if gpu.imitated else {})
 
 
-def sparing_registers(gpu: Gpu, geometry: Geometry) -> dict[str, str]:
+def sparing_registers(gpu: Gpu, tile: Tiling, geometry: Geometry) -> dict[str, str]:
     """Triton's options for the dense kernel, in which ptxas would hoist more than the registers hold, and spill.
 
-    Some latent and quantised caches lose a tenth by them.
+    Quantised caches and latents in slices can lose a tenth by them. A latent's 64 rows on sm_90 gain a quarter.
     """
     _, k, v = geometry.format
-    if not gpu.has_warp_products or geometry.latent or k.is_quantised or v.is_quantised:
+    gains = gpu.arch == 90 and tile.rows == 64 if geometry.latent else gpu.has_warp_products
+    if not gains or k.is_quantised or v.is_quantised:
         return {}
     return {"ptx_options": f"--register-usage-level=2 {triton.knobs.nvidia.ptxas_options or ''}".strip()}
 
