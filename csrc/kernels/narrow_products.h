@@ -143,6 +143,7 @@ class NarrowProducts {
   }
 
   // Likewise for four places and a short bundle in floats, whose weights and addresses then stay in registers.
+  // A KV head must have just one bundle, as it has wherever a pass takes four places.
   static void add_four_values(const Bundles& shared, Range places, Cursor v, Cursor later) {
     const Bundles bundles = shared;
     const float* scores = bundles.scores + places.begin;
